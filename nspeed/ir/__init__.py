@@ -1,0 +1,23 @@
+"""A model's graph as plain data: ops, a builder, shape checks and serialisation."""
+
+from nspeed.ir.builder import Builder, Value
+from nspeed.ir.graph import DECODER, LOGITS, Attribute, Entry, Graph, Node
+from nspeed.ir.ops import ACTIVATIONS, Shapes, infer_widths
+from nspeed.ir.serialize import GRAPH_KEY, from_json, to_json
+
+__all__ = [
+    "ACTIVATIONS",
+    "DECODER",
+    "GRAPH_KEY",
+    "LOGITS",
+    "Attribute",
+    "Builder",
+    "Entry",
+    "Graph",
+    "Node",
+    "Shapes",
+    "Value",
+    "from_json",
+    "infer_widths",
+    "to_json",
+]

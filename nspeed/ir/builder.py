@@ -1,0 +1,101 @@
+"""Writes a graph in the notation of a model's forward pass."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate, pairwise
+
+from nspeed.ir.graph import DECODER, LOGITS, Attribute, Entry, Graph, Node
+
+
+@dataclass(frozen=True)
+class Value:
+    """The result of a node: one row per token."""
+
+    builder: Builder
+    node: int
+
+    def __add__(self, other: Value) -> Value:
+        return self.builder.emit("add", [self, other])
+
+    def __mul__(self, other: Value) -> Value:
+        return self.builder.emit("mul", [self, other])
+
+
+class Builder:
+    """Collects nodes. Weights are given by tensor name, and a bias may be None."""
+
+    def __init__(self) -> None:
+        self._nodes: list[Node] = []
+        self.tokens = self.emit("tokens", [])
+        self.positions = self.emit("positions", [])
+
+    def emit(
+        self,
+        op: str,
+        inputs: Sequence[Value],
+        weight: str | None = None,
+        bias: str | None = None,
+        **attrs: Attribute | None,
+    ) -> Value:
+        """Append a node, leaving out the weights and attributes that are None."""
+        weights = {role: name for role, name in (("weight", weight), ("bias", bias)) if name is not None}
+        given = {name: value for name, value in attrs.items() if value is not None}
+        self._nodes.append(Node(op, tuple(value.node for value in inputs), weights, given))
+        return Value(self, len(self._nodes) - 1)
+
+    def embed(self, indices: Value, weight: str) -> Value:
+        return self.emit("embed", [indices], weight)
+
+    def linear(self, x: Value, weight: str, bias: str | None = None) -> Value:
+        return self.emit("linear", [x], weight, bias)
+
+    def rms_norm(self, x: Value, weight: str, *, eps: float) -> Value:
+        return self.emit("norm", [x], weight, eps=float(eps), center=False)
+
+    def layer_norm(self, x: Value, weight: str, bias: str | None = None, *, eps: float) -> Value:
+        return self.emit("norm", [x], weight, bias, eps=float(eps), center=True)
+
+    def split(self, x: Value, widths: Sequence[int]) -> list[Value]:
+        """Cut `x` into consecutive runs of columns."""
+        borders = accumulate(map(int, widths), initial=0)
+        return [self.emit("slice", [x], start=start, stop=stop) for start, stop in pairwise(borders)]
+
+    def rope_angles(
+        self,
+        frequencies: Sequence[float],
+        *,
+        magnitude: float = 1.0,
+        long_after: int | None = None,
+        long_frequencies: Sequence[float] | None = None,
+        dynamic_factor: float | None = None,
+    ) -> Value:
+        """The cosines and sines of position x frequency, times `magnitude`; make it once for all layers.
+
+        A sequence longer than `long_after` uses `long_frequencies`, or dynamic NTK scaling by `dynamic_factor`.
+        """
+        return self.emit(
+            "rope_angles",
+            [self.positions],
+            frequencies=[float(value) for value in frequencies],
+            magnitude=float(magnitude),
+            long_after=None if long_after is None else int(long_after),
+            long_frequencies=None if long_frequencies is None else [float(value) for value in long_frequencies],
+            dynamic_factor=None if dynamic_factor is None else float(dynamic_factor),
+        )
+
+    def rope(self, x: Value, angles: Value, *, head_dim: int, interleaved: bool) -> Value:
+        """Turn the first values of each head, in pairs (2i, 2i + 1) if interleaved, else (i, i + pairs)."""
+        return self.emit("rope", [x, angles], head_dim=int(head_dim), interleaved=interleaved)
+
+    def attention(self, q: Value, k: Value, v: Value, *, heads: int, kv_heads: int, scale: float) -> Value:
+        """Causal attention over the sequence's cache."""
+        return self.emit("attention", [q, k, v], heads=int(heads), kv_heads=int(kv_heads), scale=float(scale))
+
+    def activation(self, x: Value, kind: str) -> Value:
+        return self.emit("activation", [x], kind=kind)
+
+    def decoder(self, logits: Value, context_length: int) -> Graph:
+        """Finish a graph whose one entry point maps tokens to logits."""
+        return Graph({DECODER: Entry(tuple(self._nodes), {LOGITS: logits.node})}, int(context_length))

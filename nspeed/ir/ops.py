@@ -1,0 +1,184 @@
+"""The closed set of ops: what each one takes, and the width of what it gives.
+
+docs/file-format.md states the arithmetic. A graph that passes `infer_widths` is safe to plan.
+"""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
+
+from nspeed.errors import ModelFileError
+from nspeed.ir.graph import Entry, Node
+
+Shapes: TypeAlias = Mapping[str, tuple[int, ...]]
+
+ACTIVATIONS = ("gelu", "gelu_tanh", "quick_gelu", "relu", "relu2", "silu")
+INDICES = 0  # The width of a value that holds one integer per token.
+MAX_HEAD_DIM = 1024
+
+
+class _MismatchError(Exception):
+    """What is wrong with a node; `infer_widths` adds which node."""
+
+
+@dataclass(frozen=True)
+class _Op:
+    # (attributes, input widths, weight shapes by role) -> output width
+    width: Callable[[Mapping[str, Any], list[int], Shapes], int]
+    inputs: int = 1
+    reads_indices: bool = False
+    weights: tuple[str, ...] = ()
+    attrs: Mapping[str, type] = field(default_factory=dict)
+    optional: tuple[str, ...] = ()
+
+
+def _require(condition: bool, problem: str) -> None:
+    if not condition:
+        raise _MismatchError(problem)
+
+
+def _require_shape(shapes: Shapes, role: str, expected: tuple[int, ...]) -> None:
+    found = shapes.get(role, expected)
+    _require(found == expected, f"its {role} has shape {list(found)}, not {list(expected)}")
+
+
+def _matrix(shapes: Shapes) -> tuple[int, int]:
+    shape = shapes["weight"]
+    _require(len(shape) == 2 and min(shape) > 0, f"its weight has shape {list(shape)}, which is no matrix")
+    return shape[0], shape[1]
+
+
+def _linear(_attrs: Mapping[str, Any], widths: list[int], shapes: Shapes) -> int:
+    rows, _ = _matrix(shapes)
+    _require_shape(shapes, "weight", (rows, widths[0]))
+    _require_shape(shapes, "bias", (rows,))
+    return rows
+
+
+def _norm(attrs: Mapping[str, Any], widths: list[int], shapes: Shapes) -> int:
+    _require(attrs["eps"] >= 0, "eps is negative")
+    for role in shapes:
+        _require_shape(shapes, role, (widths[0],))
+    return widths[0]
+
+
+def _slice(attrs: Mapping[str, Any], widths: list[int], _shapes: Shapes) -> int:
+    start, stop = attrs["start"], attrs["stop"]
+    _require(0 <= start < stop <= widths[0], f"columns {start} to {stop} are not inside a width of {widths[0]}")
+    return int(stop - start)
+
+
+def _rope_angles(attrs: Mapping[str, Any], _widths: list[int], _shapes: Shapes) -> int:
+    pairs = len(attrs["frequencies"])
+    _require(0 < 2 * pairs <= MAX_HEAD_DIM, f"it has {pairs} frequencies")
+    long_rules = {"long_frequencies", "dynamic_factor"} & attrs.keys()
+    _require(
+        len(long_rules) == ("long_after" in attrs), "long_after goes with one of long_frequencies and dynamic_factor"
+    )
+    _require(attrs.get("long_after", 1) > 0, "long_after is not positive")
+    _require(attrs.get("dynamic_factor", 1) > 0, "dynamic_factor is not positive")
+    _require(len(attrs.get("long_frequencies", attrs["frequencies"])) == pairs, "its frequency lists differ in length")
+    return 2 * pairs
+
+
+def _rope(attrs: Mapping[str, Any], widths: list[int], _shapes: Shapes) -> int:
+    head_dim, turned = attrs["head_dim"], widths[1]
+    _require(head_dim > 0 and widths[0] % head_dim == 0, f"a width of {widths[0]} is not whole heads of {head_dim}")
+    _require(turned % 2 == 0 and turned <= head_dim, f"it turns {turned} of a head's {head_dim} values")
+    return widths[0]
+
+
+def _attention(attrs: Mapping[str, Any], widths: list[int], _shapes: Shapes) -> int:
+    heads, kv_heads = attrs["heads"], attrs["kv_heads"]
+    _require(0 < kv_heads <= heads and heads % kv_heads == 0, f"{heads} heads cannot share {kv_heads} KV heads")
+    head_dim = widths[0] // heads
+    expected = [heads * head_dim, kv_heads * head_dim, kv_heads * head_dim]
+    _require(widths == expected, f"Q, K and V of widths {widths} do not fit {heads} heads and {kv_heads} KV heads")
+    _require(head_dim <= MAX_HEAD_DIM, f"its heads have {head_dim} values, and the limit is {MAX_HEAD_DIM}")
+    return widths[0]
+
+
+def _activation(attrs: Mapping[str, Any], widths: list[int], _shapes: Shapes) -> int:
+    _require(attrs["kind"] in ACTIVATIONS, f"{attrs['kind']!r} is not one of {', '.join(ACTIVATIONS)}")
+    return widths[0]
+
+
+def _binary(_attrs: Mapping[str, Any], widths: list[int], _shapes: Shapes) -> int:
+    _require(widths[0] == widths[1], f"its inputs have widths {widths[0]} and {widths[1]}")
+    return widths[0]
+
+
+_OPS = {
+    "tokens": _Op(lambda *_: INDICES, inputs=0),
+    "positions": _Op(lambda *_: INDICES, inputs=0),
+    "embed": _Op(lambda _attrs, _widths, shapes: _matrix(shapes)[1], reads_indices=True, weights=("weight",)),
+    "linear": _Op(_linear, weights=("weight", "bias"), optional=("bias",)),
+    "norm": _Op(_norm, weights=("weight", "bias"), attrs={"eps": float, "center": bool}, optional=("bias",)),
+    "slice": _Op(_slice, attrs={"start": int, "stop": int}),
+    "rope_angles": _Op(
+        _rope_angles,
+        reads_indices=True,
+        attrs={
+            "frequencies": list,
+            "magnitude": float,
+            "long_after": int,
+            "long_frequencies": list,
+            "dynamic_factor": float,
+        },
+        optional=("long_after", "long_frequencies", "dynamic_factor"),
+    ),
+    "rope": _Op(_rope, inputs=2, attrs={"head_dim": int, "interleaved": bool}),
+    "attention": _Op(_attention, inputs=3, attrs={"heads": int, "kv_heads": int, "scale": float}),
+    "activation": _Op(_activation, attrs={"kind": str}),
+    "add": _Op(_binary, inputs=2),
+    "mul": _Op(_binary, inputs=2),
+}
+
+
+def _has_type(value: object, kind: type) -> bool:
+    if kind is list:
+        return isinstance(value, list) and all(_has_type(item, float) for item in value)
+    if kind is float and type(value) is float:
+        return math.isfinite(value)
+    if kind in (int, float):
+        return type(value) is int and abs(value) < 2**31
+    return type(value) is kind
+
+
+def _check_names(kind: str, given: Mapping[str, Any], known: tuple[str, ...], optional: tuple[str, ...]) -> None:
+    for name in given:
+        _require(name in known, f"its {kind} {name!r} is unknown; a newer nspeed may run it")
+    for name in known:
+        _require(name in given or name in optional, f"it lacks the {kind} {name!r}")
+
+
+def _node_width(node: Node, earlier: list[int], shapes: Shapes) -> int:
+    _require(node.op in _OPS, "this op is unknown; a newer nspeed may run it")
+    op = _OPS[node.op]
+    _require(len(node.inputs) == op.inputs, f"it has {len(node.inputs)} inputs, not {op.inputs}")
+    _require(all(0 <= source < len(earlier) for source in node.inputs), "it reads a node that does not precede it")
+    widths = [earlier[source] for source in node.inputs]
+    _require(all((width == INDICES) == op.reads_indices for width in widths), "it mixes up indices and activations")
+    _check_names("weight", node.weights, op.weights, op.optional)
+    _check_names("attribute", node.attrs, tuple(op.attrs), op.optional)
+    for name, value in node.attrs.items():
+        _require(_has_type(value, op.attrs[name]), f"its attribute {name!r} is not a valid {op.attrs[name].__name__}")
+    for tensor in node.weights.values():
+        _require(tensor in shapes, f"there is no tensor {tensor!r}")
+    return op.width(node.attrs, widths, {role: shapes[tensor] for role, tensor in node.weights.items()})
+
+
+def infer_widths(entry: Entry, shapes: Shapes) -> list[int]:
+    """Check every node against the tensors' shapes, and return the width of each node's value."""
+    widths: list[int] = []
+    for index, node in enumerate(entry.nodes):
+        try:
+            widths.append(_node_width(node, widths, shapes))
+        except _MismatchError as problem:
+            where = ", ".join([node.op, *node.weights.values()])
+            raise ModelFileError(f"The model's graph is not valid at node {index} ({where}): {problem}.") from None
+    for name, source in entry.outputs.items():
+        if not 0 <= source < len(widths) or widths[source] == INDICES:
+            raise ModelFileError(f"The model's graph is not valid: its output {name!r} is no computed value.")
+    return widths

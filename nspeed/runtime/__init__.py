@@ -1,0 +1,1 @@
+"""Runs a graph: planning, the KV cache, tokenizing and generation."""
