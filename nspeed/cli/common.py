@@ -1,0 +1,171 @@
+"""What every command shares: flag spellings, exit codes, notes on stderr, progress bars, tables and JSON.
+
+A command is a function named `command` under `@click.command(cls=Command)`. It raises the library's errors as they are.
+"""
+
+import io
+import json
+import logging
+import os
+import signal
+import sys
+import threading
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import click
+
+from nspeed.errors import Error, OptionError
+from nspeed.formats.source import Progress
+
+# A shell reports a death by signal as 128 plus the signal's number.
+EXIT_INTERRUPTED = 130
+EXIT_CLOSED_PIPE = 141
+EXIT_TERMINATED = 143
+
+CONTEXT_SETTINGS = {
+    "help_option_names": ["-h", "--help"],
+    "max_content_width": 110,
+    "token_normalize_func": lambda name: name.replace("-", "_"),
+}
+
+version_option = click.version_option(package_name="nspeed", message="nspeed %(version)s")
+json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON document.")
+
+
+class Command(click.Command):
+    """A command that takes each long flag in either spelling, and fails with one message and no traceback."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, context_settings=CONTEXT_SETTINGS, **kwargs)
+        version_option(self)
+
+    def invoke(self, ctx: click.Context) -> Any:
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            # A model can write any character, whatever the terminal's encoding holds.
+            sys.stdout.reconfigure(errors="replace")
+        try:
+            with _notes_on_stderr(), _clean_up_when_terminated():
+                result = super().invoke(ctx)
+                sys.stdout.flush()
+                return result
+        except KeyboardInterrupt:
+            if sys.stderr.isatty():
+                note("")
+            ctx.exit(EXIT_INTERRUPTED)
+        except BrokenPipeError:
+            _discard_output()
+            ctx.exit(EXIT_CLOSED_PIPE)
+        except (Error, MemoryError, OSError) as error:
+            note(f"Error: {_describe(error)}")
+            try:
+                sys.stdout.flush()
+            except OSError:
+                _discard_output()
+            ctx.exit(2 if isinstance(error, OptionError) else 1)
+
+
+def _describe(error: Exception) -> str:
+    if isinstance(error, Error):
+        return str(error)
+    if isinstance(error, OSError):
+        if error.strerror is None:
+            return str(error)
+        return f"{error.filename}: {error.strerror}." if error.filename else f"{error.strerror}."
+    return "There is not enough memory. Close other programs, or use a smaller model, context or batch."
+
+
+def _discard_output() -> None:
+    """Python flushes stdout as it exits, and would report the same failure a second time."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+class _NoteHandler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        note(("Warning: " if record.levelno >= logging.WARNING else "") + record.getMessage())
+
+
+@contextmanager
+def _notes_on_stderr() -> Iterator[None]:
+    logger, handler = logging.getLogger("nspeed"), _NoteHandler()
+    level = logger.level
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(level)
+
+
+@contextmanager
+def _clean_up_when_terminated() -> Iterator[None]:
+    """Turn SIGTERM into an exception, so that a half-written file is removed on the way out."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    previous = signal.signal(signal.SIGTERM, lambda *_: sys.exit(EXIT_TERMINATED))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+
+
+def note(message: str) -> None:
+    """Print a line that is not a result."""
+    print(message, file=sys.stderr, flush=True)
+
+
+@contextmanager
+def progress_bar(description: str) -> Iterator[Progress | None]:
+    """A callback that draws a bar on stderr from its first call on, or None if stderr is not a terminal."""
+    if not sys.stderr.isatty():
+        yield None
+        return
+    with ExitStack() as stack:
+        draw: Progress | None = None
+
+        def update(done: int, total: int) -> None:
+            nonlocal draw
+            draw = draw or stack.enter_context(_rich_bar(description))
+            draw(done, total)
+
+        yield update
+
+
+@contextmanager
+def _rich_bar(description: str) -> Iterator[Progress]:
+    from rich.console import Console
+    from rich.markup import escape
+    from rich.progress import Progress as Bars
+
+    with Bars(console=Console(stderr=True), transient=True, redirect_stdout=False) as bars:
+        task = bars.add_task(escape(description), total=None)
+        yield lambda done, total: bars.update(task, completed=done, total=total)
+
+
+def print_json(document: object) -> None:
+    print(json.dumps(document, allow_nan=False))
+
+
+def print_table(headers: Sequence[str], rows: Iterable[Sequence[str]], *, text_columns: int = 1) -> None:
+    """Print a table to stdout, with the first `text_columns` columns flush left and the others flush right."""
+    from rich import box
+    from rich.console import Console
+    from rich.table import Table
+
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    for index, header in enumerate(headers):
+        table.add_column(header, justify="left" if index < text_columns else "right", overflow="fold")
+    for row in rows:
+        table.add_row(*row)
+    # A pipe has no width, and a program that reads it wants each row on one line.
+    console = Console(markup=False, emoji=False, highlight=False, width=None if sys.stdout.isatty() else 10_000)
+    with console.capture() as capture:
+        console.print(table)
+    print(capture.get(), end="")
+
+
+def megabytes(nbytes: float) -> str:
+    return f"{nbytes / 1e6:,.1f} MB"
