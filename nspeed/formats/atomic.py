@@ -1,0 +1,125 @@
+"""Writes a file so that it appears whole or not at all, whatever stops the process."""
+
+import errno
+import os
+import secrets
+import shutil
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from io import BufferedWriter
+from pathlib import Path
+
+from nspeed.errors import ModelFileError
+from nspeed.formats.sizes import distinct_size_texts
+
+_TEMPORARY = ".nspeed-{}.partial"
+
+# A writer holds its temporary file, and the system lets go when the writer dies. Unlike a process id in the name,
+# that stays true across containers and reboots.
+if sys.platform == "win32":
+
+    def _hold(descriptor: int, *, wait: bool) -> bool:
+        return True  # Windows itself refuses to delete a file that is open.
+
+else:
+    import fcntl
+
+    def _hold(descriptor: int, *, wait: bool) -> bool:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+        except OSError:  # Held by a live writer, or on a file system without locks, where leftovers have to stay.
+            return False
+        return True
+
+
+@contextmanager
+def atomic_file(path: Path, size: int) -> Iterator[Callable[[bytes | memoryview], None]]:
+    """Give a function that appends bytes. The `size` bytes become `path` only if the block ends without an error."""
+    with _explained(path):
+        target = Path(os.path.realpath(path))  # Write through a link, as open() would.
+        _check_target(path, target)
+        _remove_leftovers(target.parent)
+        _check_space(path, target.parent, size)
+        temporary, file = _create_temporary(target.parent)
+
+    def write(data: bytes | memoryview) -> None:
+        with _explained(path):
+            file.write(data)
+
+    try:
+        yield write
+        with _explained(path):
+            file.flush()
+            os.fsync(file.fileno())
+            if sys.platform == "win32":
+                file.close()  # Windows cannot rename an open file. Elsewhere, closing would drop the hold too soon.
+            temporary.replace(target)
+        _sync_folder(target.parent)
+    finally:
+        with suppress(OSError):
+            file.close()
+        with suppress(OSError):
+            temporary.unlink()
+
+
+@contextmanager
+def _explained(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+        way_out = "Free some space, or write to another disk." if full else "Choose another place or name."
+        raise ModelFileError(f"Cannot write {path}: {error.strerror or error}. {way_out}") from None
+
+
+def _check_target(path: Path, target: Path) -> None:
+    if not target.parent.is_dir():
+        raise ModelFileError(f"Cannot write {path}: there is no folder {target.parent}. Create it first.")
+    if target.is_dir():
+        raise ModelFileError(f"Cannot write {path}: it is a folder. Name a file, such as {path / 'model.gguf'}.")
+    if path.exists() and not path.is_file():
+        raise ModelFileError(f"Cannot write {path}: it is a pipe or a device. Name a file.")
+
+
+def _check_space(path: Path, folder: Path, size: int) -> None:
+    usage = shutil.disk_usage(folder)
+    if usage.total and usage.free < size:  # Some network file systems report no sizes at all.
+        needed, free = distinct_size_texts(size, usage.free)
+        raise ModelFileError(
+            f"Cannot write {path}: it needs {needed}, and the disk has {free} free. "
+            "Free some space, or write to another disk."
+        )
+
+
+def _remove_leftovers(folder: Path) -> None:
+    for leftover in folder.glob(_TEMPORARY.format("*")):
+        with suppress(OSError):
+            if leftover.is_symlink() or not leftover.is_file():
+                continue
+            with leftover.open("r+b") as file:
+                if _hold(file.fileno(), wait=False):
+                    if sys.platform == "win32":
+                        file.close()
+                    leftover.unlink()
+
+
+def _create_temporary(folder: Path) -> tuple[Path, BufferedWriter]:
+    while True:
+        temporary = folder / _TEMPORARY.format(secrets.token_hex(8))
+        file = temporary.open("xb")
+        _hold(file.fileno(), wait=True)
+        # Until it was held, another run could take it for a leftover.
+        if temporary.exists():
+            return temporary, file
+        file.close()
+
+
+def _sync_folder(folder: Path) -> None:
+    """Make the rename survive a power cut, where the system can."""
+    with suppress(OSError):
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)

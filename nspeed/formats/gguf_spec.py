@@ -1,0 +1,73 @@
+"""What the reader and the writer agree on: GGUF's constants, and the limits that we put on a file."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from nspeed.formats.ggml_types import GgmlType
+
+MAGIC = b"GGUF"
+VERSION = 3
+OLDEST_VERSION = 2  # Version 1 had 32-bit counts.
+ALIGNMENT_KEY = "general.alignment"
+
+STRING = 8
+ARRAY = 9
+NUMBER_TYPES: Mapping[int, np.dtype[Any]] = {
+    0: np.dtype("u1"),
+    1: np.dtype("i1"),
+    2: np.dtype("<u2"),
+    3: np.dtype("<i2"),
+    4: np.dtype("<u4"),
+    5: np.dtype("<i4"),
+    6: np.dtype("<f4"),
+    7: np.dtype("?"),
+    10: np.dtype("<u8"),
+    11: np.dtype("<i8"),
+    12: np.dtype("<f8"),
+}
+
+# Some vocabularies hold tokens that are not UTF-8. This error handler carries their bytes through a read and a write.
+TEXT_ERRORS = "surrogateescape"
+
+# ggml's own limits.
+MAX_DIMENSIONS = 4
+MAX_NAME_BYTES = 63
+MAX_KEY_BYTES = 65535
+
+# Far above any real model. They bound the time and memory that a damaged header can cost.
+MAX_KEYS = 1 << 16
+MAX_TENSORS = 1 << 18
+MAX_ARRAY_ITEMS = 1 << 24
+MAX_HEADER_BYTES = 1 << 28
+MAX_ALIGNMENT = 1 << 24
+MAX_AXIS = (1 << 31) - 1
+MAX_TENSOR_BYTES = 1 << 48
+
+
+@dataclass(frozen=True)
+class TensorInfo:
+    """`shape` is in NumPy's order and counts values. `offset` is from the start of the file."""
+
+    name: str
+    shape: tuple[int, ...]
+    ggml_type: int
+    offset: int
+    nbytes: int
+
+
+def aligned(offset: int, alignment: int) -> int:
+    return offset + -offset % alignment
+
+
+def shape_problem(shape: tuple[int, ...], kind: GgmlType) -> str | None:
+    """Why a file cannot hold such a tensor, in words that follow its name."""
+    if not 1 <= len(shape) <= MAX_DIMENSIONS:
+        return f"has {len(shape)} dimensions, not 1 to {MAX_DIMENSIONS}"
+    if not all(0 < size <= MAX_AXIS for size in shape) or kind.nbytes(shape) > MAX_TENSOR_BYTES:
+        return f"has the impossible shape {list(shape)}"
+    if shape[-1] % kind.block_values:
+        return f"has rows of {shape[-1]} values, and {kind.name} needs a multiple of {kind.block_values}"
+    return None
