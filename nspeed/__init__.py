@@ -1,10 +1,38 @@
 """Convert, quantize and run language models on CPUs."""
 
+from importlib import import_module
 from pkgutil import extend_path
+from typing import TYPE_CHECKING
 
-from nspeed.errors import Error
+from nspeed.errors import CheckpointError, Error, InputError, ModelFileError, OptionError
 
 # Inside a checkout this folder shadows the installed package, and only that one holds the compiled core.
 __path__ = extend_path(__path__, __name__)
 
-__all__ = ["Error"]
+__version__ = "0.1.0"
+
+__all__ = [
+    "CheckpointError",
+    "Error",
+    "InputError",
+    "Model",
+    "ModelFileError",
+    "OptionError",
+    "Result",
+    "__version__",
+    "convert_model",
+    "load",
+    "quantize_model",
+]
+
+if TYPE_CHECKING:
+    from nspeed.model import Model, Result, convert_model, load, quantize_model
+else:
+    # NumPy and the compiled core load on first use, so that importing the package costs an app nothing.
+    def __getattr__(name):
+        if name in __all__:
+            return getattr(import_module("nspeed.model"), name)
+        raise AttributeError(f"module 'nspeed' has no attribute {name!r}")
+
+    def __dir__():
+        return sorted({*globals(), *__all__})

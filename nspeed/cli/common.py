@@ -16,6 +16,7 @@ from typing import Any
 
 import click
 
+from nspeed import __version__
 from nspeed.errors import Error, OptionError
 from nspeed.formats.source import Progress
 
@@ -30,7 +31,7 @@ CONTEXT_SETTINGS = {
     "token_normalize_func": lambda name: name.replace("-", "_"),
 }
 
-version_option = click.version_option(package_name="nspeed", message="nspeed %(version)s")
+version_option = click.version_option(__version__, message="nspeed %(version)s")
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON document.")
 
 
@@ -38,7 +39,8 @@ class Command(click.Command):
     """A command that takes each long flag in either spelling, and fails with one message and no traceback."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, context_settings=CONTEXT_SETTINGS, **kwargs)
+        super().__init__(*args, **kwargs)
+        self.context_settings.update(CONTEXT_SETTINGS)
         version_option(self)
 
     def invoke(self, ctx: click.Context) -> Any:
