@@ -1,0 +1,91 @@
+"""Matches a checkpoint's tensors with a layout: each must be there, have its shape, and be used."""
+
+import logging
+from collections.abc import Mapping
+from dataclasses import replace
+
+import numpy as np
+
+from nspeed.convert.layout import Layout, Source
+from nspeed.convert.tensors import FLOAT_TYPES, CheckpointTensor
+from nspeed.errors import CheckpointError
+from nspeed.formats.source import Tensor
+
+logger = logging.getLogger("nspeed")
+
+_EMBEDDING = "token_embd.weight"
+_HEAD = "output.weight"
+_ADVICE = "Check that the config belongs to these weights."
+
+
+class _Unclaimed:
+    """The checkpoint's tensors that no GGUF tensor has taken yet."""
+
+    def __init__(self, layout: Layout, stored: Mapping[str, CheckpointTensor]) -> None:
+        self.tensors = {name: tensor for name, tensor in stored.items() if not name.endswith(layout.buffers)}
+        self._prefix = layout.base_prefix
+
+    def find(self, *names: str) -> str | None:
+        spellings = (spelling for name in names for spelling in (self._prefix + name, name))
+        return next((spelling for spelling in spellings if spelling in self.tensors), None)
+
+    def take(self, source: Source) -> Tensor:
+        name = self.find(source.name)
+        if name is None:
+            raise CheckpointError(f"The checkpoint lacks the tensor {self._prefix}{source.name}. {_ADVICE}")
+        tensor = self.tensors.pop(name)
+        if tensor.dtype not in FLOAT_TYPES:
+            raise CheckpointError(
+                f"The tensor {name} has type {tensor.dtype}. Convert a checkpoint in f32, f16 or bf16 instead."
+            )
+        if tensor.shape != source.shape:
+            raise CheckpointError(
+                f"The tensor {name} has shape {list(tensor.shape)}, but the config gives {list(source.shape)}. "
+                + _ADVICE
+            )
+        return source.arrange(tensor)
+
+
+def _equal(first: Tensor, second: Tensor) -> bool:
+    return all(np.array_equal(first.rows(*block), second.rows(*block)) for block in first.blocks())
+
+
+def _take_vocabulary(layout: Layout, source: Source, unclaimed: _Unclaimed) -> dict[str, Tensor]:
+    """Tie as transformers does: either of a tied pair stands for both, and two that differ are not tied."""
+    head_name = unclaimed.find(*layout.head_names)
+    if head_name is None:
+        embedding = unclaimed.take(source)
+        if not layout.tied:
+            raise CheckpointError(
+                f"The checkpoint lacks the output head {layout.head_names[0]}. If the model uses its embedding as "
+                'the head, set "tie_word_embeddings": true in its config.'
+            )
+        return {_EMBEDDING: embedding}
+    head = unclaimed.take(replace(source, name=head_name))
+    if layout.tied and unclaimed.find(source.name) is None:
+        return {_EMBEDDING: head}
+    embedding = unclaimed.take(source)
+    if layout.tied:
+        if _equal(embedding, head):
+            return {_EMBEDDING: embedding}
+        logger.warning("The config ties %s to the embedding, but their values differ, so both are kept.", head_name)
+    return {_EMBEDDING: embedding, _HEAD: head}
+
+
+def bind(layout: Layout, stored: Mapping[str, CheckpointTensor]) -> dict[str, Tensor]:
+    unclaimed = _Unclaimed(layout, stored)
+    tensors: dict[str, Tensor] = {}
+    for name, source in layout.tensors.items():
+        if isinstance(source, Tensor):
+            tensors[name] = source
+        elif name == _EMBEDDING:
+            tensors |= _take_vocabulary(layout, source, unclaimed)
+        else:
+            tensors[name] = unclaimed.take(source)
+    if unused := sorted(unclaimed.tensors):
+        others = f" and {len(unused) - 3} more" if len(unused) > 3 else ""
+        raise CheckpointError(
+            f"The checkpoint has tensors that its config gives no place: {', '.join(unused[:3])}{others}. "
+            f"Leaving them out could change the model's output. {_ADVICE}"
+        )
+    return tensors

@@ -1,0 +1,130 @@
+"""A checkpoint's config.json, with every value checked as it is read.
+
+transformers' config classes are not used: importing one loads torch, which takes seconds and 300 MB.
+"""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from os import PathLike
+from pathlib import Path
+from typing import Any, NoReturn
+
+from nspeed.convert.files import read_json
+from nspeed.errors import CheckpointError
+
+CONFIG_NAME = "config.json"
+
+_ACTIVATIONS = {
+    "gelu": "gelu",
+    "gelu_python": "gelu",
+    "gelu_accurate": "gelu_tanh",
+    "gelu_fast": "gelu_tanh",
+    "gelu_new": "gelu_tanh",
+    "gelu_python_tanh": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
+    "quick_gelu": "quick_gelu",
+    "relu": "relu",
+    "relu2": "relu2",
+    "silu": "silu",
+    "swish": "silu",
+}
+
+
+def _is_number(value: Any) -> bool:
+    """Whether `value` is not negative and fits the float32 that GGUF keeps it in."""
+    return type(value) in (int, float) and 0 <= value < 1e38
+
+
+def _is_positive(value: Any) -> bool:
+    return _is_number(value) and value > 1e-38
+
+
+@dataclass(frozen=True)
+class Config:
+    """A getter gives its default for a key that is absent or null. Without a default, the key is required."""
+
+    values: Mapping[str, Any]
+    origin: str
+
+    def has(self, key: str) -> bool:
+        return self.values.get(key) is not None
+
+    def count(self, key: str, default: int | None = None) -> int:
+        def is_count(value: Any) -> bool:
+            return _is_positive(value) and value == int(value) < 2**31
+
+        return int(self._get(key, default, is_count, "a positive whole number"))
+
+    def number(self, key: str, default: float | None = None) -> float:
+        return float(self._get(key, default, _is_number, "a number that is not negative"))
+
+    def positive(self, key: str, default: float | None = None) -> float:
+        return float(self._get(key, default, _is_positive, "a positive number"))
+
+    def positives(self, key: str, length: int) -> list[float]:
+        def is_list(value: Any) -> bool:
+            return isinstance(value, list) and len(value) == length and all(map(_is_positive, value))
+
+        return list(self._get(key, None, is_list, f"a list of {length} positive numbers"))
+
+    def flag(self, key: str, default: bool) -> bool:
+        return bool(self._get(key, default, lambda value: value in (True, False), "true or false"))
+
+    def text(self, key: str, default: str | None = None) -> str:
+        return str(self._get(key, default, lambda value: isinstance(value, str), "a string"))
+
+    def section(self, key: str) -> Config:
+        values = self._get(key, {}, lambda value: isinstance(value, dict), "an object")
+        return Config(values, f"{key} in {self.origin}")
+
+    def activation(self, key: str, default: str) -> str:
+        """The graph's name for one of transformers' activation functions."""
+        name = self.text(key, default)
+        if name not in _ACTIVATIONS:
+            self.refuse(key, f"nspeed has the activations {', '.join(_ACTIVATIONS)}")
+        return _ACTIVATIONS[name]
+
+    def with_aliases(self, **aliases: str) -> Config:
+        """Let each keyword, where the config has it, stand for the key that is its value."""
+        renamed = {key: self.values[alias] for alias, key in aliases.items() if self.has(alias)}
+        return Config({**self.values, **renamed}, self.origin)
+
+    def require(self, key: str, value: object) -> None:
+        """Stop unless a setting that we do not implement is absent or has the value that turns it off."""
+        if self.has(key) and self.values[key] != value:
+            self.refuse(key, f"nspeed supports only {json.dumps(value)} for this model")
+
+    def require_multiple(self, key: str, value: int, *, of: int) -> None:
+        if value % of:
+            raise CheckpointError(f"{self.origin} is not valid: {key} is {value}, which {of} heads cannot share.")
+
+    def refuse(self, key: str, reason: str) -> NoReturn:
+        raise CheckpointError(
+            f"{self.origin} sets {key} to {self._show(key)}, but {reason}. "
+            "If the setting is a mistake, give a corrected config with --config-file."
+        )
+
+    def _get(self, key: str, default: object, is_valid: Callable[[Any], bool], expected: str) -> Any:
+        if not self.has(key):
+            if default is None:
+                raise CheckpointError(f"{self.origin} lacks {key}. Give a complete config with --config-file.")
+            return default
+        if not is_valid(self.values[key]):
+            self.refuse(key, f"it must be {expected}")
+        return self.values[key]
+
+    def _show(self, key: str) -> str:
+        text = json.dumps(self.values.get(key))
+        return text if len(text) <= 60 else f"{text[:57]}..."
+
+
+def read_config(folder: Path, config_file: str | PathLike[str] | None = None) -> Config:
+    path = folder / CONFIG_NAME if config_file is None else Path(config_file)
+    if config_file is None and not path.exists():
+        raise CheckpointError(
+            f"{folder} has no {CONFIG_NAME}. Name the folder that holds the checkpoint, or give --config-file."
+        )
+    return Config(read_json(path), str(path))

@@ -1,0 +1,75 @@
+"""Finds a family's module, by a config's model_type or by a file's architecture, and runs its two parts."""
+
+import importlib
+import pkgutil
+from typing import Protocol, cast
+
+from nspeed import ir
+from nspeed.convert import models, rope
+from nspeed.convert.config import Config
+from nspeed.convert.layout import Layout
+from nspeed.convert.shape import Shape, Weights
+from nspeed.errors import CheckpointError, ModelFileError
+from nspeed.formats.source import ModelSource
+
+
+class Family(Protocol):
+    """What a module in `models` holds."""
+
+    ARCHITECTURE: str  # llama.cpp's name for it.
+
+    def mapping(self, config: Config) -> Layout:
+        """State the GGUF keys, and where in the checkpoint each GGUF tensor comes from."""
+
+    def build(self, g: ir.Builder, shape: Shape, weights: Weights) -> ir.Value:
+        """Write the forward pass from GGUF keys and tensor names alone, and return the logits."""
+
+
+def model_types() -> list[str]:
+    """The values of a config's `model_type` that can be converted."""
+    return sorted(module.name for module in pkgutil.iter_modules(models.__path__))
+
+
+def _family(model_type: str) -> Family:
+    return cast(Family, importlib.import_module(f"{models.__name__}.{model_type}"))
+
+
+def layout_for(config: Config) -> Layout:
+    model_type = config.text("model_type")
+    if model_type not in model_types():
+        raise CheckpointError(
+            f"Models of type {model_type!r} are not supported. `ns-convert --list` shows the types that are."
+        )
+    if config.values.get("quantization_config"):
+        raise CheckpointError(
+            f"{config.origin} has a quantization_config, and quantized checkpoints cannot be converted. "
+            "Convert the original model, then use ns-quantize."
+        )
+    # transformers heeds these in every family.
+    config.require("is_causal", True)
+    config.require("per_layer_config", {})
+    return _family(model_type).mapping(config)
+
+
+def build_graph(source: ModelSource) -> ir.Graph:
+    """Make and check the graph of a model from its GGUF metadata and tensors, whichever tool wrote them."""
+    shape, weights = Shape(source.metadata), Weights(source.tensors)
+    family = next((found for found in map(_family, model_types()) if shape.architecture == found.ARCHITECTURE), None)
+    if family is None:
+        raise ModelFileError(
+            f"The architecture {shape.architecture!r} is not supported. `ns-convert --list` shows the models that are."
+        )
+    if not shape.flag("attention.causal", True):
+        raise ModelFileError("The model's attention is not causal, so it cannot generate text.")
+    g = ir.Builder()
+    graph = g.decoder(family.build(g, shape, weights), rope.context_length(shape))
+    used = set(weights.folded)
+    for entry in graph.entries.values():
+        ir.infer_widths(entry, {name: tensor.shape for name, tensor in source.tensors.items()})
+        used.update(name for node in entry.nodes for name in node.weights.values())
+    if unused := sorted(source.tensors.keys() - used):
+        raise ModelFileError(
+            f"The model has the tensor {unused[0]}, which nspeed's {shape.architecture} architecture does not use. "
+            "This variant is not supported."
+        )
+    return graph

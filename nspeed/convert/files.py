@@ -1,0 +1,39 @@
+"""Opens a checkpoint's files, and names the usual ways in which a copy of one goes wrong."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from io import FileIO
+from pathlib import Path
+from typing import Any
+
+from nspeed.errors import CheckpointError
+
+_LFS_POINTER = b"version https://git-lfs"
+
+
+@contextmanager
+def open_file(path: Path) -> Iterator[FileIO]:
+    """Open `path` without a buffer, so that a small read after a seek fetches no more than it asks for."""
+    try:
+        with path.open("rb", buffering=0) as file:
+            if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
+                raise CheckpointError(
+                    f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull` in {path.parent}."
+                )
+            file.seek(0)
+            yield file
+    except OSError as error:
+        raise CheckpointError(f"{path} cannot be read: {error.strerror or error}.") from None
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    with open_file(path) as file:
+        content = file.readall()
+    try:
+        document = json.loads(content)  # Given bytes, it also takes a BOM and UTF-16.
+    except (ValueError, RecursionError) as error:
+        raise CheckpointError(f"{path} is not valid JSON: {error}. Repair it or download it again.") from None
+    if not isinstance(document, dict):
+        raise CheckpointError(f"{path} does not hold a JSON object. Repair it or download it again.")
+    return document

@@ -1,0 +1,88 @@
+"""What a family's mapping writes: the GGUF keys that a config gives, and where each GGUF tensor comes from."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from nspeed.convert.shape import ARCHITECTURE_KEY, full_key
+from nspeed.convert.tensors import Arrangement, as_stored
+from nspeed.errors import CheckpointError
+from nspeed.formats.source import MetadataValue, Tensor
+
+_MAX_BLOCKS = 4096  # Far beyond any model, and it keeps a mistyped count from filling memory.
+
+
+@dataclass(frozen=True)
+class Source:
+    """A checkpoint tensor: its name, the shape that it must have there, and how to bring it into GGUF's order."""
+
+    name: str
+    shape: tuple[int, ...]
+    arrange: Arrangement = as_stored
+
+
+@dataclass
+class Layers:
+    """Declares layers by GGUF name and checkpoint name, each under a prefix and without ".weight" or ".bias"."""
+
+    tensors: dict[str, Source | Tensor] = field(default_factory=dict)
+    gguf_prefix: str = ""
+    source_prefix: str = ""
+
+    def linear(
+        self, name: str, source: str, inputs: int, outputs: int, *, bias: bool, arrange: Arrangement = as_stored
+    ) -> None:
+        self.layer(name, source, (outputs, inputs), outputs if bias else None, arrange)
+
+    def norm(self, name: str, source: str, width: int, *, bias: bool) -> None:
+        self.layer(name, source, (width,), width if bias else None)
+
+    def layer(
+        self,
+        name: str,
+        source: str,
+        shape: tuple[int, ...],
+        bias_length: int | None = None,
+        arrange: Arrangement = as_stored,
+    ) -> None:
+        name, source = self.gguf_prefix + name, self.source_prefix + source
+        self.tensors[f"{name}.weight"] = Source(f"{source}.weight", shape, arrange)
+        if bias_length is not None:
+            self.tensors[f"{name}.bias"] = Source(f"{source}.bias", (bias_length,), arrange)
+
+
+class Layout(Layers):
+    """A whole model, made from its config alone.
+
+    Checkpoint names match with or without `base_prefix`. Those that end in one of `buffers` hold no weights.
+    """
+
+    def __init__(self, architecture: str, *, base_prefix: str, buffers: tuple[str, ...] = ()) -> None:
+        super().__init__()
+        self.architecture = architecture
+        self.base_prefix = base_prefix
+        self.buffers = buffers
+        self.metadata: dict[str, MetadataValue] = {ARCHITECTURE_KEY: architecture}
+        self.head_names: tuple[str, ...] = ()
+        self.tied = False
+
+    def set_keys(self, keys: Mapping[str, bool | int | float | str]) -> None:
+        """Floats are rounded as the file will round them, so that the file's keys give the same graph again."""
+        for key, value in keys.items():
+            self.metadata[full_key(self.architecture, key)] = np.float32(value) if isinstance(value, float) else value
+
+    def vocabulary(self, embedding: str, heads: tuple[str, ...], size: int, width: int, *, tied: bool) -> None:
+        """Declare the token embedding and the output head, which may go by any name in `heads`."""
+        self.layer("token_embd", embedding, (size, width))
+        self.head_names = tuple(f"{head}.weight" for head in heads)
+        self.tied = tied
+
+    def blocks(self, source: str, count: int) -> Iterator[Layers]:
+        """Declare `count` blocks, whose checkpoint names start with `source` and their index."""
+        if count > _MAX_BLOCKS:
+            raise CheckpointError(f"The config asks for {count} layers, and the limit is {_MAX_BLOCKS}.")
+        self.set_keys({"block_count": count})
+        return (Layers(self.tensors, f"blk.{index}.", f"{source}.{index}.") for index in range(count))

@@ -1,0 +1,99 @@
+"""What a build reads: a model's sizes from its GGUF keys, and its layers from its GGUF tensor names."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+from nspeed.errors import ModelFileError
+from nspeed.formats.metadata import get_bool, get_float, get_int, get_str
+from nspeed.formats.source import Floats, Metadata, Tensor
+
+ARCHITECTURE_KEY = "general.architecture"
+
+
+def full_key(architecture: str, key: str) -> str:
+    """llama.cpp's keys go under the architecture's name. Ours already start with "nspeed."."""
+    return key if key.startswith("nspeed.") else f"{architecture}.{key}"
+
+
+class Shape:
+    """The keys, named without their architecture. An absent key has the value that llama.cpp gives it."""
+
+    def __init__(self, metadata: Metadata) -> None:
+        self._metadata = metadata
+        self.architecture = get_str(metadata, ARCHITECTURE_KEY)
+
+    def has(self, key: str) -> bool:
+        return self._key(key) in self._metadata
+
+    def count(self, key: str, default: int | None = None) -> int:
+        value = get_int(self._metadata, self._key(key)) if default is None or self.has(key) else default
+        if value <= 0:
+            raise ModelFileError(f"The model's {self._key(key)} is {value}, and it must be positive.")
+        return value
+
+    def number(self, key: str, default: float | None = None) -> float:
+        return get_float(self._metadata, self._key(key)) if default is None or self.has(key) else default
+
+    def flag(self, key: str, default: bool) -> bool:
+        return get_bool(self._metadata, self._key(key), default)
+
+    def text(self, key: str, default: str) -> str:
+        return get_str(self._metadata, self._key(key), default)
+
+    @property
+    def block_count(self) -> int:
+        return self.count("block_count")
+
+    @property
+    def heads(self) -> int:
+        return self.count("attention.head_count")
+
+    @property
+    def kv_heads(self) -> int:
+        return self.count("attention.head_count_kv", self.heads)
+
+    @property
+    def head_dim(self) -> int:
+        return self.count("attention.key_length", self.count("embedding_length") // self.heads)
+
+    def _key(self, key: str) -> str:
+        return full_key(self.architecture, key)
+
+
+class Layer(NamedTuple):
+    """Tensor names, in the order that the builder takes them: `g.linear(x, *layer)`."""
+
+    weight: str
+    bias: str | None
+
+
+@dataclass(frozen=True)
+class Weights:
+    """The layers under one prefix. `folded` gathers the tensors whose values went into the graph itself."""
+
+    tensors: Mapping[str, Tensor]
+    prefix: str = ""
+    folded: set[str] = field(default_factory=set)
+
+    def __contains__(self, name: str) -> bool:
+        return f"{self.prefix}{name}.weight" in self.tensors
+
+    def __getitem__(self, name: str) -> Layer:
+        weight, bias = f"{self.prefix}{name}.weight", f"{self.prefix}{name}.bias"
+        if name not in self:
+            raise ModelFileError(f"The model lacks the tensor {weight}, which its architecture needs.")
+        return Layer(weight, bias if bias in self.tensors else None)
+
+    def blocks(self, count: int) -> Iterator[Weights]:
+        return (replace(self, prefix=f"blk.{index}.") for index in range(count))
+
+    def fold(self, name: str, length: int) -> Floats:
+        """Read a small vector that the graph keeps as a constant."""
+        weight = self[name].weight
+        if self.tensors[weight].shape != (length,):
+            raise ModelFileError(f"The tensor {weight} has shape {list(self.tensors[weight].shape)}, not [{length}].")
+        self.folded.add(weight)
+        return self.tensors[weight].read()

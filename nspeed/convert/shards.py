@@ -1,0 +1,52 @@
+"""Finds the files that hold a checkpoint's weights, and gathers their tensors."""
+
+from collections.abc import Container
+from pathlib import Path
+
+from nspeed.convert.files import read_json
+from nspeed.convert.safetensors_file import read_safetensors
+from nspeed.convert.tensors import CheckpointTensor
+from nspeed.convert.torch_file import read_torch_file
+from nspeed.errors import CheckpointError
+
+_INDEX_SUFFIX = ".index.json"
+# In transformers' order of preference.
+_ENTRY_FILES = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
+
+
+def entry_file(names: Container[str], checkpoint: object) -> str:
+    """Choose among a checkpoint's file names the one that holds its weights, or lists the files that do."""
+    for name in _ENTRY_FILES:
+        if name in names:
+            return name
+    raise CheckpointError(
+        f"{checkpoint} has no weights: it needs one of {', '.join(_ENTRY_FILES)}. "
+        "Download the whole checkpoint, or save the model with `save_pretrained`."
+    )
+
+
+def shard_names(entry: Path) -> list[str]:
+    if not entry.name.endswith(_INDEX_SUFFIX):
+        return [entry.name]
+    weight_map = read_json(entry).get("weight_map")
+    names = list(weight_map.values()) if isinstance(weight_map, dict) else []
+    if not names or not all(isinstance(name, str) and name == Path(name).name for name in names):
+        raise CheckpointError(f"{entry} has no weight_map that names files in its own folder. Download it again.")
+    return sorted(set(names))
+
+
+def read_weights(folder: Path) -> dict[str, CheckpointTensor]:
+    entry = folder / entry_file([name for name in _ENTRY_FILES if (folder / name).exists()], folder)
+    names = shard_names(entry)
+    if missing := [name for name in names if not (folder / name).is_file()]:
+        raise CheckpointError(f"{folder} lacks {', '.join(missing)}. Download the checkpoint again.")
+    tensors: dict[str, CheckpointTensor] = {}
+    for name in names:
+        read = read_safetensors if name.endswith(".safetensors") else read_torch_file
+        tensors |= read(folder / name)
+    return tensors

@@ -1,0 +1,54 @@
+"""Reads a state dict that torch saved, without running any code that its pickle names."""
+
+import importlib
+import pickle
+import warnings
+from pathlib import Path
+from typing import Any
+
+from nspeed.convert.files import open_file
+from nspeed.convert.tensors import CheckpointTensor
+from nspeed.errors import CheckpointError
+from nspeed.formats.source import Floats
+
+_ZIP_MAGIC = b"PK\x03\x04"
+_DTYPES = {"torch.float32": "F32", "torch.float16": "F16", "torch.bfloat16": "BF16", "torch.float64": "F64"}
+
+
+def import_torch(purpose: str) -> Any:
+    try:
+        return importlib.import_module("torch")
+    except ImportError:
+        raise CheckpointError(f"{purpose} needs PyTorch. Install it with `pip install torch`.") from None
+
+
+def _lazy(tensor: Any) -> CheckpointTensor:
+    def floats(part: Any) -> Floats:
+        values: Floats = part.detach().float().numpy().copy()
+        return values
+
+    return CheckpointTensor(
+        tuple(tensor.shape),
+        lambda start, stop: floats(tensor[start:stop]),
+        lambda start, stop: floats(tensor[:, start:stop].T),
+        _DTYPES.get(str(tensor.dtype), str(tensor.dtype)),
+    )
+
+
+def read_torch_file(path: Path) -> dict[str, CheckpointTensor]:
+    with open_file(path) as file:
+        can_map = file.read(len(_ZIP_MAGIC)) == _ZIP_MAGIC  # The format from before torch 1.6 must be read whole.
+    torch = import_torch(f"Reading {path.name}")
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            state = torch.load(path, map_location="cpu", weights_only=True, mmap=can_map)
+    except pickle.UnpicklingError:
+        raise CheckpointError(
+            f"{path} is damaged, or holds objects that only running its code could load, which nspeed never does. "
+            "Download it again, or use a safetensors copy."
+        ) from None
+    except Exception as error:  # torch passes on whatever its zip and pickle readers raise.
+        raise CheckpointError(f"{path} is cut short or damaged: torch cannot read it. Download it again.") from error
+    if not isinstance(state, dict) or not all(isinstance(value, torch.Tensor) for value in state.values()):
+        raise CheckpointError(f"{path} is not a plain dict of tensors. Save the model with `save_pretrained`.")
+    return {str(name): _lazy(tensor) for name, tensor in state.items()}
