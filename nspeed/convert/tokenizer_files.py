@@ -1,0 +1,91 @@
+"""Loads a checkpoint's tokenizer as transformers would, quietly and without running any of the checkpoint's code."""
+
+import json
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from nspeed.errors import CheckpointError
+
+SENTENCEPIECE_FILES = ("tokenizer.model", "spiece.model")
+_VOCABULARIES = (("tokenizer.json",), ("vocab.json", "merges.txt"), *((name,) for name in SENTENCEPIECE_FILES))
+
+
+def read_settings(path: Path) -> dict[str, Any]:
+    """The object in a JSON file, which is empty if there is no such file."""
+    try:
+        settings = json.loads(path.read_bytes())
+    except FileNotFoundError:
+        return {}
+    except OSError as error:
+        raise CheckpointError(f"Cannot read {path}: {error.strerror}.") from None
+    except (ValueError, RecursionError) as error:
+        raise CheckpointError(f"{path} is not valid JSON: {error}. Download or copy it again.") from None
+    if not isinstance(settings, dict):
+        raise CheckpointError(f"{path} does not hold a JSON object. Download or copy it again.")
+    return settings
+
+
+def load_tokenizer(folder: Path) -> Any:
+    """transformers' tokenizer for the folder, with a `backend_tokenizer` that neither truncates nor pads."""
+    # Given no vocabulary, transformers builds an empty tokenizer and says nothing.
+    if not any(all((folder / name).is_file() for name in names) for names in _VOCABULARIES):
+        raise CheckpointError(
+            f"{folder} has no tokenizer: it needs tokenizer.json, tokenizer.model, or vocab.json with merges.txt. "
+            "Copy the tokenizer's files there from the model that it was trained from."
+        )
+    settings = read_settings(folder / "tokenizer_config.json")
+    try:
+        with _quiet_transformers():
+            from transformers import AutoTokenizer
+
+            tokenizer: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
+    except Exception as error:  # What transformers and its back ends raise for bad files has no common type.
+        for name in ("tokenizer.json", "vocab.json", "special_tokens_map.json", "added_tokens.json"):
+            read_settings(folder / name)  # This names the broken file, which transformers does not.
+        if "auto_map" in settings:
+            raise CheckpointError(
+                f"The tokenizer in {folder} needs the checkpoint's own code, which nspeed never runs. "
+                "Use a copy of the model that has a tokenizer.json."
+            ) from None
+        reason = " ".join(str(error).split())[:300]
+        raise CheckpointError(
+            f"Cannot load the tokenizer in {folder}: {reason!r}. Download or copy its files again."
+        ) from None
+    if not hasattr(tokenizer, "backend_tokenizer"):
+        raise CheckpointError(
+            f"The tokenizer in {folder} is a {type(tokenizer).__name__}, which has no tokenizer.json form. "
+            "Use a copy of the model that has a tokenizer.json."
+        )
+    if len(tokenizer) <= len(tokenizer.added_tokens_decoder):
+        raise CheckpointError(
+            f"The tokenizer in {folder} has no vocabulary: its files do not suit a {type(tokenizer).__name__}. "
+            "Copy all of the tokenizer's files there from the model that it was trained from."
+        )
+    tokenizer.backend_tokenizer.no_truncation()
+    tokenizer.backend_tokenizer.no_padding()
+    return tokenizer
+
+
+@contextmanager
+def _quiet_transformers() -> Iterator[None]:
+    """Its warnings, such as that torch is missing, are about running models in transformers."""
+    logger = logging.getLogger("transformers")
+
+    def drop(record: logging.LogRecord) -> bool:
+        return False
+
+    # The import sets the logger's level and warns in one go, so only a filter can come between.
+    logger.addFilter(drop)
+    try:
+        import transformers  # noqa: F401
+    finally:
+        logger.removeFilter(drop)
+    level = logger.level
+    logger.setLevel(logging.CRITICAL)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)

@@ -1,0 +1,15 @@
+"""The metadata keys that conversion writes and the runtime's tokenizer reads."""
+
+# GGUF's standard keys.
+TOKENIZER_JSON = "tokenizer.huggingface.json"
+CHAT_TEMPLATE = "tokenizer.chat_template"
+TOKENS = "tokenizer.ggml.tokens"
+BOS_ID = "tokenizer.ggml.bos_token_id"
+EOS_ID = "tokenizer.ggml.eos_token_id"
+
+# Ours, for what transformers keeps outside tokenizer.json.
+SPECIAL_TOKENS = "nspeed.tokenizer.special_tokens"  # JSON: the name that a template uses -> the token's text
+SPLIT_SPECIAL_TOKENS = "nspeed.tokenizer.split_special_tokens"  # A special token's text is encoded as plain text.
+CLEAN_UP_SPACES = "nspeed.tokenizer.clean_up_spaces"  # Decoding drops the space before punctuation.
+EOS_IDS = "nspeed.eos_token_ids"
+GENERATION_CONFIG = "nspeed.generation_config"  # JSON: the publisher's generation_config.json

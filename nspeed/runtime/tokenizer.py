@@ -1,0 +1,58 @@
+"""Text to token ids and back, exactly as the checkpoint's own tokenizer does it."""
+
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from nspeed.errors import InputError, ModelFileError
+from nspeed.formats import tokenizer_keys as keys
+from nspeed.formats.metadata import get_int, get_ints, get_str
+from nspeed.formats.source import Metadata
+from nspeed.runtime.vocabulary import Vocabulary
+
+
+class Tokenizer:
+    """The tokenizer in a model file. It is safe to use from several threads."""
+
+    def __init__(self, metadata: Metadata) -> None:
+        self.vocabulary = Vocabulary(metadata)
+        self.eos_token_ids: tuple[int, ...] = eos_token_ids(metadata)
+        self.bos_token_id: int | None = get_int(metadata, keys.BOS_ID, None)
+        self.chat_template: str | None = get_str(metadata, keys.CHAT_TEMPLATE, None) or None
+        self._special_tokens = _special_tokens(metadata)
+
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        """The ids of `text`. `add_special_tokens` adds those, such as BOS, that the model expects around it."""
+        return self.vocabulary.encode(text, add_special_tokens)
+
+    def decode(self, ids: Iterable[int], skip_special_tokens: bool = False) -> str:
+        """The text of `ids`. A spare row of the embedding, which has no token, adds nothing."""
+        vocabulary = self.vocabulary
+        return vocabulary.clean_up(vocabulary.raw_text(vocabulary.with_text(ids, skip_special_tokens)))
+
+    def encode_chat(self, messages: Sequence[Mapping[str, Any]], add_generation_prompt: bool = True) -> list[int]:
+        """The ids of a conversation in the model's chat template, by default up to where the reply starts."""
+        if self.chat_template is None:
+            raise InputError("This model has no chat template. Give it plain text, or use a chat or instruct model.")
+        from nspeed.runtime.chat import render_chat  # Only a chat pays for importing Jinja.
+
+        text = render_chat(self.chat_template, messages, self._special_tokens, add_generation_prompt)
+        # The template writes BOS itself if the model wants one.
+        return self.encode(text, add_special_tokens=False)
+
+
+def eos_token_ids(metadata: Metadata) -> tuple[int, ...]:
+    """Every id that ends generation. A file from another tool lists just one."""
+    if keys.EOS_IDS in metadata:
+        return tuple(get_ints(metadata, keys.EOS_IDS))
+    return (get_int(metadata, keys.EOS_ID),) if keys.EOS_ID in metadata else ()
+
+
+def _special_tokens(metadata: Metadata) -> dict[str, str]:
+    try:
+        tokens = json.loads(get_str(metadata, keys.SPECIAL_TOKENS, "{}"))
+    except (ValueError, RecursionError):
+        tokens = None
+    if not isinstance(tokens, dict) or not all(isinstance(text, str) for text in tokens.values()):
+        raise ModelFileError(f"The model file's key {keys.SPECIAL_TOKENS} is damaged. Convert the checkpoint again.")
+    return tokens
