@@ -21,12 +21,13 @@ _BYTE_TOKEN = re.compile(r"<0x[0-9A-Fa-f]{2}>")
 # Publishers often forget to mark these as special, and llama.cpp's files have them as control tokens regardless.
 _CONTROL_TOKEN = re.compile(r"<\|.*\|>|<\uff5c.*\uff5c>|<unused.*>|<pad>|<mask>|<2mass>|\[@BOS@\]", re.DOTALL)
 _ROLES = {"bos": "bos", "eos": "eos", "unk": "unknown", "sep": "seperator", "pad": "padding", "mask": "mask"}  # sic
-_ADDED_SCORE = -1000.0
+_NO_SCORE = -1000.0
 _SPARE_SCORE = -10000.0
 
 
 class _Kind(IntEnum):
     NORMAL = 1
+    UNKNOWN = 2
     CONTROL = 3
     USER_DEFINED = 4
     UNUSED = 5
@@ -82,36 +83,35 @@ def _byte_pair_fields(folder: Path, document: dict[str, Any]) -> dict[str, Metad
 def _sentencepiece_fields(
     folder: Path, tokenizer: Any, model: dict[str, Any], tokens: list[_Token]
 ) -> dict[str, MetadataValue]:
-    """Also marks the byte tokens in `tokens`."""
+    """Also marks the byte tokens and the unknown token in `tokens`."""
     if model["type"] == "Unigram":
         _note_other_splitting()
         by_text = dict(model["vocab"])
     else:
         by_text = _published_scores(folder) or _merge_scores(model["merges"])
-    scores = np.full(len(tokens), _ADDED_SCORE, np.float32)
-    for token_id, token in enumerate(tokens):
-        if token.kind == _Kind.UNUSED:
-            scores[token_id] = _SPARE_SCORE
-        elif token.kind == _Kind.NORMAL:
-            scores[token_id] = by_text.get(token.text, 0.0)
-            if _BYTE_TOKEN.fullmatch(token.text):
-                token.kind = _Kind.BYTE
+    scores = [_SPARE_SCORE if token.kind == _Kind.UNUSED else by_text.get(token.text, _NO_SCORE) for token in tokens]
+    unknown = tokenizer.unk_token
+    for token in tokens:
+        if token.text == unknown:
+            token.kind = _Kind.UNKNOWN
+        elif _BYTE_TOKEN.fullmatch(token.text):
+            token.kind = _Kind.BYTE
     first = tokenizer.tokenize("a")[:1]
     return {
         "model": "t5" if model["type"] == "Unigram" else "llama",
         "pre": "default",
-        "scores": scores,
+        "scores": np.array(scores, np.float32),
         "add_space_prefix": any(text.startswith(_SPACE_MARK) for text in first),
     }
 
 
 def _published_scores(folder: Path) -> dict[str, float]:
     """The scores in the folder's SentencePiece model, if it has one that can be read."""
-    from sentencepiece import SentencePieceProcessor
+    for path in filter(Path.is_file, (folder / name for name in SENTENCEPIECE_FILES)):
+        from sentencepiece import SentencePieceProcessor
 
-    for name in SENTENCEPIECE_FILES:
         try:
-            pieces = SentencePieceProcessor(model_file=str(folder / name))
+            pieces = SentencePieceProcessor(model_file=str(path))
         except (OSError, RuntimeError):
             continue
         return {pieces.id_to_piece(index): pieces.get_score(index) for index in range(len(pieces))}
