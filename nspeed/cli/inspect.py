@@ -1,0 +1,90 @@
+"""ns-inspect."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import asdict, replace
+from typing import Any
+
+import click
+
+from nspeed import ir
+from nspeed.cli.common import Command, json_option, print_json, print_table, progress_bar
+from nspeed.errors import ModelFileError
+from nspeed.formats.sizes import size_text
+from nspeed.model import model_path
+from nspeed.tools.inspect import Report, graph_lines, inspect_model
+
+_VALUE_WIDTH = 80
+
+
+@click.command("inspect", cls=Command)
+@click.argument("model")
+@click.option("--graph", "show_graph", is_flag=True, help="Also show the graph's nodes.")
+@json_option
+def command(model: str, show_graph: bool, as_json: bool) -> None:
+    """Show what a model file holds.
+
+    MODEL is any GGUF file. A hub id or a checkpoint folder is converted into the cache first.
+    """
+    with progress_bar("Converting") as progress:
+        path = model_path(model, progress=progress)
+    report = inspect_model(path)
+    graph = report.graph if show_graph else None
+    if show_graph and graph is None:
+        raise ModelFileError(f"{path} has no graph: only files that nspeed wrote have one. Leave out --graph.")
+    if as_json:
+        document = {**asdict(replace(report, graph=None)), "has_graph": report.graph is not None}
+        del document["graph"]
+        print_json(document | {"graph": json.loads(ir.to_json(graph))} if graph else document)
+        return
+
+    for label, value in _summary(report):
+        print(f"{label + ':':<17}{_visible(value)}")
+    print()
+    rows = [(key, _visible(_value_text(value))) for key, value in report.metadata.items()]
+    print_table(("Key", "Value"), rows, text_columns=2)
+    if report.tensors:
+        print()
+        print_table(("Tensor", "Shape", "Format", "Size"), _tensor_rows(report), text_columns=3)
+    if graph:
+        print()
+        print("\n".join(map(_visible, graph_lines(graph))))
+
+
+def _summary(report: Report) -> list[tuple[str, str]]:
+    def number(value: float | None, pattern: str) -> str:
+        return "unknown" if value is None else format(value, pattern)
+
+    return [
+        ("File", report.path),
+        ("Name", report.name or "unknown"),
+        ("Architecture", report.architecture or "unknown"),
+        ("Parameters", f"{report.parameters:,}"),
+        ("Size", size_text(report.file_bytes)),
+        ("Bits per weight", number(report.bits_per_weight, ".2f")),
+        ("Context", number(report.context_length, ",")),
+        ("Tokenizer", report.tokenizer or "none"),
+        ("Vocabulary", number(report.vocab_size, ",")),
+        ("Chat template", "yes" if report.has_chat_template else "no"),
+        ("EOS ids", ", ".join(map(str, report.eos_token_ids)) or "none"),
+        ("Graph", "yes" if report.graph else "no"),
+    ]
+
+
+def _tensor_rows(report: Report) -> Iterator[tuple[str, ...]]:
+    for tensor in report.tensors:
+        yield _visible(tensor.name), " x ".join(map(str, tensor.shape)), tensor.format, size_text(tensor.bytes)
+
+
+def _value_text(value: Any) -> str:
+    length, start = (value["length"], value["first"]) if isinstance(value, dict) else (None, value)
+    text = json.dumps(start, ensure_ascii=False)
+    if length is None and len(text) <= _VALUE_WIDTH:
+        return text
+    unit = "characters" if isinstance(start, str) else "items"
+    return f"{text[:-1][: _VALUE_WIDTH - 24]} ... ({length or len(start):,} {unit})"
+
+
+def _visible(text: str) -> str:
+    """Spell out control characters, so that text from the file cannot act on the terminal."""
+    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
