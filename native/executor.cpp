@@ -1,0 +1,122 @@
+#include "executor.h"
+
+#include <algorithm>
+#include <chrono>
+#include <utility>
+
+#include "dispatch.h"
+
+namespace nspeed {
+namespace {
+
+constexpr int kMaxThreads = 1024;
+constexpr size_t kMaxStepTokens = 1 << 16;
+constexpr int kMaxPosition = 1 << 30;
+// 5 tiles of 6 queries, for a model whose heads share no keys.
+constexpr int kChunkTokens = 30;
+
+int checked_threads(int threads) {
+  require(threads > 0 && threads <= kMaxThreads, "the number of threads is out of range");
+  return threads;
+}
+
+// An odd number of cache lines, so that a column of the buffer spreads over the cache's sets.
+ptrdiff_t stride_for(int width) { return (divide_up(width, kLanes) | 1) * kLanes; }
+
+}  // namespace
+
+Executor::Executor(const std::string& isa, int threads, Number cache_number, std::vector<int> buffer_widths)
+    : kernels_(kernels_for(isa)),
+      pool_(checked_threads(threads)),
+      cache_(cache_number),
+      widths_(std::move(buffer_widths)),
+      buffers_(widths_.size()),
+      scratch_(threads) {
+  require(!widths_.empty(), "a plan needs an output");
+  for (const int width : widths_) require(width > 0 && width <= kMaxWidth, "a buffer's width is out of range");
+}
+
+void Executor::add(std::unique_ptr<Op> op, bool selected_only) {
+  for (const View& view : op->views()) {
+    require(view.buffer >= 0 && static_cast<size_t>(view.buffer) < widths_.size(), "there is no such buffer");
+    require(view.offset >= 0 && view.width > 0 && view.width <= widths_[view.buffer] - view.offset,
+            "a view lies outside its buffer");
+    require(view.buffer != 0 || selected_only, "the output holds only the selected rows");
+  }
+  ops_.push_back({std::move(op), selected_only, {}});
+}
+
+Step Executor::describe(const std::vector<Request>& requests) const {
+  Step step = {kernels_, pool_.threads()};
+  step.feeds.reserve(requests.size());  // The chunks point into it.
+  for (const Request& request : requests) {
+    require(step.tokens.size() + request.tokens.size() <= kMaxStepTokens, "a step has too many tokens");
+    const int first = static_cast<int>(step.tokens.size()), count = static_cast<int>(request.tokens.size());
+    require(count > 0 && request.outputs >= 0 && request.outputs <= count, "a sequence's outputs exceed its tokens");
+    require(request.past >= 0 && request.past <= kMaxPosition, "a sequence's length is out of range");
+    require(request.pages.size() * kPageTokens >= static_cast<size_t>(request.past + count), "a sequence lacks pages");
+    Feed& feed = step.feeds.emplace_back(Feed{first, count, request.past, request.horizon, {}});
+    for (const int page : request.pages) feed.pages.push_back(cache_.page(page));
+    for (int i = 0; i < count; ++i) {
+      step.tokens.push_back(request.tokens[i]);
+      step.positions.push_back(request.past + i);
+      step.horizons.push_back(request.horizon);
+      if (i >= count - request.outputs) step.selected.push_back(first + i);
+      if (i % kChunkTokens == 0) {
+        step.chunks.push_back({&feed, first + i, std::min(kChunkTokens, count - i), request.past + i});
+      }
+    }
+  }
+  return step;
+}
+
+void Executor::allocate(Step& step, Rows output) {
+  step.buffers.push_back(output);
+  for (size_t i = 1; i < widths_.size(); ++i) {
+    const ptrdiff_t stride = stride_for(widths_[i]);
+    buffers_[i].reserve(step.tokens.size() * stride * sizeof(float));
+    step.buffers.push_back({buffers_[i].data<float>(), stride});
+  }
+  size_t shared_bytes = 0, worker_bytes = 0;
+  for (Entry& entry : ops_) {
+    const int rows = static_cast<int>(entry.selected_only ? step.selected.size() : step.tokens.size());
+    entry.work = rows ? entry.op->plan(step, rows) : Work{};
+    shared_bytes = std::max(shared_bytes, entry.work.shared_bytes);
+    worker_bytes = std::max(worker_bytes, entry.work.worker_bytes);
+  }
+  shared_.reserve(shared_bytes);
+  step.shared = shared_.data();
+  for (Memory& scratch : scratch_) scratch.reserve(worker_bytes);
+}
+
+std::vector<double> Executor::run(const std::vector<Request>& requests, Rows output, size_t output_rows, bool timed) {
+  using Clock = std::chrono::steady_clock;
+  Step step = describe(requests);
+  require(output_rows == step.selected.size(), "the output has the wrong number of rows");
+  allocate(step, output);
+
+  std::vector<double> seconds(timed ? ops_.size() : 0);
+  TaskQueue queue(pool_.threads());
+  pool_.run([&](int thread) {
+    const bool times = timed && thread == 0;
+    int64_t first = 0;
+    for (size_t i = 0; i < ops_.size(); ++i) {
+      const Entry& entry = ops_[i];
+      const Clock::time_point start = times ? Clock::now() : Clock::time_point();
+      for (int stage = 0; stage < Work::kStages; ++stage) {
+        const int tasks = entry.work.tasks[stage];
+        if (tasks == 0) continue;
+        Worker worker = {scratch_[thread].data(), true};
+        queue.phase(first, tasks, [&](int begin, int end) {
+          entry.op->run(step, stage, begin, end, worker);
+          worker.fresh = false;
+        });
+        first += tasks;
+      }
+      if (times) seconds[i] = std::chrono::duration<double>(Clock::now() - start).count();
+    }
+  });
+  return seconds;
+}
+
+}  // namespace nspeed

@@ -1,0 +1,57 @@
+// Runs a plan: a list of ops over numbered buffers, for one ragged batch of tokens per call.
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "kv_cache.h"
+#include "ops/op.h"
+#include "pool.h"
+
+namespace nspeed {
+
+// One sequence's part of a step.
+struct Request {
+  std::vector<int> tokens;
+  int past, horizon;
+  int outputs;  // How many of the last tokens' results are wanted.
+  std::vector<int> pages;
+};
+
+// Not for use from two threads at once.
+class Executor {
+ public:
+  // Buffer 0 is the caller's output, and has a row for each selected token only.
+  Executor(const std::string& isa, int threads, Number cache_number, std::vector<int> buffer_widths);
+
+  // An op that is `selected_only` runs on as many rows as the step has outputs.
+  void add(std::unique_ptr<Op> op, bool selected_only);
+
+  KvCache& cache() { return cache_; }
+
+  // Returns the seconds that each op took, if `timed`.
+  std::vector<double> run(const std::vector<Request>& requests, Rows output, size_t output_rows, bool timed);
+
+  int output_width() const { return widths_[0]; }
+
+ private:
+  struct Entry {
+    std::unique_ptr<Op> op;
+    bool selected_only;
+    Work work;
+  };
+
+  Step describe(const std::vector<Request>& requests) const;
+  void allocate(Step& step, Rows output);
+
+  const Kernels& kernels_;
+  Pool pool_;
+  KvCache cache_;
+  std::vector<int> widths_;
+  std::vector<Entry> ops_;
+  std::vector<Memory> buffers_, scratch_;
+  Memory shared_;
+};
+
+}  // namespace nspeed

@@ -1,0 +1,157 @@
+// The vector layer in plain C++: the fallback for any CPU, and the oracle for the other layers.
+#pragma once
+
+#include "isa/common.h"
+
+namespace nspeed::scalar {
+
+constexpr const char* kName = "scalar";
+constexpr int kFloatAccumulators = 2;
+constexpr int kIntAccumulators = 2;
+
+struct F32 {
+  float lane[16];
+};
+struct I32 {
+  uint32_t lane[16];
+};
+
+// Inlining the longer loops into every tile would triple the time that the package takes to build.
+#define NS_OUT_OF_LINE inline __attribute__((noinline))
+
+#define NS_EACH_LANE(Type, expression)                      \
+  Type result;                                              \
+  for (int i = 0; i < 16; ++i) result.lane[i] = expression; \
+  return result
+
+template <class To, class From>
+inline To from_bytes(const From* bytes, int index = 0) {
+  To value;
+  memcpy(&value, reinterpret_cast<const char*>(bytes) + index * sizeof(To), sizeof(To));
+  return value;
+}
+
+inline float half_to_float(uint32_t half) {
+  const uint32_t magnitude = half & 0x7fff;
+  const uint32_t widened = (magnitude << 13) + (magnitude >= 0x7c00 ? 0x70000000u : 0x38000000u);
+  const float value = magnitude < 0x400 ? static_cast<float>(magnitude) * 0x1p-24f : from_bytes<float>(&widened);
+  return half & 0x8000 ? -value : value;
+}
+
+inline uint16_t float_to_half(float value) {
+  const uint32_t bits = from_bytes<uint32_t>(&value), magnitude = bits & 0x7fffffff;
+  uint32_t half = (magnitude - 0x38000000 + 0xfff + (magnitude >> 13 & 1)) >> 13;  // Rounds to the nearest even.
+  if (magnitude < 0x38800000) half = static_cast<uint32_t>(rintf(fabsf(value) * 0x1p24f));
+  if (magnitude >= 0x477ff000) half = magnitude > 0x7f800000 ? 0x7e00 : 0x7c00;
+  return static_cast<uint16_t>(half | (bits >> 16 & 0x8000));
+}
+
+inline F32 splat(float value) { NS_EACH_LANE(F32, value); }
+inline F32 load(const float* from) { return from_bytes<F32>(from); }
+NS_OUT_OF_LINE F32 load_f16(const void* from) { NS_EACH_LANE(F32, half_to_float(from_bytes<uint16_t>(from, i))); }
+inline void store(float* to, F32 a) { memcpy(to, &a, sizeof a); }
+NS_OUT_OF_LINE void store_f16(uint16_t* to, F32 a) {
+  for (int i = 0; i < 16; ++i) to[i] = float_to_half(a.lane[i]);
+}
+
+inline F32 operator+(F32 a, F32 b) { NS_EACH_LANE(F32, a.lane[i] + b.lane[i]); }
+inline F32 operator-(F32 a, F32 b) { NS_EACH_LANE(F32, a.lane[i] - b.lane[i]); }
+inline F32 operator*(F32 a, F32 b) { NS_EACH_LANE(F32, a.lane[i] * b.lane[i]); }
+inline F32 operator/(F32 a, F32 b) { NS_EACH_LANE(F32, a.lane[i] / b.lane[i]); }
+#ifdef FP_FAST_FMAF
+inline F32 fma(F32 a, F32 b, F32 c) { NS_EACH_LANE(F32, fmaf(a.lane[i], b.lane[i], c.lane[i])); }
+#else
+inline F32 fma(F32 a, F32 b, F32 c) { return a * b + c; }  // An FMA in software would be far slower.
+#endif
+// a < b ? yes : no, in each lane.
+inline F32 if_less(F32 a, F32 b, F32 yes, F32 no) {
+  NS_EACH_LANE(F32, a.lane[i] < b.lane[i] ? yes.lane[i] : no.lane[i]);
+}
+// Both give `b` when either is NaN.
+inline F32 min(F32 a, F32 b) { return if_less(a, b, a, b); }
+inline F32 max(F32 a, F32 b) { return if_less(b, a, a, b); }
+
+// Reductions fold the upper half onto the lower half, in every layer.
+inline float reduce_sum(F32 a) {
+  for (int half = 8; half > 0; half /= 2)
+    for (int i = 0; i < half; ++i) a.lane[i] += a.lane[i + half];
+  return a.lane[0];
+}
+inline float reduce_max(F32 a) {
+  for (int half = 8; half > 0; half /= 2)
+    for (int i = 0; i < half; ++i) a.lane[i] = a.lane[i] > a.lane[i + half] ? a.lane[i] : a.lane[i + half];
+  return a.lane[0];
+}
+
+NS_OUT_OF_LINE void transpose(F32 (&rows)[16]) {
+  for (int i = 0; i < 16; ++i) {
+    for (int j = 0; j < i; ++j) {
+      const float below = rows[i].lane[j];
+      rows[i].lane[j] = rows[j].lane[i];
+      rows[j].lane[i] = below;
+    }
+  }
+}
+
+inline I32 splat_int(uint32_t value) { NS_EACH_LANE(I32, value); }
+inline I32 load_int(const void* from) { return from_bytes<I32>(from); }
+inline I32 load_u8(const void* from) { NS_EACH_LANE(I32, from_bytes<uint8_t>(from, i)); }
+inline I32 load_u16(const void* from) { NS_EACH_LANE(I32, from_bytes<uint16_t>(from, i)); }
+// Reads 32 bytes: lanes 0 to 7 get them as they are, and lanes 8 to 15 get them shifted down by four bits.
+NS_OUT_OF_LINE I32 load_folded(const void* from) {
+  NS_EACH_LANE(I32, from_bytes<uint32_t>(from, i % 8) >> (i / 8 * 4));
+}
+inline void store(void* to, I32 a) { memcpy(to, &a, sizeof a); }
+inline void store_i8(int8_t* to, I32 a) {
+  for (int i = 0; i < 16; ++i) to[i] = static_cast<int8_t>(a.lane[i]);
+}
+
+inline I32 operator+(I32 a, I32 b) { NS_EACH_LANE(I32, a.lane[i] + b.lane[i]); }
+inline I32 operator*(I32 a, I32 b) { NS_EACH_LANE(I32, a.lane[i] * b.lane[i]); }
+inline I32 operator&(I32 a, I32 b) { NS_EACH_LANE(I32, a.lane[i] & b.lane[i]); }
+inline I32 operator|(I32 a, I32 b) { NS_EACH_LANE(I32, a.lane[i] | b.lane[i]); }
+inline I32 operator<<(I32 a, int bits) { NS_EACH_LANE(I32, a.lane[i] << bits); }
+inline I32 operator>>(I32 a, int bits) { NS_EACH_LANE(I32, a.lane[i] >> bits); }
+
+inline F32 as_float(I32 a) { return from_bytes<F32>(&a); }
+inline I32 as_int(F32 a) { return from_bytes<I32>(&a); }
+inline F32 to_float(I32 a) { NS_EACH_LANE(F32, static_cast<float>(static_cast<int32_t>(a.lane[i]))); }
+NS_OUT_OF_LINE F32 halves_to_float(I32 a) { NS_EACH_LANE(F32, half_to_float(a.lane[i])); }
+
+// Both read a table of 16 entries: one index per lane, or one per byte.
+NS_OUT_OF_LINE F32 lookup(const float* table, I32 index) { NS_EACH_LANE(F32, table[index.lane[i] & 15]); }
+NS_OUT_OF_LINE I32 lookup_bytes(const uint8_t* table, I32 index) {
+  uint8_t bytes[64];
+  for (int i = 0; i < 64; ++i) bytes[i] = table[from_bytes<uint8_t>(&index, i) & 15];
+  return load_int(bytes);
+}
+
+NS_OUT_OF_LINE void add_products(I32& sum, const I32& codes, uint32_t activations) {
+  I32 total = sum;
+  for (int j = 0; j < 32; j += 8) {
+    const int16_t activation = static_cast<int8_t>(activations >> j);
+    for (int i = 0; i < 16; ++i) total.lane[i] += static_cast<int16_t>(codes.lane[i] >> j & 255) * activation;
+  }
+  sum = total;
+}
+
+// Sums the products of a tile of unsigned codes below 2^Bits and four signed activations, for each of 16 rows.
+// `sum` is complete after the call of `add` that has Last set. Each code counts as code - kBias.
+template <int Bits>
+struct Dot {
+  static constexpr int kBias = 0;
+  static constexpr int kBestRun = 1;  // How many calls between two that have Last set make full use of the hardware.
+  using Operand = I32;
+  static Operand operand(I32 codes) { return codes; }
+
+  template <int Step, bool Last>
+  void add(const Operand& codes, I32 activations) {
+    add_products(sum, codes, activations.lane[0]);
+  }
+  I32 sum;
+};
+
+#undef NS_EACH_LANE
+#undef NS_OUT_OF_LINE
+
+}  // namespace nspeed::scalar

@@ -1,0 +1,119 @@
+// The border between the ops and the kernels. It is plain data only, since kernels are compiled per instruction set.
+#pragma once
+
+#include <stddef.h>
+#include <stdint.h>
+
+namespace nspeed {
+
+constexpr int kLanes = 16;       // Floats in a vector, rows in a panel of weights, and inputs in a unit of codes.
+constexpr int kBlockPanels = 4;  // One call of a matmul kernel computes this many panels.
+constexpr int kBlockRows = kBlockPanels * kLanes;
+constexpr int kSuperGroup = 256;  // Inputs that share the outer scale of a two-level format.
+constexpr int kInt8Slab = 128;    // The widest group of int8 activations that shares a scale.
+constexpr int kFloatSlab = 64;    // 64 rows x 64 inputs of decoded weights take 16 kB, half of an L1 cache.
+constexpr int kPageTokens = 32;   // Tokens in a page of the KV cache.
+constexpr int kSpanTokens = 256;  // Attention is computed per span of positions, and the spans are merged in order.
+
+enum class Number { kF32, kF16, kBF16, kE8M0 };
+enum class Compute { kInt8, kF32, kF16, kBF16 };
+enum class CodeMap { kLinear, kTable, kE4M3, kE5M2 };
+enum class Offset { kNone, kZeroPoint, kFloat };
+enum class Activation { kNone, kGelu, kGeluTanh, kQuickGelu, kRelu, kRelu2, kSilu };
+
+// A matrix of [rows, columns], either plain numbers row by row or codes in tile order (docs/file-format.md).
+struct Weight {
+  const uint8_t* data;
+  int rows, columns;
+  Compute compute;
+  Number number;  // The type of plain weights, or of the scales and float offsets.
+  int bits;       // 0 for plain weights, which use none of the fields below.
+
+  CodeMap map;
+  int bias;  // A linear code stands for code - bias.
+  float table[16];
+  uint8_t byte_table[16];  // table + 128, for the int8 kernels.
+  int group_shift;         // Input k is in group k >> group_shift.
+  Offset offset;
+  int sub_bits, sub_bias;  // With sub_bits, each group has an integer factor for its super-group's scale and offset.
+
+  // Byte positions within a panel, which starts with its scales.
+  size_t offsets_at, sub_codes_at, codes_at, panel_bytes;
+};
+
+// Rows of floats; null stands for an absent operand, and stride 0 repeats one row.
+struct Rows {
+  float* data;
+  ptrdiff_t stride;
+};
+
+struct GroupStats {
+  float scale;
+  int32_t sum;  // Of the group's codes: it takes the weights' bias and offset out of the inner loop.
+};
+
+// A matmul's input, cut into slabs of columns so that a tile of tokens is contiguous.
+struct Operand {
+  Compute compute;
+  int rows, group;
+  void* values;       // int8: [slab][rows][kInt8Slab]; else floats: [slab][rows][kFloatSlab]
+  GroupStats* stats;  // int8: [group][rows]
+};
+
+struct Norm {
+  const float* weight;
+  const float* bias;
+  float eps;
+  bool center;
+};
+
+// out = activation(x + bias) * factor + addend
+struct Combine {
+  Rows x, bias;
+  Activation activation;
+  Rows factor, addend, out;
+};
+
+struct Rope {
+  int pairs;
+  bool interleaved;
+};
+
+// One KV head of one sequence. In a page, a head holds keys as [tile][dim][16 tokens], then values as [token][dim].
+struct HeadCache {
+  uint8_t* const* pages;
+  size_t offset;
+  int head_dim, padded_dim;
+  Number number;
+};
+
+// A row of attention state is padded_dim unnormalised outputs, then the largest score and the sum of the weights.
+constexpr int kStateExtra = kLanes;
+
+struct Kernels {
+  const char* name;
+
+  void (*normalize)(const Norm& norm, const float* x, int width, float* out);
+  void (*combine)(const Combine& operands, int rows, int width);
+  // `angles` holds the cosines, then the sines.
+  void (*rotate)(const Rope& rope, const float* angles, float* head);
+  void (*weight_row)(const Weight& weight, int row, float* out);
+
+  // Writes row `row` of the operand. For int8, `residual` (may be null, or x) gets what the rounding lost.
+  void (*prepare)(const float* x, int width, const Operand& operand, int row, float* residual);
+  // out[count][kBlockRows] = rows [first, first + count) of x, times the block of weights.
+  void (*matmul)(const Weight& weight, int block, const Operand& x, int first, int count, float* out);
+
+  void (*cache_store)(const HeadCache& cache, int position, const float* key, const float* value);
+  // Query i, of padded_dim floats, sees the first visible[i] positions; `visible` does not decrease and passes the
+  // span's start.
+  void (*attend_span)(const HeadCache& cache, int span, const float* queries, const int* visible, int count,
+                      float* states);
+  void (*merge_state)(float* state, const float* next, int padded_dim);
+
+  // Probes of the hardware's limits. The first returns a checksum, and the second its number of operations.
+  uint32_t (*read_memory)(const uint8_t* data, size_t bytes, int streams, bool prefetch);
+  double (*multiply_bytes)(int repeats);
+};
+
+}  // namespace nspeed

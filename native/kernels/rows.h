@@ -1,0 +1,96 @@
+// Kernels that work on one token's row at a time.
+#pragma once
+
+#include "kernels/math.h"
+
+namespace nspeed::NS_ISA {
+
+inline void normalize(const Norm& norm, const float* x, int width, float* out) {
+  F32 mean = splat(0.f), squares = splat(0.f);
+  if (norm.center) {
+    for (int i = 0; i < width; i += kLanes) mean = mean + load_some(x + i, width - i);
+    mean = splat(reduce_sum(mean) / static_cast<float>(width));
+  }
+  for (int i = 0; i < width; i += kLanes) {
+    const F32 deviation = keep_first(load_some(x + i, width - i) - mean, width - i, 0.f);
+    squares = fma(deviation, deviation, squares);
+  }
+  const F32 scale = splat(1.f / sqrtf(reduce_sum(squares) / static_cast<float>(width) + norm.eps));
+  for (int i = 0; i < width; i += kLanes) {
+    const int left = width - i;
+    F32 y = (load_some(x + i, left) - mean) * scale * load_some(norm.weight + i, left);
+    if (norm.bias) y = y + load_some(norm.bias + i, left);
+    store_some(out + i, y, left);
+  }
+}
+
+inline void combine(const Combine& operands, int rows, int width) {
+  const Combine c = operands;  // A copy, which the stores cannot alias.
+  const auto vector = [&](int row, int i, int count) NS_LAMBDA {
+    const auto read = [&](Rows from) NS_LAMBDA { return load_some(from.data + row * from.stride + i, count); };
+    F32 y = read(c.x);
+    if (c.bias.data) y = y + read(c.bias);
+    y = activate(c.activation, y);
+    if (c.factor.data) y = y * read(c.factor);
+    if (c.addend.data) y = y + read(c.addend);
+    store_some(c.out.data + row * c.out.stride + i, y, count);
+  };
+  const int whole = width / kLanes * kLanes;
+  for (int row = 0; row < rows; ++row)
+    for (int i = 0; i < whole; i += kLanes) vector(row, i, kLanes);
+  for (int row = 0; row < rows && whole < width; ++row) vector(row, whole, width - whole);
+}
+
+// Without FMAs, the compiler's vector loop and its scalar tail round alike.
+template <bool Interleaved>
+inline void rotate_pairs(int pairs, const float* __restrict angles, float* __restrict head) {
+  for (int i = 0; i < pairs; ++i) {
+    const int first = Interleaved ? 2 * i : i, second = Interleaved ? 2 * i + 1 : i + pairs;
+    const float a = head[first], b = head[second], cosine = angles[i], sine = angles[pairs + i];
+    head[first] = a * cosine - b * sine;
+    head[second] = b * cosine + a * sine;
+  }
+}
+
+inline void rotate(const Rope& rope, const float* angles, float* head) {
+  rope.interleaved ? rotate_pairs<true>(rope.pairs, angles, head) : rotate_pairs<false>(rope.pairs, angles, head);
+}
+
+inline void prepare_floats(const float* x, int width, const Operand& operand, int row) {
+  for (int i = 0; i < width; i += kLanes) {
+    const size_t slab_row = static_cast<size_t>(i / kFloatSlab) * operand.rows + row;
+    store(static_cast<float*>(operand.values) + slab_row * kFloatSlab + i % kFloatSlab,
+          round_to(operand.compute, load_some(x + i, width - i)));
+  }
+}
+
+// Codes stay within +-127: the AVX2 dot product negates them.
+inline void prepare_int8(const float* x, int width, const Operand& operand, int row, float* residual) {
+  GroupStats* stats = operand.stats + row;
+  for (int start = 0; start < width; start += operand.group, stats += operand.rows) {
+    const int stop = lesser(start + operand.group, width);
+    F32 largest = splat(0.f), sum = splat(0.f);
+    for (int i = start; i < stop; i += kLanes) largest = max(largest, abs(load_some(x + i, stop - i)));
+    const float scale = reduce_max(largest) / 127;
+    const F32 inverse = splat(scale > 1e-37f ? 1 / scale : 0.f);
+    const size_t slab_row = static_cast<size_t>(start / kInt8Slab) * operand.rows + row;
+    int8_t* codes = static_cast<int8_t*>(operand.values) + slab_row * kInt8Slab + start % kInt8Slab;
+    for (int i = start; i < stop; i += kLanes, codes += kLanes) {
+      const F32 values = load_some(x + i, stop - i);
+      const I32 rounded = round_to_int(values * inverse);
+      store_i8(codes, rounded);
+      sum = sum + to_float(rounded);
+      if (residual) store_some(residual + i, values - to_float(rounded) * splat(scale), stop - i);
+    }
+    const float total = reduce_sum(sum);
+    // Only a NaN or an infinity among the values gives a sum out of range: pass it on through the scale.
+    *stats = fabsf(total) <= 127 * kInt8Slab ? GroupStats{scale, static_cast<int32_t>(total)} : GroupStats{NAN, 0};
+  }
+}
+
+inline void prepare(const float* x, int width, const Operand& operand, int row, float* residual) {
+  if (operand.compute == Compute::kInt8) return prepare_int8(x, width, operand, row, residual);
+  prepare_floats(x, width, operand, row);
+}
+
+}  // namespace nspeed::NS_ISA

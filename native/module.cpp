@@ -1,0 +1,197 @@
+// The Python bindings. nspeed/_native.pyi states the same interface with types.
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include "dispatch.h"
+#include "executor.h"
+#include "ops/attention.h"
+#include "ops/matmul.h"
+#include "ops/rowwise.h"
+#include "probe.h"
+#include "weight.h"
+
+namespace nb = nanobind;
+using namespace nspeed;
+
+namespace {
+
+using ByteArray = nb::ndarray<const uint8_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
+using FloatVector = nb::ndarray<const float, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
+using FloatMatrix = nb::ndarray<float, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
+using Unlocked = nb::call_guard<nb::gil_scoped_release>;
+
+// A weight with the array that it points into.
+struct HeldWeight {
+  Weight weight;
+  ByteArray data;
+};
+
+struct HeldProduct {
+  Product product;
+  std::vector<ByteArray> data;
+};
+
+struct Program {
+  std::vector<ByteArray> data;  // Before the executor, so that it outlives it.
+  Executor executor;
+};
+
+std::vector<float> copy(const std::optional<FloatVector>& values) {
+  return values ? std::vector<float>(values->data(), values->data() + values->size()) : std::vector<float>();
+}
+
+void bind_enums(nb::module_& m) {
+  nb::enum_<Number>(m, "Number")
+      .value("f32", Number::kF32)
+      .value("f16", Number::kF16)
+      .value("bf16", Number::kBF16)
+      .value("e8m0", Number::kE8M0);
+  nb::enum_<Compute>(m, "Compute")
+      .value("int8", Compute::kInt8)
+      .value("f32", Compute::kF32)
+      .value("f16", Compute::kF16)
+      .value("bf16", Compute::kBF16);
+  nb::enum_<CodeMap>(m, "CodeMap")
+      .value("linear", CodeMap::kLinear)
+      .value("table", CodeMap::kTable)
+      .value("e4m3", CodeMap::kE4M3)
+      .value("e5m2", CodeMap::kE5M2);
+  nb::enum_<Offset>(m, "Offset")
+      .value("none", Offset::kNone)
+      .value("zero_point", Offset::kZeroPoint)
+      .value("float", Offset::kFloat);
+  nb::enum_<Activation>(m, "Activation")
+      .value("none", Activation::kNone)
+      .value("gelu", Activation::kGelu)
+      .value("gelu_tanh", Activation::kGeluTanh)
+      .value("quick_gelu", Activation::kQuickGelu)
+      .value("relu", Activation::kRelu)
+      .value("relu2", Activation::kRelu2)
+      .value("silu", Activation::kSilu);
+}
+
+void bind_operands(nb::module_& m) {
+  nb::class_<View>(m, "View").def(nb::init<int, int, int>());
+  nb::class_<Coding>(m, "Coding").def(nb::init<int, CodeMap, int, std::vector<float>, int, Offset, int, int>());
+  nb::class_<Frequencies>(m, "Frequencies").def(nb::init<std::vector<float>, float, int, std::vector<float>, float>());
+  nb::class_<Request>(m, "Request").def(nb::init<std::vector<int>, int, int, int, std::vector<int>>());
+
+  nb::class_<HeldWeight>(m, "Weight")
+      .def(
+          "__init__",
+          [](HeldWeight* self, const ByteArray& data, int rows, int columns, Number number, Compute compute,
+             const std::optional<Coding>& coding) {
+            new (self)
+                HeldWeight{coding ? tiled_weight(data.data(), data.size(), rows, columns, number, compute, *coding)
+                                  : plain_weight(data.data(), data.size(), rows, columns, number, compute),
+                           data};
+          },
+          nb::arg("data").noconvert(), nb::arg("rows"), nb::arg("columns"), nb::arg("number"), nb::arg("compute"),
+          nb::arg("coding").none())
+      .def_prop_ro("operand", [](const HeldWeight& self) {
+        return nb::make_tuple(self.weight.compute, activation_group(self.weight));
+      });
+
+  nb::class_<NormWeights>(m, "Norm").def(
+      "__init__",
+      [](NormWeights* self, const FloatVector& weight, const std::optional<FloatVector>& bias, float eps, bool center) {
+        new (self) NormWeights{copy(weight), copy(bias), eps, center};
+      },
+      nb::arg("weight"), nb::arg("bias").none(), nb::arg("eps"), nb::arg("center"));
+
+  nb::class_<HeldProduct>(m, "Product")
+      .def(
+          "__init__",
+          [](HeldProduct* self, const HeldWeight& weight, const std::optional<FloatVector>& bias, Activation activation,
+             const HeldWeight* factor, const std::optional<FloatVector>& factor_bias, std::optional<View> addend,
+             View out) {
+            new (self) HeldProduct{{{weight.weight, copy(bias)}, activation, {}, addend, out}, {weight.data}};
+            if (!factor) return;
+            self->product.factor = Affine{factor->weight, copy(factor_bias)};
+            self->data.push_back(factor->data);
+          },
+          nb::arg("weight"), nb::arg("bias").none(), nb::arg("activation"), nb::arg("factor").none(),
+          nb::arg("factor_bias").none(), nb::arg("addend").none(), nb::arg("out"));
+}
+
+void bind_ops(nb::class_<Program>& program) {
+  program.def("embed", [](Program& self, const HeldWeight& table, bool by_position, View out) {
+    self.executor.add(make_embed(table.weight, by_position, out), false);
+    self.data.push_back(table.data);
+  });
+  program.def("rope_angles", [](Program& self, Frequencies frequencies, bool by_position, View out) {
+    self.executor.add(make_rope_angles(std::move(frequencies), by_position, out), false);
+  });
+  program.def("select", [](Program& self, View x, View out) { self.executor.add(make_select(x, out), true); });
+  program.def("norm", [](Program& self, View x, NormWeights norm, View out, bool selected) {
+    self.executor.add(make_norm(x, std::move(norm), out), selected);
+  });
+  program.def("rope", [](Program& self, View x, View angles, int head_dim, bool interleaved, View out, bool selected) {
+    self.executor.add(make_rope(x, angles, head_dim, interleaved, out), selected);
+  });
+  program.def(
+      "elementwise",
+      [](Program& self, View x, Activation activation, std::optional<View> factor, std::optional<View> addend, View out,
+         bool selected) { self.executor.add(make_elementwise(x, activation, factor, addend, out), selected); },
+      nb::arg("x"), nb::arg("activation"), nb::arg("factor").none(), nb::arg("addend").none(), nb::arg("out"),
+      nb::arg("selected"));
+  program.def(
+      "matmul",
+      [](Program& self, View x, std::optional<NormWeights> norm, const std::vector<HeldProduct>& held, bool two_terms,
+         bool selected) {
+        std::vector<Product> products;
+        for (const HeldProduct& one : held) {
+          products.push_back(one.product);
+          self.data.insert(self.data.end(), one.data.begin(), one.data.end());
+        }
+        self.executor.add(make_matmul(x, std::move(norm), std::move(products), two_terms), selected);
+      },
+      nb::arg("x"), nb::arg("norm").none(), nb::arg("products"), nb::arg("two_terms"), nb::arg("selected"));
+  program.def(
+      "attention",
+      [](Program& self, View q, View k, View v, int heads, int kv_heads, float scale, std::optional<View> angles,
+         bool interleaved, View out) {
+        const AttentionShape shape = {heads, kv_heads, scale, angles, interleaved};
+        self.executor.add(make_attention(q, k, v, shape, self.executor.cache(), out), false);
+      },
+      nb::arg("q"), nb::arg("k"), nb::arg("v"), nb::arg("heads"), nb::arg("kv_heads"), nb::arg("scale"),
+      nb::arg("angles").none(), nb::arg("interleaved"), nb::arg("out"));
+}
+
+void bind_program(nb::module_& m) {
+  nb::class_<Program> program(m, "Program");
+  program.def("__init__",
+              [](Program* self, const std::string& isa, int threads, Number cache, std::vector<int> widths) {
+                new (self) Program{{}, Executor(isa, threads, cache, std::move(widths))};
+              });
+  bind_ops(program);
+  program.def_prop_ro("page_bytes", [](Program& self) { return self.executor.cache().page_bytes(); });
+  program.def("add_page", [](Program& self) { return self.executor.cache().add_page(); });
+  program.def(
+      "copy_page", [](Program& self, int from, int to) { self.executor.cache().copy_page(from, to); }, Unlocked());
+  program.def(
+      "run",
+      [](Program& self, const std::vector<Request>& requests, const FloatMatrix& out, bool timed) {
+        const int width = self.executor.output_width();
+        require(out.shape(1) == static_cast<size_t>(width), "the output has the wrong width");
+        const nb::gil_scoped_release unlocked;
+        return self.executor.run(requests, {out.data(), width}, out.shape(0), timed);
+      },
+      nb::arg("requests"), nb::arg("out").noconvert(), nb::arg("timed"));
+}
+
+}  // namespace
+
+NB_MODULE(_native, m) {
+  nb::set_leak_warnings(false);  // A model that is still open at exit is no fault.
+  m.attr("PAGE_TOKENS") = kPageTokens;
+  bind_enums(m);
+  bind_operands(m);
+  bind_program(m);
+  m.def("available_isas", &available_isas);
+  m.def("measure_read_rate", &measure_read_rate, Unlocked());
+  m.def("measure_int8_rate", &measure_int8_rate, Unlocked());
+}

@@ -1,0 +1,105 @@
+// What an op sees of a step, and what the executor asks of an op.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <vector>
+
+#include "check.h"
+#include "kernels/api.h"
+
+namespace nspeed {
+
+// A run of columns in one of the plan's buffers.
+struct View {
+  int buffer, offset, width;
+};
+
+// The new tokens of one sequence, which are consecutive rows of the step.
+struct Feed {
+  int first_row, tokens;
+  int past;     // Tokens already in its cache.
+  int horizon;  // The length that it is known to reach; only length-dependent rope reads it.
+  std::vector<uint8_t*> pages;
+};
+
+// Up to a page of one sequence's rows: the unit of attention work.
+struct Chunk {
+  const Feed* feed;
+  int first_row, tokens, position;
+};
+
+struct Step {
+  const Kernels& kernels;
+  int threads;
+  std::vector<Feed> feeds = {};
+  std::vector<Chunk> chunks = {};
+  std::vector<int> tokens = {}, positions = {}, horizons = {};  // One per row.
+  std::vector<int> selected = {};                               // The rows whose logits are wanted.
+  std::vector<Rows> buffers = {};
+  uint8_t* shared = nullptr;  // Scratch memory that passes data from one stage of an op to the next.
+
+  Rows at(const View& view, int row = 0, int column = 0) const {
+    const Rows& buffer = buffers[view.buffer];
+    return {buffer.data + row * buffer.stride + view.offset + column, buffer.stride};
+  }
+  Rows at(const std::optional<View>& view, int row = 0, int column = 0) const {
+    return view ? at(*view, row, column) : Rows{};
+  }
+};
+
+struct Worker {
+  uint8_t* scratch;
+  bool fresh;  // True on a thread's first call in a stage; the scratch memory keeps its contents until the stage ends.
+};
+
+// What an op needs for one step. Its stages run in turn, with all tasks of one done before the next starts.
+struct Work {
+  static constexpr int kStages = 3;
+  int tasks[kStages] = {};
+  size_t shared_bytes = 0, worker_bytes = 0;
+};
+
+class Op {
+ public:
+  virtual ~Op() = default;
+  // Every view that it reads or writes, for the executor to check.
+  virtual std::vector<View> views() const = 0;
+  // Called before each step, alone. It throws if the step cannot run; `run` must not.
+  virtual Work plan(const Step& step, int rows) = 0;
+  virtual void run(const Step& step, int stage, int begin, int end, const Worker& worker) const = 0;
+};
+
+// Hands out consecutive, aligned parts of scratch memory.
+class Layout {
+ public:
+  template <class T>
+  size_t add(size_t count) {
+    const size_t at = bytes_;
+    bytes_ += round_up(count * sizeof(T), 64);
+    return at;
+  }
+  size_t bytes() const { return bytes_; }
+
+ private:
+  size_t bytes_ = 0;
+};
+
+template <class T>
+T* part(uint8_t* scratch, size_t at) {
+  return reinterpret_cast<T*>(scratch + at);
+}
+
+struct NormWeights {
+  std::vector<float> weight, bias;
+  float eps;
+  bool center;
+
+  void check(int width) const {
+    const size_t size = width;
+    require(weight.size() == size && (bias.empty() || bias.size() == size), "a norm does not fit its input");
+  }
+  Norm operands() const { return {weight.data(), bias.empty() ? nullptr : bias.data(), eps, center}; }
+};
+
+}  // namespace nspeed

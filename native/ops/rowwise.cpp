@@ -1,0 +1,132 @@
+#include "ops/rowwise.h"
+
+#include <algorithm>
+#include <cmath>
+#include <utility>
+
+namespace nspeed {
+namespace {
+
+template <class Body>
+class Rowwise : public Op {
+ public:
+  Rowwise(std::vector<View> views, Body body) : views_(std::move(views)), body_(std::move(body)) {}
+  std::vector<View> views() const override { return views_; }
+  Work plan(const Step&, int rows) override { return {{rows}}; }
+  void run(const Step& step, int, int begin, int end, const Worker&) const override {
+    for (int row = begin; row < end; ++row) body_(step, row);
+  }
+
+ private:
+  std::vector<View> views_;
+  Body body_;
+};
+
+template <class Body>
+std::unique_ptr<Op> rowwise(std::vector<View> views, Body body) {
+  return std::make_unique<Rowwise<Body>>(std::move(views), std::move(body));
+}
+
+void require_same_width(const std::vector<View>& views) {
+  for (const View& view : views) require(view.width == views[0].width, "an op's operands differ in width");
+}
+
+const std::vector<int>& indices(const Step& step, bool by_position) {
+  return by_position ? step.positions : step.tokens;
+}
+
+class Embed : public Op {
+ public:
+  Embed(const Weight& table, bool by_position, View out) : table_(table), by_position_(by_position), out_(out) {
+    require(table.columns == out.width, "an embedding does not fit its output");
+  }
+  std::vector<View> views() const override { return {out_}; }
+  Work plan(const Step& step, int rows) override {
+    for (const int index : indices(step, by_position_)) {
+      require(index >= 0 && index < table_.rows, "a token or position is beyond its embedding");
+    }
+    return {{rows}};
+  }
+  void run(const Step& step, int, int begin, int end, const Worker&) const override {
+    for (int row = begin; row < end; ++row) {
+      step.kernels.weight_row(table_, indices(step, by_position_)[row], step.at(out_, row).data);
+    }
+  }
+
+ private:
+  Weight table_;
+  bool by_position_;
+  View out_;
+};
+
+float frequency(const Frequencies& all, int pair, int length) {
+  if (all.long_after == 0 || length <= all.long_after) return all.normal[pair];
+  if (!all.long_ones.empty()) return all.long_ones[pair];
+  // Dynamic NTK multiplies the base by stretch^(dims / (dims - 2)).
+  const double stretch = static_cast<double>(all.dynamic_factor) * length / all.long_after - (all.dynamic_factor - 1);
+  const double last = std::max<size_t>(all.normal.size() - 1, 1);
+  return static_cast<float>(all.normal[pair] * std::pow(stretch, -pair / last));
+}
+
+}  // namespace
+
+std::unique_ptr<Op> make_embed(const Weight& table, bool by_position, View out) {
+  return std::make_unique<Embed>(table, by_position, out);
+}
+
+std::unique_ptr<Op> make_norm(View x, NormWeights norm, View out) {
+  require_same_width({x, out});
+  norm.check(x.width);
+  return rowwise({x, out}, [x, norm = std::move(norm), out](const Step& step, int row) {
+    step.kernels.normalize(norm.operands(), step.at(x, row).data, x.width, step.at(out, row).data);
+  });
+}
+
+std::unique_ptr<Op> make_elementwise(View x, Activation activation, std::optional<View> factor,
+                                     std::optional<View> addend, View out) {
+  const std::vector<View> views = {x, factor.value_or(x), addend.value_or(x), out};
+  require_same_width(views);
+  return rowwise(views, [=](const Step& step, int row) {
+    const Combine operands = {step.at(x, row),  {}, activation, step.at(factor, row), step.at(addend, row),
+                              step.at(out, row)};
+    step.kernels.combine(operands, 1, x.width);
+  });
+}
+
+std::unique_ptr<Op> make_select(View x, View out) {
+  require_same_width({x, out});
+  return rowwise({x, out}, [=](const Step& step, int row) {
+    std::copy_n(step.at(x, step.selected[row]).data, x.width, step.at(out, row).data);
+  });
+}
+
+std::unique_ptr<Op> make_rope_angles(Frequencies frequencies, bool by_position, View out) {
+  const size_t pairs = frequencies.normal.size();
+  require(static_cast<size_t>(out.width) == 2 * pairs, "the rope angles do not fit their output");
+  require(frequencies.long_ones.empty() || frequencies.long_ones.size() == pairs, "the frequency lists differ");
+  return rowwise({out}, [all = std::move(frequencies), by_position, out](const Step& step, int row) {
+    float* const cosines = step.at(out, row).data;
+    float* const sines = cosines + out.width / 2;
+    for (int pair = 0; pair < out.width / 2; ++pair) {
+      // The angle is rounded to a float on purpose: models are trained that way.
+      const float angle =
+          static_cast<float>(indices(step, by_position)[row]) * frequency(all, pair, step.horizons[row]);
+      cosines[pair] = std::cos(angle) * all.magnitude;
+      sines[pair] = std::sin(angle) * all.magnitude;
+    }
+  });
+}
+
+std::unique_ptr<Op> make_rope(View x, View angles, int head_dim, bool interleaved, View out) {
+  require_same_width({x, out});
+  require(head_dim > 0 && x.width % head_dim == 0 && angles.width <= head_dim, "rope does not fit its heads");
+  return rowwise({x, angles, out}, [=](const Step& step, int row) {
+    float* const heads = step.at(out, row).data;
+    std::copy_n(step.at(x, row).data, x.width, heads);
+    for (int at = 0; at < x.width; at += head_dim) {
+      step.kernels.rotate({angles.width / 2, interleaved}, step.at(angles, row).data, heads + at);
+    }
+  });
+}
+
+}  // namespace nspeed

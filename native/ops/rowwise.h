@@ -1,0 +1,35 @@
+// Ops in which each row of the result needs only one row of the input.
+#pragma once
+
+#include <memory>
+
+#include "ops/op.h"
+
+namespace nspeed {
+
+// Looks up each token, or each position, in a table.
+std::unique_ptr<Op> make_embed(const Weight& table, bool by_position, View out);
+
+std::unique_ptr<Op> make_norm(View x, NormWeights norm, View out);
+
+// out = activation(x) * factor + addend
+std::unique_ptr<Op> make_elementwise(View x, Activation activation, std::optional<View> factor,
+                                     std::optional<View> addend, View out);
+
+// Copies the selected rows of x to the top of `out`.
+std::unique_ptr<Op> make_select(View x, View out);
+
+struct Frequencies {
+  std::vector<float> normal;
+  float magnitude;
+  // A sequence longer than `long_after` (if not 0) uses `long_ones`, or without them dynamic NTK scaling.
+  int long_after;
+  std::vector<float> long_ones;
+  float dynamic_factor;
+};
+
+std::unique_ptr<Op> make_rope_angles(Frequencies frequencies, bool by_position, View out);
+
+std::unique_ptr<Op> make_rope(View x, View angles, int head_dim, bool interleaved, View out);
+
+}  // namespace nspeed

@@ -1,0 +1,47 @@
+// Everything that asks the operating system or the CPU directly.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <string_view>
+
+namespace nspeed {
+
+// Zeroed, page-aligned memory that the system commits on first use, and takes back when this is destroyed.
+class Memory {
+ public:
+  Memory() = default;
+  explicit Memory(size_t bytes);
+  Memory(Memory&& other) noexcept { swap(other); }
+  Memory& operator=(Memory&& other) noexcept {
+    swap(other);
+    return *this;
+  }
+  ~Memory();
+
+  // Makes room for `bytes`, without keeping the contents.
+  void reserve(size_t bytes) {
+    if (bytes > bytes_) *this = Memory(bytes);
+  }
+  size_t size() const { return bytes_; }
+  template <class T = uint8_t>
+  T* data() const {
+    return reinterpret_cast<T*>(data_);
+  }
+
+ private:
+  void swap(Memory& other) noexcept;
+  void* mapping_ = nullptr;
+  size_t mapped_bytes_ = 0, bytes_ = 0;
+  uint8_t* data_ = nullptr;
+};
+
+// Whether the CPU and the system can run the kernels of that name.
+bool cpu_supports(std::string_view isa);
+
+// One turn of a busy wait.
+void cpu_relax();
+
+long process_id();
+
+}  // namespace nspeed

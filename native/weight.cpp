@@ -1,0 +1,95 @@
+#include "weight.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "check.h"
+
+namespace nspeed {
+namespace {
+
+constexpr int kWholeRowShift = 30;
+
+size_t bytes_of(Number number) { return number == Number::kF32 ? 4 : number == Number::kE8M0 ? 1 : 2; }
+
+Weight with_shape(const uint8_t* data, int rows, int columns, Number number, Compute compute) {
+  require(rows > 0 && rows <= kMaxWidth && columns > 0 && columns <= kMaxWidth, "a weight's shape is out of range");
+  Weight weight{};
+  weight.data = data;
+  weight.rows = rows;
+  weight.columns = columns;
+  weight.number = number;
+  weight.compute = compute;
+  return weight;
+}
+
+void set_codes(Weight& weight, const Coding& coding) {
+  require(coding.bits >= 2 && coding.bits <= 8, "codes take 2 to 8 bits");
+  require(coding.bias >= 0 && coding.bias < 1 << coding.bits, "the bias is not one of the codes");
+  weight.bits = coding.bits;
+  weight.map = coding.map;
+  weight.bias = coding.bias;
+  if (coding.map == CodeMap::kE4M3 || coding.map == CodeMap::kE5M2) {
+    require(coding.bits == 8 && weight.compute != Compute::kInt8, "fp8 codes take 8 bits and float compute");
+  }
+  if (coding.map != CodeMap::kTable) return;
+  require(coding.bits == 4 && coding.table.size() == 16, "a table has 16 entries");
+  for (int code = 0; code < 16; ++code) {
+    const float value = weight.table[code] = coding.table[code];
+    if (weight.compute != Compute::kInt8) continue;
+    require(std::abs(value) <= 127 && value == std::rint(value), "int8 compute needs a table of bytes");
+    weight.byte_table[code] = static_cast<uint8_t>(value + 128);
+  }
+}
+
+void set_groups(Weight& weight, const Coding& coding) {
+  const int group = coding.group;
+  require(group == 0 || (group >= kLanes && (group & (group - 1)) == 0), "a group is a power of two from 16");
+  require(coding.offset != Offset::kZeroPoint || coding.map == CodeMap::kLinear, "zero points need linear codes");
+  if (coding.sub_bits != 0) {
+    require(coding.sub_bits >= 4 && coding.sub_bits <= 8, "group factors take 4 to 8 bits");
+    require((group == 16 || group == 32) && coding.offset != Offset::kZeroPoint, "two levels need groups of 16 or 32");
+  }
+  weight.group_shift = group ? __builtin_ctz(group) : kWholeRowShift;
+  weight.offset = coding.offset;
+  weight.sub_bits = coding.sub_bits;
+  weight.sub_bias = coding.sub_bias;
+}
+
+void set_layout(Weight& weight) {
+  const size_t columns = weight.columns;
+  const size_t scales = divide_up(columns, weight.sub_bits ? kSuperGroup : 1 << weight.group_shift);
+  const size_t offset_bytes =
+      weight.offset == Offset::kFloat ? bytes_of(weight.number) : weight.offset != Offset::kNone;
+  const size_t factors = scales * (kSuperGroup >> weight.group_shift) * (weight.offset == Offset::kNone ? 1 : 2);
+  const auto packed_bytes = [](size_t codes, int bits) { return divide_up(codes, kLanes) * 32 * bits; };
+  weight.offsets_at = scales * kLanes * bytes_of(weight.number);
+  weight.sub_codes_at = round_up(weight.offsets_at + scales * kLanes * offset_bytes, 32);
+  weight.codes_at = weight.sub_codes_at + packed_bytes(factors, weight.sub_bits);
+  weight.panel_bytes = weight.codes_at + packed_bytes(columns, weight.bits);
+}
+
+}  // namespace
+
+Weight plain_weight(const uint8_t* data, size_t bytes, int rows, int columns, Number number, Compute compute) {
+  const Weight weight = with_shape(data, rows, columns, number, compute);
+  require(number != Number::kE8M0 && compute != Compute::kInt8, "plain weights are floats, computed as floats");
+  require(bytes == bytes_of(number) * rows * columns, "a weight's size does not fit its shape");
+  return weight;
+}
+
+Weight tiled_weight(const uint8_t* data, size_t bytes, int rows, int columns, Number scales, Compute compute,
+                    const Coding& coding) {
+  Weight weight = with_shape(data, rows, columns, scales, compute);
+  set_codes(weight, coding);
+  set_groups(weight, coding);
+  set_layout(weight);
+  require(bytes == weight.panel_bytes * divide_up(rows, kLanes), "a weight's size does not fit its shape and format");
+  return weight;
+}
+
+int activation_group(const Weight& weight) {
+  return weight.compute == Compute::kInt8 ? std::min(1 << weight.group_shift, kInt8Slab) : kFloatSlab;
+}
+
+}  // namespace nspeed

@@ -1,0 +1,134 @@
+"""The compiled core. It checks its arguments, and raises ValueError for any that could make it read out of bounds."""
+
+from collections.abc import Sequence
+from enum import Enum
+
+import numpy as np
+from numpy.typing import NDArray
+
+PAGE_TOKENS: int
+
+class Number(Enum):
+    f32 = 0
+    f16 = 1
+    bf16 = 2
+    e8m0 = 3
+
+class Compute(Enum):
+    int8 = 0
+    f32 = 1
+    f16 = 2
+    bf16 = 3
+
+class CodeMap(Enum):
+    linear = 0
+    table = 1
+    e4m3 = 2
+    e5m2 = 3
+
+class Offset(Enum):
+    none = 0
+    zero_point = 1
+    float = 2
+
+class Activation(Enum):
+    none = 0
+    gelu = 1
+    gelu_tanh = 2
+    quick_gelu = 3
+    relu = 4
+    relu2 = 5
+    silu = 6
+
+class View:
+    def __init__(self, buffer: int, offset: int, width: int, /) -> None: ...
+
+class Coding:
+    def __init__(
+        self,
+        bits: int,
+        map: CodeMap,
+        bias: int,
+        table: Sequence[float],
+        group: int,
+        offset: Offset,
+        sub_bits: int,
+        sub_bias: int,
+        /,
+    ) -> None: ...
+
+class Frequencies:
+    def __init__(
+        self,
+        normal: Sequence[float],
+        magnitude: float,
+        long_after: int,
+        long_ones: Sequence[float],
+        dynamic_factor: float,
+        /,
+    ) -> None: ...
+
+class Request:
+    def __init__(
+        self, tokens: Sequence[int], past: int, horizon: int, outputs: int, pages: Sequence[int], /
+    ) -> None: ...
+
+class Weight:
+    def __init__(
+        self, data: NDArray[np.uint8], rows: int, columns: int, number: Number, compute: Compute, coding: Coding | None
+    ) -> None: ...
+    @property
+    def operand(self) -> tuple[Compute, int]:
+        """How its input is prepared. Weights that agree in this can share a matmul."""
+
+class Norm:
+    def __init__(
+        self, weight: NDArray[np.float32], bias: NDArray[np.float32] | None, eps: float, center: bool
+    ) -> None: ...
+
+class Product:
+    def __init__(
+        self,
+        weight: Weight,
+        bias: NDArray[np.float32] | None,
+        activation: Activation,
+        factor: Weight | None,
+        factor_bias: NDArray[np.float32] | None,
+        addend: View | None,
+        out: View,
+    ) -> None: ...
+
+class Program:
+    def __init__(self, isa: str, threads: int, cache: Number, buffer_widths: Sequence[int], /) -> None: ...
+    def embed(self, table: Weight, by_position: bool, out: View, /) -> None: ...
+    def rope_angles(self, frequencies: Frequencies, by_position: bool, out: View, /) -> None: ...
+    def select(self, x: View, out: View, /) -> None: ...
+    def norm(self, x: View, norm: Norm, out: View, selected: bool, /) -> None: ...
+    def rope(self, x: View, angles: View, head_dim: int, interleaved: bool, out: View, selected: bool, /) -> None: ...
+    def elementwise(
+        self, x: View, activation: Activation, factor: View | None, addend: View | None, out: View, selected: bool
+    ) -> None: ...
+    def matmul(
+        self, x: View, norm: Norm | None, products: Sequence[Product], two_terms: bool, selected: bool
+    ) -> None: ...
+    def attention(
+        self,
+        q: View,
+        k: View,
+        v: View,
+        heads: int,
+        kv_heads: int,
+        scale: float,
+        angles: View | None,
+        interleaved: bool,
+        out: View,
+    ) -> None: ...
+    @property
+    def page_bytes(self) -> int: ...
+    def add_page(self) -> int: ...
+    def copy_page(self, source: int, target: int, /) -> None: ...
+    def run(self, requests: Sequence[Request], out: NDArray[np.float32], timed: bool) -> list[float]: ...
+
+def available_isas() -> list[str]: ...
+def measure_read_rate(isa: str, threads: int, nbytes: int, /) -> float: ...
+def measure_int8_rate(isa: str, threads: int, /) -> float: ...
