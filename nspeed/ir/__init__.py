@@ -1,5 +1,6 @@
 """A model's graph as plain data: ops, a builder, shape checks and serialisation."""
 
+from nspeed.ir.analysis import Role, ancestors, matrix_roles, output_heads
 from nspeed.ir.builder import Builder, Value
 from nspeed.ir.graph import DECODER, LOGITS, Attribute, Entry, Graph, Node
 from nspeed.ir.ops import ACTIVATIONS, Shapes, infer_widths
@@ -15,9 +16,13 @@ __all__ = [
     "Entry",
     "Graph",
     "Node",
+    "Role",
     "Shapes",
     "Value",
+    "ancestors",
     "from_json",
     "infer_widths",
+    "matrix_roles",
+    "output_heads",
     "to_json",
 ]

@@ -1,0 +1,107 @@
+"""Encodes a model's tensors in blocks of rows, on several threads, and writes them as a model file."""
+
+import os
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from functools import partial
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nspeed import ir
+from nspeed.errors import ModelFileError
+from nspeed.formats import descriptions
+from nspeed.formats.metadata import get_str
+from nspeed.formats.source import Floats, MetadataValue, ModelSource, Progress, Tensor
+from nspeed.formats.tiles import PANEL_ROWS
+from nspeed.formats.weight_format import Format, Plain, numpy_type
+from nspeed.formats.weights import stored_as
+from nspeed.formats.writer import StoredTensor, write_gguf
+
+Encoder: TypeAlias = Callable[[str, Format, Floats], NDArray[Any]]  # (tensor name, format, rows) -> their bytes
+
+_FILE_TYPE_KEY = "general.file_type"
+_FILE_TYPES = {"f32": 0, "f16": 1, "bf16": 32}
+# Each thread holds a few blocks of temporaries, and beyond this many the disk sets the pace.
+_MAX_THREADS = 16
+
+
+def matrix_roles(source: ModelSource) -> dict[str, ir.Role]:
+    """The source's large matrices, after checking its graph."""
+    graph = ir.from_json(get_str(source.metadata, ir.GRAPH_KEY))
+    for entry in graph.entries.values():
+        ir.infer_widths(entry, {name: tensor.shape for name, tensor in source.tensors.items()})
+    return ir.matrix_roles(graph)
+
+
+def float_formats(source: ModelSource, number: Literal["f32", "f16", "bf16"]) -> dict[str, Format]:
+    return dict.fromkeys(matrix_roles(source), Plain(number))
+
+
+def encode_plain(name: str, form: Format, rows: Floats) -> NDArray[Any]:
+    assert isinstance(form, Plain)
+    if form.number == "f32":
+        return rows
+    with np.errstate(over="ignore"):
+        narrow = rows.astype(numpy_type(form.number))
+    if not np.isfinite(np.abs(rows).max().astype(narrow.dtype)):
+        raise ModelFileError(f"{name} holds {np.abs(rows).max():.6g}, which is too large for {form.number}. Use f32.")
+    return narrow
+
+
+def _encode_block(encode: Encoder, name: str, form: Format, tensor: Tensor, start: int, stop: int) -> NDArray[Any]:
+    rows = tensor.rows(start, stop)
+    if not np.isfinite(rows).all():
+        raise ModelFileError(f"The tensor {name} holds NaN or infinity, so the model is damaged. Fetch it again.")
+    with np.errstate(over="ignore"):
+        return encode(name, form, rows)
+
+
+def _in_order(
+    pool: Executor, ahead: int, tensor: Tensor, work: Callable[[int, int], NDArray[Any]]
+) -> Iterator[NDArray[Any]]:
+    pending: deque[Future[NDArray[Any]]] = deque()
+    for start, stop in tensor.blocks(PANEL_ROWS):
+        pending.append(pool.submit(work, start, stop))
+        if len(pending) > ahead:
+            yield pending.popleft().result()
+    while pending:
+        yield pending.popleft().result()
+
+
+def _metadata(source: ModelSource, formats: Mapping[str, Format]) -> dict[str, MetadataValue]:
+    metadata = {key: value for key, value in source.metadata.items() if key != _FILE_TYPE_KEY}
+    described = {
+        name: descriptions.Description(form, source.tensors[name].shape)
+        for name, form in formats.items()
+        if not isinstance(form, Plain) or form.compute != "f32"
+    }
+    if described:
+        metadata[descriptions.WEIGHTS_KEY] = descriptions.to_json(described)
+    labels = {form.label for form in formats.values()}
+    if len(labels) == 1 and (label := labels.pop()) in _FILE_TYPES:
+        metadata[_FILE_TYPE_KEY] = _FILE_TYPES[label]
+    return metadata
+
+
+def save_model(
+    path: str | os.PathLike[str],
+    source: ModelSource,
+    formats: Mapping[str, Format],
+    *,
+    encode: Encoder = encode_plain,
+    threads: int = 1,
+    progress: Progress | None = None,
+) -> None:
+    """Write `path`, or leave it as it was. A tensor that `formats` does not name stays f32."""
+    threads = min(threads, _MAX_THREADS)
+    with ThreadPoolExecutor(threads) as pool:
+        stored = []
+        for name, tensor in source.tensors.items():
+            form = formats.get(name, Plain("f32"))
+            ggml_type, shape = stored_as(form, tensor.shape)
+            work = partial(_encode_block, encode, name, form, tensor)
+            stored.append(StoredTensor(name, shape, ggml_type, partial(_in_order, pool, threads + 1, tensor, work)))
+        write_gguf(path, _metadata(source, formats), stored, progress)

@@ -1,0 +1,78 @@
+"""Weight formats as descriptions. The kernels read these fields, and know no format by name."""
+
+from dataclasses import dataclass
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+
+Number: TypeAlias = Literal["f32", "f16", "bf16", "e8m0"]
+Compute: TypeAlias = Literal["int8", "f32", "f16", "bf16"]
+CodeMap: TypeAlias = Literal["linear", "table", "e4m3", "e5m2"]
+Offset: TypeAlias = Literal["none", "zero_point", "float"]
+
+NUMBER_BYTES: dict[Number, int] = {"f32": 4, "f16": 2, "bf16": 2, "e8m0": 1}
+PER_CHANNEL = 0
+SUPER_GROUP = 256
+
+
+def numpy_type(name: Number | CodeMap) -> np.dtype[Any]:
+    """The NumPy type that holds a float format."""
+    if name in ("f32", "f16"):
+        return np.dtype(np.float32 if name == "f32" else np.float16)
+    import ml_dtypes  # Running a model does not need it.
+
+    types = {
+        "bf16": ml_dtypes.bfloat16,
+        "e8m0": ml_dtypes.float8_e8m0fnu,
+        "e4m3": ml_dtypes.float8_e4m3fn,
+        "e5m2": ml_dtypes.float8_e5m2,
+    }
+    dtype: np.dtype[Any] = np.dtype(types[name])
+    return dtype
+
+
+@dataclass(frozen=True)
+class Plain:
+    """Floats, row by row."""
+
+    number: Literal["f32", "f16", "bf16"]
+    compute: Compute = "f32"
+
+    @property
+    def label(self) -> str:
+        return self.number
+
+
+@dataclass(frozen=True)
+class Tiled:
+    """Codes in tile order: value = scale x map(code) + offset, with a scale and an offset per group of inputs.
+
+    The map is `code - bias`, a table of 16 values, or an 8-bit float. A zero point takes the place of `bias`. With
+    `sub_bits`, scales and offsets are kept per 256 inputs, and each group multiplies them by small integers.
+    """
+
+    name: str
+    bits: int
+    group: int
+    map: CodeMap = "linear"
+    bias: int = 0
+    table: tuple[float, ...] = ()
+    scale: Number = "f16"
+    offset: Offset = "none"
+    sub_bits: int = 0
+    sub_bias: int = 0
+    compute: Compute = "int8"
+
+    @property
+    def label(self) -> str:
+        words = [self.name, "per-channel" if self.group == PER_CHANNEL else f"g{self.group}"]
+        if self.map == "linear":
+            words.append("sym" if self.offset == "none" else "asym")
+        return " ".join(words)
+
+    def scale_span(self, columns: int) -> int:
+        """How many inputs of a row share a stored scale."""
+        return SUPER_GROUP if self.sub_bits else self.group or columns
+
+
+Format: TypeAlias = Plain | Tiled

@@ -1,0 +1,66 @@
+"""The tensors of a model file, each with its format: as bytes for the kernels, or decoded to floats."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from nspeed.errors import ModelFileError
+from nspeed.formats import tiles
+from nspeed.formats.codes import decode
+from nspeed.formats.descriptions import Description
+from nspeed.formats.ggml_types import BF16, F16, F32, GGML_TYPES, I8
+from nspeed.formats.gguf_file import GgufFile
+from nspeed.formats.source import Bytes, Floats
+from nspeed.formats.weight_format import NUMBER_BYTES, Format, Plain, numpy_type
+
+PLAIN_TYPES = {"f32": F32, "f16": F16, "bf16": BF16}
+_PLAIN_FORMATS = {F32: Plain("f32"), F16: Plain("f16"), BF16: Plain("bf16")}
+
+
+@dataclass(frozen=True)
+class Weight:
+    file: GgufFile
+    name: str
+    shape: tuple[int, ...]
+    format: Format
+
+    @property
+    def nbytes(self) -> int:
+        return self.file.tensors[self.name].nbytes
+
+    def data(self) -> Bytes:
+        """The bytes that the kernels read."""
+        return self.file.mapped(self.name)
+
+    def rows(self, start: int, stop: int) -> Floats:
+        if isinstance(self.format, Plain):
+            row_bytes = math.prod(self.shape[1:]) * NUMBER_BYTES[self.format.number]
+            data = self.file.read(self.name, start * row_bytes, stop * row_bytes)
+            return data.view(numpy_type(self.format.number)).astype(np.float32, copy=False).reshape(-1, *self.shape[1:])
+        panel_bytes = tiles.panel_layout(self.format, self.shape[1]).nbytes
+        first, skipped = divmod(start, tiles.PANEL_ROWS)
+        data = self.file.read(self.name, first * panel_bytes, tiles.ceil_div(stop, tiles.PANEL_ROWS) * panel_bytes)
+        return decode(self.format, tiles.unpack(self.format, data, skipped + stop - start, self.shape[1]))[skipped:]
+
+    def read(self) -> Floats:
+        return self.rows(0, self.shape[0])
+
+
+def stored_as(form: Format, shape: tuple[int, ...]) -> tuple[int, tuple[int, ...]]:
+    """The GGUF type and shape that hold a tensor of this format."""
+    return (PLAIN_TYPES[form.number], shape) if isinstance(form, Plain) else (I8, tiles.tiled_shape(form, *shape))
+
+
+def open_weight(file: GgufFile, name: str, description: Description | None) -> Weight:
+    info = file.tensors[name]
+    if description:
+        if stored_as(description.format, description.shape) != (info.ggml_type, info.shape):
+            raise ModelFileError(f"{file.path} is damaged: {name} does not have the size of its format.")
+        return Weight(file, name, description.shape, description.format)
+    if info.ggml_type not in _PLAIN_FORMATS:
+        raise ModelFileError(
+            f"{file.path} holds {name} as {GGML_TYPES[info.ggml_type].name}, which nspeed cannot run. "
+            "Convert the checkpoint with ns-convert."
+        )
+    return Weight(file, name, info.shape, _PLAIN_FORMATS[info.ggml_type])

@@ -1,0 +1,42 @@
+"""Questions about a graph's structure, which the quantizer and the planner ask in place of knowing the architecture."""
+
+from collections.abc import Iterable, Sequence
+from enum import Enum
+
+from nspeed.ir.graph import Graph, Node
+
+
+class Role(Enum):
+    LINEAR = "linear"
+    EMBEDDING = "embedding"  # Looked up by token.
+    HEAD = "head"  # The last linear map before an output; it may be the embedding too.
+
+
+def ancestors(nodes: Sequence[Node], roots: Iterable[int]) -> set[int]:
+    """The roots, and every node that they read, directly or not."""
+    found = set(roots)
+    for index in reversed(range(len(nodes))):
+        if index in found:
+            found.update(nodes[index].inputs)
+    return found
+
+
+def output_heads(nodes: Sequence[Node]) -> set[int]:
+    """The linear nodes that no other linear node depends on."""
+    linears = {index for index, node in enumerate(nodes) if node.op == "linear"}
+    return linears - ancestors(nodes, (nodes[index].inputs[0] for index in linears))
+
+
+def matrix_roles(graph: Graph) -> dict[str, Role]:
+    """The tensors that may be stored in fewer bits. Position tables are small and sensitive, so they are left out."""
+    roles: dict[str, Role] = {}
+    for entry in graph.entries.values():
+        heads = output_heads(entry.nodes)
+        for index, node in enumerate(entry.nodes):
+            if index in heads:
+                roles[node.weights["weight"]] = Role.HEAD
+            elif node.op == "linear":
+                roles.setdefault(node.weights["weight"], Role.LINEAR)
+            elif node.op == "embed" and entry.nodes[node.inputs[0]].op == "tokens":
+                roles.setdefault(node.weights["weight"], Role.EMBEDDING)
+    return roles
