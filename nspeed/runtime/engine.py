@@ -1,0 +1,159 @@
+"""Runs a model's graph, one step at a time. A step takes any number of new tokens for any number of sequences."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import numpy as np
+
+from nspeed import _native, ir
+from nspeed.errors import InputError, ModelFileError, OptionError
+from nspeed.formats.model_file import ModelFile
+from nspeed.formats.source import Floats
+from nspeed.formats.weight_format import Plain
+from nspeed.runtime import hardware
+from nspeed.runtime.checks import token_list, whole_number
+from nspeed.runtime.graph import compile_plan
+from nspeed.runtime.kv_cache import CachedSequence, PagePool
+from nspeed.runtime.lowering import NativeWeights, lower, step_label
+
+DEFAULT_PROMPT_CHUNK = 512
+MAX_STEP_TOKENS = 65536
+
+_CACHE_TYPES = {"f32": "f32", "fp32": "f32", "float32": "f32", "f16": "f16", "fp16": "f16", "float16": "f16"}
+
+
+@dataclass(frozen=True)
+class Feed:
+    """A sequence's part of a step."""
+
+    sequence: CachedSequence
+    token_ids: Sequence[int]
+    logits: int = 1  # How many of the last tokens' logits are wanted.
+    remaining: int = 0  # Prompt tokens that are still to come. Rope that depends on the length counts them in.
+
+
+def _cache_type(memory_dtype: object, file: ModelFile) -> str:
+    name = str(memory_dtype).lower()
+    if name == "auto":
+        return "f32" if all(weight.format == Plain("f32") for weight in file.weights.values()) else "f16"
+    if name not in _CACHE_TYPES:
+        raise OptionError(f"memory_dtype cannot be {memory_dtype!r}. Use auto, f32 or f16.")
+    return _CACHE_TYPES[name]
+
+
+def _decoder(file: ModelFile) -> ir.Entry:
+    entry = file.graph.entries.get(ir.DECODER)
+    if entry is None or ir.LOGITS not in entry.outputs:
+        raise ModelFileError(f"{file.path} has no decoder that gives logits; a newer nspeed may run it.")
+    return entry
+
+
+class Engine:
+    """Safe to call from several threads, whose steps then take turns."""
+
+    def __init__(
+        self,
+        file: ModelFile,
+        *,
+        threads: int | None = None,
+        context_length: int | None = None,
+        prompt_chunk: int | None = None,
+        memory_dtype: str = "auto",
+    ) -> None:
+        self.threads = hardware.thread_count(threads)
+        self.isa = hardware.chosen_isa()
+        self.memory_dtype = _cache_type(memory_dtype, file)
+        chunk = DEFAULT_PROMPT_CHUNK if prompt_chunk is None else prompt_chunk
+        self.prompt_chunk = min(whole_number("prompt_chunk", chunk, 1), MAX_STEP_TOKENS)
+
+        weights = NativeWeights(file.weights)
+        shapes = {name: weight.shape for name, weight in file.weights.items()}
+        try:
+            plan = compile_plan(_decoder(file), ir.LOGITS, shapes, lambda name: weights.matrix(name).operand)
+            self.pages = PagePool(lower(plan, weights, self.isa, self.threads, self.memory_dtype))
+        except ValueError as error:
+            raise ModelFileError(f"{file.path} is damaged: {error}.") from None
+        except RuntimeError as error:
+            raise OptionError(f"The system refused {self.threads} threads: {error}. Use fewer.") from None
+        self._labels = [step_label(step) for step in plan.steps]
+        self._profile: dict[str, float] | None = None
+
+        def table_rows(index_op: str) -> list[int]:
+            tables = (node for node in plan.nodes if node.op == "embed" and plan.nodes[node.inputs[0]].op == index_op)
+            return [shapes[node.weights["weight"]][0] for node in tables]
+
+        self.vocab_size = plan.buffer_widths[0]
+        self._known_tokens = min(table_rows("tokens"), default=self.vocab_size)
+        self.context_length = min([file.graph.context_length, *table_rows("positions")])
+        if context_length is not None:
+            if whole_number("context_length", context_length, 1) > self.context_length:
+                raise OptionError(
+                    f"A context of {context_length} tokens is more than this model's {self.context_length}."
+                )
+            self.context_length = int(context_length)
+
+    def new_sequence(self) -> CachedSequence:
+        return CachedSequence(self.pages)
+
+    def checked(self, token_ids: object, past: int = 0) -> list[int]:
+        """The ids as a list, if the model knows them all and they fit into the context."""
+        ids = token_list(token_ids, self._known_tokens)
+        if not ids:
+            raise InputError("There are no tokens to run: the input is empty.")
+        if past + len(ids) > self.context_length:
+            raise InputError(
+                f"The input has {past + len(ids)} tokens, and the context holds {self.context_length}. "
+                "Shorten it, or use a longer context if the model has one."
+            )
+        return ids
+
+    def step(self, feeds: Sequence[Feed], out: Floats | None = None) -> Floats:
+        """Append each feed's tokens to its sequence, in one native call, and return the wanted logits in order."""
+        if len({id(feed.sequence) for feed in feeds if feed.sequence.pool is self.pages}) != len(feeds):
+            raise InputError("Each sequence of a step must belong to this model, and appear only once.")
+        with self.pages.lock:
+            program = self.pages.program
+            tokens = [self.checked(feed.token_ids, feed.sequence.length) for feed in feeds]
+            if sum(map(len, tokens)) > MAX_STEP_TOKENS:
+                raise InputError(f"A step takes at most {MAX_STEP_TOKENS} tokens.")
+            requests = []
+            for feed, ids in zip(feeds, tokens, strict=True):
+                sequence, wanted = feed.sequence, whole_number("logits", feed.logits, 0, len(ids))
+                sequence.make_room(len(ids))
+                horizon = sequence.length + len(ids) + feed.remaining
+                requests.append(_native.Request(ids, sequence.length, horizon, wanted, sequence.pages))
+            if out is None:
+                out = np.empty((sum(feed.logits for feed in feeds), self.vocab_size), np.float32)
+            seconds = program.run(requests, out, self._profile is not None)
+            for feed, ids in zip(feeds, tokens, strict=True):
+                feed.sequence.length += len(ids)
+            if self._profile is not None:
+                for label, spent in zip(self._labels, seconds, strict=True):
+                    self._profile[label] += spent
+        return out
+
+    def extend(self, sequence: CachedSequence, token_ids: Sequence[int], logits: int = 1) -> Floats:
+        """Append any number of tokens, a chunk per step, and return the logits of the last `logits` of them."""
+        ids = self.checked(token_ids, sequence.length)
+        out = np.empty((whole_number("logits", logits, 0, len(ids)), self.vocab_size), np.float32)
+        unwanted = len(ids) - logits
+        for start in range(0, len(ids), self.prompt_chunk):
+            stop = min(start + self.prompt_chunk, len(ids))
+            rows = out[max(0, start - unwanted) : max(0, stop - unwanted)]
+            self.step([Feed(sequence, ids[start:stop], len(rows), len(ids) - stop)], rows)
+        return out
+
+    @contextmanager
+    def profile(self) -> Iterator[dict[str, float]]:
+        """Adds up the seconds that each kind of step takes."""
+        self._profile = defaultdict(float)
+        try:
+            yield self._profile
+        finally:
+            self._profile = None
+
+    def close(self) -> None:
+        """Ends the threads, and frees the cache and the weights."""
+        self.pages.close()

@@ -1,0 +1,104 @@
+"""Joins nodes into steps. A typical layer becomes five: QKV, attention, output, gate and up, and down."""
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
+
+from nspeed.ir import Node, output_heads
+from nspeed.runtime.plan import Attention, Matmul, Product, Single, Step
+
+_FREE_OPS = ("tokens", "positions", "slice")  # Inputs of the step, and views: nothing runs for them.
+
+
+class _Fuser:
+    def __init__(self, nodes: Sequence[Node], operand: Callable[[str], Hashable]) -> None:
+        self.nodes = nodes
+        self.operand = operand
+        self.absorbed: set[int] = set()
+        self.users: dict[int, list[int]] = defaultdict(list)
+        for index, node in enumerate(nodes):
+            for source in node.inputs:
+                self.users[source].append(index)
+
+    def is_private(self, index: int, op: str) -> bool:
+        """Whether the node is an `op` that only one other node reads, so that its value need not be stored."""
+        return self.nodes[index].op == op and len(self.users[index]) == 1
+
+    def next_node(self, index: int, op: str) -> int | None:
+        """The one node that reads this value, if it is an `op` that no other step has taken."""
+        users = self.users[index]
+        return users[0] if len(users) == 1 and self.nodes[users[0]].op == op and users[0] not in self.absorbed else None
+
+    def other_input(self, binary: int, known: int) -> int:
+        first, second = self.nodes[binary].inputs
+        return second if first == known else first
+
+    def input_key(self, linear: Node) -> Hashable:
+        return linear.inputs[0], self.operand(linear.weights["weight"])
+
+    def product(self, index: int) -> Product:
+        """A linear node, with as much of the work after it as its epilogue can do."""
+        product = Product(self.nodes[index], index)
+        self.absorbed.add(index)
+        if (activation := self.next_node(index, "activation")) is not None:
+            product = replace(product, out=activation, activation=self.nodes[activation].attrs["kind"])
+            self.absorbed.add(activation)
+        if (mul := self.next_node(product.out, "mul")) is not None:
+            factor = self.other_input(mul, product.out)
+            is_free = self.is_private(factor, "linear") and factor not in self.absorbed
+            if is_free and self.input_key(self.nodes[factor]) == self.input_key(product.linear):
+                product = replace(product, out=mul, factor=self.nodes[factor])
+                self.absorbed.update((mul, factor))
+        if (add := self.next_node(product.out, "add")) is not None:
+            product = replace(product, out=add, addend=self.other_input(add, product.out))
+            self.absorbed.add(add)
+        return product
+
+    def matmuls(self) -> list[Step]:
+        linears = [index for index, node in enumerate(self.nodes) if node.op == "linear"]
+        heads = output_heads(self.nodes)
+        # Gates go first, so that each finds its up projection still free.
+        linears.sort(key=lambda index: self.next_node(index, "activation") is None)
+        groups: dict[tuple[Hashable, bool, int | None], list[Product]] = defaultdict(list)
+        for index in linears:
+            if index not in self.absorbed:
+                product = self.product(index)
+                # A product with an addend must wait for it, so it stays alone.
+                alone = None if product.addend is None else index
+                groups[self.input_key(product.linear), index in heads, alone].append(product)
+        return [self.matmul(products, is_head) for (_, is_head, _), products in groups.items()]
+
+    def matmul(self, products: list[Product], is_head: bool) -> Matmul:
+        x = products[0].linear.inputs[0]
+        if self.nodes[x].op != "norm" or any(self.nodes[user].op != "linear" for user in self.users[x]):
+            return Matmul(x, None, tuple(products), is_head)
+        self.absorbed.add(x)
+        return Matmul(self.nodes[x].inputs[0], self.nodes[x], tuple(products), is_head)
+
+    def attention(self, index: int) -> Step | None:
+        """Attention with the rope of Q and K inside, if they are turned alike."""
+        node = self.nodes[index]
+        q, k, v = node.inputs
+        if not (self.is_private(q, "rope") and self.is_private(k, "rope")):
+            return None
+        q_rope, k_rope = self.nodes[q], self.nodes[k]
+        if q_rope.inputs[1] != k_rope.inputs[1] or q_rope.attrs != k_rope.attrs:
+            return None
+        if q_rope.attrs["head_dim"] != node.attrs["head_dim"]:
+            return None
+        self.absorbed.update((index, q, k))
+        inputs = (q_rope.inputs[0], k_rope.inputs[0], v, q_rope.inputs[1])
+        return Attention(replace(node, inputs=inputs), index, q_rope.attrs["interleaved"])
+
+
+def fuse(nodes: Sequence[Node], operand: Callable[[str], Hashable]) -> list[Step]:
+    """Steps in running order. Weights can share a step if `operand` gives the same for their names."""
+    fuser = _Fuser(nodes, operand)
+    steps = fuser.matmuls()
+    steps += filter(None, (fuser.attention(index) for index, node in enumerate(nodes) if node.op == "attention"))
+    steps += [
+        Single(node, index)
+        for index, node in enumerate(nodes)
+        if index not in fuser.absorbed and node.op not in _FREE_OPS
+    ]
+    return sorted(steps, key=lambda step: min(step.writes))

@@ -1,0 +1,79 @@
+"""What this machine offers: cores, instruction sets, and the limits of its memory and arithmetic."""
+
+import math
+import os
+import platform
+from collections.abc import Iterator
+from pathlib import Path
+
+from nspeed import _native
+from nspeed.errors import OptionError
+from nspeed.runtime.checks import whole_number
+
+MAX_THREADS = 1024
+
+
+def _text(path: Path) -> str:
+    try:
+        return path.read_text().strip()
+    except (OSError, UnicodeError):
+        return ""
+
+
+def _physical_cores(root: Path) -> int:
+    """The cores that this process may use. A second thread on one core adds nothing to a busy vector unit."""
+    cpus = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
+    folder = root / "sys/devices/system/cpu"
+    return len({_text(folder / f"cpu{cpu}/topology/thread_siblings_list") or f"cpu{cpu}" for cpu in cpus})
+
+
+def _cpu_quotas(root: Path) -> Iterator[float]:
+    """The quota, in cores, of each cgroup above this process that has one, in cgroups v2 and v1."""
+    for line in _text(root / "proc/self/cgroup").splitlines():
+        _, controllers, group = line.split(":", 2)
+        if controllers and "cpu" not in controllers.split(","):
+            continue
+        mount, own = root / "sys/fs/cgroup" / ("cpu" if controllers else ""), Path(group.lstrip("/"))
+        for folder in (mount / level for level in (own, *own.parents)):
+            words = _text(folder / "cpu.max").split() or [
+                _text(folder / "cpu.cfs_quota_us"),
+                _text(folder / "cpu.cfs_period_us"),
+            ]
+            if len(words) == 2 and all(word.isdigit() and int(word) > 0 for word in words):
+                yield int(words[0]) / int(words[1])
+
+
+def default_threads(root: Path = Path("/")) -> int:
+    """Physical cores, capped by the affinity mask and the container's quota."""
+    return max(1, min(_physical_cores(root), MAX_THREADS, *map(math.floor, _cpu_quotas(root))))
+
+
+def thread_count(threads: int | None) -> int:
+    return default_threads() if threads is None else whole_number("threads", threads, 1, MAX_THREADS)
+
+
+def chosen_isa() -> str:
+    """The best instruction set of this CPU, or the one that NSPEED_ISA names."""
+    available = _native.available_isas()
+    given = os.environ.get("NSPEED_ISA", "")
+    name = given.strip().lower().replace("-", "_") or available[0]
+    name = "avx512_vnni" if name == "avx512" else name
+    if name not in available:
+        raise OptionError(f"NSPEED_ISA is {given!r}, but this CPU offers {', '.join(available)}.")
+    return name
+
+
+def cpu_name() -> str:
+    for line in _text(Path("/proc/cpuinfo")).splitlines():
+        if line.startswith("model name"):
+            return line.partition(":")[2].strip()
+    return platform.processor() or platform.machine()
+
+
+def measure_limits(threads: int) -> dict[str, float]:
+    """The best rates of loops that only read 1 GB, or only multiply bytes. It takes a few seconds."""
+    isa, threads = chosen_isa(), thread_count(threads)
+    return {
+        "read_gb_s": _native.measure_read_rate(isa, threads, 1 << 30) / 1e9,
+        "int8_gops": _native.measure_int8_rate(isa, threads) / 1e9,
+    }

@@ -1,0 +1,130 @@
+"""Hands a plan and its weights to the native executor."""
+
+from collections.abc import Mapping
+
+from nspeed import _native
+from nspeed.formats.source import Floats
+from nspeed.formats.weight_format import Plain
+from nspeed.formats.weights import Weight
+from nspeed.ir import Node
+from nspeed.runtime.plan import Attention, Matmul, Plan, Product, Single, Step
+
+
+class NativeWeights:
+    """A model's weights as the kernels take them. Each matrix is made once, however many nodes read it."""
+
+    def __init__(self, weights: Mapping[str, Weight]) -> None:
+        self._weights = weights
+        self._matrices: dict[str, _native.Weight] = {}
+
+    def matrix(self, name: str) -> _native.Weight:
+        if name not in self._matrices:
+            self._matrices[name] = _matrix(self._weights[name])
+        return self._matrices[name]
+
+    def vector(self, name: str) -> Floats:
+        return self._weights[name].read()
+
+    def bias(self, node: Node | None) -> Floats | None:
+        return self.vector(node.weights["bias"]) if node and "bias" in node.weights else None
+
+
+def _matrix(weight: Weight) -> _native.Weight:
+    form = weight.format
+    rows, columns = weight.shape
+    compute = _native.Compute[form.compute]
+    if isinstance(form, Plain):
+        return _native.Weight(weight.data(), rows, columns, _native.Number[form.number], compute, None)
+    kind, offset = _native.CodeMap[form.map], _native.Offset[form.offset]
+    coding = _native.Coding(form.bits, kind, form.bias, form.table, form.group, offset, form.sub_bits, form.sub_bias)
+    return _native.Weight(weight.data(), rows, columns, _native.Number[form.scale], compute, coding)
+
+
+class _Lowering:
+    def __init__(self, plan: Plan, weights: NativeWeights, program: _native.Program) -> None:
+        self.plan = plan
+        self.weights = weights
+        self.program = program
+
+    def view(self, value: int) -> _native.View:
+        place = self.plan.places[value]
+        return _native.View(place.buffer, place.offset, place.width)
+
+    def norm(self, node: Node) -> _native.Norm:
+        weight = self.weights.vector(node.weights["weight"])
+        return _native.Norm(weight, self.weights.bias(node), node.attrs["eps"], node.attrs["center"])
+
+    def product(self, product: Product) -> _native.Product:
+        return _native.Product(
+            self.weights.matrix(product.linear.weights["weight"]),
+            self.weights.bias(product.linear),
+            _native.Activation[product.activation],
+            self.weights.matrix(product.factor.weights["weight"]) if product.factor else None,
+            self.weights.bias(product.factor),
+            None if product.addend is None else self.view(product.addend),
+            self.view(product.out),
+        )
+
+    def matmul(self, step: Matmul, selected: bool) -> None:
+        norm = self.norm(step.norm) if step.norm else None
+        # The head's input has the largest outliers, and nothing after it to smooth out their rounding.
+        two_terms = step.is_head
+        self.program.matmul(self.view(step.x), norm, [self.product(one) for one in step.products], two_terms, selected)
+
+    def lookup(self, node: Node, out: _native.View) -> None:
+        by_position = self.plan.nodes[node.inputs[0]].op == "positions"
+        if node.op == "embed":
+            self.program.embed(self.weights.matrix(node.weights["weight"]), by_position, out)
+            return
+        attrs = node.attrs
+        long_rule = attrs.get("long_after", 0), attrs.get("long_frequencies", []), attrs.get("dynamic_factor", 0.0)
+        frequencies = _native.Frequencies(attrs["frequencies"], attrs["magnitude"], *long_rule)
+        self.program.rope_angles(frequencies, by_position, out)
+
+    def single(self, step: Single, selected: bool) -> None:
+        node, out, program = step.node, self.view(step.out), self.program
+        if node.op in ("embed", "rope_angles"):
+            self.lookup(node, out)
+            return
+        x, *others = map(self.view, node.inputs)
+        match node.op:
+            case "select":
+                program.select(x, out)
+            case "norm":
+                program.norm(x, self.norm(node), out, selected)
+            case "rope":
+                program.rope(x, others[0], node.attrs["head_dim"], node.attrs["interleaved"], out, selected)
+            case "activation":
+                program.elementwise(x, _native.Activation[node.attrs["kind"]], None, None, out, selected)
+            case "mul":
+                program.elementwise(x, _native.Activation.none, others[0], None, out, selected)
+            case "add":
+                program.elementwise(x, _native.Activation.none, None, others[0], out, selected)
+            case "attention":
+                angles, interleaved = (others[2], step.interleaved) if isinstance(step, Attention) else (None, False)
+                shape = node.attrs["heads"], node.attrs["kv_heads"], node.attrs["scale"]
+                program.attention(x, others[0], others[1], *shape, angles, interleaved, out)
+            case _:
+                raise AssertionError(f"no kernel for {node.op}")
+
+
+def lower(plan: Plan, weights: NativeWeights, isa: str, threads: int, cache_type: str) -> _native.Program:
+    """A program with one native op per step of the plan."""
+    lowering = _Lowering(plan, weights, _native.Program(isa, threads, _native.Number[cache_type], plan.buffer_widths))
+    for step in plan.steps:
+        selected = step.writes[0] in plan.selected
+        if isinstance(step, Matmul):
+            lowering.matmul(step, selected)
+        else:
+            lowering.single(step, selected)
+    return lowering.program
+
+
+def step_label(step: Step) -> str:
+    """A name that the same step of every layer shares, such as "matmul attn_q+attn_k+attn_v"."""
+    if not isinstance(step, Matmul):
+        return step.node.op
+    if step.is_head:
+        return "matmul head"
+    linears = [node for product in step.products for node in (product.linear, product.factor) if node]
+    return "matmul " + "+".join(node.weights["weight"].removesuffix(".weight").rpartition(".")[2] for node in linears)

@@ -1,0 +1,80 @@
+"""A plan as plain data: the steps that one forward pass takes, and where each value lives."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from nspeed.ir import Node
+
+
+@dataclass(frozen=True)
+class Single:
+    """A node that runs by itself."""
+
+    node: Node
+    out: int
+
+    @property
+    def reads(self) -> tuple[int, ...]:
+        return self.node.inputs
+
+    @property
+    def writes(self) -> tuple[int, ...]:
+        return (self.out,)
+
+
+@dataclass(frozen=True)
+class Attention(Single):
+    """Attention that turns Q and K itself. Its node has the rope angles as a fourth input."""
+
+    interleaved: bool
+
+
+@dataclass(frozen=True)
+class Product:
+    """out = activation(linear(x)) * factor(x) + addend"""
+
+    linear: Node
+    out: int
+    activation: str = "none"
+    factor: Node | None = None
+    addend: int | None = None
+
+
+@dataclass(frozen=True)
+class Matmul:
+    """Products that share an input, which is normalised and quantized once for all of them."""
+
+    x: int
+    norm: Node | None
+    products: tuple[Product, ...]
+    is_head: bool
+
+    @property
+    def reads(self) -> tuple[int, ...]:
+        return (self.x, *(product.addend for product in self.products if product.addend is not None))
+
+    @property
+    def writes(self) -> tuple[int, ...]:
+        return tuple(product.out for product in self.products)
+
+
+Step: TypeAlias = Single | Matmul
+
+
+@dataclass(frozen=True)
+class Place:
+    buffer: int
+    offset: int
+    width: int
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Values are numbered as `nodes`. Buffer 0 is the output."""
+
+    nodes: tuple[Node, ...]
+    steps: tuple[Step, ...]
+    selected: frozenset[int]  # The values that have a row only for each token whose logits are wanted.
+    places: Mapping[int, Place]
+    buffer_widths: tuple[int, ...]

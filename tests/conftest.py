@@ -1,0 +1,25 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def shared_data():
+    """Public evaluation data, which is kept beside the checkout because its licences differ from ours."""
+    folder = Path(__file__).resolve().parents[2] / "shared" / "data"
+    if not folder.is_dir():
+        reason = f"the evaluation data is not in {folder}"
+        if os.environ.get("NSPEED_REQUIRE_DATA"):
+            pytest.fail(reason)
+        pytest.skip(reason)
+    return folder
+
+
+@pytest.fixture(autouse=True)
+def private_model_cache(tmp_path_factory, monkeypatch):
+    monkeypatch.setenv("NSPEED_CACHE", str(tmp_path_factory.getbasetemp() / "model-cache"))
