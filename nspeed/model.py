@@ -1,0 +1,226 @@
+"""The public API: the one place that joins conversion, quantization and the runtime.
+
+`nspeed.convert` is imported only where a checkpoint is read, so that running a model file never pays for it.
+"""
+
+import functools
+import inspect
+import logging
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Literal, ParamSpec, TypeAlias, TypeVar
+
+from nspeed.cache import cache_folder, cached_file
+from nspeed.errors import ModelFileError, OptionError
+from nspeed.formats.model_file import ModelFile
+from nspeed.formats.save import float_formats, save_model
+from nspeed.formats.source import Progress
+from nspeed.paths import PathLike, checked_output, is_checkpoint, model_name
+from nspeed.quantize import Settings, quantize
+from nspeed.runtime.hardware import default_threads, thread_count
+from nspeed.runtime.model import Model, Result
+
+if TYPE_CHECKING:
+    from nspeed.convert.verify import Verification
+
+__all__ = ["Model", "Result", "convert_model", "load", "quantize_model"]
+
+# Small enough to download and start soon, and at 8 bits it answers as the original does.
+FALLBACK_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+FALLBACK_SETTINGS = Settings(weight_dtype="int8", group_size=128)
+
+_FloatType: TypeAlias = Literal["f32", "f16", "bf16"]
+_FLOAT_TYPES: tuple[_FloatType, ...] = ("f32", "f16", "bf16")
+_LONG_NAMES = {"fp32": "f32", "float32": "f32", "fp16": "f16", "float16": "f16", "bfloat16": "bf16"}
+
+log = logging.getLogger("nspeed")
+
+P = ParamSpec("P")
+R = TypeVar("R")
+Name = TypeVar("Name", bound=str)
+
+
+def _refuses_unknown_options(function: Callable[P, R]) -> Callable[P, R]:
+    """Raise OptionError in place of TypeError. A `**options` parameter would hide the mistake from type checkers."""
+    known = list(inspect.signature(function).parameters)
+
+    @functools.wraps(function)
+    def checked(*args: P.args, **kwargs: P.kwargs) -> R:
+        for name in kwargs:
+            if name not in known:
+                raise OptionError(f"{function.__name__} has no option {name!r}. It takes {', '.join(known)}.")
+        return function(*args, **kwargs)
+
+    return checked
+
+
+@_refuses_unknown_options
+def convert_model(
+    model: PathLike,
+    outfile: PathLike | None = None,
+    *,
+    outtype: str = "f32",
+    revision: str | None = None,
+    token: str | None = None,
+    config_file: PathLike | None = None,
+    progress: Progress | None = None,
+) -> Path:
+    """Convert a checkpoint, named by hub id or folder, to a GGUF file of f32, f16 or bf16, and return its path.
+
+    The default name is `<model>-<outtype>.gguf`, in the current folder.
+    """
+    from nspeed.convert import open_checkpoint
+
+    float_type, path = _conversion_target(model, outfile, outtype, config_file)
+    source = open_checkpoint(model, revision=revision, token=token, config_file=config_file)
+    save_model(path, source, float_formats(source, float_type), threads=default_threads(), progress=progress)
+    return path
+
+
+def convert_and_verify(
+    model: PathLike,
+    outfile: PathLike | None,
+    *,
+    outtype: str,
+    revision: str | None,
+    token: str | None,
+    config_file: PathLike | None,
+    progress: Progress | None,
+) -> tuple[Path, "Verification"]:
+    """Like `convert_model`, but the file takes its place only if it agrees with transformers."""
+    from nspeed.convert.verify import verify
+
+    _, path = _conversion_target(model, outfile, outtype, config_file)
+    target = path.resolve()
+    with tempfile.TemporaryDirectory(prefix=".nspeed-", dir=target.parent) as folder:
+        candidate = convert_model(
+            model,
+            Path(folder, path.name),
+            outtype=outtype,
+            revision=revision,
+            token=token,
+            config_file=config_file,
+            progress=progress,
+        )
+        verification = verify(candidate, model, revision=revision, token=token, config_file=config_file)
+        if verification.ok:
+            candidate.replace(target)
+    return path, verification
+
+
+@_refuses_unknown_options
+def quantize_model(
+    model: PathLike,
+    out_file: PathLike | None = None,
+    *,
+    weight_dtype: str = "int4",
+    group_size: int = 0,
+    alg: str = "sym",
+    scale_dtype: str = "fp16",
+    compute_dtype: str = "auto",
+    threads: int | None = None,
+    revision: str | None = None,
+    token: str | None = None,
+    progress: Progress | None = None,
+) -> Path:
+    """Quantize an unquantized model file, a hub id or a checkpoint folder, and return the new file's path.
+
+    The default name is like `<model>-int4-g128.gguf`, in the current folder. A checkpoint is read with no f32 copy.
+    """
+    settings = Settings(
+        weight_dtype=weight_dtype, group_size=group_size, alg=alg, scale_dtype=scale_dtype, compute_dtype=compute_dtype
+    )
+    threads = thread_count(threads)
+    from_checkpoint = _is_checkpoint(model, revision)
+    path = checked_output(f"{model_name(model)}-{settings.suffix}.gguf" if out_file is None else out_file, model)
+    if from_checkpoint:
+        from nspeed.convert import open_checkpoint
+
+        quantize(
+            open_checkpoint(model, revision=revision, token=token), path, settings, threads=threads, progress=progress
+        )
+        return path
+    with ModelFile(model) as file:
+        if file.is_quantized:
+            raise ModelFileError(
+                f"{model} is already quantized, and rounding it again would add to its error. "
+                "Quantize the unquantized file or the checkpoint."
+            )
+        quantize(file.source(), path, settings, threads=threads, progress=progress)
+    return path
+
+
+@_refuses_unknown_options
+def load(
+    model: PathLike,
+    *,
+    threads: int | None = None,
+    context_length: int | None = None,
+    prompt_chunk: int | None = None,
+    memory_dtype: str = "auto",
+    revision: str | None = None,
+    token: str | None = None,
+    progress: Progress | None = None,
+) -> Model:
+    """Load a model file. A hub id or checkpoint folder is first converted to f32, once, into the cache."""
+    memory_dtype = _dtype("memory_dtype", memory_dtype, ("auto", "f32", "f16"))
+    path = model_path(model, revision=revision, token=token, progress=progress)
+    if is_checkpoint(model):
+        log.info("Running %s unquantized. For a smaller and faster file: ns-quantize %s", model_name(model), model)
+    return Model(
+        path, threads=threads, context_length=context_length, prompt_chunk=prompt_chunk, memory_dtype=memory_dtype
+    )
+
+
+def model_path(
+    model: PathLike, *, revision: str | None = None, token: str | None = None, progress: Progress | None = None
+) -> Path:
+    """The model file that `model` stands for: itself, or the cached f32 conversion of a hub id or folder."""
+    if not _is_checkpoint(model, revision):
+        return Path(model)
+    from nspeed.convert.hub import checkpoint_identity
+
+    def build(path: Path) -> None:
+        log.info("Converting %s, once, into %s.", model, cache_folder())
+        convert_model(model, path, revision=revision, token=token, progress=progress)
+
+    origin = Path(model).resolve() if Path(model).is_dir() else model
+    identity = checkpoint_identity(model, revision=revision, token=token)
+    return cached_file(f"{model_name(origin)}-f32", [str(origin), revision, "f32"], identity, build)
+
+
+def fallback_path(progress: Progress | None = None) -> Path:
+    """The chat model that runs when no other is at hand. Once cached, it is used without asking the hub for news."""
+
+    def build(path: Path) -> None:
+        from nspeed.convert import open_checkpoint
+
+        log.info("Fetching and quantizing %s, once, into %s.", FALLBACK_MODEL, cache_folder())
+        quantize(open_checkpoint(FALLBACK_MODEL), path, FALLBACK_SETTINGS, progress=progress)
+
+    name = f"{model_name(FALLBACK_MODEL)}-{FALLBACK_SETTINGS.suffix}"
+    return cached_file(name, [FALLBACK_MODEL, None, repr(FALLBACK_SETTINGS)], "as first fetched", build)
+
+
+def _is_checkpoint(model: PathLike, revision: str | None) -> bool:
+    checkpoint = is_checkpoint(model)
+    if revision is not None and not checkpoint:
+        raise OptionError(f"A revision applies only to a hub id, and {model} is a file.")
+    return checkpoint
+
+
+def _conversion_target(
+    model: PathLike, outfile: PathLike | None, outtype: str, config_file: PathLike | None
+) -> tuple[_FloatType, Path]:
+    float_type = _dtype("outtype", outtype, _FLOAT_TYPES)
+    default = f"{model_name(model)}-{float_type}.gguf"
+    return float_type, checked_output(default if outfile is None else outfile, model, config_file)
+
+
+def _dtype(option: str, value: str, choices: tuple[Name, ...]) -> Name:
+    name = str(value).lower()
+    for choice in choices:
+        if choice == _LONG_NAMES.get(name, name):
+            return choice
+    raise OptionError(f"{option} cannot be {value!r}. Use {', '.join(choices[:-1])} or {choices[-1]}.")

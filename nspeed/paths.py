@@ -1,0 +1,78 @@
+"""What a model's name refers to, what its output is called, and whether it is safe to write there."""
+
+import os
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import TypeAlias
+
+from nspeed.errors import ModelFileError, OptionError
+
+PathLike: TypeAlias = str | os.PathLike[str]
+
+_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
+_FILE_SUFFIXES = (".gguf", ".ggml", ".bin", ".safetensors")
+
+
+def _as_path(model: PathLike) -> Path:
+    if not isinstance(model, str | os.PathLike) or model == "":
+        raise OptionError(f"The model must be a file, a folder or a hub id, not {model!r}.")
+    return Path(model)
+
+
+def is_checkpoint(model: PathLike) -> bool:
+    """True for a folder or a hub id, and False for a file. A name that can only be a missing file is an error."""
+    if _as_path(model).exists():
+        return Path(model).is_dir()
+    if isinstance(model, str) and _HUB_ID.fullmatch(model) and not model.lower().endswith(_FILE_SUFFIXES):
+        return True
+    raise ModelFileError(f"{model} does not exist. Name a model file, a checkpoint folder or a hub id (owner/name).")
+
+
+def model_name(model: PathLike) -> str:
+    """The name that outputs start with: `a/b`, `b/` and `b-f32.gguf` all give `b`."""
+    path = Path(os.path.abspath(_as_path(model)))  # noqa: PTH100 (following links would lose the typed name)
+    if not path.is_file():
+        return path.name or "model"
+    return re.sub(r"([-_.](f|fp|bf)(16|32))?(\.(gguf|bin))?$", "", path.name, count=1, flags=re.IGNORECASE) or "model"
+
+
+def checked_output(output: PathLike, *inputs: PathLike | None) -> Path:
+    """Refuse, before any work is done, an output that cannot be written or that would replace one of the inputs."""
+    path = Path(output)
+    if path.is_dir() or os.fspath(output).endswith(("/", os.sep)):
+        raise ModelFileError(f"{output} is a folder. Name the file to write, such as {path / 'model.gguf'}.")
+    if not path.parent.is_dir():
+        raise ModelFileError(f"Cannot write {path}: the folder {path.parent} does not exist. Create it first.")
+    if not path.exists():
+        return path
+    if not path.is_file():
+        raise ModelFileError(f"{path} is not a regular file. Choose another name for the output.")
+    for source in _input_files(Path(given) for given in inputs if given is not None):
+        if path.samefile(source):
+            raise ModelFileError(f"Writing {path} would overwrite the input {source}. Choose another name.")
+    return path
+
+
+def _input_files(inputs: Iterable[Path]) -> Iterable[Path]:
+    for path in inputs:
+        if path.is_dir():
+            # A GGUF file in a checkpoint's folder is an earlier output, which may be replaced.
+            yield from (file for file in path.iterdir() if file.is_file() and not _is_gguf(file))
+        elif path.is_file():
+            yield path
+
+
+def _is_gguf(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(4) == b"GGUF"
+
+
+def newest_first(folder: Path) -> list[Path]:
+    """The folder's .gguf files. Hidden ones are left out: macOS puts a `._` twin beside each file on some disks."""
+    files = [
+        path
+        for path in folder.iterdir()
+        if path.suffix.lower() == ".gguf" and not path.name.startswith(".") and path.is_file()
+    ]
+    return sorted(files, key=lambda path: (path.stat().st_mtime_ns, path.name), reverse=True)
