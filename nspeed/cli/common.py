@@ -10,7 +10,7 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -44,6 +44,8 @@ class Command(click.Command):
         version_option(self)
 
     def invoke(self, ctx: click.Context) -> Any:
+        if sys.stdout is None:
+            raise click.ClickException("stdout is closed. To drop the output, send it to a null device.")
         if isinstance(sys.stdout, io.TextIOWrapper):
             # A model can write any character, whatever the terminal's encoding holds.
             sys.stdout.reconfigure(errors="replace")
@@ -169,5 +171,9 @@ def print_table(headers: Sequence[str], rows: Iterable[Sequence[str]], *, text_c
     print(capture.get(), end="")
 
 
-def megabytes(nbytes: float) -> str:
-    return f"{nbytes / 1e6:,.1f} MB"
+def profile_lines(seconds: Mapping[str, float]) -> list[str]:
+    """Each kind of step with its time and share, the slowest first."""
+    total = sum(seconds.values()) or 1.0
+    slowest_first = sorted(seconds.items(), key=lambda item: -item[1])
+    width = max(map(len, seconds), default=0)
+    return [f"  {kind:<{width}}{1000 * spent:>10.2f} ms{spent / total:>8.1%}" for kind, spent in slowest_first]

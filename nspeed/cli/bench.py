@@ -1,0 +1,112 @@
+"""ns-bench."""
+
+import itertools
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import click
+
+from nspeed.cli.common import Command, json_option, print_json, print_table, profile_lines, progress_bar
+from nspeed.tools.bench import Sweep, benchmark
+
+# Each half has its own table, so that both fit in 80 columns. A column is a heading, a field and a format.
+_CASE = (("Threads", "threads", "d"), ("Batch", "batch_size", "d"), ("Depth", "depth", "d"))
+_PEAK = ("RSS MB", "peak_rss_mb", ".0f")
+_TABLES = {
+    "prefill": (
+        ("Prompt", "prompt_tokens", "d"),
+        *_CASE,
+        ("Tok/s", "prefill_tokens_s", ".1f"),
+        ("Spread", "prefill_spread", ".0%"),
+        ("First token ms", "first_token_ms", ".0f"),
+        _PEAK,
+    ),
+    "decode": (
+        ("New", "new_tokens", "d"),
+        *_CASE,
+        ("Tok/s", "decode_tokens_s", ".1f"),
+        ("Spread", "decode_spread", ".0%"),
+        ("GB/s", "decode_gb_s", ".1f"),
+        ("p50 ms", "p50_ms", ".1f"),
+        ("p90", "p90_ms", ".1f"),
+        ("p99", "p99_ms", ".1f"),
+        _PEAK,
+    ),
+}
+
+
+def _counts(*names: str, least: int, default: str | None, help: str) -> Callable[[Any], Any]:
+    """An option that takes a comma list of whole numbers, and may be repeated."""
+
+    def parse(ctx: click.Context, param: click.Parameter, values: tuple[str, ...]) -> tuple[int, ...]:
+        numbers = [click.INT(item, param, ctx) for value in values for item in value.split(",")]
+        return tuple(dict.fromkeys(click.IntRange(min=least)(number, param, ctx) for number in numbers))
+
+    defaults = [default] if default else []
+    return click.option(
+        *names, metavar="N,...", multiple=True, default=defaults, show_default=bool(default), callback=parse, help=help
+    )
+
+
+@click.command("bench", cls=Command)
+@click.argument("more_models", metavar="", nargs=-1)
+@click.option("-m", "--model", "models", metavar="MODEL...", multiple=True, help="GGUF files, hub ids or folders.")
+@_counts("-p", "prompt_tokens", least=0, default="512", help="Prompt tokens; 0 skips prefill.")
+@_counts("-n", "new_tokens", least=0, default="64", help="New tokens; 0 skips decode.")
+@_counts("--depth", "depths", least=0, default="0", help="Tokens in the cache when a run starts.")
+@_counts("--batch_size", "batch_sizes", least=1, default="1", help="Sequences at once.")
+@_counts("-t", "--threads", "threads", least=1, default=None, help="Threads.  [default: the physical cores]")
+@click.option(
+    "--num_iter",
+    "iterations",
+    metavar="N",
+    type=click.IntRange(min=1),
+    default=3,
+    show_default=True,
+    help="Timed runs.",
+)
+@click.option(
+    "--num_warmup",
+    "warmups",
+    metavar="N",
+    type=click.IntRange(min=0),
+    default=1,
+    show_default=True,
+    help="Untimed runs.",
+)
+@click.option("--profile", is_flag=True, help="Also give the time of each kind of step.")
+@json_option
+def command(models: tuple[str, ...], more_models: tuple[str, ...], as_json: bool, **sweep: Any) -> None:
+    """Measure prefill and decode speed.
+
+    Every combination of the lists is measured, on random tokens. Rates are medians, and totals over the batch.
+    """
+    if not models and not more_models:
+        raise click.UsageError("Name the models to measure: -m MODEL...")
+    with progress_bar("Measuring") as progress:
+        report = benchmark(models + more_models, Sweep(**sweep), progress)
+    if as_json:
+        print_json(report)
+        return
+
+    limits = report["limits"]
+    print(f"{report['cpu']}, {report['isa']} kernels")
+    print(f"Limits at -t {limits['threads']}: {limits['read_gb_s']:.1f} GB/s read, {limits['int8_gops']:.0f} int8 GOPS")
+    for model, half in itertools.product(dict.fromkeys(models + more_models), _TABLES):
+        _print_half(half, [row for row in report["results"] if row["model"] == model])
+
+
+def _print_half(half: str, results: list[dict[str, Any]]) -> None:
+    columns = _TABLES[half]
+    # A prefill is in one result for each count of new tokens, and the other way round. It is shown once.
+    case = operator.itemgetter(*(field for _, field, _ in (columns[0], *_CASE)))
+    rows = list({case(row): row for row in results if row[f"{half}_tokens_s"] is not None}.values())
+    if not rows:
+        return
+    print(f"\n{half.title()}: {rows[0]['model']} ({rows[0]['file_mb']:,.1f} MB)")
+    cells = [["-" if row[field] is None else format(row[field], spec) for _, field, spec in columns] for row in rows]
+    print_table([heading for heading, _, _ in columns], cells, text_columns=0)
+    for number, row in enumerate(rows, 1):
+        if "profile" in row:
+            print("\n".join([f"\nOne run of row {number}:", *profile_lines(row["profile"][half])]))

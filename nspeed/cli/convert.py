@@ -1,0 +1,74 @@
+"""ns-convert."""
+
+import click
+
+from nspeed.cli.common import Command, progress_bar
+from nspeed.convert import model_types
+from nspeed.errors import CheckpointError
+from nspeed.formats.sizes import size_text
+from nspeed.model import convert_and_verify, convert_model
+
+
+@click.command("convert", cls=Command)
+@click.argument("model", required=False)
+@click.option("--outfile", metavar="FILE", help="The file to write.  [default: <model>-<outtype>.gguf]")
+@click.option("--outtype", metavar="f32|f16|bf16", default="f32", show_default=True, help="The weights' type.")
+@click.option(
+    "--format",
+    type=click.Choice(["GGUF"], case_sensitive=False),
+    expose_value=False,
+    help="GGUF is the only format, whatever the file's suffix.",
+)
+@click.option("--revision", metavar="R", help="A branch, tag or commit on the hub.")
+@click.option("--token", metavar="T", help="A hub access token.  [default: HF_TOKEN or the saved login]")
+@click.option("--config-file", metavar="FILE", help="Use this in place of the checkpoint's config.json.")
+@click.option("--verify", is_flag=True, help="Keep the file only if its ids and logits match transformers'.")
+@click.option("--list", "list_types", is_flag=True, help="List the supported model types.")
+def command(
+    model: str | None,
+    outfile: str | None,
+    outtype: str,
+    revision: str | None,
+    token: str | None,
+    config_file: str | None,
+    verify: bool,
+    list_types: bool,
+) -> None:
+    """Convert a Hugging Face checkpoint to a GGUF file.
+
+    MODEL is a hub id or a folder.
+    """
+    if list_types:
+        if model is not None:
+            raise click.UsageError("--list converts nothing. Give either MODEL or --list.")
+        print("\n".join(model_types()))
+        return
+    if model is None:
+        raise click.UsageError("Name a hub id or a folder, such as HuggingFaceTB/SmolLM2-360M-Instruct.")
+
+    if verify:
+        with progress_bar("Converting and verifying") as progress:
+            path, verification = convert_and_verify(
+                model,
+                outfile,
+                outtype=outtype,
+                revision=revision,
+                token=token,
+                config_file=config_file,
+                progress=progress,
+            )
+        print("\n".join(verification.lines()), flush=True)
+        if not verification.ok:
+            raise CheckpointError(f"The converted model does not match transformers, so {path} was not written.")
+    else:
+        with progress_bar("Converting") as progress:
+            path = convert_model(
+                model,
+                outfile,
+                outtype=outtype,
+                revision=revision,
+                token=token,
+                config_file=config_file,
+                progress=progress,
+            )
+    print(f"Wrote {path} ({size_text(path.stat().st_size)})")

@@ -1,0 +1,28 @@
+"""`nspeed COMMAND`, which is the same as `ns-COMMAND`."""
+
+from importlib import import_module
+
+import click
+
+from nspeed.cli.common import CONTEXT_SETTINGS, version_option
+
+COMMANDS = ("convert", "quantize", "run", "inspect", "bench")
+
+
+class _LazyGroup(click.Group):
+    """Imports only the command that is asked for."""
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in COMMANDS:
+            return None
+        command: click.Command = import_module(f"nspeed.cli.{cmd_name}").command
+        return command
+
+
+@click.group(cls=_LazyGroup, context_settings=CONTEXT_SETTINGS)
+@version_option
+def main() -> None:
+    """Convert, quantize and run language models on CPUs."""

@@ -1,0 +1,79 @@
+"""ns-quantize."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+import click
+
+from nspeed.cli.common import Command, note, progress_bar
+from nspeed.errors import ModelFileError
+from nspeed.formats.model_file import ModelFile
+from nspeed.formats.sizes import size_text
+from nspeed.model import quantize_model
+from nspeed.paths import newest_first
+from nspeed.quantize import Settings
+from nspeed.quantize.catalog import WEIGHT_DTYPES
+
+
+@click.command("quantize", cls=Command)
+@click.argument("model", required=False)
+@click.option("--model_file", metavar="MODEL", help="Another way to give MODEL.")
+@click.option("--out_file", metavar="FILE", help="The file to write.  [default: like <model>-int4-g128.gguf]")
+@click.option("--nthread", type=click.IntRange(min=1), metavar="N", help="Threads.  [default: the physical cores]")
+@click.option("--weight_dtype", metavar="DTYPE", default="int4", show_default=True, help=", ".join(WEIGHT_DTYPES) + ".")
+@click.option(
+    "--group_size",
+    metavar="N",
+    default=0,
+    show_default=True,
+    help="Weights per scale. -1 is per channel; 0 is per channel for 8 bits and 128 below.",
+)
+@click.option("--alg", metavar="sym|asym", default="sym", show_default=True, help="asym adds a zero point per group.")
+@click.option("--scale_dtype", metavar="DTYPE", default="fp16", show_default=True, help="fp32, fp16, bf16 or fp8.")
+@click.option(
+    "--compute_dtype",
+    "--lowp-mode",
+    "compute_dtype",
+    metavar="DTYPE",
+    default="auto",
+    show_default=True,
+    help="The type that matmuls run in: int8, bf16, fp16 or fp32. auto is int8 where the weights allow it.",
+)
+def command(
+    model: str | None, model_file: str | None, out_file: str | None, nthread: int | None, **options: Any
+) -> None:
+    """Quantize a model's weights.
+
+    MODEL is an unquantized GGUF file, a hub id or a checkpoint folder. The default is the newest unquantized .gguf in
+    the current folder.
+    """
+    if model is not None and model_file is not None:
+        raise click.UsageError("Give the model once: as MODEL or with --model_file. --out_file names the output.")
+    Settings(**options)  # A bad flag is reported before any file is looked at.
+    source = model if model is not None else model_file
+    if source is None:
+        source = str(_newest_unquantized())
+        note(f"Using {source}, the newest unquantized model in this folder.")
+
+    with progress_bar("Quantizing") as progress:
+        path = quantize_model(source, out_file, threads=nthread, progress=progress, **options)
+
+    with ModelFile(path) as file:
+        count = sum(math.prod(weight.shape) for weight in file.weights.values())
+        bits = 8 * sum(weight.nbytes for weight in file.weights.values()) / count
+    before = size_text(Path(source).stat().st_size) if Path(source).is_file() else f"{size_text(4 * count)} at f32"
+    print(f"Wrote {path}: {before} -> {size_text(path.stat().st_size)}, {bits:.2f} bits per weight")
+
+
+def _newest_unquantized() -> Path:
+    for path in newest_first(Path()):
+        try:
+            with ModelFile(path) as file:
+                if not file.is_quantized:
+                    return path
+        except ModelFileError as error:
+            note(f"Skipping {path}: {error}")
+    raise ModelFileError(
+        "This folder has no unquantized .gguf file. Make one with ns-convert, or name a file, a folder or a hub id."
+    )
