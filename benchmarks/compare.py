@@ -1,0 +1,227 @@
+"""Run ns-bench and any llama-bench programs in turn, and print how they compare as Markdown.
+
+    python benchmarks/compare.py -m model-int4-g128.gguf -p 512 -n 64 -d 0,2048 \\
+        --peer llama.cpp 'llama.cpp/build/bin/llama-bench -m q4_0.gguf,iq4_xs.gguf -fa 0,1' \\
+        --peer ik_llama.cpp 'ik_llama.cpp/build/bin/llama-bench -m q4_0.gguf -fa 0,1 -rtr 0,1'
+
+Every comma list in a peer's command is swept, and each of its files counts with its best settings for each piece of
+work. A shared machine's speed drifts, so the programs take turns over several rounds. Nothing is built here.
+"""
+
+import argparse
+import functools
+import itertools
+import json
+import platform
+import shlex
+import shutil
+import statistics
+import subprocess
+import sys
+from collections import defaultdict
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from nspeed.runtime.hardware import default_threads
+
+OUR_FLAGS = {"-p", "-n", "-d", "-t", "-r", "-o", "-gp", "-pg"}
+
+
+class Work(NamedTuple):
+    kind: str  # "Prefill" or "Decode"
+    tokens: int
+    depth: int
+
+    def __str__(self) -> str:
+        return f"{self.kind} {self.tokens}" + (f" after {self.depth}" if self.depth else "")
+
+
+@dataclass
+class Contender:
+    """One program with one file and one choice of settings, and its tokens per second in each round."""
+
+    name: str
+    model: Path
+    program: str = ""
+    settings: tuple[str, ...] = ()
+    rates: dict[Work, list[float]] = field(default_factory=lambda: defaultdict(list))
+
+    def median(self, work: Work) -> float:
+        return statistics.median(self.rates[work])
+
+
+def counts(text: str) -> list[int]:
+    values = list(dict.fromkeys(int(item) for item in text.split(",")))
+    if min(values) < 0:
+        raise ValueError(text)
+    return values
+
+
+def positive(text: str) -> int:
+    if int(text) < 1:
+        raise ValueError(text)
+    return int(text)
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("-m", "--model", type=Path, required=True, help="our model file")
+    parser.add_argument(
+        "--peer",
+        nargs=2,
+        metavar=("NAME", "COMMAND"),
+        action="append",
+        required=True,
+        help="a llama-bench program with -m and its settings, quoted as one argument; may be repeated",
+    )
+    parser.add_argument("-p", type=counts, default=[512], help="prompt tokens, 0 for none (default: 512)")
+    parser.add_argument("-n", type=counts, default=[64], help="new tokens, 0 for none (default: 64)")
+    parser.add_argument("-d", "--depth", type=counts, default=[0], help="tokens already in the cache (default: 0)")
+    parser.add_argument("-t", "--threads", type=positive, default=default_threads(), help="default: physical cores")
+    parser.add_argument("--rounds", type=positive, default=3, help="turns that each program gets (default: 3)")
+    parser.add_argument("-r", "--repetitions", type=positive, default=2, help="timed runs in a turn (default: 2)")
+    return parser.parse_args()
+
+
+def peer_contenders(name: str, command: str) -> list[Contender]:
+    program, *words = shlex.split(command) or [""]
+    program = str(Path(program).expanduser()) if program.startswith("~") else program
+    if not shutil.which(program):
+        sys.exit(f"Error: {name}'s program {program!r} does not exist or cannot be run.")
+    if words.count("-m") != 1 or words[-1] == "-m":
+        sys.exit(f"Error: {name}'s command needs one -m with its files, as in '{program} -m a.gguf,b.gguf'.")
+    if taken := OUR_FLAGS.intersection(words):
+        sys.exit(f"Error: leave {', '.join(sorted(taken))} out of {name}'s command. Every program gets the same work.")
+    at = words.index("-m")
+    choices = [word.split(",") for word in words[:at] + words[at + 2 :]]
+    return [
+        Contender(name, Path(model).expanduser(), program, settings)
+        for model in words[at + 1].split(",")
+        for settings in itertools.product(*choices)
+    ]
+
+
+def run_for_json(command: list[str]) -> Any:
+    done = subprocess.run(command, capture_output=True, text=True, errors="replace")
+    if done.returncode:
+        sys.exit(f"Error: {shlex.join(command)} exited with {done.returncode}:\n{done.stderr[-2000:]}")
+    try:
+        return json.loads(done.stdout)
+    except ValueError:
+        sys.exit(f"Error: {shlex.join(command)} did not print JSON:\n{done.stdout[:2000]}")
+
+
+def commas(values: list[int]) -> str:
+    return ",".join(map(str, values))
+
+
+def run_ours(ours: Contender, args: argparse.Namespace) -> dict[str, Any]:
+    command = [sys.executable, "-m", "nspeed", "bench", "--json", "-m", str(ours.model), "-t", str(args.threads)]
+    command += ["-p", commas(args.p), "-n", commas(args.n), "--depth", commas(args.depth)]
+    report: dict[str, Any] = run_for_json([*command, "--num_iter", str(args.repetitions)])
+    # A measurement appears in the row of each combination that it is part of, and must count once.
+    rates = {}
+    for row in report["results"]:
+        rates[Work("Prefill", row["prompt_tokens"], row["depth"])] = row["prefill_tokens_s"]
+        rates[Work("Decode", row["new_tokens"], row["depth"])] = row["decode_tokens_s"]
+    for work, rate in rates.items():
+        if work.tokens:
+            ours.rates[work].append(rate)
+    return report
+
+
+@functools.cache
+def takes_depth(program: str) -> bool:
+    done = subprocess.run([program, "--help"], capture_output=True, text=True, errors="replace")
+    return "--n-depth" in done.stdout + done.stderr
+
+
+def work_flags(program: str, args: argparse.Namespace) -> list[str]:
+    if takes_depth(program):
+        return ["-p", commas(args.p), "-n", commas(args.n), "-d", commas(args.depth)]
+    # ik_llama.cpp has no -d. Its -gp times decode after a prompt, and it has no way to time prefill after one.
+    flags = ["-p", commas(args.p), "-n", commas(args.n)] if 0 in args.depth else ["-p", "0", "-n", "0"]
+    for depth, new in itertools.product(args.depth, args.n):
+        if depth and new:
+            flags += ["-gp", f"{depth},{new}"]
+    return flags
+
+
+def run_peer(peer: Contender, args: argparse.Namespace) -> None:
+    command = [peer.program, "-m", str(peer.model), *peer.settings, *work_flags(peer.program, args)]
+    for test in run_for_json([*command, "-t", str(args.threads), "-r", str(args.repetitions), "-o", "json"]):
+        depth = test.get("n_depth", 0)
+        if test["n_gen"]:
+            work = Work("Decode", test["n_gen"], depth + test["n_prompt"])
+        else:
+            work = Work("Prefill", test["n_prompt"], depth)
+        peer.rates[work].append(statistics.median(test["samples_ts"]))
+
+
+def best_of_each_file(peers: list[Contender], work: Work) -> list[Contender]:
+    """Each program and file under its best settings for this work, the fastest first."""
+    best: dict[tuple[str, Path], Contender] = {}
+    for peer in sorted((peer for peer in peers if work in peer.rates), key=lambda peer: -peer.median(work)):
+        best.setdefault((peer.name, peer.model), peer)
+    return list(best.values())
+
+
+def bandwidth_cell(reports: list[dict[str, Any]], work: Work, limit: float) -> str:
+    if work.kind != "Decode":
+        return ""
+    rows = [row for report in reports for row in report["results"]]
+    used = statistics.median(
+        r["decode_gb_s"] for r in rows if (r["new_tokens"], r["depth"]) == (work.tokens, work.depth)
+    )
+    return f"{used:.1f} GB/s, {used / limit:.0%}"
+
+
+def cells(contender: Contender, work: Work) -> list[str]:
+    rates = contender.rates[work]
+    return [
+        contender.name,
+        contender.model.name,
+        f"{contender.model.stat().st_size / 1e6:,.0f}",
+        f"`{' '.join(contender.settings)}`" if contender.settings else "",
+        f"{contender.median(work):.1f}",
+        f"{min(rates):.1f} to {max(rates):.1f}",
+    ]
+
+
+def print_markdown(ours: Contender, peers: list[Contender], reports: list[dict[str, Any]], threads: int) -> None:
+    read = statistics.median(report["limits"]["read_gb_s"] for report in reports)
+    gops = statistics.median(report["limits"]["int8_gops"] for report in reports)
+    print(f"{reports[0]['cpu']} ({platform.machine()}, {platform.system()}), {reports[0]['isa']} kernels.")
+    print(f"Threads: {threads}. Measured limits: {read:.1f} GB/s of reads and {gops:.0f} int8 GOPS.")
+    print(f"Medians and ranges over {len(reports)} rounds. The ratio is ours to that row's, bold for the best peer.\n")
+    print("| Work | Program | File | MB | Best settings | Tokens/s | Range | Ratio | Read bandwidth used |")
+    print("|---|---|---|--:|---|--:|--:|--:|--:|")
+    for work in sorted(ours.rates, key=lambda work: (work.depth, work.kind == "Decode", work.tokens)):
+        rows = [[str(work), *cells(ours, work), "", bandwidth_cell(reports, work, read)]]
+        for rank, peer in enumerate(best_of_each_file(peers, work)):
+            ratio = f"{ours.median(work) / peer.median(work):.2f}"
+            rows.append([str(work), *cells(peer, work), ratio if rank else f"**{ratio}**", ""])
+        for row in rows:
+            print(f"| {' | '.join(row)} |")
+
+
+def main() -> None:
+    args = parse_arguments()
+    ours = Contender("nspeed", args.model)
+    peers = [contender for name, command in args.peer for contender in peer_contenders(name, command)]
+    for contender in (ours, *peers):
+        if not contender.model.is_file():
+            sys.exit(f"Error: {contender.name}'s model file {contender.model} does not exist.")
+    reports = []
+    for number in range(1, args.rounds + 1):
+        print(f"Round {number}: nspeed {ours.model.name}", file=sys.stderr)
+        reports.append(run_ours(ours, args))
+        for peer in peers:
+            print(f"Round {number}: {peer.name} {peer.model.name}", *peer.settings, file=sys.stderr)
+            run_peer(peer, args)
+    print_markdown(ours, peers, reports, args.threads)
+
+
+if __name__ == "__main__":
+    main()
