@@ -20,7 +20,7 @@ logger = logging.getLogger("nspeed")
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 _TIMEOUT_S = 10
-_SIDE_FILES = (
+TOKENIZER_FILES = (
     "generation_config.json",
     "tokenizer.json",
     "tokenizer_config.json",
@@ -63,8 +63,7 @@ def checkpoint_folder(
     folder = _download(repo, CONFIG_NAME, revision, token).parent
     layout_for(read_config(folder, config_file))  # Refuse what is not supported before fetching gigabytes.
     entry = entry_file(snapshot.files, repo)
-    side_files = [name for name in _SIDE_FILES if name in snapshot.files]
-    for name in side_files:
+    for name in sorted(snapshot.files.intersection(TOKENIZER_FILES)):
         _download(repo, name, folder.name, token)
     for name in shard_names(_download(repo, entry, folder.name, token)):
         _download(repo, name, folder.name, token)
@@ -111,7 +110,7 @@ def _look_up(repo: str, revision: str | None, token: str | None) -> _Snapshot:
             info = hub.model_info(repo, revision=revision, token=token, timeout=_TIMEOUT_S)
         except (errors.HFValidationError, errors.RevisionNotFoundError):
             raise
-        except (OSError, errors.HTTPError):
+        except (OSError, _transport_error()):
             config = hub.try_to_load_from_cache(repo, CONFIG_NAME, revision=revision)
             if not isinstance(config, str):
                 raise
@@ -130,6 +129,13 @@ def _download(repo: str, name: str, revision: str | None, token: str | None) -> 
             return Path(hub.hf_hub_download(repo, name, revision=revision, token=token))
         except errors.RemoteEntryNotFoundError:
             raise CheckpointError(f"{repo} lacks {name} on the hub. Try another --revision.") from None
+
+
+def _transport_error() -> type[Exception]:
+    """The base error of the hub's HTTP client, which is httpx or httpx2 by version."""
+    from huggingface_hub import errors
+
+    return errors.HTTPError  # type: ignore[attr-defined]
 
 
 @contextmanager
@@ -153,7 +159,7 @@ def _explained(repo: str, revision: str | None) -> Iterator[None]:
             f"{repo} is not a folder here, and the hub answered with status {error.response.status_code}. "
             "Check the name and the token, or try again later."
         ) from None
-    except (errors.HTTPError, errors.LocalEntryNotFoundError, ConnectionError, TimeoutError):
+    except (_transport_error(), errors.LocalEntryNotFoundError, ConnectionError, TimeoutError):
         raise CheckpointError(
             f"{repo} is not a folder here or in the hub's cache, and the hub cannot be reached. "
             "Check the connection and HF_HUB_OFFLINE."

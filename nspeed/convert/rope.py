@@ -71,7 +71,7 @@ def rope_angles(g: Builder, shape: Shape, weights: Weights) -> Value:
         frequencies = _yarn_frequencies(shape, base, dims)
         magnitude = shape.number("rope.scaling.yarn_attn_factor", magnitude * yarn_magnitude(_factor(shape)))
     elif kind in ("none", "linear"):
-        frequencies = 1 / powers / _factor(shape)
+        frequencies = np.divide(1 / powers, _factor(shape), dtype=np.float32)
     else:
         raise ModelFileError(f"The model's rope scaling, {kind!r}, is not supported.")
     if "rope_freqs" in weights:

@@ -8,7 +8,6 @@ from io import FileIO
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -19,7 +18,8 @@ from nspeed.formats.source import Floats
 
 _LENGTH_BYTES = 8
 _MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
-_DTYPES: dict[str, Any] = {"F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16, "F64": np.float64}
+# BF16 is read as the upper half of a float32: importing ml_dtypes for it would take a second.
+_DTYPES: dict[str, Any] = {"F32": np.float32, "F16": np.float16, "BF16": np.uint16, "F64": np.float64}
 
 
 @dataclass(frozen=True)
@@ -34,14 +34,19 @@ class _Entry:
         block = np.empty((stop - start, *self.shape[1:]), _DTYPES[self.dtype])
         with open_file(self.path) as file:
             self._fill(file, block, start * math.prod(self.shape[1:]))
-        return block.astype(np.float32, copy=False)
+        return self._widen(block)
 
     def columns(self, start: int, stop: int) -> Floats:
         block = np.empty((self.shape[0], stop - start), _DTYPES[self.dtype])
         with open_file(self.path) as file:
             for index, row in enumerate(block):
                 self._fill(file, row, index * self.shape[1] + start)
-        return block.T.astype(np.float32, order="C")
+        return self._widen(np.ascontiguousarray(block.T))
+
+    def _widen(self, block: NDArray[Any]) -> Floats:
+        if self.dtype == "BF16":
+            block = np.left_shift(block, 16, dtype=np.uint32).view(np.float32)
+        return block.astype(np.float32, copy=False)
 
     def _fill(self, file: FileIO, target: NDArray[Any], first_value: int) -> None:
         file.seek(self.start + first_value * target.itemsize)

@@ -1,10 +1,11 @@
 """Tensors as a checkpoint holds them, and lazy rearrangements that read only the rows asked for."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TypeAlias
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from nspeed.formats.source import Floats, Tensor
 
@@ -22,7 +23,7 @@ class CheckpointTensor(Tensor):
 Arrangement: TypeAlias = Callable[[CheckpointTensor], Tensor]
 
 
-def constant(values: Sequence[float] | Floats) -> Tensor:
+def constant(values: ArrayLike) -> Tensor:
     array = np.asarray(values, np.float32)
     return Tensor(array.shape, lambda start, stop: array[start:stop].copy())
 

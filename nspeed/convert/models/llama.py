@@ -20,6 +20,9 @@ def mapping(config: Config) -> Layout:
     head_dim = config.count("head_dim", width // heads)
     attention_bias, mlp_bias = config.flag("attention_bias", False), config.flag("mlp_bias", False)
     config.require_multiple("num_attention_heads", heads, of=kv_heads)
+    # LlamaConfig has no such key, yet transformers' cache drops old tokens by it.
+    if config.flag("use_sliding_window", True) and config.count("sliding_window", length) < length:
+        config.refuse("sliding_window", "a Llama attends to all of its context")
     rope = rope_settings(config)
     rope.require("partial_rotary_factor", 1.0)
 

@@ -1,0 +1,88 @@
+"""A checkpoint as transformers runs it, at f32 and never with the checkpoint's own code."""
+
+import importlib
+import json
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from nspeed.convert.config import CONFIG_NAME, read_config
+from nspeed.convert.torch_file import import_torch
+from nspeed.errors import CheckpointError
+from nspeed.formats.source import Floats
+
+
+class Reference:
+    def __init__(self, torch: Any, model: Any, tokenizer: Any) -> None:
+        self._torch, self._model, self._tokenizer = torch, model, tokenizer
+        self.vocab_size: int = model.config.vocab_size
+        self.special_tokens: list[str] = tokenizer.all_special_tokens
+
+    def encode(self, text: str) -> list[int]:
+        return list(self._tokenizer.encode(text))
+
+    def encode_chat(self, messages: list[dict[str, str]]) -> list[int] | None:
+        """None if there is no template, or if it turns this chat down."""
+        from jinja2 import TemplateError
+
+        if not self._tokenizer.chat_template:
+            return None
+        try:
+            return list(self._tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False))
+        except TemplateError:
+            return None
+
+    def logits(self, prompt: Sequence[int], continuation: Sequence[int]) -> tuple[Floats, Floats]:
+        """The logits at each token of the prompt, and those that a decoder chooses each next token from."""
+        torch = self._torch
+        with torch.no_grad():
+            output = self._model(torch.tensor([prompt]), use_cache=True)
+            cache_key = "cache" if "cache" in output else "past_key_values"  # Renamed during transformers 5.
+            of_prompt = output.logits[0]
+            steps = [of_prompt[-1]]
+            # One token at a time, as in generation: dynamic and long rope depend on how the tokens arrive.
+            for token in continuation:
+                output = self._model(torch.tensor([[token]]), use_cache=True, **{cache_key: output[cache_key]})
+                steps.append(output.logits[0, -1])
+        return of_prompt.numpy(), torch.stack(steps).numpy()
+
+    def round_matrices(self, torch_type: str) -> None:
+        for parameter in self._model.parameters():
+            if parameter.ndim > 1:
+                parameter.data = parameter.data.to(getattr(self._torch, torch_type)).float()
+
+
+@contextmanager
+def _quiet(logging: Any) -> Iterator[None]:
+    verbosity, had_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(verbosity)
+        if had_bars:
+            logging.enable_progress_bar()
+
+
+@contextmanager
+def open_reference(folder: Path, config_file: str | PathLike[str] | None) -> Iterator[Reference]:
+    torch = import_torch("--verify")
+    transformers = importlib.import_module("transformers")
+    values = read_config(folder, config_file).values
+    with _quiet(transformers.logging):
+        try:
+            # Through a copy, since transformers does not read every encoding that we do.
+            with tempfile.TemporaryDirectory() as scratch:
+                Path(scratch, CONFIG_NAME).write_text(json.dumps(values))
+                config = transformers.AutoConfig.from_pretrained(scratch, trust_remote_code=False)
+            options = {"config": config, "trust_remote_code": False}
+            tokenizer = transformers.AutoTokenizer.from_pretrained(folder, **options)
+            model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, **options)
+        except Exception as error:  # transformers has no base class for its errors.
+            cause = " ".join(str(error).split())
+            raise CheckpointError(f"transformers cannot load {folder}, so nothing was verified: {cause}") from error
+        yield Reference(torch, model.eval(), tokenizer)

@@ -1,0 +1,128 @@
+"""Compares a converted file with what transformers makes of the same checkpoint."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from os import PathLike
+
+import numpy as np
+
+from nspeed.convert.hub import checkpoint_folder
+from nspeed.convert.reference import Reference, open_reference
+from nspeed.errors import OptionError
+from nspeed.formats.model_file import ModelFile
+from nspeed.formats.source import Floats
+from nspeed.runtime.model import Model
+from nspeed.runtime.tokenizer import Tokenizer
+
+_PROMPT = "Once upon a time, in a town by the sea, there lived a clockmaker who had 12 clocks and no time at all. One"
+_TEXTS = (
+    _PROMPT,
+    "  Leading spaces,\ttabs\r\nand blank lines.\n\n\n ",
+    "It's 3.14159, they'd say; I'M paying $1,234,567.89!",
+    "def area(r):\n    return pi * r**2  # cm^2\n",
+    "Größe, déjà vu, cafe\u0301, Привет, 你好世界, こんにちは, مرحبا, नमस्ते, 🙂👍🏽",
+)
+_CHAT = (
+    {"role": "user", "content": "Hello!"},
+    {"role": "assistant", "content": "Hi. How can I help?"},
+    {"role": "user", "content": "Name a colour."},
+)
+_NEW_TOKENS = 16
+# As a share of the largest logit. Sums in another order stay well below it, and a wrong weight or rope is far above.
+_FLOAT_ROUNDING = 1e-4
+# A 16-bit file may differ by this many times what transformers itself does when its weights are rounded alike.
+_ROUNDING_MARGIN = 2
+_TORCH_TYPES = {"f16": "float16", "bf16": "bfloat16"}
+
+
+@dataclass(frozen=True)
+class _Check:
+    name: str
+    ok: bool
+    detail: str
+
+
+@dataclass(frozen=True)
+class Verification:
+    _checks: tuple[_Check, ...]
+
+    @property
+    def ok(self) -> bool:
+        return all(check.ok for check in self._checks)
+
+    def lines(self) -> list[str]:
+        return [f"{check.name}: {'ok' if check.ok else 'MISMATCH'} ({check.detail})" for check in self._checks]
+
+
+def verify(
+    model_file: str | PathLike[str],
+    checkpoint: str | PathLike[str],
+    *,
+    revision: str | None = None,
+    token: str | None = None,
+    config_file: str | PathLike[str] | None = None,
+) -> Verification:
+    """Compare token ids, logits and greedy tokens. transformers holds the whole model in memory, at f32."""
+    with ModelFile(model_file) as file:
+        if file.is_quantized:
+            raise OptionError(f"{model_file} is quantized, and only an f32, f16 or bf16 file can be verified.")
+        labels = {weight.format.label for weight in file.weights.values()}
+    folder = checkpoint_folder(checkpoint, revision=revision, token=token, config_file=config_file)
+    with open_reference(folder, config_file) as reference, Model(model_file, memory_dtype="f32") as model:
+        narrow_types = [torch_type for label, torch_type in _TORCH_TYPES.items() if label in labels]
+        return Verification(
+            (*_check_tokenizer(model.tokenizer, reference), *_check_model(model, reference, narrow_types))
+        )
+
+
+def _compare_ids(name: str, cases: dict[str, tuple[list[int], list[int]]]) -> _Check:
+    for label, (ours, theirs) in cases.items():
+        if ours != theirs:
+            return _Check(name, False, f"{label} gives {ours}, and {theirs} in transformers")
+    return _Check(name, True, f"{sum(len(ours) for ours, _ in cases.values())} ids are equal")
+
+
+def _check_tokenizer(tokenizer: Tokenizer, reference: Reference) -> list[_Check]:
+    texts = [*_TEXTS, *(f"one{token}two {token} three" for token in reference.special_tokens[:4])]
+    checks = [
+        _compare_ids("Token ids", {repr(text): (tokenizer.encode(text), reference.encode(text)) for text in texts})
+    ]
+    chat = [dict(message) for message in _CHAT]
+    if (theirs := reference.encode_chat(chat)) is not None:
+        ours = tokenizer.encode_chat(chat) if tokenizer.chat_template else []
+        checks.append(_compare_ids("Chat ids", {"a chat": (ours, theirs)}))
+    return checks
+
+
+def _check_model(model: Model, reference: Reference, narrow_types: Sequence[str]) -> list[_Check]:
+    vocab_size, context = model.engine.vocab_size, model.engine.context_length
+    if vocab_size != reference.vocab_size:
+        return [_Check("Logits", False, f"{vocab_size} per token, and {reference.vocab_size} in transformers")]
+    # A tokenizer may have more ids than the embedding has rows.
+    prompt = [token % vocab_size for token in reference.encode(_PROMPT)][: max(1, context // 2)]
+    generated = model.generate(prompt, max_new_tokens=_NEW_TOKENS).token_ids
+    expected, expected_steps = reference.logits(prompt, generated[:-1])
+    tolerance = _FLOAT_ROUNDING * float(np.abs(expected).max())
+    for torch_type in narrow_types:
+        reference.round_matrices(torch_type)
+        rounded, rounded_steps = reference.logits(prompt, generated[:-1])
+        tolerance += _ROUNDING_MARGIN * max(_distance(rounded, expected), _distance(rounded_steps, expected_steps))
+    distance = _distance(model.logits(prompt), expected)
+    detail = f"{len(prompt)} tokens differ by at most {distance:.2g}; the tolerance is {tolerance:.2g}"
+    return [_Check("Logits", distance <= tolerance, detail), _check_greedy(generated, expected_steps, tolerance)]
+
+
+def _distance(first: Floats, second: Floats) -> float:
+    return float(np.abs(first - second).max())
+
+
+def _check_greedy(generated: Sequence[int], expected: Floats, tolerance: float) -> _Check:
+    """transformers is fed our tokens, so that one near tie does not make every later token differ."""
+    ties = 0
+    for step, (token, logits) in enumerate(zip(generated, expected, strict=True), start=1):
+        best = int(logits.argmax())
+        if not logits[best] - logits[token] <= 2 * tolerance:
+            return _Check("Greedy tokens", False, f"token {step} is {token}, and {best} in transformers")
+        ties += token != best
+    others = f", and {ties} tie within the tolerance" if ties else ""
+    return _Check("Greedy tokens", True, f"{len(generated) - ties} are equal{others}")
