@@ -4,40 +4,29 @@ import json
 import logging
 import re
 from dataclasses import dataclass
-from enum import IntEnum
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from nspeed.convert.pre_tokenizers import pre_tokenizer_name, steps
+from nspeed.convert.pre_tokenizers import recognise, steps
+from nspeed.convert.stored_vocabulary import ROLES, SPACE_MARK, Kind, spare_text
 from nspeed.convert.tokenizer_files import SENTENCEPIECE_FILES, read_settings
 from nspeed.formats.source import MetadataValue
 
 _log = logging.getLogger("nspeed")
 
-_SPACE_MARK = "\u2581"
 _BYTE_TOKEN = re.compile(r"<0x[0-9A-Fa-f]{2}>")
 # Publishers often forget to mark these as special, and llama.cpp's files have them as control tokens regardless.
 _CONTROL_TOKEN = re.compile(r"<\|.*\|>|<\uff5c.*\uff5c>|<unused.*>|<pad>|<mask>|<2mass>|\[@BOS@\]", re.DOTALL)
-_ROLES = {"bos": "bos", "eos": "eos", "unk": "unknown", "sep": "seperator", "pad": "padding", "mask": "mask"}  # sic
 _NO_SCORE = -1000.0
 _SPARE_SCORE = -10000.0
-
-
-class _Kind(IntEnum):
-    NORMAL = 1
-    UNKNOWN = 2
-    CONTROL = 3
-    USER_DEFINED = 4
-    UNUSED = 5
-    BYTE = 6
 
 
 @dataclass
 class _Token:
     text: str
-    kind: _Kind
+    kind: Kind
 
 
 def ggml_vocabulary(folder: Path, tokenizer: Any, config: dict[str, Any], rows: int) -> dict[str, MetadataValue]:
@@ -59,25 +48,26 @@ def ggml_vocabulary(folder: Path, tokenizer: Any, config: dict[str, Any], rows: 
 
 
 def _tokens(tokenizer: Any, document: dict[str, Any], rows: int) -> list[_Token]:
-    known = {token_id: _Token(text, _Kind.NORMAL) for text, token_id in tokenizer.get_vocab().items()}
+    known = {token_id: _Token(text, Kind.NORMAL) for text, token_id in tokenizer.get_vocab().items()}
     for added in document["added_tokens"]:
         text = added["content"]
         if added["special"] or _CONTROL_TOKEN.fullmatch(text):
-            known[added["id"]] = _Token(text, _Kind.CONTROL)
+            known[added["id"]] = _Token(text, Kind.CONTROL)
         else:  # llama.cpp looks for these in the raw text.
-            known[added["id"]] = _Token(text.replace(_SPACE_MARK, " "), _Kind.USER_DEFINED)
-    return [known.get(token_id) or _Token(f"[PAD{token_id}]", _Kind.UNUSED) for token_id in range(rows)]
+            known[added["id"]] = _Token(text.replace(SPACE_MARK, " "), Kind.USER_DEFINED)
+    return [known.get(token_id) or _Token(spare_text(token_id), Kind.UNUSED) for token_id in range(rows)]
 
 
 def _byte_pair_fields(folder: Path, document: dict[str, Any]) -> dict[str, MetadataValue]:
     # llama.cpp follows the splitting that was published, even where transformers' class for the model has its own.
     published = read_settings(folder / "tokenizer.json")
-    name = pre_tokenizer_name(published if "model" in published else document)
-    if name is None:
+    source = published if "model" in published else document
+    splitting = recognise(source)
+    if splitting is None or splitting.ignore_merges != bool(source["model"].get("ignore_merges")):
         _note_other_splitting()
     # A space separates the two halves, so one inside a half takes its byte-level form.
     merges = [" ".join(half.replace(" ", "\u0120") for half in pair) for pair in document["model"]["merges"]]
-    return {"model": "gpt2", "pre": name or "default", "merges": merges}
+    return {"model": "gpt2", "pre": splitting.names[0] if splitting else "default", "merges": merges}
 
 
 def _sentencepiece_fields(
@@ -89,19 +79,19 @@ def _sentencepiece_fields(
         by_text = dict(model["vocab"])
     else:
         by_text = _published_scores(folder) or _merge_scores(model["merges"])
-    scores = [_SPARE_SCORE if token.kind == _Kind.UNUSED else by_text.get(token.text, _NO_SCORE) for token in tokens]
+    scores = [_SPARE_SCORE if token.kind == Kind.UNUSED else by_text.get(token.text, _NO_SCORE) for token in tokens]
     unknown = tokenizer.unk_token
     for token in tokens:
         if token.text == unknown:
-            token.kind = _Kind.UNKNOWN
+            token.kind = Kind.UNKNOWN
         elif _BYTE_TOKEN.fullmatch(token.text):
-            token.kind = _Kind.BYTE
+            token.kind = Kind.BYTE
     first = tokenizer.tokenize("a")[:1]
     return {
         "model": "t5" if model["type"] == "Unigram" else "llama",
         "pre": "default",
         "scores": np.array(scores, np.float32),
-        "add_space_prefix": any(text.startswith(_SPACE_MARK) for text in first),
+        "add_space_prefix": any(text.startswith(SPACE_MARK) for text in first),
     }
 
 
@@ -126,7 +116,7 @@ def _merge_scores(merges: list[list[str]]) -> dict[str, float]:
 
 def _special_ids(tokenizer: Any, config: dict[str, Any], rows: int) -> dict[str, MetadataValue]:
     fields: dict[str, MetadataValue] = {}
-    for role, name in _ROLES.items():
+    for role, name in ROLES.items():
         for token_id in (getattr(tokenizer, f"{role}_token_id", None), config.get(f"{role}_token_id")):
             if type(token_id) is int and 0 <= token_id < rows:
                 fields.setdefault(f"{name}_token_id", token_id)

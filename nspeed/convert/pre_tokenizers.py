@@ -1,48 +1,112 @@
-"""Finds llama.cpp's name for the way that a BPE tokenizer splits text into words, from the steps in tokenizer.json."""
+"""llama.cpp's names for the ways that a byte-level BPE tokenizer splits text, as steps of tokenizer.json."""
 
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, TypeAlias
 
-_WORDS = "ByteLevel, splitting as GPT-2 does"
-_BYTES = "ByteLevel"
-_EACH_DIGIT = "Digits, each alone"
-_DIGITS = "Digits"
-_PUNCTUATION = "Punctuation, Contiguous"
+Step: TypeAlias = dict[str, Any]
 
-_CONTRACTION_OR_WORD = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+"
-_SYMBOLS_OR_SPACE = r" ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+
+@dataclass(frozen=True)
+class Splitting:
+    """What a GGUF file leaves unsaid when it gives only a name. It follows the family's published tokenizer."""
+
+    names: tuple[str, ...]  # We write the first.
+    steps: tuple[Step, ...]
+    nfc: bool = False
+    ignore_merges: bool = False  # A word that is in the vocabulary skips the merges.
+    add_bos: bool = False  # For a file that does not say.
+
+
+def _split(pattern: str) -> Step:
+    return {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
+
+
+_BYTES: Step = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
+_WORDS: Step = _BYTES | {"use_regex": True}  # GPT-2's pattern is built in.
+_EACH_DIGIT: Step = {"type": "Digits", "individual_digits": True}
+_NUMBERS: Step = {"type": "Digits", "individual_digits": False}
+_PUNCTUATION: Step = {"type": "Punctuation", "behavior": "Contiguous"}
+
+_CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
+_LEAD = r"[^\r\n\p{L}\p{N}]?"
+_SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
 _UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]"
 _LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
-_LEAD = r"[^\r\n\p{L}\p{N}]?"
-_TEKKEN = (
-    rf"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*"
-    r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+_THREE_DIGITS = r"\p{N}{1,3}"
+
+
+def _by_letters(number: str, marks: str = "") -> tuple[Step, ...]:
+    letters = rf"[\p{{L}}{marks}]" if marks else r"\p{L}"
+    symbols = rf" ?[^\s\p{{L}}{marks}\p{{N}}]+[\r\n]*"
+    return _split(f"{_CONTRACTION}|{_LEAD}{letters}+|{number}|{symbols}|{_SPACES}"), _BYTES
+
+
+def _by_case(number: str, ending: str = "") -> tuple[Step, ...]:
+    words = f"{_LEAD}{_UPPER}*{_LOWER}+{ending}|{_LEAD}{_UPPER}+{_LOWER}*{ending}"
+    return _split(rf"{words}|{number}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}"), _BYTES
+
+
+# DeepSeek spells out its classes of characters. They are escaped here because normalising this file would alter them.
+_CASED_LETTERS = (
+    "A-Za-z\xb5\xc0-\xd6\xd8-\xf6\xf8-\u01ba\u01bc-\u01bf\u01c4-\u0293\u0295-\u02af\u0370-\u0373\u0376\u0377"
+    "\u037b-\u037d\u037f\u0386\u0388-\u038a\u038c\u038e-\u03a1\u03a3-\u03f5\u03f7-\u0481\u048a-\u052f\u0531-\u0556"
+    "\u10a0-\u10c5\u13a0-\u13f5\u13f8-\u13fd\u1c90-\u1cba\u1cbd-\u1cbf\u1d00-\u1d2b\u1d6b-\u1d77\u1d79-\u1d9a"
+    "\u1e00-\u1f15\u1f18-\u1f1d\u1f20-\u1f45\u1f48-\u1f4d\u1f50-\u1f57\u1f59\u1f5b\u1f5d\u1f5f-\u1f7d\u1f80-\u1fb4"
+    "\u1fb6-\u1fbc\u1fbe\u1fc2-\u1fc4\u1fc6-\u1fcc\u1fd0-\u1fd3\u1fd6-\u1fdb\u1fe0-\u1fec\u1ff2-\u1ff4\u1ff6-\u1ffc"
+    "\u2102\u2107\u210a-\u2113\u2115\u2119-\u211d\u2124\u2126\u2128\u212a-\u212d\u212f-\u2134\u2139\u213c-\u213f"
+    "\u2145-\u2149\u214e\u2183\u2184\u2c00-\u2c7b\u2c7e-\u2ce4\u2ceb-\u2cee\u2cf2\u2cf3\ua640-\ua66d\ua680-\ua69b"
+    "\ua722-\ua76f\ua771-\ua787\ua78b-\ua78e\uab70-\uabbf\ufb00-\ufb06\ufb13-\ufb17\uff21-\uff3a\uff41-\uff5a"
+    "\U00010400-\U0001044f\U000104b0-\U000104d3\U000104d8-\U000104fb\U00010c80-\U00010cb2\U00010cc0-\U00010cf2"
+    "\U000118a0-\U000118df\U0001e900-\U0001e943"
+)
+_DEEPSEEK_SYMBOLS = "!-/:-~\uff01-\uff0f\uff1a-\uff5e\u2018-\u201f\u3000-\u3002"
+_DEEPSEEK_ASIAN = "[\u4e00-\u9fa5\u0800-\u4e00\uac00-\ud7ff]+"
+_DEEPSEEK_LLM = (r"[\r\n]", rf"\s?[{_CASED_LETTERS}]+", rf"\s?[{_DEEPSEEK_SYMBOLS}]+", r"\s+$", _DEEPSEEK_ASIAN)
+_DEEPSEEK_CODER = (r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _DEEPSEEK_ASIAN)
+_DEEPSEEK_V3 = (
+    _THREE_DIGITS,
+    "[\u4e00-\u9fa5\u3040-\u309f\u30a0-\u30ff]+",
+    r"""[!"#$%&'()*+,\-./:;<=>?@\[\\\]^_`{|}~][A-Za-z]+"""
+    r"|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*|" + _SPACES,
 )
 
-# (the steps, whether a word in the vocabulary skips the merges) -> the name. Where llama.cpp has several names for one
-# way of splitting, any of them gives the same ids.
-_NAMES: dict[tuple[tuple[str, ...], bool], str] = {
-    ((_WORDS,), False): "gpt-2",
-    ((_EACH_DIGIT, _WORDS), False): "smollm",
-    ((_CONTRACTION_OR_WORD + r"|\p{N}{1,3}|" + _SYMBOLS_OR_SPACE, _BYTES), True): "llama-bpe",
-    ((_CONTRACTION_OR_WORD + r"|\p{N}{1,3}|" + _SYMBOLS_OR_SPACE, _BYTES), False): "dbrx",
-    ((_CONTRACTION_OR_WORD + r"|\p{N}|" + _SYMBOLS_OR_SPACE, _BYTES), False): "qwen2",
-    ((_TEKKEN, _BYTES), True): "tekken",
-    ((_PUNCTUATION, _WORDS, _DIGITS, "[0-9][0-9][0-9]"), False): "falcon",
-    ((r" ?[^(\s|.,!?…。，、।۔،)]+", _BYTES), False): "bloom",  # noqa: RUF001
-}
+SPLITTINGS = (
+    Splitting(("gpt-2", "phi-2"), (_WORDS,)),
+    Splitting(("olmo", "mpt"), (_WORDS,), nfc=True),
+    Splitting(("smollm", "starcoder", "refact"), (_EACH_DIGIT, _WORDS)),
+    Splitting(("command-r",), (_EACH_DIGIT, _WORDS), nfc=True),
+    Splitting(("llama-bpe", "llama3", "llama-v3"), _by_letters(_THREE_DIGITS), ignore_merges=True, add_bos=True),
+    Splitting(("glm4", "chatglm-bpe"), _by_letters(_THREE_DIGITS), ignore_merges=True),
+    Splitting(("dbrx", "smaug-bpe"), _by_letters(_THREE_DIGITS)),
+    Splitting(("qwen2", "deepseek-r1-qwen"), _by_letters(r"\p{N}"), nfc=True),
+    Splitting(("stablelm2",), _by_letters(r"\p{N}")),
+    Splitting(("qwen35",), _by_letters(r"\p{N}", marks=r"\p{M}"), nfc=True),
+    Splitting(("tekken", "pixtral"), _by_case(r"\p{N}"), ignore_merges=True, add_bos=True),
+    Splitting(("gpt-4o",), _by_case(_THREE_DIGITS, ending=f"{_CONTRACTION}?")),
+    Splitting(("falcon",), (_PUNCTUATION, _WORDS, _NUMBERS, _split("[0-9][0-9][0-9]"))),
+    Splitting(("bloom",), (_split(r" ?[^(\s|.,!?…。，、।۔،)]+"), _BYTES)),  # noqa: RUF001
+    Splitting(("deepseek-llm",), (*map(_split, _DEEPSEEK_LLM), _EACH_DIGIT, _BYTES)),
+    Splitting(("deepseek-coder",), (*map(_split, _DEEPSEEK_CODER), _EACH_DIGIT, _BYTES)),
+    Splitting(("deepseek-v3",), (*map(_split, _DEEPSEEK_V3), _BYTES)),
+)
+BY_NAME = {name: splitting for splitting in SPLITTINGS for name in splitting.names}
 
 
-def pre_tokenizer_name(document: dict[str, Any]) -> str | None:
-    """The value of tokenizer.ggml.pre for a tokenizer.json, or None if we know of none that splits text alike."""
+def recognise(document: dict[str, Any]) -> Splitting | None:
+    """The entry that splits text as this tokenizer.json does, and of those the one that is otherwise most like it."""
     normalizers = [step.get("type") for step in steps(document.get("normalizer"), "normalizers")]
     if normalizers not in ([], ["NFC"]):
         return None
-    splits = tuple(_describe(step) for step in steps(document.get("pre_tokenizer"), "pretokenizers"))
-    name = _NAMES.get((splits, bool(document["model"].get("ignore_merges"))))
-    return "olmo" if name == "gpt-2" and normalizers else name  # GPT-NeoX's tokenizer goes by this name there.
+    splits = [_canonical(step) for step in steps(document.get("pre_tokenizer"), "pretokenizers")]
+    ignore_merges = bool(document["model"].get("ignore_merges"))
+    return max(
+        (splitting for splitting in SPLITTINGS if list(splitting.steps) == splits),
+        key=lambda splitting: (splitting.ignore_merges == ignore_merges, splitting.nfc == bool(normalizers)),
+        default=None,
+    )
 
 
-def steps(part: dict[str, Any] | None, list_key: str) -> list[dict[str, Any]]:
+def steps(part: Step | None, list_key: str) -> list[Step]:
     """A part of tokenizer.json as a flat list, however its sequences nest."""
     if part is None:
         return []
@@ -51,16 +115,13 @@ def steps(part: dict[str, Any] | None, list_key: str) -> list[dict[str, Any]]:
     return [part]
 
 
-def _describe(step: dict[str, Any]) -> str:
+def _canonical(step: Step) -> Step:
+    """The table's spelling of a step that publishers write in several ways."""
     match step:
         case {"type": "ByteLevel", "add_prefix_space": False}:
             return _WORDS if step.get("use_regex", True) else _BYTES
-        case {"type": "Digits", "individual_digits": individual}:
-            return _EACH_DIGIT if individual else _DIGITS
-        case {"type": "Punctuation", "behavior": "Contiguous"}:
-            return _PUNCTUATION
-        case {"type": "Split", "pattern": {"Regex": str(pattern)}, "behavior": "Isolated", "invert": False}:
-            return pattern
-        case {"type": "Split", "pattern": {"Regex": str(pattern)}, "behavior": "Removed", "invert": True}:
-            return pattern
-    return "unknown"
+        case {"type": "Split", "pattern": {"Regex": str(pattern)}, "behavior": behavior, "invert": invert}:
+            # Keeping only the matches is the same as isolating them where the pattern matches all text.
+            if behavior == "Isolated" or (behavior == "Removed" and invert and pattern.endswith(r"|\s+")):
+                return _split(pattern.replace("\r", r"\r").replace("\n", r"\n"))
+    return step

@@ -7,6 +7,19 @@ TOKENS = "tokenizer.ggml.tokens"
 BOS_ID = "tokenizer.ggml.bos_token_id"
 EOS_ID = "tokenizer.ggml.eos_token_id"
 
+# llama.cpp's description of a tokenizer, from which one is rebuilt for a file that has no tokenizer.json.
+MODEL = "tokenizer.ggml.model"
+PRE_TOKENIZER = "tokenizer.ggml.pre"
+TOKEN_KINDS = "tokenizer.ggml.token_type"
+MERGES = "tokenizer.ggml.merges"
+SCORES = "tokenizer.ggml.scores"
+ADD_BOS = "tokenizer.ggml.add_bos_token"
+ADD_EOS = "tokenizer.ggml.add_eos_token"
+ADD_SPACE_PREFIX = "tokenizer.ggml.add_space_prefix"
+REMOVE_EXTRA_SPACES = "tokenizer.ggml.remove_extra_whitespaces"
+CHARACTER_MAP = "tokenizer.ggml.precompiled_charsmap"
+NFC = "tokenizer.ggml.normalizer.nfc"
+
 # Ours, for what transformers keeps outside tokenizer.json.
 SPECIAL_TOKENS = "nspeed.tokenizer.special_tokens"  # JSON: the name that a template uses -> the token's text
 SPLIT_SPECIAL_TOKENS = "nspeed.tokenizer.split_special_tokens"  # A special token's text is encoded as plain text.

@@ -13,6 +13,7 @@ from nspeed.formats.metadata import get_bool, get_str
 from nspeed.formats.source import Metadata
 
 _BYTE_TOKEN = re.compile(r"<0x[0-9A-Fa-f]{2}>")
+_CONVERT_AGAIN = "Convert the checkpoint again."
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 # What transformers' clean_up_tokenization_spaces closes up, in its order.
@@ -28,7 +29,7 @@ class Vocabulary:
                 "The model file has no tokenizer.json in it, so another tool must have written it. "
                 "Convert the checkpoint with ns-convert."
             )
-        with _failing_as(ModelFileError, "The model's tokenizer cannot be loaded: {}. Convert the checkpoint again."):
+        with failing_as(ModelFileError, "The model's tokenizer cannot be loaded", _CONVERT_AGAIN):
             self._backend = tokenizers.Tokenizer.from_str(text)
         # A tokenizer.json keeps whatever its last training run used, and would cut or pad prompts in silence.
         self._backend.no_truncation()
@@ -47,7 +48,7 @@ class Vocabulary:
                 f"The text is not valid Unicode: character {found.start() + 1} is the lone surrogate "
                 f"U+{ord(found.group()):04X}. Check that its source is UTF-8."
             )
-        with _failing_as(InputError, "The model's tokenizer cannot encode this text: {}."):
+        with failing_as(InputError, "The model's tokenizer cannot encode this text"):
             # Unlike `encode`, the batch call releases the GIL and skips the offsets.
             (encoding,) = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
         return list(encoding.ids)
@@ -73,7 +74,7 @@ class Vocabulary:
 
     def raw_text(self, ids: list[int]) -> str:
         """The text, before `clean_up`, of ids that came from `with_text`."""
-        with _failing_as(ModelFileError, "The model's tokenizer cannot decode: {}. Convert the checkpoint again."):
+        with failing_as(ModelFileError, "The model's tokenizer cannot decode", _CONVERT_AGAIN):
             return str(self._backend.decode(ids, skip_special_tokens=False))
 
     def is_byte(self, token_id: int) -> bool:
@@ -101,11 +102,12 @@ def _whole_number(value: int) -> int:
 
 
 @contextmanager
-def _failing_as(kind: type[Error], message: str) -> Iterator[None]:
+def failing_as(kind: type[Error], what: str, way_out: str = "") -> Iterator[None]:
+    """Turns whatever the tokenizers library raises into one of our errors."""
     try:
         yield
     except BaseException as error:
         # The library raises plain Exception, and for a Rust panic a BaseException that cannot be imported.
         if not isinstance(error, Exception) and type(error).__name__ != "PanicException":
             raise
-        raise kind(message.format(repr(str(error)[:200]))) from None
+        raise kind(f"{what}: {str(error)[:200]!r}. {way_out}".rstrip()) from None

@@ -1,0 +1,158 @@
+"""Reads and checks the tokenizer.ggml.* keys: the tokens, their kinds, and those that start and end a text."""
+
+import logging
+from collections import Counter
+from enum import IntEnum
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nspeed.errors import ModelFileError
+from nspeed.formats import tokenizer_keys as keys
+from nspeed.formats.metadata import get_int, get_str
+from nspeed.formats.source import Metadata
+
+_log = logging.getLogger("nspeed")
+
+SPACE_MARK = "\u2581"
+OFFER_TOKENIZER = "Give --tokenizer with the original model's hub id, its folder or its tokenizer.json."
+_FETCH_AGAIN = "Download it again, or convert the checkpoint with ns-convert."
+
+# A token's role as transformers and chat templates name it -> as GGUF spells it.
+ROLES = {"bos": "bos", "eos": "eos", "unk": "unknown", "sep": "seperator", "pad": "padding", "mask": "mask"}  # sic
+_ENDING_ROLES = ("eos", "eot", "eom")
+_DEFAULT_IDS = {"llama": {"unk": 0, "bos": 1, "eos": 2}, "t5": {"pad": 0, "eos": 1, "unk": 2}}
+
+# GGUF has no list of EOS ids, so the end of a turn is known by its text. Old files do not even mark these as control.
+_ENDINGS = (
+    "<|endoftext|>",
+    "<|end_of_text|>",
+    "<|im_end|>",
+    "<|eot_id|>",
+    "<|eom_id|>",
+    "<|eot|>",
+    "<|end|>",
+    "<|return|>",
+    "<|call|>",
+    "<end_of_turn>",
+    "<end_of_utterance>",
+    "<EOT>",
+    "<\uff5cend\u2581of\u2581sentence\uff5c>",
+)
+# These end a text only as control tokens: to Qwen and Gemma, </s> is a piece of HTML.
+_CONTROL_ENDINGS = ("</s>", "<eos>", "[EOS]", "[EOT]")
+
+
+class Kind(IntEnum):
+    NORMAL = 1
+    UNKNOWN = 2
+    CONTROL = 3
+    USER_DEFINED = 4
+    UNUSED = 5
+    BYTE = 6
+
+
+def spare_text(token_id: int) -> str:
+    """What stands in for a row of the embedding that has no token."""
+    return f"[PAD{token_id}]"
+
+
+def damaged(cause: str, way_out: str = _FETCH_AGAIN) -> ModelFileError:
+    return ModelFileError(f"The model file's vocabulary is damaged: {cause}. {way_out}")
+
+
+class StoredVocabulary:
+    """`tokens` and `kinds` have an entry for every id, and `ids` leaves out the spare rows."""
+
+    def __init__(self, metadata: Metadata) -> None:
+        self.metadata = metadata
+        self.tokens = self.texts(keys.TOKENS)
+        self.kinds = self._kinds()
+        self.ids = self._ids()
+        self.roles = self._roles()
+        self.eos_ids = self._eos_ids()
+        for token_id in (*self.eos_ids, self.roles.get("bos")):
+            # Old converters wrote these as text. A byte or a spare row stays what it is.
+            if token_id is not None and self.kinds[token_id] in (Kind.NORMAL, Kind.USER_DEFINED):
+                self.kinds[token_id] = Kind.CONTROL
+
+    def texts(self, key: str, way_out: str = _FETCH_AGAIN) -> list[str]:
+        values = self.metadata.get(key)
+        if not isinstance(values, list) or not values:
+            raise damaged(f"{key} is missing, empty or not a list of strings", way_out)
+        try:
+            "".join(values).encode()
+        except UnicodeEncodeError:
+            raise damaged(f"{key} holds text that is not UTF-8", way_out) from None
+        return values
+
+    def numbers(self, key: str, way_out: str = _FETCH_AGAIN) -> NDArray[Any]:
+        """A list with one number for each token."""
+        values = self.metadata.get(key)
+        if not isinstance(values, np.ndarray) or values.dtype.kind not in "iuf" or np.isnan(values).any():
+            raise damaged(f"{key} is missing or not a list of numbers", way_out)
+        if values.shape != (len(self.tokens),):
+            raise damaged(f"{key} has {values.size:,} entries for {len(self.tokens):,} tokens", way_out)
+        return values
+
+    def with_kind(self, *kinds: Kind) -> list[int]:
+        return list(np.flatnonzero(np.isin(self.kinds, kinds)).tolist())
+
+    def special_tokens(self) -> dict[str, str]:
+        """The strings that a chat template may ask for, such as bos_token."""
+        return {f"{role}_token": self.tokens[self.roles[role]] for role in ROLES if role in self.roles}
+
+    def _kinds(self) -> NDArray[np.int32]:
+        if keys.TOKEN_KINDS not in self.metadata:
+            return np.full(len(self.tokens), Kind.NORMAL, np.int32)
+        stored = self.numbers(keys.TOKEN_KINDS)
+        if (odd := np.flatnonzero(~np.isin(stored, [0, *Kind]))).size:
+            raise damaged(f"token {odd[0]} has the unknown type {stored[odd[0]]}")
+        kinds = np.maximum(stored, Kind.NORMAL).astype(np.int32)  # 0 is "undefined".
+        for token_id in np.flatnonzero(kinds != Kind.NORMAL).tolist():
+            if self.tokens[token_id] == spare_text(token_id):  # Old converters gave these any kind.
+                kinds[token_id] = Kind.UNUSED
+        return np.asarray(kinds, np.int32)
+
+    def _ids(self) -> dict[str, int]:
+        ids = dict(zip(self.tokens, range(len(self.tokens)), strict=True))
+        if "" in ids:
+            self.kinds[[not text for text in self.tokens]] = Kind.UNUSED
+        spare = self.with_kind(Kind.UNUSED)
+        if len(ids) == len(self.tokens):
+            for token_id in spare:
+                del ids[self.tokens[token_id]]
+            return ids
+        # Only spare rows may share their text.
+        used = np.flatnonzero(self.kinds != Kind.UNUSED).tolist()
+        for text, count in Counter(self.tokens[token_id] for token_id in used).most_common(1):
+            if count > 1:
+                raise damaged(f"the token {text!r:.60} is in it {count} times")
+        return {self.tokens[token_id]: token_id for token_id in used}
+
+    def _roles(self) -> dict[str, int]:
+        defaults = _DEFAULT_IDS.get(get_str(self.metadata, keys.MODEL, ""), {})
+        roles = {}
+        for role in dict.fromkeys((*ROLES, *_ENDING_ROLES)):
+            key = f"tokenizer.ggml.{ROLES.get(role, role)}_token_id"
+            token_id = get_int(self.metadata, key, defaults.get(role))
+            # Converters have written -1, signed or not, for "none".
+            if token_id is None or token_id in (-1, 2**32 - 1):
+                continue
+            cause = f"{key} is {token_id}, and the ids run from 0 to {len(self.tokens) - 1}"
+            if 0 <= token_id < len(self.tokens):
+                roles[role] = token_id
+            elif role in ("bos", *_ENDING_ROLES):
+                raise damaged(cause)
+            else:
+                _log.warning(f"In the model file, {cause}. It is ignored.")
+        return roles
+
+    def _eos_ids(self) -> list[int]:
+        named = {text: self.ids[text] for text in (*_ENDINGS, *_CONTROL_ENDINGS) if text in self.ids}
+        if "<|return|>" in named:  # In OpenAI's Harmony format, <|end|> only parts the messages of one turn.
+            named.pop("<|end|>", None)
+        found = [self.roles[role] for role in _ENDING_ROLES if role in self.roles]
+        found += [index for text, index in named.items() if text in _ENDINGS or self.kinds[index] == Kind.CONTROL]
+        return list(dict.fromkeys(found))
