@@ -18,6 +18,7 @@ from nspeed.formats.save import float_formats, save_model
 from nspeed.formats.source import Progress
 from nspeed.paths import PathLike, checked_output, is_checkpoint, model_name
 from nspeed.quantize import Settings, quantize
+from nspeed.quantize.overrides import Overrides
 from nspeed.runtime.hardware import default_threads, thread_count
 from nspeed.runtime.model import Model, Result
 
@@ -114,11 +115,14 @@ def quantize_model(
     model: PathLike,
     out_file: PathLike | None = None,
     *,
-    weight_dtype: str = "int4",
+    weight_dtype: str | None = None,
     group_size: int = 0,
-    alg: str = "sym",
-    scale_dtype: str = "fp16",
+    alg: str | None = None,
+    scale_dtype: str | None = None,
     compute_dtype: str = "auto",
+    use_ggml: bool = False,
+    precision: str | None = None,
+    override: Overrides = None,
     threads: int | None = None,
     revision: str | None = None,
     token: str | None = None,
@@ -126,10 +130,19 @@ def quantize_model(
 ) -> Path:
     """Quantize an unquantized model file, a hub id or a checkpoint folder, and return the new file's path.
 
-    The default name is like `<model>-int4-g128.gguf`, in the current folder. A checkpoint is read with no f32 copy.
+    Unless `precision` says otherwise, the defaults are int4, sym and fp16 scales. `override` maps patterns of tensor
+    names to types. The default name is like `<model>-int4-g128.gguf`, in the current folder. A checkpoint is read with
+    no f32 copy.
     """
     settings = Settings(
-        weight_dtype=weight_dtype, group_size=group_size, alg=alg, scale_dtype=scale_dtype, compute_dtype=compute_dtype
+        weight_dtype,
+        group_size,
+        alg,
+        scale_dtype,
+        compute_dtype,
+        use_ggml=use_ggml,
+        precision=precision,
+        override=override,
     )
     threads = thread_count(threads)
     from_checkpoint = _is_checkpoint(model, revision)

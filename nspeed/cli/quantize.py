@@ -14,6 +14,7 @@ from nspeed.model import quantize_model
 from nspeed.paths import newest_first
 from nspeed.quantize import Settings
 from nspeed.quantize.catalog import WEIGHT_DTYPES
+from nspeed.quantize.precisions import ALL_PRECISIONS
 
 
 @click.command("quantize", cls=Command)
@@ -21,7 +22,7 @@ from nspeed.quantize.catalog import WEIGHT_DTYPES
 @click.option("--model_file", metavar="MODEL", help="Another way to give MODEL.")
 @click.option("--out_file", metavar="FILE", help="The file to write.  [default: like <model>-int4-g128.gguf]")
 @click.option("--nthread", type=click.IntRange(min=1), metavar="N", help="Threads.  [default: the physical cores]")
-@click.option("--weight_dtype", metavar="DTYPE", default="int4", show_default=True, help=", ".join(WEIGHT_DTYPES) + ".")
+@click.option("--weight_dtype", metavar="DTYPE", help=", ".join(WEIGHT_DTYPES) + ".  [default: int4]")
 @click.option(
     "--group_size",
     metavar="N",
@@ -29,8 +30,8 @@ from nspeed.quantize.catalog import WEIGHT_DTYPES
     show_default=True,
     help="Weights per scale. -1 is per channel; 0 is per channel for 8 bits and 128 below.",
 )
-@click.option("--alg", metavar="sym|asym", default="sym", show_default=True, help="asym adds a zero point per group.")
-@click.option("--scale_dtype", metavar="DTYPE", default="fp16", show_default=True, help="fp32, fp16, bf16 or fp8.")
+@click.option("--alg", metavar="sym|asym", help="asym adds a zero point per group.  [default: sym]")
+@click.option("--scale_dtype", metavar="DTYPE", help="fp32, fp16, bf16 or fp8.  [default: fp16]")
 @click.option(
     "--compute_dtype",
     "--lowp-mode",
@@ -39,6 +40,14 @@ from nspeed.quantize.catalog import WEIGHT_DTYPES
     default="auto",
     show_default=True,
     help="The type that matmuls run in: int8, bf16, fp16 or fp32. auto is int8 where the weights allow it.",
+)
+@click.option("--use_ggml", is_flag=True, help="Write the ggml type that the other flags describe, for llama.cpp too.")
+@click.option("--precision", metavar="NAME", help=f"A name for a set of these flags: {', '.join(ALL_PRECISIONS)}.")
+@click.option(
+    "--override",
+    metavar="GLOB=DTYPE",
+    multiple=True,
+    help="Another weight type, f32 or precision for some matrices, such as '*.ffn_down=int8'. The last match wins.",
 )
 def command(
     model: str | None, model_file: str | None, out_file: str | None, nthread: int | None, **options: Any

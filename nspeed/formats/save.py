@@ -12,11 +12,13 @@ from numpy.typing import NDArray
 
 from nspeed import ir
 from nspeed.errors import ModelFileError
-from nspeed.formats import descriptions
+from nspeed.formats import descriptions, tiles
+from nspeed.formats.codes import Codes
+from nspeed.formats.ggml_blocks import BLOCK_LAYOUTS
+from nspeed.formats.ggml_packing import from_codes, is_ggml_block
 from nspeed.formats.metadata import get_str
-from nspeed.formats.source import Floats, MetadataValue, ModelSource, Progress, Tensor
-from nspeed.formats.tiles import PANEL_ROWS
-from nspeed.formats.weight_format import Format, Plain, numpy_type
+from nspeed.formats.source import Bytes, Floats, MetadataValue, ModelSource, Progress, Tensor
+from nspeed.formats.weight_format import Format, Plain, Tiled, numpy_type
 from nspeed.formats.weights import stored_as
 from nspeed.formats.writer import StoredTensor, write_gguf
 
@@ -24,6 +26,8 @@ Encoder: TypeAlias = Callable[[str, Format, Floats], NDArray[Any]]  # (tensor na
 
 _FILE_TYPE_KEY = "general.file_type"
 _FILE_TYPES = {"f32": 0, "f16": 1, "bf16": 32}
+_BLOCK_VERSION_KEY = "general.quantization_version"
+_BLOCK_VERSION = 2
 # Each thread holds a few blocks of temporaries, and beyond this many the disk sets the pace.
 _MAX_THREADS = 16
 
@@ -51,6 +55,15 @@ def encode_plain(name: str, form: Format, rows: Floats) -> NDArray[Any]:
     return narrow
 
 
+def pack(form: Tiled, parts: Codes) -> Bytes:
+    """Rows as the file holds them: a ggml type in its own blocks, and any other format in tiles."""
+    return from_codes(form.name, parts) if is_ggml_block(form) else tiles.pack(form, parts)
+
+
+def _stored_as(form: Format, shape: tuple[int, ...]) -> tuple[int, tuple[int, ...]]:
+    return (BLOCK_LAYOUTS[form.name].kind.id, shape) if is_ggml_block(form) else stored_as(form, shape)
+
+
 def _encode_block(encode: Encoder, name: str, form: Format, tensor: Tensor, start: int, stop: int) -> NDArray[Any]:
     rows = tensor.rows(start, stop)
     if not np.isfinite(rows).all():
@@ -63,7 +76,7 @@ def _in_order(
     pool: Executor, ahead: int, tensor: Tensor, work: Callable[[int, int], NDArray[Any]]
 ) -> Iterator[NDArray[Any]]:
     pending: deque[Future[NDArray[Any]]] = deque()
-    for start, stop in tensor.blocks(PANEL_ROWS):
+    for start, stop in tensor.blocks(tiles.PANEL_ROWS):
         pending.append(pool.submit(work, start, stop))
         if len(pending) > ahead:
             yield pending.popleft().result()
@@ -71,18 +84,22 @@ def _in_order(
         yield pending.popleft().result()
 
 
-def _metadata(source: ModelSource, formats: Mapping[str, Format]) -> dict[str, MetadataValue]:
-    metadata = {key: value for key, value in source.metadata.items() if key != _FILE_TYPE_KEY}
+def _metadata(source: ModelSource, formats: Mapping[str, Format], file_type: int | None) -> dict[str, MetadataValue]:
+    metadata = {key: value for key, value in source.metadata.items() if key not in (_FILE_TYPE_KEY, _BLOCK_VERSION_KEY)}
     described = {
         name: descriptions.Description(form, source.tensors[name].shape)
         for name, form in formats.items()
-        if not isinstance(form, Plain) or form.compute != "f32"
+        if (form.compute != "f32" if isinstance(form, Plain) else not is_ggml_block(form))
     }
     if described:
         metadata[descriptions.WEIGHTS_KEY] = descriptions.to_json(described)
     labels = {form.label for form in formats.values()}
     if len(labels) == 1 and (label := labels.pop()) in _FILE_TYPES:
-        metadata[_FILE_TYPE_KEY] = _FILE_TYPES[label]
+        file_type = _FILE_TYPES[label]
+    if file_type is not None:
+        metadata[_FILE_TYPE_KEY] = file_type
+    if any(map(is_ggml_block, formats.values())):
+        metadata[_BLOCK_VERSION_KEY] = _BLOCK_VERSION
     return metadata
 
 
@@ -92,16 +109,20 @@ def save_model(
     formats: Mapping[str, Format],
     *,
     encode: Encoder = encode_plain,
+    file_type: int | None = None,
     threads: int = 1,
     progress: Progress | None = None,
 ) -> None:
-    """Write `path`, or leave it as it was. A tensor that `formats` does not name stays f32."""
+    """Write `path`, or leave it as it was. A tensor that `formats` does not name stays f32.
+
+    `file_type` is llama.cpp's number for a choice of ggml block types.
+    """
     threads = min(threads, _MAX_THREADS)
     with ThreadPoolExecutor(threads) as pool:
         stored = []
         for name, tensor in source.tensors.items():
             form = formats.get(name, Plain("f32"))
-            ggml_type, shape = stored_as(form, tensor.shape)
+            ggml_type, shape = _stored_as(form, tensor.shape)
             work = partial(_encode_block, encode, name, form, tensor)
             stored.append(StoredTensor(name, shape, ggml_type, partial(_in_order, pool, threads + 1, tensor, work)))
-        write_gguf(path, _metadata(source, formats), stored, progress)
+        write_gguf(path, _metadata(source, formats, file_type), stored, progress)

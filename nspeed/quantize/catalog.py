@@ -7,6 +7,11 @@ TABLES = ("nf4", "fp4")
 FP8 = ("fp8", "fp8_e5m2")
 PLAIN = ("fp16", "bf16")
 WEIGHT_DTYPES = (*INTEGERS, *TABLES, *FP8, *PLAIN)
+WHOLE_NUMBERS = (*INTEGERS, *TABLES)  # What the int8 kernels can take.
+
+# The head's inputs have a few channels that are hundreds of times larger than the rest, and these multiply its
+# rounding errors straight into the logits. In small groups, such a channel also spoils fewer activations.
+VOCABULARY_GROUP = 32
 
 # Quantiles of the normal distribution, from QLoRA (Dettmers et al., 2023).
 _NF4 = (

@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from nspeed.formats import tiles
-from nspeed.formats.save import encode_plain, matrix_roles, save_model
+from nspeed.formats.save import encode_plain, pack, save_model
 from nspeed.formats.source import Floats, ModelSource, Progress
 from nspeed.formats.weight_format import Format, Plain
-from nspeed.quantize.policy import choose_format
-from nspeed.quantize.rounding import largest_scale, round_to_nearest
+from nspeed.quantize.policy import choose_formats, file_type
+from nspeed.quantize.rounding import round_to_nearest
+from nspeed.quantize.scales import largest_scale
 from nspeed.quantize.settings import Settings
 from nspeed.runtime.hardware import thread_count
 
@@ -33,12 +33,14 @@ def quantize(
         if isinstance(form, Plain):
             return encode_plain(name, form, rows)
         parts = round_to_nearest(form, rows)
-        if np.abs(parts.scales.astype(np.float32)).max() >= largest_scale(form):
+        numbers = [parts.scales] if parts.offsets is None else [parts.scales, parts.offsets]
+        if max(np.abs(some.astype(np.float32)).max() for some in numbers) >= largest_scale(form):
             clipped.add(name)
-        return tiles.pack(form, parts)
+        return pack(form, parts)
 
-    formats = {name: choose_format(role, settings) for name, role in matrix_roles(source).items()}
-    save_model(path, source, formats, encode=encode, threads=thread_count(threads), progress=progress)
+    formats = choose_formats(source, settings)
+    kind = file_type(settings, formats)
+    save_model(path, source, formats, encode=encode, file_type=kind, threads=thread_count(threads), progress=progress)
     if clipped:
         _log.warning(
             "Some values of %s were too large for their scales and were cut off. fp32 scales reach furthest.",
