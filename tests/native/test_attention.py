@@ -1,0 +1,60 @@
+import numpy as np
+import pytest
+import torch
+
+from support.kernels import ISAS, run_op
+
+pytestmark = pytest.mark.parametrize("isa", ISAS)
+
+
+def attend(isa, q, k, v, heads, kv_heads, **options):
+    def add(program, views, out):
+        program.attention(*views, heads, kv_heads, 0.3, None, False, out)
+
+    return run_op(isa, add, [q, k, v], q.shape[1], **options)
+
+
+def oracle(q, k, v, heads):
+    dim = q.shape[1] // heads
+    q, k, v = (torch.tensor(x.astype(np.float64)).reshape(1, len(x), -1, dim).transpose(1, 2) for x in (q, k, v))
+    out = torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True, scale=0.3, enable_gqa=True)
+    return out[0].transpose(0, 1).flatten(1).numpy()
+
+
+def operands(tokens, heads, kv_heads, dim):
+    rng = np.random.default_rng(0)
+    return [rng.normal(size=(tokens, count * dim)).astype(np.float32) for count in (heads, kv_heads, kv_heads)]
+
+
+@pytest.mark.parametrize("cache", ["f32", "f16"])
+@pytest.mark.parametrize(("heads", "kv_heads", "dim"), [(2, 2, 64), (3, 1, 80), (14, 2, 7), (2, 1, 128), (9, 9, 17)])
+def test_attention_across_pages_and_spans(isa, cache, heads, kv_heads, dim):
+    # Steps of every small size, and ones that end on, before and after the borders of pages and spans.
+    chunks = [1, 2, 3, 4, 5, 6, 7, 3, 1, 1, 222, 1, 1, 250, 9, 1, 13]
+    q, k, v = operands(sum(chunks), heads, kv_heads, dim)
+    together = attend(isa, q, k, v, heads, kv_heads, cache=cache)
+    stored = np.float16 if cache == "f16" else np.float32
+    np.testing.assert_allclose(together, oracle(q, k.astype(stored), v.astype(stored), heads), atol=2e-5)
+    for threads in (1, 2, 5):
+        in_steps = attend(isa, q, k, v, heads, kv_heads, cache=cache, chunks=chunks, threads=threads)
+        np.testing.assert_array_equal(in_steps, together)
+
+
+def test_scores_that_overflow_a_plain_softmax(isa):
+    q, k, v = operands(300, 1, 1, 16)
+    q, k = np.rint(q * 40), np.rint(k * 40)
+    np.testing.assert_allclose(attend(isa, q, k, v, 1, 1), oracle(q, k, v, 1), atol=5e-3)
+
+
+def test_values_beyond_the_range_of_f16_stay_finite(isa):
+    q, k, v = operands(20, 1, 1, 16)
+    k, v = k * 1e6, v * 1e6
+    expected = oracle(q, *(np.clip(x, -65504, 65504).astype(np.float16) for x in (k, v)), 1)
+    np.testing.assert_allclose(attend(isa, q, k, v, 1, 1, cache="f16"), expected, rtol=1e-6)
+
+
+def test_the_f16_cache_rounds_as_numpy_does(isa):
+    rng = np.random.default_rng(1)
+    ties = (np.arange(256) + 0.5) * 2.0**-24, 1 + (np.arange(256) + 0.5) * 2.0**-10
+    v = np.concatenate([*ties, rng.normal(size=512) * 10.0 ** rng.uniform(-9, 4, 512)]).astype(np.float32)[None]
+    np.testing.assert_array_equal(attend(isa, v * 0, v * 0, v, 1, 1, cache="f16"), v.astype(np.float16))

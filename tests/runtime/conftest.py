@@ -1,0 +1,26 @@
+import pytest
+
+import nspeed
+from support.checkpoints import tiny_checkpoint
+
+
+@pytest.fixture(scope="session")
+def checkpoint(tmp_path_factory):
+    """Widths that are no multiple of a tile or a group."""
+    return tiny_checkpoint(tmp_path_factory.mktemp("llama"), hidden_size=72, intermediate_size=200)
+
+
+@pytest.fixture(scope="session")
+def f32_file(checkpoint, tmp_path_factory):
+    return nspeed.convert_model(checkpoint, tmp_path_factory.mktemp("f32") / "model.gguf")
+
+
+@pytest.fixture(scope="session")
+def int4_file(f32_file):
+    return nspeed.quantize_model(f32_file, f32_file.with_name("int4.gguf"))
+
+
+@pytest.fixture
+def model(f32_file):
+    with nspeed.load(f32_file) as loaded:
+        yield loaded

@@ -1,0 +1,83 @@
+"""A plan must compute what its graph says, whatever it fuses, narrows or overwrites."""
+
+import numpy as np
+import pytest
+
+from nspeed import ir
+from nspeed.formats.model_file import ModelFile
+from nspeed.runtime.graph import compile_plan
+from nspeed.runtime.lowering import step_label
+from support.graphs import engine_for, interpret
+
+WIDTH = 24
+
+
+def random_graph(rng):
+    g, tensors = ir.Builder(), {}
+
+    def tensor(*shape):
+        tensors[f"t{len(tensors)}"] = rng.normal(0, 0.2 if len(shape) == 2 else 1, shape).astype(np.float32)
+        return f"t{len(tensors) - 1}"
+
+    def linear(x, rows=WIDTH):
+        return g.linear(x, tensor(rows, WIDTH), tensor(rows) if rng.random() < 0.5 else None)
+
+    def rope(x):
+        return g.rope(x, angles, head_dim=int(rng.choice([12, 12, 6])), interleaved=bool(rng.random() < 0.8))
+
+    def pick():
+        return values[-min(len(values), int(rng.geometric(0.5)))]
+
+    def gated(x):
+        up = linear(x)
+        return g.activation(linear(x), "silu") * up
+
+    angles = g.rope_angles([1.0, 0.1], magnitude=1.1)
+    values = [g.embed(g.tokens, tensor(10, WIDTH)), g.embed(g.positions, tensor(16, WIDTH))]
+    makers = [
+        lambda: linear(pick()),
+        lambda: linear(pick()) + linear(pick()),
+        lambda: gated(pick()),
+        lambda: g.split(linear(pick(), WIDTH + 5), [3, WIDTH, 2])[1],
+        lambda: g.rms_norm(pick(), tensor(WIDTH), eps=0.1),
+        lambda: g.layer_norm(pick(), tensor(WIDTH), tensor(WIDTH), eps=0.1),
+        lambda: g.activation(pick(), "relu"),
+        lambda: pick() + pick(),
+        lambda: pick() * pick(),
+        lambda: rope(pick()),
+        lambda: g.attention(pick(), pick(), pick(), heads=2, kv_heads=2, scale=0.2),
+        lambda: g.attention(rope(pick()), rope(pick()), pick(), heads=2, kv_heads=2, scale=0.2),
+    ]
+    for _ in range(rng.integers(0, 14)):
+        values.append(makers[rng.integers(len(makers))]())
+    return g.decoder(values[-1], 16), tensors
+
+
+def test_random_graphs_equal_their_direct_reading(tmp_path):
+    tokens = [3, 1, 4, 1, 5, 9, 2, 6, 5]
+    for seed in range(400):
+        graph, tensors = random_graph(np.random.default_rng(seed))
+        engine = engine_for(tmp_path / "graph.gguf", graph, tensors, prompt_chunk=5)
+        expected = interpret(graph, tensors, tokens)[-3:]
+        found = engine.extend(engine.new_sequence(), tokens, logits=3)
+        assert np.abs(found - expected).max() <= 2e-5 * max(1, np.abs(expected).max()), f"seed {seed}"
+
+
+@pytest.fixture
+def plan(f32_file):
+    with ModelFile(f32_file) as file:
+        shapes = {name: weight.shape for name, weight in file.weights.items()}
+        return compile_plan(file.graph.entries[ir.DECODER], ir.LOGITS, shapes, lambda name: None)
+
+
+def test_a_layer_takes_five_steps_and_the_last_runs_on_the_wanted_rows(plan):
+    attention = ["matmul attn_q+attn_k+attn_v", "attention"]
+    rest = ["matmul attn_output", "matmul ffn_gate+ffn_up", "matmul ffn_down"]
+    steps = [step for step in plan.steps if step_label(step) not in ("embed", "rope_angles", "select")]
+    assert [step_label(step) for step in steps] == [*attention, *rest, *attention, *rest, "matmul head"]
+    assert [step.writes[0] in plan.selected for step in steps] == [False] * 7 + [True] * 4
+
+
+def test_layers_share_their_buffers(plan):
+    assert plan.buffer_widths.count(200) == 1
+    assert plan.buffer_widths.count(72) == 3
