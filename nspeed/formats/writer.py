@@ -20,7 +20,8 @@ from nspeed.formats.atomic import atomic_file
 from nspeed.formats.ggml_types import GGML_TYPES
 from nspeed.formats.source import Metadata, MetadataValue, Progress
 
-ALIGNMENT = 64  # One cache line, and one AVX-512 vector.
+# GGUF's default, left unstated: llama-quantize copies a stated alignment into its output, but always pads to 32.
+ALIGNMENT = 32
 
 _TYPE_IDS = {dtype: type_id for type_id, dtype in spec.NUMBER_TYPES.items()}
 
@@ -48,7 +49,7 @@ def write_gguf(
 ) -> None:
     """Write `path`, or leave it as it was. `progress` counts the tensors' bytes."""
     try:
-        header = _header({**metadata, spec.ALIGNMENT_KEY: ALIGNMENT}, tensors)
+        header = _header({key: metadata[key] for key in metadata if key != spec.ALIGNMENT_KEY}, tensors)
         size = len(header) + sum(spec.aligned(tensor.nbytes, ALIGNMENT) for tensor in tensors)
         done, total = 0, sum(tensor.nbytes for tensor in tensors)
         with atomic_file(Path(path), size) as write:

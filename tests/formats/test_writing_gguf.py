@@ -44,7 +44,6 @@ def test_the_bytes_are_those_that_the_gguf_package_writes(tmp_path):
         writer.add_float64("double", 0.1)
         writer.add_array("texts", ["é", ""])
         writer.add_array("numbers", [1, -2])
-        writer.add_custom_alignment(64)
         writer.add_tensor("a", VALUES.T.copy())
         writer.add_tensor(
             "b", VALUES.astype(ml_dtypes.bfloat16).view(np.uint8), raw_dtype=gguf.GGMLQuantizationType.BF16
@@ -64,9 +63,9 @@ def test_the_bytes_are_those_that_the_gguf_package_writes(tmp_path):
 
 def test_metadata_that_was_read_writes_back_unchanged(tmp_path):
     metadata = {"small": np.int8(-3), "none": np.array([], np.uint16), "no_texts": [], "not_utf8": ["\udcff"]}
-    write_gguf(tmp_path / "a", metadata | {"flags": np.array([True, False]), "general.alignment": 32}, [stored()])
+    write_gguf(tmp_path / "a", metadata | {"flags": np.array([True, False]), "general.alignment": 64}, [stored()])
     with GgufFile(tmp_path / "a") as file:
-        assert file.metadata["general.alignment"] == 64
+        assert "general.alignment" not in file.metadata
         assert file.metadata["not_utf8"] == ["\udcff"]
         write_gguf(tmp_path / "b", file.metadata, [stored()])
     assert (tmp_path / "a").read_bytes() == (tmp_path / "b").read_bytes()
