@@ -28,6 +28,7 @@ nanobind_add_module(
   native/ops/rowwise.cpp
   native/pool.cpp
   native/probe.cpp
+  native/retile.cpp
   native/system.cpp
   native/weight.cpp)
 target_link_libraries(_native PRIVATE settings Threads::Threads)

@@ -11,6 +11,7 @@
 #include "ops/matmul.h"
 #include "ops/rowwise.h"
 #include "probe.h"
+#include "retile.h"
 #include "weight.h"
 
 namespace nb = nanobind;
@@ -183,6 +184,19 @@ void bind_program(nb::module_& m) {
       nb::arg("requests"), nb::arg("out").noconvert(), nb::arg("timed"));
 }
 
+void bind_retiler(nb::module_& m) {
+  using Rows = nb::ndarray<const uint8_t, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
+  using Panels = nb::ndarray<uint8_t, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
+  const auto run = [](const Retiler& self, const Rows& rows, const Panels& panels, size_t at) {
+    const nb::gil_scoped_release unlocked;
+    self.run(rows.data(), rows.shape(0), rows.shape(1), panels.data(), panels.shape(0), panels.shape(1), at);
+  };
+  nb::class_<BitMove>(m, "BitMove").def(nb::init<int, int, int, int, int, int>());
+  nb::class_<Retiler>(m, "Retiler")
+      .def(nb::init<int, int, int, int, std::vector<BitMove>>())
+      .def("run", run, nb::arg("rows"), nb::arg("panels").noconvert(), nb::arg("at"));
+}
+
 }  // namespace
 
 NB_MODULE(_native, m) {
@@ -191,6 +205,7 @@ NB_MODULE(_native, m) {
   bind_enums(m);
   bind_operands(m);
   bind_program(m);
+  bind_retiler(m);
   m.def("available_isas", &available_isas);
   m.def("measure_read_rate", &measure_read_rate, Unlocked());
   m.def("measure_int8_rate", &measure_int8_rate, Unlocked());
