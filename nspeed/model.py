@@ -1,6 +1,6 @@
 """The public API: the one place that joins conversion, quantization and the runtime.
 
-`nspeed.convert` is imported only where a checkpoint is read, so that running a model file never pays for it.
+`nspeed.convert` is imported only for a checkpoint or another tool's file, so that running ours never pays for it.
 """
 
 import functools
@@ -11,11 +11,13 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, ParamSpec, TypeAlias, TypeVar
 
+from nspeed import ir
 from nspeed.cache import cache_folder, cached_file
 from nspeed.errors import ModelFileError, OptionError
+from nspeed.formats import tokenizer_keys
 from nspeed.formats.model_file import ModelFile
 from nspeed.formats.save import float_formats, save_model
-from nspeed.formats.source import Progress
+from nspeed.formats.source import Metadata, ModelSource, Progress
 from nspeed.paths import PathLike, checked_output, is_checkpoint, model_name
 from nspeed.quantize import Settings, quantize
 from nspeed.quantize.overrides import Overrides
@@ -154,7 +156,7 @@ def quantize_model(
             open_checkpoint(model, revision=revision, token=token), path, settings, threads=threads, progress=progress
         )
         return path
-    with ModelFile(model) as file:
+    with open_model_file(model) as file:
         if file.is_quantized:
             raise ModelFileError(
                 f"{model} is already quantized, and rounding it again would add to its error. "
@@ -172,18 +174,50 @@ def load(
     context_length: int | None = None,
     prompt_chunk: int | None = None,
     memory_dtype: str = "auto",
+    tokenizer: PathLike | None = None,
     revision: str | None = None,
     token: str | None = None,
     progress: Progress | None = None,
 ) -> Model:
-    """Load a model file. A hub id or checkpoint folder is first converted to f32, once, into the cache."""
+    """Load a model file. A hub id or checkpoint folder is first converted to f32, once, into the cache.
+
+    `tokenizer` is a hub id, a folder or a tokenizer.json to use in place of the file's own. It must have the same ids.
+    """
     memory_dtype = _dtype("memory_dtype", memory_dtype, ("auto", "f32", "f16"))
     path = model_path(model, revision=revision, token=token, progress=progress)
     if is_checkpoint(model):
         log.info("Running %s unquantized. For a smaller and faster file: ns-quantize %s", model_name(model), model)
     return Model(
-        path, threads=threads, context_length=context_length, prompt_chunk=prompt_chunk, memory_dtype=memory_dtype
+        path,
+        threads=threads,
+        context_length=context_length,
+        prompt_chunk=prompt_chunk,
+        memory_dtype=memory_dtype,
+        complete=lambda source: {**_graph_keys(source, path), **_tokenizer_keys(source, tokenizer, token)},
     )
+
+
+def open_model_file(path: PathLike) -> ModelFile:
+    """A model file with its graph, whichever tool wrote it."""
+    return ModelFile(path, lambda source: _graph_keys(source, path))
+
+
+def _graph_keys(source: ModelSource, path: PathLike) -> Metadata:
+    if ir.GRAPH_KEY in source.metadata:
+        return {}
+    from nspeed.convert.foreign import foreign_graph
+
+    return {ir.GRAPH_KEY: ir.to_json(foreign_graph(source, str(path)))}
+
+
+def _tokenizer_keys(source: ModelSource, tokenizer: PathLike | None, token: str | None) -> Metadata:
+    if tokenizer is None and tokenizer_keys.TOKENIZER_JSON in source.metadata:
+        return {}
+    from nspeed.convert.vocabulary import tokenizer_from_source, tokenizer_from_vocabulary
+
+    if tokenizer is None:
+        return tokenizer_from_vocabulary(source.metadata)
+    return tokenizer_from_source(tokenizer, source, token)
 
 
 def model_path(

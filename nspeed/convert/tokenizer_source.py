@@ -38,13 +38,13 @@ class SourceTokenizer:
     keys: dict[str, MetadataValue]
 
 
-def read_tokenizer(source: str | PathLike[str], rows: int) -> SourceTokenizer:
+def read_tokenizer(source: str | PathLike[str], rows: int, token: str | None) -> SourceTokenizer:
     """The tokenizer in a file, a folder or a hub model, for an embedding with this many rows."""
     found: dict[str, MetadataValue]
     if os.path.isfile(source):  # noqa: PTH113 (Path's check raises for an over-long name.)
         found = {keys.TOKENIZER_JSON: _read_json_text(Path(source))}
     else:
-        metadata = tokenizer_metadata(_folder(source), rows)
+        metadata = tokenizer_metadata(_folder(source, token), rows)
         found = {key: metadata[key] for key in _RUNTIME_KEYS if key in metadata}
     name = os.fspath(source)
     with failing_as(CheckpointError, f"{name} is not a tokenizer.json", OFFER_TOKENIZER):
@@ -65,14 +65,14 @@ def _read_json_text(path: Path) -> str:
     raise CheckpointError(f"{path} is not a tokenizer.json. {OFFER_TOKENIZER}")
 
 
-def _folder(source: str | PathLike[str]) -> Path:
+def _folder(source: str | PathLike[str], token: str | None) -> Path:
     """A folder as it is, or a hub model's with only the tokenizer's files and config.json, which names its class."""
     if str(source).endswith(".json") and not os.path.isdir(source):  # noqa: PTH112
         raise CheckpointError(f"{source} does not exist. {OFFER_TOKENIZER}")
     if folder := hub._local_folder(source, None):
         return folder
     repo = str(source)
-    snapshot = hub._look_up(repo, None, None)
+    snapshot = hub._look_up(repo, None, token)
     if snapshot.cached:
         return snapshot.cached
     names = snapshot.files.intersection((CONFIG_NAME, *hub.TOKENIZER_FILES, *SENTENCEPIECE_FILES))
@@ -80,9 +80,9 @@ def _folder(source: str | PathLike[str]) -> Path:
         raise CheckpointError(f"{repo} has no tokenizer files. {OFFER_TOKENIZER}")
     first, *rest = sorted(names)
     # The first is asked for by the branch's name, which lets the cache answer for that name offline.
-    folder = hub._download(repo, first, None, None).parent
+    folder = hub._download(repo, first, None, token).parent
     for name in rest:
-        hub._download(repo, name, folder.name, None)
+        hub._download(repo, name, folder.name, token)
     return folder
 
 

@@ -5,13 +5,14 @@ from os import PathLike
 
 import numpy as np
 
+from nspeed.convert.shape import Weights
 from nspeed.convert.stored_vocabulary import OFFER_TOKENIZER, StoredVocabulary
 from nspeed.convert.tokenizer_json import BUILDERS
 from nspeed.convert.tokenizer_source import check_same_tokens, read_tokenizer, with_file_bos
-from nspeed.errors import ModelFileError
+from nspeed.errors import ModelFileError, OptionError
 from nspeed.formats import tokenizer_keys as keys
-from nspeed.formats.metadata import get_int, get_ints, get_str
-from nspeed.formats.source import Metadata, MetadataValue
+from nspeed.formats.metadata import get_ints, get_str
+from nspeed.formats.source import Metadata, MetadataValue, ModelSource
 
 
 def tokenizer_from_vocabulary(metadata: Metadata) -> dict[str, MetadataValue]:
@@ -28,16 +29,21 @@ def tokenizer_from_vocabulary(metadata: Metadata) -> dict[str, MetadataValue]:
     return {keys.TOKENIZER_JSON: document, **_marker_keys(vocabulary)}
 
 
-def tokenizer_from_source(tokenizer: str | PathLike[str], metadata: Metadata) -> dict[str, MetadataValue]:
-    """Take the tokenizer from a hub id, a checkpoint's folder or a tokenizer.json. Lay the result over `metadata`.
+def tokenizer_from_source(
+    tokenizer: str | PathLike[str], model: ModelSource, token: str | None = None
+) -> dict[str, MetadataValue]:
+    """Take the tokenizer from a hub id, a checkpoint's folder or a tokenizer.json. Lay the result over the file's keys.
 
     A fine-tuned model often shares its base's tokens, so the file keeps its own chat template and EOS ids.
     """
+    if not isinstance(tokenizer, str | PathLike) or tokenizer == "":
+        raise OptionError(f"The tokenizer must be a hub id, a folder or a tokenizer.json, not {tokenizer!r:.60}.")
+    metadata = model.metadata
     if keys.TOKENS not in metadata:
-        architecture = get_str(metadata, "general.architecture", "")
-        return read_tokenizer(tokenizer, get_int(metadata, f"{architecture}.vocab_size")).keys
+        embedding = model.tensors[Weights(model.tensors)["token_embd"].weight]
+        return read_tokenizer(tokenizer, embedding.shape[0], token).keys
     vocabulary = StoredVocabulary(metadata)
-    source = read_tokenizer(tokenizer, len(vocabulary.tokens))
+    source = read_tokenizer(tokenizer, len(vocabulary.tokens), token)
     check_same_tokens(source, vocabulary)
     own = _marker_keys(vocabulary)
     merged = own | source.keys

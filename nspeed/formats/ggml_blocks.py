@@ -13,6 +13,14 @@ from nspeed.formats.source import Bytes
 from nspeed.formats.weight_format import NUMBER_BYTES, SUPER_GROUP, Tiled, numpy_type
 
 
+class GgmlFormat(Tiled):
+    """A format whose name says it all."""
+
+    @property
+    def label(self) -> str:
+        return self.name
+
+
 @dataclass(frozen=True)
 class Field:
     """`width` bits, from bit `low` up, of each of `count` integers.
@@ -96,12 +104,12 @@ def _nibbles(at: int, count: int = 32, run: int = 16) -> Field:
 
 
 def _with_minimum(name: str, bits: int, group: int = 32, sub_bits: int = 0) -> Tiled:
-    return Tiled(name, bits, group, offset="float", sub_bits=sub_bits)
+    return GgmlFormat(name, bits, group, offset="float", sub_bits=sub_bits)
 
 
 _IQ4_TABLE = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 _MXFP4_TABLE = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)
-_IQ4 = Tiled("IQ4_NL", 4, 32, "table", table=tuple(map(float, _IQ4_TABLE)))
+_IQ4 = GgmlFormat("IQ4_NL", 4, 32, "table", table=tuple(map(float, _IQ4_TABLE)))
 
 # Sixteen 6-bit factors in 12 bytes: four of each kind are whole, and the others fill the gaps.
 _K_FACTORS = _bits(
@@ -114,11 +122,11 @@ _K_FACTORS = _bits(
 )
 
 _LAYOUTS = (
-    BlockLayout(Tiled("Q4_0", 4, 32, bias=8), _bits(_nibbles(2))),
+    BlockLayout(GgmlFormat("Q4_0", 4, 32, bias=8), _bits(_nibbles(2))),
     BlockLayout(_with_minimum("Q4_1", 4), _bits(_nibbles(4)), offset_at=2),
-    BlockLayout(Tiled("Q5_0", 5, 32, bias=16), _bits(_nibbles(6), Field(2, 32, 1, 1, low=4))),
+    BlockLayout(GgmlFormat("Q5_0", 5, 32, bias=16), _bits(_nibbles(6), Field(2, 32, 1, 1, low=4))),
     BlockLayout(_with_minimum("Q5_1", 5), _bits(_nibbles(8), Field(4, 32, 1, 1, low=4)), offset_at=2),
-    BlockLayout(Tiled("Q8_0", 8, 32, bias=128), _bits(Field(2, 32, 8, 32), flip=128)),
+    BlockLayout(GgmlFormat("Q8_0", 8, 32, bias=128), _bits(Field(2, 32, 8, 32), flip=128)),
     BlockLayout(
         _with_minimum("Q2_K", 2, 16, sub_bits=4),
         _bits(Field(16, 256, 2, 32)),
@@ -127,7 +135,7 @@ _LAYOUTS = (
         factors=_bits(_nibbles(0)),
     ),
     BlockLayout(
-        Tiled("Q3_K", 3, 16, bias=4, sub_bits=6, sub_bias=32),
+        GgmlFormat("Q3_K", 3, 16, bias=4, sub_bits=6, sub_bias=32),
         _bits(Field(32, 256, 2, 32), Field(0, 256, 1, 32, low=2)),
         scale_at=108,
         factors=_bits(_nibbles(96, 16, 8), Field(104, 16, 2, 4, low=4)),
@@ -140,7 +148,7 @@ _LAYOUTS = (
         factors=_K_FACTORS,
     ),
     BlockLayout(
-        Tiled("Q6_K", 6, 16, bias=32, sub_bits=8, sub_bias=128),
+        GgmlFormat("Q6_K", 6, 16, bias=32, sub_bits=8, sub_bias=128),
         _bits(_nibbles(0, 256, 64), Field(128, 256, 2, 32, low=4)),
         scale_at=208,
         factors=_bits(Field(192, 16, 8, 16), flip=128),
@@ -152,7 +160,7 @@ _LAYOUTS = (
         factors=_bits(_nibbles(4, 8, 1), Field(2, 8, 2, 1, low=4)),
     ),
     BlockLayout(
-        Tiled("MXFP4", 4, 32, "table", table=tuple(map(float, _MXFP4_TABLE)), scale="e8m0"), _bits(_nibbles(1))
+        GgmlFormat("MXFP4", 4, 32, "table", table=tuple(map(float, _MXFP4_TABLE)), scale="e8m0"), _bits(_nibbles(1))
     ),
 )
 

@@ -1,36 +1,58 @@
 """A GGUF file read as a model: its graph, and its weights with their formats."""
 
 import os
-from typing import Self
+from collections import ChainMap
+from collections.abc import Callable
+from typing import Self, TypeAlias
 
 from nspeed import ir
 from nspeed.errors import ModelFileError
 from nspeed.formats import descriptions
+from nspeed.formats.ggml_weights import GgmlWeight, open_ggml_weight, retiled
 from nspeed.formats.gguf_file import GgufFile
 from nspeed.formats.metadata import get_str
-from nspeed.formats.source import ModelSource, Tensor
+from nspeed.formats.source import Metadata, ModelSource, Tensor
+from nspeed.formats.splits import SPLIT_KEYS, GgufParts
 from nspeed.formats.weight_format import Plain
-from nspeed.formats.weights import open_weight
+from nspeed.formats.weights import PLAIN_TYPES, Weight, open_weight
+
+# Gives the keys that a file lacks, such as the graph of one that another tool wrote. They override the file's own.
+Completion: TypeAlias = Callable[[ModelSource], Metadata]
+
+# These describe how one file stores the model, and would be false in a file made from it.
+_STORAGE_KEYS = (descriptions.WEIGHTS_KEY, *SPLIT_KEYS)
 
 
 class ModelFile:
-    def __init__(self, path: str | os.PathLike[str]) -> None:
-        self._file = GgufFile(path)
-        self.path = self._file.path
-        self.metadata = self._file.metadata
+    """`nspeed.model.open_model_file` supplies the completion that another tool's file needs."""
+
+    def __init__(self, path: str | os.PathLike[str], complete: Completion | None = None) -> None:
+        self._parts = GgufParts(path)
+        self.path = self._parts.path
+        self.nbytes = self._parts.nbytes
+        self.metadata: Metadata = self._parts.metadata
         try:
-            if ir.GRAPH_KEY not in self.metadata:
-                raise ModelFileError(
-                    f"{self.path} has no nspeed graph, so another tool wrote it. Use ns-convert on its checkpoint."
-                )
-            # The graph goes first: it has the format's version.
-            self.graph = ir.from_json(get_str(self.metadata, ir.GRAPH_KEY))
+            # A stored graph goes first: it has the format's version.
+            self._graph = _graph_in(self.metadata)
             text = get_str(self.metadata, descriptions.WEIGHTS_KEY, None)
             described = descriptions.from_json(text) if text else {}
-            self.weights = {name: open_weight(self._file, name, described.get(name)) for name in self._file.tensors}
+            self.weights = {name: _open(file, name, described.get(name)) for name, file in self._parts.holders.items()}
+            if complete:
+                added = complete(ModelSource(self.metadata, self._tensors()))
+                self.metadata = ChainMap(added, self.metadata)  # type: ignore[arg-type]  # It is only read.
+            self._graph = self._graph or _graph_in(self.metadata)
         except BaseException:
             self.close()
             raise
+
+    @property
+    def graph(self) -> ir.Graph:
+        if self._graph is None:
+            raise ModelFileError(f"{self.path} has no nspeed graph, so another tool wrote it. Use nspeed.load.")
+        return self._graph
+
+    def _tensors(self) -> dict[str, Tensor]:
+        return {name: Tensor(weight.shape, weight.rows) for name, weight in self.weights.items()}
 
     @property
     def is_quantized(self) -> bool:
@@ -38,14 +60,30 @@ class ModelFile:
 
     def source(self) -> ModelSource:
         """The model with its weights decoded. It can be read until this file is closed."""
-        metadata = {key: self.metadata[key] for key in self.metadata if key != descriptions.WEIGHTS_KEY}
-        return ModelSource(metadata, {name: Tensor(one.shape, one.rows) for name, one in self.weights.items()})
+        metadata = {key: self.metadata[key] for key in self.metadata if key not in _STORAGE_KEYS}
+        return ModelSource(metadata, self._tensors())
+
+    def retile(self, threads: int) -> None:
+        """Re-tile all matrices of ggml blocks at once. Otherwise each is done alone, when its data is asked for."""
+        blocks = (weight for weight in self.weights.values() if isinstance(weight, GgmlWeight))
+        matrices = [weight for weight in blocks if len(weight.shape) == 2 and weight.panels is None]
+        self.weights.update((weight.name, weight) for weight in retiled(matrices, threads))
 
     def close(self) -> None:
-        self._file.close()
+        self._parts.close()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+
+def _graph_in(metadata: Metadata) -> ir.Graph | None:
+    return ir.from_json(get_str(metadata, ir.GRAPH_KEY)) if ir.GRAPH_KEY in metadata else None
+
+
+def _open(file: GgufFile, name: str, description: descriptions.Description | None) -> Weight:
+    if description or file.tensors[name].ggml_type in PLAIN_TYPES.values():
+        return open_weight(file, name, description)
+    return open_ggml_weight(file, name)

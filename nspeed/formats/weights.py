@@ -9,7 +9,7 @@ from nspeed.errors import ModelFileError
 from nspeed.formats import tiles
 from nspeed.formats.codes import decode
 from nspeed.formats.descriptions import Description
-from nspeed.formats.ggml_types import BF16, F16, F32, GGML_TYPES, I8
+from nspeed.formats.ggml_types import BF16, F16, F32, I8
 from nspeed.formats.gguf_file import GgufFile
 from nspeed.formats.source import Bytes, Floats
 from nspeed.formats.weight_format import NUMBER_BYTES, Format, Plain, numpy_type
@@ -28,6 +28,11 @@ class Weight:
     @property
     def nbytes(self) -> int:
         return self.file.tensors[self.name].nbytes
+
+    @property
+    def data_bytes(self) -> int:
+        """The size of `data()`."""
+        return self.nbytes
 
     def data(self) -> Bytes:
         """The bytes that the kernels read."""
@@ -58,9 +63,4 @@ def open_weight(file: GgufFile, name: str, description: Description | None) -> W
         if stored_as(description.format, description.shape) != (info.ggml_type, info.shape):
             raise ModelFileError(f"{file.path} is damaged: {name} does not have the size of its format.")
         return Weight(file, name, description.shape, description.format)
-    if info.ggml_type not in _PLAIN_FORMATS:
-        raise ModelFileError(
-            f"{file.path} holds {name} as {GGML_TYPES[info.ggml_type].name}, which nspeed cannot run. "
-            "Convert the checkpoint with ns-convert."
-        )
     return Weight(file, name, info.shape, _PLAIN_FORMATS[info.ggml_type])

@@ -4,10 +4,11 @@ import os
 from collections.abc import Sequence
 from typing import Any, Self, overload
 
-from nspeed.formats.model_file import ModelFile
+from nspeed.formats.model_file import Completion, ModelFile
 from nspeed.formats.source import Floats
 from nspeed.runtime.engine import Engine
 from nspeed.runtime.generate import Greedy, Result, Stream, run_steps
+from nspeed.runtime.hardware import thread_count
 from nspeed.runtime.options import Options, parse_options
 from nspeed.runtime.prompts import Prompt, as_batch, prompt_ids
 from nspeed.runtime.tokenizer import Tokenizer
@@ -26,9 +27,11 @@ class Model:
         context_length: int | None = None,
         prompt_chunk: int | None = None,
         memory_dtype: str = "auto",
+        complete: Completion | None = None,
     ) -> None:
-        with ModelFile(path) as file:
+        with ModelFile(path, complete) as file:
             self.path = file.path
+            file.retile(thread_count(threads))
             self.engine = Engine(
                 file,
                 threads=threads,

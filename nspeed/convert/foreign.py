@@ -1,0 +1,112 @@
+"""Makes the graph of a GGUF file that another tool wrote, and refuses one whose arithmetic would come out wrong."""
+
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+
+from nspeed import ir
+from nspeed.convert.families import build_graph
+from nspeed.convert.shape import ARCHITECTURE_KEY, Shape
+from nspeed.errors import ModelFileError
+from nspeed.formats.metadata import get_int, get_str
+from nspeed.formats.source import Metadata, MetadataValue, ModelSource
+
+_NOT_MODELS = {
+    "adapter": "is an adapter (LoRA), not a whole model. Merge it into its base model, and use the result.",
+    "imatrix": "is an importance matrix for llama-quantize, not a model. Name the model's file.",
+    "mmproj": "is the image or audio projector of a model. Name the language model's file.",
+}
+
+# A build may pass over these: they repeat what the tensors' shapes say, or tune a part that it does not have.
+_HARMLESS = {
+    "vocab_size",
+    "feed_forward_length",
+    "attention.layer_norm_epsilon",
+    "attention.layer_norm_rms_epsilon",
+    "rope.scale_linear",
+    "rope.scaling.factor",
+    "rope.scaling.finetuned",
+    "rope.scaling.yarn_beta_fast",
+    "rope.scaling.yarn_beta_slow",
+}
+# These do nothing at 0.
+_SWITCHES = {
+    "expert_count",
+    "expert_used_count",
+    "expert_group_count",
+    "expert_group_used_count",
+    "pooling_type",
+    "attn_logit_softcapping",
+    "final_logit_softcapping",
+    "attention.clamp_kqv",
+    "attention.max_alibi_bias",
+    "attention.sliding_window",
+    "rope.scaling.yarn_log_multiplier",
+}
+# Outside the architecture's own keys, only these change what the weights mean: they are stored rotated.
+_ROTATION_PREFIX = "prism.hadamard."
+
+
+class _Watched(Mapping[str, MetadataValue]):
+    """Notes which keys a build reads, so that no list of the handled ones has to be kept."""
+
+    def __init__(self, metadata: Metadata) -> None:
+        self._metadata = metadata
+        self.read: set[str] = set()
+
+    def __getitem__(self, key: str) -> MetadataValue:
+        self.read.add(key)
+        return self._metadata[key]
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._metadata
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._metadata)
+
+    def __len__(self) -> int:
+        return len(self._metadata)
+
+
+def foreign_graph(source: ModelSource, file_name: str) -> ir.Graph:
+    _check_is_model(source, file_name)
+    metadata = _Watched(source.metadata)
+    graph = build_graph(ModelSource(metadata, source.tensors))
+    shape = Shape(source.metadata)
+    for key in (key for key in source.metadata if key not in metadata.read):
+        name = key.removeprefix(f"{shape.architecture}.")
+        if key.startswith(_ROTATION_PREFIX) or (name != key and _matters(name, source.metadata[key], shape, graph)):
+            raise ModelFileError(
+                f"{file_name} sets {key}, which nspeed's {shape.architecture} architecture does not follow, "
+                "so its output could be wrong. This variant is not supported."
+            )
+    return graph
+
+
+def _check_is_model(source: ModelSource, file_name: str) -> None:
+    metadata = source.metadata
+    if problem := _NOT_MODELS.get(get_str(metadata, "general.type", "model")):
+        raise ModelFileError(f"{file_name} {problem}")
+    if not source.tensors:
+        holds = "only a vocabulary" if "tokenizer.ggml.tokens" in metadata else "only metadata"
+        raise ModelFileError(f"{file_name} holds {holds}, and no weights. Name the whole model's file.")
+    if ARCHITECTURE_KEY not in metadata:
+        raise ModelFileError(f"{file_name} names no architecture, so it is not a language model.")
+    # Experts replace tensors that a build asks for, so it would otherwise report those as missing.
+    key = f"{get_str(metadata, ARCHITECTURE_KEY)}.expert_count"
+    if experts := get_int(metadata, key, 0):
+        raise ModelFileError(f"{file_name} is a mixture of experts ({key} is {experts}), which is not supported.")
+
+
+def _matters(name: str, value: MetadataValue, shape: Shape, graph: ir.Graph) -> bool:
+    if name in _HARMLESS:
+        return False
+    if not isinstance(value, np.number):
+        return True
+    if name == "attention.sliding_window":
+        return 0 < float(value) < graph.context_length
+    if name == "attention.value_length":
+        return bool(value != shape.head_dim)
+    if name == "rope.scaling.yarn_ext_factor":
+        return bool(value >= 0 and value != (shape.text("rope.scaling.type", "") == "yarn"))
+    return name not in _SWITCHES or bool(value != 0)

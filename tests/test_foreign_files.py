@@ -1,0 +1,95 @@
+import gguf
+import numpy as np
+import pytest
+import transformers
+
+import nspeed
+from support.checkpoints import TRAINING_TEXT, reference_logits, reference_model, tiny_checkpoint
+from support.conversion import TOKENS
+from support.foreign_files import foreign_file, stored_as
+
+CHAT = [{"role": "user", "content": "Hello, said the fox."}]
+
+
+@pytest.fixture(scope="module")
+def checkpoint(tmp_path_factory):
+    return tiny_checkpoint(tmp_path_factory.mktemp("tiny"))
+
+
+def logits(path, **options):
+    with nspeed.load(path, **{"threads": 1, "memory_dtype": "f32", **options}) as model:
+        return model.logits(TOKENS)
+
+
+def assert_runs_as(path, checkpoint):
+    np.testing.assert_allclose(logits(path), reference_logits(checkpoint, TOKENS), rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "config"),
+    [
+        ("llama", {"rope_theta": 500.0}),
+        ("llama", {"tie_word_embeddings": True}),
+        ("llama", {"attention_bias": True, "mlp_bias": True}),
+        ("gpt2", {}),
+        # llama.cpp's files do not name the activation, and its GELU is the tanh form.
+        ("gpt_neox", {"hidden_act": "gelu_new"}),
+        ("gpt_neox", {"hidden_act": "gelu_new", "use_parallel_residual": False}),
+    ],
+)
+def test_logits_are_those_of_transformers(tmp_path, model_type, config):
+    folder = tiny_checkpoint(tmp_path, model_type, **config)
+    assert_runs_as(foreign_file(tmp_path / "a.gguf", folder), folder)
+
+
+def test_llama_3_rope_comes_from_its_tensor_of_factors(tmp_path):
+    rope = {"rope_type": "llama3", "rope_theta": 10000.0, "factor": 8.0, "original_max_position_embeddings": 16}
+    folder = tiny_checkpoint(tmp_path, rope_parameters=rope | {"low_freq_factor": 1.0, "high_freq_factor": 4.0})
+    plain = 10000.0 ** -(np.arange(8) / 8)
+    factors = (plain / reference_model(folder).model.rotary_emb.inv_freq.numpy()).astype(np.float32)
+    path = foreign_file(tmp_path / "a.gguf", folder, edit=lambda w: w.add_tensor("rope_freqs.weight", factors))
+    assert_runs_as(path, folder)
+
+
+@pytest.mark.parametrize("kind", ["linear", "yarn"])
+def test_rope_scaling_comes_from_the_keys(tmp_path, kind):
+    original = {"original_max_position_embeddings": 128} if kind == "yarn" else {}
+    folder = tiny_checkpoint(
+        tmp_path, rope_parameters={"rope_type": kind, "rope_theta": 1e4, "factor": 4.0, **original}
+    )
+
+    def edit(writer):
+        writer.add_rope_scaling_type(gguf.RopeScalingType(kind))
+        writer.add_rope_scaling_factor(4.0)
+        if original:
+            writer.add_rope_scaling_orig_ctx_len(128)
+
+    assert_runs_as(foreign_file(tmp_path / "a.gguf", folder, edit=edit), folder)
+
+
+def test_text_chats_and_endings_come_from_the_vocabulary(checkpoint, tmp_path):
+    original = transformers.AutoTokenizer.from_pretrained(checkpoint)
+    with nspeed.load(foreign_file(tmp_path / "a.gguf", checkpoint), threads=1) as model:
+        assert model.tokenizer.encode(TRAINING_TEXT) == original.encode(TRAINING_TEXT)
+        expected = original.apply_chat_template(CHAT, add_generation_prompt=True)["input_ids"]
+        assert model.tokenizer.encode_chat(CHAT) == expected
+        assert model.tokenizer.eos_token_ids == tuple(original.convert_tokens_to_ids(["<|endoftext|>", "<|im_end|>"]))
+
+
+@pytest.mark.parametrize("pre", ["new-kind", "default", None])
+@pytest.mark.parametrize("source", ["", "tokenizer.json"])
+def test_an_unknown_pre_tokenizer_needs_the_original(checkpoint, tmp_path, pre, source):
+    path = foreign_file(tmp_path / "a.gguf", checkpoint, pre=pre)
+    with pytest.raises(nspeed.Error, match=r"pre-tokenizer.*--tokenizer"):
+        nspeed.load(path, threads=1)
+    original = transformers.AutoTokenizer.from_pretrained(checkpoint)
+    with nspeed.load(path, threads=1, tokenizer=checkpoint / source) as model:
+        assert model.tokenizer.encode(TRAINING_TEXT) == original.encode(TRAINING_TEXT)
+        assert model.tokenizer.eos_token_ids == (0, 2)
+
+
+def test_a_quantized_file_runs_close_to_its_checkpoint_on_any_number_of_threads(checkpoint, tmp_path):
+    path = foreign_file(tmp_path / "a.gguf", checkpoint, store=stored_as("Q8_0"))
+    expected = reference_logits(checkpoint, TOKENS)
+    assert np.linalg.norm(logits(path) - expected) < 0.1 * np.linalg.norm(expected)
+    np.testing.assert_array_equal(logits(path, threads=2), logits(path))
