@@ -18,18 +18,23 @@ __all__ = [
     "Model",
     "ModelFileError",
     "OptionError",
+    "PerplexityResult",
     "Result",
     "__version__",
     "convert_model",
     "load",
+    "perplexity",
     "quantize_model",
 ]
 
 if TYPE_CHECKING:
     from nspeed.model import Model, Result, convert_model, load, quantize_model
+    from nspeed.tools.perplexity import PerplexityResult, perplexity
 else:
     # NumPy and the compiled core load on first use, so that importing the package costs an app nothing.
     def __getattr__(name):
+        if name in ("PerplexityResult", "perplexity"):
+            return getattr(import_module("nspeed.tools.perplexity"), name)
         if name in __all__:
             return getattr(import_module("nspeed.model"), name)
         raise AttributeError(f"module 'nspeed' has no attribute {name!r}")

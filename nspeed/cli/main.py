@@ -6,7 +6,7 @@ import click
 
 from nspeed.cli.common import CONTEXT_SETTINGS, version_option
 
-COMMANDS = ("convert", "quantize", "run", "inspect", "bench")
+COMMANDS = ("convert", "quantize", "run", "inspect", "bench", "perplexity")
 
 
 class _LazyGroup(click.Group):

@@ -1,0 +1,169 @@
+"""ns-perplexity."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+import click
+
+from nspeed.cli.common import Command, json_option, note, print_json, print_table, progress_bar
+from nspeed.tools import perplexity_report
+from nspeed.tools.perplexity import PerplexityResult, perplexity
+
+# Heading, field and format.
+COLUMNS = (
+    ("Model", "model", ""),
+    ("Cache", "memory_dtype", ""),
+    ("Context", "ctx_size", "d"),
+    ("Tokens", "tokens", "d"),
+    ("Perplexity", "perplexity", ".4f"),
+    ("Std. error", "stderr", ".4f"),
+)
+REFERENCE_COLUMNS = (
+    ("Reference", "reference_perplexity", ".4f"),
+    ("KL", "kl", "#.4g"),
+    ("Top-1", "top1_agreement", ".2%"),
+)
+
+
+class _ListsCommand(Command):
+    """Lets a flag that may be repeated also take several values in a row, as in `--ctx_size 256 512`."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        lists = {name.replace("-", "_") for param in self.params if param.multiple for name in param.opts}
+        spelled: list[str] = []
+        flag, has_value = "", False
+        for arg in args:
+            if arg.startswith("-"):
+                flag = arg.partition("=")[0] if arg.startswith("--") else arg[:2]
+                has_value = arg != flag
+            else:
+                if has_value and flag.replace("-", "_") in lists:
+                    spelled.append(flag)
+                has_value = True
+            spelled.append(arg)
+        return super().parse_args(ctx, spelled)
+
+
+def _split_commas(ctx: click.Context, param: click.Parameter, values: tuple[str, ...]) -> list[str]:
+    return [item.strip() for value in values for item in value.split(",")]
+
+
+def _split_numbers(ctx: click.Context, param: click.Parameter, values: tuple[str, ...]) -> list[int]:
+    return [click.INT.convert(item, param, ctx) for item in _split_commas(ctx, param, values)]
+
+
+@click.command("perplexity", cls=_ListsCommand)
+@click.option(
+    "-m",
+    "--model",
+    "--quantized_weight_path",
+    "models",
+    metavar="MODEL...",
+    multiple=True,
+    help="GGUF files, hub ids or folders.",
+)
+@click.option(
+    "--dataset",
+    "--dataset_name",
+    "dataset",
+    metavar="FILE",
+    required=True,
+    help="Text, JSON Lines or Parquet, or a hub data set's name.",
+)
+@click.option("--text_field", metavar="NAME", help="The rows' field.  [default: text, or the only one with strings]")
+@click.option("--dataset_config", metavar="NAME", help="A hub data set's config.")
+@click.option("--split", metavar="NAME", help="A hub data set's split.  [default: test, validation or the only one]")
+@click.option(
+    "-c",
+    "--ctx_size",
+    "ctx_sizes",
+    metavar="N...",
+    multiple=True,
+    callback=_split_numbers,
+    help="Tokens in a window.  [default: 512]",
+)
+@click.option("--chunks", metavar="N", type=click.IntRange(min=1), help="Windows to score.  [default: all]")
+@click.option(
+    "--score",
+    type=click.Choice(["all", "second_half"], case_sensitive=False),
+    default="all",
+    show_default=True,
+    help="The tokens of a window that count. llama-perplexity counts the second half.",
+)
+@click.option("--reference", metavar="MODEL", help="Also give KL divergence from this model, and top-1 agreement.")
+@click.option(
+    "--memory_dtype",
+    "memory_dtypes",
+    metavar="TYPE...",
+    multiple=True,
+    default=["auto"],
+    show_default=True,
+    callback=_split_commas,
+    help="The KV cache's types.",
+)
+@click.option(
+    "-t",
+    "--threads",
+    "--n_threads",
+    "threads",
+    metavar="N",
+    type=click.IntRange(min=1),
+    help="Threads.  [default: the physical cores]",
+)
+@click.option("--out", metavar="DIR", type=click.Path(path_type=Path), help="Write ppl_data.json and ppl.png there.")
+@click.option("--model_name", hidden=True)
+@json_option
+def command(
+    models: tuple[str, ...],
+    ctx_sizes: list[int],
+    chunks: int | None,
+    memory_dtypes: list[str],
+    threads: int | None,
+    out: Path | None,
+    model_name: str | None,
+    as_json: bool,
+    **settings: Any,
+) -> None:
+    """Measure perplexity, and the distance from a reference model.
+
+    Every combination of model, cache type and context size is measured.
+    """
+    if model_name is not None and models:
+        note("--model_name is not needed: a model file holds its own tokenizer.")
+    elif model_name is not None:
+        models = (model_name,)
+    if not models:
+        raise click.UsageError("Name the models to measure: -m MODEL...")
+    if out is not None:
+        perplexity_report.check_folder(out, settings["dataset"])
+    with progress_bar("Measuring") as progress:
+        results = perplexity(
+            models,
+            ctx_size=ctx_sizes,
+            chunks=chunks,
+            memory_dtype=memory_dtypes,
+            threads=threads,
+            progress=progress,
+            **settings,
+        )
+
+    report = perplexity_report.document(results, dict(sorted(settings.items())))
+    # A long run's results reach whichever of the two places can take them.
+    try:
+        if as_json:
+            print_json(report)
+        else:
+            _print_table(results, COLUMNS if settings["reference"] is None else COLUMNS + REFERENCE_COLUMNS)
+    finally:
+        if out is not None:
+            perplexity_report.save(out, report)
+            note(f"Wrote {out / perplexity_report.DATA_NAME} and {out / perplexity_report.PLOT_NAME}.")
+
+
+def _print_table(results: list[PerplexityResult], columns: tuple[tuple[str, str, str], ...]) -> None:
+    def cell(value: object, spec: str) -> str:
+        return "-" if isinstance(value, float) and math.isnan(value) else format(value, spec)
+
+    rows = [[cell(getattr(result, field), spec) for _, field, spec in columns] for result in results]
+    print_table([heading for heading, _, _ in columns], rows, text_columns=2)
