@@ -1,5 +1,7 @@
 """Turns rows of ggml blocks into the panels that the kernels read."""
 
+from __future__ import annotations
+
 import functools
 from typing import Any
 
