@@ -22,6 +22,7 @@ nanobind_add_module(
   _native NOMINSIZE NB_SUPPRESS_WARNINGS
   native/dispatch.cpp
   native/executor.cpp
+  native/kv_cache.cpp
   native/module.cpp
   native/ops/attention.cpp
   native/ops/matmul.cpp

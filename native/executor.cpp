@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "dispatch.h"
+#include "task_queue.h"
 
 namespace nspeed {
 namespace {
@@ -25,10 +26,10 @@ ptrdiff_t stride_for(int width) { return (divide_up(width, kLanes) | 1) * kLanes
 
 }  // namespace
 
-Executor::Executor(const std::string& isa, int threads, Number cache_number, std::vector<int> buffer_widths)
+Executor::Executor(const std::string& isa, int threads, CacheType cache_type, std::vector<int> buffer_widths)
     : kernels_(kernels_for(isa)),
       pool_(checked_threads(threads)),
-      cache_(cache_number),
+      cache_(cache_type),
       widths_(std::move(buffer_widths)),
       buffers_(widths_.size()),
       scratch_(threads) {
@@ -55,12 +56,15 @@ Step Executor::describe(const std::vector<Request>& requests) const {
     require(count > 0 && request.outputs >= 0 && request.outputs <= count, "a sequence's outputs exceed its tokens");
     require(request.past >= 0 && request.past <= kMaxPosition, "a sequence's length is out of range");
     require(request.pages.size() * kPageTokens >= static_cast<size_t>(request.past + count), "a sequence lacks pages");
-    Feed& feed = step.feeds.emplace_back(Feed{first, count, request.past, request.horizon, {}});
+    const Rows given = request.embeddings;
+    Feed& feed =
+        step.feeds.emplace_back(Feed{first, count, request.past, request.horizon, static_cast<int>(given.stride), {}});
     for (const int page : request.pages) feed.pages.push_back(cache_.page(page));
     for (int i = 0; i < count; ++i) {
       step.tokens.push_back(request.tokens[i]);
       step.positions.push_back(request.past + i);
       step.horizons.push_back(request.horizon);
+      step.embeddings.push_back(given.data ? given.data + i * given.stride : nullptr);
       if (i >= count - request.outputs) step.selected.push_back(first + i);
       if (i % kChunkTokens == 0) {
         step.chunks.push_back({&feed, first + i, std::min(kChunkTokens, count - i), request.past + i});
@@ -89,17 +93,18 @@ void Executor::allocate(Step& step, Rows output) {
   for (Memory& scratch : scratch_) scratch.reserve(worker_bytes);
 }
 
-std::vector<double> Executor::run(const std::vector<Request>& requests, Rows output, size_t output_rows, bool timed) {
+std::vector<double> Executor::run(const std::vector<Request>& requests, Rows output, Rows hidden, size_t output_rows,
+                                  bool timed) {
   using Clock = std::chrono::steady_clock;
   Step step = describe(requests);
   require(output_rows == step.selected.size(), "the output has the wrong number of rows");
+  step.hidden = hidden;
   allocate(step, output);
 
   std::vector<double> seconds(timed ? ops_.size() : 0);
-  TaskQueue queue(pool_.threads());
+  TaskQueue queue(pool_.threads(), ops_.size() * Work::kStages);
   pool_.run([&](int thread) {
     const bool times = timed && thread == 0;
-    int64_t first = 0;
     for (size_t i = 0; i < ops_.size(); ++i) {
       const Entry& entry = ops_[i];
       const Clock::time_point start = times ? Clock::now() : Clock::time_point();
@@ -107,11 +112,10 @@ std::vector<double> Executor::run(const std::vector<Request>& requests, Rows out
         const int tasks = entry.work.tasks[stage];
         if (tasks == 0) continue;
         Worker worker = {scratch_[thread].data(), true};
-        queue.phase(first, tasks, [&](int begin, int end) {
+        queue.phase(thread, i * Work::kStages + stage, tasks, [&](int begin, int end) {
           entry.op->run(step, stage, begin, end, worker);
           worker.fresh = false;
         });
-        first += tasks;
       }
       if (times) seconds[i] = std::chrono::duration<double>(Clock::now() - start).count();
     }

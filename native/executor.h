@@ -17,21 +17,24 @@ struct Request {
   int past, horizon;
   int outputs;  // How many of the last tokens' results are wanted.
   std::vector<int> pages;
+  Rows embeddings = {};  // If not null, a row for each token, as wide as their stride.
 };
 
 // Not for use from two threads at once.
 class Executor {
  public:
   // Buffer 0 is the caller's output, and has a row for each selected token only.
-  Executor(const std::string& isa, int threads, Number cache_number, std::vector<int> buffer_widths);
+  Executor(const std::string& isa, int threads, CacheType cache_type, std::vector<int> buffer_widths);
 
   // An op that is `selected_only` runs on as many rows as the step has outputs.
   void add(std::unique_ptr<Op> op, bool selected_only);
 
+  Pool& pool() { return pool_; }
   KvCache& cache() { return cache_; }
 
   // Returns the seconds that each op took, if `timed`.
-  std::vector<double> run(const std::vector<Request>& requests, Rows output, size_t output_rows, bool timed);
+  std::vector<double> run(const std::vector<Request>& requests, Rows output, Rows hidden, size_t output_rows,
+                          bool timed);
 
   int output_width() const { return widths_[0]; }
 

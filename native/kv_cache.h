@@ -2,10 +2,8 @@
 // Which sequence uses which page is decided in nspeed/runtime/kv_cache.py.
 #pragma once
 
-#include <algorithm>
 #include <vector>
 
-#include "check.h"
 #include "kernels/api.h"
 #include "system.h"
 
@@ -13,38 +11,23 @@ namespace nspeed {
 
 class KvCache {
  public:
-  explicit KvCache(Number number) : number_(number) {
-    require(number == Number::kF32 || number == Number::kF16, "the cache holds f32 or f16");
-  }
+  explicit KvCache(CacheType type) : type_(type) {}
 
-  Number number() const { return number_; }
   size_t page_bytes() const { return page_bytes_; }
 
-  // Sets `bytes` of every page aside, and returns where they start.
-  size_t claim(size_t bytes) {
-    require(pages_.empty(), "the cache is already in use");
-    page_bytes_ += bytes;
-    return page_bytes_ - bytes;
-  }
+  // Sets room aside in every page for consecutive heads, and describes the first.
+  HeadCache claim(int heads, int head_dim);
 
-  int add_page() {
-    pages_.emplace_back(page_bytes_);
-    return static_cast<int>(pages_.size()) - 1;
-  }
+  int add_page();
+  uint8_t* page(int index) const;
 
-  uint8_t* page(int index) const {
-    require(index >= 0 && static_cast<size_t>(index) < pages_.size(), "there is no such page");
-    return pages_[index].data();
-  }
-
-  void copy_page(int from, int to) {
-    require(from != to, "a page cannot be copied onto itself");
-    std::copy_n(page(from), page_bytes_, page(to));
-  }
+  // Copies at least the first `tokens` tokens.
+  void copy_page(int from, int to, int tokens);
 
  private:
-  Number number_;
+  CacheType type_;
   size_t page_bytes_ = 0;
+  std::vector<HeadCache> heads_;
   std::vector<Memory> pages_;
 };
 

@@ -22,6 +22,7 @@ namespace {
 using ByteArray = nb::ndarray<const uint8_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
 using FloatVector = nb::ndarray<const float, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
 using FloatMatrix = nb::ndarray<float, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
+using ConstMatrix = nb::ndarray<const float, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
 using Unlocked = nb::call_guard<nb::gil_scoped_release>;
 
 // A weight with the array that it points into.
@@ -33,6 +34,11 @@ struct HeldWeight {
 struct HeldProduct {
   Product product;
   std::vector<ByteArray> data;
+};
+
+struct HeldRequest {
+  Request request;
+  std::optional<ConstMatrix> embeddings;
 };
 
 struct Program {
@@ -50,6 +56,12 @@ void bind_enums(nb::module_& m) {
       .value("f16", Number::kF16)
       .value("bf16", Number::kBF16)
       .value("e8m0", Number::kE8M0);
+  nb::enum_<CacheType>(m, "CacheType")
+      .value("f32", CacheType::kF32)
+      .value("f16", CacheType::kF16)
+      .value("bf16", CacheType::kBF16)
+      .value("int8", CacheType::kInt8)
+      .value("fp8_e5m2", CacheType::kE5M2);
   nb::enum_<Compute>(m, "Compute")
       .value("int8", Compute::kInt8)
       .value("f32", Compute::kF32)
@@ -78,7 +90,22 @@ void bind_operands(nb::module_& m) {
   nb::class_<View>(m, "View").def(nb::init<int, int, int>());
   nb::class_<Coding>(m, "Coding").def(nb::init<int, CodeMap, int, std::vector<float>, int, Offset, int, int>());
   nb::class_<Frequencies>(m, "Frequencies").def(nb::init<std::vector<float>, float, int, std::vector<float>, float>());
-  nb::class_<Request>(m, "Request").def(nb::init<std::vector<int>, int, int, int, std::vector<int>>());
+  nb::class_<HeldRequest>(m, "Request")
+      .def(
+          "__init__",
+          [](HeldRequest* self, std::vector<int> tokens, int past, int horizon, int outputs, std::vector<int> pages,
+             const std::optional<ConstMatrix>& embeddings) {
+            Rows rows = {};
+            if (embeddings) {
+              const size_t width = embeddings->shape(1);
+              require(embeddings->shape(0) == tokens.size() && width > 0 && width <= kMaxWidth,
+                      "the embeddings do not fit the tokens");
+              rows = {const_cast<float*>(embeddings->data()), static_cast<ptrdiff_t>(width)};
+            }
+            new (self) HeldRequest{{std::move(tokens), past, horizon, outputs, std::move(pages), rows}, embeddings};
+          },
+          nb::arg("tokens"), nb::arg("past"), nb::arg("horizon"), nb::arg("outputs"), nb::arg("pages"),
+          nb::arg("embeddings") = nb::none());
 
   nb::class_<HeldWeight>(m, "Weight")
       .def(
@@ -127,6 +154,12 @@ void bind_ops(nb::class_<Program>& program) {
     self.executor.add(make_rope_angles(std::move(frequencies), by_position, out), false);
   });
   program.def("select", [](Program& self, View x, View out) { self.executor.add(make_select(x, out), true); });
+  program.def(
+      "hidden",
+      [](Program& self, View x, std::optional<NormWeights> norm) {
+        self.executor.add(make_hidden(x, std::move(norm)), true);
+      },
+      nb::arg("x"), nb::arg("norm").none());
   program.def("norm", [](Program& self, View x, NormWeights norm, View out, bool selected) {
     self.executor.add(make_norm(x, std::move(norm), out), selected);
   });
@@ -165,23 +198,31 @@ void bind_ops(nb::class_<Program>& program) {
 void bind_program(nb::module_& m) {
   nb::class_<Program> program(m, "Program");
   program.def("__init__",
-              [](Program* self, const std::string& isa, int threads, Number cache, std::vector<int> widths) {
+              [](Program* self, const std::string& isa, int threads, CacheType cache, std::vector<int> widths) {
                 new (self) Program{{}, Executor(isa, threads, cache, std::move(widths))};
               });
   bind_ops(program);
   program.def_prop_ro("page_bytes", [](Program& self) { return self.executor.cache().page_bytes(); });
   program.def("add_page", [](Program& self) { return self.executor.cache().add_page(); });
   program.def(
-      "copy_page", [](Program& self, int from, int to) { self.executor.cache().copy_page(from, to); }, Unlocked());
+      "copy_page",
+      [](Program& self, int from, int to, int tokens) { self.executor.cache().copy_page(from, to, tokens); },
+      nb::arg("source"), nb::arg("target"), nb::arg("tokens") = kPageTokens, Unlocked());
+  program.def("pin_threads", [](Program& self, const std::vector<int>& cpus) { self.executor.pool().pin(cpus); });
   program.def(
       "run",
-      [](Program& self, const std::vector<Request>& requests, const FloatMatrix& out, bool timed) {
+      [](Program& self, const std::vector<HeldRequest>& held, const FloatMatrix& out, bool timed,
+         const std::optional<FloatMatrix>& hidden) {
         const int width = self.executor.output_width();
         require(out.shape(1) == static_cast<size_t>(width), "the output has the wrong width");
+        require(!hidden || hidden->shape(0) == out.shape(0), "the hidden states have the wrong number of rows");
+        const Rows states = hidden ? Rows{hidden->data(), static_cast<ptrdiff_t>(hidden->shape(1))} : Rows{};
+        std::vector<Request> requests;
+        for (const HeldRequest& one : held) requests.push_back(one.request);
         const nb::gil_scoped_release unlocked;
-        return self.executor.run(requests, {out.data(), width}, out.shape(0), timed);
+        return self.executor.run(requests, {out.data(), width}, states, out.shape(0), timed);
       },
-      nb::arg("requests"), nb::arg("out").noconvert(), nb::arg("timed"));
+      nb::arg("requests"), nb::arg("out").noconvert(), nb::arg("timed"), nb::arg("hidden").noconvert() = nb::none());
 }
 
 void bind_retiler(nb::module_& m) {
@@ -197,6 +238,15 @@ void bind_retiler(nb::module_& m) {
       .def("run", run, nb::arg("rows"), nb::arg("panels").noconvert(), nb::arg("at"));
 }
 
+nb::ndarray<nb::numpy, uint8_t, nb::ndim<1>> interleaved_copy(const ByteArray& data) {
+  auto memory = std::make_unique<Memory>(data.size());
+  memory->interleave();
+  uint8_t* const bytes = memory->data();
+  std::copy_n(data.data(), data.size(), bytes);
+  const nb::capsule owner(memory.release(), [](void* held) noexcept { delete static_cast<Memory*>(held); });
+  return {bytes, {data.size()}, owner};
+}
+
 }  // namespace
 
 NB_MODULE(_native, m) {
@@ -206,6 +256,7 @@ NB_MODULE(_native, m) {
   bind_operands(m);
   bind_program(m);
   bind_retiler(m);
+  m.def("interleaved_copy", &interleaved_copy);
   m.def("available_isas", &available_isas);
   m.def("measure_read_rate", &measure_read_rate, Unlocked());
   m.def("measure_int8_rate", &measure_int8_rate, Unlocked());

@@ -3,7 +3,9 @@
 #include <chrono>
 #include <condition_variable>
 #include <mutex>
-#include <vector>
+#include <optional>
+
+#include "check.h"
 
 namespace nspeed {
 
@@ -72,7 +74,16 @@ void Pool::stop() {
   for (std::thread& worker : shared_->workers) worker.join();
 }
 
+void Pool::pin(const std::vector<int>& cpus) {
+  require(!cpus.empty(), "pinning needs a CPU");
+  for (int thread = 1; thread < threads_; ++thread)
+    pin_thread(shared_->workers[thread - 1], cpus[thread % cpus.size()]);
+  caller_cpu_ = cpus[0];
+}
+
 void Pool::run(const std::function<void(int)>& job) {
+  std::optional<PinnedCaller> pinned;
+  if (caller_cpu_ >= 0) pinned.emplace(caller_cpu_);
   if (threads_ == 1 || process_id() != owner_) return job(0);
   shared_->job = &job;
   shared_->announce();

@@ -1,4 +1,4 @@
-// A persistent pool of threads, and the queue through which they share one step's work.
+// A persistent pool of threads.
 #pragma once
 
 #include <atomic>
@@ -6,6 +6,7 @@
 #include <functional>
 #include <memory>
 #include <thread>
+#include <vector>
 
 #include "system.h"
 
@@ -28,6 +29,9 @@ class Pool {
 
   int threads() const { return threads_; }
 
+  // Keeps thread i on cpus[i], going round if there are fewer. The caller is thread 0, and is held only during `run`.
+  void pin(const std::vector<int>& cpus);
+
   // Calls job(0) here, and job(i) on each worker that wakes before that returns. So the job must finish with any
   // number of helpers, and must not throw.
   void run(const std::function<void(int)>& job);
@@ -37,34 +41,8 @@ class Pool {
   void stop();
   const int threads_;
   const long owner_ = process_id();
+  int caller_cpu_ = -1;
   std::unique_ptr<Shared> shared_;
-};
-
-// Tasks numbered across consecutive phases. A phase ends when its tasks are done, not when every thread has arrived,
-// so a thread that is asleep or slow holds up nothing but the tasks that it has claimed.
-class TaskQueue {
- public:
-  explicit TaskQueue(int threads) : threads_(threads) {}
-
-  // Runs work(begin, end) on ranges of the phase's `count` tasks, which start at number `first`, and returns once all
-  // are done. Ranges start long, so that memory is read in long runs, and shrink, so that threads finish together.
-  template <class Work>
-  void phase(int64_t first, int count, Work&& work) {
-    const int64_t end = first + count;
-    for (int64_t next = next_.load(std::memory_order_relaxed); next < end;) {
-      const int64_t claim = threads_ == 1 ? end - next : (end - next + 2 * threads_ - 1) / (2 * threads_);
-      if (!next_.compare_exchange_weak(next, next + claim, std::memory_order_relaxed)) continue;
-      work(static_cast<int>(next - first), static_cast<int>(next + claim - first));
-      done_.fetch_add(claim, std::memory_order_release);
-      next = next_.load(std::memory_order_relaxed);
-    }
-    for (Backoff backoff; done_.load(std::memory_order_acquire) < end;) backoff.wait();
-  }
-
- private:
-  const int threads_;
-  alignas(64) std::atomic<int64_t> next_{0};
-  alignas(64) std::atomic<int64_t> done_{0};
 };
 
 }  // namespace nspeed

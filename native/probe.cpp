@@ -8,6 +8,7 @@
 #include "check.h"
 #include "dispatch.h"
 #include "pool.h"
+#include "task_queue.h"
 
 namespace nspeed {
 namespace {
@@ -19,10 +20,10 @@ template <class Task>
 double best_seconds(Pool& pool, int count, Task&& task) {
   double best = 1e30;
   for (int round = 0; round < kRounds; ++round) {
-    TaskQueue queue(pool.threads());
+    TaskQueue queue(pool.threads(), 1);
     const auto start = std::chrono::steady_clock::now();
-    pool.run([&](int) {
-      queue.phase(0, count, [&](int begin, int end) {
+    pool.run([&](int thread) {
+      queue.phase(thread, 0, count, [&](int begin, int end) {
         for (int i = begin; i < end; ++i) task(i);
       });
     });

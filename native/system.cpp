@@ -3,9 +3,17 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include <cerrno>
 #include <new>
+#include <system_error>
 #include <utility>
 
+#ifdef __linux__
+#include <linux/mempolicy.h>
+#include <pthread.h>
+#include <sched.h>
+#include <sys/syscall.h>
+#endif
 #ifdef __x86_64__
 #include <cpuid.h>
 #endif
@@ -37,6 +45,50 @@ void Memory::swap(Memory& other) noexcept {
   std::swap(bytes_, other.bytes_);
   std::swap(data_, other.data_);
 }
+
+#ifdef __linux__
+
+void Memory::interleave() {
+  constexpr unsigned long kNodes = 1024;
+  unsigned long nodes[kNodes / 64] = {};
+  if (syscall(SYS_get_mempolicy, nullptr, nodes, kNodes, nullptr, MPOL_F_MEMS_ALLOWED) == 0 &&
+      syscall(SYS_mbind, mapping_, mapped_bytes_, MPOL_INTERLEAVE, nodes, kNodes, 0) == 0) {
+    return;
+  }
+  // A kernel that was built without NUMA has one node, which is then as even as it gets.
+  if (errno != ENOSYS) throw std::system_error(errno, std::generic_category());
+}
+
+static int pin(pthread_t thread, int cpu) {
+  if (cpu < 0 || cpu >= CPU_SETSIZE) return EINVAL;
+  cpu_set_t set;
+  CPU_ZERO(&set);
+  CPU_SET(cpu, &set);
+  return pthread_setaffinity_np(thread, sizeof set, &set);
+}
+
+void pin_thread(std::thread& thread, int cpu) {
+  if (const int error = pin(thread.native_handle(), cpu)) throw std::system_error(error, std::generic_category());
+}
+
+PinnedCaller::PinnedCaller(int cpu) {
+  static_assert(sizeof before_ == sizeof(cpu_set_t));
+  pinned_ =
+      sched_getaffinity(0, sizeof before_, reinterpret_cast<cpu_set_t*>(before_)) == 0 && !pin(pthread_self(), cpu);
+}
+
+PinnedCaller::~PinnedCaller() {
+  if (pinned_) sched_setaffinity(0, sizeof before_, reinterpret_cast<cpu_set_t*>(before_));
+}
+
+#else
+
+void Memory::interleave() { throw std::system_error(ENOTSUP, std::generic_category()); }
+void pin_thread(std::thread&, int) { throw std::system_error(ENOTSUP, std::generic_category()); }
+PinnedCaller::PinnedCaller(int) {}
+PinnedCaller::~PinnedCaller() {}
+
+#endif
 
 bool cpu_supports(std::string_view isa) {
 #ifdef __x86_64__

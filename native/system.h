@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <string_view>
+#include <thread>
 
 namespace nspeed {
 
@@ -23,6 +24,9 @@ class Memory {
   void reserve(size_t bytes) {
     if (bytes > bytes_) *this = Memory(bytes);
   }
+  // Spreads the pages that are not yet used evenly over the NUMA nodes. Throws std::system_error.
+  void interleave();
+
   size_t size() const { return bytes_; }
   template <class T = uint8_t>
   T* data() const {
@@ -34,6 +38,21 @@ class Memory {
   void* mapping_ = nullptr;
   size_t mapped_bytes_ = 0, bytes_ = 0;
   uint8_t* data_ = nullptr;
+};
+
+// Throws std::system_error.
+void pin_thread(std::thread& thread, int cpu);
+
+// Holds the calling thread on one CPU while it lives, if the system lets it.
+class PinnedCaller {
+ public:
+  explicit PinnedCaller(int cpu);
+  PinnedCaller(const PinnedCaller&) = delete;
+  ~PinnedCaller();
+
+ private:
+  uint64_t before_[16];
+  bool pinned_ = false;
 };
 
 // Whether the CPU and the system can run the kernels of that name.

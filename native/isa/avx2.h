@@ -24,6 +24,10 @@ NS_INLINE F32 load(const float* from) { return {_mm256_loadu_ps(from), _mm256_lo
 NS_INLINE F32 load_f16(const void* from) {
   return {_mm256_cvtph_ps(load_128(from)), _mm256_cvtph_ps(load_128(plus(from, 16)))};
 }
+NS_INLINE F32 load_e5m2(const void* from) {
+  const __m128i bytes = load_128(from), zero = _mm_setzero_si128();
+  return {_mm256_cvtph_ps(_mm_unpacklo_epi8(zero, bytes)), _mm256_cvtph_ps(_mm_unpackhi_epi8(zero, bytes))};
+}
 NS_INLINE void store(float* to, F32 a) {
   _mm256_storeu_ps(to, a.lo);
   _mm256_storeu_ps(to + 8, a.hi);
@@ -80,6 +84,9 @@ NS_INLINE I32 load_int(const void* from) { return {load_256(from), load_256(plus
 NS_INLINE I32 load_u8(const void* from) {
   const __m128i bytes = load_128(from);
   return {_mm256_cvtepu8_epi32(bytes), _mm256_cvtepu8_epi32(_mm_srli_si128(bytes, 8))};
+}
+NS_INLINE I32 load_i8(const void* from) {
+  return {_mm256_cvtepi8_epi32(_mm_loadu_si64(from)), _mm256_cvtepi8_epi32(_mm_loadu_si64(plus(from, 8)))};
 }
 NS_INLINE I32 load_u16(const void* from) {
   return {_mm256_cvtepu16_epi32(load_128(from)), _mm256_cvtepu16_epi32(load_128(plus(from, 16)))};

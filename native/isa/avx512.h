@@ -20,6 +20,9 @@ struct I32 {
 NS_INLINE F32 splat(float value) { return {_mm512_set1_ps(value)}; }
 NS_INLINE F32 load(const float* from) { return {_mm512_loadu_ps(from)}; }
 NS_INLINE F32 load_f16(const void* from) { return {_mm512_cvtph_ps(load_256(from))}; }
+NS_INLINE F32 load_e5m2(const void* from) {
+  return {_mm512_cvtph_ps(_mm256_slli_epi16(_mm256_cvtepu8_epi16(load_128(from)), 8))};
+}
 NS_INLINE void store(float* to, F32 a) { _mm512_storeu_ps(to, a.v); }
 NS_INLINE void store_f16(uint16_t* to, F32 a) {
   _mm256_storeu_si256(reinterpret_cast<__m256i*>(to), _mm512_cvtps_ph(a.v, _MM_FROUND_TO_NEAREST_INT));
@@ -69,6 +72,7 @@ NS_INLINE void transpose(F32 (&rows)[16]) {
 NS_INLINE I32 splat_int(uint32_t value) { return {_mm512_set1_epi32(static_cast<int>(value))}; }
 NS_INLINE I32 load_int(const void* from) { return {_mm512_loadu_si512(from)}; }
 NS_INLINE I32 load_u8(const void* from) { return {_mm512_cvtepu8_epi32(load_128(from))}; }
+NS_INLINE I32 load_i8(const void* from) { return {_mm512_cvtepi8_epi32(load_128(from))}; }
 NS_INLINE I32 load_u16(const void* from) { return {_mm512_cvtepu16_epi32(load_256(from))}; }
 NS_INLINE I32 load_folded(const void* from) {
   const __m512i twice = _mm512_broadcast_i64x4(load_256(from));

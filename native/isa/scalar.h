@@ -49,6 +49,7 @@ inline uint16_t float_to_half(float value) {
 inline F32 splat(float value) { NS_EACH_LANE(F32, value); }
 inline F32 load(const float* from) { return from_bytes<F32>(from); }
 NS_OUT_OF_LINE F32 load_f16(const void* from) { NS_EACH_LANE(F32, half_to_float(from_bytes<uint16_t>(from, i))); }
+NS_OUT_OF_LINE F32 load_e5m2(const void* from) { NS_EACH_LANE(F32, half_to_float(from_bytes<uint8_t>(from, i) << 8)); }
 inline void store(float* to, F32 a) { memcpy(to, &a, sizeof a); }
 NS_OUT_OF_LINE void store_f16(uint16_t* to, F32 a) {
   for (int i = 0; i < 16; ++i) to[i] = float_to_half(a.lane[i]);
@@ -96,6 +97,7 @@ NS_OUT_OF_LINE void transpose(F32 (&rows)[16]) {
 inline I32 splat_int(uint32_t value) { NS_EACH_LANE(I32, value); }
 inline I32 load_int(const void* from) { return from_bytes<I32>(from); }
 inline I32 load_u8(const void* from) { NS_EACH_LANE(I32, from_bytes<uint8_t>(from, i)); }
+inline I32 load_i8(const void* from) { NS_EACH_LANE(I32, from_bytes<int8_t>(from, i)); }
 inline I32 load_u16(const void* from) { NS_EACH_LANE(I32, from_bytes<uint16_t>(from, i)); }
 // Reads 32 bytes: lanes 0 to 7 get them as they are, and lanes 8 to 15 get them shifted down by four bits.
 NS_OUT_OF_LINE I32 load_folded(const void* from) {

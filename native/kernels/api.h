@@ -16,6 +16,7 @@ constexpr int kPageTokens = 32;   // Tokens in a page of the KV cache.
 constexpr int kSpanTokens = 256;  // Attention is computed per span of positions, and the spans are merged in order.
 
 enum class Number { kF32, kF16, kBF16, kE8M0 };
+enum class CacheType { kF32, kF16, kBF16, kInt8, kE5M2 };
 enum class Compute { kInt8, kF32, kF16, kBF16 };
 enum class CodeMap { kLinear, kTable, kE4M3, kE5M2 };
 enum class Offset { kNone, kZeroPoint, kFloat };
@@ -80,11 +81,12 @@ struct Rope {
 };
 
 // One KV head of one sequence. In a page, a head holds keys as [tile][dim][16 tokens], then values as [token][dim].
+// In int8, a float scale for each key and then for each value follows.
 struct HeadCache {
   uint8_t* const* pages;
-  size_t offset;
+  size_t offset, head_bytes;
   int head_dim, padded_dim;
-  Number number;
+  CacheType type;
 };
 
 // A row of attention state is padded_dim unnormalised outputs, then the largest score and the sum of the weights.

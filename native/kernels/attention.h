@@ -2,76 +2,61 @@
 // fixed order, whichever queries share a tile.
 #pragma once
 
-#include "kernels/math.h"
+#include "kernels/cache.h"
 
 namespace nspeed::NS_ISA {
 
 constexpr int kTileQueries = lesser(6, kFloatAccumulators);
+// A head's share of a page is too short for the hardware to notice as a stream, so it is fetched this far ahead.
+constexpr int kAheadTokens = 2 * kPageTokens;
 
-template <Number Type>
-struct Head {
-  static constexpr int kBytes = number_bytes(Type);
-  const HeadCache& cache;
+// The first `count` positions of a span, of which a tile of queries reads the keys and then the values.
+template <CacheType Type>
+struct Span : Head<Type> {
+  int start, count;
+  int length;  // Of the sequence.
 
-  // Of the tile that holds `position`.
-  uint8_t* keys(unsigned position) const {
-    return page(position) + position % kPageTokens / kLanes * kLanes * cache.head_dim * kBytes;
+  // What is read kAheadTokens after the keys or values of the tile `at` positions into the span.
+  const uint8_t* after_keys(int at) const {
+    const int next = at + kAheadTokens, tiled = ceil_div(count, kLanes) * kLanes;
+    return next < tiled ? this->keys(start + next) : this->values(start + (next - tiled) % tiled);
   }
-  uint8_t* values(unsigned position) const {
-    return page(position) + (kPageTokens * cache.head_dim + position % kPageTokens * cache.padded_dim) * kBytes;
+  const uint8_t* after_values(int at) const {
+    const int next = start + at + kAheadTokens, tiled = ceil_div(length, kLanes) * kLanes;
+    if (next < start + count) return this->values(next);
+    return next < tiled ? this->keys(next) : this->keys((next - tiled) % tiled) + this->cache.head_bytes;
   }
-  uint8_t* page(unsigned position) const { return cache.pages[position / kPageTokens] + cache.offset; }
 };
 
-template <Number Type>
-NS_INLINE void store_cached(uint8_t* to, F32 a) {
-  if constexpr (Type == Number::kF16) return store_f16(reinterpret_cast<uint16_t*>(to), clamp_to_half(a));
-  store(to, as_int(a));
-}
-
-template <Number Type>
-inline void cache_store_as(Head<Type> head, int position, const float* key, const float* value) {
-  constexpr int kBytes = Head<Type>::kBytes;
-  const int dim = head.cache.head_dim;
-  uint8_t* const keys = head.keys(position) + position % kLanes * kBytes;
-  uint8_t* const values = head.values(position);
-  for (int d = 0; d < dim; d += kLanes) {
-    store_cached<Type>(values + d * kBytes, load_some(value + d, dim - d));
-    alignas(kCacheLine) uint8_t converted[kLanes * kBytes];
-    store_cached<Type>(converted, load_some(key + d, dim - d));
-    for (int i = 0; i < lesser(kLanes, dim - d); ++i) {
-      memcpy(keys + (d + i) * kLanes * kBytes, converted + i * kBytes, kBytes);
-    }
-  }
-}
-
-// scores[Q][kSpanTokens] for `count` positions from `start`, rounded up to whole tiles.
-template <int Q, Number Type>
-inline void score_keys(Head<Type> head, int start, int count, const float* queries, float* scores) {
+// scores[Q][kSpanTokens], rounded up to whole tiles.
+template <int Q, CacheType Type>
+inline void score_keys(const Span<Type>& span, const float* queries, float* scores) {
   constexpr int V = tile_vectors(kFloatAccumulators, Q), kTileStep = kLanes * Head<Type>::kBytes;
-  const int dim = head.cache.head_dim, stride = head.cache.padded_dim;
-  for (int at = 0; at < count; at += V * kLanes) {
-    const uint8_t *keys[V], *values[V];
+  const int dim = span.cache.head_dim, stride = span.cache.padded_dim, last = (span.count - 1) / kLanes * kLanes;
+  for (int at = 0; at < span.count; at += V * kLanes) {
+    const uint8_t *keys[V], *ahead[V];
     F32 sums[Q][V];
     NS_UNROLL for (int v = 0; v < V; ++v) {
-      const int position = start + lesser(at + v * kLanes, (count - 1) / kLanes * kLanes);
-      keys[v] = head.keys(position);
-      values[v] = head.values(position);
+      keys[v] = span.keys(span.start + lesser(at + v * kLanes, last));
+      ahead[v] = span.after_keys(at + v * kLanes);
       NS_UNROLL for (int q = 0; q < Q; ++q) sums[q][v] = splat(0.f);
     }
     for (int d = 0; d < dim; ++d) {
       F32 key[V];
       NS_UNROLL for (int v = 0; v < V; ++v) {
-        key[v] = load_numbers(Type, keys[v] + d * kTileStep);
-        if constexpr (Q < kTileQueries) prefetch(values[v], d * kTileStep);  // Full tiles find the span in the cache.
+        key[v] = span.read(keys[v] + d * kTileStep);
+        if constexpr (Q < kTileQueries) prefetch(ahead[v], d * kTileStep);  // Full tiles are bound by arithmetic.
       }
       NS_UNROLL for (int q = 0; q < Q; ++q) {
         const F32 query = splat(queries[q * stride + d]);
         NS_UNROLL for (int v = 0; v < V; ++v) sums[q][v] = fma(key[v], query, sums[q][v]);
       }
     }
-    NS_UNROLL for (int q = 0; q < Q; ++q) {
-      NS_UNROLL for (int v = 0; v < V; ++v) store(scores + q * kSpanTokens + at + v * kLanes, sums[q][v]);
+    NS_UNROLL for (int v = 0; v < V; ++v) {
+      NS_UNROLL for (int q = 0; q < Q; ++q) {
+        if (span.kScaled) sums[q][v] = sums[q][v] * load(span.key_scales(span.start + lesser(at + v * kLanes, last)));
+        store(scores + q * kSpanTokens + at + v * kLanes, sums[q][v]);
+      }
     }
   }
 }
@@ -94,17 +79,20 @@ inline void weigh_scores(float* scores, int visible, int count, float* totals) {
 }
 
 // V vectors of each query's output, from dimension d on.
-template <int Q, int V, Number Type>
-inline void sum_values(Head<Type> head, int start, int count, const float* weights, int d, float* states) {
+template <int Q, int V, CacheType Type>
+inline void sum_values(const Span<Type>& span, const float* weights, int d, float* states) {
   constexpr int kBytes = Head<Type>::kBytes;
-  const int dim = head.cache.padded_dim;
+  const int dim = span.cache.padded_dim;
   F32 sums[Q][V];
   NS_UNROLL for (int q = 0; q < Q; ++q) { NS_UNROLL for (int v = 0; v < V; ++v) sums[q][v] = splat(0.f); }
-  for (int page = 0; page < count; page += kPageTokens) {
-    const uint8_t* row = head.values(start + page) + d * kBytes;
-    for (int i = page; i < lesser(page + kPageTokens, count); ++i, row += dim * kBytes) {
+  for (int tile = 0; tile < span.count; tile += kLanes) {
+    const uint8_t* const rows = span.values(span.start + tile);
+    const uint8_t* const ahead = Q < kTileQueries ? span.after_values(tile) : rows;
+    const int stop = lesser(tile + kLanes, span.count);
+    for (int i = tile, at = d * kBytes; i < stop; ++i, at += dim * kBytes) {
+      if constexpr (Q < kTileQueries) prefetch_range(ahead, at, V * kLanes * kBytes);
       F32 value[V];
-      NS_UNROLL for (int v = 0; v < V; ++v) value[v] = load_numbers(Type, row + v * kLanes * kBytes);
+      NS_UNROLL for (int v = 0; v < V; ++v) value[v] = span.read(rows + at + v * kLanes * kBytes);
       NS_UNROLL for (int q = 0; q < Q; ++q) {
         const F32 weight = splat(weights[q * kSpanTokens + i]);
         NS_UNROLL for (int v = 0; v < V; ++v) sums[q][v] = fma(value[v], weight, sums[q][v]);
@@ -116,41 +104,41 @@ inline void sum_values(Head<Type> head, int start, int count, const float* weigh
   }
 }
 
-template <int Q, Number Type>
-inline void attend_tile(Head<Type> head, int start, const float* queries, const int* visible, float* states) {
+template <int Q, CacheType Type>
+inline void attend_tile(const Span<Type>& span, const float* queries, const int* visible, float* states) {
   constexpr int V = tile_vectors(kFloatAccumulators, Q);
-  const int dim = head.cache.padded_dim, count = lesser(kSpanTokens, visible[Q - 1] - start);
+  const int dim = span.cache.padded_dim;
   alignas(kCacheLine) float scores[Q * kSpanTokens];
-  score_keys<Q>(head, start, count, queries, scores);
+  score_keys<Q>(span, queries, scores);
   for (int q = 0; q < Q; ++q) {
-    float* totals = states + q * (dim + kStateExtra) + dim;
-    weigh_scores(scores + q * kSpanTokens, lesser(kSpanTokens, visible[q] - start), count, totals);
+    float* const weights = scores + q * kSpanTokens;
+    const int seen = lesser(kSpanTokens, visible[q] - span.start);
+    weigh_scores(weights, seen, span.count, states + q * (dim + kStateExtra) + dim);
+    for (int i = 0; span.kScaled && i < seen; i += kLanes) {
+      store(weights + i, load(weights + i) * keep_first(load(span.value_scales(span.start + i)), seen - i, 0.f));
+    }
   }
   int d = 0;
-  for (; d + V * kLanes <= dim; d += V * kLanes) sum_values<Q, V>(head, start, count, scores, d, states);
-  for (; d < dim; d += kLanes) sum_values<Q, 1>(head, start, count, scores, d, states);
+  for (; d + V * kLanes <= dim; d += V * kLanes) sum_values<Q, V>(span, scores, d, states);
+  for (; d < dim; d += kLanes) sum_values<Q, 1>(span, scores, d, states);
 }
 
-template <class Body>
-NS_INLINE void with_head(const HeadCache& cache, Body&& body) {
-  cache.number == Number::kF16 ? body(Head<Number::kF16>{cache}) : body(Head<Number::kF32>{cache});
-}
-
-inline void cache_store(const HeadCache& cache, int position, const float* key, const float* value) {
-  with_head(cache, [&](auto head) NS_LAMBDA { cache_store_as(head, position, key, value); });
+template <CacheType Type>
+void attend_span_as(Head<Type> head, int start, const float* queries, const int* visible, int count, float* states) {
+  const int dim = head.cache.padded_dim;
+  for (int q = 0; q < count; q += kTileQueries) {
+    with_constant<1, kTileQueries>(count - q, [&](auto tile) NS_LAMBDA {
+      constexpr int Q = decltype(tile)::value;
+      const Span<Type> span = {head, start, lesser(kSpanTokens, visible[q + Q - 1] - start), visible[count - 1]};
+      attend_tile<Q>(span, queries + q * dim, visible + q, states + q * (dim + kStateExtra));
+    });
+  }
 }
 
 inline void attend_span(const HeadCache& cache, int span, const float* queries, const int* visible, int count,
                         float* states) {
-  const int dim = cache.padded_dim;
-  with_head(cache, [&](auto head) NS_LAMBDA {
-    for (int q = 0; q < count; q += kTileQueries) {
-      with_constant<1, kTileQueries>(count - q, [&](auto tile) NS_LAMBDA {
-        attend_tile<decltype(tile)::value>(head, span * kSpanTokens, queries + q * dim, visible + q,
-                                           states + q * (dim + kStateExtra));
-      });
-    }
-  });
+  with_head(cache,
+            [&](auto head) NS_LAMBDA { attend_span_as(head, span * kSpanTokens, queries, visible, count, states); });
 }
 
 inline void merge_state(float* state, const float* next, int dim) {

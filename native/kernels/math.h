@@ -15,6 +15,14 @@ NS_INLINE I32 round_to_int(F32 a) { return as_int(a + splat(kRoundingShift)) + s
 
 NS_INLINE F32 clamp_to_half(F32 a) { return max(splat(-65504.f), min(splat(65504.f), a)); }
 
+// Adding a power of two 21 binades above a number leaves it two bits after the leading one, or fewer if subnormal.
+NS_INLINE F32 round_to_e5m2(F32 a) {
+  const F32 clamped = max(splat(-57344.f), min(splat(57344.f), a));
+  const F32 binade = max(as_float(as_int(clamped) & splat_int(0x7f800000)), splat(0x1p-14f));
+  const F32 shift = binade * splat(0x1.8p21f);
+  return (clamped + shift) - shift;
+}
+
 // Rounds an operand to the type that the matmul computes in.
 NS_INLINE F32 round_to(Compute compute, F32 a) {
   if (compute == Compute::kBF16) {

@@ -16,7 +16,7 @@ enum Stage { kStore, kAttend, kMerge };
 class Attention : public Op {
  public:
   Attention(View q, View k, View v, const AttentionShape& shape, KvCache& cache, View out)
-      : q_(q), k_(k), v_(v), out_(out), shape_(shape), number_(cache.number()) {
+      : q_(q), k_(k), v_(v), out_(out), shape_(shape) {
     require(shape.kv_heads > 0 && shape.heads > 0 && shape.heads % shape.kv_heads == 0, "the heads cannot be grouped");
     group_ = shape.heads / shape.kv_heads;
     dim_ = q.width / shape.heads;
@@ -24,10 +24,9 @@ class Attention : public Op {
                 k.width == dim_ * shape.kv_heads && v.width == k.width,
             "attention's operands do not fit its heads");
     require(!shape.angles || shape.angles->width <= dim_, "rope does not fit its heads");
-    padded_dim_ = round_up(dim_, kLanes);
+    first_head_ = cache.claim(shape.kv_heads, dim_);
+    padded_dim_ = first_head_.padded_dim;
     state_floats_ = padded_dim_ + kStateExtra;
-    head_bytes_ = kPageTokens * (dim_ + padded_dim_) * (number_ == Number::kF32 ? 4 : 2);
-    cache_offset_ = cache.claim(head_bytes_ * shape.kv_heads);
   }
 
   std::vector<View> views() const override { return {q_, k_, v_, out_, shape_.angles.value_or(q_)}; }
@@ -61,8 +60,9 @@ class Attention : public Op {
       // Late chunks cost most, so they go first.
       const Chunk& chunk = step.chunks[chunks - 1 - index % chunks];
       const int head = index / chunks;
-      const HeadCache cache = {chunk.feed->pages.data(), cache_offset_ + head * head_bytes_, dim_, padded_dim_,
-                               number_};
+      HeadCache cache = first_head_;
+      cache.pages = chunk.feed->pages.data();
+      cache.offset += head * cache.head_bytes;
       const Task task = {step, worker, chunk, head, cache};
       float* const partials = splits_ > 1 ? part<float>(step.shared, 0) + task_floats_ * index * splits_ : nullptr;
       if (stage == kStore) {
@@ -164,9 +164,8 @@ class Attention : public Op {
 
   View q_, k_, v_, out_;
   AttentionShape shape_;
-  Number number_;
+  HeadCache first_head_;
   int group_, dim_, padded_dim_, state_floats_;
-  size_t head_bytes_, cache_offset_;
 
   // For the step that was planned last.
   bool store_first_ = false;

@@ -18,8 +18,9 @@ struct View {
 // The new tokens of one sequence, which are consecutive rows of the step.
 struct Feed {
   int first_row, tokens;
-  int past;     // Tokens already in its cache.
-  int horizon;  // The length that it is known to reach; only length-dependent rope reads it.
+  int past;             // Tokens already in its cache.
+  int horizon;          // The length that it is known to reach; only length-dependent rope reads it.
+  int embedding_width;  // 0 unless it brings its own embeddings.
   std::vector<uint8_t*> pages;
 };
 
@@ -36,7 +37,9 @@ struct Step {
   std::vector<Chunk> chunks = {};
   std::vector<int> tokens = {}, positions = {}, horizons = {};  // One per row.
   std::vector<int> selected = {};                               // The rows whose logits are wanted.
+  std::vector<const float*> embeddings = {};  // One per row: null, or what stands in for its token's embedding.
   std::vector<Rows> buffers = {};
+  Rows hidden = {};           // If not null, it gets the head's input for each selected row.
   uint8_t* shared = nullptr;  // Scratch memory that passes data from one stage of an op to the next.
 
   Rows at(const View& view, int row = 0, int column = 0) const {

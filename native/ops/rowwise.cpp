@@ -45,11 +45,19 @@ class Embed : public Op {
     for (const int index : indices(step, by_position_)) {
       require(index >= 0 && index < table_.rows, "a token or position is beyond its embedding");
     }
+    for (const Feed& feed : step.feeds) {
+      require(by_position_ || feed.embedding_width == 0 || feed.embedding_width == out_.width,
+              "the embeddings have the wrong width");
+    }
     return {{rows}};
   }
   void run(const Step& step, int, int begin, int end, const Worker&) const override {
     for (int row = begin; row < end; ++row) {
-      step.kernels.weight_row(table_, indices(step, by_position_)[row], step.at(out_, row).data);
+      if (step.embeddings[row] && !by_position_) {
+        std::copy_n(step.embeddings[row], out_.width, step.at(out_, row).data);
+      } else {
+        step.kernels.weight_row(table_, indices(step, by_position_)[row], step.at(out_, row).data);
+      }
     }
   }
 
@@ -57,6 +65,33 @@ class Embed : public Op {
   Weight table_;
   bool by_position_;
   View out_;
+};
+
+class Hidden : public Op {
+ public:
+  Hidden(View x, std::optional<NormWeights> norm) : x_(x), norm_(std::move(norm)) {
+    if (norm_) norm_->check(x.width);
+  }
+  std::vector<View> views() const override { return {x_}; }
+  Work plan(const Step& step, int rows) override {
+    if (!step.hidden.data) return {};
+    require(step.hidden.stride == x_.width, "the hidden states have the wrong width");
+    return {{rows}};
+  }
+  void run(const Step& step, int, int begin, int end, const Worker&) const override {
+    for (int row = begin; row < end; ++row) {
+      float* const out = step.hidden.data + row * step.hidden.stride;
+      if (norm_) {
+        step.kernels.normalize(norm_->operands(), step.at(x_, row).data, x_.width, out);
+      } else {
+        std::copy_n(step.at(x_, row).data, x_.width, out);
+      }
+    }
+  }
+
+ private:
+  View x_;
+  std::optional<NormWeights> norm_;
 };
 
 float frequency(const Frequencies& all, int pair, int length) {
@@ -91,6 +126,10 @@ std::unique_ptr<Op> make_elementwise(View x, Activation activation, std::optiona
                               step.at(out, row)};
     step.kernels.combine(operands, 1, x.width);
   });
+}
+
+std::unique_ptr<Op> make_hidden(View x, std::optional<NormWeights> norm) {
+  return std::make_unique<Hidden>(x, std::move(norm));
 }
 
 std::unique_ptr<Op> make_select(View x, View out) {

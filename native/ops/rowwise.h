@@ -16,6 +16,9 @@ std::unique_ptr<Op> make_norm(View x, NormWeights norm, View out);
 std::unique_ptr<Op> make_elementwise(View x, Activation activation, std::optional<View> factor,
                                      std::optional<View> addend, View out);
 
+// Copies x, after the norm if there is one, to the step's hidden states when those are wanted.
+std::unique_ptr<Op> make_hidden(View x, std::optional<NormWeights> norm);
+
 // Copies the selected rows of x to the top of `out`.
 std::unique_ptr<Op> make_select(View x, View out);
 

@@ -21,7 +21,17 @@ from nspeed.runtime.lowering import NativeWeights, lower, step_label
 DEFAULT_PROMPT_CHUNK = 512
 MAX_STEP_TOKENS = 65536
 
-_CACHE_TYPES = {"f32": "f32", "fp32": "f32", "float32": "f32", "f16": "f16", "fp16": "f16", "float16": "f16"}
+CACHE_TYPES = ("f32", "f16", "bf16", "int8", "fp8_e5m2")
+NUMA_MODES = ("off", "interleave")
+
+_LONG_NAMES = {
+    "fp32": "f32",
+    "float32": "f32",
+    "fp16": "f16",
+    "float16": "f16",
+    "bfloat16": "bf16",
+    "float8_e5m2": "fp8_e5m2",
+}
 
 
 @dataclass(frozen=True)
@@ -32,15 +42,16 @@ class Feed:
     token_ids: Sequence[int]
     logits: int = 1  # How many of the last tokens' logits are wanted.
     remaining: int = 0  # Prompt tokens that are still to come. Rope that depends on the length counts them in.
+    embeddings: Floats | None = None  # A row for each token, to use in place of the token table's.
 
 
 def _cache_type(memory_dtype: object, file: ModelFile) -> str:
-    name = str(memory_dtype).lower()
+    name = _LONG_NAMES.get(str(memory_dtype).lower(), str(memory_dtype).lower())
     if name == "auto":
         return "f32" if all(weight.format == Plain("f32") for weight in file.weights.values()) else "f16"
-    if name not in _CACHE_TYPES:
-        raise OptionError(f"memory_dtype cannot be {memory_dtype!r}. Use auto, f32 or f16.")
-    return _CACHE_TYPES[name]
+    if name not in CACHE_TYPES:
+        raise OptionError(f"memory_dtype cannot be {memory_dtype!r}. Use auto or one of {', '.join(CACHE_TYPES)}.")
+    return name
 
 
 def _decoder(file: ModelFile) -> ir.Entry:
@@ -61,14 +72,18 @@ class Engine:
         context_length: int | None = None,
         prompt_chunk: int | None = None,
         memory_dtype: str = "auto",
+        pin_threads: bool = False,
+        numa: str = "off",
     ) -> None:
+        if numa not in NUMA_MODES:
+            raise OptionError(f"numa cannot be {numa!r}. Use {' or '.join(NUMA_MODES)}.")
         self.threads = hardware.thread_count(threads)
         self.isa = hardware.chosen_isa()
         self.memory_dtype = _cache_type(memory_dtype, file)
         chunk = DEFAULT_PROMPT_CHUNK if prompt_chunk is None else prompt_chunk
         self.prompt_chunk = min(whole_number("prompt_chunk", chunk, 1), MAX_STEP_TOKENS)
 
-        weights = NativeWeights(file.weights)
+        weights = NativeWeights(file.weights, interleave=numa == "interleave")
         shapes = {name: weight.shape for name, weight in file.weights.items()}
         try:
             plan = compile_plan(_decoder(file), ir.LOGITS, shapes, lambda name: weights.matrix(name).operand)
@@ -77,22 +92,33 @@ class Engine:
             raise ModelFileError(f"{file.path} is damaged: {error}.") from None
         except RuntimeError as error:
             raise OptionError(f"The system refused {self.threads} threads: {error}. Use fewer.") from None
+        if pin_threads:
+            self._pin_threads()
         self._labels = [step_label(step) for step in plan.steps]
         self._profile: dict[str, float] | None = None
 
-        def table_rows(index_op: str) -> list[int]:
+        def table_sizes(index_op: str, axis: int = 0) -> list[int]:
             tables = (node for node in plan.nodes if node.op == "embed" and plan.nodes[node.inputs[0]].op == index_op)
-            return [shapes[node.weights["weight"]][0] for node in tables]
+            return [shapes[node.weights["weight"]][axis] for node in tables]
 
         self.vocab_size = plan.buffer_widths[0]
-        self._known_tokens = min(table_rows("tokens"), default=self.vocab_size)
-        self.context_length = min([file.graph.context_length, *table_rows("positions")])
+        self.embedding_size = min(table_sizes("tokens", axis=1), default=0)
+        self.hidden_size = plan.places[plan.head.x].width if plan.head else 0
+        self.depends_on_length = any(node.op == "rope_angles" and node.attrs.get("long_after") for node in plan.nodes)
+        self._known_tokens = min(table_sizes("tokens"), default=self.vocab_size)
+        self.context_length = min([file.graph.context_length, *table_sizes("positions")])
         if context_length is not None:
             if whole_number("context_length", context_length, 1) > self.context_length:
                 raise OptionError(
                     f"A context of {context_length} tokens is more than this model's {self.context_length}."
                 )
             self.context_length = int(context_length)
+
+    def _pin_threads(self) -> None:
+        try:
+            self.pages.program.pin_threads(hardware.pinning_order())
+        except RuntimeError as error:
+            raise OptionError(f"The system refused to pin the threads: {error}. Leave pin_threads out.") from None
 
     def new_sequence(self) -> CachedSequence:
         return CachedSequence(self.pages)
@@ -109,8 +135,11 @@ class Engine:
             )
         return ids
 
-    def step(self, feeds: Sequence[Feed], out: Floats | None = None) -> Floats:
-        """Append each feed's tokens to its sequence, in one native call, and return the wanted logits in order."""
+    def step(self, feeds: Sequence[Feed], out: Floats | None = None, hidden: Floats | None = None) -> Floats:
+        """Append each feed's tokens to its sequence, in one native call, and return the wanted logits in order.
+
+        `hidden`, of [wanted rows, hidden_size], gets what the head read for them.
+        """
         if len({id(feed.sequence) for feed in feeds if feed.sequence.pool is self.pages}) != len(feeds):
             raise InputError("Each sequence of a step must belong to this model, and appear only once.")
         with self.pages.lock:
@@ -123,14 +152,15 @@ class Engine:
                 sequence, wanted = feed.sequence, whole_number("logits", feed.logits, 0, len(ids))
                 sequence.make_room(len(ids))
                 horizon = sequence.length + len(ids) + feed.remaining
-                requests.append(_native.Request(ids, sequence.length, horizon, wanted, sequence.pages))
+                requests.append(_native.Request(ids, sequence.length, horizon, wanted, sequence.pages, feed.embeddings))
             if out is None:
                 out = np.empty((sum(feed.logits for feed in feeds), self.vocab_size), np.float32)
-            seconds = program.run(requests, out, self._profile is not None)
+            seconds = program.run(requests, out, self._profile is not None, hidden)
             for feed, ids in zip(feeds, tokens, strict=True):
                 feed.sequence.length += len(ids)
             if self._profile is not None:
-                for label, spent in zip(self._labels, seconds, strict=True):
+                # The last op only hands out hidden states, and has no label.
+                for label, spent in zip(self._labels, seconds, strict=False):
                     self._profile[label] += spent
         return out
 

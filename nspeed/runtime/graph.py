@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 
 from nspeed import ir
 from nspeed.runtime.fusion import fuse
-from nspeed.runtime.plan import Place, Plan, Step
+from nspeed.runtime.plan import Place, Plan, Step, output_head
 
 # These need every token: they read the step's inputs, or fill the cache.
 _FOR_ALL_TOKENS = ("embed", "rope_angles", "attention")
@@ -63,6 +63,8 @@ def _place(
         owner, offset = owners[node.inputs[0]] if node.op == "slice" else (index, 0)
         owners.append((owner, offset + node.attrs["start"] if node.op == "slice" else 0))
     last_reads = {owners[value][0]: at for at, step in enumerate(steps) for value in step.reads}
+    if head := output_head(steps):
+        last_reads[owners[head.x][0]] = len(steps)
 
     buffer_widths, buffers = [widths[-1]], {len(nodes) - 1: 0}
     free: dict[int, list[int]] = defaultdict(list)

@@ -1,8 +1,10 @@
 """What this machine offers: cores, instruction sets, and the limits of its memory and arithmetic."""
 
+import itertools
 import math
 import os
 import platform
+from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -20,11 +22,19 @@ def _text(path: Path) -> str:
         return ""
 
 
-def _physical_cores(root: Path) -> int:
-    """The cores that this process may use. A second thread on one core adds nothing to a busy vector unit."""
+def _cores(root: Path) -> list[list[int]]:
+    """The CPUs that this process may use, by core. A second thread on one core adds nothing to a busy vector unit."""
     cpus = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
-    folder = root / "sys/devices/system/cpu"
-    return len({_text(folder / f"cpu{cpu}/topology/thread_siblings_list") or f"cpu{cpu}" for cpu in cpus})
+    cores = defaultdict(list)
+    for cpu in sorted(cpus):
+        siblings = _text(root / f"sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")
+        cores[siblings or f"cpu{cpu}"].append(cpu)
+    return list(cores.values())
+
+
+def pinning_order(root: Path = Path("/")) -> list[int]:
+    """One CPU of every core, before the second of any."""
+    return [cpu for rank in itertools.zip_longest(*_cores(root)) for cpu in rank if cpu is not None]
 
 
 def _cpu_quotas(root: Path) -> Iterator[float]:
@@ -45,7 +55,7 @@ def _cpu_quotas(root: Path) -> Iterator[float]:
 
 def default_threads(root: Path = Path("/")) -> int:
     """Physical cores, capped by the affinity mask and the container's quota."""
-    return max(1, min(_physical_cores(root), MAX_THREADS, *map(math.floor, _cpu_quotas(root))))
+    return max(1, min(len(_cores(root)), MAX_THREADS, *map(math.floor, _cpu_quotas(root))))
 
 
 def thread_count(threads: int | None) -> int:

@@ -3,7 +3,8 @@
 from collections.abc import Mapping
 
 from nspeed import _native
-from nspeed.formats.source import Floats
+from nspeed.errors import OptionError
+from nspeed.formats.source import Bytes, Floats
 from nspeed.formats.weight_format import Plain
 from nspeed.formats.weights import Weight
 from nspeed.ir import Node
@@ -13,13 +14,15 @@ from nspeed.runtime.plan import Attention, Matmul, Plan, Product, Single, Step
 class NativeWeights:
     """A model's weights as the kernels take them. Each matrix is made once, however many nodes read it."""
 
-    def __init__(self, weights: Mapping[str, Weight]) -> None:
+    def __init__(self, weights: Mapping[str, Weight], *, interleave: bool = False) -> None:
         self._weights = weights
+        self._interleave = interleave
         self._matrices: dict[str, _native.Weight] = {}
 
     def matrix(self, name: str) -> _native.Weight:
         if name not in self._matrices:
-            self._matrices[name] = _matrix(self._weights[name])
+            weight = self._weights[name]
+            self._matrices[name] = _matrix(weight, _interleaved(weight.data()) if self._interleave else weight.data())
         return self._matrices[name]
 
     def vector(self, name: str) -> Floats:
@@ -29,15 +32,23 @@ class NativeWeights:
         return self.vector(node.weights["bias"]) if node and "bias" in node.weights else None
 
 
-def _matrix(weight: Weight) -> _native.Weight:
+def _interleaved(data: Bytes) -> Bytes:
+    """A copy, since the pages of a mapped file stay on the node that first read them."""
+    try:
+        return _native.interleaved_copy(data)
+    except RuntimeError as error:
+        raise OptionError(f"The system refused to spread memory over NUMA nodes: {error}. Set numa to off.") from None
+
+
+def _matrix(weight: Weight, data: Bytes) -> _native.Weight:
     form = weight.format
     rows, columns = weight.shape
     compute = _native.Compute[form.compute]
     if isinstance(form, Plain):
-        return _native.Weight(weight.data(), rows, columns, _native.Number[form.number], compute, None)
+        return _native.Weight(data, rows, columns, _native.Number[form.number], compute, None)
     kind, offset = _native.CodeMap[form.map], _native.Offset[form.offset]
     coding = _native.Coding(form.bits, kind, form.bias, form.table, form.group, offset, form.sub_bits, form.sub_bias)
-    return _native.Weight(weight.data(), rows, columns, _native.Number[form.scale], compute, coding)
+    return _native.Weight(data, rows, columns, _native.Number[form.scale], compute, coding)
 
 
 class _Lowering:
@@ -109,15 +120,18 @@ class _Lowering:
 
 
 def lower(plan: Plan, weights: NativeWeights, isa: str, threads: int, cache_type: str) -> _native.Program:
-    """A program with one native op per step of the plan."""
-    lowering = _Lowering(plan, weights, _native.Program(isa, threads, _native.Number[cache_type], plan.buffer_widths))
+    """A program with one native op per step of the plan, and a last one that hands out the head's input."""
+    program = _native.Program(isa, threads, _native.CacheType[cache_type], plan.buffer_widths)
+    lowering = _Lowering(plan, weights, program)
     for step in plan.steps:
         selected = step.writes[0] in plan.selected
         if isinstance(step, Matmul):
             lowering.matmul(step, selected)
         else:
             lowering.single(step, selected)
-    return lowering.program
+    if head := plan.head:
+        program.hidden(lowering.view(head.x), lowering.norm(head.norm) if head.norm else None)
+    return program
 
 
 def step_label(step: Step) -> str:

@@ -1,6 +1,6 @@
 """A plan as plain data: the steps that one forward pass takes, and where each value lives."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -78,3 +78,12 @@ class Plan:
     selected: frozenset[int]  # The values that have a row only for each token whose logits are wanted.
     places: Mapping[int, Place]
     buffer_widths: tuple[int, ...]
+
+    @property
+    def head(self) -> Matmul | None:
+        """The product that gives the logits. Its input keeps its buffer to the end of the step."""
+        return output_head(self.steps)
+
+
+def output_head(steps: Sequence[Step]) -> Matmul | None:
+    return next((step for step in reversed(steps) if isinstance(step, Matmul) and step.is_head), None)

@@ -20,7 +20,7 @@ from nspeed.model import load, model_path
 from nspeed.runtime.engine import Engine, Feed
 from nspeed.runtime.hardware import cpu_name, default_threads, measure_limits
 
-_CACHE_BYTES = {"f32": 4, "f16": 2}
+_CACHE_BYTES = {"f32": 4, "f16": 2, "bf16": 2, "int8": 1, "fp8_e5m2": 1}
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,9 @@
+import ml_dtypes
 import numpy as np
 import pytest
 import torch
 
+from nspeed.runtime.engine import CACHE_TYPES
 from support.kernels import ISAS, run_op
 
 pytestmark = pytest.mark.parametrize("isa", ISAS)
@@ -26,15 +28,25 @@ def operands(tokens, heads, kv_heads, dim):
     return [rng.normal(size=(tokens, count * dim)).astype(np.float32) for count in (heads, kv_heads, kv_heads)]
 
 
-@pytest.mark.parametrize("cache", ["f32", "f16"])
+def as_cached(x, cache, dim):
+    if cache != "int8":
+        types = {"f32": np.float32, "f16": np.float16, "bf16": ml_dtypes.bfloat16, "fp8_e5m2": ml_dtypes.float8_e5m2}
+        return x.astype(types[cache]).astype(np.float64)
+    heads = x.reshape(len(x), -1, dim)
+    scales = np.abs(heads).max(axis=2, keepdims=True) / np.float32(127)
+    return (np.rint(heads * (1 / scales)).astype(np.float64) * scales).reshape(x.shape)
+
+
+@pytest.mark.parametrize("cache", CACHE_TYPES)
 @pytest.mark.parametrize(("heads", "kv_heads", "dim"), [(2, 2, 64), (3, 1, 80), (14, 2, 7), (2, 1, 128), (9, 9, 17)])
 def test_attention_across_pages_and_spans(isa, cache, heads, kv_heads, dim):
     # Steps of every small size, and ones that end on, before and after the borders of pages and spans.
     chunks = [1, 2, 3, 4, 5, 6, 7, 3, 1, 1, 222, 1, 1, 250, 9, 1, 13]
     q, k, v = operands(sum(chunks), heads, kv_heads, dim)
     together = attend(isa, q, k, v, heads, kv_heads, cache=cache)
-    stored = np.float16 if cache == "f16" else np.float32
-    np.testing.assert_allclose(together, oracle(q, k.astype(stored), v.astype(stored), heads), atol=2e-5)
+    np.testing.assert_allclose(
+        together, oracle(q, as_cached(k, cache, dim), as_cached(v, cache, dim), heads), atol=2e-5
+    )
     for threads in (1, 2, 5):
         in_steps = attend(isa, q, k, v, heads, kv_heads, cache=cache, chunks=chunks, threads=threads)
         np.testing.assert_array_equal(in_steps, together)
@@ -58,3 +70,16 @@ def test_the_f16_cache_rounds_as_numpy_does(isa):
     ties = (np.arange(256) + 0.5) * 2.0**-24, 1 + (np.arange(256) + 0.5) * 2.0**-10
     v = np.concatenate([*ties, rng.normal(size=512) * 10.0 ** rng.uniform(-9, 4, 512)]).astype(np.float32)[None]
     np.testing.assert_array_equal(attend(isa, v * 0, v * 0, v, 1, 1, cache="f16"), v.astype(np.float16))
+
+
+@pytest.mark.parametrize("cache", ["bf16", "fp8_e5m2"])
+def test_the_narrow_float_caches_round_as_ml_dtypes_does(isa, cache):
+    rng = np.random.default_rng(2)
+    ties = (np.arange(64) + 0.5) * 2.0**-16, 1 + (np.arange(128) + 0.5) * 2.0**-7, -1 - (np.arange(64) + 0.5) / 4
+    v = np.concatenate([*ties, rng.normal(size=768) * 10.0 ** rng.uniform(-9, 4, 768)]).astype(np.float32)[None]
+    np.testing.assert_array_equal(attend(isa, v * 0, v * 0, v, 1, 1, cache=cache), as_cached(v, cache, 1))
+
+
+def test_the_fp8_cache_saturates(isa):
+    v = np.array([[1e6, -1e6, 57344, 61440]], np.float32)
+    assert attend(isa, v * 0, v * 0, v, 1, 1, cache="fp8_e5m2").tolist() == [[57344, -57344, 57344, 57344]]

@@ -152,6 +152,6 @@ def test_bytes_that_do_not_fit_the_shape_are_refused(form, change):
 
 
 def test_a_view_outside_its_buffer_is_refused():
-    program = _native.Program("scalar", 1, _native.Number.f32, [8, 8])
+    program = _native.Program("scalar", 1, _native.CacheType.f32, [8, 8])
     with pytest.raises(ValueError, match="outside its buffer"):
         program.select(_native.View(1, 1, 8), _native.View(0, 0, 8))

@@ -1,13 +1,18 @@
 """A token's logits depend on its own sequence alone, bit for bit."""
 
 import multiprocessing
+import os
+import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import nspeed
-from nspeed.runtime.engine import Feed
+from nspeed.formats.model_file import ModelFile
+from nspeed.runtime.engine import CACHE_TYPES, Engine, Feed
+from nspeed.runtime.hardware import pinning_order
 from support.checkpoints import reference_logits
 from support.kernels import ISAS
 
@@ -140,3 +145,51 @@ def test_a_closed_model_says_so(model):
     model.close()
     with pytest.raises(nspeed.Error, match="closed"):
         model.logits([1])
+
+
+def test_hidden_states_and_given_embeddings_match_transformers(checkpoint, model):
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    engine = model.engine
+    rows = np.random.default_rng(3).normal(size=(9, engine.embedding_size)).astype(np.float32)
+    with torch.no_grad():
+        reference = AutoModelForCausalLM.from_pretrained(checkpoint)
+        expected = reference(inputs_embeds=torch.tensor(rows)[None], output_hidden_states=True)
+    hidden = np.empty((3, engine.hidden_size), np.float32)
+    feeds = [Feed(engine.new_sequence(), TOKENS[:4]), Feed(engine.new_sequence(), [0] * 9, 2, embeddings=rows)]
+    logits = engine.step(feeds, hidden=hidden)
+    np.testing.assert_array_equal(logits[0], model.logits(TOKENS[:4])[-1])
+    np.testing.assert_allclose(logits[1:], expected.logits[0, -2:], atol=2e-4)
+    np.testing.assert_allclose(hidden[1:], expected.hidden_states[-1][0, -2:], atol=2e-4)
+
+
+@pytest.mark.parametrize("memory_dtype", CACHE_TYPES)
+@pytest.mark.parametrize("tokens", [1, 16, 17, 31])
+def test_copying_part_of_a_page_keeps_its_first_tokens(f32_file, memory_dtype, tokens):
+    with ModelFile(f32_file) as file:
+        engine = Engine(file, memory_dtype=memory_dtype)
+    source, target = engine.new_sequence(), engine.new_sequence()
+    engine.extend(source, TOKENS[:tokens])
+    engine.extend(target, TOKENS[100 : 100 + tokens])
+    engine.pages.program.copy_page(source.pages[0], target.pages[0], tokens)
+    np.testing.assert_array_equal(engine.extend(target, [5]), engine.extend(source, [5]))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux pins threads and places memory")
+def test_pinned_threads_and_interleaved_weights(int4_file):
+    def affinities():
+        return {int(task.name): os.sched_getaffinity(int(task.name)) for task in Path("/proc/self/task").iterdir()}
+
+    expected = nspeed.load(int4_file).logits(TOKENS[:9])
+    before = affinities()
+    with ModelFile(int4_file) as file:
+        engine = Engine(file, threads=3, pin_threads=True, numa="interleave")
+    np.testing.assert_array_equal(engine.extend(engine.new_sequence(), TOKENS[:9], 9), expected)
+    order, after = pinning_order(), affinities()
+    assert [cpus for task, cpus in sorted(after.items()) if task not in before] == [
+        {order[i % len(order)]} for i in (1, 2)
+    ]
+    assert after[os.getpid()] == before[os.getpid()]
+    if (numa_maps := Path("/proc/self/numa_maps")).exists():
+        assert "interleave" in numa_maps.read_text()

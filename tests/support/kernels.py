@@ -51,7 +51,7 @@ def run_op(isa, add_op, inputs, width, *, threads=1, cache="f32", chunks=None):
     """`add_op(program, views of the inputs, view of the result)`; the rows are fed in steps of the sizes `chunks`."""
     inputs = [np.ascontiguousarray(x, np.float32) for x in inputs]
     widths = [width, width, *(x.shape[1] for x in inputs)]
-    program = _native.Program(isa, threads, _native.Number[cache], widths)
+    program = _native.Program(isa, threads, _native.CacheType[cache], widths)
     output, result, *views = (_native.View(buffer, 0, size) for buffer, size in enumerate(widths))
     for x, view in zip(inputs, views, strict=True):
         program.embed(native_weight(Plain("f32"), x.shape, x), True, view)
