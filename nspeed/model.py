@@ -21,6 +21,7 @@ from nspeed.formats.source import Metadata, ModelSource, Progress
 from nspeed.paths import PathLike, checked_output, is_checkpoint, model_name
 from nspeed.quantize import Settings, quantize
 from nspeed.quantize.overrides import Overrides
+from nspeed.runtime.engine import CACHE_TYPES
 from nspeed.runtime.hardware import default_threads, thread_count
 from nspeed.runtime.model import Model, Result
 
@@ -174,6 +175,8 @@ def load(
     context_length: int | None = None,
     prompt_chunk: int | None = None,
     memory_dtype: str = "auto",
+    pin_threads: bool = False,
+    numa: str = "off",
     tokenizer: PathLike | None = None,
     revision: str | None = None,
     token: str | None = None,
@@ -182,8 +185,9 @@ def load(
     """Load a model file. A hub id or checkpoint folder is first converted to f32, once, into the cache.
 
     `tokenizer` is a hub id, a folder or a tokenizer.json to use in place of the file's own. It must have the same ids.
+    `pin_threads` keeps each thread on one core, and `numa="interleave"` spreads the weights over the memory nodes.
     """
-    memory_dtype = _dtype("memory_dtype", memory_dtype, ("auto", "f32", "f16"))
+    memory_dtype = _dtype("memory_dtype", memory_dtype, ("auto", *CACHE_TYPES))
     path = model_path(model, revision=revision, token=token, progress=progress)
     if is_checkpoint(model):
         log.info("Running %s unquantized. For a smaller and faster file: ns-quantize %s", model_name(model), model)
@@ -193,6 +197,8 @@ def load(
         context_length=context_length,
         prompt_chunk=prompt_chunk,
         memory_dtype=memory_dtype,
+        pin_threads=pin_threads,
+        numa=numa,
         complete=lambda source: {**_graph_keys(source, path), **_tokenizer_keys(source, tokenizer, token)},
     )
 

@@ -27,6 +27,8 @@ class Model:
         context_length: int | None = None,
         prompt_chunk: int | None = None,
         memory_dtype: str = "auto",
+        pin_threads: bool = False,
+        numa: str = "off",
         complete: Completion | None = None,
     ) -> None:
         with ModelFile(path, complete) as file:
@@ -38,6 +40,8 @@ class Model:
                 context_length=context_length,
                 prompt_chunk=prompt_chunk,
                 memory_dtype=memory_dtype,
+                pin_threads=pin_threads,
+                numa=numa,
             )
             self.tokenizer = Tokenizer(file.metadata)
 
