@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TypeAlias
 
 from nspeed.errors import ModelFileError, OptionError
+from nspeed.formats.splits import PART_SUFFIX, part_paths
 
 PathLike: TypeAlias = str | os.PathLike[str]
 
@@ -34,7 +35,8 @@ def model_name(model: PathLike) -> str:
     path = Path(os.path.abspath(_as_path(model)))  # noqa: PTH100 (following links would lose the typed name)
     if not path.is_file():
         return path.name or "model"
-    return re.sub(r"([-_.](f|fp|bf)(16|32))?(\.(gguf|bin))?$", "", path.name, count=1, flags=re.IGNORECASE) or "model"
+    name = PART_SUFFIX.sub("", path.name)
+    return re.sub(r"([-_.](f|fp|bf)(16|32))?(\.(gguf|bin))?$", "", name, count=1, flags=re.IGNORECASE) or "model"
 
 
 def checked_output(output: PathLike, *inputs: PathLike | None) -> Path:
@@ -60,7 +62,7 @@ def _input_files(inputs: Iterable[Path]) -> Iterable[Path]:
             # A GGUF file in a checkpoint's folder is an earlier output, which may be replaced.
             yield from (file for file in path.iterdir() if file.is_file() and not _is_gguf(file))
         elif path.is_file():
-            yield path
+            yield from (part for part in part_paths(path) if part.is_file())
 
 
 def _is_gguf(path: Path) -> bool:
