@@ -102,6 +102,7 @@ def _split_numbers(ctx: click.Context, param: click.Parameter, values: tuple[str
     callback=_split_commas,
     help="The KV cache's types.",
 )
+@click.option("--tokenizer", metavar="SOURCE", help="A hub id, folder or tokenizer.json to replace the models' own.")
 @click.option(
     "-t",
     "--threads",

@@ -1,5 +1,6 @@
 """Measures how well models predict a text, and how far their predictions are from a reference model's."""
 
+import functools
 import itertools
 import logging
 import math
@@ -13,7 +14,7 @@ from typing import Any, Literal
 from nspeed.datasets import Corpus, Dataset
 from nspeed.errors import InputError, OptionError
 from nspeed.formats.source import Progress
-from nspeed.model import _refuses_unknown_options, load, model_path
+from nspeed.model import Model, _refuses_unknown_options, load, model_path
 from nspeed.paths import PathLike
 from nspeed.runtime.checks import whole_number
 from nspeed.runtime.hardware import thread_count
@@ -58,6 +59,7 @@ class _Subject:
 
 
 _Run = tuple[Path, str]  # A model file and a cache type.
+_Opener = Callable[..., Model]
 
 
 @_refuses_unknown_options
@@ -73,6 +75,7 @@ def perplexity(
     text_field: str | None = None,
     dataset_config: str | None = None,
     split: str | None = None,
+    tokenizer: PathLike | None = None,
     threads: int | None = None,
     progress: Progress | None = None,
 ) -> list[PerplexityResult]:
@@ -86,15 +89,15 @@ def perplexity(
     least = 2 if score == "all" else 3
     sizes = [] if ctx_size is None else [whole_number("ctx_size", size, least) for size in _listed(ctx_size)]
     chunks = None if chunks is None else whole_number("chunks", chunks, 1)
-    threads = thread_count(threads)
+    open_model = functools.partial(load, threads=thread_count(threads), tokenizer=tokenizer)
     names, dtypes = _listed(model), _listed(memory_dtype)
     if not names or not dtypes:
         raise OptionError("There is nothing to measure. Name at least one model and one memory_dtype.")
 
     with Corpus(Dataset(dataset, field=text_field, config=dataset_config, split=split), _USUAL_SPLITS) as corpus:
         corpus.text(1)  # A bad data set should not cost a model's download.
-        subjects = [_subject(name, dtypes, progress) for name in names]
-        base = None if reference is None else _subject(reference, ["auto"], progress)
+        subjects = [_subject(name, dtypes, open_model, progress) for name in names]
+        base = None if reference is None else _subject(reference, ["auto"], open_model, progress)
         everyone = [base, *subjects] if base else subjects
         sizes = sizes or [min(DEFAULT_CTX_SIZE, *(subject.context_length for subject in everyone))]
         texts = {subject.path: _text(subject, corpus, max(sizes), chunks) for subject in everyone}
@@ -109,7 +112,7 @@ def perplexity(
     tallies: dict[tuple[_Run, int], Tally] = {}
     # The reference's logits are too many to keep, so the models run beside it. Otherwise one is loaded at a time.
     for group in [runs] if base else [[run] for run in runs]:
-        tallies |= _measure(group, texts[group[0][0]], sizes, score == "second_half", threads, advance)
+        tallies |= _measure(group, texts[group[0][0]], sizes, score == "second_half", open_model, advance)
     return [
         _result(
             (subject.name, dtype, size, texts[subject.path].chunks(size)),
@@ -127,10 +130,10 @@ def _listed(values: object) -> list[Any]:
     return [item for index, item in enumerate(items) if item not in items[:index]]
 
 
-def _subject(name: PathLike, memory_dtypes: Sequence[str], progress: Progress | None) -> _Subject:
+def _subject(name: PathLike, memory_dtypes: Sequence[str], open_model: _Opener, progress: Progress | None) -> _Subject:
     path, resolved = model_path(name, progress=progress), []
     for memory_dtype in memory_dtypes:
-        with load(path, threads=1, memory_dtype=memory_dtype) as model:
+        with open_model(path, memory_dtype=memory_dtype) as model:
             resolved.append(model.engine.memory_dtype)
     engine, dtypes = model.engine, tuple(dict.fromkeys(resolved))
     return _Subject(os.fspath(name), path.resolve(), dtypes, engine.context_length, engine.vocab_size, model.tokenizer)
@@ -181,12 +184,12 @@ def _measure(
     text: TokenizedText,
     sizes: list[int],
     second_half: bool,
-    threads: int,
+    open_model: _Opener,
     advance: Callable[[int], None],
 ) -> dict[tuple[_Run, int], Tally]:
     tallies = {}
     with ExitStack() as stack:
-        engines = [stack.enter_context(load(path, threads=threads, memory_dtype=dtype)).engine for path, dtype in runs]
+        engines = [stack.enter_context(open_model(path, memory_dtype=dtype)).engine for path, dtype in runs]
         for size in sizes:
             scorer = Scorer(engines)
             for window in text.windows(size):

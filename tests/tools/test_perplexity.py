@@ -93,6 +93,14 @@ def test_bos_replaces_the_first_token_of_each_window(tmp_path, text_file, score,
     assert result.perplexity == pytest.approx(losses.mean().exp().item(), rel=1e-4)
 
 
+def test_a_named_tokenizer_serves_the_models_and_the_reference(tmp_path, folder, text_file):
+    with_bos = add_bos(tiny_checkpoint(tmp_path))
+    (expected,) = measure(with_bos, text_file, ctx_size=16)
+    (result,) = measure(folder, text_file, ctx_size=16, reference=folder, tokenizer=with_bos)
+    assert result.perplexity == result.reference_perplexity == expected.perplexity
+    assert result.perplexity != measure(folder, text_file, ctx_size=16)[0].perplexity
+
+
 def test_a_long_window_never_holds_all_its_logits(tmp_path):
     size, vocab_size = 4096, 8192
     folder = tiny_checkpoint(tmp_path / "wide", vocab_size=vocab_size, max_position_embeddings=size)
