@@ -7,6 +7,7 @@ from typing import Any
 import click
 
 from nspeed.cli.common import Command, json_option, note, print_json, print_table, progress_bar
+from nspeed.runtime.engine import CACHE_TYPES
 from nspeed.tools import perplexity_report
 from nspeed.tools.perplexity import PerplexityResult, perplexity
 
@@ -100,7 +101,7 @@ def _split_numbers(ctx: click.Context, param: click.Parameter, values: tuple[str
     default=["auto"],
     show_default=True,
     callback=_split_commas,
-    help="The KV cache's types.",
+    help=f"The KV cache's types: auto, {', '.join(CACHE_TYPES)}.",
 )
 @click.option("--tokenizer", metavar="SOURCE", help="A hub id, folder or tokenizer.json to replace the models' own.")
 @click.option(

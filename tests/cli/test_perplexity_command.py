@@ -7,6 +7,7 @@ import matplotlib.image
 import pytest
 
 import nspeed
+from nspeed.runtime.engine import CACHE_TYPES
 from nspeed.tools.perplexity_plot import draw
 from support.checkpoints import TRAINING_TEXT
 from support.commands import assert_refused, ns_json, ns_ok
@@ -26,6 +27,15 @@ def test_json_has_a_result_for_every_combination(f32_file, int4_file):
     (alone,) = nspeed.perplexity(int4_file, "text.txt", ctx_size=8, threads=1)
     expected = {"tokens": alone.tokens, "perplexity": alone.perplexity, "stderr": alone.stderr, "kl": None}
     assert expected.items() <= report["results"][-1].items()
+
+
+def test_a_coarser_cache_moves_further_from_the_reference(f32_file):
+    flags = ["--reference", f32_file, "-c", 64, "--memory-dtype", *CACHE_TYPES, "auto,BFloat16"]
+    rows = ns_json("perplexity", "-m", f32_file, *flags, *QUICK)["results"]
+    assert tuple(row["memory_dtype"] for row in rows) == CACHE_TYPES
+    kl = {row["memory_dtype"]: row["kl"] for row in rows}
+    assert 0 == kl["f32"] < kl["f16"] < kl["bf16"] < kl["fp8_e5m2"]
+    assert kl["f16"] < kl["int8"] < kl["fp8_e5m2"]
 
 
 def test_neural_speeds_flags_are_accepted(int4_file):
