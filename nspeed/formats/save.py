@@ -2,9 +2,10 @@
 
 import os
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from functools import partial
+from itertools import chain, islice
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
@@ -72,16 +73,18 @@ def _encode_block(encode: Encoder, name: str, form: Format, tensor: Tensor, star
         return encode(name, form, rows)
 
 
-def _in_order(
-    pool: Executor, ahead: int, tensor: Tensor, work: Callable[[int, int], NDArray[Any]]
-) -> Iterator[NDArray[Any]]:
+def _in_order(pool: Executor, ahead: int, jobs: Iterable[Callable[[], NDArray[Any]]]) -> Iterator[NDArray[Any]]:
     pending: deque[Future[NDArray[Any]]] = deque()
-    for start, stop in tensor.blocks(tiles.PANEL_ROWS):
-        pending.append(pool.submit(work, start, stop))
+    for job in jobs:
+        pending.append(pool.submit(job))
         if len(pending) > ahead:
             yield pending.popleft().result()
     while pending:
         yield pending.popleft().result()
+
+
+def _next_blocks(blocks: Iterator[NDArray[Any]], count: int) -> Iterator[NDArray[Any]]:
+    return islice(blocks, count)
 
 
 def _metadata(source: ModelSource, formats: Mapping[str, Format], file_type: int | None) -> dict[str, MetadataValue]:
@@ -118,11 +121,19 @@ def save_model(
     `file_type` is llama.cpp's number for a choice of ggml block types.
     """
     threads = min(threads, _MAX_THREADS)
+    forms = {name: formats.get(name, Plain("f32")) for name in source.tensors}
+    jobs = {
+        name: [
+            partial(_encode_block, encode, name, forms[name], tensor, start, stop)
+            for start, stop in tensor.blocks(tiles.PANEL_ROWS)
+        ]
+        for name, tensor in source.tensors.items()
+    }
     with ThreadPoolExecutor(threads) as pool:
+        # One queue serves all tensors, since many have too few blocks to occupy every thread.
+        blocks = _in_order(pool, threads + 1, chain.from_iterable(jobs.values()))
         stored = []
         for name, tensor in source.tensors.items():
-            form = formats.get(name, Plain("f32"))
-            ggml_type, shape = _stored_as(form, tensor.shape)
-            work = partial(_encode_block, encode, name, form, tensor)
-            stored.append(StoredTensor(name, shape, ggml_type, partial(_in_order, pool, threads + 1, tensor, work)))
+            ggml_type, shape = _stored_as(forms[name], tensor.shape)
+            stored.append(StoredTensor(name, shape, ggml_type, partial(_next_blocks, blocks, len(jobs[name]))))
         write_gguf(path, _metadata(source, formats, file_type), stored, progress)

@@ -1,4 +1,4 @@
-"""Which ggml type each matrix gets. The choices are llama-quantize's, so a name means here what it means there."""
+"""Which ggml type each matrix gets. The head's type, the q4_k_m mix and the fallbacks are llama-quantize's."""
 
 import re
 from collections.abc import Mapping

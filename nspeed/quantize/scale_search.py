@@ -21,6 +21,7 @@ Snap: TypeAlias = Callable[[Array], Array]  # Values in units of their scale -> 
 _CHUNK_VALUES = 1 << 16
 # Beyond what any f16 scale reaches, and far below where a difference would overflow.
 _LIMIT = 1e12
+_SMALLEST_SCALE = 2.0**-24
 _TINY = np.float32(1e-30)
 
 
@@ -52,7 +53,8 @@ def _search(form: Tiled, values: Array) -> Scales:
         units = values / divisors(extreme)
         scale = _fit_scale(form, units, _importance(units)) * extreme
         if not form.sub_bits:
-            return Scales(stored_scales(form, scale))
+            # IQ4_NL has no code for zero, so a group that is smaller than any scale would grow.
+            return Scales(stored_scales(form, np.where(np.abs(extreme) < _SMALLEST_SCALE / 2, np.float32(0), scale)))
         shared, factors = _two_levels(form, scale, -form.sub_bias)
         return Scales(shared, None, _factor_bytes(form, factors, form.sub_bias)[:, None])
     low = np.minimum(low, 0)  # The offsets of a block share one sign.

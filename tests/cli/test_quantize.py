@@ -46,6 +46,26 @@ def test_group_minus_one_is_per_channel(f32_file):
     assert Path("a.gguf").read_bytes() == nspeed.quantize_model(f32_file, "b.gguf", group_size=-1).read_bytes()
 
 
+def test_a_precision_and_use_ggml_name_the_file_and_note_what_falls_back(f32_file):
+    assert "not whole Q4_K blocks" in ns_ok("quantize", f32_file, "--precision", "Q4_K_M").stderr
+    assert "bits per weight" in ns_ok("quantize", f32_file, "--use-ggml", "--alg", "asym").stdout
+    assert sorted(path.name for path in Path().iterdir()) == ["tiny-q4_1.gguf", "tiny-q4_k_m.gguf"]
+    assert_refused(["quantize", "tiny-q4_1.gguf"], 1, "already quantized")
+
+
+def test_overrides_may_be_repeated(f32_file):
+    ns_ok("quantize", f32_file, "--override", "*.ffn_*=int6", "--override", "*_up=BF16", "--out_file", "a.gguf")
+    with ModelFile("a.gguf") as file:
+        labels = [file.weights[f"blk.1.{name}.weight"].format.label for name in ("attn_q", "ffn_down", "ffn_up")]
+    assert labels == ["int4 g128 sym", "int6 g128 sym", "bf16"]
+
+
+def test_options_that_cannot_go_together_exit_2_and_write_nothing(f32_file):
+    assert_refused(["quantize", f32_file, "--weight_dtype", "fp8", "--compute_dtype", "int8"], 2, "bf16, fp16 or fp32")
+    assert_refused(["quantize", f32_file, "--weight_dtype", "int44"], 2, "int2", "fp8_e5m2")
+    assert_refused(["quantize", f32_file, "--override", "*.mlp=int8"], 2, "blk.*.ffn_down")
+
+
 def test_a_checkpoint_is_quantized_with_no_f32_copy(checkpoint, int4_file, monkeypatch):
     monkeypatch.setenv("NSPEED_CACHE", "cache")
     ns_ok("quantize", checkpoint)
@@ -67,6 +87,8 @@ def test_a_checkpoint_is_quantized_with_no_f32_copy(checkpoint, int4_file, monke
         ("--scale_dtype", "fp64"),
         ("--lowp-mode", "int1"),
         ("--nthread", "0"),
+        ("--precision", "q4_z"),
+        ("--override", "ffn_down"),
     ],
 )
 def test_a_bad_flag_is_reported_before_any_file_is_read(flag, value):
