@@ -1,3 +1,6 @@
+import json
+import re
+
 import gguf
 import numpy as np
 import pytest
@@ -5,8 +8,10 @@ import transformers
 
 import nspeed
 from support.checkpoints import TRAINING_TEXT, reference_logits, reference_model, tiny_checkpoint
+from support.commands import assert_refused, ns_ok, run_and_list_imports
 from support.conversion import TOKENS
 from support.foreign_files import foreign_file, stored_as
+from support.ggml_data import dequantized, random_blocks
 
 CHAT = [{"role": "user", "content": "Hello, said the fox."}]
 
@@ -93,3 +98,63 @@ def test_a_quantized_file_runs_close_to_its_checkpoint_on_any_number_of_threads(
     expected = reference_logits(checkpoint, TOKENS)
     assert np.linalg.norm(logits(path) - expected) < 0.1 * np.linalg.norm(expected)
     np.testing.assert_array_equal(logits(path, threads=2), logits(path))
+
+
+def test_a_mix_of_k_types_runs_as_its_decoded_values_do(tmp_path):
+    folder = tiny_checkpoint(tmp_path, hidden_size=256, intermediate_size=256, num_hidden_layers=1)
+    # As in a Q4_K_M, the matrices that read one input differ in type.
+    names = ["Q4_K", "Q4_K", "Q5_K", "Q6_K", "Q2_K", "Q3_K", "IQ4_XS", "Q6_K", "Q6_K"]
+
+    def file(path, decode):
+        kinds = enumerate(names)
+
+        def store(values):
+            seed, name = next(kinds)
+            data = random_blocks(name, *values.shape, seed=seed, largest=0.15)
+            return (dequantized(name, data), None) if decode else (data, gguf.GGMLQuantizationType[name])
+
+        return foreign_file(path, folder, store=store)
+
+    found, expected = logits(file(tmp_path / "k.gguf", False)), logits(file(tmp_path / "f32.gguf", True))
+    assert np.linalg.norm(found - expected) < 0.03 * np.linalg.norm(expected)  # Only the activations are rounded.
+
+
+def test_a_file_cut_anywhere_is_refused(checkpoint, tmp_path):
+    path = foreign_file(tmp_path / "a.gguf", checkpoint, store=stored_as("Q4_0"))
+    data = path.read_bytes()
+    for size in np.geomspace(1, len(data) - 1, 60).astype(int):
+        path.write_bytes(data[:size])
+        with pytest.raises(nspeed.Error, match="is cut short"):
+            nspeed.load(path, threads=1)
+
+
+def test_a_token_id_beyond_the_vocabulary_is_refused(checkpoint, tmp_path):
+    path = foreign_file(tmp_path / "a.gguf", checkpoint, store=stored_as("Q4_0"))
+    with nspeed.load(path, threads=1) as model, pytest.raises(nspeed.Error, match="320"):
+        model.logits([1, 320])
+
+
+def test_ns_run_gives_the_tokens_of_transformers_without_slow_imports(checkpoint, tmp_path):
+    foreign_file(tmp_path / "a.gguf", checkpoint, split_max_tensors=11)
+    path = tmp_path / "a-00001-of-00002.gguf"
+    output, imported = run_and_list_imports("run", "-m", path, "-p", "Once upon", "-n", 8, "-t", 1, "--json")
+    (result,) = json.loads(output)["results"]
+    prompt, new = result["prompt_token_ids"], result["token_ids"]
+    assert reference_logits(checkpoint, prompt + new).argmax(1)[len(prompt) - 1 : -1].tolist() == new
+    assert not imported & {"gguf", "huggingface_hub", "torch", "transformers"}
+
+
+def test_ns_quantize_reads_a_split_f16_file(checkpoint, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    foreign_file(tmp_path / "a-f16.gguf", checkpoint, store=stored_as("F16"), split_max_tensors=11)
+    first, second = "a-f16-00001-of-00002.gguf", "a-f16-00002-of-00002.gguf"
+    assert_refused(["quantize", first, "--out_file", second], 1, "would overwrite the input")
+    assert re.match(r"Wrote a-int4-g128\.gguf", ns_ok("quantize", first, "--nthread", 1).stdout)
+    ours = nspeed.quantize_model(nspeed.convert_model(checkpoint, "b.gguf", outtype="f16"), "b-int4.gguf", threads=1)
+    np.testing.assert_array_equal(logits("a-int4-g128.gguf"), logits(ours))
+
+
+def test_ns_quantize_refuses_a_quantized_file(checkpoint, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    path = foreign_file(tmp_path / "a.gguf", checkpoint, store=stored_as("Q8_0"))
+    assert_refused(["quantize", path], 1, "already quantized")

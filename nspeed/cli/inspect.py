@@ -31,7 +31,7 @@ def command(model: str, show_graph: bool, as_json: bool) -> None:
     report = inspect_model(path)
     graph = report.graph if show_graph else None
     if show_graph and graph is None:
-        raise ModelFileError(f"{path} has no graph: only files that nspeed wrote have one. Leave out --graph.")
+        raise ModelFileError(f"{path} has no graph, so leave out --graph. {report.problem}")
     if as_json:
         document = {**asdict(replace(report, graph=None)), "has_graph": report.graph is not None}
         del document["graph"]
@@ -68,6 +68,7 @@ def _summary(report: Report) -> list[tuple[str, str]]:
         ("Chat template", "yes" if report.has_chat_template else "no"),
         ("EOS ids", ", ".join(map(str, report.eos_token_ids)) or "none"),
         ("Graph", "yes" if report.graph else "no"),
+        *([("Problem", report.problem)] if report.problem else []),
     ]
 
 

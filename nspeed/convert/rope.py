@@ -46,8 +46,8 @@ def _yarn_frequencies(shape: Shape, base: float, dims: int) -> Floats:
     def pair_that_turns(times: float) -> float:
         return dims * math.log(_original_length(shape) / (times * 2 * math.pi)) / (2 * math.log(base))
 
-    first = pair_that_turns(shape.number("rope.scaling.yarn_beta_fast", 32.0))
-    last = pair_that_turns(shape.number("rope.scaling.yarn_beta_slow", 1.0))
+    first = pair_that_turns(shape.positive("rope.scaling.yarn_beta_fast", 32.0))
+    last = pair_that_turns(shape.positive("rope.scaling.yarn_beta_slow", 1.0))
     if shape.flag("rope.scaling.yarn_truncate", True):
         first, last = math.floor(first), math.ceil(last)
     first, last = max(first, 0), min(last, dims - 1)
@@ -57,13 +57,22 @@ def _yarn_frequencies(shape: Shape, base: float, dims: int) -> Floats:
     return blend
 
 
+def _divisors(weights: Weights, name: str, powers: Floats) -> Floats:
+    values = weights.fold(name, len(powers))
+    if not (values > 0).all():
+        raise ModelFileError(f"The tensor {name}.weight holds {values.min():g}, and rope's factors must be positive.")
+    return values
+
+
 def rope_angles(g: Builder, shape: Shape, weights: Weights) -> Value:
-    kind, base = _kind(shape), shape.number("rope.freq_base", DEFAULT_BASE)
+    kind, base = _kind(shape), shape.positive("rope.freq_base", DEFAULT_BASE)
     dims = shape.count("rope.dimension_count", shape.head_dim)
+    if dims > shape.head_dim:
+        raise ModelFileError(f"The model's rope.dimension_count is {dims}, and its heads are {shape.head_dim} wide.")
     magnitude = shape.number("rope.scaling.attn_factor", 1.0)
     powers = base_powers(base, dims)
     if kind == "longrope" or "rope_factors_long" in weights:
-        short, long = (1 / (weights.fold(f"rope_factors_{name}", len(powers)) * powers) for name in ("short", "long"))
+        short, long = (1 / (_divisors(weights, f"rope_factors_{name}", powers) * powers) for name in ("short", "long"))
         return g.rope_angles(
             short.tolist(), magnitude=magnitude, long_after=_original_length(shape), long_frequencies=long.tolist()
         )
@@ -75,7 +84,7 @@ def rope_angles(g: Builder, shape: Shape, weights: Weights) -> Value:
     else:
         raise ModelFileError(f"The model's rope scaling, {kind!r}, is not supported.")
     if "rope_freqs" in weights:
-        frequencies = frequencies / weights.fold("rope_freqs", len(powers))
+        frequencies = frequencies / _divisors(weights, "rope_freqs", powers)
     if shape.has("nspeed.rope.dynamic_factor"):
         factor, length = shape.number("nspeed.rope.dynamic_factor"), shape.count("context_length")
         return g.rope_angles(frequencies.tolist(), magnitude=magnitude, long_after=length, dynamic_factor=factor)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
@@ -35,7 +36,15 @@ class Shape:
         return value
 
     def number(self, key: str, default: float | None = None) -> float:
-        return get_float(self._metadata, self._key(key)) if default is None or self.has(key) else default
+        value = get_float(self._metadata, self._key(key)) if default is None or self.has(key) else default
+        if not math.isfinite(value):
+            raise ModelFileError(f"The model's {self._key(key)} is {value}, and it must be finite.")
+        return value
+
+    def positive(self, key: str, default: float) -> float:
+        if (value := self.number(key, default)) <= 0:
+            raise ModelFileError(f"The model's {self._key(key)} is {value:g}, and it must be positive.")
+        return value
 
     def flag(self, key: str, default: bool) -> bool:
         return get_bool(self._metadata, self._key(key), default)

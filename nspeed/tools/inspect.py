@@ -10,12 +10,15 @@ from typing import Any
 import numpy as np
 
 from nspeed import ir
+from nspeed.convert.vocabulary import tokenizer_from_vocabulary
+from nspeed.errors import ModelFileError
 from nspeed.formats import tokenizer_keys
 from nspeed.formats.ggml_types import GGML_TYPES
-from nspeed.formats.gguf_file import GgufFile
 from nspeed.formats.metadata import get_int, get_str
 from nspeed.formats.model_file import ModelFile
 from nspeed.formats.source import Metadata, MetadataValue
+from nspeed.formats.splits import GgufParts
+from nspeed.model import open_model_file
 from nspeed.runtime.tokenizer import eos_token_ids
 
 _WHOLE_ITEMS = 16
@@ -47,16 +50,27 @@ class Report:
     vocab_size: int | None
     has_chat_template: bool
     eos_token_ids: tuple[int, ...]
+    problem: str | None  # Why nspeed cannot run the file as it is.
     metadata: dict[str, Any]
     tensors: list[TensorReport]
     graph: ir.Graph | None
 
 
 def inspect_model(path: str | os.PathLike[str]) -> Report:
-    with GgufFile(path) as file:
-        metadata = file.metadata
-        graph = ir.from_json(get_str(metadata, ir.GRAPH_KEY)) if ir.GRAPH_KEY in metadata else None
-        tensors = _weights(file) if graph else _stored_tensors(file)
+    graph, problem = None, None
+    with GgufParts(path) as file:
+        metadata, tensors = file.metadata, _stored_tensors(file)
+    eos_ids = eos_token_ids(metadata)
+    try:
+        with open_model_file(path) as model:
+            graph, tensors = model.graph, _weights(model)
+        if tokenizer_keys.TOKENIZER_JSON not in metadata:
+            eos_ids = eos_token_ids(tokenizer_from_vocabulary(metadata))
+    except ModelFileError as error:
+        # Without their descriptions, the tensors of a file of ours would be reported wrongly.
+        if graph is None and ir.GRAPH_KEY in metadata:
+            raise
+        problem = str(error)
     architecture = get_str(metadata, "general.architecture", None)
     parameters = sum(math.prod(tensor.shape) for tensor in tensors)
     tokens = metadata.get(tokenizer_keys.TOKENS)
@@ -71,7 +85,8 @@ def inspect_model(path: str | os.PathLike[str]) -> Report:
         tokenizer=_tokenizer_kind(metadata),
         vocab_size=len(tokens) if isinstance(tokens, list) else None,
         has_chat_template=bool(get_str(metadata, tokenizer_keys.CHAT_TEMPLATE, None)),
-        eos_token_ids=eos_token_ids(metadata),
+        eos_token_ids=eos_ids,
+        problem=problem,
         metadata={key: _abridged(value) for key, value in metadata.items()},
         tensors=tensors,
         graph=graph,
@@ -99,19 +114,18 @@ def _attribute_text(value: object) -> str:
     return f"{value:.6g}" if isinstance(value, float) else json.dumps(value, ensure_ascii=False)
 
 
-def _weights(file: GgufFile) -> list[TensorReport]:
+def _weights(model: ModelFile) -> list[TensorReport]:
     """Our formats are stored as plain bytes, and only the model file knows their true shapes."""
-    with ModelFile(file.path) as model:
-        return [
-            TensorReport(weight.name, tuple(weight.shape), weight.format.label, weight.nbytes)
-            for weight in model.weights.values()
-        ]
+    return [
+        TensorReport(weight.name, tuple(weight.shape), weight.format.label.lower(), weight.nbytes)
+        for weight in model.weights.values()
+    ]
 
 
-def _stored_tensors(file: GgufFile) -> list[TensorReport]:
+def _stored_tensors(parts: GgufParts) -> list[TensorReport]:
     return [
         TensorReport(tensor.name, tensor.shape, GGML_TYPES[tensor.ggml_type].name.lower(), tensor.nbytes)
-        for tensor in file.tensors.values()
+        for tensor in (file.tensors[name] for name, file in parts.holders.items())
     ]
 
 

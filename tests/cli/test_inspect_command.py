@@ -8,6 +8,7 @@ from click.testing import CliRunner
 import nspeed
 from nspeed.cli.inspect import command
 from support.checkpoints import VOCAB_SIZE, reference_model, tiny_checkpoint
+from support.foreign_files import foreign_file, stored_as
 from support.gguf_files import package_file
 
 
@@ -92,6 +93,24 @@ def test_a_file_without_our_graph_is_described(foreign):
     result = inspect(foreign, "--graph")
     assert (result.exit_code, result.stdout) == (1, "")
     assert "has no graph" in result.stderr
+    assert "'mamba' is not supported" in report["problem"]
+
+
+def test_a_split_file_from_llama_cpp_is_described_whole(checkpoint, tmp_path):
+    foreign_file(tmp_path / "m.gguf", checkpoint, store=stored_as("Q4_1"), split_max_tensors=9)
+    parts = sorted(tmp_path.glob("m-*-of-00003.gguf"))
+    report = json.loads(inspect(parts[1], "--graph", "--json").stdout)
+    assert report["parameters"] == reference_model(checkpoint).num_parameters()
+    assert report["file_bytes"] == sum(part.stat().st_size for part in parts)
+    assert {tensor["format"] for tensor in report["tensors"]} == {"q4_1", "f32"}
+    assert (report["eos_token_ids"], report["problem"]) == ([0, 2], None)
+    assert [node["op"] for node in report["graph"]["entries"]["decoder"]["nodes"]].count("attention") == 2
+
+
+def test_an_unknown_pre_tokenizer_is_reported(checkpoint, tmp_path):
+    result = inspect(foreign_file(tmp_path / "m.gguf", checkpoint, pre="new-kind"))
+    assert result.exit_code == 0
+    assert "Problem:         The model file's pre-tokenizer 'new-kind' is unknown" in result.stdout
 
 
 def test_text_from_the_file_stays_text(foreign):
