@@ -51,7 +51,7 @@ def _split_commas(ctx: click.Context, param: click.Parameter, values: tuple[str,
 
 
 def _split_numbers(ctx: click.Context, param: click.Parameter, values: tuple[str, ...]) -> list[int]:
-    return [click.INT.convert(item, param, ctx) for item in _split_commas(ctx, param, values)]
+    return [click.INT(item, param, ctx) for item in _split_commas(ctx, param, values)]
 
 
 @click.command("perplexity", cls=_ListsCommand)

@@ -187,7 +187,7 @@ def _measure(
     open_model: _Opener,
     advance: Callable[[int], None],
 ) -> dict[tuple[_Run, int], Tally]:
-    tallies = {}
+    tallies: dict[tuple[_Run, int], Tally] = {}
     with ExitStack() as stack:
         engines = [stack.enter_context(open_model(path, memory_dtype=dtype)).engine for path, dtype in runs]
         for size in sizes:
