@@ -12,6 +12,7 @@ from support.commands import assert_refused, ns_ok, run_and_list_imports
 from support.conversion import TOKENS
 from support.foreign_files import foreign_file, stored_as
 from support.ggml_data import dequantized, random_blocks
+from support.tokenizer_folders import tokenizer_folder
 
 CHAT = [{"role": "user", "content": "Hello, said the fox."}]
 
@@ -158,3 +159,13 @@ def test_ns_quantize_refuses_a_quantized_file(checkpoint, tmp_path, monkeypatch)
     monkeypatch.chdir(tmp_path)
     path = foreign_file(tmp_path / "a.gguf", checkpoint, store=stored_as("Q8_0"))
     assert_refused(["quantize", path], 1, "already quantized")
+
+
+def test_a_given_tokenizer_is_checked_against_a_file_of_ours_too(checkpoint, tmp_path):
+    path = nspeed.convert_model(checkpoint, tmp_path / "a.gguf")
+    with nspeed.load(path, threads=1) as own, nspeed.load(path, threads=1, tokenizer=checkpoint) as given:
+        assert given.tokenizer.encode_chat(CHAT) == own.tokenizer.encode_chat(CHAT)
+    with pytest.raises(nspeed.Error, match="does not match the model file"):
+        nspeed.load(path, threads=1, tokenizer=tokenizer_folder(tmp_path / "other"))
+    with pytest.raises(nspeed.Error, match="must be a hub id"):
+        nspeed.load(path, threads=1, tokenizer=5)
