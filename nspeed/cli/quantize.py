@@ -10,6 +10,7 @@ from nspeed.cli.common import Command, note, progress_bar
 from nspeed.errors import ModelFileError
 from nspeed.formats.model_file import ModelFile
 from nspeed.formats.sizes import size_text
+from nspeed.formats.splits import GgufParts
 from nspeed.model import quantize_model
 from nspeed.paths import newest_first
 from nspeed.quantize import Settings
@@ -71,7 +72,10 @@ def command(
     with ModelFile(path) as file:
         count = sum(math.prod(weight.shape) for weight in file.weights.values())
         bits = 8 * sum(weight.nbytes for weight in file.weights.values()) / count
-    before = size_text(Path(source).stat().st_size) if Path(source).is_file() else f"{size_text(4 * count)} at f32"
+    before = f"{size_text(4 * count)} at f32"
+    if Path(source).is_file():
+        with GgufParts(source) as parts:
+            before = size_text(parts.nbytes)
     print(f"Wrote {path}: {before} -> {size_text(path.stat().st_size)}, {bits:.2f} bits per weight")
 
 

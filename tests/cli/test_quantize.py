@@ -31,6 +31,22 @@ def test_it_ends_with_both_sizes_and_the_bits_per_weight(f32_file):
     assert bits == pytest.approx(8 * stored / count, abs=0.006)
 
 
+def test_the_size_before_counts_every_part_of_a_split_file(f32_file):
+    reader = gguf.GGUFReader(f32_file)
+    writer = gguf.GGUFWriter("split.gguf", "llama", split_max_tensors=8)
+    for key, field in reader.fields.items():
+        if not key.startswith("GGUF.") and key != "general.architecture":
+            writer.add_key_value(key, field.contents(), *field.types)
+    for tensor in reader.tensors:
+        writer.add_tensor(tensor.name, tensor.data)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    size = sum(path.stat().st_size for path in Path().iterdir())
+    assert f"{size / 1e3:.1f} kB -> " in ns_ok("quantize", "split-00001-of-00003.gguf").stdout
+
+
 def test_both_spellings_and_any_case_give_the_same_file(f32_file):
     flags = "--weight_dtype int8 --group_size 32 --alg asym --scale_dtype fp32 --compute_dtype int8 --out_file a.gguf"
     ns_ok("quantize", "--model_file", f32_file, *flags.split())
