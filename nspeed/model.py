@@ -24,11 +24,12 @@ from nspeed.quantize.overrides import Overrides
 from nspeed.runtime.engine import CACHE_TYPES
 from nspeed.runtime.hardware import default_threads, thread_count
 from nspeed.runtime.model import Model, Result
+from nspeed.runtime.options import GenerationOptions
 
 if TYPE_CHECKING:
     from nspeed.convert.verify import Verification
 
-__all__ = ["Model", "Result", "convert_model", "load", "quantize_model"]
+__all__ = ["GenerationOptions", "Model", "Result", "convert_model", "load", "quantize_model"]
 
 # Small enough to download and start soon, and at 8 bits it answers as the original does.
 FALLBACK_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -177,6 +178,7 @@ def load(
     memory_dtype: str = "auto",
     pin_threads: bool = False,
     numa: str = "off",
+    prefix_cache: bool | int = True,
     tokenizer: PathLike | None = None,
     revision: str | None = None,
     token: str | None = None,
@@ -186,6 +188,7 @@ def load(
 
     `tokenizer` is a hub id, a folder or a tokenizer.json to use in place of the file's own. It must have the same ids.
     `pin_threads` keeps each thread on one core, and `numa="interleave"` spreads the weights over the memory nodes.
+    `prefix_cache` is the most tokens to keep for later prompts that begin alike, or False to keep none.
     """
     memory_dtype = _dtype("memory_dtype", memory_dtype, ("auto", *CACHE_TYPES))
     path = model_path(model, revision=revision, token=token, progress=progress)
@@ -199,6 +202,7 @@ def load(
         memory_dtype=memory_dtype,
         pin_threads=pin_threads,
         numa=numa,
+        prefix_cache=prefix_cache,
         complete=lambda source: {**_graph_keys(source, path), **_tokenizer_keys(source, tokenizer, token)},
     )
 

@@ -1,118 +1,142 @@
-"""Greedy generation as a job for the scheduler, and what it gives back."""
+"""Generation for one prompt as a job for the scheduler: the prompt is run, and then one kind of search takes over."""
 
+import math
 import time
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Callable
 from contextlib import closing
-from dataclasses import dataclass
-from typing import Literal, TypeAlias
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from nspeed.errors import ModelFileError
+from nspeed.errors import InputError, OptionError
 from nspeed.formats.source import Floats
-from nspeed.runtime.engine import Engine
-from nspeed.runtime.options import Options
-from nspeed.runtime.scheduler import Scheduler
+from nspeed.runtime.decoding.beam import beam_search
+from nspeed.runtime.decoding.constraints import Constraint
+from nspeed.runtime.decoding.context import Context
+from nspeed.runtime.decoding.continuation import Continuation, Limits
+from nspeed.runtime.decoding.contrastive import contrastive_search
+from nspeed.runtime.decoding.drafts import Drafter
+from nspeed.runtime.decoding.scores import log_total
+from nspeed.runtime.decoding.stepwise import DraftCounts, stepwise
+from nspeed.runtime.options import UNTIL_THE_END, WHOLE_PROMPT, Options
+from nspeed.runtime.prefix_cache import PrefixCache
+from nspeed.runtime.results import Result, Timings
+from nspeed.runtime.scheduler import Answer, Job, Scheduler
 from nspeed.runtime.text_stream import TextStream
 from nspeed.runtime.tokenizer import Tokenizer
 
-FinishReason: TypeAlias = Literal["eos", "stop", "length", "context"]
-
 
 @dataclass(frozen=True)
-class Timings:
-    prefill_s: float  # From the start of the call to the first token.
-    decode_s: float  # From the first token to the last.
+class Call:
+    """What the prompts of one call have in common."""
+
+    scheduler: Scheduler
+    prefixes: PrefixCache
+    tokenizer: Tokenizer
+    options: Options
+    constraint: Constraint | None
+    new_drafter: Callable[[], Drafter] | None
+    started: float
 
 
-@dataclass(frozen=True)
-class Result:
-    """`text` and `token_ids` hold only what was generated. A final EOS is among the ids, and not in the text."""
+class Generation:
+    """Making one checks that the prompt and the options fit each other. Nothing runs until `job` is driven."""
 
-    text: str
-    token_ids: list[int]
-    prompt_token_ids: list[int]
-    finish_reason: FinishReason
-    timings: Timings
+    def __init__(self, call: Call, prompt: list[int], embeddings: Floats | None = None) -> None:
+        """With `embeddings`, the prompt is a placeholder of their length."""
+        options, context_length = call.options, call.scheduler.engine.context_length
+        self._call, self._tokens, self._embeddings = call, prompt, embeddings
+        self._prompt = prompt if embeddings is None else []
+        self._keep = len(prompt) if options.keep == WHOLE_PROMPT else options.keep or 0
+        if self._keep >= context_length:
+            raise OptionError(
+                f"Keeping {self._keep} tokens leaves no room in a context of {context_length}. Lower keep."
+            )
+        text = TextStream(call.tokenizer, self._prompt, options.stop_strings)
+        limits = _limits(options, len(prompt), context_length)
+        self.output = Continuation(self._prompt, options, limits, text, call.constraint and call.constraint.fork())
+        self._prompt_logprobs: list[float | None] = [None]
+        self._hidden: list[Floats] = []
+        self._counts = DraftCounts()
 
+    def job(self) -> Job[Result]:
+        call, options = self._call, self._call.options
+        outputs = [self.output] * options.num_return_sequences
+        if self.output.finish_reason and not options.prompt_logprobs:
+            return self._result(outputs, Timings(0.0, 0.0))
+        # The cache has neither logits nor hidden states, so a call that needs the prompt's cannot reuse it.
+        every_row = options.prompt_logprobs or bool(options.penalty_alpha)
+        with closing(Context(call.scheduler, call.prefixes, self._tokens, self._embeddings, not every_row)) as context:
+            reused = context.sequence.length
+            logits = yield from context.prefill(self._read_chunk if every_row else None, bool(options.penalty_alpha))
+            first_at = time.perf_counter()
+            if not self.output.finish_reason:
+                outputs = yield from self._search(context, logits)
+            seconds = (first_at - call.started, time.perf_counter() - first_at)
+        return self._result(outputs, Timings(*seconds, reused, self._counts.drafted, self._counts.accepted))
 
-class Greedy:
-    """Continues one prompt with the likeliest token, again and again."""
+    def _read_chunk(self, start: int, answer: Answer) -> None:
+        if self._call.options.penalty_alpha:
+            self._hidden.append(answer.hidden)
+        if self._call.options.prompt_logprobs:
+            followers = zip(answer.logits, self._prompt[start + 1 :], strict=False)
+            self._prompt_logprobs += [float(row[token]) - log_total(row) for row, token in followers]
 
-    def __init__(self, prompt: list[int], options: Options, tokenizer: Tokenizer, context_length: int) -> None:
-        self.pending = list(prompt) if options.max_new_tokens else []
-        self.pieces: list[str] = []
-        self._prompt = prompt
-        self._limit = options.max_new_tokens
-        self._eos = tokenizer.eos_token_ids if options.eos_token_id is None else options.eos_token_id
-        self._room = context_length - len(prompt) + 1  # The last token is not run, so it needs no place in the cache.
-        self._text = TextStream(tokenizer, prompt, options.stop_strings)
-        self._tokens: list[int] = []
-        self._reason: FinishReason = "length"
-        self._started = self._first_at = self._last_at = time.perf_counter()
-
-    def accept(self, logits: Floats) -> None:
-        token = int(logits.argmax())
-        if not np.isfinite(logits[token]):
-            raise ModelFileError("The model's logits are not finite, so its weights are damaged. Convert it again.")
-        self._last_at = time.perf_counter()
-        if not self._tokens:
-            self._first_at = self._last_at
-        self._tokens.append(token)
-        piece = "" if token in self._eos else self._text.push(token)
-        reason = self._finish_reason(token)
-        if reason is None:
-            self.pending = [token]
+    def _search(self, context: Context, logits: Floats) -> Job[list[Continuation]]:
+        options = self._call.options
+        count = options.num_return_sequences
+        if options.num_beams > 1:
+            return (yield from beam_search(context, self.output, logits, self._keep))[:count]
+        if count > 1:
+            jobs = [self._sample(context, logits, number) for number in range(count)]
+            samples = yield from self._call.scheduler.together(jobs, Options.batch_size)
+            return sorted(samples, key=lambda sample: -(sample.score or 0))
+        if options.penalty_alpha:
+            hidden, self._hidden = np.concatenate(self._hidden), []
+            yield from contrastive_search(context, self.output, logits, hidden)
         else:
-            piece += self._text.flush()
-            self._reason = "stop" if self._text.stopped else reason
-        if piece:
-            self.pieces.append(piece)
+            yield from self._stepwise(context, self.output, logits, 0)
+        return [self.output]
 
-    def _finish_reason(self, token: int) -> FinishReason | None:
-        if token in self._eos:
-            return "eos"
-        if self._text.stopped:
-            return "stop"
-        if len(self._tokens) == self._limit:
-            return "length"
-        return "context" if len(self._tokens) == self._room else None
+    def _sample(self, prompt: Context, logits: Floats, number: int) -> Job[Continuation]:
+        output, context = self.output.fork(), prompt.fork()
+        try:
+            yield from self._stepwise(context, output, logits, number)
+        finally:
+            context.release()
+        return output
 
-    def result(self) -> Result:
-        timings = Timings(self._first_at - self._started, self._last_at - self._first_at)
-        return Result("".join(self.pieces), self._tokens, self._prompt, self._reason, timings)
+    def _stepwise(self, context: Context, output: Continuation, logits: Floats, number: int) -> Job[None]:
+        drafter = self._call.new_drafter() if self._call.new_drafter else None
+        return stepwise(context, output, logits, number=number, keep=self._keep, drafter=drafter, counts=self._counts)
+
+    def _result(self, outputs: list[Continuation], timings: Timings) -> Result:
+        options = self._call.options
+        best, *others = (
+            Result(
+                "".join(output.pieces),
+                list(output.tokens),
+                list(self._prompt),
+                output.finish_reason or "length",
+                timings,
+                output.score,
+                list(output.logprobs) if options.logprobs else None,
+                list(self._prompt_logprobs) if options.prompt_logprobs else None,
+            )
+            for output in outputs
+        )
+        return replace(best, _runners_up=tuple(others))
 
 
-def run_steps(engine: Engine, jobs: Sequence[Greedy]) -> Generator[None]:
-    """Run the jobs together, and pause after each step."""
-    with closing(Scheduler(engine)) as scheduler:
-        for job in jobs:
-            scheduler.add(job)
-        while scheduler.busy:
-            scheduler.step()
-            yield
-
-
-class Stream(Iterator[str]):
-    """Pieces of text as they are generated. `result` is set once they run out."""
-
-    def __init__(self, engine: Engine, job: Greedy) -> None:
-        self.result: Result | None = None
-        self._job = job
-        self._steps = run_steps(engine, [job])
-        self._sent = 0
-
-    def __next__(self) -> str:
-        while self._sent == len(self._job.pieces):
-            try:
-                next(self._steps)
-            except StopIteration:
-                if not self._job.pending:
-                    self.result = self._job.result()
-                raise
-        self._sent += 1
-        return self._job.pieces[self._sent - 1]
-
-    def close(self) -> None:
-        """Stop early, and free the sequence's cache. Dropping the stream does so too."""
-        self._steps.close()
+def _limits(options: Options, prompt_length: int, context_length: int) -> Limits:
+    least = max(options.min_new_tokens, options.min_length - prompt_length)
+    most = math.inf if options.max_new_tokens == UNTIL_THE_END else options.max_new_tokens
+    if options.max_length is not None:
+        most = options.max_length - prompt_length
+        if most < 1:
+            raise InputError(
+                f"The prompt has {prompt_length} tokens, and max_length, which counts them, is {options.max_length}. "
+                "Raise it, or use max_new_tokens."
+            )
+    # The last token is not run, so it needs no place in the cache.
+    return Limits(least, most, context_length - prompt_length + 1 if options.keep is None else math.inf)

@@ -48,11 +48,12 @@ class PagePool:
             if not self._users[page]:
                 self._free.append(page)
 
-    def writable(self, page: int) -> int:
+    def writable(self, page: int, tokens: int) -> int:
+        """A page that has the first `tokens` tokens of this one, and no other user."""
         if self._users[page] == 1:
             return page
         copy = self.take()
-        self.program.copy_page(page, copy)
+        self.program.copy_page(page, copy, tokens)
         self.give_back([page])
         return copy
 
@@ -69,18 +70,19 @@ class CachedSequence:
         self.pages: list[int] = []
         self.length = 0
 
-    def fork(self) -> CachedSequence:
-        """A sequence with the same past, which shares its pages with this one."""
+    def fork(self, length: int | None = None) -> CachedSequence:
+        """A sequence with the same past, or its first `length` tokens, which shares its pages with this one."""
         child = CachedSequence(self.pool)
         with self.pool.lock:
-            child.pages, child.length = self.pages[: _pages_for(self.length)], self.length
+            length = self.length if length is None else whole_number("length", length, 0, self.length)
+            child.pages, child.length = self.pages[: pages_for(length)], length
             self.pool.share(child.pages)
         return child
 
     def truncate(self, length: int) -> None:
         with self.pool.lock:
             self.length = whole_number("length", length, 0, self.length)
-            kept = _pages_for(length)
+            kept = pages_for(length)
             dropped, self.pages = self.pages[kept:], self.pages[:kept]
             self.pool.give_back(dropped)
 
@@ -91,10 +93,10 @@ class CachedSequence:
         """Make sure that the next tokens have pages of their own. The caller holds the pool's lock."""
         if self.length % PAGE_TOKENS:
             partly_filled = self.length // PAGE_TOKENS
-            self.pages[partly_filled] = self.pool.writable(self.pages[partly_filled])
-        while len(self.pages) < _pages_for(self.length + tokens):
+            self.pages[partly_filled] = self.pool.writable(self.pages[partly_filled], self.length % PAGE_TOKENS)
+        while len(self.pages) < pages_for(self.length + tokens):
             self.pages.append(self.pool.take())
 
 
-def _pages_for(tokens: int) -> int:
+def pages_for(tokens: int) -> int:
     return -(-tokens // PAGE_TOKENS)

@@ -1,23 +1,40 @@
 """A loaded model: the engine and the tokenizer behind `generate`, `stream` and `logits`."""
 
+import itertools
 import os
-from collections.abc import Sequence
-from typing import Any, Self, overload
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Self, Unpack, overload
 
+from nspeed.errors import InputError, OptionError
 from nspeed.formats.model_file import Completion, ModelFile
 from nspeed.formats.source import Floats
+from nspeed.runtime.decoding.constraints import Grammars
+from nspeed.runtime.decoding.drafts import Drafter, DraftModel, Lookup
 from nspeed.runtime.engine import Engine
-from nspeed.runtime.generate import Greedy, Result, Stream, run_steps
+from nspeed.runtime.generate import Call, Generation
 from nspeed.runtime.hardware import thread_count
-from nspeed.runtime.options import Options, parse_options
-from nspeed.runtime.prompts import Prompt, as_batch, prompt_ids
+from nspeed.runtime.option_checks import parse_options
+from nspeed.runtime.options import GenerationOptions
+from nspeed.runtime.prefix_cache import PrefixCache
+from nspeed.runtime.prompts import Prompt, as_batch, as_embedding_batch, embedding_rows, prompt_ids
+from nspeed.runtime.results import Result
+from nspeed.runtime.sampling_defaults import sampling_defaults
+from nspeed.runtime.scheduler import Scheduler
+from nspeed.runtime.stream import Stream
 from nspeed.runtime.tokenizer import Tokenizer
 
 __all__ = ["Model", "Result"]
 
+# Two tokenizers that give this the same ids are as good as equal. Their special tokens may differ at no cost.
+_PROBE = "The 12 naïve foxes didn't zigzag;\n\tdef quota(x): return x ** 0.5  # Привет, 世界"
+
 
 class Model:
-    """Made by `nspeed.load`. Use it in a `with` block, or call `close`, to free its memory at a known time."""
+    """Made by `nspeed.load`. Use it in a `with` block, or call `close`, to free its memory at a known time.
+
+    Several threads may call it at once, and their calls then share steps.
+    """
 
     def __init__(
         self,
@@ -29,6 +46,7 @@ class Model:
         memory_dtype: str = "auto",
         pin_threads: bool = False,
         numa: str = "off",
+        prefix_cache: bool | int = True,
         complete: Completion | None = None,
     ) -> None:
         with ModelFile(path, complete) as file:
@@ -44,25 +62,50 @@ class Model:
                 numa=numa,
             )
             self.tokenizer = Tokenizer(file.metadata)
+            self._sampling = sampling_defaults(file.metadata)
+        self._scheduler = Scheduler(self.engine)
+        self._prefixes = PrefixCache(self.engine, prefix_cache)
+        self._grammars = Grammars(self.tokenizer.vocabulary)
 
+    # A str is also a sequence of str, and the first overload wins.
     @overload
-    def generate(self, prompt: Prompt, **options: Any) -> Result: ...
+    def generate(self, prompt: Prompt, **options: Unpack[GenerationOptions]) -> Result: ...  # type: ignore[overload-overlap]
     @overload
-    def generate(self, prompt: Sequence[Prompt], **options: Any) -> list[Result]: ...
-    def generate(self, prompt: Prompt | Sequence[Prompt], **options: Any) -> Result | list[Result]:
-        """Continue text or token ids, or answer a list of messages. A list of prompts runs as one batch.
+    def generate(self, prompt: Sequence[Prompt], **options: Unpack[GenerationOptions]) -> list[Result]: ...
+    @overload
+    def generate(self, *, inputs_embeds: Floats, **options: Unpack[GenerationOptions]) -> Result: ...
+    @overload
+    def generate(self, *, inputs_embeds: Sequence[Floats], **options: Unpack[GenerationOptions]) -> list[Result]: ...
+    def generate(
+        self, prompt: object = None, *, inputs_embeds: object = None, **options: Unpack[GenerationOptions]
+    ) -> Result | list[Result]:
+        """Continue text, token ids or embeddings, or answer a list of messages. A list of prompts runs as one batch.
 
-        The options are `max_new_tokens` (256; -1 goes on until the end), `stop_strings` and `eos_token_id`.
+        Decoding is greedy unless the options, which have transformers' names and meanings, ask otherwise.
         """
-        checked, batch = parse_options(options), as_batch(prompt)
-        jobs = [self._job(one, checked) for one in batch or [prompt]]
-        for _ in run_steps(self.engine, jobs):
-            pass
-        return [job.result() for job in jobs] if batch else jobs[0].result()
+        call = self._call(options)
+        if inputs_embeds is None:
+            batch = as_batch(prompt)
+            inputs = [(one, None) for one in batch or [prompt]]
+        else:
+            batch = as_embedding_batch(inputs_embeds)
+            inputs = [(prompt, one) for one in batch or [inputs_embeds]]
+        jobs = []
+        for number, (one, embeddings) in enumerate(inputs, 1):
+            try:
+                jobs.append(self._generation(call, one, embeddings).job())
+            except InputError as error:
+                if len(inputs) == 1:
+                    raise
+                raise InputError(f"Prompt {number} of {len(inputs)}: {error}") from None
+        results = self._scheduler.run(self._scheduler.together(jobs, call.options.batch_size))
+        return results if batch else results[0]
 
-    def stream(self, prompt: Prompt, **options: Any) -> Stream:
+    def stream(
+        self, prompt: Prompt | None = None, *, inputs_embeds: Floats | None = None, **options: Unpack[GenerationOptions]
+    ) -> Stream:
         """Like `generate` for one prompt, but gives the text piece by piece."""
-        return Stream(self.engine, self._job(prompt, parse_options(options)))
+        return Stream(self._scheduler, self._generation(self._call(options), prompt, inputs_embeds))
 
     def logits(self, token_ids: Sequence[int]) -> Floats:
         """The logits after each token, as float32 [tokens, vocabulary]."""
@@ -73,12 +116,45 @@ class Model:
         finally:
             sequence.release()
 
-    def _job(self, prompt: object, options: Options) -> Greedy:
-        ids = self.engine.checked(prompt_ids(prompt, self.tokenizer))
-        return Greedy(ids, options, self.tokenizer, self.engine.context_length)
+    def reset_cache(self) -> None:
+        """Drop the kept prefixes, so that the next prompt is run from its start. Calls under way go on."""
+        self._prefixes.clear()
+
+    def _call(self, given: Mapping[str, Any]) -> Call:
+        started = time.perf_counter()
+        options = parse_options(given, self.tokenizer.eos_token_ids, self._sampling)
+        own_ends = [] if given.get("eos_token_id") is None else [options.eos_token_id]
+        for name, sequences in (("eos_token_id", own_ends), ("stop_token_ids", options.stop_token_ids)):
+            if (highest := max(itertools.chain(*sequences), default=0)) >= self.engine.vocab_size:
+                raise OptionError(f"{name} has {highest}, and the model's ids end at {self.engine.vocab_size - 1}.")
+        constraint, new_drafter = self._grammars.compile(options), self._drafters(options.draft)
+        return Call(self._scheduler, self._prefixes, self.tokenizer, options, constraint, new_drafter, started)
+
+    def _drafters(self, draft: object) -> Callable[[], Drafter] | None:
+        if draft is None:
+            return None
+        if isinstance(draft, str) and draft == "lookup":
+            return Lookup
+        if not isinstance(draft, Model):
+            raise OptionError(f'draft cannot be {draft!r:.60}. Use "lookup", or a model from nspeed.load.')
+        if draft.tokenizer.encode(_PROBE, False) != self.tokenizer.encode(_PROBE, False):
+            raise OptionError(f"The draft model {draft.path} has another tokenizer. Use one of the same family.")
+        return lambda: DraftModel(draft._scheduler, draft._prefixes, self.engine.vocab_size)
+
+    def _generation(self, call: Call, prompt: object, embeddings: object) -> Generation:
+        if embeddings is None:
+            return Generation(call, self.engine.checked(prompt_ids(prompt, self.tokenizer)))
+        if prompt is not None:
+            raise OptionError("Give a prompt or inputs_embeds, not both.")
+        if call.options.prompt_logprobs or isinstance(call.options.draft, Model):
+            raise OptionError("prompt_logprobs and a draft model need the prompt's tokens, which inputs_embeds lacks.")
+        rows = embedding_rows(embeddings, self.engine.embedding_size)
+        return Generation(call, self.engine.checked([0] * len(rows)), rows)
 
     def close(self) -> None:
+        """Free the weights and the cache, and end the threads. A call under way raises at its next step."""
         self.engine.close()
+        self._prefixes.clear()
 
     def __enter__(self) -> Self:
         return self

@@ -1,39 +1,89 @@
 """The options of one call of `generate`. They have transformers' names and meanings."""
 
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, fields
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypedDict
 
-from nspeed.errors import OptionError
-from nspeed.runtime.checks import whole_number
+from numpy.typing import ArrayLike
+
+from nspeed.formats.source import Floats
+
+if TYPE_CHECKING:
+    from nspeed.runtime.model import Model
 
 UNTIL_THE_END = -1
+WHOLE_PROMPT = -1
+
+# Each takes the ids so far, the prompt's included, and the row of logits for the next token or the one just chosen.
+LogitsProcessor: TypeAlias = Callable[[list[int], Floats], ArrayLike | None]
+StoppingCriterion: TypeAlias = Callable[[list[int], Floats], object]
+
+
+class GenerationOptions(TypedDict, total=False):
+    """The keyword arguments of `Model.generate` and `Model.stream`. None leaves an option at its default."""
+
+    max_new_tokens: int | None
+    max_length: int | None
+    min_new_tokens: int | None
+    min_length: int | None
+    stop_strings: str | Sequence[str] | None
+    stop_token_ids: Sequence[Sequence[int]] | None
+    eos_token_id: int | Sequence[int] | None
+    stopping_criteria: StoppingCriterion | Sequence[StoppingCriterion] | None
+    do_sample: bool | None
+    temperature: float | None
+    top_k: int | None
+    top_p: float | None
+    min_p: float | None
+    seed: int | None
+    num_beams: int | None
+    length_penalty: float | None
+    early_stopping: bool | Literal["never"] | None
+    num_return_sequences: int | None
+    penalty_alpha: float | None
+    repetition_penalty: float | None
+    no_repeat_ngram_size: int | None
+    logits_processor: LogitsProcessor | Sequence[LogitsProcessor] | None
+    json_schema: Mapping[str, Any] | str | None
+    regex: str | None
+    logprobs: bool | None
+    prompt_logprobs: bool | None
+    keep: int | None
+    draft: "Literal['lookup'] | Model | None"
+    batch_size: int | None
 
 
 @dataclass(frozen=True)
 class Options:
+    """Checked options, with the defaults filled in."""
+
     max_new_tokens: int = 256
+    max_length: int | None = None  # Takes the place of max_new_tokens.
+    min_new_tokens: int = 0
+    min_length: int = 0
     stop_strings: tuple[str, ...] = ()
-    eos_token_id: tuple[int, ...] | None = None  # None stands for the model's own.
-
-
-def _several(value: Any) -> tuple[Any, ...]:
-    return tuple(value) if isinstance(value, Iterable) and not isinstance(value, str | bytes) else (value,)
-
-
-def parse_options(given: Mapping[str, Any]) -> Options:
-    """Check a caller's options. None leaves an option at its default."""
-    known = [field.name for field in fields(Options)]
-    for name in given:
-        if name not in known:
-            raise OptionError(f"{name!r} is not a generation option. The options are {', '.join(known)}.")
-    values = {name: value for name, value in given.items() if value is not None}
-    if "max_new_tokens" in values:
-        values["max_new_tokens"] = whole_number("max_new_tokens", values["max_new_tokens"], UNTIL_THE_END)
-    if "eos_token_id" in values:
-        values["eos_token_id"] = tuple(whole_number("eos_token_id", one, 0) for one in _several(values["eos_token_id"]))
-    if "stop_strings" in values:
-        values["stop_strings"] = _several(values["stop_strings"])
-        if not all(isinstance(stop, str) and stop for stop in values["stop_strings"]):
-            raise OptionError("Each stop string must be text that is not empty.")
-    return Options(**values)
+    stop_token_ids: tuple[tuple[int, ...], ...] = ()
+    eos_token_id: tuple[int, ...] = ()
+    stopping_criteria: tuple[StoppingCriterion, ...] = ()
+    do_sample: bool = False
+    temperature: float = 1.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    seed: int | None = None
+    num_beams: int = 1
+    length_penalty: float = 1.0
+    early_stopping: bool | Literal["never"] = False
+    num_return_sequences: int = 1
+    penalty_alpha: float = 0.0
+    repetition_penalty: float = 1.0
+    no_repeat_ngram_size: int = 0
+    logits_processor: tuple[LogitsProcessor, ...] = ()
+    json_schema: str | None = None
+    regex: str | None = None
+    logprobs: bool = False
+    prompt_logprobs: bool = False
+    keep: int | None = None
+    draft: "Literal['lookup'] | Model | None" = None
+    # Past this many, a step is bound by arithmetic, so more would add cache memory and no speed.
+    batch_size: int = 16

@@ -1,60 +1,182 @@
-"""Fills each step from the jobs that are under way. Jobs may join and leave between any two steps."""
+"""Puts the work of many jobs, and of many threads, into shared steps.
 
+A job is a generator: it yields what it needs from the next step, and is sent the answer. It runs in its caller's
+thread, and only while the caller drives it, so a paused stream costs no time and an error reaches the right caller.
+"""
+
+import threading
+import time
 from collections import deque
-from typing import Protocol
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass, field
+from typing import NamedTuple, TypeAlias, TypeVar
+
+import numpy as np
 
 from nspeed.formats.source import Floats
-from nspeed.runtime.engine import Engine, Feed
-from nspeed.runtime.kv_cache import CachedSequence
+from nspeed.runtime.engine import MAX_STEP_TOKENS, Engine, Feed
 
-# Past this many, a step is bound by arithmetic, so more would add cache memory and no speed.
-MAX_RUNNING = 16
+T = TypeVar("T")
+
+# Without a short wait for the threads that are still picking a token, two callers would take turns for ever.
+_PATIENCE_S = 0.002
 
 
-class Job(Protocol):
-    """A decoding policy for one sequence."""
+class Ask(NamedTuple):
+    feeds: list[Feed]
+    prompt_tokens: int = 0  # These are rationed, so that prompts do not stall the jobs that are decoding.
+    hidden: bool = False  # Whether the head's input is wanted beside the logits.
 
-    pending: list[int]  # The tokens to run next. The job is over when `accept` leaves this empty.
 
-    def accept(self, logits: Floats) -> None:
-        """Takes the logits that follow the last pending token."""
+class Answer(NamedTuple):
+    """One row for each wanted token of the feeds, in order. `hidden` has no columns unless it was asked for."""
+
+    logits: Floats
+    hidden: Floats
+
+
+Job: TypeAlias = Generator[Ask, Answer, T]
+
+
+def _merge(asks: Sequence[Ask]) -> Ask:
+    feeds = [feed for ask in asks for feed in ask.feeds]
+    return Ask(feeds, sum(ask.prompt_tokens for ask in asks), any(ask.hidden for ask in asks))
+
+
+def _split(answer: Answer, asks: Sequence[Ask]) -> Iterator[Answer]:
+    stop = 0
+    for ask in asks:
+        start, stop = stop, stop + sum(feed.logits for feed in ask.feeds)
+        yield Answer(answer.logits[start:stop], answer.hidden[start:stop])
+
+
+@dataclass(eq=False)
+class _Ticket:
+    ask: Ask
+    thread: int = field(default_factory=threading.get_ident)
+    answer: Answer | None = None
 
 
 class Scheduler:
+    """It has no thread of its own: whichever caller finds the engine idle runs the step for all who wait."""
+
     def __init__(self, engine: Engine) -> None:
-        self._engine = engine
-        self._waiting: deque[Job] = deque()
-        self._running: dict[Job, CachedSequence] = {}
+        self.engine = engine
+        # A step may hold nearly two chunks from each of two callers.
+        self.prompt_chunk = min(engine.prompt_chunk, MAX_STEP_TOKENS // 8)
+        self._changed = threading.Condition()
+        self._waiting: list[_Ticket] = []
+        self._running: list[_Ticket] = []
+        self._leader: _Ticket | None = None
+        self._expected: set[int] = set()  # The threads of the last step that have not come back yet.
+        self._deadline = 0.0
 
-    @property
-    def busy(self) -> bool:
-        return bool(self._waiting or self._running)
+    def together(self, jobs: Sequence[Job[T]], most: int) -> Job[list[T]]:
+        """One job that runs up to `most` of these at a time, and starts each when a step has room for its prompt."""
+        waiting = deque(range(len(jobs)))
+        asks: dict[int, Ask] = {}
+        results: dict[int, T] = {}
 
-    def add(self, job: Job) -> None:
-        if job.pending:
-            self._waiting.append(job)
+        def advance(index: int, answer: Answer | None) -> None:
+            try:
+                asks[index] = next(jobs[index]) if answer is None else jobs[index].send(answer)
+            except StopIteration as end:
+                asks.pop(index, None)
+                results[index] = end.value
 
-    def step(self) -> None:
-        """Advance the jobs in order of arrival, by up to a prompt chunk of tokens in all."""
-        while self._waiting and len(self._running) < MAX_RUNNING:
-            self._running[self._waiting.popleft()] = self._engine.new_sequence()
-        feeds: dict[Job, Feed] = {}
-        room = self._engine.prompt_chunk
-        for job, sequence in self._running.items():
-            if tokens := job.pending[:room]:
-                remaining = len(job.pending) - len(tokens)
-                feeds[job] = Feed(sequence, tokens, int(not remaining), remaining)
-                room -= len(tokens)
-        rows = iter(self._engine.step(list(feeds.values())))
-        for job, feed in feeds.items():
-            job.pending = job.pending[len(feed.token_ids) :]
-            if feed.logits:
-                job.accept(next(rows))
-            if not job.pending:
-                self._running.pop(job).release()
+        try:
+            while True:
+                while waiting and len(asks) < most and _merge([*asks.values()]).prompt_tokens < self.prompt_chunk:
+                    advance(waiting.popleft(), None)
+                if not asks:
+                    return [results[index] for index in range(len(jobs))]
+                indices, asked = list(asks), list(asks.values())
+                for index, answer in zip(indices, _split((yield _merge(asked)), asked), strict=True):
+                    advance(index, answer)
+        finally:
+            for job in jobs:
+                job.close()
 
-    def close(self) -> None:
-        """Drop every job, and free its pages."""
-        self._waiting.clear()
-        while self._running:
-            self._running.popitem()[1].release()
+    def steps(self, job: Job[T]) -> Generator[None, None, T]:
+        """Run a job, and pause after each step. Closing this ends the job, which then frees its pages."""
+        with closing(job):
+            try:
+                ask = next(job)
+                while True:
+                    ask = job.send(self.step(ask))
+                    yield
+            except StopIteration as end:
+                result: T = end.value
+                return result
+
+    def run(self, job: Job[T]) -> T:
+        with closing(self.steps(job)) as steps:
+            try:
+                while True:
+                    next(steps)
+            except StopIteration as end:
+                result: T = end.value
+                return result
+
+    def step(self, ask: Ask) -> Answer:
+        """Run the feeds, in one step with whatever other threads ask for at about the same time."""
+        ticket = _Ticket(ask)
+        try:
+            with self._changed:
+                self._waiting.append(ticket)
+                self._expected.discard(ticket.thread)
+                self._deadline = time.monotonic() + _PATIENCE_S
+            while (answer := self._answer_or_lead(ticket)) is None:
+                self._run_step()
+                self._hand_over(ticket)
+            return answer
+        except BaseException:
+            self._hand_over(ticket)
+            with self._changed:
+                # The caller is about to free its sequences, which another thread may be running.
+                self._changed.wait_for(lambda: ticket not in self._running)
+                self._waiting = [other for other in self._waiting if other is not ticket]
+            raise
+
+    def _answer_or_lead(self, ticket: _Ticket) -> Answer | None:
+        with self._changed:
+            while ticket.answer is None:
+                if self._leader is not None:
+                    self._changed.wait()
+                elif self._expected and (delay := self._deadline - time.monotonic()) > 0:
+                    self._changed.wait(delay)
+                else:
+                    self._leader = ticket
+                    room = self.prompt_chunk
+                    for other in self._waiting:
+                        if room > 0 or not other.ask.prompt_tokens:
+                            self._running.append(other)
+                            room -= other.ask.prompt_tokens
+                    return None
+            return ticket.answer
+
+    def _run_step(self) -> None:
+        asks = [ticket.ask for ticket in self._running]
+        feeds, _, wants_hidden = _merge(asks)
+        lengths = [feed.sequence.length for feed in feeds]
+        width = self.engine.hidden_size if wants_hidden else 0
+        hidden = np.empty((sum(feed.logits for feed in feeds), width), np.float32)
+        try:
+            logits = self.engine.step(feeds, hidden=hidden) if wants_hidden else self.engine.step(feeds)
+        except BaseException:
+            # Ctrl-C in this thread must not end the others' calls. They stay in the queue, and are run again.
+            for feed, length in zip(feeds, lengths, strict=True):
+                feed.sequence.truncate(length)
+            raise
+        for ticket, answer in zip(self._running, _split(Answer(logits, hidden), asks), strict=True):
+            ticket.answer = answer
+
+    def _hand_over(self, ticket: _Ticket) -> None:
+        with self._changed:
+            if self._leader is ticket:
+                self._waiting = [other for other in self._waiting if other.answer is None]
+                self._expected = {other.thread for other in self._running if other.answer is not None}
+                self._deadline = time.monotonic() + _PATIENCE_S
+                self._changed.notify_all()
+                self._running, self._leader = [], None

@@ -1,6 +1,8 @@
 """Generated ids as pieces of text that end before the first stop string."""
 
+import copy
 from collections.abc import Iterable, Sequence
+from typing import Self
 
 from nspeed.errors import OptionError
 from nspeed.runtime.detokenizer import Detokenizer
@@ -15,9 +17,14 @@ class TextStream:
         for text in self._stops:
             if not isinstance(text, str) or not text:
                 raise OptionError(f"A stop string must be text of one character or more, not {text!r}.")
+        self._vocabulary = tokenizer.vocabulary
         self._detokenizer = Detokenizer(tokenizer.vocabulary, prompt_ids)
         self._held = ""  # The start of what may become a stop string.
         self.stopped = False
+
+    def fork(self) -> Self:
+        """A stream in the same state, which then goes its own way."""
+        return copy.deepcopy(self, {id(self._vocabulary): self._vocabulary})
 
     def push(self, token_id: int) -> str:
         """The text that is now certain, which may be none."""

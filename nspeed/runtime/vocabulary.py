@@ -40,6 +40,9 @@ class Vocabulary:
         self._cleans_up = get_bool(metadata, keys.CLEAN_UP_SPACES, False)
         self._metadata = metadata
 
+    def to_json(self) -> str:
+        return str(self._backend.to_str())
+
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
         if not isinstance(text, str):
             raise InputError(f"The text to encode must be a string, not {type(text).__name__}.")

@@ -1,7 +1,7 @@
 import pytest
 
 import nspeed
-from support.checkpoints import tiny_checkpoint
+from support.checkpoints import reference_model, tiny_checkpoint
 
 
 @pytest.fixture(scope="session")
@@ -24,3 +24,8 @@ def int4_file(f32_file):
 def model(f32_file):
     with nspeed.load(f32_file) as loaded:
         yield loaded
+
+
+@pytest.fixture(scope="session")
+def reference(checkpoint):
+    return reference_model(checkpoint)

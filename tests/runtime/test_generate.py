@@ -24,7 +24,7 @@ def test_greedy_tokens_are_those_of_transformers(checkpoint, model, prompt):
 
 
 def test_a_batch_gives_each_prompt_its_own_result(int4_file):
-    model = nspeed.load(int4_file, prompt_chunk=10)
+    model = nspeed.load(int4_file, prompt_chunk=10, prefix_cache=False)
     prompts = [*PROMPTS, [{"role": "user", "content": "Hi"}], np.array([5, 6]), *([token] for token in range(3, 23))]
     alone = [model.generate(prompt, max_new_tokens=12).token_ids for prompt in prompts]
     assert [result.token_ids for result in model.generate(prompts, max_new_tokens=12)] == alone
@@ -37,7 +37,8 @@ def test_a_stream_joins_to_the_whole_text(model):
     assert "".join(stream) == stream.result.text == model.generate(PROMPTS[0], max_new_tokens=50).text
 
 
-def test_a_dropped_stream_frees_its_pages(model):
+def test_a_dropped_stream_frees_its_pages(f32_file):
+    model = nspeed.load(f32_file, prefix_cache=False)
     stream = model.stream(PROMPTS[0])
     next(stream)
     assert model.engine.pages.pages_in_use == 1
@@ -100,3 +101,31 @@ def test_a_bad_option_raises(model, options):
 def test_a_bad_prompt_raises(model, prompt):
     with pytest.raises(nspeed.InputError):
         model.generate(prompt)
+
+
+@pytest.mark.parametrize("mode", [{}, {"num_beams": 3}, {"do_sample": True, "seed": 0}, {"penalty_alpha": 0.5}])
+def test_embeddings_stand_in_for_their_tokens(f32_file, reference, mode):
+    model = nspeed.load(f32_file, prompt_chunk=10)
+    prompts = [[0] * 40, list(range(5, 30)), [7]]
+    rows = [reference.get_input_embeddings()(torch.tensor(ids)) for ids in prompts]
+    found = model.generate(inputs_embeds=rows, max_new_tokens=9, **mode)
+    assert model.engine.pages.pages_in_use == 0
+    expected = model.generate(prompts, max_new_tokens=9, **mode)
+    assert [result.token_ids for result in found] == [result.token_ids for result in expected]
+    with model.stream(inputs_embeds=rows[1].detach().numpy(), max_new_tokens=9, **mode) as stream:
+        assert "".join(stream) == expected[1].text
+    assert (stream.result.prompt_token_ids, stream.result.timings.reused_tokens) == ([], 0)
+
+
+@pytest.mark.parametrize(
+    "rows", [np.zeros((3, 71)), np.zeros(72), np.zeros((0, 72)), np.full((1, 72), np.nan), "x", []]
+)
+def test_bad_embeddings_raise(model, rows):
+    with pytest.raises(nspeed.InputError):
+        model.generate(inputs_embeds=rows)
+
+
+@pytest.mark.parametrize("options", [{"prompt": "Hi"}, {"prompt_logprobs": True}])
+def test_embeddings_exclude_what_needs_tokens(model, options):
+    with pytest.raises(nspeed.OptionError, match="inputs_embeds"):
+        model.generate(inputs_embeds=np.zeros((3, 72)), **options)

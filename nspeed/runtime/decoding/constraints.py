@@ -1,0 +1,90 @@
+"""Holds the output to a JSON schema or a regular expression, through llguidance."""
+
+import copy
+from typing import TYPE_CHECKING, Self
+
+import numpy as np
+import tokenizers
+
+from nspeed.errors import ModelFileError, OptionError
+from nspeed.formats.source import Floats
+from nspeed.runtime.options import Options
+from nspeed.runtime.vocabulary import Vocabulary, failing_as
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher, LLTokenizer
+
+_END = "<|end of the grammar|>"
+
+
+class Constraint:
+    """How far one sequence has come in the grammar."""
+
+    def __init__(self, matcher: "LLMatcher", tokens: int, eos_token_ids: tuple[int, ...]) -> None:
+        self._matcher = matcher
+        self._tokens = tokens  # The ids from here on are llguidance's own EOS, and spare rows of the head.
+        self._eos = eos_token_ids
+
+    def fork(self) -> Self:
+        child = copy.copy(self)
+        child._matcher = self._matcher.deep_copy()
+        return child
+
+    def restrict(self, scores: Floats) -> None:
+        bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
+        self._check()
+        allowed = np.unpackbits(bits, count=len(scores), bitorder="little")
+        allowed[self._tokens :] = 0
+        allowed[[token for token in self._eos if token < len(scores)]] = self._matcher.is_accepting()
+        np.putmask(scores, allowed == 0, -np.inf)
+
+    def completed_by(self, token: int) -> bool:
+        """Take the token, and tell whether nothing may follow it."""
+        self._matcher.consume_token(token)
+        self._check()
+        return self._matcher.is_stopped()
+
+    def _check(self) -> None:
+        if self._matcher.is_error():
+            raise OptionError(f"The json_schema or regex cannot be followed: {self._matcher.get_error()[:300]!r}.")
+
+
+class Grammars:
+    """Compiles constraints for one model. Indexing the vocabulary takes a moment, so it is done on first use."""
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self._vocabulary = vocabulary
+        self._tokenizer: LLTokenizer | None = None
+
+    def compile(self, options: Options) -> Constraint | None:
+        if options.json_schema is None and options.regex is None:
+            return None
+        try:
+            from llguidance import LLMatcher, LLParserLimits
+        except ImportError:
+            raise OptionError("json_schema and regex need llguidance: pip install 'nspeed[constraints]'") from None
+        name = "json_schema" if options.regex is None else "regex"
+        with failing_as(OptionError, f"The {name} cannot be used"):
+            if options.regex is not None:
+                grammar = LLMatcher.grammar_from_regex(options.regex)
+            else:
+                # With free white space, a small model can write blank lines until its tokens run out.
+                grammar = LLMatcher.grammar_from_json_schema(
+                    options.json_schema or "",
+                    defaults={"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "},
+                )
+        matcher = LLMatcher(self._indexed(), grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
+        if matcher.is_error():
+            raise OptionError(f"The {name} cannot be used: {matcher.get_error()[:300]!r}.")
+        return Constraint(matcher, self._indexed().eos_token, options.eos_token_id)
+
+    def _indexed(self) -> "LLTokenizer":
+        from llguidance import LLTokenizer
+
+        if self._tokenizer is None:
+            # The EOS ids differ from call to call, and there may be none, so llguidance gets a token of its own.
+            with failing_as(ModelFileError, "llguidance cannot read the model's tokenizer"):
+                extended = tokenizers.Tokenizer.from_str(self._vocabulary.to_json())
+                extended.add_special_tokens([_END])
+                self._tokenizer = LLTokenizer(extended.to_str(), eos_token=extended.token_to_id(_END))
+        return self._tokenizer

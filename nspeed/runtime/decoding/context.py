@@ -1,0 +1,99 @@
+"""The tokens that the model attends to, together with their keys and values."""
+
+import copy
+from collections.abc import Callable
+from typing import Self
+
+from nspeed.formats.source import Floats
+from nspeed.runtime.engine import Feed
+from nspeed.runtime.kv_cache import PAGE_TOKENS
+from nspeed.runtime.prefix_cache import PrefixCache
+from nspeed.runtime.scheduler import Answer, Ask, Job, Scheduler
+
+_SCORED_CHUNK = 128  # Logits for a whole chunk of a prompt would take hundreds of megabytes.
+
+
+class Context:
+    """The sequence always holds the first of `tokens`; the rest are still to be run. Call `close` or `release`.
+
+    `embeddings`, if any, stand in for as many of the first tokens.
+    """
+
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        prefixes: PrefixCache,
+        tokens: list[int],
+        embeddings: Floats | None = None,
+        reuse: bool = True,
+    ) -> None:
+        self.tokens = list(tokens)
+        self._scheduler = scheduler
+        self._embeddings = embeddings
+        self._prefixes = prefixes if embeddings is None else None
+        # The last token is always run, because logits are not kept.
+        self.sequence = prefixes.find(tokens[:-1] if reuse and embeddings is None else [])
+
+    @property
+    def room(self) -> int:
+        return self._scheduler.engine.context_length - len(self.tokens)
+
+    def fork(self) -> Self:
+        child = copy.copy(self)
+        child.tokens, child.sequence = list(self.tokens), self.sequence.fork()
+        return child
+
+    def feed(self, logits: int = 1) -> Feed:
+        """The tokens that are still to be run."""
+        return Feed(self.sequence, self.tokens[self.sequence.length :], logits)
+
+    def prefill(self, each_chunk: Callable[[int, Answer], None] | None = None, hidden: bool = False) -> Job[Floats]:
+        """Run the tokens a chunk at a time, and return the last one's logits.
+
+        `each_chunk` gets the position of each chunk, and the rows of all its tokens.
+        """
+        chunk = min(self._scheduler.prompt_chunk, _SCORED_CHUNK) if each_chunk else self._scheduler.prompt_chunk
+        while True:
+            start = self.sequence.length
+            rows = None if self._embeddings is None else self._embeddings[start : start + chunk]
+            rows = rows if rows is not None and len(rows) else None
+            tokens = self.tokens[start : start + (chunk if rows is None else len(rows))]
+            remaining = len(self.tokens) - start - len(tokens)
+            wanted = len(tokens) if each_chunk else int(not remaining)
+            answer = yield Ask([Feed(self.sequence, tokens, wanted, remaining, embeddings=rows)], len(tokens), hidden)
+            if each_chunk:
+                each_chunk(start, answer)
+            # Prompts that start while this one runs can share its full pages, which are never copied.
+            if (whole := self.sequence.length // PAGE_TOKENS * PAGE_TOKENS) > start:
+                self._remember(whole)
+            if not remaining:
+                last: Floats = answer.logits[-1].copy()
+                return last
+
+    def truncate(self, length: int) -> None:
+        self.sequence.truncate(min(length, self.sequence.length))
+        del self.tokens[length:]
+
+    def shift(self, keep: int) -> None:
+        """Drop the older half of a full context past its first `keep` tokens. `prefill` then runs the newer half."""
+        resume = keep + max(1, (self.sequence.length - keep) // 2)
+        self.sequence.truncate(keep)
+        del self.tokens[keep:resume]
+        if self._embeddings is not None:
+            kept = [row for row in range(len(self._embeddings)) if not keep <= row < resume]
+            self._embeddings = self._embeddings[kept]
+        self._prefixes = None  # No later prompt begins like this.
+
+    def _remember(self, length: int) -> None:
+        if self._prefixes:
+            self._prefixes.keep(self.tokens[:length], self.sequence)
+
+    def release(self) -> None:
+        self.sequence.release()
+
+    def close(self) -> None:
+        """Like `release`, but a later prompt may reuse the pages."""
+        try:
+            self._remember(self.sequence.length)
+        finally:
+            self.release()

@@ -1,0 +1,140 @@
+"""One sequence as it grows: which tokens it may take next, its text, and when it ends."""
+
+import copy
+import math
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Self
+
+import numpy as np
+
+from nspeed.errors import OptionError
+from nspeed.formats.source import Floats
+from nspeed.runtime.decoding.scores import Ids, ban_repeated_ngrams, finite_peak, log_total, penalize_repeats
+from nspeed.runtime.options import Options
+from nspeed.runtime.results import FinishReason
+from nspeed.runtime.text_stream import TextStream
+
+if TYPE_CHECKING:
+    from nspeed.runtime.decoding.constraints import Constraint
+
+NO_TOKEN_LEFT = (
+    "No token is left to choose: logits_processor, json_schema, regex, no_repeat_ngram_size and the minimum length "
+    "together rule out every one. Relax one of them."
+)
+
+
+@dataclass(frozen=True)
+class Limits:
+    """Counts of new tokens, which may be infinite."""
+
+    least: int
+    most: float
+    room: float  # In the context.
+
+
+class Continuation:
+    def __init__(
+        self, prompt: list[int], options: Options, limits: Limits, text: TextStream, constraint: "Constraint | None"
+    ) -> None:
+        self.options = options
+        self.limits = limits
+        self.ids: Ids = np.array(prompt, np.int64)  # The prompt's and the new ones. Forks share it, so it is replaced.
+        self.tokens: list[int] = []
+        self.logprobs: list[float] = []
+        self.pieces: list[str] = []
+        self.score: float | None = None
+        self.finish_reason: FinishReason | None = None if limits.most else "length"
+        self._text = text
+        self._constraint = constraint
+        self._written = 0  # The tokens past these may be the start of a stop sequence.
+
+    @property
+    def tokens_left(self) -> float:
+        return min(self.limits.most, self.limits.room) - len(self.tokens)
+
+    def fork(self) -> Self:
+        child = copy.copy(self)
+        child.tokens, child.logprobs, child.pieces = list(self.tokens), list(self.logprobs), list(self.pieces)
+        child._text = self._text.fork()
+        child._constraint = self._constraint and self._constraint.fork()
+        return child
+
+    def scores(self, logits: Floats) -> Floats:
+        """A copy of the logits with the penalties applied, and -inf for each token that is ruled out."""
+        finite_peak(logits)
+        options, scores = self.options, logits.copy()
+        if options.repetition_penalty != 1:
+            penalize_repeats(scores, self.ids, options.repetition_penalty)
+        if options.no_repeat_ngram_size:
+            ban_repeated_ngrams(scores, self.ids, options.no_repeat_ngram_size)
+        if len(self.tokens) < self.limits.least:
+            scores[[token for token in options.eos_token_id if token < len(scores)]] = -np.inf
+        for processor in options.logits_processor:
+            scores = _processed(scores, processor(self.ids.tolist(), scores))
+        if self._constraint:
+            self._constraint.restrict(scores)
+        return scores
+
+    def choices(self, logits: Floats) -> Floats:
+        """Like `scores`, for a sequence that has to go on."""
+        scores = self.scores(logits)
+        if scores.max() == -np.inf:
+            raise OptionError(NO_TOKEN_LEFT)
+        return scores
+
+    def choose(self, token: int, logits: Floats, scores: Floats) -> None:
+        """Like `append`, but works out the log-probability, if it is needed."""
+        needed = self.options.logprobs or self.options.num_return_sequences > 1
+        self.append(token, scores, float(logits[token]) - log_total(logits) if needed else None)
+        if needed and self.finish_reason:
+            self.score = math.fsum(self.logprobs) / len(self.logprobs)
+
+    def append(self, token: int, scores: Floats, logprob: float | None) -> None:
+        self.ids = np.append(self.ids, token)
+        self.tokens.append(token)
+        if logprob is not None:
+            self.logprobs.append(logprob)
+        if token in self.options.eos_token_id:
+            self._finish("eos", unwritten=1)
+            return
+        stops = self.options.stop_token_ids
+        if matched := max((len(stop) for stop in stops if self._ends_with(stop)), default=0):
+            self._finish("stop", unwritten=matched)
+            return
+        begun = (count for stop in stops for count in range(1, len(stop)) if self._ends_with(stop[:count]))
+        self._write(unwritten=max(begun, default=0))
+        complete = self._constraint and self._constraint.completed_by(token)
+        halted = [bool(criterion(self.ids.tolist(), scores)) for criterion in self.options.stopping_criteria]
+        if self._text.stopped or complete or any(halted):
+            self._finish("stop")
+        elif not self.tokens_left:
+            self._finish("length" if len(self.tokens) == self.limits.most else "context")
+
+    def _ends_with(self, ending: tuple[int, ...]) -> bool:
+        return tuple(self.tokens[-len(ending) :]) == ending
+
+    def _write(self, unwritten: int) -> None:
+        for token in self.tokens[self._written : len(self.tokens) - unwritten]:
+            self._written += 1
+            if piece := self._text.push(token):
+                self.pieces.append(piece)
+
+    def _finish(self, reason: FinishReason, unwritten: int = 0) -> None:
+        self._write(unwritten)
+        if piece := self._text.flush():
+            self.pieces.append(piece)
+        self.finish_reason = "stop" if self._text.stopped else reason
+
+
+def _processed(scores: Floats, returned: object) -> Floats:
+    """What a caller's processor made of the scores: a new row, or None if it changed them in place."""
+    expected = f"A logits_processor must return a row of {len(scores)} numbers, or change its row and return None"
+    try:
+        row = scores if returned is None or returned is scores else np.asarray(returned).astype(np.float32)
+    except (TypeError, ValueError) as error:
+        raise OptionError(f"{expected}: {error}.") from None
+    if row.shape != scores.shape:
+        raise OptionError(f"{expected}. It returned the shape {list(row.shape)}.")
+    if not row.max() < np.inf:
+        raise OptionError("A logits_processor gave NaN or +inf. To force a token, set the others to -inf.")
+    return row

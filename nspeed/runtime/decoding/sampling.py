@@ -1,0 +1,49 @@
+"""Temperature, top-k, top-p and min-p, in transformers' order, and the draw."""
+
+import numpy as np
+
+from nspeed.formats.source import Floats
+from nspeed.runtime.decoding.scores import Ids, highest
+from nspeed.runtime.options import Options
+
+_COLDEST = 1e-20  # Colder is no different, and would overflow float32.
+
+
+def generator(options: Options, sequence: int = 0) -> np.random.Generator:
+    """Each sequence has its own, so that its text does not depend on what runs beside it."""
+    return np.random.default_rng(None if options.seed is None else [options.seed, sequence])
+
+
+def survivors(scores: Floats, options: Options, at_least: int = 1) -> tuple[Ids | None, Floats]:
+    """The ids that pass the filters, or None for all, and weights that are proportional to their probabilities."""
+    ids = highest(scores, max(options.top_k, at_least)) if options.top_k else None
+    values = scores if ids is None else scores[ids]
+    with np.errstate(over="ignore", under="ignore"):
+        weights = values - values.max()
+        weights /= max(options.temperature, _COLDEST)
+        np.exp(weights, out=weights)
+    # The likeliest token weighs 1, so min_p is a weight too.
+    lightest = max(options.min_p, _nucleus_edge(weights, options.top_p) if options.top_p < 1 else 0)
+    if not lightest:
+        return ids, weights
+    kept = np.flatnonzero(weights >= lightest)
+    if len(kept) < at_least:
+        kept = highest(values, at_least)
+    return kept if ids is None else ids[kept], weights[kept]
+
+
+def _nucleus_edge(weights: Floats, top_p: float) -> float:
+    """The least weight among the fewest tokens that hold `top_p` of the total."""
+    total = float(weights.sum())
+    # All the tokens below this bound together hold less than 1 - top_p, so they need no sorting.
+    bound = min(1.0, (1 - top_p) * total / len(weights))
+    heavy = np.sort(weights.compress(weights >= bound))[::-1]
+    last = np.searchsorted(np.cumsum(heavy, dtype=np.float64), top_p * total)
+    return float(heavy[min(int(last), len(heavy) - 1)])
+
+
+def draw(scores: Floats, options: Options, random: np.random.Generator) -> int:
+    ids, weights = survivors(scores, options)
+    totals = np.cumsum(weights, dtype=np.float64)
+    index = int(np.searchsorted(totals, random.random() * totals[-1], side="right"))
+    return index if ids is None else int(ids[index])

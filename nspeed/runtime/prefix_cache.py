@@ -1,0 +1,84 @@
+"""Keeps the pages of recent sequences, so that a prompt which begins like one of them skips that part."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from nspeed.errors import OptionError
+from nspeed.runtime.checks import is_integer
+from nspeed.runtime.engine import Engine
+from nspeed.runtime.kv_cache import CachedSequence, pages_for
+
+_DEFAULT_BYTES = 512 * 10**6
+_MOST_ENTRIES = 64  # Each lookup compares the prompt with all of them.
+
+
+class _Entry(NamedTuple):
+    tokens: NDArray[np.int64]
+    sequence: CachedSequence
+
+
+def shared_length(first: ArrayLike, second: ArrayLike) -> int:
+    """How many tokens the two have in common from their start."""
+    one, other = np.asarray(first), np.asarray(second)
+    length = min(len(one), len(other))
+    differences = np.flatnonzero(one[:length] != other[:length])
+    return int(differences[0]) if len(differences) else length
+
+
+class PrefixCache:
+    """`budget` is a number of tokens, False for none, or True for the latest sequence and a fixed amount of memory."""
+
+    def __init__(self, engine: Engine, budget: bool | int) -> None:
+        if budget is True:
+            # Where rope depends on the length, reuse changes the output, so it takes an explicit budget.
+            self._longest = 0 if engine.depends_on_length else engine.context_length
+            self._most_pages = _DEFAULT_BYTES // max(1, engine.pages.program.page_bytes)
+        elif budget is False or (is_integer(budget) and budget >= 0):
+            self._longest, self._most_pages = int(budget), pages_for(int(budget))
+        else:
+            raise OptionError(f"prefix_cache cannot be {budget!r}. Use True, False or a number of tokens.")
+        self._pool = engine.pages
+        self._entries: list[_Entry] = []  # The most recently used comes last.
+
+    def find(self, tokens: Sequence[int]) -> CachedSequence:
+        """A new sequence that holds as many of the first tokens as are kept, which may be none."""
+        wanted = np.array(tokens, np.int64)
+        with self._pool.lock:
+            matches = [(shared_length(entry.tokens, wanted), entry) for entry in self._entries]
+            length, best = max(matches, key=lambda match: match[0], default=(0, None))
+            return best.sequence.fork(length) if best else CachedSequence(self._pool)
+
+    def keep(self, tokens: Sequence[int], sequence: CachedSequence) -> None:
+        """Remember that the sequence begins with these tokens. It stays the caller's to release."""
+        kept = np.array(tokens[: self._longest], np.int64)
+        if not len(kept):
+            return
+        with self._pool.lock:
+            new = _Entry(kept, sequence.fork(len(kept)))
+            entries: list[_Entry] = []
+            dropped: list[_Entry] = []
+            for entry in self._entries:
+                shared = shared_length(entry.tokens, new.tokens)
+                if shared == len(new.tokens):
+                    dropped.append(new)
+                    new = entry
+                else:
+                    (dropped if shared == len(entry.tokens) else entries).append(entry)
+            entries.append(new)
+            while len(entries) > 1 and not self._fit(entries):
+                dropped.append(entries.pop(0))
+            self._entries = entries
+            for entry in dropped:
+                entry.sequence.release()
+
+    def _fit(self, entries: list[_Entry]) -> bool:
+        pages = {page for entry in entries for page in entry.sequence.pages}
+        return len(entries) <= _MOST_ENTRIES and len(pages) <= self._most_pages
+
+    def clear(self) -> None:
+        with self._pool.lock:
+            while self._entries:
+                self._entries.pop().sequence.release()
