@@ -14,6 +14,7 @@ __version__ = "0.1.0"
 __all__ = [
     "CheckpointError",
     "Error",
+    "GenerationOptions",
     "InputError",
     "Model",
     "ModelFileError",
@@ -28,7 +29,7 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from nspeed.model import Model, Result, convert_model, load, quantize_model
+    from nspeed.model import GenerationOptions, Model, Result, convert_model, load, quantize_model
     from nspeed.tools.perplexity import PerplexityResult, perplexity
 else:
     # NumPy and the compiled core load on first use, so that importing the package costs an app nothing.
