@@ -1,6 +1,7 @@
 #include "executor.h"
 
 #include <algorithm>
+#include <cfenv>
 #include <chrono>
 #include <utility>
 
@@ -23,6 +24,19 @@ int checked_threads(int threads) {
 
 // An odd number of cache lines, so that a column of the buffer spreads over the cache's sets.
 ptrdiff_t stride_for(int width) { return (divide_up(width, kLanes) | 1) * kLanes; }
+
+// A host program may have switched subnormal numbers off on its thread. Results must not depend on that.
+class DefaultFloats {
+ public:
+  DefaultFloats() {
+    std::fegetenv(&before_);
+    std::fesetenv(FE_DFL_ENV);
+  }
+  ~DefaultFloats() { std::fesetenv(&before_); }
+
+ private:
+  std::fenv_t before_;
+};
 
 }  // namespace
 
@@ -104,6 +118,7 @@ std::vector<double> Executor::run(const std::vector<Request>& requests, Rows out
   std::vector<double> seconds(timed ? ops_.size() : 0);
   TaskQueue queue(pool_.threads(), ops_.size() * Work::kStages);
   pool_.run([&](int thread) {
+    const DefaultFloats floats;
     const bool times = timed && thread == 0;
     for (size_t i = 0; i < ops_.size(); ++i) {
       const Entry& entry = ops_[i];

@@ -12,6 +12,7 @@
 #include <linux/mempolicy.h>
 #include <pthread.h>
 #include <sched.h>
+#include <sys/auxv.h>
 #include <sys/syscall.h>
 #endif
 #ifdef __x86_64__
@@ -91,18 +92,34 @@ PinnedCaller::~PinnedCaller() {}
 #endif
 
 bool cpu_supports(std::string_view isa) {
-#ifdef __x86_64__
+#if defined(__x86_64__)
   unsigned eax, ebx, ecx, edx;
   const bool f16c = __get_cpuid(1, &eax, &ebx, &ecx, &edx) && (ecx & bit_F16C);
   const bool avx2 = f16c && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+  const bool avx512 = avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+                      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl") &&
+                      __builtin_cpu_supports("avx512vnni");
+  const bool bf16 = avx512 && __builtin_cpu_supports("avx512bf16");
+  constexpr unsigned kAvxVnni = 1 << 4, kAmxTileAndInt8 = 3 << 24;
   if (isa == "avx2") return avx2;
-  if (isa == "avx512_vnni") {
-    return avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
-           __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl") &&
-           __builtin_cpu_supports("avx512vnni");
-  }
+  if (isa == "avx_vnni") return avx2 && __get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx) && (eax & kAvxVnni);
+  if (isa == "avx512_vnni") return avx512;
+  if (isa == "avx512_bf16") return bf16;
+  if (isa == "amx") return bf16 && __get_cpuid_count(7, 0, &eax, &ebx, &ecx, &edx) && (~edx & kAmxTileAndInt8) == 0;
+#elif defined(__aarch64__) && defined(__linux__)
+  if (isa == "neon") return getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
+#elif defined(__aarch64__) && defined(__APPLE__)
+  if (isa == "neon") return true;  // Every Mac with an Arm processor has the dot product.
 #endif
   return isa == "scalar";
+}
+
+bool enable(std::string_view isa) {
+#if defined(__x86_64__) && defined(__linux__)
+  constexpr int kRequestPermission = 0x1023, kTileData = 18;
+  if (isa == "amx") return syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
+#endif
+  return isa != "amx";
 }
 
 void cpu_relax() {

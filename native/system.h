@@ -58,6 +58,9 @@ class PinnedCaller {
 // Whether the CPU and the system can run the kernels of that name.
 bool cpu_supports(std::string_view isa);
 
+// Asks the system for the registers that those kernels need beyond the usual ones. False if it refuses.
+bool enable(std::string_view isa);
+
 // One turn of a busy wait.
 void cpu_relax();
 

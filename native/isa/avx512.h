@@ -5,7 +5,6 @@
 
 namespace nspeed::NS_ISA {
 
-constexpr const char* kName = "avx512_vnni";
 // 6 tokens x 4 vectors: with 4 vectors of weights and a broadcast, they fit in 32 registers.
 constexpr int kFloatAccumulators = 24;
 constexpr int kIntAccumulators = 24;
@@ -84,21 +83,22 @@ NS_INLINE void store_i8(int8_t* to, I32 a) {
 }
 
 NS_INLINE I32 operator+(I32 a, I32 b) { return {_mm512_add_epi32(a.v, b.v)}; }
-NS_INLINE I32 operator*(I32 a, I32 b) { return {_mm512_mullo_epi32(a.v, b.v)}; }
 NS_INLINE I32 operator&(I32 a, I32 b) { return {_mm512_and_si512(a.v, b.v)}; }
 NS_INLINE I32 operator|(I32 a, I32 b) { return {_mm512_or_si512(a.v, b.v)}; }
 NS_INLINE I32 operator<<(I32 a, int bits) { return {_mm512_slli_epi32(a.v, bits)}; }
 NS_INLINE I32 operator>>(I32 a, int bits) { return {_mm512_srli_epi32(a.v, bits)}; }
+NS_INLINE I32 shift_signed(I32 a, int bits) { return {_mm512_srai_epi32(a.v, bits)}; }
 
 NS_INLINE F32 as_float(I32 a) { return {_mm512_castsi512_ps(a.v)}; }
 NS_INLINE I32 as_int(F32 a) { return {_mm512_castps_si512(a.v)}; }
 NS_INLINE F32 to_float(I32 a) { return {_mm512_cvtepi32_ps(a.v)}; }
-NS_INLINE F32 halves_to_float(I32 a) { return {_mm512_cvtph_ps(_mm512_cvtepi32_epi16(a.v))}; }
 
 NS_INLINE F32 lookup(const float* table, I32 index) { return {_mm512_permutexvar_ps(index.v, load(table).v)}; }
 NS_INLINE I32 lookup_bytes(const uint8_t* table, I32 index) {
   return {_mm512_shuffle_epi8(_mm512_broadcast_i32x4(load_128(table)), index.v)};
 }
+
+constexpr int dot_range(int) { return 8; }
 
 template <int Bits>
 struct Dot {

@@ -3,9 +3,8 @@
 
 #include "isa/common.h"
 
-namespace nspeed::scalar {
+namespace nspeed::NS_ISA {
 
-constexpr const char* kName = "scalar";
 constexpr int kFloatAccumulators = 2;
 constexpr int kIntAccumulators = 2;
 
@@ -109,18 +108,17 @@ inline void store_i8(int8_t* to, I32 a) {
 }
 
 inline I32 operator+(I32 a, I32 b) { NS_EACH_LANE(I32, a.lane[i] + b.lane[i]); }
-inline I32 operator*(I32 a, I32 b) { NS_EACH_LANE(I32, a.lane[i] * b.lane[i]); }
 inline I32 operator&(I32 a, I32 b) { NS_EACH_LANE(I32, a.lane[i] & b.lane[i]); }
 inline I32 operator|(I32 a, I32 b) { NS_EACH_LANE(I32, a.lane[i] | b.lane[i]); }
 inline I32 operator<<(I32 a, int bits) { NS_EACH_LANE(I32, a.lane[i] << bits); }
 inline I32 operator>>(I32 a, int bits) { NS_EACH_LANE(I32, a.lane[i] >> bits); }
+inline I32 shift_signed(I32 a, int bits) { NS_EACH_LANE(I32, static_cast<int32_t>(a.lane[i]) >> bits); }
 
 inline F32 as_float(I32 a) { return from_bytes<F32>(&a); }
 inline I32 as_int(F32 a) { return from_bytes<I32>(&a); }
 inline F32 to_float(I32 a) { NS_EACH_LANE(F32, static_cast<float>(static_cast<int32_t>(a.lane[i]))); }
-NS_OUT_OF_LINE F32 halves_to_float(I32 a) { NS_EACH_LANE(F32, half_to_float(a.lane[i])); }
 
-// Both read a table of 16 entries: one index per lane, or one per byte.
+// Both read a table of 16 entries: by the low four bits of each lane, or by each byte, which must be below 16.
 NS_OUT_OF_LINE F32 lookup(const float* table, I32 index) { NS_EACH_LANE(F32, table[index.lane[i] & 15]); }
 NS_OUT_OF_LINE I32 lookup_bytes(const uint8_t* table, I32 index) {
   uint8_t bytes[64];
@@ -136,6 +134,9 @@ NS_OUT_OF_LINE void add_products(I32& sum, const I32& codes, uint32_t activation
   }
   sum = total;
 }
+
+// The widest codes that `Dot` handles as fast as codes of `bits`, so that those can share one copy of a kernel.
+constexpr int dot_range(int) { return 8; }
 
 // Sums the products of a tile of unsigned codes below 2^Bits and four signed activations, for each of 16 rows.
 // `sum` is complete after the call of `add` that has Last set. Each code counts as code - kBias.
@@ -156,4 +157,4 @@ struct Dot {
 #undef NS_EACH_LANE
 #undef NS_OUT_OF_LINE
 
-}  // namespace nspeed::scalar
+}  // namespace nspeed::NS_ISA

@@ -7,7 +7,7 @@
 namespace nspeed {
 
 constexpr int kLanes = 16;       // Floats in a vector, rows in a panel of weights, and inputs in a unit of codes.
-constexpr int kBlockPanels = 4;  // One call of a matmul kernel computes this many panels.
+constexpr int kBlockPanels = 4;  // One call of a matmul kernel computes up to this many panels.
 constexpr int kBlockRows = kBlockPanels * kLanes;
 constexpr int kSuperGroup = 256;  // Inputs that share the outer scale of a two-level format.
 constexpr int kInt8Slab = 128;    // The widest group of int8 activations that shares a scale.
@@ -48,9 +48,16 @@ struct Rows {
   ptrdiff_t stride;
 };
 
+// Up to kBlockPanels consecutive panels of a weight.
+struct Panels {
+  int first, count;
+};
+
+// The sums take the weights' bias and offset out of the inner loop.
 struct GroupStats {
   float scale;
-  int32_t sum;  // Of the group's codes: it takes the weights' bias and offset out of the inner loop.
+  int32_t sum;  // Of the group's codes.
+  float total;  // scale * sum
 };
 
 // A matmul's input, cut into slabs of columns so that a tile of tokens is contiguous.
@@ -92,19 +99,22 @@ struct HeadCache {
 // A row of attention state is padded_dim unnormalised outputs, then the largest score and the sum of the weights.
 constexpr int kStateExtra = kLanes;
 
-struct Kernels {
-  const char* name;
+// A matmul and the preparation of its input, which agree on the operand's layout.
+struct Arithmetic {
+  // Writes row `row` of the operand. For int8, `residual` (may be null, or x) gets what the rounding lost.
+  void (*prepare)(const float* x, int width, const Operand& operand, int row, float* residual);
+  // out[count][kBlockRows] = rows [first, first + count) of x, times the panels. Columns past theirs are undefined.
+  void (*matmul)(const Weight& weight, Panels panels, const Operand& x, int first, int count, float* out);
+};
 
+struct Kernels {
   void (*normalize)(const Norm& norm, const float* x, int width, float* out);
   void (*combine)(const Combine& operands, int rows, int width);
   // `angles` holds the cosines, then the sines.
   void (*rotate)(const Rope& rope, const float* angles, float* head);
   void (*weight_row)(const Weight& weight, int row, float* out);
 
-  // Writes row `row` of the operand. For int8, `residual` (may be null, or x) gets what the rounding lost.
-  void (*prepare)(const float* x, int width, const Operand& operand, int row, float* residual);
-  // out[count][kBlockRows] = rows [first, first + count) of x, times the block of weights.
-  void (*matmul)(const Weight& weight, int block, const Operand& x, int first, int count, float* out);
+  Arithmetic arithmetic[4];  // By Compute.
 
   void (*cache_store)(const HeadCache& cache, int position, const float* key, const float* value);
   // Query i, of padded_dim floats, sees the first visible[i] positions; `visible` does not decrease and passes the

@@ -56,7 +56,7 @@ inline void rotate(const Rope& rope, const float* angles, float* head) {
   rope.interleaved ? rotate_pairs<true>(rope.pairs, angles, head) : rotate_pairs<false>(rope.pairs, angles, head);
 }
 
-inline void prepare_floats(const float* x, int width, const Operand& operand, int row) {
+inline void prepare_floats(const float* x, int width, const Operand& operand, int row, float*) {
   for (int i = 0; i < width; i += kLanes) {
     const size_t slab_row = static_cast<size_t>(i / kFloatSlab) * operand.rows + row;
     store(static_cast<float*>(operand.values) + slab_row * kFloatSlab + i % kFloatSlab,
@@ -84,13 +84,9 @@ inline void prepare_int8(const float* x, int width, const Operand& operand, int 
     }
     const float total = reduce_sum(sum);
     // Only a NaN or an infinity among the values gives a sum out of range: pass it on through the scale.
-    *stats = fabsf(total) <= 127 * kInt8Slab ? GroupStats{scale, static_cast<int32_t>(total)} : GroupStats{NAN, 0};
+    *stats = fabsf(total) <= 127 * kInt8Slab ? GroupStats{scale, static_cast<int32_t>(total), scale * total}
+                                             : GroupStats{NAN, 0, NAN};
   }
-}
-
-inline void prepare(const float* x, int width, const Operand& operand, int row, float* residual) {
-  if (operand.compute == Compute::kInt8) return prepare_int8(x, width, operand, row, residual);
-  prepare_floats(x, width, operand, row);
 }
 
 }  // namespace nspeed::NS_ISA

@@ -48,6 +48,18 @@ NS_INLINE void prefetch_range(const void* base, size_t ahead, int bytes) {
   for (int at = 0; at < bytes; at += kCacheLine) prefetch(base, ahead + at);
 }
 
+// The same pointer, of which the compiler may assume nothing.
+template <class T>
+NS_INLINE T* opaque(T* pointer) {
+  asm volatile("" : "+r"(pointer));
+  return pointer;
+}
+
+// Zeroes out[count][kBlockRows].
+NS_INLINE void clear_sums(float* out, int count) {
+  for (int i = 0; i < count * kBlockRows; i += kLanes) store(out + i, splat(0.f));
+}
+
 constexpr int number_bytes(Number number) { return number == Number::kF32 ? 4 : number == Number::kE8M0 ? 1 : 2; }
 
 NS_INLINE F32 load_numbers(Number number, const void* from) {

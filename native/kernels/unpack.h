@@ -55,7 +55,6 @@ inline void expand_two_levels(const Weight& w, const uint8_t* panel, int start, 
   with_constant<4, 8>(w.sub_bits, [&](auto bits) NS_LAMBDA {
     for (int unit = 0; unit < ceil_div(listed, kLanes); ++unit) {
       const uint8_t* packed = panel + w.sub_codes_at + (first / kLanes + unit) * unit_bytes(bits.value);
-      prefetch_range(packed, 2 * unit_bytes(bits.value), unit_bytes(bits.value));
       repeat<kUnitTiles>([&](auto tile) NS_LAMBDA {
         store(tiles[unit * kUnitTiles + tile.value], unpack_tile<decltype(bits)::value, decltype(tile)::value>(packed));
       });
@@ -82,11 +81,9 @@ NS_INLINE void expand_scales(const Weight& w, const uint8_t* panel, int start, i
   const int step = kLanes * number_bytes(number);
   for (int k = start, i = 0; k < stop; k += run, ++i) {
     const int group = k >> w.group_shift;
-    prefetch(panel + group * step, 8 * step);
     const F32 scale = load_numbers(number, panel + group * step);
     store(out.scales[i], scale);
     if (w.offset == Offset::kFloat) {
-      prefetch(panel + w.offsets_at + group * step, 8 * step);
       store(out.offsets[i], load_numbers(number, panel + w.offsets_at + group * step));
     } else if (w.offset == Offset::kZeroPoint) {
       const F32 zero = to_float(load_u8(panel + w.offsets_at + group * kLanes));

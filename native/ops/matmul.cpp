@@ -10,10 +10,13 @@ namespace {
 
 // Up to this many rows, each thread prepares its own copy of the input, which costs less than a barrier.
 constexpr int kPrivateRows = 4;
-// Rows per task of the preparing stage: their group statistics fill a cache line.
-constexpr int kPrepareRows = 8;
+// Rows per task of the preparing stage.
+constexpr int kPrepareRows = 4;
 // The most rows per task of the product. Their 64 sums each stay in the L2 cache, and unpacking costs under 1%.
 constexpr int kTaskRows = 258;
+constexpr int kLeastTaskRows = 48;
+constexpr int kTileRows = 6;
+constexpr int kTasksPerThread = 16;
 
 class Matmul : public Op {
  public:
@@ -28,7 +31,6 @@ class Matmul : public Op {
       check(product.main, product.out.width);
       if (product.factor) check(*product.factor, product.out.width);
       require(product.addend.value_or(product.out).width == product.out.width, "an addend does not fit");
-      blocks_ += divide_up(product.out.width, kBlockRows);
     }
   }
 
@@ -41,10 +43,9 @@ class Matmul : public Op {
     return all;
   }
 
-  Work plan(const Step&, int rows) override {
+  Work plan(const Step& step, int rows) override {
     rows_ = rows;
-    // Whole tiles of 6 rows, in tasks of nearly equal size.
-    task_rows_ = round_up(divide_up(rows, divide_up(rows * terms_, kTaskRows)), 6);
+    split(step.threads);
     const size_t operand_rows = static_cast<size_t>(rows) * terms_;
     Layout operand, worker;
     if (compute_ == Compute::kInt8) {
@@ -70,13 +71,33 @@ class Matmul : public Op {
     for (int task = begin; task < end; ++task) {
       int block = task % blocks_;
       const Product* product = products_.data();
-      for (; block * kBlockRows >= product->out.width; ++product) block -= divide_up(product->out.width, kBlockRows);
-      multiply(step, x, *product, block, task / blocks_ * task_rows_, worker);
+      for (; block * block_rows_ >= product->out.width; ++product) block -= divide_up(product->out.width, block_rows_);
+      multiply(step, x, *product, block * block_rows_, task / blocks_ * task_rows_, worker);
     }
   }
 
  private:
   bool is_private() const { return rows_ <= kPrivateRows; }
+
+  int count_blocks() const {
+    int blocks = 0;
+    for (const Product& product : products_) blocks += divide_up(product.out.width, block_rows_);
+    return blocks;
+  }
+
+  // Tasks are as large as they can be while every thread gets several. Many rows are divided first, then the blocks.
+  void split(int threads) {
+    const int wanted = threads == 1 ? 1 : kTasksPerThread * threads;
+    block_rows_ = kBlockRows;
+    const int parts = std::max(divide_up(rows_ * terms_, kTaskRows),
+                               std::min(divide_up(wanted, count_blocks()), rows_ / kLeastTaskRows));
+    task_rows_ = round_up(divide_up(rows_, parts), kTileRows);
+    if (rows_ * terms_ == 1 && count_blocks() < wanted) block_rows_ = kBlockRows / 2;  // Its tile is that wide anyway.
+    if (count_blocks() * parts < threads) block_rows_ = kLanes;
+    blocks_ = count_blocks();
+  }
+
+  const Arithmetic& arithmetic(const Step& step) const { return step.kernels.arithmetic[static_cast<int>(compute_)]; }
 
   void check(const Affine& affine, int outputs) const {
     const Weight& weight = affine.weight;
@@ -93,32 +114,33 @@ class Matmul : public Op {
         step.kernels.normalize(norm_->operands(), values, x_.width, spare);
         values = spare;
       }
-      step.kernels.prepare(values, x_.width, x, row * terms_, terms_ == 2 ? spare : nullptr);
-      if (terms_ == 2) step.kernels.prepare(spare, x_.width, x, row * terms_ + 1, nullptr);
+      arithmetic(step).prepare(values, x_.width, x, row * terms_, terms_ == 2 ? spare : nullptr);
+      if (terms_ == 2) arithmetic(step).prepare(spare, x_.width, x, row * terms_ + 1, nullptr);
     }
   }
 
   // The sums of one block of an affine map, with its bias still to be added.
-  Combine sums(const Step& step, const Operand& x, const Affine& affine, int block, int first, int count,
+  Combine sums(const Step& step, const Operand& x, const Affine& affine, int column, int first, int count,
                float* memory) const {
-    step.kernels.matmul(affine.weight, block, x, first * terms_, count * terms_, memory);
+    const Panels panels = {column / kLanes, divide_up(std::min(block_rows_, affine.weight.rows - column), kLanes)};
+    arithmetic(step).matmul(affine.weight, panels, x, first * terms_, count * terms_, memory);
     const Rows rows = {memory, kBlockRows * terms_};
     if (terms_ == 2) {
       const Rows second = {memory + kBlockRows, rows.stride};
-      step.kernels.combine({rows, second, Activation::kNone, {}, {}, rows}, count, kBlockRows);
+      step.kernels.combine({rows, second, Activation::kNone, {}, {}, rows}, count, panels.count * kLanes);
     }
-    float* const bias = affine.bias.empty() ? nullptr : const_cast<float*>(affine.bias.data()) + block * kBlockRows;
+    float* const bias = affine.bias.empty() ? nullptr : const_cast<float*>(affine.bias.data()) + column;
     return {rows, {bias, 0}, Activation::kNone, {}, {}, rows};
   }
 
-  void multiply(const Step& step, const Operand& x, const Product& product, int block, int first,
+  void multiply(const Step& step, const Operand& x, const Product& product, int column, int first,
                 const Worker& worker) const {
-    const int count = std::min(task_rows_, rows_ - first), column = block * kBlockRows;
-    const int width = std::min(kBlockRows, product.out.width - column);
-    Combine result = sums(step, x, product.main, block, first, count, part<float>(worker.scratch, main_at_));
+    const int count = std::min(task_rows_, rows_ - first);
+    const int width = std::min(block_rows_, product.out.width - column);
+    Combine result = sums(step, x, product.main, column, first, count, part<float>(worker.scratch, main_at_));
     if (product.factor) {
       const Combine factor =
-          sums(step, x, *product.factor, block, first, count, part<float>(worker.scratch, factor_at_));
+          sums(step, x, *product.factor, column, first, count, part<float>(worker.scratch, factor_at_));
       if (factor.bias.data) step.kernels.combine(factor, count, width);
       result.factor = factor.out;
     }
@@ -132,10 +154,10 @@ class Matmul : public Op {
   std::optional<NormWeights> norm_;
   std::vector<Product> products_;
   Compute compute_;
-  int group_, terms_, blocks_ = 0;
+  int group_, terms_;
 
   // For the step that was planned last.
-  int rows_ = 0, task_rows_ = 0;
+  int rows_ = 0, task_rows_ = 0, block_rows_ = 0, blocks_ = 0;
   size_t stats_at_ = 0, row_at_ = 0, main_at_ = 0, factor_at_ = 0;
 };
 

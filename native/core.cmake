@@ -1,0 +1,47 @@
+# Defines the library `core`: everything but the Python bindings.
+option(NSPEED_WERROR "Treat compiler warnings as errors" OFF)
+
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+find_package(Threads REQUIRED)
+
+set(native ${CMAKE_CURRENT_LIST_DIR})
+add_library(settings INTERFACE)
+target_include_directories(settings INTERFACE ${native} ${CMAKE_CURRENT_BINARY_DIR})
+# The compiler may not fuse a multiply and an add on its own: it would do so in one tile shape and not in another.
+target_compile_options(settings INTERFACE -ffp-contract=off -fno-math-errno -Wall -Wextra
+                                          $<$<BOOL:${NSPEED_WERROR}>:-Werror>)
+
+set(sources dispatch executor kv_cache ops/attention ops/matmul ops/rowwise pool probe retile system weight)
+list(TRANSFORM sources REPLACE ".+" "${native}/\\0.cpp")
+add_library(core STATIC ${sources})
+target_link_libraries(core PUBLIC settings Threads::Threads)
+
+# Compiles tables/<TABLE>.cpp over the vector layer isa/<LAYER>.h. A table other than "all" adds to that of BASE.
+# The first one added that a CPU can run is its default.
+function(add_kernels isa)
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "TABLE;LAYER;BASE" "FLAGS")
+  add_library(kernels_${isa} OBJECT ${native}/tables/${arg_TABLE}.cpp)
+  target_compile_definitions(kernels_${isa} PRIVATE NS_ISA=${isa} NS_BASE=${arg_BASE} NS_ISA_HEADER="isa/${arg_LAYER}.h")
+  target_compile_options(kernels_${isa} PRIVATE ${arg_FLAGS})
+  target_link_libraries(kernels_${isa} PRIVATE settings)
+  target_sources(core PRIVATE $<TARGET_OBJECTS:kernels_${isa}>)
+  set(isas "${isas} X(${isa})" PARENT_SCOPE)
+endfunction()
+
+set(avx2 -mavx2 -mfma -mf16c)
+set(avx512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  add_kernels(avx512_bf16 TABLE bf16 LAYER avx512_bf16 BASE avx512_vnni FLAGS ${avx512} -mavx512bf16)
+  add_kernels(avx512_vnni TABLE all LAYER avx512 FLAGS ${avx512})
+  add_kernels(avx_vnni TABLE int8 LAYER avx_vnni BASE avx2 FLAGS ${avx2} -mavxvnni)
+  add_kernels(avx2 TABLE all LAYER avx2 FLAGS ${avx2})
+  # No real hardware has run this one, so it is behind sets that every such CPU has: only NSPEED_ISA selects it.
+  add_kernels(amx TABLE amx LAYER amx BASE avx512_bf16 FLAGS ${avx512} -mamx-tile -mamx-int8)
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+  add_kernels(neon TABLE all LAYER neon FLAGS -march=armv8.2-a+dotprod)
+endif()
+add_kernels(scalar TABLE all LAYER scalar)
+file(CONFIGURE OUTPUT compiled_isas.h CONTENT "#define NS_COMPILED_ISAS(X)${isas}\n")

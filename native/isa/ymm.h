@@ -1,0 +1,128 @@
+// The vector layer for AVX2 with FMA and F16C, all but the dot product: each value is two registers. scalar.h says what
+// each function does.
+#pragma once
+
+#include "isa/x86.h"
+
+namespace nspeed::NS_ISA {
+
+// Of 8 register pairs, one holds weights and one the activations.
+constexpr int kFloatAccumulators = 6;
+
+struct F32 {
+  __m256 lo, hi;
+};
+struct I32 {
+  __m256i lo, hi;
+};
+
+NS_INLINE const void* plus(const void* from, int bytes) { return static_cast<const char*>(from) + bytes; }
+
+NS_INLINE F32 splat(float value) { return {_mm256_set1_ps(value), _mm256_set1_ps(value)}; }
+NS_INLINE F32 load(const float* from) { return {_mm256_loadu_ps(from), _mm256_loadu_ps(from + 8)}; }
+NS_INLINE F32 load_f16(const void* from) {
+  return {_mm256_cvtph_ps(load_128(from)), _mm256_cvtph_ps(load_128(plus(from, 16)))};
+}
+NS_INLINE F32 load_e5m2(const void* from) {
+  const __m128i bytes = load_128(from), zero = _mm_setzero_si128();
+  return {_mm256_cvtph_ps(_mm_unpacklo_epi8(zero, bytes)), _mm256_cvtph_ps(_mm_unpackhi_epi8(zero, bytes))};
+}
+NS_INLINE void store(float* to, F32 a) {
+  _mm256_storeu_ps(to, a.lo);
+  _mm256_storeu_ps(to + 8, a.hi);
+}
+NS_INLINE void store_f16(uint16_t* to, F32 a) {
+  _mm_storeu_si128(reinterpret_cast<__m128i*>(to), _mm256_cvtps_ph(a.lo, _MM_FROUND_TO_NEAREST_INT));
+  _mm_storeu_si128(reinterpret_cast<__m128i*>(to + 8), _mm256_cvtps_ph(a.hi, _MM_FROUND_TO_NEAREST_INT));
+}
+
+NS_INLINE F32 operator+(F32 a, F32 b) { return {_mm256_add_ps(a.lo, b.lo), _mm256_add_ps(a.hi, b.hi)}; }
+NS_INLINE F32 operator-(F32 a, F32 b) { return {_mm256_sub_ps(a.lo, b.lo), _mm256_sub_ps(a.hi, b.hi)}; }
+NS_INLINE F32 operator*(F32 a, F32 b) { return {_mm256_mul_ps(a.lo, b.lo), _mm256_mul_ps(a.hi, b.hi)}; }
+NS_INLINE F32 operator/(F32 a, F32 b) { return {_mm256_div_ps(a.lo, b.lo), _mm256_div_ps(a.hi, b.hi)}; }
+NS_INLINE F32 fma(F32 a, F32 b, F32 c) {
+  return {_mm256_fmadd_ps(a.lo, b.lo, c.lo), _mm256_fmadd_ps(a.hi, b.hi, c.hi)};
+}
+NS_INLINE F32 if_less(F32 a, F32 b, F32 yes, F32 no) {
+  return {_mm256_blendv_ps(no.lo, yes.lo, _mm256_cmp_ps(a.lo, b.lo, _CMP_LT_OQ)),
+          _mm256_blendv_ps(no.hi, yes.hi, _mm256_cmp_ps(a.hi, b.hi, _CMP_LT_OQ))};
+}
+NS_INLINE F32 min(F32 a, F32 b) { return {_mm256_min_ps(a.lo, b.lo), _mm256_min_ps(a.hi, b.hi)}; }
+NS_INLINE F32 max(F32 a, F32 b) { return {_mm256_max_ps(a.lo, b.lo), _mm256_max_ps(a.hi, b.hi)}; }
+NS_INLINE float reduce_sum(F32 a) { return reduce_sum(_mm256_add_ps(a.lo, a.hi)); }
+NS_INLINE float reduce_max(F32 a) { return reduce_max(_mm256_max_ps(a.lo, a.hi)); }
+
+NS_INLINE void transpose(F32 (&rows)[16]) {
+  F32 columns[16];
+  NS_UNROLL for (int block = 0; block < 4; ++block) {
+    const int row = block / 2 * 8, column = block % 2 * 8;
+    __m256 a[8], b[8];
+    NS_UNROLL for (int i = 0; i < 8; ++i) a[i] = column ? rows[row + i].hi : rows[row + i].lo;
+    NS_UNROLL for (int i = 0; i < 8; i += 2) {
+      b[i] = _mm256_unpacklo_ps(a[i], a[i + 1]);
+      b[i + 1] = _mm256_unpackhi_ps(a[i], a[i + 1]);
+    }
+    NS_UNROLL for (int i = 0; i < 8; i += 2) {
+      const int first = i / 4 * 4 + i / 2 % 2;
+      a[i] = _mm256_shuffle_ps(b[first], b[first + 2], 0x44);
+      a[i + 1] = _mm256_shuffle_ps(b[first], b[first + 2], 0xee);
+    }
+    NS_UNROLL for (int i = 0; i < 4; ++i) {
+      (row ? columns[column + i].hi : columns[column + i].lo) = _mm256_permute2f128_ps(a[i], a[i + 4], 0x20);
+      (row ? columns[column + i + 4].hi : columns[column + i + 4].lo) = _mm256_permute2f128_ps(a[i], a[i + 4], 0x31);
+    }
+  }
+  NS_UNROLL for (int i = 0; i < 16; ++i) rows[i] = columns[i];
+}
+
+NS_INLINE I32 splat_int(uint32_t value) {
+  const __m256i all = _mm256_set1_epi32(static_cast<int>(value));
+  return {all, all};
+}
+NS_INLINE I32 load_int(const void* from) { return {load_256(from), load_256(plus(from, 32))}; }
+NS_INLINE I32 load_u8(const void* from) {
+  const __m128i bytes = load_128(from);
+  return {_mm256_cvtepu8_epi32(bytes), _mm256_cvtepu8_epi32(_mm_srli_si128(bytes, 8))};
+}
+NS_INLINE I32 load_i8(const void* from) {
+  return {_mm256_cvtepi8_epi32(_mm_loadu_si64(from)), _mm256_cvtepi8_epi32(_mm_loadu_si64(plus(from, 8)))};
+}
+NS_INLINE I32 load_u16(const void* from) {
+  return {_mm256_cvtepu16_epi32(load_128(from)), _mm256_cvtepu16_epi32(load_128(plus(from, 16)))};
+}
+NS_INLINE I32 load_folded(const void* from) { return {load_256(from), _mm256_srli_epi32(load_256(from), 4)}; }
+NS_INLINE void store(void* to, I32 a) {
+  _mm256_storeu_si256(static_cast<__m256i*>(to), a.lo);
+  _mm256_storeu_si256(static_cast<__m256i*>(to) + 1, a.hi);
+}
+NS_INLINE void store_i8(int8_t* to, I32 a) {
+  const __m256i words = _mm256_permute4x64_epi64(_mm256_packs_epi32(a.lo, a.hi), 0xd8);
+  _mm_storeu_si128(reinterpret_cast<__m128i*>(to),
+                   _mm_packs_epi16(_mm256_castsi256_si128(words), _mm256_extracti128_si256(words, 1)));
+}
+
+NS_INLINE I32 operator+(I32 a, I32 b) { return {_mm256_add_epi32(a.lo, b.lo), _mm256_add_epi32(a.hi, b.hi)}; }
+NS_INLINE I32 operator&(I32 a, I32 b) { return {_mm256_and_si256(a.lo, b.lo), _mm256_and_si256(a.hi, b.hi)}; }
+NS_INLINE I32 operator|(I32 a, I32 b) { return {_mm256_or_si256(a.lo, b.lo), _mm256_or_si256(a.hi, b.hi)}; }
+NS_INLINE I32 operator<<(I32 a, int bits) { return {_mm256_slli_epi32(a.lo, bits), _mm256_slli_epi32(a.hi, bits)}; }
+NS_INLINE I32 operator>>(I32 a, int bits) { return {_mm256_srli_epi32(a.lo, bits), _mm256_srli_epi32(a.hi, bits)}; }
+NS_INLINE I32 shift_signed(I32 a, int bits) { return {_mm256_srai_epi32(a.lo, bits), _mm256_srai_epi32(a.hi, bits)}; }
+
+NS_INLINE F32 as_float(I32 a) { return {_mm256_castsi256_ps(a.lo), _mm256_castsi256_ps(a.hi)}; }
+NS_INLINE I32 as_int(F32 a) { return {_mm256_castps_si256(a.lo), _mm256_castps_si256(a.hi)}; }
+NS_INLINE F32 to_float(I32 a) { return {_mm256_cvtepi32_ps(a.lo), _mm256_cvtepi32_ps(a.hi)}; }
+
+NS_INLINE F32 lookup(const float* table, I32 index) {
+  const F32 entries = load(table);
+  const auto half = [&](__m256i i) NS_LAMBDA {
+    return _mm256_blendv_ps(_mm256_permutevar8x32_ps(entries.lo, i), _mm256_permutevar8x32_ps(entries.hi, i),
+                            _mm256_castsi256_ps(_mm256_slli_epi32(i, 28)));
+  };
+  return {half(index.lo), half(index.hi)};
+}
+NS_INLINE I32 lookup_bytes(const uint8_t* table, I32 index) {
+  const __m256i entries = _mm256_broadcastsi128_si256(load_128(table));
+  return {_mm256_shuffle_epi8(entries, index.lo), _mm256_shuffle_epi8(entries, index.hi)};
+}
+
+}  // namespace nspeed::NS_ISA
