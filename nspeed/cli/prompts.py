@@ -1,68 +1,76 @@
-"""Prompts from flags, files and pipes, in the encodings that editors and shells save."""
+"""Prompts from flags, files and pipes, in the forms and encodings that people save."""
 
-import codecs
+import io
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any, TypeAlias
 
 import click
 
+from nspeed.cli.prompt_arrays import array_prompts
+from nspeed.cli.prompt_json import json_prompts
+from nspeed.cli.prompt_tables import table_prompts
+from nspeed.datasets.text import text_lines
 from nspeed.errors import InputError
 
-TEXT_SUFFIXES = ("", ".txt", ".md")
+Message: TypeAlias = dict[str, Any]
+GivenPrompt: TypeAlias = str | list[int] | list[Message]
 
-# UTF-32's little-endian mark starts with UTF-16's, so it is tried first.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+_TEXT_SUFFIXES = ("", ".txt", ".text", ".md", ".prompt")
+_TABLE_SUFFIXES = (".csv", ".tsv")
+_JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 
 
-def gather_prompts(typed: Sequence[str], file: str | None) -> list[str]:
-    if typed and file is not None:
-        raise click.UsageError("Give the prompt with -p or with -f, not both.")
+def gather_prompts(typed: Sequence[str], file: str | None) -> Sequence[GivenPrompt]:
     if typed:
-        return list(typed)
+        return typed
     if file is not None:
-        return [read_prompt(Path(file))]
+        return read_prompts(Path(file))
     if sys.stdin is not None and not sys.stdin.isatty():
-        piped = decode_text(sys.stdin.buffer.read(), "The piped prompt")
-        if piped.strip():
+        piped = _one_prompt(_lines(sys.stdin.buffer.read(), "The piped prompt"))
+        if piped:
             return [piped]
-    raise click.UsageError('Give a prompt: -p "some text", -f prompt.txt, or through a pipe.')
+    raise click.UsageError('Give a prompt: -p "some text", -f prompt.txt, or through a pipe. For a chat, use -i.')
 
 
-def read_prompt(path: Path) -> str:
-    if path.suffix.lower() not in TEXT_SUFFIXES:
-        raise InputError(f"-f cannot read {path.suffix} files such as {path}. Save the prompt as text in a .txt file.")
-    try:
-        text = decode_text(path.read_bytes(), str(path))
-    except OSError as error:
-        raise InputError(f"Cannot read the prompt file {path}: {error.strerror}.") from None
-    if not text.strip():
-        raise InputError(f"{path} is empty. Write the prompt in it.")
-    return text
+def read_prompts(path: Path) -> Sequence[GivenPrompt]:
+    """In the file's order. Rows of token ids keep their padding, since only the model can tell what that is."""
+    suffix = path.suffix.lower()
+    prompts: Sequence[GivenPrompt]
+    if suffix == ".npy":
+        prompts = array_prompts(path)
+    elif suffix in _TABLE_SUFFIXES:
+        prompts = table_prompts(read_lines(path), str(path))
+    elif suffix in _JSON_SUFFIXES:
+        prompts = json_prompts(read_lines(path), str(path))
+    elif suffix in _TEXT_SUFFIXES:
+        text = _one_prompt(read_lines(path))
+        prompts = [text] if text else []
+    else:
+        raise InputError(f"-f cannot read {suffix} files such as {path}. Save it as .txt, .jsonl, .csv or .npy.")
+    if not prompts:
+        raise InputError(f"{path} is empty: it holds no prompt. Write one in it.")
+    return prompts
 
 
-def decode_text(data: bytes, origin: str) -> str:
-    """Text with Unix line ends, and without the last one, which editors and `echo` add unasked."""
-    try:
-        text = data.decode(_encoding(data))
-    except UnicodeDecodeError:
-        text = None
-    if text is None or "\0" in text:
-        raise InputError(f"{origin} is not UTF-8 or UTF-16 text. Save it as UTF-8.")
-    return text.replace("\r\n", "\n").replace("\r", "\n").removesuffix("\n")
+def read_lines(path: Path) -> list[str]:
+    return _lines(path.read_bytes(), str(path))
 
 
-def _encoding(data: bytes) -> str:
-    for mark, encoding in _MARKS:
-        if data.startswith(mark):
-            return encoding
-    # Without a mark, UTF-16 shows by the zero byte that is half of each ASCII character.
-    even, odd = data[0::2].count(0), data[1::2].count(0)
-    if max(even, odd) > len(data) // 4:
-        return "utf-16-le" if odd > even else "utf-16-be"
-    return "utf-8-sig"
+def piped_lines() -> Iterator[str]:
+    """Each line of stdin as soon as it comes, so that a program can wait for a reply before it writes the next."""
+    if sys.stdin is not None:
+        pipe = sys.stdin.buffer
+        yield from text_lines(pipe, pipe.peek() if isinstance(pipe, io.BufferedReader) else b"", "The piped chat")
+
+
+def _lines(data: bytes, origin: str) -> list[str]:
+    return list(text_lines(io.BytesIO(data), data, origin))
+
+
+def _one_prompt(lines: list[str]) -> str:
+    """Editors and `echo` add line ends unasked, and the model would take them as the end of a paragraph."""
+    while lines and not lines[-1].strip():
+        lines.pop()
+    return "\n".join(lines)

@@ -3,162 +3,164 @@
 import os
 import sys
 import time
-from collections.abc import Sequence
-from contextlib import nullcontext
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 import click
 
-from nspeed.cli.common import Command, json_option, note, print_json, profile_lines, progress_bar
-from nspeed.cli.prompts import gather_prompts
+from nspeed.cli.chat import converse
+from nspeed.cli.common import Command, note, print_json, profile_lines, progress_bar
+from nspeed.cli.prompt_arrays import read_embeddings
+from nspeed.cli.prompts import GivenPrompt, Message, gather_prompts
+from nspeed.cli.results import Report, note_full_context
+from nspeed.cli.run_flags import at_most_one, generation_options, load_options, run_flags
+from nspeed.errors import InputError
+from nspeed.formats.source import Progress
 from nspeed.model import FALLBACK_MODEL, Model, Result, fallback_path, load
 from nspeed.paths import newest_first
+from nspeed.runtime.options import Options
+from nspeed.runtime.padding import without_padding
 
-COUNT = click.IntRange(min=1)
+# Results are printed after this many batches' worth of prompts. With fewer, a batch would often run half empty.
+_BATCHES_PER_CALL = 8
 
 
 @click.command("run", cls=Command)
-@click.option("-m", "--model", "name", metavar="MODEL", help="A GGUF file, a hub id or a checkpoint folder.")
-@click.option("-p", "--prompt", "typed", metavar="TEXT", multiple=True, help="A prompt. Repeat it for several.")
-@click.option("-f", "--file", metavar="FILE", help="Read the prompt from a .txt file.")
-@click.option(
-    "-n",
-    "--n_predict",
-    type=click.IntRange(min=-1),
-    metavar="N",
-    default=256,
-    help="The most new tokens; -1 is until the end.  [default: 256]",
-)
-@click.option("-c", "--ctx_size", type=COUNT, metavar="N", help="The context in tokens.  [default: the model's]")
-@click.option("-b", "--prompt_chunk", type=COUNT, metavar="N", help="Prompt tokens per step.")
-@click.option("-t", "--threads", type=COUNT, metavar="N", help="Threads.  [default: the physical cores]")
-@click.option("--chat", is_flag=True, help="Send the prompt as a user's message, in the model's chat template.")
-@click.option("--system", metavar="TEXT", help="A system message. Implies --chat.")
-@click.option("--stop", metavar="TEXT", multiple=True, help="Stop before this text. Repeat it for several.")
-@click.option(
-    "--memory_dtype", metavar="auto|f32|f16", help="The KV cache's type. auto is f32 for f32 models, else f16."
-)
-@click.option("--memory-f16", is_flag=True, help="The same as --memory_dtype f16.")
-@json_option
-@click.option("-v", "--verbose", is_flag=True, help="Print the settings in use and the timings on stderr.")
-def command(
-    name: str | None,
-    typed: tuple[str, ...],
-    file: str | None,
-    n_predict: int,
-    ctx_size: int | None,
-    prompt_chunk: int | None,
-    threads: int | None,
-    chat: bool,
-    system: str | None,
-    stop: tuple[str, ...],
-    memory_dtype: str | None,
-    memory_f16: bool,
-    as_json: bool,
-    verbose: bool,
-) -> None:
-    """Generate text from a prompt.
+@run_flags
+def command(**flags: Any) -> None:
+    """Generate text from prompts, or hold a conversation.
 
     With no model named, this runs the newest .gguf in the current folder, or else fetches a small chat model.
     """
-    if memory_f16 and memory_dtype is not None:
-        raise click.UsageError("Give --memory-f16 or --memory_dtype, not both.")
-    if memory_dtype is None:
-        memory_dtype = "f16" if memory_f16 else "auto"
-    texts = gather_prompts(typed, file)
+    settings, options = load_options(flags), generation_options(flags)
+    prompts = _read_prompts(flags)
+    opening = [] if flags["system"] is None else [{"role": "system", "content": flags["system"]}]
     profiled = os.environ.get("NEURAL_SPEED_VERBOSE") in ("0", "1", "2")
+    verbose = flags["verbose"] or profiled
 
-    started = time.perf_counter()
-    with progress_bar("Preparing the model") as progress:
-        if name is None and (files := newest_first(Path())):
-            name = str(files[0])
-            note(f"Using {name}, the newest model in this folder.")
-        elif name is None:
-            note(f"Using {FALLBACK_MODEL} as a chat, since this folder has no .gguf file. -m names another model.")
-            name, chat = str(fallback_path(progress)), True
-        model = load(
-            name,
-            threads=threads,
-            context_length=ctx_size,
-            prompt_chunk=prompt_chunk,
-            memory_dtype=memory_dtype,
-            progress=progress,
+    with ExitStack() as stack:
+        started = time.perf_counter()
+        with progress_bar("Preparing the model") as progress:
+            name, is_fallback = _model_name(flags["model"], progress)
+            model = stack.enter_context(load(name, tokenizer=flags["tokenizer"], progress=progress, **settings))
+            if options.get("draft", "lookup") != "lookup":
+                draft = load(options["draft"], threads=flags["threads"], progress=progress)
+                options["draft"] = stack.enter_context(draft)
+        report, engine = Report(time.perf_counter() - started), model.engine
+        seconds = stack.enter_context(engine.profile()) if profiled else {}
+        if verbose:
+            note(
+                f"{name}: {engine.isa} kernels, {engine.threads} threads, "
+                f"a context of {engine.context_length} tokens in {engine.memory_dtype}"
+            )
+        if flags["interactive"]:
+            for result in converse(model, prompts, opening, options, sys.stderr if flags["as_json"] else sys.stdout):
+                report.add([result])
+        else:
+            if flags["inputs_embeds"] is None:
+                chat = flags["chat"] or is_fallback or bool(opening)
+                prompts = _for_model(prompts, model, opening if chat else None, flags["pad_token_id"])
+            else:
+                report.embedded_tokens = sum(map(len, prompts))
+            for results in _generate(model, prompts, options, flags):
+                report.add(results)
+            note_full_context(report.results, engine.context_length)
+
+    if flags["as_json"]:
+        print_json(report.document())
+    if verbose:
+        queued = len(prompts) > options.get("batch_size", Options.batch_size)
+        note("\n".join(report.lines(queued) + profile_lines(seconds)))
+
+
+def _read_prompts(flags: Mapping[str, Any]) -> Sequence[Any]:
+    at_most_one(flags, "prompt", "file", "inputs_embeds")
+    for other in ("chat", "system", "interactive", "pad_token_id", "prompt_logprobs"):
+        at_most_one(flags, "inputs_embeds", other)
+    for other in ("num_return_sequences", "batch_size", "pad_token_id"):
+        at_most_one(flags, "interactive", other)
+    if flags["inputs_embeds"] is not None:
+        return read_embeddings(Path(flags["inputs_embeds"]))
+    if flags["interactive"] and not flags["prompt"] and flags["file"] is None:
+        return []
+    prompts = gather_prompts(flags["prompt"], flags["file"])
+    has_ids = any(map(_is_ids, prompts))
+    if flags["interactive"] and not all(isinstance(prompt, str) for prompt in prompts):
+        raise click.UsageError(f"-i takes its first messages as plain text, which {flags['file']} does not hold.")
+    if has_ids and (flags["chat"] or flags["system"] is not None):
+        raise click.UsageError(
+            f"A chat template takes text, and {flags['file']} holds token ids. They run as they are."
         )
-    load_s = time.perf_counter() - started
-
-    chat = chat or system is not None
-    with model, model.engine.profile() if profiled else nullcontext(None) as seconds:
-        engine = model.engine
-        if verbose or profiled:
-            note(f"{name}: {engine.isa} kernels, {engine.threads} threads, a context of {engine.context_length} tokens")
-        prompts = [_messages(text, system) if chat else text for text in texts]
-        results = _generate(
-            model, prompts, quiet=as_json, echo=bool(typed), max_new_tokens=n_predict, stop_strings=stop
-        )
-
-    timings = _timings(load_s, results)
-    if as_json:
-        print_json({"results": [_fields(result) for result in results], "timings": timings})
-    if verbose or profiled:
-        note("\n".join(_timing_lines(timings, len(results)) + profile_lines(seconds or {})))
+    if not has_ids and flags["pad_token_id"] is not None:
+        raise click.UsageError("--pad_token_id applies only to a file of token ids. Leave it out.")
+    return prompts
 
 
-def _messages(text: str, system: str | None) -> list[dict[str, str]]:
-    opening = [] if system is None else [{"role": "system", "content": system}]
-    return [*opening, {"role": "user", "content": text}]
+def _is_ids(prompt: GivenPrompt) -> bool:
+    return isinstance(prompt, list) and isinstance(prompt[0], int)
+
+
+def _model_name(name: str | None, progress: Progress | None) -> tuple[str, bool]:
+    """The model to run, and whether it is the fallback chat model."""
+    if name is not None:
+        return name, False
+    if files := newest_first(Path()):
+        note(f"Using {files[0]}, the newest model in this folder.")
+        return str(files[0]), False
+    note(f"Using {FALLBACK_MODEL} as a chat, since this folder has no .gguf file. -m names another model.")
+    return str(fallback_path(progress)), True
+
+
+def _for_model(prompts: Sequence[Any], model: Model, opening: list[Message] | None, pad_id: int | None) -> list[Any]:
+    """Token ids lose their padding. With an `opening`, which may be empty, text becomes a chat."""
+    rows = iter(without_padding([prompt for prompt in prompts if _is_ids(prompt)], model, pad_id))
+
+    def prepared(prompt: Any) -> Any:
+        if _is_ids(prompt):
+            return next(rows)
+        if opening is None:
+            return prompt
+        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        return messages if messages[0]["role"] == "system" else [*opening, *messages]
+
+    return [prepared(prompt) for prompt in prompts]
 
 
 def _generate(
-    model: Model, prompts: Sequence[str | list[dict[str, str]]], *, quiet: bool, echo: bool, **options: Any
-) -> list[Result]:
-    for prompt in prompts[1:]:
-        model.stream(prompt, **options).close()  # This refuses a bad prompt before any text is printed.
-    results: list[Result] = []
-    for prompt in prompts:
-        stream = model.stream(prompt, **options)
-        if results and not quiet:
-            print()
-        if echo and not quiet and isinstance(prompt, str) and sys.stdout.isatty() and sys.stderr.isatty():
-            # A person reads the continuation after its prompt. A program gets only what was generated.
-            click.secho(prompt, dim=True, nl=False, err=True)
-        for piece in stream:
-            if not quiet:
+    model: Model, prompts: Sequence[Any], options: Mapping[str, Any], flags: Mapping[str, Any]
+) -> Iterator[list[Result]]:
+    """Print the outputs, unless they go to JSON, and give the results of each call."""
+
+    def arguments(given: Any) -> dict[str, Any]:
+        return {"prompt" if flags["inputs_embeds"] is None else "inputs_embeds": given, **options}
+
+    if len(prompts) == 1 and not flags["as_json"]:
+        with model.stream(**arguments(prompts[0])) as stream:
+            _echo(prompts[0], flags)
+            for piece in stream:
                 print(piece, end="", flush=True)
-        if not quiet:
-            print(flush=True)
         assert stream.result is not None
-        results.append(stream.result)
-        if stream.result.finish_reason == "context":
-            note(f"Stopped because the context of {model.engine.context_length} tokens is full.")
-    return results
+        print("", *(other.text for other in stream.result.sequences[1:]), sep="\n\n", flush=True)
+        yield [stream.result]
+        return
+    for number, prompt in enumerate(prompts if len(prompts) > 1 else [], 1):
+        try:
+            model.stream(**arguments(prompt)).close()  # This refuses a bad prompt before any work is done.
+        except InputError as error:
+            raise InputError(f"Prompt {number} of {len(prompts)}: {error}") from None
+    count = _BATCHES_PER_CALL * options.get("batch_size", Options.batch_size)
+    for start in range(0, len(prompts), count):
+        results: list[Result] = model.generate(**arguments(prompts[start : start + count]))
+        for index, result in enumerate([] if flags["as_json"] else results, start):
+            print("\n" if index else "", end="", flush=True)
+            _echo(prompts[index], flags)
+            print(*(one.text for one in result.sequences), sep="\n\n", flush=True)
+        yield results
 
 
-def _fields(result: Result) -> dict[str, object]:
-    return {
-        "text": result.text,
-        "token_ids": list(result.token_ids),
-        "prompt_token_ids": list(result.prompt_token_ids),
-        "finish_reason": result.finish_reason,
-    }
-
-
-def _timings(load_s: float, results: Sequence[Result]) -> dict[str, float]:
-    return {
-        "load_s": load_s,
-        "prefill_s": sum(result.timings.prefill_s for result in results),
-        "decode_s": sum(result.timings.decode_s for result in results),
-        "prompt_tokens": sum(len(result.prompt_token_ids) for result in results),
-        "new_tokens": sum(len(result.token_ids) for result in results),
-    }
-
-
-def _timing_lines(timings: dict[str, float], prompts: int) -> list[str]:
-    # Each prompt's first new token comes out of its prefill.
-    work = {"prefill": timings["prompt_tokens"], "decode": timings["new_tokens"] - prompts}
-    lines = [f"load: {timings['load_s']:.2f} s"]
-    for phase, tokens in work.items():
-        seconds = timings[f"{phase}_s"]
-        if tokens > 0 and seconds > 0:
-            lines.append(f"{phase}: {tokens} tokens in {seconds:.2f} s, {tokens / seconds:.1f} tokens/s")
-    return lines
+def _echo(prompt: object, flags: Mapping[str, Any]) -> None:
+    """A person reads the continuation after its prompt. A program gets only what was generated."""
+    if isinstance(prompt, str) and (flags["prompt"] or flags["color"]) and sys.stdout.isatty() and sys.stderr.isatty():
+        click.secho(prompt, fg="yellow" if flags["color"] else None, dim=not flags["color"], nl=False, err=True)

@@ -82,13 +82,15 @@ def test_a_full_context_is_said_on_stderr(f32_file):
 
 
 @pytest.mark.parametrize(
-    ("flags", "expected"), [([], "auto"), (["--memory-f16"], "f16"), (["--memory-dtype", "Float32"], "f32")]
+    ("flags", "expected"),
+    [([], "auto"), (["--memory-f16"], "f16"), (["--memory-f32"], "f32"), (["--memory-dtype", "BFloat16"], "bf16")],
 )
 def test_the_cache_type_reaches_the_model(f32_file, monkeypatch, flags, expected):
     seen, real = [], nspeed.Model
     monkeypatch.setattr("nspeed.model.Model", lambda path, **options: seen.append(options) or real(path, **options))
-    ns_ok("run", "-m", f32_file, "-p", PROMPT, "-n", 1, "-t", 1, "-b", 3, "-c", 40, *flags)
-    assert seen == [{"threads": 1, "context_length": 40, "prompt_chunk": 3, "memory_dtype": expected}]
+    ns_ok("run", "-m", f32_file, "-p", PROMPT, "-n", 1, "-t", 1, "-b", 3, "-c", 40, "--pin-threads", *flags)
+    wanted = {"threads": 1, "context_length": 40, "prompt_chunk": 3, "memory_dtype": expected, "pin_threads": True}
+    assert [{name: options[name] for name in wanted} for options in seen] == [wanted]
 
 
 def test_verbose_output_goes_to_stderr(f32_file, monkeypatch):
@@ -128,8 +130,7 @@ def test_files_and_pipes_read_like_typed_text(f32_file, tokenizer, data):
         ("a.txt", "café".encode("latin-1"), "UTF-8"),
         ("a.txt", b"GGUF\3\0\0\0\1\0\0\0\0\0\0\0", "UTF-8"),
         ("a.txt", codecs.BOM_UTF8 + b"\r\n", "empty"),
-        ("a.jsonl", b'{"prompt": "Hi"}', ".txt"),
-        ("a.csv", b"prompt\nHi", ".txt"),
+        ("a.xlsx", b"PK", ".csv"),
     ],
 )
 def test_unreadable_prompt_files_are_explained(f32_file, name, data, word):
@@ -147,6 +148,8 @@ def test_unreadable_prompt_files_are_explained(f32_file, name, data, word):
         (["-p", "a", "-t", 0], 2, "-t"),
         (["-p", "a", "--memory_dtype", "int3"], 2, "int3"),
         (["-p", "a", "--memory_dtype", "f32", "--memory-f16"], 2, "not both"),
+        (["-p", "a", "--numa", "far"], 2, "far"),
+        (["-p", "a", "--tokenizer", "./absent"], 1, "absent"),
         (["-f", "absent.txt"], 1, "absent.txt"),
         (["-p", "a", "-p", PROMPT * 9, "-c", 8], 1, "context"),
     ],

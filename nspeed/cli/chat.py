@@ -1,0 +1,124 @@
+"""`ns-run -i`: a conversation. Each turn sends all of it, and the model reuses the part that it has cached."""
+
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, TextIO
+
+from nspeed.cli.common import note
+from nspeed.cli.prompts import Message, piped_lines
+from nspeed.cli.results import note_full_context
+from nspeed.errors import InputError
+from nspeed.model import Model, Result
+from nspeed.runtime.options import Options
+
+HELP = "Ctrl-C stops a reply. Alt-Enter adds a line. /clear forgets the conversation, and /exit or Ctrl-D ends it."
+
+
+class Conversation:
+    def __init__(self, model: Model, opening: Sequence[Message], options: Mapping[str, Any]) -> None:
+        self._model = model
+        self._opening = list(opening)
+        self._options = options
+        self._turns: list[Message] = []  # The user's messages and the replies, in pairs.
+
+    def clear(self) -> None:
+        self._turns = []
+
+    def reply(self, text: str, write: Callable[[str], None]) -> Result:
+        """A reply that is interrupted is kept as far as it was written. With none, the message is forgotten too."""
+        question = {"role": "user", "content": text}
+        turns = self._recent_turns(question)
+        pieces: list[str] = []
+        with self._model.stream([*self._opening, *turns, question], **self._options) as stream:
+            try:
+                for piece in stream:
+                    pieces.append(piece)
+                    write(piece)
+            finally:
+                if pieces or stream.result:
+                    self._turns = [*turns, question, {"role": "assistant", "content": "".join(pieces)}]
+        assert stream.result is not None
+        return stream.result
+
+    def _recent_turns(self, question: Message) -> list[Message]:
+        """As many of the last turns as leave room for a reply."""
+        context = min(self._model.engine.context_length, self._options.get("max_length", sys.maxsize))
+        limit = self._options.get("max_new_tokens", Options.max_new_tokens)
+
+        def length(turns: list[Message]) -> int:
+            return len(self._model.tokenizer.encode_chat([*self._opening, *turns, question]))
+
+        if length(self._turns) <= context - (context // 4 if limit < 0 else min(limit, context // 4)):
+            return self._turns
+        if (alone := length([])) > context:
+            raise InputError(
+                f"That message takes {alone} tokens in the chat template, and the context holds {context}. Shorten it."
+            )
+        # What is left has to be read anew. Freeing half of the context makes that rare.
+        turns = self._turns
+        while turns and length(turns) > context // 2:
+            turns = turns[2:]
+        held, kept = len(self._turns) // 2, len(turns) // 2
+        if kept < held:
+            note(f"The context is nearly full, so the model forgets the oldest turns: {held - kept} of {held}.")
+        return turns
+
+
+def converse(
+    model: Model, first: Sequence[str], opening: Sequence[Message], options: Mapping[str, Any], out: TextIO
+) -> Iterator[Result]:
+    """Answer the `first` messages and then those on stdin, and give each reply that runs to its end."""
+    if model.tokenizer.chat_template is None:
+        raise InputError("This model has no chat template, which -i needs. Use a chat or instruct model, or -p.")
+    typing = sys.stdin is not None and sys.stdin.isatty()
+    conversation = Conversation(model, opening, options)
+    for text in _messages(first, typing):
+        try:
+            if text.strip() in ("/exit", "/quit", "/bye"):
+                return
+            if text.strip() == "/clear":
+                conversation.clear()
+                note("The conversation is forgotten.")
+            elif text.strip() in ("/help", "/?"):
+                note(HELP)
+            elif text.strip():
+                result = conversation.reply(text, lambda piece: print(piece, end="", file=out, flush=True))
+                print(file=out, flush=True)
+                if result.finish_reason == "length":
+                    note(f"Stopped after {len(result.token_ids)} tokens. -n sets that limit, and -n -1 lifts it.")
+                note_full_context([result], model.engine.context_length)
+                yield result
+                print(file=out, flush=True)
+        except KeyboardInterrupt:
+            if not typing:
+                raise
+            print("\n", file=out, flush=True)
+        except InputError as error:
+            if not typing:
+                raise
+            note(f"Error: {error}")
+
+
+def _messages(first: Sequence[str], typing: bool) -> Iterator[str]:
+    yield from first
+    yield from _typed() if typing else piped_lines()
+
+
+def _typed() -> Iterator[str]:
+    from prompt_toolkit import PromptSession
+    from prompt_toolkit.key_binding import KeyBindings
+    from prompt_toolkit.output import create_output
+
+    keys = KeyBindings()
+    keys.add("escape", "enter")(lambda event: event.current_buffer.insert_text("\n"))
+    # The prompt is drawn on stderr, so that stdout holds only the replies.
+    session: PromptSession[str] = PromptSession("> ", key_bindings=keys, output=create_output(sys.stderr))
+    note(HELP)
+    while True:
+        try:
+            yield session.prompt()
+        except KeyboardInterrupt:
+            if not session.default_buffer.text:
+                note("/exit or Ctrl-D ends the conversation.")
+        except EOFError:
+            return

@@ -1,0 +1,79 @@
+"""What ns-run reports about its results: why they ended, how long they took, and their JSON."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field
+
+from nspeed.cli.common import note
+from nspeed.model import Result
+
+
+def note_full_context(results: Sequence[Result], context_length: int) -> None:
+    if full := sum(result.finish_reason == "context" for result in results):
+        which = f" {full} of {len(results)} outputs" if len(results) > 1 else ""
+        note(f"Stopped{which} because the context of {context_length} tokens is full. --keep N goes on past that.")
+
+
+@dataclass
+class Report:
+    load_s: float
+    prefill_s: float = 0.0
+    decode_s: float = 0.0
+    embedded_tokens: int = 0  # Prompts that were given as embeddings have no ids to count.
+    results: list[Result] = field(default_factory=list)
+
+    def add(self, together: Sequence[Result]) -> None:
+        """The results of one call. Their times overlap, and all count from its start."""
+        prefill_s = max(result.timings.prefill_s for result in together)
+        self.prefill_s += prefill_s
+        self.decode_s += max(result.timings.prefill_s + result.timings.decode_s for result in together) - prefill_s
+        self.results += together
+
+    @property
+    def prompt_tokens(self) -> int:
+        return self.embedded_tokens + sum(len(result.prompt_token_ids) for result in self.results)
+
+    @property
+    def new_tokens(self) -> int:
+        return sum(len(one.token_ids) for result in self.results for one in result.sequences)
+
+    def document(self) -> dict[str, object]:
+        """Times stay out of `results`, so that those of two runs can be compared."""
+        totals = ("load_s", "prefill_s", "decode_s", "prompt_tokens", "new_tokens")
+        return {
+            "results": [_fields(result) for result in self.results],
+            "timings": {name: getattr(self, name) for name in totals},
+            "timings_by_prompt": [asdict(result.timings) for result in self.results],
+        }
+
+    def lines(self, queued: bool) -> list[str]:
+        """If prompts were `queued`, some were read while others were continued, so the phases have no rates."""
+        timings = [result.timings for result in self.results]
+        reused = sum(one.reused_tokens for one in timings)
+        # Each sequence's first new token comes out of its prefill.
+        decoded = self.new_tokens - sum(len(result.sequences) for result in self.results)
+        phases = [("prefill", self.prompt_tokens - reused, self.prefill_s), ("decode", decoded, self.decode_s)]
+        if queued:
+            phases = [("generate", self.new_tokens, self.prefill_s + self.decode_s)]
+        lines = [f"load: {self.load_s:.2f} s"]
+        for phase, tokens, seconds in phases:
+            if tokens > 0 and seconds > 0:
+                lines.append(f"{phase}: {tokens} tokens in {seconds:.2f} s, {tokens / seconds:.1f} tokens/s")
+        if reused:
+            lines.append(f"cache: {reused} of {self.prompt_tokens} prompt tokens reused")
+        if drafted := sum(one.drafted_tokens for one in timings):
+            lines.append(f"draft: {sum(one.accepted_tokens for one in timings)} of {drafted} guesses accepted")
+        return lines
+
+
+def _fields(result: Result) -> dict[str, object]:
+    fields = _sequence_fields(result) | {"prompt_token_ids": result.prompt_token_ids}
+    if result.prompt_logprobs is not None:
+        fields["prompt_logprobs"] = result.prompt_logprobs
+    if len(result.sequences) > 1:
+        fields["sequences"] = [_sequence_fields(one) for one in result.sequences]
+    return fields
+
+
+def _sequence_fields(result: Result) -> dict[str, object]:
+    names = ("text", "token_ids", "finish_reason", "score", "logprobs")
+    return {name: getattr(result, name) for name in names if getattr(result, name) is not None}
