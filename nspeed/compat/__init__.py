@@ -1,0 +1,5 @@
+"""Runs programs that were written for neural-speed: change `from neural_speed` to `from nspeed.compat`."""
+
+from nspeed.compat.model import Model
+
+__all__ = ["Model"]

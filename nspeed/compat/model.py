@@ -1,0 +1,200 @@
+"""neural-speed's `Model`, on top of nspeed's."""
+
+import logging
+import os
+import sys
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from nspeed import model as api
+from nspeed.cache import cached_file
+from nspeed.compat import options as translate
+from nspeed.compat.history import History
+from nspeed.compat.hooks import Hooks
+from nspeed.compat.tensors import id_rows, pad_id, unpadded
+from nspeed.errors import CheckpointError, Error, InputError, OptionError
+from nspeed.formats.source import Floats
+from nspeed.paths import PathLike, is_checkpoint, model_name
+from nspeed.quantize import Settings
+from nspeed.runtime.checks import whole_number
+from nspeed.runtime.options import WHOLE_PROMPT
+
+log = logging.getLogger("nspeed")
+
+
+class Model:
+    """It remembers a conversation between calls, so each thread needs its own."""
+
+    def __init__(self) -> None:
+        self.bin_file: str | None = None
+        self.model_type: str | None = None  # Programs set it, and nothing needs it: the file has the architecture.
+        self.tokenizer: Any = None  # If a program sets it, its pad_token_id stands in for pad_token.
+        self._defaults: dict[str, Any] = {}
+        self._model: api.Model | None = None
+        self._loaded_as: object = None
+        self._longest_context = 0
+        self._rows: list[History] = []
+        self._ended = False
+
+    def init(
+        self,
+        model_name: PathLike,
+        use_quant: bool = True,
+        use_gptq: bool = False,
+        use_awq: bool = False,
+        use_autoround: bool = False,
+        weight_dtype: str = "int4",
+        alg: str = "sym",
+        group_size: int = 32,
+        scale_dtype: str = "fp32",
+        compute_dtype: str = "int8",
+        use_ggml: bool = False,
+        model_hub: str = "huggingface",
+    ) -> None:
+        """Convert and quantize a hub id or checkpoint folder, once, into nspeed's cache."""
+        for name, value in {"use_gptq": use_gptq, "use_awq": use_awq, "use_autoround": use_autoround}.items():
+            if value:
+                raise CheckpointError(
+                    f"{name} is not supported: nspeed cannot read a checkpoint that is already quantized. "
+                    f"Name the original checkpoint, and leave {name} out."
+                )
+        if model_hub != "huggingface":
+            raise OptionError(f"model_hub cannot be {model_hub!r}. Download the checkpoint, and name its folder.")
+        if not is_checkpoint(model_name):
+            raise OptionError(f"init takes a hub id or a folder, and {model_name} is a file. Use init_from_bin.")
+        options = {"weight_dtype": weight_dtype, "alg": alg, "group_size": group_size, "scale_dtype": scale_dtype}
+        options |= {"compute_dtype": compute_dtype, "use_ggml": use_ggml}
+        path = _quantized(model_name, translate.quantize_options(options)) if use_quant else api.model_path(model_name)
+        self.reset_kv_cache()
+        self.bin_file, self._defaults = str(path), {}
+
+    def init_from_bin(self, model_type: str, model_path: PathLike, **options: Any) -> None:
+        """Load a GGUF file. The options become the defaults of later calls."""
+        defaults = translate.known(options)
+        self._load(os.fspath(model_path), defaults)
+        self.reset_kv_cache()
+        self.model_type, self.bin_file, self._defaults = model_type, os.fspath(model_path), defaults
+
+    def quant_model(self, model_type: str, model_path: PathLike, out_path: PathLike, **options: Any) -> None:
+        api.quantize_model(model_path, out_path, **translate.quantize_options(options))
+
+    def generate(
+        self,
+        input_ids: Any,
+        streamer: Any = None,
+        interactive: bool = False,
+        ignore_prompt: bool = False,
+        stopping_criteria: Callable[[Any, Any], Any] | None = None,
+        **options: Any,
+    ) -> list[list[int]]:
+        """The ids of each row and of what follows it. `interactive` goes on from the earlier calls."""
+        given = id_rows(input_ids)
+        model, options = self._prepare(options)
+        generation = translate.generation_options(options)
+        beams = generation.get("num_beams", 1) != 1
+        if streamer is not None and (len(given) > 1 or beams):
+            raise OptionError("A streamer follows one sequence. Give it one prompt, and leave num_beams at 1.")
+        rows, prompts = self._prompts(unpadded(given, model, options, self.tokenizer), model, options, not interactive)
+        # Later rounds of a conversation return only the reply.
+        shown = [[] if ignore_prompt or row.ids else ids for row, ids in zip(rows, given, strict=True)]
+        if generation.get("keep") == WHOLE_PROMPT:
+            generation["keep"] = max(row.first_length or len(ids) for row, ids in zip(rows, prompts, strict=True))
+        hooks = Hooks(streamer, stopping_criteria, generation.pop("logits_processor", None))
+        results = hooks.generate(model, prompts, shown, generation)
+
+        self._switch_to(rows)
+        for row, prompt, result in zip(rows, prompts, results, strict=True):
+            row.become(prompt)
+            row.become(prompt + result.token_ids)
+        self._ended = all(result.finish_reason == "eos" for result in results)
+        if os.environ.get("NEURAL_SPEED_VERBOSE") in ("0", "1"):
+            for times in (result.timings for result in results):
+                print(f"prefill: {times.prefill_s:.3f} s, decode: {times.decode_s:.3f} s", file=sys.stderr)
+        pad, longest = pad_id(options, self.tokenizer), max(len(result.token_ids) for result in results)
+        filler = [] if pad is None or beams else [pad]
+        return [
+            start + result.token_ids + filler * (longest - len(result.token_ids))
+            for start, result in zip(shown, results, strict=True)
+        ]
+
+    def __call__(self, model_input: Any, reinit: bool = False, logits_all: bool = False, **options: Any) -> Floats:
+        """Logits as [batch, 1 or tokens, vocabulary], and -inf at padding. Without `reinit`, earlier calls count."""
+        given = id_rows(model_input)
+        model, options = self._prepare(options)
+        new = unpadded(given, model, options, self.tokenizer)
+        rows, prompts = self._prompts(new, model, options, reinit)
+        self._switch_to(rows)
+        width = max(map(len, given)) if logits_all else 1
+        out = np.full((len(rows), width, model.engine.vocab_size), -np.inf, np.float32)
+        for index, (row, prompt, ids) in enumerate(zip(rows, prompts, new, strict=True)):
+            count = min(len(ids), width)
+            start = 0 if given[index][: len(ids)] == ids else width - count
+            out[index, start : start + count] = row.logits(prompt, model.engine, count)
+        return out
+
+    def is_token_end(self) -> bool:
+        """Whether the last `generate` ended each of its rows with an EOS."""
+        return self._ended
+
+    def reset_kv_cache(self) -> None:
+        """Forget the conversation."""
+        self._switch_to([])
+        self._ended = False
+        if self._model is not None:
+            self._model.reset_cache()
+
+    def _prepare(self, given: Mapping[str, Any]) -> tuple[api.Model, dict[str, Any]]:
+        if self.bin_file is None:
+            raise Error("The model has no weights yet. Call init or init_from_bin first.")
+        options = self._defaults | translate.known(given)
+        model = self._load(self.bin_file, options)
+        self._defaults |= {name: options[name] for name in translate.LASTING if name in options}
+        return model, options
+
+    def _load(self, path: str, options: Mapping[str, Any]) -> api.Model:
+        context = whole_number("ctx_size", options.get("ctx_size", translate.DEFAULT_CONTEXT), 1)
+        settings = translate.load_options(options)
+        loaded_as = (path, settings, Path(path).is_file() and Path(path).stat().st_mtime_ns)
+        if self._model is None or loaded_as != self._loaded_as:
+            previous, self._model, self._loaded_as = self._model, api.load(path, **settings), loaded_as
+            self._longest_context = self._model.engine.context_length
+            for row in self._rows:
+                row.release()
+            if previous is not None:
+                previous.close()
+        if context > self._longest_context and "ctx_size" in options:
+            log.warning("ctx_size is %d, and this model's context holds %d tokens.", context, self._longest_context)
+        # The cache grows on demand, so the context is only a limit, and changing it needs no new load.
+        self._model.engine.context_length = min(context, self._longest_context)
+        return self._model
+
+    def _prompts(
+        self, new: list[list[int]], model: api.Model, options: Mapping[str, Any], restart: bool
+    ) -> tuple[list[History], list[list[int]]]:
+        """The histories that the new ids go on from, and all that the model is to read for each."""
+        rows = [History() for _ in new] if restart or not self._rows else self._rows
+        if len(rows) != len(new):
+            raise InputError(f"The earlier calls had {len(rows)} rows, and this has {len(new)}. Call reset_kv_cache.")
+        keep = whole_number("n_keep", options.get("n_keep", 0), WHOLE_PROMPT)
+        return rows, [row.followed_by(ids, model.engine, keep) for row, ids in zip(rows, new, strict=True)]
+
+    def _switch_to(self, rows: list[History]) -> None:
+        if rows is not self._rows:
+            for row in self._rows:
+                row.release()
+        self._rows = rows
+
+
+def _quantized(checkpoint: PathLike, options: Mapping[str, Any]) -> Path:
+    from nspeed.convert.hub import checkpoint_identity
+
+    def build(path: Path) -> None:
+        api.quantize_model(checkpoint, path, **options)
+
+    settings = Settings(**options)
+    origin = Path(checkpoint).resolve() if Path(checkpoint).is_dir() else checkpoint
+    key = [str(origin), None, repr(settings)]
+    return cached_file(f"{model_name(origin)}-{settings.suffix}", key, checkpoint_identity(checkpoint), build)
