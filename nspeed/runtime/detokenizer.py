@@ -1,6 +1,8 @@
 """Turns ids into text one at a time, giving out only text that no later id can change."""
 
+import copy
 from collections.abc import Iterable
+from typing import Self
 
 from nspeed.runtime.vocabulary import Vocabulary
 
@@ -27,6 +29,11 @@ class Detokenizer:
         self._waiting: list[int] = []
         self._unfinished = False  # The context's text ends in a U+FFFD that may yet become a character.
         self._unclean = ""  # Text whose spaces may yet be cleaned up.
+
+    def fork(self) -> Self:
+        child = copy.copy(self)
+        child._context, child._waiting = list(self._context), list(self._waiting)
+        return child
 
     def push(self, token_id: int) -> str:
         ids = self._vocabulary.with_text([token_id], skip_special_tokens=True)

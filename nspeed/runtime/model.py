@@ -155,6 +155,7 @@ class Model:
         """Free the weights and the cache, and end the threads. A call under way raises at its next step."""
         self.engine.close()
         self._prefixes.clear()
+        self._grammars.clear()
 
     def __enter__(self) -> Self:
         return self

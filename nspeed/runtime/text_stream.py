@@ -17,14 +17,15 @@ class TextStream:
         for text in self._stops:
             if not isinstance(text, str) or not text:
                 raise OptionError(f"A stop string must be text of one character or more, not {text!r}.")
-        self._vocabulary = tokenizer.vocabulary
         self._detokenizer = Detokenizer(tokenizer.vocabulary, prompt_ids)
         self._held = ""  # The start of what may become a stop string.
         self.stopped = False
 
     def fork(self) -> Self:
         """A stream in the same state, which then goes its own way."""
-        return copy.deepcopy(self, {id(self._vocabulary): self._vocabulary})
+        child = copy.copy(self)
+        child._detokenizer = self._detokenizer.fork()
+        return child
 
     def push(self, token_id: int) -> str:
         """The text that is now certain, which may be none."""

@@ -129,3 +129,11 @@ def test_bad_embeddings_raise(model, rows):
 def test_embeddings_exclude_what_needs_tokens(model, options):
     with pytest.raises(nspeed.OptionError, match="inputs_embeds"):
         model.generate(inputs_embeds=np.zeros((3, 72)), **options)
+
+
+@pytest.mark.parametrize("mode", [{}, {"do_sample": True}, {"num_beams": 2}, {"penalty_alpha": 0.5}])
+def test_logits_that_are_not_finite_raise(model, monkeypatch, mode):
+    step = model.engine.step
+    monkeypatch.setattr(model.engine, "step", lambda feeds, **rest: step(feeds, **rest) * np.nan)
+    with pytest.raises(nspeed.ModelFileError, match="not finite"):
+        model.generate("Hi", **mode)

@@ -78,6 +78,9 @@ class Grammars:
             raise OptionError(f"The {name} cannot be used: {matcher.get_error()[:300]!r}.")
         return Constraint(matcher, self._indexed().eos_token, options.eos_token_id)
 
+    def clear(self) -> None:
+        self._tokenizer = None
+
     def _indexed(self) -> "LLTokenizer":
         from llguidance import LLTokenizer
 

@@ -7,6 +7,7 @@ from nspeed.runtime.decoding.scores import Ids, highest
 from nspeed.runtime.options import Options
 
 _COLDEST = 1e-20  # Colder is no different, and would overflow float32.
+_BLOCK = 256
 
 
 def generator(options: Options, sequence: int = 0) -> np.random.Generator:
@@ -44,6 +45,12 @@ def _nucleus_edge(weights: Floats, top_p: float) -> float:
 
 def draw(scores: Floats, options: Options, random: np.random.Generator) -> int:
     ids, weights = survivors(scores, options)
-    totals = np.cumsum(weights, dtype=np.float64)
-    index = int(np.searchsorted(totals, random.random() * totals[-1], side="right"))
+    # A running sum is slow, so a block is drawn first, and then a token in it.
+    start = _BLOCK * _pick(np.add.reduceat(weights, np.arange(0, len(weights), _BLOCK)), random)
+    index = start + _pick(weights[start : start + _BLOCK], random)
     return index if ids is None else int(ids[index])
+
+
+def _pick(weights: Floats, random: np.random.Generator) -> int:
+    totals = np.cumsum(weights, dtype=np.float64)
+    return int(np.searchsorted(totals, random.random() * totals[-1], side="right"))

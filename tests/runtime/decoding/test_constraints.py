@@ -9,6 +9,7 @@ import pytest
 
 import nspeed
 from support.checkpoints import tiny_checkpoint
+from support.tokenizer_folders import tokenizer_folder
 
 SCHEMA = {
     "type": "object",
@@ -53,6 +54,26 @@ def test_the_eos_is_allowed_only_where_the_text_is_complete(model):
     result = model.generate("Hi", regex="[A-Z]{5,}", eos_token_id=2, logits_processor=eager_to_end)
     assert re.fullmatch("[A-Z]{5}", result.text)
     assert result.finish_reason == "eos"
+
+
+def test_a_vocabulary_that_spells_with_byte_tokens(tmp_path):
+    folder = tiny_checkpoint(tmp_path, vocab_size=700, eos_token_id=2)
+    (folder / "chat_template.jinja").unlink()
+    model, pattern = nspeed.load(tokenizer_folder(folder, "byte_fallback")), " ?the (fox|dog)s 🙂[a-z]{3}"
+    for mode in MODES:
+        assert all(re.fullmatch(pattern, one.text) for one in model.generate("Hi", regex=pattern, **mode).sequences)
+    jsonschema.validate(json.loads(model.generate("Hi", json_schema=SCHEMA).text), SCHEMA)
+
+
+def test_a_schema_can_ask_for_free_white_space(model):
+    def eager_for_lines(ids, logits):
+        logits[model.tokenizer.encode("\n")] += 1e4 * (len(ids) == 2)
+
+    texts = [
+        model.generate([5], json_schema=SCHEMA | extra, logits_processor=eager_for_lines, max_new_tokens=3).text
+        for extra in ({}, {"x-guidance": {"whitespace_flexible": True}})
+    ]
+    assert ["\n" in text for text in texts] == [False, True]
 
 
 def test_spare_rows_of_the_head_are_never_chosen(tmp_path):
