@@ -69,6 +69,14 @@ def test_beams_with_penalties(model, reference, likely_ends, extra):
     assert_beams_match(reference, model.generate(PROMPT, **options), **options)
 
 
+def test_an_eos_outside_the_best_candidates_ends_no_beam(model, reference):
+    options = {"num_beams": 3, "num_return_sequences": 3, "eos_token_id": list(range(130)), "max_new_tokens": 10}
+    for length in range(1, 9):
+        assert_beams_match(reference, model.generate(PROMPT[:length], **options), **options)
+        early = options | {"early_stopping": True}
+        assert_beams_match(reference, model.generate(PROMPT[:length], **early), **early)
+
+
 def test_beams_share_the_pages_of_their_prompt(f32_file):
     model, pages = nspeed.load(f32_file, prefix_cache=False), []
     count = lambda ids, logits: pages.append(model.engine.pages.pages_in_use)  # noqa: E731
