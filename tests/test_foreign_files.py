@@ -8,7 +8,7 @@ import transformers
 
 import nspeed
 from support.checkpoints import TRAINING_TEXT, reference_logits, reference_model, tiny_checkpoint
-from support.commands import assert_refused, ns_ok, run_and_list_imports
+from support.commands import assert_refused, ns_json, ns_ok, run_and_list_imports
 from support.conversion import TOKENS
 from support.foreign_files import foreign_file, stored_as
 from support.ggml_data import dequantized, random_blocks
@@ -169,3 +169,12 @@ def test_a_given_tokenizer_is_checked_against_a_file_of_ours_too(checkpoint, tmp
         nspeed.load(path, threads=1, tokenizer=tokenizer_folder(tmp_path / "other"))
     with pytest.raises(nspeed.Error, match="must be a hub id"):
         nspeed.load(path, threads=1, tokenizer=5)
+
+
+def test_ns_bench_measures_a_split_file_whose_tokenizer_is_unknown(checkpoint, tmp_path, monkeypatch):
+    monkeypatch.setattr("nspeed.tools.bench.measure_limits", lambda threads: {"read_gb_s": 30.0, "int8_gops": 900.0})
+    foreign_file(tmp_path / "a.gguf", checkpoint, store=stored_as("Q4_0"), pre="new-kind", split_max_tensors=11)
+    parts = sorted(tmp_path.glob("a-*.gguf"))
+    (row,) = ns_json("bench", "-m", parts[0], "-p", 8, "-n", 2, "-t", 1, "--num_iter", 1)["results"]
+    assert row["file_mb"] == sum(part.stat().st_size for part in parts) / 1e6
+    assert row["decode_tokens_s"] > 0

@@ -11,7 +11,7 @@ from nspeed.errors import ModelFileError
 from nspeed.formats.model_file import ModelFile
 from nspeed.formats.sizes import size_text
 from nspeed.formats.splits import GgufParts
-from nspeed.model import quantize_model
+from nspeed.model import open_model_file, quantize_model
 from nspeed.paths import newest_first
 from nspeed.quantize import Settings
 from nspeed.quantize.catalog import WEIGHT_DTYPES
@@ -82,7 +82,7 @@ def command(
 def _newest_unquantized() -> Path:
     for path in newest_first(Path()):
         try:
-            with ModelFile(path) as file:
+            with open_model_file(path) as file:
                 if not file.is_quantized:
                     return path
         except ModelFileError as error:

@@ -5,7 +5,7 @@ import statistics
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import nullcontext, suppress
+from contextlib import closing, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,12 +13,11 @@ from typing import Any
 import numpy as np
 
 from nspeed.errors import InputError, OptionError
-from nspeed.formats.model_file import ModelFile
 from nspeed.formats.source import Progress
 from nspeed.ir import DECODER, infer_widths
-from nspeed.model import load, model_path
+from nspeed.model import model_path, open_model_file
 from nspeed.runtime.engine import Engine, Feed
-from nspeed.runtime.hardware import cpu_name, default_threads, measure_limits
+from nspeed.runtime.hardware import cpu_name, default_threads, measure_limits, thread_count
 
 _CACHE_BYTES = {"f32": 4, "f16": 2, "bf16": 2, "int8": 1, "fp8_e5m2": 1}
 
@@ -84,17 +83,25 @@ def benchmark(models: Sequence[str], sweep: Sweep, progress: Progress | None = N
 
     results = []
     for (model, path), threads in itertools.product(zip(models, paths, strict=True), thread_counts):
-        with load(path, threads=threads) as loaded:
-            isa = loaded.engine.isa
-            common = {"model": model, "file_mb": path.stat().st_size / 1e6, "threads": loaded.engine.threads}
-            results += [common | row for row in _rows(loaded.engine, _traffic(path, loaded.engine), sweep, tick)]
+        engine, file_bytes = _load_engine(path, threads)
+        with closing(engine):
+            isa = engine.isa
+            common = {"model": model, "file_mb": file_bytes / 1e6, "threads": engine.threads}
+            results += [common | row for row in _rows(engine, _traffic(path, engine), sweep, tick)]
     # Last, because its buffer of 1 GB would otherwise count as a model's peak memory where that cannot be reset.
     limits = measure_limits(max(thread_counts))
     return {"isa": isa, "cpu": cpu_name(), "limits": {**limits, "threads": max(thread_counts)}, "results": results}
 
 
+def _load_engine(path: Path, threads: int) -> tuple[Engine, int]:
+    """Random tokens need no tokenizer, so a file whose tokenizer is unknown can be measured too."""
+    with open_model_file(path) as file:
+        file.retile(thread_count(threads))
+        return Engine(file, threads=threads), file.nbytes
+
+
 def _check_fits(model: str, path: Path, sweep: Sweep) -> None:
-    with ModelFile(path) as file:
+    with open_model_file(path) as file:
         context = file.graph.context_length
     needed = max(sweep.depths) + max(*sweep.prompt_tokens, *sweep.new_tokens)
     if needed > context:
@@ -104,13 +111,13 @@ def _check_fits(model: str, path: Path, sweep: Sweep) -> None:
 
 
 def _traffic(path: Path, engine: Engine) -> _Traffic:
-    with ModelFile(path) as file:
+    with open_model_file(path) as file:
         decoder = file.graph.entries[DECODER]
         widths = infer_widths(decoder, {name: weight.shape for name, weight in file.weights.items()})
         # A lookup reads one row of its table. A table that is also the output head counts through that use.
         read = {name for node in decoder.nodes if node.op != "embed" for name in node.weights.values()}
         cached = sum(widths[source] for node in decoder.nodes if node.op == "attention" for source in node.inputs[1:])
-        return _Traffic(sum(file.weights[name].nbytes for name in read), cached * _CACHE_BYTES[engine.memory_dtype])
+        return _Traffic(sum(file.weights[name].data_bytes for name in read), cached * _CACHE_BYTES[engine.memory_dtype])
 
 
 def _rows(engine: Engine, traffic: _Traffic, sweep: Sweep, tick: Callable[[], None]) -> Iterator[dict[str, Any]]:
