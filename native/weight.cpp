@@ -78,12 +78,18 @@ Weight plain_weight(const uint8_t* data, size_t bytes, int rows, int columns, Nu
   return weight;
 }
 
-Weight tiled_weight(const uint8_t* data, size_t bytes, int rows, int columns, Number scales, Compute compute,
-                    const Coding& coding) {
-  Weight weight = with_shape(data, rows, columns, scales, compute);
+Weight tiled_layout(int rows, int columns, Number scales, Compute compute, const Coding& coding) {
+  Weight weight = with_shape(nullptr, rows, columns, scales, compute);
   set_codes(weight, coding);
   set_groups(weight, coding);
   set_layout(weight);
+  return weight;
+}
+
+Weight tiled_weight(const uint8_t* data, size_t bytes, int rows, int columns, Number scales, Compute compute,
+                    const Coding& coding) {
+  Weight weight = tiled_layout(rows, columns, scales, compute, coding);
+  weight.data = data;
   require(bytes == weight.panel_bytes * divide_up(rows, kLanes), "a weight's size does not fit its shape and format");
   return weight;
 }

@@ -24,6 +24,8 @@ inline void normalize(const Norm& norm, const float* x, int width, float* out) {
   }
 }
 
+constexpr int kAheadRows = 8;
+
 inline void combine(const Combine& operands, int rows, int width) {
   const Combine c = operands;  // A copy, which the stores cannot alias.
   const auto vector = [&](int row, int i, int count) NS_LAMBDA {
@@ -36,8 +38,14 @@ inline void combine(const Combine& operands, int rows, int width) {
     store_some(c.out.data + row * c.out.stride + i, y, count);
   };
   const int whole = width / kLanes * kLanes;
-  for (int row = 0; row < rows; ++row)
+  for (int row = 0; row < rows; ++row) {
+    // A block's rows lie far apart in their buffers, which the hardware does not foresee.
+    if (row + kAheadRows < rows) {
+      prefetch_range(c.out.data + (row + kAheadRows) * c.out.stride, 0, width * sizeof(float));
+      if (c.addend.data) prefetch_range(c.addend.data + (row + kAheadRows) * c.addend.stride, 0, width * sizeof(float));
+    }
     for (int i = 0; i < whole; i += kLanes) vector(row, i, kLanes);
+  }
   for (int row = 0; row < rows && whole < width; ++row) vector(row, whole, width - whole);
 }
 

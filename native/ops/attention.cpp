@@ -92,10 +92,19 @@ class Attention : public Op {
     step.kernels.rotate({shape_.angles->width / 2, shape_.interleaved}, step.at(shape_.angles, row).data, to);
   }
 
+  // A head's rows lie far apart. Asked for at once, they arrive together and not one by one.
+  static void fetch_rows(const Step& step, View view, const Chunk& chunk, int column, int width) {
+    for (int token = 0; token < chunk.tokens; ++token) {
+      const float* const row = step.at(view, chunk.first_row + token, column).data;
+      for (int i = 0; i < width; i += kLanes) __builtin_prefetch(row + i);
+    }
+  }
+
   // Stores the chunk's tokens whose positions lie in [start, stop).
   void store(const Task& task, int start, int stop) const {
     const Chunk& chunk = task.chunk;
     float key[kMaxHeadDim];
+    for (const View& view : {k_, v_}) fetch_rows(task.step, view, chunk, task.head * dim_, dim_);
     for (int at = std::max(start, chunk.position); at < std::min(stop, chunk.position + chunk.tokens); ++at) {
       const int row = chunk.first_row + at - chunk.position;
       read_head(task.step, k_, row, task.head, key);
@@ -104,10 +113,12 @@ class Attention : public Op {
   }
 
   void read_queries(const Task& task) const {
+    for (const View& view : {q_, out_})
+      fetch_rows(task.step, view, task.chunk, task.head * group_ * dim_, group_ * dim_);
     for (int i = 0; i < task.chunk.tokens * group_; ++i) {
       float* const query = part<float>(task.worker.scratch, 0) + static_cast<size_t>(i) * padded_dim_;
       read_head(task.step, q_, task.chunk.first_row + i / group_, task.head * group_ + i % group_, query);
-      for (int d = 0; d < dim_; ++d) query[d] *= shape_.scale;
+      std::transform(query, query + dim_, query, [scale = shape_.scale](float value) { return value * scale; });
       part<int>(task.worker.scratch, visible_at_)[i] = task.chunk.position + i / group_ + 1;
     }
   }

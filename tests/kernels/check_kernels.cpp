@@ -1,0 +1,188 @@
+// Runs every kernel of the named instruction sets on seeded inputs, and requires the scalar path's bits.
+// On Arm the scalar path has FMAs too, so nothing may differ. The Python tests check the scalar path itself.
+#include <cmath>
+#include <cstdio>
+#include <cstring>
+#include <functional>
+#include <random>
+#include <string>
+#include <vector>
+
+#include "check.h"
+#include "dispatch.h"
+#include "kv_cache.h"
+#include "weight.h"
+
+namespace nspeed::amx_model {
+Kernels kernels();
+}
+
+namespace {
+
+using namespace nspeed;
+using Floats = std::vector<float>;
+
+struct Case {
+  std::string name;
+  std::function<Floats(const Kernels&)> run;
+};
+
+Floats random_floats(size_t count, unsigned seed, float spread = 1) {
+  std::mt19937 random(seed);
+  std::normal_distribution<float> normal(0, spread);
+  Floats values(count);
+  for (float& value : values) value = normal(random);
+  return values;
+}
+
+// The first `finite` bytes of each `period` lack bit 6, so floats of any width there are finite and below 2.
+std::vector<uint8_t> random_bytes(size_t count, size_t period, size_t finite, bool extreme) {
+  std::mt19937 random(static_cast<unsigned>(count));
+  std::vector<uint8_t> bytes(count);
+  for (size_t i = 0; i < count; ++i) bytes[i] = i % period < finite ? random() & 0xbf : extreme ? 255 : random();
+  return bytes;
+}
+
+// The product of each of several runs of tokens, and then the last row of the weight.
+Floats multiply(const Kernels& kernels, const Weight& weight, bool extreme) {
+  const int tokens = 41, columns = weight.columns, panels = divide_up(weight.rows, kLanes);
+  Floats x = random_floats(tokens * columns, 1), values(tokens * round_up(columns, kInt8Slab), NAN), results;
+  for (size_t i = 0; extreme && i < x.size(); ++i) x[i] = i / columns % 2 ? 127.f : -127.f;
+  std::vector<GroupStats> stats(tokens * divide_up(columns, kLanes));
+  const Operand operand = {weight.compute, tokens, activation_group(weight), values.data(), stats.data()};
+  const Arithmetic& arithmetic = kernels.arithmetic[static_cast<int>(weight.compute)];
+  for (int t = 0; t < tokens; ++t) arithmetic.prepare(&x[t * columns], columns, operand, t, nullptr);
+  for (const int count : {1, 2, 3, 4, 5, 6, 16, tokens}) {
+    for (int first = 0; first < panels; first += kBlockPanels) {
+      const Panels block = {first, std::min(kBlockPanels, panels - first)};
+      Floats out(count * kBlockRows, NAN);
+      arithmetic.matmul(weight, block, operand, tokens - count, count, out.data());
+      for (auto row = out.begin(); row != out.end(); row += kBlockRows) {
+        results.insert(results.end(), row, row + block.count * kLanes);
+      }
+    }
+  }
+  results.resize(results.size() + columns);
+  kernels.weight_row(weight, weight.rows - 1, &results[results.size() - columns]);
+  return results;
+}
+
+void add_tiled(std::vector<Case>& cases, const Coding& coding, Number scales, Compute compute, int columns,
+               bool extreme = false) {
+  const std::string name = "matmul of " + std::to_string(coding.bits) + " bits, group " + std::to_string(coding.group);
+  cases.push_back({name, [=](const Kernels& kernels) {
+                     Weight weight = tiled_layout(70, columns, scales, compute, coding);
+                     const size_t period = weight.panel_bytes;
+                     const auto bytes = random_bytes(5 * period, period, weight.sub_codes_at, extreme);
+                     weight.data = bytes.data();
+                     return multiply(kernels, weight, extreme);
+                   }});
+}
+
+void add_matmuls(std::vector<Case>& cases) {
+  Floats table;
+  for (int code = 0; code < 16; ++code) table.push_back(static_cast<float>(code * code - 110));
+  for (const Compute compute : {Compute::kInt8, Compute::kF32}) {
+    for (int bits = 2; bits <= 8; ++bits) {
+      const Offset offset = static_cast<Offset>(bits % 3);
+      const Coding coding = {bits, CodeMap::kLinear, 1 << (bits - 1), {}, 16 << bits % 5, offset, 0, 0};
+      add_tiled(cases, coding, Number::kF16, compute, 250 + 13 * bits);
+      if (compute == Compute::kInt8) add_tiled(cases, coding, Number::kF16, compute, 128, true);
+    }
+    add_tiled(cases, {4, CodeMap::kLinear, 8, {}, 0, Offset::kNone, 0, 0}, Number::kF32, compute, 200);
+    add_tiled(cases, {4, CodeMap::kTable, 0, table, 32, Offset::kNone, 0, 0}, Number::kE8M0, compute, 72);
+    add_tiled(cases, {4, CodeMap::kLinear, 0, {}, 32, Offset::kFloat, 6, 0}, Number::kF16, compute, 300);
+    add_tiled(cases, {6, CodeMap::kLinear, 32, {}, 16, Offset::kNone, 8, 128}, Number::kBF16, compute, 256);
+  }
+  for (const CodeMap map : {CodeMap::kE4M3, CodeMap::kE5M2}) {
+    add_tiled(cases, {8, map, 0, {}, 32, Offset::kNone, 0, 0}, Number::kF16, Compute::kF32, 100);
+  }
+  for (const auto& [number, compute] : {std::pair(Number::kF32, Compute::kF16), std::pair(Number::kF16, Compute::kBF16),
+                                        std::pair(Number::kBF16, Compute::kF32)}) {
+    cases.push_back({"plain matmul", [number = number, compute = compute](const Kernels& kernels) {
+                       const auto bytes = random_bytes(70 * 83 * (number == Number::kF32 ? 4 : 2), 1, 1, false);
+                       return multiply(kernels, plain_weight(bytes.data(), bytes.size(), 70, 83, number, compute),
+                                       false);
+                     }});
+  }
+}
+
+// Queries that end in the second span, in tiles of every height.
+Floats attend(const Kernels& kernels, CacheType type, int dim) {
+  constexpr int kTokens = kSpanTokens + 41, kQueries = 11;
+  KvCache cache(type);
+  HeadCache head = cache.claim(1, dim);
+  std::vector<uint8_t*> pages;
+  while (pages.size() * kPageTokens < kTokens) pages.push_back(cache.page(cache.add_page()));
+  head.pages = pages.data();
+  const Floats rows = random_floats((kTokens + 1) * dim, 2),
+               queries = random_floats(kQueries * head.padded_dim, 3, 0.3f);
+  for (int t = 0; t < kTokens; ++t) kernels.cache_store(head, t, &rows[t * dim], &rows[(t + 1) * dim]);
+  int visible[kQueries];
+  for (int q = 0; q < kQueries; ++q) visible[q] = kTokens - 3 * (kQueries - 1 - q);
+  const int width = head.padded_dim + kStateExtra;
+  Floats results;
+  for (const int count : {1, 2, 3, 4, kQueries}) {
+    Floats first(count * width), second(count * width);
+    kernels.attend_span(head, 0, queries.data(), visible, count, first.data());
+    kernels.attend_span(head, 1, queries.data(), visible, count, second.data());
+    for (int q = 0; q < count; ++q) kernels.merge_state(&first[q * width], &second[q * width], head.padded_dim);
+    results.insert(results.end(), first.begin(), first.end());
+  }
+  return results;
+}
+
+Floats transform_rows(const Kernels& kernels, int width, Activation activation) {
+  Floats x = random_floats(2 * width, 4, 8), other = random_floats(2 * width, 5), out(3 * width);
+  const bool odd = static_cast<int>(activation) % 2;
+  const Rows rows = {other.data(), width};
+  kernels.combine({{x.data(), width}, {other.data(), 0}, activation, rows, rows, {out.data(), width}}, 2, width);
+  kernels.normalize({other.data(), odd ? x.data() : nullptr, 1e-5f, odd}, x.data(), width, &out[2 * width]);
+  kernels.rotate({width / 2, odd}, other.data(), out.data());
+  return out;
+}
+
+std::vector<Case> all_cases() {
+  std::vector<Case> cases;
+  add_matmuls(cases);
+  for (int type = 0; type <= static_cast<int>(CacheType::kE5M2); ++type) {
+    for (const int dim : {7, 80}) {
+      cases.push_back({"attention", [=](const Kernels& k) { return attend(k, static_cast<CacheType>(type), dim); }});
+    }
+  }
+  for (int kind = 0; kind <= static_cast<int>(Activation::kSilu); ++kind) {
+    for (const int width : {5, 64, 203}) {
+      cases.push_back(
+          {"rows", [=](const Kernels& k) { return transform_rows(k, width, static_cast<Activation>(kind)); }});
+    }
+  }
+  return cases;
+}
+
+bool agree(const Floats& found, const Floats& expected) {
+  for (const float value : expected) {
+    if (!std::isfinite(value)) return false;  // Two NaNs would agree, and show nothing.
+  }
+  return found.size() == expected.size() && !std::memcmp(found.data(), expected.data(), found.size() * sizeof(float));
+}
+
+}  // namespace
+
+int main(int argc, char** argv) {
+  std::printf("This CPU runs:");
+  for (const std::string& isa : available_isas()) std::printf(" %s", isa.c_str());
+  std::printf("\n");
+  if (argc == 1) return 0;
+  const std::vector<Case> cases = all_cases();
+  int failures = 0;
+  for (size_t i = 0; i < cases.size(); ++i) {
+    const Floats expected = cases[i].run(kernels_for("scalar"));
+    for (const std::string& isa : std::vector<std::string>(argv + 1, argv + argc)) {
+      if (agree(cases[i].run(isa == "amx_model" ? amx_model::kernels() : kernels_for(isa)), expected)) continue;
+      std::printf("%s differs in case %zu: %s\n", isa.c_str(), i, cases[i].name.c_str());
+      ++failures;
+    }
+  }
+  std::printf("%zu cases, %d failures\n", cases.size(), failures);
+  return failures != 0;
+}
