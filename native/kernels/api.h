@@ -114,7 +114,9 @@ struct Kernels {
   void (*rotate)(const Rope& rope, const float* angles, float* head);
   void (*weight_row)(const Weight& weight, int row, float* out);
 
-  Arithmetic arithmetic[4];  // By Compute.
+  Arithmetic arithmetic[4];
+  // Always inlined, so that the linker has no copy to share between instruction sets.
+  __attribute__((always_inline)) Arithmetic& in(Compute compute) { return arithmetic[static_cast<int>(compute)]; }
 
   void (*cache_store)(const HeadCache& cache, int position, const float* key, const float* value);
   // Query i, of padded_dim floats, sees the first visible[i] positions; `visible` does not decrease and passes the

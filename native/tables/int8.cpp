@@ -1,18 +1,12 @@
-// The kernels of the instruction set NS_BASE, with this layer's int8 dot product.
 #include "kernels/matmul_int8.h"
 #include "kernels/probes.h"
 
-namespace nspeed::NS_BASE {
-Kernels kernels();
-}
-
 namespace nspeed::NS_ISA {
 
-Kernels kernels() {
-  Kernels all = NS_BASE::kernels();
-  all.arithmetic[static_cast<int>(Compute::kInt8)].matmul = int8_matmul;
-  all.multiply_bytes = multiply_bytes;
-  return all;
+void add_int8(Kernels& kernels) {
+  kernels.in(Compute::kInt8).matmul = int8_matmul;
+  kernels.read_memory = read_memory;
+  kernels.multiply_bytes = multiply_bytes;
 }
 
 }  // namespace nspeed::NS_ISA

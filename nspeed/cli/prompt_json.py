@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from nspeed.cli.prompt_tables import ID_FIELDS, TEXT_FIELDS, field_name
-from nspeed.datasets.rows import _json_values, _parse
+from nspeed.datasets.rows import json_values, parse_json
 from nspeed.errors import InputError
 
 log = logging.getLogger("nspeed")
@@ -44,8 +44,8 @@ def json_prompts(lines: Sequence[str], origin: str) -> list[Any]:
 def _rows(lines: Sequence[str], origin: str) -> list[tuple[str, Any]]:
     filled = [(number, line.strip()) for number, line in enumerate(lines, 1) if line.strip()]
     if len(filled) > 1 and filled[0][1].startswith("[") and filled[0][1].endswith("]"):
-        return [(f"Line {number} of {origin}", _parse(line, number, origin)) for number, line in filled]
-    rows = list(_json_values(iter(lines), origin))
+        return [(f"Line {number} of {origin}", parse_json(line, number, origin)) for number, line in filled]
+    rows = list(json_values(iter(lines), origin))
     whole = [row for _, row in rows]
     return [(origin, whole)] if _is_one_prompt(whole) else rows
 

@@ -22,7 +22,7 @@ def is_json_object(line: str) -> bool:
 
 def json_rows(lines: Iterator[str], field: str | None, origin: str) -> Iterator[str]:
     """From JSON Lines, or from one JSON list. A row is an object, or the text itself."""
-    for place, row in _json_values(lines, origin):
+    for place, row in json_values(lines, origin):
         if isinstance(row, dict):
             if all(value is None for value in row.values()):
                 continue
@@ -36,17 +36,17 @@ def json_rows(lines: Iterator[str], field: str | None, origin: str) -> Iterator[
             raise InputError(f"{place} has {json.dumps(row):.40} in place of text. Correct or remove that row.")
 
 
-def _json_values(lines: Iterator[str], origin: str) -> Iterator[tuple[str, Any]]:
+def json_values(lines: Iterator[str], origin: str) -> Iterator[tuple[str, Any]]:
     for index, (number, line) in enumerate(pair for pair in enumerate(lines, 1) if pair[1].strip()):
         if index == 0 and (line.lstrip().startswith("[") or line.strip() == "{"):
-            document = _parse("\n".join(itertools.chain([line], lines)), number, origin)
+            document = parse_json("\n".join(itertools.chain([line], lines)), number, origin)
             rows = document if isinstance(document, list) else [document]
             yield from ((f"Row {position} of {origin}", row) for position, row in enumerate(rows, 1))
             return
-        yield f"Line {number} of {origin}", _parse(line, number, origin)
+        yield f"Line {number} of {origin}", parse_json(line, number, origin)
 
 
-def _parse(text: str, first_line: int, origin: str) -> Any:
+def parse_json(text: str, first_line: int, origin: str) -> Any:
     try:
         return json.loads(text, strict=False)
     except json.JSONDecodeError as error:

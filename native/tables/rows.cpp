@@ -1,0 +1,13 @@
+#include "kernels/rows.h"
+
+namespace nspeed::NS_ISA {
+
+void add_rows(Kernels& kernels) {
+  kernels.normalize = normalize;
+  kernels.combine = combine;
+  kernels.rotate = rotate;
+  for (Arithmetic& arithmetic : kernels.arithmetic) arithmetic.prepare = prepare_floats;
+  kernels.in(Compute::kInt8).prepare = prepare_int8;
+}
+
+}  // namespace nspeed::NS_ISA
