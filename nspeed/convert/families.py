@@ -1,5 +1,6 @@
 """Finds a family's module, by a config's model_type or by a file's architecture, and runs its two parts."""
 
+import functools
 import importlib
 import pkgutil
 from typing import Protocol, cast
@@ -14,7 +15,11 @@ from nspeed.formats.source import ModelSource
 
 
 class Family(Protocol):
-    """What a module in `models` holds."""
+    """What a module in `models` holds.
+
+    It may also have `ALIASES`, the other model types that its mapping reads. Where several modules share an
+    architecture, one has `build`. Another may have its own if `claims(shape)` tells which files need it.
+    """
 
     ARCHITECTURE: str  # llama.cpp's name for it.
 
@@ -25,18 +30,34 @@ class Family(Protocol):
         """Write the forward pass from GGUF keys and tensor names alone, and return the logits."""
 
 
+@functools.cache
+def _families() -> dict[str, Family]:
+    found = {}
+    for module in pkgutil.iter_modules(models.__path__):
+        family = cast(Family, importlib.import_module(f"{models.__name__}.{module.name}"))
+        found |= dict.fromkeys((module.name, *getattr(family, "ALIASES", ())), family)
+    return found
+
+
 def model_types() -> list[str]:
     """The values of a config's `model_type` that can be converted."""
-    return sorted(module.name for module in pkgutil.iter_modules(models.__path__))
+    return sorted(_families(), key=str.lower)
 
 
-def _family(model_type: str) -> Family:
-    return cast(Family, importlib.import_module(f"{models.__name__}.{model_type}"))
+def _builder(shape: Shape) -> Family:
+    builders = [one for one in _families().values() if shape.architecture == one.ARCHITECTURE and hasattr(one, "build")]
+    special = [one for one in builders if hasattr(one, "claims") and one.claims(shape)]
+    usual = [one for one in builders if not hasattr(one, "claims")]
+    if not special + usual:
+        raise ModelFileError(
+            f"The architecture {shape.architecture!r} is not supported. `ns-convert --list` shows the models that are."
+        )
+    return (special + usual)[0]
 
 
 def layout_for(config: Config) -> Layout:
     model_type = config.text("model_type")
-    if model_type not in model_types():
+    if model_type not in _families():
         raise CheckpointError(
             f"Models of type {model_type!r} are not supported. `ns-convert --list` shows the types that are."
         )
@@ -48,17 +69,13 @@ def layout_for(config: Config) -> Layout:
     # transformers heeds these in every family.
     config.require("is_causal", True)
     config.require("per_layer_config", {})
-    return _family(model_type).mapping(config)
+    return _families()[model_type].mapping(config)
 
 
 def build_graph(source: ModelSource) -> ir.Graph:
     """Make and check the graph of a model from its GGUF metadata and tensors, whichever tool wrote them."""
     shape, weights = Shape(source.metadata), Weights(source.tensors)
-    family = next((found for found in map(_family, model_types()) if shape.architecture == found.ARCHITECTURE), None)
-    if family is None:
-        raise ModelFileError(
-            f"The architecture {shape.architecture!r} is not supported. `ns-convert --list` shows the models that are."
-        )
+    family = _builder(shape)
     if not shape.flag("attention.causal", True):
         raise ModelFileError("The model's attention is not causal, so it cannot generate text.")
     g = ir.Builder()

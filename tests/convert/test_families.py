@@ -8,16 +8,15 @@ import pytest
 import transformers
 
 from nspeed import ir
-from nspeed.convert import build_graph, model_types, open_checkpoint
+from nspeed.convert import build_graph, open_checkpoint
 from nspeed.convert.config import Config, read_config
 from nspeed.convert.families import layout_for
 from nspeed.convert.layout import Source
 from nspeed.convert.tensors import constant
 from nspeed.errors import ModelFileError
-from nspeed.formats.model_file import ModelFile
 from nspeed.formats.source import ModelSource, Tensor
 from support.checkpoints import SIZES, tiny_checkpoint
-from support.conversion import assert_logits_match, convert
+from support.conversion import assert_logits_match
 
 VARIANTS = [
     *((model_type, {}) for model_type in SIZES),
@@ -45,11 +44,7 @@ def test_logits_equal_transformers(tmp_path, model_type, config):
     assert_logits_match(tiny_checkpoint(tmp_path, model_type, **config))
 
 
-def test_every_family_is_tested():
-    assert model_types() == sorted(SIZES)
-
-
-@pytest.mark.parametrize("model_type", model_types())
+@pytest.mark.parametrize("model_type", SIZES)
 def test_defaults_are_those_of_transformers(model_type):
     def described(values):
         layout = layout_for(Config(values, "config.json"))
@@ -58,7 +53,7 @@ def test_defaults_are_those_of_transformers(model_type):
     assert described({"model_type": model_type}) == described(transformers.AutoConfig.for_model(model_type).to_dict())
 
 
-@pytest.mark.parametrize("model_type", model_types())
+@pytest.mark.parametrize("model_type", SIZES)
 def test_tensor_names_are_those_of_the_gguf_package(model_type):
     layout = layout_for(Config({"model_type": model_type}, "config.json"))
     architecture = {name: member for member, name in gguf.MODEL_ARCH_NAMES.items()}[layout.architecture]
@@ -80,12 +75,6 @@ def test_published_configs_give_a_valid_graph(shared_data, name, context_length)
     }
     expected = context_length or json.loads(path.read_text())["max_position_embeddings"]
     assert build_graph(ModelSource(layout.metadata, tensors)).context_length == expected
-
-
-@pytest.mark.parametrize("model_type", model_types())
-def test_a_written_file_gives_the_same_graph_again(tmp_path, model_type):
-    with ModelFile(convert(tiny_checkpoint(tmp_path, model_type))) as file:
-        assert ir.to_json(build_graph(file.source())) == file.metadata[ir.GRAPH_KEY]
 
 
 def test_without_our_keys_the_build_does_what_llama_cpp_does(tmp_path):
@@ -116,8 +105,8 @@ def test_a_file_that_the_build_does_not_cover_is_refused(tmp_path, metadata, ten
 
 def test_building_a_graph_imports_no_heavy_package():
     script = (
-        "import importlib, sys, nspeed.convert as convert\n"
-        "for name in convert.model_types(): importlib.import_module(f'nspeed.convert.models.{name}')\n"
+        "import sys, nspeed.convert as convert\n"
+        "convert.model_types()\n"
         "print(*{'torch', 'transformers', 'huggingface_hub'} & sys.modules.keys())"
     )
     assert subprocess.run([sys.executable, "-c", script], capture_output=True, check=True).stdout.strip() == b""

@@ -8,9 +8,9 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from nspeed.convert import model_types, open_checkpoint
+from nspeed.convert import open_checkpoint
 from nspeed.errors import CheckpointError
-from support.checkpoints import tiny_checkpoint
+from support.checkpoints import SIZES, tiny_checkpoint
 from support.conversion import assert_logits_match, read_all
 
 LFS_POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 1234\n"
@@ -50,7 +50,7 @@ def test_the_old_torch_format_is_read(tmp_path):
 
 
 @pytest.mark.parametrize("suffix", [".safetensors", ".bin"])
-@pytest.mark.parametrize("model_type", model_types())
+@pytest.mark.parametrize("model_type", SIZES)
 def test_any_run_of_rows_equals_that_part_of_the_whole(tmp_path, model_type, suffix):
     resave(tiny_checkpoint(tmp_path, model_type, dtype="bfloat16"), suffix)
     for tensor in open_checkpoint(tmp_path).tensors.values():

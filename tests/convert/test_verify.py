@@ -3,12 +3,12 @@ import sys
 
 import pytest
 
-from nspeed.convert import model_types, open_checkpoint
+from nspeed.convert import open_checkpoint
 from nspeed.convert.verify import verify
 from nspeed.errors import CheckpointError, OptionError
 from nspeed.formats.gguf_file import GgufFile
 from nspeed.quantize import Settings, quantize
-from support.checkpoints import tiny_checkpoint
+from support.checkpoints import SIZES, tiny_checkpoint
 from support.conversion import convert, edit_config
 
 
@@ -18,7 +18,7 @@ def mismatches(verification):
 
 
 @pytest.mark.parametrize("outtype", ["f32", "f16", "bf16"])
-@pytest.mark.parametrize("model_type", model_types())
+@pytest.mark.parametrize("model_type", SIZES)
 def test_a_faithful_file_passes_in_silence(tmp_path, capfd, model_type, outtype):
     path = convert(tiny_checkpoint(tmp_path, model_type), outtype)
     capfd.readouterr()

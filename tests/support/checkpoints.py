@@ -40,11 +40,18 @@ transformers.logging.disable_progress_bar()
 
 
 def tiny_checkpoint(folder, model_type="llama", *, seed=0, dtype="float32", **config):
-    """Save a random model and a byte-level tokenizer with a chat template. `config` overrides `SIZES`."""
-    settings = {"vocab_size": VOCAB_SIZE, "bos_token_id": 0, "eos_token_id": 0, **SIZES[model_type], **config}
+    """Save a random model and a byte-level tokenizer with a chat template. `config` overrides `SIZES`.
+
+    A model type that is not in `SIZES` has all of its sizes in `config`.
+    """
+    settings = {"vocab_size": VOCAB_SIZE, "bos_token_id": 0, "eos_token_id": 0, **SIZES.get(model_type, {}), **config}
     model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(model_type, **settings))
-    _randomize(model, seed)
+    randomize(model, seed)
     model.to(getattr(torch, dtype)).save_pretrained(folder)
+    return save_tokenizer(folder)
+
+
+def save_tokenizer(folder):
     _tokenizer().save_pretrained(folder)
     return Path(folder)
 
@@ -59,7 +66,7 @@ def reference_logits(folder, token_ids):
 
 
 @torch.no_grad()
-def _randomize(model, seed):
+def randomize(model, seed):
     """transformers starts with tiny matrices, unit norms and zero biases, which would hide most mistakes."""
     generator = torch.Generator().manual_seed(seed)
     for name, parameter in model.named_parameters():
