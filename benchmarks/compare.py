@@ -5,50 +5,23 @@
         --peer ik_llama.cpp 'ik_llama.cpp/build/bin/llama-bench -m q4_0.gguf -fa 0,1 -rtr 0,1'
 
 Every comma list in a peer's command is swept, and each of its files counts with its best settings for each piece of
-work. A shared machine's speed drifts, so the programs take turns over several rounds. Nothing is built here.
+work. A shared machine's speed drifts, so the programs take turns over several rounds. Settings that are far behind in
+the first round sit out the others. Nothing is built here.
 """
 
 import argparse
-import functools
-import itertools
-import json
 import platform
-import shlex
-import shutil
+import random
 import statistics
-import subprocess
 import sys
-from collections import defaultdict
-from dataclasses import dataclass, field
+import time
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
+from peers import Contender, Work, commas, peer_contenders, run_for_json, run_peer
+
+import nspeed
 from nspeed.runtime.hardware import default_threads
-
-OUR_FLAGS = {"-p", "-n", "-d", "-t", "-r", "-o", "-gp", "-pg"}
-
-
-class Work(NamedTuple):
-    kind: str  # "Prefill" or "Decode"
-    tokens: int
-    depth: int
-
-    def __str__(self) -> str:
-        return f"{self.kind} {self.tokens}" + (f" after {self.depth}" if self.depth else "")
-
-
-@dataclass
-class Contender:
-    """One program with one file and one choice of settings, and its tokens per second in each round."""
-
-    name: str
-    model: Path
-    program: str = ""
-    settings: tuple[str, ...] = ()
-    rates: dict[Work, list[float]] = field(default_factory=lambda: defaultdict(list))
-
-    def median(self, work: Work) -> float:
-        return statistics.median(self.rates[work])
 
 
 def counts(text: str) -> list[int]:
@@ -81,82 +54,49 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("-t", "--threads", type=positive, default=default_threads(), help="default: physical cores")
     parser.add_argument("--rounds", type=positive, default=3, help="turns that each program gets (default: 3)")
     parser.add_argument("-r", "--repetitions", type=positive, default=2, help="timed runs in a turn (default: 2)")
-    return parser.parse_args()
-
-
-def peer_contenders(name: str, command: str) -> list[Contender]:
-    program, *words = shlex.split(command) or [""]
-    program = str(Path(program).expanduser()) if program.startswith("~") else program
-    if not shutil.which(program):
-        sys.exit(f"Error: {name}'s program {program!r} does not exist or cannot be run.")
-    if words.count("-m") != 1 or words[-1] == "-m":
-        sys.exit(f"Error: {name}'s command needs one -m with its files, as in '{program} -m a.gguf,b.gguf'.")
-    if taken := OUR_FLAGS.intersection(words):
-        sys.exit(f"Error: leave {', '.join(sorted(taken))} out of {name}'s command. Every program gets the same work.")
-    at = words.index("-m")
-    choices = [word.split(",") for word in words[:at] + words[at + 2 :]]
-    return [
-        Contender(name, Path(model).expanduser(), program, settings)
-        for model in words[at + 1].split(",")
-        for settings in itertools.product(*choices)
-    ]
-
-
-def run_for_json(command: list[str]) -> Any:
-    done = subprocess.run(command, capture_output=True, text=True, errors="replace")
-    if done.returncode:
-        sys.exit(f"Error: {shlex.join(command)} exited with {done.returncode}:\n{done.stderr[-2000:]}")
-    try:
-        return json.loads(done.stdout)
-    except ValueError:
-        sys.exit(f"Error: {shlex.join(command)} did not print JSON:\n{done.stdout[:2000]}")
-
-
-def commas(values: list[int]) -> str:
-    return ",".join(map(str, values))
+    parser.add_argument("--sequences", type=positive, default=1, help="decode this many at once, and skip prefill")
+    parser.add_argument("--api", action="store_true", help="time whole calls of Model.generate, in place of ns-bench")
+    args = parser.parse_args()
+    if args.api and (args.sequences > 1 or args.depth != [0]):
+        parser.error("--api takes one sequence at depth 0")
+    if args.sequences > 1:
+        args.p = [0]
+    return args
 
 
 def run_ours(ours: Contender, args: argparse.Namespace) -> dict[str, Any]:
     command = [sys.executable, "-m", "nspeed", "bench", "--json", "-m", str(ours.model), "-t", str(args.threads)]
     command += ["-p", commas(args.p), "-n", commas(args.n), "--depth", commas(args.depth)]
+    command += ["--batch_size", str(args.sequences)]
     report: dict[str, Any] = run_for_json([*command, "--num_iter", str(args.repetitions)])
     # A measurement appears in the row of each combination that it is part of, and must count once.
     rates = {}
     for row in report["results"]:
         rates[Work("Prefill", row["prompt_tokens"], row["depth"])] = row["prefill_tokens_s"]
-        rates[Work("Decode", row["new_tokens"], row["depth"])] = row["decode_tokens_s"]
+        rates[Work("Decode", row["new_tokens"], row["depth"], args.sequences)] = row["decode_tokens_s"]
     for work, rate in rates.items():
         if work.tokens:
-            ours.rates[work].append(rate)
+            ours.rates[work].append(rate_of_generate(work, args) if args.api else rate)
     return report
 
 
-@functools.cache
-def takes_depth(program: str) -> bool:
-    done = subprocess.run([program, "--help"], capture_output=True, text=True, errors="replace")
-    return "--n-depth" in done.stdout + done.stderr
+def rate_of_generate(work: Work, args: argparse.Namespace) -> float:
+    """With the scheduler, the choice of each token and its text."""
+    prompt, new = (work.tokens, 1) if work.kind == "Prefill" else (1, work.tokens)
+    seconds = []
+    with nspeed.load(args.model, threads=args.threads, prefix_cache=False) as model:
+        for _ in range(1 + args.repetitions):
+            ids = random.choices(range(model.engine.vocab_size), k=prompt)
+            start = time.perf_counter()
+            model.generate(ids, min_new_tokens=new, max_new_tokens=new)
+            seconds.append(time.perf_counter() - start)
+    return work.tokens / statistics.median(seconds[1:])
 
 
-def work_flags(program: str, args: argparse.Namespace) -> list[str]:
-    if takes_depth(program):
-        return ["-p", commas(args.p), "-n", commas(args.n), "-d", commas(args.depth)]
-    # ik_llama.cpp has no -d. Its -gp times decode after a prompt, and it has no way to time prefill after one.
-    flags = ["-p", commas(args.p), "-n", commas(args.n)] if 0 in args.depth else ["-p", "0", "-n", "0"]
-    for depth, new in itertools.product(args.depth, args.n):
-        if depth and new:
-            flags += ["-gp", f"{depth},{new}"]
-    return flags
-
-
-def run_peer(peer: Contender, args: argparse.Namespace) -> None:
-    command = [peer.program, "-m", str(peer.model), *peer.settings, *work_flags(peer.program, args)]
-    for test in run_for_json([*command, "-t", str(args.threads), "-r", str(args.repetitions), "-o", "json"]):
-        depth = test.get("n_depth", 0)
-        if test["n_gen"]:
-            work = Work("Decode", test["n_gen"], depth + test["n_prompt"])
-        else:
-            work = Work("Prefill", test["n_prompt"], depth)
-        peer.rates[work].append(statistics.median(test["samples_ts"]))
+def still_in_the_race(peers: list[Contender]) -> list[Contender]:
+    """Those within a quarter of the best peer for some work. The rest keep the figures that they have."""
+    best = {work: best_of_each_file(peers, work)[0].median(work) for peer in peers for work in peer.rates}
+    return [peer for peer in peers if any(peer.median(work) >= 0.75 * best[work] for work in peer.rates)]
 
 
 def best_of_each_file(peers: list[Contender], work: Work) -> list[Contender]:
@@ -217,7 +157,7 @@ def main() -> None:
     for number in range(1, args.rounds + 1):
         print(f"Round {number}: nspeed {ours.model.name}", file=sys.stderr)
         reports.append(run_ours(ours, args))
-        for peer in peers:
+        for peer in peers if number == 1 else still_in_the_race(peers):
             print(f"Round {number}: {peer.name} {peer.model.name}", *peer.settings, file=sys.stderr)
             run_peer(peer, args)
     print_markdown(ours, peers, reports, args.threads)

@@ -42,6 +42,14 @@ for depth, new in [] if has_depth else map(numbers, args.deep):
 print(json.dumps(tests))
 """
 
+FAKE_BATCHED_BENCH = """
+import sys
+
+print("|  B | S_PP t/s | S_TG t/s |\\n|---|---|---|")
+for count in sys.argv[sys.argv.index("-npl") + 1].split(","):
+    print(f"| {count} | 999 | {int(count) * (1 + 10 * ('-rtr' in sys.argv) + 10 * ('off' in sys.argv))} |")
+"""
+
 
 @pytest.fixture(autouse=True)
 def programs_and_files(tmp_path, monkeypatch):
@@ -80,8 +88,18 @@ def test_each_file_counts_with_its_best_settings(tmp_path):
     for row in (row for row in rows if row[1] != "nspeed"):
         assert float(row[7].strip("*")) == pytest.approx(float(ours[row[0]][5]) / float(row[5]), abs=0.006)
     assert ours["Decode 4"][8].endswith("%")
-    one_round = ["1 slow 0", "1 slow 1", "1 fast 0", "1 fast 1", "1 fast 1"]
-    assert Path("calls.log").read_text().splitlines() == one_round * 2
+    contenders = ["1 fast 0", "1 fast 1", "1 fast 1"]
+    assert Path("calls.log").read_text().splitlines() == ["1 slow 0", "1 slow 1", *contenders, *contenders]
+
+
+def test_several_sequences_are_timed_by_the_batched_program(tmp_path):
+    Path("llama-batched-bench").write_text(f"#!{sys.executable}{FAKE_BATCHED_BENCH}")
+    Path("llama-batched-bench").chmod(0o755)
+    model = nspeed.convert_model(tiny_checkpoint(tmp_path / "tiny"))
+    peer = ["--peer", "ik", "./ik-bench -m fast -fa 0,1 -rtr 0,1"]
+    done = compare("-m", model, "-n", 4, "--sequences", 3, "--rounds", 1, *peer)
+    assert "| Decode 4, 3 sequences | nspeed |" in done.stdout, done.stderr
+    assert "| Decode 4, 3 sequences | ik | fast | 3 | `-fa 0 -rtr 1` | 63.0 |" in done.stdout
 
 
 @pytest.mark.parametrize(

@@ -8,10 +8,11 @@ from typing import Any
 import click
 
 from nspeed.cli.common import Command, json_option, print_json, print_table, profile_lines, progress_bar
+from nspeed.runtime.engine import CACHE_TYPES, NUMA_MODES
 from nspeed.tools.bench import Sweep, benchmark
 
 # Each half has its own table, so that both fit in 80 columns. A column is a heading, a field and a format.
-_CASE = (("Threads", "threads", "d"), ("Batch", "batch_size", "d"), ("Depth", "depth", "d"))
+_CASE = (("-t", "threads", "d"), ("Batch", "batch_size", "d"), ("Depth", "depth", "d"))
 _PEAK = ("RSS MB", "peak_rss_mb", ".0f")
 _TABLES = {
     "prefill": (
@@ -19,16 +20,18 @@ _TABLES = {
         *_CASE,
         ("Tok/s", "prefill_tokens_s", ".1f"),
         ("Spread", "prefill_spread", ".0%"),
-        ("First token ms", "first_token_ms", ".0f"),
+        ("GOPS", "prefill_gops", ".0f"),
+        ("First ms", "first_token_ms", ".0f"),
         _PEAK,
     ),
     "decode": (
         ("New", "new_tokens", "d"),
         *_CASE,
+        ("Beams", "num_beams", "d"),
         ("Tok/s", "decode_tokens_s", ".1f"),
         ("Spread", "decode_spread", ".0%"),
         ("GB/s", "decode_gb_s", ".1f"),
-        ("p50 ms", "p50_ms", ".1f"),
+        ("p50", "p50_ms", ".1f"),
         ("p90", "p90_ms", ".1f"),
         ("p99", "p99_ms", ".1f"),
         _PEAK,
@@ -56,6 +59,7 @@ def _counts(*names: str, least: int, default: str | None, help: str) -> Callable
 @_counts("-n", "new_tokens", least=0, default="64", help="New tokens; 0 skips decode.")
 @_counts("--depth", "depths", least=0, default="0", help="Tokens in the cache when a run starts.")
 @_counts("--batch_size", "batch_sizes", least=1, default="1", help="Sequences at once.")
+@_counts("--num_beams", "beams", least=1, default="1", help="Beams for each sequence.")
 @_counts("-t", "--threads", "threads", least=1, default=None, help="Threads.  [default: the physical cores]")
 @click.option(
     "--num_iter",
@@ -75,6 +79,9 @@ def _counts(*names: str, least: int, default: str | None, help: str) -> Callable
     show_default=True,
     help="Untimed runs.",
 )
+@click.option("--memory_dtype", metavar="auto|" + "|".join(CACHE_TYPES), default="auto", help="The KV cache's type.")
+@click.option("--pin_threads", is_flag=True, help="Keep each thread on one core.")
+@click.option("--numa", type=click.Choice(NUMA_MODES), default="off", help="Spread the weights over the NUMA nodes.")
 @click.option("--profile", is_flag=True, help="Also give the time of each kind of step.")
 @json_option
 def command(models: tuple[str, ...], more_models: tuple[str, ...], as_json: bool, **sweep: Any) -> None:
@@ -99,12 +106,13 @@ def command(models: tuple[str, ...], more_models: tuple[str, ...], as_json: bool
 
 def _print_half(half: str, results: list[dict[str, Any]]) -> None:
     columns = _TABLES[half]
-    # A prefill is in one result for each count of new tokens, and the other way round. It is shown once.
-    case = operator.itemgetter(*(field for _, field, _ in (columns[0], *_CASE)))
+    # A prefill is in one result for each kind of decode, and the other way round. It is shown once.
+    case = operator.itemgetter(*(field for _, field, spec in columns if spec == "d"))
     rows = list({case(row): row for row in results if row[f"{half}_tokens_s"] is not None}.values())
     if not rows:
         return
-    print(f"\n{half.title()}: {rows[0]['model']} ({rows[0]['file_mb']:,.1f} MB)")
+    units = "; percentiles in ms" if half == "decode" else ""
+    print(f"\n{half.title()}: {rows[0]['model']} ({rows[0]['file_mb']:,.1f} MB){units}")
     cells = [["-" if row[field] is None else format(row[field], spec) for _, field, spec in columns] for row in rows]
     print_table([heading for heading, _, _ in columns], cells, text_columns=0)
     for number, row in enumerate(rows, 1):

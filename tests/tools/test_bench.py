@@ -9,7 +9,7 @@ import pytest
 
 import nspeed
 from nspeed.runtime.engine import Engine
-from nspeed.tools import bench
+from nspeed.tools import bench, bench_runs
 from nspeed.tools.bench import Sweep, benchmark
 from support.checkpoints import tiny_checkpoint
 
@@ -25,9 +25,9 @@ def steps(monkeypatch):
     """Each step as its feeds' (tokens already cached, new tokens), and the tokens that its logits favour."""
     seen, real_step = [], Engine.step
 
-    def step(engine, feeds, *out):
+    def step(engine, feeds, *out, **hidden):
         fed = [(feed.sequence.length, list(feed.token_ids)) for feed in feeds]
-        logits = real_step(engine, feeds, *out)
+        logits = real_step(engine, feeds, *out, **hidden)
         seen.append(SimpleNamespace(fed=fed, best=logits.argmax(axis=1).tolist()))
         return logits
 
@@ -35,7 +35,7 @@ def steps(monkeypatch):
         return sum(1 + sum(len(tokens) for _, tokens in step.fed) for step in seen) / 1000
 
     monkeypatch.setattr(Engine, "step", step)
-    monkeypatch.setattr(bench, "time", SimpleNamespace(perf_counter=clock))
+    monkeypatch.setattr(bench_runs, "time", SimpleNamespace(perf_counter=clock))
     monkeypatch.setattr(bench, "measure_limits", lambda threads: {"read_gb_s": 30.0, "int8_gops": 900.0})
     return seen
 
@@ -52,6 +52,20 @@ def test_rates_are_totals_over_the_batch_and_leave_out_the_depth(model, steps):
     weights = sum(tensor.n_bytes for tensor in gguf.GGUFReader(model).tensors if tensor.name != "token_embd.weight")
     cache = 3 * np.mean([21, 22, 23, 24]) * 2 * 2 * 32 * 4  # sequences, tokens, layers, K and V, width, bytes
     assert row["decode_gb_s"] == pytest.approx((weights + cache) / 0.004 / 1e9)
+
+
+def test_gops_count_the_matmuls_that_every_prompt_token_needs(model, steps):
+    (row,) = benchmark([model], Sweep(prompt_tokens=[9], new_tokens=[0]))["results"]
+    needed = ("blk.0.", "blk.1.attn_q.", "blk.1.attn_k.", "blk.1.attn_v.")
+    matrices = [one for one in gguf.GGUFReader(model).tensors if one.name.startswith(needed) and len(one.shape) == 2]
+    assert row["prefill_gops"] == pytest.approx(9 * 2 * sum(one.n_elements for one in matrices) / 0.010 / 1e9)
+
+
+def test_a_step_of_beam_search_runs_every_beam_and_counts_one_token(model, steps):
+    sweep = Sweep(prompt_tokens=[0], new_tokens=[5], depths=[20], batch_sizes=[2], beams=[1, 3])
+    greedy, beams = benchmark([model], sweep)["results"]
+    assert (greedy["num_beams"], greedy["decode_tokens_s"]) == (1, pytest.approx(2 / 0.003))
+    assert (beams["num_beams"], beams["decode_tokens_s"]) == (3, pytest.approx(2 / 0.007))
 
 
 def test_each_prefill_is_fresh_and_starts_at_the_depth(model, steps):
@@ -79,7 +93,7 @@ def test_progress_counts_every_run(model, steps):
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux can reset the peak")
 def test_peak_memory_leaves_out_earlier_peaks_and_the_limits_buffer(model):
     np.ones(600_000_000, np.uint8)
-    earlier_peak = bench._peak_rss_mb()
+    earlier_peak = bench_runs.peak_rss_mb()
     report = benchmark([model], Sweep(prompt_tokens=[4], new_tokens=[2]))
     assert 10 < report["results"][0]["peak_rss_mb"] < earlier_peak - 400
     assert min(report["limits"].values()) > 0

@@ -1,0 +1,95 @@
+"""The timed runs behind ns-bench: prefill or decode of random tokens, with nothing reused."""
+
+import itertools
+import sys
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+
+from nspeed.formats.source import Floats
+from nspeed.runtime.engine import Engine, Feed
+from nspeed.runtime.model import Model
+
+
+class Batch:
+    """Sequences that each hold `depth` random tokens. They share no pages, so the caches of the CPU get no help.
+
+    A run returns its seconds for each token that it picked, and leaves the sequences as it found them.
+    """
+
+    def __init__(self, engine: Engine, size: int, depth: int) -> None:
+        self.engine, self.size, self._depth = engine, size, depth
+        self._random = np.random.default_rng()
+        self._sequences = [engine.new_sequence() for _ in range(size)]
+        for sequence in self._sequences if depth else ():
+            engine.extend(sequence, self._tokens(depth), logits=0)
+
+    def _tokens(self, count: int) -> list[int]:
+        tokens: list[int] = self._random.integers(self.engine.vocab_size, size=count).tolist()
+        return tokens
+
+    def _laps(self, times: list[float]) -> list[float]:
+        for sequence in self._sequences:
+            sequence.truncate(self._depth)
+        return [end - start for start, end in itertools.pairwise(times)]
+
+    def prefill(self, count: int) -> list[float]:
+        prompts = [self._tokens(count) for _ in self._sequences]
+        start = time.perf_counter()
+        for sequence, prompt in zip(self._sequences, prompts, strict=True):
+            self.engine.extend(sequence, prompt).argmax()
+        return self._laps([start, time.perf_counter()])
+
+    def decode(self, count: int) -> list[float]:
+        tokens = self._tokens(self.size)
+        times = [time.perf_counter()]
+        for _ in range(count):
+            feeds = [Feed(sequence, [token]) for sequence, token in zip(self._sequences, tokens, strict=True)]
+            tokens = self.engine.step(feeds).argmax(axis=1).tolist()
+            times.append(time.perf_counter())
+        return self._laps(times)
+
+    def search(self, model: Model, beams: int, count: int) -> list[float]:
+        """Real beam search, with its forks and its ranking. The clock starts once the prompts have run."""
+        reached: dict[int, float] = {}
+
+        def note_time(token_ids: Sequence[int], logits: Floats) -> Floats:
+            reached[len(token_ids)] = time.perf_counter()
+            return logits
+
+        prompts = [self._tokens(max(self._depth, 1)) for _ in self._sequences]
+        model.generate(
+            prompts,
+            num_beams=beams,
+            min_new_tokens=count + 1,
+            max_new_tokens=count + 1,
+            batch_size=self.size,
+            logits_processor=note_time,
+        )
+        return self._laps([reached[length] for length in sorted(reached)])
+
+    def close(self) -> None:
+        for sequence in self._sequences:
+            sequence.release()
+
+
+def reset_peak_rss() -> None:
+    """Linux can forget the peak so far, so that a large model does not count against the ones after it."""
+    if sys.platform == "linux":
+        with suppress(OSError):
+            Path("/proc/self/clear_refs").write_text("5")
+
+
+def peak_rss_mb() -> float | None:
+    if sys.platform == "linux":
+        # Unlike getrusage, this leaves out the peak of the program that started us.
+        fields = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
+        return int(fields["VmHWM"].split()[0]) * 1024 / 1e6 if "VmHWM" in fields else None
+    if sys.platform == "darwin":
+        import resource
+
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
+    return None
