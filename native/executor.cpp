@@ -25,6 +25,16 @@ int checked_threads(int threads) {
 // An odd number of cache lines, so that a column of the buffer spreads over the cache's sets.
 ptrdiff_t stride_for(int width) { return (divide_up(width, kLanes) | 1) * kLanes; }
 
+std::vector<uint8_t*> window_pages(const KvCache& cache, const Request& request) {
+  const size_t end = divide_up(request.past + request.tokens.size(), kPageTokens);
+  require(request.window_pages.size() >= end, "a sequence lacks pages");
+  std::vector<uint8_t*> pages(end);
+  for (size_t i = std::max(0, request.past + 1 - cache.window()) / kPageTokens; i < end; ++i) {
+    pages[i] = cache.page(request.window_pages[i], true);
+  }
+  return pages;
+}
+
 // A host program may have switched subnormal numbers off on its thread. Results must not depend on that.
 class DefaultFloats {
  public:
@@ -73,7 +83,8 @@ Step Executor::describe(const std::vector<Request>& requests) const {
     const Rows given = request.embeddings;
     Feed& feed =
         step.feeds.emplace_back(Feed{first, count, request.past, request.horizon, static_cast<int>(given.stride), {}});
-    for (const int page : request.pages) feed.pages.push_back(cache_.page(page));
+    for (const int page : request.pages) feed.pages.push_back(cache_.page(page, false));
+    if (cache_.window()) feed.window_pages = window_pages(cache_, request);
     for (int i = 0; i < count; ++i) {
       step.tokens.push_back(request.tokens[i]);
       step.positions.push_back(request.past + i);

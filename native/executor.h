@@ -17,7 +17,8 @@ struct Request {
   int past, horizon;
   int outputs;  // How many of the last tokens' results are wanted.
   std::vector<int> pages;
-  Rows embeddings = {};  // If not null, a row for each token, as wide as their stride.
+  Rows embeddings = {};                // If not null, a row for each token, as wide as their stride.
+  std::vector<int> window_pages = {};  // For layers with a window. Those before it may be -1.
 };
 
 // Not for use from two threads at once.

@@ -15,36 +15,46 @@ size_t scale_bytes(CacheType type) { return type == CacheType::kInt8 ? 2 * kPage
 
 }  // namespace
 
-HeadCache KvCache::claim(int heads, int head_dim) {
+HeadCache KvCache::claim(int heads, int key_dim, int value_dim, int window) {
   require(pages_.empty(), "the cache is already in use");
-  const int padded_dim = round_up(head_dim, kLanes);
-  const size_t bytes = kPageTokens * (head_dim + padded_dim) * bytes_of(type_) + scale_bytes(type_);
-  for (int head = 0; head < heads; ++head, page_bytes_ += bytes) {
-    heads_.push_back({nullptr, page_bytes_, bytes, head_dim, padded_dim, type_});
+  window_ = std::max(window_, window);
+  Kind& kind = kinds_[window > 0];
+  const int padded_dim = round_up(value_dim, kLanes);
+  const size_t bytes = kPageTokens * (key_dim + padded_dim) * bytes_of(type_) + scale_bytes(type_);
+  for (int head = 0; head < heads; ++head, kind.bytes += bytes) {
+    kind.heads.push_back({nullptr, kind.bytes, bytes, key_dim, value_dim, padded_dim, type_});
   }
-  return heads_[heads_.size() - heads];
+  return kind.heads[kind.heads.size() - heads];
 }
 
-int KvCache::add_page() {
-  pages_.emplace_back(page_bytes_);
+int KvCache::add_page(bool windowed) {
+  windowed_.resize(pages_.size() + 1);
+  windowed_.back() = windowed;
+  pages_.emplace_back(kinds_[windowed].bytes);
   return static_cast<int>(pages_.size()) - 1;
 }
 
-uint8_t* KvCache::page(int index) const {
+bool KvCache::is_windowed(int index) const {
   require(index >= 0 && static_cast<size_t>(index) < pages_.size(), "there is no such page");
+  return windowed_[index];
+}
+
+uint8_t* KvCache::page(int index, bool windowed) const {
+  require(is_windowed(index) == windowed, "a page belongs to other layers");
   return pages_[index].data();
 }
 
 void KvCache::copy_page(int from, int to, int tokens) {
   require(from != to, "a page cannot be copied onto itself");
   require(tokens >= 0 && tokens <= kPageTokens, "a page has fewer tokens");
-  const auto copy = [source = page(from), target = page(to)](size_t at, size_t bytes) {
+  const bool windowed = is_windowed(from);
+  const auto copy = [source = page(from, windowed), target = page(to, windowed)](size_t at, size_t bytes) {
     std::copy_n(source + at, bytes, target + at);
   };
   const size_t size = bytes_of(type_);
-  for (const HeadCache& head : heads_) {
-    copy(head.offset, round_up(tokens, kLanes) * head.head_dim * size);
-    copy(head.offset + kPageTokens * head.head_dim * size, tokens * head.padded_dim * size);
+  for (const HeadCache& head : kinds_[windowed].heads) {
+    copy(head.offset, round_up(tokens, kLanes) * head.key_dim * size);
+    copy(head.offset + kPageTokens * head.key_dim * size, tokens * head.padded_dim * size);
     copy(head.offset + head.head_bytes - scale_bytes(type_), scale_bytes(type_));
   }
 }

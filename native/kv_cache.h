@@ -1,4 +1,5 @@
-// The memory of the KV cache: numbered pages that each hold kPageTokens tokens of every layer.
+// The memory of the KV cache: numbered pages that each hold kPageTokens tokens of several layers. Layers with a sliding
+// window have pages of their own, which can be given up while the others are kept.
 // Which sequence uses which page is decided in nspeed/runtime/kv_cache.py.
 #pragma once
 
@@ -13,22 +14,33 @@ class KvCache {
  public:
   explicit KvCache(CacheType type) : type_(type) {}
 
-  size_t page_bytes() const { return page_bytes_; }
+  // Of kPageTokens tokens in all layers.
+  size_t page_bytes() const { return kinds_[0].bytes + kinds_[1].bytes; }
+  // The widest window of any layer, or 0.
+  int window() const { return window_; }
 
-  // Sets room aside in every page for consecutive heads, and describes the first.
-  HeadCache claim(int heads, int head_dim);
+  // Sets room aside in every page for consecutive heads, and describes the first. A window of 0 is none.
+  HeadCache claim(int heads, int key_dim, int value_dim, int window);
 
-  int add_page();
-  uint8_t* page(int index) const;
+  int add_page(bool windowed);
+  uint8_t* page(int index, bool windowed) const;
 
   // Copies at least the first `tokens` tokens.
   void copy_page(int from, int to, int tokens);
 
  private:
+  struct Kind {
+    size_t bytes = 0;
+    std::vector<HeadCache> heads;
+  };
+
+  bool is_windowed(int index) const;
+
   CacheType type_;
-  size_t page_bytes_ = 0;
-  std::vector<HeadCache> heads_;
+  int window_ = 0;
+  Kind kinds_[2];  // Without a window, and with one.
   std::vector<Memory> pages_;
+  std::vector<bool> windowed_;
 };
 
 }  // namespace nspeed

@@ -83,7 +83,11 @@ void bind_enums(nb::module_& m) {
       .value("quick_gelu", Activation::kQuickGelu)
       .value("relu", Activation::kRelu)
       .value("relu2", Activation::kRelu2)
-      .value("silu", Activation::kSilu);
+      .value("silu", Activation::kSilu)
+      .value("sigmoid", Activation::kSigmoid)
+      .value("tanh", Activation::kTanh)
+      .value("softcap", Activation::kSoftcap)
+      .value("clamp", Activation::kClamp);
 }
 
 void bind_operands(nb::module_& m) {
@@ -94,7 +98,7 @@ void bind_operands(nb::module_& m) {
       .def(
           "__init__",
           [](HeldRequest* self, std::vector<int> tokens, int past, int horizon, int outputs, std::vector<int> pages,
-             const std::optional<ConstMatrix>& embeddings) {
+             const std::optional<ConstMatrix>& embeddings, std::vector<int> window_pages) {
             Rows rows = {};
             if (embeddings) {
               const size_t width = embeddings->shape(1);
@@ -102,10 +106,12 @@ void bind_operands(nb::module_& m) {
                       "the embeddings do not fit the tokens");
               rows = {const_cast<float*>(embeddings->data()), static_cast<ptrdiff_t>(width)};
             }
-            new (self) HeldRequest{{std::move(tokens), past, horizon, outputs, std::move(pages), rows}, embeddings};
+            new (self) HeldRequest{
+                {std::move(tokens), past, horizon, outputs, std::move(pages), rows, std::move(window_pages)},
+                embeddings};
           },
           nb::arg("tokens"), nb::arg("past"), nb::arg("horizon"), nb::arg("outputs"), nb::arg("pages"),
-          nb::arg("embeddings") = nb::none());
+          nb::arg("embeddings") = nb::none(), nb::arg("window_pages") = std::vector<int>());
 
   nb::class_<HeldWeight>(m, "Weight")
       .def(
@@ -125,24 +131,25 @@ void bind_operands(nb::module_& m) {
 
   nb::class_<NormWeights>(m, "Norm").def(
       "__init__",
-      [](NormWeights* self, const FloatVector& weight, const std::optional<FloatVector>& bias, float eps, bool center) {
-        new (self) NormWeights{copy(weight), copy(bias), eps, center};
-      },
-      nb::arg("weight"), nb::arg("bias").none(), nb::arg("eps"), nb::arg("center"));
+      [](NormWeights* self, const FloatVector& weight, const std::optional<FloatVector>& bias, float eps, bool center,
+         int head_dim) { new (self) NormWeights{copy(weight), copy(bias), eps, center, head_dim}; },
+      nb::arg("weight"), nb::arg("bias").none(), nb::arg("eps"), nb::arg("center"), nb::arg("head_dim") = 0);
 
   nb::class_<HeldProduct>(m, "Product")
       .def(
           "__init__",
           [](HeldProduct* self, const HeldWeight& weight, const std::optional<FloatVector>& bias, Activation activation,
              const HeldWeight* factor, const std::optional<FloatVector>& factor_bias, std::optional<View> addend,
-             View out) {
-            new (self) HeldProduct{{{weight.weight, copy(bias)}, activation, {}, addend, out}, {weight.data}};
+             View out, float limit, float scale) {
+            new (self)
+                HeldProduct{{{weight.weight, copy(bias)}, {activation, limit, scale}, {}, addend, out}, {weight.data}};
             if (!factor) return;
             self->product.factor = Affine{factor->weight, copy(factor_bias)};
             self->data.push_back(factor->data);
           },
           nb::arg("weight"), nb::arg("bias").none(), nb::arg("activation"), nb::arg("factor").none(),
-          nb::arg("factor_bias").none(), nb::arg("addend").none(), nb::arg("out"));
+          nb::arg("factor_bias").none(), nb::arg("addend").none(), nb::arg("out"), nb::arg("limit") = 0.f,
+          nb::arg("scale") = 1.f);
 }
 
 void bind_ops(nb::class_<Program>& program) {
@@ -160,18 +167,23 @@ void bind_ops(nb::class_<Program>& program) {
         self.executor.add(make_hidden(x, std::move(norm)), true);
       },
       nb::arg("x"), nb::arg("norm").none());
-  program.def("norm", [](Program& self, View x, NormWeights norm, View out, bool selected) {
-    self.executor.add(make_norm(x, std::move(norm), out), selected);
-  });
+  program.def(
+      "norm",
+      [](Program& self, View x, NormWeights norm, View out, bool selected, std::optional<View> addend) {
+        self.executor.add(make_norm(x, std::move(norm), addend, out), selected);
+      },
+      nb::arg("x"), nb::arg("norm"), nb::arg("out"), nb::arg("selected"), nb::arg("addend") = nb::none());
   program.def("rope", [](Program& self, View x, View angles, int head_dim, bool interleaved, View out, bool selected) {
     self.executor.add(make_rope(x, angles, head_dim, interleaved, out), selected);
   });
   program.def(
       "elementwise",
       [](Program& self, View x, Activation activation, std::optional<View> factor, std::optional<View> addend, View out,
-         bool selected) { self.executor.add(make_elementwise(x, activation, factor, addend, out), selected); },
+         bool selected, float limit, float scale) {
+        self.executor.add(make_elementwise(x, {activation, limit, scale}, factor, addend, out), selected);
+      },
       nb::arg("x"), nb::arg("activation"), nb::arg("factor").none(), nb::arg("addend").none(), nb::arg("out"),
-      nb::arg("selected"));
+      nb::arg("selected"), nb::arg("limit") = 0.f, nb::arg("scale") = 1.f);
   program.def(
       "matmul",
       [](Program& self, View x, std::optional<NormWeights> norm, const std::vector<HeldProduct>& held, bool two_terms,
@@ -187,12 +199,15 @@ void bind_ops(nb::class_<Program>& program) {
   program.def(
       "attention",
       [](Program& self, View q, View k, View v, int heads, int kv_heads, float scale, std::optional<View> angles,
-         bool interleaved, View out) {
-        const AttentionShape shape = {heads, kv_heads, scale, angles, interleaved};
+         bool interleaved, View out, int window, float softcap, const std::vector<float>& alibi,
+         const std::optional<NormWeights>& q_norm, const std::optional<NormWeights>& k_norm) {
+        const AttentionShape shape = {heads,  kv_heads, scale, angles, interleaved,
+                                      window, softcap,  alibi, q_norm, k_norm};
         self.executor.add(make_attention(q, k, v, shape, self.executor.cache(), out), false);
       },
       nb::arg("q"), nb::arg("k"), nb::arg("v"), nb::arg("heads"), nb::arg("kv_heads"), nb::arg("scale"),
-      nb::arg("angles").none(), nb::arg("interleaved"), nb::arg("out"));
+      nb::arg("angles").none(), nb::arg("interleaved"), nb::arg("out"), nb::arg("window") = 0, nb::arg("softcap") = 0.f,
+      nb::arg("alibi") = std::vector<float>(), nb::arg("q_norm") = nb::none(), nb::arg("k_norm") = nb::none());
 }
 
 void bind_program(nb::module_& m) {
@@ -203,7 +218,10 @@ void bind_program(nb::module_& m) {
               });
   bind_ops(program);
   program.def_prop_ro("page_bytes", [](Program& self) { return self.executor.cache().page_bytes(); });
-  program.def("add_page", [](Program& self) { return self.executor.cache().add_page(); });
+  program.def_prop_ro("window", [](Program& self) { return self.executor.cache().window(); });
+  program.def(
+      "add_page", [](Program& self, bool windowed) { return self.executor.cache().add_page(windowed); },
+      nb::arg("windowed") = false);
   program.def(
       "copy_page",
       [](Program& self, int from, int to, int tokens) { self.executor.cache().copy_page(from, to, tokens); },

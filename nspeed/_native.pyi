@@ -46,6 +46,10 @@ class Activation(Enum):
     relu = 4
     relu2 = 5
     silu = 6
+    sigmoid = 7
+    tanh = 8
+    softcap = 9
+    clamp = 10
 
 class View:
     def __init__(self, buffer: int, offset: int, width: int, /) -> None: ...
@@ -84,6 +88,7 @@ class Request:
         outputs: int,
         pages: Sequence[int],
         embeddings: NDArray[np.float32] | None = None,
+        window_pages: Sequence[int] = (),
     ) -> None: ...
 
 class Weight:
@@ -96,7 +101,7 @@ class Weight:
 
 class Norm:
     def __init__(
-        self, weight: NDArray[np.float32], bias: NDArray[np.float32] | None, eps: float, center: bool
+        self, weight: NDArray[np.float32], bias: NDArray[np.float32] | None, eps: float, center: bool, head_dim: int = 0
     ) -> None: ...
 
 class Product:
@@ -109,6 +114,8 @@ class Product:
         factor_bias: NDArray[np.float32] | None,
         addend: View | None,
         out: View,
+        limit: float = 0.0,
+        scale: float = 1.0,
     ) -> None: ...
 
 class Program:
@@ -117,10 +124,18 @@ class Program:
     def rope_angles(self, frequencies: Frequencies, by_position: bool, out: View, /) -> None: ...
     def select(self, x: View, out: View, /) -> None: ...
     def hidden(self, x: View, norm: Norm | None) -> None: ...
-    def norm(self, x: View, norm: Norm, out: View, selected: bool, /) -> None: ...
+    def norm(self, x: View, norm: Norm, out: View, selected: bool, addend: View | None = None) -> None: ...
     def rope(self, x: View, angles: View, head_dim: int, interleaved: bool, out: View, selected: bool, /) -> None: ...
     def elementwise(
-        self, x: View, activation: Activation, factor: View | None, addend: View | None, out: View, selected: bool
+        self,
+        x: View,
+        activation: Activation,
+        factor: View | None,
+        addend: View | None,
+        out: View,
+        selected: bool,
+        limit: float = 0.0,
+        scale: float = 1.0,
     ) -> None: ...
     def matmul(
         self, x: View, norm: Norm | None, products: Sequence[Product], two_terms: bool, selected: bool
@@ -136,10 +151,17 @@ class Program:
         angles: View | None,
         interleaved: bool,
         out: View,
+        window: int = 0,
+        softcap: float = 0.0,
+        alibi: Sequence[float] = (),
+        q_norm: Norm | None = None,
+        k_norm: Norm | None = None,
     ) -> None: ...
     @property
     def page_bytes(self) -> int: ...
-    def add_page(self) -> int: ...
+    @property
+    def window(self) -> int: ...
+    def add_page(self, windowed: bool = False) -> int: ...
     def copy_page(self, source: int, target: int, tokens: int = ...) -> None: ...
     def pin_threads(self, cpus: Sequence[int], /) -> None: ...
     def run(

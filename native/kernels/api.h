@@ -20,7 +20,7 @@ enum class CacheType { kF32, kF16, kBF16, kInt8, kE5M2 };
 enum class Compute { kInt8, kF32, kF16, kBF16 };
 enum class CodeMap { kLinear, kTable, kE4M3, kE5M2 };
 enum class Offset { kNone, kZeroPoint, kFloat };
-enum class Activation { kNone, kGelu, kGeluTanh, kQuickGelu, kRelu, kRelu2, kSilu };
+enum class Activation { kNone, kGelu, kGeluTanh, kQuickGelu, kRelu, kRelu2, kSilu, kSigmoid, kTanh, kSoftcap, kClamp };
 
 // A matrix of [rows, columns], either plain numbers row by row or codes in tile order (docs/file-format.md).
 struct Weight {
@@ -75,11 +75,13 @@ struct Norm {
   bool center;
 };
 
-// out = activation(x + bias) * factor + addend
+// out = activation(x + bias) * scale * factor + addend
 struct Combine {
   Rows x, bias;
   Activation activation;
   Rows factor, addend, out;
+  float limit = 0;  // Of kSoftcap and kClamp.
+  float scale = 1;
 };
 
 struct Rope {
@@ -92,8 +94,23 @@ struct Rope {
 struct HeadCache {
   uint8_t* const* pages;
   size_t offset, head_bytes;
-  int head_dim, padded_dim;
+  int key_dim, value_dim;
+  int padded_dim;  // value_dim, in whole vectors.
   CacheType type;
+};
+
+// A query sees the positions from `first` up to `stop`. Its score of each falls by `slope` per step back from the last.
+struct Sight {
+  int first, stop;
+  float slope;
+};
+
+// Each query has key_dim floats. Their sights all reach into the span, and neither end of them decreases.
+struct Queries {
+  const float* values;
+  const Sight* sights;
+  int count;
+  float softcap;  // 0 for none.
 };
 
 // A row of attention state is padded_dim unnormalised outputs, then the largest score and the sum of the weights.
@@ -119,10 +136,7 @@ struct Kernels {
   __attribute__((always_inline)) Arithmetic& in(Compute compute) { return arithmetic[static_cast<int>(compute)]; }
 
   void (*cache_store)(const HeadCache& cache, int position, const float* key, const float* value);
-  // Query i, of padded_dim floats, sees the first visible[i] positions; `visible` does not decrease and passes the
-  // span's start.
-  void (*attend_span)(const HeadCache& cache, int span, const float* queries, const int* visible, int count,
-                      float* states);
+  void (*attend_span)(const HeadCache& cache, int span, const Queries& queries, float* states);
   void (*merge_state)(float* state, const float* next, int padded_dim);
 
   // Probes of the hardware's limits. The first returns a checksum, and the second its number of operations.

@@ -10,7 +10,7 @@ constexpr int kTileQueries = lesser(6, kFloatAccumulators);
 // A head's share of a page is too short for the hardware to notice as a stream, so it is fetched this far ahead.
 constexpr int kAheadTokens = 2 * kPageTokens;
 
-// The first `count` positions of a span, of which a tile of queries reads the keys and then the values.
+// `count` positions of a span, from a whole vector on, of which a tile of queries reads the keys and then the values.
 template <CacheType Type>
 struct Span : Head<Type> {
   int start, count;
@@ -32,7 +32,7 @@ struct Span : Head<Type> {
 template <int Q, CacheType Type>
 inline void score_keys(const Span<Type>& span, const float* queries, float* scores) {
   constexpr int V = tile_vectors(kFloatAccumulators, Q), kTileStep = kLanes * Head<Type>::kBytes;
-  const int dim = span.cache.head_dim, stride = span.cache.padded_dim, last = (span.count - 1) / kLanes * kLanes;
+  const int dim = span.cache.key_dim, last = (span.count - 1) / kLanes * kLanes;
   for (int at = 0; at < span.count; at += V * kLanes) {
     const uint8_t *keys[V], *ahead[V];
     F32 sums[Q][V];
@@ -48,7 +48,7 @@ inline void score_keys(const Span<Type>& span, const float* queries, float* scor
         if constexpr (Q < kTileQueries) prefetch(ahead[v], d * kTileStep);  // Full tiles are bound by arithmetic.
       }
       NS_UNROLL for (int q = 0; q < Q; ++q) {
-        const F32 query = splat(queries[q * stride + d]);
+        const F32 query = splat(queries[q * dim + d]);
         NS_UNROLL for (int v = 0; v < V; ++v) sums[q][v] = fma(key[v], query, sums[q][v]);
       }
     }
@@ -59,6 +59,16 @@ inline void score_keys(const Span<Type>& span, const float* queries, float* scor
       }
     }
   }
+}
+
+// Caps, tilts and hides the first `seen` scores of a query, which are those of the positions from `start` on.
+inline void adjust_scores(float* scores, int start, int seen, Sight sight, float cap) {
+  for (int i = 0; cap != 0 && i < seen; i += kLanes) store(scores + i, softcap(load(scores + i), cap));
+  for (int i = 0; sight.slope != 0 && i < seen; i += kLanes) {
+    const F32 distance = lane_numbers() + splat(static_cast<float>(start + i - (sight.stop - 1)));
+    store(scores + i, fma(distance, splat(sight.slope), load(scores + i)));
+  }
+  for (int i = 0; i < sight.first - start; ++i) scores[i] = -INFINITY;
 }
 
 // Turns the first `visible` scores into weights, zeroes them up to `count`, and writes their maximum and sum.
@@ -105,14 +115,15 @@ inline void sum_values(const Span<Type>& span, const float* weights, int d, floa
 }
 
 template <int Q, CacheType Type>
-inline void attend_tile(const Span<Type>& span, const float* queries, const int* visible, float* states) {
+inline void attend_tile(const Span<Type>& span, const Queries& queries, float* states) {
   constexpr int V = tile_vectors(kFloatAccumulators, Q);
   const int dim = span.cache.padded_dim;
   alignas(kCacheLine) float scores[Q * kSpanTokens];
-  score_keys<Q>(span, queries, scores);
+  score_keys<Q>(span, queries.values, scores);
   for (int q = 0; q < Q; ++q) {
     float* const weights = scores + q * kSpanTokens;
-    const int seen = lesser(kSpanTokens, visible[q] - span.start);
+    const int seen = lesser(span.count, queries.sights[q].stop - span.start);
+    adjust_scores(weights, span.start, seen, queries.sights[q], queries.softcap);
     weigh_scores(weights, seen, span.count, states + q * (dim + kStateExtra) + dim);
     for (int i = 0; span.kScaled && i < seen; i += kLanes) {
       store(weights + i, load(weights + i) * keep_first(load(span.value_scales(span.start + i)), seen - i, 0.f));
@@ -124,21 +135,23 @@ inline void attend_tile(const Span<Type>& span, const float* queries, const int*
 }
 
 template <CacheType Type>
-void attend_span_as(Head<Type> head, int start, const float* queries, const int* visible, int count, float* states) {
-  const int dim = head.cache.padded_dim;
-  for (int q = 0; q < count; q += kTileQueries) {
-    with_constant<1, kTileQueries>(count - q, [&](auto tile) NS_LAMBDA {
+void attend_span_as(Head<Type> head, int start, const Queries& queries, float* states) {
+  const int length = queries.sights[queries.count - 1].stop;
+  for (int q = 0; q < queries.count; q += kTileQueries) {
+    with_constant<1, kTileQueries>(queries.count - q, [&](auto tile) NS_LAMBDA {
       constexpr int Q = decltype(tile)::value;
-      const Span<Type> span = {head, start, lesser(kSpanTokens, visible[q + Q - 1] - start), visible[count - 1]};
-      attend_tile<Q>(span, queries + q * dim, visible + q, states + q * (dim + kStateExtra));
+      const Sight* const sights = queries.sights + q;
+      // A position keeps its lane, and a hidden one adds an exact zero, so sums do not depend on where a tile begins.
+      const int first = sights->first > start ? sights->first / kLanes * kLanes : start;
+      const Span<Type> span = {head, first, lesser(start + kSpanTokens, sights[Q - 1].stop) - first, length};
+      attend_tile<Q>(span, {queries.values + q * head.cache.key_dim, sights, Q, queries.softcap},
+                     states + q * (head.cache.padded_dim + kStateExtra));
     });
   }
 }
 
-inline void attend_span(const HeadCache& cache, int span, const float* queries, const int* visible, int count,
-                        float* states) {
-  with_head(cache,
-            [&](auto head) NS_LAMBDA { attend_span_as(head, span * kSpanTokens, queries, visible, count, states); });
+inline void attend_span(const HeadCache& cache, int span, const Queries& queries, float* states) {
+  with_head(cache, [&](auto head) NS_LAMBDA { attend_span_as(head, span * kSpanTokens, queries, states); });
 }
 
 inline void merge_state(float* state, const float* next, int dim) {

@@ -16,13 +16,13 @@ struct Head {
   uint8_t* page(unsigned position) const { return cache.pages[position / kPageTokens] + cache.offset; }
   // Of the tile that holds `position`.
   uint8_t* keys(unsigned position) const {
-    return page(position) + position % kPageTokens / kLanes * kLanes * cache.head_dim * kBytes;
+    return page(position) + position % kPageTokens / kLanes * kLanes * cache.key_dim * kBytes;
   }
   uint8_t* values(unsigned position) const {
-    return page(position) + (kPageTokens * cache.head_dim + position % kPageTokens * cache.padded_dim) * kBytes;
+    return page(position) + (kPageTokens * cache.key_dim + position % kPageTokens * cache.padded_dim) * kBytes;
   }
   float* key_scales(unsigned position) const {
-    uint8_t* const scales = page(position) + kPageTokens * (cache.head_dim + cache.padded_dim) * kBytes;
+    uint8_t* const scales = page(position) + kPageTokens * (cache.key_dim + cache.padded_dim) * kBytes;
     return reinterpret_cast<float*>(scales) + position % kPageTokens;
   }
   float* value_scales(unsigned position) const { return key_scales(position) + kPageTokens; }
@@ -76,13 +76,15 @@ inline F32 choose_scale(const float* row, int dim, float* scale) {
 template <CacheType Type>
 inline void cache_store_as(Head<Type> head, int position, const float* key, const float* value) {
   constexpr int kBytes = Head<Type>::kBytes;
-  const int dim = head.cache.head_dim;
+  const int dim = head.cache.key_dim, value_dim = head.cache.value_dim;
   uint8_t* const keys = head.keys(position) + position % kLanes * kBytes;
   uint8_t* const values = head.values(position);
   const F32 key_factor = head.kScaled ? choose_scale(key, dim, head.key_scales(position)) : splat(1.f);
-  const F32 value_factor = head.kScaled ? choose_scale(value, dim, head.value_scales(position)) : splat(1.f);
+  const F32 value_factor = head.kScaled ? choose_scale(value, value_dim, head.value_scales(position)) : splat(1.f);
+  for (int d = 0; d < value_dim; d += kLanes) {
+    head.write(values + d * kBytes, load_some(value + d, value_dim - d) * value_factor);
+  }
   for (int d = 0; d < dim; d += kLanes) {
-    head.write(values + d * kBytes, load_some(value + d, dim - d) * value_factor);
     alignas(kCacheLine) uint8_t converted[kLanes * kBytes];
     head.write(converted, load_some(key + d, dim - d) * key_factor);
     for (int i = 0; i < lesser(kLanes, dim - d); ++i) {

@@ -60,7 +60,19 @@ NS_INLINE F32 gelu(F32 x) {
   return x * if_less(x, splat(0.f), tail, splat(1.f) - tail);
 }
 
-NS_INLINE F32 activate(Activation kind, F32 x) {
+// Near zero the quotient would cancel, and a soft cap multiplies that error, so a series takes over there.
+NS_INLINE F32 tanh(F32 x) {
+  const F32 one = splat(1.f), square = x * x, decay = exp(abs(x) * splat(-2.f));
+  constexpr float kTaylor[] = {-17.f / 315, 2.f / 15, -1.f / 3};
+  F32 series = splat(62.f / 2835);
+  NS_UNROLL for (int i = 0; i < 3; ++i) series = fma(series, square, splat(kTaylor[i]));
+  const F32 far = as_float(as_int((one - decay) / (one + decay)) | (as_int(x) & splat_int(0x80000000)));
+  return if_less(splat(0.0625f), square, far, fma(series * square, x, x));
+}
+
+NS_INLINE F32 softcap(F32 x, float cap) { return tanh(x / splat(cap)) * splat(cap); }
+
+NS_INLINE F32 activate(Activation kind, float limit, F32 x) {
   switch (kind) {
     case Activation::kGelu:
       return gelu(x);
@@ -74,6 +86,14 @@ NS_INLINE F32 activate(Activation kind, F32 x) {
       return max(splat(0.f), x) * x;
     case Activation::kSilu:
       return times_sigmoid(x, x);
+    case Activation::kSigmoid:
+      return times_sigmoid(splat(1.f), x);
+    case Activation::kTanh:
+      return tanh(x);
+    case Activation::kSoftcap:
+      return softcap(x, limit);
+    case Activation::kClamp:
+      return max(splat(-limit), min(splat(limit), x));
     default:
       return x;
   }

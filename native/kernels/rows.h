@@ -32,7 +32,7 @@ inline void combine(const Combine& operands, int rows, int width) {
     const auto read = [&](Rows from) NS_LAMBDA { return load_some(from.data + row * from.stride + i, count); };
     F32 y = read(c.x);
     if (c.bias.data) y = y + read(c.bias);
-    y = activate(c.activation, y);
+    y = activate(c.activation, c.limit, y) * splat(c.scale);
     if (c.factor.data) y = y * read(c.factor);
     if (c.addend.data) y = y + read(c.addend);
     store_some(c.out.data + row * c.out.stride + i, y, count);

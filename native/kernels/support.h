@@ -92,10 +92,14 @@ NS_INLINE void store_some(float* to, F32 a, int count) {
   memcpy(to, padded, count * sizeof(float));
 }
 
+NS_INLINE F32 lane_numbers() {
+  static constexpr float kIndex[kLanes] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  return load(kIndex);
+}
+
 // The first `count` lanes of a, and `rest` in the others.
 NS_INLINE F32 keep_first(F32 a, int count, float rest) {
-  static constexpr float kIndex[kLanes] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
-  return count >= kLanes ? a : if_less(load(kIndex), splat(static_cast<float>(count)), a, splat(rest));
+  return count >= kLanes ? a : if_less(lane_numbers(), splat(static_cast<float>(count)), a, splat(rest));
 }
 
 }  // namespace nspeed::NS_ISA

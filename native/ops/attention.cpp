@@ -20,11 +20,17 @@ class Attention : public Op {
     require(shape.kv_heads > 0 && shape.heads > 0 && shape.heads % shape.kv_heads == 0, "the heads cannot be grouped");
     group_ = shape.heads / shape.kv_heads;
     dim_ = q.width / shape.heads;
-    require(dim_ > 0 && dim_ <= kMaxHeadDim && q.width == dim_ * shape.heads && out.width == q.width &&
-                k.width == dim_ * shape.kv_heads && v.width == k.width,
+    value_dim_ = v.width / shape.kv_heads;
+    require(dim_ > 0 && value_dim_ > 0 && std::max(dim_, value_dim_) <= kMaxHeadDim && q.width == dim_ * shape.heads &&
+                k.width == dim_ * shape.kv_heads && v.width == value_dim_ * shape.kv_heads &&
+                out.width % value_dim_ == 0 && out.width / value_dim_ == shape.heads,
             "attention's operands do not fit its heads");
     require(!shape.angles || shape.angles->width <= dim_, "rope does not fit its heads");
-    first_head_ = cache.claim(shape.kv_heads, dim_);
+    require(shape.window >= 0 && shape.softcap >= 0, "a window or a soft cap is negative");
+    require(shape.slopes.empty() || shape.slopes.size() == static_cast<size_t>(shape.heads), "each head needs a slope");
+    check_norm(shape.q_norm, q.width);
+    check_norm(shape.k_norm, k.width);
+    first_head_ = cache.claim(shape.kv_heads, dim_, value_dim_, shape.window);
     padded_dim_ = first_head_.padded_dim;
     state_floats_ = padded_dim_ + kStateExtra;
   }
@@ -32,20 +38,20 @@ class Attention : public Op {
   std::vector<View> views() const override { return {q_, k_, v_, out_, shape_.angles.value_or(q_)}; }
 
   Work plan(const Step& step, int) override {
-    int longest = 0, widest = 0;
+    int most_spans = 0, widest = 0;
     for (const Chunk& chunk : step.chunks) {
-      longest = std::max(longest, chunk.position + chunk.tokens);
+      most_spans = std::max(most_spans, end_span(chunk) - first_span(chunk));
       widest = std::max(widest, chunk.tokens);
     }
     const int tasks = static_cast<int>(step.chunks.size()) * shape_.kv_heads;
     // A chunk may store its own keys only if no other chunk of the step reads them.
     store_first_ = step.chunks.size() > step.feeds.size();
-    splits_ = step.threads > 1 && tasks < kTasksPerThread * step.threads ? divide_up(longest, kSpanTokens) : 1;
+    splits_ = step.threads > 1 && tasks < kTasksPerThread * step.threads ? most_spans : 1;
     const size_t queries = static_cast<size_t>(widest) * group_;
     task_floats_ = queries * state_floats_;
     Layout worker;
-    worker.add<float>(queries * padded_dim_);
-    visible_at_ = worker.add<int>(queries);
+    worker.add<float>(queries * dim_);
+    sights_at_ = worker.add<Sight>(queries);
     states_at_ = worker.add<float>(task_floats_);
     span_states_at_ = worker.add<float>(task_floats_);
     return {{store_first_ ? tasks : 0, tasks * splits_, splits_ > 1 ? tasks : 0},
@@ -61,16 +67,16 @@ class Attention : public Op {
       const Chunk& chunk = step.chunks[chunks - 1 - index % chunks];
       const int head = index / chunks;
       HeadCache cache = first_head_;
-      cache.pages = chunk.feed->pages.data();
+      cache.pages = (shape_.window ? chunk.feed->window_pages : chunk.feed->pages).data();
       cache.offset += head * cache.head_bytes;
       const Task task = {step, worker, chunk, head, cache};
       float* const partials = splits_ > 1 ? part<float>(step.shared, 0) + task_floats_ * index * splits_ : nullptr;
       if (stage == kStore) {
         store(task, 0, chunk.position + chunk.tokens);
       } else if (stage == kMerge) {
-        reduce(task, [&](int span) { return partials + task_floats_ * span; });
+        reduce(task, [&](int span) { return partials + task_floats_ * (span - first_span(chunk)); });
       } else if (splits_ > 1) {
-        attend_one_span(task, number % splits_, partials);
+        attend_one_span(task, first_span(chunk) + number % splits_, partials + task_floats_ * (number % splits_));
       } else {
         attend_all_spans(task);
       }
@@ -86,8 +92,20 @@ class Attention : public Op {
     HeadCache cache;
   };
 
-  void read_head(const Step& step, View from, int row, int head, float* to) const {
-    std::copy_n(step.at(from, row, head * dim_).data, dim_, to);
+  void check_norm(const std::optional<NormWeights>& norm, int width) const {
+    if (!norm) return;
+    norm->check(width);
+    require(norm->head_dim == dim_, "a norm does not fit attention's heads");
+  }
+
+  void read_head(const Step& step, View from, const std::optional<NormWeights>& norm, int row, int head,
+                 float* to) const {
+    const float* const values = step.at(from, row, head * dim_).data;
+    if (norm) {
+      step.kernels.normalize(norm->operands(head * dim_), values, dim_, to);
+    } else {
+      std::copy_n(values, dim_, to);
+    }
     if (!shape_.angles) return;
     step.kernels.rotate({shape_.angles->width / 2, shape_.interleaved}, step.at(shape_.angles, row).data, to);
   }
@@ -104,50 +122,64 @@ class Attention : public Op {
   void store(const Task& task, int start, int stop) const {
     const Chunk& chunk = task.chunk;
     float key[kMaxHeadDim];
-    for (const View& view : {k_, v_}) fetch_rows(task.step, view, chunk, task.head * dim_, dim_);
+    fetch_rows(task.step, k_, chunk, task.head * dim_, dim_);
+    fetch_rows(task.step, v_, chunk, task.head * value_dim_, value_dim_);
     for (int at = std::max(start, chunk.position); at < std::min(stop, chunk.position + chunk.tokens); ++at) {
       const int row = chunk.first_row + at - chunk.position;
-      read_head(task.step, k_, row, task.head, key);
-      task.step.kernels.cache_store(task.cache, at, key, task.step.at(v_, row, task.head * dim_).data);
+      read_head(task.step, k_, shape_.k_norm, row, task.head, key);
+      task.step.kernels.cache_store(task.cache, at, key, task.step.at(v_, row, task.head * value_dim_).data);
     }
   }
 
   void read_queries(const Task& task) const {
-    for (const View& view : {q_, out_})
-      fetch_rows(task.step, view, task.chunk, task.head * group_ * dim_, group_ * dim_);
+    fetch_rows(task.step, q_, task.chunk, task.head * group_ * dim_, group_ * dim_);
+    fetch_rows(task.step, out_, task.chunk, task.head * group_ * value_dim_, group_ * value_dim_);
     for (int i = 0; i < task.chunk.tokens * group_; ++i) {
-      float* const query = part<float>(task.worker.scratch, 0) + static_cast<size_t>(i) * padded_dim_;
-      read_head(task.step, q_, task.chunk.first_row + i / group_, task.head * group_ + i % group_, query);
+      const int head = task.head * group_ + i % group_, position = task.chunk.position + i / group_;
+      float* const query = part<float>(task.worker.scratch, 0) + static_cast<size_t>(i) * dim_;
+      read_head(task.step, q_, shape_.q_norm, task.chunk.first_row + i / group_, head, query);
       std::transform(query, query + dim_, query, [scale = shape_.scale](float value) { return value * scale; });
-      part<int>(task.worker.scratch, visible_at_)[i] = task.chunk.position + i / group_ + 1;
+      const float slope = shape_.slopes.empty() ? 0 : shape_.slopes[head];
+      part<Sight>(task.worker.scratch, sights_at_)[i] = {first_seen(position), position + 1, slope};
     }
   }
 
-  int spans(const Chunk& chunk) const { return divide_up(chunk.position + chunk.tokens, kSpanTokens); }
+  int first_seen(int position) const { return shape_.window ? std::max(0, position + 1 - shape_.window) : 0; }
+  int first_span(const Chunk& chunk) const { return first_seen(chunk.position) / kSpanTokens; }
+  int end_span(const Chunk& chunk) const { return divide_up(chunk.position + chunk.tokens, kSpanTokens); }
   // The queries before this one end before the span starts.
   size_t first_query(const Chunk& chunk, int span) const {
     return static_cast<size_t>(std::max(0, span * kSpanTokens - chunk.position)) * group_;
   }
 
   void attend(const Task& task, int span, float* states) const {
+    const Sight* const sights = part<Sight>(task.worker.scratch, sights_at_);
     const size_t first = first_query(task.chunk, span);
-    task.step.kernels.attend_span(task.cache, span, part<float>(task.worker.scratch, 0) + first * padded_dim_,
-                                  part<int>(task.worker.scratch, visible_at_) + first,
-                                  task.chunk.tokens * group_ - static_cast<int>(first), states + first * state_floats_);
+    size_t end = static_cast<size_t>(task.chunk.tokens) * group_;
+    // A window may begin after the chunk's first span. Its query starts from a state that a merge replaces exactly.
+    while (sights[end - 1].first >= (span + 1) * kSpanTokens) {
+      float* const state = states + --end * state_floats_;
+      std::fill_n(state, state_floats_, 0.f);
+      state[padded_dim_] = -INFINITY;
+    }
+    const Queries queries = {part<float>(task.worker.scratch, 0) + first * dim_, sights + first,
+                             static_cast<int>(end - first), shape_.softcap};
+    task.step.kernels.attend_span(task.cache, span, queries, states + first * state_floats_);
   }
 
-  void attend_one_span(const Task& task, int span, float* partials) const {
-    if (span >= spans(task.chunk)) return;
+  void attend_one_span(const Task& task, int span, float* states) const {
+    if (span >= end_span(task.chunk)) return;
     if (!store_first_) store(task, span * kSpanTokens, (span + 1) * kSpanTokens);
     read_queries(task);
-    attend(task, span, partials + task_floats_ * span);
+    attend(task, span, states);
   }
 
   void attend_all_spans(const Task& task) const {
     if (!store_first_) store(task, 0, task.chunk.position + task.chunk.tokens);
     read_queries(task);
     reduce(task, [&](int span) {
-      float* const states = part<float>(task.worker.scratch, span == 0 ? states_at_ : span_states_at_);
+      float* const states =
+          part<float>(task.worker.scratch, span == first_span(task.chunk) ? states_at_ : span_states_at_);
       attend(task, span, states);
       return states;
     });
@@ -157,8 +189,8 @@ class Attention : public Op {
   template <class SpanStates>
   void reduce(const Task& task, SpanStates&& span_states) const {
     const size_t queries = static_cast<size_t>(task.chunk.tokens) * group_;
-    float* const states = span_states(0);
-    for (int span = 1; span < spans(task.chunk); ++span) {
+    float* const states = span_states(first_span(task.chunk));
+    for (int span = first_span(task.chunk) + 1; span < end_span(task.chunk); ++span) {
       const float* const next = span_states(span);
       for (size_t i = first_query(task.chunk, span); i < queries; ++i) {
         task.step.kernels.merge_state(states + i * state_floats_, next + i * state_floats_, padded_dim_);
@@ -166,22 +198,22 @@ class Attention : public Op {
     }
     for (int i = 0; i < static_cast<int>(queries); ++i) {
       const float* const state = states + static_cast<size_t>(i) * state_floats_;
-      const int column = (task.head * group_ + i % group_) * dim_;
+      const int column = (task.head * group_ + i % group_) * value_dim_;
       float* const out = task.step.at(out_, task.chunk.first_row + i / group_, column).data;
       const float inverse = 1 / state[padded_dim_ + 1];
-      for (int d = 0; d < dim_; ++d) out[d] = state[d] * inverse;
+      for (int d = 0; d < value_dim_; ++d) out[d] = state[d] * inverse;
     }
   }
 
   View q_, k_, v_, out_;
   AttentionShape shape_;
   HeadCache first_head_;
-  int group_, dim_, padded_dim_, state_floats_;
+  int group_, dim_, value_dim_, padded_dim_, state_floats_;
 
   // For the step that was planned last.
   bool store_first_ = false;
   int splits_ = 1;
-  size_t task_floats_ = 0, visible_at_ = 0, states_at_ = 0, span_states_at_ = 0;
+  size_t task_floats_ = 0, sights_at_ = 0, states_at_ = 0, span_states_at_ = 0;
 };
 
 }  // namespace

@@ -111,7 +111,7 @@ class Matmul : public Op {
     for (int row = begin; row < end; ++row) {
       const float* values = step.at(x_, row).data;
       if (norm_) {
-        step.kernels.normalize(norm_->operands(), values, x_.width, spare);
+        norm_->apply(step.kernels, values, spare);
         values = spare;
       }
       arithmetic(step).prepare(values, x_.width, x, row * terms_, terms_ == 2 ? spare : nullptr);
@@ -144,7 +144,7 @@ class Matmul : public Op {
       if (factor.bias.data) step.kernels.combine(factor, count, width);
       result.factor = factor.out;
     }
-    result.activation = product.activation;
+    product.curve.set(result);
     result.addend = step.at(product.addend, first, column);
     result.out = step.at(product.out, first, column);
     step.kernels.combine(result, count, width);

@@ -12,10 +12,10 @@ struct Affine {
   std::vector<float> bias;  // May be empty.
 };
 
-// out = activation(main(x)) * factor(x) + addend
+// out = curve(main(x)) * factor(x) + addend
 struct Product {
   Affine main;
-  Activation activation;
+  Curve curve;
   std::optional<Affine> factor;
   std::optional<View> addend;
   View out;

@@ -22,6 +22,7 @@ struct Feed {
   int horizon;          // The length that it is known to reach; only length-dependent rope reads it.
   int embedding_width;  // 0 unless it brings its own embeddings.
   std::vector<uint8_t*> pages;
+  std::vector<uint8_t*> window_pages = {};  // Null before the widest window.
 };
 
 // Up to a page of one sequence's rows: the unit of attention work.
@@ -93,16 +94,34 @@ T* part(uint8_t* scratch, size_t at) {
   return reinterpret_cast<T*>(scratch + at);
 }
 
+// activation(x) * scale
+struct Curve {
+  Activation activation;
+  float limit, scale;
+
+  void set(Combine& operands) const {
+    operands.activation = activation;
+    operands.limit = limit;
+    operands.scale = scale;
+  }
+};
+
 struct NormWeights {
   std::vector<float> weight, bias;
   float eps;
   bool center;
+  int head_dim = 0;  // If not 0, each run of this many columns is normalised by itself.
 
   void check(int width) const {
     const size_t size = width;
     require(weight.size() == size && (bias.empty() || bias.size() == size), "a norm does not fit its input");
+    require(head_dim == 0 || (head_dim > 0 && width % head_dim == 0), "a norm does not fit its heads");
   }
-  Norm operands() const { return {weight.data(), bias.empty() ? nullptr : bias.data(), eps, center}; }
+  Norm operands(int column) const { return {&weight[column], bias.empty() ? nullptr : &bias[column], eps, center}; }
+  void apply(const Kernels& kernels, const float* x, float* out) const {
+    const int width = static_cast<int>(weight.size()), run = head_dim ? head_dim : width;
+    for (int at = 0; at < width; at += run) kernels.normalize(operands(at), x + at, run, out + at);
+  }
 };
 
 }  // namespace nspeed

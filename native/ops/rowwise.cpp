@@ -82,7 +82,7 @@ class Hidden : public Op {
     for (int row = begin; row < end; ++row) {
       float* const out = step.hidden.data + row * step.hidden.stride;
       if (norm_) {
-        step.kernels.normalize(norm_->operands(), step.at(x_, row).data, x_.width, out);
+        norm_->apply(step.kernels, step.at(x_, row).data, out);
       } else {
         std::copy_n(step.at(x_, row).data, x_.width, out);
       }
@@ -109,21 +109,24 @@ std::unique_ptr<Op> make_embed(const Weight& table, bool by_position, View out) 
   return std::make_unique<Embed>(table, by_position, out);
 }
 
-std::unique_ptr<Op> make_norm(View x, NormWeights norm, View out) {
-  require_same_width({x, out});
+std::unique_ptr<Op> make_norm(View x, NormWeights norm, std::optional<View> addend, View out) {
+  const std::vector<View> views = {x, addend.value_or(x), out};
+  require_same_width(views);
   norm.check(x.width);
-  return rowwise({x, out}, [x, norm = std::move(norm), out](const Step& step, int row) {
-    step.kernels.normalize(norm.operands(), step.at(x, row).data, x.width, step.at(out, row).data);
+  return rowwise(views, [x, norm = std::move(norm), addend, out](const Step& step, int row) {
+    const Rows result = step.at(out, row);
+    norm.apply(step.kernels, step.at(x, row).data, result.data);
+    if (addend) step.kernels.combine({result, {}, Activation::kNone, {}, step.at(addend, row), result}, 1, x.width);
   });
 }
 
-std::unique_ptr<Op> make_elementwise(View x, Activation activation, std::optional<View> factor,
-                                     std::optional<View> addend, View out) {
+std::unique_ptr<Op> make_elementwise(View x, Curve curve, std::optional<View> factor, std::optional<View> addend,
+                                     View out) {
   const std::vector<View> views = {x, factor.value_or(x), addend.value_or(x), out};
   require_same_width(views);
   return rowwise(views, [=](const Step& step, int row) {
-    const Combine operands = {step.at(x, row),  {}, activation, step.at(factor, row), step.at(addend, row),
-                              step.at(out, row)};
+    Combine operands = {step.at(x, row), {}, {}, step.at(factor, row), step.at(addend, row), step.at(out, row)};
+    curve.set(operands);
     step.kernels.combine(operands, 1, x.width);
   });
 }

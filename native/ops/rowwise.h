@@ -10,11 +10,12 @@ namespace nspeed {
 // Looks up each token, or each position, in a table.
 std::unique_ptr<Op> make_embed(const Weight& table, bool by_position, View out);
 
-std::unique_ptr<Op> make_norm(View x, NormWeights norm, View out);
+// out = norm(x) + addend
+std::unique_ptr<Op> make_norm(View x, NormWeights norm, std::optional<View> addend, View out);
 
-// out = activation(x) * factor + addend
-std::unique_ptr<Op> make_elementwise(View x, Activation activation, std::optional<View> factor,
-                                     std::optional<View> addend, View out);
+// out = curve(x) * factor + addend
+std::unique_ptr<Op> make_elementwise(View x, Curve curve, std::optional<View> factor, std::optional<View> addend,
+                                     View out);
 
 // Copies x, after the norm if there is one, to the step's hidden states when those are wanted.
 std::unique_ptr<Op> make_hidden(View x, std::optional<NormWeights> norm);

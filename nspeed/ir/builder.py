@@ -51,11 +51,14 @@ class Builder:
     def linear(self, x: Value, weight: str, bias: str | None = None) -> Value:
         return self.emit("linear", [x], weight, bias)
 
-    def rms_norm(self, x: Value, weight: str, *, eps: float) -> Value:
-        return self.emit("norm", [x], weight, eps=float(eps), center=False)
+    def rms_norm(self, x: Value, weight: str, *, eps: float, head_dim: int | None = None) -> Value:
+        """With `head_dim`, each head is normalised by itself, and the weight is as wide as one head or as all."""
+        return self.emit("norm", [x], weight, eps=float(eps), center=False, head_dim=head_dim)
 
-    def layer_norm(self, x: Value, weight: str, bias: str | None = None, *, eps: float) -> Value:
-        return self.emit("norm", [x], weight, bias, eps=float(eps), center=True)
+    def layer_norm(
+        self, x: Value, weight: str, bias: str | None = None, *, eps: float, head_dim: int | None = None
+    ) -> Value:
+        return self.emit("norm", [x], weight, bias, eps=float(eps), center=True, head_dim=head_dim)
 
     def split(self, x: Value, widths: Sequence[int]) -> list[Value]:
         """Cut `x` into consecutive runs of columns."""
@@ -89,9 +92,45 @@ class Builder:
         """Turn the first values of each head, in pairs (2i, 2i + 1) if interleaved, else (i, i + pairs)."""
         return self.emit("rope", [x, angles], head_dim=int(head_dim), interleaved=interleaved)
 
-    def attention(self, q: Value, k: Value, v: Value, *, heads: int, kv_heads: int, scale: float) -> Value:
-        """Causal attention over the sequence's cache."""
-        return self.emit("attention", [q, k, v], heads=int(heads), kv_heads=int(kv_heads), scale=float(scale))
+    def attention(
+        self,
+        q: Value,
+        k: Value,
+        v: Value,
+        *,
+        heads: int,
+        kv_heads: int,
+        scale: float,
+        window: int | None = None,
+        softcap: float | None = None,
+        alibi: Sequence[float] | None = None,
+    ) -> Value:
+        """Causal attention over the sequence's cache. The heads of V may have another size than those of Q and K.
+
+        A query sees `window` positions, itself included. Its scores are scaled, then capped softly, and then fall by
+        its head's `alibi` slope for each position of distance.
+        """
+        return self.emit(
+            "attention",
+            [q, k, v],
+            heads=int(heads),
+            kv_heads=int(kv_heads),
+            scale=float(scale),
+            window=None if window is None else int(window),
+            softcap=None if softcap is None else float(softcap),
+            alibi=None if alibi is None else [float(slope) for slope in alibi],
+        )
+
+    def scale(self, x: Value, factor: float) -> Value:
+        return x if factor == 1 else self.emit("scale", [x], factor=float(factor))
+
+    def softcap(self, x: Value, cap: float) -> Value:
+        """cap * tanh(x / cap)"""
+        return self.emit("softcap", [x], limit=float(cap))
+
+    def clamp(self, x: Value, limit: float) -> Value:
+        """Cut values off at -limit and limit."""
+        return self.emit("clamp", [x], limit=float(limit))
 
     def activation(self, x: Value, kind: str) -> Value:
         return self.emit("activation", [x], kind=kind)

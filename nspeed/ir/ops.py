@@ -13,7 +13,7 @@ from nspeed.ir.graph import Entry, Node
 
 Shapes: TypeAlias = Mapping[str, tuple[int, ...]]
 
-ACTIVATIONS = ("gelu", "gelu_tanh", "quick_gelu", "relu", "relu2", "silu")
+ACTIVATIONS = ("gelu", "gelu_tanh", "quick_gelu", "relu", "relu2", "sigmoid", "silu", "tanh")
 INDICES = 0  # The width of a value that holds one integer per token.
 MAX_HEAD_DIM = 1024
 
@@ -43,6 +43,10 @@ def _require_shape(shapes: Shapes, role: str, expected: tuple[int, ...]) -> None
     _require(found == expected, f"its {role} has shape {list(found)}, not {list(expected)}")
 
 
+def _require_heads(width: int, head_dim: int) -> None:
+    _require(head_dim > 0 and width % head_dim == 0, f"a width of {width} is not whole heads of {head_dim}")
+
+
 def _matrix(shapes: Shapes) -> tuple[int, int]:
     shape = shapes["weight"]
     _require(len(shape) == 2 and min(shape) > 0, f"its weight has shape {list(shape)}, which is no matrix")
@@ -58,8 +62,11 @@ def _linear(_attrs: Mapping[str, Any], widths: list[int], shapes: Shapes) -> int
 
 def _norm(attrs: Mapping[str, Any], widths: list[int], shapes: Shapes) -> int:
     _require(attrs["eps"] >= 0, "eps is negative")
+    head_dim = attrs.get("head_dim", widths[0])
+    _require_heads(widths[0], head_dim)
     for role in shapes:
-        _require_shape(shapes, role, (widths[0],))
+        if shapes[role] != (head_dim,):
+            _require_shape(shapes, role, (widths[0],))
     return widths[0]
 
 
@@ -84,7 +91,7 @@ def _rope_angles(attrs: Mapping[str, Any], _widths: list[int], _shapes: Shapes) 
 
 def _rope(attrs: Mapping[str, Any], widths: list[int], _shapes: Shapes) -> int:
     head_dim, turned = attrs["head_dim"], widths[1]
-    _require(head_dim > 0 and widths[0] % head_dim == 0, f"a width of {widths[0]} is not whole heads of {head_dim}")
+    _require_heads(widths[0], head_dim)
     _require(turned % 2 == 0 and turned <= head_dim, f"it turns {turned} of a head's {head_dim} values")
     return widths[0]
 
@@ -92,10 +99,19 @@ def _rope(attrs: Mapping[str, Any], widths: list[int], _shapes: Shapes) -> int:
 def _attention(attrs: Mapping[str, Any], widths: list[int], _shapes: Shapes) -> int:
     heads, kv_heads = attrs["heads"], attrs["kv_heads"]
     _require(0 < kv_heads <= heads and heads % kv_heads == 0, f"{heads} heads cannot share {kv_heads} KV heads")
-    head_dim = widths[0] // heads
-    expected = [heads * head_dim, kv_heads * head_dim, kv_heads * head_dim]
+    head_dim, value_dim = widths[0] // heads, widths[2] // kv_heads
+    expected = [heads * head_dim, kv_heads * head_dim, kv_heads * value_dim]
     _require(widths == expected, f"Q, K and V of widths {widths} do not fit {heads} heads and {kv_heads} KV heads")
-    _require(head_dim <= MAX_HEAD_DIM, f"its heads have {head_dim} values, and the limit is {MAX_HEAD_DIM}")
+    widest = max(head_dim, value_dim)
+    _require(widest <= MAX_HEAD_DIM, f"its heads have {widest} values, and the limit is {MAX_HEAD_DIM}")
+    _require(attrs.get("window", 1) > 0, "window is not positive")
+    _require(attrs.get("softcap", 1) > 0, "softcap is not positive")
+    _require("alibi" not in attrs or len(attrs["alibi"]) == heads, f"alibi has not one slope for each of {heads} heads")
+    return int(heads * value_dim)
+
+
+def _limited(attrs: Mapping[str, Any], widths: list[int], _shapes: Shapes) -> int:
+    _require(attrs["limit"] > 0, "limit is not positive")
     return widths[0]
 
 
@@ -114,7 +130,12 @@ _OPS = {
     "positions": _Op(lambda *_: INDICES, inputs=0),
     "embed": _Op(lambda _attrs, _widths, shapes: _matrix(shapes)[1], reads_indices=True, weights=("weight",)),
     "linear": _Op(_linear, weights=("weight", "bias"), optional=("bias",)),
-    "norm": _Op(_norm, weights=("weight", "bias"), attrs={"eps": float, "center": bool}, optional=("bias",)),
+    "norm": _Op(
+        _norm,
+        weights=("weight", "bias"),
+        attrs={"eps": float, "center": bool, "head_dim": int},
+        optional=("bias", "head_dim"),
+    ),
     "slice": _Op(_slice, attrs={"start": int, "stop": int}),
     "rope_angles": _Op(
         _rope_angles,
@@ -129,8 +150,16 @@ _OPS = {
         optional=("long_after", "long_frequencies", "dynamic_factor"),
     ),
     "rope": _Op(_rope, inputs=2, attrs={"head_dim": int, "interleaved": bool}),
-    "attention": _Op(_attention, inputs=3, attrs={"heads": int, "kv_heads": int, "scale": float}),
+    "attention": _Op(
+        _attention,
+        inputs=3,
+        attrs={"heads": int, "kv_heads": int, "scale": float, "window": int, "softcap": float, "alibi": list},
+        optional=("window", "softcap", "alibi"),
+    ),
     "activation": _Op(_activation, attrs={"kind": str}),
+    "scale": _Op(lambda _attrs, widths, _shapes: widths[0], attrs={"factor": float}),
+    "softcap": _Op(_limited, attrs={"limit": float}),
+    "clamp": _Op(_limited, attrs={"limit": float}),
     "add": _Op(_binary, inputs=2),
     "mul": _Op(_binary, inputs=2),
 }

@@ -152,7 +152,11 @@ class Engine:
                 sequence, wanted = feed.sequence, whole_number("logits", feed.logits, 0, len(ids))
                 sequence.make_room(len(ids))
                 horizon = sequence.length + len(ids) + feed.remaining
-                requests.append(_native.Request(ids, sequence.length, horizon, wanted, sequence.pages, feed.embeddings))
+                requests.append(
+                    _native.Request(
+                        ids, sequence.length, horizon, wanted, sequence.pages, feed.embeddings, sequence.window_pages
+                    )
+                )
             if out is None:
                 out = np.empty((sum(feed.logits for feed in feeds), self.vocab_size), np.float32)
             seconds = program.run(requests, out, self._profile is not None, hidden)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 
 from nspeed.ir import Node, output_heads
-from nspeed.runtime.plan import Attention, Matmul, Product, Single, Step
+from nspeed.runtime.plan import CURVES, Attention, Matmul, Product, Single, Step
 
 _FREE_OPS = ("tokens", "positions", "slice")  # Inputs of the step, and views: nothing runs for them.
 
@@ -24,10 +24,12 @@ class _Fuser:
         """Whether the node is an `op` that only one other node reads, so that its value need not be stored."""
         return self.nodes[index].op == op and len(self.users[index]) == 1
 
-    def next_node(self, index: int, op: str) -> int | None:
-        """The one node that reads this value, if it is an `op` that no other step has taken."""
+    def next_node(self, index: int, *ops: str) -> int | None:
+        """The one node that reads this value, if it is one of `ops` and no other step has taken it."""
         users = self.users[index]
-        return users[0] if len(users) == 1 and self.nodes[users[0]].op == op and users[0] not in self.absorbed else None
+        return (
+            users[0] if len(users) == 1 and self.nodes[users[0]].op in ops and users[0] not in self.absorbed else None
+        )
 
     def other_input(self, binary: int, known: int) -> int:
         first, second = self.nodes[binary].inputs
@@ -40,9 +42,12 @@ class _Fuser:
         """A linear node, with as much of the work after it as its epilogue can do."""
         product = Product(self.nodes[index], index)
         self.absorbed.add(index)
-        if (activation := self.next_node(index, "activation")) is not None:
-            product = replace(product, out=activation, activation=self.nodes[activation].attrs["kind"])
-            self.absorbed.add(activation)
+        if (curve := self.next_node(index, *CURVES)) is not None:
+            product = replace(product, out=curve, curve=self.nodes[curve])
+            self.absorbed.add(curve)
+        if (scale := self.next_node(product.out, "scale")) is not None:
+            product = replace(product, out=scale, scale=self.nodes[scale].attrs["factor"])
+            self.absorbed.add(scale)
         if (mul := self.next_node(product.out, "mul")) is not None:
             factor = self.other_input(mul, product.out)
             is_free = self.is_private(factor, "linear") and factor not in self.absorbed
@@ -75,27 +80,48 @@ class _Fuser:
         self.absorbed.add(x)
         return Matmul(self.nodes[x].inputs[0], self.nodes[x], tuple(products), is_head)
 
-    def attention(self, index: int) -> Step | None:
-        """Attention with the rope of Q and K inside, if they are turned alike."""
-        node = self.nodes[index]
-        q, k, v = node.inputs
+    def turned_alike(self, q: int, k: int, head_dim: int) -> bool:
         if not (self.is_private(q, "rope") and self.is_private(k, "rope")):
-            return None
+            return False
         q_rope, k_rope = self.nodes[q], self.nodes[k]
-        if q_rope.inputs[1] != k_rope.inputs[1] or q_rope.attrs != k_rope.attrs:
+        is_same = q_rope.inputs[1] == k_rope.inputs[1] and q_rope.attrs == k_rope.attrs
+        return is_same and q_rope.attrs["head_dim"] == head_dim
+
+    def head_norm(self, x: int, head_dim: int) -> tuple[int, Node | None]:
+        """The value before a norm of each head, and that norm; or else the value itself."""
+        if not self.is_private(x, "norm") or self.nodes[x].attrs.get("head_dim") != head_dim:
+            return x, None
+        self.absorbed.add(x)
+        return self.nodes[x].inputs[0], self.nodes[x]
+
+    def attention(self, index: int) -> Step:
+        """Attention with the rope of Q and K inside, if they are turned alike, and the norms before that."""
+        node = self.nodes[index]
+        (q, k, *rest), head_dim, interleaved = node.inputs, node.attrs["head_dim"], None
+        self.absorbed.add(index)
+        if self.turned_alike(q, k, head_dim):
+            self.absorbed.update((q, k))
+            interleaved = self.nodes[q].attrs["interleaved"]
+            (q, angles), k = self.nodes[q].inputs, self.nodes[k].inputs[0]
+            rest.append(angles)
+        (q, q_norm), (k, k_norm) = self.head_norm(q, head_dim), self.head_norm(k, head_dim)
+        return Attention(replace(node, inputs=(q, k, *rest)), index, interleaved, q_norm, k_norm)
+
+    def added_norm(self, index: int) -> Step | None:
+        """A norm whose result goes into the residual."""
+        if (add := self.next_node(index, "add")) is None:
             return None
-        if q_rope.attrs["head_dim"] != node.attrs["head_dim"]:
-            return None
-        self.absorbed.update((index, q, k))
-        inputs = (q_rope.inputs[0], k_rope.inputs[0], v, q_rope.inputs[1])
-        return Attention(replace(node, inputs=inputs), index, q_rope.attrs["interleaved"])
+        self.absorbed.update((index, add))
+        node = self.nodes[index]
+        return Single(replace(node, inputs=(node.inputs[0], self.other_input(add, index))), add)
 
 
 def fuse(nodes: Sequence[Node], operand: Callable[[str], Hashable]) -> list[Step]:
     """Steps in running order. Weights can share a step if `operand` gives the same for their names."""
     fuser = _Fuser(nodes, operand)
     steps = fuser.matmuls()
-    steps += filter(None, (fuser.attention(index) for index, node in enumerate(nodes) if node.op == "attention"))
+    steps += (fuser.attention(index) for index, node in enumerate(nodes) if node.op == "attention")
+    steps += filter(None, (fuser.added_norm(index) for index, node in enumerate(nodes) if node.op == "norm"))
     steps += [
         Single(node, index)
         for index, node in enumerate(nodes)

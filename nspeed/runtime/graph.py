@@ -46,7 +46,7 @@ def _narrow(nodes: Sequence[ir.Node], widths: Sequence[int], output: int) -> _Na
         if index not in for_all:
             inputs = [graph.selection(source) for source in inputs]
         if node.op == "attention":
-            node = replace(node, attrs={**node.attrs, "head_dim": widths[index] // node.attrs["heads"]})
+            node = replace(node, attrs={**node.attrs, "head_dim": widths[node.inputs[0]] // node.attrs["heads"]})
         renamed[index] = graph.add(replace(node, inputs=tuple(inputs)), widths[index], index not in for_all)
     result = graph.selection(renamed[output])
     if graph.nodes[result].op == "slice":  # A view cannot be the output buffer.

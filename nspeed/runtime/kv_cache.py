@@ -1,4 +1,7 @@
-"""The paged KV cache: which sequence uses which page. A page that is shared is copied before it is written."""
+"""The paged KV cache: which sequence uses which page. A page that is shared is copied before it is written.
+
+Layers with a sliding window have pages of their own, which a sequence can give up once the window has passed them.
+"""
 
 from __future__ import annotations
 
@@ -9,6 +12,7 @@ from nspeed.errors import Error
 from nspeed.runtime.checks import whole_number
 
 PAGE_TOKENS = _native.PAGE_TOKENS
+_GONE = -1
 
 
 class PagePool:
@@ -17,8 +21,10 @@ class PagePool:
     def __init__(self, program: _native.Program) -> None:
         self.lock = RLock()  # Also held while the program runs.
         self._program: _native.Program | None = program
+        self.window = program.window  # The widest of any layer, or 0.
         self._users: list[int] = []
-        self._free: list[int] = []
+        self._windowed: list[bool] = []
+        self._free: dict[bool, list[int]] = {False: [], True: []}
 
     @property
     def program(self) -> _native.Program:
@@ -28,13 +34,15 @@ class PagePool:
 
     @property
     def pages_in_use(self) -> int:
-        return len(self._users) - len(self._free)
+        return len(self._users) - sum(map(len, self._free.values()))
 
-    def take(self) -> int:
-        if not self._free:
-            self._free.append(self.program.add_page())
+    def take(self, windowed: bool = False) -> int:
+        free = self._free[windowed]
+        if not free:
+            free.append(self.program.add_page(windowed))
             self._users.append(0)
-        page = self._free.pop()
+            self._windowed.append(windowed)
+        page = free.pop()
         self._users[page] = 1
         return page
 
@@ -46,13 +54,13 @@ class PagePool:
         for page in reversed(pages):
             self._users[page] -= 1
             if not self._users[page]:
-                self._free.append(page)
+                self._free[self._windowed[page]].append(page)
 
     def writable(self, page: int, tokens: int) -> int:
         """A page that has the first `tokens` tokens of this one, and no other user."""
         if self._users[page] == 1:
             return page
-        copy = self.take()
+        copy = self.take(self._windowed[page])
         self.program.copy_page(page, copy, tokens)
         self.give_back([page])
         return copy
@@ -68,34 +76,69 @@ class CachedSequence:
     def __init__(self, pool: PagePool) -> None:
         self.pool = pool
         self.pages: list[int] = []
+        self._recent: list[int] = []  # The pages of the layers with a window, but for the first `_passed`.
+        self._passed = 0
         self.length = 0
 
+    @property
+    def window_pages(self) -> list[int]:
+        return [_GONE] * self._passed + self._recent
+
+    def reach(self, length: int) -> int:
+        """How many of the first `length` tokens it can go back to: all, or none if `slide` gave up their window."""
+        return length if self._first_needed(length) >= self._passed else 0
+
     def fork(self, length: int | None = None) -> CachedSequence:
-        """A sequence with the same past, or its first `length` tokens, which shares its pages with this one."""
+        """A sequence with the same past, or the `reach` of `length`, which shares its pages with this one."""
         child = CachedSequence(self.pool)
         with self.pool.lock:
+            child.pages, child._recent, child._passed = list(self.pages), list(self._recent), self._passed
+            child.length = self.length
             length = self.length if length is None else whole_number("length", length, 0, self.length)
-            child.pages, child.length = self.pages[: pages_for(length)], length
-            self.pool.share(child.pages)
+            self.pool.share(child.pages + child._recent)
+            child.truncate(length)
         return child
 
     def truncate(self, length: int) -> None:
+        """Go back to the `reach` of `length`."""
         with self.pool.lock:
-            self.length = whole_number("length", length, 0, self.length)
-            kept = pages_for(length)
-            dropped, self.pages = self.pages[kept:], self.pages[:kept]
+            self.length = self.reach(whole_number("length", length, 0, self.length))
+            kept = pages_for(self.length)
+            self._passed = min(self._passed, kept)
+            dropped = self.pages[kept:] + self._recent[kept - self._passed :]
+            self.pages, self._recent = self.pages[:kept], self._recent[: kept - self._passed]
             self.pool.give_back(dropped)
 
     def release(self) -> None:
         self.truncate(0)
 
+    def slide(self) -> None:
+        """Give up the pages that the window has passed. A page's worth of tokens can still be taken back."""
+        passed = self._first_needed(self.length - PAGE_TOKENS) - self._passed
+        if passed > 0:
+            with self.pool.lock:
+                dropped, self._recent, self._passed = (
+                    self._recent[:passed],
+                    self._recent[passed:],
+                    self._passed + passed,
+                )
+                self.pool.give_back(dropped)
+
+    def _first_needed(self, length: int) -> int:
+        return max(0, length + 1 - self.pool.window) // PAGE_TOKENS if self.pool.window else 0
+
     def make_room(self, tokens: int) -> None:
         """Make sure that the next tokens have pages of their own. The caller holds the pool's lock."""
-        if self.length % PAGE_TOKENS:
-            partly_filled = self.length // PAGE_TOKENS
-            self.pages[partly_filled] = self.pool.writable(self.pages[partly_filled], self.length % PAGE_TOKENS)
-        while len(self.pages) < pages_for(self.length + tokens):
-            self.pages.append(self.pool.take())
+        self._extend(self.pages, self.length, tokens, windowed=False)
+        if self.pool.window:
+            self._extend(self._recent, self.length - self._passed * PAGE_TOKENS, tokens, windowed=True)
+
+    def _extend(self, pages: list[int], length: int, tokens: int, *, windowed: bool) -> None:
+        last, filled = divmod(length, PAGE_TOKENS)
+        if filled:
+            pages[last] = self.pool.writable(pages[last], filled)
+        while len(pages) < pages_for(length + tokens):
+            pages.append(self.pool.take(windowed))
 
 
 def pages_for(tokens: int) -> int:

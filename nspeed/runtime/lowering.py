@@ -2,6 +2,8 @@
 
 from collections.abc import Mapping
 
+import numpy as np
+
 from nspeed import _native
 from nspeed.errors import OptionError
 from nspeed.formats.source import Bytes, Floats
@@ -51,6 +53,12 @@ def _matrix(weight: Weight, data: Bytes) -> _native.Weight:
     return _native.Weight(data, rows, columns, _native.Number[form.scale], compute, coding)
 
 
+def _curve(node: Node | None) -> tuple[_native.Activation, float]:
+    if node is None:
+        return _native.Activation.none, 0.0
+    return _native.Activation[node.attrs.get("kind", node.op)], node.attrs.get("limit", 0.0)
+
+
 class _Lowering:
     def __init__(self, plan: Plan, weights: NativeWeights, program: _native.Program) -> None:
         self.plan = plan
@@ -62,18 +70,39 @@ class _Lowering:
         return _native.View(place.buffer, place.offset, place.width)
 
     def norm(self, node: Node) -> _native.Norm:
-        weight = self.weights.vector(node.weights["weight"])
-        return _native.Norm(weight, self.weights.bias(node), node.attrs["eps"], node.attrs["center"])
+        # A weight that all heads share is repeated for each.
+        width = self.plan.places[node.inputs[0]].width
+        weight, bias = np.resize(self.weights.vector(node.weights["weight"]), width), self.weights.bias(node)
+        bias = None if bias is None else np.resize(bias, width)
+        return _native.Norm(weight, bias, node.attrs["eps"], node.attrs["center"], node.attrs.get("head_dim", 0))
 
     def product(self, product: Product) -> _native.Product:
+        activation, limit = _curve(product.curve)
         return _native.Product(
             self.weights.matrix(product.linear.weights["weight"]),
             self.weights.bias(product.linear),
-            _native.Activation[product.activation],
+            activation,
             self.weights.matrix(product.factor.weights["weight"]) if product.factor else None,
             self.weights.bias(product.factor),
             None if product.addend is None else self.view(product.addend),
             self.view(product.out),
+            limit,
+            product.scale,
+        )
+
+    def attention(self, step: Attention) -> None:
+        q, k, v, *angles = map(self.view, step.node.inputs)
+        attrs = step.node.attrs
+        self.program.attention(
+            *(q, k, v, attrs["heads"], attrs["kv_heads"], attrs["scale"]),
+            angles=angles[0] if angles else None,
+            interleaved=bool(step.interleaved),
+            out=self.view(step.out),
+            window=attrs.get("window", 0),
+            softcap=attrs.get("softcap", 0.0),
+            alibi=attrs.get("alibi", []),
+            q_norm=self.norm(step.q_norm) if step.q_norm else None,
+            k_norm=self.norm(step.k_norm) if step.k_norm else None,
         )
 
     def matmul(self, step: Matmul, selected: bool) -> None:
@@ -102,19 +131,18 @@ class _Lowering:
             case "select":
                 program.select(x, out)
             case "norm":
-                program.norm(x, self.norm(node), out, selected)
+                program.norm(x, self.norm(node), out, selected, *others)
             case "rope":
                 program.rope(x, others[0], node.attrs["head_dim"], node.attrs["interleaved"], out, selected)
-            case "activation":
-                program.elementwise(x, _native.Activation[node.attrs["kind"]], None, None, out, selected)
+            case "activation" | "softcap" | "clamp":
+                activation, limit = _curve(node)
+                program.elementwise(x, activation, None, None, out, selected, limit)
+            case "scale":
+                program.elementwise(x, _native.Activation.none, None, None, out, selected, scale=node.attrs["factor"])
             case "mul":
                 program.elementwise(x, _native.Activation.none, others[0], None, out, selected)
             case "add":
                 program.elementwise(x, _native.Activation.none, None, others[0], out, selected)
-            case "attention":
-                angles, interleaved = (others[2], step.interleaved) if isinstance(step, Attention) else (None, False)
-                shape = node.attrs["heads"], node.attrs["kv_heads"], node.attrs["scale"]
-                program.attention(x, others[0], others[1], *shape, angles, interleaved, out)
             case _:
                 raise AssertionError(f"no kernel for {node.op}")
 
@@ -127,6 +155,8 @@ def lower(plan: Plan, weights: NativeWeights, isa: str, threads: int, cache_type
         selected = step.writes[0] in plan.selected
         if isinstance(step, Matmul):
             lowering.matmul(step, selected)
+        elif isinstance(step, Attention):
+            lowering.attention(step)
         else:
             lowering.single(step, selected)
     if head := plan.head:

@@ -6,10 +6,12 @@ from typing import TypeAlias
 
 from nspeed.ir import Node
 
+CURVES = ("activation", "softcap", "clamp")
+
 
 @dataclass(frozen=True)
 class Single:
-    """A node that runs by itself."""
+    """A node that runs by itself. A norm may have a second input, which is added to its result."""
 
     node: Node
     out: int
@@ -25,18 +27,21 @@ class Single:
 
 @dataclass(frozen=True)
 class Attention(Single):
-    """Attention that turns Q and K itself. Its node has the rope angles as a fourth input."""
+    """Attention that normalises and turns Q and K itself. With rope, its node has the angles as a fourth input."""
 
-    interleaved: bool
+    interleaved: bool | None  # None without rope.
+    q_norm: Node | None
+    k_norm: Node | None
 
 
 @dataclass(frozen=True)
 class Product:
-    """out = activation(linear(x)) * factor(x) + addend"""
+    """out = curve(linear(x)) * scale * factor(x) + addend"""
 
     linear: Node
     out: int
-    activation: str = "none"
+    curve: Node | None = None  # One of CURVES.
+    scale: float = 1.0
     factor: Node | None = None
     addend: int | None = None
 

@@ -47,13 +47,13 @@ class PrefixCache:
         """A new sequence that holds as many of the first tokens as are kept, which may be none."""
         wanted = np.array(tokens, np.int64)
         with self._pool.lock:
-            matches = [(shared_length(entry.tokens, wanted), entry) for entry in self._entries]
+            matches = [(entry.sequence.reach(shared_length(entry.tokens, wanted)), entry) for entry in self._entries]
             length, best = max(matches, key=lambda match: match[0], default=(0, None))
             return best.sequence.fork(length) if best else CachedSequence(self._pool)
 
     def keep(self, tokens: Sequence[int], sequence: CachedSequence) -> None:
         """Remember that the sequence begins with these tokens. It stays the caller's to release."""
-        kept = np.array(tokens[: self._longest], np.int64)
+        kept = np.array(tokens[: sequence.reach(min(len(tokens), self._longest))], np.int64)
         if not len(kept):
             return
         with self._pool.lock:
@@ -62,11 +62,12 @@ class PrefixCache:
             dropped: list[_Entry] = []
             for entry in self._entries:
                 shared = shared_length(entry.tokens, new.tokens)
-                if shared == len(new.tokens):
+                # A longer entry stands in for a shorter one, unless its sliding window has moved on.
+                if entry.sequence.reach(shared) == len(new.tokens):
                     dropped.append(new)
                     new = entry
                 else:
-                    (dropped if shared == len(entry.tokens) else entries).append(entry)
+                    (dropped if new.sequence.reach(shared) == len(entry.tokens) else entries).append(entry)
             entries.append(new)
             while len(entries) > 1 and not self._fit(entries):
                 dropped.append(entries.pop(0))

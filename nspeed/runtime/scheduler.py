@@ -159,6 +159,8 @@ class Scheduler:
     def _run_step(self) -> None:
         asks = [ticket.ask for ticket in self._running]
         feeds, _, wants_hidden = _merge(asks)
+        for feed in feeds:
+            feed.sequence.slide()
         lengths = [feed.sequence.length for feed in feeds]
         width = self.engine.hidden_size if wants_hidden else 0
         hidden = np.empty((sum(feed.logits for feed in feeds), width), np.float32)

@@ -108,24 +108,27 @@ void add_matmuls(std::vector<Case>& cases) {
 }
 
 // Queries that end in the second span, in tiles of every height.
-Floats attend(const Kernels& kernels, CacheType type, int dim) {
+Floats attend(const Kernels& kernels, CacheType type, int dim, bool plain) {
   constexpr int kTokens = kSpanTokens + 41, kQueries = 11;
   KvCache cache(type);
-  HeadCache head = cache.claim(1, dim);
+  HeadCache head = cache.claim(1, dim, plain ? dim : dim / 2, 0);
   std::vector<uint8_t*> pages;
-  while (pages.size() * kPageTokens < kTokens) pages.push_back(cache.page(cache.add_page()));
+  while (pages.size() * kPageTokens < kTokens) pages.push_back(cache.page(cache.add_page(false), false));
   head.pages = pages.data();
-  const Floats rows = random_floats((kTokens + 1) * dim, 2),
-               queries = random_floats(kQueries * head.padded_dim, 3, 0.3f);
+  const Floats rows = random_floats((kTokens + 1) * dim, 2), queries = random_floats(kQueries * dim, 3, 0.3f);
   for (int t = 0; t < kTokens; ++t) kernels.cache_store(head, t, &rows[t * dim], &rows[(t + 1) * dim]);
-  int visible[kQueries];
-  for (int q = 0; q < kQueries; ++q) visible[q] = kTokens - 3 * (kQueries - 1 - q);
+  Sight sights[kQueries];
+  for (int q = 0; q < kQueries; ++q) {
+    const int stop = kTokens - 3 * (kQueries - 1 - q);
+    sights[q] = plain ? Sight{0, stop, 0} : Sight{stop - 100, stop, 0.01f * static_cast<float>(q)};
+  }
   const int width = head.padded_dim + kStateExtra;
   Floats results;
   for (const int count : {1, 2, 3, 4, kQueries}) {
     Floats first(count * width), second(count * width);
-    kernels.attend_span(head, 0, queries.data(), visible, count, first.data());
-    kernels.attend_span(head, 1, queries.data(), visible, count, second.data());
+    const Queries tile = {queries.data(), sights, count, plain ? 0.f : 3.f};
+    kernels.attend_span(head, 0, tile, first.data());
+    kernels.attend_span(head, 1, tile, second.data());
     for (int q = 0; q < count; ++q) kernels.merge_state(&first[q * width], &second[q * width], head.padded_dim);
     results.insert(results.end(), first.begin(), first.end());
   }
@@ -136,7 +139,8 @@ Floats transform_rows(const Kernels& kernels, int width, Activation activation) 
   Floats x = random_floats(2 * width, 4, 8), other = random_floats(2 * width, 5), out(3 * width);
   const bool odd = static_cast<int>(activation) % 2;
   const Rows rows = {other.data(), width};
-  kernels.combine({{x.data(), width}, {other.data(), 0}, activation, rows, rows, {out.data(), width}}, 2, width);
+  kernels.combine({{x.data(), width}, {other.data(), 0}, activation, rows, rows, {out.data(), width}, 5.f, 0.7f}, 2,
+                  width);
   kernels.normalize({other.data(), odd ? x.data() : nullptr, 1e-5f, odd}, x.data(), width, &out[2 * width]);
   kernels.rotate({width / 2, odd}, other.data(), out.data());
   return out;
@@ -147,10 +151,13 @@ std::vector<Case> all_cases() {
   add_matmuls(cases);
   for (int type = 0; type <= static_cast<int>(CacheType::kE5M2); ++type) {
     for (const int dim : {7, 80}) {
-      cases.push_back({"attention", [=](const Kernels& k) { return attend(k, static_cast<CacheType>(type), dim); }});
+      for (const bool plain : {true, false}) {
+        cases.push_back(
+            {"attention", [=](const Kernels& k) { return attend(k, static_cast<CacheType>(type), dim, plain); }});
+      }
     }
   }
-  for (int kind = 0; kind <= static_cast<int>(Activation::kSilu); ++kind) {
+  for (int kind = 0; kind <= static_cast<int>(Activation::kClamp); ++kind) {
     for (const int width : {5, 64, 203}) {
       cases.push_back(
           {"rows", [=](const Kernels& k) { return transform_rows(k, width, static_cast<Activation>(kind)); }});

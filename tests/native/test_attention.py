@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from nspeed.runtime.engine import CACHE_TYPES
+from support import graphs
 from support.kernels import ISAS, run_op
 
 pytestmark = pytest.mark.parametrize("isa", ISAS)
@@ -49,6 +50,28 @@ def test_attention_across_pages_and_spans(isa, cache, heads, kv_heads, dim):
     )
     for threads in (1, 2, 5):
         in_steps = attend(isa, q, k, v, heads, kv_heads, cache=cache, chunks=chunks, threads=threads)
+        np.testing.assert_array_equal(in_steps, together)
+
+
+@pytest.mark.parametrize("cache", ["f32", "int8"])
+@pytest.mark.parametrize(
+    "options",
+    [{"window": 1}, {"window": 8}, {"window": 270, "softcap": 2.0}, {"alibi": [0.5, 0.1, 0.01, 0.0]}],
+    ids=lambda options: "-".join(options),
+)
+def test_windows_caps_and_slopes_with_narrower_values(isa, cache, options):
+    chunks = [1, 7, 1, 240, 6, 1, 1, 5, 245, 9, 1, 13]
+    q, k, v = operands(sum(chunks), 4, 2, 24)
+    v = v[:, :20]
+
+    def add(program, views, out):
+        program.attention(*views, 4, 2, 0.3, None, False, out, **options)
+
+    together = run_op(isa, add, [q, k, v], 40, cache=cache)
+    expected = graphs.attention(q, as_cached(k, cache, 24), as_cached(v, cache, 10), 4, 2, 0.3, **options)
+    np.testing.assert_allclose(together, expected, atol=2e-5)
+    for threads in (1, 3):
+        in_steps = run_op(isa, add, [q, k, v], 40, cache=cache, chunks=chunks, threads=threads)
         np.testing.assert_array_equal(in_steps, together)
 
 

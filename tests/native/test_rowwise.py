@@ -15,7 +15,9 @@ ORACLES = {
     "quick_gelu": lambda x: x * torch.sigmoid(1.702 * x),
     "relu": functional.relu,
     "relu2": lambda x: functional.relu(x) ** 2,
+    "sigmoid": torch.sigmoid,
     "silu": functional.silu,
+    "tanh": torch.tanh,
 }
 
 

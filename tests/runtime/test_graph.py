@@ -32,6 +32,13 @@ def random_graph(rng):
         up = linear(x)
         return g.activation(linear(x), "silu") * up
 
+    def head_norm(x):
+        size = int(rng.choice([12, 12, 6]))
+        return g.layer_norm(x, tensor(size), tensor(WIDTH), eps=0.1, head_dim=size)
+
+    def attend(q, k):
+        return g.attention(q, k, pick(), heads=2, kv_heads=2, scale=0.2, window=3, softcap=2, alibi=[0.5, 0.1])
+
     angles = g.rope_angles([1.0, 0.1], magnitude=1.1)
     values = [g.embed(g.tokens, tensor(10, WIDTH)), g.embed(g.positions, tensor(16, WIDTH))]
     makers = [
@@ -47,6 +54,13 @@ def random_graph(rng):
         lambda: rope(pick()),
         lambda: g.attention(pick(), pick(), pick(), heads=2, kv_heads=2, scale=0.2),
         lambda: g.attention(rope(pick()), rope(pick()), pick(), heads=2, kv_heads=2, scale=0.2),
+        lambda: attend(head_norm(pick()), pick()),
+        lambda: attend(rope(head_norm(pick())), rope(head_norm(pick()))),
+        lambda: head_norm(pick()),
+        lambda: pick() + g.rms_norm(pick(), tensor(WIDTH), eps=0.1),
+        lambda: g.scale(pick(), 0.7),
+        lambda: g.softcap(pick(), 1.5),
+        lambda: g.clamp(pick(), 0.8),
     ]
     for _ in range(rng.integers(0, 14)):
         values.append(makers[rng.integers(len(makers))]())

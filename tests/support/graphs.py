@@ -26,16 +26,25 @@ def _rope(x, angles, head_dim, interleaved):
     return heads.reshape(x.shape)
 
 
-def _attention(q, k, v, heads, kv_heads, scale):
-    dim = q.shape[1] // heads
-    q, k, v = (torch.tensor(x).reshape(1, len(x), -1, dim).transpose(1, 2) for x in (q, k, v))
-    out = torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale, enable_gqa=True)
-    return out[0].transpose(0, 1).flatten(1).numpy()
+def attention(q, k, v, heads, kv_heads, scale, window=None, softcap=None, alibi=None):
+    q = q.astype(np.float64).reshape(len(q), heads, -1)
+    k, v = (x.astype(np.float64).reshape(len(x), kv_heads, -1).repeat(heads // kv_heads, axis=1) for x in (k, v))
+    scores = q.transpose(1, 0, 2) @ k.transpose(1, 2, 0) * scale
+    distance = np.subtract.outer(np.arange(len(q)), np.arange(len(q)))
+    if softcap:
+        scores = softcap * np.tanh(scores / softcap)
+    if alibi:
+        scores -= np.multiply.outer(alibi, distance)
+    scores[:, (distance < 0) | (distance >= (window or len(q)))] = -np.inf
+    weights = torch.tensor(scores).softmax(-1).numpy()
+    return (weights @ v.transpose(1, 0, 2)).transpose(1, 0, 2).reshape(len(q), -1)
 
 
-def _norm(x, weight, eps, center, bias=0):
-    x = x - x.mean(1, keepdims=True) * center
-    return x / np.sqrt((x * x).mean(1, keepdims=True) + eps) * weight + bias
+def _norm(x, weight, eps, center, bias=0, head_dim=None):
+    heads = x.reshape(len(x), -1, head_dim or x.shape[1])
+    heads = heads - heads.mean(2, keepdims=True) * center
+    heads = heads / np.sqrt((heads * heads).mean(2, keepdims=True) + eps)
+    return heads.reshape(x.shape) * np.resize(weight, x.shape[1]) + np.resize(bias, x.shape[1])
 
 
 def _angles(positions, frequencies, magnitude):
@@ -54,7 +63,10 @@ def interpret(graph, tensors, tokens):
         "slice": lambda x, start, stop: x[:, start:stop],
         "rope_angles": _angles,
         "rope": _rope,
-        "attention": _attention,
+        "attention": attention,
+        "scale": lambda x, factor: x * factor,
+        "softcap": lambda x, limit: limit * np.tanh(x / limit),
+        "clamp": lambda x, limit: x.clip(-limit, limit),
         "activation": lambda x, kind: {"relu": np.maximum(x, 0), "silu": x * (1 + np.tanh(x / 2)) / 2}[kind],
         "add": np.add,
         "mul": np.multiply,

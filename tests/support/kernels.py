@@ -59,9 +59,11 @@ def run_op(isa, add_op, inputs, width, *, threads=1, cache="f32", chunks=None):
     program.select(result, output)
     rows = len(inputs[0])
     pages = [program.add_page() for _ in range(0, rows, _native.PAGE_TOKENS)][::-1]
+    window_pages = [program.add_page(windowed=True) for _ in pages]
     out, past = np.empty((rows, width), np.float32), 0
     for count in chunks or [rows]:
-        program.run([_native.Request([0] * count, past, past + count, count, pages)], out[past : past + count], False)
+        request = _native.Request([0] * count, past, past + count, count, pages, None, window_pages)
+        program.run([request], out[past : past + count], False)
         past += count
     assert past == rows
     return out
