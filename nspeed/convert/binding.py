@@ -19,21 +19,23 @@ _ADVICE = "Check that the config belongs to these weights."
 
 
 class _Unclaimed:
-    """The checkpoint's tensors that no GGUF tensor has taken yet."""
+    """The checkpoint's tensors, and those that no GGUF tensor has taken yet. Several may take parts of one."""
 
     def __init__(self, layout: Layout, stored: Mapping[str, CheckpointTensor]) -> None:
         self.tensors = {name: tensor for name, tensor in stored.items() if not name.endswith(layout.buffers)}
+        self._all = dict(self.tensors)
         self._prefix = layout.base_prefix
 
     def find(self, *names: str) -> str | None:
         spellings = (spelling for name in names for spelling in (self._prefix + name, name))
-        return next((spelling for spelling in spellings if spelling in self.tensors), None)
+        return next((spelling for spelling in spellings if spelling in self._all), None)
 
     def take(self, source: Source) -> Tensor:
         name = self.find(source.name)
         if name is None:
             raise CheckpointError(f"The checkpoint lacks the tensor {self._prefix}{source.name}. {_ADVICE}")
-        tensor = self.tensors.pop(name)
+        tensor = self._all[name]
+        self.tensors.pop(name, None)
         if tensor.dtype not in FLOAT_TYPES:
             raise CheckpointError(
                 f"The tensor {name} has type {tensor.dtype}. Convert a checkpoint in f32, f16 or bf16 instead."
@@ -78,7 +80,7 @@ def bind(layout: Layout, stored: Mapping[str, CheckpointTensor]) -> dict[str, Te
     for name, source in layout.tensors.items():
         if isinstance(source, Tensor):
             tensors[name] = source
-        elif name == _EMBEDDING:
+        elif name == _EMBEDDING and _HEAD not in layout.tensors:
             tensors |= _take_vocabulary(layout, source, unclaimed)
         else:
             tensors[name] = unclaimed.take(source)

@@ -1,0 +1,88 @@
+"""ChatGLM 2 and 3, CodeGeeX 2 and the original GLM-4: joint projections, and rope over half of each head."""
+
+from nspeed.convert.blocks import attend, embed_tokens, output_head, project_qkv, rms_norm, rotate
+from nspeed.convert.config import Config
+from nspeed.convert.layout import Layout
+from nspeed.convert.rope import DEFAULT_BASE, rope_angles
+from nspeed.convert.shape import Shape, Weights
+from nspeed.convert.tensors import as_stored, heads_to_qkv
+from nspeed.ir import Builder, Value
+
+ARCHITECTURE = "chatglm"
+
+_CHATGLM2_32K_RATIO = 16
+
+
+def _map_rope(layout: Layout, config: Config, head_dim: int) -> None:
+    """`rope_ratio` divides the positions in ChatGLM 2, and multiplies the base in later models. No key says which."""
+    if head_dim % 4:
+        config.refuse("kv_channels", "rope turns half of each head in pairs, so it must be a multiple of 4")
+    length, ratio = config.count("seq_length", 2048), config.positive("rope_ratio", 1.0)
+    name = config.text("_name_or_path", "").lower()
+    layout.set_keys({"context_length": length, "rope.dimension_count": head_dim // 2})
+    if ratio > 1 and ("chatglm2" in name or (ratio == _CHATGLM2_32K_RATIO and "chatglm3" not in name)):
+        layout.set_keys(
+            {
+                "rope.freq_base": DEFAULT_BASE,
+                "rope.scaling.type": "linear",
+                "rope.scaling.factor": ratio,
+                "rope.scaling.original_context_length": max(1, int(length / ratio)),
+            }
+        )
+    else:
+        layout.set_keys({"rope.freq_base": DEFAULT_BASE * ratio})
+
+
+def mapping(config: Config) -> Layout:
+    vocab = config.count("padded_vocab_size", 65024)
+    width, inner = config.count("hidden_size", 4096), config.count("ffn_hidden_size", 13696)
+    heads, head_dim = config.count("num_attention_heads", 32), config.count("kv_channels", 128)
+    grouped = config.flag("multi_query_attention", False)
+    kv_heads = config.count("multi_query_group_num", 1) if grouped else heads
+    bias = config.flag("add_bias_linear", False)
+    qkv_bias = bias or config.flag("add_qkv_bias", False)
+    config.require_multiple("num_attention_heads", heads, of=kv_heads)
+    config.require("rmsnorm", True)
+    config.require("post_layer_norm", True)
+    config.require("apply_residual_connection_post_layernorm", False)
+    config.require("quantization_bit", 0)
+    config.require("pre_seq_len", None)
+
+    layout = Layout(ARCHITECTURE, base_prefix="transformer.", buffers=("rotary_pos_emb.inv_freq",))
+    layout.set_keys(
+        {
+            "embedding_length": width,
+            "feed_forward_length": inner,
+            "attention.head_count": heads,
+            "attention.head_count_kv": kv_heads,
+            "attention.key_length": head_dim,
+            "attention.value_length": head_dim,
+            "attention.layer_norm_rms_epsilon": config.number("layernorm_epsilon", 1e-5),
+        }
+    )
+    _map_rope(layout, config, head_dim)
+    layout.layer("token_embd", "embedding.word_embeddings", (vocab, width))
+    qkv_width = (heads + 2 * kv_heads) * head_dim
+    order = as_stored if grouped else heads_to_qkv(heads, head_dim)
+    for block in layout.blocks("encoder.layers", config.count("num_layers", 28)):
+        block.norm("attn_norm", "input_layernorm", width, bias=False)
+        block.linear("attn_qkv", "self_attention.query_key_value", width, qkv_width, bias=qkv_bias, arrange=order)
+        block.linear("attn_output", "self_attention.dense", heads * head_dim, width, bias=bias)
+        block.norm("ffn_norm", "post_attention_layernorm", width, bias=False)
+        block.linear("ffn_up", "mlp.dense_h_to_4h", width, 2 * inner, bias=bias)
+        block.linear("ffn_down", "mlp.dense_4h_to_h", inner, width, bias=bias)
+    layout.norm("output_norm", "encoder.final_layernorm", width, bias=False)
+    layout.linear("output", "output_layer", width, vocab, bias=False)
+    return layout
+
+
+def build(g: Builder, shape: Shape, weights: Weights) -> Value:
+    inner = shape.count("feed_forward_length")
+    angles = rope_angles(g, shape, weights)
+    x = embed_tokens(g, weights)
+    for block in weights.blocks(shape.block_count):
+        qkv = project_qkv(g, rms_norm(g, x, block["attn_norm"], shape), block, shape)
+        x = x + attend(g, rotate(g, qkv, angles, shape, interleaved=True), block, shape)
+        gate, up = g.split(g.linear(rms_norm(g, x, block["ffn_norm"], shape), *block["ffn_up"]), [inner, inner])
+        x = x + g.linear(g.activation(gate, "silu") * up, *block["ffn_down"])
+    return output_head(g, rms_norm(g, x, weights["output_norm"], shape), weights)
