@@ -1,6 +1,7 @@
 """Keeps the pages of recent sequences, so that a prompt which begins like one of them skips that part."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import numpy as np
@@ -42,11 +43,23 @@ class PrefixCache:
             raise OptionError(f"prefix_cache cannot be {budget!r}. Use True, False or a number of tokens.")
         self._pool = engine.pages
         self._entries: list[_Entry] = []  # The most recently used comes last.
+        self._busy = False
+
+    @contextmanager
+    def _turn(self) -> Iterator[bool]:
+        """False if this thread is already inside: the garbage collector can end a dropped stream at any line."""
+        with self._pool.lock:
+            nested = self._busy
+            try:
+                self._busy = True
+                yield not nested
+            finally:
+                self._busy = nested
 
     def find(self, tokens: Sequence[int]) -> CachedSequence:
         """A new sequence that holds as many of the first tokens as are kept, which may be none."""
         wanted = np.array(tokens, np.int64)
-        with self._pool.lock:
+        with self._turn():
             matches = [(entry.sequence.reach(shared_length(entry.tokens, wanted)), entry) for entry in self._entries]
             length, best = max(matches, key=lambda match: match[0], default=(0, None))
             return best.sequence.fork(length) if best else CachedSequence(self._pool)
@@ -56,7 +69,9 @@ class PrefixCache:
         kept = np.array(tokens[: sequence.reach(min(len(tokens), self._longest))], np.int64)
         if not len(kept):
             return
-        with self._pool.lock:
+        with self._turn() as alone:
+            if not alone:
+                return
             new = _Entry(kept, sequence.fork(len(kept)))
             entries: list[_Entry] = []
             dropped: list[_Entry] = []

@@ -79,3 +79,22 @@ def test_rope_that_depends_on_the_length_reuses_only_when_given_a_budget(tmp_pat
 def test_a_bad_budget(f32_file, budget):
     with pytest.raises(nspeed.OptionError, match="prefix_cache"):
         nspeed.load(f32_file, prefix_cache=budget)
+
+
+@pytest.mark.parametrize("comparison", [1, 2])
+def test_a_dropped_stream_may_be_collected_inside_a_lookup_or_an_update(model, monkeypatch, comparison):
+    expected = model.generate(TOKENS[:40], max_new_tokens=1).token_ids
+    garbage = [model.stream(TOKENS[:50], eos_token_id=[])]
+    next(garbage[0])
+    compare, calls = prefix_cache.shared_length, []
+
+    def compare_and_collect(*tokens):
+        calls.append(tokens)
+        if len(calls) == comparison:
+            garbage.clear()
+        return compare(*tokens)
+
+    monkeypatch.setattr(prefix_cache, "shared_length", compare_and_collect)
+    assert model.generate(TOKENS[:40], max_new_tokens=1).token_ids == expected
+    assert not garbage
+    assert_no_page_is_held(model)
