@@ -119,7 +119,7 @@ def parse_options(given: Mapping[str, Any], eos_token_ids: tuple[int, ...], samp
     values = {name: checked_value(name, value) for name, value in given.items() if value is not None}
     defaults: dict[str, Any] = {
         "eos_token_id": eos_token_ids,
-        "max_new_tokens": max(Options.max_new_tokens, values.get("min_new_tokens", 0)),
+        "max_new_tokens": max(Options.max_new_tokens, values.get("min_new_tokens", 0), values.get("min_length", 0)),
     }
     if values.get("do_sample"):
         defaults |= {"top_k": _SAMPLING_TOP_K, **sampling}

@@ -106,8 +106,10 @@ def _sampled(
         return [], [], []
     ids, _ = sampling.survivors(scores, options, at_least)
     ids = np.flatnonzero(scores > -np.inf) if ids is None else ids
-    gains, noise = scores[ids].astype(np.float64) / options.temperature, random.gumbel(size=len(ids))
-    drawn = highest((gains + noise).astype(np.float32), count)
+    gains = scores[ids].astype(np.float64) / max(options.temperature, sampling.COLDEST)
+    noise = random.gumbel(size=len(ids))
+    with np.errstate(over="ignore"):  # Processors often rule a token out with the lowest float.
+        drawn = highest((gains + noise).astype(np.float32), count)
     return ids[drawn].tolist(), gains[drawn].tolist(), noise[drawn].tolist()
 
 

@@ -6,7 +6,7 @@ from nspeed.formats.source import Floats
 from nspeed.runtime.decoding.scores import Ids, highest
 from nspeed.runtime.options import Options
 
-_COLDEST = 1e-20  # Colder is no different, and would overflow float32.
+COLDEST = 1e-20  # Colder is no different, and would overflow float32.
 _BLOCK = 256
 
 
@@ -21,7 +21,7 @@ def survivors(scores: Floats, options: Options, at_least: int = 1) -> tuple[Ids 
     values = scores if ids is None else scores[ids]
     with np.errstate(over="ignore", under="ignore"):
         weights = values - values.max()
-        weights /= max(options.temperature, _COLDEST)
+        weights /= max(options.temperature, COLDEST)
         np.exp(weights, out=weights)
     # The likeliest token weighs 1, so min_p is a weight too.
     lightest = max(options.min_p, _nucleus_edge(weights, options.top_p) if options.top_p < 1 else 0)

@@ -117,3 +117,13 @@ def test_llama_cpps_keys_are_read_and_bad_settings_are_skipped(caplog):
     }
     assert sampling_defaults({"nspeed.generation_config": "[1"}) == {}
     assert len(caplog.records) == 2
+
+
+@pytest.mark.filterwarnings("error")
+def test_the_coldest_sampled_beams_are_plain_beams(model):
+    def mask(ids, logits):
+        logits[::2] = np.finfo(np.float32).min
+
+    options = {"num_beams": 2, "max_new_tokens": 6, "logits_processor": mask}
+    cold = model.generate(PROMPT, do_sample=True, temperature=1e-300, top_k=0, **options)
+    assert cold.token_ids == model.generate(PROMPT, **options).token_ids

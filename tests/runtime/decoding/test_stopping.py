@@ -76,3 +76,8 @@ def test_a_processor_that_returns_nonsense(model, mode, returned, message):
     with pytest.raises(nspeed.OptionError, match=message):
         model.generate([5], logits_processor=lambda ids, logits: returned, **mode)
     assert_no_page_is_held(model)
+
+
+@pytest.mark.parametrize("minimum", ["min_new_tokens", "min_length"])
+def test_the_default_limit_gives_way_to_a_minimum(model, minimum):
+    assert len(model.generate([5], **{minimum: 300}).token_ids) >= 299
