@@ -15,6 +15,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from nspeed.errors import InputError, ModelFileError
 
 _EXAMPLE = '{"role": "user", "content": "Hi"}'
+_PROBE = "Words of a part"
 _REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 
 
@@ -23,9 +24,40 @@ def render_chat(
 ) -> str:
     if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
         raise InputError(f"A chat must be a list of one or more messages, such as [{_EXAMPLE}].")
+    plain = [_plain_message(message, number) for number, message in enumerate(messages, 1)]
+    if any(isinstance(one.get("content"), list) for one in plain) and not _reads_parts(template, special_tokens):
+        plain = [_parts_joined(message, number) for number, message in enumerate(plain, 1)]
+    return _render(template, plain, special_tokens, add_generation_prompt)
+
+
+def _reads_parts(template: str, special_tokens: Mapping[str, str]) -> bool:
+    """Given a list of parts, a template that expects text fails, skips it, or prints it as Python would."""
+    parts = [{"type": "text", "text": _PROBE}]
+    try:
+        text = _render(template, [{"role": "user", "content": parts}], special_tokens, False)
+    except InputError:
+        return False
+    return _PROBE in text and str(parts) not in text
+
+
+def _parts_joined(message: dict[str, Any], number: int) -> dict[str, Any]:
+    if not isinstance(parts := message.get("content"), list):
+        return message
+    texts = [part.get("text") if isinstance(part, dict) else part for part in parts]
+    if not all(isinstance(text, str) for text in texts):
+        raise InputError(
+            f"Message {number} of the chat has a part that is not text, and this model's chat template takes only "
+            "text. Leave that part out."
+        )
+    return message | {"content": "\n".join(map(str, texts))}
+
+
+def _render(
+    template: str, messages: list[dict[str, Any]], special_tokens: Mapping[str, str], add_generation_prompt: bool
+) -> str:
     variables = {
         **special_tokens,
-        "messages": [_plain_message(message, number) for number, message in enumerate(messages, 1)],
+        "messages": messages,
         "add_generation_prompt": add_generation_prompt,
         "tools": None,
         "documents": None,

@@ -48,6 +48,19 @@ def test_tool_calls_and_lists_of_parts_reach_the_template(tmp_path):
     assert_same(*both_tokenizers(tokenizer_folder(tmp_path, chat_template="{{ messages | tojson }}")), chat)
 
 
+@pytest.mark.parametrize(
+    "content", ["m.content", "m.content | trim", "'>' + m.content", "m.content if m.content is string else ''"]
+)
+def test_a_template_that_takes_only_text_gets_the_parts_joined(tmp_path, content):
+    template = "{% for m in messages %}{{ " + content + " }}{% endfor %}"
+    ours, original = both_tokenizers(tokenizer_folder(tmp_path, chat_template=template))
+    parts = [{"type": "text", "text": "Hi"}, {"type": "text", "text": "fox"}]
+    expected = original.apply_chat_template([{"role": "user", "content": "Hi\nfox"}], return_dict=False)
+    assert ours.encode_chat([{"role": "user", "content": parts}]) == expected
+    with pytest.raises(InputError, match=r"Message 1 .* not text"):
+        ours.encode_chat([{"role": "user", "content": [*parts, {"type": "image"}]}])
+
+
 def test_a_jinja_file_wins_over_the_config(tmp_path):
     (tokenizer_folder(tmp_path) / "chat_template.jinja").write_text("{{ messages[0].role }}!")
     ours, original = both_tokenizers(tmp_path)
