@@ -1,5 +1,6 @@
 """Convert, quantize and run language models on CPUs."""
 
+import logging
 from importlib import import_module
 from pkgutil import extend_path
 from typing import TYPE_CHECKING
@@ -10,6 +11,9 @@ from nspeed.errors import CheckpointError, Error, InputError, ModelFileError, Op
 __path__ = extend_path(__path__, __name__)
 
 __version__ = "0.1.0"
+
+# With no handler at all, Python would print our warnings on an app's stderr.
+logging.getLogger("nspeed").addHandler(logging.NullHandler())
 
 __all__ = [
     "CheckpointError",

@@ -25,6 +25,12 @@ def test_importing_the_package_loads_no_dependency():
     assert {name for name in modules if name.startswith(("nspeed", "numpy", "click"))} == {"nspeed", "nspeed.errors"}
 
 
+@pytest.mark.parametrize(("setup", "expected"), [("pass", ""), ("logging.basicConfig(format='%(message)s')", "Hm\n")])
+def test_warnings_are_printed_only_if_the_app_asks(setup, expected):
+    script = f"import logging, nspeed; {setup}; logging.getLogger('nspeed').warning('Hm')"
+    assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stderr == expected
+
+
 def test_every_exported_name_exists():
     assert all(hasattr(nspeed, name) and name in dir(nspeed) for name in nspeed.__all__)
     assert not hasattr(nspeed, "model_path")
