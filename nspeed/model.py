@@ -3,13 +3,10 @@
 `nspeed.convert` is imported only for a checkpoint or another tool's file, so that running ours never pays for it.
 """
 
-import functools
-import inspect
 import logging
 import tempfile
-from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal, ParamSpec, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Literal, TypeAlias
 
 from nspeed import ir
 from nspeed.cache import cache_folder, cached_file
@@ -21,6 +18,8 @@ from nspeed.formats.source import Metadata, ModelSource, Progress
 from nspeed.paths import PathLike, checked_output, is_checkpoint, model_name
 from nspeed.quantize import Settings, quantize
 from nspeed.quantize.overrides import Overrides
+from nspeed.quantize.spelling import choose
+from nspeed.runtime.checks import refuses_unknown_options
 from nspeed.runtime.engine import CACHE_TYPES
 from nspeed.runtime.hardware import default_threads, thread_count
 from nspeed.runtime.model import Model, Result
@@ -37,30 +36,11 @@ FALLBACK_SETTINGS = Settings(weight_dtype="int8", group_size=128)
 
 _FloatType: TypeAlias = Literal["f32", "f16", "bf16"]
 _FLOAT_TYPES: tuple[_FloatType, ...] = ("f32", "f16", "bf16")
-_LONG_NAMES = {"fp32": "f32", "float32": "f32", "fp16": "f16", "float16": "f16", "bfloat16": "bf16"}
 
 log = logging.getLogger("nspeed")
 
-P = ParamSpec("P")
-R = TypeVar("R")
-Name = TypeVar("Name", bound=str)
 
-
-def _refuses_unknown_options(function: Callable[P, R]) -> Callable[P, R]:
-    """Raise OptionError in place of TypeError. A `**options` parameter would hide the mistake from type checkers."""
-    known = list(inspect.signature(function).parameters)
-
-    @functools.wraps(function)
-    def checked(*args: P.args, **kwargs: P.kwargs) -> R:
-        for name in kwargs:
-            if name not in known:
-                raise OptionError(f"{function.__name__} has no option {name!r}. It takes {', '.join(known)}.")
-        return function(*args, **kwargs)
-
-    return checked
-
-
-@_refuses_unknown_options
+@refuses_unknown_options
 def convert_model(
     model: PathLike,
     outfile: PathLike | None = None,
@@ -114,7 +94,7 @@ def convert_and_verify(
     return path, verification
 
 
-@_refuses_unknown_options
+@refuses_unknown_options
 def quantize_model(
     model: PathLike,
     out_file: PathLike | None = None,
@@ -168,7 +148,7 @@ def quantize_model(
     return path
 
 
-@_refuses_unknown_options
+@refuses_unknown_options
 def load(
     model: PathLike,
     *,
@@ -190,7 +170,7 @@ def load(
     `pin_threads` keeps each thread on one core, and `numa="interleave"` spreads the weights over the memory nodes.
     `prefix_cache` is the most tokens to keep for later prompts that begin alike, or False to keep none.
     """
-    memory_dtype = _dtype("memory_dtype", memory_dtype, ("auto", *CACHE_TYPES))
+    memory_dtype = choose("memory_dtype", memory_dtype, ("auto", *CACHE_TYPES))
     path = model_path(model, revision=revision, token=token, progress=progress)
     if is_checkpoint(model):
         log.info("Running %s unquantized. For a smaller and faster file: ns-quantize %s", model_name(model), model)
@@ -270,14 +250,6 @@ def _is_checkpoint(model: PathLike, revision: str | None) -> bool:
 def _conversion_target(
     model: PathLike, outfile: PathLike | None, outtype: str, config_file: PathLike | None
 ) -> tuple[_FloatType, Path]:
-    float_type = _dtype("outtype", outtype, _FLOAT_TYPES)
+    float_type = choose("outtype", outtype, _FLOAT_TYPES)
     default = f"{model_name(model)}-{float_type}.gguf"
     return float_type, checked_output(default if outfile is None else outfile, model, config_file)
-
-
-def _dtype(option: str, value: str, choices: tuple[Name, ...]) -> Name:
-    name = str(value).lower()
-    for choice in choices:
-        if choice == _LONG_NAMES.get(name, name):
-            return choice
-    raise OptionError(f"{option} cannot be {value!r}. Use {', '.join(choices[:-1])} or {choices[-1]}.")

@@ -63,6 +63,12 @@ def test_the_quantized_name_drops_the_float_type(checkpoint, name, expected):
     assert nspeed.quantize_model(nspeed.convert_model(checkpoint, name)) == Path(f"{expected}-int4-g128.gguf")
 
 
+@pytest.mark.parametrize(("given", "meant"), [("FLOAT8_E5M2", "fp8_e5m2"), ("half", "f16"), ("bfloat16", "bf16")])
+def test_the_cache_type_takes_its_long_names(checkpoint, given, meant):
+    with nspeed.load(checkpoint, threads=1, memory_dtype=given) as model:
+        assert model.engine.memory_dtype == meant
+
+
 @pytest.mark.parametrize("function", ["convert_model", "quantize_model", "load"])
 def test_an_unknown_option_or_no_model_raises(checkpoint, function):
     with pytest.raises(nspeed.OptionError, match=r"n_threads.*revision"):

@@ -145,6 +145,12 @@ def test_ns_run_gives_the_tokens_of_transformers_without_slow_imports(checkpoint
     assert not imported & {"gguf", "huggingface_hub", "torch", "transformers"}
 
 
+def test_ns_run_gives_its_tokenizer_to_the_draft_too(checkpoint, tmp_path):
+    path = foreign_file(tmp_path / "a.gguf", checkpoint, pre="unheard-of")
+    report = ns_json("run", "-m", path, "--draft", path, "--tokenizer", checkpoint, "-p", "Once", "-n", 8, "-t", 1)
+    assert report["timings_by_prompt"][0]["accepted_tokens"] > 0
+
+
 def test_ns_quantize_reads_a_split_f16_file(checkpoint, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     foreign_file(tmp_path / "a-f16.gguf", checkpoint, store=stored_as("F16"), split_max_tensors=11)

@@ -46,7 +46,9 @@ def command(**flags: Any) -> None:
             name, is_fallback = _model_name(flags["model"], progress)
             model = stack.enter_context(load(name, tokenizer=flags["tokenizer"], progress=progress, **settings))
             if options.get("draft", "lookup") != "lookup":
-                draft = load(options["draft"], threads=flags["threads"], progress=progress)
+                draft = load(
+                    options["draft"], threads=flags["threads"], tokenizer=flags["tokenizer"], progress=progress
+                )
                 options["draft"] = stack.enter_context(draft)
         report, engine = Report(time.perf_counter() - started), model.engine
         seconds = stack.enter_context(engine.profile()) if profiled else {}

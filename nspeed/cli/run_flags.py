@@ -10,7 +10,8 @@ from click import option
 from nspeed.cli.common import json_option, note
 from nspeed.cli.prompts import read_lines
 from nspeed.errors import InputError, OptionError
-from nspeed.runtime.engine import CACHE_TYPES
+from nspeed.quantize.spelling import choose
+from nspeed.runtime.engine import CACHE_TYPES, NUMA_MODES
 from nspeed.runtime.option_checks import checked_value, parse_options
 from nspeed.runtime.options import GenerationOptions
 
@@ -112,13 +113,14 @@ def load_options(flags: Mapping[str, Any]) -> dict[str, Any]:
     if flags["model_name"] is not None:
         note("--model_name is not needed: a model file describes its own architecture.")
     shorthand = next((kind for kind in ("f16", "f32") if flags[f"memory_{kind}"]), "auto")
+    memory_dtype = shorthand if flags["memory_dtype"] is None else flags["memory_dtype"]
     return {
         "threads": flags["threads"],
         "context_length": flags["ctx_size"],
         "prompt_chunk": flags["prompt_chunk"],
-        "memory_dtype": shorthand if flags["memory_dtype"] is None else flags["memory_dtype"],
+        "memory_dtype": choose("memory_dtype", memory_dtype, ("auto", *CACHE_TYPES)),
         "pin_threads": bool(flags["pin_threads"]),
-        "numa": flags["numa"],
+        "numa": choose("numa", flags["numa"], NUMA_MODES),
     }
 
 

@@ -1,8 +1,11 @@
 """Reads an option's value in any letter case, and under its long names."""
 
 from collections.abc import Iterable
+from typing import TypeVar
 
 from nspeed.errors import OptionError
+
+Name = TypeVar("Name", bound=str)
 
 _SPELLINGS = {
     **dict.fromkeys(("f32", "float32", "float"), "fp32"),
@@ -21,9 +24,9 @@ def listed(choices: Iterable[object]) -> str:
     return f"{', '.join(first)} or {last}" if first else last
 
 
-def choose(option: str, value: object, choices: Iterable[str]) -> str:
+def choose(option: str, value: object, choices: Iterable[Name]) -> Name:
     """The choice that `value` spells."""
-    by_name: dict[str, str] = {}
+    by_name: dict[str, Name] = {}
     for choice in choices:
         by_name.setdefault(_SPELLINGS.get(choice, choice), choice)
     name = str(value).lower().replace("-", "_")

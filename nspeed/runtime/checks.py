@@ -1,10 +1,15 @@
 """Checks of the values that a caller passes in."""
 
-from collections.abc import Iterable
+import functools
+import inspect
+from collections.abc import Callable, Iterable
 from numbers import Integral
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
 from nspeed.errors import InputError, OptionError
+
+P = ParamSpec("P")
+R = TypeVar("R")
 
 
 def is_integer(value: object) -> bool:
@@ -32,3 +37,17 @@ def token_list(values: Any, vocab_size: int) -> list[int]:
                 f"Token id {token} is outside the model's vocabulary, which runs from 0 to {vocab_size - 1}."
             )
     return [int(token) for token in ids]
+
+
+def refuses_unknown_options(function: Callable[P, R]) -> Callable[P, R]:
+    """Raise OptionError in place of TypeError. A `**options` parameter would hide the mistake from type checkers."""
+    known = list(inspect.signature(function).parameters)
+
+    @functools.wraps(function)
+    def checked(*args: P.args, **kwargs: P.kwargs) -> R:
+        for name in kwargs:
+            if name not in known:
+                raise OptionError(f"{function.__name__} has no option {name!r}. It takes {', '.join(known)}.")
+        return function(*args, **kwargs)
+
+    return checked

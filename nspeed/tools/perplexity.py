@@ -14,9 +14,9 @@ from typing import Any, Literal
 from nspeed.datasets import Corpus, Dataset
 from nspeed.errors import InputError, OptionError
 from nspeed.formats.source import Progress
-from nspeed.model import Model, _refuses_unknown_options, load, model_path
+from nspeed.model import Model, load, model_path
 from nspeed.paths import PathLike
-from nspeed.runtime.checks import whole_number
+from nspeed.runtime.checks import refuses_unknown_options, whole_number
 from nspeed.runtime.hardware import thread_count
 from nspeed.runtime.tokenizer import Tokenizer
 from nspeed.tools.scoring import Scorer, Tally
@@ -62,7 +62,7 @@ _Run = tuple[Path, str]  # A model file and a cache type.
 _Opener = Callable[..., Model]
 
 
-@_refuses_unknown_options
+@refuses_unknown_options
 def perplexity(
     model: PathLike | Sequence[PathLike],
     dataset: PathLike,

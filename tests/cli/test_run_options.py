@@ -176,6 +176,7 @@ def test_a_neural_speed_command_line_runs(run, f32_file, checkpoint):
         (["-p", "a", "--num_beams", 2, "--draft", "lookup"], "draft"),
         (["-p", "a", "-n", 2, "--max_length", 9], "not both"),
         (["-p", "a", "--logprobs"], "--json"),
+        (["-p", "a", "--numa", "on"], "interleave"),
         (["-p", "a", "--stop_token_ids", "x"], "token ids"),
         (["-p", "a", "--pad_token_id", 0], "--pad_token_id"),
         (["-f", "ids.csv", "--chat"], "token ids"),
