@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Literal, TypeAlias
 from nspeed import ir
 from nspeed.cache import cache_folder, cached_file
 from nspeed.errors import ModelFileError, OptionError
+from nspeed.file_tokenizer import FileTokenizer
 from nspeed.formats import tokenizer_keys
 from nspeed.formats.model_file import ModelFile
 from nspeed.formats.save import float_formats, save_model
@@ -174,6 +175,7 @@ def load(
     path = model_path(model, revision=revision, token=token, progress=progress)
     if is_checkpoint(model):
         log.info("Running %s unquantized. For a smaller and faster file: ns-quantize %s", model_name(model), model)
+    own = FileTokenizer(path)
     return Model(
         path,
         threads=threads,
@@ -183,7 +185,7 @@ def load(
         pin_threads=pin_threads,
         numa=numa,
         prefix_cache=prefix_cache,
-        complete=lambda source: {**_graph_keys(source, path), **_tokenizer_keys(source, tokenizer, token)},
+        complete=lambda source: {**_graph_keys(source, path), **_tokenizer_keys(source, own, tokenizer, token)},
     )
 
 
@@ -200,14 +202,12 @@ def _graph_keys(source: ModelSource, path: PathLike) -> Metadata:
     return {ir.GRAPH_KEY: ir.to_json(foreign_graph(source, str(path)))}
 
 
-def _tokenizer_keys(source: ModelSource, tokenizer: PathLike | None, token: str | None) -> Metadata:
-    if tokenizer is None and tokenizer_keys.TOKENIZER_JSON in source.metadata:
-        return {}
-    from nspeed.convert.vocabulary import tokenizer_from_source, tokenizer_from_vocabulary
+def _tokenizer_keys(source: ModelSource, own: FileTokenizer, given: PathLike | None, token: str | None) -> Metadata:
+    if given is None:
+        return {} if tokenizer_keys.TOKENIZER_JSON in source.metadata else own.keys(source.metadata)
+    from nspeed.convert.vocabulary import tokenizer_from_source
 
-    if tokenizer is None:
-        return tokenizer_from_vocabulary(source.metadata)
-    return tokenizer_from_source(tokenizer, source, token)
+    return tokenizer_from_source(given, source, token)
 
 
 def model_path(
