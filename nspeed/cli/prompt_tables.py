@@ -99,7 +99,7 @@ def _named_column(
             log.warning("Line %d of %s has no %s, and is left out.", row.line, origin, name)
     if name in TEXT_FIELDS:
         return [cell for _, cell in cells]
-    return [_ids(_words(cell), f"Line {line} of {origin}") for line, cell in cells]
+    return _joined_if_single([_ids(_words(cell), f"Line {line} of {origin}") for line, cell in cells], origin)
 
 
 def _words(text: str) -> list[str]:
@@ -133,7 +133,10 @@ def _rows_of_ids(lines: Sequence[str], delimiters: Sequence[str], origin: str) -
             rows = [Row(row.line, row.cells[1:]) for row in rows]
     elif 2 * sum(numeric) <= len(numeric):
         return None
-    prompts = [_ids(row.cells, f"Line {row.line} of {origin}") for row in rows if row.cells]
+    return _joined_if_single([_ids(row.cells, f"Line {row.line} of {origin}") for row in rows if row.cells], origin)
+
+
+def _joined_if_single(prompts: list[list[int]], origin: str) -> list[list[int]]:
     if len(prompts) > 1 and all(len(prompt) == 1 for prompt in prompts):
         log.info("%s has one token id on each line, so they are taken as one prompt.", origin)
         return [[token for (token,) in prompts]]

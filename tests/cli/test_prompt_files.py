@@ -55,6 +55,7 @@ def json_lines(*rows):
         ("a.csv", "token_1\ttoken_2\ttoken_3\n5\t6\t7\n8\t9", IDS),
         ("a.csv", 'name,Input IDs\na,"[5, 6, 7]"\nb,8 9', IDS),
         ("a.csv", "input_ids\n5,6,7\n8,9", IDS),
+        ("a.csv", ",input_ids\n0,5\n1,6\n2,7", IDS[:1]),
         ("a.csv", "5.000000000000000000e+00\n1.230000000000000000e+02", [[5, 123]]),
         ("a.jsonl", json_lines({"id": 1, "prompt": TEXTS[0]}, {}, {" Prompt": TEXTS[1]}) + "\n\n", TEXTS),
         ("a.jsonl", json_lines(*({"question": text} for text in TEXTS)), TEXTS),

@@ -12,6 +12,7 @@ from click.testing import CliRunner
 from nspeed.cli.main import main
 
 SLOW_IMPORTS = {"gguf", "huggingface_hub", "jinja2", "rich", "torch", "transformers"}
+SLOW_IMPORTS |= {"llguidance", "matplotlib", "prompt_toolkit", "pyarrow", "scipy"}
 
 
 def ns(*args, input=None):
