@@ -6,8 +6,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from nspeed.convert.layout import Layout, Source
-from nspeed.convert.tensors import FLOAT_TYPES, CheckpointTensor
+from nspeed.convert.layout import Layout, Source, Stack
+from nspeed.convert.tensors import FLOAT_TYPES, CheckpointTensor, stacked
 from nspeed.errors import CheckpointError
 from nspeed.formats.source import Tensor
 
@@ -22,18 +22,22 @@ class _Unclaimed:
     """The checkpoint's tensors, and those that no GGUF tensor has taken yet. Several may take parts of one."""
 
     def __init__(self, layout: Layout, stored: Mapping[str, CheckpointTensor]) -> None:
-        self.tensors = {name: tensor for name, tensor in stored.items() if not name.endswith(layout.buffers)}
+        self.tensors = {
+            name: tensor
+            for name, tensor in stored.items()
+            if not name.endswith(layout.buffers) and not name.startswith(layout.left_out)
+        }
         self._all = dict(self.tensors)
-        self._prefix = layout.base_prefix
+        self._prefixes = (layout.base_prefix, *layout.other_prefixes, "")
 
     def find(self, *names: str) -> str | None:
-        spellings = (spelling for name in names for spelling in (self._prefix + name, name))
+        spellings = (prefix + name for name in names for prefix in self._prefixes)
         return next((spelling for spelling in spellings if spelling in self._all), None)
 
     def take(self, source: Source) -> Tensor:
         name = self.find(source.name)
         if name is None:
-            raise CheckpointError(f"The checkpoint lacks the tensor {self._prefix}{source.name}. {_ADVICE}")
+            raise CheckpointError(f"The checkpoint lacks the tensor {self._prefixes[0]}{source.name}. {_ADVICE}")
         tensor = self._all[name]
         self.tensors.pop(name, None)
         if tensor.dtype not in FLOAT_TYPES:
@@ -80,6 +84,8 @@ def bind(layout: Layout, stored: Mapping[str, CheckpointTensor]) -> dict[str, Te
     for name, source in layout.tensors.items():
         if isinstance(source, Tensor):
             tensors[name] = source
+        elif isinstance(source, Stack):
+            tensors[name] = stacked([unclaimed.take(part) for part in source.parts])
         elif name == _EMBEDDING and _HEAD not in layout.tensors:
             tensors |= _take_vocabulary(layout, source, unclaimed)
         else:

@@ -1,6 +1,7 @@
 """The parts that architectures are composed of. A quirk is another composition, not a flag on one of these."""
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from nspeed.convert.shape import Layer, Shape, Weights
@@ -15,6 +16,10 @@ class Qkv(NamedTuple):
 
 def embed_tokens(g: Builder, weights: Weights) -> Value:
     return g.embed(g.tokens, weights["token_embd"].weight)
+
+
+def embed_positions(g: Builder, weights: Weights) -> Value:
+    return g.embed(g.positions, weights["position_embd"].weight)
 
 
 def rms_norm(g: Builder, x: Value, layer: Layer, shape: Shape) -> Value:
@@ -33,16 +38,50 @@ def project_qkv(g: Builder, x: Value, block: Weights, shape: Shape) -> Qkv:
     return Qkv(*(g.linear(x, *block[name]) for name in ("attn_q", "attn_k", "attn_v")))
 
 
+def rms_norm_heads(g: Builder, qkv: Qkv, block: Weights, shape: Shape) -> Qkv:
+    """Normalise each head of the queries and of the keys."""
+    eps = shape.number("attention.layer_norm_rms_epsilon")
+    q = g.rms_norm(qkv.q, block["attn_q_norm"].weight, eps=eps, head_dim=shape.head_dim)
+    k = g.rms_norm(qkv.k, block["attn_k_norm"].weight, eps=eps, head_dim=shape.head_dim)
+    return Qkv(q, k, qkv.v)
+
+
+def layer_norm_heads(g: Builder, qkv: Qkv, block: Weights, shape: Shape) -> Qkv:
+    eps = shape.number("attention.layer_norm_epsilon")
+    q = g.layer_norm(qkv.q, *block["attn_q_norm"], eps=eps, head_dim=shape.head_dim)
+    k = g.layer_norm(qkv.k, *block["attn_k_norm"], eps=eps, head_dim=shape.head_dim)
+    return Qkv(q, k, qkv.v)
+
+
+def alibi_slopes(heads: int, max_bias: float = 8.0) -> list[float]:
+    """A geometric series down to 2 ** -max_bias. The heads past a power of two fall between the first slopes."""
+    whole = 1 << (heads.bit_length() - 1)
+    steps = [*range(2, 2 * whole + 1, 2), *range(1, 2 * (heads - whole), 2)]
+    return [2 ** (-max_bias * step / (2 * whole)) for step in steps]
+
+
 def rotate(g: Builder, qkv: Qkv, angles: Value, shape: Shape, *, interleaved: bool) -> Qkv:
     q, k = (g.rope(x, angles, head_dim=shape.head_dim, interleaved=interleaved) for x in (qkv.q, qkv.k))
     return Qkv(q, k, qkv.v)
 
 
-def attend(g: Builder, qkv: Qkv, block: Weights, shape: Shape, scale: float | None = None) -> Value:
+def attend(
+    g: Builder,
+    qkv: Qkv,
+    block: Weights,
+    shape: Shape,
+    scale: float | None = None,
+    *,
+    window: int | None = None,
+    softcap: float | None = None,
+    alibi: Sequence[float] | None = None,
+) -> Value:
     """Causal attention and its output projection. The usual scale is 1 / sqrt(head_dim)."""
     if scale is None:
         scale = shape.number("attention.scale", 0.0) or 1 / math.sqrt(shape.head_dim)
-    return g.linear(g.attention(*qkv, heads=shape.heads, kv_heads=shape.kv_heads, scale=scale), *block["attn_output"])
+    heads, kv_heads = shape.heads, shape.kv_heads
+    mixed = g.attention(*qkv, heads=heads, kv_heads=kv_heads, scale=scale, window=window, softcap=softcap, alibi=alibi)
+    return g.linear(mixed, *block["attn_output"])
 
 
 def mlp(g: Builder, x: Value, block: Weights, activation: str) -> Value:
@@ -54,6 +93,13 @@ def gated_mlp(g: Builder, x: Value, block: Weights, activation: str) -> Value:
     return g.linear(g.activation(gate, activation) * up, *block["ffn_down"])
 
 
+def joint_gated_mlp(g: Builder, x: Value, block: Weights, activation: str) -> Value:
+    """The gate is the first half of `ffn_up`."""
+    gate, up = g.split(g.linear(x, *block["ffn_up"]), [block.outputs("ffn_up") // 2] * 2)
+    return g.linear(g.activation(gate, activation) * up, *block["ffn_down"])
+
+
 def output_head(g: Builder, x: Value, weights: Weights) -> Value:
     """The logits. A model without a head of its own is tied to its embedding."""
-    return g.linear(x, *weights["output" if "output" in weights else "token_embd"])
+    matrix = weights["output" if "output" in weights else "token_embd"].weight
+    return g.linear(x, matrix, "output.bias" if "output.bias" in weights.tensors else None)

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from os import PathLike
 from pathlib import Path
 from typing import Any, NoReturn
@@ -48,6 +48,7 @@ class Config:
 
     values: Mapping[str, Any]
     origin: str
+    spellings: Mapping[str, str] = field(default_factory=dict)  # The file's name for a key that was renamed.
 
     def has(self, key: str) -> bool:
         return self.values.get(key) is not None
@@ -76,6 +77,12 @@ class Config:
     def text(self, key: str, default: str | None = None) -> str:
         return str(self._get(key, default, lambda value: isinstance(value, str), "a string"))
 
+    def choices(self, key: str, length: int, known: tuple[str, ...]) -> list[str]:
+        def is_list(value: Any) -> bool:
+            return isinstance(value, list) and len(value) == length and all(item in known for item in value)
+
+        return list(self._get(key, None, is_list, f"a list of {length} names from {', '.join(known)}"))
+
     def section(self, key: str) -> Config:
         values = self._get(key, {}, lambda value: isinstance(value, dict), "an object")
         return Config(values, f"{key} in {self.origin}")
@@ -89,8 +96,17 @@ class Config:
 
     def with_aliases(self, **aliases: str) -> Config:
         """Let each keyword, where the config has it, stand for the key that is its value."""
-        renamed = {key: self.values[alias] for alias, key in aliases.items() if self.has(alias)}
-        return Config({**self.values, **renamed}, self.origin)
+        spellings = {key: alias for alias, key in aliases.items() if self.has(alias)}
+        renamed = {key: self.values[alias] for key, alias in spellings.items()}
+        return Config({**self.values, **renamed}, self.origin, {**self.spellings, **spellings})
+
+    def with_old_names(self, **aliases: str) -> Config:
+        """Like `with_aliases`, but a key that the config has keeps its value."""
+        return self.with_aliases(**{alias: key for alias, key in aliases.items() if not self.has(key)})
+
+    def with_defaults(self, **defaults: object) -> Config:
+        """Fill in the absent keys. One that is null stays so, since null often turns a feature off."""
+        return replace(self, values={**defaults, **self.values})
 
     def require(self, key: str, value: object) -> None:
         """Stop unless a setting that we do not implement is absent or has the value that turns it off."""
@@ -99,11 +115,12 @@ class Config:
 
     def require_multiple(self, key: str, value: int, *, of: int) -> None:
         if value % of:
-            raise CheckpointError(f"{self.origin} is not valid: {key} is {value}, which {of} heads cannot share.")
+            name = self.spellings.get(key, key)
+            raise CheckpointError(f"{self.origin} is not valid: {name} is {value}, which {of} heads cannot share.")
 
     def refuse(self, key: str, reason: str) -> NoReturn:
         raise CheckpointError(
-            f"{self.origin} sets {key} to {self._show(key)}, but {reason}. "
+            f"{self.origin} sets {self.spellings.get(key, key)} to {self._show(key)}, but {reason}. "
             "If the setting is a mistake, give a corrected config with --config-file."
         )
 

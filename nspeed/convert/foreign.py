@@ -8,7 +8,7 @@ from nspeed import ir
 from nspeed.convert.families import build_graph
 from nspeed.convert.shape import ARCHITECTURE_KEY, Shape
 from nspeed.errors import ModelFileError
-from nspeed.formats.metadata import get_int, get_str
+from nspeed.formats.metadata import get_str
 from nspeed.formats.source import Metadata, MetadataValue, ModelSource
 
 _NOT_MODELS = {
@@ -21,6 +21,8 @@ _NOT_MODELS = {
 _HARMLESS = {
     "vocab_size",
     "feed_forward_length",
+    "tensor_data_layout",
+    "use_parallel_residual",
     "attention.layer_norm_epsilon",
     "attention.layer_norm_rms_epsilon",
     "rope.scale_linear",
@@ -92,10 +94,6 @@ def _check_is_model(source: ModelSource, file_name: str) -> None:
         raise ModelFileError(f"{file_name} holds {holds}, and no weights. Name the whole model's file.")
     if ARCHITECTURE_KEY not in metadata:
         raise ModelFileError(f"{file_name} names no architecture, so it is not a language model.")
-    # Experts replace tensors that a build asks for, so it would otherwise report those as missing.
-    key = f"{get_str(metadata, ARCHITECTURE_KEY)}.expert_count"
-    if experts := get_int(metadata, key, 0):
-        raise ModelFileError(f"{file_name} is a mixture of experts ({key} is {experts}), which is not supported.")
 
 
 def _matters(name: str, value: MetadataValue, shape: Shape, graph: ir.Graph) -> bool:

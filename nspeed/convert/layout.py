@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -24,11 +24,22 @@ class Source:
     arrange: Arrangement = as_stored
 
 
+@dataclass(frozen=True)
+class Stack:
+    """Checkpoint tensors of one shape that GGUF keeps as one, with a new first axis."""
+
+    parts: tuple[Source, ...]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (len(self.parts), *self.parts[0].shape)
+
+
 @dataclass
 class Layers:
     """Declares layers by GGUF name and checkpoint name, each under a prefix and without ".weight" or ".bias"."""
 
-    tensors: dict[str, Source | Tensor] = field(default_factory=dict)
+    tensors: dict[str, Source | Stack | Tensor] = field(default_factory=dict)
     gguf_prefix: str = ""
     source_prefix: str = ""
 
@@ -39,6 +50,10 @@ class Layers:
 
     def norm(self, name: str, source: str, width: int, *, bias: bool) -> None:
         self.layer(name, source, (width,), width if bias else None)
+
+    def stack(self, name: str, sources: Iterable[str], shape: tuple[int, ...]) -> None:
+        parts = tuple(Source(f"{self.source_prefix}{source}.weight", shape) for source in sources)
+        self.tensors[f"{self.gguf_prefix}{name}.weight"] = Stack(parts)
 
     def layer(
         self,
@@ -57,7 +72,8 @@ class Layers:
 class Layout(Layers):
     """A whole model, made from its config alone.
 
-    Checkpoint names match with or without `base_prefix`. Those that end in one of `buffers` hold no weights.
+    Checkpoint names match with or without `base_prefix`, or one of `other_prefixes`. Those that end in one of `buffers`
+    hold no weights, and those that start with one of `left_out` belong to a part that text does not pass through.
     """
 
     def __init__(self, architecture: str, *, base_prefix: str, buffers: tuple[str, ...] = ()) -> None:
@@ -65,11 +81,13 @@ class Layout(Layers):
         self.architecture = architecture
         self.base_prefix = base_prefix
         self.buffers = buffers
+        self.other_prefixes: tuple[str, ...] = ()
+        self.left_out: tuple[str, ...] = ()
         self.metadata: dict[str, MetadataValue] = {ARCHITECTURE_KEY: architecture}
         self.head_names: tuple[str, ...] = ()
         self.tied = False
 
-    def set_keys(self, keys: Mapping[str, bool | int | float | str]) -> None:
+    def set_keys(self, keys: Mapping[str, MetadataValue]) -> None:
         """Floats are rounded as the file will round them, so that the file's keys give the same graph again."""
         for key, value in keys.items():
             self.metadata[full_key(self.architecture, key)] = np.float32(value) if isinstance(value, float) else value
@@ -80,9 +98,9 @@ class Layout(Layers):
         self.head_names = tuple(f"{head}.weight" for head in heads)
         self.tied = tied
 
-    def blocks(self, source: str, count: int) -> Iterator[Layers]:
-        """Declare `count` blocks, whose checkpoint names start with `source` and their index."""
+    def blocks(self, source: str, count: int, first: int = 0) -> Iterator[Layers]:
+        """Declare `count` blocks, whose checkpoint names start with `source` and a number from `first` on."""
         if count > _MAX_BLOCKS:
             raise CheckpointError(f"The config asks for {count} layers, and the limit is {_MAX_BLOCKS}.")
         self.set_keys({"block_count": count})
-        return (Layers(self.tensors, f"blk.{index}.", f"{source}.{index}.") for index in range(count))
+        return (Layers(self.tensors, f"blk.{index}.", f"{source}.{first + index}.") for index in range(count))

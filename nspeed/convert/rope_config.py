@@ -117,6 +117,19 @@ def rope_settings(
     return Config(values, section.origin if section.values else config.origin)
 
 
+def whole_head_rope(config: Config) -> Config:
+    """The settings, for a family whose code turns every value of a head."""
+    settings = rope_settings(config)
+    settings.require("partial_rotary_factor", 1.0)
+    return settings
+
+
+def fixed_rope(config: Config, dims: int, head_dim: int) -> Config:
+    """The settings, for a family whose config gives only the number of values to turn."""
+    # Half a value more, since the share is multiplied out again and rounded down.
+    return Config({"rope_theta": DEFAULT_BASE, "partial_rotary_factor": (dims + 0.5) / head_dim}, config.origin)
+
+
 def map_rope(layout: Layout, settings: Config, head_dim: int, length: int) -> None:
     """Write the context length and everything about rope. `settings` comes from `rope_settings`."""
     kind_key = "rope_type" if settings.has("rope_type") else "type"

@@ -7,6 +7,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
+import numpy as np
+
 from nspeed.errors import ModelFileError
 from nspeed.formats.metadata import get_bool, get_float, get_int, get_str
 from nspeed.formats.source import Floats, Metadata, Tensor
@@ -52,6 +54,19 @@ class Shape:
     def text(self, key: str, default: str) -> str:
         return get_str(self._metadata, self._key(key), default)
 
+    def block_flags(self, key: str) -> list[bool] | None:
+        """None unless the key is a list."""
+        value = self._metadata.get(self._key(key))
+        if not isinstance(value, np.ndarray):
+            return None
+        if value.shape != (self.block_count,):
+            raise ModelFileError(f"The model's {self._key(key)} has {value.size} values for {self.block_count} blocks.")
+        return [bool(flag) for flag in value]
+
+    @property
+    def width(self) -> int:
+        return self.count("embedding_length")
+
     @property
     def block_count(self) -> int:
         return self.count("block_count")
@@ -66,7 +81,7 @@ class Shape:
 
     @property
     def head_dim(self) -> int:
-        return self.count("attention.key_length", self.count("embedding_length") // self.heads)
+        return self.count("attention.key_length", self.width // self.heads)
 
     def _key(self, key: str) -> str:
         return full_key(self.architecture, key)
@@ -95,6 +110,10 @@ class Weights:
         if name not in self:
             raise ModelFileError(f"The model lacks the tensor {weight}, which its architecture needs.")
         return Layer(weight, bias if bias in self.tensors else None)
+
+    def outputs(self, name: str) -> int:
+        """The width of what a linear layer gives."""
+        return self.tensors[self[name].weight].shape[0]
 
     def blocks(self, count: int) -> Iterator[Weights]:
         return (replace(self, prefix=f"blk.{index}.") for index in range(count))

@@ -1,11 +1,11 @@
 """Tensors as a checkpoint holds them, and lazy rearrangements that read only the rows asked for."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
 from nspeed.formats.source import Floats, Tensor
 
@@ -21,6 +21,7 @@ class CheckpointTensor(Tensor):
 
 
 Arrangement: TypeAlias = Callable[[CheckpointTensor], Tensor]
+_Indices: TypeAlias = NDArray[np.intp]
 
 
 def constant(values: ArrayLike) -> Tensor:
@@ -37,19 +38,28 @@ def transposed(tensor: CheckpointTensor) -> Tensor:
     return Tensor(tensor.shape[::-1], tensor.columns) if len(tensor.shape) == 2 else tensor
 
 
-def regroup_rows(first: int, second: int, run: int) -> Arrangement:
-    """See the rows as [any, first, second, run] and put them in the order [any, second, first, run]."""
+def stacked(parts: Sequence[Tensor]) -> Tensor:
+    shape = (len(parts), *parts[0].shape)
+    return Tensor(shape, lambda start, stop: np.stack([part.read() for part in parts[start:stop]]))
+
+
+def pick_rows(choose: Callable[[_Indices], _Indices]) -> Arrangement:
+    """`choose` takes the numbers of the stored rows, and gives those to keep, in their new order."""
 
     def arrange(tensor: CheckpointTensor) -> Tensor:
         def rows(start: int, stop: int) -> Floats:
-            order = np.arange(tensor.shape[0]).reshape(-1, first, second, run).swapaxes(1, 2).ravel()
-            wanted, places = np.unique(order[start:stop], return_inverse=True)
+            wanted, places = np.unique(choose(np.arange(tensor.shape[0]))[start:stop], return_inverse=True)
             spans = np.split(wanted, np.flatnonzero(np.diff(wanted) > 1) + 1)
             return np.concatenate([tensor.rows(int(span[0]), int(span[-1]) + 1) for span in spans])[places]
 
-        return Tensor(tensor.shape, rows)
+        return Tensor((len(choose(np.arange(tensor.shape[0]))), *tensor.shape[1:]), rows)
 
     return arrange
+
+
+def regroup_rows(first: int, second: int, run: int) -> Arrangement:
+    """See the rows as [any, first, second, run] and put them in the order [any, second, first, run]."""
+    return pick_rows(lambda rows: rows.reshape(-1, first, second, run).swapaxes(1, 2).ravel())
 
 
 def halves_to_pairs(head_dim: int) -> Arrangement:
@@ -60,3 +70,13 @@ def halves_to_pairs(head_dim: int) -> Arrangement:
 def heads_to_qkv(heads: int, head_dim: int) -> Arrangement:
     """A joint projection with Q, K and V head by head becomes all of Q, then all of K, then all of V."""
     return regroup_rows(heads, 3, head_dim)
+
+
+def groups_to_qkv(kv_heads: int, head_dim: int) -> Arrangement:
+    """The same for a projection in which each key and value follow the queries that share them."""
+
+    def choose(rows: _Indices) -> _Indices:
+        groups = rows.reshape(kv_heads, -1, head_dim)
+        return np.concatenate([groups[:, :-2], groups[:, -2], groups[:, -1]], axis=None)
+
+    return pick_rows(choose)

@@ -37,7 +37,7 @@ from support.conversion import assert_logits_match, edit_config
         ({"rope_scaling": {"type": "dynamic", "factor": 1, "alpha": 1000}}, "alpha to 1000"),
         ({"rope_parameters": {"rope_type": "longrope", "long_factor": [1, 2]}}, "a list of 64 positive numbers"),
         ({"model_type": "gpt2", "add_cross_attention": True}, "add_cross_attention to true"),
-        ({"model_type": "gpt2", "n_head": 7}, "n_embd is 768"),
+        ({"model_type": "gpt2", "n_embd": 768, "n_head": 7}, "n_embd is 768"),
         ({"model_type": "gpt_neox", "head_dim": 8}, "head_dim to 8"),
         ({"model_type": "gpt_neox", "rotary_pct": 2}, "cannot turn 192"),
     ],

@@ -10,8 +10,7 @@ from support.foreign_files import add_vocabulary, foreign_file
 from support.gguf_files import package_file
 
 REFUSED = {
-    "mixture of experts": lambda writer: writer.add_expert_count(8),
-    "sets llama.attention.sliding_window": lambda writer: writer.add_sliding_window(8),
+    "expert_count|ffn_gate_inp": lambda writer: writer.add_expert_count(8),
     "sets llama.final_logit_softcapping": lambda writer: writer.add_final_logit_softcapping(30.0),
     "sets llama.new_key": lambda writer: writer.add_uint32("llama.new_key", 0),
     "not causal": lambda writer: writer.add_causal_attention(False),

@@ -1,6 +1,7 @@
 """Edits checkpoints in the ways that publishers and accidents do, and runs their conversions."""
 
 import json
+import re
 from contextlib import contextmanager
 
 import numpy as np
@@ -44,3 +45,17 @@ def assert_logits_match(folder, lengths=(48,)):
 
 def read_all(source):
     return {name: tensor.read() for name, tensor in source.tensors.items()}
+
+
+def rename_tensors(folder, *rules):
+    """Each rule is a regular expression and its replacement."""
+    with edited_tensors(folder) as tensors:
+        for name in list(tensors):
+            renamed = name
+            for pattern, replacement in rules:
+                renamed = re.sub(pattern, replacement, renamed)
+            tensors[renamed] = tensors.pop(name)
+
+
+def replace_config(folder, **config):
+    (folder / "config.json").write_text(json.dumps({"vocab_size": VOCAB_SIZE, "eos_token_id": 0, **config}))

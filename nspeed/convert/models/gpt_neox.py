@@ -3,6 +3,7 @@
 from nspeed.convert.blocks import attend, embed_tokens, layer_norm, mlp, output_head, project_qkv, rotate
 from nspeed.convert.config import Config
 from nspeed.convert.layout import Layout
+from nspeed.convert.parts import gpt_layout, mlp_layers, norm_layers, read_sizes
 from nspeed.convert.rope import rope_angles
 from nspeed.convert.rope_config import map_rope, rope_settings
 from nspeed.convert.shape import Shape, Weights
@@ -10,40 +11,25 @@ from nspeed.convert.tensors import heads_to_qkv
 from nspeed.ir import Builder, Value
 
 ARCHITECTURE = "gptneox"
-BUFFERS = (".attention.bias", ".attention.masked_bias", "rotary_emb.inv_freq")
 
 
 def mapping(config: Config) -> Layout:
-    vocab, length = config.count("vocab_size", 50432), config.count("max_position_embeddings", 2048)
-    width, inner = config.count("hidden_size", 6144), config.count("intermediate_size", 24576)
-    heads, bias = config.count("num_attention_heads", 64), config.flag("attention_bias", True)
-    tied = config.flag("tie_word_embeddings", False)
-    config.require_multiple("hidden_size", width, of=heads)
-    config.require("head_dim", width // heads)
+    sizes = read_sizes(config, vocab=50432, length=2048, width=6144, inner=24576, layers=44, heads=64)
+    config.require("head_dim", sizes.width // sizes.heads)
+    eps, activation = config.number("layer_norm_eps", 1e-5), config.activation("hidden_act", "gelu")
+    bias, tied = config.flag("attention_bias", True), config.flag("tie_word_embeddings", False)
+    layout = gpt_layout(ARCHITECTURE, sizes, base_prefix="gpt_neox.", eps=eps, activation=activation)
+    layout.set_keys({"use_parallel_residual": config.flag("use_parallel_residual", True)})
     rope = rope_settings(config, base_key="rotary_emb_base", share_key="rotary_pct", share=0.25)
-
-    layout = Layout(ARCHITECTURE, base_prefix="gpt_neox.", buffers=BUFFERS)
-    layout.set_keys(
-        {
-            "embedding_length": width,
-            "feed_forward_length": inner,
-            "use_parallel_residual": config.flag("use_parallel_residual", True),
-            "attention.head_count": heads,
-            "attention.layer_norm_epsilon": config.number("layer_norm_eps", 1e-5),
-            "nspeed.activation": config.activation("hidden_act", "gelu"),
-        }
-    )
-    map_rope(layout, rope, width // heads, length)
-    layout.vocabulary("embed_in", ("embed_out", "lm_head"), vocab, width, tied=tied)
-    qkv_order = heads_to_qkv(heads, width // heads)
-    for block in layout.blocks("layers", config.count("num_hidden_layers", 44)):
-        block.norm("attn_norm", "input_layernorm", width, bias=True)
-        block.linear("attn_qkv", "attention.query_key_value", width, 3 * width, bias=bias, arrange=qkv_order)
-        block.linear("attn_output", "attention.dense", width, width, bias=bias)
-        block.norm("ffn_norm", "post_attention_layernorm", width, bias=True)
-        block.linear("ffn_up", "mlp.dense_h_to_4h", width, inner, bias=True)
-        block.linear("ffn_down", "mlp.dense_4h_to_h", inner, width, bias=True)
-    layout.norm("output_norm", "final_layer_norm", width, bias=True)
+    map_rope(layout, rope, sizes.head_dim, sizes.length)
+    layout.vocabulary("embed_in", ("embed_out", "lm_head"), sizes.vocab, sizes.width, tied=tied)
+    order = heads_to_qkv(sizes.heads, sizes.head_dim)
+    for block in layout.blocks("layers", sizes.layers):
+        norm_layers(block, sizes, bias=True)
+        block.linear("attn_qkv", "attention.query_key_value", sizes.width, sizes.qkv_width, bias=bias, arrange=order)
+        block.linear("attn_output", "attention.dense", sizes.width, sizes.width, bias=bias)
+        mlp_layers(block, sizes, "mlp.dense_h_to_4h", "mlp.dense_4h_to_h", bias=True)
+    layout.norm("output_norm", "final_layer_norm", sizes.width, bias=True)
     return layout
 
 

@@ -1,0 +1,74 @@
+"""Gemma 2: a norm on each side of attention and of the MLP, a window in every other block, and soft caps."""
+
+import math
+
+from nspeed.convert.blocks import attend, gated_mlp, output_head, project_qkv, rms_norm, rotate
+from nspeed.convert.config import Config
+from nspeed.convert.layout import Layers, Layout
+from nspeed.convert.models import gemma
+from nspeed.convert.parts import Sizes, attention_layers, gated_mlp_layers, read_sizes
+from nspeed.convert.rope import rope_angles
+from nspeed.convert.rope_config import map_rope, whole_head_rope
+from nspeed.convert.shape import Shape, Weights
+from nspeed.convert.windows import map_windows, windowed_blocks
+from nspeed.ir import Builder, Value
+
+ARCHITECTURE = "gemma2"
+SIZES = {"width": 2304, "inner": 9216, "layers": 26, "heads": 8, "kv_heads": 4, "head_dim": 256}
+_PERIOD = 2
+
+
+def mapping(config: Config) -> Layout:
+    config = config.with_defaults(sliding_window=4096, attn_logit_softcapping=50.0, final_logit_softcapping=30.0)
+    sizes = read_sizes(config, vocab=256000, length=8192, **SIZES)
+    layout = capped_layout(ARCHITECTURE, config, sizes)
+    map_rope(layout, whole_head_rope(config), sizes.head_dim, sizes.length)
+    for block in layout.blocks("layers", sizes.layers):
+        block_layers(block, config, sizes)
+    map_windows(layout, config, period=_PERIOD)
+    return gemma.with_whole_norms(layout)
+
+
+def capped_layout(architecture: str, config: Config, sizes: Sizes) -> Layout:
+    layout = gemma.gemma_layout(architecture, config, sizes)
+    layout.set_keys(
+        {
+            "attention.scale": config.positive("query_pre_attn_scalar", 256) ** -0.5,
+            "attn_logit_softcapping": config.number("attn_logit_softcapping", 0),
+            "final_logit_softcapping": config.number("final_logit_softcapping", 0),
+            "nspeed.activation": config.activation("hidden_activation", "gelu_pytorch_tanh"),
+        }
+    )
+    return layout
+
+
+def block_layers(block: Layers, config: Config, sizes: Sizes) -> None:
+    bias = config.flag("attention_bias", False)
+    block.norm("attn_norm", "input_layernorm", sizes.width, bias=False)
+    attention_layers(block, sizes, qkv_bias=bias, output_bias=bias)
+    block.norm("post_attention_norm", "post_attention_layernorm", sizes.width, bias=False)
+    block.norm("ffn_norm", "pre_feedforward_layernorm", sizes.width, bias=False)
+    gated_mlp_layers(block, sizes)
+    block.norm("post_ffw_norm", "post_feedforward_layernorm", sizes.width, bias=False)
+
+
+def score_scale(shape: Shape, blocks_of_27b: int) -> float:
+    """llama.cpp's files lack the key. It knows the one model with an unusual scale by its depth."""
+    span = shape.width // shape.heads if shape.block_count == blocks_of_27b else shape.head_dim
+    return shape.positive("attention.scale", 1 / math.sqrt(span))
+
+
+def build(g: Builder, shape: Shape, weights: Weights) -> Value:
+    activation = shape.text("nspeed.activation", "gelu_tanh")
+    scale, softcap = score_scale(shape, 46), shape.number("attn_logit_softcapping", 50.0) or None
+    angles = rope_angles(g, shape, weights)
+    x = gemma.embed_scaled(g, shape, weights)
+    for block, window in windowed_blocks(shape, weights, period=_PERIOD):
+        qkv = project_qkv(g, rms_norm(g, x, block["attn_norm"], shape), block, shape)
+        qkv = rotate(g, qkv, angles, shape, interleaved=False)
+        attended = attend(g, qkv, block, shape, scale, window=window, softcap=softcap)
+        x = x + rms_norm(g, attended, block["post_attention_norm"], shape)
+        mixed = gated_mlp(g, rms_norm(g, x, block["ffn_norm"], shape), block, activation)
+        x = x + rms_norm(g, mixed, block["post_ffw_norm"], shape)
+    logits = output_head(g, rms_norm(g, x, weights["output_norm"], shape), weights)
+    return g.softcap(logits, cap) if (cap := shape.number("final_logit_softcapping", 30.0)) else logits

@@ -1,0 +1,21 @@
+"""The text part of a Gemma 3 that also sees images. The vision tower is left out."""
+
+from nspeed.convert.config import Config
+from nspeed.convert.layout import Layout
+from nspeed.convert.models import gemma3_text
+
+ARCHITECTURE = gemma3_text.ARCHITECTURE
+
+
+def mapping(config: Config) -> Layout:
+    text = config.section("text_config")
+    # transformers' multimodal class would pass over it.
+    text.require("final_logit_softcapping", None)
+    layout = gemma3_text.mapping(text)
+    layout.tied = config.flag("tie_word_embeddings", True)
+    layout.base_prefix = "language_model.model."
+    layout.other_prefixes = ("language_model.", "model.language_model.")
+    layout.left_out = tuple(
+        f"{base}{part}." for base in ("", "model.") for part in ("vision_tower", "multi_modal_projector")
+    )
+    return layout

@@ -1,0 +1,12 @@
+"""GLM-4 as transformers lays it out (glm-4-9b-hf, GLM-Edge): ChatGLM's arithmetic under Llama's names."""
+
+from nspeed.convert.config import Config
+from nspeed.convert.layout import Layout
+from nspeed.convert.models import glm4
+
+ARCHITECTURE = "chatglm"
+
+
+def mapping(config: Config) -> Layout:
+    config.require("hidden_act", "silu")
+    return glm4.glm_layout(ARCHITECTURE, config)

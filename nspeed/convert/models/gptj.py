@@ -1,0 +1,45 @@
+"""GPT-J: attention and MLP read one layer norm, and rope turns neighbouring values at the start of each head."""
+
+from collections.abc import Callable
+
+from nspeed.convert.blocks import attend, embed_tokens, layer_norm, mlp, output_head, project_qkv, rotate
+from nspeed.convert.config import Config
+from nspeed.convert.layout import Layers, Layout
+from nspeed.convert.parts import GPT_NAMES, Sizes, biased_vocabulary, gpt_layout, mlp_layers, qkv_layers, read_sizes
+from nspeed.convert.rope import rope_angles
+from nspeed.convert.rope_config import fixed_rope, map_rope
+from nspeed.convert.shape import Shape, Weights
+from nspeed.ir import Builder, Value
+
+ARCHITECTURE = "gptj"
+
+
+def mapping(config: Config) -> Layout:
+    return gptj_layout(config, lambda block, sizes: qkv_layers(block, sizes, bias=False, source="attn"))
+
+
+def gptj_layout(config: Config, declare_qkv: Callable[[Layers, Sizes], None]) -> Layout:
+    config = config.with_old_names(**GPT_NAMES).with_defaults(rotary_dim=64)
+    sizes = read_sizes(config, vocab=50400, length=2048, width=4096, layers=28, heads=16)
+    eps, activation = config.number("layer_norm_epsilon", 1e-5), config.activation("activation_function", "gelu_new")
+    layout = gpt_layout(ARCHITECTURE, sizes, base_prefix="transformer.", eps=eps, activation=activation)
+    map_rope(layout, fixed_rope(config, config.count("rotary_dim"), sizes.head_dim), sizes.head_dim, sizes.length)
+    biased_vocabulary(layout, config, sizes, "wte", "lm_head")
+    for block in layout.blocks("h", sizes.layers):
+        block.norm("attn_norm", "ln_1", sizes.width, bias=True)
+        declare_qkv(block, sizes)
+        block.linear("attn_output", "attn.out_proj", sizes.q_width, sizes.width, bias=False)
+        mlp_layers(block, sizes, "mlp.fc_in", "mlp.fc_out", bias=True)
+    layout.norm("output_norm", "ln_f", sizes.width, bias=True)
+    return layout
+
+
+def build(g: Builder, shape: Shape, weights: Weights) -> Value:
+    activation = shape.text("nspeed.activation", "gelu_tanh")
+    angles = rope_angles(g, shape, weights)
+    x = embed_tokens(g, weights)
+    for block in weights.blocks(shape.block_count):
+        normed = layer_norm(g, x, block["attn_norm"], shape)
+        qkv = rotate(g, project_qkv(g, normed, block, shape), angles, shape, interleaved=True)
+        x = x + attend(g, qkv, block, shape) + mlp(g, normed, block, activation)
+    return output_head(g, layer_norm(g, x, weights["output_norm"], shape), weights)

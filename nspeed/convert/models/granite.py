@@ -1,0 +1,53 @@
+"""Granite 3: a Llama that multiplies its embedding, scores, residual branches and logits by constants."""
+
+from collections.abc import Callable
+
+from nspeed.convert.blocks import attend, embed_tokens, gated_mlp, output_head, project_qkv, rms_norm, rotate
+from nspeed.convert.config import Config
+from nspeed.convert.layout import Layout
+from nspeed.convert.models import llama
+from nspeed.convert.parts import read_sizes
+from nspeed.convert.rope import rope_angles
+from nspeed.convert.shape import Shape, Weights
+from nspeed.errors import ModelFileError
+from nspeed.ir import Builder, Value
+
+ARCHITECTURE = "granite"
+
+
+def mapping(config: Config) -> Layout:
+    layout = llama.dense_layout(ARCHITECTURE, config, read_sizes(config, **llama.SIZES))
+    map_multipliers(layout, config)
+    return layout
+
+
+def map_multipliers(layout: Layout, config: Config) -> None:
+    layout.set_keys(
+        {
+            "embedding_scale": config.positive("embedding_multiplier", 1.0),
+            "attention.scale": config.positive("attention_multiplier", 1.0),
+            "residual_scale": config.positive("residual_multiplier", 1.0),
+            "logit_scale": config.positive("logits_scaling", 1.0),
+        }
+    )
+
+
+def build(g: Builder, shape: Shape, weights: Weights) -> Value:
+    activation = shape.text("nspeed.activation", "silu")
+    return scaled_decoder(g, shape, weights, lambda x, block: gated_mlp(g, x, block, activation))
+
+
+def scaled_decoder(
+    g: Builder, shape: Shape, weights: Weights, feed_forward: Callable[[Value, Weights], Value]
+) -> Value:
+    if not shape.flag("rope.scaling.finetuned", True):  # llama.cpp's way to say so, for Granite alone.
+        raise ModelFileError("The model is a Granite without rope. This variant is not supported.")
+    branch = shape.positive("residual_scale", 1.0)
+    angles = rope_angles(g, shape, weights)
+    x = g.scale(embed_tokens(g, weights), shape.positive("embedding_scale", 1.0))
+    for block in weights.blocks(shape.block_count):
+        qkv = project_qkv(g, rms_norm(g, x, block["attn_norm"], shape), block, shape)
+        x = x + g.scale(attend(g, rotate(g, qkv, angles, shape, interleaved=True), block, shape), branch)
+        x = x + g.scale(feed_forward(rms_norm(g, x, block["ffn_norm"], shape), block), branch)
+    logits = output_head(g, rms_norm(g, x, weights["output_norm"], shape), weights)
+    return g.scale(logits, 1 / shape.positive("logit_scale", 1.0))
