@@ -13,6 +13,10 @@ struct PairedSlabs {
 
   static NS_INLINE F32 multiply_add(F32 weights, F32 inputs, F32 sum) { return dot_bf16(weights, inputs, sum); }
 
+  static NS_INLINE F32 add_pair(F32 first, F32 second, const float* x, int pair, F32 sum) {
+    return dot_bf16(pair_bf16(first, second), splat(x[pair]), sum);
+  }
+
   static void decode(const Weight& w, int panel, int start, int stop, float* out) {
     int k = start;
     if (w.bits == 0 && w.number == Number::kBF16) {
@@ -42,6 +46,7 @@ inline void prepare_bf16(const float* x, int width, const Operand& operand, int 
 }
 
 inline void bf16_matmul(const Weight& w, Panels panels, const Operand& x, int first, int count, float* out) {
+  if (count == 1 && w.bits != 0) return one_token_matmul<PairedSlabs>(w, panels, x, first, out);
   slab_matmul<PairedSlabs>(w, panels, x, first, count, out);
 }
 

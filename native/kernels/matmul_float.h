@@ -4,6 +4,7 @@
 #pragma once
 
 #include "kernels/decode.h"
+#include "kernels/one_token.h"
 
 namespace nspeed::NS_ISA {
 
@@ -15,6 +16,11 @@ struct FloatSlabs {
   static constexpr int kInputs = kFloatSlab;
 
   static NS_INLINE F32 multiply_add(F32 weights, F32 inputs, F32 sum) { return fma(weights, inputs, sum); }
+
+  // Adds the products of two neighbouring inputs: number `pair` of those at x.
+  static NS_INLINE F32 add_pair(F32 first, F32 second, const float* x, int pair, F32 sum) {
+    return fma(second, splat(x[2 * pair + 1]), fma(first, splat(x[2 * pair]), sum));
+  }
 
   static void decode(const Weight& w, int panel, int start, int stop, float* out) {
     decode_slab(w, panel, start, stop, out);
@@ -75,68 +81,12 @@ inline void slab_matmul(const Weight& w, Panels panels, const Operand& x, int fi
   for (int p = 0; p < panels.count; ++p) float_panels<Slabs, 1>(w, panels.first + p, x, first, count, out + p * kLanes);
 }
 
-// One token multiplies each value as it is decoded. Each panel is a chain of FMAs, and several hide their latency.
-constexpr int kOneTokenPanels = tile_vectors(kFloatAccumulators, 3);
-
-template <int Bits, CodeMap Map>
-void one_token_panels(const Weight& w, Panels panels, const Operand& x, int token, float* out) {
-  constexpr int P = kOneTokenPanels;
-  const int columns = ceil_div(w.columns, kLanes) * kLanes;
-  const int run_shift = lesser(w.group_shift, __builtin_ctz(kSuperGroup));
-  const Lookahead lookahead(w, panels.count, kAheadInputs / 2);
-  const bool has_offset = w.offset != Offset::kNone;
-  const F32 bias = splat(static_cast<float>(w.bias));
-  for (int start = 0; start < columns; start += kSuperGroup) {
-    const int stop = lesser(start + kSuperGroup, columns);
-    for (int first = 0; first < panels.count; first += P) {
-      PanelScales groups[P];
-      const uint8_t* units[P];
-      F32 sums[P];
-      NS_UNROLL for (int p = 0; p < P; ++p) {
-        const uint8_t* const data = panel_data(w, panels.first + lesser(first + p, panels.count - 1));
-        lookahead.fetch_scales(data, start, stop);
-        expand_scales(w, data, start, stop, 1 << run_shift, groups[p]);
-        units[p] = data + w.codes_at + start / kLanes * unit_bytes(Bits);
-      }
-      NS_UNROLL for (int p = 0; p < P; ++p) sums[p] = load(out + (first + p) * kLanes);
-      for (int k = start; k < stop; k += kLanes) {
-        const float* const inputs = static_cast<const float*>(x.values) +
-                                    (static_cast<size_t>(k / kFloatSlab) * x.rows + token) * kFloatSlab +
-                                    k % kFloatSlab;
-        F32 scales[P], offsets[P];
-        NS_UNROLL for (int p = 0; p < P; ++p) {
-          prefetch_range(units[p], lookahead.codes(k), unit_bytes(Bits));
-          scales[p] = load(groups[p].scales[(k - start) >> run_shift]);
-          offsets[p] = has_offset ? load(groups[p].offsets[(k - start) >> run_shift]) : splat(0.f);
-        }
-        repeat<kUnitTiles>([&](auto tile) NS_LAMBDA {
-          I32 codes[P];
-          NS_UNROLL for (int p = 0; p < P; ++p) codes[p] = unpack_tile<Bits, decltype(tile)::value>(units[p]);
-          repeat<4>([&](auto input) NS_LAMBDA {
-            const F32 value = splat(inputs[4 * tile.value + input.value]);
-            NS_UNROLL for (int p = 0; p < P; ++p) {
-              const F32 mapped = code_values<Map, decltype(input)::value>(codes[p], bias, w.table);
-              sums[p] = fma(fma(mapped, scales[p], offsets[p]), value, sums[p]);
-            }
-          });
-        });
-        NS_UNROLL for (int p = 0; p < P; ++p) units[p] += unit_bytes(Bits);
-      }
-      NS_UNROLL for (int p = 0; p < P; ++p) store(out + (first + p) * kLanes, sums[p]);
-    }
-  }
-}
-
 inline void float_matmul(const Weight& w, Panels panels, const Operand& x, int first, int count, float* out) {
-  if (kOneTokenPanels == 1 || count > 1 || w.bits == 0 || w.compute != Compute::kF32) {
-    return slab_matmul<FloatSlabs>(w, panels, x, first, count, out);
-  }
   if constexpr (kOneTokenPanels > 1) {
-    clear_sums(out, 1);
-    with_map(w, [&](auto bits, auto map) NS_LAMBDA {
-      one_token_panels<decltype(bits)::value, static_cast<CodeMap>(decltype(map)::value)>(w, panels, x, first, out);
-    });
+    if (count == 1 && w.bits != 0 && w.compute == Compute::kF32)
+      return one_token_matmul<FloatSlabs>(w, panels, x, first, out);
   }
+  slab_matmul<FloatSlabs>(w, panels, x, first, count, out);
 }
 
 }  // namespace nspeed::NS_ISA
