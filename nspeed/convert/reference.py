@@ -81,6 +81,8 @@ def open_reference(folder: Path, config_file: str | PathLike[str] | None) -> Ite
                 config = transformers.AutoConfig.from_pretrained(scratch, trust_remote_code=False)
             options = {"config": config, "trust_remote_code": False}
             tokenizer = transformers.AutoTokenizer.from_pretrained(folder, **options)
+            if getattr(config, "attn_logit_softcapping", None):
+                options["attn_implementation"] = "eager"  # The default attention passes over the cap.
             model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, **options)
         except Exception as error:  # transformers has no base class for its errors.
             cause = " ".join(str(error).split())

@@ -39,9 +39,16 @@ def load_tokenizer(folder: Path) -> Any:
     settings = read_settings(folder / "tokenizer_config.json")
     try:
         with _quiet_transformers():
-            from transformers import AutoTokenizer
+            from huggingface_hub.errors import StrictDataclassError
+            from transformers import AutoTokenizer, PreTrainedConfig
 
-            tokenizer: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
+            options = {"trust_remote_code": False, "local_files_only": True}
+            try:
+                tokenizer: Any = AutoTokenizer.from_pretrained(folder, **options)
+            except StrictDataclassError:
+                # A publisher's config may hold values that transformers' class for the model turns down.
+                config = PreTrainedConfig.from_pretrained(folder, local_files_only=True)
+                tokenizer = AutoTokenizer.from_pretrained(folder, config=config, **options)
     except Exception as error:  # What transformers and its back ends raise for bad files has no common type.
         for name in ("tokenizer.json", "vocab.json", "special_tokens_map.json", "added_tokens.json"):
             read_settings(folder / name)  # This names the broken file, which transformers does not.

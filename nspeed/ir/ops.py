@@ -65,7 +65,7 @@ def _norm(attrs: Mapping[str, Any], widths: list[int], shapes: Shapes) -> int:
     head_dim = attrs.get("head_dim", widths[0])
     _require_heads(widths[0], head_dim)
     for role in shapes:
-        if shapes[role] != (head_dim,):
+        if shapes[role] not in ((head_dim,), (widths[0] // head_dim, head_dim)):
             _require_shape(shapes, role, (widths[0],))
     return widths[0]
 

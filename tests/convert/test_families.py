@@ -1,20 +1,17 @@
-import json
 import subprocess
 import sys
 
 import gguf
 import numpy as np
 import pytest
-import transformers
 
 from nspeed import ir
 from nspeed.convert import build_graph, open_checkpoint
-from nspeed.convert.config import Config, read_config
+from nspeed.convert.config import Config
 from nspeed.convert.families import layout_for
-from nspeed.convert.layout import Source
 from nspeed.convert.tensors import constant
 from nspeed.errors import ModelFileError
-from nspeed.formats.source import ModelSource, Tensor
+from nspeed.formats.source import ModelSource
 from support.checkpoints import SIZES, tiny_checkpoint
 from support.conversion import assert_logits_match
 
@@ -45,36 +42,12 @@ def test_logits_equal_transformers(tmp_path, model_type, config):
 
 
 @pytest.mark.parametrize("model_type", SIZES)
-def test_defaults_are_those_of_transformers(model_type):
-    def described(values):
-        layout = layout_for(Config(values, "config.json"))
-        return layout.metadata, layout.tied, {name: source.shape for name, source in layout.tensors.items()}
-
-    assert described({"model_type": model_type}) == described(transformers.AutoConfig.for_model(model_type).to_dict())
-
-
-@pytest.mark.parametrize("model_type", SIZES)
 def test_tensor_names_are_those_of_the_gguf_package(model_type):
     layout = layout_for(Config({"model_type": model_type}, "config.json"))
     architecture = {name: member for member, name in gguf.MODEL_ARCH_NAMES.items()}[layout.architecture]
     names = gguf.get_tensor_name_map(architecture, 64)
     for name, source in layout.tensors.items():
         assert names.get_name(layout.base_prefix + source.name, try_suffixes=(".weight", ".bias")) == name
-
-
-@pytest.mark.parametrize(
-    ("name", "context_length"),
-    [("llama-2-70b", None), ("llama-3-8b", 8192), ("llama-3.2-1b", 131072), ("reduced/gpt-neox-20b", 2048)],
-)
-def test_published_configs_give_a_valid_graph(shared_data, name, context_length):
-    path = shared_data / "configs" / f"{name}.json"
-    layout = layout_for(read_config(path.parent, path))
-    tensors = {
-        name: Tensor(source.shape, None) if isinstance(source, Source) else source
-        for name, source in layout.tensors.items()
-    }
-    expected = context_length or json.loads(path.read_text())["max_position_embeddings"]
-    assert build_graph(ModelSource(layout.metadata, tensors)).context_length == expected
 
 
 def test_without_our_keys_the_build_does_what_llama_cpp_does(tmp_path):

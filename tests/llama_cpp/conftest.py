@@ -28,3 +28,12 @@ def llama():
         return result.stdout + result.stderr
 
     return run
+
+
+@pytest.fixture(scope="session")
+def llama_source():
+    """The checkout in which the programs were built."""
+    for folder in Path(FOLDER).expanduser().resolve().parents:
+        if (folder / "convert_hf_to_gguf.py").is_file():
+            return folder
+    pytest.skip(f"no folder above {FOLDER} has llama.cpp's converter")

@@ -4,10 +4,10 @@ import functools
 
 import numpy as np
 import pytest
-import torch
 
 import nspeed
-from support.checkpoints import TRAINING_TEXT, tiny_checkpoint
+from support.checkpoints import tiny_checkpoint
+from support.llama_cpp import assert_same_predictions
 from support.quantizing import GGML_TYPES, decoded, relative_error, stored_tensors, stored_types
 
 SIZES = {
@@ -27,19 +27,6 @@ def f32_of(tmp_path_factory):
     return make
 
 
-def llama_log_probabilities(llama, model, folder):
-    """One window's tokens, and what llama-perplexity predicts after each of its second half but the last."""
-    text, saved = folder / "text.txt", folder / "logits.bin"
-    text.write_text(TRAINING_TEXT * 3)
-    window = ["-c", 64, "-b", 64, "--chunks", 1, "-t", 1]
-    llama("perplexity", "-m", model, "-f", text, *window, "--kl-divergence-base", saved)
-    size, vocabulary, _ = np.fromfile(saved, np.int32, 3, offset=8)
-    row = np.dtype([("scale", np.float32), ("lowest", np.float32), ("steps", np.uint16, (vocabulary,))])
-    rows = np.fromfile(saved, row, offset=20 + 4 * size)
-    tokens = np.fromfile(saved, np.int32, size, offset=20).tolist()
-    return tokens, rows["lowest"][:, None] + rows["scale"][:, None] * rows["steps"]
-
-
 @pytest.mark.parametrize(
     ("model_type", "precision"),
     [
@@ -51,13 +38,9 @@ def test_llama_cpp_gives_our_tokens_and_logits(llama, f32_of, tmp_path, model_ty
     path = f32_of(model_type)
     if precision != "f32":
         path = nspeed.quantize_model(path, tmp_path / "ours.gguf", precision=precision)
-    tokens, theirs = llama_log_probabilities(llama, path, tmp_path)
-    with nspeed.load(path, threads=1) as model:
-        assert tokens == model.tokenizer.encode(TRAINING_TEXT * 3)[:64]
-        ours = torch.tensor(model.logits(tokens)[32:-1]).log_softmax(1).numpy()
     # Each program rounds activations in its own way. Weights that were misread would give a difference above 1.
     most = {"f32": 0.01, "f16": 0.01, "bf16": 0.03}.get(precision, 0.08)
-    assert (theirs - ours).std() < most * ours.std()
+    assert_same_predictions(llama, path, tmp_path, most)
 
 
 @pytest.mark.parametrize("model_type", SIZES)

@@ -31,7 +31,7 @@ def with_masks(folder):
 
 def old_bloom(folder):
     without_prefix(folder)
-    replace_config(folder, model_type="bloom", n_embed=72, n_layer=2, num_attention_heads=6, seq_length=64)
+    replace_config(folder, model_type="bloom", n_embed=64, n_layer=2, num_attention_heads=4, seq_length=64)
 
 
 def old_falcon(model_type, variant, config, **old_keys):
@@ -90,7 +90,8 @@ CASES = [
         "galactica",
         OPT | {"enable_bias": False, "layer_norm_elementwise_affine": False, "activation_function": "gelu"},
     ),
-    Case("bloom", "", TINY | {"hidden_size": 72, "num_attention_heads": 6}, publish=old_bloom),
+    Case("bloom", "6-heads", TINY | {"hidden_size": 72, "num_attention_heads": 6}),
+    Case("bloom", "old-keys", TINY, publish=old_bloom),
     Case("bloom", "residual-from-norm", TINY | {"apply_residual_connection_post_layernorm": True}),
     Case("mpt", "", MPT),
     Case(
