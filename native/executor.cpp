@@ -127,18 +127,21 @@ std::vector<double> Executor::run(const std::vector<Request>& requests, Rows out
   allocate(step, output);
 
   std::vector<double> seconds(timed ? ops_.size() : 0);
-  TaskQueue queue(pool_.threads(), ops_.size() * Work::kStages);
+  size_t phases = 0;
+  for (const Entry& entry : ops_)
+    phases += Work::kStages - std::count(std::begin(entry.work.tasks), std::end(entry.work.tasks), 0);
+  TaskQueue queue(pool_.threads(), phases);
   pool_.run([&](int thread) {
     const DefaultFloats floats;
     const bool times = timed && thread == 0;
-    for (size_t i = 0; i < ops_.size(); ++i) {
+    for (size_t i = 0, phase = 0; i < ops_.size(); ++i) {
       const Entry& entry = ops_[i];
       const Clock::time_point start = times ? Clock::now() : Clock::time_point();
       for (int stage = 0; stage < Work::kStages; ++stage) {
         const int tasks = entry.work.tasks[stage];
         if (tasks == 0) continue;
         Worker worker = {scratch_[thread].data(), true};
-        queue.phase(thread, i * Work::kStages + stage, tasks, [&](int begin, int end) {
+        queue.phase(thread, phase++, tasks, [&](int begin, int end) {
           entry.op->run(step, stage, begin, end, worker);
           worker.fresh = false;
         });

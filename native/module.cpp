@@ -8,6 +8,8 @@
 #include "dispatch.h"
 #include "executor.h"
 #include "ops/attention.h"
+#include "ops/experts.h"
+#include "ops/head_linear.h"
 #include "ops/matmul.h"
 #include "ops/rowwise.h"
 #include "probe.h"
@@ -210,6 +212,36 @@ void bind_ops(nb::class_<Program>& program) {
       nb::arg("alibi") = std::vector<float>(), nb::arg("q_norm") = nb::none(), nb::arg("k_norm") = nb::none());
 }
 
+void bind_stacked_ops(nb::module_& m, nb::class_<Program>& program) {
+  nb::class_<Routing>(m, "Routing").def(nb::init<int, bool, bool, float, int, int, int, std::vector<float>>());
+  program.def(
+      "experts",
+      [](Program& self, View x, std::optional<NormWeights> norm, const HeldWeight& router, const Routing& routing,
+         const HeldWeight& gate, const HeldWeight* up, const HeldWeight& down, Activation activation,
+         std::optional<View> addend, View out, bool selected) {
+        const int count = router.weight.rows, parts = up ? 1 : 2;
+        const HeldWeight& second = up ? *up : gate;
+        const Mixture mixture = {router.weight,
+                                 routing,
+                                 Stack::of(gate.weight, count, 0, parts),
+                                 Stack::of(second.weight, count, parts - 1, parts),
+                                 Stack::of(down.weight, count),
+                                 activation};
+        self.executor.add(make_experts(x, std::move(norm), mixture, addend, out), selected);
+        self.data.insert(self.data.end(), {router.data, gate.data, second.data, down.data});
+      },
+      nb::arg("x"), nb::arg("norm").none(), nb::arg("router"), nb::arg("routing"), nb::arg("gate"),
+      nb::arg("up").none(), nb::arg("down"), nb::arg("activation"), nb::arg("addend").none(), nb::arg("out"),
+      nb::arg("selected"));
+  program.def("head_linear", [](Program& self, View x, const HeldWeight& weight, int heads, View out, bool selected) {
+    self.executor.add(make_head_linear(x, weight.weight, heads, out), selected);
+    self.data.push_back(weight.data);
+  });
+  program.def("concat", [](Program& self, std::vector<View> parts, View out, bool selected) {
+    self.executor.add(make_concat(std::move(parts), out), selected);
+  });
+}
+
 void bind_program(nb::module_& m) {
   nb::class_<Program> program(m, "Program");
   program.def("__init__",
@@ -217,6 +249,7 @@ void bind_program(nb::module_& m) {
                 new (self) Program{{}, Executor(isa, threads, cache, std::move(widths))};
               });
   bind_ops(program);
+  bind_stacked_ops(m, program);
   program.def_prop_ro("page_bytes", [](Program& self) { return self.executor.cache().page_bytes(); });
   program.def_prop_ro("window", [](Program& self) { return self.executor.cache().window(); });
   program.def(

@@ -118,6 +118,20 @@ class Product:
         scale: float = 1.0,
     ) -> None: ...
 
+class Routing:
+    def __init__(
+        self,
+        used: int,
+        sigmoid: bool,
+        normalize: bool,
+        scale: float,
+        groups: int,
+        groups_used: int,
+        group_top: int,
+        bias: Sequence[float],
+        /,
+    ) -> None: ...
+
 class Program:
     def __init__(self, isa: str, threads: int, cache: CacheType, buffer_widths: Sequence[int], /) -> None: ...
     def embed(self, table: Weight, by_position: bool, out: View, /) -> None: ...
@@ -140,6 +154,23 @@ class Program:
     def matmul(
         self, x: View, norm: Norm | None, products: Sequence[Product], two_terms: bool, selected: bool
     ) -> None: ...
+    def experts(
+        self,
+        x: View,
+        norm: Norm | None,
+        router: Weight,
+        routing: Routing,
+        gate: Weight,
+        up: Weight | None,
+        down: Weight,
+        activation: Activation,
+        addend: View | None,
+        out: View,
+        selected: bool,
+    ) -> None:
+        """Without `up`, each expert's part of `gate` holds its gate rows and then its up rows."""
+    def head_linear(self, x: View, weight: Weight, heads: int, out: View, selected: bool, /) -> None: ...
+    def concat(self, parts: Sequence[View], out: View, selected: bool, /) -> None: ...
     def attention(
         self,
         q: View,

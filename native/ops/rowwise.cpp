@@ -135,6 +135,18 @@ std::unique_ptr<Op> make_hidden(View x, std::optional<NormWeights> norm) {
   return std::make_unique<Hidden>(x, std::move(norm));
 }
 
+std::unique_ptr<Op> make_concat(std::vector<View> parts, View out) {
+  int64_t width = 0;
+  for (const View& one : parts) width += one.width;
+  require(width == out.width, "the parts do not fill their output");
+  std::vector<View> views = parts;
+  views.push_back(out);
+  return rowwise(views, [parts = std::move(parts), out](const Step& step, int row) {
+    float* to = step.at(out, row).data;
+    for (const View& one : parts) to = std::copy_n(step.at(one, row).data, one.width, to);
+  });
+}
+
 std::unique_ptr<Op> make_select(View x, View out) {
   require_same_width({x, out});
   return rowwise({x, out}, [=](const Step& step, int row) {

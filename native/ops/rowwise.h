@@ -20,6 +20,9 @@ std::unique_ptr<Op> make_elementwise(View x, Curve curve, std::optional<View> fa
 // Copies x, after the norm if there is one, to the step's hidden states when those are wanted.
 std::unique_ptr<Op> make_hidden(View x, std::optional<NormWeights> norm);
 
+// Copies the parts side by side.
+std::unique_ptr<Op> make_concat(std::vector<View> parts, View out);
+
 // Copies the selected rows of x to the top of `out`.
 std::unique_ptr<Op> make_select(View x, View out);
 

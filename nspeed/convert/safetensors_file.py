@@ -3,7 +3,7 @@
 import json
 import math
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from io import FileIO
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from nspeed.convert.files import open_file
 from nspeed.convert.tensors import CheckpointTensor
 from nspeed.errors import CheckpointError
-from nspeed.formats.source import Floats
+from nspeed.formats.source import Floats, matrix_shape
 
 _LENGTH_BYTES = 8
 _MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
@@ -35,6 +35,9 @@ class _Entry:
         with open_file(self.path) as file:
             self._fill(file, block, start * math.prod(self.shape[1:]))
         return self._widen(block)
+
+    def matrix_rows(self, start: int, stop: int) -> Floats:
+        return replace(self, shape=matrix_shape(self.shape)).rows(start, stop)
 
     def columns(self, start: int, stop: int) -> Floats:
         block = np.empty((self.shape[0], stop - start), _DTYPES[self.dtype])
@@ -88,5 +91,6 @@ def read_safetensors(path: Path) -> dict[str, CheckpointTensor]:
         raise CheckpointError(f"{path} has a damaged header ({error}). Download it again.") from None
     _check_size(path, size, max((entry.stop for entry in entries.values()), default=0))
     return {
-        name: CheckpointTensor(entry.shape, entry.rows, entry.columns, entry.dtype) for name, entry in entries.items()
+        name: CheckpointTensor(entry.shape, entry.rows, entry.columns, entry.dtype, matrix_rows=entry.matrix_rows)
+        for name, entry in entries.items()
     }

@@ -32,6 +32,7 @@ def _lazy(tensor: Any) -> CheckpointTensor:
         lambda start, stop: floats(tensor[start:stop]),
         lambda start, stop: floats(tensor[:, start:stop].T),
         _DTYPES.get(str(tensor.dtype), str(tensor.dtype)),
+        matrix_rows=lambda start, stop: floats(tensor.flatten(0, -2)[start:stop]),
     )
 
 

@@ -54,8 +54,8 @@ def _format(given: dict[str, Any]) -> Format:
 
 
 def _shape(given: list[Any]) -> tuple[int, ...]:
-    if len(given) != 2 or not all(type(size) is int and size > 0 for size in given):
-        raise ValueError(f"{given!r} is not the shape of a matrix")
+    if len(given) not in (2, 3) or not all(type(size) is int and size > 0 for size in given):
+        raise ValueError(f"{given!r} is not the shape of a matrix or of a stack of them")
     return tuple(given)
 
 

@@ -20,7 +20,7 @@ from nspeed.formats.gguf_file import GgufFile
 from nspeed.formats.gguf_spec import aligned
 from nspeed.formats.retile import retile
 from nspeed.formats.sizes import size_text
-from nspeed.formats.source import Bytes, Floats, Tensor
+from nspeed.formats.source import Bytes, Floats, Tensor, matrix_shape
 from nspeed.formats.weight_format import Tiled
 from nspeed.formats.weights import Weight
 
@@ -43,8 +43,12 @@ class GgmlWeight(Weight):
         return self.kind.name in BLOCK_LAYOUTS
 
     @property
+    def tiled_shape(self) -> tuple[int, int]:
+        return tiles.tiled_shape(self.format, *matrix_shape(self.shape))
+
+    @property
     def data_bytes(self) -> int:
-        return math.prod(tiles.tiled_shape(self.format, *self.shape))
+        return math.prod(self.tiled_shape)
 
     def data(self) -> Bytes:
         return retiled([self], threads=1)[0].data() if self.panels is None else self.panels.reshape(-1)
@@ -52,10 +56,13 @@ class GgmlWeight(Weight):
     def rows(self, start: int, stop: int) -> Floats:
         if len(self.shape) == 1:
             return self._values(self.file.read(self.name, 0, self.nbytes)).reshape(-1)[start:stop]
-        return self._values(self._stored_rows(start, stop)).reshape(-1, *self.shape[1:])
+        return self._matrix_rows(start, stop)
+
+    def _matrix_rows(self, start: int, stop: int) -> Floats:
+        return self._values(self._stored_rows(start, stop)).reshape(-1, self.shape[-1])
 
     def _stored_rows(self, start: int, stop: int) -> Bytes:
-        row_bytes = self.kind.nbytes(self.shape[1:])
+        row_bytes = self.kind.nbytes(self.shape[-1:])
         return self.file.read(self.name, start * row_bytes, stop * row_bytes).reshape(-1, row_bytes)
 
     def _values(self, data: Bytes) -> Floats:
@@ -70,10 +77,10 @@ class GgmlWeight(Weight):
         panels = self.panels[start // tiles.PANEL_ROWS : tiles.ceil_div(stop, tiles.PANEL_ROWS)]
         if self.is_exact:
             retile(BLOCK_LAYOUTS[self.kind.name], self._stored_rows(start, stop), panels)
-            numbers = panels[:, : tiles.panel_layout(self.format, self.shape[1]).offsets_end]
+            numbers = panels[:, : tiles.panel_layout(self.format, self.shape[-1]).offsets_end]
             # An f16 whose exponent is all ones is NaN or infinite.
             finite = self.format.scale != "f16" or (numbers.view(np.uint16) & 0x7C00).max() < 0x7C00
-        elif finite := bool(np.isfinite(values := self.rows(start, stop)).all()):
+        elif finite := bool(np.isfinite(values := self._matrix_rows(start, stop)).all()):
             panels[...] = tiles.pack(self.format, ggml_others.to_int8(values))
         if not finite:
             raise ModelFileError(f"{self.file.path} is damaged: {self.name} holds NaN or infinity. Fetch it again.")
@@ -117,10 +124,10 @@ def retiled(matrices: Sequence[GgmlWeight], threads: int) -> list[GgmlWeight]:
     *starts, total = accumulate((aligned(matrix.data_bytes, _CACHE_LINE) for matrix in matrices), initial=0)
     buffer = _zeroed_pages(total)
     placed = [
-        replace(one, panels=buffer[at : at + one.data_bytes].reshape(tiles.tiled_shape(one.format, *one.shape)))
+        replace(one, panels=buffer[at : at + one.data_bytes].reshape(one.tiled_shape))
         for one, at in zip(matrices, starts, strict=True)
     ]
-    runs = [(one, *run) for one in placed for run in Tensor(one.shape, one.rows).blocks(tiles.PANEL_ROWS)]
+    runs = [(one, *run) for one in placed for run in Tensor(matrix_shape(one.shape), one.rows).blocks(tiles.PANEL_ROWS)]
     with ThreadPoolExecutor(min(threads, _MAX_THREADS)) as pool:
         list(pool.map(lambda run: GgmlWeight.fill(*run), runs))
     return placed

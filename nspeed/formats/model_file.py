@@ -52,7 +52,7 @@ class ModelFile:
         return self._graph
 
     def _tensors(self) -> dict[str, Tensor]:
-        return {name: Tensor(weight.shape, weight.rows) for name, weight in self.weights.items()}
+        return {name: weight.tensor() for name, weight in self.weights.items()}
 
     @property
     def is_quantized(self) -> bool:
@@ -66,7 +66,7 @@ class ModelFile:
     def retile(self, threads: int) -> None:
         """Re-tile all matrices of ggml blocks at once. Otherwise each is done alone, when its data is asked for."""
         blocks = (weight for weight in self.weights.values() if isinstance(weight, GgmlWeight))
-        matrices = [weight for weight in blocks if len(weight.shape) == 2 and weight.panels is None]
+        matrices = [weight for weight in blocks if len(weight.shape) > 1 and weight.panels is None]
         self.weights.update((weight.name, weight) for weight in retiled(matrices, threads))
 
     def close(self) -> None:

@@ -124,8 +124,8 @@ def save_model(
     forms = {name: formats.get(name, Plain("f32")) for name in source.tensors}
     jobs = {
         name: [
-            partial(_encode_block, encode, name, forms[name], tensor, start, stop)
-            for start, stop in tensor.blocks(tiles.PANEL_ROWS)
+            partial(_encode_block, encode, name, forms[name], tensor.matrix(), start, stop)
+            for start, stop in tensor.matrix().blocks(tiles.PANEL_ROWS)
         ]
         for name, tensor in source.tensors.items()
     }

@@ -1,7 +1,8 @@
 """A model as lazily read float tensors: what a checkpoint or a model file offers, and what gets encoded and written."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -19,12 +20,41 @@ Progress: TypeAlias = Callable[[int, int], None]  # (work done, work in all)
 BLOCK_VALUES = 1 << 20  # 4 MB of floats: memory stays flat, and the passes over a block stay in cache.
 
 
+def matrix_shape(shape: tuple[int, ...]) -> tuple[int, int]:
+    """A stack of matrices is stored and run as one, with each below the last."""
+    return math.prod(shape[:-1]), shape[-1]
+
+
 @dataclass(frozen=True)
 class Tensor:
     """`rows(start, stop)` reads that run of the first axis as float32. It is safe to call from several threads."""
 
     shape: tuple[int, ...]
     rows: Callable[[int, int], Floats]
+    # Reads the rows of a stack's `matrix`. One of its matrices can take hundreds of megabytes.
+    matrix_rows: Callable[[int, int], Floats] | None = field(default=None, kw_only=True)
+
+    @staticmethod
+    def from_matrix(shape: tuple[int, ...], rows: Callable[[int, int], Floats]) -> "Tensor":
+        """The tensor whose `matrix` has these rows."""
+        if len(shape) < 3:
+            return Tensor(shape, rows)
+        each = math.prod(shape[1:-1])
+        return Tensor(
+            shape, lambda start, stop: rows(start * each, stop * each).reshape(-1, *shape[1:]), matrix_rows=rows
+        )
+
+    def matrix(self) -> "Tensor":
+        """A stack in its `matrix_shape`. A matrix or a vector stays as it is."""
+        if len(self.shape) < 3:
+            return self
+        each = math.prod(self.shape[1:-1])
+
+        def from_whole_matrices(start: int, stop: int) -> Floats:
+            first, skipped = divmod(start, each)
+            return self.rows(first, -(-stop // each)).reshape(-1, self.shape[-1])[skipped : skipped + stop - start]
+
+        return Tensor(matrix_shape(self.shape), self.matrix_rows or from_whole_matrices)
 
     def read(self) -> Floats:
         return self.rows(0, self.shape[0])

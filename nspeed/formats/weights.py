@@ -11,7 +11,7 @@ from nspeed.formats.codes import decode
 from nspeed.formats.descriptions import Description
 from nspeed.formats.ggml_types import BF16, F16, F32, I8
 from nspeed.formats.gguf_file import GgufFile
-from nspeed.formats.source import Bytes, Floats
+from nspeed.formats.source import Bytes, Floats, Tensor, matrix_shape
 from nspeed.formats.weight_format import NUMBER_BYTES, Format, Plain, numpy_type
 
 PLAIN_TYPES = {"f32": F32, "f16": F16, "bf16": BF16}
@@ -39,22 +39,31 @@ class Weight:
         return self.file.mapped(self.name)
 
     def rows(self, start: int, stop: int) -> Floats:
+        """Of a stack, these are the rows of all its matrices in turn."""
         if isinstance(self.format, Plain):
-            row_bytes = math.prod(self.shape[1:]) * NUMBER_BYTES[self.format.number]
+            row_shape = self.shape[1:][-1:]
+            row_bytes = math.prod(row_shape) * NUMBER_BYTES[self.format.number]
             data = self.file.read(self.name, start * row_bytes, stop * row_bytes)
-            return data.view(numpy_type(self.format.number)).astype(np.float32, copy=False).reshape(-1, *self.shape[1:])
-        panel_bytes = tiles.panel_layout(self.format, self.shape[1]).nbytes
+            return data.view(numpy_type(self.format.number)).astype(np.float32, copy=False).reshape(-1, *row_shape)
+        panel_bytes = tiles.panel_layout(self.format, self.shape[-1]).nbytes
         first, skipped = divmod(start, tiles.PANEL_ROWS)
         data = self.file.read(self.name, first * panel_bytes, tiles.ceil_div(stop, tiles.PANEL_ROWS) * panel_bytes)
-        return decode(self.format, tiles.unpack(self.format, data, skipped + stop - start, self.shape[1]))[skipped:]
+        return decode(self.format, tiles.unpack(self.format, data, skipped + stop - start, self.shape[-1]))[skipped:]
+
+    def tensor(self) -> Tensor:
+        return Tensor.from_matrix(self.shape, self.rows)
 
     def read(self) -> Floats:
-        return self.rows(0, self.shape[0])
+        return self.tensor().read()
 
 
 def stored_as(form: Format, shape: tuple[int, ...]) -> tuple[int, tuple[int, ...]]:
     """The GGUF type and shape that hold a tensor of this format."""
-    return (PLAIN_TYPES[form.number], shape) if isinstance(form, Plain) else (I8, tiles.tiled_shape(form, *shape))
+    return (
+        (PLAIN_TYPES[form.number], shape)
+        if isinstance(form, Plain)
+        else (I8, tiles.tiled_shape(form, *matrix_shape(shape)))
+    )
 
 
 def open_weight(file: GgufFile, name: str, description: Description | None) -> Weight:

@@ -28,15 +28,17 @@ def output_heads(nodes: Sequence[Node]) -> set[int]:
 
 
 def matrix_roles(graph: Graph) -> dict[str, Role]:
-    """The tensors that may be stored in fewer bits. Position tables are small and sensitive, so they are left out."""
+    """The tensors that may be stored in fewer bits: not position tables or routers, which are small and sensitive."""
     roles: dict[str, Role] = {}
     for entry in graph.entries.values():
         heads = output_heads(entry.nodes)
         for index, node in enumerate(entry.nodes):
             if index in heads:
                 roles[node.weights["weight"]] = Role.HEAD
-            elif node.op == "linear":
-                roles.setdefault(node.weights["weight"], Role.LINEAR)
+            elif node.op in ("linear", "head_linear", "experts"):
+                for role in ("weight", "gate", "up", "down"):
+                    if role in node.weights:
+                        roles.setdefault(node.weights[role], Role.LINEAR)
             elif node.op == "embed" and entry.nodes[node.inputs[0]].op == "tokens":
                 roles.setdefault(node.weights["weight"], Role.EMBEDDING)
     return roles

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 
@@ -64,6 +64,40 @@ class Builder:
         """Cut `x` into consecutive runs of columns."""
         borders = accumulate(map(int, widths), initial=0)
         return [self.emit("slice", [x], start=start, stop=stop) for start, stop in pairwise(borders)]
+
+    def concat(self, parts: Sequence[Value]) -> Value:
+        return self.emit("concat", parts)
+
+    def head_linear(self, x: Value, weight: str) -> Value:
+        """A weight of [heads, outputs, inputs] multiplies the start of each head, whose rest precedes the product."""
+        return self.emit("head_linear", [x], weight)
+
+    def experts(
+        self,
+        x: Value,
+        weights: Mapping[str, str],
+        *,
+        activation: str,
+        used: int,
+        normalize: bool,
+        scoring: str = "softmax",
+        groups: tuple[int, int, int] | None = None,
+    ) -> Value:
+        """The sum of the `used` gated MLPs that score best, each times its score.
+
+        `weights` names the router, gate, up and down, and may name a bias. `groups` is how many groups of experts
+        there are, how many of them a token may use, and by how many of its best experts a group is judged.
+        """
+        limits = dict(zip(("groups", "groups_used", "group_top"), groups, strict=True)) if groups else {}
+        attrs: dict[str, Attribute] = {
+            "kind": activation,
+            "used": int(used),
+            "scoring": scoring,
+            "normalize": normalize,
+            **limits,
+        }
+        self._nodes.append(Node("experts", (x.node,), dict(weights), attrs))
+        return Value(self, len(self._nodes) - 1)
 
     def rope_angles(
         self,

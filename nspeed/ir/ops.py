@@ -26,7 +26,7 @@ class _MismatchError(Exception):
 class _Op:
     # (attributes, input widths, weight shapes by role) -> output width
     width: Callable[[Mapping[str, Any], list[int], Shapes], int]
-    inputs: int = 1
+    inputs: int | None = 1  # None for any number from 1.
     reads_indices: bool = False
     weights: tuple[str, ...] = ()
     attrs: Mapping[str, type] = field(default_factory=dict)
@@ -120,6 +120,40 @@ def _activation(attrs: Mapping[str, Any], widths: list[int], _shapes: Shapes) ->
     return widths[0]
 
 
+def _stack(shapes: Shapes, role: str) -> tuple[int, ...]:
+    """[matrices, outputs, inputs]. A plain matrix is a stack of one."""
+    shape = shapes[role]
+    _require(
+        len(shape) in (2, 3) and min(shape) > 0, f"its {role} has shape {list(shape)}, which is no stack of matrices"
+    )
+    return (1, *shape)[-3:]
+
+
+def _head_linear(_attrs: Mapping[str, Any], widths: list[int], shapes: Shapes) -> int:
+    heads, outputs, inputs = _stack(shapes, "weight")
+    fits = widths[0] % heads == 0 and widths[0] >= heads * inputs
+    _require(fits, f"a width of {widths[0]} is not {heads} heads of at least {inputs}")
+    return widths[0] + heads * (outputs - inputs)
+
+
+def _experts(attrs: Mapping[str, Any], widths: list[int], shapes: Shapes) -> int:
+    count, outputs, inner = _stack(shapes, "down")
+    expanding = {"gate": inner, "up": inner} if "up" in shapes else {"gate": 2 * inner}
+    for role, rows in expanding.items():
+        if _stack(shapes, role) != (count, rows, widths[0]):
+            _require_shape(shapes, role, (count, rows, widths[0]))
+    if (1, *shapes["router"]) != (count, widths[0]):  # llama-quantize stores a single row as a vector.
+        _require_shape(shapes, "router", (count, widths[0]))
+    _require_shape(shapes, "bias", (count,))
+    _activation(attrs, widths, shapes)
+    _require(attrs["scoring"] in ("softmax", "sigmoid"), f"the scoring {attrs['scoring']!r} is unknown")
+    groups, kept, top = (attrs.get(name, 1) for name in ("groups", "groups_used", "group_top"))
+    fits = 0 < kept <= groups and count % groups == 0 and 0 < top <= count // groups
+    _require(fits, f"it cannot choose {kept} of {groups} groups of {count} experts by the best {top} of each")
+    _require(0 < attrs["used"] <= count // groups * kept, f"it cannot choose {attrs['used']} of its experts")
+    return outputs
+
+
 def _binary(_attrs: Mapping[str, Any], widths: list[int], _shapes: Shapes) -> int:
     _require(widths[0] == widths[1], f"its inputs have widths {widths[0]} and {widths[1]}")
     return widths[0]
@@ -160,6 +194,22 @@ _OPS = {
     "scale": _Op(lambda _attrs, widths, _shapes: widths[0], attrs={"factor": float}),
     "softcap": _Op(_limited, attrs={"limit": float}),
     "clamp": _Op(_limited, attrs={"limit": float}),
+    "head_linear": _Op(_head_linear, weights=("weight",)),
+    "experts": _Op(
+        _experts,
+        weights=("router", "bias", "gate", "up", "down"),
+        attrs={
+            "kind": str,
+            "used": int,
+            "scoring": str,
+            "normalize": bool,
+            "groups": int,
+            "groups_used": int,
+            "group_top": int,
+        },
+        optional=("bias", "up", "groups", "groups_used", "group_top"),
+    ),
+    "concat": _Op(lambda _attrs, widths, _shapes: sum(widths), inputs=None),
     "add": _Op(_binary, inputs=2),
     "mul": _Op(_binary, inputs=2),
 }
@@ -185,7 +235,8 @@ def _check_names(kind: str, given: Mapping[str, Any], known: tuple[str, ...], op
 def _node_width(node: Node, earlier: list[int], shapes: Shapes) -> int:
     _require(node.op in _OPS, "this op is unknown; a newer nspeed may run it")
     op = _OPS[node.op]
-    _require(len(node.inputs) == op.inputs, f"it has {len(node.inputs)} inputs, not {op.inputs}")
+    inputs = max(1, len(node.inputs)) if op.inputs is None else op.inputs
+    _require(len(node.inputs) == inputs, f"it has {len(node.inputs)} inputs, not {inputs}")
     _require(all(0 <= source < len(earlier) for source in node.inputs), "it reads a node that does not precede it")
     widths = [earlier[source] for source in node.inputs]
     _require(all((width == INDICES) == op.reads_indices for width in widths), "it mixes up indices and activations")

@@ -22,7 +22,7 @@ FILE_TYPES = {
 }
 
 _SMALL_BLOCK_TYPES = {"Q4_K": "Q5_0", "Q5_K": "Q5_1", "Q6_K": "Q8_0"}
-_SENSITIVE = re.compile(r"blk\.(\d+)\.(?:attn_v|attn_qkv|ffn_down)\.weight")
+_SENSITIVE = re.compile(r"blk\.(\d+)\.(?:attn_v|attn_qkv|ffn_down|ffn_down_exps|ffn_down_shexp)\.weight")
 
 
 def main_format(precision: str) -> Tiled:

@@ -69,7 +69,7 @@ def _in_own_formats(formats: Mapping[str, Format]) -> list[str]:
 def _with_whole_blocks(formats: Mapping[str, Format], source: ModelSource) -> dict[str, Format]:
     fitting, changes = dict(formats), Counter[tuple[str, int, str]]()
     for name, form in formats.items():
-        columns = source.tensors[name].shape[1]
+        columns = source.tensors[name].shape[-1]
         if is_ggml_block(form) and (other := fitted(form, columns)) != form:
             fitting[name] = other
             changes[form.name, columns, other.name if isinstance(other, Tiled) else other.label] += 1

@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 
 from nspeed.ir import Node, output_heads
-from nspeed.runtime.plan import CURVES, Attention, Matmul, Product, Single, Step
+from nspeed.runtime.plan import CURVES, Attention, Experts, Matmul, Product, Single, Step
 
 _FREE_OPS = ("tokens", "positions", "slice")  # Inputs of the step, and views: nothing runs for them.
 
@@ -74,11 +74,28 @@ class _Fuser:
         return [self.matmul(products, is_head) for (_, is_head, _), products in groups.items()]
 
     def matmul(self, products: list[Product], is_head: bool) -> Matmul:
-        x = products[0].linear.inputs[0]
-        if self.nodes[x].op != "norm" or any(self.nodes[user].op != "linear" for user in self.users[x]):
-            return Matmul(x, None, tuple(products), is_head)
+        return Matmul(*self.before_norm(products[0].linear.inputs[0]), tuple(products), is_head)
+
+    def before_norm(self, x: int) -> tuple[int, Node | None]:
+        """The value before a norm, and that norm, if all that read it can apply it; or else the value itself."""
+        if self.nodes[x].op != "norm" or any(
+            self.nodes[user].op not in ("linear", "experts") for user in self.users[x]
+        ):
+            return x, None
         self.absorbed.add(x)
-        return Matmul(self.nodes[x].inputs[0], self.nodes[x], tuple(products), is_head)
+        return self.nodes[x].inputs[0], self.nodes[x]
+
+    def experts(self, index: int) -> Step:
+        node, out, factor = self.nodes[index], index, 1.0
+        x, norm = self.before_norm(node.inputs[0])
+        self.absorbed.add(index)
+        if (scale := self.next_node(out, "scale")) is not None:
+            out, factor = scale, self.nodes[scale].attrs["factor"]
+            self.absorbed.add(scale)
+        if (add := self.next_node(out, "add")) is None:
+            return Experts(replace(node, inputs=(x,)), out, norm, factor)
+        self.absorbed.add(add)
+        return Experts(replace(node, inputs=(x, self.other_input(add, out))), add, norm, factor)
 
     def turned_alike(self, q: int, k: int, head_dim: int) -> bool:
         if not (self.is_private(q, "rope") and self.is_private(k, "rope")):
@@ -120,6 +137,7 @@ def fuse(nodes: Sequence[Node], operand: Callable[[str], Hashable]) -> list[Step
     """Steps in running order. Weights can share a step if `operand` gives the same for their names."""
     fuser = _Fuser(nodes, operand)
     steps = fuser.matmuls()
+    steps += (fuser.experts(index) for index, node in enumerate(nodes) if node.op == "experts")
     steps += (fuser.attention(index) for index, node in enumerate(nodes) if node.op == "attention")
     steps += filter(None, (fuser.added_norm(index) for index, node in enumerate(nodes) if node.op == "norm"))
     steps += [

@@ -1,16 +1,17 @@
 """Hands a plan and its weights to the native executor."""
 
+import math
 from collections.abc import Mapping
 
 import numpy as np
 
 from nspeed import _native
 from nspeed.errors import OptionError
-from nspeed.formats.source import Bytes, Floats
+from nspeed.formats.source import Bytes, Floats, matrix_shape
 from nspeed.formats.weight_format import Plain
 from nspeed.formats.weights import Weight
 from nspeed.ir import Node
-from nspeed.runtime.plan import Attention, Matmul, Plan, Product, Single, Step
+from nspeed.runtime.plan import Attention, Experts, Matmul, Plan, Product, Single, Step
 
 
 class NativeWeights:
@@ -26,6 +27,10 @@ class NativeWeights:
             weight = self._weights[name]
             self._matrices[name] = _matrix(weight, _interleaved(weight.data()) if self._interleave else weight.data())
         return self._matrices[name]
+
+    def stacked(self, name: str) -> int:
+        """How many matrices the weight holds."""
+        return math.prod(self._weights[name].shape[:-2])
 
     def vector(self, name: str) -> Floats:
         return self._weights[name].read()
@@ -44,7 +49,7 @@ def _interleaved(data: Bytes) -> Bytes:
 
 def _matrix(weight: Weight, data: Bytes) -> _native.Weight:
     form = weight.format
-    rows, columns = weight.shape
+    rows, columns = matrix_shape(weight.shape)
     compute = _native.Compute[form.compute]
     if isinstance(form, Plain):
         return _native.Weight(data, rows, columns, _native.Number[form.number], compute, None)
@@ -111,6 +116,26 @@ class _Lowering:
         two_terms = step.is_head
         self.program.matmul(self.view(step.x), norm, [self.product(one) for one in step.products], two_terms, selected)
 
+    def experts(self, step: Experts, selected: bool) -> None:
+        node, attrs = step.node, step.node.attrs
+        x, *addend = map(self.view, node.inputs)
+        bias = self.weights.bias(node)
+        groups = attrs.get("groups", 1), attrs.get("groups_used", 1), attrs.get("group_top", 1)
+        choice = attrs["used"], attrs["scoring"] == "sigmoid", attrs["normalize"], step.scale
+        self.program.experts(
+            x,
+            self.norm(step.norm) if step.norm else None,
+            self.weights.matrix(node.weights["router"]),
+            _native.Routing(*choice, *groups, [] if bias is None else bias.tolist()),
+            self.weights.matrix(node.weights["gate"]),
+            self.weights.matrix(node.weights["up"]) if "up" in node.weights else None,
+            self.weights.matrix(node.weights["down"]),
+            _native.Activation[attrs["kind"]],
+            addend[0] if addend else None,
+            self.view(step.out),
+            selected,
+        )
+
     def lookup(self, node: Node, out: _native.View) -> None:
         by_position = self.plan.nodes[node.inputs[0]].op == "positions"
         if node.op == "embed":
@@ -139,6 +164,11 @@ class _Lowering:
                 program.elementwise(x, activation, None, None, out, selected, limit)
             case "scale":
                 program.elementwise(x, _native.Activation.none, None, None, out, selected, scale=node.attrs["factor"])
+            case "concat":
+                program.concat([x, *others], out, selected)
+            case "head_linear":
+                name = node.weights["weight"]
+                program.head_linear(x, self.weights.matrix(name), self.weights.stacked(name), out, selected)
             case "mul":
                 program.elementwise(x, _native.Activation.none, others[0], None, out, selected)
             case "add":
@@ -155,6 +185,8 @@ def lower(plan: Plan, weights: NativeWeights, isa: str, threads: int, cache_type
         selected = step.writes[0] in plan.selected
         if isinstance(step, Matmul):
             lowering.matmul(step, selected)
+        elif isinstance(step, Experts):
+            lowering.experts(step, selected)
         elif isinstance(step, Attention):
             lowering.attention(step)
         else:

@@ -35,6 +35,14 @@ class Attention(Single):
 
 
 @dataclass(frozen=True)
+class Experts(Single):
+    """out = experts(norm(x)) * scale + addend. The addend, if there is one, is its node's second input."""
+
+    norm: Node | None
+    scale: float
+
+
+@dataclass(frozen=True)
 class Product:
     """out = curve(linear(x)) * scale * factor(x) + addend"""
 

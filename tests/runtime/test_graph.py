@@ -16,7 +16,7 @@ def random_graph(rng):
     g, tensors = ir.Builder(), {}
 
     def tensor(*shape):
-        tensors[f"t{len(tensors)}"] = rng.normal(0, 0.2 if len(shape) == 2 else 1, shape).astype(np.float32)
+        tensors[f"t{len(tensors)}"] = rng.normal(0, 0.2 if len(shape) > 1 else 1, shape).astype(np.float32)
         return f"t{len(tensors) - 1}"
 
     def linear(x, rows=WIDTH):
@@ -38,6 +38,11 @@ def random_graph(rng):
 
     def attend(q, k):
         return g.attention(q, k, pick(), heads=2, kv_heads=2, scale=0.2, window=3, softcap=2, alibi=[0.5, 0.1])
+
+    def experts(x):
+        shapes = {"router": (3, WIDTH), "gate": (3, 10, WIDTH), "up": (3, 10, WIDTH), "down": (3, WIDTH, 10)}
+        weights = {role: tensor(*shape) for role, shape in shapes.items()}
+        return g.experts(x, weights, activation="silu", used=2, normalize=True)
 
     angles = g.rope_angles([1.0, 0.1], magnitude=1.1)
     values = [g.embed(g.tokens, tensor(10, WIDTH)), g.embed(g.positions, tensor(16, WIDTH))]
@@ -61,6 +66,10 @@ def random_graph(rng):
         lambda: g.scale(pick(), 0.7),
         lambda: g.softcap(pick(), 1.5),
         lambda: g.clamp(pick(), 0.8),
+        lambda: experts(pick()),
+        lambda: pick() + g.scale(experts(g.rms_norm(pick(), tensor(WIDTH), eps=0.1)), 0.5),
+        lambda: g.head_linear(pick(), tensor(2, 7, 7)),
+        lambda: g.concat([g.split(pick(), [5, WIDTH - 5])[1], linear(pick(), 5)]),
     ]
     for _ in range(rng.integers(0, 14)):
         values.append(makers[rng.integers(len(makers))]())

@@ -47,6 +47,33 @@ def _norm(x, weight, eps, center, bias=0, head_dim=None):
     return heads.reshape(x.shape) * np.resize(weight, x.shape[1]) + np.resize(bias, x.shape[1])
 
 
+def experts(
+    x, router, gate, down, kind, used, scoring, normalize, up=None, bias=0, groups=1, groups_used=1, group_top=1
+):
+    """Every expert runs on every token, and those that were not chosen count with a weight of zero."""
+    gate, up = np.split(gate, 2, axis=1) if up is None else (gate, up)
+    logits = torch.tensor(x @ router.T)
+    scores = (logits.sigmoid() if scoring == "sigmoid" else logits.softmax(1)).numpy()
+    merits = (scores + bias).reshape(len(x), groups, -1)
+    group_ranks = (-np.sort(merits)[..., -group_top:].sum(2)).argsort(kind="stable").argsort()
+    merits = np.where(group_ranks[..., None] < groups_used, merits, -np.inf).reshape(len(x), -1)
+    shares = scores * ((-merits).argsort(kind="stable").argsort() < used)
+    if normalize:
+        shares /= shares.sum(1, keepdims=True)
+    hidden = _activation(x @ gate.transpose(0, 2, 1), kind) * (x @ up.transpose(0, 2, 1))
+    return np.einsum("te,eto->to", shares, hidden @ down.transpose(0, 2, 1))
+
+
+def head_linear(x, weight):
+    heads, inputs = x.reshape(len(x), len(weight), -1), weight.shape[2]
+    products = np.einsum("thi,hoi->tho", heads[..., :inputs], weight)
+    return np.concatenate([heads[..., inputs:], products], axis=2).reshape(len(x), -1)
+
+
+def _activation(x, kind):
+    return {"relu": np.maximum(x, 0), "silu": x * (1 + np.tanh(x / 2)) / 2}[kind]
+
+
 def _angles(positions, frequencies, magnitude):
     turns = np.outer(positions, frequencies)
     return np.concatenate([np.cos(turns), np.sin(turns)], axis=1) * magnitude
@@ -67,7 +94,10 @@ def interpret(graph, tensors, tokens):
         "scale": lambda x, factor: x * factor,
         "softcap": lambda x, limit: limit * np.tanh(x / limit),
         "clamp": lambda x, limit: x.clip(-limit, limit),
-        "activation": lambda x, kind: {"relu": np.maximum(x, 0), "silu": x * (1 + np.tanh(x / 2)) / 2}[kind],
+        "activation": _activation,
+        "experts": experts,
+        "head_linear": head_linear,
+        "concat": lambda *parts: np.concatenate(parts, axis=1),
         "add": np.add,
         "mul": np.multiply,
     }

@@ -1,0 +1,22 @@
+// A mixture of gated MLPs: each token goes through the few that its router chooses.
+#pragma once
+
+#include <memory>
+
+#include "ops/routing.h"
+#include "ops/stack.h"
+
+namespace nspeed {
+
+struct Mixture {
+  Weight router;  // A row per expert.
+  Routing routing;
+  Stack gate, up, down;
+  Activation activation;
+};
+
+// out = the weighted sum of down(activation(gate(norm(x))) * up(norm(x))) over the chosen experts, + addend
+std::unique_ptr<Op> make_experts(View x, std::optional<NormWeights> norm, Mixture mixture, std::optional<View> addend,
+                                 View out);
+
+}  // namespace nspeed
