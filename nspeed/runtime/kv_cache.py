@@ -16,14 +16,18 @@ _GONE = -1
 
 
 class PagePool:
-    """Counts each page's users. Pages are made on demand, and kept for reuse until the model is closed."""
+    """Counts each page's users. Pages are made on demand, and kept for reuse until the model is closed.
+
+    Ctrl-C can land after any call, and a chat goes on afterwards. So a page is counted before a sequence lists it and
+    unlisted before it is given back: at worst, it then stays out of use.
+    """
 
     def __init__(self, program: _native.Program) -> None:
         self.lock = RLock()  # Also held while the program runs.
         self._program: _native.Program | None = program
         self.window = program.window  # The widest of any layer, or 0.
-        self._users: list[int] = []
-        self._windowed: list[bool] = []
+        self._users: dict[int, int] = {}
+        self._windowed: dict[int, bool] = {}
         self._free: dict[bool, list[int]] = {False: [], True: []}
 
     @property
@@ -38,12 +42,8 @@ class PagePool:
 
     def take(self, windowed: bool = False) -> int:
         free = self._free[windowed]
-        if not free:
-            free.append(self.program.add_page(windowed))
-            self._users.append(0)
-            self._windowed.append(windowed)
-        page = free.pop()
-        self._users[page] = 1
+        page = free.pop() if free else self.program.add_page(windowed)
+        self._users[page], self._windowed[page] = 1, windowed
         return page
 
     def share(self, pages: list[int]) -> None:
@@ -56,14 +56,14 @@ class PagePool:
             if not self._users[page]:
                 self._free[self._windowed[page]].append(page)
 
-    def writable(self, page: int, tokens: int) -> int:
-        """A page that has the first `tokens` tokens of this one, and no other user."""
-        if self._users[page] == 1:
-            return page
-        copy = self.take(self._windowed[page])
-        self.program.copy_page(page, copy, tokens)
-        self.give_back([page])
-        return copy
+    def make_writable(self, pages: list[int], index: int, tokens: int) -> None:
+        """If the page at `index` has other users, replace it with a copy of its first `tokens` tokens."""
+        page = pages[index]
+        if self._users[page] > 1:
+            own = self.take(self._windowed[page])
+            self.program.copy_page(page, own, tokens)
+            pages[index] = own
+            self.give_back([page])
 
     def close(self) -> None:
         with self.lock:
@@ -136,7 +136,7 @@ class CachedSequence:
     def _extend(self, pages: list[int], length: int, tokens: int, *, windowed: bool) -> None:
         last, filled = divmod(length, PAGE_TOKENS)
         if filled:
-            pages[last] = self.pool.writable(pages[last], filled)
+            self.pool.make_writable(pages, last, filled)
         while len(pages) < pages_for(length + tokens):
             pages.append(self.pool.take(windowed))
 

@@ -1,7 +1,7 @@
 """Keeps the pages of recent sequences, so that a prompt which begins like one of them skips that part."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
+from threading import Lock
 from typing import NamedTuple
 
 import numpy as np
@@ -43,23 +43,12 @@ class PrefixCache:
             raise OptionError(f"prefix_cache cannot be {budget!r}. Use True, False or a number of tokens.")
         self._pool = engine.pages
         self._entries: list[_Entry] = []  # The most recently used comes last.
-        self._busy = False
-
-    @contextmanager
-    def _turn(self) -> Iterator[bool]:
-        """False if this thread is already inside: the garbage collector can end a dropped stream at any line."""
-        with self._pool.lock:
-            nested = self._busy
-            try:
-                self._busy = True
-                yield not nested
-            finally:
-                self._busy = nested
+        self._busy = Lock()
 
     def find(self, tokens: Sequence[int]) -> CachedSequence:
         """A new sequence that holds as many of the first tokens as are kept, which may be none."""
         wanted = np.array(tokens, np.int64)
-        with self._turn():
+        with self._pool.lock, self._busy:
             matches = [(entry.sequence.reach(shared_length(entry.tokens, wanted)), entry) for entry in self._entries]
             length, best = max(matches, key=lambda match: match[0], default=(0, None))
             return best.sequence.fork(length) if best else CachedSequence(self._pool)
@@ -69,26 +58,30 @@ class PrefixCache:
         kept = np.array(tokens[: sequence.reach(min(len(tokens), self._longest))], np.int64)
         if not len(kept):
             return
-        with self._turn() as alone:
-            if not alone:
-                return
-            new = _Entry(kept, sequence.fork(len(kept)))
-            entries: list[_Entry] = []
-            dropped: list[_Entry] = []
-            for entry in self._entries:
-                shared = shared_length(entry.tokens, new.tokens)
-                # A longer entry stands in for a shorter one, unless its sliding window has moved on.
-                if entry.sequence.reach(shared) == len(new.tokens):
-                    dropped.append(new)
-                    new = entry
-                else:
-                    (dropped if new.sequence.reach(shared) == len(entry.tokens) else entries).append(entry)
-            entries.append(new)
-            while len(entries) > 1 and not self._fit(entries):
-                dropped.append(entries.pop(0))
-            self._entries = entries
-            for entry in dropped:
-                entry.sequence.release()
+        with self._pool.lock:
+            # This thread may be inside already: the garbage collector can end a dropped stream at any line.
+            if not self._busy.locked():
+                with self._busy:
+                    self._add(kept, sequence)
+
+    def _add(self, kept: NDArray[np.int64], sequence: CachedSequence) -> None:
+        new = _Entry(kept, sequence.fork(len(kept)))
+        entries: list[_Entry] = []
+        dropped: list[_Entry] = []
+        for entry in self._entries:
+            shared = shared_length(entry.tokens, new.tokens)
+            # A longer entry stands in for a shorter one, unless its sliding window has moved on.
+            if entry.sequence.reach(shared) == len(new.tokens):
+                dropped.append(new)
+                new = entry
+            else:
+                (dropped if new.sequence.reach(shared) == len(entry.tokens) else entries).append(entry)
+        entries.append(new)
+        while len(entries) > 1 and not self._fit(entries):
+            dropped.append(entries.pop(0))
+        self._entries = entries
+        for entry in dropped:
+            entry.sequence.release()
 
     def _fit(self, entries: list[_Entry]) -> bool:
         pages = {page for entry in entries for page in entry.sequence.pages}
