@@ -3,17 +3,24 @@
 All four share a model_type and no key tells them apart, so `alibi` and `norm_head` default to what the sizes imply.
 """
 
-from dataclasses import replace
-
 import numpy as np
 
-from nspeed.convert.blocks import attend, embed_tokens, gated_mlp, output_head, project_qkv, rms_norm, rotate
+from nspeed.convert.blocks import (
+    alibi_slopes,
+    attend,
+    embed_tokens,
+    gated_mlp,
+    output_head,
+    project_qkv,
+    rms_norm,
+    rotate,
+)
 from nspeed.convert.config import Config
 from nspeed.convert.layout import Layout
 from nspeed.convert.rope import rope_angles
 from nspeed.convert.rope_config import map_rope, rope_settings
 from nspeed.convert.shape import Shape, Weights
-from nspeed.convert.tensors import Arrangement, CheckpointTensor, as_stored, halves_to_pairs
+from nspeed.convert.tensors import Arrangement, CheckpointTensor, as_stored, pick_rows
 from nspeed.formats.source import Floats, Tensor
 from nspeed.ir import Builder, Value
 
@@ -24,13 +31,10 @@ _VOCAB_OF_VERSION_2 = 125696
 _ALIBI_BIAS = 8.0
 
 
-def _third(index: int, arrange: Arrangement) -> Arrangement:
-    def cut(tensor: CheckpointTensor) -> Tensor:
-        width = tensor.shape[1]
-        first = index * width
-        return arrange(replace(tensor, shape=(width, width), rows=lambda a, b: tensor.rows(first + a, first + b)))
-
-    return cut
+def _third(index: int, head_dim: int) -> Arrangement:
+    """Q, K or V. llama.cpp makes rope's partners neighbours in Q and K, under ALiBi too, where it changes nothing."""
+    halves = 2 if index < 2 else 1
+    return pick_rows(lambda rows: rows.reshape(3, -1, halves, head_dim // halves)[index].swapaxes(1, 2).ravel())
 
 
 def _unit_rows(tensor: CheckpointTensor) -> Tensor:
@@ -42,12 +46,6 @@ def _unit_rows(tensor: CheckpointTensor) -> Tensor:
     return Tensor(tensor.shape, rows)
 
 
-def _slopes(heads: int, bias: float) -> list[float]:
-    whole = 1 << (heads.bit_length() - 1)
-    steps = [*range(2, 2 * whole + 1, 2), *range(1, 2 * (heads - whole), 2)]
-    return [2 ** (-bias * step / (2 * whole)) for step in steps]
-
-
 def mapping(config: Config) -> Layout:
     vocab, heads = config.count("vocab_size", 64000), config.count("num_attention_heads", 32)
     width, inner = config.count("hidden_size", _WIDTH_7B), config.count("intermediate_size", 11008)
@@ -55,6 +53,8 @@ def mapping(config: Config) -> Layout:
     alibi = config.flag("alibi", not has_positions)
     norm_head = config.flag("norm_head", config.has("z_loss_weight") or vocab >= _VOCAB_OF_VERSION_2)
     config.require_multiple("hidden_size", width, of=heads)
+    if width // heads % 2:
+        config.refuse("num_attention_heads", "the heads must have an even size")
     config.require("num_key_value_heads", heads)
     config.require("tie_word_embeddings", False)
     config.require("rope_scaling", None)
@@ -75,11 +75,10 @@ def mapping(config: Config) -> Layout:
     else:
         map_rope(layout, rope_settings(config), width // heads, config.count("max_position_embeddings", 4096))
     layout.layer("token_embd", "embed_tokens", (vocab, width))
-    pairs = halves_to_pairs(width // heads)  # llama.cpp reorders them under ALiBi too, where it changes nothing.
     for block in layout.blocks("layers", config.count("num_hidden_layers", 32)):
         block.norm("attn_norm", "input_layernorm", width, bias=False)
-        for index, (name, order) in enumerate((("attn_q", pairs), ("attn_k", pairs), ("attn_v", as_stored))):
-            block.linear(name, "self_attn.W_pack", width, 3 * width, bias=False, arrange=_third(index, order))
+        for index, name in enumerate(("attn_q", "attn_k", "attn_v")):
+            block.linear(name, "self_attn.W_pack", width, 3 * width, bias=False, arrange=_third(index, width // heads))
         block.linear("attn_output", "self_attn.o_proj", width, width, bias=False)
         block.norm("ffn_norm", "post_attention_layernorm", width, bias=False)
         block.linear("ffn_gate", "mlp.gate_proj", width, inner, bias=False)
@@ -99,9 +98,7 @@ def build(g: Builder, shape: Shape, weights: Weights) -> Value:
     for block in weights.blocks(shape.block_count):
         qkv = project_qkv(g, rms_norm(g, x, block["attn_norm"], shape), block, shape)
         if angles is None:
-            heads, scale = shape.heads, shape.head_dim**-0.5
-            attended = g.attention(*qkv, heads=heads, kv_heads=heads, scale=scale, alibi=_slopes(heads, bias))
-            x = x + g.linear(attended, *block["attn_output"])
+            x = x + attend(g, qkv, block, shape, alibi=alibi_slopes(shape.heads, bias))
         else:
             x = x + attend(g, rotate(g, qkv, angles, shape, interleaved=True), block, shape)
         x = x + gated_mlp(g, rms_norm(g, x, block["ffn_norm"], shape), block, activation)

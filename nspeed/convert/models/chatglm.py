@@ -1,6 +1,6 @@
 """ChatGLM 2 and 3, CodeGeeX 2 and the original GLM-4: joint projections, and rope over half of each head."""
 
-from nspeed.convert.blocks import attend, embed_tokens, output_head, project_qkv, rms_norm, rotate
+from nspeed.convert.blocks import attend, embed_tokens, joint_gated_mlp, output_head, project_qkv, rms_norm, rotate
 from nspeed.convert.config import Config
 from nspeed.convert.layout import Layout
 from nspeed.convert.rope import DEFAULT_BASE, rope_angles
@@ -77,12 +77,10 @@ def mapping(config: Config) -> Layout:
 
 
 def build(g: Builder, shape: Shape, weights: Weights) -> Value:
-    inner = shape.count("feed_forward_length")
     angles = rope_angles(g, shape, weights)
     x = embed_tokens(g, weights)
     for block in weights.blocks(shape.block_count):
         qkv = project_qkv(g, rms_norm(g, x, block["attn_norm"], shape), block, shape)
         x = x + attend(g, rotate(g, qkv, angles, shape, interleaved=True), block, shape)
-        gate, up = g.split(g.linear(rms_norm(g, x, block["ffn_norm"], shape), *block["ffn_up"]), [inner, inner])
-        x = x + g.linear(g.activation(gate, "silu") * up, *block["ffn_down"])
+        x = x + joint_gated_mlp(g, rms_norm(g, x, block["ffn_norm"], shape), block, "silu")
     return output_head(g, rms_norm(g, x, weights["output_norm"], shape), weights)
