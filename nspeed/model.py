@@ -4,6 +4,7 @@
 """
 
 import logging
+import os
 import tempfile
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, TypeAlias
@@ -50,16 +51,18 @@ def convert_model(
     revision: str | None = None,
     token: str | None = None,
     config_file: PathLike | None = None,
+    lora: PathLike | None = None,
     progress: Progress | None = None,
 ) -> Path:
     """Convert a checkpoint, named by hub id or folder, to a GGUF file of f32, f16 or bf16, and return its path.
 
-    The default name is `<model>-<outtype>.gguf`, in the current folder.
+    `lora` is a PEFT adapter to merge into it, also a hub id or a folder. The default name is
+    `<model>-<outtype>.gguf`, or `<model>-<adapter>-<outtype>.gguf`, in the current folder.
     """
     from nspeed.convert import open_checkpoint
 
-    float_type, path = _conversion_target(model, outfile, outtype, config_file)
-    source = open_checkpoint(model, revision=revision, token=token, config_file=config_file)
+    float_type, path = _conversion_target(model, outfile, outtype, config_file, lora)
+    source = open_checkpoint(model, revision=revision, token=token, config_file=config_file, lora=lora)
     save_model(path, source, float_formats(source, float_type), threads=default_threads(), progress=progress)
     return path
 
@@ -72,12 +75,17 @@ def convert_and_verify(
     revision: str | None,
     token: str | None,
     config_file: PathLike | None,
+    lora: PathLike | None,
     progress: Progress | None,
 ) -> tuple[Path, "Verification"]:
     """Like `convert_model`, but the file takes its place only if it agrees with transformers."""
+    from nspeed.convert.hub import checkpoint_folder
+    from nspeed.convert.reference import require_reference
     from nspeed.convert.verify import verify
 
-    _, path = _conversion_target(model, outfile, outtype, config_file)
+    _, path = _conversion_target(model, outfile, outtype, config_file, lora)
+    checkpoint = checkpoint_folder(model, revision=revision, token=token, config_file=config_file)
+    require_reference(checkpoint, config_file, with_adapter=lora is not None)
     target = path.resolve()
     with tempfile.TemporaryDirectory(prefix=".nspeed-", dir=target.parent) as folder:
         candidate = convert_model(
@@ -87,9 +95,10 @@ def convert_and_verify(
             revision=revision,
             token=token,
             config_file=config_file,
+            lora=lora,
             progress=progress,
         )
-        verification = verify(candidate, model, revision=revision, token=token, config_file=config_file)
+        verification = verify(candidate, model, revision=revision, token=token, config_file=config_file, lora=lora)
         if verification.ok:
             candidate.replace(target)
     return path, verification
@@ -248,8 +257,11 @@ def _is_checkpoint(model: PathLike, revision: str | None) -> bool:
 
 
 def _conversion_target(
-    model: PathLike, outfile: PathLike | None, outtype: str, config_file: PathLike | None
+    model: PathLike, outfile: PathLike | None, outtype: str, config_file: PathLike | None, lora: PathLike | None
 ) -> tuple[_FloatType, Path]:
     float_type = choose("outtype", outtype, _FLOAT_TYPES)
-    default = f"{model_name(model)}-{float_type}.gguf"
-    return float_type, checked_output(default if outfile is None else outfile, model, config_file)
+    if lora is not None and (not isinstance(lora, str | os.PathLike) or lora == ""):
+        raise OptionError(f"lora must be a folder or a hub id, not {lora!r:.60}.")
+    names = (model_name(part) for part in (model, lora) if part is not None)
+    default = f"{'-'.join(names)}-{float_type}.gguf"
+    return float_type, checked_output(default if outfile is None else outfile, model, config_file, lora)

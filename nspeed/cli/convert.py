@@ -22,6 +22,7 @@ from nspeed.model import convert_and_verify, convert_model
 @click.option("--revision", metavar="R", help="A branch, tag or commit on the hub.")
 @click.option("--token", metavar="T", help="A hub access token.  [default: HF_TOKEN or the saved login]")
 @click.option("--config-file", metavar="FILE", help="Use this in place of the checkpoint's config.json.")
+@click.option("--lora", metavar="DIR", help="Merge this PEFT adapter, a folder or a hub id, into the weights.")
 @click.option("--verify", is_flag=True, help="Keep the file only if its ids and logits match transformers'.")
 @click.option("--list", "list_types", is_flag=True, help="List the supported model types.")
 def command(
@@ -31,6 +32,7 @@ def command(
     revision: str | None,
     token: str | None,
     config_file: str | None,
+    lora: str | None,
     verify: bool,
     list_types: bool,
 ) -> None:
@@ -55,6 +57,7 @@ def command(
                 revision=revision,
                 token=token,
                 config_file=config_file,
+                lora=lora,
                 progress=progress,
             )
         print("\n".join(verification.lines()), flush=True)
@@ -69,6 +72,7 @@ def command(
                 revision=revision,
                 token=token,
                 config_file=config_file,
+                lora=lora,
                 progress=progress,
             )
     print(f"Wrote {path} ({size_text(path.stat().st_size)})")

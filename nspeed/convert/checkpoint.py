@@ -6,14 +6,21 @@ import tempfile
 from os import PathLike
 from pathlib import Path
 
+import numpy as np
+
 from nspeed import ir
 from nspeed.convert import families
+from nspeed.convert.adapter import read_adapter
 from nspeed.convert.binding import bind
 from nspeed.convert.config import CONFIG_NAME, Config, read_config
 from nspeed.convert.files import open_file
-from nspeed.convert.hub import TOKENIZER_FILES, checkpoint_folder
+from nspeed.convert.hub import TOKENIZER_FILES, adapter_folder, checkpoint_folder
+from nspeed.convert.lora import merge_adapter, with_adapter_vocabulary
 from nspeed.convert.shards import read_weights
+from nspeed.convert.tokenizer_files import CHATGLM_CODE, holds_tokenizer
 from nspeed.errors import CheckpointError
+from nspeed.formats import tokenizer_keys as keys
+from nspeed.formats.metadata import get_int, get_ints
 from nspeed.formats.source import Metadata, ModelSource
 
 logger = logging.getLogger("nspeed")
@@ -25,35 +32,58 @@ def open_checkpoint(
     revision: str | None = None,
     token: str | None = None,
     config_file: str | PathLike[str] | None = None,
+    lora: str | PathLike[str] | None = None,
 ) -> ModelSource:
-    """Check a folder or hub model and describe it in GGUF's terms. `config_file` stands in for its config.json."""
+    """Check a folder or hub model and describe it in GGUF's terms.
+
+    `config_file` stands in for its config.json, and `lora` names an adapter to merge into it.
+    """
+    adapter = None if lora is None else read_adapter(adapter_folder(lora, token))
     folder = checkpoint_folder(model, revision=revision, token=token, config_file=config_file)
     config = read_config(folder, config_file)
+    if adapter:
+        config = with_adapter_vocabulary(config, adapter)
     layout = families.layout_for(config)
     if config.has("auto_map"):
         logger.warning(
             "The checkpoint's own code is never run: it is read as a standard %s model.", config.text("model_type")
         )
-    tensors = bind(layout, read_weights(folder))
+    stored = read_weights(folder)
+    tensors = bind(layout, merge_adapter(adapter, layout, stored) if adapter else stored)
     metadata = {**layout.metadata, "general.name": Path(model).resolve().name}
     metadata[ir.GRAPH_KEY] = ir.to_json(families.build_graph(ModelSource(metadata, tensors)))
-    metadata.update(_read_tokenizer(folder, config, tensors["token_embd.weight"].shape[0]))
+    rows = tensors["token_embd.weight"].shape[0]
+    if adapter and holds_tokenizer(adapter.folder):
+        metadata.update(_read_adapter_tokenizer(adapter.folder, folder, config, rows))
+    else:
+        metadata.update(_read_tokenizer(folder, config, rows))
     return ModelSource(metadata, tensors)
 
 
-def _read_tokenizer(folder: Path, config: Config, vocab_size: int) -> Metadata:
+def _read_adapter_tokenizer(folder: Path, base: Path, config: Config, vocab_size: int) -> Metadata:
+    """Training may have added tokens, a chat template and an EOS token that the base model's configs do not list."""
+    logger.info("The tokenizer is the one that was saved with the adapter.")
+    metadata = _read_tokenizer(folder, config, vocab_size, base)
+    eos_ids = get_ints(metadata, keys.EOS_IDS)
+    if (own := get_int(metadata, keys.EOS_ID, None)) is None or own in eos_ids:
+        return metadata
+    return {**metadata, keys.EOS_IDS: np.array([*eos_ids, own], np.uint32)}
+
+
+def _read_tokenizer(folder: Path, config: Config, vocab_size: int, base: Path | None = None) -> Metadata:
     """transformers reads the config.json beside a tokenizer, so one that is replaced or has a BOM needs a copy."""
     # Imported here because `build_graph` shares this package and must load quickly.
     from nspeed.convert.tokenizer import tokenizer_metadata
 
-    if _holds_plainly(folder / CONFIG_NAME, config):
+    if base is None and _holds_plainly(folder / CONFIG_NAME, config):
         return tokenizer_metadata(folder, vocab_size)
     with tempfile.TemporaryDirectory() as copy:
         Path(copy, CONFIG_NAME).write_text(json.dumps(config.values))
-        for name in TOKENIZER_FILES:
-            if (folder / name).exists():
-                with open_file(folder / name) as file:
-                    Path(copy, name).write_bytes(file.readall())
+        inherited = [base / "generation_config.json"] if base else []
+        for path in (*inherited, *(folder / name for name in (*TOKENIZER_FILES, CHATGLM_CODE))):
+            if path.exists():
+                with open_file(path) as file:
+                    Path(copy, path.name).write_bytes(file.readall())
         try:
             return tokenizer_metadata(Path(copy), vocab_size)
         except CheckpointError as error:

@@ -4,16 +4,18 @@ import hashlib
 import logging
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
 
+from nspeed.convert.adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from nspeed.convert.config import CONFIG_NAME, read_config
 from nspeed.convert.families import layout_for
 from nspeed.convert.files import open_file
 from nspeed.convert.shards import entry_file, shard_names
+from nspeed.convert.tokenizer_files import OWN_VOCABULARIES
 from nspeed.errors import CheckpointError, OptionError
 
 logger = logging.getLogger("nspeed")
@@ -31,6 +33,7 @@ TOKENIZER_FILES = (
     "tokenizer.model",
     "vocab.json",
     "merges.txt",
+    *OWN_VOCABULARIES,
 )
 
 
@@ -52,11 +55,13 @@ def checkpoint_folder(
 ) -> Path:
     """A folder as it is, or a hub model's folder with only the files that conversion reads."""
     if folder := _local_folder(model, revision):
+        _refuse_adapter(model, [name for name in (CONFIG_NAME, ADAPTER_CONFIG) if (folder / name).exists()])
         return folder
     repo = str(model)
     snapshot = _look_up(repo, revision, token)
     if snapshot.cached:
         return snapshot.cached
+    _refuse_adapter(model, snapshot.files)
     if CONFIG_NAME not in snapshot.files:
         raise CheckpointError(f"{repo} has no {CONFIG_NAME}, so it is no transformers checkpoint. Name one that is.")
     # Asking by the revision's name, not by its commit, is what lets the cache answer for that name offline.
@@ -67,6 +72,29 @@ def checkpoint_folder(
         _download(repo, name, folder.name, token)
     for name in shard_names(_download(repo, entry, folder.name, token)):
         _download(repo, name, folder.name, token)
+    return folder
+
+
+def _refuse_adapter(model: object, names: Container[str]) -> None:
+    if ADAPTER_CONFIG in names and CONFIG_NAME not in names:
+        raise CheckpointError(f"{model} is an adapter, not a whole model. Give it to --lora of ns-convert BASE_MODEL.")
+
+
+def adapter_folder(adapter: str | PathLike[str], token: str | None = None) -> Path:
+    """A LoRA adapter's folder as it is, or that of one on the hub, with its tokenizer's files."""
+    if os.path.isdir(adapter):  # noqa: PTH112
+        return Path(adapter)
+    if os.path.isfile(adapter) or not isinstance(adapter, str) or not _HUB_ID.fullmatch(adapter):  # noqa: PTH113
+        raise CheckpointError(f"'{adapter}' is not a folder. Give --lora the one with {ADAPTER_CONFIG}, or a hub id.")
+    snapshot = _look_up(adapter, None, token, ADAPTER_CONFIG)
+    if snapshot.cached:
+        return snapshot.cached
+    if ADAPTER_CONFIG not in snapshot.files:
+        raise CheckpointError(f"{adapter} has no {ADAPTER_CONFIG}, so it is no PEFT adapter. Give --lora one that is.")
+    folder = _download(adapter, ADAPTER_CONFIG, None, token).parent
+    weights = [name for name in ADAPTER_WEIGHTS if name in snapshot.files]
+    for name in (*sorted(snapshot.files.intersection(TOKENIZER_FILES)), *weights[:1]):
+        _download(adapter, name, folder.name, token)
     return folder
 
 
@@ -101,7 +129,7 @@ def _local_folder(model: str | PathLike[str], revision: str | None) -> Path | No
     return None
 
 
-def _look_up(repo: str, revision: str | None, token: str | None) -> _Snapshot:
+def _look_up(repo: str, revision: str | None, token: str | None, config_name: str = CONFIG_NAME) -> _Snapshot:
     import huggingface_hub as hub
     from huggingface_hub import errors
 
@@ -111,7 +139,7 @@ def _look_up(repo: str, revision: str | None, token: str | None) -> _Snapshot:
         except (errors.HFValidationError, errors.RevisionNotFoundError):
             raise
         except (OSError, _transport_error()):
-            config = hub.try_to_load_from_cache(repo, CONFIG_NAME, revision=revision)
+            config = hub.try_to_load_from_cache(repo, config_name, revision=revision)
             if not isinstance(config, str):
                 raise
             logger.info("The hub is not available for %s, so the copy in its cache is used.", repo)

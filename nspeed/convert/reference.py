@@ -1,15 +1,20 @@
 """A checkpoint as transformers runs it, at f32 and never with the checkpoint's own code."""
 
-import importlib
+import importlib.util
 import json
 import tempfile
+import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
+from nspeed.convert.adapter import read_adapter
 from nspeed.convert.config import CONFIG_NAME, read_config
+from nspeed.convert.families import model_types
+from nspeed.convert.lora import with_adapter_vocabulary
+from nspeed.convert.tokenizer_files import holds_tokenizer
 from nspeed.convert.torch_file import import_torch
 from nspeed.errors import CheckpointError
 from nspeed.formats.source import Floats
@@ -68,11 +73,41 @@ def _quiet(logging: Any) -> Iterator[None]:
             logging.enable_progress_bar()
 
 
+def require_reference(folder: Path, config_file: str | PathLike[str] | None, *, with_adapter: bool) -> None:
+    """Stop if there is nothing to compare with."""
+    import_torch("--verify")
+    model_type = read_config(folder, config_file).text("model_type")
+    if model_type in model_types() and model_type not in importlib.import_module("transformers").CONFIG_MAPPING:
+        raise CheckpointError(
+            f"--verify compares with transformers, which has no {model_type} model, and the checkpoint's own code "
+            "is never run. Convert it without --verify."
+        )
+    if with_adapter and importlib.util.find_spec("peft") is None:
+        raise CheckpointError("--verify with --lora needs PEFT. Install it with `pip install peft`.")
+
+
+def _merged(torch: Any, model: Any, adapter: Path, vocab_size: int) -> Any:
+    with warnings.catch_warnings(action="ignore"):
+        if vocab_size != model.config.vocab_size:
+            model.resize_token_embeddings(vocab_size, mean_resizing=False)
+        adapted = importlib.import_module("peft").PeftModel.from_pretrained(model, adapter)
+        # Merging into a tied weight would change the embedding and the head alike, which training did not.
+        for layer in (model.get_input_embeddings(), model.get_output_embeddings()):
+            if hasattr(layer, "lora_A"):
+                layer.base_layer.weight = torch.nn.Parameter(layer.base_layer.weight.detach().clone())
+        return adapted.merge_and_unload()
+
+
 @contextmanager
-def open_reference(folder: Path, config_file: str | PathLike[str] | None) -> Iterator[Reference]:
-    torch = import_torch("--verify")
-    transformers = importlib.import_module("transformers")
-    values = read_config(folder, config_file).values
+def open_reference(
+    folder: Path, config_file: str | PathLike[str] | None, adapter: Path | None = None
+) -> Iterator[Reference]:
+    require_reference(folder, config_file, with_adapter=adapter is not None)
+    torch, transformers = import_torch("--verify"), importlib.import_module("transformers")
+    ours = read_config(folder, config_file)
+    values = ours.values
+    adapted = with_adapter_vocabulary(ours, read_adapter(adapter)) if adapter else ours
+    tokenizer_folder = adapter if adapter and holds_tokenizer(adapter) else folder
     with _quiet(transformers.logging):
         try:
             # Through a copy, since transformers does not read every encoding that we do.
@@ -80,10 +115,12 @@ def open_reference(folder: Path, config_file: str | PathLike[str] | None) -> Ite
                 Path(scratch, CONFIG_NAME).write_text(json.dumps(values))
                 config = transformers.AutoConfig.from_pretrained(scratch, trust_remote_code=False)
             options = {"config": config, "trust_remote_code": False}
-            tokenizer = transformers.AutoTokenizer.from_pretrained(folder, **options)
+            tokenizer = transformers.AutoTokenizer.from_pretrained(tokenizer_folder, **options)
             if getattr(config, "attn_logit_softcapping", None):
                 options["attn_implementation"] = "eager"  # The default attention passes over the cap.
             model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, **options)
+            if adapter:
+                model = _merged(torch, model, adapter, adapted.count("vocab_size", config.vocab_size))
         except Exception as error:  # transformers has no base class for its errors.
             cause = " ".join(str(error).split())
             raise CheckpointError(f"transformers cannot load {folder}, so nothing was verified: {cause}") from error

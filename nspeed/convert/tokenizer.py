@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from nspeed.convert.ggml_vocabulary import ggml_vocabulary
+from nspeed.convert.own_tokenizers.export import read_own_tokenizer
 from nspeed.convert.tokenizer_files import load_tokenizer, read_settings
 from nspeed.errors import CheckpointError
 from nspeed.formats import tokenizer_keys as keys
@@ -22,26 +23,38 @@ def tokenizer_metadata(folder: Path, vocab_size: int) -> dict[str, MetadataValue
     config = read_settings(folder / "config.json")
     config = {**config, **(config.get("text_config") or {})}
     generation_config = read_settings(folder / "generation_config.json")
-    tokenizer = load_tokenizer(folder)
+    if own := read_own_tokenizer(folder, vocab_size):
+        metadata, templates, beyond = own.metadata, own.chat_template, own.ids_beyond_rows
+        # The publishers' chat code stops at tokens that no config lists.
+        eos_ids = [*_listed_eos_ids(folder, generation_config, config, None), *own.eos_ids]
+    else:
+        tokenizer = load_tokenizer(folder)
+        metadata, templates = _standard_metadata(folder, tokenizer, config, vocab_size), tokenizer.chat_template
+        beyond = sum(token_id >= vocab_size for token_id in tokenizer.get_vocab().values())
+        eos_ids = _listed_eos_ids(folder, generation_config, config, tokenizer.eos_token_id)
 
-    if beyond := sum(token_id >= vocab_size for token_id in tokenizer.get_vocab().values()):
+    if beyond:
         _log.warning(
             f"The model's embedding has {vocab_size:,} rows, and {beyond:,} of the tokenizer's ids lie beyond them. "
             "A prompt that holds one of those tokens will be refused."
         )
-    metadata: dict[str, MetadataValue] = {
-        **ggml_vocabulary(folder, tokenizer, config, vocab_size),
-        **_chat_templates(folder, tokenizer.chat_template),
+    metadata |= _chat_templates(folder, templates)
+    # The model can never produce an id that it has no row for.
+    metadata[keys.EOS_IDS] = np.array([one for one in dict.fromkeys(eos_ids) if 0 <= one < vocab_size], np.uint32)
+    if generation_config:
+        metadata[keys.GENERATION_CONFIG] = json.dumps(generation_config, separators=(",", ":"))
+    return metadata
+
+
+def _standard_metadata(folder: Path, tokenizer: Any, config: dict[str, Any], rows: int) -> dict[str, MetadataValue]:
+    return {
+        **ggml_vocabulary(folder, tokenizer, config, rows),
         # What transformers built, not the folder's file: tokenizer_config.json can add tokens or change the BOS rule.
         keys.TOKENIZER_JSON: tokenizer.backend_tokenizer.to_str(),
         keys.SPECIAL_TOKENS: json.dumps(tokenizer.special_tokens_map, ensure_ascii=False),
         keys.SPLIT_SPECIAL_TOKENS: bool(tokenizer.split_special_tokens),
         keys.CLEAN_UP_SPACES: _cleans_up_spaces(tokenizer),
-        keys.EOS_IDS: np.array(_eos_ids(folder, generation_config, config, tokenizer, vocab_size), np.uint32),
     }
-    if generation_config:
-        metadata[keys.GENERATION_CONFIG] = json.dumps(generation_config, separators=(",", ":"))
-    return metadata
 
 
 def _cleans_up_spaces(tokenizer: Any) -> bool:
@@ -49,20 +62,19 @@ def _cleans_up_spaces(tokenizer: Any) -> bool:
     return bool(tokenizer.clean_up_tokenization_spaces) and type(tokenizer.backend_tokenizer.model).__name__ != "BPE"
 
 
-def _eos_ids(
-    folder: Path, generation_config: dict[str, Any], config: dict[str, Any], tokenizer: Any, vocab_size: int
+def _listed_eos_ids(
+    folder: Path, generation_config: dict[str, Any], config: dict[str, Any], default: int | None
 ) -> list[int]:
     listed = generation_config.get("eos_token_id")
     if listed is None:
-        listed = config.get("eos_token_id", tokenizer.eos_token_id)
+        listed = config.get("eos_token_id", default)
     ids = [] if listed is None else listed if isinstance(listed, list) else [listed]
     if not all(type(token_id) is int for token_id in ids):
         raise CheckpointError(
             f"eos_token_id in {folder} is {listed!r}, not a whole number or a list of them. "
             "Correct it in generation_config.json or config.json."
         )
-    # The model can never produce an id that it has no row for.
-    return [token_id for token_id in dict.fromkeys(ids) if 0 <= token_id < vocab_size]
+    return ids
 
 
 def _chat_templates(folder: Path, templates: object) -> dict[str, MetadataValue]:

@@ -10,6 +10,8 @@ from typing import Any
 from nspeed.errors import CheckpointError
 
 SENTENCEPIECE_FILES = ("tokenizer.model", "spiece.model")
+CHATGLM_CODE = "tokenization_chatglm.py"  # Searched as text, to tell ChatGLM 2 from 3.
+OWN_VOCABULARIES = ("ice_text.model", "qwen.tiktoken")
 _VOCABULARIES = (("tokenizer.json",), ("vocab.json", "merges.txt"), *((name,) for name in SENTENCEPIECE_FILES))
 
 
@@ -28,12 +30,23 @@ def read_settings(path: Path) -> dict[str, Any]:
     return settings
 
 
+def has_vocabulary(folder: Path) -> bool:
+    return any(all((folder / name).is_file() for name in names) for names in _VOCABULARIES)
+
+
+def holds_tokenizer(folder: Path) -> bool:
+    """Whether a whole tokenizer was saved here, as it often is beside an adapter."""
+    has_file = has_vocabulary(folder) or any((folder / name).is_file() for name in OWN_VOCABULARIES)
+    return has_file and (folder / "tokenizer_config.json").is_file()
+
+
 def load_tokenizer(folder: Path) -> Any:
     """transformers' tokenizer for the folder, with a `backend_tokenizer` that neither truncates nor pads."""
     # Given no vocabulary, transformers builds an empty tokenizer and says nothing.
-    if not any(all((folder / name).is_file() for name in names) for names in _VOCABULARIES):
+    if not has_vocabulary(folder):
         raise CheckpointError(
-            f"{folder} has no tokenizer: it needs tokenizer.json, tokenizer.model, or vocab.json with merges.txt. "
+            f"{folder} has no tokenizer: it needs tokenizer.json, tokenizer.model, or vocab.json with merges.txt "
+            "(qwen.tiktoken for Qwen 1, ice_text.model for ChatGLM 1). "
             "Copy the tokenizer's files there from the model that it was trained from."
         )
     settings = read_settings(folder / "tokenizer_config.json")

@@ -165,7 +165,7 @@ def _added_tokens(vocabulary: StoredVocabulary, eat_spaces: Container[str] = ())
             "content": vocabulary.tokens[token_id],
             "special": bool(vocabulary.kinds[token_id] != Kind.USER_DEFINED),
             "normalized": False,
-            "single_word": False,
+            "single_word": vocabulary.tokens[token_id] in ("sop", "eop"),  # ChatGLM's, and not those in "people".
             "lstrip": False,
             "rstrip": vocabulary.tokens[token_id] in eat_spaces,
         }

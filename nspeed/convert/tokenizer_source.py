@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
 
+import numpy as np
 import tokenizers
 
 from nspeed.convert import hub
@@ -28,6 +29,8 @@ _RUNTIME_KEYS = (
     keys.SPECIAL_TOKENS,
     keys.SPLIT_SPECIAL_TOKENS,
     keys.CLEAN_UP_SPACES,
+    keys.SENTENCEPIECE,
+    keys.REPLACEMENTS,
 )
 
 
@@ -46,6 +49,7 @@ def read_tokenizer(source: str | PathLike[str], rows: int, token: str | None) ->
     else:
         metadata = tokenizer_metadata(_folder(source, token), rows)
         found = {key: metadata[key] for key in _RUNTIME_KEYS if key in metadata}
+    found.setdefault(keys.SENTENCEPIECE, np.empty(0, np.uint8))  # Or the file's own would still do the encoding.
     name = os.fspath(source)
     with failing_as(CheckpointError, f"{name} is not a tokenizer.json", OFFER_TOKENIZER):
         backend = tokenizers.Tokenizer.from_str(get_str(found, keys.TOKENIZER_JSON))

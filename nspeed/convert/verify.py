@@ -6,7 +6,7 @@ from os import PathLike
 
 import numpy as np
 
-from nspeed.convert.hub import checkpoint_folder
+from nspeed.convert.hub import adapter_folder, checkpoint_folder
 from nspeed.convert.reference import Reference, open_reference
 from nspeed.errors import OptionError
 from nspeed.formats.model_file import ModelFile
@@ -61,6 +61,7 @@ def verify(
     revision: str | None = None,
     token: str | None = None,
     config_file: str | PathLike[str] | None = None,
+    lora: str | PathLike[str] | None = None,
 ) -> Verification:
     """Compare token ids, logits and greedy tokens. transformers holds the whole model in memory, at f32."""
     with ModelFile(model_file) as file:
@@ -68,7 +69,8 @@ def verify(
             raise OptionError(f"{model_file} is quantized, and only an f32, f16 or bf16 file can be verified.")
         labels = {weight.format.label for weight in file.weights.values()}
     folder = checkpoint_folder(checkpoint, revision=revision, token=token, config_file=config_file)
-    with open_reference(folder, config_file) as reference, Model(model_file, memory_dtype="f32") as model:
+    adapter = None if lora is None else adapter_folder(lora, token)
+    with open_reference(folder, config_file, adapter) as reference, Model(model_file, memory_dtype="f32") as model:
         narrow_types = [torch_type for label, torch_type in _TORCH_TYPES.items() if label in labels]
         return Verification(
             (*_check_tokenizer(model.tokenizer, reference), *_check_model(model, reference, narrow_types))

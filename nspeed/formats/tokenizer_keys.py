@@ -24,5 +24,7 @@ NFC = "tokenizer.ggml.normalizer.nfc"
 SPECIAL_TOKENS = "nspeed.tokenizer.special_tokens"  # JSON: the name that a template uses -> the token's text
 SPLIT_SPECIAL_TOKENS = "nspeed.tokenizer.split_special_tokens"  # A special token's text is encoded as plain text.
 CLEAN_UP_SPACES = "nspeed.tokenizer.clean_up_spaces"  # Decoding drops the space before punctuation.
+SENTENCEPIECE = "nspeed.tokenizer.sentencepiece"  # Bytes: a SentencePiece model, which then does the encoding
+REPLACEMENTS = "nspeed.tokenizer.replacements"  # JSON: pairs of a text and what that model is given in its place
 EOS_IDS = "nspeed.eos_token_ids"
 GENERATION_CONFIG = "nspeed.generation_config"  # JSON: the publisher's generation_config.json

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
+import numpy as np
 import tokenizers
 
 from nspeed.errors import Error, InputError, ModelFileError
@@ -39,6 +40,12 @@ class Vocabulary:
         self._special_ids = frozenset(token_id for token_id, token in added.items() if token.special)
         self._cleans_up = get_bool(metadata, keys.CLEAN_UP_SPACES, False)
         self._metadata = metadata
+        self._sentencepiece = None
+        if np.size(metadata.get(keys.SENTENCEPIECE, ())):
+            from nspeed.runtime.sentencepiece_encoder import SentencePieceEncoder  # Few files have one.
+
+            with failing_as(ModelFileError, "The model's SentencePiece model cannot be loaded", _CONVERT_AGAIN):
+                self._sentencepiece = SentencePieceEncoder(metadata, self._backend)
 
     def to_json(self) -> str:
         return str(self._backend.to_str())
@@ -52,6 +59,8 @@ class Vocabulary:
                 f"U+{ord(found.group()):04X}. Check that its source is UTF-8."
             )
         with failing_as(InputError, "The model's tokenizer cannot encode this text"):
+            if self._sentencepiece:
+                return self._sentencepiece.encode(text, add_special_tokens)
             # Unlike `encode`, the batch call releases the GIL and skips the offsets.
             (encoding,) = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
         return list(encoding.ids)

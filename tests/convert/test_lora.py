@@ -1,0 +1,221 @@
+import json
+import shutil
+import sys
+from types import SimpleNamespace
+
+import huggingface_hub
+import numpy as np
+import peft
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+
+import nspeed
+from nspeed.convert import open_checkpoint
+from nspeed.convert.verify import verify
+from nspeed.errors import CheckpointError, OptionError
+from support.checkpoints import VOCAB_SIZE, reference_model, tiny_checkpoint
+from support.commands import ns, ns_ok
+from support.conversion import TOKENS, edited_tensors, read_all
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+
+TIED = {"tie_word_embeddings": True}
+WEIGHTS = "adapter_model.safetensors"
+
+
+@torch.no_grad()
+def train(base, folder, *, rows=None, safe_serialization=True, **settings):
+    """Save an adapter whose every trainable value has moved, and return the model with it."""
+    torch.manual_seed(0)
+    model = reference_model(base)
+    if rows:
+        model.resize_token_embeddings(rows, mean_resizing=False)
+    settings = {"r": 4, "lora_alpha": 6, "target_modules": "all-linear"} | settings
+    adapted = peft.get_peft_model(model, peft.LoraConfig(**settings)).eval()
+    for parameter in adapted.parameters():
+        if parameter.requires_grad:
+            parameter += 0.1 * torch.randn_like(parameter)
+    adapted.save_pretrained(folder, safe_serialization=safe_serialization)
+    return adapted
+
+
+@torch.no_grad()
+def assert_runs_like(path, reference):
+    with nspeed.load(path, threads=1) as model:
+        expected = reference(torch.tensor([TOKENS])).logits[0]
+        np.testing.assert_allclose(model.logits(TOKENS), expected, rtol=0, atol=1e-4)
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    base, adapter = tiny_checkpoint(tmp_path_factory.mktemp("base")), tmp_path_factory.mktemp("adapter")
+    return SimpleNamespace(base=base, adapter=adapter, model=train(base, adapter))
+
+
+@pytest.fixture
+def adapter(trained, tmp_path):
+    return shutil.copytree(trained.adapter, tmp_path / "tuned")
+
+
+@pytest.mark.parametrize(
+    ("model_type", "config", "settings"),
+    [
+        ("llama", {}, {}),
+        ("llama", {}, {"use_rslora": True, "safe_serialization": False}),
+        ("llama", {}, {"rank_pattern": {"q_proj": 2, r"1\.mlp\..*": 7}, "alpha_pattern": {"^model.layers.0.*": 1}}),
+        ("llama", {}, {"target_modules": ["embed_tokens", "lm_head", "k_proj"]}),
+        ("llama", {}, {"target_modules": ["embed_tokens", "q_proj", "down_proj"], "use_dora": True}),
+        ("llama", {}, {"modules_to_save": ["embed_tokens", "lm_head", "input_layernorm"]}),
+        ("llama", TIED, {"modules_to_save": ["lm_head"]}),
+        ("llama", {}, {"modules_to_save": ["embed_tokens", "lm_head"], "rows": VOCAB_SIZE + 5}),
+        ("llama", TIED, {"rows": VOCAB_SIZE + 5}),
+        ("llama", TIED, {"trainable_token_indices": [TOKENS[3], TOKENS[0]]}),
+        ("llama", {"attention_bias": True, "mlp_bias": True}, {"lora_bias": True}),
+        ("gpt2", {}, {"fan_in_fan_out": True, "bias": "all"}),
+        ("gpt2", {}, {"use_dora": True}),
+        ("gpt_neox", {}, {"bias": "lora_only", "layers_to_transform": [1], "target_modules": ["query_key_value"]}),
+    ],
+    ids=str,
+)
+def test_the_weights_are_those_that_peft_merges(tmp_path, model_type, config, settings):
+    base = tiny_checkpoint(tmp_path / "base", model_type, **config)
+    merged = shutil.copytree(base, tmp_path / "merged")
+    train(base, tmp_path / "adapter", **settings).merge_and_unload().save_pretrained(merged)
+    ours, theirs = read_all(open_checkpoint(base, lora=tmp_path / "adapter")), read_all(open_checkpoint(merged))
+    assert ours.keys() == theirs.keys()
+    for name in ours:
+        np.testing.assert_allclose(ours[name], theirs[name], rtol=0, atol=2e-6, err_msg=name)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"target_modules": ["lm_head"]},
+        {"target_modules": ["embed_tokens"], "rows": VOCAB_SIZE + 5},
+        {"target_modules": ["embed_tokens"], "ensure_weight_tying": True},
+        {"modules_to_save": ["embed_tokens"]},
+        {"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True},
+    ],
+    ids=str,
+)
+def test_a_tied_model_computes_what_it_did_in_training(tmp_path, settings):
+    base, adapter = tiny_checkpoint(tmp_path / "base", **TIED), tmp_path / "adapter"
+    reference = train(base, adapter, **settings)
+    path = nspeed.convert_model(base, tmp_path / "model.gguf", lora=adapter)
+    assert_runs_like(path, reference)
+    verification = verify(path, base, lora=adapter)
+    assert verification.ok, verification.lines()
+
+
+def test_the_checkpoint_may_lack_the_prefix_that_the_adapter_has(tmp_path):
+    base = tiny_checkpoint(tmp_path / "base", "gpt2")
+    reference = train(base, tmp_path / "adapter")
+    with edited_tensors(base) as tensors:
+        for name in list(tensors):
+            tensors[name.removeprefix("transformer.")] = tensors.pop(name)
+    assert_runs_like(nspeed.convert_model(base, tmp_path / "model.gguf", lora=tmp_path / "adapter"), reference)
+
+
+@pytest.mark.parametrize("model_type", ["llama", "gpt2"])
+def test_blocks_of_rows_join_to_the_whole(tmp_path, monkeypatch, model_type):
+    base = tiny_checkpoint(tmp_path / "base", model_type)
+    train(base, tmp_path / "adapter", use_dora=True, trainable_token_indices=[5, 200])
+    whole = read_all(open_checkpoint(base, lora=tmp_path / "adapter"))
+    monkeypatch.setattr("nspeed.formats.source.BLOCK_VALUES", 1500)
+    for name, tensor in open_checkpoint(base, lora=tmp_path / "adapter").tensors.items():
+        joined = np.concatenate([tensor.rows(*block) for block in tensor.blocks()])
+        np.testing.assert_allclose(joined, whole[name], rtol=0, atol=1e-6)
+
+
+def test_the_command_verifies_and_names_the_file_after_both(trained, adapter, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert "Logits: ok" in ns_ok("convert", trained.base, "--lora", adapter, "--verify", "--outtype", "bf16").stdout
+    assert not verify(tmp_path / f"{trained.base.name}-tuned-bf16.gguf", trained.base).ok
+
+
+def test_verifying_without_peft_says_what_to_install(trained, tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "peft", None)
+    result = ns("convert", trained.base, "--lora", trained.adapter, "--verify", "--outfile", tmp_path / "model.gguf")
+    assert (result.exit_code, "pip install peft" in result.stderr) == (1, True)
+
+
+def test_a_tokenizer_beside_the_adapter_replaces_that_of_the_base(trained, adapter, tmp_path):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(trained.base, eos_token="<|im_end|>")
+    tokenizer.chat_template = "{{ messages[0].content }}?"
+    tokenizer.save_pretrained(adapter)
+    with nspeed.load(nspeed.convert_model(trained.base, tmp_path / "model.gguf", lora=adapter)) as model:
+        assert model.tokenizer.encode_chat([{"role": "user", "content": "Hi"}]) == tokenizer.encode("Hi?")
+        assert model.tokenizer.eos_token_ids == (0, tokenizer.eos_token_id)
+
+
+def test_of_a_hub_adapter_only_one_format_is_fetched(trained, tmp_path, monkeypatch):
+    names = ["adapter_config.json", WEIGHTS, "adapter_model.bin", "optimizer.pt"]
+    info, fetched = SimpleNamespace(sha="1", siblings=[SimpleNamespace(rfilename=name) for name in names]), []
+    monkeypatch.setattr(huggingface_hub, "model_info", lambda *_, **__: info)
+    monkeypatch.setattr(
+        huggingface_hub, "hf_hub_download", lambda _, name, **__: fetched.append(name) or trained.adapter / name
+    )
+    assert_runs_like(nspeed.convert_model(trained.base, tmp_path / "model.gguf", lora="owner/tuned"), trained.model)
+    assert fetched == names[:2]
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"peft_type": "IA3"}, "merges only LORA"),
+        ({"init_lora_weights": "pissa"}, "altered base weights"),
+        ({"alora_invocation_tokens": [1]}, "alora_invocation_tokens"),
+        ({"target_parameters": ["experts.down_proj"]}, "target_parameters"),
+        ({"r": 8}, r"has shape \[4, \d+\], but"),
+        ({"lora_alpha": "big"}, "it must be a number"),
+        ({"rank_pattern": {"(": 2}}, "not a regular expression"),
+        ({"use_dora": True}, "calls for lora_A, lora_B, lora_magnitude_vector"),
+    ],
+    ids=str,
+)
+def test_a_config_that_cannot_be_followed_is_refused(trained, adapter, settings, message):
+    path = adapter / "adapter_config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | settings))
+    with pytest.raises(CheckpointError, match=message):
+        open_checkpoint(trained.base, lora=adapter)
+
+
+@pytest.mark.parametrize(
+    ("rename", "message"),
+    [
+        (lambda name: name.replace("layers.1", "layers.2"), r"model\.layers\.2\..*no such tensor"),
+        (lambda name: name.replace("1.mlp.up_proj.lora_B", "1.mlp.up_proj.lora_E"), "no such tensor"),
+        (lambda name: name.replace("up_proj.lora_B", "up_proj.lora_embedding_B"), "its config calls for"),
+        (lambda name: name.replace("mlp.up_proj", "input_layernorm"), "not a matrix"),
+    ],
+)
+def test_a_tensor_that_matches_nothing_stops_the_conversion(trained, adapter, tmp_path, rename, message):
+    tensors = {rename(name): tensor.clone() for name, tensor in load_file(adapter / WEIGHTS).items()}
+    save_file(tensors, adapter / WEIGHTS)
+    with pytest.raises(CheckpointError, match=message):
+        nspeed.convert_model(trained.base, tmp_path / "model.gguf", lora=adapter)
+    assert not (tmp_path / "model.gguf").exists()
+
+
+def test_what_is_not_an_adapter_is_named(trained, adapter, tmp_path):
+    def convert(lora, outfile=tmp_path / "model.gguf"):
+        nspeed.convert_model(trained.base, outfile, lora=lora)
+
+    with pytest.raises(OptionError, match="folder or a hub id"):
+        convert(3)
+    with pytest.raises(CheckpointError, match=r"has no adapter_config\.json"):
+        convert(trained.base)
+    with pytest.raises(CheckpointError, match="is not a folder"):
+        convert(adapter / WEIGHTS)
+    with pytest.raises(nspeed.Error, match="would overwrite the input"):
+        convert(adapter, adapter / WEIGHTS)
+    with pytest.raises(CheckpointError, match="Give it to --lora"):
+        open_checkpoint(adapter)
+    save_file({}, adapter / WEIGHTS)
+    with pytest.raises(CheckpointError, match="holds no tensors"):
+        convert(adapter)
+    (adapter / WEIGHTS).unlink()
+    with pytest.raises(CheckpointError, match="has neither"):
+        convert(adapter)
