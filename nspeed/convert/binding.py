@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from nspeed.convert.layout import Layout, Source, Stack
+from nspeed.convert.layout import AnyOf, Layout, Source, Stack
 from nspeed.convert.tensors import FLOAT_TYPES, CheckpointTensor, stacked
 from nspeed.errors import CheckpointError
 from nspeed.formats.source import Tensor
@@ -33,6 +33,10 @@ class _Unclaimed:
     def find(self, *names: str) -> str | None:
         spellings = (prefix + name for name in names for prefix in self._prefixes)
         return next((spelling for spelling in spellings if spelling in self._all), None)
+
+    def choose(self, ways: AnyOf) -> Source | Stack:
+        found = (way for way in ways.options if self.find((way.parts[0] if isinstance(way, Stack) else way).name))
+        return next(found, ways.options[0])
 
     def take(self, source: Source) -> Tensor:
         name = self.find(source.name)
@@ -81,7 +85,8 @@ def _take_vocabulary(layout: Layout, source: Source, unclaimed: _Unclaimed) -> d
 def bind(layout: Layout, stored: Mapping[str, CheckpointTensor]) -> dict[str, Tensor]:
     unclaimed = _Unclaimed(layout, stored)
     tensors: dict[str, Tensor] = {}
-    for name, source in layout.tensors.items():
+    for name, declared in layout.tensors.items():
+        source = unclaimed.choose(declared) if isinstance(declared, AnyOf) else declared
         if isinstance(source, Tensor):
             tensors[name] = source
         elif isinstance(source, Stack):

@@ -88,9 +88,9 @@ def mlp(g: Builder, x: Value, block: Weights, activation: str) -> Value:
     return g.linear(g.activation(g.linear(x, *block["ffn_up"]), activation), *block["ffn_down"])
 
 
-def gated_mlp(g: Builder, x: Value, block: Weights, activation: str) -> Value:
-    gate, up = g.linear(x, *block["ffn_gate"]), g.linear(x, *block["ffn_up"])
-    return g.linear(g.activation(gate, activation) * up, *block["ffn_down"])
+def gated_mlp(g: Builder, x: Value, block: Weights, activation: str, suffix: str = "") -> Value:
+    gate, up = g.linear(x, *block[f"ffn_gate{suffix}"]), g.linear(x, *block[f"ffn_up{suffix}"])
+    return g.linear(g.activation(gate, activation) * up, *block[f"ffn_down{suffix}"])
 
 
 def joint_gated_mlp(g: Builder, x: Value, block: Weights, activation: str) -> Value:

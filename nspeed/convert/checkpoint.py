@@ -12,6 +12,7 @@ from nspeed import ir
 from nspeed.convert import families
 from nspeed.convert.adapter import read_adapter
 from nspeed.convert.binding import bind
+from nspeed.convert.block_fp8 import with_scales_applied
 from nspeed.convert.config import CONFIG_NAME, Config, read_config
 from nspeed.convert.files import open_file
 from nspeed.convert.hub import TOKENIZER_FILES, adapter_folder, checkpoint_folder
@@ -48,7 +49,7 @@ def open_checkpoint(
         logger.warning(
             "The checkpoint's own code is never run: it is read as a standard %s model.", config.text("model_type")
         )
-    stored = read_weights(folder)
+    stored = with_scales_applied(config, read_weights(folder))
     tensors = bind(layout, merge_adapter(adapter, layout, stored) if adapter else stored)
     metadata = {**layout.metadata, "general.name": Path(model).resolve().name}
     metadata[ir.GRAPH_KEY] = ir.to_json(families.build_graph(ModelSource(metadata, tensors)))

@@ -7,6 +7,7 @@ from typing import Protocol, cast
 
 from nspeed import ir
 from nspeed.convert import models, rope
+from nspeed.convert.block_fp8 import is_block_fp8
 from nspeed.convert.config import Config
 from nspeed.convert.layout import Layout
 from nspeed.convert.shape import Shape, Weights
@@ -61,9 +62,9 @@ def layout_for(config: Config) -> Layout:
         raise CheckpointError(
             f"Models of type {model_type!r} are not supported. `ns-convert --list` shows the types that are."
         )
-    if config.values.get("quantization_config"):
+    if config.values.get("quantization_config") and not is_block_fp8(config):
         raise CheckpointError(
-            f"{config.origin} has a quantization_config, and quantized checkpoints cannot be converted. "
+            f"{config.origin} has a quantization_config, and of quantized checkpoints only fp8 ones can be converted. "
             "Convert the original model, then use ns-quantize."
         )
     # transformers heeds these in every family.

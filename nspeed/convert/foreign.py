@@ -21,6 +21,12 @@ _NOT_MODELS = {
 _HARMLESS = {
     "vocab_size",
     "feed_forward_length",
+    "expert_feed_forward_length",
+    "expert_shared_feed_forward_length",
+    "expert_shared_count",
+    "leading_dense_block_count",
+    "attention.q_lora_rank",
+    "attention.value_length_mla",
     "tensor_data_layout",
     "use_parallel_residual",
     "attention.layer_norm_epsilon",
@@ -33,7 +39,6 @@ _HARMLESS = {
 }
 # These do nothing at 0.
 _SWITCHES = {
-    "expert_count",
     "expert_used_count",
     "expert_group_count",
     "expert_group_used_count",
@@ -104,7 +109,9 @@ def _matters(name: str, value: MetadataValue, shape: Shape, graph: ir.Graph) -> 
     if name == "attention.sliding_window":
         return 0 < float(value) < graph.context_length
     if name == "attention.value_length":
-        return bool(value != shape.head_dim)
+        return bool(value != shape.number("attention.kv_lora_rank", shape.head_dim))
+    if name == "expert_count":
+        return bool(value != 0) and all(node.op != "experts" for node in graph.entries[ir.DECODER].nodes)
     if name == "rope.scaling.yarn_ext_factor":
         return bool(value >= 0 and value != (shape.text("rope.scaling.type", "") == "yarn"))
     return name not in _SWITCHES or bool(value != 0)

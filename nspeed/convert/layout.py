@@ -35,11 +35,18 @@ class Stack:
         return (len(self.parts), *self.parts[0].shape)
 
 
+@dataclass(frozen=True)
+class AnyOf:
+    """The ways in which checkpoints store one tensor. The first, which errors name, is the publisher's."""
+
+    options: tuple[Source | Stack, ...]
+
+
 @dataclass
 class Layers:
     """Declares layers by GGUF name and checkpoint name, each under a prefix and without ".weight" or ".bias"."""
 
-    tensors: dict[str, Source | Stack | Tensor] = field(default_factory=dict)
+    tensors: dict[str, Source | Stack | AnyOf | Tensor] = field(default_factory=dict)
     gguf_prefix: str = ""
     source_prefix: str = ""
 

@@ -12,14 +12,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nspeed.convert.files import open_file
-from nspeed.convert.tensors import CheckpointTensor
+from nspeed.convert.tensors import FP8, CheckpointTensor
 from nspeed.errors import CheckpointError
 from nspeed.formats.source import Floats, matrix_shape
+from nspeed.formats.weight_format import numpy_type
 
 _LENGTH_BYTES = 8
 _MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
 # BF16 is read as the upper half of a float32: importing ml_dtypes for it would take a second.
-_DTYPES: dict[str, Any] = {"F32": np.float32, "F16": np.float16, "BF16": np.uint16, "F64": np.float64}
+_DTYPES: dict[str, Any] = {"F32": np.float32, "F16": np.float16, "BF16": np.uint16, "F64": np.float64, FP8: np.uint8}
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,8 @@ class _Entry:
         return self._widen(np.ascontiguousarray(block.T))
 
     def _widen(self, block: NDArray[Any]) -> Floats:
+        if self.dtype == FP8:  # A table is several times faster than converting each value.
+            block = np.arange(256, dtype=np.uint8).view(numpy_type("e4m3")).astype(np.float32)[block]
         if self.dtype == "BF16":
             block = np.left_shift(block, 16, dtype=np.uint32).view(np.float32)
         return block.astype(np.float32, copy=False)

@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike, NDArray
 from nspeed.formats.source import Floats, Tensor
 
 FLOAT_TYPES = ("F32", "F16", "BF16", "F64")
+FP8 = "F8_E4M3"  # It can be read too, but means nothing without its scales.
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,34 @@ def transposed(tensor: CheckpointTensor) -> Tensor:
 
 def stacked(parts: Sequence[Tensor]) -> Tensor:
     shape = (len(parts), *parts[0].shape)
+    if len(shape) == 3:
+        return _in_turn(lambda n, start, stop: parts[n].rows(start, stop), shape)
     return Tensor(shape, lambda start, stop: np.stack([part.read() for part in parts[start:stop]]))
+
+
+def _in_turn(read: Callable[[int, int, int], Floats], shape: tuple[int, int, int]) -> Tensor:
+    """A stack of matrices, of which `read(matrix, start, stop)` gives rows."""
+    each = shape[1]
+
+    def rows(start: int, stop: int) -> Floats:
+        matrices = range(start // each, -(-stop // each))
+        return np.concatenate([read(n, max(start - n * each, 0), min(stop - n * each, each)) for n in matrices])
+
+    return Tensor.from_matrix(shape, rows)
+
+
+def rows_of_each(count: int, first: int, rows: int) -> Arrangement:
+    """See the tensor as `count` matrices, one below the other, and stack the `rows` of each from its `first` on."""
+
+    def arrange(tensor: CheckpointTensor) -> Tensor:
+        whole = tensor.matrix()
+        each = whole.shape[0] // count
+        return _in_turn(
+            lambda n, start, stop: whole.rows(n * each + first + start, n * each + first + stop),
+            (count, rows, whole.shape[1]),
+        )
+
+    return arrange
 
 
 def pick_rows(choose: Callable[[_Indices], _Indices]) -> Arrangement:

@@ -1,0 +1,142 @@
+"""DeepSeek V2 (V2-Lite, V2.5, Coder V2): latent attention, shared experts, and routed ones chosen by groups."""
+
+from nspeed.convert.blocks import embed_tokens, gated_mlp, output_head, rms_norm
+from nspeed.convert.config import Config
+from nspeed.convert.experts import expert_layers, expert_weights, map_experts, router_layer, shared_expert_layers
+from nspeed.convert.latent import Latent, latent_attention, latent_layers, map_latent
+from nspeed.convert.layout import Layout, Source
+from nspeed.convert.models import llama
+from nspeed.convert.parts import Sizes, gated_mlp_layers, llama_layout, norm_layers, read_sizes
+from nspeed.convert.rope import rope_angles, yarn_magnitude
+from nspeed.convert.rope_config import map_rope, whole_head_rope
+from nspeed.convert.shape import Shape, Weights, full_key
+from nspeed.errors import ModelFileError
+from nspeed.ir import Builder, Value
+
+ARCHITECTURE = "deepseek2"
+SOFTMAX, SIGMOID = 1, 2  # llama.cpp's values of expert_gating_func.
+_SHARPENING = "rope.scaling.yarn_log_multiplier"
+_ROUTER_BIAS = "exp_probs_b.bias"
+
+
+def mapping(config: Config) -> Layout:
+    config = config.with_aliases(num_experts="n_routed_experts")
+    config = config.with_defaults(
+        n_routed_experts=64, num_experts_per_tok=6, moe_intermediate_size=1407, n_shared_experts=2
+    )
+    config.require("scoring_func", "softmax")
+    config.require("norm_topk_prob", False)  # The publisher's code and transformers disagree on what it means.
+    method = config.text("topk_method", "greedy")
+    if method not in ("greedy", "group_limited_greedy"):
+        config.refuse("topk_method", "DeepSeek V2 has greedy and group_limited_greedy")
+    return latent_layout(config, read_sizes(config, **llama.SIZES), SOFTMAX, grouped=method != "greedy")
+
+
+def latent_layout(config: Config, sizes: Sizes, gating: int, *, grouped: bool) -> Layout:
+    config = config.with_defaults(
+        q_lora_rank=1536, kv_lora_rank=512, qk_nope_head_dim=128, qk_rope_head_dim=64, v_head_dim=128
+    )
+    config.require("moe_layer_freq", 1)
+    config.require("rope_interleave", True)
+    config.require("num_key_value_heads", sizes.heads)
+    dims = map(config.count, ("kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim"))
+    latent = Latent(sizes.width, sizes.heads, config.count("q_lora_rank", 0), *dims)
+    layout = llama_layout(ARCHITECTURE, config, sizes)
+    map_latent(layout, latent)
+    _map_rope(layout, whole_head_rope(config), latent.rope_dim, sizes.length)
+    count, inner, shared = map(config.count, ("n_routed_experts", "moe_intermediate_size", "n_shared_experts"))
+    experts = map_experts(layout, config, count, config.count("num_experts_per_tok", 6), sizes.width, inner)
+    dense, bias = int(config.number("first_k_dense_replace", 0)), config.flag("mlp_bias", False)
+    layout.set_keys(
+        {
+            "leading_dense_block_count": dense,
+            "expert_feed_forward_length": inner,
+            "expert_shared_count": shared,
+            "expert_gating_func": gating,
+            "expert_weights_norm": config.flag("norm_topk_prob", False),
+            "expert_weights_scale": config.positive("routed_scaling_factor", 1.0),
+        }
+    )
+    if grouped and config.count("topk_group") != config.count("n_group"):
+        layout.set_keys(
+            {"expert_group_count": config.count("n_group"), "expert_group_used_count": config.count("topk_group")}
+        )
+    for index, block in enumerate(layout.blocks("layers", sizes.layers)):
+        norm_layers(block, sizes)
+        latent_layers(block, latent, bias=config.flag("attention_bias", False))
+        if index < dense:
+            gated_mlp_layers(block, sizes, bias=bias)
+            continue
+        router_layer(block, experts, "mlp.gate")
+        if gating == SIGMOID:
+            layout.tensors[block.gguf_prefix + _ROUTER_BIAS] = Source(
+                f"{block.source_prefix}mlp.gate.e_score_correction_bias", (count,)
+            )
+        expert_layers(block, experts)
+        shared_expert_layers(block, "mlp.shared_experts", sizes.width, shared * inner, bias=bias)
+    return layout
+
+
+def _map_rope(layout: Layout, settings: Config, dims: int, length: int) -> None:
+    map_rope(layout, settings, dims, length)
+    shape, strength = Shape(layout.metadata), settings.number("mscale_all_dim", 0)
+    if not strength:
+        return
+    if shape.text("rope.scaling.type", "") != "yarn":
+        settings.refuse("mscale_all_dim", "it goes with yarn only")
+    usual = yarn_magnitude(shape.number("rope.scaling.factor"))
+    layout.set_keys(
+        {
+            _SHARPENING: 0.1 * strength,
+            "rope.scaling.yarn_attn_factor": shape.number("rope.scaling.yarn_attn_factor", usual),
+        }
+    )
+    # Given the multiplier, llama.cpp takes yarn's magnitude out of the angles by itself.
+    layout.metadata.pop(full_key(ARCHITECTURE, "rope.scaling.attn_factor"), None)
+
+
+def build(g: Builder, shape: Shape, weights: Weights) -> Value:
+    activation = shape.text("nspeed.activation", "silu")
+    angles, sharpness = rope_angles(g, shape, weights), 1.0
+    if strength := 10 * shape.number(
+        _SHARPENING, 0
+    ):  # yarn's magnitude goes to the whole score, not just to rope's part.
+        factor = shape.positive("rope.scaling.factor", 1.0)
+        sharpness = yarn_magnitude(factor, strength) ** 2
+        if not shape.has("rope.scaling.yarn_attn_factor"):
+            angles = g.scale(angles, 1 / yarn_magnitude(factor))
+    count = shape.block_count - int(shape.number("nextn_predict_layers", 0))
+    for index, block in enumerate(weights.blocks(shape.block_count)):
+        if index >= count:  # These blocks guess later tokens, and the next one does not depend on them.
+            weights.folded.update(name for name in weights.tensors if name.startswith(block.prefix))
+    x = embed_tokens(g, weights)
+    for block in weights.blocks(count):
+        x = x + latent_attention(g, rms_norm(g, x, block["attn_norm"], shape), angles, block, shape, sharpness)
+        normed = rms_norm(g, x, block["ffn_norm"], shape)
+        if "ffn_gate_inp" in block:
+            x = x + gated_mlp(g, normed, block, activation, suffix="_shexp")
+            x = x + _routed_mlp(g, normed, block, shape, activation)
+        else:
+            x = x + gated_mlp(g, normed, block, activation)
+    return output_head(g, rms_norm(g, x, weights["output_norm"], shape), weights)
+
+
+def _routed_mlp(g: Builder, x: Value, block: Weights, shape: Shape, activation: str) -> Value:
+    names, bias = expert_weights(block), block.prefix + _ROUTER_BIAS
+    if bias in block.tensors:
+        names["bias"] = bias
+    gating = shape.number("expert_gating_func", 0) or (SIGMOID if "bias" in names else SOFTMAX)
+    if gating not in (SOFTMAX, SIGMOID):
+        raise ModelFileError(f"The model's expert_gating_func is {gating:g}. This variant is not supported.")
+    groups, kept = (int(shape.number(f"expert_group_{key}", 0)) for key in ("count", "used_count"))
+    mixed = g.experts(
+        x,
+        names,
+        activation=activation,
+        used=shape.count("expert_used_count"),
+        scoring="sigmoid" if gating == SIGMOID else "softmax",
+        normalize=shape.flag("expert_weights_norm", False),
+        # V2 judges a group by its best expert, and V3 by its best two.
+        groups=(groups, kept, 2 if gating == SIGMOID else 1) if groups > 1 else None,
+    )
+    return g.scale(mixed, shape.number("expert_weights_scale", 0) or 1.0)

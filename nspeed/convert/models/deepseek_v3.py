@@ -1,0 +1,31 @@
+"""DeepSeek V3 (R1, V3.1): V2 with sigmoid scores, and a bias that steers the choice of experts but not their shares."""
+
+from nspeed.convert.config import Config
+from nspeed.convert.layout import Layout
+from nspeed.convert.models import deepseek_v2
+from nspeed.convert.parts import read_sizes
+
+ARCHITECTURE = deepseek_v2.ARCHITECTURE
+_DEFAULTS = {
+    "n_routed_experts": 256,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 2048,
+    "n_shared_experts": 1,
+    "n_group": 8,
+    "topk_group": 4,
+    "first_k_dense_replace": 3,
+    "norm_topk_prob": True,
+    "routed_scaling_factor": 2.5,
+}
+
+
+def mapping(config: Config) -> Layout:
+    config = config.with_aliases(num_local_experts="n_routed_experts").with_defaults(**_DEFAULTS)
+    config.require("scoring_func", "sigmoid")
+    config.require("topk_method", "noaux_tc")
+    sizes = read_sizes(config, vocab=129280, length=4096, width=7168, inner=18432, layers=61, heads=128)
+    layout = deepseek_v2.latent_layout(config, sizes, deepseek_v2.SIGMOID, grouped=True)
+    # Blocks after the last were trained to guess later tokens. The next token does not depend on them.
+    extra = int(config.with_aliases(num_mtp_layers="num_nextn_predict_layers").number("num_nextn_predict_layers", 1))
+    layout.left_out = tuple(f"model.layers.{sizes.layers + index}." for index in range(min(extra, sizes.layers)))
+    return layout

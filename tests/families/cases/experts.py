@@ -1,0 +1,106 @@
+"""Mixtures of experts, in their publishers' tensor names and in the joint tensors of transformers 5."""
+
+import functools
+
+import torch
+import transformers
+
+from support.checkpoints import SIZES, VOCAB_SIZE, randomize, save_tokenizer
+from support.conversion import edit_config, edited_tensors
+from support.family_cases import Case
+
+TINY = SIZES["llama"] | {"vocab_size": VOCAB_SIZE, "bos_token_id": 0, "eos_token_id": 0}
+MIXTRAL = {"num_local_experts": 4, "num_experts_per_tok": 2}
+GRANITE = MIXTRAL | {
+    "embedding_multiplier": 3.0,
+    "attention_multiplier": 0.2,
+    "residual_multiplier": 0.6,
+    "logits_scaling": 2.0,
+}
+QWEN = {"num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 32}
+QWEN2 = QWEN | {"shared_expert_intermediate_size": 64}
+WINDOW = {"use_sliding_window": True, "sliding_window": 8}
+DEEPSEEK = {
+    "num_key_value_heads": 4,
+    "q_lora_rank": 32,
+    "kv_lora_rank": 32,
+    "qk_nope_head_dim": 32,
+    "qk_rope_head_dim": 8,
+    "v_head_dim": 24,
+    "first_k_dense_replace": 1,
+    "n_routed_experts": 12,
+    "num_experts_per_tok": 3,
+    "n_shared_experts": 2,
+    "moe_intermediate_size": 32,
+    "routed_scaling_factor": 1.5,
+}
+GROUPS = {"n_group": 4, "topk_group": 2}
+FP8_BLOCK = (16, 24)
+
+
+def yarn(mscale, mscale_all_dim):
+    settings = {"rope_type": "yarn", "factor": 16.0, "original_max_position_embeddings": 32, "rope_theta": 500.0}
+    return {"rope_parameters": settings | {"mscale": mscale, "mscale_all_dim": mscale_all_dim}}
+
+
+def write(folder, model_type, config, joint=False):
+    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(model_type, **config))
+    randomize(model, 0)
+    for name, buffer in model.named_buffers():
+        if name.endswith("e_score_correction_bias"):
+            buffer.normal_(0, 0.2, generator=torch.Generator().manual_seed(1))
+    model.save_pretrained(folder, save_original_format=not joint)
+    save_tokenizer(folder)
+
+
+def case(model_type, variant, config, *, joint=False, **options):
+    writer = functools.partial(write, model_type=model_type, config=TINY | config, joint=joint)
+    return Case(model_type, variant, write=writer, **options)
+
+
+def fp8_blocks(weight):
+    """The codes, their scales, and the values that those stand for."""
+    (rows, columns), (height, width) = weight.shape[-2:], FP8_BLOCK
+    blocks = torch.nn.functional.pad(weight, (0, -columns % width, 0, -rows % height))
+    blocks = blocks.unflatten(-1, (-1, width)).unflatten(-3, (-1, height))
+    scales = blocks.abs().amax((-3, -1), keepdim=True) / 448
+    codes = (blocks / scales).to(torch.float8_e4m3fn)
+    whole = [x.flatten(-2).flatten(-3, -2)[..., :rows, :columns].contiguous() for x in (codes, codes.float() * scales)]
+    return whole[0], scales.squeeze(-1).squeeze(-2).contiguous(), whole[1]
+
+
+def fp8_case(model_type, config, *, joint=False):
+    """The oracle loads the values as floats, and only then do the codes and scales take their place."""
+    plain, published = case(model_type, "", config, joint=joint), {}
+
+    def write_rounded(folder):
+        plain.write(folder)
+        with edited_tensors(folder) as tensors:
+            for name in [name for name in tensors if "_proj" in name]:
+                published[name], published[f"{name}_scale_inv"], tensors[name] = fp8_blocks(tensors[name])
+
+    def publish(folder):
+        with edited_tensors(folder) as tensors:
+            tensors |= published
+            if model_type == "deepseek_v3":
+                tensors["model.layers.2.eh_proj.weight"] = torch.ones(64, 128)
+        edit_config(folder, quantization_config={"quant_method": "fp8", "fmt": "e4m3", "weight_block_size": FP8_BLOCK})
+
+    return Case(model_type, "fp8", write=write_rounded, publish=publish)
+
+
+CASES = [
+    case("mixtral", "", MIXTRAL),
+    case("mixtral", "joint-window", MIXTRAL | {"sliding_window": 8, "intermediate_size": 72}, joint=True),
+    case("granitemoe", "", GRANITE | {"tie_word_embeddings": True}),
+    case("granitemoe", "joint", GRANITE | {"attention_bias": True}, joint=True),
+    case("qwen2_moe", "", QWEN2),
+    case("qwen2_moe", "joint-mixed", QWEN2 | WINDOW | {"mlp_only_layers": [1], "norm_topk_prob": True}, joint=True),
+    case("qwen3_moe", "", QWEN | {"head_dim": 24, "norm_topk_prob": True}),
+    fp8_case("qwen3_moe", QWEN | WINDOW | {"decoder_sparse_step": 2, "moe_intermediate_size": 40}, joint=True),
+    case("deepseek_v2", "", DEEPSEEK | GROUPS | yarn(0.707, 0.707) | {"topk_method": "group_limited_greedy"}),
+    case("deepseek_v2", "lite", DEEPSEEK | {"q_lora_rank": None}),
+    case("deepseek_v3", "", DEEPSEEK | GROUPS | yarn(1.0, 1.0)),
+    case("deepseek_v3", "joint", DEEPSEEK | GROUPS | yarn(1.0, 0.5) | {"attention_bias": True}, joint=True),
+    fp8_case("deepseek_v3", DEEPSEEK | GROUPS),
+]
