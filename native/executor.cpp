@@ -22,6 +22,50 @@ int checked_threads(int threads) {
   return threads;
 }
 
+void add_states(Feed& feed, const Request& request, const States& states) {
+  if (request.state >= 0) feed.state = states.at(request.state);
+  int done = 0;
+  for (const auto& [tokens, state] : request.saves) {
+    require(tokens > done && state != request.state, "a sequence's states are out of order");
+    feed.saves.push_back({done = tokens, states.at(state)});
+  }
+  require(done == 0 || done == feed.tokens, "a sequence's last state must follow its last token");
+}
+
+// Neighbouring feeds with one source read its keys and values together.
+void add_source(Step& step, Feed& feed, const Request& request, const KvCache& source) {
+  require(request.source_length > 0 &&
+              request.source_pages.size() * kPageTokens >= static_cast<size_t>(request.source_length),
+          "a sequence lacks its source");
+  feed.source_length = request.source_length;
+  for (const int page : request.source_pages) feed.source_pages.push_back(source.page(page, false));
+  const Feed* const before = step.source_chunks.empty() ? nullptr : step.source_chunks.back().feed;
+  bool joins = before && before->source_length == feed.source_length && before->source_pages == feed.source_pages;
+  for (int i = 0; i < feed.tokens; ++i, joins = true) {
+    if (!joins || step.source_chunks.back().tokens == kChunkTokens)
+      step.source_chunks.push_back({&feed, feed.first_row + i, 0, 0});
+    ++step.source_chunks.back().tokens;
+  }
+}
+
+void add_sights(Step& step, const Request& request) {
+  const size_t count = request.tokens.size();
+  const bool causal = request.firsts.empty() && request.stops.empty();
+  require(causal || (request.firsts.size() == count && request.stops.size() == count), "each token needs a sight");
+  for (int i = 0, end = request.past + static_cast<int>(count); request.past + i < end; ++i) {
+    const int position = request.past + i;
+    const int first = causal ? 0 : request.firsts[i], stop = causal ? position + 1 : request.stops[i];
+    require(first >= 0 && first <= position && stop > position && stop <= end, "a token's sight is out of range");
+    require(i == 0 || (first >= step.firsts.back() && stop >= step.stops.back()), "a token's sight goes back");
+    step.firsts.push_back(first);
+    step.stops.push_back(stop);
+  }
+  for (size_t axis = 0; axis < request.axes.size(); ++axis) {
+    require(axis < kAxes && request.axes[axis].size() == count, "the axes of the positions do not fit the tokens");
+    step.axes[axis].insert(step.axes[axis].end(), request.axes[axis].begin(), request.axes[axis].end());
+  }
+}
+
 // An odd number of cache lines, so that a column of the buffer spreads over the cache's sets.
 ptrdiff_t stride_for(int width) { return (divide_up(width, kLanes) | 1) * kLanes; }
 
@@ -51,12 +95,22 @@ class DefaultFloats {
 }  // namespace
 
 Executor::Executor(const std::string& isa, int threads, CacheType cache_type, std::vector<int> buffer_widths)
-    : kernels_(kernels_for(isa)),
-      pool_(checked_threads(threads)),
+    : Executor(kernels_for(isa), std::make_shared<Pool>(checked_threads(threads)), cache_type,
+               std::move(buffer_widths)) {}
+
+Executor::Executor(Executor& encoder, std::vector<int> buffer_widths)
+    : Executor(encoder.kernels_, encoder.pool_, encoder.cache_.type(), std::move(buffer_widths)) {
+  source_ = &encoder.cache_;
+}
+
+Executor::Executor(const Kernels& kernels, std::shared_ptr<Pool> pool, CacheType cache_type,
+                   std::vector<int> buffer_widths)
+    : kernels_(kernels),
+      pool_(std::move(pool)),
       cache_(cache_type),
       widths_(std::move(buffer_widths)),
       buffers_(widths_.size()),
-      scratch_(threads) {
+      scratch_(pool_->threads()) {
   require(!widths_.empty(), "a plan needs an output");
   for (const int width : widths_) require(width > 0 && width <= kMaxWidth, "a buffer's width is out of range");
 }
@@ -72,7 +126,7 @@ void Executor::add(std::unique_ptr<Op> op, bool selected_only) {
 }
 
 Step Executor::describe(const std::vector<Request>& requests) const {
-  Step step = {kernels_, pool_.threads()};
+  Step step = {kernels_, pool_->threads()};
   step.feeds.reserve(requests.size());  // The chunks point into it.
   for (const Request& request : requests) {
     require(step.tokens.size() + request.tokens.size() <= kMaxStepTokens, "a step has too many tokens");
@@ -85,6 +139,9 @@ Step Executor::describe(const std::vector<Request>& requests) const {
         step.feeds.emplace_back(Feed{first, count, request.past, request.horizon, static_cast<int>(given.stride), {}});
     for (const int page : request.pages) feed.pages.push_back(cache_.page(page, false));
     if (cache_.window()) feed.window_pages = window_pages(cache_, request);
+    if (source_) add_source(step, feed, request, *source_);
+    add_states(feed, request, states_);
+    add_sights(step, request);
     for (int i = 0; i < count; ++i) {
       step.tokens.push_back(request.tokens[i]);
       step.positions.push_back(request.past + i);
@@ -130,8 +187,8 @@ std::vector<double> Executor::run(const std::vector<Request>& requests, Rows out
   size_t phases = 0;
   for (const Entry& entry : ops_)
     phases += Work::kStages - std::count(std::begin(entry.work.tasks), std::end(entry.work.tasks), 0);
-  TaskQueue queue(pool_.threads(), phases);
-  pool_.run([&](int thread) {
+  TaskQueue queue(pool_->threads(), phases);
+  pool_->run([&](int thread) {
     const DefaultFloats floats;
     const bool times = timed && thread == 0;
     for (size_t i = 0, phase = 0; i < ops_.size(); ++i) {

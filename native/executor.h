@@ -3,11 +3,13 @@
 
 #include <memory>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "kv_cache.h"
 #include "ops/op.h"
 #include "pool.h"
+#include "states.h"
 
 namespace nspeed {
 
@@ -19,6 +21,14 @@ struct Request {
   std::vector<int> pages;
   Rows embeddings = {};                // If not null, a row for each token, as wide as their stride.
   std::vector<int> window_pages = {};  // For layers with a window. Those before it may be -1.
+
+  int state = -1;                               // What the recurrent layers know of its past.
+  std::vector<std::pair<int, int>> saves = {};  // After how many of its tokens to fill which state.
+  std::vector<int> source_pages = {};           // In the encoder's cache.
+  int source_length = 0;
+  // For each token, or else empty: the positions from `firsts` up to `stops` stand in for causal attention's.
+  std::vector<int> firsts = {}, stops = {};
+  std::vector<std::vector<int>> axes = {};  // Further positions of each token.
 };
 
 // Not for use from two threads at once.
@@ -26,12 +36,15 @@ class Executor {
  public:
   // Buffer 0 is the caller's output, and has a row for each selected token only.
   Executor(const std::string& isa, int threads, CacheType cache_type, std::vector<int> buffer_widths);
+  // A decoder, which shares the threads of its encoder and attends to its cache. The encoder must outlive it.
+  Executor(Executor& encoder, std::vector<int> buffer_widths);
 
   // An op that is `selected_only` runs on as many rows as the step has outputs.
   void add(std::unique_ptr<Op> op, bool selected_only);
 
-  Pool& pool() { return pool_; }
+  Pool& pool() { return *pool_; }
   KvCache& cache() { return cache_; }
+  States& states() { return states_; }
 
   // Returns the seconds that each op took, if `timed`.
   std::vector<double> run(const std::vector<Request>& requests, Rows output, Rows hidden, size_t output_rows,
@@ -46,12 +59,16 @@ class Executor {
     Work work;
   };
 
+  Executor(const Kernels& kernels, std::shared_ptr<Pool> pool, CacheType cache_type, std::vector<int> buffer_widths);
+
   Step describe(const std::vector<Request>& requests) const;
   void allocate(Step& step, Rows output);
 
   const Kernels& kernels_;
-  Pool pool_;
+  std::shared_ptr<Pool> pool_;
   KvCache cache_;
+  const KvCache* source_ = nullptr;
+  States states_;
   std::vector<int> widths_;
   std::vector<Entry> ops_;
   std::vector<Memory> buffers_, scratch_;

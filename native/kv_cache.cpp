@@ -27,6 +27,12 @@ HeadCache KvCache::claim(int heads, int key_dim, int value_dim, int window) {
   return kind.heads[kind.heads.size() - heads];
 }
 
+HeadCache KvCache::borrow(int heads, int key_dim, int value_dim) {
+  const std::array<int, 3> shape = {heads, key_dim, value_dim};
+  if (!lent_.count(shape)) lent_[shape] = claim(heads, key_dim, value_dim, 0);
+  return lent_[shape];
+}
+
 int KvCache::add_page(bool windowed) {
   windowed_.resize(pages_.size() + 1);
   windowed_.back() = windowed;

@@ -3,6 +3,8 @@
 // Which sequence uses which page is decided in nspeed/runtime/kv_cache.py.
 #pragma once
 
+#include <array>
+#include <map>
 #include <vector>
 
 #include "kernels/api.h"
@@ -14,6 +16,7 @@ class KvCache {
  public:
   explicit KvCache(CacheType type) : type_(type) {}
 
+  CacheType type() const { return type_; }
   // Of kPageTokens tokens in all layers.
   size_t page_bytes() const { return kinds_[0].bytes + kinds_[1].bytes; }
   // The widest window of any layer, or 0.
@@ -21,6 +24,9 @@ class KvCache {
 
   // Sets room aside in every page for consecutive heads, and describes the first. A window of 0 is none.
   HeadCache claim(int heads, int key_dim, int value_dim, int window);
+
+  // Like `claim`, for keys and values that are not needed after their op. Ops of one shape all get the same room.
+  HeadCache borrow(int heads, int key_dim, int value_dim);
 
   int add_page(bool windowed);
   uint8_t* page(int index, bool windowed) const;
@@ -39,6 +45,7 @@ class KvCache {
   CacheType type_;
   int window_ = 0;
   Kind kinds_[2];  // Without a window, and with one.
+  std::map<std::array<int, 3>, HeadCache> lent_;
   std::vector<Memory> pages_;
   std::vector<bool> windowed_;
 };

@@ -2,6 +2,7 @@
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
@@ -11,6 +12,7 @@
 #include "ops/experts.h"
 #include "ops/head_linear.h"
 #include "ops/matmul.h"
+#include "ops/recurrent.h"
 #include "ops/rowwise.h"
 #include "probe.h"
 #include "retile.h"
@@ -46,6 +48,8 @@ struct HeldRequest {
 struct Program {
   std::vector<ByteArray> data;  // Before the executor, so that it outlives it.
   Executor executor;
+  std::vector<StoredHeads> stored = {};  // By an encoder, in order.
+  const Program* encoder = nullptr;
 };
 
 std::vector<float> copy(const std::optional<FloatVector>& values) {
@@ -113,7 +117,24 @@ void bind_operands(nb::module_& m) {
                 embeddings};
           },
           nb::arg("tokens"), nb::arg("past"), nb::arg("horizon"), nb::arg("outputs"), nb::arg("pages"),
-          nb::arg("embeddings") = nb::none(), nb::arg("window_pages") = std::vector<int>());
+          nb::arg("embeddings") = nb::none(), nb::arg("window_pages") = std::vector<int>())
+      .def("set_states",
+           [](HeldRequest& self, int state, std::vector<std::pair<int, int>> saves) {
+             self.request.state = state;
+             self.request.saves = std::move(saves);
+           })
+      .def("set_source",
+           [](HeldRequest& self, std::vector<int> pages, int length) {
+             self.request.source_pages = std::move(pages);
+             self.request.source_length = length;
+           })
+      .def("set_sights",
+           [](HeldRequest& self, std::vector<int> firsts, std::vector<int> stops) {
+             self.request.firsts = std::move(firsts);
+             self.request.stops = std::move(stops);
+           })
+      .def("set_axes",
+           [](HeldRequest& self, std::vector<std::vector<int>> axes) { self.request.axes = std::move(axes); });
 
   nb::class_<HeldWeight>(m, "Weight")
       .def(
@@ -155,12 +176,12 @@ void bind_operands(nb::module_& m) {
 }
 
 void bind_ops(nb::class_<Program>& program) {
-  program.def("embed", [](Program& self, const HeldWeight& table, bool by_position, View out) {
-    self.executor.add(make_embed(table.weight, by_position, out), false);
+  program.def("embed", [](Program& self, const HeldWeight& table, int index, View out) {
+    self.executor.add(make_embed(table.weight, index, out), false);
     self.data.push_back(table.data);
   });
-  program.def("rope_angles", [](Program& self, Frequencies frequencies, bool by_position, View out) {
-    self.executor.add(make_rope_angles(std::move(frequencies), by_position, out), false);
+  program.def("rope_angles", [](Program& self, Frequencies frequencies, int index, View out) {
+    self.executor.add(make_rope_angles(std::move(frequencies), index, out), false);
   });
   program.def("select", [](Program& self, View x, View out) { self.executor.add(make_select(x, out), true); });
   program.def(
@@ -202,14 +223,52 @@ void bind_ops(nb::class_<Program>& program) {
       "attention",
       [](Program& self, View q, View k, View v, int heads, int kv_heads, float scale, std::optional<View> angles,
          bool interleaved, View out, int window, float softcap, const std::vector<float>& alibi,
-         const std::optional<NormWeights>& q_norm, const std::optional<NormWeights>& k_norm) {
-        const AttentionShape shape = {heads,  kv_heads, scale, angles, interleaved,
-                                      window, softcap,  alibi, q_norm, k_norm};
+         const std::optional<NormWeights>& q_norm, const std::optional<NormWeights>& k_norm,
+         const std::optional<FloatVector>& bias, bool whole_sequences) {
+        const AttentionShape shape = {heads,   kv_heads, scale,  angles, interleaved, window,
+                                      softcap, alibi,    q_norm, k_norm, copy(bias),  whole_sequences};
         self.executor.add(make_attention(q, k, v, shape, self.executor.cache(), out), false);
       },
       nb::arg("q"), nb::arg("k"), nb::arg("v"), nb::arg("heads"), nb::arg("kv_heads"), nb::arg("scale"),
       nb::arg("angles").none(), nb::arg("interleaved"), nb::arg("out"), nb::arg("window") = 0, nb::arg("softcap") = 0.f,
-      nb::arg("alibi") = std::vector<float>(), nb::arg("q_norm") = nb::none(), nb::arg("k_norm") = nb::none());
+      nb::arg("alibi") = std::vector<float>(), nb::arg("q_norm") = nb::none(), nb::arg("k_norm") = nb::none(),
+      nb::arg("bias") = nb::none(), nb::arg("whole_sequences") = false);
+}
+
+void bind_cross_attention(nb::class_<Program>& program) {
+  program.def(
+      "__init__",
+      [](Program* self, Program& encoder, std::vector<int> widths) {
+        new (self) Program{{}, Executor(encoder.executor, std::move(widths)), {}, &encoder};
+      },
+      nb::keep_alive<1, 2>());
+  program.def("store", [](Program& self, View k, View v, int kv_heads) {
+    StoredHeads stored;
+    self.executor.add(make_store(k, v, kv_heads, self.executor.cache(), stored), false);
+    self.stored.push_back(stored);
+  });
+  program.def("cross_attention", [](Program& self, View q, size_t store, int heads, float scale, View out) {
+    require(self.encoder && store < self.encoder->stored.size(), "the encoder stores no such keys");
+    self.executor.add(make_cross_attention(q, self.encoder->stored[store], heads, scale, out), false);
+  });
+}
+
+void bind_recurrence(nb::class_<Program>& program) {
+  program.def("unfold", [](Program& self, View x, int taps, View out) {
+    self.executor.add(make_unfold(x, taps, self.executor.states(), out), false);
+  });
+  program.def(
+      "conv",
+      [](Program& self, View x, const FloatVector& weights, const std::optional<FloatVector>& bias, View out) {
+        self.executor.add(make_conv(x, copy(weights), copy(bias), self.executor.states(), out), false);
+      },
+      nb::arg("x"), nb::arg("weights"), nb::arg("bias").none(), nb::arg("out"));
+  program.def("scan", [](Program& self, View x, View step, View b, View c, const FloatVector& rates,
+                         const FloatVector& skip, View out) {
+    self.executor.add(make_scan(x, step, b, c, copy(rates), copy(skip), self.executor.states(), out), false);
+  });
+  program.def_prop_ro("state_bytes", [](Program& self) { return self.executor.states().bytes(); });
+  program.def("add_state", [](Program& self) { return self.executor.states().add(); });
 }
 
 void bind_stacked_ops(nb::module_& m, nb::class_<Program>& program) {
@@ -250,6 +309,8 @@ void bind_program(nb::module_& m) {
               });
   bind_ops(program);
   bind_stacked_ops(m, program);
+  bind_cross_attention(program);
+  bind_recurrence(program);
   program.def_prop_ro("page_bytes", [](Program& self) { return self.executor.cache().page_bytes(); });
   program.def_prop_ro("window", [](Program& self) { return self.executor.cache().window(); });
   program.def(

@@ -103,6 +103,9 @@ struct HeadCache {
 struct Sight {
   int first, stop;
   float slope;
+  // If not null, position p adds bias[p - position] to its score. See `Queries::reach`.
+  const float* bias = nullptr;
+  int position = 0;
 };
 
 // Each query has key_dim floats. Their sights all reach into the span, and neither end of them decreases.
@@ -111,6 +114,17 @@ struct Queries {
   const Sight* sights;
   int count;
   float softcap;  // 0 for none.
+  int reach = 0;  // A bias is constant beyond this distance, and is stored up to kLanes further on both sides.
+};
+
+// Mamba's selective scan over consecutive tokens. With d = softplus(step), in each channel and for each n < size:
+//   state[n] = exp(d * rates[n]) * state[n] + d * x * b[n],  out = skip * x + sum of state[n] * c[n]
+// `rates` and `state` are [vector of channels][n][lane], in whole vectors.
+struct Scan {
+  Rows x, step, b, c, out;
+  int size;
+  const float *rates, *skip;
+  float* state;
 };
 
 // A row of attention state is padded_dim unnormalised outputs, then the largest score and the sum of the weights.
@@ -138,6 +152,10 @@ struct Kernels {
   void (*cache_store)(const HeadCache& cache, int position, const float* key, const float* value);
   void (*attend_span)(const HeadCache& cache, int span, const Queries& queries, float* states);
   void (*merge_state)(float* state, const float* next, int padded_dim);
+
+  // out = the sum of rows[i] * (row i of weights), plus row `taps` of weights.
+  void (*convolve)(const float* const* rows, int taps, Rows weights, int width, float* out);
+  void (*scan)(const Scan& operands, int rows, int width);
 
   // Probes of the hardware's limits. The first returns a checksum, and the second its number of operations.
   uint32_t (*read_memory)(const uint8_t* data, size_t bytes, int streams, bool prefetch);

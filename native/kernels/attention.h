@@ -62,11 +62,15 @@ inline void score_keys(const Span<Type>& span, const float* queries, float* scor
 }
 
 // Caps, tilts and hides the first `seen` scores of a query, which are those of the positions from `start` on.
-inline void adjust_scores(float* scores, int start, int seen, Sight sight, float cap) {
+inline void adjust_scores(float* scores, int start, int seen, Sight sight, float cap, int reach) {
   for (int i = 0; cap != 0 && i < seen; i += kLanes) store(scores + i, softcap(load(scores + i), cap));
   for (int i = 0; sight.slope != 0 && i < seen; i += kLanes) {
     const F32 distance = lane_numbers() + splat(static_cast<float>(start + i - (sight.stop - 1)));
     store(scores + i, fma(distance, splat(sight.slope), load(scores + i)));
+  }
+  for (int i = 0; sight.bias && i < seen; i += kLanes) {
+    const int offset = lesser(start + i - sight.position, reach), lowest = -reach - kLanes;
+    store(scores + i, load(scores + i) + load(sight.bias + (offset < lowest ? lowest : offset)));
   }
   for (int i = 0; i < sight.first - start; ++i) scores[i] = -INFINITY;
 }
@@ -123,7 +127,7 @@ inline void attend_tile(const Span<Type>& span, const Queries& queries, float* s
   for (int q = 0; q < Q; ++q) {
     float* const weights = scores + q * kSpanTokens;
     const int seen = lesser(span.count, queries.sights[q].stop - span.start);
-    adjust_scores(weights, span.start, seen, queries.sights[q], queries.softcap);
+    adjust_scores(weights, span.start, seen, queries.sights[q], queries.softcap, queries.reach);
     weigh_scores(weights, seen, span.count, states + q * (dim + kStateExtra) + dim);
     for (int i = 0; span.kScaled && i < seen; i += kLanes) {
       store(weights + i, load(weights + i) * keep_first(load(span.value_scales(span.start + i)), seen - i, 0.f));
@@ -144,7 +148,7 @@ void attend_span_as(Head<Type> head, int start, const Queries& queries, float* s
       // A position keeps its lane, and a hidden one adds an exact zero, so sums do not depend on where a tile begins.
       const int first = sights->first > start ? sights->first / kLanes * kLanes : start;
       const Span<Type> span = {head, first, lesser(start + kSpanTokens, sights[Q - 1].stop) - first, length};
-      attend_tile<Q>(span, {queries.values + q * head.cache.key_dim, sights, Q, queries.softcap},
+      attend_tile<Q>(span, {queries.values + q * head.cache.key_dim, sights, Q, queries.softcap, queries.reach},
                      states + q * (head.cache.padded_dim + kStateExtra));
     });
   }

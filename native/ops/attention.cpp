@@ -12,40 +12,52 @@ constexpr int kTasksPerThread = 4;
 
 enum Stage { kStore, kAttend, kMerge };
 
+int head_size(View x, int heads) {
+  require(heads > 0 && x.width > 0 && x.width % heads == 0 && x.width / heads <= kMaxHeadDim,
+          "attention's operands do not fit its heads");
+  return x.width / heads;
+}
+
 // A task is one chunk of tokens with the query heads of one KV head. Its queries are ordered by token, then head.
 class Attention : public Op {
  public:
-  Attention(View q, View k, View v, const AttentionShape& shape, KvCache& cache, View out)
-      : q_(q), k_(k), v_(v), out_(out), shape_(shape) {
+  // Without K and V it reads the source's.
+  Attention(View q, std::optional<View> k, std::optional<View> v, const AttentionShape& shape, HeadCache first_head,
+            View out)
+      : q_(q), out_(out), k_(k), v_(v), shape_(shape), first_head_(first_head) {
     require(shape.kv_heads > 0 && shape.heads > 0 && shape.heads % shape.kv_heads == 0, "the heads cannot be grouped");
     group_ = shape.heads / shape.kv_heads;
-    dim_ = q.width / shape.heads;
-    value_dim_ = v.width / shape.kv_heads;
-    require(dim_ > 0 && value_dim_ > 0 && std::max(dim_, value_dim_) <= kMaxHeadDim && q.width == dim_ * shape.heads &&
-                k.width == dim_ * shape.kv_heads && v.width == value_dim_ * shape.kv_heads &&
-                out.width % value_dim_ == 0 && out.width / value_dim_ == shape.heads,
+    dim_ = first_head.key_dim;
+    value_dim_ = first_head.value_dim;
+    require(head_size(q, shape.heads) == dim_ && head_size(out, shape.heads) == value_dim_,
             "attention's operands do not fit its heads");
     require(!shape.angles || shape.angles->width <= dim_, "rope does not fit its heads");
     require(shape.window >= 0 && shape.softcap >= 0, "a window or a soft cap is negative");
     require(shape.slopes.empty() || shape.slopes.size() == static_cast<size_t>(shape.heads), "each head needs a slope");
     check_norm(shape.q_norm, q.width);
-    check_norm(shape.k_norm, k.width);
-    first_head_ = cache.claim(shape.kv_heads, dim_, value_dim_, shape.window);
+    check_norm(shape.k_norm, dim_ * shape.kv_heads);
+    if (!shape.bias.empty()) pad_bias();
     padded_dim_ = first_head_.padded_dim;
     state_floats_ = padded_dim_ + kStateExtra;
   }
 
-  std::vector<View> views() const override { return {q_, k_, v_, out_, shape_.angles.value_or(q_)}; }
+  std::vector<View> views() const override {
+    return {q_, k_.value_or(q_), v_.value_or(q_), out_, shape_.angles.value_or(q_)};
+  }
 
   Work plan(const Step& step, int) override {
     int most_spans = 0, widest = 0;
-    for (const Chunk& chunk : step.chunks) {
-      most_spans = std::max(most_spans, end_span(chunk) - first_span(chunk));
+    for (const Feed& feed : step.feeds) {
+      require(k_ || feed.source_length > 0, "a sequence lacks its source");
+      require(!shape_.whole_sequences || feed.past == 0, "an encoder takes each sequence in one step");
+    }
+    for (const Chunk& chunk : chunks(step)) {
+      most_spans = std::max(most_spans, end_span(step, chunk) - first_span(step, chunk));
       widest = std::max(widest, chunk.tokens);
     }
-    const int tasks = static_cast<int>(step.chunks.size()) * shape_.kv_heads;
+    const int tasks = static_cast<int>(chunks(step).size()) * shape_.kv_heads;
     // A chunk may store its own keys only if no other chunk of the step reads them.
-    store_first_ = step.chunks.size() > step.feeds.size();
+    store_first_ = k_ && step.chunks.size() > step.feeds.size();
     splits_ = step.threads > 1 && tasks < kTasksPerThread * step.threads ? most_spans : 1;
     const size_t queries = static_cast<size_t>(widest) * group_;
     task_floats_ = queries * state_floats_;
@@ -60,23 +72,26 @@ class Attention : public Op {
   }
 
   void run(const Step& step, int stage, int begin, int end, const Worker& worker) const override {
-    const int chunks = static_cast<int>(step.chunks.size());
+    const int count = static_cast<int>(chunks(step).size());
     for (int number = begin; number < end; ++number) {
       const int index = stage == kAttend ? number / splits_ : number;
       // Late chunks cost most, so they go first.
-      const Chunk& chunk = step.chunks[chunks - 1 - index % chunks];
-      const int head = index / chunks;
+      const Chunk& chunk = chunks(step)[count - 1 - index % count];
+      const int head = index / count;
       HeadCache cache = first_head_;
-      cache.pages = (shape_.window ? chunk.feed->window_pages : chunk.feed->pages).data();
+      cache.pages = (!k_             ? chunk.feed->source_pages
+                     : shape_.window ? chunk.feed->window_pages
+                                     : chunk.feed->pages)
+                        .data();
       cache.offset += head * cache.head_bytes;
       const Task task = {step, worker, chunk, head, cache};
       float* const partials = splits_ > 1 ? part<float>(step.shared, 0) + task_floats_ * index * splits_ : nullptr;
       if (stage == kStore) {
         store(task, 0, chunk.position + chunk.tokens);
       } else if (stage == kMerge) {
-        reduce(task, [&](int span) { return partials + task_floats_ * (span - first_span(chunk)); });
+        reduce(task, [&](int span) { return partials + task_floats_ * (span - first_span(step, chunk)); });
       } else if (splits_ > 1) {
-        attend_one_span(task, first_span(chunk) + number % splits_, partials + task_floats_ * (number % splits_));
+        attend_one_span(task, first_span(step, chunk) + number % splits_, partials + task_floats_ * (number % splits_));
       } else {
         attend_all_spans(task);
       }
@@ -91,6 +106,18 @@ class Attention : public Op {
     int head;
     HeadCache cache;
   };
+
+  const std::vector<Chunk>& chunks(const Step& step) const { return k_ ? step.chunks : step.source_chunks; }
+
+  // Repeats both ends of each head's bias, so that the kernel can read a whole vector at any distance.
+  void pad_bias() {
+    const int offsets = static_cast<int>(shape_.bias.size() / shape_.heads);
+    require(offsets % 2 == 1 && shape_.bias.size() % shape_.heads == 0, "a bias does not fit attention's heads");
+    reach_ = offsets / 2;
+    for (auto head = shape_.bias.begin(); head != shape_.bias.end(); head += offsets) {
+      for (int i = -kLanes; i < offsets + kLanes; ++i) bias_.push_back(head[std::clamp(i, 0, offsets - 1)]);
+    }
+  }
 
   void check_norm(const std::optional<NormWeights>& norm, int width) const {
     if (!norm) return;
@@ -120,13 +147,14 @@ class Attention : public Op {
 
   // Stores the chunk's tokens whose positions lie in [start, stop).
   void store(const Task& task, int start, int stop) const {
+    if (!k_) return;
     const Chunk& chunk = task.chunk;
     float key[kMaxHeadDim];
-    fetch_rows(task.step, k_, chunk, task.head * dim_, dim_);
-    fetch_rows(task.step, v_, chunk, task.head * value_dim_, value_dim_);
+    fetch_rows(task.step, *k_, chunk, task.head * dim_, dim_);
+    fetch_rows(task.step, *v_, chunk, task.head * value_dim_, value_dim_);
     for (int at = std::max(start, chunk.position); at < std::min(stop, chunk.position + chunk.tokens); ++at) {
       const int row = chunk.first_row + at - chunk.position;
-      read_head(task.step, k_, shape_.k_norm, row, task.head, key);
+      read_head(task.step, *k_, shape_.k_norm, row, task.head, key);
       task.step.kernels.cache_store(task.cache, at, key, task.step.at(v_, row, task.head * value_dim_).data);
     }
   }
@@ -135,26 +163,36 @@ class Attention : public Op {
     fetch_rows(task.step, q_, task.chunk, task.head * group_ * dim_, group_ * dim_);
     fetch_rows(task.step, out_, task.chunk, task.head * group_ * value_dim_, group_ * value_dim_);
     for (int i = 0; i < task.chunk.tokens * group_; ++i) {
-      const int head = task.head * group_ + i % group_, position = task.chunk.position + i / group_;
+      const int head = task.head * group_ + i % group_;
       float* const query = part<float>(task.worker.scratch, 0) + static_cast<size_t>(i) * dim_;
       read_head(task.step, q_, shape_.q_norm, task.chunk.first_row + i / group_, head, query);
       std::transform(query, query + dim_, query, [scale = shape_.scale](float value) { return value * scale; });
-      const float slope = shape_.slopes.empty() ? 0 : shape_.slopes[head];
-      part<Sight>(task.worker.scratch, sights_at_)[i] = {first_seen(position), position + 1, slope};
+      Sight& seen = part<Sight>(task.worker.scratch, sights_at_)[i] = sight(task.step, task.chunk, i / group_);
+      if (!shape_.slopes.empty()) seen.slope = shape_.slopes[head];
+      if (!bias_.empty()) seen.bias = &bias_[bias_.size() / shape_.heads * head + kLanes + reach_];
     }
   }
 
-  int first_seen(int position) const { return shape_.window ? std::max(0, position + 1 - shape_.window) : 0; }
-  int first_span(const Chunk& chunk) const { return first_seen(chunk.position) / kSpanTokens; }
-  int end_span(const Chunk& chunk) const { return divide_up(chunk.position + chunk.tokens, kSpanTokens); }
+  Sight sight(const Step& step, const Chunk& chunk, int token) const {
+    if (!k_) return {0, chunk.feed->source_length, 0};
+    const int row = chunk.first_row + token, position = chunk.position + token;
+    const int first = shape_.window ? std::max(step.firsts[row], position + 1 - shape_.window) : step.firsts[row];
+    return {first, step.stops[row], 0, nullptr, position};
+  }
+  int first_span(const Step& step, const Chunk& chunk) const { return sight(step, chunk, 0).first / kSpanTokens; }
+  int end_span(const Step& step, const Chunk& chunk) const {
+    return divide_up(sight(step, chunk, chunk.tokens - 1).stop, kSpanTokens);
+  }
   // The queries before this one end before the span starts.
-  size_t first_query(const Chunk& chunk, int span) const {
-    return static_cast<size_t>(std::max(0, span * kSpanTokens - chunk.position)) * group_;
+  size_t first_query(const Task& task, int span) const {
+    int token = 0;
+    while (sight(task.step, task.chunk, token).stop <= span * kSpanTokens) ++token;
+    return static_cast<size_t>(token) * group_;
   }
 
   void attend(const Task& task, int span, float* states) const {
     const Sight* const sights = part<Sight>(task.worker.scratch, sights_at_);
-    const size_t first = first_query(task.chunk, span);
+    const size_t first = first_query(task, span);
     size_t end = static_cast<size_t>(task.chunk.tokens) * group_;
     // A window may begin after the chunk's first span. Its query starts from a state that a merge replaces exactly.
     while (sights[end - 1].first >= (span + 1) * kSpanTokens) {
@@ -163,12 +201,12 @@ class Attention : public Op {
       state[padded_dim_] = -INFINITY;
     }
     const Queries queries = {part<float>(task.worker.scratch, 0) + first * dim_, sights + first,
-                             static_cast<int>(end - first), shape_.softcap};
+                             static_cast<int>(end - first), shape_.softcap, reach_};
     task.step.kernels.attend_span(task.cache, span, queries, states + first * state_floats_);
   }
 
   void attend_one_span(const Task& task, int span, float* states) const {
-    if (span >= end_span(task.chunk)) return;
+    if (span >= end_span(task.step, task.chunk)) return;
     if (!store_first_) store(task, span * kSpanTokens, (span + 1) * kSpanTokens);
     read_queries(task);
     attend(task, span, states);
@@ -179,7 +217,7 @@ class Attention : public Op {
     read_queries(task);
     reduce(task, [&](int span) {
       float* const states =
-          part<float>(task.worker.scratch, span == first_span(task.chunk) ? states_at_ : span_states_at_);
+          part<float>(task.worker.scratch, span == first_span(task.step, task.chunk) ? states_at_ : span_states_at_);
       attend(task, span, states);
       return states;
     });
@@ -189,10 +227,10 @@ class Attention : public Op {
   template <class SpanStates>
   void reduce(const Task& task, SpanStates&& span_states) const {
     const size_t queries = static_cast<size_t>(task.chunk.tokens) * group_;
-    float* const states = span_states(first_span(task.chunk));
-    for (int span = first_span(task.chunk) + 1; span < end_span(task.chunk); ++span) {
+    float* const states = span_states(first_span(task.step, task.chunk));
+    for (int span = first_span(task.step, task.chunk) + 1; span < end_span(task.step, task.chunk); ++span) {
       const float* const next = span_states(span);
-      for (size_t i = first_query(task.chunk, span); i < queries; ++i) {
+      for (size_t i = first_query(task, span); i < queries; ++i) {
         task.step.kernels.merge_state(states + i * state_floats_, next + i * state_floats_, padded_dim_);
       }
     }
@@ -205,10 +243,13 @@ class Attention : public Op {
     }
   }
 
-  View q_, k_, v_, out_;
+  View q_, out_;
+  std::optional<View> k_, v_;
   AttentionShape shape_;
   HeadCache first_head_;
   int group_, dim_, value_dim_, padded_dim_, state_floats_;
+  std::vector<float> bias_;
+  int reach_ = 0;
 
   // For the step that was planned last.
   bool store_first_ = false;
@@ -216,10 +257,48 @@ class Attention : public Op {
   size_t task_floats_ = 0, sights_at_ = 0, states_at_ = 0, span_states_at_ = 0;
 };
 
+class Store : public Op {
+ public:
+  Store(View k, View v, const StoredHeads& heads) : k_(k), v_(v), heads_(heads) {}
+  std::vector<View> views() const override { return {k_, v_}; }
+  Work plan(const Step& step, int) override { return {{static_cast<int>(step.chunks.size())}}; }
+  void run(const Step& step, int, int begin, int end, const Worker&) const override {
+    for (int index = begin; index < end; ++index) {
+      const Chunk& chunk = step.chunks[index];
+      HeadCache cache = heads_.first;
+      cache.pages = chunk.feed->pages.data();
+      for (int head = 0; head < heads_.count; ++head, cache.offset += cache.head_bytes) {
+        for (int i = 0, row = chunk.first_row; i < chunk.tokens; ++i, ++row) {
+          step.kernels.cache_store(cache, chunk.position + i, step.at(k_, row, head * cache.key_dim).data,
+                                   step.at(v_, row, head * cache.value_dim).data);
+        }
+      }
+    }
+  }
+
+ private:
+  View k_, v_;
+  StoredHeads heads_;
+};
+
 }  // namespace
 
 std::unique_ptr<Op> make_attention(View q, View k, View v, const AttentionShape& shape, KvCache& cache, View out) {
-  return std::make_unique<Attention>(q, k, v, shape, cache, out);
+  const int heads = shape.kv_heads, dim = head_size(k, heads), value_dim = head_size(v, heads);
+  require(shape.window == 0 || !shape.whole_sequences, "an encoder cannot have a window");
+  const HeadCache first =
+      shape.whole_sequences ? cache.borrow(heads, dim, value_dim) : cache.claim(heads, dim, value_dim, shape.window);
+  return std::make_unique<Attention>(q, k, v, shape, first, out);
+}
+
+std::unique_ptr<Op> make_store(View k, View v, int kv_heads, KvCache& cache, StoredHeads& stored) {
+  stored = {cache.claim(kv_heads, head_size(k, kv_heads), head_size(v, kv_heads), 0), kv_heads};
+  return std::make_unique<Store>(k, v, stored);
+}
+
+std::unique_ptr<Op> make_cross_attention(View q, const StoredHeads& stored, int heads, float scale, View out) {
+  const AttentionShape shape = {heads, stored.count, scale, {}, false, 0, 0, {}, {}, {}};
+  return std::make_unique<Attention>(q, std::nullopt, std::nullopt, shape, stored.first, out);
 }
 
 }  // namespace nspeed

@@ -31,39 +31,45 @@ void require_same_width(const std::vector<View>& views) {
   for (const View& view : views) require(view.width == views[0].width, "an op's operands differ in width");
 }
 
-const std::vector<int>& indices(const Step& step, bool by_position) {
-  return by_position ? step.positions : step.tokens;
+const std::vector<int>& indices(const Step& step, int index) {
+  return index == kTokenIndex ? step.tokens : index == kPositionIndex ? step.positions : step.axes[index - kFirstAxis];
+}
+
+void require_indices(const Step& step, int index) {
+  require(index >= 0 && index < kFirstAxis + kAxes && indices(step, index).size() == step.tokens.size(),
+          "a sequence lacks an axis of its positions");
 }
 
 class Embed : public Op {
  public:
-  Embed(const Weight& table, bool by_position, View out) : table_(table), by_position_(by_position), out_(out) {
+  Embed(const Weight& table, int index, View out) : table_(table), index_(index), out_(out) {
     require(table.columns == out.width, "an embedding does not fit its output");
   }
   std::vector<View> views() const override { return {out_}; }
   Work plan(const Step& step, int rows) override {
-    for (const int index : indices(step, by_position_)) {
+    require_indices(step, index_);
+    for (const int index : indices(step, index_)) {
       require(index >= 0 && index < table_.rows, "a token or position is beyond its embedding");
     }
     for (const Feed& feed : step.feeds) {
-      require(by_position_ || feed.embedding_width == 0 || feed.embedding_width == out_.width,
+      require(index_ != kTokenIndex || feed.embedding_width == 0 || feed.embedding_width == out_.width,
               "the embeddings have the wrong width");
     }
     return {{rows}};
   }
   void run(const Step& step, int, int begin, int end, const Worker&) const override {
     for (int row = begin; row < end; ++row) {
-      if (step.embeddings[row] && !by_position_) {
+      if (step.embeddings[row] && index_ == kTokenIndex) {
         std::copy_n(step.embeddings[row], out_.width, step.at(out_, row).data);
       } else {
-        step.kernels.weight_row(table_, indices(step, by_position_)[row], step.at(out_, row).data);
+        step.kernels.weight_row(table_, indices(step, index_)[row], step.at(out_, row).data);
       }
     }
   }
 
  private:
   Weight table_;
-  bool by_position_;
+  int index_;
   View out_;
 };
 
@@ -103,10 +109,41 @@ float frequency(const Frequencies& all, int pair, int length) {
   return static_cast<float>(all.normal[pair] * std::pow(stretch, -pair / last));
 }
 
+class RopeAngles : public Op {
+ public:
+  RopeAngles(Frequencies all, int index, View out) : all_(std::move(all)), index_(index), out_(out) {
+    const size_t pairs = all_.normal.size();
+    require(static_cast<size_t>(out.width) == 2 * pairs, "the rope angles do not fit their output");
+    require(all_.long_ones.empty() || all_.long_ones.size() == pairs, "the frequency lists differ");
+  }
+  std::vector<View> views() const override { return {out_}; }
+  Work plan(const Step& step, int rows) override {
+    require_indices(step, index_);
+    return {{rows}};
+  }
+  void run(const Step& step, int, int begin, int end, const Worker&) const override {
+    for (int row = begin; row < end; ++row) {
+      float* const cosines = step.at(out_, row).data;
+      float* const sines = cosines + out_.width / 2;
+      for (int pair = 0; pair < out_.width / 2; ++pair) {
+        // The angle is rounded to a float on purpose: models are trained that way.
+        const float angle = static_cast<float>(indices(step, index_)[row]) * frequency(all_, pair, step.horizons[row]);
+        cosines[pair] = std::cos(angle) * all_.magnitude;
+        sines[pair] = std::sin(angle) * all_.magnitude;
+      }
+    }
+  }
+
+ private:
+  Frequencies all_;
+  int index_;
+  View out_;
+};
+
 }  // namespace
 
-std::unique_ptr<Op> make_embed(const Weight& table, bool by_position, View out) {
-  return std::make_unique<Embed>(table, by_position, out);
+std::unique_ptr<Op> make_embed(const Weight& table, int index, View out) {
+  return std::make_unique<Embed>(table, index, out);
 }
 
 std::unique_ptr<Op> make_norm(View x, NormWeights norm, std::optional<View> addend, View out) {
@@ -154,21 +191,8 @@ std::unique_ptr<Op> make_select(View x, View out) {
   });
 }
 
-std::unique_ptr<Op> make_rope_angles(Frequencies frequencies, bool by_position, View out) {
-  const size_t pairs = frequencies.normal.size();
-  require(static_cast<size_t>(out.width) == 2 * pairs, "the rope angles do not fit their output");
-  require(frequencies.long_ones.empty() || frequencies.long_ones.size() == pairs, "the frequency lists differ");
-  return rowwise({out}, [all = std::move(frequencies), by_position, out](const Step& step, int row) {
-    float* const cosines = step.at(out, row).data;
-    float* const sines = cosines + out.width / 2;
-    for (int pair = 0; pair < out.width / 2; ++pair) {
-      // The angle is rounded to a float on purpose: models are trained that way.
-      const float angle =
-          static_cast<float>(indices(step, by_position)[row]) * frequency(all, pair, step.horizons[row]);
-      cosines[pair] = std::cos(angle) * all.magnitude;
-      sines[pair] = std::sin(angle) * all.magnitude;
-    }
-  });
+std::unique_ptr<Op> make_rope_angles(Frequencies frequencies, int index, View out) {
+  return std::make_unique<RopeAngles>(std::move(frequencies), index, out);
 }
 
 std::unique_ptr<Op> make_rope(View x, View angles, int head_dim, bool interleaved, View out) {

@@ -7,8 +7,8 @@
 
 namespace nspeed {
 
-// Looks up each token, or each position, in a table.
-std::unique_ptr<Op> make_embed(const Weight& table, bool by_position, View out);
+// Looks up one of each row's integers, such as kTokenIndex, in a table.
+std::unique_ptr<Op> make_embed(const Weight& table, int index, View out);
 
 // out = norm(x) + addend
 std::unique_ptr<Op> make_norm(View x, NormWeights norm, std::optional<View> addend, View out);
@@ -35,7 +35,7 @@ struct Frequencies {
   float dynamic_factor;
 };
 
-std::unique_ptr<Op> make_rope_angles(Frequencies frequencies, bool by_position, View out);
+std::unique_ptr<Op> make_rope_angles(Frequencies frequencies, int index, View out);
 
 std::unique_ptr<Op> make_rope(View x, View angles, int head_dim, bool interleaved, View out);
 

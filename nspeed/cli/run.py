@@ -140,7 +140,7 @@ def _generate(
 
     if len(prompts) == 1 and not flags["as_json"]:
         with model.stream(**arguments(prompts[0])) as stream:
-            _echo(prompts[0], flags)
+            _echo(prompts[0], model, flags)
             for piece in stream:
                 print(piece, end="", flush=True)
         assert stream.result is not None
@@ -157,12 +157,13 @@ def _generate(
         results: list[Result] = model.generate(**arguments(prompts[start : start + count]))
         for index, result in enumerate([] if flags["as_json"] else results, start):
             print("\n" if index else "", end="", flush=True)
-            _echo(prompts[index], flags)
+            _echo(prompts[index], model, flags)
             print(*(one.text for one in result.sequences), sep="\n\n", flush=True)
         yield results
 
 
-def _echo(prompt: object, flags: Mapping[str, Any]) -> None:
+def _echo(prompt: object, model: Model, flags: Mapping[str, Any]) -> None:
     """A person reads the continuation after its prompt. A program gets only what was generated."""
     if isinstance(prompt, str) and (flags["prompt"] or flags["color"]) and sys.stdout.isatty() and sys.stderr.isatty():
-        click.secho(prompt, fg="yellow" if flags["color"] else None, dim=not flags["color"], nl=False, err=True)
+        color, answers = flags["color"], model.engine.encoder is not None  # An answer gets a line of its own.
+        click.secho(prompt, fg="yellow" if color else None, dim=not color, nl=answers, err=True)

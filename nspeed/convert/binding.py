@@ -6,8 +6,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from nspeed.convert.layout import AnyOf, Layout, Source, Stack
-from nspeed.convert.tensors import FLOAT_TYPES, CheckpointTensor, stacked
+from nspeed.convert.layout import AnyOf, Join, Layout, Source, Stack
+from nspeed.convert.tensors import FLOAT_TYPES, CheckpointTensor, joined, stacked
 from nspeed.errors import CheckpointError
 from nspeed.formats.source import Tensor
 
@@ -60,6 +60,18 @@ def _equal(first: Tensor, second: Tensor) -> bool:
     return all(np.array_equal(first.rows(*block), second.rows(*block)) for block in first.blocks())
 
 
+def _without_copies(layout: Layout, source: Source, unclaimed: _Unclaimed) -> Source:
+    """The embedding under the first of its names that the checkpoint has. Under the others it must be the same."""
+    names = (source.name, *layout.embedding_copies)
+    first, *others = [replace(source, name=name) for name in names if unclaimed.find(name)] or [source]
+    for other in others:
+        if not _equal(unclaimed.take(first), unclaimed.take(other)):
+            raise CheckpointError(
+                f"The tensors {first.name} and {other.name} differ, and this model has one embedding."
+            )
+    return first
+
+
 def _take_vocabulary(layout: Layout, source: Source, unclaimed: _Unclaimed) -> dict[str, Tensor]:
     """Tie as transformers does: either of a tied pair stands for both, and two that differ are not tied."""
     head_name = unclaimed.find(*layout.head_names)
@@ -91,8 +103,10 @@ def bind(layout: Layout, stored: Mapping[str, CheckpointTensor]) -> dict[str, Te
             tensors[name] = source
         elif isinstance(source, Stack):
             tensors[name] = stacked([unclaimed.take(part) for part in source.parts])
+        elif isinstance(source, Join):
+            tensors[name] = joined([unclaimed.take(part) for part in source.parts])
         elif name == _EMBEDDING and _HEAD not in layout.tensors:
-            tensors |= _take_vocabulary(layout, source, unclaimed)
+            tensors |= _take_vocabulary(layout, _without_copies(layout, source, unclaimed), unclaimed)
         else:
             tensors[name] = unclaimed.take(source)
     if unused := sorted(unclaimed.tensors):

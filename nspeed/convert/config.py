@@ -59,6 +59,9 @@ class Config:
 
         return int(self._get(key, default, is_count, "a positive whole number"))
 
+    def token_id(self, key: str, default: int | None = None) -> int:
+        return int(self._get(key, default, lambda value: type(value) is int and 0 <= value < 2**31, "a token's id"))
+
     def number(self, key: str, default: float | None = None) -> float:
         return float(self._get(key, default, _is_number, "a number that is not negative"))
 

@@ -82,8 +82,8 @@ def build_graph(source: ModelSource) -> ir.Graph:
     g = ir.Builder()
     graph = g.decoder(family.build(g, shape, weights), rope.context_length(shape))
     used = set(weights.folded)
+    ir.check_graph(graph, {name: tensor.shape for name, tensor in source.tensors.items()})
     for entry in graph.entries.values():
-        ir.infer_widths(entry, {name: tensor.shape for name, tensor in source.tensors.items()})
         used.update(name for node in entry.nodes for name in node.weights.values())
     if unused := sorted(source.tensors.keys() - used):
         raise ModelFileError(

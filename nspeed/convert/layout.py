@@ -42,11 +42,18 @@ class AnyOf:
     options: tuple[Source | Stack, ...]
 
 
+@dataclass(frozen=True)
+class Join:
+    """Checkpoint tensors whose rows GGUF keeps one after another."""
+
+    parts: tuple[Source, ...]
+
+
 @dataclass
 class Layers:
     """Declares layers by GGUF name and checkpoint name, each under a prefix and without ".weight" or ".bias"."""
 
-    tensors: dict[str, Source | Stack | AnyOf | Tensor] = field(default_factory=dict)
+    tensors: dict[str, Source | Stack | AnyOf | Join | Tensor] = field(default_factory=dict)
     gguf_prefix: str = ""
     source_prefix: str = ""
 
@@ -92,6 +99,7 @@ class Layout(Layers):
         self.left_out: tuple[str, ...] = ()
         self.metadata: dict[str, MetadataValue] = {ARCHITECTURE_KEY: architecture}
         self.head_names: tuple[str, ...] = ()
+        self.embedding_copies: tuple[str, ...] = ()  # Further names under which a checkpoint may hold the embedding.
         self.tied = False
 
     def set_keys(self, keys: Mapping[str, MetadataValue]) -> None:

@@ -41,9 +41,16 @@ class Reference:
             return None
 
     def logits(self, prompt: Sequence[int], continuation: Sequence[int]) -> tuple[Floats, Floats]:
-        """The logits at each token of the prompt, and those that a decoder chooses each next token from."""
+        """The logits at each token of the prompt, and those that a decoder chooses each next token from.
+
+        An encoder gives no logits, so an encoder-decoder gives the second kind twice.
+        """
         torch = self._torch
         with torch.no_grad():
+            if self._model.config.is_encoder_decoder:
+                answer = torch.tensor([[self._model.generation_config.decoder_start_token_id or 0, *continuation]])
+                logits = self._model(torch.tensor([prompt]), decoder_input_ids=answer).logits[0].numpy()
+                return logits, logits
             output = self._model(torch.tensor([prompt]), use_cache=True)
             cache_key = "cache" if "cache" in output else "past_key_values"  # Renamed during transformers 5.
             of_prompt = output.logits[0]
@@ -118,7 +125,10 @@ def open_reference(
             tokenizer = transformers.AutoTokenizer.from_pretrained(tokenizer_folder, **options)
             if getattr(config, "attn_logit_softcapping", None):
                 options["attn_implementation"] = "eager"  # The default attention passes over the cap.
-            model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, **options)
+            kind = (
+                transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
+            )
+            model = kind.from_pretrained(folder, dtype=torch.float32, **options)
             if adapter:
                 model = _merged(torch, model, adapter, adapted.count("vocab_size", config.vocab_size))
         except Exception as error:  # transformers has no base class for its errors.

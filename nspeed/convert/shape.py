@@ -37,6 +37,9 @@ class Shape:
             raise ModelFileError(f"The model's {self._key(key)} is {value}, and it must be positive.")
         return value
 
+    def token_id(self, key: str, default: int | None = None) -> int:
+        return get_int(self._metadata, self._key(key)) if default is None or self.has(key) else default
+
     def number(self, key: str, default: float | None = None) -> float:
         value = get_float(self._metadata, self._key(key)) if default is None or self.has(key) else default
         if not math.isfinite(value):
@@ -115,8 +118,12 @@ class Weights:
         """The width of what a linear layer gives."""
         return self.tensors[self[name].weight].shape[0]
 
-    def blocks(self, count: int) -> Iterator[Weights]:
-        return (replace(self, prefix=f"blk.{index}.") for index in range(count))
+    def blocks(self, count: int, name: str = "blk") -> Iterator[Weights]:
+        return (replace(self, prefix=f"{name}.{index}.") for index in range(count))
+
+    def skip(self, name: str) -> None:
+        """Let the model have a layer that plays no part in it."""
+        self.folded.add(f"{self.prefix}{name}.weight")
 
     def fold(self, name: str, length: int) -> Floats:
         """Read a small vector that the graph keeps as a constant."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import TypeAlias
 
 import numpy as np
@@ -69,6 +70,19 @@ def rows_of_each(count: int, first: int, rows: int) -> Arrangement:
         )
 
     return arrange
+
+
+def joined(parts: Sequence[Tensor]) -> Tensor:
+    starts = [0, *accumulate(part.shape[0] for part in parts)]
+
+    def rows(start: int, stop: int) -> Floats:
+        spans = (
+            (part, max(start - at, 0), min(stop - at, part.shape[0]))
+            for part, at in zip(parts, starts[:-1], strict=True)
+        )
+        return np.concatenate([part.rows(first, last) for part, first, last in spans if first < last])
+
+    return Tensor((starts[-1], *parts[0].shape[1:]), rows)
 
 
 def pick_rows(choose: Callable[[_Indices], _Indices]) -> Arrangement:

@@ -109,8 +109,9 @@ def _check_model(model: Model, reference: Reference, narrow_types: Sequence[str]
         reference.round_matrices(torch_type)
         rounded, rounded_steps = reference.logits(prompt, generated[:-1])
         tolerance += _ROUNDING_MARGIN * max(_distance(rounded, expected), _distance(rounded_steps, expected_steps))
-    distance = _distance(model.logits(prompt), expected)
-    detail = f"{len(prompt)} tokens differ by at most {distance:.2g}; the tolerance is {tolerance:.2g}"
+    answer = [model.engine.encoder.start_token, *generated[:-1]] if model.engine.encoder else None
+    distance = _distance(model.logits(prompt, decoder_input_ids=answer), expected)
+    detail = f"{len(expected)} tokens differ by at most {distance:.2g}; the tolerance is {tolerance:.2g}"
     return [_Check("Logits", distance <= tolerance, detail), _check_greedy(generated, expected_steps, tolerance)]
 
 

@@ -2,15 +2,20 @@
 
 from nspeed.ir.analysis import Role, ancestors, matrix_roles, output_heads
 from nspeed.ir.builder import Builder, Value
-from nspeed.ir.graph import DECODER, LOGITS, Attribute, Entry, Graph, Node
+from nspeed.ir.entries import RECURRENT_OPS, SIGHT_ATTRIBUTES, check_graph
+from nspeed.ir.graph import DECODER, ENCODER, LOGITS, STATES, Attribute, Entry, Graph, Node
 from nspeed.ir.ops import ACTIVATIONS, Shapes, infer_widths
 from nspeed.ir.serialize import GRAPH_KEY, from_json, to_json
 
 __all__ = [
     "ACTIVATIONS",
     "DECODER",
+    "ENCODER",
     "GRAPH_KEY",
     "LOGITS",
+    "RECURRENT_OPS",
+    "SIGHT_ATTRIBUTES",
+    "STATES",
     "Attribute",
     "Builder",
     "Entry",
@@ -20,6 +25,7 @@ __all__ = [
     "Shapes",
     "Value",
     "ancestors",
+    "check_graph",
     "from_json",
     "infer_widths",
     "matrix_roles",

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from enum import Enum
 
-from nspeed.ir.graph import Graph, Node
+from nspeed.ir.graph import LOGITS, Graph, Node
 
 
 class Role(Enum):
@@ -31,7 +31,7 @@ def matrix_roles(graph: Graph) -> dict[str, Role]:
     """The tensors that may be stored in fewer bits: not position tables or routers, which are small and sensitive."""
     roles: dict[str, Role] = {}
     for entry in graph.entries.values():
-        heads = output_heads(entry.nodes)
+        heads = output_heads(entry.nodes) if LOGITS in entry.outputs else set()
         for index, node in enumerate(entry.nodes):
             if index in heads:
                 roles[node.weights["weight"]] = Role.HEAD

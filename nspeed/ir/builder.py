@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 
-from nspeed.ir.graph import DECODER, LOGITS, Attribute, Entry, Graph, Node
+from nspeed.ir.graph import DECODER, ENCODER, LOGITS, STATES, Attribute, Entry, Graph, Node
 
 
 @dataclass(frozen=True)
@@ -27,6 +27,10 @@ class Builder:
     """Collects nodes. Weights are given by tensor name, and a bias may be None."""
 
     def __init__(self) -> None:
+        self._entries: dict[str, Entry] = {}
+        self._begin()
+
+    def _begin(self) -> None:
         self._nodes: list[Node] = []
         self.tokens = self.emit("tokens", [])
         self.positions = self.emit("positions", [])
@@ -107,6 +111,7 @@ class Builder:
         long_after: int | None = None,
         long_frequencies: Sequence[float] | None = None,
         dynamic_factor: float | None = None,
+        positions: Value | None = None,
     ) -> Value:
         """The cosines and sines of position x frequency, times `magnitude`; make it once for all layers.
 
@@ -114,13 +119,17 @@ class Builder:
         """
         return self.emit(
             "rope_angles",
-            [self.positions],
+            [positions or self.positions],
             frequencies=[float(value) for value in frequencies],
             magnitude=float(magnitude),
             long_after=None if long_after is None else int(long_after),
             long_frequencies=None if long_frequencies is None else [float(value) for value in long_frequencies],
             dynamic_factor=None if dynamic_factor is None else float(dynamic_factor),
         )
+
+    def infill_positions(self, blanks: Sequence[int]) -> list[Value]:
+        """For tokens that fill in a blank of the prefix: the position in the text, and the one within the blank."""
+        return [self.emit("infill_positions", [], axis=axis, blanks=list(blanks)) for axis in (0, 1)]
 
     def rope(self, x: Value, angles: Value, *, head_dim: int, interleaved: bool) -> Value:
         """Turn the first values of each head, in pairs (2i, 2i + 1) if interleaved, else (i, i + pairs)."""
@@ -138,22 +147,51 @@ class Builder:
         window: int | None = None,
         softcap: float | None = None,
         alibi: Sequence[float] | None = None,
+        bias: str | None = None,
+        buckets: Sequence[int] | None = None,
+        causal: bool = True,
+        prefix_before: int | None = None,
+        restart_after: int | None = None,
     ) -> Value:
-        """Causal attention over the sequence's cache. The heads of V may have another size than those of Q and K.
+        """Attention over the sequence's cache. The heads of V may have another size than those of Q and K.
 
         A query sees `window` positions, itself included. Its scores are scaled, then capped softly, and then fall by
-        its head's `alibi` slope for each position of distance.
+        its head's `alibi` slope for each position of distance. `buckets` names the row of `bias` to add at each offset.
+
+        The tokens before the first `prefix_before` all see each other, and none sees back past a `restart_after`.
         """
         return self.emit(
             "attention",
             [q, k, v],
+            bias=bias,
             heads=int(heads),
             kv_heads=int(kv_heads),
             scale=float(scale),
             window=None if window is None else int(window),
             softcap=None if softcap is None else float(softcap),
             alibi=None if alibi is None else [float(slope) for slope in alibi],
+            buckets=None if buckets is None else list(buckets),
+            causal=None if causal else False,
+            prefix_before=prefix_before,
+            restart_after=restart_after,
         )
+
+    def cross_attention(self, q: Value, k: Value, v: Value, *, heads: int, kv_heads: int, scale: float) -> Value:
+        """K and V are made from the value of `encoder`, and each query sees all of their rows."""
+        return self.emit("cross_attention", [q, k, v], heads=int(heads), kv_heads=int(kv_heads), scale=float(scale))
+
+    def unfold(self, x: Value, taps: int) -> Value:
+        """Each token's row after those of the `taps` - 1 before it. A linear map of this is a causal convolution."""
+        return self.emit("unfold", [x], taps=int(taps))
+
+    def conv(self, x: Value, weight: str, bias: str | None = None) -> Value:
+        """A causal convolution of each column by itself."""
+        return self.emit("conv", [x], weight, bias)
+
+    def scan(self, x: Value, step: Value, b: Value, c: Value, *, rates: str, skip: str) -> Value:
+        """Mamba's selective scan, whose A and D are `rates` and `skip`. `step` is taken before its softplus."""
+        self._nodes.append(Node("scan", (x.node, step.node, b.node, c.node), {"rates": rates, "skip": skip}))
+        return Value(self, len(self._nodes) - 1)
 
     def scale(self, x: Value, factor: float) -> Value:
         return x if factor == 1 else self.emit("scale", [x], factor=float(factor))
@@ -169,6 +207,12 @@ class Builder:
     def activation(self, x: Value, kind: str) -> Value:
         return self.emit("activation", [x], kind=kind)
 
+    def encoder(self, states: Value, *, width: int, start_token: int) -> Value:
+        """Finish the encoder, and begin a decoder with tokens of its own. Returns the states as that reads them."""
+        self._entries[ENCODER] = Entry(tuple(self._nodes), {STATES: states.node})
+        self._begin()
+        return self.emit("source", [], width=int(width), start_token=int(start_token))
+
     def decoder(self, logits: Value, context_length: int) -> Graph:
-        """Finish a graph whose one entry point maps tokens to logits."""
-        return Graph({DECODER: Entry(tuple(self._nodes), {LOGITS: logits.node})}, int(context_length))
+        """Finish the graph with the entry point that maps tokens to logits."""
+        return Graph({**self._entries, DECODER: Entry(tuple(self._nodes), {LOGITS: logits.node})}, int(context_length))

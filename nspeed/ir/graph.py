@@ -6,6 +6,8 @@ from typing import Any, TypeAlias
 
 DECODER = "decoder"
 LOGITS = "logits"
+ENCODER = "encoder"
+STATES = "states"
 
 Attribute: TypeAlias = bool | int | float | str | list[float]
 

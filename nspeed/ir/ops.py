@@ -1,6 +1,6 @@
 """The closed set of ops: what each one takes, and the width of what it gives.
 
-docs/file-format.md states the arithmetic. A graph that passes `infer_widths` is safe to plan.
+docs/file-format.md states the arithmetic. entries.py has the checks that span many nodes.
 """
 
 import math
@@ -16,6 +16,7 @@ Shapes: TypeAlias = Mapping[str, tuple[int, ...]]
 ACTIVATIONS = ("gelu", "gelu_tanh", "quick_gelu", "relu", "relu2", "sigmoid", "silu", "tanh")
 INDICES = 0  # The width of a value that holds one integer per token.
 MAX_HEAD_DIM = 1024
+_MAX_TAPS = 64
 
 
 class _MismatchError(Exception):
@@ -96,7 +97,7 @@ def _rope(attrs: Mapping[str, Any], widths: list[int], _shapes: Shapes) -> int:
     return widths[0]
 
 
-def _attention(attrs: Mapping[str, Any], widths: list[int], _shapes: Shapes) -> int:
+def _attention(attrs: Mapping[str, Any], widths: list[int], shapes: Shapes) -> int:
     heads, kv_heads = attrs["heads"], attrs["kv_heads"]
     _require(0 < kv_heads <= heads and heads % kv_heads == 0, f"{heads} heads cannot share {kv_heads} KV heads")
     head_dim, value_dim = widths[0] // heads, widths[2] // kv_heads
@@ -107,7 +108,47 @@ def _attention(attrs: Mapping[str, Any], widths: list[int], _shapes: Shapes) -> 
     _require(attrs.get("window", 1) > 0, "window is not positive")
     _require(attrs.get("softcap", 1) > 0, "softcap is not positive")
     _require("alibi" not in attrs or len(attrs["alibi"]) == heads, f"alibi has not one slope for each of {heads} heads")
+    _require(("bias" in shapes) == ("buckets" in attrs), "a bias goes with buckets")
+    if "bias" in shapes:
+        buckets, rows = attrs["buckets"], shapes["bias"][0]
+        _require_shape(shapes, "bias", (rows, heads))
+        is_row = [type(bucket) is int and 0 <= bucket < rows for bucket in buckets]
+        _require(len(buckets) % 2 == 1 and all(is_row), "buckets is not an odd number of its bias's rows")
+    if "prefix_before" in attrs or not attrs.get("causal", True):
+        _require(attrs.keys().isdisjoint({"window", "alibi"}), "a window or ALiBi needs causal attention")
     return int(heads * value_dim)
+
+
+def _source(attrs: Mapping[str, Any], _widths: list[int], _shapes: Shapes) -> int:
+    _require(attrs["width"] > 0 and attrs["start_token"] >= 0, "its width or its start token is out of range")
+    return int(attrs["width"])
+
+
+def _infill_positions(attrs: Mapping[str, Any], _widths: list[int], _shapes: Shapes) -> int:
+    _require(attrs["axis"] in (0, 1) and bool(attrs["blanks"]), "it needs the axis 0 or 1, and a blank")
+    return INDICES
+
+
+def _unfold(attrs: Mapping[str, Any], widths: list[int], _shapes: Shapes) -> int:
+    _require(0 < attrs["taps"] <= _MAX_TAPS, f"it has {attrs['taps']} taps, and the limit is {_MAX_TAPS}")
+    return int(attrs["taps"] * widths[0])
+
+
+def _conv(_attrs: Mapping[str, Any], widths: list[int], shapes: Shapes) -> int:
+    taps = math.prod(shapes["weight"][1:])
+    _require(0 < taps <= _MAX_TAPS, f"it has {taps} taps, and the limit is {_MAX_TAPS}")
+    if shapes["weight"] != (widths[0],):  # llama.cpp drops the second axis of a single tap.
+        _require_shape(shapes, "weight", (widths[0], taps))
+    _require_shape(shapes, "bias", (widths[0],))
+    return widths[0]
+
+
+def _scan(_attrs: Mapping[str, Any], widths: list[int], shapes: Shapes) -> int:
+    channels, _, size, _ = widths
+    _require(widths == [channels, channels, size, size], f"its inputs have widths {widths}")
+    _require_shape(shapes, "rates", (channels, size))
+    _require_shape(shapes, "skip", (channels,))
+    return channels
 
 
 def _limited(attrs: Mapping[str, Any], widths: list[int], _shapes: Shapes) -> int:
@@ -159,9 +200,21 @@ def _binary(_attrs: Mapping[str, Any], widths: list[int], _shapes: Shapes) -> in
     return widths[0]
 
 
+_HEADS: dict[str, type] = {"heads": int, "kv_heads": int, "scale": float}
+_ATTENTION_OPTIONS: dict[str, type] = {
+    "window": int,
+    "softcap": float,
+    "alibi": list,
+    "buckets": list,
+    "causal": bool,
+    "prefix_before": int,
+    "restart_after": int,
+}
+
 _OPS = {
     "tokens": _Op(lambda *_: INDICES, inputs=0),
     "positions": _Op(lambda *_: INDICES, inputs=0),
+    "infill_positions": _Op(_infill_positions, inputs=0, attrs={"axis": int, "blanks": list}),
     "embed": _Op(lambda _attrs, _widths, shapes: _matrix(shapes)[1], reads_indices=True, weights=("weight",)),
     "linear": _Op(_linear, weights=("weight", "bias"), optional=("bias",)),
     "norm": _Op(
@@ -187,9 +240,15 @@ _OPS = {
     "attention": _Op(
         _attention,
         inputs=3,
-        attrs={"heads": int, "kv_heads": int, "scale": float, "window": int, "softcap": float, "alibi": list},
-        optional=("window", "softcap", "alibi"),
+        weights=("bias",),
+        attrs=_HEADS | _ATTENTION_OPTIONS,
+        optional=("bias", *_ATTENTION_OPTIONS),
     ),
+    "source": _Op(_source, inputs=0, attrs={"width": int, "start_token": int}),
+    "cross_attention": _Op(_attention, inputs=3, attrs=_HEADS),
+    "unfold": _Op(_unfold, attrs={"taps": int}),
+    "conv": _Op(_conv, weights=("weight", "bias"), optional=("bias",)),
+    "scan": _Op(_scan, inputs=4, weights=("rates", "skip")),
     "activation": _Op(_activation, attrs={"kind": str}),
     "scale": _Op(lambda _attrs, widths, _shapes: widths[0], attrs={"factor": float}),
     "softcap": _Op(_limited, attrs={"limit": float}),

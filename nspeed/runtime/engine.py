@@ -1,9 +1,10 @@
 """Runs a model's graph, one step at a time. A step takes any number of new tokens for any number of sequences."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 
@@ -14,9 +15,14 @@ from nspeed.formats.source import Floats
 from nspeed.formats.weight_format import Plain
 from nspeed.runtime import hardware
 from nspeed.runtime.checks import token_list, whole_number
+from nspeed.runtime.encoder import Encoder, plan_both
 from nspeed.runtime.graph import compile_plan
 from nspeed.runtime.kv_cache import CachedSequence, PagePool
 from nspeed.runtime.lowering import NativeWeights, lower, step_label
+from nspeed.runtime.plan import Plan
+from nspeed.runtime.sights import Sights
+from nspeed.runtime.states import StatePool
+from nspeed.runtime.tracked_sequence import TrackedSequence
 
 DEFAULT_PROMPT_CHUNK = 512
 MAX_STEP_TOKENS = 65536
@@ -86,8 +92,7 @@ class Engine:
         weights = NativeWeights(file.weights, interleave=numa == "interleave")
         shapes = {name: weight.shape for name, weight in file.weights.items()}
         try:
-            plan = compile_plan(_decoder(file), ir.LOGITS, shapes, lambda name: weights.matrix(name).operand)
-            self.pages = PagePool(lower(plan, weights, self.isa, self.threads, self.memory_dtype))
+            plan, self.pages, self.encoder = self._compile(file, shapes, weights)
         except ValueError as error:
             raise ModelFileError(f"{file.path} is damaged: {error}.") from None
         except RuntimeError as error:
@@ -96,9 +101,19 @@ class Engine:
             self._pin_threads()
         self._labels = [step_label(step) for step in plan.steps]
         self._profile: dict[str, float] | None = None
+        self.states = StatePool(self.pages) if self.pages.program.state_bytes else None
+        self.sights = Sights.of(plan.nodes)
+        # Whether the logits at each token of a prompt come from the tokens up to it alone.
+        self.scores_text = self.encoder is None and (self.sights is None or self.sights.opener is None)
+        graphs = [plan.nodes, *([self.encoder.plan.nodes] if self.encoder else [])]
 
         def table_sizes(index_op: str, axis: int = 0) -> list[int]:
-            tables = (node for node in plan.nodes if node.op == "embed" and plan.nodes[node.inputs[0]].op == index_op)
+            tables = (
+                node
+                for nodes in graphs
+                for node in nodes
+                if node.op == "embed" and nodes[node.inputs[0]].op == index_op
+            )
             return [shapes[node.weights["weight"]][axis] for node in tables]
 
         self.vocab_size = plan.buffer_widths[0]
@@ -114,14 +129,46 @@ class Engine:
                 )
             self.context_length = int(context_length)
 
+    def _compile(
+        self, file: ModelFile, shapes: ir.Shapes, weights: NativeWeights
+    ) -> tuple[Plan, PagePool, Encoder | None]:
+        def operand(name: str) -> Hashable:
+            return weights.matrix(name).operand
+
+        def program(plan: Plan) -> _native.Program:
+            cache_type = _native.CacheType[self.memory_dtype]
+            return lower(plan, weights, _native.Program(self.isa, self.threads, cache_type, plan.buffer_widths))
+
+        decoder = _decoder(file)
+        ir.check_graph(file.graph, shapes)
+        if ir.ENCODER not in file.graph.entries:
+            plan = compile_plan(decoder, ir.LOGITS, shapes, operand)
+            return plan, PagePool(program(plan)), None
+        first, plan = plan_both(file.graph, shapes, operand)
+        encoder = Encoder(file.graph, first, program(first))
+        second = lower(plan, weights, _native.Program(encoder.pages.program, plan.buffer_widths))
+        return plan, PagePool(second, encoder.pages), encoder
+
     def _pin_threads(self) -> None:
         try:
             self.pages.program.pin_threads(hardware.pinning_order())
         except RuntimeError as error:
             raise OptionError(f"The system refused to pin the threads: {error}. Leave pin_threads out.") from None
 
-    def new_sequence(self) -> CachedSequence:
+    def new_sequence(self, source: CachedSequence | None = None) -> CachedSequence:
+        """A model with an encoder needs a `source`, which is fed before this sequence and released after it."""
+        if self.encoder and source is None:
+            raise InputError(
+                "This model is an encoder-decoder: it answers a prompt, and cannot run or score a text by itself. "
+                "Use it to generate."
+            )
+        if self.states or self.sights or source:
+            return TrackedSequence(self.pages, self.states, self.sights, source)
         return CachedSequence(self.pages)
+
+    def chunk_end(self, ids: Sequence[int], start: int, chunk: int) -> int:
+        """Where the chunk from `start` on ends, in a sequence of these ids. A prefix that sees itself is one chunk."""
+        return min(len(ids), max(start + chunk, self.sights.first_step(ids) if self.sights and not start else 0))
 
     def checked(self, token_ids: object, past: int = 0) -> list[int]:
         """The ids as a list, if the model knows them all and they fit into the context."""
@@ -138,8 +185,10 @@ class Engine:
     def step(self, feeds: Sequence[Feed], out: Floats | None = None, hidden: Floats | None = None) -> Floats:
         """Append each feed's tokens to its sequence, in one native call, and return the wanted logits in order.
 
-        `hidden`, of [wanted rows, hidden_size], gets what the head read for them.
+        `hidden`, of [wanted rows, hidden_size], gets what the head read for them. The feeds of sources want no logits.
         """
+        if self.encoder:
+            feeds = self._encode(self.encoder, feeds)
         if len({id(feed.sequence) for feed in feeds if feed.sequence.pool is self.pages}) != len(feeds):
             raise InputError("Each sequence of a step must belong to this model, and appear only once.")
         with self.pages.lock:
@@ -157,24 +206,39 @@ class Engine:
                         ids, sequence.length, horizon, wanted, sequence.pages, feed.embeddings, sequence.window_pages
                     )
                 )
+                if isinstance(sequence, TrackedSequence):
+                    sequence.complete(requests[-1], ids, wanted)
             if out is None:
                 out = np.empty((sum(feed.logits for feed in feeds), self.vocab_size), np.float32)
             seconds = program.run(requests, out, self._profile is not None, hidden)
             for feed, ids in zip(feeds, tokens, strict=True):
                 feed.sequence.length += len(ids)
-            if self._profile is not None:
-                # The last op only hands out hidden states, and has no label.
-                for label, spent in zip(self._labels, seconds, strict=False):
-                    self._profile[label] += spent
+            self._record(self._labels, seconds)
         return out
+
+    def _encode(self, encoder: Encoder, feeds: Sequence[Feed]) -> list[Feed]:
+        """Run the feeds of sources, and return the others."""
+        if sources := [feed for feed in feeds if feed.sequence.pool is encoder.pages]:
+            inputs = [(feed.sequence, self.checked(feed.token_ids), feed.embeddings) for feed in sources]
+            if sum(len(ids) for _, ids, _ in inputs) > MAX_STEP_TOKENS:
+                raise InputError(f"A step takes at most {MAX_STEP_TOKENS} tokens.")
+            with self.pages.lock:
+                self._record(encoder.labels, encoder.run(inputs, self._profile is not None))
+        return [feed for feed in feeds if feed.sequence.pool is not encoder.pages]
+
+    def _record(self, labels: Sequence[str], seconds: Sequence[float]) -> None:
+        if self._profile is not None:
+            # The last op only hands out hidden states, and has no label.
+            for label, spent in zip(labels, seconds, strict=False):
+                self._profile[label] += spent
 
     def extend(self, sequence: CachedSequence, token_ids: Sequence[int], logits: int = 1) -> Floats:
         """Append any number of tokens, a chunk per step, and return the logits of the last `logits` of them."""
         ids = self.checked(token_ids, sequence.length)
         out = np.empty((whole_number("logits", logits, 0, len(ids)), self.vocab_size), np.float32)
         unwanted = len(ids) - logits
-        for start in range(0, len(ids), self.prompt_chunk):
-            stop = min(start + self.prompt_chunk, len(ids))
+        first = min(len(ids), self.prompt_chunk) if sequence.length else self.chunk_end(ids, 0, self.prompt_chunk)
+        for start, stop in pairwise([0, *range(first, len(ids), self.prompt_chunk), len(ids)]):
             rows = out[max(0, start - unwanted) : max(0, stop - unwanted)]
             self.step([Feed(sequence, ids[start:stop], len(rows), len(ids) - stop)], rows)
         return out
@@ -191,3 +255,5 @@ class Engine:
     def close(self) -> None:
         """Ends the threads, and frees the cache and the weights."""
         self.pages.close()
+        if self.encoder:
+            self.encoder.pages.close()

@@ -7,7 +7,8 @@ from dataclasses import replace
 from nspeed.ir import Node, output_heads
 from nspeed.runtime.plan import CURVES, Attention, Experts, Matmul, Product, Single, Step
 
-_FREE_OPS = ("tokens", "positions", "slice")  # Inputs of the step, and views: nothing runs for them.
+# Inputs of the step, and views: nothing runs for them.
+_FREE_OPS = ("tokens", "positions", "infill_positions", "slice")
 
 
 class _Fuser:
@@ -61,7 +62,7 @@ class _Fuser:
 
     def matmuls(self) -> list[Step]:
         linears = [index for index, node in enumerate(self.nodes) if node.op == "linear"]
-        heads = output_heads(self.nodes)
+        heads = set() if any(node.op == "store" for node in self.nodes) else output_heads(self.nodes)
         # Gates go first, so that each finds its up projection still free.
         linears.sort(key=lambda index: self.next_node(index, "activation") is None)
         groups: dict[tuple[Hashable, bool, int | None], list[Product]] = defaultdict(list)

@@ -18,10 +18,12 @@ from nspeed.runtime.decoding.contrastive import contrastive_search
 from nspeed.runtime.decoding.drafts import Drafter
 from nspeed.runtime.decoding.scores import log_total
 from nspeed.runtime.decoding.stepwise import DraftCounts, stepwise
+from nspeed.runtime.engine import Feed
+from nspeed.runtime.kv_cache import CachedSequence
 from nspeed.runtime.options import UNTIL_THE_END, WHOLE_PROMPT, Options
 from nspeed.runtime.prefix_cache import PrefixCache
 from nspeed.runtime.results import Result, Timings
-from nspeed.runtime.scheduler import Answer, Job, Scheduler
+from nspeed.runtime.scheduler import Answer, Ask, Job, Scheduler
 from nspeed.runtime.text_stream import TextStream
 from nspeed.runtime.tokenizer import Tokenizer
 
@@ -44,29 +46,45 @@ class Generation:
 
     def __init__(self, call: Call, prompt: list[int], embeddings: Floats | None = None) -> None:
         """With `embeddings`, the prompt is a placeholder of their length."""
-        options, context_length = call.options, call.scheduler.engine.context_length
+        options, engine = call.options, call.scheduler.engine
         self._call, self._tokens, self._embeddings = call, prompt, embeddings
         self._prompt = prompt if embeddings is None else []
-        self._keep = len(prompt) if options.keep == WHOLE_PROMPT else options.keep or 0
-        if self._keep >= context_length:
+        # After an encoder, the decoder goes on from its start token, and options see that in place of the prompt.
+        start = [engine.encoder.start_token] if engine.encoder else prompt
+        shown = start if engine.encoder else self._prompt
+        # A shift of the context always keeps the start token, and a prefix that sees itself.
+        least = 1 if engine.encoder else engine.sights.first_step(prompt) if engine.sights else 0
+        self._keep = max(least, len(start) if options.keep == WHOLE_PROMPT else options.keep or 0)
+        if options.keep is not None and self._keep >= engine.context_length:
             raise OptionError(
-                f"Keeping {self._keep} tokens leaves no room in a context of {context_length}. Lower keep."
+                f"Keeping {self._keep} tokens leaves no room in a context of {engine.context_length}. Lower keep."
             )
-        text = TextStream(call.tokenizer, self._prompt, options.stop_strings)
-        limits = _limits(options, len(prompt), context_length)
-        self.output = Continuation(self._prompt, options, limits, text, call.constraint and call.constraint.fork())
+        text = TextStream(call.tokenizer, shown, options.stop_strings)
+        limits = _limits(options, len(start), engine.context_length)
+        self.output = Continuation(shown, options, limits, text, call.constraint and call.constraint.fork())
         self._prompt_logprobs: list[float | None] = [None]
         self._hidden: list[Floats] = []
         self._counts = DraftCounts()
 
     def job(self) -> Job[Result]:
+        encoder = self._call.scheduler.engine.encoder
+        if encoder is None:
+            return (yield from self._decode(self._tokens, self._embeddings, None))
+        source = encoder.new_source()
+        try:
+            yield Ask([Feed(source, self._tokens, 0, embeddings=self._embeddings)], len(self._tokens))
+            return (yield from self._decode([encoder.start_token], None, source))
+        finally:
+            source.release()
+
+    def _decode(self, tokens: list[int], embeddings: Floats | None, source: CachedSequence | None) -> Job[Result]:
         call, options = self._call, self._call.options
         outputs = [self.output] * options.num_return_sequences
         if self.output.finish_reason and not options.prompt_logprobs:
             return self._result(outputs, Timings(0.0, 0.0))
         # The cache has neither logits nor hidden states, so a call that needs the prompt's cannot reuse it.
         every_row = options.prompt_logprobs or bool(options.penalty_alpha)
-        with closing(Context(call.scheduler, call.prefixes, self._tokens, self._embeddings, not every_row)) as context:
+        with closing(Context(call.scheduler, call.prefixes, tokens, embeddings, not every_row, source)) as context:
             reused = context.sequence.length
             logits = yield from context.prefill(self._read_chunk if every_row else None, bool(options.penalty_alpha))
             first_at = time.perf_counter()

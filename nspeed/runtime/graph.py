@@ -9,7 +9,7 @@ from nspeed.runtime.fusion import fuse
 from nspeed.runtime.plan import Place, Plan, Step, output_head
 
 # These need every token: they read the step's inputs, or fill the cache.
-_FOR_ALL_TOKENS = ("embed", "rope_angles", "attention")
+_FOR_ALL_TOKENS = ("embed", "rope_angles", "attention", "cross_attention", "store", *ir.RECURRENT_OPS)
 
 
 @dataclass
@@ -36,7 +36,7 @@ class _Narrowed:
 
 def _narrow(nodes: Sequence[ir.Node], widths: Sequence[int], output: int) -> _Narrowed:
     """Everything after the last attention, the head above all, runs only for the tokens whose logits are wanted."""
-    live = ir.ancestors(nodes, [output])
+    live = ir.ancestors(nodes, [output, *(index for index, node in enumerate(nodes) if node.op == "store")])
     for_all = ir.ancestors(nodes, (index for index in live if nodes[index].op in _FOR_ALL_TOKENS))
     graph = _Narrowed()
     renamed: dict[int, int] = {}
@@ -88,7 +88,13 @@ def _place(
 
 def compile_plan(entry: ir.Entry, output: str, shapes: ir.Shapes, operand: Callable[[str], Hashable]) -> Plan:
     """Plan one output. `operand` tells, by a weight's name, the form in which its kernel takes its input."""
-    graph = _narrow(entry.nodes, ir.infer_widths(entry, shapes), entry.outputs[output])
+    return plan_nodes(entry.nodes, ir.infer_widths(entry, shapes), entry.outputs[output], operand)
+
+
+def plan_nodes(
+    nodes: Sequence[ir.Node], widths: Sequence[int], output: int, operand: Callable[[str], Hashable]
+) -> Plan:
+    graph = _narrow(nodes, widths, output)
     steps = fuse(graph.nodes, operand)
     places, buffer_widths = _place(graph.nodes, graph.widths, steps)
     return Plan(tuple(graph.nodes), tuple(steps), frozenset(graph.selected), places, tuple(buffer_widths))

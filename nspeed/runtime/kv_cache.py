@@ -5,6 +5,7 @@ Layers with a sliding window have pages of their own, which a sequence can give 
 
 from __future__ import annotations
 
+import copy
 from threading import RLock
 
 from nspeed import _native
@@ -22,8 +23,9 @@ class PagePool:
     unlisted before it is given back: at worst, it then stays out of use.
     """
 
-    def __init__(self, program: _native.Program) -> None:
-        self.lock = RLock()  # Also held while the program runs.
+    def __init__(self, program: _native.Program, beside: PagePool | None = None) -> None:
+        # Also held while the program runs, so programs that share their threads share it.
+        self.lock: RLock = beside.lock if beside else RLock()
         self._program: _native.Program | None = program
         self.window = program.window  # The widest of any layer, or 0.
         self._users: dict[int, int] = {}
@@ -90,10 +92,9 @@ class CachedSequence:
 
     def fork(self, length: int | None = None) -> CachedSequence:
         """A sequence with the same past, or the `reach` of `length`, which shares its pages with this one."""
-        child = CachedSequence(self.pool)
         with self.pool.lock:
-            child.pages, child._recent, child._passed = list(self.pages), list(self._recent), self._passed
-            child.length = self.length
+            child = copy.copy(self)
+            child.pages, child._recent = list(self.pages), list(self._recent)
             length = self.length if length is None else whole_number("length", length, 0, self.length)
             self.pool.share(child.pages + child._recent)
             child.truncate(length)

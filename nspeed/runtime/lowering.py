@@ -10,8 +10,10 @@ from nspeed.errors import OptionError
 from nspeed.formats.source import Bytes, Floats, matrix_shape
 from nspeed.formats.weight_format import Plain
 from nspeed.formats.weights import Weight
-from nspeed.ir import Node
+from nspeed.ir import RECURRENT_OPS, Node
 from nspeed.runtime.plan import Attention, Experts, Matmul, Plan, Product, Single, Step
+
+_INDICES = {"tokens": 0, "positions": 1, "infill_positions": 2}  # As native/ops/op.h numbers them.
 
 
 class NativeWeights:
@@ -97,7 +99,7 @@ class _Lowering:
 
     def attention(self, step: Attention) -> None:
         q, k, v, *angles = map(self.view, step.node.inputs)
-        attrs = step.node.attrs
+        attrs, table = step.node.attrs, self.weights.bias(step.node)
         self.program.attention(
             *(q, k, v, attrs["heads"], attrs["kv_heads"], attrs["scale"]),
             angles=angles[0] if angles else None,
@@ -108,7 +110,20 @@ class _Lowering:
             alibi=attrs.get("alibi", []),
             q_norm=self.norm(step.q_norm) if step.q_norm else None,
             k_norm=self.norm(step.k_norm) if step.k_norm else None,
+            bias=None if table is None else table[attrs["buckets"]].T.ravel(),
+            whole_sequences=not attrs.get("causal", True),
         )
+
+    def recurrent(self, node: Node, out: _native.View) -> None:
+        x, *others = map(self.view, node.inputs)
+        weights = {role: self.weights.vector(name).ravel() for role, name in node.weights.items()}
+        if node.op == "unfold":
+            self.program.unfold(x, node.attrs["taps"], out)
+        elif node.op == "conv":
+            self.program.conv(x, weights["weight"], weights.get("bias"), out)
+        else:
+            step, b, c = others
+            self.program.scan(x, step, b, c, weights["rates"], weights["skip"], out)
 
     def matmul(self, step: Matmul, selected: bool) -> None:
         norm = self.norm(step.norm) if step.norm else None
@@ -137,14 +152,15 @@ class _Lowering:
         )
 
     def lookup(self, node: Node, out: _native.View) -> None:
-        by_position = self.plan.nodes[node.inputs[0]].op == "positions"
+        source = self.plan.nodes[node.inputs[0]]
+        index = _INDICES[source.op] + source.attrs.get("axis", 0)
         if node.op == "embed":
-            self.program.embed(self.weights.matrix(node.weights["weight"]), by_position, out)
+            self.program.embed(self.weights.matrix(node.weights["weight"]), index, out)
             return
         attrs = node.attrs
         long_rule = attrs.get("long_after", 0), attrs.get("long_frequencies", []), attrs.get("dynamic_factor", 0.0)
         frequencies = _native.Frequencies(attrs["frequencies"], attrs["magnitude"], *long_rule)
-        self.program.rope_angles(frequencies, by_position, out)
+        self.program.rope_angles(frequencies, index, out)
 
     def single(self, step: Single, selected: bool) -> None:
         node, out, program = step.node, self.view(step.out), self.program
@@ -155,6 +171,12 @@ class _Lowering:
         match node.op:
             case "select":
                 program.select(x, out)
+            case "store":
+                program.store(x, others[0], node.attrs["kv_heads"])
+            case "cross_attention":
+                program.cross_attention(x, node.attrs["store"], node.attrs["heads"], node.attrs["scale"], out)
+            case op if op in RECURRENT_OPS:
+                self.recurrent(node, out)
             case "norm":
                 program.norm(x, self.norm(node), out, selected, *others)
             case "rope":
@@ -177,9 +199,8 @@ class _Lowering:
                 raise AssertionError(f"no kernel for {node.op}")
 
 
-def lower(plan: Plan, weights: NativeWeights, isa: str, threads: int, cache_type: str) -> _native.Program:
-    """A program with one native op per step of the plan, and a last one that hands out the head's input."""
-    program = _native.Program(isa, threads, _native.CacheType[cache_type], plan.buffer_widths)
+def lower(plan: Plan, weights: NativeWeights, program: _native.Program) -> _native.Program:
+    """Give an empty program one native op per step of the plan, and a last one that hands out the head's input."""
     lowering = _Lowering(plan, weights, program)
     for step in plan.steps:
         selected = step.writes[0] in plan.selected

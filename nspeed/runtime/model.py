@@ -4,6 +4,7 @@ import itertools
 import os
 import time
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from typing import Any, Self, Unpack, overload
 
 from nspeed.errors import InputError, OptionError
@@ -11,7 +12,7 @@ from nspeed.formats.model_file import Completion, ModelFile
 from nspeed.formats.source import Floats
 from nspeed.runtime.decoding.constraints import Grammars
 from nspeed.runtime.decoding.drafts import Drafter, DraftModel, Lookup
-from nspeed.runtime.engine import Engine
+from nspeed.runtime.engine import Engine, Feed
 from nspeed.runtime.generate import Call, Generation
 from nspeed.runtime.hardware import thread_count
 from nspeed.runtime.option_checks import parse_options
@@ -107,14 +108,28 @@ class Model:
         """Like `generate` for one prompt, but gives the text piece by piece."""
         return Stream(self._scheduler, self._generation(self._call(options), prompt, inputs_embeds))
 
-    def logits(self, token_ids: Sequence[int]) -> Floats:
-        """The logits after each token, as float32 [tokens, vocabulary]."""
-        ids = self.engine.checked(token_ids)
-        sequence = self.engine.new_sequence()
-        try:
-            return self.engine.extend(sequence, ids, logits=len(ids))
-        finally:
-            sequence.release()
+    def logits(self, token_ids: Sequence[int], *, decoder_input_ids: Sequence[int] | None = None) -> Floats:
+        """The logits after each token, as float32 [tokens, vocabulary].
+
+        An encoder-decoder reads `token_ids`, and gives the logits after each of `decoder_input_ids`.
+        """
+        engine, ids, source = self.engine, self.engine.checked(token_ids), None
+        if engine.encoder and decoder_input_ids is None:
+            raise InputError(
+                "This model is an encoder-decoder, so its logits need decoder_input_ids too. "
+                f"Those begin with {engine.encoder.start_token}."
+            )
+        with ExitStack() as stack:
+            if decoder_input_ids is not None:
+                if not engine.encoder:
+                    raise OptionError("This model has no encoder. Leave decoder_input_ids out.")
+                source = engine.encoder.new_source()
+                stack.callback(source.release)
+                engine.step([Feed(source, ids, 0)])
+                ids = engine.checked(decoder_input_ids)
+            sequence = engine.new_sequence(source)
+            stack.callback(sequence.release)
+            return engine.extend(sequence, ids, logits=len(ids))
 
     def reset_cache(self) -> None:
         """Drop the kept prefixes, so that the next prompt is run from its start. Calls under way go on."""
@@ -127,6 +142,8 @@ class Model:
         for name, sequences in (("eos_token_id", own_ends), ("stop_token_ids", options.stop_token_ids)):
             if (highest := max(itertools.chain(*sequences), default=0)) >= self.engine.vocab_size:
                 raise OptionError(f"{name} has {highest}, and the model's ids end at {self.engine.vocab_size - 1}.")
+        if options.prompt_logprobs and not self.engine.scores_text:
+            raise OptionError("This model reads its prompt in both directions, so it has no prompt_logprobs.")
         constraint, new_drafter = self._grammars.compile(options), self._drafters(options.draft)
         return Call(self._scheduler, self._prefixes, self.tokenizer, options, constraint, new_drafter, started)
 
@@ -137,6 +154,8 @@ class Model:
             return Lookup
         if not isinstance(draft, Model):
             raise OptionError(f'draft cannot be {draft!r:.60}. Use "lookup", or a model from nspeed.load.')
+        if self.engine.encoder or draft.engine.encoder:
+            raise OptionError('An encoder-decoder can neither have nor be a draft model. Use draft="lookup".')
         if draft.tokenizer.encode(_PROBE, False) != self.tokenizer.encode(_PROBE, False):
             raise OptionError(f"The draft model {draft.path} has another tokenizer. Use one of the same family.")
         return lambda: DraftModel(draft._scheduler, draft._prefixes, self.engine.vocab_size)
@@ -148,6 +167,8 @@ class Model:
             raise OptionError("Give a prompt or inputs_embeds, not both.")
         if call.options.prompt_logprobs or isinstance(call.options.draft, Model):
             raise OptionError("prompt_logprobs and a draft model need the prompt's tokens, which inputs_embeds lacks.")
+        if self.engine.sights and self.engine.sights.opener is not None:
+            raise OptionError("This model takes its positions from the prompt's tokens, which inputs_embeds lacks.")
         rows = embedding_rows(embeddings, self.engine.embedding_size)
         return Generation(call, self.engine.checked([0] * len(rows)), rows)
 

@@ -11,6 +11,7 @@ from nspeed.errors import OptionError
 from nspeed.runtime.checks import is_integer
 from nspeed.runtime.engine import Engine
 from nspeed.runtime.kv_cache import CachedSequence, pages_for
+from nspeed.runtime.tracked_sequence import TrackedSequence
 
 _DEFAULT_BYTES = 512 * 10**6
 _MOST_ENTRIES = 64  # Each lookup compares the prompt with all of them.
@@ -33,15 +34,21 @@ class PrefixCache:
     """`budget` is a number of tokens, False for none, or True for the latest sequence and a fixed amount of memory."""
 
     def __init__(self, engine: Engine, budget: bool | int) -> None:
+        self._state_pages = 0.0  # What a recurrent state counts for.
         if budget is True:
             # Where rope depends on the length, reuse changes the output, so it takes an explicit budget.
             self._longest = 0 if engine.depends_on_length else engine.context_length
             self._most_pages = _DEFAULT_BYTES // max(1, engine.pages.program.page_bytes)
+            self._state_pages = engine.pages.program.state_bytes / max(1, engine.pages.program.page_bytes)
         elif budget is False or (is_integer(budget) and budget >= 0):
             self._longest, self._most_pages = int(budget), pages_for(int(budget))
         else:
             raise OptionError(f"prefix_cache cannot be {budget!r}. Use True, False or a number of tokens.")
-        self._pool = engine.pages
+        if engine.encoder and budget is not True and budget:
+            raise OptionError(
+                "An encoder reads each prompt as a whole, so this model cannot reuse a prefix. Leave prefix_cache out."
+            )
+        self._engine, self._pool = engine, engine.pages
         self._entries: list[_Entry] = []  # The most recently used comes last.
         self._busy = Lock()
 
@@ -51,7 +58,7 @@ class PrefixCache:
         with self._pool.lock, self._busy:
             matches = [(entry.sequence.reach(shared_length(entry.tokens, wanted)), entry) for entry in self._entries]
             length, best = max(matches, key=lambda match: match[0], default=(0, None))
-            return best.sequence.fork(length) if best else CachedSequence(self._pool)
+            return best.sequence.fork(length) if best else self._engine.new_sequence()
 
     def keep(self, tokens: Sequence[int], sequence: CachedSequence) -> None:
         """Remember that the sequence begins with these tokens. It stays the caller's to release."""
@@ -85,7 +92,9 @@ class PrefixCache:
 
     def _fit(self, entries: list[_Entry]) -> bool:
         pages = {page for entry in entries for page in entry.sequence.pages}
-        return len(entries) <= _MOST_ENTRIES and len(pages) <= self._most_pages
+        tracked = (entry.sequence for entry in entries if isinstance(entry.sequence, TrackedSequence))
+        states = {state for sequence in tracked for state in sequence.snapshots.states.values()}
+        return len(entries) <= _MOST_ENTRIES and len(pages) + len(states) * self._state_pages <= self._most_pages
 
     def clear(self) -> None:
         with self._pool.lock:

@@ -136,6 +136,10 @@ def _subject(name: PathLike, memory_dtypes: Sequence[str], open_model: _Opener, 
         with open_model(path, memory_dtype=memory_dtype) as model:
             resolved.append(model.engine.memory_dtype)
     engine, dtypes = model.engine, tuple(dict.fromkeys(resolved))
+    if not engine.scores_text:
+        raise InputError(
+            f"{os.fspath(name)} reads its prompt in both directions, so it has no perplexity. Name a causal model."
+        )
     return _Subject(os.fspath(name), path.resolve(), dtypes, engine.context_length, engine.vocab_size, model.tokenizer)
 
 

@@ -7,11 +7,9 @@ import nspeed
 from nspeed import ir
 from nspeed.convert import build_graph, model_types
 from nspeed.formats.model_file import ModelFile
-from support.family_cases import all_cases
+from support.family_cases import TOKENS, all_cases
 
 CASES = all_cases()
-# Ids that every test tokenizer has, and none of its special ones. They fill more than one page of the cache.
-TOKENS = np.random.default_rng(0).integers(8, 256, 48).tolist()
 PROMPT = TOKENS[:21]
 GREEDY = {"max_new_tokens": 16, "min_new_tokens": 16}
 BEAMS = {"max_new_tokens": 6, "num_beams": 3, "num_return_sequences": 3}

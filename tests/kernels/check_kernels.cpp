@@ -117,16 +117,19 @@ Floats attend(const Kernels& kernels, CacheType type, int dim, bool plain) {
   head.pages = pages.data();
   const Floats rows = random_floats((kTokens + 1) * dim, 2), queries = random_floats(kQueries * dim, 3, 0.3f);
   for (int t = 0; t < kTokens; ++t) kernels.cache_store(head, t, &rows[t * dim], &rows[(t + 1) * dim]);
+  constexpr int kReach = 20;
+  const Floats bias = random_floats(2 * (kReach + kLanes) + 1, 4);
   Sight sights[kQueries];
   for (int q = 0; q < kQueries; ++q) {
     const int stop = kTokens - 3 * (kQueries - 1 - q);
-    sights[q] = plain ? Sight{0, stop, 0} : Sight{stop - 100, stop, 0.01f * static_cast<float>(q)};
+    sights[q] = plain ? Sight{0, stop, 0}
+                      : Sight{stop - 100, stop, 0.01f * static_cast<float>(q), &bias[kReach + kLanes], stop - 50};
   }
   const int width = head.padded_dim + kStateExtra;
   Floats results;
   for (const int count : {1, 2, 3, 4, kQueries}) {
     Floats first(count * width), second(count * width);
-    const Queries tile = {queries.data(), sights, count, plain ? 0.f : 3.f};
+    const Queries tile = {queries.data(), sights, count, plain ? 0.f : 3.f, kReach};
     kernels.attend_span(head, 0, tile, first.data());
     kernels.attend_span(head, 1, tile, second.data());
     for (int q = 0; q < count; ++q) kernels.merge_state(&first[q * width], &second[q * width], head.padded_dim);
@@ -143,6 +146,22 @@ Floats transform_rows(const Kernels& kernels, int width, Activation activation) 
                   width);
   kernels.normalize({other.data(), odd ? x.data() : nullptr, 1e-5f, odd}, x.data(), width, &out[2 * width]);
   kernels.rotate({width / 2, odd}, other.data(), out.data());
+  return out;
+}
+
+Floats recur(const Kernels& kernels, int width) {
+  constexpr int kTokens = 5, kSize = 3;
+  Floats x = random_floats(kTokens * width, 6), step = random_floats(kTokens * width, 7, 8);
+  Floats bc = random_floats(2 * kTokens * kSize, 8), rates = random_floats(round_up(width, kLanes) * kSize, 9);
+  for (float& rate : rates) rate = -std::fabs(rate);
+  Floats state = random_floats(rates.size(), 10), out((kTokens + 1) * width);
+  const Rows b = {bc.data(), 2 * kSize}, c = {&bc[kSize], 2 * kSize};
+  kernels.scan(
+      {{x.data(), width}, {step.data(), width}, b, c, {out.data(), width}, kSize, rates.data(), x.data(), state.data()},
+      kTokens, width);
+  const float* const rows[] = {&x[0], &x[width], &x[2 * width]};
+  kernels.convolve(rows, 3, {step.data(), width}, width, &out[kTokens * width]);
+  out.insert(out.end(), state.begin(), state.end());
   return out;
 }
 
@@ -163,6 +182,8 @@ std::vector<Case> all_cases() {
           {"rows", [=](const Kernels& k) { return transform_rows(k, width, static_cast<Activation>(kind)); }});
     }
   }
+  for (const int width : {5, 64, 203})
+    cases.push_back({"recurrence", [=](const Kernels& k) { return recur(k, width); }});
   return cases;
 }
 

@@ -75,7 +75,7 @@ def test_product_equals_the_decoded_weights_for_any_batch(isa, form):
 @pytest.mark.parametrize("form", FORMATS, ids=name)
 def test_embedding_rows_equal_the_decoded_weights(isa, form):
     weight, values = random_weight(form, 37, 300, np.random.default_rng(1))
-    found = run_op(isa, lambda program, _, out: program.embed(weight, True, out), [np.zeros((37, 1))], 300)
+    found = run_op(isa, lambda program, _, out: program.embed(weight, 1, out), [np.zeros((37, 1))], 300)
     np.testing.assert_allclose(found, values, rtol=0, atol=3e-7 * np.abs(values).max())
 
 

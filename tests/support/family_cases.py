@@ -5,8 +5,13 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import numpy as np
+
 from support.checkpoints import tiny_checkpoint
 from support.oracles import CausalOracle
+
+# Ids that every test tokenizer has, and none of its special ones. They fill more than one page of the cache.
+TOKENS = np.random.default_rng(0).integers(8, 256, 48).tolist()
 
 
 @dataclass(frozen=True)

@@ -54,7 +54,7 @@ def run_op(isa, add_op, inputs, width, *, threads=1, cache="f32", chunks=None):
     program = _native.Program(isa, threads, _native.CacheType[cache], widths)
     output, result, *views = (_native.View(buffer, 0, size) for buffer, size in enumerate(widths))
     for x, view in zip(inputs, views, strict=True):
-        program.embed(native_weight(Plain("f32"), x.shape, x), True, view)
+        program.embed(native_weight(Plain("f32"), x.shape, x), 1, view)
     add_op(program, views, result)
     program.select(result, output)
     rows = len(inputs[0])

@@ -3,6 +3,7 @@
 from nspeed.convert.blocks import attend, embed_tokens, joint_gated_mlp, output_head, project_qkv, rms_norm, rotate
 from nspeed.convert.config import Config
 from nspeed.convert.layout import Layout
+from nspeed.convert.models import chatglm1
 from nspeed.convert.rope import DEFAULT_BASE, rope_angles
 from nspeed.convert.shape import Shape, Weights
 from nspeed.convert.tensors import as_stored, heads_to_qkv
@@ -34,6 +35,8 @@ def _map_rope(layout: Layout, config: Config, head_dim: int) -> None:
 
 
 def mapping(config: Config) -> Layout:
+    if config.has("position_encoding_2d") or config.has("inner_hidden_size"):
+        return chatglm1.mapping(config)
     vocab = config.count("padded_vocab_size", 65024)
     width, inner = config.count("hidden_size", 4096), config.count("ffn_hidden_size", 13696)
     heads, head_dim = config.count("num_attention_heads", 32), config.count("kv_channels", 128)

@@ -6,7 +6,7 @@ from typing import Self
 
 from nspeed.formats.source import Floats
 from nspeed.runtime.engine import Feed
-from nspeed.runtime.kv_cache import PAGE_TOKENS
+from nspeed.runtime.kv_cache import PAGE_TOKENS, CachedSequence
 from nspeed.runtime.prefix_cache import PrefixCache
 from nspeed.runtime.scheduler import Answer, Ask, Job, Scheduler
 
@@ -16,7 +16,7 @@ _SCORED_CHUNK = 128  # Logits for a whole chunk of a prompt would take hundreds 
 class Context:
     """The sequence always holds the first of `tokens`; the rest are still to be run. Call `close` or `release`.
 
-    `embeddings`, if any, stand in for as many of the first tokens.
+    `embeddings`, if any, stand in for as many of the first tokens. `source` is what an encoder made of the prompt.
     """
 
     def __init__(
@@ -26,13 +26,15 @@ class Context:
         tokens: list[int],
         embeddings: Floats | None = None,
         reuse: bool = True,
+        source: CachedSequence | None = None,
     ) -> None:
         self.tokens = list(tokens)
         self._scheduler = scheduler
         self._embeddings = embeddings
-        self._prefixes = prefixes if embeddings is None else None
+        self._prefixes = prefixes if embeddings is None and source is None else None
         # The last token is always run, because logits are not kept.
-        self.sequence = prefixes.find(tokens[:-1] if reuse and embeddings is None else [])
+        found = prefixes.find(tokens[:-1]) if reuse and self._prefixes else None
+        self.sequence = found or scheduler.engine.new_sequence(source)
 
     @property
     def room(self) -> int:
@@ -57,7 +59,8 @@ class Context:
             start = self.sequence.length
             rows = None if self._embeddings is None else self._embeddings[start : start + chunk]
             rows = rows if rows is not None and len(rows) else None
-            tokens = self.tokens[start : start + (chunk if rows is None else len(rows))]
+            stop = self._scheduler.engine.chunk_end(self.tokens, start, chunk) if rows is None else start + len(rows)
+            tokens = self.tokens[start:stop]
             remaining = len(self.tokens) - start - len(tokens)
             wanted = len(tokens) if each_chunk else int(not remaining)
             answer = yield Ask([Feed(self.sequence, tokens, wanted, remaining, embeddings=rows)], len(tokens), hidden)

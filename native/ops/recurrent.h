@@ -1,0 +1,22 @@
+// Ops whose result for a token depends on the tokens before it through a state. Each takes its share of `states`.
+#pragma once
+
+#include <memory>
+
+#include "ops/op.h"
+#include "states.h"
+
+namespace nspeed {
+
+// The last `taps` rows of x side by side, the oldest first. Rows before the sequence's start are zeros.
+std::unique_ptr<Op> make_unfold(View x, int taps, States& states, View out);
+
+// A causal convolution of each channel by itself. `weights` is [channel][tap], and `bias` may be empty.
+std::unique_ptr<Op> make_conv(View x, const std::vector<float>& weights, const std::vector<float>& bias, States& states,
+                              View out);
+
+// Mamba's selective scan. `rates` is [channel][b.width], and `skip` has one number for each channel.
+std::unique_ptr<Op> make_scan(View x, View step, View b, View c, const std::vector<float>& rates,
+                              std::vector<float> skip, States& states, View out);
+
+}  // namespace nspeed

@@ -1,0 +1,59 @@
+"""Checks that span many nodes: what the layers of an entry must agree on, and how an encoder and a decoder fit."""
+
+from nspeed.errors import ModelFileError
+from nspeed.ir.graph import DECODER, ENCODER, STATES, Entry, Graph
+from nspeed.ir.ops import Shapes, infer_widths
+
+# These say what a token attends to, which is one thing for all layers.
+SIGHT_ATTRIBUTES = ("causal", "prefix_before", "restart_after", "blanks")
+RECURRENT_OPS = ("unfold", "conv", "scan")
+
+# Each row of their value needs only the same row of their inputs, so they can work on the source's rows too.
+_ROWWISE_OPS = ("linear", "norm", "slice", "activation", "scale", "softcap", "clamp", "add", "mul")
+
+
+def _require(condition: bool, problem: str) -> None:
+    if not condition:
+        raise ModelFileError(f"The model's graph is not valid: {problem}.")
+
+
+def _check_sights(name: str, entry: Entry) -> None:
+    attentions = [node.attrs for node in entry.nodes if node.op == "attention"]
+    infills = [node.attrs for node in entry.nodes if node.op == "infill_positions"]
+    rules = {(one.get("causal", True), one.get("prefix_before"), one.get("restart_after")) for one in attentions}
+    _require(len(rules) <= 1, f"the layers of its {name} disagree on what a token attends to")
+    causal, opener, boundary = rules.pop() if rules else (True, None, None)
+    _require(not infills or opener is not None, "infill positions need attention with a prefix")
+    _require(all(one["blanks"] == infills[0]["blanks"] for one in infills), "its infill positions differ in blanks")
+    if name == DECODER:
+        _require(causal, "its decoder's attention is not causal")
+    elif name == ENCODER:
+        has_past = any(node.op in RECURRENT_OPS or "window" in node.attrs for node in entry.nodes)
+        _require(not has_past and opener is None and boundary is None, "its encoder has parts of a decoder")
+
+
+def _check_source(entry: Entry, width: int | None) -> None:
+    """`width` is that of the encoder's states, if this entry can read them."""
+    of_source: set[int] = set()
+    for index, node in enumerate(entry.nodes):
+        kinds = [source in of_source for source in node.inputs]
+        if node.op == "source":
+            _require(node.attrs["width"] == width, f"node {index} reads a source that no encoder gives")
+            of_source.add(index)
+        elif node.op == "cross_attention":
+            _require(kinds == [False, True, True], f"node {index} does not attend from the tokens to the source")
+        elif any(kinds):
+            _require(all(kinds) and node.op in _ROWWISE_OPS, f"node {index} ({node.op}) cannot read the source")
+            of_source.add(index)
+    _require(of_source.isdisjoint(entry.outputs.values()), "an output has the source's rows")
+    _require(width is None or bool(of_source), "its decoder does not read its encoder")
+
+
+def check_graph(graph: Graph, shapes: Shapes) -> None:
+    """A graph that passes is safe to plan."""
+    widths = {name: infer_widths(entry, shapes) for name, entry in graph.entries.items()}
+    encoder = graph.entries.get(ENCODER)
+    _require(encoder is None or STATES in encoder.outputs, "its encoder gives no states")
+    for name, entry in graph.entries.items():
+        _check_sights(name, entry)
+        _check_source(entry, widths[ENCODER][encoder.outputs[STATES]] if encoder and name == DECODER else None)

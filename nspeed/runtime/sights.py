@@ -1,0 +1,65 @@
+"""Models in which special tokens decide what each token attends to, and which position it has."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from nspeed import _native, ir
+from nspeed.errors import InputError
+
+Marks: TypeAlias = tuple[tuple[int, int], ...]  # The position and the id of each special token of a sequence.
+
+
+@dataclass(frozen=True)
+class Sights:
+    opener: int | None  # The tokens before the first of these are a prefix, in which all see each other.
+    blanks: tuple[int, ...]  # The tokens after the prefix fill in the first of these that it has.
+    boundary: int | None  # The tokens after one of these see nothing up to it.
+
+    @staticmethod
+    def of(nodes: Sequence[ir.Node]) -> Sights | None:
+        """None for plain causal attention. In a valid graph, all nodes agree on these attributes."""
+        found = {name: value for node in nodes for name, value in node.attrs.items() if name in ir.SIGHT_ATTRIBUTES}
+        opener, boundary = found.get("prefix_before"), found.get("restart_after")
+        if opener is None and boundary is None:
+            return None
+        return Sights(opener, tuple(map(int, found.get("blanks", ()))), boundary)
+
+    def marks(self, ids: Sequence[int], past: int = 0) -> Marks:
+        special = {self.opener, self.boundary, *self.blanks}
+        return tuple((position, token) for position, token in enumerate(ids, past) if token in special)
+
+    def first_step(self, ids: Sequence[int]) -> int:
+        """How many of a sequence's first tokens must be run together."""
+        return 0 if self.opener is None else self._prefix(self.marks(ids))[0] + 1
+
+    def reach(self, marks: Marks, length: int) -> int:
+        """A part of a prefix is of no use: its keys and values depend on the rest."""
+        opened = any(token == self.opener and position < length for position, token in marks)
+        return length if self.opener is None or opened else 0
+
+    def describe(self, request: _native.Request, marks: Marks, positions: range) -> None:
+        firsts, prefix = [0] * len(positions), 0
+        for mark, token in marks:
+            if token == self.boundary:
+                after = min(max(0, mark + 1 - positions.start), len(positions))
+                firsts[after:] = [mark + 1] * (len(positions) - after)
+        if self.opener is not None:
+            prefix, blank = self._prefix(marks)
+            in_text = [position if position < prefix else blank for position in positions]
+            request.set_axes([in_text, [max(0, position + 1 - prefix) for position in positions]])
+        request.set_sights(firsts, [max(position + 1, prefix) for position in positions])
+
+    def _prefix(self, marks: Marks) -> tuple[int, int]:
+        """The length of the prefix, and the position of its blank."""
+        length = next((position for position, token in marks if token == self.opener), None)
+        blanks = [at for blank in self.blanks for at, token in marks if token == blank and at < (length or 0)]
+        if length is None or (self.blanks and not blanks):
+            mask = f"a mask token ({' or '.join(map(str, self.blanks))}) and then " if self.blanks else ""
+            raise InputError(
+                f"This model needs {mask}the token {self.opener} in its prompt. "
+                "Give it text, or the ids that its tokenizer makes with special tokens."
+            )
+        return length, blanks[0] if blanks else 0

@@ -1,0 +1,56 @@
+"""Convolutions and the selective scan on every instruction set, against NumPy, and in steps of any size."""
+
+import numpy as np
+import pytest
+
+from nspeed import _native, ir
+from support.graphs import engine_for
+
+TOKENS = 23
+
+
+def run(tmp_path, x, build, tensors):
+    """The value that `build` makes of rows x, which must not depend on how the work is cut up."""
+    g = ir.Builder()
+    graph = g.decoder(build(g, g.embed(g.tokens, "x")), TOKENS)
+    tensors = {name: tensor.astype(np.float32) for name, tensor in (tensors | {"x": x}).items()}
+    results = []
+    for threads, chunk in ((1, TOKENS), (3, 1), (2, 5)):
+        engine = engine_for(tmp_path / f"{chunk}.gguf", graph, tensors, threads=threads, prompt_chunk=chunk)
+        results.append(engine.extend(engine.new_sequence(), range(TOKENS), TOKENS))
+        engine.close()
+        np.testing.assert_array_equal(results[-1], results[0])
+    return results[0]
+
+
+@pytest.fixture(params=_native.available_isas(), autouse=True)
+def isa(request, monkeypatch):
+    monkeypatch.setenv("NSPEED_ISA", request.param)
+
+
+@pytest.mark.parametrize(("width", "taps"), [(5, 1), (64, 4), (203, 7)])
+def test_conv_and_unfold(tmp_path, width, taps):
+    random = np.random.default_rng(0)
+    x, weight, bias = (random.normal(size=shape) for shape in ((TOKENS, width), (width, taps), width))
+    windows = np.lib.stride_tricks.sliding_window_view(np.pad(x, ((taps - 1, 0), (0, 0))), taps, axis=0)
+    found = run(tmp_path, x, lambda g, x: g.conv(x, "weight", "bias"), {"weight": weight, "bias": bias})
+    np.testing.assert_allclose(found, (windows * weight).sum(2) + bias, rtol=0, atol=1e-5)
+    found = run(tmp_path, x, lambda g, x: g.unfold(x, taps), {})
+    np.testing.assert_array_equal(found, windows.swapaxes(1, 2).reshape(TOKENS, -1).astype(np.float32))
+
+
+@pytest.mark.parametrize(("width", "size", "spread"), [(5, 1, 1), (64, 16, 3), (203, 5, 50)])
+def test_scan(tmp_path, width, size, spread):
+    random, widths = np.random.default_rng(0), [width, width, size, size]
+    x, steps, b, c = (random.normal(size=(TOKENS, one)) for one in widths)
+    steps, rates, skip = steps * spread, -np.exp(random.normal(size=(width, size))), random.normal(size=width)
+    state, expected = np.zeros((width, size)), skip * x
+    for token, step in enumerate(np.logaddexp(steps, 0)):
+        state = np.exp(step[:, None] * rates) * state + np.outer(step * x[token], b[token])
+        expected[token] += state @ c[token]
+
+    def build(g, joint):
+        return g.scan(*g.split(joint, widths), rates="rates", skip="skip")
+
+    found = run(tmp_path, np.hstack([x, steps, b, c]), build, {"rates": rates, "skip": skip})
+    np.testing.assert_allclose(found, expected, rtol=0, atol=2e-6 * np.abs(expected).max())
