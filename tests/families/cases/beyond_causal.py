@@ -7,6 +7,7 @@ import torch
 from support.conversion import edit_config, edited_tensors
 from support.encoder_decoders import Seq2SeqOracle, write_t5
 from support.family_cases import TOKENS, Case
+from support.hybrids import write_jamba
 from support.published_passes import chatglm1_oracle, write_chatglm1, write_yuan, yuan_oracle
 
 
@@ -28,6 +29,10 @@ def as_flan(folder):
     edit_config(folder, without=("dense_act_fn", "is_gated_act", "scale_decoder_outputs"), tie_word_embeddings=False)
 
 
+def jamba(variant="", **config):
+    return Case("jamba", variant, write=partial(write_jamba, **config))
+
+
 def yuan(variant="", **config):
     return Case("yuan", variant, write=partial(write_yuan, **config), oracle=yuan_oracle)
 
@@ -47,6 +52,9 @@ CASES = [
         relative_attention_num_buckets=10,
         relative_attention_max_distance=12,
     ),
+    jamba(),
+    jamba("dense", num_experts=1, mamba_d_conv=2, mamba_dt_rank=7, mamba_expand=3, tie_word_embeddings=True),
+    jamba("biases", attn_layer_offset=0, mamba_conv_bias=False, mamba_proj_bias=True),
     yuan(),
     yuan("documents", eod_token=TOKENS[9], num_attention_heads=3, hidden_size=72),
     yuan("no-documents", eod_token=TOKENS[9], reset_attention_mask=False),

@@ -1,0 +1,114 @@
+"""Jamba: Mamba layers with attention in every few, no positions, and experts in place of every other MLP."""
+
+import math
+
+import numpy as np
+
+from nspeed.convert.blocks import embed_tokens, gated_mlp, output_head, rms_norm
+from nspeed.convert.config import Config
+from nspeed.convert.experts import expert_layers, map_experts, routed_mlp, router_layer
+from nspeed.convert.layout import Layers, Layout, Source
+from nspeed.convert.parts import attention_layers, llama_layout, mlp_layers, read_sizes
+from nspeed.convert.shape import Shape, Weights
+from nspeed.convert.tensors import CheckpointTensor
+from nspeed.formats.source import Tensor
+from nspeed.ir import Builder, Value
+
+ARCHITECTURE = "jamba"
+
+_EXPERTS = "feed_forward.experts"
+_SEPARATE = (f"{_EXPERTS}.{{}}.gate_proj", f"{_EXPERTS}.{{}}.up_proj", f"{_EXPERTS}.{{}}.down_proj")
+_JOINT = ((f"{_EXPERTS}.gate_up_proj", f"{_EXPERTS}.down_proj"),)
+
+
+def _without_middle_axis(tensor: CheckpointTensor) -> Tensor:
+    return Tensor(tensor.shape[::2], lambda *span: tensor.rows(*span)[:, 0]) if len(tensor.shape) == 3 else tensor
+
+
+def _rates(logs: CheckpointTensor) -> Tensor:
+    return Tensor(logs.shape, lambda *span: -np.exp(logs.rows(*span)))
+
+
+def _every(config: Config, kind: str, period: int, offset: int, layers: int) -> list[bool]:
+    period, first = config.count(f"{kind}_layer_period", period), config.number(f"{kind}_layer_offset", offset)
+    if first not in range(period):
+        config.refuse(f"{kind}_layer_offset", f"it must be a whole number below the period of {period}")
+    return [index % period == first for index in range(layers)]
+
+
+def _mamba_layers(layout: Layout, block: Layers, config: Config, width: int) -> None:
+    inner, taps = config.count("mamba_expand", 2) * width, config.count("mamba_d_conv", 4)
+    size, bias = config.count("mamba_d_state", 16), config.flag("mamba_proj_bias", False)
+    rank = -(-width // 16) if config.values.get("mamba_dt_rank", "auto") == "auto" else config.count("mamba_dt_rank")
+    layout.set_keys(
+        {"ssm.inner_size": inner, "ssm.conv_kernel": taps, "ssm.state_size": size, "ssm.time_step_rank": rank}
+    )
+    block.linear("ssm_in", "mamba.in_proj", width, 2 * inner, bias=bias)
+    conv_bias = inner if config.flag("mamba_conv_bias", True) else None
+    block.layer("ssm_conv1d", "mamba.conv1d", (inner, 1, taps), conv_bias, _without_middle_axis)
+    block.linear("ssm_x", "mamba.x_proj", inner, rank + 2 * size, bias=False)
+    for part, part_width in (("dt", rank), ("b", size), ("c", size)):
+        block.norm(f"ssm_{part}_norm", f"mamba.{part}_layernorm", part_width, bias=False)
+    block.linear("ssm_dt", "mamba.dt_proj", rank, inner, bias=True)
+    block.tensors[f"{block.gguf_prefix}ssm_a"] = Source(f"{block.source_prefix}mamba.A_log", (inner, size), _rates)
+    block.tensors[f"{block.gguf_prefix}ssm_d"] = Source(f"{block.source_prefix}mamba.D", (inner,))
+    block.linear("ssm_out", "mamba.out_proj", inner, width, bias=bias)
+
+
+def mapping(config: Config) -> Layout:
+    sizes = read_sizes(config, vocab=65536, length=262144, width=4096, inner=14336, layers=32, heads=32, kv_heads=8)
+    config.require("sliding_window", None)
+    count = config.with_aliases(num_local_experts="num_experts").count("num_experts", 16)
+    layout = llama_layout(ARCHITECTURE, config, sizes)
+    blocks = layout.blocks("layers", sizes.layers)
+    attending, routing = _every(config, "attn", 8, 4, sizes.layers), _every(config, "expert", 2, 1, sizes.layers)
+    layout.set_keys({"attention.head_count_kv": np.array(attending, np.int32) * sizes.kv_heads})
+    used = config.count("num_experts_per_tok", 2) if count > 1 else 1
+    experts = map_experts(layout, config, count, used, sizes.width, sizes.inner)
+    for block, attends, routes in zip(blocks, attending, routing, strict=True):
+        block.norm("attn_norm", "input_layernorm", sizes.width, bias=False)
+        if attends:
+            attention_layers(block, sizes, qkv_bias=False, output_bias=False)
+        else:
+            _mamba_layers(layout, block, config, sizes.width)
+        block.norm("ffn_norm", "pre_ff_layernorm", sizes.width, bias=False)
+        if routes and count > 1:
+            router_layer(block, experts, "feed_forward.router")
+            expert_layers(block, experts, separate=_SEPARATE, joint=_JOINT)
+        else:
+            block.linear("ffn_gate", "feed_forward.gate_proj", sizes.width, sizes.inner, bias=False)
+            mlp_layers(block, sizes, "feed_forward.up_proj", "feed_forward.down_proj", bias=False)
+    layout.norm("output_norm", "final_layernorm", sizes.width, bias=False)
+    return layout
+
+
+def _mamba(g: Builder, x: Value, block: Weights, shape: Shape, activation: str) -> Value:
+    inner, size, rank = (shape.count(f"ssm.{key}") for key in ("inner_size", "state_size", "time_step_rank"))
+    x, gate = g.split(g.linear(x, *block["ssm_in"]), [inner, inner])
+    x = g.activation(g.conv(x, *block["ssm_conv1d"]), activation)
+    parts = zip(("dt", "b", "c"), g.split(g.linear(x, *block["ssm_x"]), [rank, size, size]), strict=True)
+    step, b, c = (rms_norm(g, part, block[f"ssm_{name}_norm"], shape) for name, part in parts)
+    y = g.scan(x, g.linear(step, *block["ssm_dt"]), b, c, rates=f"{block.prefix}ssm_a", skip=f"{block.prefix}ssm_d")
+    return g.linear(y * g.activation(gate, "silu"), *block["ssm_out"])
+
+
+def _attention(g: Builder, x: Value, block: Weights, shape: Shape) -> Value:
+    q, k, v = (g.linear(x, *block[f"attn_{part}"]) for part in "qkv")
+    kv_heads = block.outputs("attn_k") // shape.head_dim
+    mixed = g.attention(q, k, v, heads=shape.heads, kv_heads=kv_heads, scale=1 / math.sqrt(shape.head_dim))
+    return g.linear(mixed, *block["attn_output"])
+
+
+def build(g: Builder, shape: Shape, weights: Weights) -> Value:
+    activation = shape.text("nspeed.activation", "silu")
+    attending = shape.block_flags("attention.head_count_kv") or [True] * shape.block_count
+    x = embed_tokens(g, weights)
+    for block, attends in zip(weights.blocks(shape.block_count), attending, strict=True):
+        normed = rms_norm(g, x, block["attn_norm"], shape)
+        x = x + (_attention(g, normed, block, shape) if attends else _mamba(g, normed, block, shape, activation))
+        normed = rms_norm(g, x, block["ffn_norm"], shape)
+        if "ffn_gate_inp" in block:
+            x = x + routed_mlp(g, normed, block, shape, normalize=False)
+        else:
+            x = x + gated_mlp(g, normed, block, activation)
+    return output_head(g, rms_norm(g, x, weights["output_norm"], shape), weights)
