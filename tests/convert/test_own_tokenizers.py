@@ -165,6 +165,14 @@ def test_a_damaged_vocabulary_is_named(tmp_path, name, model_type, content, mess
         load(tmp_path, name, content(), model_type)
 
 
+@pytest.mark.parametrize(
+    ("added", "message"), [({"<s>": 900}, "the ids 1 and 900"), ({"<a>": "b"}, "damaged"), ({"<a>": 10**12}, "damaged")]
+)
+def test_added_tokens_that_cannot_be_placed_are_refused(tmp_path, added, message):
+    with pytest.raises(CheckpointError, match=message):
+        load(tmp_path, "tokenizer.model", sentencepiece_model(), "baichuan", added_tokens=added)
+
+
 def test_a_damaged_model_in_the_file_is_an_error(tmp_path):
     write_files(tmp_path, "tokenizer.model", sentencepiece_model(), config={"model_type": "baichuan"})
     metadata = tokenizer_metadata(tmp_path, ROWS)
@@ -184,6 +192,9 @@ def test_a_checkpoint_with_its_own_tokenizer_converts_quantizes_and_chats(tmp_pa
     with nspeed.load(nspeed.quantize_model(folder, tmp_path / "small.gguf", threads=1), threads=1) as model:
         result = model.generate(CHAT[:1], max_new_tokens=4, min_new_tokens=4)
         assert (result.prompt_token_ids[:3], len(result.token_ids)) == ([301, 303, 306], 4)
+        expected = model.tokenizer.encode("people")
+    with nspeed.load(tmp_path / "small.gguf", tokenizer=folder, threads=1) as model:
+        assert model.tokenizer.encode("people") == expected
 
     result = ns("convert", folder, "--verify", "--outfile", tmp_path / "model.gguf")
     assert (result.exit_code, "which has no chatglm model" in result.stderr) == (1, True)

@@ -93,6 +93,7 @@ def build(g: Builder, shape: Shape, weights: Weights) -> Value:
     activation = shape.text("nspeed.activation", "silu")
     # llama.cpp's files have no key for it: it knows the 13B model by its depth.
     bias = shape.number("attention.max_alibi_bias", _ALIBI_BIAS if shape.block_count == _BLOCKS_13B else 0.0)
+    shape.count("rope.dimension_count", shape.head_dim)  # Read under ALiBi too, for which those files also set it.
     angles = None if bias else rope_angles(g, shape, weights)
     x = embed_tokens(g, weights)
     for block in weights.blocks(shape.block_count):

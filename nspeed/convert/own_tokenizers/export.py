@@ -14,7 +14,7 @@ from nspeed.convert.own_tokenizers.pieces import Pieces
 from nspeed.convert.stored_vocabulary import Kind, StoredVocabulary, spare_text
 from nspeed.convert.tokenizer_files import read_settings
 from nspeed.convert.tokenizer_json import BUILDERS
-from nspeed.errors import CheckpointError, ModelFileError
+from nspeed.errors import CheckpointError
 from nspeed.formats import tokenizer_keys as keys
 from nspeed.formats.source import MetadataValue
 
@@ -38,15 +38,10 @@ def read_own_tokenizer(folder: Path, rows: int) -> OwnTokenizer | None:
     for file_name, owners, read in KNOWN:
         if any(name in owners for name in names) and (folder / file_name).is_file():
             conventions = read(Files(folder / file_name, model, settings, generation))
-            _add_listed_tokens(conventions.pieces, folder, settings)
-            try:
-                metadata = _describe(conventions, rows)
-            except ModelFileError as error:
-                cause = str(error).partition("damaged: ")[2].rpartition(". Download")[0] or str(error)
-                raise CheckpointError(f"The tokenizer in {folder} is damaged: {cause}. Download it again.") from None
             pieces = conventions.pieces
+            _add_listed_tokens(pieces, folder, settings)
             return OwnTokenizer(
-                metadata,
+                _describe(conventions, rows),
                 _published_template(folder, settings) or conventions.chat_template,
                 [pieces.id_of(text) for text in conventions.endings],
                 sum(kind != Kind.UNUSED for kind in pieces.kinds[rows:]),
@@ -66,8 +61,14 @@ def _add_listed_tokens(pieces: Pieces, folder: Path, settings: Config) -> None:
         raise CheckpointError(
             f"The added tokens in {folder} are damaged. Correct added_tokens.json or tokenizer_config.json."
         ) from None
+    ids = {text: token_id for token_id, text in enumerate(pieces.tokens)}
     for token_id, (text, special) in sorted(listed.items()):
         taken = token_id < len(pieces.tokens) and pieces.kinds[token_id] != Kind.UNUSED
+        if not taken and (first := ids.setdefault(text, token_id)) != token_id:
+            raise CheckpointError(
+                f"The tokenizer in {folder} gives {text!r:.60} the ids {first} and {token_id}. "
+                "Correct added_tokens.json or tokenizer_config.json."
+            )
         if not taken or (pieces.tokens[token_id], pieces.kinds[token_id]) == (text, Kind.NORMAL):
             pieces.put(token_id, text, Kind.CONTROL if special else Kind.USER_DEFINED)
 
