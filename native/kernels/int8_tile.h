@@ -25,6 +25,15 @@ struct Unpacked : Packed<8> {
   static constexpr bool kFromMemory = false;
 };
 
+// What to take from a byte of a tile to get the value that it stands for.
+NS_INLINE int code_bias(const Weight& w) { return w.map == CodeMap::kTable ? 128 : w.bias; }
+
+NS_INLINE I32 splat_four(const int8_t* activations) {
+  uint32_t four;
+  memcpy(&four, activations, sizeof four);
+  return splat_int(four);
+}
+
 // Up to 64 rows x 256 inputs of a weight.
 struct Int8Block {
   const uint8_t* codes[kBlockPanels];
@@ -50,9 +59,7 @@ NS_INLINE void dot_units(Dot<Codes::kRange> (&dots)[T][P], const uint8_t* (&code
       weights[p] = Sum::operand(Codes::template tile<kStep % kUnitTiles>(unit, table));
     }
     NS_UNROLL for (int t = 0; t < T; ++t) {
-      uint32_t four;
-      memcpy(&four, x + t * kInt8Slab + 4 * kStep, sizeof four);
-      const I32 activations = splat_int(four);
+      const I32 activations = splat_four(x + t * kInt8Slab + 4 * kStep);
       NS_UNROLL for (int p = 0; p < P; ++p) {
         dots[t][p].template add<kStep, kStep + 1 == Units * kUnitTiles>(weights[p], activations);
       }

@@ -1,10 +1,10 @@
 // int8 activations times integer codes.
 //
 // A few tokens read the packed codes directly, at the speed of memory. Many tokens first unpack 64 rows x 256 inputs to
-// bytes, which stay in the L1 cache. Both run the same tile, so they give the same bits.
+// bytes, which stay in the L1 cache. Integer sums are exact and the float step is shared, so all give the same bits.
 #pragma once
 
-#include "kernels/int8_tile.h"
+#include "kernels/int8_stream.h"
 
 namespace nspeed::NS_ISA {
 
@@ -15,8 +15,8 @@ constexpr int kFewTokens = 4 * kFewTileTokens;
 
 template <class Codes, int T>
 NS_INLINE void int8_tiles(const Int8Block& block, const Operand& x, int token, float* out) {
-  // Unpacking takes registers too, and one token reads two streams a little faster than four.
-  constexpr int P = tile_vectors(Codes::kFromMemory ? lesser(kIntAccumulators, T == 1 ? 2 : 16) : kIntAccumulators, T);
+  // Unpacking takes registers too.
+  constexpr int P = tile_vectors(Codes::kFromMemory ? lesser(kIntAccumulators, 16) : kIntAccumulators, T);
   int panel = 0;
   for (; panel + P <= block.panels; panel += P) int8_tile<Codes, T, P>(block, panel, x, token, out);
   for (; panel < block.panels; ++panel) int8_tile<Codes, T, 1>(block, panel, x, token, out);
@@ -77,7 +77,7 @@ NS_INLINE void for_each_block(const Weight& w, Panels panels, int group, Body&& 
   Int8Block block;
   block.panels = panels.count;
   block.table = w.byte_table;
-  block.bias = w.map == CodeMap::kTable ? 128 : w.bias;
+  block.bias = code_bias(w);
   block.has_offset = w.offset != Offset::kNone;
   block.lookahead = Lookahead(w, panels.count, kAheadInputs);
   for (block.start = 0; block.start < columns; block.start = block.stop) {
@@ -94,6 +94,11 @@ NS_INLINE void for_each_block(const Weight& w, Panels panels, int group, Body&& 
 
 template <class Codes>
 void int8_matmul_as(const Weight& w, Panels panels, const Operand& x, int first, int count, float* out) {
+  if (count <= kStreamTokens) {
+    return with_constant<1, kStreamTokens>(
+        count, [&](auto tokens) NS_LAMBDA { int8_stream<Codes, decltype(tokens)::value>(w, panels, x, first, out); });
+  }
+  clear_sums(out, count);
   for_each_block(w, panels, x.group, [&](Int8Block& block) NS_LAMBDA {
     if (count <= kFewTokens) return int8_few_tokens<Codes>(block, x, first, count, out);
     int8_many_tokens<Codes>(block, x, first, count, out);
@@ -108,7 +113,6 @@ NS_INLINE void with_codes(const Weight& w, Body&& body) {
 }
 
 inline void int8_matmul(const Weight& w, Panels panels, const Operand& x, int first, int count, float* out) {
-  clear_sums(out, count);
   with_codes(w, [&](auto codes) NS_LAMBDA { int8_matmul_as<decltype(codes)>(w, panels, x, first, count, out); });
 }
 

@@ -92,7 +92,7 @@ class Matmul : public Op {
     const int parts = std::max(divide_up(rows_ * terms_, kTaskRows),
                                std::min(divide_up(wanted, count_blocks()), rows_ / kLeastTaskRows));
     task_rows_ = round_up(divide_up(rows_, parts), kTileRows);
-    if (rows_ * terms_ == 1 && count_blocks() < wanted) block_rows_ = kBlockRows / 2;  // Its tile is that wide anyway.
+    if (rows_ * terms_ == 1 && count_blocks() < wanted) block_rows_ = kBlockRows / 2;  // That costs one token nothing.
     if (count_blocks() * parts < threads) block_rows_ = kLanes;
     blocks_ = count_blocks();
   }
