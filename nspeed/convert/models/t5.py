@@ -110,6 +110,8 @@ def _stack(g: Builder, shape: Shape, weights: Weights, side: str, count: int, so
 
 def build(g: Builder, shape: Shape, weights: Weights) -> Value:
     width = shape.width
+    if weights.outputs("enc.blk.0.attn_q") != shape.heads * shape.head_dim:
+        raise ModelFileError(f"The model's queries are not {shape.heads} heads of {shape.head_dim} values.")
     weights.skip("dec.blk.0.cross_attn_rel_b")
     encoded = _stack(g, shape, weights, "enc", shape.block_count, None)
     source = g.encoder(encoded, width=width, start_token=shape.token_id("decoder_start_token_id", 0))
