@@ -1,25 +1,24 @@
 """Runs a model's graph, one step at a time. A step takes any number of new tokens for any number of sequences."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import pairwise
 
 import numpy as np
 
-from nspeed import _native, ir
+from nspeed import _native
 from nspeed.errors import InputError, ModelFileError, OptionError
 from nspeed.formats.model_file import ModelFile
 from nspeed.formats.source import Floats
 from nspeed.formats.weight_format import Plain
 from nspeed.runtime import hardware
 from nspeed.runtime.checks import token_list, whole_number
-from nspeed.runtime.encoder import Encoder, plan_both
-from nspeed.runtime.graph import compile_plan
-from nspeed.runtime.kv_cache import CachedSequence, PagePool
-from nspeed.runtime.lowering import NativeWeights, lower, step_label
-from nspeed.runtime.plan import Plan
+from nspeed.runtime.encoder import Encoder
+from nspeed.runtime.kv_cache import CachedSequence
+from nspeed.runtime.lowering import NativeWeights, step_label
+from nspeed.runtime.programs import compile_programs
 from nspeed.runtime.sights import Sights
 from nspeed.runtime.states import StatePool
 from nspeed.runtime.tracked_sequence import TrackedSequence
@@ -60,13 +59,6 @@ def _cache_type(memory_dtype: object, file: ModelFile) -> str:
     return name
 
 
-def _decoder(file: ModelFile) -> ir.Entry:
-    entry = file.graph.entries.get(ir.DECODER)
-    if entry is None or ir.LOGITS not in entry.outputs:
-        raise ModelFileError(f"{file.path} has no decoder that gives logits; a newer nspeed may run it.")
-    return entry
-
-
 class Engine:
     """Safe to call from several threads, whose steps then take turns."""
 
@@ -90,13 +82,13 @@ class Engine:
         self.prompt_chunk = min(whole_number("prompt_chunk", chunk, 1), MAX_STEP_TOKENS)
 
         weights = NativeWeights(file.weights, interleave=numa == "interleave")
-        shapes = {name: weight.shape for name, weight in file.weights.items()}
         try:
-            plan, self.pages, self.encoder = self._compile(file, shapes, weights)
+            programs = compile_programs(file, weights, self.isa, self.threads, self.memory_dtype)
         except ValueError as error:
             raise ModelFileError(f"{file.path} is damaged: {error}.") from None
         except RuntimeError as error:
             raise OptionError(f"The system refused {self.threads} threads: {error}. Use fewer.") from None
+        plan, self.pages, self.encoder = programs.plan, programs.pages, programs.encoder
         if pin_threads:
             self._pin_threads()
         self._labels = [step_label(step) for step in plan.steps]
@@ -105,49 +97,18 @@ class Engine:
         self.sights = Sights.of(plan.nodes)
         # Whether the logits at each token of a prompt come from the tokens up to it alone.
         self.scores_text = self.encoder is None and (self.sights is None or self.sights.opener is None)
-        graphs = [plan.nodes, *([self.encoder.plan.nodes] if self.encoder else [])]
-
-        def table_sizes(index_op: str, axis: int = 0) -> list[int]:
-            tables = (
-                node
-                for nodes in graphs
-                for node in nodes
-                if node.op == "embed" and nodes[node.inputs[0]].op == index_op
-            )
-            return [shapes[node.weights["weight"]][axis] for node in tables]
-
         self.vocab_size = plan.buffer_widths[0]
-        self.embedding_size = min(table_sizes("tokens", axis=1), default=0)
+        self.embedding_size = min(programs.table_sizes("tokens", axis=1), default=0)
         self.hidden_size = plan.places[plan.head.x].width if plan.head else 0
         self.depends_on_length = any(node.op == "rope_angles" and node.attrs.get("long_after") for node in plan.nodes)
-        self._known_tokens = min(table_sizes("tokens"), default=self.vocab_size)
-        self.context_length = min([file.graph.context_length, *table_sizes("positions")])
+        self._known_tokens = min(programs.table_sizes("tokens"), default=self.vocab_size)
+        self.context_length = min([file.graph.context_length, *programs.table_sizes("positions")])
         if context_length is not None:
             if whole_number("context_length", context_length, 1) > self.context_length:
                 raise OptionError(
                     f"A context of {context_length} tokens is more than this model's {self.context_length}."
                 )
             self.context_length = int(context_length)
-
-    def _compile(
-        self, file: ModelFile, shapes: ir.Shapes, weights: NativeWeights
-    ) -> tuple[Plan, PagePool, Encoder | None]:
-        def operand(name: str) -> Hashable:
-            return weights.matrix(name).operand
-
-        def program(plan: Plan) -> _native.Program:
-            cache_type = _native.CacheType[self.memory_dtype]
-            return lower(plan, weights, _native.Program(self.isa, self.threads, cache_type, plan.buffer_widths))
-
-        decoder = _decoder(file)
-        ir.check_graph(file.graph, shapes)
-        if ir.ENCODER not in file.graph.entries:
-            plan = compile_plan(decoder, ir.LOGITS, shapes, operand)
-            return plan, PagePool(program(plan)), None
-        first, plan = plan_both(file.graph, shapes, operand)
-        encoder = Encoder(file.graph, first, program(first))
-        second = lower(plan, weights, _native.Program(encoder.pages.program, plan.buffer_widths))
-        return plan, PagePool(second, encoder.pages), encoder
 
     def _pin_threads(self) -> None:
         try:

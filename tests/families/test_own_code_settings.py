@@ -4,8 +4,8 @@ import logging
 
 import numpy as np
 import pytest
-
 from families.cases import own_code
+
 from nspeed import ir
 from nspeed.convert import open_checkpoint
 from nspeed.convert.config import Config

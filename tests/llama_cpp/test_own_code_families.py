@@ -2,9 +2,9 @@
 
 import pytest
 import torch
+from families.cases import own_code
 
 import nspeed
-from families.cases import own_code
 from support.checkpoints import VOCAB_SIZE
 from support.conversion import edit_config, edited_tensors
 from support.llama_cpp import assert_same_predictions

@@ -59,7 +59,15 @@ def test_long_inputs_match_transformers_whatever_the_threads_and_chunks(path, or
     np.testing.assert_allclose(found, oracle.logits(PROMPTS[-1]), rtol=0, atol=1e-4)
 
 
-@pytest.mark.parametrize("search", [{}, {"num_beams": 3}, {"do_sample": True, "seed": 1, "num_return_sequences": 2}])
+@pytest.mark.parametrize(
+    "search",
+    [
+        {},
+        {"num_beams": 3},
+        {"penalty_alpha": 0.6, "top_k": 3},
+        {"do_sample": True, "seed": 1, "num_return_sequences": 2},
+    ],
+)
 def test_a_batch_gives_what_each_prompt_gives_alone(model, search):
     def outcome(result):
         return [(one.token_ids, one.logprobs) for one in result.sequences]

@@ -1,0 +1,51 @@
+"""Turns a model file into native programs: a decoder, and the encoder that it may have."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+
+from nspeed import _native, ir
+from nspeed.errors import ModelFileError
+from nspeed.formats.model_file import ModelFile
+from nspeed.runtime.encoder import Encoder, plan_both
+from nspeed.runtime.graph import compile_plan
+from nspeed.runtime.kv_cache import PagePool
+from nspeed.runtime.lowering import NativeWeights, lower
+from nspeed.runtime.plan import Plan
+
+
+@dataclass(frozen=True)
+class Programs:
+    plan: Plan  # The decoder's, as are the pages.
+    pages: PagePool
+    encoder: Encoder | None
+    shapes: ir.Shapes
+
+    def table_sizes(self, index_op: str, axis: int = 0) -> list[int]:
+        """The rows, or the columns, of each table that tokens or positions are looked up in."""
+        return [
+            self.shapes[node.weights["weight"]][axis]
+            for plan in (self.plan, *([self.encoder.plan] if self.encoder else []))
+            for node in plan.nodes
+            if node.op == "embed" and plan.nodes[node.inputs[0]].op == index_op
+        ]
+
+
+def compile_programs(file: ModelFile, weights: NativeWeights, isa: str, threads: int, cache_type: str) -> Programs:
+    def operand(name: str) -> Hashable:
+        return weights.matrix(name).operand
+
+    def program(plan: Plan) -> _native.Program:
+        return lower(plan, weights, _native.Program(isa, threads, _native.CacheType[cache_type], plan.buffer_widths))
+
+    decoder = file.graph.entries.get(ir.DECODER)
+    if decoder is None or ir.LOGITS not in decoder.outputs:
+        raise ModelFileError(f"{file.path} has no decoder that gives logits; a newer nspeed may run it.")
+    shapes = {name: weight.shape for name, weight in file.weights.items()}
+    ir.check_graph(file.graph, shapes)
+    if ir.ENCODER not in file.graph.entries:
+        plan = compile_plan(decoder, ir.LOGITS, shapes, operand)
+        return Programs(plan, PagePool(program(plan)), None, shapes)
+    first, plan = plan_both(file.graph, shapes, operand)
+    encoder = Encoder(file.graph, first, program(first))
+    second = lower(plan, weights, _native.Program(encoder.pages.program, plan.buffer_widths))
+    return Programs(plan, PagePool(second, encoder.pages), encoder, shapes)
