@@ -6,7 +6,7 @@
 
 Every comma list in a peer's command is swept, and each of its files counts with its best settings for each piece of
 work. A shared machine's speed drifts, so the programs take turns over several rounds. Settings that are far behind in
-the first round sit out the others. Nothing is built here.
+the first rounds sit out the rest. Nothing is built here.
 """
 
 import argparse
@@ -53,6 +53,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("-d", "--depth", type=counts, default=[0], help="tokens already in the cache (default: 0)")
     parser.add_argument("-t", "--threads", type=positive, default=default_threads(), help="default: physical cores")
     parser.add_argument("--rounds", type=positive, default=3, help="turns that each program gets (default: 3)")
+    parser.add_argument("--full_rounds", type=positive, default=2, help="rounds before any is dropped (default: 2)")
     parser.add_argument("-r", "--repetitions", type=positive, default=2, help="timed runs in a turn (default: 2)")
     parser.add_argument("--sequences", type=positive, default=1, help="decode this many at once, and skip prefill")
     parser.add_argument("--api", action="store_true", help="time whole calls of Model.generate, in place of ns-bench")
@@ -157,7 +158,7 @@ def main() -> None:
     for number in range(1, args.rounds + 1):
         print(f"Round {number}: nspeed {ours.model.name}", file=sys.stderr)
         reports.append(run_ours(ours, args))
-        for peer in peers if number == 1 else still_in_the_race(peers):
+        for peer in peers if number <= args.full_rounds else still_in_the_race(peers):
             print(f"Round {number}: {peer.name} {peer.model.name}", *peer.settings, file=sys.stderr)
             run_peer(peer, args)
     print_markdown(ours, peers, reports, args.threads)

@@ -68,7 +68,7 @@ def compare(*args):
 def test_each_file_counts_with_its_best_settings(tmp_path):
     model = nspeed.convert_model(tiny_checkpoint(tmp_path / "tiny"))
     peers = ["--peer", "main", "./llama-bench -m slow,fast -fa 0,1", "--peer", "ik", "./ik-bench -fa 1 -m fast"]
-    done = compare("-m", model, "-p", 8, "-n", 4, "-d", "0,10", "-t", 1, "--rounds", 2, *peers)
+    done = compare("-m", model, "-p", 8, "-n", 4, "-d", "0,10", "-t", 1, "--rounds", 2, "--full_rounds", 1, *peers)
     assert done.returncode == 0, done.stderr
     rows = [line[2:-2].split(" | ") for line in done.stdout.splitlines() if line.startswith("| ")][1:]
     assert [row[:6] for row in rows if row[1] != "nspeed"] == [
