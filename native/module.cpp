@@ -176,10 +176,13 @@ void bind_operands(nb::module_& m) {
 }
 
 void bind_ops(nb::class_<Program>& program) {
-  program.def("embed", [](Program& self, const HeldWeight& table, int index, View out) {
-    self.executor.add(make_embed(table.weight, index, out), false);
-    self.data.push_back(table.data);
-  });
+  program.def(
+      "embed",
+      [](Program& self, const HeldWeight& table, int index, View out, float factor) {
+        self.executor.add(make_embed(table.weight, index, out, factor), false);
+        self.data.push_back(table.data);
+      },
+      nb::arg("table"), nb::arg("index"), nb::arg("out"), nb::arg("factor") = 1.f);
   program.def("rope_angles", [](Program& self, Frequencies frequencies, int index, View out) {
     self.executor.add(make_rope_angles(std::move(frequencies), index, out), false);
   });

@@ -42,7 +42,8 @@ void require_indices(const Step& step, int index) {
 
 class Embed : public Op {
  public:
-  Embed(const Weight& table, int index, View out) : table_(table), index_(index), out_(out) {
+  Embed(const Weight& table, int index, View out, float factor)
+      : table_(table), index_(index), out_(out), factor_(factor) {
     require(table.columns == out.width, "an embedding does not fit its output");
   }
   std::vector<View> views() const override { return {out_}; }
@@ -62,7 +63,9 @@ class Embed : public Op {
       if (step.embeddings[row] && index_ == kTokenIndex) {
         std::copy_n(step.embeddings[row], out_.width, step.at(out_, row).data);
       } else {
-        step.kernels.weight_row(table_, indices(step, index_)[row], step.at(out_, row).data);
+        float* values = step.at(out_, row).data;
+        step.kernels.weight_row(table_, indices(step, index_)[row], values);
+        if (factor_ != 1) std::for_each_n(values, out_.width, [&](float& value) { value *= factor_; });
       }
     }
   }
@@ -71,6 +74,7 @@ class Embed : public Op {
   Weight table_;
   int index_;
   View out_;
+  float factor_;
 };
 
 class Hidden : public Op {
@@ -142,8 +146,8 @@ class RopeAngles : public Op {
 
 }  // namespace
 
-std::unique_ptr<Op> make_embed(const Weight& table, int index, View out) {
-  return std::make_unique<Embed>(table, index, out);
+std::unique_ptr<Op> make_embed(const Weight& table, int index, View out, float factor) {
+  return std::make_unique<Embed>(table, index, out, factor);
 }
 
 std::unique_ptr<Op> make_norm(View x, NormWeights norm, std::optional<View> addend, View out) {

@@ -23,7 +23,7 @@ from nspeed.formats.source import Floats
 class Reference:
     def __init__(self, torch: Any, model: Any, tokenizer: Any) -> None:
         self._torch, self._model, self._tokenizer = torch, model, tokenizer
-        self.vocab_size: int = model.config.vocab_size
+        self.vocab_size: int = model.config.get_text_config().vocab_size
         self.special_tokens: list[str] = tokenizer.all_special_tokens
 
     def encode(self, text: str) -> list[int]:
@@ -95,7 +95,7 @@ def require_reference(folder: Path, config_file: str | PathLike[str] | None, *, 
 
 def _merged(torch: Any, model: Any, adapter: Path, vocab_size: int) -> Any:
     with warnings.catch_warnings(action="ignore"):
-        if vocab_size != model.config.vocab_size:
+        if vocab_size != model.config.get_text_config().vocab_size:
             model.resize_token_embeddings(vocab_size, mean_resizing=False)
         adapted = importlib.import_module("peft").PeftModel.from_pretrained(model, adapter)
         # Merging into a tied weight would change the embedding and the head alike, which training did not.
@@ -130,7 +130,7 @@ def open_reference(
             )
             model = kind.from_pretrained(folder, dtype=torch.float32, **options)
             if adapter:
-                model = _merged(torch, model, adapter, adapted.count("vocab_size", config.vocab_size))
+                model = _merged(torch, model, adapter, adapted.count("vocab_size", config.get_text_config().vocab_size))
         except Exception as error:  # transformers has no base class for its errors.
             cause = " ".join(str(error).split())
             raise CheckpointError(f"transformers cannot load {folder}, so nothing was verified: {cause}") from error

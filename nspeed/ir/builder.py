@@ -49,8 +49,9 @@ class Builder:
         self._nodes.append(Node(op, tuple(value.node for value in inputs), weights, given))
         return Value(self, len(self._nodes) - 1)
 
-    def embed(self, indices: Value, weight: str) -> Value:
-        return self.emit("embed", [indices], weight)
+    def embed(self, indices: Value, weight: str, *, factor: float | None = None) -> Value:
+        """`factor` multiplies the table's rows. Unlike `scale`, it spares rows that are given in place of tokens."""
+        return self.emit("embed", [indices], weight, factor=None if factor is None else float(factor))
 
     def linear(self, x: Value, weight: str, bias: str | None = None) -> Value:
         return self.emit("linear", [x], weight, bias)

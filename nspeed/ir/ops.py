@@ -215,7 +215,13 @@ _OPS = {
     "tokens": _Op(lambda *_: INDICES, inputs=0),
     "positions": _Op(lambda *_: INDICES, inputs=0),
     "infill_positions": _Op(_infill_positions, inputs=0, attrs={"axis": int, "blanks": list}),
-    "embed": _Op(lambda _attrs, _widths, shapes: _matrix(shapes)[1], reads_indices=True, weights=("weight",)),
+    "embed": _Op(
+        lambda _attrs, _widths, shapes: _matrix(shapes)[1],
+        reads_indices=True,
+        weights=("weight",),
+        attrs={"factor": float},
+        optional=("factor",),
+    ),
     "linear": _Op(_linear, weights=("weight", "bias"), optional=("bias",)),
     "norm": _Op(
         _norm,

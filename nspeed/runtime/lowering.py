@@ -155,7 +155,7 @@ class _Lowering:
         source = self.plan.nodes[node.inputs[0]]
         index = _INDICES[source.op] + source.attrs.get("axis", 0)
         if node.op == "embed":
-            self.program.embed(self.weights.matrix(node.weights["weight"]), index, out)
+            self.program.embed(self.weights.matrix(node.weights["weight"]), index, out, node.attrs.get("factor", 1.0))
             return
         attrs = node.attrs
         long_rule = attrs.get("long_after", 0), attrs.get("long_frequencies", []), attrs.get("dynamic_factor", 0.0)

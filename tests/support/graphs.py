@@ -84,7 +84,7 @@ def interpret(graph, tensors, tokens):
     ops = {
         "tokens": lambda: np.array(tokens),
         "positions": lambda: np.arange(len(tokens)),
-        "embed": lambda indices, weight: weight[indices],
+        "embed": lambda indices, weight, factor=1: weight[indices] * factor,
         "linear": lambda x, weight, bias=0: x @ weight.T + bias,
         "norm": _norm,
         "slice": lambda x, start, stop: x[:, start:stop],

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from nspeed.convert.blocks import attend, embed_tokens, gated_mlp, output_head, project_qkv, rms_norm, rotate
+from nspeed.convert.blocks import attend, gated_mlp, output_head, project_qkv, rms_norm, rotate
 from nspeed.convert.config import Config
 from nspeed.convert.layout import Layout, Source
 from nspeed.convert.parts import Sizes, attention_layers, gated_mlp_layers, llama_layout, norm_layers, read_sizes
@@ -54,7 +54,7 @@ def with_whole_norms(layout: Layout) -> Layout:
 
 
 def embed_scaled(g: Builder, shape: Shape, weights: Weights) -> Value:
-    return g.scale(embed_tokens(g, weights), math.sqrt(shape.width))
+    return g.embed(g.tokens, weights["token_embd"].weight, factor=math.sqrt(shape.width))
 
 
 def build(g: Builder, shape: Shape, weights: Weights) -> Value:

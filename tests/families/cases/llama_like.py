@@ -112,9 +112,20 @@ CASES = [
         oracle=eager,
         publish=functools.partial(edit_config, without=["layer_types"]),
     ),
-    case("gemma2", "no-caps", **GEMMA, attn_logit_softcapping=None, final_logit_softcapping=None),
+    case(
+        "gemma2",
+        "no-caps",
+        **GEMMA,
+        tie_word_embeddings=False,
+        attn_logit_softcapping=None,
+        final_logit_softcapping=None,
+    ),
     case("gemma3_text", **GEMMA3, final_logit_softcapping=7.0),
-    Case("gemma3_text", "old-keys", write=lambda folder: gemma3_in_old_keys(made_as("gemma3_text", **GEMMA3)(folder))),
+    Case(
+        "gemma3_text",
+        "old-keys",
+        write=lambda folder: gemma3_in_old_keys(made_as("gemma3_text", **GEMMA3, tie_word_embeddings=False)(folder)),
+    ),
     Case("gemma3", write=gemma3_with_vision),
     Case(
         "gemma3",
