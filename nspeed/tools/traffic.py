@@ -7,13 +7,21 @@ from nspeed import ir
 from nspeed.formats.model_file import ModelFile
 
 _CACHE_BYTES = {"f32": 4, "f16": 2, "bf16": 2, "int8": 1, "fp8_e5m2": 1}
+_PRODUCTS = ("linear", "head_linear", "experts")
 
 
 @dataclass(frozen=True)
 class Traffic:
-    weight_bytes: int  # That a decode step reads.
+    weight_bytes: int  # That a decode step reads. Of experts, only one token's count, so a batch reads more.
     cached_token_bytes: int
     prompt_token_operations: int  # In matmuls. A multiply and an add are two.
+
+
+def _share(file: ModelFile, node: ir.Node, role: str) -> float:
+    """The part of a node's weight that one token goes through."""
+    if node.op != "experts" or role in ("router", "bias"):
+        return 1.0
+    return int(node.attrs["used"]) / math.prod(file.weights[node.weights[role]].shape[:-2])
 
 
 def traffic(file: ModelFile, memory_dtype: str) -> Traffic:
@@ -22,12 +30,15 @@ def traffic(file: ModelFile, memory_dtype: str) -> Traffic:
     widths = ir.infer_widths(decoder, {name: weight.shape for name, weight in file.weights.items()})
     attentions = [index for index, node in enumerate(nodes) if node.op == "attention"]
     # A lookup reads one row of its table. A table that is also the output head counts through that use.
-    read = {name for node in nodes if node.op != "embed" for name in node.weights.values()}
+    read = {
+        name: _share(file, node, role) for node in nodes if node.op != "embed" for role, name in node.weights.items()
+    }
     cached = sum(widths[source] for index in attentions for source in nodes[index].inputs[1:])
     # What follows the last attention runs only for a prompt's last token.
-    linears = [nodes[index] for index in ir.ancestors(nodes, attentions) if nodes[index].op == "linear"]
+    products = [nodes[index] for index in ir.ancestors(nodes, attentions) if nodes[index].op in _PRODUCTS]
+    matrices = [name for node in products for role, name in node.weights.items() if role != "bias"]
     return Traffic(
-        sum(file.weights[name].data_bytes for name in read),
+        round(sum(file.weights[name].data_bytes * share for name, share in read.items())),
         cached * _CACHE_BYTES[memory_dtype],
-        sum(2 * math.prod(file.weights[node.weights["weight"]].shape) for node in linears),
+        round(sum(2 * math.prod(file.weights[name].shape) * read[name] for name in matrices)),
     )
