@@ -9,6 +9,10 @@ namespace {
 constexpr int kMaxHeadDim = 1024;
 // With fewer tasks per thread than this, each span of a long context becomes a task of its own.
 constexpr int kTasksPerThread = 4;
+// But only while the spans' states, which wait to be merged, take no more than this.
+constexpr size_t kMostStateBytes = size_t{256} << 20;
+// The most floats of one token's queries in a task. A whole chunk's then take about as much as an L2 cache holds.
+constexpr int kMostTaskFloats = 10240;
 
 enum Stage { kStore, kAttend, kMerge };
 
@@ -18,7 +22,8 @@ int head_size(View x, int heads) {
   return x.width / heads;
 }
 
-// A task is one chunk of tokens with the query heads of one KV head. Its queries are ordered by token, then head.
+// A task is one chunk of tokens with a group of query heads: those of one KV head, or a part of them if they are very
+// many. Its queries are ordered by token, then head.
 class Attention : public Op {
  public:
   // Without K and V it reads the source's.
@@ -26,8 +31,11 @@ class Attention : public Op {
             View out)
       : q_(q), out_(out), k_(k), v_(v), shape_(shape), first_head_(first_head) {
     require(shape.kv_heads > 0 && shape.heads > 0 && shape.heads % shape.kv_heads == 0, "the heads cannot be grouped");
-    group_ = shape.heads / shape.kv_heads;
     dim_ = first_head.key_dim;
+    const int sharing = shape.heads / shape.kv_heads;
+    group_ = std::min(sharing, kMostTaskFloats / dim_);
+    while (sharing % group_) --group_;
+    groups_per_key_ = sharing / group_;
     value_dim_ = first_head.value_dim;
     require(head_size(q, shape.heads) == dim_ && head_size(out, shape.heads) == value_dim_,
             "attention's operands do not fit its heads");
@@ -55,12 +63,13 @@ class Attention : public Op {
       most_spans = std::max(most_spans, end_span(step, chunk) - first_span(step, chunk));
       widest = std::max(widest, chunk.tokens);
     }
-    const int tasks = static_cast<int>(chunks(step).size()) * shape_.kv_heads;
-    // A chunk may store its own keys only if no other chunk of the step reads them.
-    store_first_ = k_ && step.chunks.size() > step.feeds.size();
-    splits_ = step.threads > 1 && tasks < kTasksPerThread * step.threads ? most_spans : 1;
+    const int tasks = static_cast<int>(chunks(step).size()) * (shape_.heads / group_);
+    // A chunk may store its own keys only if no other task of the step reads them.
+    store_first_ = k_ && (step.chunks.size() > step.feeds.size() || groups_per_key_ > 1);
     const size_t queries = static_cast<size_t>(widest) * group_;
     task_floats_ = queries * state_floats_;
+    const bool lacks_tasks = step.threads > 1 && tasks < kTasksPerThread * step.threads;
+    splits_ = lacks_tasks && task_floats_ * tasks * most_spans * sizeof(float) <= kMostStateBytes ? most_spans : 1;
     Layout worker;
     worker.add<float>(queries * dim_);
     sights_at_ = worker.add<Sight>(queries);
@@ -83,11 +92,12 @@ class Attention : public Op {
                      : shape_.window ? chunk.feed->window_pages
                                      : chunk.feed->pages)
                         .data();
-      cache.offset += head * cache.head_bytes;
+      cache.offset += head / groups_per_key_ * cache.head_bytes;
       const Task task = {step, worker, chunk, head, cache};
       float* const partials = splits_ > 1 ? part<float>(step.shared, 0) + task_floats_ * index * splits_ : nullptr;
       if (stage == kStore) {
-        store(task, 0, chunk.position + chunk.tokens);
+        if (head % groups_per_key_ == 0)
+          store({step, worker, chunk, head / groups_per_key_, cache}, 0, chunk.position + chunk.tokens);
       } else if (stage == kMerge) {
         reduce(task, [&](int span) { return partials + task_floats_ * (span - first_span(step, chunk)); });
       } else if (splits_ > 1) {
@@ -103,7 +113,7 @@ class Attention : public Op {
     const Step& step;
     const Worker& worker;
     const Chunk& chunk;
-    int head;
+    int head;  // The group of query heads; to `store`, the KV head.
     HeadCache cache;
   };
 
@@ -247,7 +257,7 @@ class Attention : public Op {
   std::optional<View> k_, v_;
   AttentionShape shape_;
   HeadCache first_head_;
-  int group_, dim_, value_dim_, padded_dim_, state_floats_;
+  int group_, groups_per_key_, dim_, value_dim_, padded_dim_, state_floats_;
   std::vector<float> bias_;
   int reach_ = 0;
 

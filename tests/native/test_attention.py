@@ -75,6 +75,15 @@ def test_windows_caps_and_slopes_with_narrower_values(isa, cache, options):
         np.testing.assert_array_equal(in_steps, together)
 
 
+def test_more_heads_to_a_key_than_one_task_takes(isa):
+    chunks = [2, 1, 31, 1]
+    q, k, v = operands(sum(chunks), 48, 2, 576)
+    q /= 8
+    together = attend(isa, q, k, v, 48, 2)
+    np.testing.assert_allclose(together, oracle(q, k, v, 48), atol=2e-5)
+    np.testing.assert_array_equal(attend(isa, q, k, v, 48, 2, chunks=chunks, threads=3), together)
+
+
 def test_scores_that_overflow_a_plain_softmax(isa):
     q, k, v = operands(300, 1, 1, 16)
     q, k = np.rint(q * 40), np.rint(k * 40)

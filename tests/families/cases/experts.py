@@ -99,6 +99,7 @@ CASES = [
     case("qwen3_moe", "", QWEN | {"head_dim": 24, "norm_topk_prob": True}),
     fp8_case("qwen3_moe", QWEN | WINDOW | {"decoder_sparse_step": 2, "moe_intermediate_size": 40}, joint=True),
     case("deepseek_v2", "", DEEPSEEK | GROUPS | yarn(0.707, 0.707) | {"topk_method": "group_limited_greedy"}),
+    case("deepseek_v2", "ungrouped", DEEPSEEK | yarn(0.707, 0.707)),
     case("deepseek_v2", "lite", DEEPSEEK | {"q_lora_rank": None}),
     case("deepseek_v3", "", DEEPSEEK | GROUPS | yarn(1.0, 1.0)),
     case("deepseek_v3", "joint", DEEPSEEK | GROUPS | yarn(1.0, 0.5) | {"attention_bias": True}, joint=True),
