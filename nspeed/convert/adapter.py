@@ -28,7 +28,7 @@ _TENSOR_NAME = re.compile(
 # The others, such as PiSSA, OLoRA and LoftQ, begin by changing the base model's weights.
 _PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
 _OTHER_ARITHMETIC = (
-    *("alora_invocation_tokens", "arrow_config", "kasa_config", "layer_replication", "target_parameters"),
+    *("alora_invocation_tokens", "arrow_config", "kasa_config", "layer_replication"),
     *("use_bdlora", "use_qalora"),
 )
 
@@ -68,6 +68,9 @@ class Adapter:
 
     def _for_module(self, key: str, patterns_key: str, module: str) -> Config:
         """As in PEFT, the first pattern that matches the end of the name, from a dot, overrides the setting."""
+        targets = self.config.values.get("target_parameters")
+        if isinstance(targets, list) and any(f".{module}.weight".endswith(f".{target}") for target in targets):
+            module += ".weight"
         for pattern, value in self.config.section(patterns_key).values.items():
             try:
                 if re.fullmatch(rf"(.*\.)?({pattern})", module):

@@ -1,20 +1,17 @@
 """Merges a LoRA adapter into a checkpoint's tensors as they are read, before any of their rows are rearranged."""
 
-import functools
 from collections.abc import Mapping
 from dataclasses import replace
 
-import numpy as np
-
-from nspeed.convert.adapter import MERGE_IN_PEFT, Adapter
+from nspeed.convert.adapter import Adapter
 from nspeed.convert.config import Config
 from nspeed.convert.families import layout_for
-from nspeed.convert.layout import Layout, Source
+from nspeed.convert.layout import AnyOf, Layout, Source
+from nspeed.convert.lora_experts import merge_experts
+from nspeed.convert.low_rank import ADVICE, add_bias, merge_layer, replace_rows
 from nspeed.convert.tensors import CheckpointTensor, transposed
 from nspeed.errors import CheckpointError
-from nspeed.formats.source import Floats
 
-_ADVICE = "Check that the adapter was trained on this model."
 _WHOLE = {"weight": ".weight", "base_layer": ".weight", "bias": ".bias", "base_layer.bias": ".bias", "parameter": ""}
 
 
@@ -34,6 +31,11 @@ class _Names:
             self.embedding = self.embedding or sources["token_embd.weight"].name
             self.head = self.head or layout.head_names[0]
             self._stored[self._bare(self.embedding)] = self.embedding
+        for ways in (one for one in layout.tensors.values() if isinstance(one, AnyOf)):
+            # transformers may hold a tensor under another name than it saves it by.
+            spellings = [self._bare(way.name) for way in ways.options if isinstance(way, Source)]
+            if found := next(filter(None, map(self.find, spellings)), None):
+                self._stored |= dict.fromkeys(spellings, found)
         if self.head:
             self._stored |= dict.fromkeys(self._heads, self.head)
 
@@ -73,7 +75,7 @@ def merge_adapter(
 
     def target(name: str) -> str:
         if (found := names.find(name)) is None or found not in tensors:
-            raise CheckpointError(f"The adapter changes {name}, and the checkpoint has no such tensor. {_ADVICE}")
+            raise CheckpointError(f"The adapter changes {name}, and the checkpoint has no such tensor. {ADVICE}")
         return found
 
     pair = [name for name in (names.embedding, names.head) if name and layout.tied]
@@ -92,100 +94,15 @@ def merge_adapter(
         left = {role: tensor for role, tensor in parts.items() if role not in _WHOLE}
         if "lora_B.bias" in left:
             name = target(f"{module}.bias")
-            tensors[name] = _add_bias(adapter, module, tensors[name], left.pop("lora_B.bias"))
+            tensors[name] = add_bias(adapter, module, tensors[name], left.pop("lora_B.bias"))
         if "trainable_tokens_delta" in left:
             name, rows = target(f"{module}.weight"), left.pop("trainable_tokens_delta")
             for tied in pair if name in pair else [name]:
-                tensors[tied] = _replace_rows(module, tensors[tied], adapter.trained_tokens(module), rows)
-        if left:
+                tensors[tied] = replace_rows(module, tensors[tied], adapter.trained_tokens(module), rows)
+        if left and not merge_experts(adapter, module, left, layout, tensors, names.find):
             name = target(f"{module}.weight")
-            tensors[name] = _merge(adapter, module, tensors[name], left, names.is_transposed(name))
+            tensors[name] = merge_layer(adapter, module, tensors[name], left, names.is_transposed(name))
 
     if len(pair) == 2 and tensors.get(pair[0]) is tensors.get(pair[1]):
         tensors.pop(pair[1], None)
     return tensors
-
-
-def _check_shape(name: str, tensor: CheckpointTensor, shape: tuple[int, ...]) -> None:
-    if tensor.shape != shape:
-        raise CheckpointError(
-            f"The adapter's {name} has shape {list(tensor.shape)}, but the model and the adapter's config give "
-            f"{list(shape)}. {_ADVICE}"
-        )
-
-
-def _flipped(tensor: CheckpointTensor) -> CheckpointTensor:
-    return replace(tensor, shape=tensor.shape[::-1], rows=tensor.columns, columns=tensor.rows)
-
-
-def _merge(
-    adapter: Adapter, module: str, base: CheckpointTensor, parts: dict[str, CheckpointTensor], flip: bool
-) -> CheckpointTensor:
-    """W + scale B A, with W as [outputs, inputs]. DoRA then gives each output's row a length of its own."""
-    kind = "lora_embedding" if "lora_embedding_A" in parts else "lora"
-    expected = [f"{kind}_A", f"{kind}_B", *["lora_magnitude_vector"] * adapter.config.flag("use_dora", False)]
-    if sorted(parts) != sorted(expected):
-        raise CheckpointError(
-            f"The adapter has {', '.join(sorted(parts))} for {module}, and its config calls for {', '.join(expected)}. "
-            "Download it again."
-        )
-    if len(base.shape) != 2:
-        raise CheckpointError(f"The adapter changes {module}, which is not a matrix. {MERGE_IN_PEFT}")
-    flip = flip or kind == "lora_embedding"
-    weight = _flipped(base) if flip else base
-    (outputs, inputs), rank, scale = weight.shape, adapter.rank(module), np.float32(adapter.scale(module))
-    for role, shape in zip(expected, ((rank, inputs), (outputs, rank), (outputs,)), strict=False):
-        _check_shape(f"{module}.{role}", parts[role], shape)
-    a, b = parts[expected[0]], parts[expected[1]]
-
-    def rows(start: int, stop: int) -> Floats:
-        return weight.rows(start, stop) + (scale * b.rows(start, stop)) @ a.read()
-
-    def columns(start: int, stop: int) -> Floats:
-        return weight.columns(start, stop) + a.columns(start, stop) @ (scale * b.read()).T
-
-    merged = replace(weight, rows=rows, columns=columns)
-    if "lora_magnitude_vector" in parts:
-        merged = _with_lengths(merged, parts["lora_magnitude_vector"], stored_as_columns=flip)
-    return _flipped(merged) if flip else merged
-
-
-def _with_lengths(weight: CheckpointTensor, lengths: CheckpointTensor, *, stored_as_columns: bool) -> CheckpointTensor:
-    @functools.cache
-    def factors() -> Floats:
-        stored = _flipped(weight) if stored_as_columns else weight  # One more pass, in the order of the file.
-        blocks = (np.square(stored.rows(*block), dtype=np.float64) for block in stored.blocks())
-        sums = [block.sum(axis=0 if stored_as_columns else 1) for block in blocks]
-        squares = np.sum(sums, axis=0) if stored_as_columns else np.concatenate(sums)
-        return np.asarray(lengths.read() / np.sqrt(squares), np.float32)
-
-    return replace(
-        weight,
-        rows=lambda start, stop: weight.rows(start, stop) * factors()[start:stop, None],
-        columns=lambda start, stop: weight.columns(start, stop) * factors(),
-    )
-
-
-def _add_bias(adapter: Adapter, module: str, base: CheckpointTensor, bias: CheckpointTensor) -> CheckpointTensor:
-    _check_shape(f"{module}.lora_B.bias", bias, base.shape)
-    scale = np.float32(adapter.scale(module))
-    return replace(base, rows=lambda start, stop: base.rows(start, stop) + scale * bias.rows(start, stop))
-
-
-def _replace_rows(module: str, base: CheckpointTensor, ids: list[int], new: CheckpointTensor) -> CheckpointTensor:
-    _check_shape(f"{module}.trainable_tokens_delta", new, (len(ids), *base.shape[1:]))
-    if not all(0 <= token_id < base.shape[0] for token_id in ids):
-        raise CheckpointError(f"The adapter trains tokens beyond the {base.shape[0]} of {module}. {_ADVICE}")
-    places = np.array(ids, np.int64)
-
-    def rows(start: int, stop: int) -> Floats:
-        values, inside = base.rows(start, stop), (start <= places) & (places < stop)
-        values[places[inside] - start] = new.read()[inside]
-        return values
-
-    def columns(start: int, stop: int) -> Floats:
-        values = base.columns(start, stop)
-        values[:, places] = new.columns(start, stop)
-        return values
-
-    return replace(base, rows=rows, columns=columns)

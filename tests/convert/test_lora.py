@@ -18,6 +18,7 @@ from nspeed.errors import CheckpointError, OptionError
 from support.checkpoints import VOCAB_SIZE, reference_model, tiny_checkpoint
 from support.commands import ns, ns_ok
 from support.conversion import TOKENS, edited_tensors, read_all
+from support.family_cases import all_cases
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -109,6 +110,26 @@ def test_a_tied_model_computes_what_it_did_in_training(tmp_path, settings):
     assert verification.ok, verification.lines()
 
 
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        ("mixtral", {}),
+        ("deepseek_v3-joint", {}),
+        ("qwen2_moe", {"target_modules": [], "target_parameters": ["experts.down_proj"], "use_rslora": True}),
+        (
+            "granitemoe",
+            {"target_parameters": ["gate_up_proj", "router.weight"], "alpha_pattern": {"router.weight": 20}},
+        ),
+    ],
+)
+def test_fused_experts_are_merged_however_the_checkpoint_stores_them(tmp_path, monkeypatch, name, settings):
+    (base := tmp_path / "base").mkdir()
+    next(case for case in all_cases() if case.name == name).prepare(base)
+    reference = train(base, tmp_path / "adapter", **settings)
+    monkeypatch.setattr("nspeed.formats.source.BLOCK_VALUES", 1500)
+    assert_runs_like(nspeed.convert_model(base, tmp_path / "model.gguf", lora=tmp_path / "adapter"), reference)
+
+
 def test_the_checkpoint_may_lack_the_prefix_that_the_adapter_has(tmp_path):
     base = tiny_checkpoint(tmp_path / "base", "gpt2")
     reference = train(base, tmp_path / "adapter")
@@ -167,7 +188,6 @@ def test_of_a_hub_adapter_only_one_format_is_fetched(trained, tmp_path, monkeypa
         ({"peft_type": "IA3"}, "merges only LORA"),
         ({"init_lora_weights": "pissa"}, "altered base weights"),
         ({"alora_invocation_tokens": [1]}, "alora_invocation_tokens"),
-        ({"target_parameters": ["experts.down_proj"]}, "target_parameters"),
         ({"r": 8}, r"has shape \[4, \d+\], but"),
         ({"lora_alpha": "big"}, "it must be a number"),
         ({"rank_pattern": {"(": 2}}, "not a regular expression"),
