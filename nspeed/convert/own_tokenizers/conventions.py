@@ -129,7 +129,7 @@ def _yuan(files: Files) -> Conventions:
 
 # A vocabulary file, and the model type or tokenizer classes under which it has these conventions.
 KNOWN: tuple[tuple[str, tuple[str, ...], Callable[[Files], Conventions]], ...] = (
-    ("ice_text.model", ("chatglm", "ChatGLMTokenizer"), _chatglm1),
+    ("ice_text.model", ("chatglm", "chatglm1", "ChatGLMTokenizer"), _chatglm1),
     ("tokenizer.model", ("chatglm", "ChatGLMTokenizer", "ChatGLM4Tokenizer"), _chatglm),
     ("tokenizer.model", ("baichuan", "BaichuanTokenizer", "BaiChuanTokenizer"), _baichuan),
     ("tokenizer.model", ("yuan", "YuanTokenizer"), _yuan),
