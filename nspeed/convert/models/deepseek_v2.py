@@ -29,7 +29,9 @@ def mapping(config: Config) -> Layout:
     method = config.text("topk_method", "greedy")
     if method not in ("greedy", "group_limited_greedy"):
         config.refuse("topk_method", "DeepSeek V2 has greedy and group_limited_greedy")
-    return latent_layout(config, read_sizes(config, **llama.SIZES), SOFTMAX, grouped=method != "greedy")
+    return latent_layout(
+        config, read_sizes(config, **llama.SIZES | {"vocab": 102400}), SOFTMAX, grouped=method != "greedy"
+    )
 
 
 def latent_layout(config: Config, sizes: Sizes, gating: int, *, grouped: bool) -> Layout:
