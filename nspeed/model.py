@@ -20,12 +20,12 @@ from nspeed.formats.source import Metadata, ModelSource, Progress
 from nspeed.paths import PathLike, checked_output, is_checkpoint, model_name
 from nspeed.quantize import Settings, quantize
 from nspeed.quantize.overrides import Overrides
-from nspeed.quantize.spelling import choose
 from nspeed.runtime.checks import refuses_unknown_options
 from nspeed.runtime.engine import CACHE_TYPES
 from nspeed.runtime.hardware import default_threads, thread_count
 from nspeed.runtime.model import Model, Result
 from nspeed.runtime.options import GenerationOptions
+from nspeed.spelling import choose
 
 if TYPE_CHECKING:
     from nspeed.convert.verify import Verification

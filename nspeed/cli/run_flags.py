@@ -10,10 +10,10 @@ from click import option
 from nspeed.cli.common import json_option, note
 from nspeed.cli.prompts import read_lines
 from nspeed.errors import InputError, OptionError
-from nspeed.quantize.spelling import choose
 from nspeed.runtime.engine import CACHE_TYPES, NUMA_MODES
 from nspeed.runtime.option_checks import checked_value, parse_options
 from nspeed.runtime.options import GenerationOptions
+from nspeed.spelling import choose
 
 COUNT = click.IntRange(min=1)
 OR_MINUS_ONE = click.IntRange(min=-1)

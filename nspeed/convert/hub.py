@@ -54,24 +54,24 @@ def checkpoint_folder(
     config_file: str | PathLike[str] | None = None,
 ) -> Path:
     """A folder as it is, or a hub model's folder with only the files that conversion reads."""
-    if folder := _local_folder(model, revision):
+    if folder := local_folder(model, revision):
         _refuse_adapter(model, [name for name in (CONFIG_NAME, ADAPTER_CONFIG) if (folder / name).exists()])
         return folder
     repo = str(model)
-    snapshot = _look_up(repo, revision, token)
+    snapshot = look_up(repo, revision, token)
     if snapshot.cached:
         return snapshot.cached
     _refuse_adapter(model, snapshot.files)
     if CONFIG_NAME not in snapshot.files:
         raise CheckpointError(f"{repo} has no {CONFIG_NAME}, so it is no transformers checkpoint. Name one that is.")
     # Asking by the revision's name, not by its commit, is what lets the cache answer for that name offline.
-    folder = _download(repo, CONFIG_NAME, revision, token).parent
+    folder = download(repo, CONFIG_NAME, revision, token).parent
     layout_for(read_config(folder, config_file))  # Refuse what is not supported before fetching gigabytes.
     entry = entry_file(snapshot.files, repo)
     for name in sorted(snapshot.files.intersection(TOKENIZER_FILES)):
-        _download(repo, name, folder.name, token)
-    for name in shard_names(_download(repo, entry, folder.name, token)):
-        _download(repo, name, folder.name, token)
+        download(repo, name, folder.name, token)
+    for name in shard_names(download(repo, entry, folder.name, token)):
+        download(repo, name, folder.name, token)
     return folder
 
 
@@ -86,23 +86,23 @@ def adapter_folder(adapter: str | PathLike[str], token: str | None = None) -> Pa
         return Path(adapter)
     if os.path.isfile(adapter) or not isinstance(adapter, str) or not _HUB_ID.fullmatch(adapter):  # noqa: PTH113
         raise CheckpointError(f"'{adapter}' is not a folder. Give --lora the one with {ADAPTER_CONFIG}, or a hub id.")
-    snapshot = _look_up(adapter, None, token, ADAPTER_CONFIG)
+    snapshot = look_up(adapter, None, token, ADAPTER_CONFIG)
     if snapshot.cached:
         return snapshot.cached
     if ADAPTER_CONFIG not in snapshot.files:
         raise CheckpointError(f"{adapter} has no {ADAPTER_CONFIG}, so it is no PEFT adapter. Give --lora one that is.")
-    folder = _download(adapter, ADAPTER_CONFIG, None, token).parent
+    folder = download(adapter, ADAPTER_CONFIG, None, token).parent
     weights = [name for name in ADAPTER_WEIGHTS if name in snapshot.files]
     for name in (*sorted(snapshot.files.intersection(TOKENIZER_FILES)), *weights[:1]):
-        _download(adapter, name, folder.name, token)
+        download(adapter, name, folder.name, token)
     return folder
 
 
 def checkpoint_identity(model: str | PathLike[str], *, revision: str | None = None, token: str | None = None) -> str:
     """A string that changes whenever the checkpoint does. It downloads nothing."""
-    folder = _local_folder(model, revision)
+    folder = local_folder(model, revision)
     if folder is None:
-        return _look_up(str(model), revision, token).commit
+        return look_up(str(model), revision, token).commit
     try:
         # A model file that is written beside the checkpoint is no change to it.
         paths = sorted(path for path in folder.iterdir() if path.is_file() and path.suffix != ".gguf")
@@ -112,7 +112,7 @@ def checkpoint_identity(model: str | PathLike[str], *, revision: str | None = No
     return hashlib.sha256(ascii((str(folder.resolve()), files)).encode()).hexdigest()
 
 
-def _local_folder(model: str | PathLike[str], revision: str | None) -> Path | None:
+def local_folder(model: str | PathLike[str], revision: str | None) -> Path | None:
     """The folder that `model` names, or None if it can only be a hub id."""
     # Unlike Path's, these checks take "" and over-long names for paths that do not exist.
     if os.path.isdir(model):  # noqa: PTH112
@@ -129,7 +129,7 @@ def _local_folder(model: str | PathLike[str], revision: str | None) -> Path | No
     return None
 
 
-def _look_up(repo: str, revision: str | None, token: str | None, config_name: str = CONFIG_NAME) -> _Snapshot:
+def look_up(repo: str, revision: str | None, token: str | None, config_name: str = CONFIG_NAME) -> _Snapshot:
     import huggingface_hub as hub
     from huggingface_hub import errors
 
@@ -148,7 +148,7 @@ def _look_up(repo: str, revision: str | None, token: str | None, config_name: st
     return _Snapshot(str(info.sha), frozenset(file.rfilename for file in info.siblings or ()))
 
 
-def _download(repo: str, name: str, revision: str | None, token: str | None) -> Path:
+def download(repo: str, name: str, revision: str | None, token: str | None) -> Path:
     import huggingface_hub as hub
     from huggingface_hub import errors
 

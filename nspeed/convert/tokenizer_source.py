@@ -73,10 +73,10 @@ def _folder(source: str | PathLike[str], token: str | None) -> Path:
     """A folder as it is, or a hub model's with only the tokenizer's files and config.json, which names its class."""
     if str(source).endswith(".json") and not os.path.isdir(source):  # noqa: PTH112
         raise CheckpointError(f"{source} does not exist. {OFFER_TOKENIZER}")
-    if folder := hub._local_folder(source, None):
+    if folder := hub.local_folder(source, None):
         return folder
     repo = str(source)
-    snapshot = hub._look_up(repo, None, token)
+    snapshot = hub.look_up(repo, None, token)
     if snapshot.cached:
         return snapshot.cached
     names = snapshot.files.intersection((CONFIG_NAME, *hub.TOKENIZER_FILES, *SENTENCEPIECE_FILES))
@@ -84,9 +84,9 @@ def _folder(source: str | PathLike[str], token: str | None) -> Path:
         raise CheckpointError(f"{repo} has no tokenizer files. {OFFER_TOKENIZER}")
     first, *rest = sorted(names)
     # The first is asked for by the branch's name, which lets the cache answer for that name offline.
-    folder = hub._download(repo, first, None, token).parent
+    folder = hub.download(repo, first, None, token).parent
     for name in rest:
-        hub._download(repo, name, folder.name, token)
+        hub.download(repo, name, folder.name, token)
     return folder
 
 

@@ -9,7 +9,7 @@ from nspeed.errors import OptionError
 from nspeed.quantize import catalog
 from nspeed.quantize.precisions import ALL_PRECISIONS, Flags
 from nspeed.quantize.scheme import GgmlScheme, Scheme, ggml_scheme, own_scheme, resolve
-from nspeed.quantize.spelling import choose
+from nspeed.spelling import choose
 
 Overrides: TypeAlias = Mapping[str, str] | Iterable[str] | str | None
 

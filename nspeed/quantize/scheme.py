@@ -8,7 +8,7 @@ from nspeed.errors import OptionError
 from nspeed.formats.weight_format import PER_CHANNEL, Compute, Format, Number, Plain
 from nspeed.quantize import catalog
 from nspeed.quantize.precisions import ALL_PRECISIONS, GGML_PRECISIONS, Flags
-from nspeed.quantize.spelling import choose, listed
+from nspeed.spelling import choose, listed
 
 GROUP_SIZES = (16, 32, 64, 128, 256, -1, 0)
 

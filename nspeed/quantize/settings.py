@@ -8,7 +8,7 @@ from nspeed.quantize.ggml_policy import main_format
 from nspeed.quantize.overrides import Override, Overrides, parse_overrides
 from nspeed.quantize.precisions import ALL_PRECISIONS, GGML_PRECISIONS, Flags
 from nspeed.quantize.scheme import GgmlScheme, Scheme, given_flags, resolve, with_precision
-from nspeed.quantize.spelling import choose
+from nspeed.spelling import choose
 
 
 @dataclass(frozen=True, init=False)

@@ -22,21 +22,13 @@ from nspeed.runtime.programs import compile_programs
 from nspeed.runtime.sights import Sights
 from nspeed.runtime.states import StatePool
 from nspeed.runtime.tracked_sequence import TrackedSequence
+from nspeed.spelling import choose
 
 DEFAULT_PROMPT_CHUNK = 512
 MAX_STEP_TOKENS = 65536
 
 CACHE_TYPES = ("f32", "f16", "bf16", "int8", "fp8_e5m2")
 NUMA_MODES = ("off", "interleave")
-
-_LONG_NAMES = {
-    "fp32": "f32",
-    "float32": "f32",
-    "fp16": "f16",
-    "float16": "f16",
-    "bfloat16": "bf16",
-    "float8_e5m2": "fp8_e5m2",
-}
 
 
 @dataclass(frozen=True)
@@ -51,11 +43,9 @@ class Feed:
 
 
 def _cache_type(memory_dtype: object, file: ModelFile) -> str:
-    name = _LONG_NAMES.get(str(memory_dtype).lower(), str(memory_dtype).lower())
+    name = choose("memory_dtype", memory_dtype, ("auto", *CACHE_TYPES))
     if name == "auto":
         return "f32" if all(weight.format == Plain("f32") for weight in file.weights.values()) else "f16"
-    if name not in CACHE_TYPES:
-        raise OptionError(f"memory_dtype cannot be {memory_dtype!r}. Use auto or one of {', '.join(CACHE_TYPES)}.")
     return name
 
 

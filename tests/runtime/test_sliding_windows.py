@@ -52,7 +52,9 @@ def test_a_prefix_is_reused_only_where_its_window_is_kept(windowed):
         # The first goes on from the end. The others branch off where only the first prompt's pages are left.
         for shared, reused in ((219, 219), (130, 64), (20, 20)):
             prompt = [*chat[:shared], 1, 2]
-            found, expected = (one.generate(prompt, max_new_tokens=5, logprobs=True, **ENDLESS) for one in (model, fresh))
+            found, expected = (
+                one.generate(prompt, max_new_tokens=5, logprobs=True, **ENDLESS) for one in (model, fresh)
+            )
             assert (found.token_ids, found.logprobs) == (expected.token_ids, expected.logprobs)
             assert found.timings.reused_tokens == reused
         assert_no_page_is_held(model)
