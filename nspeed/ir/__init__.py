@@ -4,7 +4,8 @@ from nspeed.ir.analysis import Role, ancestors, matrix_roles, output_heads
 from nspeed.ir.builder import Builder, Value
 from nspeed.ir.entries import RECURRENT_OPS, SIGHT_ATTRIBUTES, check_graph
 from nspeed.ir.graph import DECODER, ENCODER, LOGITS, STATES, Attribute, Entry, Graph, Node
-from nspeed.ir.ops import ACTIVATIONS, Shapes, infer_widths
+from nspeed.ir.ops import infer_widths
+from nspeed.ir.rules import ACTIVATIONS, Shapes
 from nspeed.ir.serialize import GRAPH_KEY, from_json, to_json
 
 __all__ = [

@@ -2,7 +2,8 @@
 
 from nspeed.errors import ModelFileError
 from nspeed.ir.graph import DECODER, ENCODER, STATES, Entry, Graph
-from nspeed.ir.ops import Shapes, infer_widths
+from nspeed.ir.ops import infer_widths
+from nspeed.ir.rules import Shapes
 
 # These say what a token attends to, which is one thing for all layers.
 SIGHT_ATTRIBUTES = ("causal", "prefix_before", "restart_after", "blanks")

@@ -1,0 +1,182 @@
+"""For each op, what its attributes, inputs and weights must satisfy, and the width of its value."""
+
+import math
+from collections.abc import Mapping
+from typing import Any, TypeAlias
+
+Shapes: TypeAlias = Mapping[str, tuple[int, ...]]
+
+ACTIVATIONS = ("gelu", "gelu_tanh", "quick_gelu", "relu", "relu2", "sigmoid", "silu", "tanh")
+INDICES = 0  # The width of a value that holds one integer per token.
+MAX_HEAD_DIM = 1024
+_MAX_TAPS = 64
+
+
+class MismatchError(Exception):
+    """What is wrong with a node; `infer_widths` adds which node."""
+
+
+def require(condition: bool, problem: str) -> None:
+    if not condition:
+        raise MismatchError(problem)
+
+
+def _require_shape(shapes: Shapes, role: str, expected: tuple[int, ...]) -> None:
+    found = shapes.get(role, expected)
+    require(found == expected, f"its {role} has shape {list(found)}, not {list(expected)}")
+
+
+def _require_heads(width: int, head_dim: int) -> None:
+    require(head_dim > 0 and width % head_dim == 0, f"a width of {width} is not whole heads of {head_dim}")
+
+
+def matrix(shapes: Shapes) -> tuple[int, int]:
+    shape = shapes["weight"]
+    require(len(shape) == 2 and min(shape) > 0, f"its weight has shape {list(shape)}, which is no matrix")
+    return shape[0], shape[1]
+
+
+def linear(_attrs: Mapping[str, Any], widths: list[int], shapes: Shapes) -> int:
+    rows, _ = matrix(shapes)
+    _require_shape(shapes, "weight", (rows, widths[0]))
+    _require_shape(shapes, "bias", (rows,))
+    return rows
+
+
+def norm(attrs: Mapping[str, Any], widths: list[int], shapes: Shapes) -> int:
+    require(attrs["eps"] >= 0, "eps is negative")
+    head_dim = attrs.get("head_dim", widths[0])
+    _require_heads(widths[0], head_dim)
+    for role in shapes:
+        if shapes[role] not in ((head_dim,), (widths[0] // head_dim, head_dim)):
+            _require_shape(shapes, role, (widths[0],))
+    return widths[0]
+
+
+def slice(attrs: Mapping[str, Any], widths: list[int], _shapes: Shapes) -> int:
+    start, stop = attrs["start"], attrs["stop"]
+    require(0 <= start < stop <= widths[0], f"columns {start} to {stop} are not inside a width of {widths[0]}")
+    return int(stop - start)
+
+
+def rope_angles(attrs: Mapping[str, Any], _widths: list[int], _shapes: Shapes) -> int:
+    pairs = len(attrs["frequencies"])
+    require(0 < 2 * pairs <= MAX_HEAD_DIM, f"it has {pairs} frequencies")
+    long_rules = {"long_frequencies", "dynamic_factor"} & attrs.keys()
+    require(
+        len(long_rules) == ("long_after" in attrs), "long_after goes with one of long_frequencies and dynamic_factor"
+    )
+    require(attrs.get("long_after", 1) > 0, "long_after is not positive")
+    require(attrs.get("dynamic_factor", 1) > 0, "dynamic_factor is not positive")
+    require(len(attrs.get("long_frequencies", attrs["frequencies"])) == pairs, "its frequency lists differ in length")
+    return 2 * pairs
+
+
+def rope(attrs: Mapping[str, Any], widths: list[int], _shapes: Shapes) -> int:
+    head_dim, turned = attrs["head_dim"], widths[1]
+    _require_heads(widths[0], head_dim)
+    require(turned % 2 == 0 and turned <= head_dim, f"it turns {turned} of a head's {head_dim} values")
+    return widths[0]
+
+
+def attention(attrs: Mapping[str, Any], widths: list[int], shapes: Shapes) -> int:
+    heads, kv_heads = attrs["heads"], attrs["kv_heads"]
+    require(0 < kv_heads <= heads and heads % kv_heads == 0, f"{heads} heads cannot share {kv_heads} KV heads")
+    head_dim, value_dim = widths[0] // heads, widths[2] // kv_heads
+    expected = [heads * head_dim, kv_heads * head_dim, kv_heads * value_dim]
+    require(widths == expected, f"Q, K and V of widths {widths} do not fit {heads} heads and {kv_heads} KV heads")
+    widest = max(head_dim, value_dim)
+    require(widest <= MAX_HEAD_DIM, f"its heads have {widest} values, and the limit is {MAX_HEAD_DIM}")
+    require(attrs.get("window", 1) > 0, "window is not positive")
+    require(attrs.get("softcap", 1) > 0, "softcap is not positive")
+    require("alibi" not in attrs or len(attrs["alibi"]) == heads, f"alibi has not one slope for each of {heads} heads")
+    require(("bias" in shapes) == ("buckets" in attrs), "a bias goes with buckets")
+    if "bias" in shapes:
+        buckets, rows = attrs["buckets"], shapes["bias"][0]
+        _require_shape(shapes, "bias", (rows, heads))
+        is_row = [type(bucket) is int and 0 <= bucket < rows for bucket in buckets]
+        require(len(buckets) % 2 == 1 and all(is_row), "buckets is not an odd number of its bias's rows")
+    if "prefix_before" in attrs or not attrs.get("causal", True):
+        require(attrs.keys().isdisjoint({"window", "alibi"}), "a window or ALiBi needs causal attention")
+    return int(heads * value_dim)
+
+
+def source(attrs: Mapping[str, Any], _widths: list[int], _shapes: Shapes) -> int:
+    require(attrs["width"] > 0 and attrs["start_token"] >= 0, "its width or its start token is out of range")
+    return int(attrs["width"])
+
+
+def infill_positions(attrs: Mapping[str, Any], _widths: list[int], _shapes: Shapes) -> int:
+    require(attrs["axis"] in (0, 1) and bool(attrs["blanks"]), "it needs the axis 0 or 1, and a blank")
+    return INDICES
+
+
+def unfold(attrs: Mapping[str, Any], widths: list[int], _shapes: Shapes) -> int:
+    require(0 < attrs["taps"] <= _MAX_TAPS, f"it has {attrs['taps']} taps, and the limit is {_MAX_TAPS}")
+    return int(attrs["taps"] * widths[0])
+
+
+def conv(_attrs: Mapping[str, Any], widths: list[int], shapes: Shapes) -> int:
+    taps = math.prod(shapes["weight"][1:])
+    require(0 < taps <= _MAX_TAPS, f"it has {taps} taps, and the limit is {_MAX_TAPS}")
+    if shapes["weight"] != (widths[0],):  # llama.cpp drops the second axis of a single tap.
+        _require_shape(shapes, "weight", (widths[0], taps))
+    _require_shape(shapes, "bias", (widths[0],))
+    return widths[0]
+
+
+def scan(_attrs: Mapping[str, Any], widths: list[int], shapes: Shapes) -> int:
+    channels, _, size, _ = widths
+    require(widths == [channels, channels, size, size], f"its inputs have widths {widths}")
+    _require_shape(shapes, "rates", (channels, size))
+    _require_shape(shapes, "skip", (channels,))
+    return channels
+
+
+def limited(attrs: Mapping[str, Any], widths: list[int], _shapes: Shapes) -> int:
+    require(attrs["limit"] > 0, "limit is not positive")
+    return widths[0]
+
+
+def activation(attrs: Mapping[str, Any], widths: list[int], _shapes: Shapes) -> int:
+    require(attrs["kind"] in ACTIVATIONS, f"{attrs['kind']!r} is not one of {', '.join(ACTIVATIONS)}")
+    return widths[0]
+
+
+def _stack(shapes: Shapes, role: str) -> tuple[int, ...]:
+    """[matrices, outputs, inputs]. A plain matrix is a stack of one."""
+    shape = shapes[role]
+    require(
+        len(shape) in (2, 3) and min(shape) > 0, f"its {role} has shape {list(shape)}, which is no stack of matrices"
+    )
+    return (1, *shape)[-3:]
+
+
+def head_linear(_attrs: Mapping[str, Any], widths: list[int], shapes: Shapes) -> int:
+    heads, outputs, inputs = _stack(shapes, "weight")
+    fits = widths[0] % heads == 0 and widths[0] >= heads * inputs
+    require(fits, f"a width of {widths[0]} is not {heads} heads of at least {inputs}")
+    return widths[0] + heads * (outputs - inputs)
+
+
+def experts(attrs: Mapping[str, Any], widths: list[int], shapes: Shapes) -> int:
+    count, outputs, inner = _stack(shapes, "down")
+    expanding = {"gate": inner, "up": inner} if "up" in shapes else {"gate": 2 * inner}
+    for role, rows in expanding.items():
+        if _stack(shapes, role) != (count, rows, widths[0]):
+            _require_shape(shapes, role, (count, rows, widths[0]))
+    if (1, *shapes["router"]) != (count, widths[0]):  # llama-quantize stores a single row as a vector.
+        _require_shape(shapes, "router", (count, widths[0]))
+    _require_shape(shapes, "bias", (count,))
+    activation(attrs, widths, shapes)
+    require(attrs["scoring"] in ("softmax", "sigmoid"), f"the scoring {attrs['scoring']!r} is unknown")
+    groups, kept, top = (attrs.get(name, 1) for name in ("groups", "groups_used", "group_top"))
+    fits = 0 < kept <= groups and count % groups == 0 and 0 < top <= count // groups
+    require(fits, f"it cannot choose {kept} of {groups} groups of {count} experts by the best {top} of each")
+    require(0 < attrs["used"] <= count // groups * kept, f"it cannot choose {attrs['used']} of its experts")
+    return outputs
+
+
+def binary(_attrs: Mapping[str, Any], widths: list[int], _shapes: Shapes) -> int:
+    require(widths[0] == widths[1], f"its inputs have widths {widths[0]} and {widths[1]}")
+    return widths[0]
