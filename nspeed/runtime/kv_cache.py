@@ -90,6 +90,10 @@ class CachedSequence:
         """How many of the first `length` tokens it can go back to: all, or none if `slide` gave up their window."""
         return length if self._first_needed(length) >= self._passed else 0
 
+    def slid_past(self, other: CachedSequence) -> bool:
+        """Whether it has given up pages at the start that the other still has."""
+        return self._passed > other._passed
+
     def fork(self, length: int | None = None) -> CachedSequence:
         """A sequence with the same past, or the `reach` of `length`, which shares its pages with this one."""
         with self.pool.lock:

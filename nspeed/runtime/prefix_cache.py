@@ -30,6 +30,11 @@ def shared_length(first: ArrayLike, second: ArrayLike) -> int:
     return int(differences[0]) if len(differences) else length
 
 
+def _stands_in(longer: _Entry, shorter: _Entry, shared: int) -> bool:
+    """Whether the longer entry serves every prompt that the shorter one does."""
+    return longer.sequence.reach(shared) == len(shorter.tokens) and not longer.sequence.slid_past(shorter.sequence)
+
+
 class PrefixCache:
     """`budget` is a number of tokens, False for none, or True for the latest sequence and a fixed amount of memory."""
 
@@ -77,12 +82,11 @@ class PrefixCache:
         dropped: list[_Entry] = []
         for entry in self._entries:
             shared = shared_length(entry.tokens, new.tokens)
-            # A longer entry stands in for a shorter one, unless its sliding window has moved on.
-            if entry.sequence.reach(shared) == len(new.tokens):
+            if _stands_in(entry, new, shared):
                 dropped.append(new)
                 new = entry
             else:
-                (dropped if new.sequence.reach(shared) == len(entry.tokens) else entries).append(entry)
+                (dropped if _stands_in(new, entry, shared) else entries).append(entry)
         entries.append(new)
         while len(entries) > 1 and not self._fit(entries):
             dropped.append(entries.pop(0))

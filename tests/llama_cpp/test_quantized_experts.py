@@ -1,0 +1,17 @@
+"""Each program runs the stacks of matrices that the other has quantized."""
+
+import pytest
+from families.cases.experts import CASES
+
+import nspeed
+from support.llama_cpp import assert_same_predictions
+
+
+@pytest.mark.parametrize("name", ["mixtral", "qwen2_moe", "deepseek_v3"])
+def test_either_quantizer_s_file_runs_in_both(llama, tmp_path, name):
+    next(case for case in CASES if case.name == name).prepare(tmp_path)
+    f32, theirs = nspeed.convert_model(tmp_path, tmp_path / "f32.gguf"), tmp_path / "theirs.gguf"
+    llama("quantize", f32, theirs, "Q4_0", 1)
+    # Each program rounds activations in its own way, which sends a few tokens to another expert.
+    for path in (theirs, nspeed.quantize_model(f32, tmp_path / "ours.gguf", precision="q4_0")):
+        assert_same_predictions(llama, path, tmp_path, 0.15)
