@@ -1,0 +1,35 @@
+"""python run_converter.py LLAMA_CPP_FOLDER CHECKPOINT...: llama.cpp's converter writes theirs.gguf in each checkpoint.
+
+It brings its own version of the gguf package, so it needs a process of its own.
+"""
+
+import json
+import sys
+import traceback
+from pathlib import Path
+
+
+def main(source, *checkpoints):
+    sys.path[:0] = [str(source), str(source / "gguf-py")]
+    import conversion
+    import gguf
+
+    for folder in checkpoints:
+        try:
+            # It reads configs through transformers, which drops some of the old keys that it then asks for.
+            config = json.loads((folder / "config.json").read_text()) | conversion.ModelBase.load_hparams(folder, False)
+            family = conversion.get_model_class(config["architectures"][0])
+            # It knows tokenizers by their hashes, and expects each family's own kind.
+            overrides = {
+                "model_arch": family.model_arch,
+                "set_vocab": family._set_vocab_gpt2,
+                "get_vocab_base_pre": lambda *_: "gpt-2",
+            }
+            converter = type(family.__name__, (family,), overrides)
+            converter(folder, gguf.LlamaFileType.ALL_F32, folder / "theirs.gguf", hparams=config).write()
+        except Exception:
+            (folder / "failure.txt").write_text(traceback.format_exc())
+
+
+if __name__ == "__main__":
+    main(*map(Path, sys.argv[1:]))

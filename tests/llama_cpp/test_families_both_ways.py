@@ -1,0 +1,105 @@
+"""For each family that llama.cpp knows, it runs our file, and we run the file that its converter writes."""
+
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import nspeed
+from support.conversion import edit_config
+from support.family_cases import all_cases
+from support.llama_cpp import assert_same_predictions
+from support.quantizing import stored_tensors
+
+# Changes that keep a case within what llama.cpp can express. docs/models.md lists what it cannot.
+NO_WINDOW = {"sliding_window": None}
+USUAL_SCALE = {"query_pre_attn_scalar": 24}
+DENSE = {
+    "llama-biases": {},
+    "llama-3.1": {},
+    "mistral-nemo": {},
+    "qwen2": {},
+    "qwen2-yarn": {},
+    "qwen3": {},
+    "gemma": {},
+    "gemma2": USUAL_SCALE,
+    "gemma3_text": USUAL_SCALE
+    | {"num_hidden_layers": 7, "sliding_window_pattern": 6, "rope_scaling": {"rope_type": "linear", "factor": 8.0}},
+    "phi": {"num_key_value_heads": 4, "intermediate_size": 256, "partial_rotary_factor": 0.5},
+    "phi3": NO_WINDOW,
+    "phi3-4-mini": {},
+    "stablelm": {},
+    "stablelm-12b": {},
+    "glm": {"max_position_embeddings": 64, "rms_norm_eps": 1e-5},
+    "glm4": {},
+    "starcoder2": NO_WINDOW,
+    "granite": {},
+    "gpt2": {},
+    "gpt_neox": {},
+    "gpt_bigcode": {},
+    "bloom-6-heads": {},
+    "mpt": {"attn_config": {"clip_qkv": 2.0}},
+    "falcon-7b": {"num_kv_heads": 1},
+    "falcon-40b": {},
+}
+EXPERTS = ("mixtral", "granitemoe", "qwen2_moe", "qwen3_moe", "deepseek_v2-lite", "deepseek_v3")
+CHANGES = DENSE | {name: {} for name in EXPERTS}
+# The converter reads only the publishers' spelling of these.
+PUBLISHED_KEYS = {
+    "mpt": {"architectures": ["MPTForCausalLM"]},
+    "deepseek_v3": {"scoring_func": "sigmoid"},
+    "gpt2": {"n_ctx": 512},
+    "gpt_neox": {"rotary_pct": 0.25},
+}
+CASES = {case.name: case for case in all_cases()}
+
+
+def prepare(folder, name, changes):
+    folder.mkdir()
+    replace(CASES[name], config=CASES[name].config | changes).prepare(folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def checkpoints(tmp_path_factory, llama_source):
+    """Each folder also has the converter's file."""
+    # A model is named after its folder, and llama.cpp expects certain tokens if the name has "phi3".
+    root = tmp_path_factory.mktemp("checkpoints")
+    folders = {name: prepare(root / str(index), name, CHANGES[name]) for index, name in enumerate(CHANGES)}
+    for name, keys in PUBLISHED_KEYS.items():
+        edit_config(folders[name], **keys)
+    script = Path(__file__).with_name("run_converter.py")
+    subprocess.run([sys.executable, script, llama_source, *folders.values()], check=True)
+    return folders
+
+
+@pytest.mark.parametrize("name", CHANGES)
+def test_llama_cpp_runs_our_file(llama, checkpoints, tmp_path, name):
+    assert_same_predictions(llama, nspeed.convert_model(checkpoints[name], tmp_path / "ours.gguf"), tmp_path, 0.01)
+
+
+@pytest.mark.parametrize("name", DENSE)
+def test_llama_cpp_runs_our_quantized_file(llama, checkpoints, tmp_path, name):
+    # Seven random blocks would magnify each program's rounding of activations past the bound.
+    folder = prepare(tmp_path / "model", name, USUAL_SCALE) if name == "gemma3_text" else checkpoints[name]
+    path = nspeed.quantize_model(folder, tmp_path / "ours.gguf", precision="q4_0", threads=1)
+    assert_same_predictions(llama, path, tmp_path, 0.08)
+
+
+# The converter fails on StableLM's norms per head.
+@pytest.mark.parametrize("name", [name for name in CHANGES if name != "stablelm-12b"])
+def test_its_converter_writes_our_tensors_and_we_run_its_file(llama, checkpoints, tmp_path, name):
+    failure, theirs = checkpoints[name] / "failure.txt", checkpoints[name] / "theirs.gguf"
+    assert not failure.exists(), failure.read_text()
+    expected = stored_tensors(theirs)
+    found = stored_tensors(nspeed.convert_model(checkpoints[name], tmp_path / "ours.gguf"))
+    assert found.keys() == expected.keys()
+    for key, tensor in found.items():
+        # Only rope's factors are computed, not copied.
+        np.testing.assert_allclose(
+            tensor.data, expected[key].data, rtol=1e-6 * ("rope" in key), err_msg=key, strict=True
+        )
+    assert_same_predictions(llama, theirs, tmp_path, 0.01)
