@@ -33,7 +33,7 @@ class Family(Protocol):
 
 @functools.cache
 def _families() -> dict[str, Family]:
-    found = {}
+    found: dict[str, Family] = {}
     for module in pkgutil.iter_modules(models.__path__):
         family = cast(Family, importlib.import_module(f"{models.__name__}.{module.name}"))
         found |= dict.fromkeys((module.name, *getattr(family, "ALIASES", ())), family)

@@ -89,8 +89,8 @@ def test_llama_cpp_runs_our_quantized_file(llama, checkpoints, tmp_path, name):
     assert_same_predictions(llama, path, tmp_path, 0.08)
 
 
-# The converter fails on StableLM's norms per head.
-@pytest.mark.parametrize("name", [name for name in CHANGES if name != "stablelm-12b"])
+# The converter fails on StableLM's norms per head, and llama.cpp cannot load its file of a tiny DeepSeek V2-Lite.
+@pytest.mark.parametrize("name", [name for name in CHANGES if name not in ("stablelm-12b", "deepseek_v2-lite")])
 def test_its_converter_writes_our_tensors_and_we_run_its_file(llama, checkpoints, tmp_path, name):
     failure, theirs = checkpoints[name] / "failure.txt", checkpoints[name] / "theirs.gguf"
     assert not failure.exists(), failure.read_text()
