@@ -21,6 +21,7 @@ _NOT_MODELS = {
 _HARMLESS = {
     "vocab_size",
     "feed_forward_length",
+    "ssm.conv_kernel",
     "expert_feed_forward_length",
     "expert_shared_feed_forward_length",
     "expert_shared_count",

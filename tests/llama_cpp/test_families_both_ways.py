@@ -45,7 +45,7 @@ DENSE = {
     "falcon-7b": {"num_kv_heads": 1},
     "falcon-40b": {},
 }
-EXPERTS = ("mixtral", "granitemoe", "qwen2_moe", "qwen3_moe", "deepseek_v2-lite", "deepseek_v3")
+EXPERTS = ("mixtral", "granitemoe", "qwen2_moe", "qwen3_moe", "deepseek_v2-lite", "deepseek_v3", "jamba")
 CHANGES = DENSE | {name: {} for name in EXPERTS}
 # The converter reads only the publishers' spelling of these.
 PUBLISHED_KEYS = {
@@ -98,8 +98,7 @@ def test_its_converter_writes_our_tensors_and_we_run_its_file(llama, checkpoints
     found = stored_tensors(nspeed.convert_model(checkpoints[name], tmp_path / "ours.gguf"))
     assert found.keys() == expected.keys()
     for key, tensor in found.items():
-        # Only rope's factors are computed, not copied.
-        np.testing.assert_allclose(
-            tensor.data, expected[key].data, rtol=1e-6 * ("rope" in key), err_msg=key, strict=True
-        )
+        # Only rope's factors and Mamba's rates are computed, not copied.
+        is_computed = "rope" in key or key.endswith("ssm_a")
+        np.testing.assert_allclose(tensor.data, expected[key].data, rtol=1e-6 * is_computed, err_msg=key, strict=True)
     assert_same_predictions(llama, theirs, tmp_path, 0.01)

@@ -102,12 +102,14 @@ def _attention(g: Builder, x: Value, block: Weights, shape: Shape) -> Value:
 def build(g: Builder, shape: Shape, weights: Weights) -> Value:
     activation = shape.text("nspeed.activation", "silu")
     attending = shape.block_flags("attention.head_count_kv") or [True] * shape.block_count
+    # A model with one expert has plain MLPs.
+    has_experts = max(shape.number(key, 0) for key in ("expert_count", "expert_used_count")) > 1
     x = embed_tokens(g, weights)
     for block, attends in zip(weights.blocks(shape.block_count), attending, strict=True):
         normed = rms_norm(g, x, block["attn_norm"], shape)
         x = x + (_attention(g, normed, block, shape) if attends else _mamba(g, normed, block, shape, activation))
         normed = rms_norm(g, x, block["ffn_norm"], shape)
-        if "ffn_gate_inp" in block:
+        if has_experts and "ffn_gate_inp" in block:
             x = x + routed_mlp(g, normed, block, shape, normalize=False)
         else:
             x = x + gated_mlp(g, normed, block, activation)
