@@ -6,6 +6,7 @@ find_package(nanobind CONFIG REQUIRED)
 
 include(native/core.cmake)
 
-nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS native/module.cpp)
+nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS native/bindings/module.cpp
+                    native/bindings/operands.cpp native/bindings/ops.cpp)
 target_link_libraries(_native PRIVATE core)
 install(TARGETS _native LIBRARY DESTINATION nspeed)

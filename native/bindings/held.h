@@ -1,0 +1,56 @@
+// The core's objects together with the Python arrays that they point into.
+#pragma once
+
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include "executor.h"
+#include "ops/attention.h"
+#include "ops/matmul.h"
+
+namespace nspeed::bindings {
+
+namespace nb = nanobind;
+
+using ByteArray = nb::ndarray<const uint8_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
+using FloatVector = nb::ndarray<const float, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
+using FloatMatrix = nb::ndarray<float, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
+using ConstMatrix = nb::ndarray<const float, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
+using Unlocked = nb::call_guard<nb::gil_scoped_release>;
+
+// A weight with the array that it points into.
+struct HeldWeight {
+  Weight weight;
+  ByteArray data;
+};
+
+struct HeldProduct {
+  Product product;
+  std::vector<ByteArray> data;
+};
+
+struct HeldRequest {
+  Request request;
+  std::optional<ConstMatrix> embeddings;
+};
+
+struct Program {
+  std::vector<ByteArray> data;  // Before the executor, so that it outlives it.
+  Executor executor;
+  std::vector<StoredHeads> stored = {};  // By an encoder, in order.
+  const Program* encoder = nullptr;
+};
+
+inline std::vector<float> copy(const std::optional<FloatVector>& values) {
+  return values ? std::vector<float>(values->data(), values->data() + values->size()) : std::vector<float>();
+}
+
+void bind_enums(nb::module_& m);
+void bind_operands(nb::module_& m);
+void bind_ops(nb::module_& m, nb::class_<Program>& program);
+
+}  // namespace nspeed::bindings

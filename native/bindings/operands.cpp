@@ -1,0 +1,127 @@
+// The values that ops and steps are described with.
+#include "bindings/held.h"
+#include "ops/rowwise.h"
+#include "weight.h"
+
+namespace nspeed::bindings {
+
+void bind_enums(nb::module_& m) {
+  nb::enum_<Number>(m, "Number")
+      .value("f32", Number::kF32)
+      .value("f16", Number::kF16)
+      .value("bf16", Number::kBF16)
+      .value("e8m0", Number::kE8M0);
+  nb::enum_<CacheType>(m, "CacheType")
+      .value("f32", CacheType::kF32)
+      .value("f16", CacheType::kF16)
+      .value("bf16", CacheType::kBF16)
+      .value("int8", CacheType::kInt8)
+      .value("fp8_e5m2", CacheType::kE5M2);
+  nb::enum_<Compute>(m, "Compute")
+      .value("int8", Compute::kInt8)
+      .value("f32", Compute::kF32)
+      .value("f16", Compute::kF16)
+      .value("bf16", Compute::kBF16);
+  nb::enum_<CodeMap>(m, "CodeMap")
+      .value("linear", CodeMap::kLinear)
+      .value("table", CodeMap::kTable)
+      .value("e4m3", CodeMap::kE4M3)
+      .value("e5m2", CodeMap::kE5M2);
+  nb::enum_<Offset>(m, "Offset")
+      .value("none", Offset::kNone)
+      .value("zero_point", Offset::kZeroPoint)
+      .value("float", Offset::kFloat);
+  nb::enum_<Activation>(m, "Activation")
+      .value("none", Activation::kNone)
+      .value("gelu", Activation::kGelu)
+      .value("gelu_tanh", Activation::kGeluTanh)
+      .value("quick_gelu", Activation::kQuickGelu)
+      .value("relu", Activation::kRelu)
+      .value("relu2", Activation::kRelu2)
+      .value("silu", Activation::kSilu)
+      .value("sigmoid", Activation::kSigmoid)
+      .value("tanh", Activation::kTanh)
+      .value("softcap", Activation::kSoftcap)
+      .value("clamp", Activation::kClamp);
+}
+
+void bind_operands(nb::module_& m) {
+  nb::class_<View>(m, "View").def(nb::init<int, int, int>());
+  nb::class_<Coding>(m, "Coding").def(nb::init<int, CodeMap, int, std::vector<float>, int, Offset, int, int>());
+  nb::class_<Frequencies>(m, "Frequencies").def(nb::init<std::vector<float>, float, int, std::vector<float>, float>());
+  nb::class_<HeldRequest>(m, "Request")
+      .def(
+          "__init__",
+          [](HeldRequest* self, std::vector<int> tokens, int past, int horizon, int outputs, std::vector<int> pages,
+             const std::optional<ConstMatrix>& embeddings, std::vector<int> window_pages) {
+            Rows rows = {};
+            if (embeddings) {
+              const size_t width = embeddings->shape(1);
+              require(embeddings->shape(0) == tokens.size() && width > 0 && width <= kMaxWidth,
+                      "the embeddings do not fit the tokens");
+              rows = {const_cast<float*>(embeddings->data()), static_cast<ptrdiff_t>(width)};
+            }
+            new (self) HeldRequest{
+                {std::move(tokens), past, horizon, outputs, std::move(pages), rows, std::move(window_pages)},
+                embeddings};
+          },
+          nb::arg("tokens"), nb::arg("past"), nb::arg("horizon"), nb::arg("outputs"), nb::arg("pages"),
+          nb::arg("embeddings") = nb::none(), nb::arg("window_pages") = std::vector<int>())
+      .def("set_states",
+           [](HeldRequest& self, int state, std::vector<std::pair<int, int>> saves) {
+             self.request.state = state;
+             self.request.saves = std::move(saves);
+           })
+      .def("set_source",
+           [](HeldRequest& self, std::vector<int> pages, int length) {
+             self.request.source_pages = std::move(pages);
+             self.request.source_length = length;
+           })
+      .def("set_sights",
+           [](HeldRequest& self, std::vector<int> firsts, std::vector<int> stops) {
+             self.request.firsts = std::move(firsts);
+             self.request.stops = std::move(stops);
+           })
+      .def("set_axes",
+           [](HeldRequest& self, std::vector<std::vector<int>> axes) { self.request.axes = std::move(axes); });
+
+  nb::class_<HeldWeight>(m, "Weight")
+      .def(
+          "__init__",
+          [](HeldWeight* self, const ByteArray& data, int rows, int columns, Number number, Compute compute,
+             const std::optional<Coding>& coding) {
+            new (self)
+                HeldWeight{coding ? tiled_weight(data.data(), data.size(), rows, columns, number, compute, *coding)
+                                  : plain_weight(data.data(), data.size(), rows, columns, number, compute),
+                           data};
+          },
+          nb::arg("data").noconvert(), nb::arg("rows"), nb::arg("columns"), nb::arg("number"), nb::arg("compute"),
+          nb::arg("coding").none())
+      .def_prop_ro("operand", [](const HeldWeight& self) {
+        return nb::make_tuple(self.weight.compute, activation_group(self.weight));
+      });
+
+  nb::class_<NormWeights>(m, "Norm").def(
+      "__init__",
+      [](NormWeights* self, const FloatVector& weight, const std::optional<FloatVector>& bias, float eps, bool center,
+         int head_dim) { new (self) NormWeights{copy(weight), copy(bias), eps, center, head_dim}; },
+      nb::arg("weight"), nb::arg("bias").none(), nb::arg("eps"), nb::arg("center"), nb::arg("head_dim") = 0);
+
+  nb::class_<HeldProduct>(m, "Product")
+      .def(
+          "__init__",
+          [](HeldProduct* self, const HeldWeight& weight, const std::optional<FloatVector>& bias, Activation activation,
+             const HeldWeight* factor, const std::optional<FloatVector>& factor_bias, std::optional<View> addend,
+             View out, float limit, float scale) {
+            new (self)
+                HeldProduct{{{weight.weight, copy(bias)}, {activation, limit, scale}, {}, addend, out}, {weight.data}};
+            if (!factor) return;
+            self->product.factor = Affine{factor->weight, copy(factor_bias)};
+            self->data.push_back(factor->data);
+          },
+          nb::arg("weight"), nb::arg("bias").none(), nb::arg("activation"), nb::arg("factor").none(),
+          nb::arg("factor_bias").none(), nb::arg("addend").none(), nb::arg("out"), nb::arg("limit") = 0.f,
+          nb::arg("scale") = 1.f);
+}
+
+}  // namespace nspeed::bindings

@@ -1,0 +1,149 @@
+// The methods that add an op to a program.
+#include "bindings/held.h"
+#include "ops/experts.h"
+#include "ops/head_linear.h"
+#include "ops/recurrent.h"
+#include "ops/rowwise.h"
+
+namespace nspeed::bindings {
+namespace {
+
+void bind_basic_ops(nb::class_<Program>& program) {
+  program.def(
+      "embed",
+      [](Program& self, const HeldWeight& table, int index, View out, float factor) {
+        self.executor.add(make_embed(table.weight, index, out, factor), false);
+        self.data.push_back(table.data);
+      },
+      nb::arg("table"), nb::arg("index"), nb::arg("out"), nb::arg("factor") = 1.f);
+  program.def("rope_angles", [](Program& self, Frequencies frequencies, int index, View out) {
+    self.executor.add(make_rope_angles(std::move(frequencies), index, out), false);
+  });
+  program.def("select", [](Program& self, View x, View out) { self.executor.add(make_select(x, out), true); });
+  program.def(
+      "hidden",
+      [](Program& self, View x, std::optional<NormWeights> norm) {
+        self.executor.add(make_hidden(x, std::move(norm)), true);
+      },
+      nb::arg("x"), nb::arg("norm").none());
+  program.def(
+      "norm",
+      [](Program& self, View x, NormWeights norm, View out, bool selected, std::optional<View> addend) {
+        self.executor.add(make_norm(x, std::move(norm), addend, out), selected);
+      },
+      nb::arg("x"), nb::arg("norm"), nb::arg("out"), nb::arg("selected"), nb::arg("addend") = nb::none());
+  program.def("rope", [](Program& self, View x, View angles, int head_dim, bool interleaved, View out, bool selected) {
+    self.executor.add(make_rope(x, angles, head_dim, interleaved, out), selected);
+  });
+  program.def(
+      "elementwise",
+      [](Program& self, View x, Activation activation, std::optional<View> factor, std::optional<View> addend, View out,
+         bool selected, float limit, float scale) {
+        self.executor.add(make_elementwise(x, {activation, limit, scale}, factor, addend, out), selected);
+      },
+      nb::arg("x"), nb::arg("activation"), nb::arg("factor").none(), nb::arg("addend").none(), nb::arg("out"),
+      nb::arg("selected"), nb::arg("limit") = 0.f, nb::arg("scale") = 1.f);
+  program.def(
+      "matmul",
+      [](Program& self, View x, std::optional<NormWeights> norm, const std::vector<HeldProduct>& held, bool two_terms,
+         bool selected) {
+        std::vector<Product> products;
+        for (const HeldProduct& one : held) {
+          products.push_back(one.product);
+          self.data.insert(self.data.end(), one.data.begin(), one.data.end());
+        }
+        self.executor.add(make_matmul(x, std::move(norm), std::move(products), two_terms), selected);
+      },
+      nb::arg("x"), nb::arg("norm").none(), nb::arg("products"), nb::arg("two_terms"), nb::arg("selected"));
+  program.def(
+      "attention",
+      [](Program& self, View q, View k, View v, int heads, int kv_heads, float scale, std::optional<View> angles,
+         bool interleaved, View out, int window, float softcap, const std::vector<float>& alibi,
+         const std::optional<NormWeights>& q_norm, const std::optional<NormWeights>& k_norm,
+         const std::optional<FloatVector>& bias, bool whole_sequences) {
+        const AttentionShape shape = {heads,   kv_heads, scale,  angles, interleaved, window,
+                                      softcap, alibi,    q_norm, k_norm, copy(bias),  whole_sequences};
+        self.executor.add(make_attention(q, k, v, shape, self.executor.cache(), out), false);
+      },
+      nb::arg("q"), nb::arg("k"), nb::arg("v"), nb::arg("heads"), nb::arg("kv_heads"), nb::arg("scale"),
+      nb::arg("angles").none(), nb::arg("interleaved"), nb::arg("out"), nb::arg("window") = 0, nb::arg("softcap") = 0.f,
+      nb::arg("alibi") = std::vector<float>(), nb::arg("q_norm") = nb::none(), nb::arg("k_norm") = nb::none(),
+      nb::arg("bias") = nb::none(), nb::arg("whole_sequences") = false);
+}
+
+void bind_cross_attention(nb::class_<Program>& program) {
+  program.def(
+      "__init__",
+      [](Program* self, Program& encoder, std::vector<int> widths) {
+        new (self) Program{{}, Executor(encoder.executor, std::move(widths)), {}, &encoder};
+      },
+      nb::keep_alive<1, 2>());
+  program.def("store", [](Program& self, View k, View v, int kv_heads) {
+    StoredHeads stored;
+    self.executor.add(make_store(k, v, kv_heads, self.executor.cache(), stored), false);
+    self.stored.push_back(stored);
+  });
+  program.def("cross_attention", [](Program& self, View q, size_t store, int heads, float scale, View out) {
+    require(self.encoder && store < self.encoder->stored.size(), "the encoder stores no such keys");
+    self.executor.add(make_cross_attention(q, self.encoder->stored[store], heads, scale, out), false);
+  });
+}
+
+void bind_recurrence(nb::class_<Program>& program) {
+  program.def("unfold", [](Program& self, View x, int taps, View out) {
+    self.executor.add(make_unfold(x, taps, self.executor.states(), out), false);
+  });
+  program.def(
+      "conv",
+      [](Program& self, View x, const FloatVector& weights, const std::optional<FloatVector>& bias, View out) {
+        self.executor.add(make_conv(x, copy(weights), copy(bias), self.executor.states(), out), false);
+      },
+      nb::arg("x"), nb::arg("weights"), nb::arg("bias").none(), nb::arg("out"));
+  program.def("scan", [](Program& self, View x, View step, View b, View c, const FloatVector& rates,
+                         const FloatVector& skip, View out) {
+    self.executor.add(make_scan(x, step, b, c, copy(rates), copy(skip), self.executor.states(), out), false);
+  });
+  program.def_prop_ro("state_bytes", [](Program& self) { return self.executor.states().bytes(); });
+  program.def("add_state", [](Program& self) { return self.executor.states().add(); });
+}
+
+void bind_stacked_ops(nb::module_& m, nb::class_<Program>& program) {
+  nb::class_<Routing>(m, "Routing").def(nb::init<int, bool, bool, float, int, int, int, std::vector<float>>());
+  program.def(
+      "experts",
+      [](Program& self, View x, std::optional<NormWeights> norm, const HeldWeight& router, const Routing& routing,
+         const HeldWeight& gate, const HeldWeight* up, const HeldWeight& down, Activation activation,
+         std::optional<View> addend, View out, bool selected) {
+        const int count = router.weight.rows, parts = up ? 1 : 2;
+        const HeldWeight& second = up ? *up : gate;
+        const Mixture mixture = {router.weight,
+                                 routing,
+                                 Stack::of(gate.weight, count, 0, parts),
+                                 Stack::of(second.weight, count, parts - 1, parts),
+                                 Stack::of(down.weight, count),
+                                 activation};
+        self.executor.add(make_experts(x, std::move(norm), mixture, addend, out), selected);
+        self.data.insert(self.data.end(), {router.data, gate.data, second.data, down.data});
+      },
+      nb::arg("x"), nb::arg("norm").none(), nb::arg("router"), nb::arg("routing"), nb::arg("gate"),
+      nb::arg("up").none(), nb::arg("down"), nb::arg("activation"), nb::arg("addend").none(), nb::arg("out"),
+      nb::arg("selected"));
+  program.def("head_linear", [](Program& self, View x, const HeldWeight& weight, int heads, View out, bool selected) {
+    self.executor.add(make_head_linear(x, weight.weight, heads, out), selected);
+    self.data.push_back(weight.data);
+  });
+  program.def("concat", [](Program& self, std::vector<View> parts, View out, bool selected) {
+    self.executor.add(make_concat(std::move(parts), out), selected);
+  });
+}
+
+}  // namespace
+
+void bind_ops(nb::module_& m, nb::class_<Program>& program) {
+  bind_basic_ops(program);
+  bind_stacked_ops(m, program);
+  bind_cross_attention(program);
+  bind_recurrence(program);
+}
+
+}  // namespace nspeed::bindings
