@@ -22,7 +22,9 @@ FILE_TYPES = {
 }
 
 _SMALL_BLOCK_TYPES = {"Q4_K": "Q5_0", "Q5_K": "Q5_1", "Q6_K": "Q8_0"}
-_SENSITIVE = re.compile(r"blk\.(\d+)\.(?:attn_v|attn_qkv|ffn_down|ffn_down_exps|ffn_down_shexp)\.weight")
+_SENSITIVE = re.compile(
+    r"(?P<stack>(?:\w+\.)?)blk\.(?P<layer>\d+)\.(?:(?:cross_)?attn_v|attn_qkv|ffn_down(?:_exps|_shexp)?)\.weight"
+)
 
 
 def main_format(precision: str) -> Tiled:
@@ -33,8 +35,12 @@ def ggml_formats(precision: str, roles: Mapping[str, Role]) -> dict[str, Format]
     formats: dict[str, Format] = dict.fromkeys(roles, main_format(precision))
     finer = [name for name, role in roles.items() if role is Role.HEAD and precision != "q8_0"]
     if precision == "q4_k_m":
-        layers = {name: int(match[1]) for name in roles if (match := _SENSITIVE.fullmatch(name))}
-        finer += [name for name, layer in layers.items() if _is_favoured(layer, max(layers.values()) + 1)]
+        # An encoder and a decoder each count their own layers.
+        stacks: dict[str, dict[str, int]] = {}
+        for match in filter(None, map(_SENSITIVE.fullmatch, roles)):
+            stacks.setdefault(match["stack"], {})[match.string] = int(match["layer"])
+        for layers in stacks.values():
+            finer += [name for name, layer in layers.items() if _is_favoured(layer, max(layers.values()) + 1)]
     return formats | dict.fromkeys(finer, BLOCK_FORMATS["Q6_K"])
 
 

@@ -14,6 +14,7 @@ from nspeed.formats.save import save_model
 from nspeed.formats.source import ModelSource, Tensor
 from support.checkpoints import tiny_checkpoint
 from support.conversion import TOKENS
+from support.encoder_decoders import write_t5
 from support.ggml_data import random_blocks
 from support.quantizing import GGML_TYPES, decoded, quantize_matrix, relative_error, stored_tensors, stored_types
 
@@ -101,3 +102,11 @@ def test_q4_k_m_gives_more_bits_to_the_layers_that_llama_cpp_favours(tmp_path, o
     types = stored_types(nspeed.quantize_model(tiny_checkpoint(tmp_path / "model", **sizes), out, precision="q4_k_m"))
     favoured = {f"blk.{layer}.{kind}.weight" for layer in (0, 3, 6, 7) for kind in ("attn_v", "ffn_down")}
     assert {name for name, kind in types.items() if kind == "Q6_K"} == favoured | {"output.weight"}
+
+
+def test_q4_k_m_counts_the_layers_of_an_encoder_and_of_its_decoder_apart(tmp_path, out):
+    write_t5(tmp_path / "model", d_model=256, d_ff=256, d_kv=8, num_layers=8, num_decoder_layers=2)
+    types = stored_types(nspeed.quantize_model(tmp_path / "model", out, precision="q4_k_m", threads=1))
+    encoder = {f"enc.blk.{layer}.{kind}.weight" for layer in (0, 3, 6, 7) for kind in ("attn_v", "ffn_down")}
+    decoder = {f"dec.blk.1.{kind}.weight" for kind in ("attn_v", "cross_attn_v", "ffn_down")}
+    assert {name for name, kind in types.items() if kind == "Q6_K"} == encoder | decoder | {"token_embd.weight"}
