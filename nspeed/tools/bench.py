@@ -145,7 +145,7 @@ def _rows(engine: Engine, model: Model | None, costs: Traffic, sweep: Sweep, tic
             if not measured:
                 continue
             # Beams share their prompt's pages, and most of the rest.
-            step_bytes = costs.weight_bytes + batch_size * (depth + (new + 1) / 2) * costs.cached_token_bytes
+            step_bytes = costs.weight_bytes + batch_size * costs.cache_bytes(depth, new)
             yield {
                 "batch_size": batch_size,
                 "num_beams": beams,

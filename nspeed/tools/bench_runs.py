@@ -3,15 +3,20 @@
 import itertools
 import sys
 import time
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
 
 from nspeed.formats.source import Floats
 from nspeed.runtime.engine import Engine, Feed
+from nspeed.runtime.kv_cache import CachedSequence
 from nspeed.runtime.model import Model
+
+
+def _laps(times: list[float]) -> list[float]:
+    return [end - start for start, end in itertools.pairwise(times)]
 
 
 class Batch:
@@ -31,26 +36,36 @@ class Batch:
         tokens: list[int] = self._random.integers(self.engine.vocab_size, size=count).tolist()
         return tokens
 
-    def _laps(self, times: list[float]) -> list[float]:
-        for sequence in self._sequences:
-            sequence.truncate(self._depth)
-        return [end - start for start, end in itertools.pairwise(times)]
+    @contextmanager
+    def _forks(self) -> Iterator[list[CachedSequence]]:
+        """A run works on forks, because a recurrent state cannot be cut back to the depth."""
+        forks = [sequence.fork() for sequence in self._sequences]
+        try:
+            with self.engine.pages.lock:
+                for fork in forks:
+                    fork.make_room(0)  # Copies a half-filled page before the clock starts.
+            yield forks
+        finally:
+            for fork in forks:
+                fork.release()
 
     def prefill(self, count: int) -> list[float]:
         prompts = [self._tokens(count) for _ in self._sequences]
-        start = time.perf_counter()
-        for sequence, prompt in zip(self._sequences, prompts, strict=True):
-            self.engine.extend(sequence, prompt).argmax()
-        return self._laps([start, time.perf_counter()])
+        with self._forks() as sequences:
+            start = time.perf_counter()
+            for sequence, prompt in zip(sequences, prompts, strict=True):
+                self.engine.extend(sequence, prompt).argmax()
+            return [time.perf_counter() - start]
 
     def decode(self, count: int) -> list[float]:
         tokens = self._tokens(self.size)
-        times = [time.perf_counter()]
-        for _ in range(count):
-            feeds = [Feed(sequence, [token]) for sequence, token in zip(self._sequences, tokens, strict=True)]
-            tokens = self.engine.step(feeds).argmax(axis=1).tolist()
-            times.append(time.perf_counter())
-        return self._laps(times)
+        with self._forks() as sequences:
+            times = [time.perf_counter()]
+            for _ in range(count):
+                feeds = [Feed(sequence, [token]) for sequence, token in zip(sequences, tokens, strict=True)]
+                tokens = self.engine.step(feeds).argmax(axis=1).tolist()
+                times.append(time.perf_counter())
+        return _laps(times)
 
     def search(self, model: Model, beams: int, count: int) -> list[float]:
         """Real beam search, with its forks and its ranking. The clock starts once the prompts have run."""
@@ -69,7 +84,7 @@ class Batch:
             batch_size=self.size,
             logits_processor=note_time,
         )
-        return self._laps([reached[length] for length in sorted(reached)])
+        return _laps([reached[length] for length in sorted(reached)])
 
     def close(self) -> None:
         for sequence in self._sequences:

@@ -11,7 +11,8 @@ import nspeed
 from nspeed.runtime.engine import Engine
 from nspeed.tools import bench, bench_runs
 from nspeed.tools.bench import Sweep, benchmark
-from support.checkpoints import tiny_checkpoint
+from support.checkpoints import SIZES, tiny_checkpoint
+from support.hybrids import write_jamba
 
 
 @pytest.fixture(scope="module")
@@ -52,6 +53,40 @@ def test_rates_are_totals_over_the_batch_and_leave_out_the_depth(model, steps):
     weights = sum(tensor.n_bytes for tensor in gguf.GGUFReader(model).tensors if tensor.name != "token_embd.weight")
     cache = 3 * np.mean([21, 22, 23, 24]) * 2 * 2 * 32 * 4  # sequences, tokens, layers, K and V, width, bytes
     assert row["decode_gb_s"] == pytest.approx((weights + cache) / 0.004 / 1e9)
+
+
+def test_a_layer_with_a_window_reads_no_more_than_its_window(tmp_path, steps):
+    layers = SIZES["llama"] | {
+        "sliding_window": 22,
+        "layer_types": ["sliding_attention", "full_attention"],
+        "head_dim": 16,
+    }
+    path = nspeed.convert_model(tiny_checkpoint(tmp_path / "windows", "gemma2", **layers), tmp_path / "windows.gguf")
+    sweep = Sweep(prompt_tokens=[0], new_tokens=[4], depths=[20, 100], threads=[1])
+    weights = sum(tensor.n_bytes for tensor in gguf.GGUFReader(path).tensors)
+    seen = np.array([np.mean([21, 22, 22, 22]) + 22.5, 22 + 102.5])
+    rates = [row["decode_gb_s"] for row in benchmark([str(path)], sweep)["results"]]
+    assert rates == pytest.approx((weights + seen * 2 * 32 * 4) / 0.002 / 1e9)
+
+
+@pytest.fixture(scope="module")
+def hybrid(tmp_path_factory):
+    """An attention layer, and then a recurrent one."""
+    folder = tmp_path_factory.mktemp("hybrid")
+    write_jamba(folder, num_hidden_layers=2, attn_layer_offset=0, num_experts=1)
+    return str(nspeed.convert_model(folder, folder / "hybrid.gguf"))
+
+
+def test_every_run_of_a_recurrent_model_starts_at_the_depth(hybrid, steps):
+    benchmark([hybrid], Sweep(prompt_tokens=[6], new_tokens=[3], depths=[20], threads=[1], iterations=2))
+    assert [step.fed[0][0] for step in steps[1:]] == [20] * 3 + [20, 21, 22] * 3
+
+
+def test_gops_count_what_feeds_a_recurrent_layer_after_the_last_attention(hybrid, steps):
+    (row,) = benchmark([hybrid], Sweep(prompt_tokens=[9], new_tokens=[0], threads=[1]))["results"]
+    needed = ("blk.0.", "blk.1.ssm_in.", "blk.1.ssm_x.", "blk.1.ssm_dt.")
+    matrices = [one for one in gguf.GGUFReader(hybrid).tensors if one.name.startswith(needed) and len(one.shape) == 2]
+    assert row["prefill_gops"] == pytest.approx(9 * 2 * sum(one.n_elements for one in matrices) / 0.010 / 1e9)
 
 
 def test_gops_count_the_matmuls_that_every_prompt_token_needs(model, steps):
