@@ -262,6 +262,6 @@ def _conversion_target(
     float_type = choose("outtype", outtype, _FLOAT_TYPES)
     if lora is not None and (not isinstance(lora, str | os.PathLike) or lora == ""):
         raise OptionError(f"lora must be a folder or a hub id, not {lora!r:.60}.")
-    names = (model_name(part) for part in (model, lora) if part is not None)
+    names = [model_name(model)] if lora is None else [model_name(model), model_name(lora)]
     default = f"{'-'.join(names)}-{float_type}.gguf"
     return float_type, checked_output(default if outfile is None else outfile, model, config_file, lora)

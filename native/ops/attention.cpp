@@ -1,6 +1,7 @@
 #include "ops/attention.h"
 
 #include <algorithm>
+#include <cfloat>
 #include <cmath>
 
 namespace nspeed {
@@ -208,7 +209,7 @@ class Attention : public Op {
     while (sights[end - 1].first >= (span + 1) * kSpanTokens) {
       float* const state = states + --end * state_floats_;
       std::fill_n(state, state_floats_, 0.f);
-      state[padded_dim_] = -INFINITY;
+      state[padded_dim_] = -FLT_MAX;  // Not minus infinity: merging two of these subtracts one from the other.
     }
     const Queries queries = {part<float>(task.worker.scratch, 0) + first * dim_, sights + first,
                              static_cast<int>(end - first), shape_.softcap, reach_};
