@@ -60,15 +60,15 @@ def peer_contenders(name: str, command: str) -> list[Contender]:
     ]
 
 
-def output_of(command: list[str]) -> str:
+def finished(command: list[str]) -> subprocess.CompletedProcess[str]:
     done = subprocess.run(command, capture_output=True, text=True, errors="replace")
     if done.returncode:
         sys.exit(f"Error: {shlex.join(command)} exited with {done.returncode}:\n{done.stderr[-2000:]}")
-    return done.stdout
+    return done
 
 
 def run_for_json(command: list[str]) -> Any:
-    text = output_of(command)
+    text = finished(command).stdout
     try:
         return json.loads(text)
     except ValueError:
@@ -119,7 +119,8 @@ def run_batched(peer: Contender, args: argparse.Namespace) -> None:
         prompt = max(depth, 1)
         command = [str(program.absolute()), "-m", str(peer.model), *batched_settings(peer.settings)]
         command += ["-npp", str(prompt), "-ntg", str(new), "-npl", commas([args.sequences] * args.repetitions)]
-        text = output_of([*command, "-c", str(args.sequences * (prompt + new + 256)), "-t", str(args.threads)])
+        done = finished([*command, "-c", str(args.sequences * (prompt + new + 256)), "-t", str(args.threads)])
+        text = done.stdout + done.stderr  # ik_llama.cpp logs its table.
         table = [[cell.strip() for cell in line.split("|")] for line in text.splitlines() if line.startswith("|")]
         if len(table) < 3 or "S_TG t/s" not in table[0]:
             sys.exit(f"Error: {shlex.join(command)} did not print its table:\n{text[:2000]}")
