@@ -19,3 +19,10 @@ class CheckpointError(Error):
 
 class ModelFileError(Error):
     """A model file is missing, damaged or not supported, or cannot be written."""
+
+
+def hub_transport_error() -> type[Exception]:
+    """The base error of the hub's HTTP client, which is httpx or httpx2 by version."""
+    from huggingface_hub import errors
+
+    return errors.HTTPError  # type: ignore[attr-defined]

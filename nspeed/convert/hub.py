@@ -16,7 +16,7 @@ from nspeed.convert.families import layout_for
 from nspeed.convert.files import open_file
 from nspeed.convert.shards import entry_file, shard_names
 from nspeed.convert.tokenizer_files import OWN_VOCABULARIES
-from nspeed.errors import CheckpointError, OptionError
+from nspeed.errors import CheckpointError, OptionError, hub_transport_error
 
 logger = logging.getLogger("nspeed")
 
@@ -138,7 +138,7 @@ def look_up(repo: str, revision: str | None, token: str | None, config_name: str
             info = hub.model_info(repo, revision=revision, token=token, timeout=_TIMEOUT_S)
         except (errors.HFValidationError, errors.RevisionNotFoundError):
             raise
-        except (OSError, _transport_error()):
+        except (OSError, hub_transport_error()):
             config = hub.try_to_load_from_cache(repo, config_name, revision=revision)
             if not isinstance(config, str):
                 raise
@@ -157,13 +157,6 @@ def download(repo: str, name: str, revision: str | None, token: str | None) -> P
             return Path(hub.hf_hub_download(repo, name, revision=revision, token=token))
         except errors.RemoteEntryNotFoundError:
             raise CheckpointError(f"{repo} lacks {name} on the hub. Try another --revision.") from None
-
-
-def _transport_error() -> type[Exception]:
-    """The base error of the hub's HTTP client, which is httpx or httpx2 by version."""
-    from huggingface_hub import errors
-
-    return errors.HTTPError  # type: ignore[attr-defined]
 
 
 @contextmanager
@@ -187,7 +180,7 @@ def _explained(repo: str, revision: str | None) -> Iterator[None]:
             f"{repo} is not a folder here, and the hub answered with status {error.response.status_code}. "
             "Check the name and the token, or try again later."
         ) from None
-    except (_transport_error(), errors.LocalEntryNotFoundError, ConnectionError, TimeoutError):
+    except (hub_transport_error(), errors.LocalEntryNotFoundError, ConnectionError, TimeoutError):
         raise CheckpointError(
             f"{repo} is not a folder here or in the hub's cache, and the hub cannot be reached. "
             "Check the connection and HF_HUB_OFFLINE."

@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from nspeed.errors import InputError
+from nspeed.errors import InputError, hub_transport_error
 
 log = logging.getLogger("nspeed")
 
@@ -72,7 +72,7 @@ def _listing(repo: str) -> tuple[str, list[str], Path | None]:
                 files = hub.dataset_info(repo, revision=branch, timeout=_TIMEOUT_S).siblings or []
             except errors.RevisionNotFoundError:
                 continue
-            except (OSError, _transport_error()):
+            except (OSError, hub_transport_error()):
                 if cached := _cached_listing(repo):
                     log.warning("The hub is not available for %s, so only the files in its cache are read.", repo)
                     return cached
@@ -97,13 +97,6 @@ def _cached_listing(repo: str) -> tuple[str, list[str], Path] | None:
     return None
 
 
-def _transport_error() -> type[Exception]:
-    """The base error of the hub's HTTP client, which is httpx or httpx2 by version."""
-    from huggingface_hub import errors
-
-    return errors.HTTPError  # type: ignore[attr-defined]
-
-
 @contextmanager
 def _explained(repo: str) -> Iterator[None]:
     from huggingface_hub import errors
@@ -122,7 +115,7 @@ def _explained(repo: str) -> Iterator[None]:
             f"{repo} is not a file here, and the hub answered with status {error.response.status_code}. "
             "Check the name, or try again later."
         ) from None
-    except (_transport_error(), errors.LocalEntryNotFoundError, ConnectionError, TimeoutError):
+    except (hub_transport_error(), errors.LocalEntryNotFoundError, ConnectionError, TimeoutError):
         raise InputError(
             f"{repo} is not a file here or in the hub's cache, and the hub cannot be reached. "
             "Check the name, the connection and HF_HUB_OFFLINE."
