@@ -21,6 +21,10 @@ class ModelFileError(Error):
     """A model file is missing, damaged or not supported, or cannot be written."""
 
 
+class MissingExtraError(Error, ImportError):
+    """A feature needs a library that is not installed."""
+
+
 def hub_transport_error() -> type[Exception]:
     """The base error of the hub's HTTP client, which is httpx or httpx2 by version."""
     from huggingface_hub import errors
