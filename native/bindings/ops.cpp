@@ -16,6 +16,7 @@ void bind_basic_ops(nb::class_<Program>& program) {
         self.data.push_back(table.data);
       },
       nb::arg("table"), nb::arg("index"), nb::arg("out"), nb::arg("factor") = 1.f);
+  program.def("features", [](Program& self, View out) { self.executor.add(make_features(out), false); });
   program.def("rope_angles", [](Program& self, Frequencies frequencies, int index, View out) {
     self.executor.add(make_rope_angles(std::move(frequencies), index, out), false);
   });

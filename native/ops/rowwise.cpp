@@ -77,6 +77,24 @@ class Embed : public Op {
   float factor_;
 };
 
+class Features : public Op {
+ public:
+  explicit Features(View out) : out_(out) {}
+  std::vector<View> views() const override { return {out_}; }
+  Work plan(const Step& step, int rows) override {
+    for (const Feed& feed : step.feeds) {
+      require(feed.embedding_width == out_.width, "the features are missing or have the wrong width");
+    }
+    return {{rows}};
+  }
+  void run(const Step& step, int, int begin, int end, const Worker&) const override {
+    for (int row = begin; row < end; ++row) std::copy_n(step.embeddings[row], out_.width, step.at(out_, row).data);
+  }
+
+ private:
+  View out_;
+};
+
 class Hidden : public Op {
  public:
   Hidden(View x, std::optional<NormWeights> norm) : x_(x), norm_(std::move(norm)) {
@@ -145,6 +163,8 @@ class RopeAngles : public Op {
 };
 
 }  // namespace
+
+std::unique_ptr<Op> make_features(View out) { return std::make_unique<Features>(out); }
 
 std::unique_ptr<Op> make_embed(const Weight& table, int index, View out, float factor) {
   return std::make_unique<Embed>(table, index, out, factor);

@@ -10,6 +10,9 @@ namespace nspeed {
 // Looks up one of each row's integers, such as kTokenIndex, in a table.
 std::unique_ptr<Op> make_embed(const Weight& table, int index, View out, float factor);
 
+// Copies the rows that every request brings as its embeddings.
+std::unique_ptr<Op> make_features(View out);
+
 // out = norm(x) + addend
 std::unique_ptr<Op> make_norm(View x, NormWeights norm, std::optional<View> addend, View out);
 

@@ -53,6 +53,10 @@ class Builder:
         """`factor` multiplies the table's rows. Unlike `scale`, it spares rows that are given in place of tokens."""
         return self.emit("embed", [indices], weight, factor=None if factor is None else float(factor))
 
+    def features(self, width: int) -> Value:
+        """The row that the caller gives for each token, such as an image's patch or a few frames of sound."""
+        return self.emit("features", [], width=int(width))
+
     def linear(self, x: Value, weight: str, bias: str | None = None) -> Value:
         return self.emit("linear", [x], weight, bias)
 

@@ -40,6 +40,7 @@ _OPS = {
     "tokens": _Op(lambda *_: INDICES, inputs=0),
     "positions": _Op(lambda *_: INDICES, inputs=0),
     "infill_positions": _Op(rules.infill_positions, inputs=0, attrs={"axis": int, "blanks": list}),
+    "features": _Op(rules.features, inputs=0, attrs={"width": int}),
     "embed": _Op(
         lambda _attrs, _widths, shapes: rules.matrix(shapes)[1],
         reads_indices=True,

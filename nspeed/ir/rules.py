@@ -101,6 +101,11 @@ def attention(attrs: Mapping[str, Any], widths: list[int], shapes: Shapes) -> in
     return int(heads * value_dim)
 
 
+def features(attrs: Mapping[str, Any], _widths: list[int], _shapes: Shapes) -> int:
+    require(attrs["width"] > 0, "its width is not positive")
+    return int(attrs["width"])
+
+
 def source(attrs: Mapping[str, Any], _widths: list[int], _shapes: Shapes) -> int:
     require(attrs["width"] > 0 and attrs["start_token"] >= 0, "its width or its start token is out of range")
     return int(attrs["width"])

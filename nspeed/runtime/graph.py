@@ -9,7 +9,7 @@ from nspeed.runtime.fusion import fuse
 from nspeed.runtime.plan import Place, Plan, Step, output_head
 
 # These need every token: they read the step's inputs, or fill the cache.
-_FOR_ALL_TOKENS = ("embed", "rope_angles", "attention", "cross_attention", "store", *ir.RECURRENT_OPS)
+_FOR_ALL_TOKENS = ("embed", "features", "rope_angles", "attention", "cross_attention", "store", *ir.RECURRENT_OPS)
 
 
 @dataclass

@@ -167,6 +167,9 @@ class _Lowering:
         if node.op in ("embed", "rope_angles"):
             self.lookup(node, out)
             return
+        if node.op == "features":
+            program.features(out)
+            return
         x, *others = map(self.view, node.inputs)
         match node.op:
             case "select":

@@ -1,0 +1,1 @@
+"""Reads sound and pictures, and turns them into the rows that encoders take."""
