@@ -20,14 +20,18 @@ _REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 
 
 def render_chat(
-    template: str, messages: Sequence[Mapping[str, Any]], special_tokens: Mapping[str, str], add_generation_prompt: bool
+    template: str,
+    messages: Sequence[Mapping[str, Any]],
+    special_tokens: Mapping[str, str],
+    add_generation_prompt: bool,
+    tools: list[dict[str, Any]] | None = None,
 ) -> str:
     if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
         raise InputError(f"A chat must be a list of one or more messages, such as [{_EXAMPLE}].")
     plain = [_plain_message(message, number) for number, message in enumerate(messages, 1)]
     if any(isinstance(one.get("content"), list) for one in plain) and not _reads_parts(template, special_tokens):
         plain = [_parts_joined(message, number) for number, message in enumerate(plain, 1)]
-    return _render(template, plain, special_tokens, add_generation_prompt)
+    return _render(template, plain, special_tokens, add_generation_prompt, tools)
 
 
 def _reads_parts(template: str, special_tokens: Mapping[str, str]) -> bool:
@@ -53,13 +57,17 @@ def _parts_joined(message: dict[str, Any], number: int) -> dict[str, Any]:
 
 
 def _render(
-    template: str, messages: list[dict[str, Any]], special_tokens: Mapping[str, str], add_generation_prompt: bool
+    template: str,
+    messages: list[dict[str, Any]],
+    special_tokens: Mapping[str, str],
+    add_generation_prompt: bool,
+    tools: list[dict[str, Any]] | None = None,
 ) -> str:
     variables = {
         **special_tokens,
         "messages": messages,
         "add_generation_prompt": add_generation_prompt,
-        "tools": None,
+        "tools": tools,
         "documents": None,
     }
     compiled = _compile(template)

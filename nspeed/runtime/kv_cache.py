@@ -28,6 +28,7 @@ class PagePool:
         self.lock: RLock = beside.lock if beside else RLock()
         self._program: _native.Program | None = program
         self.window = program.window  # The widest of any layer, or 0.
+        self._whole = 0
         self._users: dict[int, int] = {}
         self._windowed: dict[int, bool] = {}
         self._free: dict[bool, list[int]] = {False: [], True: []}
@@ -42,9 +43,15 @@ class PagePool:
     def pages_in_use(self) -> int:
         return len(self._users) - sum(map(len, self._free.values()))
 
+    @property
+    def whole_pages_in_use(self) -> int:
+        """Without those of the layers with a window. Times the program's `page_bytes`, it bounds the memory of both."""
+        return self._whole - len(self._free[False])
+
     def take(self, windowed: bool = False) -> int:
         free = self._free[windowed]
         page = free.pop() if free else self.program.add_page(windowed)
+        self._whole += not windowed and page not in self._users
         self._users[page], self._windowed[page] = 1, windowed
         return page
 

@@ -135,6 +135,10 @@ class Model:
         """Drop the kept prefixes, so that the next prompt is run from its start. Calls under way go on."""
         self._prefixes.clear()
 
+    def prepare(self, options: Mapping[str, Any]) -> Call:
+        """Checked options, with the scheduler and the kept prefixes, for a server that drives generations itself."""
+        return self._call(options)
+
     def _call(self, given: Mapping[str, Any]) -> Call:
         started = time.perf_counter()
         options = parse_options(given, self.tokenizer.eos_token_ids, self._sampling)

@@ -100,6 +100,18 @@ class PrefixCache:
         states = {state for sequence in tracked for state in sequence.snapshots.states.values()}
         return len(entries) <= _MOST_ENTRIES and len(pages) + len(states) * self._state_pages <= self._most_pages
 
+    def resize(self, most_pages: int) -> None:
+        """Change the budget, from the next `keep` on."""
+        self._most_pages = most_pages
+
+    def drop_oldest(self) -> bool:
+        """Forget the least recently used sequence, and tell whether there was one."""
+        with self._pool.lock:
+            if not self._entries:
+                return False
+            self._entries.pop(0).sequence.release()
+            return True
+
     def clear(self) -> None:
         with self._pool.lock:
             while self._entries:

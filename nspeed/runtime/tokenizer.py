@@ -19,6 +19,7 @@ class Tokenizer:
         self.eos_token_ids: tuple[int, ...] = eos_token_ids(metadata)
         self.bos_token_id: int | None = get_int(metadata, keys.BOS_ID, None)
         self.chat_template: str | None = get_str(metadata, keys.CHAT_TEMPLATE, None) or None
+        self._tool_template = get_str(metadata, f"{keys.CHAT_TEMPLATE}.tool_use", None)
         self._special_tokens = _special_tokens(metadata)
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
@@ -32,13 +33,22 @@ class Tokenizer:
 
     def encode_chat(self, messages: Sequence[Mapping[str, Any]], add_generation_prompt: bool = True) -> list[int]:
         """The ids of a conversation in the model's chat template, by default up to where the reply starts."""
-        if self.chat_template is None:
+        # The template writes BOS itself if the model wants one.
+        return self.encode(self.chat_text(messages, add_generation_prompt), add_special_tokens=False)
+
+    def chat_text(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        add_generation_prompt: bool = True,
+        tools: list[dict[str, Any]] | None = None,
+    ) -> str:
+        """What the chat template makes of a conversation. Some models have a second template for `tools`."""
+        template = (self._tool_template if tools else None) or self.chat_template
+        if template is None:
             raise InputError("This model has no chat template. Give it plain text, or use a chat or instruct model.")
         from nspeed.runtime.chat import render_chat  # Only a chat pays for importing Jinja.
 
-        text = render_chat(self.chat_template, messages, self._special_tokens, add_generation_prompt)
-        # The template writes BOS itself if the model wants one.
-        return self.encode(text, add_special_tokens=False)
+        return render_chat(template, messages, self._special_tokens, add_generation_prompt, tools)
 
 
 def eos_token_ids(metadata: Metadata) -> tuple[int, ...]:

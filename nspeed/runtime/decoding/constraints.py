@@ -13,6 +13,10 @@ from nspeed.runtime.vocabulary import Vocabulary, failing_as
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
+    from llguidance._lib import JsonCompileOptions
+
+# With free white space, a small model can write blank lines until its tokens run out.
+JSON_LAYOUT: "JsonCompileOptions" = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
 _END = "<|end of the grammar|>"
 
@@ -44,6 +48,10 @@ class Constraint:
         self._check()
         return self._matcher.is_stopped()
 
+    def take(self, tokens: list[int]) -> int:
+        """Take the first tokens, as far as the grammar allows them, and return their number."""
+        return self._matcher.try_consume_tokens(tokens)
+
     def _check(self) -> None:
         if self._matcher.is_error():
             raise OptionError(f"The json_schema or regex cannot be followed: {self._matcher.get_error()[:300]!r}.")
@@ -60,7 +68,7 @@ class Grammars:
         if options.json_schema is None and options.regex is None:
             return None
         try:
-            from llguidance import LLMatcher, LLParserLimits
+            from llguidance import LLMatcher
         except ImportError:
             raise OptionError("json_schema and regex need llguidance: pip install 'nspeed[constraints]'") from None
         name = "json_schema" if options.regex is None else "regex"
@@ -68,20 +76,22 @@ class Grammars:
             if options.regex is not None:
                 grammar = LLMatcher.grammar_from_regex(options.regex)
             else:
-                # With free white space, a small model can write blank lines until its tokens run out.
-                grammar = LLMatcher.grammar_from_json_schema(
-                    options.json_schema or "",
-                    defaults={"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "},
-                )
-        matcher = LLMatcher(self._indexed(), grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
+                grammar = LLMatcher.grammar_from_json_schema(options.json_schema or "", defaults=JSON_LAYOUT)
+        return self.constraint(grammar, name, options.eos_token_id)
+
+    def constraint(self, grammar: str, name: str, eos_token_ids: tuple[int, ...]) -> Constraint:
+        """For any grammar in llguidance's own forms. An error calls it by `name`."""
+        from llguidance import LLMatcher, LLParserLimits
+
+        matcher = LLMatcher(self.indexed(), grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
         if matcher.is_error():
             raise OptionError(f"The {name} cannot be used: {matcher.get_error()[:300]!r}.")
-        return Constraint(matcher, self._indexed().eos_token, options.eos_token_id)
+        return Constraint(matcher, self.indexed().eos_token, eos_token_ids)
 
     def clear(self) -> None:
         self._tokenizer = None
 
-    def _indexed(self) -> "LLTokenizer":
+    def indexed(self) -> "LLTokenizer":
         from llguidance import LLTokenizer
 
         if self._tokenizer is None:
