@@ -74,7 +74,8 @@ def _summary(report: Report) -> list[tuple[str, str]]:
 
 def _tensor_rows(report: Report) -> Iterator[tuple[str, ...]]:
     for tensor in report.tensors:
-        yield _visible(tensor.name), " x ".join(map(str, tensor.shape)), tensor.format, size_text(tensor.bytes)
+        form = f"{tensor.format}, input {tensor.transform}" if tensor.transform else tensor.format
+        yield _visible(tensor.name), " x ".join(map(str, tensor.shape)), form, size_text(tensor.bytes)
 
 
 def _value_text(value: Any) -> str:

@@ -53,7 +53,7 @@ class GgmlWeight(Weight):
     def data(self) -> Bytes:
         return retiled([self], threads=1)[0].data() if self.panels is None else self.panels.reshape(-1)
 
-    def rows(self, start: int, stop: int) -> Floats:
+    def stored_values(self, start: int, stop: int) -> Floats:
         if len(self.shape) == 1:
             return self._values(self.file.read(self.name, 0, self.nbytes)).reshape(-1)[start:stop]
         return self._matrix_rows(start, stop)

@@ -2,7 +2,8 @@
 
 import os
 from collections import ChainMap
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Self, TypeAlias
 
 from nspeed import ir
@@ -13,6 +14,7 @@ from nspeed.formats.gguf_file import GgufFile
 from nspeed.formats.metadata import get_str
 from nspeed.formats.source import Metadata, ModelSource, Tensor
 from nspeed.formats.splits import SPLIT_KEYS, GgufParts
+from nspeed.formats.stored_transforms import read_transforms
 from nspeed.formats.weight_format import Plain
 from nspeed.formats.weights import PLAIN_TYPES, Weight, open_weight
 
@@ -36,7 +38,7 @@ class ModelFile:
             self._graph = _graph_in(self.metadata)
             text = get_str(self.metadata, descriptions.WEIGHTS_KEY, None)
             described = descriptions.from_json(text) if text else {}
-            self.weights = {name: _open(file, name, described.get(name)) for name, file in self._parts.holders.items()}
+            self.weights = _open_all(self._parts.holders, described)
             if complete:
                 added = complete(ModelSource(self.metadata, self._tensors()))
                 self.metadata = ChainMap(added, self.metadata)  # type: ignore[arg-type]  # It is only read.
@@ -83,7 +85,18 @@ def _graph_in(metadata: Metadata) -> ir.Graph | None:
     return ir.from_json(get_str(metadata, ir.GRAPH_KEY)) if ir.GRAPH_KEY in metadata else None
 
 
+def _open_all(holders: Mapping[str, GgufFile], described: Mapping[str, descriptions.Description]) -> dict[str, Weight]:
+    stored = [one.transform for one in described.values() if one.transform]
+    parts = {name for one in stored for name in (one.order, one.scales)}
+    weights = {name: _open(file, name, described.get(name)) for name, file in holders.items() if name not in parts}
+    for name, transform in read_transforms(holders, described).items():
+        if name not in weights or weights[name].shape != described[name].shape:
+            raise ModelFileError(f"{holders[name].path} is damaged: {name} does not have the shape that is listed.")
+        weights[name] = replace(weights[name], transform=transform)
+    return weights
+
+
 def _open(file: GgufFile, name: str, description: descriptions.Description | None) -> Weight:
-    if description or file.tensors[name].ggml_type in PLAIN_TYPES.values():
+    if (description and description.format) or file.tensors[name].ggml_type in PLAIN_TYPES.values():
         return open_weight(file, name, description)
     return open_ggml_weight(file, name)

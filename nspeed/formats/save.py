@@ -18,7 +18,9 @@ from nspeed.formats.codes import Codes
 from nspeed.formats.ggml_blocks import BLOCK_LAYOUTS
 from nspeed.formats.ggml_packing import from_codes, is_ggml_block
 from nspeed.formats.metadata import get_str
+from nspeed.formats.quantized import QuantizedTensor
 from nspeed.formats.source import Bytes, Floats, MetadataValue, ModelSource, Progress, Tensor
+from nspeed.formats.stored_transforms import TransformTensors
 from nspeed.formats.weight_format import Format, Plain, Tiled, numpy_type
 from nspeed.formats.weights import stored_as
 from nspeed.formats.writer import StoredTensor, write_gguf
@@ -66,11 +68,21 @@ def _stored_as(form: Format, shape: tuple[int, ...]) -> tuple[int, tuple[int, ..
 
 
 def _encode_block(encode: Encoder, name: str, form: Format, tensor: Tensor, start: int, stop: int) -> NDArray[Any]:
-    rows = tensor.rows(start, stop)
-    if not np.isfinite(rows).all():
-        raise ModelFileError(f"The tensor {name} holds NaN or infinity, so the model is damaged. Fetch it again.")
+    if isinstance(tensor, QuantizedTensor):
+        if tensor.packed:
+            return tensor.packed(start, stop)
+        parts = tensor.codes(start, stop)
+        _check_finite(name, *(some.astype(np.float32) for some in (parts.scales, parts.offsets) if some is not None))
+        return pack(tensor.format, parts)
+    rows = tensor.matrix().rows(start, stop)
+    _check_finite(name, rows)
     with np.errstate(over="ignore"):
         return encode(name, form, rows)
+
+
+def _check_finite(name: str, *arrays: Floats) -> None:
+    if not all(np.isfinite(array).all() for array in arrays):
+        raise ModelFileError(f"The tensor {name} holds NaN or infinity, so the model is damaged. Fetch it again.")
 
 
 def _in_order(pool: Executor, ahead: int, jobs: Iterable[Callable[[], NDArray[Any]]]) -> Iterator[NDArray[Any]]:
@@ -87,12 +99,30 @@ def _next_blocks(blocks: Iterator[NDArray[Any]], count: int) -> Iterator[NDArray
     return islice(blocks, count)
 
 
-def _metadata(source: ModelSource, formats: Mapping[str, Format], file_type: int | None) -> dict[str, MetadataValue]:
+def _describe(name: str, tensor: Tensor, form: Format, transforms: TransformTensors) -> descriptions.Description | None:
+    """None if the tensor's GGUF type says it all."""
+    transform = input_range = None
+    if isinstance(tensor, QuantizedTensor):
+        transform, input_range = transforms.add(name, tensor.shape[-1], tensor.transform), tensor.input_range
+    if is_ggml_block(form):
+        return descriptions.Description(None, tensor.shape, transform) if transform else None
+    if isinstance(form, Plain):
+        return None if form.compute == "f32" else descriptions.Description(form, tensor.shape)
+    try:
+        input_range = descriptions.checked_range(input_range) if form.is_static else None
+    except (TypeError, ValueError):
+        raise ModelFileError(f"{name} has static activation scales, but no finite range of inputs.") from None
+    return descriptions.Description(form, tensor.shape, transform, input_range)
+
+
+def _metadata(
+    source: ModelSource, formats: Mapping[str, Format], file_type: int | None, transforms: TransformTensors
+) -> dict[str, MetadataValue]:
     metadata = {key: value for key, value in source.metadata.items() if key not in (_FILE_TYPE_KEY, _BLOCK_VERSION_KEY)}
     described = {
-        name: descriptions.Description(form, source.tensors[name].shape)
+        name: description
         for name, form in formats.items()
-        if (form.compute != "f32" if isinstance(form, Plain) else not is_ggml_block(form))
+        if (description := _describe(name, source.tensors[name], form, transforms))
     }
     if described:
         metadata[descriptions.WEIGHTS_KEY] = descriptions.to_json(described)
@@ -118,13 +148,17 @@ def save_model(
 ) -> None:
     """Write `path`, or leave it as it was. A tensor that `formats` does not name stays f32.
 
-    `file_type` is llama.cpp's number for a choice of ggml block types.
+    A `QuantizedTensor` keeps its format and codes. `file_type` is llama.cpp's number for a choice of ggml block types.
     """
     threads = min(threads, _MAX_THREADS)
+    kept = {name: tensor.format for name, tensor in source.tensors.items() if isinstance(tensor, QuantizedTensor)}
+    formats = {**formats, **kept}
+    transforms = TransformTensors()
+    metadata = _metadata(source, formats, file_type, transforms)
     forms = {name: formats.get(name, Plain("f32")) for name in source.tensors}
     jobs = {
         name: [
-            partial(_encode_block, encode, name, forms[name], tensor.matrix(), start, stop)
+            partial(_encode_block, encode, name, forms[name], tensor, start, stop)
             for start, stop in tensor.matrix().blocks(tiles.PANEL_ROWS)
         ]
         for name, tensor in source.tensors.items()
@@ -136,4 +170,4 @@ def save_model(
         for name, tensor in source.tensors.items():
             ggml_type, shape = _stored_as(forms[name], tensor.shape)
             stored.append(StoredTensor(name, shape, ggml_type, partial(_next_blocks, blocks, len(jobs[name]))))
-        write_gguf(path, _metadata(source, formats, file_type), stored, progress)
+        write_gguf(path, metadata, [*stored, *transforms.tensors()], progress)

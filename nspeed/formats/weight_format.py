@@ -9,7 +9,22 @@ Number: TypeAlias = Literal["f32", "f16", "bf16", "e8m0"]
 Compute: TypeAlias = Literal["int8", "f32", "f16", "bf16"]
 CodeMap: TypeAlias = Literal["linear", "table", "e4m3", "e5m2"]
 Offset: TypeAlias = Literal["none", "zero_point", "float"]
+# How int8 compute rounds its inputs. A "batch" is one token, and an "ic_block" a group of inputs.
+Activations: TypeAlias = Literal[
+    "per_batch_ic_block_sym",
+    "per_batch_ic_block",
+    "per_batch_sym",
+    "per_batch",
+    "per_ic_block_sym",
+    "per_ic_block",
+    "per_tensor_sym",
+    "per_tensor",
+    "static_sym",
+    "static",
+]
+InputRange: TypeAlias = tuple[float, float]  # The least and the greatest input that a static scale covers.
 
+DEFAULT_ACTIVATIONS: Activations = "per_batch_ic_block_sym"
 NUMBER_BYTES: dict[Number, int] = {"f32": 4, "f16": 2, "bf16": 2, "e8m0": 1}
 PER_CHANNEL = 0
 SUPER_GROUP = 256
@@ -62,13 +77,20 @@ class Tiled:
     sub_bits: int = 0
     sub_bias: int = 0
     compute: Compute = "int8"
+    activations: Activations = DEFAULT_ACTIVATIONS
 
     @property
     def label(self) -> str:
         words = [self.name, "per-channel" if self.group == PER_CHANNEL else f"g{self.group}"]
         if self.map == "linear":
             words.append("sym" if self.offset == "none" else "asym")
+        if self.activations != DEFAULT_ACTIVATIONS:
+            words.append(f"act={self.activations}")
         return " ".join(words)
+
+    @property
+    def is_static(self) -> bool:
+        return self.activations.startswith("static")
 
     def scale_span(self, columns: int) -> int:
         """How many inputs of a row share a stored scale."""

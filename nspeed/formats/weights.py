@@ -1,7 +1,7 @@
 """The tensors of a model file, each with its format: as bytes for the kernels, or decoded to floats."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -12,7 +12,8 @@ from nspeed.formats.descriptions import Description
 from nspeed.formats.ggml_types import BF16, F16, F32, I8
 from nspeed.formats.gguf_file import GgufFile
 from nspeed.formats.source import Bytes, Floats, Tensor, matrix_shape
-from nspeed.formats.weight_format import NUMBER_BYTES, Format, Plain, numpy_type
+from nspeed.formats.transform import InputTransform
+from nspeed.formats.weight_format import NUMBER_BYTES, Format, InputRange, Plain, numpy_type
 
 PLAIN_TYPES = {"f32": F32, "f16": F16, "bf16": BF16}
 _PLAIN_FORMATS = {F32: Plain("f32"), F16: Plain("f16"), BF16: Plain("bf16")}
@@ -24,6 +25,8 @@ class Weight:
     name: str
     shape: tuple[int, ...]
     format: Format
+    transform: InputTransform | None = field(default=None, kw_only=True)
+    input_range: InputRange | None = field(default=None, kw_only=True)  # Of static activation scales.
 
     @property
     def nbytes(self) -> int:
@@ -39,7 +42,12 @@ class Weight:
         return self.file.mapped(self.name)
 
     def rows(self, start: int, stop: int) -> Floats:
-        """Of a stack, these are the rows of all its matrices in turn."""
+        """Of a stack, these are the rows of all its matrices in turn. They multiply the untransformed input."""
+        stored = self.stored_values(start, stop)
+        return self.transform.restore(stored) if self.transform else stored
+
+    def stored_values(self, start: int, stop: int) -> Floats:
+        """The rows that multiply the transformed input."""
         if isinstance(self.format, Plain):
             row_shape = self.shape[1:][-1:]
             row_bytes = math.prod(row_shape) * NUMBER_BYTES[self.format.number]
@@ -68,8 +76,8 @@ def stored_as(form: Format, shape: tuple[int, ...]) -> tuple[int, tuple[int, ...
 
 def open_weight(file: GgufFile, name: str, description: Description | None) -> Weight:
     info = file.tensors[name]
-    if description:
+    if description and description.format:
         if stored_as(description.format, description.shape) != (info.ggml_type, info.shape):
             raise ModelFileError(f"{file.path} is damaged: {name} does not have the size of its format.")
-        return Weight(file, name, description.shape, description.format)
+        return Weight(file, name, description.shape, description.format, input_range=description.input_range)
     return Weight(file, name, info.shape, _PLAIN_FORMATS[info.ggml_type])

@@ -33,6 +33,7 @@ class TensorReport:
     shape: tuple[int, ...]
     format: str
     bytes: int
+    transform: str | None = None  # What is done to its input, such as "scales+hadamard64".
 
 
 @dataclass(frozen=True)
@@ -117,7 +118,13 @@ def _attribute_text(value: object) -> str:
 def _weights(model: ModelFile) -> list[TensorReport]:
     """Our formats are stored as plain bytes, and only the model file knows their true shapes."""
     return [
-        TensorReport(weight.name, tuple(weight.shape), weight.format.label.lower(), weight.nbytes)
+        TensorReport(
+            weight.name,
+            tuple(weight.shape),
+            weight.format.label.lower(),
+            weight.nbytes,
+            weight.transform and weight.transform.label,
+        )
         for weight in model.weights.values()
     ]
 
