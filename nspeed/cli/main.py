@@ -6,7 +6,8 @@ import click
 
 from nspeed.cli.common import CONTEXT_SETTINGS, version_option
 
-COMMANDS = ("convert", "quantize", "run", "inspect", "bench", "perplexity")
+COMMANDS = ("convert", "quantize", "run", "inspect", "bench", "perplexity", "eval")
+_MODULES = {"eval": "evaluate"}
 
 
 class _LazyGroup(click.Group):
@@ -18,7 +19,7 @@ class _LazyGroup(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in COMMANDS:
             return None
-        command: click.Command = import_module(f"nspeed.cli.{cmd_name}").command
+        command: click.Command = import_module(f"nspeed.cli.{_MODULES.get(cmd_name, cmd_name)}").command
         return command
 
 

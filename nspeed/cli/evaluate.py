@@ -1,0 +1,99 @@
+"""ns-eval."""
+
+import json
+import math
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import click
+
+from nspeed.cli.common import Command, json_option, print_json, print_table, progress_bar
+from nspeed.model import load
+from nspeed.runtime.engine import CACHE_TYPES
+from nspeed.tools.evaluate import evaluate, load_tasks
+
+_COUNT = click.IntRange(min=1)
+_PATH = click.Path(path_type=Path)
+
+
+@click.command("eval", cls=Command)
+@click.option("-m", "--model", metavar="MODEL", required=True, help="A GGUF file, hub id, folder or ONNX export.")
+@click.option("--tasks", metavar="NAME,...", multiple=True, help="The harness's tasks, patterns or YAML files.")
+@click.option("--lambada", metavar="FILE", type=_PATH, help="Run LAMBADA on this file's passages.")
+@click.option("--include_path", metavar="DIR", type=_PATH, multiple=True, help="A folder with tasks of your own.")
+@click.option("--limit", metavar="N", type=_COUNT, help="Only the first N examples of each task.")
+@click.option("--num_fewshot", metavar="N", type=click.IntRange(min=0), help="Solved examples before each question.")
+@click.option("--chat", "--apply_chat_template", "chat", is_flag=True, help="Apply the model's chat template.")
+@click.option("--system", "--system_instruction", "system", metavar="TEXT", help="An instruction before each prompt.")
+@click.option("--confirm_run_unsafe_code", "unsafe_code", is_flag=True, help="Allow tasks that run generated code.")
+@click.option("--batch_size", metavar="N", type=_COUNT, default=16, show_default=True, help="Examples in a step.")
+@click.option("-c", "--ctx_size", metavar="N", type=_COUNT, help="Longer prompts lose their start.  [default: all]")
+@click.option("--memory_dtype", metavar="TYPE", default="auto", help=f"The KV cache: auto, {', '.join(CACHE_TYPES)}.")
+@click.option("-t", "--threads", metavar="N", type=_COUNT, help="Threads.  [default: the physical cores]")
+@click.option("--samples", is_flag=True, help="With --json, add each example's prompts, answers and scores.")
+@json_option
+def command(
+    model: str,
+    tasks: tuple[str, ...],
+    lambada: Path | None,
+    include_path: tuple[Path, ...],
+    ctx_size: int | None,
+    memory_dtype: str,
+    threads: int | None,
+    as_json: bool,
+    **settings: Any,
+) -> None:
+    """Measure accuracy with lm-evaluation-harness."""
+    names = [name.strip() for value in tasks for name in value.split(",") if name.strip()]
+    if not names and lambada is None:
+        raise click.UsageError("Say what to measure: --tasks NAME,... or --lambada FILE.")
+    if settings["samples"] and not as_json:
+        raise click.UsageError("--samples needs --json.")
+    if include_path and not names:
+        raise click.UsageError("--include_path needs --tasks, to say which of its tasks to run.")
+    # Otherwise the datasets library reports each load to a server, even that of a local file.
+    os.environ.setdefault("HF_UPDATE_DOWNLOAD_COUNTS", "0")
+    with progress_bar("Converting") as progress:
+        loaded = load(model, threads=threads, context_length=ctx_size, memory_dtype=memory_dtype, progress=progress)
+    with loaded:
+        results = evaluate(loaded, load_tasks(names, lambada=lambada, include_paths=include_path), **settings)
+
+    rows = list(_rows(results))
+    if as_json:
+        samples = {"samples": _plain(results["samples"])} if settings["samples"] else {}
+        print_json({"model": model, "results": _plain(rows), **samples})
+    else:
+        headers = ("Task", "Metric", "Filter", "Shots", "Examples", "Value", "Std. error")
+        print_table(headers, ([_cell(value) for value in row.values()] for row in rows), text_columns=3)
+
+
+def _rows(results: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """The harness keys a task's values as "metric,filter" and "metric_stderr,filter"."""
+    for task, values in results["results"].items():
+        for key, value in values.items():
+            metric, comma, kind = key.partition(",")
+            if comma and not metric.endswith("_stderr"):
+                stderr = values.get(f"{metric}_stderr,{kind}")
+                yield {
+                    "task": task,
+                    "metric": metric,
+                    "filter": kind,
+                    "num_fewshot": results["n-shot"].get(task),
+                    "examples": results["n-samples"].get(task, {}).get("effective", values.get("sample_len")),
+                    "value": value,
+                    "stderr": None if isinstance(stderr, str) else stderr,
+                }
+
+
+def _plain(value: object) -> Any:
+    """As JSON can hold it: a task's documents and scores may be any objects, and a perplexity may be infinite."""
+    text = json.dumps(value, default=lambda other: other.tolist() if hasattr(other, "tolist") else str(other))
+    return json.loads(text, parse_constant=lambda name: None)
+
+
+def _cell(value: object) -> str:
+    if value is None or (isinstance(value, float) and math.isnan(value)):
+        return "-"
+    return f"{value:.4f}" if isinstance(value, float) else str(value)

@@ -1,0 +1,98 @@
+"""The log-likelihoods of many continuations. They share steps, and a context or a start that they share runs once."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from nspeed.errors import InputError
+from nspeed.formats.source import Floats
+from nspeed.runtime.decoding.scores import log_total
+from nspeed.runtime.engine import Engine, Feed
+from nspeed.runtime.kv_cache import CachedSequence
+from nspeed.runtime.prefix_cache import PrefixCache
+from nspeed.runtime.scheduler import Ask, Job, Scheduler
+
+# Long inputs fill a step by themselves, so running more of them at once would only cost cache memory.
+_CACHED_TOKENS = 8192
+_STEP_ROWS = 512  # Of logits, which take half a megabyte each with a large vocabulary.
+
+
+class Likelihood(NamedTuple):
+    logprob: float
+    greedy: bool  # Whether each token was the model's first choice.
+
+
+def likelihoods(
+    engine: Engine,
+    pairs: Sequence[tuple[Sequence[int], Sequence[int]]],
+    batch_size: int = 16,
+    advance: Callable[[int], object] = lambda count: None,
+) -> list[Likelihood]:
+    """Score each (context, continuation). A context that is too long loses its start. `advance` counts pairs done."""
+    if not engine.scores_text:
+        raise InputError(
+            "This model reads its prompt in both directions, so it gives no log-likelihood of a text. "
+            "Use a task that generates."
+        )
+    groups: dict[tuple[tuple[int, ...], int], list[int]] = defaultdict(list)
+    for index, (context, ending) in enumerate(pairs):
+        # The last token is only predicted, so it needs no place in the context.
+        room = engine.context_length + 1 - len(ending)
+        if room < 1:
+            raise InputError(f"A continuation has {len(ending)} tokens, and the context holds {engine.context_length}.")
+        if ending:
+            engine.checked(ending)
+        kept = tuple(engine.checked(context[-room:]))
+        # Where rope depends on the length, only continuations of one length see the same context.
+        groups[kept, max(0, len(ending) - 1) if engine.depends_on_length else 0].append(index)
+
+    longest = min(engine.context_length, max((len(context) + len(ending) for context, ending in pairs), default=1))
+    at_once = max(1, min(batch_size, _CACHED_TOKENS // longest))
+    # In sorted order, the context that shares most with the next one is among the latest.
+    prefixes = PrefixCache(engine, 0 if engine.depends_on_length else 2 * longest)
+    scheduler, rows = Scheduler(engine), max(1, _STEP_ROWS // at_once)
+    results = [Likelihood(0.0, True)] * len(pairs)
+
+    def score_group(context: tuple[int, ...], ahead: int) -> Job[None]:
+        shared = prefixes.find(context[:-1])
+        try:
+            last = yield from _prefill(scheduler, shared, context, ahead)
+            prefixes.keep(context, shared)
+            for index in groups[context, ahead]:
+                results[index] = yield from _score(shared, last, pairs[index][1], rows)
+                advance(1)
+        finally:
+            shared.release()
+
+    try:
+        scheduler.run(scheduler.together([score_group(*key) for key in sorted(groups)], at_once))
+    finally:
+        prefixes.clear()
+    return results
+
+
+def _prefill(scheduler: Scheduler, sequence: CachedSequence, context: Sequence[int], ahead: int) -> Job[Floats]:
+    while True:
+        ids = context[sequence.length : sequence.length + scheduler.prompt_chunk]
+        remaining = len(context) - sequence.length - len(ids)
+        answer = yield Ask([Feed(sequence, ids, int(not remaining), remaining + ahead)], len(ids))
+        if not remaining:
+            last: Floats = answer.logits[0].copy()
+            return last
+
+
+def _score(context: CachedSequence, last: Floats, ending: Sequence[int], rows: int) -> Job[Likelihood]:
+    picks = [_pick(last, token) for token in ending[:1]]
+    sequence, inputs = context.fork(), ending[:-1]
+    try:
+        for start in range(0, len(inputs), rows):
+            ids = inputs[start : start + rows]
+            answer = yield Ask([Feed(sequence, ids, len(ids), len(inputs) - start - len(ids))], len(ids))
+            picks += map(_pick, answer.logits, ending[start + 1 : start + 1 + rows])
+    finally:
+        sequence.release()
+    return Likelihood(float(sum(pick.logprob for pick in picks)), all(pick.greedy for pick in picks))
+
+
+def _pick(logits: Floats, token: int) -> Likelihood:
+    return Likelihood(float(logits[token]) - log_total(logits), int(logits.argmax()) == token)
