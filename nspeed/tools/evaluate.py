@@ -64,9 +64,7 @@ def evaluate(
 
     for name, task in tasks["tasks"].items():
         if getattr(task, "UNSAFE_CODE", False) and not unsafe_code:
-            raise OptionError(
-                f"{name} runs the code that the model writes. To allow it, add --confirm_run_unsafe_code."
-            )
+            raise OptionError(f"{name} runs code that the model writes. To allow it, add --confirm_run_unsafe_code.")
         own = task.get_config("num_fewshot")
         if own == 0 and num_fewshot:
             log.warning("%s is defined without examples, so --num_fewshot does not apply to it.", name)
