@@ -14,8 +14,8 @@ target_include_directories(settings INTERFACE ${native} ${CMAKE_CURRENT_BINARY_D
 target_compile_options(settings INTERFACE -ffp-contract=off -fno-math-errno -Wall -Wextra
                                           $<$<BOOL:${NSPEED_WERROR}>:-Werror>)
 
-set(sources dispatch executor kv_cache ops/attention ops/experts ops/head_linear ops/matmul ops/recurrent ops/routing
-            ops/rowwise pool probe retile system weight)
+set(sources channel dispatch executor kv_cache ops/attention ops/experts ops/gather ops/head_linear ops/matmul
+            ops/recurrent ops/routing ops/rowwise pool probe retile system weight)
 list(TRANSFORM sources REPLACE ".+" "${native}/\\0.cpp")
 add_library(core STATIC ${sources})
 target_link_libraries(core PUBLIC settings Threads::Threads)

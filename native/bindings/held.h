@@ -52,5 +52,6 @@ inline std::vector<float> copy(const std::optional<FloatVector>& values) {
 void bind_enums(nb::module_& m);
 void bind_operands(nb::module_& m);
 void bind_ops(nb::module_& m, nb::class_<Program>& program);
+void bind_ranks(nb::module_& m, nb::class_<Program>& program);
 
 }  // namespace nspeed::bindings

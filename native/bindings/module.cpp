@@ -16,6 +16,7 @@ void bind_program(nb::module_& m) {
                 new (self) Program{{}, Executor(isa, threads, cache, std::move(widths))};
               });
   bind_ops(m, program);
+  bind_ranks(m, program);
   program.def_prop_ro("page_bytes", [](Program& self) { return self.executor.cache().page_bytes(); });
   program.def_prop_ro("window", [](Program& self) { return self.executor.cache().window(); });
   program.def(

@@ -114,7 +114,7 @@ void bind_stacked_ops(nb::module_& m, nb::class_<Program>& program) {
       "experts",
       [](Program& self, View x, std::optional<NormWeights> norm, const HeldWeight& router, const Routing& routing,
          const HeldWeight& gate, const HeldWeight* up, const HeldWeight& down, Activation activation,
-         std::optional<View> addend, View out, bool selected) {
+         std::optional<View> addend, View out, bool selected, std::optional<Division> inner) {
         const int count = router.weight.rows, parts = up ? 1 : 2;
         const HeldWeight& second = up ? *up : gate;
         const Mixture mixture = {router.weight,
@@ -122,13 +122,14 @@ void bind_stacked_ops(nb::module_& m, nb::class_<Program>& program) {
                                  Stack::of(gate.weight, count, 0, parts),
                                  Stack::of(second.weight, count, parts - 1, parts),
                                  Stack::of(down.weight, count),
-                                 activation};
+                                 activation,
+                                 std::move(inner)};
         self.executor.add(make_experts(x, std::move(norm), mixture, addend, out), selected);
         self.data.insert(self.data.end(), {router.data, gate.data, second.data, down.data});
       },
       nb::arg("x"), nb::arg("norm").none(), nb::arg("router"), nb::arg("routing"), nb::arg("gate"),
       nb::arg("up").none(), nb::arg("down"), nb::arg("activation"), nb::arg("addend").none(), nb::arg("out"),
-      nb::arg("selected"));
+      nb::arg("selected"), nb::arg("inner") = nb::none());
   program.def("head_linear", [](Program& self, View x, const HeldWeight& weight, int heads, View out, bool selected) {
     self.executor.add(make_head_linear(x, weight.weight, heads, out), selected);
     self.data.push_back(weight.data);

@@ -14,7 +14,7 @@ constexpr int kLeastSummedTokens = 64;
 constexpr int kTasksPerThread = 4;
 
 // For a single token only the three products are stages. Each thread does the rest for itself, to save the barriers.
-enum Stage { kScore, kChoose, kGroup, kGather, kExpand, kPrepareHidden, kContract };
+enum Stage { kScore, kChoose, kGroup, kGather, kExpand, kExchange, kPrepareHidden, kContract };
 
 // Tokens are sorted by expert, so that each expert's matrices are read once, by the ordinary matmul kernels.
 class Experts : public Op {
@@ -31,7 +31,8 @@ class Experts : public Op {
     m_.routing.check(experts_);
     if (norm_) norm_->check(x.width);
     require(m_.router.columns == x.width && m_.gate.weight.columns == x.width && m_.up.weight.columns == x.width &&
-                m_.up.rows == inner_ && m_.down.weight.columns == inner_ && m_.down.rows == out.width &&
+                m_.up.rows == inner_ && (!m_.inner || m_.inner->own_width() == inner_) &&
+                m_.down.weight.columns == (m_.inner ? m_.inner->width() : inner_) && m_.down.rows == out.width &&
                 addend.value_or(out).width == out.width,
             "the experts do not fit their input or output");
   }
@@ -45,7 +46,8 @@ class Experts : public Op {
     split(step.threads);
     const int later = is_single() ? 0 : 1;
     Work work = {{divide_up(rows, kScoredTokens) * divide_up(experts_, score_block_), later * rows, later, later * rows,
-                  most_runs_ * divide_up(inner_, expand_block_), later * divide_up(slots_, kPreparedSlots),
+                  most_runs_ * divide_up(inner_, expand_block_), m_.inner ? 1 : 0,
+                  later * divide_up(slots_, kPreparedSlots),
                   divide_up(rows, summed_tokens_) * divide_up(out_.width, contract_block_)}};
     lay_out(work);
     return work;
@@ -53,6 +55,8 @@ class Experts : public Op {
 
   void run(const Step& step, int stage, int begin, int end, const Worker& worker) const override {
     const Scratch memory = {step, worker.scratch, is_single() ? worker.scratch : step.shared};
+    if (stage == kExchange)
+      return m_.inner->exchange(hidden(memory, 0), slots_, part<float>(step.shared, gathered_at_));
     if (is_single() && worker.fresh) catch_up(memory, stage);
     for (int task = begin; task < end; ++task) {
       switch (stage) {
@@ -109,6 +113,10 @@ class Experts : public Op {
     Layout shared, own;
     logits_at_ = shared.add<float>(static_cast<size_t>(tokens_) * experts_);
     hidden_at_ = shared.add<float>(static_cast<size_t>(slots_) * inner_);
+    if (m_.inner) {
+      gathered_at_ = shared.add<float>(m_.inner->floats(slots_));
+      joined_at_ = own.add<float>(m_.inner->width());
+    }
     row_at_ = own.add<float>(x_.width);
     spare_at_ = own.add<float>(static_cast<size_t>(experts_) * Routing::kSpareFloats);
     sums_at_ = own.add<float>(kRunSlots * kBlockRows);
@@ -145,6 +153,12 @@ class Experts : public Op {
   }
   float* hidden(const Scratch& memory, size_t slot) const {
     return part<float>(memory.step.shared, hidden_at_) + slot * inner_;
+  }
+  const float* whole_hidden(const Scratch& memory, int slot) const {
+    if (!m_.inner) return hidden(memory, slot);
+    float* const row = part<float>(memory.own, joined_at_);
+    m_.inner->read_row(part<float>(memory.step.shared, gathered_at_), slots_, slot, row);
+    return row;
   }
   Choice* choices(const Scratch& memory, int token) const {
     return part<Choice>(memory.tables, choices_at_) + token * used_;
@@ -202,7 +216,7 @@ class Experts : public Op {
 
   void prepare_hidden(const Scratch& memory, int begin, int end) const {
     for (int slot = begin; slot < end; ++slot)
-      down_input_.prepare(memory.step.kernels, hidden(memory, slot), memory.tables, slot);
+      down_input_.prepare(memory.step.kernels, whole_hidden(memory, slot), memory.tables, slot);
   }
 
   // A task sums all experts for its block, in their order, so a token's bits do not depend on the others in the step.
@@ -253,7 +267,7 @@ class Experts : public Op {
   int tokens_ = 0, slots_ = 0, most_runs_ = 0;
   int score_block_ = 0, expand_block_ = 0, contract_block_ = 0, summed_tokens_ = 0;
   size_t logits_at_ = 0, hidden_at_ = 0, row_at_ = 0, spare_at_ = 0, sums_at_ = 0, more_sums_at_ = 0;
-  size_t choices_at_ = 0, slots_at_ = 0, runs_at_ = 0, run_count_at_ = 0;
+  size_t choices_at_ = 0, slots_at_ = 0, runs_at_ = 0, run_count_at_ = 0, gathered_at_ = 0, joined_at_ = 0;
   OperandSpace router_input_, gate_input_, up_input_, down_input_;
 };
 

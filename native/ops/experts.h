@@ -3,6 +3,7 @@
 
 #include <memory>
 
+#include "ops/gather.h"
 #include "ops/routing.h"
 #include "ops/stack.h"
 
@@ -13,6 +14,8 @@ struct Mixture {
   Routing routing;
   Stack gate, up, down;
   Activation activation;
+  // If given, gate and up are this rank's rows of each expert, and down reads the results of all ranks.
+  std::optional<Division> inner = {};
 };
 
 // out = the weighted sum of down(activation(gate(norm(x))) * up(norm(x))) over the chosen experts, + addend

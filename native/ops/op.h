@@ -75,7 +75,7 @@ struct Worker {
 
 // What an op needs for one step. Its stages run in turn, with all tasks of one done before the next starts.
 struct Work {
-  static constexpr int kStages = 7;
+  static constexpr int kStages = 8;
   int tasks[kStages] = {};
   size_t shared_bytes = 0, worker_bytes = 0;
 };
