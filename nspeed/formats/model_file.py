@@ -86,10 +86,11 @@ def _graph_in(metadata: Metadata) -> ir.Graph | None:
 
 
 def _open_all(holders: Mapping[str, GgufFile], described: Mapping[str, descriptions.Description]) -> dict[str, Weight]:
+    transforms = read_transforms(holders, described)
     stored = [one.transform for one in described.values() if one.transform]
     parts = {name for one in stored for name in (one.order, one.scales)}
     weights = {name: _open(file, name, described.get(name)) for name, file in holders.items() if name not in parts}
-    for name, transform in read_transforms(holders, described).items():
+    for name, transform in transforms.items():
         if name not in weights or weights[name].shape != described[name].shape:
             raise ModelFileError(f"{holders[name].path} is damaged: {name} does not have the shape that is listed.")
         weights[name] = replace(weights[name], transform=transform)
