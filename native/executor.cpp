@@ -139,7 +139,7 @@ Step Executor::describe(const std::vector<Request>& requests) const {
         step.feeds.emplace_back(Feed{first, count, request.past, request.horizon, static_cast<int>(given.stride), {}});
     for (const int page : request.pages) feed.pages.push_back(cache_.page(page, false));
     if (cache_.window()) feed.window_pages = window_pages(cache_, request);
-    if (source_) add_source(step, feed, request, *source_);
+    if (source_ && request.source_length) add_source(step, feed, request, *source_);
     add_states(feed, request, states_);
     add_sights(step, request);
     for (int i = 0; i < count; ++i) {

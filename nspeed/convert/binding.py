@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from nspeed.convert.layout import AnyOf, Join, Layout, Source, Stack
+from nspeed.convert.layout import AnyOf, Computed, Join, Layout, Source, Stack
 from nspeed.convert.tensors import FLOAT_TYPES, CheckpointTensor, joined, stacked
 from nspeed.errors import CheckpointError
 from nspeed.formats.source import Tensor
@@ -94,6 +94,12 @@ def _take_vocabulary(layout: Layout, source: Source, unclaimed: _Unclaimed) -> d
     return {_EMBEDDING: embedding, _HEAD: head}
 
 
+def _computed(declared: Computed, unclaimed: _Unclaimed) -> Tensor:
+    chosen = (unclaimed.choose(part) if isinstance(part, AnyOf) else part for part in declared.parts)
+    parts = [unclaimed.take(part) for part in chosen if isinstance(part, Source)]
+    return Tensor(declared.shape, lambda start, stop: declared.combine(*(part.read() for part in parts))[start:stop])
+
+
 def bind(layout: Layout, stored: Mapping[str, CheckpointTensor]) -> dict[str, Tensor]:
     unclaimed = _Unclaimed(layout, stored)
     tensors: dict[str, Tensor] = {}
@@ -103,6 +109,8 @@ def bind(layout: Layout, stored: Mapping[str, CheckpointTensor]) -> dict[str, Te
             tensors[name] = source
         elif isinstance(source, Stack):
             tensors[name] = stacked([unclaimed.take(part) for part in source.parts])
+        elif isinstance(source, Computed):
+            tensors[name] = _computed(source, unclaimed)
         elif isinstance(source, Join):
             tensors[name] = joined([unclaimed.take(part) for part in source.parts])
         elif name == _EMBEDDING and _HEAD not in layout.tensors:

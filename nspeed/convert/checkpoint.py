@@ -17,6 +17,7 @@ from nspeed.convert.config import CONFIG_NAME, Config, read_config
 from nspeed.convert.files import open_file
 from nspeed.convert.hub import TOKENIZER_FILES, adapter_folder, checkpoint_folder
 from nspeed.convert.lora import merge_adapter, with_adapter_vocabulary
+from nspeed.convert.processors import media_metadata
 from nspeed.convert.shards import read_weights
 from nspeed.convert.tokenizer_files import CHATGLM_CODE, holds_tokenizer
 from nspeed.errors import CheckpointError
@@ -58,6 +59,7 @@ def open_checkpoint(
         metadata.update(_read_adapter_tokenizer(adapter.folder, folder, config, rows))
     else:
         metadata.update(_read_tokenizer(folder, config, rows))
+    metadata.update(media_metadata(layout, folder))
     return ModelSource(metadata, tensors)
 
 

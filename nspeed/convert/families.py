@@ -3,7 +3,7 @@
 import functools
 import importlib
 import pkgutil
-from typing import Protocol, cast
+from typing import Any, Protocol, cast
 
 from nspeed import ir
 from nspeed.convert import models, rope
@@ -14,12 +14,15 @@ from nspeed.convert.shape import Shape, Weights
 from nspeed.errors import CheckpointError, ModelFileError
 from nspeed.formats.source import ModelSource
 
+TOWERS_KEY = "nspeed.towers"  # The model type whose module builds the towers.
+
 
 class Family(Protocol):
     """What a module in `models` holds.
 
     It may also have `ALIASES`, the other model types that its mapping reads. Where several modules share an
     architecture, one has `build`. Another may have its own if `claims(shape)` tells which files need it.
+    A family that takes images or sounds has `build_towers`, which is like `build` and ends each entry with `g.tower`.
     """
 
     ARCHITECTURE: str  # llama.cpp's name for it.
@@ -80,6 +83,10 @@ def build_graph(source: ModelSource) -> ir.Graph:
     if not shape.flag("attention.causal", True):
         raise ModelFileError("The model's attention is not causal, so it cannot generate text.")
     g = ir.Builder()
+    if shape.has(TOWERS_KEY):
+        if not hasattr(owner := _families().get(shape.text(TOWERS_KEY, "")), "build_towers"):
+            raise ModelFileError(f"The towers of {shape.text(TOWERS_KEY, '')!r} are not supported. Upgrade nspeed.")
+        cast(Any, owner).build_towers(g, shape, weights)
     graph = g.decoder(family.build(g, shape, weights), rope.context_length(shape))
     used = set(weights.folded)
     ir.check_graph(graph, {name: tensor.shape for name, tensor in source.tensors.items()})

@@ -30,6 +30,8 @@ TOKENIZER_FILES = (
     "added_tokens.json",
     "chat_template.jinja",
     "chat_template.json",
+    "processor_config.json",
+    "preprocessor_config.json",
     "tokenizer.model",
     "vocab.json",
     "merges.txt",

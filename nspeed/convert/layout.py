@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
+from nspeed.convert.config import Config
 from nspeed.convert.shape import ARCHITECTURE_KEY, full_key
 from nspeed.convert.tensors import Arrangement, as_stored
 from nspeed.errors import CheckpointError
-from nspeed.formats.source import MetadataValue, Tensor
+from nspeed.formats.source import Floats, MetadataValue, Tensor
 
 _MAX_BLOCKS = 4096  # Far beyond any model, and it keeps a mistyped count from filling memory.
 
@@ -49,11 +51,20 @@ class Join:
     parts: tuple[Source, ...]
 
 
+@dataclass(frozen=True)
+class Computed:
+    """What `combine` makes of the whole of several small checkpoint tensors."""
+
+    parts: tuple[Source | AnyOf, ...]
+    shape: tuple[int, ...]
+    combine: Callable[..., Floats]
+
+
 @dataclass
 class Layers:
     """Declares layers by GGUF name and checkpoint name, each under a prefix and without ".weight" or ".bias"."""
 
-    tensors: dict[str, Source | Stack | AnyOf | Join | Tensor] = field(default_factory=dict)
+    tensors: dict[str, Source | Stack | AnyOf | Join | Computed | Tensor] = field(default_factory=dict)
     gguf_prefix: str = ""
     source_prefix: str = ""
 
@@ -101,6 +112,8 @@ class Layout(Layers):
         self.head_names: tuple[str, ...] = ()
         self.embedding_copies: tuple[str, ...] = ()  # Further names under which a checkpoint may hold the embedding.
         self.tied = False
+        # Given the processor's config, the settings of each medium that the model takes besides text.
+        self.media: Callable[[Config], Mapping[str, Any]] | None = None
 
     def set_keys(self, keys: Mapping[str, MetadataValue]) -> None:
         """Floats are rounded as the file will round them, so that the file's keys give the same graph again."""

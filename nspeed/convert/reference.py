@@ -128,6 +128,8 @@ def open_reference(
             kind = (
                 transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
             )
+            if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and hasattr(config, "vision_config"):
+                kind = transformers.AutoModelForImageTextToText
             model = kind.from_pretrained(folder, dtype=torch.float32, **options)
             if adapter:
                 model = _merged(torch, model, adapter, adapted.count("vocab_size", config.get_text_config().vocab_size))

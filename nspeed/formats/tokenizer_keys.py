@@ -26,5 +26,6 @@ SPLIT_SPECIAL_TOKENS = "nspeed.tokenizer.split_special_tokens"  # A special toke
 CLEAN_UP_SPACES = "nspeed.tokenizer.clean_up_spaces"  # Decoding drops the space before punctuation.
 SENTENCEPIECE = "nspeed.tokenizer.sentencepiece"  # Bytes: a SentencePiece model, which then does the encoding
 REPLACEMENTS = "nspeed.tokenizer.replacements"  # JSON: pairs of a text and what that model is given in its place
+CHAT_ADDS_SPECIAL_TOKENS = "nspeed.tokenizer.chat_adds_special_tokens"  # Unless the template wrote BOS.
 EOS_IDS = "nspeed.eos_token_ids"
 GENERATION_CONFIG = "nspeed.generation_config"  # JSON: the publisher's generation_config.json

@@ -3,7 +3,7 @@
 from nspeed.ir.analysis import Role, ancestors, matrix_roles, output_heads
 from nspeed.ir.builder import Builder, Value
 from nspeed.ir.entries import RECURRENT_OPS, SIGHT_ATTRIBUTES, check_graph
-from nspeed.ir.graph import DECODER, ENCODER, LOGITS, STATES, Attribute, Entry, Graph, Node
+from nspeed.ir.graph import DECODER, ENCODER, LOGITS, ROWS, STATES, Attribute, Entry, Graph, Node
 from nspeed.ir.ops import infer_widths
 from nspeed.ir.rules import ACTIVATIONS, Shapes
 from nspeed.ir.serialize import GRAPH_KEY, from_json, to_json
@@ -15,6 +15,7 @@ __all__ = [
     "GRAPH_KEY",
     "LOGITS",
     "RECURRENT_OPS",
+    "ROWS",
     "SIGHT_ATTRIBUTES",
     "STATES",
     "Attribute",

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 
-from nspeed.ir.graph import DECODER, ENCODER, LOGITS, STATES, Attribute, Entry, Graph, Node
+from nspeed.ir.graph import DECODER, ENCODER, LOGITS, ROWS, STATES, Attribute, Entry, Graph, Node
 
 
 @dataclass(frozen=True)
@@ -136,6 +136,10 @@ class Builder:
         """For tokens that fill in a blank of the prefix: the position in the text, and the one within the blank."""
         return [self.emit("infill_positions", [], axis=axis, blanks=list(blanks)) for axis in (0, 1)]
 
+    def prefix_positions(self) -> list[Value]:
+        """For attention with `prefix_of`: the position among the tokens after the prefix, and 1 inside it, else 0."""
+        return [self.emit("prefix_positions", [], axis=axis) for axis in (0, 1)]
+
     def rope(self, x: Value, angles: Value, *, head_dim: int, interleaved: bool) -> Value:
         """Turn the first values of each head, in pairs (2i, 2i + 1) if interleaved, else (i, i + pairs)."""
         return self.emit("rope", [x, angles], head_dim=int(head_dim), interleaved=interleaved)
@@ -157,6 +161,7 @@ class Builder:
         causal: bool = True,
         prefix_before: int | None = None,
         restart_after: int | None = None,
+        prefix_of: int | None = None,
     ) -> Value:
         """Attention over the sequence's cache. The heads of V may have another size than those of Q and K.
 
@@ -164,6 +169,7 @@ class Builder:
         its head's `alibi` slope for each position of distance. `buckets` names the row of `bias` to add at each offset.
 
         The tokens before the first `prefix_before` all see each other, and none sees back past a `restart_after`.
+        A run of `prefix_of` at the start all see each other too.
         """
         return self.emit(
             "attention",
@@ -179,6 +185,7 @@ class Builder:
             causal=None if causal else False,
             prefix_before=prefix_before,
             restart_after=restart_after,
+            prefix_of=prefix_of,
         )
 
     def cross_attention(self, q: Value, k: Value, v: Value, *, heads: int, kv_heads: int, scale: float) -> Value:
@@ -211,6 +218,11 @@ class Builder:
 
     def activation(self, x: Value, kind: str) -> Value:
         return self.emit("activation", [x], kind=kind)
+
+    def tower(self, name: str, rows: Value) -> None:
+        """Finish an entry that maps `features` to rows, and begin the next."""
+        self._entries[name] = Entry(tuple(self._nodes), {ROWS: rows.node})
+        self._begin()
 
     def encoder(self, states: Value, *, width: int, start_token: int) -> Value:
         """Finish the encoder, and begin a decoder with tokens of its own. Returns the states as that reads them."""

@@ -6,7 +6,7 @@ from nspeed.ir.ops import infer_widths
 from nspeed.ir.rules import Shapes
 
 # These say what a token attends to, which is one thing for all layers.
-SIGHT_ATTRIBUTES = ("causal", "prefix_before", "restart_after", "blanks")
+SIGHT_ATTRIBUTES = ("causal", "prefix_before", "restart_after", "prefix_of", "blanks")
 RECURRENT_OPS = ("unfold", "conv", "scan")
 
 # Each row of their value needs only the same row of their inputs, so they can work on the source's rows too.
@@ -21,9 +21,12 @@ def _require(condition: bool, problem: str) -> None:
 def _check_sights(name: str, entry: Entry) -> None:
     attentions = [node.attrs for node in entry.nodes if node.op == "attention"]
     infills = [node.attrs for node in entry.nodes if node.op == "infill_positions"]
-    rules = {(one.get("causal", True), one.get("prefix_before"), one.get("restart_after")) for one in attentions}
+    tokens = ("prefix_before", "restart_after", "prefix_of")
+    rules = {(one.get("causal", True), *map(one.get, tokens)) for one in attentions}
     _require(len(rules) <= 1, f"the layers of its {name} disagree on what a token attends to")
-    causal, opener, boundary = rules.pop() if rules else (True, None, None)
+    causal, opener, boundary, leader = rules.pop() if rules else (True, None, None, None)
+    _require(leader is None or (name, opener, boundary) == (DECODER, None, None), "prefix_of is for a plain decoder")
+    _require(leader is not None or all(node.op != "prefix_positions" for node in entry.nodes), "it lacks prefix_of")
     _require(not infills or opener is not None, "infill positions need attention with a prefix")
     _require(all(one["blanks"] == infills[0]["blanks"] for one in infills), "its infill positions differ in blanks")
     if name == DECODER:

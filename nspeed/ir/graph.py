@@ -8,6 +8,7 @@ DECODER = "decoder"
 LOGITS = "logits"
 ENCODER = "encoder"
 STATES = "states"
+ROWS = "rows"  # The output of a tower.
 
 Attribute: TypeAlias = bool | int | float | str | list[float]
 

@@ -34,6 +34,7 @@ _ATTENTION_OPTIONS: dict[str, type] = {
     "causal": bool,
     "prefix_before": int,
     "restart_after": int,
+    "prefix_of": int,
 }
 
 _OPS = {
@@ -41,6 +42,7 @@ _OPS = {
     "positions": _Op(lambda *_: INDICES, inputs=0),
     "infill_positions": _Op(rules.infill_positions, inputs=0, attrs={"axis": int, "blanks": list}),
     "features": _Op(rules.features, inputs=0, attrs={"width": int}),
+    "prefix_positions": _Op(rules.prefix_positions, inputs=0, attrs={"axis": int}),
     "embed": _Op(
         lambda _attrs, _widths, shapes: rules.matrix(shapes)[1],
         reads_indices=True,

@@ -96,7 +96,7 @@ def attention(attrs: Mapping[str, Any], widths: list[int], shapes: Shapes) -> in
         _require_shape(shapes, "bias", (rows, heads))
         is_row = [type(bucket) is int and 0 <= bucket < rows for bucket in buckets]
         require(len(buckets) % 2 == 1 and all(is_row), "buckets is not an odd number of its bias's rows")
-    if "prefix_before" in attrs or not attrs.get("causal", True):
+    if "prefix_before" in attrs or "prefix_of" in attrs or not attrs.get("causal", True):
         require(attrs.keys().isdisjoint({"window", "alibi"}), "a window or ALiBi needs causal attention")
     return int(heads * value_dim)
 
@@ -113,6 +113,11 @@ def source(attrs: Mapping[str, Any], _widths: list[int], _shapes: Shapes) -> int
 
 def infill_positions(attrs: Mapping[str, Any], _widths: list[int], _shapes: Shapes) -> int:
     require(attrs["axis"] in (0, 1) and bool(attrs["blanks"]), "it needs the axis 0 or 1, and a blank")
+    return INDICES
+
+
+def prefix_positions(attrs: Mapping[str, Any], _widths: list[int], _shapes: Shapes) -> int:
+    require(attrs["axis"] in (0, 1), "it needs the axis 0 or 1")
     return INDICES
 
 

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from datetime import datetime
 from functools import lru_cache
 from typing import Any, NoReturn
@@ -31,6 +32,8 @@ def render_chat(
     plain = [_plain_message(message, number) for number, message in enumerate(messages, 1)]
     if any(isinstance(one.get("content"), list) for one in plain) and not _reads_parts(template, special_tokens):
         plain = [_parts_joined(message, number) for number, message in enumerate(plain, 1)]
+    elif "image" in template and _needs_parts(template, special_tokens):
+        plain = [_text_as_part(message) for message in plain]
     return _render(template, plain, special_tokens, add_generation_prompt, tools)
 
 
@@ -42,6 +45,19 @@ def _reads_parts(template: str, special_tokens: Mapping[str, str]) -> bool:
     except InputError:
         return False
     return _PROBE in text and str(parts) not in text
+
+
+def _needs_parts(template: str, special_tokens: Mapping[str, str]) -> bool:
+    """Some templates that were written for images skip a message's text unless it is in a list of parts."""
+    with suppress(InputError):
+        if _PROBE in _render(template, [{"role": "user", "content": _PROBE}], special_tokens, False):
+            return False
+    return _reads_parts(template, special_tokens)
+
+
+def _text_as_part(message: dict[str, Any]) -> dict[str, Any]:
+    text = message.get("content")
+    return message | {"content": [{"type": "text", "text": text}]} if isinstance(text, str) else message
 
 
 def _parts_joined(message: dict[str, Any], number: int) -> dict[str, Any]:

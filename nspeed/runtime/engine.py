@@ -21,6 +21,7 @@ from nspeed.runtime.lowering import NativeWeights, step_label
 from nspeed.runtime.programs import compile_programs
 from nspeed.runtime.sights import Sights
 from nspeed.runtime.states import StatePool
+from nspeed.runtime.towers import TOKEN_TABLE
 from nspeed.runtime.tracked_sequence import TrackedSequence
 from nspeed.spelling import choose
 
@@ -79,6 +80,7 @@ class Engine:
         except RuntimeError as error:
             raise OptionError(f"The system refused {self.threads} threads: {error}. Use fewer.") from None
         plan, self.pages, self.encoder = programs.plan, programs.pages, programs.encoder
+        self.towers = programs.towers
         if pin_threads:
             self._pin_threads()
         self._labels = [step_label(step) for step in plan.steps]
@@ -121,12 +123,16 @@ class Engine:
         """Where the chunk from `start` on ends, in a sequence of these ids. A prefix that sees itself is one chunk."""
         return min(len(ids), max(start + chunk, self.sights.first_step(ids) if self.sights and not start else 0))
 
+    def leading(self, ids: Sequence[int]) -> int:
+        """How many of a sequence's first tokens take no positions, and so do not count against the context."""
+        return self.sights.leading(self.sights.marks(ids)) if self.sights and self.sights.leader is not None else 0
+
     def checked(self, token_ids: object, past: int = 0) -> list[int]:
         """The ids as a list, if the model knows them all and they fit into the context."""
         ids = token_list(token_ids, self._known_tokens)
         if not ids:
             raise InputError("There are no tokens to run: the input is empty.")
-        if past + len(ids) > self.context_length:
+        if past + len(ids) - (0 if past else self.leading(ids)) > self.context_length:
             raise InputError(
                 f"The input has {past + len(ids)} tokens, and the context holds {self.context_length}. "
                 "Shorten it, or use a longer context if the model has one."
@@ -144,7 +150,7 @@ class Engine:
             raise InputError("Each sequence of a step must belong to this model, and appear only once.")
         with self.pages.lock:
             program = self.pages.program
-            tokens = [self.checked(feed.token_ids, feed.sequence.length) for feed in feeds]
+            tokens = [self.checked(feed.token_ids, feed.sequence.position) for feed in feeds]
             if sum(map(len, tokens)) > MAX_STEP_TOKENS:
                 raise InputError(f"A step takes at most {MAX_STEP_TOKENS} tokens.")
             requests = []
@@ -177,6 +183,22 @@ class Engine:
                 self._record(encoder.labels, encoder.run(inputs, self._profile is not None))
         return [feed for feed in feeds if feed.sequence.pool is not encoder.pages]
 
+    def run_tower(self, name: str, features: Floats) -> Floats:
+        """What a tower makes of one sequence of [tokens, width]. The steps of other threads wait meanwhile."""
+        return self._run_tower(name, [0] * len(features), np.ascontiguousarray(features, np.float32))
+
+    def token_rows(self, ids: Sequence[int]) -> Floats:
+        """What a feed's `embeddings` must hold for these tokens to run as they do without any."""
+        return self._run_tower(TOKEN_TABLE, ids, None)
+
+    def _run_tower(self, name: str, ids: Sequence[int], features: Floats | None) -> Floats:
+        if name not in self.towers:
+            raise ModelFileError(f"The model lacks the entry {name!r}, which it needs. Convert the checkpoint again.")
+        with self.pages.lock:
+            rows, seconds = self.towers[name].run(ids, features, self._profile is not None)
+            self._record(self.towers[name].labels, seconds)
+        return rows
+
     def _record(self, labels: Sequence[str], seconds: Sequence[float]) -> None:
         if self._profile is not None:
             # The last op only hands out hidden states, and has no label.
@@ -185,7 +207,7 @@ class Engine:
 
     def extend(self, sequence: CachedSequence, token_ids: Sequence[int], logits: int = 1) -> Floats:
         """Append any number of tokens, a chunk per step, and return the logits of the last `logits` of them."""
-        ids = self.checked(token_ids, sequence.length)
+        ids = self.checked(token_ids, sequence.position)
         out = np.empty((whole_number("logits", logits, 0, len(ids)), self.vocab_size), np.float32)
         unwanted = len(ids) - logits
         first = min(len(ids), self.prompt_chunk) if sequence.length else self.chunk_end(ids, 0, self.prompt_chunk)
@@ -206,5 +228,7 @@ class Engine:
     def close(self) -> None:
         """Ends the threads, and frees the cache and the weights."""
         self.pages.close()
+        for tower in self.towers.values():
+            tower.pages.close()
         if self.encoder:
             self.encoder.pages.close()

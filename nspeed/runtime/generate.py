@@ -10,6 +10,7 @@ import numpy as np
 
 from nspeed.errors import InputError, OptionError
 from nspeed.formats.source import Floats
+from nspeed.runtime.attachments import Attachments
 from nspeed.runtime.decoding.beam import beam_search
 from nspeed.runtime.decoding.constraints import Constraint
 from nspeed.runtime.decoding.context import Context
@@ -44,23 +45,27 @@ class Call:
 class Generation:
     """Making one checks that the prompt and the options fit each other. Nothing runs until `job` is driven."""
 
-    def __init__(self, call: Call, prompt: list[int], embeddings: Floats | None = None) -> None:
+    def __init__(
+        self, call: Call, prompt: list[int], embeddings: Floats | None = None, attachments: Attachments | None = None
+    ) -> None:
         """With `embeddings`, the prompt is a placeholder of their length."""
         options, engine = call.options, call.scheduler.engine
         self._call, self._tokens, self._embeddings = call, prompt, embeddings
-        self._prompt = prompt if embeddings is None else []
+        self._attachments = attachments
+        leading = engine.leading(prompt)  # Options and results see only the text after these.
+        self._prompt = prompt[leading:] if embeddings is None else []
         # After an encoder, the decoder goes on from its start token, and options see that in place of the prompt.
         start = [engine.encoder.start_token] if engine.encoder else prompt
         shown = start if engine.encoder else self._prompt
         # A shift of the context always keeps the start token, and a prefix that sees itself.
         least = 1 if engine.encoder else engine.sights.first_step(prompt) if engine.sights else 0
         self._keep = max(least, len(start) if options.keep == WHOLE_PROMPT else options.keep or 0)
-        if options.keep is not None and self._keep >= engine.context_length:
+        if options.keep is not None and self._keep - leading >= engine.context_length:
             raise OptionError(
                 f"Keeping {self._keep} tokens leaves no room in a context of {engine.context_length}. Lower keep."
             )
         text = TextStream(call.tokenizer, shown, options.stop_strings)
-        limits = _limits(options, len(start), engine.context_length)
+        limits = _limits(options, len(start) - leading, engine.context_length)
         self.output = Continuation(shown, options, limits, text, call.constraint and call.constraint.fork())
         self._prompt_logprobs: list[float | None] = [None]
         self._hidden: list[Floats] = []
@@ -84,7 +89,8 @@ class Generation:
             return self._result(outputs, Timings(0.0, 0.0))
         # The cache has neither logits nor hidden states, so a call that needs the prompt's cannot reuse it.
         every_row = options.prompt_logprobs or bool(options.penalty_alpha)
-        with closing(Context(call.scheduler, call.prefixes, tokens, embeddings, not every_row, source)) as context:
+        context = Context(call.scheduler, call.prefixes, tokens, embeddings, not every_row, source, self._attachments)
+        with closing(context):
             reused = context.sequence.length
             logits = yield from context.prefill(self._read_chunk if every_row else None, bool(options.penalty_alpha))
             first_at = time.perf_counter()
@@ -97,7 +103,8 @@ class Generation:
         if self._call.options.penalty_alpha:
             self._hidden.append(answer.hidden)
         if self._call.options.prompt_logprobs:
-            followers = zip(answer.logits, self._prompt[start + 1 :], strict=False)
+            first = max(start, len(self._tokens) - len(self._prompt))
+            followers = zip(answer.logits[first - start :], self._tokens[first + 1 :], strict=False)
             self._prompt_logprobs += [float(row[token]) - log_total(row) for row, token in followers]
 
     def _search(self, context: Context, logits: Floats) -> Job[list[Continuation]]:

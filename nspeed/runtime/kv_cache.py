@@ -90,6 +90,11 @@ class CachedSequence:
         self.length = 0
 
     @property
+    def position(self) -> int:
+        """How much of the context it has used."""
+        return self.length
+
+    @property
     def window_pages(self) -> list[int]:
         return [_GONE] * self._passed + self._recent
 

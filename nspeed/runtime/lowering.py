@@ -13,7 +13,8 @@ from nspeed.formats.weights import Weight
 from nspeed.ir import RECURRENT_OPS, Node
 from nspeed.runtime.plan import Attention, Experts, Matmul, Plan, Product, Single, Step
 
-_INDICES = {"tokens": 0, "positions": 1, "infill_positions": 2}  # As native/ops/op.h numbers them.
+# As native/ops/op.h numbers them.
+_INDICES = {"tokens": 0, "positions": 1, "infill_positions": 2, "prefix_positions": 2}
 
 
 class NativeWeights:

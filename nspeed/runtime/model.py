@@ -15,10 +15,11 @@ from nspeed.runtime.decoding.drafts import Drafter, DraftModel, Lookup
 from nspeed.runtime.engine import Engine, Feed
 from nspeed.runtime.generate import Call, Generation
 from nspeed.runtime.hardware import thread_count
+from nspeed.runtime.media import Media
+from nspeed.runtime.media_options import Given, MediaOptions, check_options, split_media
 from nspeed.runtime.option_checks import parse_options
-from nspeed.runtime.options import GenerationOptions
 from nspeed.runtime.prefix_cache import PrefixCache
-from nspeed.runtime.prompts import Prompt, as_batch, as_embedding_batch, embedding_rows, prompt_ids
+from nspeed.runtime.prompts import Prompt, as_batch, as_embedding_batch, embedding_rows
 from nspeed.runtime.results import Result
 from nspeed.runtime.sampling_defaults import sampling_defaults
 from nspeed.runtime.scheduler import Scheduler
@@ -63,6 +64,7 @@ class Model:
                 numa=numa,
             )
             self.tokenizer = Tokenizer(file.metadata)
+            self.media = Media(file.metadata, self.engine, self.tokenizer, keeps_rows=bool(prefix_cache))
             self._sampling = sampling_defaults(file.metadata)
         self._scheduler = Scheduler(self.engine)
         self._prefixes = PrefixCache(self.engine, prefix_cache)
@@ -70,31 +72,32 @@ class Model:
 
     # A str is also a sequence of str, and the first overload wins.
     @overload
-    def generate(self, prompt: Prompt, **options: Unpack[GenerationOptions]) -> Result: ...  # type: ignore[overload-overlap]
+    def generate(self, prompt: Prompt, **options: Unpack[MediaOptions]) -> Result: ...  # type: ignore[overload-overlap]
     @overload
-    def generate(self, prompt: Sequence[Prompt], **options: Unpack[GenerationOptions]) -> list[Result]: ...
+    def generate(self, prompt: Sequence[Prompt], **options: Unpack[MediaOptions]) -> list[Result]: ...
     @overload
-    def generate(self, *, inputs_embeds: Floats, **options: Unpack[GenerationOptions]) -> Result: ...
+    def generate(self, *, inputs_embeds: Floats, **options: Unpack[MediaOptions]) -> Result: ...
     @overload
-    def generate(self, *, inputs_embeds: Sequence[Floats], **options: Unpack[GenerationOptions]) -> list[Result]: ...
+    def generate(self, *, inputs_embeds: Sequence[Floats], **options: Unpack[MediaOptions]) -> list[Result]: ...
     def generate(
-        self, prompt: object = None, *, inputs_embeds: object = None, **options: Unpack[GenerationOptions]
+        self, prompt: object = None, *, inputs_embeds: object = None, **options: Unpack[MediaOptions]
     ) -> Result | list[Result]:
         """Continue text, token ids or embeddings, or answer a list of messages. A list of prompts runs as one batch.
 
         Decoding is greedy unless the options, which have transformers' names and meanings, ask otherwise.
+        `images` are paths, URLs, bytes, PIL images or arrays. For a batch, give one entry for each prompt.
         """
-        call = self._call(options)
         if inputs_embeds is None:
             batch = as_batch(prompt)
             inputs = [(one, None) for one in batch or [prompt]]
         else:
             batch = as_embedding_batch(inputs_embeds)
             inputs = [(prompt, one) for one in batch or [inputs_embeds]]
-        jobs = []
+        rest, media = split_media(options, len(batch) if batch else None)
+        call, jobs = self._call(rest), []
         for number, (one, embeddings) in enumerate(inputs, 1):
             try:
-                jobs.append(self._generation(call, one, embeddings).job())
+                jobs.append(self._generation(call, one, embeddings, media[number - 1]).job())
             except InputError as error:
                 if len(inputs) == 1:
                     raise
@@ -103,10 +106,11 @@ class Model:
         return results if batch else results[0]
 
     def stream(
-        self, prompt: Prompt | None = None, *, inputs_embeds: Floats | None = None, **options: Unpack[GenerationOptions]
+        self, prompt: Prompt | None = None, *, inputs_embeds: Floats | None = None, **options: Unpack[MediaOptions]
     ) -> Stream:
         """Like `generate` for one prompt, but gives the text piece by piece."""
-        return Stream(self._scheduler, self._generation(self._call(options), prompt, inputs_embeds))
+        rest, (given,) = split_media(options, None)
+        return Stream(self._scheduler, self._generation(self._call(rest), prompt, inputs_embeds, given))
 
     def logits(self, token_ids: Sequence[int], *, decoder_input_ids: Sequence[int] | None = None) -> Floats:
         """The logits after each token, as float32 [tokens, vocabulary].
@@ -134,6 +138,7 @@ class Model:
     def reset_cache(self) -> None:
         """Drop the kept prefixes, so that the next prompt is run from its start. Calls under way go on."""
         self._prefixes.clear()
+        self.media.recent.clear()
 
     def prepare(self, options: Mapping[str, Any]) -> Call:
         """Checked options, with the scheduler and the kept prefixes, for a server that drives generations itself."""
@@ -164,22 +169,29 @@ class Model:
             raise OptionError(f"The draft model {draft.path} has another tokenizer. Use one of the same family.")
         return lambda: DraftModel(draft._scheduler, draft._prefixes, self.engine.vocab_size)
 
-    def _generation(self, call: Call, prompt: object, embeddings: object) -> Generation:
+    def _generation(self, call: Call, prompt: object, embeddings: object, given: Given) -> Generation:
+        check_options(given, self.media.settings)
         if embeddings is None:
-            return Generation(call, self.engine.checked(prompt_ids(prompt, self.tokenizer)))
+            ids, attachments = self.media.join(prompt, given)
+            return Generation(call, self.engine.checked(ids), attachments=attachments)
         if prompt is not None:
             raise OptionError("Give a prompt or inputs_embeds, not both.")
+        if given.items:
+            raise OptionError(
+                "Images and sounds need a prompt's tokens to take their places in, which inputs_embeds lacks."
+            )
         if call.options.prompt_logprobs or isinstance(call.options.draft, Model):
             raise OptionError("prompt_logprobs and a draft model need the prompt's tokens, which inputs_embeds lacks.")
         if self.engine.sights and self.engine.sights.opener is not None:
             raise OptionError("This model takes its positions from the prompt's tokens, which inputs_embeds lacks.")
         rows = embedding_rows(embeddings, self.engine.embedding_size)
-        return Generation(call, self.engine.checked([0] * len(rows)), rows)
+        placeholder = self.engine.leading([0])  # Any token that does not make a prefix.
+        return Generation(call, self.engine.checked([placeholder] * len(rows)), rows)
 
     def close(self) -> None:
         """Free the weights and the cache, and end the threads. A call under way raises at its next step."""
         self.engine.close()
-        self._prefixes.clear()
+        self.reset_cache()
         self._grammars.clear()
 
     def __enter__(self) -> Self:

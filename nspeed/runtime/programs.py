@@ -1,7 +1,7 @@
-"""Turns a model file into native programs: a decoder, and the encoder that it may have."""
+"""Turns a model file into native programs: a decoder, and the encoder or the towers that it may have."""
 
 from collections.abc import Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from nspeed import _native, ir
 from nspeed.errors import ModelFileError
@@ -11,6 +11,7 @@ from nspeed.runtime.graph import compile_plan
 from nspeed.runtime.kv_cache import PagePool
 from nspeed.runtime.lowering import NativeWeights, lower
 from nspeed.runtime.plan import Plan
+from nspeed.runtime.towers import Tower, plan_towers
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,7 @@ class Programs:
     pages: PagePool
     encoder: Encoder | None
     shapes: ir.Shapes
+    towers: dict[str, Tower] = field(default_factory=dict)
 
     def table_sizes(self, index_op: str, axis: int = 0) -> list[int]:
         """The rows, or the columns, of each table that tokens or positions are looked up in."""
@@ -44,7 +46,8 @@ def compile_programs(file: ModelFile, weights: NativeWeights, isa: str, threads:
     ir.check_graph(file.graph, shapes)
     if ir.ENCODER not in file.graph.entries:
         plan = compile_plan(decoder, ir.LOGITS, shapes, operand)
-        return Programs(plan, PagePool(program(plan)), None, shapes)
+        pages, towers = PagePool(program(plan)), plan_towers(file.graph, shapes, operand)
+        return Programs(plan, pages, None, shapes, {name: Tower(name, towers[name], weights, pages) for name in towers})
     first, plan = plan_both(file.graph, shapes, operand)
     encoder = Encoder(file.graph, first, program(first))
     second = lower(plan, weights, _native.Program(encoder.pages.program, plan.buffer_widths))

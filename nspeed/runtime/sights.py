@@ -17,28 +17,33 @@ class Sights:
     opener: int | None  # The tokens before the first of these are a prefix, in which all see each other.
     blanks: tuple[int, ...]  # The tokens after the prefix fill in the first of these that it has.
     boundary: int | None  # The tokens after one of these see nothing up to it.
+    leader: int | None = None  # A run of these at the start all see each other, and take no positions.
 
     @staticmethod
     def of(nodes: Sequence[ir.Node]) -> Sights | None:
         """None for plain causal attention. In a valid graph, all nodes agree on these attributes."""
         found = {name: value for node in nodes for name, value in node.attrs.items() if name in ir.SIGHT_ATTRIBUTES}
         opener, boundary = found.get("prefix_before"), found.get("restart_after")
-        if opener is None and boundary is None:
+        if opener is None and boundary is None and "prefix_of" not in found:
             return None
-        return Sights(opener, tuple(map(int, found.get("blanks", ()))), boundary)
+        return Sights(opener, tuple(map(int, found.get("blanks", ()))), boundary, found.get("prefix_of"))
 
     def marks(self, ids: Sequence[int], past: int = 0) -> Marks:
-        special = {self.opener, self.boundary, *self.blanks}
+        special = {self.opener, self.boundary, self.leader, *self.blanks}
         return tuple((position, token) for position, token in enumerate(ids, past) if token in special)
+
+    def leading(self, marks: Marks) -> int:
+        """The length of the leader's run."""
+        return sum(mark == (number, self.leader) for number, mark in enumerate(marks))
 
     def first_step(self, ids: Sequence[int]) -> int:
         """How many of a sequence's first tokens must be run together."""
-        return 0 if self.opener is None else self._prefix(self.marks(ids))[0] + 1
+        return self.leading(self.marks(ids)) if self.opener is None else self._prefix(self.marks(ids))[0] + 1
 
     def reach(self, marks: Marks, length: int) -> int:
         """A part of a prefix is of no use: its keys and values depend on the rest."""
         opened = any(token == self.opener and position < length for position, token in marks)
-        return length if self.opener is None or opened else 0
+        return length if (self.opener is None or opened) and length >= self.leading(marks) else 0
 
     def describe(self, request: _native.Request, marks: Marks, positions: range) -> None:
         firsts, prefix = [0] * len(positions), 0
@@ -50,6 +55,9 @@ class Sights:
             prefix, blank = self._prefix(marks)
             in_text = [position if position < prefix else blank for position in positions]
             request.set_axes([in_text, [max(0, position + 1 - prefix) for position in positions]])
+        elif self.leader is not None:
+            prefix = self.leading(marks)
+            request.set_axes([[max(0, at - prefix) for at in positions], [int(at < prefix) for at in positions]])
         request.set_sights(firsts, [max(position + 1, prefix) for position in positions])
 
     def _prefix(self, marks: Marks) -> tuple[int, int]:

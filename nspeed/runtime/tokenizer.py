@@ -6,7 +6,7 @@ from typing import Any
 
 from nspeed.errors import InputError, ModelFileError
 from nspeed.formats import tokenizer_keys as keys
-from nspeed.formats.metadata import get_int, get_ints, get_str
+from nspeed.formats.metadata import get_bool, get_int, get_ints, get_str
 from nspeed.formats.source import Metadata
 from nspeed.runtime.vocabulary import Vocabulary
 
@@ -20,6 +20,7 @@ class Tokenizer:
         self.bos_token_id: int | None = get_int(metadata, keys.BOS_ID, None)
         self.chat_template: str | None = get_str(metadata, keys.CHAT_TEMPLATE, None) or None
         self._tool_template = get_str(metadata, f"{keys.CHAT_TEMPLATE}.tool_use", None)
+        self._chat_adds_tokens = get_bool(metadata, keys.CHAT_ADDS_SPECIAL_TOKENS, False)
         self._special_tokens = _special_tokens(metadata)
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
@@ -33,8 +34,12 @@ class Tokenizer:
 
     def encode_chat(self, messages: Sequence[Mapping[str, Any]], add_generation_prompt: bool = True) -> list[int]:
         """The ids of a conversation in the model's chat template, by default up to where the reply starts."""
-        # The template writes BOS itself if the model wants one.
-        return self.encode(self.chat_text(messages, add_generation_prompt), add_special_tokens=False)
+        return self.encode_chat_text(self.chat_text(messages, add_generation_prompt))
+
+    def encode_chat_text(self, text: str) -> list[int]:
+        """A tokenizer's template writes BOS itself if the model wants one. A processor's may leave that to us."""
+        bos = self._special_tokens.get("bos_token")
+        return self.encode(text, self._chat_adds_tokens and not (bos and text.startswith(bos)))
 
     def chat_text(
         self,

@@ -19,6 +19,10 @@ class TrackedSequence(CachedSequence):
         self._marks: Marks = ()
         self.snapshots = Snapshots()
 
+    @property
+    def position(self) -> int:
+        return max(0, self.length - self._sights.leading(self._marks)) if self._sights else self.length
+
     def reach(self, length: int) -> int:
         if self._states:
             length = self.snapshots.latest(length)

@@ -59,7 +59,11 @@ CONFIGS = {
 def sources(declared):
     if isinstance(declared, AnyOf):
         return sources(declared.options[0])
-    return [declared] if isinstance(declared, Source) else getattr(declared, "parts", [])
+    return (
+        [declared]
+        if isinstance(declared, Source)
+        else [one for part in getattr(declared, "parts", []) for one in sources(part)]
+    )
 
 
 def empty_checkpoint(layout):

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Self
 
 from nspeed.formats.source import Floats
+from nspeed.runtime.attachments import Attachments
 from nspeed.runtime.engine import Feed
 from nspeed.runtime.kv_cache import PAGE_TOKENS, CachedSequence
 from nspeed.runtime.prefix_cache import PrefixCache
@@ -17,6 +18,7 @@ class Context:
     """The sequence always holds the first of `tokens`; the rest are still to be run. Call `close` or `release`.
 
     `embeddings`, if any, stand in for as many of the first tokens. `source` is what an encoder made of the prompt.
+    `attachments` stand in for the tokens of images and sounds.
     """
 
     def __init__(
@@ -27,18 +29,20 @@ class Context:
         embeddings: Floats | None = None,
         reuse: bool = True,
         source: CachedSequence | None = None,
+        attachments: Attachments | None = None,
     ) -> None:
         self.tokens = list(tokens)
         self._scheduler = scheduler
-        self._embeddings = embeddings
+        self._embeddings, self._attachments = embeddings, attachments
+        self._longest = scheduler.engine.context_length + scheduler.engine.leading(tokens)
         self._prefixes = prefixes if embeddings is None and source is None else None
         # The last token is always run, because logits are not kept.
-        found = prefixes.find(tokens[:-1]) if reuse and self._prefixes else None
+        found = prefixes.find(self._keys(len(tokens) - 1)) if reuse and self._prefixes else None
         self.sequence = found or scheduler.engine.new_sequence(source)
 
     @property
     def room(self) -> int:
-        return self._scheduler.engine.context_length - len(self.tokens)
+        return self._longest - len(self.tokens)
 
     def fork(self) -> Self:
         child = copy.copy(self)
@@ -61,6 +65,8 @@ class Context:
             rows = rows if rows is not None and len(rows) else None
             stop = self._scheduler.engine.chunk_end(self.tokens, start, chunk) if rows is None else start + len(rows)
             tokens = self.tokens[start:stop]
+            if self._attachments:
+                rows = self._attachments.embeddings(tokens, start)
             remaining = len(self.tokens) - start - len(tokens)
             wanted = len(tokens) if each_chunk else int(not remaining)
             answer = yield Ask([Feed(self.sequence, tokens, wanted, remaining, embeddings=rows)], len(tokens), hidden)
@@ -85,11 +91,17 @@ class Context:
         if self._embeddings is not None:
             kept = [row for row in range(len(self._embeddings)) if not keep <= row < resume]
             self._embeddings = self._embeddings[kept]
+        if self._attachments:
+            self._attachments = self._attachments.without(keep, resume)
         self._prefixes = None  # No later prompt begins like this.
+
+    def _keys(self, length: int) -> list[int]:
+        tokens = self.tokens[:length]
+        return self._attachments.cache_keys(tokens) if self._attachments else tokens
 
     def _remember(self, length: int) -> None:
         if self._prefixes:
-            self._prefixes.keep(self.tokens[:length], self.sequence)
+            self._prefixes.keep(self._keys(length), self.sequence)
 
     def release(self) -> None:
         self.sequence.release()

@@ -1,0 +1,94 @@
+"""GIT: CLIP's states lead the text of a decoder with BERT's layers. They all see each other, and have no positions."""
+
+import numpy as np
+
+from nspeed.convert.blocks import embed_tokens, layer_norm, mlp, output_head, project_qkv
+from nspeed.convert.config import Config
+from nspeed.convert.layout import AnyOf, Computed, Layout, Source
+from nspeed.convert.parts import read_sizes, set_sizes
+from nspeed.convert.processors import square_settings
+from nspeed.convert.shape import Shape, Weights
+from nspeed.convert.tensors import constant
+from nspeed.convert.towers import CLIP, Vit, projector_layers, vision_norm, vision_states, with_towers
+from nspeed.formats.source import Floats
+from nspeed.ir import Builder, Value
+from nspeed.media.pixels import PROJECTOR, TOWER
+
+ARCHITECTURE = "git"
+
+
+def mapping(config: Config) -> Layout:
+    sizes = read_sizes(config, vocab=30522, length=1024, width=768, inner=3072, layers=6, heads=12)
+    config.require("position_embedding_type", "absolute")
+    width, layout = sizes.width, with_towers(Layout(ARCHITECTURE, base_prefix="git."), "git")
+    set_sizes(layout, sizes)
+    tied = config.flag("tie_word_embeddings", False)
+    layout.vocabulary("embeddings.word_embeddings", ("output",), sizes.vocab, width, tied=tied)
+    layout.tensors["output.bias"] = Source("output.bias", (sizes.vocab,))
+    layout.layer("position_embd", "embeddings.position_embeddings", (sizes.length, width))
+    layout.norm("token_embd_norm", "embeddings.LayerNorm", width, bias=True)
+    layout.tensors["prefix_gates.weight"] = constant(np.repeat(np.eye(2), width, axis=1))
+    for block in layout.blocks("encoder.layer", sizes.layers):
+        for part in ("query", "key", "value"):
+            block.linear(f"attn_{part[0]}", f"attention.self.{part}", width, width, bias=True)
+        block.linear("attn_output", "attention.output.dense", width, width, bias=True)
+        block.norm("attn_output_norm", "attention.output.LayerNorm", width, bias=True)
+        block.linear("ffn_up", "intermediate.dense", width, sizes.inner, bias=True)
+        block.linear("ffn_down", "output.dense", sizes.inner, width, bias=True)
+        block.norm("layer_output_norm", "output.LayerNorm", width, bias=True)
+    # GIT has no token for an image's rows, so they take the padding's.
+    token = config.token_id("pad_token_id", 0)
+    layout.set_keys(
+        {
+            "attention.layer_norm_epsilon": config.number("layer_norm_eps", 1e-12),
+            "nspeed.activation": config.activation("hidden_act", "gelu"),
+            "nspeed.prefix_token_id": token,
+        }
+    )
+    _vision_layers(config, layout, width, token)
+    return layout
+
+
+def _vision_layers(config: Config, layout: Layout, width: int, token: int) -> None:
+    vision = config.section("vision_config").with_defaults(**CLIP | {"patch_size": 16})
+    vit = Vit(vision, layout, ("image_encoder.vision_model.", "image_encoder."))
+    vit.clip_layers(vit.depth, has_class=True, final_norm=True)
+    projector_layers(layout, ["visual_projection.visual_projection.0"], vit.width, bias=True)
+    layout.norm("mm.norm", "visual_projection.visual_projection.1", width, bias=True)
+    if (frames := config.count("num_image_with_embedding", 1)) > 256:
+        config.refuse("num_image_with_embedding", "the limit is 256")
+    if config.has("num_image_with_embedding"):
+
+        def for_each_row(*vectors: Floats) -> Floats:
+            return np.repeat(np.concatenate(vectors)[:, 0], vit.patches + 1, axis=0)
+
+        names = ("img_temporal_embedding", "img_temperal_embedding")  # The published checkpoints have the second.
+        parts = (AnyOf(tuple(Source(f"{name}.{n}", (1, 1, vit.width)) for name in names)) for n in range(frames))
+        shape = (frames * (vit.patches + 1), vit.width)
+        layout.tensors["mm.frame_embd.weight"] = Computed(tuple(parts), shape, for_each_row)
+    rows = {"kind": "frames", "token": token, "leads": True, "class_rows": 1, "frames": frames}
+    layout.media = lambda processor: {"image": rows | square_settings(processor, vision, "CLIP")}
+
+
+def build_towers(g: Builder, shape: Shape, weights: Weights) -> None:
+    g.tower(TOWER, vision_norm(g, vision_states(g, shape, weights)[-1], weights, "v.post_ln", shape))
+    x = g.features(weights.outputs("v.patch_embd"))
+    if "mm.frame_embd" in weights:
+        x = x + g.embed(g.positions, weights["mm.frame_embd"].weight)
+    g.tower(PROJECTOR, vision_norm(g, g.linear(x, *weights["mm.0"]), weights, "mm.norm", shape))
+
+
+def build(g: Builder, shape: Shape, weights: Weights) -> Value:
+    heads, token = shape.heads, shape.token_id("nspeed.prefix_token_id")
+    position, in_prefix = g.prefix_positions()
+    given = embed_tokens(g, weights)
+    text = layer_norm(g, given + g.embed(position, weights["position_embd"].weight), weights["token_embd_norm"], shape)
+    is_text, is_image = g.split(g.embed(in_prefix, weights["prefix_gates"].weight), [shape.width] * 2)
+    x = text * is_text + given * is_image
+    for block in weights.blocks(shape.block_count):
+        qkv = project_qkv(g, x, block, shape)
+        mixed = g.attention(*qkv, heads=heads, kv_heads=heads, scale=shape.head_dim**-0.5, prefix_of=token)
+        x = layer_norm(g, x + g.linear(mixed, *block["attn_output"]), block["attn_output_norm"], shape)
+        x = x + mlp(g, x, block, shape.text("nspeed.activation", "gelu"))
+        x = layer_norm(g, x, block["layer_output_norm"], shape)
+    return output_head(g, x, weights)

@@ -1,0 +1,67 @@
+"""Idefics 3 (SmolVLM): SigLIP sees an image tile by tile, and each block of patches becomes one row of the prompt."""
+
+from typing import Any
+
+from nspeed.convert.config import Config
+from nspeed.convert.layout import Layout
+from nspeed.convert.processors import HALF_COLORS, image_processor, patch_settings
+from nspeed.convert.shape import Shape, Weights
+from nspeed.convert.towers import SIGLIP, Vit, project, projector_layers, text_layout, vision_norm, vision_states
+from nspeed.errors import CheckpointError
+from nspeed.ir import Builder
+from nspeed.media.pixels import PROJECTOR, TOWER
+
+ARCHITECTURE = "idefics3"  # A file has that of its text model.
+ALIASES = ("smolvlm",)
+
+_VISION = {**SIGLIP, "hidden_size": 1152, "num_attention_heads": 16, "patch_size": 32}
+_AROUND = "<fake_token_around_image>"
+_TEXTS = {
+    "before_tile": _AROUND + "<row_{row}_col_{column}>",
+    "after_row": "\n",
+    "after_grid": "\n",
+    "before_whole": _AROUND + "<global-img>",
+    "after_whole": _AROUND,
+}
+_LANCZOS = 1
+
+
+def mapping(config: Config) -> Layout:
+    text = config.section("text_config") if config.has("text_config") else Config({"rms_norm_eps": 1e-5}, config.origin)
+    layout = text_layout("idefics3", text, "text_model")
+    layout.base_prefix = "model.text_model."
+    layout.tied = config.flag("tie_word_embeddings", False)
+    vit = Vit(
+        config.section("vision_config").with_defaults(**_VISION), layout, ("model.vision_model.", "vision_model.")
+    )
+    vit.clip_layers(vit.depth, has_class=False, final_norm=True)
+    merge = config.count("scale_factor", 2)
+    projector_layers(layout, ["connector.modality_projection.proj"], vit.width * merge**2, bias=False)
+    layout.media = lambda processor: {"image": _settings(config, vit.config, processor)}
+    return layout
+
+
+def _settings(config: Config, vision: Config, processor: Config) -> dict[str, Any]:
+    edge, merge = vision.count("image_size"), config.count("scale_factor", 2)
+    side = edge // vision.count("patch_size")
+    if side % merge:
+        config.refuse("scale_factor", f"a tile has {side} patches on each side")
+    processor.require("image_seq_len", (side // merge) ** 2)
+    images = image_processor(processor, size={"longest_edge": 4 * edge}, max_image_size={"longest_edge": edge})
+    images = images.with_defaults(resample=_LANCZOS, size={"longest_edge": 4 * 364}, **HALF_COLORS)
+    if (tile := images.section("max_image_size").count("longest_edge", 364)) != edge:
+        raise CheckpointError(f"{images.origin} cuts tiles of {tile} pixels, and the tower takes {edge}. Correct it.")
+    return {
+        "kind": "tiles",
+        "token": config.token_id("image_token_id", 128257),
+        "longest_edge": images.section("size").count("longest_edge") if images.flag("do_resize", True) else None,
+        "split": images.flag("do_image_splitting", True),
+        "merge": merge,
+        **_TEXTS,
+        **patch_settings(images, vision),
+    }
+
+
+def build_towers(g: Builder, shape: Shape, weights: Weights) -> None:
+    g.tower(TOWER, vision_norm(g, vision_states(g, shape, weights)[-1], weights, "v.post_ln", shape))
+    g.tower(PROJECTOR, project(g, g.features(weights.tensors["mm.0.weight"].shape[1]), shape, weights))

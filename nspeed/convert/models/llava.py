@@ -1,0 +1,73 @@
+"""LLaVA: the states of a CLIP or SigLIP tower go through an MLP, into the prompt of a text model of any family."""
+
+from typing import Any
+
+from nspeed.convert.config import Config
+from nspeed.convert.layout import Layout
+from nspeed.convert.processors import square_settings
+from nspeed.convert.shape import Shape, Weights
+from nspeed.convert.towers import (
+    CLIP,
+    SIGLIP,
+    Vit,
+    chosen_layers,
+    project,
+    projector_layers,
+    text_layout,
+    vision_states,
+)
+from nspeed.ir import Builder
+from nspeed.media.pixels import TOWER
+
+ARCHITECTURE = "llava"  # A file has that of its text model.
+
+_TOWERS = {"clip_vision_model": CLIP, "siglip_vision_model": SIGLIP}
+_CLIP_LARGE = {
+    "hidden_size": 1024,
+    "intermediate_size": 4096,
+    "num_hidden_layers": 24,
+    "num_attention_heads": 16,
+    "image_size": 336,
+    "patch_size": 14,
+}
+
+
+def mapping(config: Config) -> Layout:
+    layout = language_model("llava", config)
+    vision = config.section("vision_config") if config.has("vision_config") else Config(_CLIP_LARGE, config.origin)
+    if (tower := vision.text("model_type", "clip_vision_model")) not in _TOWERS:
+        vision.refuse("model_type", f"nspeed has the towers {' and '.join(_TOWERS)}")
+    is_clip = tower == "clip_vision_model"
+    vit = Vit(vision.with_defaults(**_TOWERS[tower]), layout, ("vision_tower.vision_model.", "vision_tower."))
+    layers = chosen_layers(config, -2, vit.depth + 1)
+    vit.clip_layers(max(layers), has_class=is_clip, final_norm=False)
+    sources = [f"multi_modal_projector.linear_{number}" for number in (1, 2)]
+    projector_layers(layout, sources, vit.width * len(layers), bias=config.flag("multimodal_projector_bias", True))
+    layout.set_keys({"nspeed.vision.feature_layers": " ".join(map(str, layers))})
+    rows = row_settings(config, has_class=is_clip)
+    usual = "CLIP" if is_clip else "Siglip"
+    layout.media = lambda processor: {"image": rows | square_settings(processor, vit.config, usual)}
+    return layout
+
+
+def language_model(family: str, config: Config) -> Layout:
+    text = config.section("text_config")
+    # transformers' LLaVA puts a plain head on the text model, whatever that family's own head does.
+    text = Config({**text.values, "final_logit_softcapping": None, "logits_scaling": None}, text.origin)
+    layout = text_layout(family, text, "language_model")
+    layout.tied |= config.flag("tie_word_embeddings", False)
+    layout.set_keys({"nspeed.projector.activation": config.activation("projector_hidden_act", "gelu")})
+    return layout
+
+
+def row_settings(config: Config, *, has_class: bool) -> dict[str, Any]:
+    if (strategy := config.text("vision_feature_select_strategy", "default")) not in ("default", "full"):
+        config.refuse("vision_feature_select_strategy", 'it must be "default" or "full"')
+    token = config.with_old_names(image_token_id="image_token_index").token_id("image_token_index", 32000)
+    return {"kind": "square", "token": token, "class_rows": int(has_class), "dropped_rows": int(strategy == "default")}
+
+
+def build_towers(g: Builder, shape: Shape, weights: Weights) -> None:
+    states = vision_states(g, shape, weights)
+    chosen = [states[int(layer)] for layer in shape.text("nspeed.vision.feature_layers", "-1").split()]
+    g.tower(TOWER, project(g, g.concat(chosen) if len(chosen) > 1 else chosen[0], shape, weights))

@@ -1,0 +1,56 @@
+"""The ways in which media become rows of a prompt. Each is a module here, which a model file names as its `kind`."""
+
+import hashlib
+import importlib
+import pkgutil
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol, TypeAlias, cast
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nspeed.errors import ModelFileError
+from nspeed.formats.source import Floats
+from nspeed.media.settings import Settings
+
+RunTower: TypeAlias = Callable[[str, Floats], Floats]  # (an entry's name, a row of features per token) -> its rows
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """An image or a sound that is ready for the towers. They run only if its rows are not cached."""
+
+    layout: Sequence[int | str]  # What takes its place in the prompt: so many of its rows, or text, in turn.
+    key: bytes  # Differs whenever the rows may.
+    rows: Callable[[RunTower], Floats]
+
+    @property
+    def count(self) -> int:
+        return sum(part for part in self.layout if isinstance(part, int))
+
+
+class Kind(Protocol):
+    SETTINGS: tuple[str, ...]  # All that it reads. A file with another is refused, since that may change the result.
+    OPTIONS: tuple[str, ...]  # The options of `generate` that it heeds.
+
+    def prepare(self, items: Sequence[Any], settings: Settings, options: Mapping[str, Any]) -> list[Prepared]:
+        """One for each of a prompt's items, which are as the caller gave them. Or any number, if they `lead` it."""
+
+
+def kind_of(settings: Settings) -> Kind:
+    name = settings.text("kind")
+    if name not in {module.name for module in pkgutil.iter_modules(__path__)}:
+        raise ModelFileError(f"The model's way to prepare its {settings.medium}, {name!r}, needs a newer nspeed.")
+    kind = cast(Kind, importlib.import_module(f"{__name__}.{name}"))
+    if unknown := sorted(settings.values.keys() - {"kind", "token", "leads", *kind.SETTINGS}):
+        raise ModelFileError(f"The model's {settings.medium} setting {unknown[0]!r} needs a newer nspeed.")
+    return kind
+
+
+def digest(*arrays: NDArray[Any]) -> bytes:
+    found = hashlib.sha256()
+    for array in arrays:
+        found.update(f"{array.dtype}{array.shape}".encode())
+        found.update(np.ascontiguousarray(array).data)
+    return found.digest()

@@ -1,0 +1,98 @@
+"""Rows that stand in for some of a prompt's tokens, and are computed only when a step needs them."""
+
+from __future__ import annotations
+
+import hashlib
+from collections import OrderedDict
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from threading import Lock
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nspeed.errors import ModelFileError
+from nspeed.formats.source import Floats
+from nspeed.media.kinds import Prepared
+from nspeed.runtime.engine import Engine
+
+_RECENT_BYTES = 128 * 10**6
+
+
+class RecentRows:
+    """Runs the towers, and keeps their latest results: questions about one image often begin differently."""
+
+    def __init__(self, engine: Engine, keeps: bool) -> None:
+        self.engine = engine
+        self._most_bytes = _RECENT_BYTES if keeps else 0
+        self._rows: OrderedDict[bytes, Floats] = OrderedDict()
+        self._lock = Lock()
+
+    def rows(self, prepared: Prepared) -> Floats:
+        with self._lock:
+            rows = self._rows.get(prepared.key)
+        if rows is None:
+            rows = prepared.rows(self.engine.run_tower)
+            if rows.shape != (prepared.count, self.engine.embedding_size):
+                raise ModelFileError("The model's towers do not fit its decoder. Convert the checkpoint again.")
+        with self._lock:
+            self._rows[prepared.key] = rows
+            self._rows.move_to_end(prepared.key)
+            while sum(kept.nbytes for kept in self._rows.values()) > self._most_bytes:
+                self._rows.popitem(last=False)
+        return rows
+
+    def clear(self) -> None:
+        with self._lock:
+            self._rows.clear()
+
+
+@dataclass
+class Attachment:
+    """One image or sound of a prompt."""
+
+    prepared: Prepared
+    recent: RecentRows
+
+    @cached_property
+    def rows(self) -> Floats:
+        return self.recent.rows(self.prepared)
+
+    @cached_property
+    def keys(self) -> NDArray[np.int64]:
+        """A number for each row that no token has as its id, and no other attachment's row as its key."""
+        stream = hashlib.shake_256(self.prepared.key).digest(8 * self.prepared.count)
+        return np.frombuffer(stream, np.int64) | np.int64(-(2**63))
+
+
+@dataclass(frozen=True)
+class Attachments:
+    engine: Engine
+    # Each has the position of each of its rows, or -1 for those that the context has dropped.
+    placed: Sequence[tuple[Attachment, NDArray[np.intp]]]
+
+    def cache_keys(self, tokens: Sequence[int]) -> list[int]:
+        """The tokens as the prefix cache must see them: all images have the same token, but not the same keys."""
+        keys = np.array(tokens, np.int64)
+        for attachment, positions in self.placed:
+            inside = (positions >= 0) & (positions < len(keys))
+            keys[positions[inside]] = attachment.keys[inside]
+        return list(keys.tolist())
+
+    def embeddings(self, tokens: Sequence[int], start: int) -> Floats | None:
+        """A row for each of these tokens, the first of which is at `start`. None if they are all text."""
+        rows = None
+        for attachment, positions in self.placed:
+            if (inside := (positions >= start) & (positions < start + len(tokens))).any():
+                rows = self.engine.token_rows(tokens) if rows is None else rows
+                rows[positions[inside] - start] = attachment.rows[inside]
+        return rows
+
+    def without(self, start: int, stop: int) -> Attachments:
+        """After these positions are cut out of the context."""
+        placed = [
+            (attachment, np.where(at < start, at, np.where(at < stop, -1, at - (stop - start))))
+            for attachment, at in self.placed
+        ]
+        return replace(self, placed=placed)

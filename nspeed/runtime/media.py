@@ -1,0 +1,119 @@
+"""Joins a prompt with its images or sounds. Each has one placeholder token there, which grows to hold its rows."""
+
+import itertools
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from nspeed.errors import InputError, OptionError
+from nspeed.formats.source import Metadata
+from nspeed.media.kinds import Prepared, kind_of
+from nspeed.media.settings import Settings, media_settings
+from nspeed.runtime.attachments import Attachment, Attachments, RecentRows
+from nspeed.runtime.checks import token_list
+from nspeed.runtime.engine import Engine
+from nspeed.runtime.media_chats import chat_with_media, is_chat, media_parts
+from nspeed.runtime.media_options import NOUNS, Given
+from nspeed.runtime.prompts import prompt_ids
+from nspeed.runtime.tokenizer import Tokenizer
+
+
+class Joined(NamedTuple):
+    ids: list[int]
+    attachments: Attachments | None
+
+
+class Media:
+    """What a model takes besides text, which may be nothing."""
+
+    def __init__(self, metadata: Metadata, engine: Engine, tokenizer: Tokenizer, keeps_rows: bool) -> None:
+        self.settings = media_settings(metadata)
+        self.recent = RecentRows(engine, keeps_rows)
+        self._engine, self._tokenizer = engine, tokenizer
+
+    def require(self, medium: str) -> Settings:
+        if medium not in self.settings:
+            raise InputError(
+                f"This model cannot take {NOUNS[medium]}s: it has no {medium} encoder. "
+                f"Leave the {NOUNS[medium]} out, or use a model that has one."
+            )
+        return self.settings[medium]
+
+    def join(self, prompt: object, given: Given) -> Joined:
+        """The prompt's ids, which the caller checks against the context, and the rows that stand in for some."""
+        items = dict(given.items)
+        if is_chat(prompt):
+            items = media_parts(prompt, items)
+        media = {medium: self.require(medium) for medium in items}
+        if not items:
+            return Joined(list(prompt_ids(prompt, self._tokenizer)), None)
+        prepared = {medium: self._prepare(items[medium], media[medium], given) for medium in items}
+        ids = token_list(self._with_placeholders(prompt, media, prepared), self._engine.vocab_size)
+        for medium, settings in media.items():
+            ids = self._expanded(ids, settings, prepared[medium])
+        placed = []
+        for medium, settings in media.items():
+            positions = np.flatnonzero(np.array(ids) == settings.whole("token", 0))
+            ends = itertools.accumulate(one.count for one in prepared[medium])
+            for one, end in zip(prepared[medium], ends, strict=True):
+                placed.append((Attachment(one, self.recent), positions[end - one.count : end]))
+        return Joined(ids, Attachments(self._engine, placed))
+
+    def _prepare(self, items: Sequence[Any], settings: Settings, given: Given) -> list[Prepared]:
+        kind, medium = kind_of(settings), settings.medium
+        options = {name: value for name, value in given.options.items() if name.startswith(medium)}
+        if unheeded := sorted(options.keys() - set(kind.OPTIONS)):
+            raise OptionError(f"This model prepares every {NOUNS[medium]} in one way. Leave {unheeded[0]} out.")
+        key = (medium, *map(id, items))
+        if key not in given.prepared:
+            found = [replace(one, key=medium.encode() + one.key) for one in kind.prepare(items, settings, options)]
+            given.prepared[key] = items, found  # With the items, so that their ids stay theirs.
+        return given.prepared[key][1]
+
+    def _with_placeholders(
+        self, prompt: object, media: Mapping[str, Settings], prepared: Mapping[str, list[Prepared]]
+    ) -> Sequence[Any]:
+        tokenizer = self._tokenizer
+        tokens = {medium: settings.whole("token", 0, self._engine.vocab_size - 1) for medium, settings in media.items()}
+        leading = [tokens[medium] for medium in media if media[medium].flag("leads") for _ in prepared[medium]]
+        if leading:
+            ids = list(prompt_ids("" if prompt is None else prompt, tokenizer))
+            # The model goes on from the text, so that must not be closed as BERT's tokenizer closes it.
+            is_closed = not isinstance(prompt, Sequence) or isinstance(prompt, str)
+            return [*leading, *(ids[:-1] if is_closed and ids and ids[-1] in tokenizer.eos_token_ids else ids)]
+        if isinstance(prompt, str) and not set(tokens.values()) & set(ids := tokenizer.encode(prompt)):
+            if tokenizer.chat_template is None:
+                bos = ids[:1] if ids[:1] == [tokenizer.bos_token_id] else []
+                return [*bos, *(tokens[medium] for medium in media for _ in prepared[medium]), *ids[len(bos) :]]
+            prompt = [{"role": "user", "content": prompt}]
+        if not is_chat(prompt):
+            return prompt_ids(prompt, tokenizer)
+        texts = {medium: tokenizer.decode([token]) for medium, token in tokens.items()}
+        counts = {medium: len(prepared[medium]) for medium in media}
+        return tokenizer.encode_chat(chat_with_media(prompt, texts, counts, tokenizer))
+
+    def _expanded(self, ids: list[int], settings: Settings, prepared: Sequence[Prepared]) -> list[int]:
+        token, noun = settings.whole("token", 0), NOUNS[settings.medium]
+        if settings.flag("leads"):
+            return [token] * sum(one.count for one in prepared) + ids[len(prepared) :]
+        found = ids.count(token)
+        if found != len(prepared):
+            if found == sum(one.count for one in prepared):  # As transformers' processors give them.
+                return ids
+            raise InputError(
+                f"The prompt has {self._tokenizer.decode([token]) or token} {found} times, for {len(prepared)} "
+                f"{noun}{'s' * (len(prepared) != 1)}. Write it once for each."
+            )
+        layouts = (self._layout_ids(one, token, settings) for one in prepared)
+        return [new for old in ids for new in (next(layouts) if old == token else [old])]
+
+    def _layout_ids(self, prepared: Prepared, token: int, settings: Settings) -> list[int]:
+        ids: list[int] = []
+        for kind, parts in itertools.groupby(prepared.layout, type):
+            run: list[Any] = list(parts)
+            ids += self._tokenizer.encode("".join(run), False) if kind is str else [token] * sum(run)
+        if ids.count(token) != prepared.count:
+            raise settings.damaged("token")
+        return ids
