@@ -119,6 +119,10 @@ class Scheduler:
                 result: T = end.value
                 return result
 
+    def step_all(self, asks: Sequence[Ask]) -> list[Answer]:
+        """Run the asks of many jobs in one step."""
+        return list(_split(self.step(_merge(asks)), asks))
+
     def step(self, ask: Ask) -> Answer:
         """Run the feeds, in one step with whatever other threads ask for at about the same time."""
         ticket = _Ticket(ask)

@@ -1,0 +1,135 @@
+"""neural-speed's `ModelServer`: queries go in at any time, and a callback gets each reply when it is done."""
+
+import logging
+import threading
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Self
+
+from nspeed import model as api
+from nspeed.compat import options as translate
+from nspeed.compat.tensors import id_rows
+from nspeed.errors import InputError, OptionError
+from nspeed.paths import PathLike
+from nspeed.runtime.batcher import Batcher, ClosedError
+from nspeed.runtime.checks import whole_number
+from nspeed.runtime.generate import Generation
+from nspeed.runtime.options import Options
+from nspeed.runtime.task import Task
+
+log = logging.getLogger("nspeed")
+
+_DEFAULT_CONTEXT = 512
+
+
+@dataclass
+class Response:
+    id: int
+    token_ids: list[int]
+
+
+Callback = Callable[[list[Response], int], object]
+
+
+class ModelServer:
+    """`callback(responses, working)` runs in the server's thread. `working` counts the queries that are not done.
+
+    The server stops when it is deleted or closed.
+    """
+
+    def __init__(self, model_name: str, callback: Callback, model_path: PathLike, **options: Any) -> None:
+        if not callable(callback):
+            raise OptionError(f"The callback must be a function of (responses, working), not {callback!r:.60}.")
+        return_prompt, print_log = bool(options.pop("return_prompt", False)), bool(options.pop("print_log", False))
+        init_cb = options.pop("init_cb", None)
+        if options.pop("policy", "fcfs") != "fcfs":
+            raise OptionError('The only policy is "fcfs". Leave it out.')
+        sizes = [
+            whole_number(name, options.pop(name), 1) for name in ("max_request_num", "batch_size") if name in options
+        ]
+        options = translate.known(options)
+        context = whole_number("ctx_size", options.get("ctx_size", _DEFAULT_CONTEXT), 1)
+        self._options = translate.generation_options(options)
+        if init_cb is not None:
+            init_cb()
+        self._model = api.load(model_path, **translate.load_options(options))
+        engine = self._model.engine
+        if context > engine.context_length and "ctx_size" in options:
+            log.warning("ctx_size is %d, and this model's context holds %d tokens.", context, engine.context_length)
+        engine.context_length = min(context, engine.context_length)
+        self._model.prepare(self._options)  # A bad option is refused now, and not with the first query.
+        # The thread must not refer to the server, or `del` would never stop it.
+        self._queries = _Queries(callback, return_prompt, print_log)
+        self._batcher = Batcher(self._model, self._queries.report, max(sizes, default=Options.batch_size))
+        self._stop = weakref.finalize(self, _stop, self._batcher, self._model)
+
+    def issueQuery(self, index: int, token_ids: Any) -> None:
+        """Queue one prompt, of the shape [tokens] or [1, tokens]. Its response has `index` as its id."""
+        self._queries.raise_failure()
+        if not self._stop.alive:
+            raise ClosedError("The server has been stopped.")
+        rows = id_rows(token_ids, "token_ids")
+        if len(rows) > 1:
+            raise InputError(f"A query is one prompt, and token_ids has {len(rows)} rows. Issue a query for each.")
+        task = Task(Generation(self._model.prepare(self._options), self._model.engine.checked(rows[0])))
+        self._queries.add(task, whole_number("index", index, 0))
+        self._batcher.submit([task])
+
+    def Empty(self) -> bool:
+        """Whether the callback has dealt with every query. An error in a query or in the callback is raised here."""
+        empty = not self._queries.indices
+        self._queries.raise_failure()
+        return empty
+
+    def close(self) -> None:
+        """Drop the queries that are not done, and free the model."""
+        self._stop()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+def _stop(batcher: Batcher, model: api.Model) -> None:
+    batcher.close()
+    model.close()
+
+
+class _Queries:
+    def __init__(self, callback: Callback, return_prompt: bool, print_log: bool) -> None:
+        self._callback, self._return_prompt, self._print_log = callback, return_prompt, print_log
+        self.indices: dict[Task, int] = {}
+        self._failures: list[BaseException] = []
+        self._lock = threading.Lock()
+
+    def add(self, task: Task, index: int) -> None:
+        with self._lock:
+            self.indices[task] = index
+
+    def raise_failure(self) -> None:
+        with self._lock:
+            if self._failures:
+                raise self._failures.pop(0)
+
+    def report(self, tasks: list[Task]) -> None:
+        ended = [task for task in tasks if task.ended]
+        failures = [task.error for task in ended if task.error and not isinstance(task.error, ClosedError)]
+        responses = [
+            Response(self.indices[task], task.result.prompt_token_ids * self._return_prompt + task.result.token_ids)
+            for task in ended
+            if task.result
+        ]
+        try:
+            for response in responses if self._print_log else []:
+                print(f"Query {response.id} is done, with {len(response.token_ids)} tokens.", flush=True)
+            if responses:
+                self._callback(responses, len(self.indices) - len(ended))
+        except BaseException as error:
+            failures.append(error)
+        with self._lock:
+            self._failures += failures
+            for task in ended:
+                del self.indices[task]

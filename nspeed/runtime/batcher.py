@@ -1,0 +1,148 @@
+"""Continuous batching: one thread drives the generations of a server, which join and leave between steps.
+
+A thread for each generation would also share steps, but only with those that come back within the scheduler's patience.
+"""
+
+import threading
+from collections.abc import Callable, Sequence
+
+from nspeed.errors import Error
+from nspeed.runtime.kv_cache import pages_for
+from nspeed.runtime.model import Model
+from nspeed.runtime.scheduler import Ask
+from nspeed.runtime.task import Task
+
+
+class ClosedError(Error):
+    """The server has been stopped."""
+
+
+class Batcher:
+    """Tasks start in their order of arrival. After each step, `report` gets those that ran or ended, in its thread.
+
+    With `most_pages`, each task must be one sequence that fits by itself. When they outgrow the pages together, the
+    kept prefixes go first, and then the youngest task waits for an older one to end.
+    """
+
+    def __init__(
+        self, model: Model, report: Callable[[list[Task]], None], most_running: int, most_pages: int | None = None
+    ) -> None:
+        call = model.prepare({})
+        self._scheduler, self._prefixes, self._engine = call.scheduler, call.prefixes, model.engine
+        self._report, self._most_running, self._most_pages = report, most_running, most_pages
+        if most_pages is not None:
+            self._prefixes.resize(most_pages)
+        self.steps = 0
+        self.pauses = 0
+        self.running: list[Task] = []  # Oldest first, as is `_paused`.
+        self._paused: list[Task] = []
+        self._queue: list[Task] = []
+        self.load = 0  # The tasks that have been submitted and have not ended.
+        self._closed = False
+        self._changed = threading.Condition()
+        self._thread = threading.Thread(target=self._work, name="nspeed-batcher", daemon=True)
+        self._thread.start()
+
+    def submit(self, tasks: Sequence[Task]) -> None:
+        with self._changed:
+            if self._closed:
+                raise ClosedError("The server has been stopped.")
+            self._queue += tasks
+            self.load += len(tasks)
+            self._changed.notify()
+
+    def close(self) -> None:
+        """End every task with a ClosedError, once the step under way is done."""
+        with self._changed:
+            self._closed = True
+            self._changed.notify()
+        if threading.current_thread() is not self._thread:
+            self._thread.join()
+
+    def _work(self) -> None:
+        while True:
+            with self._changed:
+                self._changed.wait_for(lambda: self.load or self._closed)
+                if self._closed and not self.load:
+                    return
+            self._round()
+
+    def _round(self) -> None:
+        with self._changed:
+            queue = list(self._queue)
+        tasks = [*self.running, *self._paused, *queue]
+        for task in tasks:
+            if task.cancelled or self._closed:
+                task.end(None if task.cancelled else ClosedError("The server was stopped before the reply was done."))
+        self._forget_ended()
+        self._admit([task for task in queue if not task.ended])
+        ran = self._step()
+        self._forget_ended()
+        with self._changed:
+            self.load -= sum(task.ended for task in tasks)
+        self._report([task for task in tasks if task.ended or task in ran])
+
+    def _forget_ended(self) -> None:
+        with self._changed:
+            self.running, self._paused, self._queue = (
+                [task for task in group if not task.ended] for group in (self.running, self._paused, self._queue)
+            )
+
+    def _fit(self, tasks: list[Task]) -> bool:
+        return self._most_pages is None or len(tasks) == 1 or sum(task.pages for task in tasks) <= self._most_pages
+
+    def _admit(self, queue: list[Task]) -> None:
+        while not self._fit(self.running):
+            self._paused.insert(0, self.running.pop())
+            self._paused[0].give_up_pages()
+            self.pauses += 1
+        while self._paused and self._fit([*self.running, self._paused[0]]):
+            self.running.append(self._paused.pop(0))
+        # A task looks for a kept prefix as it starts, so those that the step has no room for gain by starting later.
+        room = self._scheduler.prompt_chunk
+        for task in filter(lambda task: task.may_start, queue):
+            if room <= 0 or self._paused or len(self.running) >= self._most_running:
+                return
+            if not self._fit([*self.running, task]):
+                return
+            with self._changed:
+                self._queue.remove(task)
+            task.turn = self.steps
+            task.advance()
+            if not task.ended:
+                self.running.append(task)
+                room -= self._ask(task).prompt_tokens
+
+    def _ask(self, task: Task) -> Ask:
+        return task.ask(self._engine, self._scheduler.prompt_chunk)
+
+    def _step(self) -> dict[Task, Ask]:
+        """Every task that is decoding runs. Prompts take turns, a chunk at a time, so a long one stalls nothing."""
+        asks: dict[Task, Ask] = {}
+        room = self._scheduler.prompt_chunk
+        for task in sorted(reversed(self.running), key=lambda task: task.turn):
+            ask = self._ask(task)
+            if room > 0 or not ask.prompt_tokens:
+                asks[task] = ask
+                room -= ask.prompt_tokens
+        if not asks:
+            return asks
+        self.steps += 1
+        try:
+            self._make_room(list(asks.values()))
+            answers = self._scheduler.step_all(list(asks.values()))
+        except Exception as error:
+            for task in asks:
+                task.end(error)
+            return asks
+        for task, answer in zip(asks, answers, strict=True):
+            task.turn = self.steps
+            task.advance(answer)
+        return asks
+
+    def _make_room(self, asks: list[Ask]) -> None:
+        if self._most_pages is not None:
+            # Beside its new pages, a sequence may have to copy a last page that it shares.
+            most = self._most_pages - sum(pages_for(len(feed.token_ids)) + 1 for ask in asks for feed in ask.feeds)
+            while self._engine.pages.whole_pages_in_use > most and self._prefixes.drop_oldest():
+                pass

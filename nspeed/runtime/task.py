@@ -1,0 +1,65 @@
+"""A generation that is driven a step at a time by someone else, and can give up its pages in between."""
+
+from nspeed.runtime.engine import Engine, Feed
+from nspeed.runtime.generate import Generation
+from nspeed.runtime.kv_cache import pages_for
+from nspeed.runtime.results import Result
+from nspeed.runtime.scheduler import Answer, Ask, Job
+
+
+class Task:
+    """Only the batcher's thread changes it, but for `cancelled`. Others may read `output` as it grows."""
+
+    def __init__(self, generation: Generation, job: Job[Result] | None = None, after: "Task | None" = None) -> None:
+        """`job` wraps the generation's own. It waits for `after` to read its prompt, so as to reuse those pages."""
+        self.output = generation.output
+        self.result: Result | None = None
+        self.error: BaseException | None = None
+        self.cancelled = False
+        self.ended = False
+        self.turn = 0  # The step in which it last ran.
+        self._job = job or generation.job()
+        self._after = after
+        self._ask = Ask([])
+        self._lost = 0  # The length that the job's sequence had before it was emptied.
+
+    @property
+    def may_start(self) -> bool:
+        return self._after is None or self._after.ended or bool(self._after.output.tokens)
+
+    @property
+    def pages(self) -> int:
+        """What a single sequence needs for its prompt and its next step, if it shares no page."""
+        return pages_for(len(self.output.ids))
+
+    def ask(self, engine: Engine, chunk: int) -> Ask:
+        if not self._lost:
+            return self._ask
+        sequence, ids = self._ask.feeds[0].sequence, self.output.ids[: self._lost].tolist()
+        start, stop = sequence.length, engine.chunk_end(ids, sequence.length, chunk)
+        return Ask([Feed(sequence, ids[start:stop], 0, self._lost - stop)], stop - start)
+
+    def advance(self, answer: Answer | None = None) -> None:
+        """Start the job, or give it the answer to `ask`."""
+        if self._lost:
+            if self._ask.feeds[0].sequence.length == self._lost:
+                self._lost = 0
+            return
+        try:
+            self._ask = next(self._job) if answer is None else self._job.send(answer)
+        except StopIteration as stop:
+            self.result = stop.value
+            self.end()
+        except BaseException as error:  # A panic in a Rust library is no Exception, and must not end the other tasks.
+            self.end(error)
+
+    def give_up_pages(self) -> None:
+        """The tokens are read again later. That gives the same keys and values, so the job notices nothing."""
+        (feed,) = self._ask.feeds
+        self._lost = self._lost or feed.sequence.length
+        feed.sequence.release()
+
+    def end(self, error: BaseException | None = None) -> None:
+        self._job.close()
+        self.error, self._after, self._ask = error, None, Ask([])
+        self.ended = True

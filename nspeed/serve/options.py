@@ -1,0 +1,81 @@
+"""A request's parameters as generation options."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from nspeed.formats.source import Floats
+from nspeed.runtime.options import LogitsProcessor
+from nspeed.serve.errors import ApiError
+from nspeed.serve.protocol import Body, ResponseFormat
+
+_SEEDS = 2**64
+
+
+def generation_options(body: Body) -> dict[str, Any]:
+    """At temperature 0 the filters and the seed cannot change a token, and clients send them all the same."""
+    options = {
+        "stop_strings": body.stop,
+        "repetition_penalty": body.repetition_penalty,
+        "min_new_tokens": body.min_tokens,
+        "eos_token_id": [] if body.ignore_eos else None,
+    }
+    if body.temperature == 0:
+        return options
+    top_k = None if body.top_k is None else max(0, body.top_k)
+    return options | dict(do_sample=True, temperature=body.temperature, top_p=body.top_p, min_p=body.min_p, top_k=top_k)
+
+
+def choice_seed(body: Body, number: int) -> int | None:
+    """The first choice has the request's seed, and no other has one that a request can name."""
+    return None if body.seed is None else body.seed % _SEEDS + number * _SEEDS
+
+
+def biases(body: Body, vocab_size: int) -> list[LogitsProcessor]:
+    for key in body.logit_bias:
+        if not (key.isascii() and key.isdigit() and len(key) < 10 and int(key) < vocab_size):
+            raise ApiError(f"logit_bias has {key!r:.40}, and token ids run from 0 to {vocab_size - 1}.", "logit_bias")
+    tokens, amounts = np.array([*map(int, body.logit_bias)]), np.array([*body.logit_bias.values()], np.float32)
+
+    def add(ids: list[int], scores: Floats) -> None:
+        scores[tokens] += amounts
+
+    return [add] if body.logit_bias else []
+
+
+def penalties(body: Body, prompt_length: int) -> list[LogitsProcessor]:
+    """OpenAI's penalties count only what has been generated."""
+
+    def subtract(ids: list[int], scores: Floats) -> None:
+        seen, counts = np.unique(np.array(ids[prompt_length:], np.int64), return_counts=True)
+        scores[seen] -= body.presence_penalty + body.frequency_penalty * counts
+
+    return [subtract] if body.presence_penalty or body.frequency_penalty else []
+
+
+def reply_schema(form: ResponseFormat) -> dict[str, Any] | None:
+    if (form.type == "json_schema") != (form.json_schema is not None):
+        raise ApiError(
+            'response_format has a json_schema if, and only if, its type is "json_schema".', "response_format"
+        )
+    if form.json_schema is None:
+        return {"type": "object"} if form.type == "json_object" else None
+    return self_contained(form.json_schema.definition, "response_format")
+
+
+def self_contained(schema: Mapping[str, Any], param: str) -> dict[str, Any]:
+    """llguidance opens nothing as it stands. This does not depend on that, and also keeps its settings ours."""
+    pending: list[Any] = [dict(schema)]
+    while pending:
+        if isinstance(value := pending.pop(), dict):
+            if isinstance(target := value.get("$ref"), str) and not target.startswith("#"):
+                raise ApiError(
+                    f"A $ref in {param} points outside its schema, and this server opens no URL or file. "
+                    "Put the definition under $defs.",
+                    param,
+                )
+            pending += value.values()
+        elif isinstance(value, list):
+            pending += value
+    return {key: value for key, value in schema.items() if key != "x-guidance"}

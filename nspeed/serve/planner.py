@@ -1,0 +1,161 @@
+"""Checks a request against the model, and makes a task for each of its choices. Nothing here runs the model."""
+
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+from llguidance import LLTokenizer
+
+from nspeed.errors import InputError, ModelFileError, OptionError
+from nspeed.runtime.checks import token_list
+from nspeed.runtime.decoding.constraints import Grammars
+from nspeed.runtime.generate import Call, Generation
+from nspeed.runtime.model import Model
+from nspeed.runtime.option_checks import checked_value
+from nspeed.runtime.options import UNTIL_THE_END
+from nspeed.runtime.prompts import prompt_ids
+from nspeed.runtime.task import Task
+from nspeed.serve.call_grammar import CallGrammar, call_grammar, offered
+from nspeed.serve.call_reader import CallReader
+from nspeed.serve.conversation import Conversations
+from nspeed.serve.errors import ApiError
+from nspeed.serve.logprobs import Scored, scoring
+from nspeed.serve.options import biases, choice_seed, generation_options, penalties, reply_schema
+from nspeed.serve.protocol import Body, ChatBody, CompletionBody
+
+_COMPLETION_TOKENS = 16  # OpenAI's default.
+
+
+@dataclass
+class Choice:
+    task: Task
+    prompt: list[int]
+    reader: CallReader | None
+    scored: list[Scored] | None  # The prompt's tokens come first, if it is echoed.
+    prompt_text: str = field(default="", init=False)
+
+
+class Planner:
+    """Safe to call from several threads."""
+
+    def __init__(self, model: Model, cache_tokens: int) -> None:
+        self._model, self._cache_tokens = model, cache_tokens
+        self._grammars = Grammars(model.tokenizer.vocabulary)
+        self._conversations = Conversations(model.tokenizer)
+
+    @cached_property
+    def _tokens(self) -> LLTokenizer | None:
+        try:
+            return self._grammars.indexed()
+        except ModelFileError:
+            return None
+
+    def spell(self, token: int) -> bytes:
+        """A token's own bytes, which may be part of a character."""
+        if self._tokens is None or token >= self._tokens.eos_token:
+            return self._model.tokenizer.decode([token]).encode()
+        return self._tokens.decode_bytes([token])
+
+    def completion(self, body: CompletionBody) -> list[Choice]:
+        if body.best_of not in (None, body.n):
+            raise ApiError("best_of is not supported, unless it equals n. Leave it out.", "best_of")
+        scores_prompt = body.echo and body.logprobs is not None
+        if scores_prompt and not self._model.engine.scores_text:
+            raise ApiError("This model reads a prompt in both directions, so echo has no logprobs.", "echo")
+        call = self._constrained(self._call(body, prompt_logprobs=scores_prompt), reply_schema(body.response_format))
+        choices: list[Choice] = []
+        for prompt in body.prompt:
+            try:
+                ids = token_list(prompt_ids(prompt, self._model.tokenizer), self._model.engine.vocab_size)
+            except InputError as error:
+                raise ApiError(str(error), "prompt") from None
+            most = self._most_tokens(body, len(ids), "prompt", "max_tokens", body.max_tokens)
+            most = most if body.max_tokens is not None else min(most, max(_COMPLETION_TOKENS, body.min_tokens))
+            text = prompt if isinstance(prompt, str) else self._model.tokenizer.decode(ids)
+            for choice in self._choices(body, call, ids, most, body.logprobs):
+                choice.prompt_text = text
+                choices.append(choice)
+        return choices
+
+    def chat(self, body: ChatBody) -> list[Choice]:
+        if self._model.tokenizer.chat_template is None:
+            raise ApiError("This model has no chat template, so it takes no messages. Use /v1/completions.", "messages")
+        if body.top_logprobs and not body.logprobs:
+            raise ApiError("top_logprobs needs logprobs to be true.", "top_logprobs")
+        limit = "max_tokens" if body.max_completion_tokens is None else "max_completion_tokens"
+        if body.max_tokens not in (None, getattr(body, limit)):
+            raise ApiError("max_tokens and max_completion_tokens differ. Give only one.", "max_tokens")
+        schema, calling = reply_schema(body.response_format), bool(offered(body))
+        form = self._conversations.call_format(calling, beside_json=calling and schema is not None)
+        ids = self._conversations.prompt(body.messages, [tool.function for tool in body.tools if calling], form)
+        most = self._most_tokens(body, len(ids), "messages", limit, getattr(body, limit))
+        call, grammar = self._constrained(self._call(body), schema), None
+        if calling:
+            self._need_grammars("tools")
+            grammar = call_grammar(body, form, schema, self._grammars, call.options.eos_token_id)
+            call = replace(call, constraint=None, options=replace(call.options, stop_strings=()))
+        return self._choices(body, call, ids, most, body.top_logprobs if body.logprobs else None, grammar)
+
+    def _call(self, body: Body, **options: Any) -> Call:
+        options |= {"logits_processor": biases(body, self._model.engine.vocab_size), "max_new_tokens": UNTIL_THE_END}
+        return self._model.prepare(generation_options(body) | options)
+
+    def _constrained(self, call: Call, schema: dict[str, Any] | None) -> Call:
+        if schema is None:
+            return call
+        self._need_grammars("response_format")
+        try:
+            options = replace(call.options, json_schema=checked_value("json_schema", schema))
+            return replace(call, constraint=self._grammars.compile(options))
+        except OptionError as error:
+            raise ApiError(str(error), "response_format") from None
+
+    def _need_grammars(self, param: str) -> None:
+        if self._tokens is None:
+            raise ApiError(f"{param} is not supported with this model: llguidance cannot read its tokenizer.", param)
+
+    def _most_tokens(self, body: Body, length: int, prompt: str, limit: str, asked: int | None) -> int:
+        """The tokens to generate at most. `prompt` and `limit` name the parameters."""
+        engine = self._model.engine
+        if not length:
+            raise ApiError(f"{prompt} holds no tokens.", prompt)
+        total = min(engine.context_length, self._cache_tokens)
+        room = total - (1 if engine.encoder else length)
+        wanted = max(1, body.min_tokens) if asked is None else asked
+        if length > total or wanted > room:
+            holder = "model's maximum context length" if total == engine.context_length else "server's cache limit"
+            at_fault = prompt if length >= total else "min_tokens" if asked is None else limit
+            raise ApiError(
+                f"This {holder} is {total} tokens. The prompt has {length}, and the reply needs room for {wanted}. "
+                f"Reduce {at_fault}.",
+                at_fault,
+                code="context_length_exceeded",
+            )
+        if body.min_tokens > wanted:
+            raise ApiError(f"min_tokens is more than {limit}.", "min_tokens")
+        return room if asked is None else asked
+
+    def _choices(
+        self, body: Body, call: Call, ids: list[int], most: int, top: int | None, grammar: CallGrammar | None = None
+    ) -> list[Choice]:
+        """Each is a sequence of its own, so that it can stream, end and give up its pages by itself."""
+        ids = self._model.engine.checked(ids)
+        shown = [self._model.engine.encoder.start_token] if self._model.engine.encoder else ids
+        processors = (*call.options.logits_processor, *penalties(body, len(shown)))
+        if top is not None:
+            self.spell(0)  # Indexing the vocabulary takes a moment, which must not be the event loop's.
+        choices: list[Choice] = []
+        for number in range(body.n):
+            options = replace(
+                call.options, max_new_tokens=most, seed=choice_seed(body, number), logits_processor=processors
+            )
+            reader = grammar and CallReader(grammar, self._grammars.indexed(), call.tokenizer, shown, body.stop)
+            if reader:
+                hooks = (*processors, reader.restrict)
+                options = replace(options, logits_processor=hooks, stopping_criteria=(reader.after_token,))
+            generation = Generation(replace(call, options=options), ids)
+            scored: list[Scored] = []
+            job = None if top is None else scoring(generation, top, options.prompt_logprobs, scored)
+            task = Task(generation, job, after=choices[0].task if choices else None)
+            choices.append(Choice(task, ids, reader, None if top is None else scored))
+        return choices

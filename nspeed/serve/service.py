@@ -1,0 +1,129 @@
+"""Joins the event loop to the batcher's thread: lets requests in, and wakes each when its choices have grown."""
+
+import asyncio
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+
+from nspeed.errors import OptionError
+from nspeed.runtime.batcher import Batcher
+from nspeed.runtime.kv_cache import PAGE_TOKENS
+from nspeed.runtime.model import Model
+from nspeed.runtime.task import Task
+from nspeed.serve.errors import ApiError, api_error
+from nspeed.serve.metrics import Metrics
+from nspeed.serve.planner import Choice, Planner
+from nspeed.serve.protocol import Body, ChatBody, CompletionBody
+from nspeed.serve.replies import Reply
+from nspeed.serve.settings import MB, Settings
+
+_PLANNING_THREADS = 4  # So that a long prompt or a large schema does not hold up the next request.
+
+
+class Run:
+    """A request whose choices are with the batcher. Call `cancel` when it is done with."""
+
+    def __init__(self, body: Body, reply: Reply, tasks: list[Task]) -> None:
+        self.body, self.reply, self.tasks = body, reply, tasks
+        self.changed = asyncio.Event()
+        self.cancelled = False
+
+    def cancel(self) -> None:
+        self.cancelled = True
+        for task in self.tasks:
+            task.cancelled = True
+        self.changed.set()
+
+    async def wait(self) -> None:
+        """For news, which for a reply that is not streamed is the end of a choice."""
+        await self.changed.wait()
+        self.changed.clear()
+        for task in self.tasks:
+            if task.error:
+                raise api_error(task.error)
+
+
+class Service:
+    def __init__(self, model: Model, settings: Settings) -> None:
+        self.settings = settings
+        pool, page_bytes = model.engine.pages, max(1, model.engine.pages.program.page_bytes)
+        pages = int(settings.cache_mb * MB) // page_bytes
+        if not pages:
+            raise OptionError(f"--cache_mb must hold at least one page, which takes {page_bytes / MB:.3g} MB.")
+        self.most_tokens = min(model.engine.context_length, pages * PAGE_TOKENS)
+        self._planner = Planner(model, pages * PAGE_TOKENS)
+        self._threads = ThreadPoolExecutor(_PLANNING_THREADS, "nspeed-planner")
+        self._planned = 0  # Sequences that are on their way to the batcher.
+        self._runs: dict[Task, Run] = {}
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self._batcher = batcher = Batcher(model, self._report, settings.batch_size, pages)
+        self.metrics = metrics = Metrics(settings.name)
+        metrics.gauge("nspeed_running_sequences", "Choices in the batch.", lambda: len(batcher.running))
+        metrics.gauge("nspeed_waiting_sequences", "Choices that wait.", lambda: batcher.load - len(batcher.running))
+        metrics.gauge("nspeed_cache_bytes", "KV cache in use.", lambda: pool.whole_pages_in_use * page_bytes)
+        metrics.gauge("nspeed_cache_limit_bytes", "The most KV cache.", lambda: pages * page_bytes)
+        metrics.total("nspeed_steps", "Forward steps.", lambda: batcher.steps)
+        metrics.total("nspeed_pauses", "Times that a choice gave up its pages.", lambda: batcher.pauses)
+
+    def check_name(self, name: str | None, any_name: bool = False) -> None:
+        """A name is only ever compared."""
+        if not any_name and name not in (None, self.settings.name):
+            message = f"The model {name!r:.80} is not served here. This server has {self.settings.name!r}."
+            raise ApiError(message, "model", status=404, code="model_not_found")
+
+    async def start(self, body: ChatBody | CompletionBody) -> Run:
+        self.check_name(body.model, self.settings.any_name)
+        if isinstance(body, ChatBody):
+            return await self._start(body, body.n, lambda: self._planner.chat(body))
+        return await self._start(body, body.n * len(body.prompt), lambda: self._planner.completion(body))
+
+    async def _start(self, body: Body, count: int, plan: Callable[[], list[Choice]]) -> Run:
+        most = self.settings.batch_size + self.settings.max_queue
+        if count > most:
+            raise ApiError(f"n times the prompts is {count}, and this server takes {most} sequences at a time.", "n")
+        if self._planned + self._batcher.load + count > most:
+            raise ApiError(f"The server is full, at {most} sequences. Try again soon.", status=429, code="queue_full")
+        self._loop = asyncio.get_running_loop()
+        self._planned += count
+        try:
+            choices = await self._loop.run_in_executor(self._threads, plan)
+        finally:
+            self._planned -= count
+        run = Run(body, Reply(body, choices, self.settings.name, self._planner.spell), [one.task for one in choices])
+        self._batcher.submit(run.tasks)
+        self._runs |= dict.fromkeys(run.tasks, run)
+        return run
+
+    def _report(self, tasks: list[Task]) -> None:
+        """One wake-up for all the tasks of a step, after which the batcher's thread soon lets go of the GIL."""
+        assert self._loop is not None
+        with suppress(RuntimeError):  # The loop has ended, and nobody is left to tell.
+            self._loop.call_soon_threadsafe(self._wake, [(task, task.ended) for task in tasks])
+
+    def _wake(self, tasks: list[tuple[Task, bool]]) -> None:
+        for task, ended in tasks:
+            run = self._runs.pop(task) if ended else self._runs[task]
+            if ended or run.body.stream:
+                run.changed.set()
+            if ended:
+                self._count(task)
+
+    def _count(self, task: Task) -> None:
+        metrics, result, tokens = self.metrics, task.result, len(task.output.tokens)
+        metrics.sequences.labels(result.finish_reason if result else "error" if task.error else "cancelled").inc()
+        metrics.generated_tokens.inc(tokens)
+        if result:
+            metrics.prompt_tokens.inc(len(result.prompt_token_ids))
+            metrics.cached_tokens.inc(result.timings.reused_tokens)
+            if tokens:
+                metrics.first_token.observe(result.timings.prefill_s)
+            if tokens > 1:
+                metrics.between_tokens.observe(result.timings.decode_s / (tokens - 1))
+
+    def end_replies(self) -> None:
+        """Those under way, and any later ones, get a 503. This waits for the step under way."""
+        self._batcher.close()
+
+    def close(self) -> None:
+        self.end_replies()
+        self._threads.shutdown(cancel_futures=True)
