@@ -6,6 +6,8 @@
 import logging
 import os
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, TypeAlias
 
@@ -19,6 +21,7 @@ from nspeed.formats.save import float_formats, save_model
 from nspeed.formats.source import Metadata, ModelSource, Progress
 from nspeed.paths import PathLike, checked_output, is_checkpoint, model_name
 from nspeed.quantize import Settings, quantize
+from nspeed.quantize.job import Job
 from nspeed.quantize.overrides import Overrides
 from nspeed.runtime.checks import refuses_unknown_options
 from nspeed.runtime.engine import CACHE_TYPES
@@ -117,6 +120,20 @@ def quantize_model(
     use_ggml: bool = False,
     precision: str | None = None,
     override: Overrides = None,
+    method: str | None = None,
+    calib: PathLike | None = None,
+    calib_iters: int | None = None,
+    calib_len: int | None = None,
+    calib_seed: int | None = None,
+    calib_shuffle: bool | None = None,
+    calib_field: str | None = None,
+    calib_config: str | None = None,
+    calib_split: str | None = None,
+    damp: float | None = None,
+    act_order: bool | None = None,
+    target_size: int | str | None = None,
+    recipe: PathLike | None = None,
+    save_recipe: PathLike | None = None,
     threads: int | None = None,
     revision: str | None = None,
     token: str | None = None,
@@ -126,7 +143,7 @@ def quantize_model(
 
     Unless `precision` says otherwise, the defaults are int4, sym and fp16 scales. `override` maps patterns of tensor
     names to types. The default name is like `<model>-int4-g128.gguf`, in the current folder. A checkpoint is read with
-    no f32 copy.
+    no f32 copy. `method` is rtn, gptq or best; the options from there to `save_recipe` are in docs/calibration.md.
     """
     settings = Settings(
         weight_dtype,
@@ -138,24 +155,49 @@ def quantize_model(
         precision=precision,
         override=override,
     )
-    threads = thread_count(threads)
-    from_checkpoint = _is_checkpoint(model, revision)
-    path = checked_output(f"{model_name(model)}-{settings.suffix}.gguf" if out_file is None else out_file, model)
-    if from_checkpoint:
+    job = Job.of(
+        settings,
+        method,
+        target_size,
+        recipe,
+        calib=calib,
+        calib_iters=calib_iters,
+        calib_len=calib_len,
+        calib_seed=calib_seed,
+        calib_shuffle=calib_shuffle,
+        calib_field=calib_field,
+        calib_config=calib_config,
+        calib_split=calib_split,
+        damp=damp,
+        act_order=act_order,
+    )
+    threads, inputs = thread_count(threads), (model, job.method.text.calib)
+    _is_checkpoint(model, revision)
+    path = checked_output(f"{model_name(model)}-{job.suffix}.gguf" if out_file is None else out_file, *inputs, recipe)
+    recipe_path = None if save_recipe is None else checked_output(save_recipe, *inputs)
+    if recipe_path and recipe_path.resolve() == path.resolve():
+        raise OptionError(f"The model and its recipe cannot both be written to {path}.")
+    with _unquantized(model, revision, token) as source:
+        used = quantize(source, path, job.formats, method=job.method, threads=threads, progress=progress)
+    if recipe_path:
+        used.save(recipe_path)
+    return path
+
+
+@contextmanager
+def _unquantized(model: PathLike, revision: str | None, token: str | None) -> Iterator[ModelSource]:
+    if is_checkpoint(model):
         from nspeed.convert import open_checkpoint
 
-        quantize(
-            open_checkpoint(model, revision=revision, token=token), path, settings, threads=threads, progress=progress
-        )
-        return path
+        yield open_checkpoint(model, revision=revision, token=token)
+        return
     with open_model_file(model) as file:
         if file.is_quantized:
             raise ModelFileError(
                 f"{model} is already quantized, and rounding it again would add to its error. "
                 "Quantize the unquantized file or the checkpoint."
             )
-        quantize(file.source(), path, settings, threads=threads, progress=progress)
-    return path
+        yield file.source()
 
 
 @refuses_unknown_options

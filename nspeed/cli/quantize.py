@@ -6,15 +6,20 @@ from typing import Any
 
 import click
 
+from nspeed.cli.calibration_flags import calibration_flags
 from nspeed.cli.common import Command, note, progress_bar
 from nspeed.errors import ModelFileError
+from nspeed.formats.ggml_packing import is_ggml_block
 from nspeed.formats.model_file import ModelFile
 from nspeed.formats.sizes import size_text
 from nspeed.formats.splits import GgufParts
+from nspeed.formats.weight_format import Tiled
 from nspeed.model import open_model_file, quantize_model
 from nspeed.paths import newest_first
 from nspeed.quantize import Settings
 from nspeed.quantize.catalog import WEIGHT_DTYPES
+from nspeed.quantize.job import Job
+from nspeed.quantize.method import FEEDBACK_OPTIONS, TEXT_OPTIONS
 from nspeed.quantize.precisions import ALL_PRECISIONS
 
 
@@ -50,6 +55,7 @@ from nspeed.quantize.precisions import ALL_PRECISIONS
     multiple=True,
     help="Another weight type, f32 or precision for some matrices, such as '*.ffn_down=int8'. The last match wins.",
 )
+@calibration_flags
 def command(
     model: str | None, model_file: str | None, out_file: str | None, nthread: int | None, **options: Any
 ) -> None:
@@ -60,7 +66,7 @@ def command(
     """
     if model is not None and model_file is not None:
         raise click.UsageError("Give the model once: as MODEL or with --model_file. --out_file names the output.")
-    Settings(**options)  # A bad flag is reported before any file is looked at.
+    job = _job(**options)  # A bad flag is reported before any model is looked at.
     source = model if model is not None else model_file
     if source is None:
         source = str(_newest_unquantized())
@@ -77,6 +83,23 @@ def command(
         with GgufParts(source) as parts:
             before = size_text(parts.nbytes)
     print(f"Wrote {path}: {before} -> {size_text(path.stat().st_size)}, {bits:.2f} bits per weight")
+    if job.method.name == "rtn" and isinstance(job.formats, Settings) and (advice := _advice(job.formats)):
+        note(advice)
+
+
+def _job(
+    method: str | None, target_size: str | None, recipe: str | None, save_recipe: str | None, **options: Any
+) -> Job:
+    calibration = {name: options.pop(name) for name in (*TEXT_OPTIONS, *FEEDBACK_OPTIONS)}
+    return Job.of(Settings(**options), method, target_size, recipe, **calibration)
+
+
+def _advice(settings: Settings) -> str | None:
+    if not isinstance(settings.format, Tiled) or settings.format.bits > 4:
+        return None
+    if is_ggml_block(settings.format):
+        return "--method gptq loses less at this size, and --method best, which only nspeed runs, less still."
+    return "--method best takes longer, and loses much less quality at this size."
 
 
 def _newest_unquantized() -> Path:

@@ -1,5 +1,6 @@
 """A quantized matrix with one byte per code, and what its numbers mean. This decoder is the kernels' reference."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,6 +19,15 @@ class Codes:
     scales: NDArray[Any]  # [rows, spans], in the format's scale type
     offsets: NDArray[Any] | None = None  # [rows, spans]: zero points as bytes, or floats in the scale type
     factors: Bytes | None = None  # [rows, spans, 1 or 2, groups per span]: for the scale, then for the offset
+
+    def rows(self, run: slice) -> "Codes":
+        offsets, factors = (None if part is None else part[run] for part in (self.offsets, self.factors))
+        return Codes(self.codes[run], self.scales[run], offsets, factors)
+
+    @staticmethod
+    def stacked(runs: Sequence["Codes"]) -> "Codes":
+        parts = zip(*(vars(run).values() for run in runs), strict=True)
+        return Codes(*(None if part[0] is None else np.concatenate(part) for part in parts))  # type: ignore[arg-type]
 
 
 def code_values(form: Tiled) -> Floats:

@@ -77,7 +77,7 @@ def _fields(form: Format | None, is_transformed: bool) -> dict[str, Any]:
     return {**given, _TRANSFORMED: True} if is_transformed else given
 
 
-def _format(given: dict[str, Any]) -> Format | None:
+def read_format(given: dict[str, Any]) -> Format | None:
     if given.get(_TRANSFORMED) is True:
         given = {name: value for name, value in given.items() if name != _TRANSFORMED}
         if not given:
@@ -136,7 +136,7 @@ def _shape(given: list[Any]) -> tuple[int, ...]:
 def from_json(text: str) -> dict[str, Description]:
     try:
         document = json.loads(text)
-        formats = dict(enumerate((_format(one), _TRANSFORMED in one) for one in document["formats"]))
+        formats = dict(enumerate((read_format(one), _TRANSFORMED in one) for one in document["formats"]))
         return {name: _description(one, *formats[one["format"]]) for name, one in document["tensors"].items()}
     except (AttributeError, KeyError, OverflowError, RecursionError, TypeError, ValueError) as error:
         problem = f"it lacks {error}" if isinstance(error, KeyError) else error

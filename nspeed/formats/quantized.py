@@ -71,8 +71,6 @@ def _unpacking(
             parts = to_codes(form.name, data.reshape(last - first, -1), columns)
         else:
             parts = tiles.unpack(form, data, last - first, columns)
-        run = slice(start - first, stop - first)
-        offsets, factors = (None if part is None else part[run] for part in (parts.offsets, parts.factors))
-        return Codes(parts.codes[run], parts.scales[run], offsets, factors)
+        return parts.rows(slice(start - first, stop - first))
 
     return codes

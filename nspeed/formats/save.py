@@ -23,7 +23,7 @@ from nspeed.formats.source import Bytes, Floats, MetadataValue, ModelSource, Pro
 from nspeed.formats.stored_transforms import TransformTensors
 from nspeed.formats.weight_format import Format, Plain, Tiled, numpy_type
 from nspeed.formats.weights import stored_as
-from nspeed.formats.writer import StoredTensor, write_gguf
+from nspeed.formats.writer import Chunks, StoredTensor, gguf_bytes, write_gguf
 
 Encoder: TypeAlias = Callable[[str, Format, Floats], NDArray[Any]]  # (tensor name, format, rows) -> their bytes
 
@@ -72,15 +72,15 @@ def _encode_block(encode: Encoder, name: str, form: Format, tensor: Tensor, star
         if tensor.packed:
             return tensor.packed(start, stop)
         parts = tensor.codes(start, stop)
-        _check_finite(name, *(some.astype(np.float32) for some in (parts.scales, parts.offsets) if some is not None))
+        check_finite(name, *(some.astype(np.float32) for some in (parts.scales, parts.offsets) if some is not None))
         return pack(tensor.format, parts)
     rows = tensor.matrix().rows(start, stop)
-    _check_finite(name, rows)
+    check_finite(name, rows)
     with np.errstate(over="ignore"):
         return encode(name, form, rows)
 
 
-def _check_finite(name: str, *arrays: Floats) -> None:
+def check_finite(name: str, *arrays: Floats) -> None:
     if not all(np.isfinite(array).all() for array in arrays):
         raise ModelFileError(f"The tensor {name} holds NaN or infinity, so the model is damaged. Fetch it again.")
 
@@ -136,6 +136,25 @@ def _metadata(
     return metadata
 
 
+def _with_kept(source: ModelSource, formats: Mapping[str, Format]) -> dict[str, Format]:
+    kept = {name: tensor.format for name, tensor in source.tensors.items() if isinstance(tensor, QuantizedTensor)}
+    return {**formats, **kept}
+
+
+def _stored(source: ModelSource, formats: Mapping[str, Format], name: str, chunks: Chunks) -> StoredTensor:
+    ggml_type, shape = _stored_as(formats.get(name, Plain("f32")), source.tensors[name].shape)
+    return StoredTensor(name, shape, ggml_type, chunks)
+
+
+def file_bytes(source: ModelSource, formats: Mapping[str, Format]) -> int:
+    """The size of the file that `save_model` would write. No weight is read."""
+    formats, transforms = _with_kept(source, formats), TransformTensors()
+    metadata = _metadata(source, formats, None, transforms)
+    return gguf_bytes(
+        metadata, [*(_stored(source, formats, name, tuple) for name in source.tensors), *transforms.tensors()]
+    )
+
+
 def save_model(
     path: str | os.PathLike[str],
     source: ModelSource,
@@ -151,9 +170,7 @@ def save_model(
     A `QuantizedTensor` keeps its format and codes. `file_type` is llama.cpp's number for a choice of ggml block types.
     """
     threads = min(threads, _MAX_THREADS)
-    kept = {name: tensor.format for name, tensor in source.tensors.items() if isinstance(tensor, QuantizedTensor)}
-    formats = {**formats, **kept}
-    transforms = TransformTensors()
+    formats, transforms = _with_kept(source, formats), TransformTensors()
     metadata = _metadata(source, formats, file_type, transforms)
     forms = {name: formats.get(name, Plain("f32")) for name in source.tensors}
     jobs = {
@@ -166,8 +183,5 @@ def save_model(
     with ThreadPoolExecutor(threads) as pool:
         # One queue serves all tensors, since many have too few blocks to occupy every thread.
         blocks = _in_order(pool, threads + 1, chain.from_iterable(jobs.values()))
-        stored = []
-        for name, tensor in source.tensors.items():
-            ggml_type, shape = _stored_as(forms[name], tensor.shape)
-            stored.append(StoredTensor(name, shape, ggml_type, partial(_next_blocks, blocks, len(jobs[name]))))
+        stored = [_stored(source, formats, name, partial(_next_blocks, blocks, len(jobs[name]))) for name in jobs]
         write_gguf(path, metadata, [*stored, *transforms.tensors()], progress)

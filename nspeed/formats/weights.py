@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, field
+from typing import Protocol
 
 import numpy as np
 
@@ -17,6 +18,21 @@ from nspeed.formats.weight_format import NUMBER_BYTES, Format, InputRange, Plain
 
 PLAIN_TYPES = {"f32": F32, "f16": F16, "bf16": BF16}
 _PLAIN_FORMATS = {F32: Plain("f32"), F16: Plain("f16"), BF16: Plain("bf16")}
+
+
+class Loadable(Protocol):
+    """What the runtime needs of a weight, wherever it is kept."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+    @property
+    def format(self) -> Format: ...
+    @property
+    def transform(self) -> InputTransform | None: ...
+    @property
+    def input_range(self) -> InputRange | None: ...
+    def data(self) -> Bytes: ...
+    def read(self) -> Floats: ...
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ import struct
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,6 +23,8 @@ from nspeed.formats.source import Metadata, MetadataValue, Progress
 # GGUF's default, left unstated: llama-quantize copies a stated alignment into its output, but always pads to 32.
 ALIGNMENT = 32
 
+Chunks: TypeAlias = Callable[[], Iterable[NDArray[Any]]]
+
 _TYPE_IDS = {dtype: type_id for type_id, dtype in spec.NUMBER_TYPES.items()}
 
 
@@ -33,7 +35,7 @@ class StoredTensor:
     name: str
     shape: tuple[int, ...]
     ggml_type: int
-    chunks: Callable[[], Iterable[NDArray[Any]]]
+    chunks: Chunks
 
     @property
     def nbytes(self) -> int:
@@ -49,8 +51,7 @@ def write_gguf(
 ) -> None:
     """Write `path`, or leave it as it was. `progress` counts the tensors' bytes."""
     try:
-        header = _header({key: metadata[key] for key in metadata if key != spec.ALIGNMENT_KEY}, tensors)
-        size = len(header) + sum(spec.aligned(tensor.nbytes, ALIGNMENT) for tensor in tensors)
+        header, size = _header_and_size(metadata, tensors)
         done, total = 0, sum(tensor.nbytes for tensor in tensors)
         with atomic_file(Path(path), size) as write:
             write(header)
@@ -63,6 +64,18 @@ def write_gguf(
                 write(bytes(-tensor.nbytes % ALIGNMENT))
     except _UnwritableError as error:
         raise ModelFileError(f"Cannot write {path}: {error}.") from None
+
+
+def gguf_bytes(metadata: Metadata, tensors: Sequence[StoredTensor]) -> int:
+    try:
+        return _header_and_size(metadata, tensors)[1]
+    except _UnwritableError as error:
+        raise ModelFileError(f"Cannot write this model: {error}.") from None
+
+
+def _header_and_size(metadata: Metadata, tensors: Sequence[StoredTensor]) -> tuple[bytes, int]:
+    header = _header({key: metadata[key] for key in metadata if key != spec.ALIGNMENT_KEY}, tensors)
+    return header, len(header) + sum(spec.aligned(tensor.nbytes, ALIGNMENT) for tensor in tensors)
 
 
 def _counted_chunks(tensor: StoredTensor) -> Iterator[memoryview]:

@@ -1,48 +1,81 @@
-"""Streams a model through the policy and the rounding into a new file."""
+"""Takes a model through the choice of formats, calibration and rounding into a new file."""
 
-import logging
 import os
-from typing import Any
+from collections.abc import Mapping
+from pathlib import Path
 
-import numpy as np
-from numpy.typing import NDArray
-
-from nspeed.formats.save import encode_plain, pack, save_model
-from nspeed.formats.source import Floats, ModelSource, Progress
-from nspeed.formats.weight_format import Format, Plain
+from nspeed.formats.save import matrix_roles
+from nspeed.formats.source import ModelSource, Progress
+from nspeed.formats.weight_format import Format, Tiled
+from nspeed.ir import Role
+from nspeed.quantize.best import Best
+from nspeed.quantize.calibrated import Rounder
+from nspeed.quantize.calibration.session import Phases, calibrating, route_of
+from nspeed.quantize.calibration.sites import find_sites
+from nspeed.quantize.choice import Choice
+from nspeed.quantize.method import Method
+from nspeed.quantize.nearest import save_rounded
 from nspeed.quantize.policy import choose_formats, file_type
-from nspeed.quantize.rounding import round_to_nearest
-from nspeed.quantize.scales import largest_scale
+from nspeed.quantize.recipe import Recipe
 from nspeed.quantize.settings import Settings
 from nspeed.runtime.hardware import thread_count
-
-_log = logging.getLogger("nspeed")
 
 
 def quantize(
     source: ModelSource,
     path: str | os.PathLike[str],
-    settings: Settings,
+    settings: Settings | Recipe,
     *,
+    method: Method | None = None,
     threads: int | None = None,
     progress: Progress | None = None,
-) -> None:
-    clipped: set[str] = set()
+) -> Recipe:
+    """Returns what was chosen for each matrix. A recipe has its own method."""
+    threads, best = thread_count(threads), None
+    if isinstance(settings, Recipe):
+        recipe = settings
+        recipe.check(source)
+    else:
+        method, formats = method or Method(), choose_formats(source, settings)
+        best = Best(source, formats, settings, method) if method.name == "best" else None
+        choices = best.choices if best else _choices(source, formats, method)
+        recipe = Recipe(choices, method, file_type(settings, formats))
+    if recipe.is_calibrated:
+        return _calibrate(source, Path(path), recipe, best, threads, progress)
+    _save(source, Path(path), recipe, threads, progress)
+    return recipe
 
-    def encode(name: str, form: Format, rows: Floats) -> NDArray[Any]:
-        if isinstance(form, Plain):
-            return encode_plain(name, form, rows)
-        parts = round_to_nearest(form, rows)
-        numbers = [parts.scales] if parts.offsets is None else [parts.scales, parts.offsets]
-        if max(np.abs(some.astype(np.float32)).max() for some in numbers) >= largest_scale(form):
-            clipped.add(name)
-        return pack(form, parts)
 
-    formats = choose_formats(source, settings)
-    kind = file_type(settings, formats)
-    save_model(path, source, formats, encode=encode, file_type=kind, threads=thread_count(threads), progress=progress)
-    if clipped:
-        _log.warning(
-            "Some values of %s were too large for their scales and were cut off. fp32 scales reach furthest.",
-            ", ".join(sorted(clipped)),
+def _choices(source: ModelSource, formats: Mapping[str, Format], method: Method) -> dict[str, Choice]:
+    fed: set[str] = set()
+    if method.name == "gptq":
+        roles = matrix_roles(source)
+        # An 8-bit head has nothing to gain, and is the largest matrix.
+        names = [
+            name
+            for name, form in formats.items()
+            if isinstance(form, Tiled) and (roles[name] is Role.LINEAR or form.bits < 8)
+        ]
+        fed = {name for site in find_sites(route_of(source), names) if site.kind != "embed" for name in site.names}
+    return {name: Choice(form, name in fed) for name, form in formats.items()}
+
+
+def _calibrate(
+    source: ModelSource, path: Path, recipe: Recipe, best: Best | None, threads: int, progress: Progress | None
+) -> Recipe:
+    method = recipe.method
+    phases = Phases(progress, writing=0 if method.text.calib else 20, probing=10 if best else 0, rounding=20, saving=1)
+    with calibrating(source, method.text, path.parent, threads, phases("writing")) as session, session.store() as store:
+        settle = best.measure(session, phases("probing")) if best else None
+        rounder = Rounder(session, store, recipe.choices, method)
+        rounder.run(phases("rounding"), settle)
+        recipe = Recipe(rounder.choices, method, recipe.file_type)
+        _save(
+            ModelSource(source.metadata, {**source.tensors, **store.rounded}), path, recipe, threads, phases("saving")
         )
+    return recipe
+
+
+def _save(source: ModelSource, path: Path, recipe: Recipe, threads: int, progress: Progress | None) -> None:
+    formats = {name: choice.format for name, choice in recipe.choices.items()}
+    save_rounded(path, source, formats, file_type=recipe.file_type, threads=threads, progress=progress)

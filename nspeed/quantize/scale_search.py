@@ -1,9 +1,10 @@
-"""Scales for the K types and IQ4_NL: round each group at several widths, refit each by least squares, keep the best.
+"""Scales for ggml's types: round each group at several widths, refit each by least squares, keep the best.
 
 Arrays here are [values of a group, groups], so that a sum over each group is a few additions of long vectors.
 """
 
 from collections.abc import Callable, Iterator
+from itertools import repeat
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -25,9 +26,11 @@ _SMALLEST_SCALE = 2.0**-24
 _TINY = np.float32(1e-30)
 
 
-def search_scales(form: Tiled, groups: Floats) -> Scales:
+def search_scales(form: Tiled, groups: Floats, costs: Floats | None = None) -> Scales:
+    """`costs` says how much each value's error counts, if calibration has measured that."""
     rows = len(groups)
-    found = [_search(form, chunk) for chunk in _chunks(groups)]
+    weights = repeat(None) if costs is None else _chunks(costs)
+    found = [_search(form, *chunk) for chunk in zip(_chunks(groups), weights, strict=False)]
     scales = np.concatenate([one.scales for one in found]).reshape(rows, -1)
     offsets = [one.offsets for one in found if one.offsets is not None]
     factors = [one.factors for one in found if one.factors is not None]
@@ -46,12 +49,12 @@ def _chunks(groups: Floats) -> Iterator[Array]:
         yield np.clip(chunk, -_LIMIT, _LIMIT, out=chunk)
 
 
-def _search(form: Tiled, values: Array) -> Scales:
+def _search(form: Tiled, values: Array, costs: Array | None) -> Scales:
     low, high = values.min(axis=0), values.max(axis=0)
     if form.offset == "none":
         extreme = np.where(high > -low, high, low)
         units = values / divisors(extreme)
-        scale = _fit_scale(form, units, _importance(units)) * extreme
+        scale = _fit_scale(form, units, _importance(units) if costs is None else costs) * extreme
         if not form.sub_bits:
             # IQ4_NL has no code for zero, so a group that is smaller than any scale would grow.
             return Scales(stored_scales(form, np.where(np.abs(extreme) < _SMALLEST_SCALE / 2, np.float32(0), scale)))
@@ -59,9 +62,11 @@ def _search(form: Tiled, values: Array) -> Scales:
         return Scales(shared, None, _factor_bytes(form, factors, form.sub_bias)[:, None])
     low = np.minimum(low, 0)  # The offsets of a block share one sign.
     span = divisors(high - low)
-    weights = _importance(values / divisors(np.maximum(high, -low)))
+    weights = _importance(values / divisors(np.maximum(high, -low))) if costs is None else costs
     scale, offset = _fit_scale_and_offset(form, (values - low) / span, weights)
     scale, offset = scale * (high - low), np.minimum(offset * (high - low) + low, 0)
+    if not form.sub_bits:
+        return Scales(stored_scales(form, scale), stored_scales(form, offset))
     top = (1 << form.sub_bits) - 1
     (shared, factors), (shared_offset, offset_factors) = _two_levels(form, scale, top), _two_levels(form, offset, top)
     return Scales(shared, shared_offset, _factor_bytes(form, np.stack([factors, offset_factors], axis=1), 0))

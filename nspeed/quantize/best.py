@@ -1,0 +1,112 @@
+"""The method "best": channel scales, rotation and error feedback, and bits by each matrix's measured sensitivity."""
+
+import logging
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
+from typing import NoReturn
+
+import numpy as np
+
+from nspeed.errors import OptionError
+from nspeed.formats.quantized import QuantizedTensor
+from nspeed.formats.save import file_bytes
+from nspeed.formats.sizes import distinct_size_texts
+from nspeed.formats.source import ModelSource, Progress
+from nspeed.formats.transform import InputTransform
+from nspeed.formats.weight_format import Format, Tiled
+from nspeed.quantize import catalog
+from nspeed.quantize.balance import rotation_size
+from nspeed.quantize.budget import Budget, stored_bytes
+from nspeed.quantize.calibrated import Rounder, Settle
+from nspeed.quantize.calibration.session import Session, route_of
+from nspeed.quantize.calibration.sites import find_sites, site_inputs
+from nspeed.quantize.choice import Choice
+from nspeed.quantize.method import Method
+from nspeed.quantize.scheme import Scheme
+from nspeed.quantize.sensitivity import measure_sensitivity, probe_windows
+from nspeed.quantize.settings import Settings
+
+_GROUP = 128
+# Coarse codes lose twenty times what fine ones do, so a probe stands out from the rounding of activations.
+_FINE, _COARSE = (catalog.describe(dtype, _GROUP, False, "f32", "int8") for dtype in ("int5", "int3"))
+# The header describes each format that is used, with and without a transform, and numbers them.
+_BYTES_PER_FORMAT, _BYTES_PER_TENSOR = 1024, 2
+
+_log = logging.getLogger("nspeed")
+
+
+class Best:
+    """The budget is `target_size`, or else the size of the file that `formats` would give."""
+
+    def __init__(self, source: ModelSource, formats: Mapping[str, Format], settings: Settings, method: Method) -> None:
+        assert isinstance(settings.scheme, Scheme)
+        self._method, self._ladder = method, _ladder(settings.scheme)
+        self._sites = find_sites(route_of(source), [name for name, form in formats.items() if isinstance(form, Tiled)])
+        self.choices = {name: Choice(form) for name, form in formats.items()}
+        self._free = []
+        for site in self._sites:
+            for name in site.names:
+                is_fixed = any(override.matches(name) for override in settings.overrides)
+                self._free += [] if is_fixed else [name]
+                form, turned = formats[name] if is_fixed else self._ladder[0], site.takes_transform
+                hadamard = rotation_size(source.tensors[name].shape[-1]) if turned else 0
+                self.choices[name] = Choice(form, site.kind != "embed", turned, hadamard)
+        least = self._least_bytes(source)
+        target = method.target_size or max(least, file_bytes(source, formats))
+        if target < least:
+            asked, needed = distinct_size_texts(target, least)
+            raise OptionError(f"target_size {asked} is too small: at 2 bits, this model takes {needed}.")
+        self._shapes = {name: source.tensors[name].shape for name in self._free}
+        self._nbytes = target - least + sum(stored_bytes(self._ladder[0], shape) for shape in self._shapes.values())
+
+    def _least_bytes(self, source: ModelSource) -> int:
+        tensors, random = dict(source.tensors), np.random.default_rng(0)
+        for site in self._sites:
+            shape = tensors[site.names[0]].shape
+            # Only its size counts, and that it differs from the others.
+            scales = (1 + random.random(shape[-1])).astype(np.float16).astype(np.float32)
+            transform = InputTransform(scales=scales, hadamard=rotation_size(shape[-1]))
+            for name in site.names if site.takes_transform else ():
+                form = self.choices[name].format
+                assert isinstance(form, Tiled)
+                tensors[name] = QuantizedTensor.of(tensors[name].shape, form, _unread, transform)
+        formats = {name: choice.format for name, choice in self.choices.items()}
+        slack = _BYTES_PER_FORMAT * len(self._ladder) // 2 + _BYTES_PER_TENSOR * len(formats)
+        return file_bytes(ModelSource(source.metadata, tensors), formats) + slack
+
+    def measure(self, session: Session, progress: Progress) -> Settle:
+        _log.info("Measuring how sensitive each matrix is.")
+        session = replace(session, windows=probe_windows(session.windows))
+        tensors = session.source.tensors
+        with session.store() as fine, session.store() as coarse:
+            rounders = [
+                Rounder(session, store, _plainly(self.choices, form, self._free), self._method)
+                for store, form in ((fine, _FINE), (coarse, _COARSE))
+            ]
+            walk = session.walk(fine)
+            sites = find_sites(session.route, self._free)
+            for site in sites:
+                rows = site_inputs(site, walk, tensors)
+                for rounder in rounders:
+                    rounder.round_site(site, rows)
+            probes = {name: coarse[name] for name in self._free}
+            found = measure_sensitivity(session.walk(fine), sites, probes, progress) if sites else {}
+        budget = Budget(self._nbytes, self._ladder, self._shapes, found)
+        return lambda gains: budget.settle({name: gain for name, gain in gains.items() if name in found})
+
+
+def _ladder(scheme: Scheme) -> Sequence[Tiled]:
+    """Whole numbers, since they run fastest. A table that the user names takes the place of int4."""
+    table = scheme.weight_dtype if scheme.weight_dtype in catalog.TABLES else None
+    formats = [
+        replace(scheme, weight_dtype=table if table and one == "int4" else one).format for one in catalog.INTEGERS
+    ]
+    return [form for form in formats if isinstance(form, Tiled)]
+
+
+def _plainly(choices: Mapping[str, Choice], form: Format, names: Collection[str]) -> dict[str, Choice]:
+    return {name: replace(choices[name], format=form, feedback=False) for name in names}
+
+
+def _unread(start: int, stop: int) -> NoReturn:
+    raise AssertionError("a size needs no codes")

@@ -1,0 +1,114 @@
+"""Rounds a model's matrices in running order, each for the inputs that the rounded ones before it give."""
+
+import logging
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import TypeAlias
+
+import numpy as np
+
+from nspeed.formats.codes import Codes
+from nspeed.formats.save import check_finite
+from nspeed.formats.source import Floats, Progress
+from nspeed.formats.transform import InputTransform
+from nspeed.formats.weight_format import Tiled
+from nspeed.quantize.balance import balancing_transform
+from nspeed.quantize.calibration.session import Session
+from nspeed.quantize.calibration.sites import Site, find_sites, site_inputs
+from nspeed.quantize.calibration.statistics import second_moments
+from nspeed.quantize.calibration.store import Store
+from nspeed.quantize.choice import Choice
+from nspeed.quantize.gptq import CHUNK_ROWS, Feedback, plan_feedback, round_with_feedback
+from nspeed.quantize.method import Method
+from nspeed.quantize.nearest import is_clipped, warn_of_clipping
+from nspeed.quantize.rounding import round_to_nearest
+
+# Takes what error feedback leaves of each matrix's loss, and gives their formats. The group size must stay.
+Settle: TypeAlias = Callable[[Mapping[str, float]], Mapping[str, Tiled]]
+
+_NOTES = 10
+
+_log = logging.getLogger("nspeed")
+
+
+class Inputs:
+    """What the matrices of a site read, after their transform."""
+
+    def __init__(self, rows: Sequence[Floats], transform: InputTransform | None, method: Method) -> None:
+        self.rows, self.transform, self._method = rows, transform, method
+        self._latest: dict[tuple[int, int], Feedback] = {}
+
+    def feedback(self, span: int, part: int = 0) -> Feedback:
+        if (span, part) not in self._latest:
+            self._latest = {}  # A wide one takes hundreds of megabytes.
+            moments = second_moments(self.rows[part])
+            if self.transform:
+                moments = self.transform.inputs(np.ascontiguousarray(self.transform.inputs(moments).T))
+            self._latest[span, part] = plan_feedback(moments, span, self._method.damp, self._method.act_order)
+        return self._latest[span, part]
+
+
+class Rounder:
+    """Fills `store`. `choices` ends up with the formats that `settle` gave."""
+
+    def __init__(self, session: Session, store: Store, choices: Mapping[str, Choice], method: Method) -> None:
+        self._session, self._store, self._method = session, store, method
+        self._tensors = session.source.tensors
+        self.choices = dict(choices)
+        self._clipped: set[str] = set()
+
+    def run(self, progress: Progress, settle: Settle | None = None) -> None:
+        names = {name for name, choice in self.choices.items() if isinstance(choice.format, Tiled)}
+        sites, walk = find_sites(self._session.route, names), self._session.walk(self._store)
+        sizes = [sum(math.prod(self._tensors[name].shape) for name in site.names) for site in sites]
+        for number, site in enumerate(sites):
+            self.round_site(site, site_inputs(site, walk, self._tensors), settle)
+            progress(sum(sizes[: number + 1]), sum(sizes))
+            if len(sites) > 2 * _NOTES and (number + 1) % -(-len(sites) // _NOTES) == 0:
+                _log.info("Rounded up to %s.", site.names[-1].removesuffix(".weight"))
+        warn_of_clipping(self._clipped)
+
+    def round_site(self, site: Site, rows: Sequence[Floats], settle: Settle | None = None) -> None:
+        sharing: dict[tuple[bool, int], list[str]] = defaultdict(list)
+        for name in site.names:
+            sharing[self.choices[name].channel_scales, self.choices[name].hadamard].append(name)
+        for wanted, names in sharing.items():
+            transform = balancing_transform(rows, {name: self._tensors[name] for name in names}, *wanted)
+            inputs = Inputs(rows, transform, self._method)
+            if settle:
+                for name, form in settle({name: self._gain(name, inputs) for name in names}).items():
+                    self.choices[name] = replace(self.choices[name], format=form)
+            for name in names:
+                self._store.put(name, self._format(name), self._codes(name, inputs), transform)
+
+    def _format(self, name: str) -> Tiled:
+        form = self.choices[name].format
+        assert isinstance(form, Tiled)
+        return form
+
+    def _span(self, name: str) -> int:
+        return self._format(name).scale_span(self._tensors[name].shape[-1])
+
+    def _gain(self, name: str, inputs: Inputs) -> float:
+        return inputs.feedback(self._span(name)).gain if self.choices[name].feedback else 1.0
+
+    def _codes(self, name: str, inputs: Inputs) -> Iterator[Codes]:
+        form, matrix = self._format(name), self._tensors[name].matrix()
+        each = matrix.shape[0] // max(1, len(inputs.rows))
+        # Even chunks, since a small last one would pay the full price per input.
+        step = -(-each // -(-each // CHUNK_ROWS))
+        for part in range(matrix.shape[0] // each):
+            for start in range(part * each, (part + 1) * each, step):
+                rows = matrix.rows(start, min(start + step, (part + 1) * each))
+                check_finite(name, rows)
+                with np.errstate(over="ignore"):
+                    rows = inputs.transform.weights(rows) if inputs.transform else rows
+                    if self.choices[name].feedback:
+                        codes = round_with_feedback(form, rows, inputs.feedback(self._span(name), part))
+                    else:
+                        codes = round_to_nearest(form, rows)
+                if is_clipped(form, codes):
+                    self._clipped.add(name)
+                yield codes

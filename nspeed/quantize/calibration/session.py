@@ -1,0 +1,84 @@
+"""What every calibrated method works with: the model's route, the text's windows, threads, and a folder to spill to."""
+
+import logging
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from nspeed import ir
+from nspeed.formats.metadata import get_str
+from nspeed.formats.source import ModelSource, Progress
+from nspeed.formats.weights import Loadable
+from nspeed.quantize.calibration.own_text import write_windows
+from nspeed.quantize.calibration.route import Route
+from nspeed.quantize.calibration.store import Store
+from nspeed.quantize.calibration.text import CalibrationText, read_windows
+from nspeed.quantize.calibration.walk import Walk
+from nspeed.quantize.nearest import save_rounded
+from nspeed.quantize.policy import choose_formats
+from nspeed.quantize.settings import Settings
+from nspeed.runtime.tokenizer import Tokenizer
+
+_log = logging.getLogger("nspeed")
+
+
+class Phases:
+    """One progress count for phases that run in turn, each with a weight."""
+
+    def __init__(self, progress: Progress | None, **weights: int) -> None:
+        self._progress, self._weights = progress, weights
+
+    def __call__(self, name: str) -> Progress:
+        names, weights = list(self._weights), [1000 * weight for weight in self._weights.values()]
+        before, own = sum(weights[: names.index(name)]), weights[names.index(name)]
+
+        def update(done: int, total: int) -> None:
+            if self._progress:
+                self._progress(before + own * min(done, total) // max(1, total), sum(weights))
+
+        return update
+
+
+def route_of(source: ModelSource) -> Route:
+    graph = ir.from_json(get_str(source.metadata, ir.GRAPH_KEY))
+    return Route.of(graph, {name: tensor.shape for name, tensor in source.tensors.items()})
+
+
+@dataclass(frozen=True)
+class Session:
+    source: ModelSource
+    route: Route
+    windows: list[list[int]]
+    folder: Path
+    threads: int
+
+    def store(self) -> Store:
+        return Store(self.source.tensors, self.folder)
+
+    def walk(self, weights: Mapping[str, Loadable]) -> Walk:
+        return Walk(self.route, self.windows, weights, self.threads)
+
+
+@contextmanager
+def calibrating(
+    source: ModelSource, text: CalibrationText, folder: Path, threads: int, writing: Progress
+) -> Iterator[Session]:
+    """`writing` hears of the model writing its own text. Inside the block, BLAS keeps to `threads` too."""
+    import scipy.linalg  # noqa: F401  # Its BLAS must be loaded before it can be limited.
+    from threadpoolctl import threadpool_limits
+
+    route = route_of(source)
+    length = text.length(route.context_length)
+    if text.calib is None:
+        _log.info("The model is writing its own calibration text. To use yours: --calib FILE")
+        with tempfile.TemporaryDirectory(prefix=".nspeed-", dir=folder) as temporary:
+            writer = Path(temporary, "writer.gguf")
+            save_rounded(writer, source, choose_formats(source, Settings("int8", 128)), threads=threads)
+            windows = write_windows(writer, text, length, threads, writing)
+    else:
+        windows = read_windows(text, Tokenizer(source.metadata), length)
+    route.check_tokens(windows)
+    with threadpool_limits(threads):
+        yield Session(source, route, windows, folder, threads)

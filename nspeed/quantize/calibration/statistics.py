@@ -1,0 +1,54 @@
+"""What calibration keeps of a matrix's inputs."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from nspeed.formats.source import Floats
+
+# A sequence's first token can be a thousand times larger than the others, and would drown them.
+# So no token counts for more than this many ordinary ones.
+_HEAVIEST_TOKEN = 16
+_CHUNK_TOKENS = 1024
+
+
+def _tamed(inputs: Floats) -> Iterator[Floats]:
+    """Runs of the rows, scaled so that their squares add up to about the number of columns."""
+    squares = np.einsum("ij,ij->i", inputs, inputs, dtype=np.float64)
+    if not squares.any():
+        return
+    capped = np.minimum(squares, _HEAVIEST_TOKEN * np.median(squares[squares > 0]))
+    shares = np.divide(capped, squares, out=np.zeros_like(squares), where=squares > 0)
+    factors = np.sqrt(shares * inputs.shape[1] / capped.sum()).astype(np.float32)
+    for start in range(0, len(inputs), _CHUNK_TOKENS):
+        yield inputs[start : start + _CHUNK_TOKENS] * factors[start : start + _CHUNK_TOKENS, None]
+
+
+def energies(inputs: Floats) -> Floats:
+    """The diagonal of `second_moments`."""
+    total = np.zeros(inputs.shape[1], np.float32)
+    for rows in _tamed(inputs):
+        total += np.einsum("ij,ij->j", rows, rows)
+    return total
+
+
+def second_moments(inputs: Floats) -> Floats:
+    """The mean of x xT over the tokens, up to a factor: an error e in a row of weights costs e H eT.
+
+    Few tokens show correlations that are only chance, and other text has other ones. So they are trusted only in part.
+    """
+    from scipy.linalg.blas import ssyrk
+
+    tokens, width = inputs.shape
+    upper = np.zeros((width, width), np.float32, order="F")
+    for rows in _tamed(inputs):
+        ssyrk(1.0, rows.T, 1.0, upper, overwrite_c=True)
+    moments: Floats = upper + upper.T
+    diagonal = upper.diagonal().copy()
+    moments *= np.float32(trust(tokens, width))
+    np.fill_diagonal(moments, diagonal)
+    return np.ascontiguousarray(moments.T)
+
+
+def trust(tokens: int, width: int) -> float:
+    return 0.95 * tokens / (tokens + 0.5 * width)

@@ -1,0 +1,44 @@
+"""One run of the quantizer: formats and a method, or a recipe in their place."""
+
+import os
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from nspeed.errors import OptionError
+from nspeed.paths import PathLike
+from nspeed.quantize.method import Method, parse_method
+from nspeed.quantize.recipe import Recipe
+from nspeed.quantize.settings import Settings
+
+
+@dataclass(frozen=True)
+class Job:
+    formats: Settings | Recipe
+    method: Method
+    suffix: str  # For the file's name.
+
+    @staticmethod
+    def of(
+        settings: Settings, method: str | None, target_size: object, recipe: PathLike | None, **options: Any
+    ) -> "Job":
+        """`options` are those of calibration. One that is None is not given."""
+        given = {name: value for name, value in options.items() if value is not None}
+        if recipe is None:
+            parsed = parse_method(settings, method, target_size, **given)
+            return Job(settings, parsed, _suffix(settings, parsed))
+        if not isinstance(recipe, str | os.PathLike):
+            raise OptionError(f"recipe must be a file, not {recipe!r:.60}.")
+        if settings != Settings() or method is not None or target_size is not None:
+            raise OptionError("A recipe sets every matrix's format and method. Leave those options out, or edit it.")
+        read = Recipe.read(Path(recipe))
+        if given and not read.is_calibrated:
+            raise OptionError(f"{next(iter(given))} applies only to calibration, and {recipe} asks for none.")
+        read = replace(read, method=read.method.with_calibration(**given))
+        return Job(read, read.method, Path(recipe).stem)
+
+
+def _suffix(settings: Settings, method: Method) -> str:
+    if method.target_size:
+        return f"best-{method.target_size / 1e6:g}MB"
+    return settings.suffix if method.name == "rtn" else f"{settings.suffix}-{method.name}"

@@ -1,0 +1,72 @@
+"""How the codes are found, as the user asks for it: the method, its calibration text and its budget."""
+
+import math
+import re
+from dataclasses import dataclass, field, fields, replace
+from decimal import Decimal
+from numbers import Real
+from typing import Any
+
+from nspeed.errors import OptionError
+from nspeed.formats.weight_format import Plain
+from nspeed.quantize.calibration.text import CalibrationText
+from nspeed.quantize.catalog import INTEGERS, TABLES
+from nspeed.quantize.scheme import Scheme
+from nspeed.quantize.settings import Settings
+from nspeed.runtime.checks import is_integer
+from nspeed.spelling import choose
+
+METHODS = ("rtn", "gptq", "best")
+TEXT_OPTIONS = tuple(one.name for one in fields(CalibrationText))
+FEEDBACK_OPTIONS = ("damp", "act_order")
+
+_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "ki": 2**10, "mi": 2**20, "gi": 2**30}
+_SIZE = re.compile(r"(\d{1,15}(?:\.\d{1,15})?) ?([kmg]i?|)b?", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Method:
+    name: str = "rtn"
+    text: CalibrationText = field(default_factory=CalibrationText)
+    damp: float = 0.01
+    act_order: bool = True
+    target_size: int | None = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.damp, Real) or not (math.isfinite(self.damp) and 0 <= self.damp <= 1):
+            raise OptionError(f"damp cannot be {self.damp!r}. Use a number from 0 to 1.")
+        if self.act_order not in (True, False):
+            raise OptionError(f"act_order cannot be {self.act_order!r}. Use True or False.")
+
+    def with_calibration(self, **options: Any) -> "Method":
+        """`options` are any of TEXT_OPTIONS and FEEDBACK_OPTIONS."""
+        text = CalibrationText(**_among(vars(self.text), TEXT_OPTIONS) | _among(options, TEXT_OPTIONS))
+        return replace(self, text=text, **_among(options, FEEDBACK_OPTIONS))
+
+
+def _among(options: dict[str, Any], names: tuple[str, ...]) -> dict[str, Any]:
+    return {name: options[name] for name in names if name in options}
+
+
+def parse_method(settings: Settings, method: str | None, target_size: object, **given: Any) -> Method:
+    """An option that the method would not use is an error."""
+    name = choose("method", method, METHODS) if method is not None else "rtn" if target_size is None else "best"
+    if name == "rtn" and given:
+        raise OptionError(f"{next(iter(given))} applies only to a calibrated method. Add method gptq or best.")
+    if name != "best" and target_size is not None:
+        raise OptionError(f"target_size applies only to method best, not to {name}.")
+    if name != "rtn" and isinstance(settings.format, Plain):
+        raise OptionError(f"{settings.format.label} weights have no codes to choose. Leave method {name} out.")
+    if name == "best" and not isinstance(settings.scheme, Scheme):
+        raise OptionError("llama.cpp cannot run the input transforms of method best. Use method gptq for ggml types.")
+    if name == "best" and isinstance(settings.scheme, Scheme) and settings.scheme.weight_dtype not in INTEGERS + TABLES:
+        raise OptionError(f"Method best mixes int2 to int8, not {settings.scheme.weight_dtype}. Use method gptq.")
+    return Method(name, target_size=None if target_size is None else _bytes(target_size)).with_calibration(**given)
+
+
+def _bytes(size: Any) -> int:
+    match = _SIZE.fullmatch(size.strip()) if isinstance(size, str) else None
+    count = int(Decimal(match[1]) * _UNITS[match[2].lower()]) if match else size
+    if not is_integer(count) or count <= 0:
+        raise OptionError(f"target_size cannot be {size!r}. Use a number of bytes, or a size such as 900MB or 4.2GB.")
+    return int(count)

@@ -1,0 +1,134 @@
+"""Recipes: each matrix's choices as JSON, to keep, edit and apply again. docs/calibration.md describes the file."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from nspeed.errors import InputError
+from nspeed.formats import descriptions
+from nspeed.formats.atomic import atomic_file
+from nspeed.formats.ggml_packing import is_ggml_block
+from nspeed.formats.save import matrix_roles
+from nspeed.formats.source import ModelSource
+from nspeed.formats.transform import HADAMARD_SIZES
+from nspeed.formats.weight_format import DEFAULT_ACTIVATIONS, Format, Plain
+from nspeed.quantize import catalog
+from nspeed.quantize.calibration.session import route_of
+from nspeed.quantize.calibration.sites import find_sites
+from nspeed.quantize.choice import Choice
+from nspeed.quantize.ggml_policy import FILE_TYPES, fitted
+from nspeed.quantize.method import FEEDBACK_OPTIONS, TEXT_OPTIONS, Method
+from nspeed.quantize.scheme import own_scheme
+
+_VERSION = 1
+_LARGEST_FILE = 64 << 20
+_ROUNDINGS = ("nearest", "gptq")
+
+
+@dataclass(frozen=True)
+class Recipe:
+    choices: Mapping[str, Choice]
+    method: Method  # Only its calibration counts.
+    file_type: int | None = None
+
+    @property
+    def is_calibrated(self) -> bool:
+        return any(choice.is_calibrated for choice in self.choices.values())
+
+    def save(self, path: Path) -> None:
+        labels: dict[Format, str] = {}
+        for choice in self.choices.values():
+            label = choice.format.label
+            labels.setdefault(choice.format, f"{label} ({len(labels)})" if label in labels.values() else label)
+        document: dict[str, Any] = {"version": _VERSION}
+        if self.is_calibrated:
+            feedback = {name: getattr(self.method, name) for name in FEEDBACK_OPTIONS}
+            document["calibration"] = asdict(self.method.text) | feedback
+        if self.file_type is not None:
+            document["ggml_file_type"] = self.file_type
+        document["formats"] = {label: asdict(form) for form, label in labels.items()}
+        document["tensors"] = {name: _entry(choice, labels[choice.format]) for name, choice in self.choices.items()}
+        data = json.dumps(document, indent=1).encode() + b"\n"
+        with atomic_file(path, len(data)) as write:
+            write(data)
+
+    @staticmethod
+    def read(path: Path) -> "Recipe":
+        try:
+            with path.open("rb") as file:
+                return _parse(json.loads(file.read(_LARGEST_FILE)))
+        except OSError as error:
+            raise InputError(f"Cannot read the recipe {path}: {error.strerror}.") from None
+        except (AttributeError, KeyError, OverflowError, RecursionError, TypeError, ValueError) as error:
+            problem = f"it lacks {error}" if isinstance(error, KeyError) else str(error).rstrip(".")
+            raise InputError(f"{path} is not a valid recipe: {problem}. --save_recipe writes one.") from None
+
+    def check(self, source: ModelSource) -> None:
+        roles = matrix_roles(source)
+        if others := sorted(roles.keys() ^ self.choices.keys()):
+            holder = "model" if others[0] in roles else "recipe"
+            raise InputError(f"The recipe is for another model: only the {holder} has the matrix {others[0]}.")
+        sites = find_sites(route_of(source), roles) if self.is_calibrated else []
+        by_name = {name: site for site in sites for name in site.names}
+        for name, choice in self.choices.items():
+            form, width, site = choice.format, source.tensors[name].shape[-1], by_name.get(name)
+            if (is_ggml_block(form) and fitted(form, width) != form) or width % (choice.hadamard or 1):
+                raise InputError(f"The recipe's blocks for {name} do not divide its {width} inputs.")
+            if choice.is_calibrated and (site is None or site.kind == "embed" or isinstance(form, Plain)):
+                raise InputError(f"The recipe calibrates {name}, which can only be rounded to its nearest values.")
+            if choice.has_transform and site and not site.takes_transform:
+                raise InputError(f"The recipe gives {name} an input transform, which its op cannot apply.")
+
+
+def _entry(choice: Choice, label: str) -> dict[str, Any]:
+    entry = {"format": label, "rounding": _ROUNDINGS[choice.feedback]}
+    return entry | {name: value for name in ("channel_scales", "hadamard") if (value := getattr(choice, name))}
+
+
+def _parse(document: Any) -> Recipe:
+    if document["version"] != _VERSION:
+        raise ValueError(f"its version is {document['version']!r:.20}, which a newer nspeed may read")
+    _only(document, "version", "calibration", "ggml_file_type", "formats", "tensors")
+    formats = {label: _writable(descriptions.read_format(given)) for label, given in document["formats"].items()}
+    file_type, calibration = document.get("ggml_file_type"), document.get("calibration", {})
+    if file_type is not None and (type(file_type) is not int or file_type not in FILE_TYPES.values()):
+        raise ValueError(f"ggml_file_type is {file_type!r:.20}")
+    _only(calibration, *TEXT_OPTIONS, *FEEDBACK_OPTIONS)
+    choices = {name: _choice(name, entry, formats) for name, entry in document["tensors"].items()}
+    return Recipe(choices, Method().with_calibration(**calibration), file_type)
+
+
+def _writable(form: Format | None) -> Format:
+    """A file can describe more formats than the quantizer can find codes for."""
+    if isinstance(form, Plain) or (form and is_ggml_block(form) and form.name.lower() in FILE_TYPES):
+        return form
+    if form and form.name in catalog.WEIGHT_DTYPES:
+        usual = catalog.describe(form.name, form.group, form.offset != "none", form.scale, form.compute)
+        flags = {"weight_dtype": form.name, "alg": "sym" if form.offset == "none" else "asym"}
+        own_scheme(flags | ({"compute_dtype": "int8"} if form.compute == "int8" else {}))
+        if usual == replace(form, activations=DEFAULT_ACTIVATIONS) and not form.is_static:
+            return form
+    raise ValueError(f"ns-quantize cannot write its format {form.label if form else 'without fields'}")
+
+
+def _choice(name: str, entry: Any, formats: Mapping[str, Format]) -> Choice:
+    _only(entry, "format", "rounding", "channel_scales", "hadamard")
+    given = {"rounding": "nearest", "channel_scales": False, "hadamard": 0, **entry}
+    allowed = {
+        "format": formats,
+        "rounding": _ROUNDINGS,
+        "channel_scales": (False, True),
+        "hadamard": (0, *HADAMARD_SIZES),
+    }
+    for field, values in allowed.items():
+        if given[field] not in values:
+            raise ValueError(f"the {field} of {name} is {given[field]!r:.40}, not one of {list(values)}")
+    feedback = given["rounding"] == "gptq"
+    return Choice(formats[given["format"]], feedback, bool(given["channel_scales"]), int(given["hadamard"]))
+
+
+def _only(given: Mapping[str, Any], *known: str) -> None:
+    if unknown := given.keys() - set(known):
+        raise ValueError(f"the field {min(unknown)!r:.40} is unknown")

@@ -1,0 +1,197 @@
+"""Whole models through the calibrated methods. The oracle is the float model's distribution on other text."""
+
+import json
+
+import numpy as np
+import pytest
+
+import nspeed
+from nspeed.formats.model_file import ModelFile
+from support.checkpoints import TRAINING_TEXT, tiny_checkpoint
+from support.commands import assert_refused, ns_ok
+from support.conversion import edited_tensors
+from support.quantizing import formats_of, stored_types
+
+SMALL = {"calib_iters": 12, "calib_len": 64, "threads": 1}
+FLAGS = ("--calib_iters", 4, "--calib_len", 32, "--nthread", 1)
+
+
+def prose(seed, words):
+    return " ".join(np.random.default_rng(seed).choice(TRAINING_TEXT.split(), words))
+
+
+@pytest.fixture(scope="module")
+def text(tmp_path_factory):
+    path = tmp_path_factory.mktemp("text") / "calibration.txt"
+    path.write_text(prose(0, 2000))
+    return path
+
+
+@pytest.fixture(scope="module")
+def f32(tmp_path_factory):
+    folder = tiny_checkpoint(tmp_path_factory.mktemp("model"), hidden_size=128, intermediate_size=192)
+    return nspeed.convert_model(folder, folder / "f32.gguf")
+
+
+@pytest.fixture(autouse=True)
+def in_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def divergence(path, reference):
+    with nspeed.load(reference, threads=1) as exact, nspeed.load(path, threads=1) as rounded:
+        ids = exact.tokenizer.encode(prose(1, 300))[:256]
+        both = [model.logits(ids).astype(np.float64) for model in (exact, rounded)]
+    expected, found = (logits - np.logaddexp.reduce(logits, axis=1, keepdims=True) for logits in both)
+    return float((np.exp(expected) * (expected - found)).sum(axis=1).mean())
+
+
+def test_each_method_loses_less_than_the_last_in_no_more_bytes(f32, text):
+    plain = nspeed.quantize_model(f32, threads=1)
+    gptq, best = (nspeed.quantize_model(f32, method=method, calib=text, **SMALL) for method in ("gptq", "best"))
+    assert (gptq.name, best.name) == ("f32-int4-g128-gptq.gguf", "f32-int4-g128-best.gguf")
+    assert best.stat().st_size <= plain.stat().st_size == gptq.stat().st_size
+    assert divergence(best, f32) < divergence(gptq, f32) < 0.8 * divergence(plain, f32)
+
+
+@pytest.mark.parametrize("precision", ["q4_0", "q4_k"])
+def test_gptq_keeps_ggml_types_and_adds_no_tensor(wide_f32, text, precision):
+    plain = nspeed.quantize_model(wide_f32, precision=precision, threads=1)
+    gptq = nspeed.quantize_model(wide_f32, precision=precision, method="gptq", calib=text, **SMALL)
+    assert stored_types(gptq) == stored_types(plain)
+    assert gptq.stat().st_size == plain.stat().st_size
+    assert divergence(gptq, wide_f32) < 0.8 * divergence(plain, wide_f32)
+
+
+def test_a_target_size_is_filled_and_never_passed(f32, text):
+    losses = []
+    for size in (170_000, 230_000, 300_000):
+        path = nspeed.quantize_model(f32, target_size=f"{size / 1000}kB", calib=text, **SMALL)
+        assert 0.95 * size < path.stat().st_size <= size
+        losses.append(divergence(path, f32))
+    assert losses[0] > 2 * losses[1] > 4 * losses[2]
+
+
+def test_the_bits_go_where_errors_hurt(tmp_path, text):
+    folder = tiny_checkpoint(tmp_path / "model", hidden_size=128, intermediate_size=128)
+    with edited_tensors(folder) as tensors:
+        tensors["model.layers.0.mlp.down_proj.weight"] *= 0.01
+    formats = formats_of(nspeed.quantize_model(folder, method="best", calib=text, **SMALL))
+    assert formats["blk.0.ffn_up.weight"].bits == 2
+    assert formats["blk.1.ffn_up.weight"].bits >= 4
+
+
+def test_best_keeps_overrides_and_a_named_table(f32, text):
+    override = {"blk.0.attn_v": "int8", "blk.1.ffn_up": "fp16"}
+    formats = formats_of(nspeed.quantize_model(f32, weight_dtype="nf4", override=override, method="best", **SMALL))
+    assert (formats["blk.0.attn_v.weight"].name, formats["blk.1.ffn_up.weight"].label) == ("int8", "f16")
+    names = {getattr(form, "name", "") for form in formats.values()}
+    assert "nf4" in names
+    assert "int4" not in names
+
+
+def test_widths_that_no_block_divides(odd_f32, text):
+    best = nspeed.quantize_model(odd_f32, method="best", calib=text, **SMALL)
+    assert divergence(best, odd_f32) < 0.8 * divergence(nspeed.quantize_model(odd_f32, threads=1), odd_f32)
+
+
+def test_the_model_writes_its_own_text_by_its_seed(f32):
+    first, again, other = (
+        nspeed.quantize_model(f32, f"{number}.gguf", method="gptq", calib_seed=seed, **SMALL).read_bytes()
+        for number, seed in enumerate((0, 0, 1))
+    )
+    assert first == again != other
+    assert divergence("0.gguf", f32) < divergence(nspeed.quantize_model(f32, threads=1), f32)
+
+
+@pytest.mark.parametrize("method", ["gptq", "best"])
+@pytest.mark.parametrize("content", ["a", "a" * 500, "\N{SNOWMAN} " * 3])
+def test_degenerate_text_gives_a_finite_model_that_is_still_close(f32, tmp_path, method, content):
+    (tmp_path / "poor.txt").write_text(content)
+    path = nspeed.quantize_model(f32, method=method, weight_dtype="int6", calib="poor.txt", damp=0, **SMALL)
+    assert divergence(path, f32) < divergence(nspeed.quantize_model(f32, threads=1), f32)
+
+
+@pytest.mark.parametrize("flags", [(), ("--precision", "q4_0", "--method", "gptq"), ("--target_size", "200kB")])
+def test_a_saved_recipe_gives_the_same_file_again(f32, text, tmp_path, flags):
+    calibration = ("--calib", text, *FLAGS) if flags else ()
+    ns_ok("quantize", f32, "--out_file", "first.gguf", "--save_recipe", "recipe.json", *flags, *calibration)
+    ns_ok("quantize", f32, "--out_file", "again.gguf", "--recipe", "recipe.json", "--nthread", 1)
+    assert (tmp_path / "first.gguf").read_bytes() == (tmp_path / "again.gguf").read_bytes()
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["again.gguf", "first.gguf", "recipe.json"]
+
+
+def edited_recipe(f32, tmp_path, edit):
+    ns_ok("quantize", f32, "--out_file", "plain.gguf", "--save_recipe", "recipe.json")
+    recipe = json.loads((tmp_path / "recipe.json").read_text())
+    edit(recipe, recipe["tensors"]["blk.0.ffn_down.weight"])
+    (tmp_path / "recipe.json").write_text(json.dumps(recipe), encoding="utf-8-sig")
+    return ("quantize", f32, "--out_file", "edited.gguf", "--recipe", "recipe.json")
+
+
+def test_an_edited_recipe_changes_only_that_matrix(f32, text, tmp_path):
+    command = edited_recipe(f32, tmp_path, lambda _, down: down.update(rounding="gptq", hadamard=32))
+    ns_ok(*command, "--calib", text, *FLAGS)
+    with ModelFile("plain.gguf") as plain, ModelFile("edited.gguf") as edited:
+        changed = [name for name, one in edited.weights.items() if (one.read() != plain.weights[name].read()).any()]
+        assert changed == ["blk.0.ffn_down.weight"]
+        assert edited.weights[changed[0]].transform.hadamard == 32
+
+
+@pytest.mark.parametrize(
+    ("edit", "words"),
+    [
+        (lambda recipe, _: recipe.update(version=2), ["newer nspeed"]),
+        (lambda recipe, _: recipe.pop("formats"), ["lacks 'formats'"]),
+        (lambda recipe, _: recipe["tensors"].popitem(), ["another model"]),
+        (lambda recipe, _: recipe["tensors"]["token_embd.weight"].update(rounding="gptq"), ["token_embd"]),
+        (lambda recipe, _: recipe["formats"]["int4 g128 sym"].update(bias=3), ["cannot write", "int4"]),
+        (lambda recipe, _: recipe.update(calibration={"calib_iters": 0}), ["calib_iters"]),
+        (lambda _, down: down.update(format="int9"), ["ffn_down", "int9"]),
+        (lambda _, down: down.update(hadamard=128), ["ffn_down", "192"]),
+        (lambda _, down: down.update(colour=1), ["colour"]),
+    ],
+)
+def test_a_bad_recipe_is_refused(f32, tmp_path, edit, words):
+    assert_refused(edited_recipe(f32, tmp_path, edit), 1, *words)
+
+
+@pytest.mark.parametrize(
+    ("flags", "code", "words"),
+    [
+        ("--method awq", 2, ["awq", "gptq"]),
+        ("--calib empty.txt", 2, ["calib", "method"]),
+        ("--method gptq --target_size 1MB", 2, ["target_size", "best"]),
+        ("--target_size big", 2, ["900MB"]),
+        ("--target_size 10kB", 2, ["too small", "2 bits"]),
+        ("--method best --precision q4_0", 2, ["llama.cpp", "gptq"]),
+        ("--method best --weight_dtype fp8", 2, ["fp8"]),
+        ("--method gptq --weight_dtype bf16", 2, ["bf16"]),
+        ("--method gptq --damp nan", 2, ["damp"]),
+        ("--method gptq --calib_len 513", 2, ["513", "512"]),
+        ("--method gptq --calib_split train", 2, ["data set"]),
+        ("--method gptq --calib empty.txt", 1, ["empty"]),
+        ("--method gptq --calib missing.txt", 1, ["missing.txt"]),
+        ("--method gptq --calib empty.txt --out_file empty.txt", 1, ["overwrite"]),
+        ("--recipe empty.txt", 1, ["not a valid recipe"]),
+        ("--recipe empty.txt --weight_dtype int5", 2, ["recipe"]),
+        ("--out_file same --save_recipe same", 2, ["both"]),
+    ],
+)
+def test_bad_requests_are_refused_and_leave_nothing(f32, tmp_path, flags, code, words):
+    (tmp_path / "empty.txt").write_text(" \n")
+    assert_refused(["quantize", f32, *flags.split()], code, *words)
+
+
+def test_only_a_plain_run_at_four_bits_or_fewer_mentions_best(f32, text):
+    assert ns_ok("quantize", f32).stderr.count("--method best") == 1
+    assert "--method" not in ns_ok("quantize", f32, "--weight_dtype", "int5").stderr
+    assert "--method" not in ns_ok("quantize", f32, "--method", "gptq", "--calib", text, *FLAGS).stderr
+
+
+def test_progress_rises_to_its_total(f32):
+    seen = []
+    nspeed.quantize_model(f32, method="best", calib_iters=2, calib_len=16, progress=lambda *count: seen.append(count))
+    assert seen == sorted(seen)
+    assert len({total for _, total in seen}) == 1
+    assert seen[-1][0] == seen[-1][1]
