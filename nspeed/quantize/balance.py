@@ -1,13 +1,12 @@
 """Input transforms that make a matrix easier to round: channel scales, and a rotation of blocks of inputs."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 import numpy as np
 
 from nspeed.formats.save import check_finite
 from nspeed.formats.source import Floats, Tensor
 from nspeed.formats.transform import InputTransform
-from nspeed.quantize.calibration.statistics import energies
 
 # A larger block spreads an outlier further, but one group of activations gains nothing from more than its own size.
 _ROTATIONS = (128, 64, 32, 16)
@@ -21,19 +20,17 @@ def rotation_size(width: int) -> int:
 
 
 def balancing_transform(
-    inputs: Sequence[Floats], matrices: Mapping[str, Tensor], channel_scales: bool, hadamard: int
-) -> InputTransform | None:
+    energies: Floats, matrices: Mapping[str, Tensor], channel_scales: bool, hadamard: int
+) -> InputTransform:
     """Once a block is rotated, its loss goes with the energy of its weights times that of its inputs.
 
     That product is least if each channel is scaled until the two are equal. Random signs keep a common mean of the
     channels from ending up in one.
     """
-    if not channel_scales and not hadamard:
-        return None
-    width = inputs[0].shape[1]
+    width = len(energies)
     scales = np.ones(width, np.float32)
     if channel_scales:
-        of_inputs = _relative(sum(energies(rows).astype(np.float64) for rows in inputs))
+        of_inputs = _relative(energies)
         of_weights = _relative(sum(_relative(_column_energies(name, one.matrix())) for name, one in matrices.items()))
         wanted = np.clip((of_weights / of_inputs) ** 0.25, 1 / _WIDEST_SCALE, _WIDEST_SCALE)
         scales = wanted.astype(np.float16).astype(np.float32)  # The file then holds them in 16 bits.

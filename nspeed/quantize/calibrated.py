@@ -17,7 +17,7 @@ from nspeed.formats.weight_format import Tiled
 from nspeed.quantize.balance import balancing_transform
 from nspeed.quantize.calibration.session import Session
 from nspeed.quantize.calibration.sites import Site, find_sites, site_inputs
-from nspeed.quantize.calibration.statistics import second_moments
+from nspeed.quantize.calibration.statistics import energies, second_moments, variety
 from nspeed.quantize.calibration.store import Store
 from nspeed.quantize.choice import Choice
 from nspeed.quantize.gptq import CHUNK_ROWS, Feedback, plan_feedback, round_with_feedback
@@ -36,14 +36,16 @@ _log = logging.getLogger("nspeed")
 class Inputs:
     """What the matrices of a site read, after their transform."""
 
-    def __init__(self, rows: Sequence[Floats], transform: InputTransform | None, method: Method) -> None:
-        self.rows, self.transform, self._method = rows, transform, method
+    def __init__(
+        self, rows: Sequence[Floats], variety: float, transform: InputTransform | None, method: Method
+    ) -> None:
+        self.rows, self._variety, self.transform, self._method = rows, variety, transform, method
         self._latest: dict[tuple[int, int], Feedback] = {}
 
     def feedback(self, span: int, part: int = 0) -> Feedback:
         if (span, part) not in self._latest:
             self._latest = {}  # A wide one takes hundreds of megabytes.
-            moments = second_moments(self.rows[part])
+            moments = second_moments(self.rows[part], self._variety)
             if self.transform:
                 moments = self.transform.inputs(np.ascontiguousarray(self.transform.inputs(moments).T))
             self._latest[span, part] = plan_feedback(moments, span, self._method.damp, self._method.act_order)
@@ -55,7 +57,7 @@ class Rounder:
 
     def __init__(self, session: Session, store: Store, choices: Mapping[str, Choice], method: Method) -> None:
         self._session, self._store, self._method = session, store, method
-        self._tensors = session.source.tensors
+        self._tensors, self._variety = session.source.tensors, variety(session.windows)
         self.choices = dict(choices)
         self._clipped: set[str] = set()
 
@@ -75,8 +77,11 @@ class Rounder:
         for name in site.names:
             sharing[self.choices[name].channel_scales, self.choices[name].hadamard].append(name)
         for wanted, names in sharing.items():
-            transform = balancing_transform(rows, {name: self._tensors[name] for name in names}, *wanted)
-            inputs = Inputs(rows, transform, self._method)
+            transform = None
+            if any(wanted):
+                pooled = np.mean([energies(one, self._variety) for one in rows], axis=0)
+                transform = balancing_transform(pooled, {name: self._tensors[name] for name in names}, *wanted)
+            inputs = Inputs(rows, self._variety, transform, self._method)
             if settle:
                 for name, form in settle({name: self._gain(name, inputs) for name in names}).items():
                     self.choices[name] = replace(self.choices[name], format=form)

@@ -105,7 +105,7 @@ def test_the_model_writes_its_own_text_by_its_seed(f32):
 
 
 @pytest.mark.parametrize("method", ["gptq", "best"])
-@pytest.mark.parametrize("content", ["a", "a" * 500, "\N{SNOWMAN} " * 3])
+@pytest.mark.parametrize("content", ["a", "a" * 500, "\N{SNOWMAN} " * 3], ids=["one", "repeated", "few"])
 def test_degenerate_text_gives_a_finite_model_that_is_still_close(f32, tmp_path, method, content):
     (tmp_path / "poor.txt").write_text(content)
     path = nspeed.quantize_model(f32, method=method, weight_dtype="int6", calib="poor.txt", damp=0, **SMALL)

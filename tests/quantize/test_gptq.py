@@ -83,12 +83,12 @@ def test_singular_moments_and_extreme_rows_stay_finite_without_damping(options, 
 def test_one_huge_token_does_not_drown_the_others():
     inputs = np.random.default_rng(0).standard_normal((3000, 32), np.float32)
     inputs[0, 5] = 1e6
-    assert energies(inputs)[5] < 1.5 * energies(inputs)[6]
-    np.testing.assert_allclose(second_moments(inputs).diagonal(), energies(inputs), rtol=1e-4)
+    assert energies(inputs, 1)[5] < 1.5 * energies(inputs, 1)[6]
+    np.testing.assert_allclose(second_moments(inputs, 1).diagonal(), energies(inputs, 1), rtol=1e-4)
 
 
 def test_second_moments_follow_the_correlations():
     random = np.random.default_rng(0)
     inputs = (random.uniform(-1, 1, (5000, 24)) @ random.standard_normal((24, 24))).astype(np.float32)
     expected = inputs.T @ inputs
-    np.testing.assert_allclose(second_moments(inputs), expected / expected.diagonal().mean(), rtol=0.15, atol=1e-4)
+    np.testing.assert_allclose(second_moments(inputs, 1), expected / expected.diagonal().mean(), rtol=0.15, atol=1e-4)

@@ -1,6 +1,7 @@
 """What calibration keeps of a matrix's inputs."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
 
 import numpy as np
 
@@ -24,15 +25,21 @@ def _tamed(inputs: Floats) -> Iterator[Floats]:
         yield inputs[start : start + _CHUNK_TOKENS] * factors[start : start + _CHUNK_TOKENS, None]
 
 
-def energies(inputs: Floats) -> Floats:
-    """The diagonal of `second_moments`."""
-    total = np.zeros(inputs.shape[1], np.float32)
+def variety(windows: Sequence[Sequence[int]]) -> float:
+    """The share of tokens that tell something new, taken as those that have not yet followed the token before them."""
+    return len({pair for window in windows for pair in pairwise([-1, *window])}) / sum(map(len, windows))
+
+
+def energies(inputs: Floats, variety: float) -> Floats:
+    """Each input's mean square, up to a factor. The less the text tells, the closer they are to being equal."""
+    tokens, width = inputs.shape
+    total = np.full(width, width / (width + 50 * tokens * variety), np.float32)
     for rows in _tamed(inputs):
         total += np.einsum("ij,ij->j", rows, rows)
     return total
 
 
-def second_moments(inputs: Floats) -> Floats:
+def second_moments(inputs: Floats, variety: float) -> Floats:
     """The mean of x xT over the tokens, up to a factor: an error e in a row of weights costs e H eT.
 
     Few tokens show correlations that are only chance, and other text has other ones. So they are trusted only in part.
@@ -44,11 +51,10 @@ def second_moments(inputs: Floats) -> Floats:
     for rows in _tamed(inputs):
         ssyrk(1.0, rows.T, 1.0, upper, overwrite_c=True)
     moments: Floats = upper + upper.T
-    diagonal = upper.diagonal().copy()
-    moments *= np.float32(trust(tokens, width))
-    np.fill_diagonal(moments, diagonal)
+    moments *= np.float32(trust(tokens * variety, width))
+    np.fill_diagonal(moments, energies(inputs, variety))
     return np.ascontiguousarray(moments.T)
 
 
-def trust(tokens: int, width: int) -> float:
+def trust(tokens: float, width: int) -> float:
     return 0.95 * tokens / (tokens + 0.5 * width)
