@@ -18,7 +18,7 @@ from nspeed.quantize import catalog
 from nspeed.quantize.calibration.session import route_of
 from nspeed.quantize.calibration.sites import find_sites
 from nspeed.quantize.choice import Choice
-from nspeed.quantize.ggml_policy import FILE_TYPES, fitted
+from nspeed.quantize.ggml_policy import FILE_TYPES, fitted, main_format
 from nspeed.quantize.method import FEEDBACK_OPTIONS, TEXT_OPTIONS, Method
 from nspeed.quantize.scheme import own_scheme
 
@@ -102,8 +102,10 @@ def _parse(document: Any) -> Recipe:
 
 def _writable(form: Format | None) -> Format:
     """A file can describe more formats than the quantizer can find codes for."""
-    if isinstance(form, Plain) or (form and is_ggml_block(form) and form.name.lower() in FILE_TYPES):
+    if isinstance(form, Plain):
         return form
+    if form and form.name.lower() in FILE_TYPES and asdict(main_format(form.name)) == asdict(form):
+        return main_format(form.name)
     if form and form.name in catalog.WEIGHT_DTYPES:
         usual = catalog.describe(form.name, form.group, form.offset != "none", form.scale, form.compute)
         flags = {"weight_dtype": form.name, "alg": "sym" if form.offset == "none" else "asym"}
