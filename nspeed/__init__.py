@@ -30,16 +30,20 @@ __all__ = [
     "load",
     "perplexity",
     "quantize_model",
+    "run_parallel",
 ]
 
 if TYPE_CHECKING:
     from nspeed.model import GenerationOptions, Model, Result, convert_model, load, quantize_model
+    from nspeed.runtime.parallel.job import run_parallel
     from nspeed.tools.perplexity import PerplexityResult, perplexity
 else:
     # NumPy and the compiled core load on first use, so that importing the package costs an app nothing.
     def __getattr__(name):
         if name in ("PerplexityResult", "perplexity"):
             return getattr(import_module("nspeed.tools.perplexity"), name)
+        if name == "run_parallel":
+            return import_module("nspeed.runtime.parallel.job").run_parallel
         if name in __all__:
             return getattr(import_module("nspeed.model"), name)
         raise AttributeError(f"module 'nspeed' has no attribute {name!r}")

@@ -7,7 +7,8 @@ from typing import Any
 
 import click
 
-from nspeed.cli.common import Command, json_option, print_json, print_table, profile_lines, progress_bar
+from nspeed.cli.common import json_option, print_json, print_table, profile_lines, progress_bar
+from nspeed.cli.ranks import ParallelCommand
 from nspeed.runtime.engine import CACHE_TYPES, NUMA_MODES
 from nspeed.tools.bench import Sweep, benchmark
 
@@ -52,7 +53,7 @@ def _counts(*names: str, least: int, default: str | None, help: str) -> Callable
     )
 
 
-@click.command("bench", cls=Command)
+@click.command("bench", cls=ParallelCommand)
 @click.argument("more_models", metavar="", nargs=-1)
 @click.option("-m", "--model", "models", metavar="MODEL...", multiple=True, help="GGUF files, hub ids or folders.")
 @_counts("-p", "prompt_tokens", least=0, default="512", help="Prompt tokens; 0 skips prefill.")
@@ -99,6 +100,8 @@ def command(models: tuple[str, ...], more_models: tuple[str, ...], as_json: bool
 
     limits = report["limits"]
     print(f"{report['cpu']}, {report['isa']} kernels")
+    if report["ranks"] > 1:
+        print(f"{report['ranks']} ranks. Rates are totals; threads, limits and memory are those of rank 0.")
     print(f"Limits at -t {limits['threads']}: {limits['read_gb_s']:.1f} GB/s read, {limits['int8_gops']:.0f} int8 GOPS")
     for model, half in itertools.product(dict.fromkeys(models + more_models), _TABLES):
         _print_half(half, [row for row in report["results"] if row["model"] == model])

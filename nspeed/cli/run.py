@@ -11,9 +11,10 @@ from typing import Any
 import click
 
 from nspeed.cli.chat import converse
-from nspeed.cli.common import Command, note, print_json, profile_lines, progress_bar
+from nspeed.cli.common import note, print_json, profile_lines, progress_bar
 from nspeed.cli.prompt_arrays import read_embeddings
 from nspeed.cli.prompts import GivenPrompt, Message, gather_prompts
+from nspeed.cli.ranks import ParallelCommand
 from nspeed.cli.results import Report, note_full_context
 from nspeed.cli.run_flags import at_most_one, generation_options, load_options, run_flags
 from nspeed.errors import InputError
@@ -27,7 +28,7 @@ from nspeed.runtime.padding import without_padding
 _BATCHES_PER_CALL = 8
 
 
-@click.command("run", cls=Command)
+@click.command("run", cls=ParallelCommand)
 @run_flags
 def command(**flags: Any) -> None:
     """Generate text from prompts, or hold a conversation.
@@ -53,8 +54,9 @@ def command(**flags: Any) -> None:
         report, engine = Report(time.perf_counter() - started), model.engine
         seconds = stack.enter_context(engine.profile()) if profiled else {}
         if verbose:
+            ranks = f"{engine.ranks} ranks of " if engine.ranks > 1 else ""
             note(
-                f"{name}: {engine.isa} kernels, {engine.threads} threads, "
+                f"{name}: {engine.isa} kernels, {ranks}{engine.threads} threads, "
                 f"a context of {engine.context_length} tokens in {engine.memory_dtype}"
             )
         if flags["interactive"]:

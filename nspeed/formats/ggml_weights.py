@@ -24,9 +24,9 @@ from nspeed.formats.source import Bytes, Floats, Tensor, matrix_shape
 from nspeed.formats.weight_format import Tiled
 from nspeed.formats.weights import Weight
 
-_CACHE_LINE = 64
+CACHE_LINE = 64
 # Each thread holds a few megabytes of temporaries, and beyond this many the reads set the pace.
-_MAX_THREADS = 16
+MAX_THREADS = 16
 
 _log = logging.getLogger("nspeed")
 
@@ -97,7 +97,7 @@ def open_ggml_weight(file: GgufFile, name: str) -> GgmlWeight:
     return GgmlWeight(file, name, info.shape, BLOCK_FORMATS.get(kind.name) or ggml_others.int8_format(kind), kind)
 
 
-def _zeroed_pages(nbytes: int) -> Bytes:
+def zeroed_pages(nbytes: int) -> Bytes:
     try:
         # Private, since shared anonymous memory rarely gets huge pages.
         memory = mmap.mmap(-1, nbytes, access=mmap.ACCESS_COPY)
@@ -121,13 +121,13 @@ def retiled(matrices: Sequence[GgmlWeight], threads: int) -> list[GgmlWeight]:
             "Q2_K to Q6_K and IQ4_XS run as they are stored.",
             ", ".join(rounded),
         )
-    *starts, total = accumulate((aligned(matrix.data_bytes, _CACHE_LINE) for matrix in matrices), initial=0)
-    buffer = _zeroed_pages(total)
+    *starts, total = accumulate((aligned(matrix.data_bytes, CACHE_LINE) for matrix in matrices), initial=0)
+    buffer = zeroed_pages(total)
     placed = [
         replace(one, panels=buffer[at : at + one.data_bytes].reshape(one.tiled_shape))
         for one, at in zip(matrices, starts, strict=True)
     ]
     runs = [(one, *run) for one in placed for run in Tensor(matrix_shape(one.shape), one.rows).blocks(tiles.PANEL_ROWS)]
-    with ThreadPoolExecutor(min(threads, _MAX_THREADS)) as pool:
+    with ThreadPoolExecutor(min(threads, MAX_THREADS)) as pool:
         list(pool.map(lambda run: GgmlWeight.fill(*run), runs))
     return placed

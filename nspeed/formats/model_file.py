@@ -42,7 +42,7 @@ class ModelFile:
             if complete:
                 added = complete(ModelSource(self.metadata, self._tensors()))
                 self.metadata = ChainMap(added, self.metadata)  # type: ignore[arg-type]  # It is only read.
-            self._graph = self._graph or _graph_in(self.metadata)
+                self._graph = _graph_in(added) or self._graph
         except BaseException:
             self.close()
             raise

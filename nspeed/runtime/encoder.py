@@ -17,7 +17,9 @@ from nspeed.runtime.lowering import step_label
 from nspeed.runtime.plan import Plan
 
 
-def plan_both(graph: ir.Graph, shapes: ir.Shapes, operand: Callable[[str], Hashable]) -> tuple[Plan, Plan]:
+def plan_both(
+    graph: ir.Graph, shapes: ir.Shapes, operand: Callable[[str], Hashable], plan: Callable[..., Plan] = plan_nodes
+) -> tuple[Plan, Plan]:
     """The plans of the encoder and the decoder."""
     encoder, decoder = graph.entries[ir.ENCODER], graph.entries[ir.DECODER]
     nodes, widths, states = list(encoder.nodes), ir.infer_widths(encoder, shapes), encoder.outputs[ir.STATES]
@@ -37,9 +39,7 @@ def plan_both(graph: ir.Graph, shapes: ir.Shapes, operand: Callable[[str], Hasha
         nodes.append(ir.Node("store", (moved[k], moved[v]), attrs=rest[index].attrs))
         widths.append(1)
         rest[index] = replace(rest[index], inputs=(q,), attrs={**rest[index].attrs, "store": number})
-    return plan_nodes(nodes, widths, states, operand), plan_nodes(
-        rest, rest_widths, decoder.outputs[ir.LOGITS], operand
-    )
+    return plan(nodes, widths, states, operand), plan(rest, rest_widths, decoder.outputs[ir.LOGITS], operand)
 
 
 class Encoder:

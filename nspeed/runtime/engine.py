@@ -18,6 +18,7 @@ from nspeed.runtime.checks import token_list, whole_number
 from nspeed.runtime.encoder import Encoder
 from nspeed.runtime.kv_cache import CachedSequence
 from nspeed.runtime.lowering import NativeWeights, step_label
+from nspeed.runtime.parallel.job import current_leader
 from nspeed.runtime.programs import compile_programs
 from nspeed.runtime.sights import Sights
 from nspeed.runtime.states import StatePool
@@ -66,15 +67,24 @@ class Engine:
     ) -> None:
         if numa not in NUMA_MODES:
             raise OptionError(f"numa cannot be {numa!r}. Use {' or '.join(NUMA_MODES)}.")
-        self.threads = hardware.thread_count(threads)
+        leader = current_leader()
+        self.ranks = leader.team.ranks if leader else 1
+        self.threads = leader.team.thread_count(threads) if leader else hardware.thread_count(threads)
         self.isa = hardware.chosen_isa()
         self.memory_dtype = _cache_type(memory_dtype, file)
         chunk = DEFAULT_PROMPT_CHUNK if prompt_chunk is None else prompt_chunk
         self.prompt_chunk = min(whole_number("prompt_chunk", chunk, 1), MAX_STEP_TOKENS)
 
-        weights = NativeWeights(file.weights, interleave=numa == "interleave")
+        interleave = numa == "interleave"
         try:
-            programs = compile_programs(file, weights, self.isa, self.threads, self.memory_dtype)
+            if leader:
+                programs = leader.compile(file, self.isa, threads, self.memory_dtype, pin_threads, interleave)
+            else:
+                file.retile(self.threads)
+                weights = NativeWeights(file.weights, interleave=interleave)
+                programs = compile_programs(file, weights, self.isa, self.threads, self.memory_dtype)
+        except OptionError:
+            raise
         except ValueError as error:
             raise ModelFileError(f"{file.path} is damaged: {error}.") from None
         except RuntimeError as error:

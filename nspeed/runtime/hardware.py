@@ -53,9 +53,13 @@ def _cpu_quotas(root: Path) -> Iterator[float]:
                 yield int(words[0]) / int(words[1])
 
 
-def default_threads(root: Path = Path("/")) -> int:
-    """Physical cores, capped by the affinity mask and the container's quota."""
-    return max(1, min(len(_cores(root)), MAX_THREADS, *map(math.floor, _cpu_quotas(root))))
+def default_threads(root: Path = Path("/"), *, sharing: int = 1, on_host: int = 1) -> int:
+    """Physical cores, capped by the affinity mask and the container's quota.
+
+    Of a split model's ranks, `sharing` may use these cores, and `on_host` count against the quota.
+    """
+    quotas = (math.floor(quota / on_host) for quota in _cpu_quotas(root))
+    return max(1, min(len(_cores(root)) // sharing, MAX_THREADS, *quotas))
 
 
 def thread_count(threads: int | None) -> int:

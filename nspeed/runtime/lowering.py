@@ -68,10 +68,18 @@ def _curve(node: Node | None) -> tuple[_native.Activation, float]:
 
 
 class _Lowering:
-    def __init__(self, plan: Plan, weights: NativeWeights, program: _native.Program) -> None:
+    def __init__(
+        self, plan: Plan, weights: NativeWeights, program: _native.Program, channel: _native.Channel | None
+    ) -> None:
         self.plan = plan
         self.weights = weights
         self.program = program
+        self._channel = channel
+
+    @property
+    def channel(self) -> _native.Channel:
+        assert self._channel, "only a rank's plan needs it"
+        return self._channel
 
     def view(self, value: int) -> _native.View:
         place = self.plan.places[value]
@@ -150,13 +158,18 @@ class _Lowering:
             addend[0] if addend else None,
             self.view(step.out),
             selected,
+            _native.Division(self.channel, attrs["inner_widths"]) if "inner_widths" in attrs else None,
         )
 
     def lookup(self, node: Node, out: _native.View) -> None:
         source = self.plan.nodes[node.inputs[0]]
         index = _INDICES[source.op] + source.attrs.get("axis", 0)
         if node.op == "embed":
-            self.program.embed(self.weights.matrix(node.weights["weight"]), index, out, node.attrs.get("factor", 1.0))
+            table, factor = self.weights.matrix(node.weights["weight"]), node.attrs.get("factor", 1.0)
+            if "borders" in node.attrs:
+                self.program.split_embed(table, self.channel, node.attrs["borders"], out, factor)
+            else:
+                self.program.embed(table, index, out, factor)
             return
         attrs = node.attrs
         long_rule = attrs.get("long_after", 0), attrs.get("long_frequencies", []), attrs.get("dynamic_factor", 0.0)
@@ -175,6 +188,8 @@ class _Lowering:
         match node.op:
             case "select":
                 program.select(x, out)
+            case "gather":
+                program.gather(x, _native.Division(self.channel, node.attrs["widths"]), out, selected)
             case "store":
                 program.store(x, others[0], node.attrs["kv_heads"])
             case "cross_attention":
@@ -203,9 +218,11 @@ class _Lowering:
                 raise AssertionError(f"no kernel for {node.op}")
 
 
-def lower(plan: Plan, weights: NativeWeights, program: _native.Program) -> _native.Program:
+def lower(
+    plan: Plan, weights: NativeWeights, program: _native.Program, channel: _native.Channel | None = None
+) -> _native.Program:
     """Give an empty program one native op per step of the plan, and a last one that hands out the head's input."""
-    lowering = _Lowering(plan, weights, program)
+    lowering = _Lowering(plan, weights, program, channel)
     for step in plan.steps:
         selected = step.writes[0] in plan.selected
         if isinstance(step, Matmul):

@@ -14,7 +14,6 @@ from nspeed.runtime.decoding.constraints import Grammars
 from nspeed.runtime.decoding.drafts import Drafter, DraftModel, Lookup
 from nspeed.runtime.engine import Engine, Feed
 from nspeed.runtime.generate import Call, Generation
-from nspeed.runtime.hardware import thread_count
 from nspeed.runtime.media import Media
 from nspeed.runtime.media_options import Given, MediaOptions, check_options, split_media
 from nspeed.runtime.option_checks import parse_options
@@ -53,7 +52,6 @@ class Model:
     ) -> None:
         with ModelFile(path, complete) as file:
             self.path = file.path
-            file.retile(thread_count(threads))
             self.engine = Engine(
                 file,
                 threads=threads,

@@ -1,13 +1,14 @@
 """Turns a model file into native programs: a decoder, and the encoder or the towers that it may have."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from nspeed import _native, ir
 from nspeed.errors import ModelFileError
 from nspeed.formats.model_file import ModelFile
 from nspeed.runtime.encoder import Encoder, plan_both
-from nspeed.runtime.graph import compile_plan
+from nspeed.runtime.graph import plan_nodes
 from nspeed.runtime.kv_cache import PagePool
 from nspeed.runtime.lowering import NativeWeights, lower
 from nspeed.runtime.plan import Plan
@@ -25,19 +26,37 @@ class Programs:
     def table_sizes(self, index_op: str, axis: int = 0) -> list[int]:
         """The rows, or the columns, of each table that tokens or positions are looked up in."""
         return [
-            self.shapes[node.weights["weight"]][axis]
+            self.shapes[node.attrs.get("table", node.weights["weight"])][axis]  # A rank holds a part of the "table".
             for plan in (self.plan, *([self.encoder.plan] if self.encoder else []))
             for node in plan.nodes
             if node.op == "embed" and plan.nodes[node.inputs[0]].op == index_op
         ]
 
 
-def compile_programs(file: ModelFile, weights: NativeWeights, isa: str, threads: int, cache_type: str) -> Programs:
+class Site:
+    """Makes the plans and programs of a decoder and its encoder. A rank of a split model makes others."""
+
+    def plan(
+        self, nodes: Sequence[ir.Node], widths: Sequence[int], output: int, operand: Callable[[str], Hashable]
+    ) -> Plan:
+        return plan_nodes(nodes, widths, output, operand)
+
+    def program(self, plan: Plan, weights: NativeWeights, *arguments: Any) -> _native.Program:
+        """`arguments` are those of a native program, but for the buffers' widths."""
+        every_argument = (*arguments, plan.buffer_widths)
+        return lower(plan, weights, _native.Program(*every_argument))
+
+
+def compile_programs(
+    file: ModelFile, weights: NativeWeights, isa: str, threads: int, cache_type: str, site: Site | None = None
+) -> Programs:
+    site = site or Site()
+
     def operand(name: str) -> Hashable:
         return weights.matrix(name).operand
 
     def program(plan: Plan) -> _native.Program:
-        return lower(plan, weights, _native.Program(isa, threads, _native.CacheType[cache_type], plan.buffer_widths))
+        return site.program(plan, weights, isa, threads, _native.CacheType[cache_type])
 
     decoder = file.graph.entries.get(ir.DECODER)
     if decoder is None or ir.LOGITS not in decoder.outputs:
@@ -45,10 +64,10 @@ def compile_programs(file: ModelFile, weights: NativeWeights, isa: str, threads:
     shapes = {name: weight.shape for name, weight in file.weights.items()}
     ir.check_graph(file.graph, shapes)
     if ir.ENCODER not in file.graph.entries:
-        plan = compile_plan(decoder, ir.LOGITS, shapes, operand)
+        plan = site.plan(decoder.nodes, ir.infer_widths(decoder, shapes), decoder.outputs[ir.LOGITS], operand)
         pages, towers = PagePool(program(plan)), plan_towers(file.graph, shapes, operand)
         return Programs(plan, pages, None, shapes, {name: Tower(name, towers[name], weights, pages) for name in towers})
-    first, plan = plan_both(file.graph, shapes, operand)
+    first, plan = plan_both(file.graph, shapes, operand, site.plan)
     encoder = Encoder(file.graph, first, program(first))
-    second = lower(plan, weights, _native.Program(encoder.pages.program, plan.buffer_widths))
+    second = site.program(plan, weights, encoder.pages.program)
     return Programs(plan, PagePool(second, encoder.pages), encoder, shapes)

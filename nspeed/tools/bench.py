@@ -16,7 +16,7 @@ from nspeed.errors import InputError, OptionError
 from nspeed.formats.source import Progress
 from nspeed.model import load, model_path, open_model_file
 from nspeed.runtime.engine import Engine
-from nspeed.runtime.hardware import cpu_name, default_threads, measure_limits, thread_count
+from nspeed.runtime.hardware import cpu_name, measure_limits
 from nspeed.runtime.model import Model
 from nspeed.tools.bench_runs import Batch, peak_rss_mb, reset_peak_rss
 from nspeed.tools.traffic import Traffic, traffic
@@ -67,7 +67,7 @@ class _Half:
 
 def benchmark(models: Sequence[str], sweep: Sweep, progress: Progress | None = None) -> dict[str, Any]:
     """The document that `ns-bench --json` prints. docs/commands.md explains its fields."""
-    thread_counts = sweep.threads or (default_threads(),)
+    thread_counts = sweep.threads or (None,)
     paths = [model_path(model, progress=progress) for model in models]
     for model, path in zip(models, paths, strict=True):
         _check_fits(model, path, sweep)
@@ -79,28 +79,27 @@ def benchmark(models: Sequence[str], sweep: Sweep, progress: Progress | None = N
         if progress:
             progress(next(finished), total)
 
-    results = []
+    results, most_threads = [], 1
     for (model, path), threads in itertools.product(zip(models, paths, strict=True), thread_counts):
         engine, loaded = _load(path, threads, sweep)
         with closing(engine):
             with open_model_file(path) as file:
                 common = {"model": model, "file_mb": file.nbytes / 1e6, "threads": engine.threads}
                 costs = traffic(file, engine.memory_dtype)
-            isa = engine.isa
+            isa, ranks, most_threads = engine.isa, engine.ranks, max(most_threads, engine.threads)
             results += [common | row for row in _rows(engine, loaded, costs, sweep, tick)]
     # Last, because its buffer of 1 GB would otherwise count as a model's peak memory where that cannot be reset.
-    limits = measure_limits(max(thread_counts))
-    return {"isa": isa, "cpu": cpu_name(), "limits": {**limits, "threads": max(thread_counts)}, "results": results}
+    limits = {**measure_limits(most_threads), "threads": most_threads}
+    return {"isa": isa, "cpu": cpu_name(), "ranks": ranks, "limits": limits, "results": results}
 
 
-def _load(path: Path, threads: int, sweep: Sweep) -> tuple[Engine, Model | None]:
+def _load(path: Path, threads: int | None, sweep: Sweep) -> tuple[Engine, Model | None]:
     """Only beam search needs the tokenizer, so a file whose tokenizer is unknown can be measured too."""
     options: dict[str, Any] = {"memory_dtype": sweep.memory_dtype, "pin_threads": sweep.pin_threads, "numa": sweep.numa}
     if max(sweep.beams) > 1:
         model = load(path, threads=threads, prefix_cache=False, **options)
         return model.engine, model
     with open_model_file(path) as file:
-        file.retile(thread_count(threads))
         return Engine(file, threads=threads, **options), None
 
 

@@ -1,0 +1,72 @@
+"""The way into a job of several ranks."""
+
+import signal
+import sys
+import threading
+import traceback
+from collections.abc import Callable
+from typing import TYPE_CHECKING, TypeVar
+
+from nspeed.errors import OptionError
+from nspeed.runtime.parallel.launch import launch
+
+if TYPE_CHECKING:
+    from mpi4py.MPI import Intracomm
+
+    from nspeed.runtime.parallel.leader import Leader
+    from nspeed.runtime.parallel.team import Team
+
+T = TypeVar("T")
+
+_leader: "Leader | None" = None
+
+
+def current_leader() -> "Leader | None":
+    """None unless this is rank 0, inside `run_parallel`."""
+    return _leader
+
+
+def run_parallel(main: Callable[[], T], comm: "Intracomm | None" = None) -> T | None:
+    """Call `main` on rank 0 and return its result. Each model that it loads is split over all ranks.
+
+    Every rank must call this. The others work for rank 0 until `main` ends, and then return None. `comm` is an mpi4py
+    communicator, by default that of all ranks which mpiexec started. Without mpiexec, this only calls `main`.
+    """
+    global _leader
+    if not callable(main):
+        raise OptionError(f"run_parallel takes a function to call on rank 0, not {main!r:.60}.")
+    if _leader or (launch().ranks if comm is None else comm.size) == 1:
+        return main()
+    from nspeed.runtime.parallel.leader import Leader
+    from nspeed.runtime.parallel.team import Team, world
+
+    team = Team(world() if comm is None else comm)
+    try:
+        if team.rank:
+            _follow(team)
+            return None
+        _leader = leader = Leader(team)
+        try:
+            return main()
+        finally:
+            _leader = None
+            leader.dismiss()
+    finally:
+        team.comm.Free()
+
+
+def _follow(team: "Team") -> None:
+    from nspeed.runtime.parallel.follower import Follower
+
+    # mpiexec passes Ctrl-C to every rank, and what it means is for rank 0 to say.
+    is_main = threading.current_thread() is threading.main_thread()
+    before = signal.signal(signal.SIGINT, signal.SIG_IGN) if is_main else None
+    try:
+        Follower(team).follow()
+    except BaseException:
+        # An ordinary exit would wait for the other ranks, which wait for this one.
+        print(f"Rank {team.rank} cannot go on:", traceback.format_exc(), sep="\n", file=sys.stderr, flush=True)
+        team.comm.Abort(1)
+    finally:
+        if before is not None:
+            signal.signal(signal.SIGINT, before)

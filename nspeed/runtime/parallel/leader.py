@@ -1,0 +1,152 @@
+"""Rank 0, which alone tokenizes, picks tokens and prints. The other ranks repeat what it does to its native programs.
+
+So every kind of decoding works as in one process, and no two ranks can disagree on a token.
+"""
+
+import itertools
+import signal
+import threading
+import weakref
+from collections import deque
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nspeed import _native, ir
+from nspeed.errors import Error
+from nspeed.formats.model_file import ModelFile
+from nspeed.runtime.parallel.orders import Drop, Load, Run, fingerprint
+from nspeed.runtime.parallel.rank import Rank
+from nspeed.runtime.parallel.team import Team
+from nspeed.runtime.programs import Programs
+
+
+class Leader:
+    def __init__(self, team: Team) -> None:
+        self.team = team
+        self._lock = threading.Lock()
+        self._numbers = itertools.count()
+        self._dropped: deque[int] = deque()
+        self._dismissed = False
+
+    def compile(
+        self, file: ModelFile, isa: str, threads: int | None, cache_type: str, pin_threads: bool, interleave: bool
+    ) -> Programs:
+        """Load the model on all ranks. Its entries other than these two run on rank 0 alone."""
+        entries = {name: entry for name, entry in file.graph.entries.items() if name in (ir.DECODER, ir.ENCODER)}
+        model = _Model(self, next(self._numbers))
+        weakref.finalize(model, self._drop, model.number)
+        source = file.path.absolute(), fingerprint(file), ir.to_json(replace(file.graph, entries=entries))
+        order = Load(model.number, *source, isa, threads, cache_type, pin_threads, interleave)
+        with self.ordering(order):
+            try:
+                programs = Rank(self.team, file, order, model.new_program).compile()
+            finally:
+                problem = self.team.first_problem()
+        if problem:
+            raise problem
+        return programs
+
+    @contextmanager
+    def ordering(self, order: Load | Run) -> Iterator[None]:
+        """Send an order, and keep the team to this thread while rank 0 does its own part."""
+        with self._lock, _signals_deferred():
+            if self._dismissed:
+                raise Error("The other ranks have left with their shares of this model. Use it inside run_parallel.")
+            self._send_drops()
+            self.team.tell_others(order)
+            yield
+
+    def _drop(self, model: int) -> None:
+        # The garbage collector can call this in the middle of an order. The next one then takes it along.
+        self._dropped.append(model)
+        if self._lock.acquire(blocking=False):
+            try:
+                self._send_drops()
+            finally:
+                self._lock.release()
+
+    def _send_drops(self) -> None:
+        while self._dropped and not self._dismissed:
+            self.team.tell_others(Drop(self._dropped.popleft()))
+
+    def dismiss(self) -> None:
+        with self._lock, _signals_deferred():
+            self._dismissed = True
+            self.team.tell_others(None)
+
+
+class _Model:
+    """Lives as long as any of a model's programs does."""
+
+    def __init__(self, leader: Leader, number: int) -> None:
+        self.leader, self.number = leader, number
+        self._indices = itertools.count()
+
+    def new_program(self, *arguments: Any) -> _native.Program:
+        return _LeadingProgram(self, next(self._indices), *arguments)
+
+
+class _LeadingProgram(_native.Program):
+    """Pages and states are numbered in the order of their making, so the same calls give all ranks the same numbers."""
+
+    def __init__(self, model: _Model, index: int, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._model, self._index = model, index
+        self._calls: list[tuple[str, tuple[int, ...]]] = []
+
+    def _call(self, name: str, *arguments: int) -> Any:
+        with _signals_deferred():
+            result = getattr(super(), name)(*arguments)
+            self._calls.append((name, arguments))
+        return result
+
+    def add_page(self, windowed: bool = False) -> int:
+        return int(self._call("add_page", windowed))
+
+    def copy_page(self, source: int, target: int, tokens: int = _native.PAGE_TOKENS) -> None:
+        self._call("copy_page", source, target, tokens)
+
+    def add_state(self) -> int:
+        return int(self._call("add_state"))
+
+    def run(
+        self,
+        requests: Sequence[_native.Request],
+        out: NDArray[np.float32],
+        timed: bool,
+        hidden: NDArray[np.float32] | None = None,
+    ) -> list[float]:
+        leader, team = self._model.leader, self._model.leader.team
+        with leader.ordering(Run(self._model.number, self._index, self._calls, list(requests), out.shape)):
+            self._calls = []
+            try:
+                seconds = super().run(requests, out, timed, hidden)
+            except Exception:
+                team.channel.vote(False)  # A step fails before its first op, or not at all.
+                team.first_problem()
+                raise
+            if team.channel.vetoed and (problem := team.first_problem()):
+                raise problem
+        return seconds[1:]  # The vote is no step of the plan.
+
+
+@contextmanager
+def _signals_deferred() -> Iterator[None]:
+    """Ctrl-C must not raise between an order and rank 0's part in it, for which the others would wait for ever."""
+    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    handlers = {number: handler for number in numbers if callable(handler := signal.getsignal(number))}
+    caught: list[int] = []
+    for number in handlers:
+        signal.signal(number, lambda number, _: caught.append(number))
+    try:
+        yield
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+        for late in caught:
+            signal.raise_signal(late)
