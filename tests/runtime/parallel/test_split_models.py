@@ -1,0 +1,122 @@
+"""A model that is split over ranks gives the bits of one process, which other tests hold against transformers."""
+
+import sys
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from scipy.special import log_softmax
+
+import nspeed
+from nspeed import ir
+from nspeed.formats.ggml_blocks import BLOCK_FORMATS
+from nspeed.formats.model_file import ModelFile
+from nspeed.formats.quantized import QuantizedTensor
+from nspeed.formats.save import pack, save_model
+from nspeed.formats.source import ModelSource
+from nspeed.formats.weight_format import Tiled
+from support import rank_jobs
+from support.family_cases import TOKENS, all_cases
+from support.ranks import job_on_ranks
+from support.transforms import quantized, random_transform
+
+CASES = {case.name: case for case in all_cases()}
+# Between them these have every op. The heads of the third and fourth end inside a panel of 16 rows.
+FAMILIES = (
+    *("gpt2", "stablelm-12b", "bloom-6-heads", "mixtral-joint-window"),
+    *("falcon-7b", "gemma3_text", "deepseek_v3", "jamba", "t5-flan"),
+)
+INT4 = Tiled("int4", 4, 32, bias=8)
+
+
+def converted(folder, name):
+    (checkpoint := folder / name).mkdir()
+    CASES[name].prepare(checkpoint)
+    return nspeed.convert_model(checkpoint, folder / f"{name}.gguf")
+
+
+def with_transforms(path, out):
+    rng = np.random.default_rng(0)
+    with ModelFile(path) as file:
+        source, roles = file.source(), ir.matrix_roles(file.graph)
+        transforms = {}
+        tensors = dict(source.tensors)
+        for name in (name for name, role in roles.items() if role == ir.Role.LINEAR):
+            width = tensors[name].shape[-1]
+            transform = transforms.setdefault(width, random_transform(width, rng, hadamard=0 if width % 16 else 16))
+            tensors[name] = quantized(tensors[name].read(), INT4, transform)
+        save_model(out, replace(source, tensors=tensors), {})
+    return out
+
+
+@pytest.fixture(scope="module")
+def files(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("split")
+    found = {name: converted(folder, name) for name in FAMILIES}
+    variants = {
+        "int4": ("bloom-6-heads", {"group_size": 32, "alg": "asym"}),
+        "int4 experts": ("mixtral-joint-window", {}),
+        "int4 latent": ("deepseek_v3", {}),
+        "q4_0": ("gpt2", {"precision": "q4_0"}),
+        "q8_0 experts": ("mixtral-joint-window", {"precision": "q8_0"}),
+    }
+    for name, (family, options) in variants.items():
+        found[name] = nspeed.quantize_model(found[family], folder / f"{name}.gguf", threads=1, **options)
+    for family in ("stablelm-12b", "deepseek_v3"):
+        found[f"transformed {family}"] = with_transforms(found[family], folder / f"transformed-{family}.gguf")
+    return found
+
+
+def assert_same_outputs(split, alone, ranks):
+    assert split.keys() == alone.keys()
+    for name, (used, logits, beams) in split.items():
+        assert (used, beams) == (ranks, alone[name][2]), name
+        np.testing.assert_array_equal(logits, alone[name][1], err_msg=name)
+
+
+@pytest.mark.parametrize("ranks", [2, 3])
+def test_ranks_give_the_logits_and_tokens_of_one_process(tmp_path, files, ranks):
+    decoded = files["stablelm-12b"]
+    outputs, (tokens, (drawn, logprobs)) = job_on_ranks(ranks, tmp_path, rank_jobs.observe, files, TOKENS, decoded)
+    alone, (expected, _) = rank_jobs.observe(files, TOKENS, decoded)
+    assert_same_outputs(outputs, alone, ranks)
+    assert tokens == expected
+    # If the ranks had each drawn their own tokens, their caches would hold different texts.
+    with nspeed.load(decoded, threads=1) as model:
+        rows = log_softmax(model.logits(rank_jobs.PROMPT + drawn[:-1])[-len(drawn) :], axis=1)
+    np.testing.assert_allclose(logprobs, rows[range(len(drawn)), drawn], atol=1e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("ranks", [3, 5])
+def test_every_family_can_be_split(tmp_path, ranks):
+    files = {name: converted(tmp_path, name) for name in CASES}
+    outputs, _ = job_on_ranks(ranks, tmp_path, rank_jobs.observe, files, TOKENS)
+    assert_same_outputs(outputs, rank_jobs.observe(files, TOKENS)[0], ranks)
+
+
+def wide_model(path, form):
+    """A tied table and many small matrices, each far smaller than the runs in which a file is mapped."""
+    width, layers = 512, 240
+    names = [f"layer{number}" for number in range(layers)]
+    nodes = [ir.Node("tokens"), ir.Node("embed", (0,), {"weight": "table"})]
+    nodes += [ir.Node("linear", (at,), {"weight": name}) for at, name in enumerate([*names, "table"], 1)]
+    graph = ir.Graph({ir.DECODER: ir.Entry(tuple(nodes), {ir.LOGITS: len(nodes) - 1})}, 32)
+    shapes = dict.fromkeys(names, (width, width)) | {"table": (64 * width, width)}
+    panel = quantized(np.zeros((16, width)), form)
+    packed = pack(form, panel.codes(0, 16))
+
+    def zeros(shape):
+        return QuantizedTensor.of(shape, form, packed=lambda start, stop: np.tile(packed, ((stop - start) // 16, 1)))
+
+    save_model(path, ModelSource({ir.GRAPH_KEY: ir.to_json(graph)}, {n: zeros(s) for n, s in shapes.items()}), {})
+    return path
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads the peak memory from /proc")
+def test_a_rank_holds_only_its_share(tmp_path):
+    forms = {"int8": Tiled("int8", 8, 32, bias=128), "q8_0": BLOCK_FORMATS["Q8_0"]}
+    paths = [wide_model(tmp_path / f"{name}.gguf", form) for name, form in forms.items()]
+    for path, growths in zip(paths, job_on_ranks(2, tmp_path, rank_jobs.growths, paths), strict=True):
+        shares = np.array(growths) * 1e6 / path.stat().st_size
+        assert ((shares > 0.45) & (shares < 0.6)).all(), (path.name, shares)
