@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from nspeed.convert.blocks import Qkv, rotate
 from nspeed.convert.layout import Layers, Layout
 from nspeed.convert.shape import Shape, Weights
-from nspeed.convert.tensors import CheckpointTensor, rows_of_each
+from nspeed.convert.tensors import CheckpointTensor, rows_of_each, values_from
 from nspeed.formats.source import Tensor
 from nspeed.ir import Builder, Value
 
@@ -55,9 +55,8 @@ def latent_layers(block: Layers, sizes: Latent, *, bias: bool) -> None:
 
     def transposed_keys(tensor: CheckpointTensor) -> Tensor:
         keys = rows_of_each(heads, 0, sizes.plain_dim)(tensor)
-        return Tensor(
-            (heads, sizes.kv_rank, sizes.plain_dim), lambda start, stop: keys.rows(start, stop).swapaxes(1, 2)
-        )
+        shape = (heads, sizes.kv_rank, sizes.plain_dim)
+        return values_from(Tensor(shape, lambda start, stop: keys.rows(start, stop).swapaxes(1, 2)), tensor)
 
     values, shape = (
         rows_of_each(heads, sizes.plain_dim, sizes.value_dim),

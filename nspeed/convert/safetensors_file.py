@@ -21,6 +21,7 @@ _LENGTH_BYTES = 8
 _MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
 # BF16 is read as the upper half of a float32: importing ml_dtypes for it would take a second.
 _DTYPES: dict[str, Any] = {"F32": np.float32, "F16": np.float16, "BF16": np.uint16, "F64": np.float64, FP8: np.uint8}
+_DTYPES |= {"U8": np.uint8, "I8": np.int8, "I32": np.int32, "I64": np.int64}
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,12 @@ class _Entry:
         with open_file(self.path) as file:
             self._fill(file, block, start * math.prod(self.shape[1:]))
         return self._widen(block)
+
+    def stored(self) -> NDArray[Any]:
+        block = np.empty(self.shape, _DTYPES[self.dtype])
+        with open_file(self.path) as file:
+            self._fill(file, block, 0)
+        return block.view(numpy_type("bf16")) if self.dtype == "BF16" else block
 
     def matrix_rows(self, start: int, stop: int) -> Floats:
         return replace(self, shape=matrix_shape(self.shape)).rows(start, stop)
@@ -94,6 +101,8 @@ def read_safetensors(path: Path) -> dict[str, CheckpointTensor]:
         raise CheckpointError(f"{path} has a damaged header ({error}). Download it again.") from None
     _check_size(path, size, max((entry.stop for entry in entries.values()), default=0))
     return {
-        name: CheckpointTensor(entry.shape, entry.rows, entry.columns, entry.dtype, matrix_rows=entry.matrix_rows)
+        name: CheckpointTensor(
+            entry.shape, entry.rows, entry.columns, entry.dtype, matrix_rows=entry.matrix_rows, read_stored=entry.stored
+        )
         for name, entry in entries.items()
     }

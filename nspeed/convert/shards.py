@@ -1,6 +1,6 @@
 """Finds the files that hold a checkpoint's weights, and gathers their tensors."""
 
-from collections.abc import Container
+from collections.abc import Collection
 from pathlib import Path
 
 from nspeed.convert.files import read_json
@@ -17,13 +17,25 @@ _ENTRY_FILES = (
     "pytorch_model.bin",
     "pytorch_model.bin.index.json",
 )
+# Where quantizers keep their settings if not in config.json, and the method of a file that names none.
+SETTINGS_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq", "quantization_config.json": "auto-round"}
+_WEIGHT_SUFFIXES = (".safetensors.index.json", ".safetensors", ".bin.index.json", ".bin", ".pt")
 
 
-def entry_file(names: Container[str], checkpoint: object) -> str:
+def entry_file(names: Collection[str], checkpoint: object) -> str:
     """Choose among a checkpoint's file names the one that holds its weights, or lists the files that do."""
     for name in _ENTRY_FILES:
         if name in names:
             return name
+    # Quantizers name the file as they like, such as gptq_model-4bit-128g.safetensors.
+    for suffix in _WEIGHT_SUFFIXES if any(name in names for name in SETTINGS_FILES) else ():
+        found = sorted(name for name in names if name.endswith(suffix) and "/" not in name and name[0] != ".")
+        if len(found) > 1:
+            raise CheckpointError(
+                f"{checkpoint} has several sets of weights: {', '.join(found)}. Keep one in a folder."
+            )
+        if found:
+            return found[0]
     raise CheckpointError(
         f"{checkpoint} has no weights: it needs one of {', '.join(_ENTRY_FILES)}. "
         "Download the whole checkpoint, or save the model with `save_pretrained`."
@@ -41,7 +53,7 @@ def shard_names(entry: Path) -> list[str]:
 
 
 def read_weights(folder: Path) -> dict[str, CheckpointTensor]:
-    entry = folder / entry_file([name for name in _ENTRY_FILES if (folder / name).exists()], folder)
+    entry = folder / entry_file([path.name for path in folder.glob("*") if path.exists()], folder)
     names = shard_names(entry)
     if missing := [name for name in names if not (folder / name).is_file()]:
         raise CheckpointError(f"{folder} lacks {', '.join(missing)}. Download the checkpoint again.")

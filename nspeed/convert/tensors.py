@@ -1,9 +1,9 @@
 """Tensors as a checkpoint holds them, and lazy rearrangements that read only the rows asked for."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import accumulate
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -20,10 +20,36 @@ class CheckpointTensor(Tensor):
 
     columns: Callable[[int, int], Floats]
     dtype: str
+    read_stored: Callable[[], NDArray[Any]] | None = field(default=None, kw_only=True)
+    spare: bool = field(default=False, kw_only=True)  # The model is the same without it, so it needs no place.
+
+    def whole(self) -> NDArray[Any]:
+        """All of it in its own type, which may be an integer. FP8 comes as its bytes."""
+        return self.read_stored() if self.read_stored else self.read()
 
 
 Arrangement: TypeAlias = Callable[[CheckpointTensor], Tensor]
-_Indices: TypeAlias = NDArray[np.intp]
+Indices: TypeAlias = NDArray[np.intp]
+
+
+@dataclass(frozen=True)
+class Rearranged(Tensor):
+    """A tensor that knows where its values were, so that a quantized checkpoint's codes can follow them.
+
+    With `keeps_rows`, its matrix is that of each part in turn, or the rows of those that `choose` picks.
+    """
+
+    parts: tuple[Tensor, ...]
+    choose: Callable[[Indices], Indices] | None = None
+    keeps_rows: bool = True
+
+
+def rows_from(tensor: Tensor, parts: Sequence[Tensor], choose: Callable[[Indices], Indices] | None = None) -> Tensor:
+    return Rearranged(tensor.shape, tensor.rows, tuple(parts), choose, matrix_rows=tensor.matrix_rows)
+
+
+def values_from(tensor: Tensor, origin: Tensor) -> Tensor:
+    return Rearranged(tensor.shape, tensor.rows, (origin,), keeps_rows=False, matrix_rows=tensor.matrix_rows)
 
 
 def constant(values: ArrayLike) -> Tensor:
@@ -37,13 +63,13 @@ def as_stored(tensor: CheckpointTensor) -> Tensor:
 
 def transposed(tensor: CheckpointTensor) -> Tensor:
     """For layers that keep their weight as [inputs, outputs]. Their bias passes through."""
-    return Tensor(tensor.shape[::-1], tensor.columns) if len(tensor.shape) == 2 else tensor
+    return values_from(Tensor(tensor.shape[::-1], tensor.columns), tensor) if len(tensor.shape) == 2 else tensor
 
 
 def stacked(parts: Sequence[Tensor]) -> Tensor:
     shape = (len(parts), *parts[0].shape)
     if len(shape) == 3:
-        return _in_turn(lambda n, start, stop: parts[n].rows(start, stop), shape)
+        return rows_from(_in_turn(lambda n, start, stop: parts[n].rows(start, stop), shape), parts)
     return Tensor(shape, lambda start, stop: np.stack([part.read() for part in parts[start:stop]]))
 
 
@@ -64,10 +90,11 @@ def rows_of_each(count: int, first: int, rows: int) -> Arrangement:
     def arrange(tensor: CheckpointTensor) -> Tensor:
         whole = tensor.matrix()
         each = whole.shape[0] // count
-        return _in_turn(
+        stack = _in_turn(
             lambda n, start, stop: whole.rows(n * each + first + start, n * each + first + stop),
             (count, rows, whole.shape[1]),
         )
+        return rows_from(stack, [tensor], lambda every: every.reshape(count, -1)[:, first : first + rows].ravel())
 
     return arrange
 
@@ -82,10 +109,10 @@ def joined(parts: Sequence[Tensor]) -> Tensor:
         )
         return np.concatenate([part.rows(first, last) for part, first, last in spans if first < last])
 
-    return Tensor((starts[-1], *parts[0].shape[1:]), rows)
+    return rows_from(Tensor((starts[-1], *parts[0].shape[1:]), rows), parts)
 
 
-def pick_rows(choose: Callable[[_Indices], _Indices]) -> Arrangement:
+def pick_rows(choose: Callable[[Indices], Indices]) -> Arrangement:
     """`choose` takes the numbers of the stored rows, and gives those to keep, in their new order."""
 
     def arrange(tensor: CheckpointTensor) -> Tensor:
@@ -94,7 +121,7 @@ def pick_rows(choose: Callable[[_Indices], _Indices]) -> Arrangement:
             spans = np.split(wanted, np.flatnonzero(np.diff(wanted) > 1) + 1)
             return np.concatenate([tensor.rows(int(span[0]), int(span[-1]) + 1) for span in spans])[places]
 
-        return Tensor((len(choose(np.arange(tensor.shape[0]))), *tensor.shape[1:]), rows)
+        return rows_from(Tensor((len(choose(np.arange(tensor.shape[0]))), *tensor.shape[1:]), rows), [tensor], choose)
 
     return arrange
 
@@ -117,7 +144,7 @@ def heads_to_qkv(heads: int, head_dim: int) -> Arrangement:
 def groups_to_qkv(kv_heads: int, head_dim: int) -> Arrangement:
     """The same for a projection in which each key and value follow the queries that share them."""
 
-    def choose(rows: _Indices) -> _Indices:
+    def choose(rows: Indices) -> Indices:
         groups = rows.reshape(kv_heads, -1, head_dim)
         return np.concatenate([groups[:, :-2], groups[:, -2], groups[:, -1]], axis=None)
 

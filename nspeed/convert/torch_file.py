@@ -6,13 +6,17 @@ import warnings
 from pathlib import Path
 from typing import Any
 
+from numpy.typing import NDArray
+
 from nspeed.convert.files import open_file
 from nspeed.convert.tensors import CheckpointTensor
 from nspeed.errors import CheckpointError
 from nspeed.formats.source import Floats
+from nspeed.formats.weight_format import numpy_type
 
 _ZIP_MAGIC = b"PK\x03\x04"
 _DTYPES = {"torch.float32": "F32", "torch.float16": "F16", "torch.bfloat16": "BF16", "torch.float64": "F64"}
+_DTYPES |= {"torch.uint8": "U8", "torch.int8": "I8", "torch.int32": "I32", "torch.int64": "I64"}
 
 
 def import_torch(purpose: str) -> Any:
@@ -27,12 +31,18 @@ def _lazy(tensor: Any) -> CheckpointTensor:
         values: Floats = part.detach().float().numpy().copy()
         return values
 
+    def stored() -> NDArray[Any]:
+        is_bf16 = str(tensor.dtype) == "torch.bfloat16"  # NumPy has no such type to take it as.
+        values: NDArray[Any] = floats(tensor).astype(numpy_type("bf16")) if is_bf16 else tensor.detach().numpy()
+        return values.copy(order="C")
+
     return CheckpointTensor(
         tuple(tensor.shape),
         lambda start, stop: floats(tensor[start:stop]),
         lambda start, stop: floats(tensor[:, start:stop].T),
         _DTYPES.get(str(tensor.dtype), str(tensor.dtype)),
         matrix_rows=lambda start, stop: floats(tensor.flatten(0, -2)[start:stop]),
+        read_stored=stored,
     )
 
 
