@@ -24,7 +24,7 @@ def generation_options(body: Body) -> dict[str, Any]:
     if body.temperature == 0:
         return options
     top_k = None if body.top_k is None else max(0, body.top_k)
-    return options | dict(do_sample=True, temperature=body.temperature, top_p=body.top_p, min_p=body.min_p, top_k=top_k)
+    return options | body.model_dump(include={"temperature", "top_p", "min_p"}) | {"do_sample": True, "top_k": top_k}
 
 
 def choice_seed(body: Body, number: int) -> int | None:

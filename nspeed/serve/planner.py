@@ -68,7 +68,7 @@ class Planner:
             try:
                 ids = token_list(prompt_ids(prompt, self._model.tokenizer), self._model.engine.vocab_size)
             except InputError as error:
-                raise ApiError(str(error), "prompt") from None
+                raise ApiError(f"prompt: {error}", "prompt") from None
             most = self._most_tokens(body, len(ids), "prompt", "max_tokens", body.max_tokens)
             most = most if body.max_tokens is not None else min(most, max(_COMPLETION_TOKENS, body.min_tokens))
             text = prompt if isinstance(prompt, str) else self._model.tokenizer.decode(ids)
@@ -108,7 +108,7 @@ class Planner:
             options = replace(call.options, json_schema=checked_value("json_schema", schema))
             return replace(call, constraint=self._grammars.compile(options))
         except OptionError as error:
-            raise ApiError(str(error), "response_format") from None
+            raise ApiError(f"response_format: {error}", "response_format") from None
 
     def _need_grammars(self, param: str) -> None:
         if self._tokens is None:

@@ -1,0 +1,104 @@
+import json
+import socket
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import openai
+import pytest
+
+from support.serving import ENDLESS, serving, wait_until, watched_steps
+
+
+def request(number):
+    prompt = np.random.default_rng(number).integers(3, 320, 3 + 7 * number).tolist()
+    return {"prompt": prompt, "max_tokens": 40, "temperature": number % 2, "seed": number, "logprobs": 0, **ENDLESS}
+
+
+def all_at_once(served, requests):
+    """The choices, and the steps that made them."""
+    with ThreadPoolExecutor(len(requests)) as pool, watched_steps(served.model, held=True) as (steps, permits):
+        futures = [pool.submit(served.complete, **one) for one in requests]
+        wait_until(lambda: served.sequences() == len(requests))
+        permits.release(10**4)
+        return [future.result().choices for future in futures], steps
+
+
+@pytest.fixture(scope="module")
+def lone_replies(served):
+    return [served.complete(**request(number)).choices for number in range(16)]
+
+
+def test_sixteen_replies_at_once_equal_the_lone_ones(served, lone_replies):
+    served.model.reset_cache()
+    replies, steps = all_at_once(served, [request(number) for number in range(16)])
+    assert replies == lone_replies
+    assert max(map(len, steps)) == 16
+    assert len(steps) < 50
+
+
+def test_replies_that_outgrow_the_cache_together_take_turns(f32_file, lone_replies):
+    page_bytes = 32 * 2 * 2 * 32 * 4  # Tokens, layers, keys and values, their width, f32.
+    with serving(f32_file, cache_mb=8.5 * page_bytes / 1e6, prompt_chunk=24) as served:
+        replies, _ = all_at_once(served, [request(number) for number in range(16)])
+        assert replies == lone_replies
+        assert served.metric("nspeed_pauses_total") > 0
+        assert served.model.engine.pages.program.add_page(False) <= 8  # Pages are numbered as they are made.
+        assert served.chat([{"role": "user", "content": "x" * 200}], **ENDLESS).usage.total_tokens == 256
+        with pytest.raises(openai.BadRequestError, match="cache limit is 256 tokens"):
+            served.complete([5] * 200, max_tokens=57)
+        served.assert_no_page_is_held()
+
+
+def test_a_long_prompt_stalls_neither_a_stream_nor_a_short_prompt(f32_file):
+    with (
+        serving(f32_file, prompt_chunk=16) as served,
+        ThreadPoolExecutor() as pool,
+        watched_steps(served.model, held=True) as (steps, permits),
+    ):
+        futures = []
+        for prompt, count in (([4], 60), ([5] * 480, 1), ([6] * 7, 1)):
+            futures.append(pool.submit(served.complete, prompt, max_tokens=count, **ENDLESS))
+            wait_until(lambda: served.sequences() == len(futures))
+        permits.release(10**4)
+        assert all(future.result().choices for future in futures)
+    assert len(steps) == 60
+    assert max(sum(new for _, new in step) for step in steps) <= 1 + 16 + 7
+    assert any((0, 7) in step for step in steps[:4])
+
+
+def test_the_choices_of_a_request_read_its_prompt_once(served):
+    with watched_steps(served.model) as (steps, _):
+        served.complete([9] * 129, n=4, max_tokens=2, temperature=1, **ENDLESS)
+    assert sum(new for step in steps for _, new in step) == 128 + 4 * 2
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_hang_up_ends_the_work_and_frees_the_pages(f32_file, stream):
+    body = json.dumps({"prompt": [7] * 70, "max_tokens": 900, "n": 3, "ignore_eos": True, "stream": stream})
+    with serving(f32_file, batch_size=2) as served, watched_steps(served.model, held=True) as (steps, permits):
+        with socket.create_connection(("127.0.0.1", served.http.base_url.port)) as client:
+            client.sendall(
+                f"POST /v1/completions HTTP/1.1\r\nHost: a\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode()
+            )
+            permits.release(5)
+            wait_until(lambda: len(steps) == 5)
+            assert served.model.engine.pages.pages_in_use > 0
+        wait_until(lambda: not served.server.server_state.tasks)
+        permits.release(1)
+        served.assert_no_page_is_held()
+        assert served.metric("nspeed_sequences_total", reason="cancelled") == 3
+
+
+@pytest.mark.parametrize("seconds", [120, 0])
+def test_at_shutdown_a_reply_has_some_time_and_then_gets_an_error(f32_file, seconds):
+    with serving(f32_file, shutdown_seconds=seconds) as served, ThreadPoolExecutor() as pool:
+        with watched_steps(served.model, held=True) as (_, permits):
+            future = pool.submit(served.complete, max_tokens=20 if seconds else 1000, **ENDLESS)
+            wait_until(served.sequences)
+            served.server.should_exit = True
+            wait_until(lambda: not served.server.servers[0].is_serving())
+            wait_until(lambda: permits.release() or future.done())
+        if seconds:
+            assert future.result().usage.completion_tokens == 20
+        else:
+            assert (future.exception().status_code, future.exception().code) == (503, "shutting_down")
