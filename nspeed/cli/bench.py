@@ -38,6 +38,8 @@ _TABLES = {
         _PEAK,
     ),
 }
+# With images, these take the places of others.
+_MEDIA_COLUMNS = {"prefill_spread": ("Media", "media_tokens", "d"), "prefill_gops": ("Encode ms", "encode_ms", ".0f")}
 
 
 def _counts(*names: str, least: int, default: str | None, help: str) -> Callable[[Any], Any]:
@@ -80,6 +82,8 @@ def _counts(*names: str, least: int, default: str | None, help: str) -> Callable
     show_default=True,
     help="Untimed runs.",
 )
+@click.option("--image", "images", metavar="PATH|URL", multiple=True, help="Begin each prompt with this image.")
+@click.option("--image_size", metavar="N", type=click.IntRange(min=1), help="Its longest edge before it is tiled.")
 @click.option("--memory_dtype", metavar="auto|" + "|".join(CACHE_TYPES), default="auto", help="The KV cache's type.")
 @click.option("--pin_threads", is_flag=True, help="Keep each thread on one core.")
 @click.option("--numa", type=click.Choice(NUMA_MODES), default="off", help="Spread the weights over the NUMA nodes.")
@@ -109,6 +113,8 @@ def command(models: tuple[str, ...], more_models: tuple[str, ...], as_json: bool
 
 def _print_half(half: str, results: list[dict[str, Any]]) -> None:
     columns = _TABLES[half]
+    if half == "prefill" and "media_tokens" in results[0]:
+        columns = tuple(_MEDIA_COLUMNS.get(column[1], column) for column in columns)
     # A prefill is in one result for each kind of decode, and the other way round. It is shown once.
     case = operator.itemgetter(*(field for _, field, spec in columns if spec == "d"))
     rows = list({case(row): row for row in results if row[f"{half}_tokens_s"] is not None}.values())

@@ -1,5 +1,6 @@
 """`ns-run -i`: a conversation. Each turn sends all of it, and the model reuses the part that it has cached."""
 
+import os
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TextIO
@@ -8,10 +9,13 @@ from nspeed.cli.common import note
 from nspeed.cli.prompts import Message, piped_lines
 from nspeed.cli.results import note_full_context
 from nspeed.errors import InputError
+from nspeed.media.images import read_image
 from nspeed.model import Model, Result
+from nspeed.runtime.media_options import split_media
 from nspeed.runtime.options import Options
 
 HELP = "Ctrl-C stops a reply. Alt-Enter adds a line. /clear forgets the conversation, and /exit or Ctrl-D ends it."
+_IMAGE_HELP = " /image PATH_OR_URL adds an image to the next message."
 
 
 class Conversation:
@@ -20,13 +24,22 @@ class Conversation:
         self._opening = list(opening)
         self._options = options
         self._turns: list[Message] = []  # The user's messages and the replies, in pairs.
+        self.images: list[Any] = []  # For the next message.
 
     def clear(self) -> None:
-        self._turns = []
+        self._turns, self.images = [], []
+
+    def attach(self, source: str) -> None:
+        self._model.media.require("image")
+        # A terminal puts quotes around a file that is dropped on it.
+        if not (source := source.strip().strip("'\"")):
+            raise InputError("/image needs a path or a URL after it.")
+        self.images.append(read_image(os.path.expanduser(source)))  # noqa: PTH111 (Path would spoil a URL.)
 
     def reply(self, text: str, write: Callable[[str], None]) -> Result:
         """A reply that is interrupted is kept as far as it was written. With none, the message is forgotten too."""
-        question = {"role": "user", "content": text}
+        parts, self.images = [{"type": "image", "image": image} for image in self.images], []
+        question = {"role": "user", "content": [*parts, {"type": "text", "text": text}] if parts else text}
         turns = self._recent_turns(question)
         pieces: list[str] = []
         with self._model.stream([*self._opening, *turns, question], **self._options) as stream:
@@ -44,9 +57,10 @@ class Conversation:
         """As many of the last turns as leave room for a reply."""
         context = min(self._model.engine.context_length, self._options.get("max_length", sys.maxsize))
         limit = self._options.get("max_new_tokens", Options.max_new_tokens)
+        _, (given,) = split_media(self._options, None)
 
         def length(turns: list[Message]) -> int:
-            return len(self._model.tokenizer.encode_chat([*self._opening, *turns, question]))
+            return len(self._model.media.join([*self._opening, *turns, question], given).ids)
 
         if length(self._turns) <= context - (context // 4 if limit < 0 else min(limit, context // 4)):
             return self._turns
@@ -65,14 +79,21 @@ class Conversation:
 
 
 def converse(
-    model: Model, first: Sequence[str], opening: Sequence[Message], options: Mapping[str, Any], out: TextIO
+    model: Model,
+    first: Sequence[str],
+    opening: Sequence[Message],
+    options: Mapping[str, Any],
+    out: TextIO,
+    images: Sequence[Any] = (),
 ) -> Iterator[Result]:
     """Answer the `first` messages and then those on stdin, and give each reply that runs to its end."""
     if model.tokenizer.chat_template is None:
         raise InputError("This model has no chat template, which -i needs. Use a chat or instruct model, or -p.")
     typing = sys.stdin is not None and sys.stdin.isatty()
     conversation = Conversation(model, opening, options)
-    for text in _messages(first, typing):
+    conversation.images += images
+    hints = HELP + _IMAGE_HELP * ("image" in model.media.settings)
+    for text in _messages(first, hints if typing else None):
         try:
             if text.strip() in ("/exit", "/quit", "/bye"):
                 return
@@ -80,7 +101,9 @@ def converse(
                 conversation.clear()
                 note("The conversation is forgotten.")
             elif text.strip() in ("/help", "/?"):
-                note(HELP)
+                note(hints)
+            elif text.split()[:1] == ["/image"]:
+                conversation.attach(text.strip().removeprefix("/image"))
             elif text.strip():
                 result = conversation.reply(text, lambda piece: print(piece, end="", file=out, flush=True))
                 print(file=out, flush=True)
@@ -99,12 +122,12 @@ def converse(
             note(f"Error: {error}")
 
 
-def _messages(first: Sequence[str], typing: bool) -> Iterator[str]:
+def _messages(first: Sequence[str], hints: str | None) -> Iterator[str]:
     yield from first
-    yield from _typed() if typing else piped_lines()
+    yield from _typed(hints) if hints else piped_lines()
 
 
-def _typed() -> Iterator[str]:
+def _typed(hints: str) -> Iterator[str]:
     from prompt_toolkit import PromptSession
     from prompt_toolkit.key_binding import KeyBindings
     from prompt_toolkit.output import create_output
@@ -113,7 +136,7 @@ def _typed() -> Iterator[str]:
     keys.add("escape", "enter")(lambda event: event.current_buffer.insert_text("\n"))
     # The prompt is drawn on stderr, so that stdout holds only the replies.
     session: PromptSession[str] = PromptSession("> ", key_bindings=keys, output=create_output(sys.stderr))
-    note(HELP)
+    note(hints)
     while True:
         try:
             yield session.prompt()

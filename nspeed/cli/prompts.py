@@ -22,7 +22,7 @@ _TABLE_SUFFIXES = (".csv", ".tsv")
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 
 
-def gather_prompts(typed: Sequence[str], file: str | None) -> Sequence[GivenPrompt]:
+def gather_prompts(typed: Sequence[str], file: str | None, required: bool = True) -> Sequence[GivenPrompt]:
     if typed:
         return typed
     if file is not None:
@@ -31,6 +31,8 @@ def gather_prompts(typed: Sequence[str], file: str | None) -> Sequence[GivenProm
         piped = _one_prompt(_lines(sys.stdin.buffer.read(), "The piped prompt"))
         if piped:
             return [piped]
+    if not required:
+        return []
     raise click.UsageError('Give a prompt: -p "some text", -f prompt.txt, or through a pipe. For a chat, use -i.')
 
 

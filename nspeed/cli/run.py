@@ -17,6 +17,7 @@ from nspeed.cli.prompts import GivenPrompt, Message, gather_prompts
 from nspeed.cli.ranks import ParallelCommand
 from nspeed.cli.results import Report, note_full_context
 from nspeed.cli.run_flags import at_most_one, generation_options, load_options, run_flags
+from nspeed.cli.run_images import prompt_for_images, read_images
 from nspeed.errors import InputError
 from nspeed.formats.source import Progress
 from nspeed.model import FALLBACK_MODEL, Model, Result, fallback_path, load
@@ -36,7 +37,9 @@ def command(**flags: Any) -> None:
     With no model named, this runs the newest .gguf in the current folder, or else fetches a small chat model.
     """
     settings, options = load_options(flags), generation_options(flags)
-    prompts = _read_prompts(flags)
+    prompts, images = _read_prompts(flags), read_images(flags)
+    if flags["image_size"] is not None:
+        options["image_size"] = flags["image_size"]
     opening = [] if flags["system"] is None else [{"role": "system", "content": flags["system"]}]
     profiled = os.environ.get("NEURAL_SPEED_VERBOSE") in ("0", "1", "2")
     verbose = flags["verbose"] or profiled
@@ -59,16 +62,20 @@ def command(**flags: Any) -> None:
                 f"{name}: {engine.isa} kernels, {ranks}{engine.threads} threads, "
                 f"a context of {engine.context_length} tokens in {engine.memory_dtype}"
             )
+        if images:
+            model.media.require("image")
         if flags["interactive"]:
-            for result in converse(model, prompts, opening, options, sys.stderr if flags["as_json"] else sys.stdout):
+            out = sys.stderr if flags["as_json"] else sys.stdout
+            for result in converse(model, prompts, opening, options, out, images):
                 report.add([result])
         else:
             if flags["inputs_embeds"] is None:
                 chat = flags["chat"] or is_fallback or bool(opening)
+                prompts = prompts or [prompt_for_images(model)]
                 prompts = _for_model(prompts, model, opening if chat else None, flags["pad_token_id"])
             else:
                 report.embedded_tokens = sum(map(len, prompts))
-            for results in _generate(model, prompts, options, flags):
+            for results in _generate(model, prompts, options, flags, images):
                 report.add(results)
             note_full_context(report.results, engine.context_length)
 
@@ -85,11 +92,15 @@ def _read_prompts(flags: Mapping[str, Any]) -> Sequence[Any]:
         at_most_one(flags, "inputs_embeds", other)
     for other in ("num_return_sequences", "batch_size", "pad_token_id"):
         at_most_one(flags, "interactive", other)
+    if flags["images"] and flags["inputs_embeds"] is not None:
+        raise click.UsageError("Give --image or --inputs_embeds, not both.")
+    if flags["image_size"] is not None and not flags["images"] and not flags["interactive"]:
+        raise click.UsageError("--image_size applies only with --image. Leave it out.")
     if flags["inputs_embeds"] is not None:
         return read_embeddings(Path(flags["inputs_embeds"]))
     if flags["interactive"] and not flags["prompt"] and flags["file"] is None:
         return []
-    prompts = gather_prompts(flags["prompt"], flags["file"])
+    prompts = gather_prompts(flags["prompt"], flags["file"], required=not flags["images"])
     has_ids = any(map(_is_ids, prompts))
     if flags["interactive"] and not all(isinstance(prompt, str) for prompt in prompts):
         raise click.UsageError(f"-i takes its first messages as plain text, which {flags['file']} does not hold.")
@@ -133,12 +144,13 @@ def _for_model(prompts: Sequence[Any], model: Model, opening: list[Message] | No
 
 
 def _generate(
-    model: Model, prompts: Sequence[Any], options: Mapping[str, Any], flags: Mapping[str, Any]
+    model: Model, prompts: Sequence[Any], options: Mapping[str, Any], flags: Mapping[str, Any], images: list[Any]
 ) -> Iterator[list[Result]]:
     """Print the outputs, unless they go to JSON, and give the results of each call."""
 
-    def arguments(given: Any) -> dict[str, Any]:
-        return {"prompt" if flags["inputs_embeds"] is None else "inputs_embeds": given, **options}
+    def arguments(given: Any, *, batch: bool = False) -> dict[str, Any]:
+        media = {"images": [images] * len(given) if batch else images}
+        return {"prompt" if flags["inputs_embeds"] is None else "inputs_embeds": given, **options, **media}
 
     if len(prompts) == 1 and not flags["as_json"]:
         with model.stream(**arguments(prompts[0])) as stream:
@@ -156,7 +168,7 @@ def _generate(
             raise InputError(f"Prompt {number} of {len(prompts)}: {error}") from None
     count = _BATCHES_PER_CALL * options.get("batch_size", Options.batch_size)
     for start in range(0, len(prompts), count):
-        results: list[Result] = model.generate(**arguments(prompts[start : start + count]))
+        results: list[Result] = model.generate(**arguments(prompts[start : start + count], batch=True))
         for index, result in enumerate([] if flags["as_json"] else results, start):
             print("\n" if index else "", end="", flush=True)
             _echo(prompts[index], model, flags)
@@ -167,5 +179,6 @@ def _generate(
 def _echo(prompt: object, model: Model, flags: Mapping[str, Any]) -> None:
     """A person reads the continuation after its prompt. A program gets only what was generated."""
     if isinstance(prompt, str) and (flags["prompt"] or flags["color"]) and sys.stdout.isatty() and sys.stderr.isatty():
-        color, answers = flags["color"], model.engine.encoder is not None  # An answer gets a line of its own.
+        # An answer gets a line of its own.
+        color, answers = flags["color"], model.engine.encoder is not None or bool(flags["images"])
         click.secho(prompt, fg="yellow" if color else None, dim=not color, nl=answers, err=True)

@@ -43,6 +43,10 @@ _FLAGS = [
     option("-p", "--prompt", metavar="TEXT", multiple=True, help="A prompt. Repeat it for several."),
     option("-f", "--file", metavar="FILE", help="One prompt (.txt), many (.jsonl, .csv), or token ids (.npy, .csv)."),
     option("--inputs_embeds", metavar="PATH", help="Embeddings as prompts: a .npy or .pt file, or a folder of them."),
+    option("--image", "images", metavar="PATH|URL", multiple=True, help="An image for each prompt. May be repeated."),
+    _whole(
+        "--image_size", kind=COUNT, help="The longest edge of an image before it is cut into tiles. Less is faster."
+    ),
     _whole("--pad_token_id", help="The id that pads the rows of -f.  [default: the model's, EOS or a negative one]"),
     _switch("--chat", help="Send the prompt as a user's message, in the model's chat template."),
     _switch("-i", "--interactive", help="Hold a conversation."),
