@@ -105,6 +105,11 @@ class Split:
     def _inner_spans(self, experts: ir.Node) -> Spans | None:
         return by_panels(self._shapes[experts.weights["down"]][-1], self._ranks)
 
+    def _scales_whole_experts(self, node: ir.Node) -> bool:
+        """The plan folds such a scale into the routing. A slice between the two would change the last bits."""
+        source = self._nodes[node.inputs[0]]
+        return node.op == "scale" and source.op == "experts" and not self._inner_spans(source)
+
     def _input(self, index: int, spans: Spans) -> int:
         """This rank's span of a value that a node reads."""
         return self._part(index, spans) if index in self._waiting else self._cut(index, spans)
@@ -124,7 +129,7 @@ class Split:
             weights = {role: self._columns(name, own) for role, name in node.weights.items() if role == "bias"}
             weights["weight"] = self._rows(node.weights["weight"], own)
             node = replace(node, inputs=(self._whole(node.inputs[0]),), weights=weights)
-        elif node.op in _BY_COLUMN:
+        elif node.op in _BY_COLUMN and not self._scales_whole_experts(node):
             node = replace(node, inputs=tuple(self._input(source, spans) for source in node.inputs))
         elif node.op in _BY_HEAD and "head_dim" in node.attrs and in_units(spans, node.attrs["head_dim"]):
             weights = {
