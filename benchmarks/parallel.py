@@ -115,25 +115,27 @@ def reductions(team: Team, width: int, tokens: int, layers: int) -> Callable[[],
     return lambda: [team.comm.Allreduce(part, total) for _ in range(2 * layers)]
 
 
+def best_seconds(team: Team, contenders: list[Callable[[], object]]) -> list[float]:
+    """Of many short turns, the best is one in which no rank lost its core."""
+    best, deadline = [float("inf")] * len(contenders), time.monotonic() + 2
+    while team.comm.bcast(time.monotonic() < deadline):
+        for number, contender in enumerate(contenders):
+            team.channel.vote(True)
+            started = time.perf_counter()
+            contender()
+            best[number] = min(best[number], time.perf_counter() - started)
+    return best
+
+
 def collectives(args: argparse.Namespace) -> None:
     team = Team(world())
-    lines = ["| Layer of | Tokens | By rows: 4 all-gathers | By inputs: 2 all-reduces |", "|---|--:|--:|--:|"]
-    for name, (width, inner) in LAYERS.items():
-        for tokens, layers in ((1, 100), (args.p, 2)):
-            contenders = (
-                native_gathers(team, [width, width, inner, width], tokens, layers),
-                reductions(team, width, tokens, layers),
-            )
-            laps = np.empty((args.rounds + 1, len(contenders)))
-            for lap, contender in np.ndindex(laps.shape):
-                team.comm.Barrier()
-                started = time.perf_counter()
-                contenders[contender]()
-                laps[lap, contender] = (time.perf_counter() - started) / layers
-            cells = " | ".join(f"{1e6 * seconds:,.0f} µs" for seconds in np.median(laps[1:], axis=0))
-            lines.append(f"| {name} | {tokens} | {cells} |")
-    if team.rank == 0:
-        print(*lines, sep="\n")
+    show = partial(print, flush=True) if team.rank == 0 else str
+    show("| Layer of | Tokens | By rows: 4 all-gathers | By inputs: 2 all-reduces |\n|---|--:|--:|--:|")
+    for tokens, layers in ((1, 8), (args.p, 1)):
+        for name, (width, inner) in LAYERS.items():
+            gathers = native_gathers(team, [width, width, inner, width], tokens, layers)
+            best = best_seconds(team, [gathers, reductions(team, width, tokens, layers)])
+            show(f"| {name} | {tokens} | " + " | ".join(f"{1e6 * one / layers:,.0f} µs" for one in best) + " |")
 
 
 def main() -> None:
