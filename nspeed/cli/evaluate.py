@@ -9,7 +9,8 @@ from typing import Any
 
 import click
 
-from nspeed.cli.common import Command, json_option, print_json, print_table, progress_bar
+from nspeed.cli.common import json_option, print_json, print_table, progress_bar
+from nspeed.cli.ranks import ParallelCommand
 from nspeed.model import load
 from nspeed.runtime.engine import CACHE_TYPES
 from nspeed.tools.evaluate import evaluate, load_tasks
@@ -18,7 +19,7 @@ _COUNT = click.IntRange(min=1)
 _PATH = click.Path(path_type=Path)
 
 
-@click.command("eval", cls=Command)
+@click.command("eval", cls=ParallelCommand)
 @click.option("-m", "--model", metavar="MODEL", required=True, help="A GGUF file, hub id, folder or ONNX export.")
 @click.option("--tasks", metavar="NAME,...", multiple=True, help="The harness's tasks, patterns or YAML files.")
 @click.option("--lambada", metavar="FILE", type=_PATH, help="Run LAMBADA on this file's passages.")

@@ -6,7 +6,8 @@ from typing import Any
 
 import click
 
-from nspeed.cli.common import Command, json_option, note, print_json, print_table, progress_bar
+from nspeed.cli.common import json_option, note, print_json, print_table, progress_bar
+from nspeed.cli.ranks import ParallelCommand
 from nspeed.runtime.engine import CACHE_TYPES
 from nspeed.tools import perplexity_report
 from nspeed.tools.perplexity import PerplexityResult, perplexity
@@ -27,7 +28,7 @@ REFERENCE_COLUMNS = (
 )
 
 
-class _ListsCommand(Command):
+class _ListsCommand(ParallelCommand):
     """Lets a flag that may be repeated also take several values in a row, as in `--ctx_size 256 512`."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:

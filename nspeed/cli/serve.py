@@ -11,7 +11,8 @@ from typing import Any
 import click
 from click import option
 
-from nspeed.cli.common import Command, note, progress_bar
+from nspeed.cli.common import note, progress_bar
+from nspeed.cli.ranks import ParallelCommand
 from nspeed.extras import require
 from nspeed.model import load
 from nspeed.paths import is_checkpoint
@@ -39,7 +40,7 @@ def _limit(name: str, kind: click.ParamType, meaning: str) -> Callable[..., Any]
     )
 
 
-@click.command("serve", cls=Command)
+@click.command("serve", cls=ParallelCommand)
 @option("-m", "--model", required=True, metavar="MODEL", help="A GGUF file, a hub id or a checkpoint folder.")
 @option("--host", default="127.0.0.1", show_default=True, help="The address to listen on.")
 @option("--port", type=click.IntRange(0, 65535), default=8000, show_default=True, help="The port; 0 is any free one.")

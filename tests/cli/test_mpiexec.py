@@ -7,7 +7,7 @@ from support.ranks import finish, ns_on_ranks, start_ranks
 def test_a_conversation_is_read_and_printed_once(int4_file):
     args, typed = ("run", "-m", int4_file, "-i", "-n", 4, "-t", 1), "Hello\nAnd then?\n"
     alone = ns_ok(*args, input=typed)
-    assert ns_on_ranks(3, *args, input=typed) == (0, alone.stdout, alone.stderr)
+    assert ns_on_ranks(2, *args, input=typed) == (0, alone.stdout, alone.stderr)
 
 
 def test_the_benchmark_gives_one_document(int4_file):

@@ -56,6 +56,15 @@ def observe(files, ids, decoded=None):
     )
 
 
+def describe(path, image):
+    def main():
+        with nspeed.load(path, threads=1) as model:
+            result = model.generate("Once <image> upon", images=[image], max_new_tokens=4, logprobs=True)
+        return result.token_ids, result.logprobs
+
+    return nspeed.run_parallel(main)
+
+
 def growths(paths):
     """For each file, how many MB each rank grows by loading it and running a token."""
 

@@ -15,7 +15,8 @@ from nspeed.formats.quantized import QuantizedTensor
 from nspeed.formats.save import pack, save_model
 from nspeed.formats.source import ModelSource
 from nspeed.formats.weight_format import Tiled
-from support import rank_jobs
+from support import rank_jobs, vision
+from support.checkpoints import tiny_checkpoint
 from support.family_cases import TOKENS, all_cases
 from support.ranks import job_on_ranks
 from support.transforms import quantized, random_transform
@@ -74,9 +75,9 @@ def assert_same_outputs(split, alone, ranks):
         np.testing.assert_array_equal(logits, alone[name][1], err_msg=name)
 
 
-@pytest.mark.parametrize("ranks", [2, 3])
-def test_ranks_give_the_logits_and_tokens_of_one_process(tmp_path, files, ranks):
-    decoded = files["stablelm-12b"]
+@pytest.mark.parametrize(("ranks", "names"), [(2, ("transformed stablelm-12b", "q8_0 experts")), (3, None)])
+def test_ranks_give_the_logits_and_tokens_of_one_process(tmp_path, files, ranks, names):
+    files, decoded = {name: files[name] for name in names or files}, files["stablelm-12b"]
     outputs, (tokens, (drawn, logprobs)) = job_on_ranks(ranks, tmp_path, rank_jobs.observe, files, TOKENS, decoded)
     alone, (expected, _) = rank_jobs.observe(files, TOKENS, decoded)
     assert_same_outputs(outputs, alone, ranks)
@@ -88,11 +89,19 @@ def test_ranks_give_the_logits_and_tokens_of_one_process(tmp_path, files, ranks)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("ranks", [3, 5])
-def test_every_family_can_be_split(tmp_path, ranks):
+def test_every_family_can_be_split(tmp_path):
+    ranks = 5  # More than most of them have heads.
     files = {name: converted(tmp_path, name) for name in CASES}
+    wide = tiny_checkpoint(tmp_path / "wide", hidden_size=256, intermediate_size=512)
+    files["q4_k_m"] = nspeed.quantize_model(wide, tmp_path / "q4_k_m.gguf", precision="q4_k_m")
     outputs, _ = job_on_ranks(ranks, tmp_path, rank_jobs.observe, files, TOKENS)
     assert_same_outputs(outputs, rank_jobs.observe(files, TOKENS)[0], ranks)
+
+
+def test_a_tower_on_rank_0_feeds_the_split_decoder(tmp_path):
+    vision.llava(tmp_path / "llava")
+    asked = nspeed.convert_model(tmp_path / "llava", tmp_path / "llava.gguf"), np.asarray(vision.picture(0))
+    assert job_on_ranks(2, tmp_path, rank_jobs.describe, *asked) == rank_jobs.describe(*asked)
 
 
 def wide_model(path, form):
