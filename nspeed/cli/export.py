@@ -1,0 +1,28 @@
+"""ns-export."""
+
+import click
+
+from nspeed.cli.common import Command, progress_bar
+from nspeed.formats.sizes import size_text
+from nspeed.tools.export import data_files, export_onnx
+
+
+@click.command("export", cls=Command)
+@click.option("-m", "--model", metavar="MODEL", required=True, help="A GGUF file, a hub id or a checkpoint folder.")
+@click.option("--onnx", "folder", metavar="DIR", required=True, help="The folder for model.onnx and its weights.")
+@click.option(
+    "--compute_dtype",
+    metavar="fp32|int8",
+    default="fp32",
+    show_default=True,
+    help="int8 lets a provider round the inputs of quantized matrices.",
+)
+def command(model: str, folder: str, compute_dtype: str) -> None:
+    """Export a decoder to ONNX, for ONNX Runtime's providers.
+
+    ns-run -m DIR --provider NAME then generates from it.
+    """
+    with progress_bar("Exporting") as progress:
+        path = export_onnx(model, folder, compute_dtype=compute_dtype, progress=progress)
+    size = sum(file.stat().st_size for file in (path, *data_files(path.parent)))
+    print(f"Wrote {path} ({size_text(size)} with its weights)")

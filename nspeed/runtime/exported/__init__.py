@@ -1,0 +1,1 @@
+"""Runs an ONNX export in ONNX Runtime, behind the same scheduler, cache pages and tokenizer as a model file."""

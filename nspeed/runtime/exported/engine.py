@@ -1,0 +1,105 @@
+"""An engine whose steps run in ONNX Runtime."""
+
+import time
+from collections import defaultdict
+from collections.abc import Sequence
+from itertools import accumulate
+from pathlib import Path
+from typing import Any, cast
+
+import numpy as np
+
+from nspeed import _native
+from nspeed.errors import InputError, ModelFileError, OptionError
+from nspeed.formats.metadata import get_int
+from nspeed.formats.source import Floats, Metadata
+from nspeed.runtime.checks import whole_number
+from nspeed.runtime.engine import Engine, Feed
+from nspeed.runtime.exported import layout
+from nspeed.runtime.exported.session import explained
+from nspeed.runtime.exported.store import PageStore
+from nspeed.runtime.kv_cache import PAGE_TOKENS, PagePool, pages_for
+
+
+class OnnxEngine(Engine):
+    """It has no native program, so it sets up all that `Engine` offers by itself, from the session."""
+
+    def __init__(
+        self,
+        path: Path,
+        session: Any,
+        metadata: Metadata,
+        *,
+        threads: int,
+        context_length: int | None,
+        prompt_chunk: int | None,
+    ) -> None:
+        self._session, self.threads, self.isa, self.memory_dtype = session, threads, session.get_providers()[0], "f32"
+        inputs = {value.name: value.shape for value in session.get_inputs()}
+        outputs = {value.name: value.shape for value in session.get_outputs()}
+        try:
+            self._cached = [name.removeprefix(layout.PAST) for name in inputs if name.startswith(layout.PAST)]
+            store = PageStore({name: tuple(inputs[layout.PAST + name][1::2]) for name in self._cached})
+            self.vocab_size = int(outputs[layout.LOGITS][2])
+            self.hidden_size = int(outputs[layout.HIDDEN][2])
+        except (LookupError, TypeError, ValueError):
+            raise ModelFileError(f"{path} lacks the inputs and outputs that ns-export gave it. Export again.") from None
+        self.pages = PagePool(cast(_native.Program, store))
+        self.encoder = self.states = self.sights = self._profile = None
+        self.ranks, self.towers, self.scores_text = 1, {}, True
+        self.depends_on_length = layout.FINAL_LENGTH in inputs
+        self.embedding_size = get_int(metadata, layout.EMBEDDING_KEY)
+        self._known_tokens = get_int(metadata, layout.KNOWN_TOKENS_KEY)
+        self._set_limits(get_int(metadata, layout.CONTEXT_KEY), context_length, prompt_chunk)
+
+    def step(self, feeds: Sequence[Feed], out: Floats | None = None, hidden: Floats | None = None) -> Floats:
+        """Feeds with equally many tokens run as one batch."""
+        if len({id(feed.sequence) for feed in feeds if feed.sequence.pool is self.pages}) != len(feeds):
+            raise InputError("Each sequence of a step must belong to this model, and appear only once.")
+        if any(feed.embeddings is not None for feed in feeds):
+            raise OptionError("An ONNX export takes only tokens. Run the model file for inputs_embeds.")
+        with self.pages.lock:
+            store = cast(PageStore, self.pages.program)
+            batches: dict[int, list[int]] = defaultdict(list)
+            for index, feed in enumerate(feeds):
+                count = len(self.checked(feed.token_ids, feed.sequence.length))
+                whole_number("logits", feed.logits, 0, count)
+                batches[count].append(index)
+            starts = list(accumulate((feed.logits for feed in feeds), initial=0))
+            out = np.empty((starts[-1], self.vocab_size), np.float32) if out is None else out
+            for indices in batches.values():
+                results = self._run(store, [feeds[index] for index in indices])
+                for target, rows in zip((out, hidden), results, strict=True):
+                    for index, own in zip(indices, rows, strict=True):
+                        if target is not None:
+                            target[starts[index] : starts[index + 1]] = own[len(own) - feeds[index].logits :]
+            for feed in feeds:
+                feed.sequence.length += len(feed.token_ids)
+        return out
+
+    def _run(self, store: PageStore, feeds: Sequence[Feed]) -> tuple[Floats, Floats]:
+        sequences, count = [feed.sequence for feed in feeds], len(feeds[0].token_ids)
+        lengths = np.array([sequence.length for sequence in sequences], np.int64)
+        pages = pages_for(int(lengths.max()))
+        mask = np.ones((len(feeds), pages * PAGE_TOKENS + count), np.int64)
+        mask[:, :-count] = np.arange(pages * PAGE_TOKENS) < lengths[:, None]
+        inputs: dict[str, Any] = {layout.PAST + name: past for name, past in store.read(sequences, pages).items()}
+        inputs[layout.TOKENS] = np.array([feed.token_ids for feed in feeds], np.int64)
+        inputs[layout.MASK] = mask
+        inputs[layout.KEPT_ROWS] = np.array([max(1, *(feed.logits for feed in feeds))], np.int64)
+        if self.depends_on_length:
+            inputs[layout.FINAL_LENGTH] = lengths + count + [feed.remaining for feed in feeds]
+        wanted = [layout.LOGITS, layout.HIDDEN, *(layout.PRESENT + name for name in self._cached)]
+        started = time.perf_counter()
+        with explained(f"{self.isa} failed to run the export"):
+            logits, hidden, *present = self._session.run(wanted, inputs)
+        self._record([self.isa], [time.perf_counter() - started])
+        for sequence in sequences:
+            sequence.make_room(count)
+        store.append(sequences, dict(zip(self._cached, present, strict=True)), count)
+        return logits, hidden
+
+    def close(self) -> None:
+        with self.pages.lock:
+            super().close()
+            self._session = None

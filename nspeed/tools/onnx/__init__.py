@@ -1,0 +1,1 @@
+"""Lowers a decoder's graph and weights to ONNX."""

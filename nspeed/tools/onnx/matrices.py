@@ -1,0 +1,145 @@
+"""Products with a model's matrices, and lookups in them. Each is stored once, however many nodes read it."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nspeed.formats.source import Bytes, Tensor, matrix_shape
+from nspeed.formats.transform import InputTransform
+from nspeed.formats.weight_format import Plain, numpy_type
+from nspeed.formats.weights import Weight
+from nspeed.tools.onnx.builder import CONTRIB, FLOAT, Builder
+from nspeed.tools.onnx.packing import Packing
+
+_INT8_INPUTS = 4  # MatMulNBits's accuracy_level.
+
+
+@dataclass(frozen=True)
+class _Packed:
+    packing: Packing
+    codes: str
+    scales: str
+    zero_points: str  # Empty for none, as ONNX has it.
+    offsets: str
+
+
+class Matrices:
+    def __init__(self, graph: Builder, weights: Mapping[str, Weight], *, int8_inputs: bool) -> None:
+        self._graph, self._weights, self._int8_inputs = graph, weights, int8_inputs
+        self._stored: dict[tuple[str, range], _Packed | str] = {}
+        self._inputs: dict[tuple[str, InputTransform], str] = {}
+        self.decoded: set[str] = set()  # The quantized formats that had to become floats.
+
+    def multiply(self, x: str, name: str, rows: range | None = None, *, exact: bool = False) -> str:
+        """x, of [tokens, inputs], times those rows of a matrix or a stack. `exact` keeps x from being rounded."""
+        g, weight = self._graph, self._weights[name]
+        stored, columns = self._matrix(weight, rows), weight.shape[-1]
+        if weight.transform:
+            x = self._transformed(x, weight.transform, columns)
+        if isinstance(stored, str):
+            return g("Gemm", x, stored, transB=1)
+        packing = stored.packing
+        sizes = {"K": columns, "N": len(packing.rows), "bits": packing.bits, "block_size": packing.block}
+        if self._int8_inputs and not exact:
+            sizes["accuracy_level"] = _INT8_INPUTS
+        zero_points = [stored.zero_points] if stored.zero_points else []
+        product = g("MatMulNBits", x, stored.codes, stored.scales, *zero_points, domain=CONTRIB, **sizes)
+        if not stored.offsets:
+            return product
+        # Its own float zero points cannot hold an offset where the scale is 0, and few providers take them.
+        padded = g("Pad", x, [0, 0, 0, spare]) if (spare := -columns % packing.block) else x
+        sums = g("ReduceSum", g("Reshape", padded, [-1, packing.blocks, packing.block]), [2], keepdims=0)
+        return g("Add", product, g("Gemm", sums, stored.offsets, transB=1))
+
+    def look_up(self, indices: str, name: str) -> str:
+        g, weight = self._graph, self._weights[name]
+        stored, columns = self._matrix(weight, None), weight.shape[-1]
+        rows = g("Gather", stored, indices) if isinstance(stored, str) else self._decoded(stored, indices, columns)
+        if (transform := weight.transform) is None:
+            return rows
+        rows = self._rotated(rows, transform.hadamard, columns)
+        if transform.scales is not None:
+            rows = g("Mul", rows, transform.scales)
+        return rows if transform.order is None else g("Gather", rows, np.argsort(transform.order), axis=1)
+
+    def _decoded(self, stored: _Packed, indices: str, columns: int) -> str:
+        g, packing = self._graph, stored.packing
+
+        def integers(tensor: str, count: int) -> str:
+            values = g("Cast", g("Flatten", g("Gather", tensor, indices)), to=FLOAT)
+            if packing.bits == 4:
+                values = g("Unsqueeze", values, [2])
+                high = g("Floor", g("Mul", values, 1 / 16))
+                values = g("Flatten", g("Concat", g("Sub", values, g("Mul", high, 16.0)), high, axis=2))
+            return g("Reshape", g.columns(values, 0, packing.blocks * count), [-1, packing.blocks, count])
+
+        def per_block(tensor: str) -> str:
+            return g("Unsqueeze", g("Gather", tensor, indices), [2])
+
+        zero = integers(stored.zero_points, 1) if stored.zero_points else float(packing.middle)
+        values = g("Mul", g("Sub", integers(stored.codes, packing.block), zero), per_block(stored.scales))
+        if stored.offsets:
+            values = g("Add", values, per_block(stored.offsets))
+        return g.columns(g("Flatten", values), 0, columns)
+
+    def _transformed(self, x: str, transform: InputTransform, columns: int) -> str:
+        if (x, transform) not in self._inputs:
+            value = x if transform.order is None else self._graph("Gather", x, transform.order, axis=1)
+            if transform.scales is not None:
+                value = self._graph("Mul", value, transform.scales)
+            self._inputs[x, transform] = self._rotated(value, transform.hadamard, columns)
+        return self._inputs[x, transform]
+
+    def _rotated(self, x: str, size: int, columns: int) -> str:
+        if not size:
+            return x
+        g, matrix = self._graph, InputTransform(hadamard=size).inputs(np.eye(size, dtype=np.float32))
+        return g("Reshape", g("MatMul", g("Reshape", x, [-1, size]), matrix), [-1, columns])
+
+    def _matrix(self, weight: Weight, rows: range | None) -> _Packed | str:
+        name = weight.name if rows is None else f"{weight.name}.{rows.start}-{rows.stop}"
+        rows = range(matrix_shape(weight.shape)[0]) if rows is None else rows
+        if (weight.name, rows) not in self._stored:
+            packing = Packing.of(weight, rows)
+            self._stored[weight.name, rows] = self._pack(name, packing) if packing else self._floats(name, weight, rows)
+        return self._stored[weight.name, rows]
+
+    def _floats(self, name: str, weight: Weight, rows: range) -> str:
+        shape = (len(rows), weight.shape[-1])
+        number = weight.format.number if isinstance(weight.format, Plain) else "f32"
+        if not isinstance(weight.format, Plain):
+            self.decoded.add(weight.format.name)
+
+        def chunks() -> Iterator[NDArray[Any]]:
+            for start, stop in Tensor(shape, weight.rows).blocks():
+                yield weight.stored_values(rows.start + start, rows.start + stop).astype(numpy_type(number), copy=False)
+
+        tensor = self._graph.streamed(name, numpy_type(number), shape, chunks)
+        return tensor if number == "f32" else self._graph("Cast", tensor, to=FLOAT)
+
+    def _pack(self, name: str, packing: Packing) -> _Packed:
+        # The small parts wait here while the codes are written, so that the matrix is read once.
+        waiting: dict[str, list[NDArray[Any]]] = defaultdict(list)
+
+        def codes() -> Iterator[Bytes]:
+            for run in packing.runs():
+                for part in ("scales", "zero_points", "offsets"):
+                    waiting[part].append(getattr(run, part))
+                yield run.codes
+
+        def beside(part: str, dtype: type, width: int) -> str:
+            return self._graph.streamed(f"{name}.{part}", dtype, (rows, width), partial(waiting.pop, part))
+
+        rows, blocks, per_byte = len(packing.rows), packing.blocks, 8 // packing.bits
+        return _Packed(
+            packing,
+            self._graph.streamed(name, np.uint8, (rows, blocks, packing.block // per_byte), codes),
+            beside("scales", np.float32, blocks),
+            beside("zero_points", np.uint8, -(-blocks // per_byte)) if packing.has_zero_points else "",
+            beside("offsets", np.float32, blocks) if packing.format.offset == "float" else "",
+        )
