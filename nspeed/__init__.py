@@ -27,6 +27,7 @@ __all__ = [
     "Result",
     "__version__",
     "convert_model",
+    "export_onnx",
     "load",
     "perplexity",
     "quantize_model",
@@ -36,6 +37,7 @@ __all__ = [
 if TYPE_CHECKING:
     from nspeed.model import GenerationOptions, Model, Result, convert_model, load, quantize_model
     from nspeed.runtime.parallel.job import run_parallel
+    from nspeed.tools.export import export_onnx
     from nspeed.tools.perplexity import PerplexityResult, perplexity
 else:
     # NumPy and the compiled core load on first use, so that importing the package costs an app nothing.
@@ -44,6 +46,8 @@ else:
             return getattr(import_module("nspeed.tools.perplexity"), name)
         if name == "run_parallel":
             return import_module("nspeed.runtime.parallel.job").run_parallel
+        if name == "export_onnx":
+            return import_module("nspeed.tools.export").export_onnx
         if name in __all__:
             return getattr(import_module("nspeed.model"), name)
         raise AttributeError(f"module 'nspeed' has no attribute {name!r}")

@@ -6,7 +6,7 @@
 import logging
 import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, TypeAlias
@@ -25,6 +25,7 @@ from nspeed.quantize.job import Job
 from nspeed.quantize.overrides import Overrides
 from nspeed.runtime.checks import refuses_unknown_options
 from nspeed.runtime.engine import CACHE_TYPES
+from nspeed.runtime.exported.layout import find_export
 from nspeed.runtime.hardware import default_threads, thread_count
 from nspeed.runtime.model import Model, Result
 from nspeed.runtime.options import GenerationOptions
@@ -214,6 +215,8 @@ def load(
     tokenizer: PathLike | None = None,
     revision: str | None = None,
     token: str | None = None,
+    provider: str | None = None,
+    provider_options: Mapping[str, object] | None = None,
     progress: Progress | None = None,
 ) -> Model:
     """Load a model file. A hub id or checkpoint folder is first converted to f32, once, into the cache.
@@ -221,8 +224,24 @@ def load(
     `tokenizer` is a hub id, a folder or a tokenizer.json to use in place of the file's own. It must have the same ids.
     `pin_threads` keeps each thread on one core, and `numa="interleave"` spreads the weights over the memory nodes.
     `prefix_cache` is the most tokens to keep for later prompts that begin alike, or False to keep none.
+    The folder of an ONNX export runs in ONNX Runtime, on the execution `provider`, which by default is the CPU's.
     """
     memory_dtype = choose("memory_dtype", memory_dtype, ("auto", *CACHE_TYPES))
+    if export := find_export(model, provider):
+        from nspeed.runtime.exported.model import OnnxModel, refuse_options
+
+        refuse_options(memory_dtype, pin_threads, numa, tokenizer, revision)
+        return OnnxModel(
+            export,
+            provider="cpu" if provider is None else provider,
+            provider_options=provider_options,
+            threads=threads,
+            context_length=context_length,
+            prompt_chunk=prompt_chunk,
+            prefix_cache=prefix_cache,
+        )
+    if provider is not None or provider_options:
+        raise OptionError(f"A provider runs an ONNX export, and {model} is not one. Make it with ns-export --onnx DIR.")
     path = model_path(model, revision=revision, token=token, progress=progress)
     if is_checkpoint(model):
         log.info("Running %s unquantized. For a smaller and faster file: ns-quantize %s", model_name(model), model)

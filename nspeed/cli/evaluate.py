@@ -33,6 +33,7 @@ _PATH = click.Path(path_type=Path)
 @click.option("-c", "--ctx_size", metavar="N", type=_COUNT, help="Longer prompts lose their start.  [default: all]")
 @click.option("--memory_dtype", metavar="TYPE", default="auto", help=f"The KV cache: auto, {', '.join(CACHE_TYPES)}.")
 @click.option("-t", "--threads", metavar="N", type=_COUNT, help="Threads.  [default: the physical cores]")
+@click.option("--provider", metavar="NAME", help="For an ONNX export: ONNX Runtime's provider.  [default: cpu]")
 @click.option("--samples", is_flag=True, help="With --json, add each example's prompts, answers and scores.")
 @json_option
 def command(
@@ -43,6 +44,7 @@ def command(
     ctx_size: int | None,
     memory_dtype: str,
     threads: int | None,
+    provider: str | None,
     as_json: bool,
     **settings: Any,
 ) -> None:
@@ -57,7 +59,14 @@ def command(
     # Otherwise the datasets library reports each load to a server, even that of a local file.
     os.environ.setdefault("HF_UPDATE_DOWNLOAD_COUNTS", "0")
     with progress_bar("Converting") as progress:
-        loaded = load(model, threads=threads, context_length=ctx_size, memory_dtype=memory_dtype, progress=progress)
+        loaded = load(
+            model,
+            threads=threads,
+            context_length=ctx_size,
+            memory_dtype=memory_dtype,
+            provider=provider,
+            progress=progress,
+        )
     with loaded:
         results = evaluate(loaded, load_tasks(names, lambada=lambada, include_paths=include_path), **settings)
 

@@ -72,8 +72,6 @@ class Engine:
         self.threads = leader.team.thread_count(threads) if leader else hardware.thread_count(threads)
         self.isa = hardware.chosen_isa()
         self.memory_dtype = _cache_type(memory_dtype, file)
-        chunk = DEFAULT_PROMPT_CHUNK if prompt_chunk is None else prompt_chunk
-        self.prompt_chunk = min(whole_number("prompt_chunk", chunk, 1), MAX_STEP_TOKENS)
 
         interleave = numa == "interleave"
         try:
@@ -104,7 +102,13 @@ class Engine:
         self.hidden_size = plan.places[plan.head.x].width if plan.head else 0
         self.depends_on_length = any(node.op == "rope_angles" and node.attrs.get("long_after") for node in plan.nodes)
         self._known_tokens = min(programs.table_sizes("tokens"), default=self.vocab_size)
-        self.context_length = min([file.graph.context_length, *programs.table_sizes("positions")])
+        longest = min([file.graph.context_length, *programs.table_sizes("positions")])
+        self._set_limits(longest, context_length, prompt_chunk)
+
+    def _set_limits(self, longest: int, context_length: int | None, prompt_chunk: int | None) -> None:
+        chunk = DEFAULT_PROMPT_CHUNK if prompt_chunk is None else prompt_chunk
+        self.prompt_chunk = min(whole_number("prompt_chunk", chunk, 1), MAX_STEP_TOKENS)
+        self.context_length = longest
         if context_length is not None:
             if whole_number("context_length", context_length, 1) > self.context_length:
                 raise OptionError(

@@ -9,7 +9,7 @@ from typing import Any, Self, Unpack, overload
 
 from nspeed.errors import InputError, OptionError
 from nspeed.formats.model_file import Completion, ModelFile
-from nspeed.formats.source import Floats
+from nspeed.formats.source import Floats, Metadata
 from nspeed.runtime.decoding.constraints import Grammars
 from nspeed.runtime.decoding.drafts import Drafter, DraftModel, Lookup
 from nspeed.runtime.engine import Engine, Feed
@@ -61,9 +61,13 @@ class Model:
                 pin_threads=pin_threads,
                 numa=numa,
             )
-            self.tokenizer = Tokenizer(file.metadata)
-            self.media = Media(file.metadata, self.engine, self.tokenizer, keeps_rows=bool(prefix_cache))
-            self._sampling = sampling_defaults(file.metadata)
+            self._attach(file.metadata, prefix_cache)
+
+    def _attach(self, metadata: Metadata, prefix_cache: bool | int) -> None:
+        """Set up all that does not depend on the kind of engine."""
+        self.tokenizer = Tokenizer(metadata)
+        self.media = Media(metadata, self.engine, self.tokenizer, keeps_rows=bool(prefix_cache))
+        self._sampling = sampling_defaults(metadata)
         self._scheduler = Scheduler(self.engine)
         self._prefixes = PrefixCache(self.engine, prefix_cache)
         self._grammars = Grammars(self.tokenizer.vocabulary)

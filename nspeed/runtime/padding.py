@@ -6,16 +6,12 @@ from itertools import takewhile
 from typing import Literal, TypeAlias
 
 from nspeed.errors import InputError
-from nspeed.formats.gguf_file import GgufFile
-from nspeed.formats.metadata import get_int
 from nspeed.runtime.model import Model
 
 Side: TypeAlias = Literal["left", "right"]
 SIDES: tuple[Side, Side] = ("left", "right")
 
 log = logging.getLogger("nspeed")
-
-_PAD_ID = "tokenizer.ggml.padding_token_id"
 
 
 def without_padding(
@@ -47,8 +43,7 @@ def without_padding(
 
 def _usual_pads(rows: Sequence[list[int]], model: Model) -> list[int]:
     """No prompt holds a negative id. Arrays are filled with 0 by default, but that is "!" to many models."""
-    with GgufFile(model.path) as file:
-        own = get_int(file.metadata, _PAD_ID, None)
+    own = model.tokenizer.pad_token_id
     negative = sorted({token for row in rows for token in (row[0], row[-1]) if token < 0})
     zero = [] if model.tokenizer.decode([0], skip_special_tokens=True) else [0]
     return negative or [*([] if own is None else [own]), *model.tokenizer.eos_token_ids, *zero]

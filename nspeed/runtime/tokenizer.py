@@ -10,6 +10,8 @@ from nspeed.formats.metadata import get_bool, get_int, get_ints, get_str
 from nspeed.formats.source import Metadata
 from nspeed.runtime.vocabulary import Vocabulary
 
+_PAD_ID = "tokenizer.ggml.padding_token_id"
+
 
 class Tokenizer:
     """The tokenizer in a model file. It is safe to use from several threads."""
@@ -18,6 +20,7 @@ class Tokenizer:
         self.vocabulary = Vocabulary(metadata)
         self.eos_token_ids: tuple[int, ...] = eos_token_ids(metadata)
         self.bos_token_id: int | None = get_int(metadata, keys.BOS_ID, None)
+        self.pad_token_id: int | None = get_int(metadata, _PAD_ID, None)
         self.chat_template: str | None = get_str(metadata, keys.CHAT_TEMPLATE, None) or None
         self._tool_template = get_str(metadata, f"{keys.CHAT_TEMPLATE}.tool_use", None)
         self._chat_adds_tokens = get_bool(metadata, keys.CHAT_ADDS_SPECIAL_TOKENS, False)
