@@ -26,6 +26,12 @@ def _id_lists(ctx: click.Context, flag: click.Parameter, values: tuple[str, ...]
         raise click.BadParameter("Give token ids with commas between them, such as 198,198.") from None
 
 
+def _pairs(ctx: click.Context, flag: click.Parameter, values: tuple[str, ...]) -> dict[str, str]:
+    if not all("=" in value[1:] for value in values):
+        raise click.BadParameter("Give NAME=VALUE, such as device_id=1.")
+    return dict(value.split("=", 1) for value in values)
+
+
 def _whole(*names: str, help: str, kind: Any = int) -> Any:
     return option(*names, type=kind, metavar="N", help=help)
 
@@ -39,7 +45,7 @@ def _switch(*names: str, help: str) -> Any:
 
 
 _FLAGS = [
-    option("-m", "--model", metavar="MODEL", help="A GGUF file, a hub id or a checkpoint folder."),
+    option("-m", "--model", metavar="MODEL", help="A GGUF file, hub id, checkpoint folder or ONNX export."),
     option("-p", "--prompt", metavar="TEXT", multiple=True, help="A prompt. Repeat it for several."),
     option("-f", "--file", metavar="FILE", help="One prompt (.txt), many (.jsonl, .csv), or token ids (.npy, .csv)."),
     option("--inputs_embeds", metavar="PATH", help="Embeddings as prompts: a .npy or .pt file, or a folder of them."),
@@ -87,6 +93,10 @@ _FLAGS = [
     option("--numa", metavar="off|interleave", default="off", help="Spread the weights over the memory nodes."),
     option("--memory_dtype", metavar="TYPE", help=f"The KV cache's type: auto, {', '.join(CACHE_TYPES)}."),
     option("--tokenizer", metavar="NAME", help="A hub id, folder or tokenizer.json, in place of the file's own."),
+    option("--provider", metavar="NAME", help="For an ONNX export: ONNX Runtime's provider.  [default: cpu]"),
+    option(
+        "--provider_option", metavar="NAME=VALUE", multiple=True, callback=_pairs, help="A setting of that provider."
+    ),
     # Output.
     json_option,
     _switch("--logprobs", help="With --json: the log-probability of each new token."),
@@ -125,6 +135,8 @@ def load_options(flags: Mapping[str, Any]) -> dict[str, Any]:
         "memory_dtype": choose("memory_dtype", memory_dtype, ("auto", *CACHE_TYPES)),
         "pin_threads": bool(flags["pin_threads"]),
         "numa": choose("numa", flags["numa"], NUMA_MODES),
+        "provider": flags["provider"],
+        "provider_options": flags["provider_option"],
     }
 
 
