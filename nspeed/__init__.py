@@ -25,6 +25,8 @@ __all__ = [
     "OptionError",
     "PerplexityResult",
     "Result",
+    "Segment",
+    "Transcript",
     "__version__",
     "convert_model",
     "export_onnx",
@@ -37,6 +39,7 @@ __all__ = [
 if TYPE_CHECKING:
     from nspeed.model import GenerationOptions, Model, Result, convert_model, load, quantize_model
     from nspeed.runtime.parallel.job import run_parallel
+    from nspeed.runtime.transcript import Segment, Transcript
     from nspeed.tools.export import export_onnx
     from nspeed.tools.perplexity import PerplexityResult, perplexity
 else:
@@ -48,6 +51,8 @@ else:
             return import_module("nspeed.runtime.parallel.job").run_parallel
         if name == "export_onnx":
             return import_module("nspeed.tools.export").export_onnx
+        if name in ("Segment", "Transcript"):
+            return getattr(import_module("nspeed.runtime.transcript"), name)
         if name in __all__:
             return getattr(import_module("nspeed.model"), name)
         raise AttributeError(f"module 'nspeed' has no attribute {name!r}")

@@ -37,6 +37,16 @@ _TABLES = {
         ("p99", "p99_ms", ".1f"),
         _PEAK,
     ),
+    "speech": (
+        _CASE[0],
+        ("Beams", "num_beams", "d"),
+        ("Audio s", "audio_s", ".1f"),
+        ("Total s", "total_s", ".2f"),
+        ("Real time", "times_real_time", ".1f"),
+        ("First ms", "first_token_ms", ".0f"),
+        ("Tok/s", "decode_tokens_s", ".1f"),
+        _PEAK,
+    ),
 }
 # With images, these take the places of others.
 _MEDIA_COLUMNS = {"prefill_spread": ("Media", "media_tokens", "d"), "prefill_gops": ("Encode ms", "encode_ms", ".0f")}
@@ -84,6 +94,7 @@ def _counts(*names: str, least: int, default: str | None, help: str) -> Callable
 )
 @click.option("--image", "images", metavar="PATH|URL", multiple=True, help="Begin each prompt with this image.")
 @click.option("--image_size", metavar="N", type=click.IntRange(min=1), help="Its longest edge before it is tiled.")
+@click.option("--audio", metavar="FILE", multiple=True, help="Transcribe this recording, or begin each prompt with it.")
 @click.option("--memory_dtype", metavar="auto|" + "|".join(CACHE_TYPES), default="auto", help="The KV cache's type.")
 @click.option("--pin_threads", is_flag=True, help="Keep each thread on one core.")
 @click.option("--numa", type=click.Choice(NUMA_MODES), default="off", help="Spread the weights over the NUMA nodes.")
@@ -117,7 +128,10 @@ def _print_half(half: str, results: list[dict[str, Any]]) -> None:
         columns = tuple(_MEDIA_COLUMNS.get(column[1], column) for column in columns)
     # A prefill is in one result for each kind of decode, and the other way round. It is shown once.
     case = operator.itemgetter(*(field for _, field, spec in columns if spec == "d"))
-    rows = list({case(row): row for row in results if row[f"{half}_tokens_s"] is not None}.values())
+    if ("audio_s" in results[0]) != (half == "speech"):
+        return
+    rate = "times_real_time" if half == "speech" else f"{half}_tokens_s"
+    rows = list({case(row): row for row in results if row[rate] is not None}.values())
     if not rows:
         return
     units = "; percentiles in ms" if half == "decode" else ""

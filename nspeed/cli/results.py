@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass, field
 
 from nspeed.cli.common import note
 from nspeed.model import Result
+from nspeed.runtime.transcript import Transcript
 
 
 def note_full_context(results: Sequence[Result], context_length: int) -> None:
@@ -55,6 +56,9 @@ class Report:
         if queued:
             phases = [("generate", self.new_tokens, self.prefill_s + self.decode_s)]
         lines = [f"load: {self.load_s:.2f} s"]
+        if heard := sum(result.duration for result in self.results if isinstance(result, Transcript)):
+            seconds, phases = self.prefill_s + self.decode_s, phases[1:]
+            lines.append(f"audio: {heard:.1f} s in {seconds:.2f} s, {heard / seconds:.1f} times real time")
         for phase, tokens, seconds in phases:
             if tokens > 0 and seconds > 0:
                 lines.append(f"{phase}: {tokens} tokens in {seconds:.2f} s, {tokens / seconds:.1f} tokens/s")
@@ -69,6 +73,9 @@ def _fields(result: Result) -> dict[str, object]:
     fields = _sequence_fields(result) | {"prompt_token_ids": result.prompt_token_ids}
     if result.prompt_logprobs is not None:
         fields["prompt_logprobs"] = result.prompt_logprobs
+    if isinstance(result, Transcript):
+        segments = [asdict(segment) for segment in result.segments]
+        fields |= {"language": result.language, "duration": result.duration, "segments": segments}
     if len(result.sequences) > 1:
         fields["sequences"] = [_sequence_fields(one) for one in result.sequences]
     return fields

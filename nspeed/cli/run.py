@@ -16,6 +16,7 @@ from nspeed.cli.prompt_arrays import read_embeddings
 from nspeed.cli.prompts import GivenPrompt, Message, gather_prompts
 from nspeed.cli.ranks import ParallelCommand
 from nspeed.cli.results import Report, note_full_context
+from nspeed.cli.run_audio import require_hearing, take_recordings, transcribe
 from nspeed.cli.run_flags import at_most_one, generation_options, load_options, run_flags
 from nspeed.cli.run_images import prompt_for_images, read_images
 from nspeed.errors import InputError
@@ -37,6 +38,7 @@ def command(**flags: Any) -> None:
     With no model named, this runs the newest .gguf in the current folder, or else fetches a small chat model.
     """
     settings, options = load_options(flags), generation_options(flags)
+    take_recordings(flags)
     prompts, images = _read_prompts(flags), read_images(flags)
     if flags["image_size"] is not None:
         options["image_size"] = flags["image_size"]
@@ -64,14 +66,19 @@ def command(**flags: Any) -> None:
             )
         if images:
             model.media.require("image")
-        if flags["interactive"]:
+        if not model.speech and flags["audio"]:
+            require_hearing(model, flags)
+        if model.speech:
+            for results in transcribe(model, prompts, options, flags):
+                report.add(results)
+        elif flags["interactive"]:
             out = sys.stderr if flags["as_json"] else sys.stdout
             for result in converse(model, prompts, opening, options, out, images):
                 report.add([result])
         else:
             if flags["inputs_embeds"] is None:
                 chat = flags["chat"] or is_fallback or bool(opening)
-                prompts = prompts or [prompt_for_images(model)]
+                prompts = prompts or [prompt_for_images(model) if images else "Transcribe this audio."]
                 prompts = _for_model(prompts, model, opening if chat else None, flags["pad_token_id"])
             else:
                 report.embedded_tokens = sum(map(len, prompts))
@@ -98,7 +105,7 @@ def _read_prompts(flags: Mapping[str, Any]) -> Sequence[Any]:
         raise click.UsageError("--image_size applies only with --image. Leave it out.")
     if flags["inputs_embeds"] is not None:
         return read_embeddings(Path(flags["inputs_embeds"]))
-    if flags["interactive"] and not flags["prompt"] and flags["file"] is None:
+    if (flags["interactive"] or flags["audio"]) and not flags["prompt"] and flags["file"] is None:
         return []
     prompts = gather_prompts(flags["prompt"], flags["file"], required=not flags["images"])
     has_ids = any(map(_is_ids, prompts))
@@ -149,7 +156,8 @@ def _generate(
     """Print the outputs, unless they go to JSON, and give the results of each call."""
 
     def arguments(given: Any, *, batch: bool = False) -> dict[str, Any]:
-        media = {"images": [images] * len(given) if batch else images}
+        each = {"images": images, "audio": list(flags["audio"])}
+        media = {name: [items] * len(given) if batch else items for name, items in each.items()}
         return {"prompt" if flags["inputs_embeds"] is None else "inputs_embeds": given, **options, **media}
 
     if len(prompts) == 1 and not flags["as_json"]:

@@ -47,16 +47,25 @@ def _switch(*names: str, help: str) -> Any:
 _FLAGS = [
     option("-m", "--model", metavar="MODEL", help="A GGUF file, hub id, checkpoint folder or ONNX export."),
     option("-p", "--prompt", metavar="TEXT", multiple=True, help="A prompt. Repeat it for several."),
-    option("-f", "--file", metavar="FILE", help="One prompt (.txt), many (.jsonl, .csv), or token ids (.npy, .csv)."),
+    option("-f", "--file", metavar="FILE", help="A prompt (.txt), many (.jsonl, .csv), token ids (.npy), or audio."),
     option("--inputs_embeds", metavar="PATH", help="Embeddings as prompts: a .npy or .pt file, or a folder of them."),
     option("--image", "images", metavar="PATH|URL", multiple=True, help="An image for each prompt. May be repeated."),
     _whole(
         "--image_size", kind=COUNT, help="The longest edge of an image before it is cut into tiles. Less is faster."
     ),
+    option("--audio", metavar="FILE", multiple=True, help="A recording, or - for one from a pipe. May be repeated."),
     _whole("--pad_token_id", help="The id that pads the rows of -f.  [default: the model's, EOS or a negative one]"),
     _switch("--chat", help="Send the prompt as a user's message, in the model's chat template."),
     _switch("-i", "--interactive", help="Hold a conversation."),
     option("--system", metavar="TEXT", help="A system message. Implies --chat."),
+    # For a speech model.
+    option("--language", metavar="NAME", help="What is spoken, such as de or german.  [default: detected]"),
+    option("--task", metavar="transcribe|translate", help="Write what is spoken, or its English translation."),
+    _switch("--translate", help="The same as --task translate."),
+    option("--timestamps/--no_timestamps", "return_timestamps", default=None, help="Give each segment's times."),
+    option(
+        "--output_format", type=click.Choice(["txt", "srt", "vtt"], case_sensitive=False), help="Text or subtitles."
+    ),
     # When to stop.
     _whole("-n", "--n_predict", kind=OR_MINUS_ONE, help="The most new tokens; -1 is until the end.  [default: 256]"),
     _whole("--max_new_tokens", kind=OR_MINUS_ONE, help="The same as -n."),
@@ -146,6 +155,9 @@ def generation_options(flags: Mapping[str, Any]) -> dict[str, Any]:
     options = {name: flags[name] for name in GenerationOptions.__annotations__ if flags.get(name) not in (None, (), [])}
     if flags["n_predict"] is not None:
         options["max_new_tokens"] = flags["n_predict"]
+    at_most_one(flags, "task", "translate")
+    if flags["translate"]:
+        options["task"] = "translate"
     if flags["shift_roped_k"]:
         options.setdefault("keep", 0)
     if "eos_token_id" in options:

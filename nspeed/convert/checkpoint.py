@@ -60,6 +60,8 @@ def open_checkpoint(
     else:
         metadata.update(_read_tokenizer(folder, config, rows))
     metadata.update(media_metadata(layout, folder))
+    if layout.speech:
+        metadata.update(layout.speech(folder, metadata))
     return ModelSource(metadata, tensors)
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from nspeed.convert.config import Config
 from nspeed.convert.shape import ARCHITECTURE_KEY, full_key
 from nspeed.convert.tensors import Arrangement, as_stored
 from nspeed.errors import CheckpointError
-from nspeed.formats.source import Floats, MetadataValue, Tensor
+from nspeed.formats.source import Floats, Metadata, MetadataValue, Tensor
 
 _MAX_BLOCKS = 4096  # Far beyond any model, and it keeps a mistyped count from filling memory.
 
@@ -114,6 +115,8 @@ class Layout(Layers):
         self.tied = False
         # Given the processor's config, the settings of each medium that the model takes besides text.
         self.media: Callable[[Config], Mapping[str, Any]] | None = None
+        # Given the checkpoint's folder and its tokenizer's keys, the keys of a speech model.
+        self.speech: Callable[[Path, Metadata], Metadata] | None = None
 
     def set_keys(self, keys: Mapping[str, MetadataValue]) -> None:
         """Floats are rounded as the file will round them, so that the file's keys give the same graph again."""

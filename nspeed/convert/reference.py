@@ -16,12 +16,14 @@ from nspeed.convert.families import model_types
 from nspeed.convert.lora import with_adapter_vocabulary
 from nspeed.convert.tokenizer_files import holds_tokenizer
 from nspeed.convert.torch_file import import_torch
+from nspeed.convert.verify_speech import heard_logits
 from nspeed.errors import CheckpointError
 from nspeed.formats.source import Floats
 
 
 class Reference:
-    def __init__(self, torch: Any, model: Any, tokenizer: Any) -> None:
+    def __init__(self, torch: Any, model: Any, tokenizer: Any, folder: Path) -> None:
+        self._folder = folder
         self._torch, self._model, self._tokenizer = torch, model, tokenizer
         self.vocab_size: int = model.config.get_text_config().vocab_size
         self.special_tokens: list[str] = tokenizer.all_special_tokens
@@ -60,6 +62,10 @@ class Reference:
                 output = self._model(torch.tensor([[token]]), use_cache=True, **{cache_key: output[cache_key]})
                 steps.append(output.logits[0, -1])
         return of_prompt.numpy(), torch.stack(steps).numpy()
+
+    def heard_logits(self, sound: Floats, token_ids: Sequence[int]) -> Floats:
+        """A speech model's logits after each of its decoder's tokens."""
+        return heard_logits(self._torch, self._model, self._folder, sound, token_ids)
 
     def round_matrices(self, torch_type: str) -> None:
         for parameter in self._model.parameters():
@@ -130,10 +136,12 @@ def open_reference(
             )
             if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and hasattr(config, "vision_config"):
                 kind = transformers.AutoModelForImageTextToText
+            if type(config) in transformers.MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING:
+                kind = transformers.AutoModelForSpeechSeq2Seq
             model = kind.from_pretrained(folder, dtype=torch.float32, **options)
             if adapter:
                 model = _merged(torch, model, adapter, adapted.count("vocab_size", config.get_text_config().vocab_size))
         except Exception as error:  # transformers has no base class for its errors.
             cause = " ".join(str(error).split())
             raise CheckpointError(f"transformers cannot load {folder}, so nothing was verified: {cause}") from error
-        yield Reference(torch, model.eval(), tokenizer)
+        yield Reference(torch, model.eval(), tokenizer, folder)

@@ -8,6 +8,7 @@ import numpy as np
 
 from nspeed.convert.hub import adapter_folder, checkpoint_folder
 from nspeed.convert.reference import Reference, open_reference
+from nspeed.convert.verify_speech import probe_sound
 from nspeed.errors import OptionError
 from nspeed.formats.model_file import ModelFile
 from nspeed.formats.source import Floats
@@ -102,6 +103,8 @@ def _check_model(model: Model, reference: Reference, narrow_types: Sequence[str]
         return [_Check("Logits", False, f"{vocab_size} per token, and {reference.vocab_size} in transformers")]
     # A tokenizer may have more ids than the embedding has rows.
     prompt = [token % vocab_size for token in reference.encode(_PROMPT)][: max(1, context // 2)]
+    if model.speech:
+        return [_check_hearing(model, reference, prompt, probe_sound(model.speech.settings), narrow_types)]
     generated = model.generate(prompt, max_new_tokens=_NEW_TOKENS).token_ids
     expected, expected_steps = reference.logits(prompt, generated[:-1])
     tolerance = _FLOAT_ROUNDING * float(np.abs(expected).max())
@@ -110,9 +113,25 @@ def _check_model(model: Model, reference: Reference, narrow_types: Sequence[str]
         rounded, rounded_steps = reference.logits(prompt, generated[:-1])
         tolerance += _ROUNDING_MARGIN * max(_distance(rounded, expected), _distance(rounded_steps, expected_steps))
     answer = [model.engine.encoder.start_token, *generated[:-1]] if model.engine.encoder else None
-    distance = _distance(model.logits(prompt, decoder_input_ids=answer), expected)
+    found = model.logits(prompt, decoder_input_ids=answer)
+    return [_check_logits(found, expected, tolerance), _check_greedy(generated, expected_steps, tolerance)]
+
+
+def _check_hearing(
+    model: Model, reference: Reference, ids: list[int], sound: Floats, narrow_types: Sequence[str]
+) -> _Check:
+    expected = reference.heard_logits(sound, ids)
+    tolerance = _FLOAT_ROUNDING * float(np.abs(expected).max())
+    for torch_type in narrow_types:
+        reference.round_matrices(torch_type)
+        tolerance += _ROUNDING_MARGIN * _distance(reference.heard_logits(sound, ids), expected)
+    return _check_logits(model.logits(ids, audio=sound), expected, tolerance)
+
+
+def _check_logits(found: Floats, expected: Floats, tolerance: float) -> _Check:
+    distance = _distance(found, expected)
     detail = f"{len(expected)} tokens differ by at most {distance:.2g}; the tolerance is {tolerance:.2g}"
-    return [_Check("Logits", distance <= tolerance, detail), _check_greedy(generated, expected_steps, tolerance)]
+    return _Check("Logits", distance <= tolerance, detail)
 
 
 def _distance(first: Floats, second: Floats) -> float:

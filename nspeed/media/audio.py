@@ -21,7 +21,6 @@ from nspeed.formats.source import Floats
 Audio: TypeAlias = str | os.PathLike[str] | bytes | IO[bytes] | NDArray[Any] | tuple[NDArray[Any], int]
 
 MAX_SECONDS = 24 * 3600
-SUFFIXES = (".wav", ".flac", ".mp3", ".ogg", ".oga", ".opus", ".aiff", ".aif", ".aifc")
 _FORMATS = "WAV, FLAC, MP3, OGG or AIFF"
 _BLOCK_VALUES = 1 << 18
 _MAX_RATE = 1 << 24

@@ -45,12 +45,15 @@ def plan_both(
 class Encoder:
     """A source is a sequence in `pages`. It is fed once, whole, and then serves any number of decoder sequences."""
 
-    def __init__(self, graph: ir.Graph, plan: Plan, program: _native.Program) -> None:
+    def __init__(self, graph: ir.Graph, plan: Plan, program: _native.Program, shapes: ir.Shapes) -> None:
         self.pages = PagePool(program)
         self.plan = plan
         self.labels = [f"encoder {step_label(step)}" for step in plan.steps]
         source = next(node for node in graph.entries[ir.DECODER].nodes if node.op == "source")
         self.start_token: int = source.attrs["start_token"]
+        # Not 0 if it takes rows of features, and no tokens.
+        self.feature_width: int = next((node.attrs["width"] for node in plan.nodes if node.op == "features"), 0)
+        self.most_rows = min(plan.table_sizes(shapes, "positions"), default=0)
         self._causal = all(node.attrs.get("causal", True) for node in plan.nodes)
 
     def new_source(self) -> CachedSequence:

@@ -190,7 +190,11 @@ class Engine:
     def _encode(self, encoder: Encoder, feeds: Sequence[Feed]) -> list[Feed]:
         """Run the feeds of sources, and return the others."""
         if sources := [feed for feed in feeds if feed.sequence.pool is encoder.pages]:
-            inputs = [(feed.sequence, self.checked(feed.token_ids), feed.embeddings) for feed in sources]
+            if encoder.feature_width and any(feed.embeddings is None for feed in sources):
+                raise InputError("This model transcribes speech, so it needs audio in place of text.")
+            # Rows of features are not bound by the decoder's context.
+            checked = list if encoder.feature_width else self.checked
+            inputs = [(feed.sequence, checked(feed.token_ids), feed.embeddings) for feed in sources]
             if sum(len(ids) for _, ids, _ in inputs) > MAX_STEP_TOKENS:
                 raise InputError(f"A step takes at most {MAX_STEP_TOKENS} tokens.")
             with self.pages.lock:

@@ -9,7 +9,7 @@ from nspeed.media.kinds import Prepared
 from nspeed.runtime.checks import whole_number
 from nspeed.runtime.options import GenerationOptions
 
-ARGUMENTS = {"image": "images"}  # By medium.
+ARGUMENTS = {"image": "images", "audio": "audio"}  # By medium.
 NOUNS = {"image": "image", "audio": "sound"}
 _COUNTS = {"image_size": "image"}  # Options that are whole numbers, and the medium of each.
 
@@ -17,6 +17,7 @@ _COUNTS = {"image_size": "image"}  # Options that are whole numbers, and the med
 class MediaOptions(GenerationOptions, total=False):
     images: Any  # A `nspeed.media.images.Picture`, or a list of them. For a batch, one of those for each prompt.
     image_size: int | None
+    audio: Any  # A `nspeed.media.audio.Audio`, or a list of them.
 
 
 @dataclass(frozen=True)

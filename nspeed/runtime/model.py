@@ -5,7 +5,7 @@ import os
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
-from typing import Any, Self, Unpack, overload
+from typing import TYPE_CHECKING, Any, Self, Unpack, overload
 
 from nspeed.errors import InputError, OptionError
 from nspeed.formats.model_file import Completion, ModelFile
@@ -17,6 +17,7 @@ from nspeed.runtime.generate import Call, Generation
 from nspeed.runtime.media import Media
 from nspeed.runtime.media_options import Given, MediaOptions, check_options, split_media
 from nspeed.runtime.option_checks import parse_options
+from nspeed.runtime.options import SPEECH_OPTIONS, GenerationOptions
 from nspeed.runtime.prefix_cache import PrefixCache
 from nspeed.runtime.prompts import Prompt, as_batch, as_embedding_batch, embedding_rows
 from nspeed.runtime.results import Result
@@ -24,6 +25,11 @@ from nspeed.runtime.sampling_defaults import sampling_defaults
 from nspeed.runtime.scheduler import Scheduler
 from nspeed.runtime.stream import Stream
 from nspeed.runtime.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from nspeed.media.audio import Audio
+    from nspeed.runtime.speech.transcriber import Transcriber
+    from nspeed.runtime.transcript import Segment, Transcript
 
 __all__ = ["Model", "Result"]
 
@@ -68,6 +74,11 @@ class Model:
         self.tokenizer = Tokenizer(metadata)
         self.media = Media(metadata, self.engine, self.tokenizer, keeps_rows=bool(prefix_cache))
         self._sampling = sampling_defaults(metadata)
+        self.speech: Transcriber | None = None
+        if self.engine.encoder and self.engine.encoder.feature_width:
+            from nspeed.runtime.speech import transcriber  # Only a speech model pays for it.
+
+            self.speech = transcriber.Transcriber(metadata, self.engine)
         self._scheduler = Scheduler(self.engine)
         self._prefixes = PrefixCache(self.engine, prefix_cache)
         self._grammars = Grammars(self.tokenizer.vocabulary)
@@ -88,7 +99,10 @@ class Model:
 
         Decoding is greedy unless the options, which have transformers' names and meanings, ask otherwise.
         `images` are paths, URLs, bytes, PIL images or arrays. For a batch, give one entry for each prompt.
+        A speech model takes `audio`, as `transcribe` does, or a list of such. It gives a transcript for each.
         """
+        if self.speech:
+            return self.speech.generate(*self._speech_request(prompt, inputs_embeds, options))
         if inputs_embeds is None:
             batch = as_batch(prompt)
             inputs = [(one, None) for one in batch or [prompt]]
@@ -111,14 +125,52 @@ class Model:
         self, prompt: Prompt | None = None, *, inputs_embeds: Floats | None = None, **options: Unpack[MediaOptions]
     ) -> Stream:
         """Like `generate` for one prompt, but gives the text piece by piece."""
+        if self.speech:
+            return Stream(self._scheduler, self.speech.one(*self._speech_request(prompt, inputs_embeds, options)))
         rest, (given,) = split_media(options, None)
         return Stream(self._scheduler, self._generation(self._call(rest), prompt, inputs_embeds, given))
 
-    def logits(self, token_ids: Sequence[int], *, decoder_input_ids: Sequence[int] | None = None) -> Floats:
+    def transcribe(
+        self,
+        audio: "Audio",
+        prompt: str | None = None,
+        *,
+        each_segment: "Callable[[Segment], None] | None" = None,
+        **options: Unpack[GenerationOptions],
+    ) -> "Transcript":
+        """The timed segments of a recording: a path, a file's bytes, an open file, or (samples, rate).
+
+        `prompt` is text to take as said before, such as rare names. `each_segment` gets each as soon as it is final.
+        """
+        if not self.speech:
+            raise InputError("This model is not a speech model, so it cannot transcribe. Use one such as Whisper.")
+        request = self._speech_request(prompt, None, {"return_timestamps": True, **options, "audio": audio})
+        return self._scheduler.run(self.speech.one(*request, each_segment).job())
+
+    def _speech_request(
+        self, prompt: object, embeddings: object, options: Mapping[str, Any]
+    ) -> tuple[Call, object, object]:
+        assert self.speech
+        if embeddings is not None:
+            raise OptionError("A speech model takes audio, not inputs_embeds.")
+        rest, (given,) = split_media({**options, "audio": None}, None)
+        check_options(given, {})
+        for medium in given.items:
+            self.media.require(medium)
+        return self._call(self.speech.options(rest)), prompt, options.get("audio")
+
+    def logits(
+        self, token_ids: Sequence[int], *, decoder_input_ids: Sequence[int] | None = None, audio: "Audio | None" = None
+    ) -> Floats:
         """The logits after each token, as float32 [tokens, vocabulary].
 
-        An encoder-decoder reads `token_ids`, and gives the logits after each of `decoder_input_ids`.
+        An encoder-decoder reads `token_ids`, and gives the logits after each of `decoder_input_ids`. A speech model
+        hears the first window of `audio`, and `token_ids` are its decoder's.
         """
+        if self.speech and audio is not None and decoder_input_ids is None:
+            return self.speech.logits(token_ids, audio)
+        if self.speech or audio is not None:
+            raise InputError("The logits of a speech model, and of no other, need audio and the decoder's token_ids.")
         engine, ids, source = self.engine, self.engine.checked(token_ids), None
         if engine.encoder and decoder_input_ids is None:
             raise InputError(
@@ -149,6 +201,9 @@ class Model:
     def _call(self, given: Mapping[str, Any]) -> Call:
         started = time.perf_counter()
         options = parse_options(given, self.tokenizer.eos_token_ids, self._sampling)
+        for name in () if self.speech else SPEECH_OPTIONS:
+            if given.get(name) is not None:
+                raise OptionError(f"{name} applies only to a speech model such as Whisper. Leave it out.")
         own_ends = [] if given.get("eos_token_id") is None else [options.eos_token_id]
         for name, sequences in (("eos_token_id", own_ends), ("stop_token_ids", options.stop_token_ids)):
             if (highest := max(itertools.chain(*sequences), default=0)) >= self.engine.vocab_size:

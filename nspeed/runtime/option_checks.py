@@ -12,7 +12,8 @@ import numpy as np
 
 from nspeed.errors import OptionError
 from nspeed.runtime.checks import whole_number
-from nspeed.runtime.options import UNTIL_THE_END, WHOLE_PROMPT, Options
+from nspeed.runtime.options import TASKS, UNTIL_THE_END, WHOLE_PROMPT, Options
+from nspeed.spelling import choose
 
 _SAMPLING_TOP_K = 50  # As in transformers.
 _CONTRASTIVE_TOP_K = 4  # Each candidate is run, and the method's paper finds a handful enough.
@@ -102,6 +103,9 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "keep": partial(whole_number, least=WHOLE_PROMPT),
     "draft": lambda name, value: value,  # The model checks this against itself.
     "batch_size": partial(whole_number, least=1, most=_MOST_SEQUENCES),
+    "language": _text,
+    "task": lambda name, value: choose(name, value, TASKS),
+    "return_timestamps": _flag,
 }
 
 

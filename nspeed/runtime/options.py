@@ -13,6 +13,8 @@ if TYPE_CHECKING:
 
 UNTIL_THE_END = -1
 WHOLE_PROMPT = -1
+SPEECH_OPTIONS = ("language", "task", "return_timestamps")
+TASKS = ("transcribe", "translate")
 
 # Each takes the ids so far, the prompt's included, and the row of logits for the next token or the one just chosen.
 LogitsProcessor: TypeAlias = Callable[[list[int], Floats], ArrayLike | None]
@@ -51,6 +53,9 @@ class GenerationOptions(TypedDict, total=False):
     keep: int | None
     draft: "Literal['lookup'] | Model | None"
     batch_size: int | None
+    language: str | None
+    task: Literal["transcribe", "translate"] | None
+    return_timestamps: bool | None
 
 
 @dataclass(frozen=True)
@@ -87,3 +92,6 @@ class Options:
     draft: "Literal['lookup'] | Model | None" = None
     # Past this many, a step is bound by arithmetic, so more would add cache memory and no speed.
     batch_size: int = 16
+    language: str | None = None
+    task: str | None = None
+    return_timestamps: bool | None = None

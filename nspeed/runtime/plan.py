@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from nspeed.ir import Node
+from nspeed.ir import Node, Shapes
 
 CURVES = ("activation", "softcap", "clamp")
 
@@ -96,6 +96,14 @@ class Plan:
     def head(self) -> Matmul | None:
         """The product that gives the logits. Its input keeps its buffer to the end of the step."""
         return output_head(self.steps)
+
+    def table_sizes(self, shapes: Shapes, index_op: str, axis: int = 0) -> list[int]:
+        """The rows, or the columns, of each table that tokens or positions are looked up in."""
+        return [
+            shapes[node.attrs.get("table", node.weights["weight"])][axis]  # A rank holds a part of the "table".
+            for node in self.nodes
+            if node.op == "embed" and self.nodes[node.inputs[0]].op == index_op
+        ]
 
 
 def output_head(steps: Sequence[Step]) -> Matmul | None:

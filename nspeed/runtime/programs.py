@@ -24,13 +24,9 @@ class Programs:
     towers: dict[str, Tower] = field(default_factory=dict)
 
     def table_sizes(self, index_op: str, axis: int = 0) -> list[int]:
-        """The rows, or the columns, of each table that tokens or positions are looked up in."""
-        return [
-            self.shapes[node.attrs.get("table", node.weights["weight"])][axis]  # A rank holds a part of the "table".
-            for plan in (self.plan, *([self.encoder.plan] if self.encoder else []))
-            for node in plan.nodes
-            if node.op == "embed" and plan.nodes[node.inputs[0]].op == index_op
-        ]
+        """Those of the plans that read the prompt's tokens."""
+        plans = [self.plan, *([self.encoder.plan] if self.encoder and not self.encoder.feature_width else [])]
+        return [size for plan in plans for size in plan.table_sizes(self.shapes, index_op, axis)]
 
 
 class Site:
@@ -68,6 +64,6 @@ def compile_programs(
         pages, towers = PagePool(program(plan)), plan_towers(file.graph, shapes, operand)
         return Programs(plan, pages, None, shapes, {name: Tower(name, towers[name], weights, pages) for name in towers})
     first, plan = plan_both(file.graph, shapes, operand, site.plan)
-    encoder = Encoder(file.graph, first, program(first))
+    encoder = Encoder(file.graph, first, program(first), shapes)
     second = site.program(plan, weights, encoder.pages.program)
     return Programs(plan, PagePool(second, encoder.pages), encoder, shapes)

@@ -2,17 +2,20 @@
 
 import threading
 from collections.abc import Generator, Iterator
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 from nspeed.runtime.generate import Generation
 from nspeed.runtime.results import Result
 from nspeed.runtime.scheduler import Scheduler
 
+if TYPE_CHECKING:
+    from nspeed.runtime.speech.transcription import Transcription
+
 
 class Stream(Iterator[str]):
     """The model runs only while a piece is awaited. `result` is set once the pieces run out."""
 
-    def __init__(self, scheduler: Scheduler, generation: Generation) -> None:
+    def __init__(self, scheduler: Scheduler, generation: "Generation | Transcription") -> None:
         self.result: Result | None = None
         self._pieces = generation.output.pieces
         self._steps: Generator[None, None, Result] = scheduler.steps(generation.job())

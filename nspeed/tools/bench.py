@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import logging
 import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -12,6 +13,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from nspeed import ir
 from nspeed.errors import InputError, OptionError
 from nspeed.formats.source import Progress
 from nspeed.media.images import read_image
@@ -22,6 +24,7 @@ from nspeed.runtime.media_options import Given
 from nspeed.runtime.model import Model
 from nspeed.tools.bench_media import MediaBatch, joined_prompt
 from nspeed.tools.bench_runs import Batch, peak_rss_mb, reset_peak_rss
+from nspeed.tools.bench_speech import speech_row
 from nspeed.tools.traffic import Traffic, traffic
 
 _Tick: TypeAlias = Callable[[], None]
@@ -45,6 +48,7 @@ class Sweep:
     numa: str = "off"
     images: Sequence[Any] = ()
     image_size: int | None = None
+    audio: Sequence[Any] = ()
 
     def __post_init__(self) -> None:
         if self.image_size is not None and not self.images:
@@ -93,16 +97,19 @@ def benchmark(models: Sequence[str], sweep: Sweep, progress: Progress | None = N
         with closing(engine):
             with open_model_file(path) as file:
                 common = {"model": model, "file_mb": file.nbytes / 1e6, "threads": engine.threads}
-                costs = traffic(file, engine.memory_dtype)
+                if loaded and loaded.speech:
+                    rows = _speech_rows(loaded, given, sweep, tick)
+                else:
+                    rows = _rows(engine, loaded, given, traffic(file, engine.memory_dtype), sweep, tick)
             isa, ranks, most_threads = engine.isa, engine.ranks, max(most_threads, engine.threads)
-            results += [common | row for row in _rows(engine, loaded, given, costs, sweep, tick)]
+            results += [common | row for row in rows]
     # Last, because its buffer of 1 GB would otherwise count as a model's peak memory where that cannot be reset.
     limits = {**measure_limits(most_threads), "threads": most_threads}
     return {"isa": isa, "cpu": cpu_name(), "ranks": ranks, "limits": limits, "results": results}
 
 
 def _media(sweep: Sweep) -> Given:
-    items = {"image": [read_image(source) for source in sweep.images]}
+    items = {"image": [read_image(source) for source in sweep.images], "audio": list(sweep.audio)}
     options = {} if sweep.image_size is None else {"image_size": sweep.image_size}
     return Given({medium: some for medium, some in items.items() if some}, options)
 
@@ -119,7 +126,11 @@ def _load(path: Path, threads: int | None, sweep: Sweep, given: Given) -> tuple[
 
 def _check_fits(model: str, path: Path, sweep: Sweep) -> None:
     with open_model_file(path) as file:
-        context = file.graph.context_length
+        context, encoder = file.graph.context_length, file.graph.entries.get(ir.ENCODER)
+    if encoder and any(node.op == "features" for node in encoder.nodes):
+        if not sweep.audio:
+            raise InputError(f"{model} transcribes speech. Give it a recording with --audio.")
+        return
     needed = max(*sweep.depths, int(max(sweep.beams) > 1)) + max(*sweep.prompt_tokens, *sweep.new_tokens)
     if needed > context:
         raise InputError(
@@ -150,6 +161,18 @@ def _media_tokens(model: Model, given: Given, sweep: Sweep) -> int:
     if (needed := counted + max(sweep.depths) + max(*sweep.prompt_tokens, *sweep.new_tokens)) > context:
         raise InputError(f"With its media, this needs a context of {needed} tokens, and {model.path} has {context}.")
     return len(ids)
+
+
+def _speech_rows(model: Model, given: Given, sweep: Sweep, tick: _Tick) -> Iterator[dict[str, Any]]:
+    if "image" in given.items:
+        model.media.require("image")
+    lists = ("prompt_tokens", "new_tokens", "depths", "batch_sizes")
+    if any(tuple(getattr(sweep, name)) != getattr(Sweep, name) for name in lists):
+        logging.getLogger("nspeed").warning(
+            "-p, -n, --depth and --batch_size are not used for a speech model: the recording sets its work."
+        )
+    for beams in sweep.beams:
+        yield speech_row(model, sweep.audio, beams, (sweep.warmups, sweep.iterations), sweep.profile, tick)
 
 
 def _rows(

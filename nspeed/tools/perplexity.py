@@ -89,7 +89,9 @@ def perplexity(
     least = 2 if score == "all" else 3
     sizes = [] if ctx_size is None else [whole_number("ctx_size", size, least) for size in _listed(ctx_size)]
     chunks = None if chunks is None else whole_number("chunks", chunks, 1)
-    open_model = functools.partial(load, threads=None if threads is None else thread_count(threads), tokenizer=tokenizer)
+    open_model = functools.partial(
+        load, threads=None if threads is None else thread_count(threads), tokenizer=tokenizer
+    )
     names, dtypes = _listed(model), _listed(memory_dtype)
     if not names or not dtypes:
         raise OptionError("There is nothing to measure. Name at least one model and one memory_dtype.")

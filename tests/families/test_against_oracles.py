@@ -43,7 +43,8 @@ def test_a_family_agrees_with_its_oracle(tmp_path, case):
 
 
 def test_every_model_type_has_a_case():
-    assert sorted({case.model_type for case in CASES}) == sorted(model_types())
+    # Whisper reads no prompt, so tests/runtime/speech has its cases.
+    assert sorted({case.model_type for case in CASES} | {"whisper"}) == sorted(model_types())
 
 
 def test_case_names_are_unique():

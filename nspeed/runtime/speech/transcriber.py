@@ -1,0 +1,90 @@
+"""`generate`, `stream`, `transcribe` and `logits` for a speech model."""
+
+import time
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import closing
+from dataclasses import fields, replace
+from numbers import Real
+from typing import Any
+
+from nspeed.errors import InputError, OptionError
+from nspeed.formats.source import Floats, Metadata
+from nspeed.runtime.engine import Engine, Feed
+from nspeed.runtime.generate import Call
+from nspeed.runtime.options import UNTIL_THE_END, Options
+from nspeed.runtime.results import Result
+from nspeed.runtime.speech.features import Spectrogram, encoder_rows
+from nspeed.runtime.speech.settings import SpeechSettings
+from nspeed.runtime.speech.transcription import Transcription
+from nspeed.runtime.transcript import Segment
+
+_OPTIONS = (
+    *("language", "task", "return_timestamps", "max_new_tokens", "min_new_tokens", "logprobs"),
+    *("num_beams", "length_penalty", "early_stopping", "repetition_penalty", "no_repeat_ngram_size"),
+    *("do_sample", "temperature", "top_k", "top_p", "min_p", "seed", "logits_processor"),
+)
+
+
+def _recordings(audio: object) -> Sequence[Any] | None:
+    """The items of a list of recordings, or None for a single one."""
+    if not isinstance(audio, list | tuple) or not audio or isinstance(audio[-1], Real):
+        return None
+    return audio
+
+
+class Transcriber:
+    def __init__(self, metadata: Metadata, engine: Engine) -> None:
+        self.settings = SpeechSettings.of(metadata, engine)
+        self._engine = engine
+
+    def options(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        """A caller's options, with the defaults of speech."""
+        chosen = {name: value for name, value in given.items() if value is not None}
+        for field in fields(Options):
+            if field.name in chosen and field.name not in _OPTIONS:
+                raise OptionError(f"{field.name} does not apply to a speech model. Leave it out.")
+        return {"max_new_tokens": UNTIL_THE_END, **chosen}
+
+    def one(
+        self, call: Call, prompt: object, audio: Any, each_segment: Callable[[Segment], None] | None = None
+    ) -> Transcription:
+        if audio is None:
+            raise InputError("This model transcribes speech, so it needs audio: a file with -f, or audio= in Python.")
+        if (several := _recordings(audio)) is not None:
+            if len(several) > 1:
+                raise InputError("Expected one recording, not a list of them.")
+            audio = several[0]
+        if prompt is not None and not isinstance(prompt, str):
+            raise InputError("Beside audio, this model's prompt is plain text, such as the names that are spoken.")
+        hint = call.tokenizer.encode(f" {prompt.strip()}", False) if prompt and prompt.strip() else []
+        if max(hint, default=0) >= self.settings.end:
+            raise InputError("The prompt holds one of the model's special tokens. Give plain text.")
+        return Transcription(call, self.settings, audio, hint, each_segment)
+
+    def generate(self, call: Call, prompt: object, audio: object) -> Result | list[Result]:
+        """Recordings run in turn: a window's rows fill a step by themselves."""
+        if (several := _recordings(audio)) is None:
+            return call.scheduler.run(self.one(call, prompt, audio).job())
+        transcripts: list[Result] = []
+        for number, one in enumerate(several, 1):
+            try:
+                transcription = self.one(replace(call, started=time.perf_counter()), prompt, one)
+            except InputError as error:
+                raise InputError(f"Recording {number} of {len(several)}: {error}") from None
+            transcripts.append(call.scheduler.run(transcription.job()))
+        return transcripts
+
+    def logits(self, token_ids: Sequence[int], audio: Any) -> Floats:
+        """The decoder's logits after each token, for the recording's first window."""
+        engine, ids = self._engine, self._engine.checked(token_ids)
+        assert engine.encoder
+        with closing(Spectrogram(audio, self.settings)) as sound:
+            rows = encoder_rows(sound.window(0), engine.encoder.feature_width)
+        source = engine.encoder.new_source()
+        sequence = engine.new_sequence(source)
+        try:
+            engine.step([Feed(source, [0] * len(rows), 0, embeddings=rows)])
+            return engine.extend(sequence, ids, logits=len(ids))
+        finally:
+            sequence.release()
+            source.release()
