@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <tuple>
 
 #include "check.h"
 
@@ -94,8 +95,45 @@ Weight tiled_weight(const uint8_t* data, size_t bytes, int rows, int columns, Nu
   return weight;
 }
 
+void set_transform(Weight& weight, const InputTransform& transform) {
+  const auto& [order, scales, size] = transform;
+  const size_t width = weight.columns;
+  require((order.empty() || order.size() == width) && (scales.empty() || scales.size() == width),
+          "a transform does not fit its weight");
+  for (const int32_t index : order) require(index >= 0 && index < weight.columns, "an order names no input");
+  require(size == 0 || (size >= kLanes && (size & (size - 1)) == 0 && weight.columns % size == 0),
+          "a Hadamard size is a power of two from 16 that divides the width");
+  weight.transform = {order.empty() ? nullptr : order.data(), scales.empty() ? nullptr : scales.data(), size};
+}
+
+std::vector<float> set_rounding(Weight& weight, const Kernels& kernels, Scope scope, bool asymmetric, Range range) {
+  require(weight.compute == Compute::kInt8, "only int8 compute rounds its input in other ways");
+  require(std::isfinite(range.high - range.low), "a range of inputs is not finite");
+  weight.rounding = {scope, asymmetric, {std::min(range.low, 0.f), std::max(range.high, 0.f)}, nullptr};
+  if (!asymmetric) return {};
+  const int panels = divide_up(weight.rows, kLanes), block = activation_block(weight);
+  const size_t each = static_cast<size_t>(divide_up(weight.columns, block)) * kLanes;
+  std::vector<float> sums(panels * each);
+  for (int p = 0; p < panels; ++p) kernels.sum_blocks(weight, p, activation_group(weight), block, &sums[p * each]);
+  weight.rounding.sums = sums.data();
+  return sums;
+}
+
 int activation_group(const Weight& weight) {
   return weight.compute == Compute::kInt8 ? std::min(1 << weight.group_shift, kInt8Slab) : kFloatSlab;
+}
+
+int activation_block(const Weight& weight) {
+  const Scope scope = weight.rounding.scope;
+  return scope == Scope::kTokenBlock || scope == Scope::kBlock ? activation_group(weight) : weight.columns;
+}
+
+bool take_same_input(const Weight& a, const Weight& b) {
+  const auto input = [](const Weight& w) {
+    return std::tuple(w.compute, activation_group(w), w.transform.order, w.transform.scales, w.transform.hadamard,
+                      w.rounding.scope, w.rounding.asymmetric, w.rounding.range.low, w.rounding.range.high);
+  };
+  return input(a) == input(b);
 }
 
 }  // namespace nspeed

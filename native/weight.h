@@ -25,7 +25,33 @@ Weight tiled_layout(int rows, int columns, Number scales, Compute compute, const
 Weight tiled_weight(const uint8_t* data, size_t bytes, int rows, int columns, Number scales, Compute compute,
                     const Coding& coding);
 
-// How many int8 activations share a scale in a product with this weight.
+// The arrays that a `Transform` points into. Each may be empty.
+struct InputTransform {
+  std::vector<int32_t> order;
+  std::vector<float> scales;
+  int hadamard;
+};
+
+void set_transform(Weight& weight, const InputTransform& transform);
+
+// Returns what `rounding.sums` then points into.
+std::vector<float> set_rounding(Weight& weight, const Kernels& kernels, Scope scope, bool asymmetric, Range range);
+
+inline bool has_transform(const Weight& weight) {
+  return weight.transform.order || weight.transform.scales || weight.transform.hadamard;
+}
+inline bool has_plain_rounding(const Weight& weight) {
+  return weight.rounding.scope == Scope::kTokenBlock && !weight.rounding.asymmetric;
+}
+inline bool shares_scales_between_tokens(const Weight& weight) {
+  return weight.rounding.scope == Scope::kBlock || weight.rounding.scope == Scope::kTensor;
+}
+
+// How many int8 activations are summed as integers in a product with this weight, and how many share a scale.
 int activation_group(const Weight& weight);
+int activation_block(const Weight& weight);
+
+// Whether one prepared input serves both. Transforms count as equal only if they are the same object.
+bool take_same_input(const Weight& a, const Weight& b);
 
 }  // namespace nspeed

@@ -39,6 +39,13 @@ class Offset(Enum):
     zero_point = 1
     float = 2
 
+class Scope(Enum):
+    per_batch_ic_block = 0
+    per_batch = 1
+    per_ic_block = 2
+    per_tensor = 3
+    static = 4
+
 class Activation(Enum):
     none = 0
     gelu = 1
@@ -96,12 +103,18 @@ class Request:
     def set_sights(self, firsts: Sequence[int], stops: Sequence[int], /) -> None: ...
     def set_axes(self, axes: Sequence[Sequence[int]], /) -> None: ...
 
+class InputTransform:
+    def __init__(self, order: Sequence[int], scales: NDArray[np.float32] | None, hadamard: int) -> None: ...
+
 class Weight:
     def __init__(
         self, data: NDArray[np.uint8], rows: int, columns: int, number: Number, compute: Compute, coding: Coding | None
     ) -> None: ...
+    def set_transform(self, transform: InputTransform, /) -> None:
+        """Weights can share a matmul only if they are given the same object."""
+    def set_rounding(self, scope: Scope, asymmetric: bool, low: float, high: float, /) -> None: ...
     @property
-    def operand(self) -> tuple[Compute, int]:
+    def operand(self) -> tuple[object, ...]:
         """How its input is prepared. Weights that agree in this can share a matmul."""
 
 class Norm:

@@ -5,12 +5,14 @@
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
+#include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
 #include "executor.h"
 #include "ops/attention.h"
 #include "ops/matmul.h"
+#include "weight.h"
 
 namespace nspeed::bindings {
 
@@ -22,15 +24,21 @@ using FloatMatrix = nb::ndarray<float, nb::ndim<2>, nb::c_contig, nb::device::cp
 using ConstMatrix = nb::ndarray<const float, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
 using Unlocked = nb::call_guard<nb::gil_scoped_release>;
 
-// A weight with the array that it points into.
+// What a weight points into.
+struct WeightData {
+  ByteArray bytes;
+  std::shared_ptr<const InputTransform> transform = {};
+  std::shared_ptr<const std::vector<float>> sums = {};
+};
+
 struct HeldWeight {
   Weight weight;
-  ByteArray data;
+  WeightData data;
 };
 
 struct HeldProduct {
   Product product;
-  std::vector<ByteArray> data;
+  std::vector<WeightData> data;
 };
 
 struct HeldRequest {
@@ -39,7 +47,7 @@ struct HeldRequest {
 };
 
 struct Program {
-  std::vector<ByteArray> data;  // Before the executor, so that it outlives it.
+  std::vector<WeightData> data;  // Before the executor, so that it outlives it.
   Executor executor;
   std::vector<StoredHeads> stored = {};  // By an encoder, in order.
   const Program* encoder = nullptr;

@@ -1,7 +1,7 @@
 // The values that ops and steps are described with.
 #include "bindings/held.h"
+#include "dispatch.h"
 #include "ops/rowwise.h"
-#include "weight.h"
 
 namespace nspeed::bindings {
 
@@ -31,6 +31,12 @@ void bind_enums(nb::module_& m) {
       .value("none", Offset::kNone)
       .value("zero_point", Offset::kZeroPoint)
       .value("float", Offset::kFloat);
+  nb::enum_<Scope>(m, "Scope")
+      .value("per_batch_ic_block", Scope::kTokenBlock)
+      .value("per_batch", Scope::kToken)
+      .value("per_ic_block", Scope::kBlock)
+      .value("per_tensor", Scope::kTensor)
+      .value("static", Scope::kStatic);
   nb::enum_<Activation>(m, "Activation")
       .value("none", Activation::kNone)
       .value("gelu", Activation::kGelu)
@@ -85,6 +91,14 @@ void bind_operands(nb::module_& m) {
       .def("set_axes",
            [](HeldRequest& self, std::vector<std::vector<int>> axes) { self.request.axes = std::move(axes); });
 
+  nb::class_<InputTransform>(m, "InputTransform")
+      .def(
+          "__init__",
+          [](InputTransform* self, std::vector<int32_t> order, const std::optional<FloatVector>& scales, int hadamard) {
+            new (self) InputTransform{std::move(order), copy(scales), hadamard};
+          },
+          nb::arg("order"), nb::arg("scales").none(), nb::arg("hadamard"));
+
   nb::class_<HeldWeight>(m, "Weight")
       .def(
           "__init__",
@@ -93,12 +107,26 @@ void bind_operands(nb::module_& m) {
             new (self)
                 HeldWeight{coding ? tiled_weight(data.data(), data.size(), rows, columns, number, compute, *coding)
                                   : plain_weight(data.data(), data.size(), rows, columns, number, compute),
-                           data};
+                           {data}};
           },
           nb::arg("data").noconvert(), nb::arg("rows"), nb::arg("columns"), nb::arg("number"), nb::arg("compute"),
           nb::arg("coding").none())
+      .def("set_transform",
+           [](HeldWeight& self, std::shared_ptr<const InputTransform> transform) {
+             set_transform(self.weight, *transform);
+             self.data.transform = std::move(transform);
+           })
+      .def("set_rounding",
+           [](HeldWeight& self, Scope scope, bool asymmetric, float low, float high) {
+             const Kernels& kernels = kernels_for(available_isas().front());  // All give the same sums.
+             self.data.sums = std::make_shared<std::vector<float>>(
+                 set_rounding(self.weight, kernels, scope, asymmetric, {low, high}));
+           })
       .def_prop_ro("operand", [](const HeldWeight& self) {
-        return nb::make_tuple(self.weight.compute, activation_group(self.weight));
+        const Rounding& rounding = self.weight.rounding;
+        return nb::make_tuple(self.weight.compute, activation_group(self.weight),
+                              reinterpret_cast<uintptr_t>(self.data.transform.get()), rounding.scope,
+                              rounding.asymmetric, rounding.range.low, rounding.range.high);
       });
 
   nb::class_<NormWeights>(m, "Norm").def(

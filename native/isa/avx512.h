@@ -44,6 +44,14 @@ NS_INLINE float reduce_max(F32 a) {
   return reduce_max(_mm256_max_ps(_mm512_castps512_ps256(a.v), _mm512_extractf32x8_ps(a.v, 1)));
 }
 
+template <int Distance>
+NS_INLINE F32 swap_lanes(F32 a) {
+  if constexpr (Distance == 1) return {_mm512_shuffle_ps(a.v, a.v, 0xb1)};
+  if constexpr (Distance == 2) return {_mm512_shuffle_ps(a.v, a.v, 0x4e)};
+  if constexpr (Distance == 4) return {_mm512_shuffle_f32x4(a.v, a.v, 0xb1)};
+  return {_mm512_shuffle_f32x4(a.v, a.v, 0x4e)};
+}
+
 NS_INLINE void transpose(F32 (&rows)[16]) {
   __m512 a[16], b[16];
   NS_UNROLL for (int i = 0; i < 16; i += 2) {

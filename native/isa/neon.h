@@ -65,6 +65,13 @@ NS_INLINE float reduce_max(F32 a) {
   return vmaxvq_f32(vmaxq_f32(vmaxq_f32(a.part[0], a.part[2]), vmaxq_f32(a.part[1], a.part[3])));
 }
 
+template <int Distance>
+NS_INLINE F32 swap_lanes(F32 a) {
+  NS_EACH_PART(F32, Distance == 1   ? vrev64q_f32(a.part[i])
+                    : Distance == 2 ? vextq_f32(a.part[i], a.part[i], 2)
+                                    : a.part[i ^ Distance / 4]);
+}
+
 NS_INLINE void transpose(F32 (&rows)[16]) {
   F32 columns[16];
   NS_UNROLL for (int block = 0; block < 16; ++block) {

@@ -83,6 +83,12 @@ inline float reduce_max(F32 a) {
   return a.lane[0];
 }
 
+// Lane i gets lane i ^ Distance, for a Distance of 1, 2, 4 or 8.
+template <int Distance>
+inline F32 swap_lanes(F32 a) {
+  NS_EACH_LANE(F32, a.lane[i ^ Distance]);
+}
+
 NS_OUT_OF_LINE void transpose(F32 (&rows)[16]) {
   for (int i = 0; i < 16; ++i) {
     for (int j = 0; j < i; ++j) {

@@ -52,6 +52,14 @@ NS_INLINE F32 max(F32 a, F32 b) { return {_mm256_max_ps(a.lo, b.lo), _mm256_max_
 NS_INLINE float reduce_sum(F32 a) { return reduce_sum(_mm256_add_ps(a.lo, a.hi)); }
 NS_INLINE float reduce_max(F32 a) { return reduce_max(_mm256_max_ps(a.lo, a.hi)); }
 
+template <int Distance>
+NS_INLINE F32 swap_lanes(F32 a) {
+  if constexpr (Distance == 1) return {_mm256_permute_ps(a.lo, 0xb1), _mm256_permute_ps(a.hi, 0xb1)};
+  if constexpr (Distance == 2) return {_mm256_permute_ps(a.lo, 0x4e), _mm256_permute_ps(a.hi, 0x4e)};
+  if constexpr (Distance == 4) return {_mm256_permute2f128_ps(a.lo, a.lo, 1), _mm256_permute2f128_ps(a.hi, a.hi, 1)};
+  return {a.hi, a.lo};
+}
+
 NS_INLINE void transpose(F32 (&rows)[16]) {
   F32 columns[16];
   NS_UNROLL for (int block = 0; block < 4; ++block) {

@@ -22,6 +22,30 @@ enum class CodeMap { kLinear, kTable, kE4M3, kE5M2 };
 enum class Offset { kNone, kZeroPoint, kFloat };
 enum class Activation { kNone, kGelu, kGeluTanh, kQuickGelu, kRelu, kRelu2, kSilu, kSigmoid, kTanh, kSoftcap, kClamp };
 
+// Which int8 activations share a scale. kBlock and kTensor span the tokens that one sequence has in a step.
+enum class Scope { kTokenBlock, kToken, kBlock, kTensor, kStatic };
+
+// x' = H (x[order] * scales), where H is the orthonormal Hadamard matrix of each run of `hadamard` inputs.
+// Each part may be null or 0.
+struct Transform {
+  const int32_t* order;
+  const float* scales;
+  int hadamard;
+};
+
+// It includes 0.
+struct Range {
+  float low, high;
+};
+
+// How a weight's input is rounded to int8.
+struct Rounding {
+  Scope scope;
+  bool asymmetric;
+  Range range;        // Of kStatic.
+  const float* sums;  // If asymmetric: of the weight's values in each block of inputs, as [panel][block][16 rows].
+};
+
 // A matrix of [rows, columns], either plain numbers row by row or codes in tile order (docs/file-format.md).
 struct Weight {
   const uint8_t* data;
@@ -40,6 +64,10 @@ struct Weight {
 
   // Byte positions within a panel, which starts with its scales.
   size_t offsets_at, sub_codes_at, codes_at, panel_bytes;
+
+  // Of the input, for plain weights too. The matmul kernels read neither.
+  Transform transform;
+  Rounding rounding;
 };
 
 // Rows of floats; null stands for an absent operand, and stride 0 repeats one row.
@@ -64,8 +92,10 @@ struct GroupStats {
 struct Operand {
   Compute compute;
   int rows, group;
-  void* values;       // int8: [slab][rows][kInt8Slab]; else floats: [slab][rows][kFloatSlab]
-  GroupStats* stats;  // int8: [group][rows]
+  void* values;              // int8: [slab][rows][kInt8Slab]; else floats: [slab][rows][kFloatSlab]
+  GroupStats* stats;         // int8: [group][rows]
+  int block = 0;             // The inputs that share a range: a group, or all.
+  float* offsets = nullptr;  // With zero points: [block][rows], what code 0 stands for.
 };
 
 struct Norm {
@@ -144,6 +174,17 @@ struct Kernels {
   // `angles` holds the cosines, then the sines.
   void (*rotate)(const Rope& rope, const float* angles, float* head);
   void (*weight_row)(const Weight& weight, int row, float* out);
+
+  // `out` may be x only if there is no order.
+  void (*transform)(const Transform& transform, const float* x, int width, float* out);
+  // One range for each `block` inputs.
+  void (*find_ranges)(const float* x, int width, int block, Range* ranges);
+  // Writes row `row` of an int8 operand. Values beyond their block's range are cut off.
+  void (*round_within)(const float* x, int width, const Range* ranges, const Operand& operand, int row);
+  // One panel of `Rounding::sums`.
+  void (*sum_blocks)(const Weight& weight, int panel, int group, int block, float* sums);
+  // Completes the `out` of a matmul whose operand has offsets.
+  void (*add_offsets)(const Weight& weight, Panels panels, const Operand& x, int first, int count, float* out);
 
   Arithmetic arithmetic[4];
   // Always inlined, so that the linker has no copy to share between instruction sets.

@@ -13,6 +13,12 @@ constexpr uint32_t kRoundingShiftBits = 0x4b400000;
 
 NS_INLINE I32 round_to_int(F32 a) { return as_int(a + splat(kRoundingShift)) + splat_int(0u - kRoundingShiftBits); }
 
+// Only a NaN or an infinity among the values gives a sum of codes out of range: pass it on through the scale.
+NS_INLINE GroupStats group_stats(float scale, float sum) {
+  return fabsf(sum) <= 127 * kInt8Slab ? GroupStats{scale, static_cast<int32_t>(sum), scale * sum}
+                                       : GroupStats{NAN, 0, NAN};
+}
+
 NS_INLINE F32 clamp_to_half(F32 a) { return max(splat(-65504.f), min(splat(65504.f), a)); }
 
 // Adding a power of two 21 binades above a number leaves it two bits after the leading one, or fewer if subnormal.

@@ -90,10 +90,7 @@ inline void prepare_int8(const float* x, int width, const Operand& operand, int 
       sum = sum + to_float(rounded);
       if (residual) store_some(residual + i, values - to_float(rounded) * splat(scale), stop - i);
     }
-    const float total = reduce_sum(sum);
-    // Only a NaN or an infinity among the values gives a sum out of range: pass it on through the scale.
-    *stats = fabsf(total) <= 127 * kInt8Slab ? GroupStats{scale, static_cast<int32_t>(total), scale * total}
-                                             : GroupStats{NAN, 0, NAN};
+    *stats = group_stats(scale, reduce_sum(sum));
   }
 }
 

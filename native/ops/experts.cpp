@@ -29,6 +29,7 @@ class Experts : public Op {
         used_(m_.routing.used),
         inner_(m_.gate.rows) {
     m_.routing.check(experts_);
+    require(!shares_scales_between_tokens(m_.router), "the tokens of a router cannot share activation scales");
     if (norm_) norm_->check(x.width);
     require(m_.router.columns == x.width && m_.gate.weight.columns == x.width && m_.up.weight.columns == x.width &&
                 m_.up.rows == inner_ && (!m_.inner || m_.inner->own_width() == inner_) &&
@@ -121,16 +122,16 @@ class Experts : public Op {
     spare_at_ = own.add<float>(static_cast<size_t>(experts_) * Routing::kSpareFloats);
     sums_at_ = own.add<float>(kRunSlots * kBlockRows);
     more_sums_at_ = own.add<float>(std::max(kRunSlots, summed_tokens_) * kBlockRows);
-    router_input_ = OperandSpace(own, m_.router, std::min(tokens_, kScoredTokens));
+    router_input_ = OperandSpace(own, own, m_.router, std::min(tokens_, kScoredTokens));
     Layout& tables = is_single() ? own : shared;
     choices_at_ = tables.add<Choice>(slots_);
     slots_at_ = tables.add<Slot>(slots_);
     runs_at_ = tables.add<Run>(most_runs_);
     run_count_at_ = tables.add<int>(1);
     const int inputs = is_single() ? 1 : slots_;  // A single token is the same input to all its experts.
-    gate_input_ = OperandSpace(tables, m_.gate.weight, inputs);
-    up_input_ = gate_input_.suits(m_.up.weight) ? gate_input_ : OperandSpace(tables, m_.up.weight, inputs);
-    down_input_ = OperandSpace(tables, m_.down.weight, slots_);
+    gate_input_ = OperandSpace(tables, own, m_.gate.weight, inputs);
+    up_input_ = gate_input_.suits(m_.up.weight) ? gate_input_ : OperandSpace(tables, own, m_.up.weight, inputs);
+    down_input_ = OperandSpace(tables, own, m_.down.weight, slots_);
     work.shared_bytes = shared.bytes();
     work.worker_bytes = own.bytes();
   }
@@ -166,7 +167,9 @@ class Experts : public Op {
   int& run_count(const Scratch& memory) const { return *part<int>(memory.tables, run_count_at_); }
 
   void prepare_scored(const Scratch& memory, int first, int count) const {
-    for (int i = 0; i < count; ++i) router_input_.prepare(memory.step.kernels, input(memory, first + i), memory.own, i);
+    for (int i = 0; i < count; ++i) {
+      router_input_.prepare(memory.step.kernels, input(memory, first + i), memory.own, i, memory.own);
+    }
   }
 
   void score(const Scratch& memory, int task) const {
@@ -191,11 +194,15 @@ class Experts : public Op {
 
   void gather(const Scratch& memory, int token) const {
     const float* const row = input(memory, token);
-    for (int i = 0; i < (is_single() ? 1 : used_); ++i) {
-      const int slot = is_single() ? 0 : choices(memory, token)[i].slot;
-      gate_input_.prepare(memory.step.kernels, row, memory.tables, slot);
-      if (!gate_input_.suits(m_.up.weight)) up_input_.prepare(memory.step.kernels, row, memory.tables, slot);
-    }
+    const auto fill = [&](const OperandSpace& space) {
+      const float* const values = space.transformed(memory.step.kernels, row, memory.own);
+      for (int i = 0; i < (is_single() ? 1 : used_); ++i) {
+        const int slot = is_single() ? 0 : choices(memory, token)[i].slot;
+        space.round(memory.step.kernels, values, memory.tables, slot, memory.own);
+      }
+    };
+    fill(gate_input_);
+    if (!gate_input_.suits(m_.up.weight)) fill(up_input_);
   }
 
   void expand(const Scratch& memory, int task) const {
@@ -216,7 +223,7 @@ class Experts : public Op {
 
   void prepare_hidden(const Scratch& memory, int begin, int end) const {
     for (int slot = begin; slot < end; ++slot)
-      down_input_.prepare(memory.step.kernels, whole_hidden(memory, slot), memory.tables, slot);
+      down_input_.prepare(memory.step.kernels, whole_hidden(memory, slot), memory.tables, slot, memory.own);
   }
 
   // A task sums all experts for its block, in their order, so a token's bits do not depend on the others in the step.

@@ -23,7 +23,7 @@ class HeadLinear : public Op {
   Work plan(const Step&, int rows) override {
     rows_ = rows;
     Layout worker;
-    input_ = OperandSpace(worker, stack_.weight, std::min(rows, kTaskRows));
+    input_ = OperandSpace(worker, worker, stack_.weight, std::min(rows, kTaskRows));
     sums_at_ = worker.add<float>(kTaskRows * kBlockRows);
     return {{heads_ * divide_up(rows, kTaskRows)}, 0, worker.bytes()};
   }
@@ -34,7 +34,7 @@ class HeadLinear : public Op {
       const int inputs = stack_.weight.columns, start = head * (passed_ + stack_.rows), block = stack_.widest_block();
       for (int i = 0; i < count; ++i) {
         const float* const x = step.at(x_, first + i, head * (inputs + passed_)).data;
-        input_.prepare(step.kernels, x, worker.scratch, i);
+        input_.prepare(step.kernels, x, worker.scratch, i, worker.scratch);
         std::copy_n(x + inputs, passed_, step.at(out_, first + i, start).data);
       }
       for (int column = 0; column < stack_.rows; column += block) {

@@ -3,7 +3,8 @@
 #include <algorithm>
 #include <utility>
 
-#include "weight.h"
+#include "ops/operand.h"
+#include "ops/shared_ranges.h"
 
 namespace nspeed {
 namespace {
@@ -18,14 +19,15 @@ constexpr int kLeastTaskRows = 48;
 constexpr int kTileRows = 6;
 constexpr int kTasksPerThread = 16;
 
+// The first two run only where several tokens share their scales.
+enum Stage { kMeasure, kMerge, kPrepare, kMultiply };
+
 class Matmul : public Op {
  public:
   Matmul(View x, std::optional<NormWeights> norm, std::vector<Product> products, bool two_terms)
       : x_(x), norm_(std::move(norm)), products_(std::move(products)) {
     require(!products_.empty(), "a matmul needs a weight");
-    compute_ = products_[0].main.weight.compute;
-    group_ = activation_group(products_[0].main.weight);
-    terms_ = two_terms && compute_ == Compute::kInt8 ? 2 : 1;
+    terms_ = two_terms && first_weight().compute == Compute::kInt8 && has_plain_rounding(first_weight()) ? 2 : 1;
     if (norm_) norm_->check(x.width);
     for (const Product& product : products_) {
       check(product.main, product.out.width);
@@ -46,28 +48,32 @@ class Matmul : public Op {
   Work plan(const Step& step, int rows) override {
     rows_ = rows;
     split(step.threads);
-    const size_t operand_rows = static_cast<size_t>(rows) * terms_;
-    Layout operand, worker;
-    if (compute_ == Compute::kInt8) {
-      operand.add<int8_t>(operand_rows * round_up(x_.width, kInt8Slab));
-      stats_at_ = operand.add<GroupStats>(operand_rows * divide_up(x_.width, group_));
-    } else {
-      operand.add<float>(operand_rows * round_up(x_.width, kFloatSlab));
-    }
-    if (is_private()) worker.add<uint8_t>(operand.bytes());
+    const size_t sequences = step.feeds.size();
+    is_pooled_ = shares_scales_between_tokens(first_weight()) && rows > 1 && step.tokens.size() > sequences;
+    Layout shared, worker;
+    input_ = OperandSpace(is_private() ? worker : shared, worker, first_weight(), rows * terms_);
+    if (is_pooled_) ranges_.plan(step, shared, rows, input_.blocks());
     row_at_ = worker.add<float>(x_.width);
     main_at_ = worker.add<float>(task_rows_ * terms_ * kBlockRows);
     factor_at_ = worker.add<float>(task_rows_ * terms_ * kBlockRows);
-    return {{is_private() ? 0 : divide_up(rows, kPrepareRows), blocks_ * divide_up(rows, task_rows_)},
-            operand.bytes(),
+    const int runs = is_private() ? 0 : divide_up(rows, kPrepareRows);
+    return {{is_pooled_ ? runs : 0, is_pooled_ ? ranges_.sequences() : 0, runs, blocks_ * divide_up(rows, task_rows_)},
+            shared.bytes(),
             worker.bytes()};
   }
 
   void run(const Step& step, int stage, int begin, int end, const Worker& worker) const override {
     uint8_t* const memory = is_private() ? worker.scratch : step.shared;
-    const Operand x = {compute_, rows_ * terms_, group_, memory, part<GroupStats>(memory, stats_at_)};
-    if (stage == 0) return prepare(step, x, begin * kPrepareRows, std::min(end * kPrepareRows, rows_), worker);
-    if (is_private() && worker.fresh) prepare(step, x, 0, rows_, worker);
+    if (stage == kMerge) {
+      for (int sequence = begin; sequence < end; ++sequence) ranges_.merge(step, sequence);
+      return;
+    }
+    if (stage != kMultiply) {
+      const int first = begin * kPrepareRows, stop = std::min(end * kPrepareRows, rows_);
+      return stage == kMeasure ? measure(step, first, stop, worker) : prepare(step, memory, first, stop, worker);
+    }
+    if (is_private() && worker.fresh) prepare(step, memory, 0, rows_, worker);
+    const Operand x = input_.in(memory);
     for (int task = begin; task < end; ++task) {
       int block = task % blocks_;
       const Product* product = products_.data();
@@ -77,7 +83,8 @@ class Matmul : public Op {
   }
 
  private:
-  bool is_private() const { return rows_ <= kPrivateRows; }
+  bool is_private() const { return rows_ <= kPrivateRows && !is_pooled_; }
+  const Weight& first_weight() const { return products_[0].main.weight; }
 
   int count_blocks() const {
     int blocks = 0;
@@ -97,25 +104,39 @@ class Matmul : public Op {
     blocks_ = count_blocks();
   }
 
-  const Arithmetic& arithmetic(const Step& step) const { return step.kernels.arithmetic[static_cast<int>(compute_)]; }
-
   void check(const Affine& affine, int outputs) const {
     const Weight& weight = affine.weight;
     require(weight.columns == x_.width && weight.rows == outputs, "a weight does not fit its input or output");
     require(affine.bias.empty() || affine.bias.size() == static_cast<size_t>(outputs), "a bias does not fit");
-    require(weight.compute == compute_ && activation_group(weight) == group_, "the weights need different inputs");
+    require(take_same_input(weight, first_weight()), "the weights need different inputs");
   }
 
-  void prepare(const Step& step, const Operand& x, int begin, int end, const Worker& worker) const {
-    float* const spare = part<float>(worker.scratch, row_at_);
+  const float* transformed(const Step& step, int row, const Worker& worker) const {
+    const float* values = step.at(x_, row).data;
+    if (norm_) {
+      norm_->apply(step.kernels, values, part<float>(worker.scratch, row_at_));
+      values = part<float>(worker.scratch, row_at_);
+    }
+    return input_.transformed(step.kernels, values, worker.scratch);
+  }
+
+  void measure(const Step& step, int begin, int end, const Worker& worker) const {
+    const int block = activation_block(first_weight());
     for (int row = begin; row < end; ++row) {
-      const float* values = step.at(x_, row).data;
-      if (norm_) {
-        norm_->apply(step.kernels, values, spare);
-        values = spare;
+      step.kernels.find_ranges(transformed(step, row, worker), x_.width, block, ranges_.of_row(step, row));
+    }
+  }
+
+  void prepare(const Step& step, uint8_t* memory, int begin, int end, const Worker& worker) const {
+    float* const lost = terms_ == 2 ? part<float>(worker.scratch, row_at_) : nullptr;
+    for (int row = begin; row < end; ++row) {
+      const float* const values = transformed(step, row, worker);
+      if (is_pooled_) {
+        step.kernels.round_within(values, x_.width, ranges_.merged(step, row), input_.in(memory), row);
+        continue;
       }
-      arithmetic(step).prepare(values, x_.width, x, row * terms_, terms_ == 2 ? spare : nullptr);
-      if (terms_ == 2) arithmetic(step).prepare(spare, x_.width, x, row * terms_ + 1, nullptr);
+      input_.round(step.kernels, values, memory, row * terms_, worker.scratch, lost);
+      if (lost) input_.round(step.kernels, lost, memory, row * terms_ + 1, worker.scratch);
     }
   }
 
@@ -123,7 +144,7 @@ class Matmul : public Op {
   Combine sums(const Step& step, const Operand& x, const Affine& affine, int column, int first, int count,
                float* memory) const {
     const Panels panels = {column / kLanes, divide_up(std::min(block_rows_, affine.weight.rows - column), kLanes)};
-    arithmetic(step).matmul(affine.weight, panels, x, first * terms_, count * terms_, memory);
+    multiply_panels(step.kernels, affine.weight, panels, x, first * terms_, count * terms_, memory);
     const Rows rows = {memory, kBlockRows * terms_};
     if (terms_ == 2) {
       const Rows second = {memory + kBlockRows, rows.stride};
@@ -153,12 +174,14 @@ class Matmul : public Op {
   View x_;
   std::optional<NormWeights> norm_;
   std::vector<Product> products_;
-  Compute compute_;
-  int group_, terms_;
+  int terms_;
 
   // For the step that was planned last.
   int rows_ = 0, task_rows_ = 0, block_rows_ = 0, blocks_ = 0;
-  size_t stats_at_ = 0, row_at_ = 0, main_at_ = 0, factor_at_ = 0;
+  bool is_pooled_ = false;  // Whether any tokens share their scales.
+  OperandSpace input_;
+  SharedRanges ranges_;
+  size_t row_at_ = 0, main_at_ = 0, factor_at_ = 0;
 };
 
 }  // namespace

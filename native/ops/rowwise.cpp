@@ -4,6 +4,8 @@
 #include <cmath>
 #include <utility>
 
+#include "weight.h"
+
 namespace nspeed {
 namespace {
 
@@ -56,21 +58,30 @@ class Embed : public Op {
       require(index_ != kTokenIndex || feed.embedding_width == 0 || feed.embedding_width == out_.width,
               "the embeddings have the wrong width");
     }
-    return {{rows}};
+    return {{rows}, 0, has_transform(table_) ? out_.width * sizeof(float) : 0};
   }
-  void run(const Step& step, int, int begin, int end, const Worker&) const override {
+  void run(const Step& step, int, int begin, int end, const Worker& worker) const override {
     for (int row = begin; row < end; ++row) {
       if (step.embeddings[row] && index_ == kTokenIndex) {
         std::copy_n(step.embeddings[row], out_.width, step.at(out_, row).data);
       } else {
         float* values = step.at(out_, row).data;
-        step.kernels.weight_row(table_, indices(step, index_)[row], values);
+        look_up(step.kernels, indices(step, index_)[row], part<float>(worker.scratch, 0), values);
         if (factor_ != 1) std::for_each_n(values, out_.width, [&](float& value) { value *= factor_; });
       }
     }
   }
 
  private:
+  // A table that is also the head may be stored for that one's transformed input.
+  void look_up(const Kernels& kernels, int row, float* spare, float* out) const {
+    if (!has_transform(table_)) return kernels.weight_row(table_, row, out);
+    const auto [order, scales, hadamard] = table_.transform;
+    kernels.weight_row(table_, row, spare);
+    kernels.transform({nullptr, nullptr, hadamard}, spare, out_.width, spare);
+    for (int i = 0; i < out_.width; ++i) out[order ? order[i] : i] = scales ? spare[i] * scales[i] : spare[i];
+  }
+
   Weight table_;
   int index_;
   View out_;

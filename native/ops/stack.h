@@ -1,39 +1,9 @@
-// Matrices that lie one below the other in a weight, and the scratch memory of their inputs.
+// Matrices that lie one below the other in a weight.
 #pragma once
 
-#include "ops/op.h"
-#include "weight.h"
+#include "ops/operand.h"
 
 namespace nspeed {
-
-// Where the prepared rows of a weight's input lie in scratch memory.
-class OperandSpace {
- public:
-  OperandSpace() = default;
-  OperandSpace(Layout& layout, const Weight& weight, int rows)
-      : compute_(weight.compute), rows_(rows), width_(weight.columns), group_(activation_group(weight)) {
-    const size_t count = rows;
-    if (compute_ == Compute::kInt8) {
-      values_at_ = layout.add<int8_t>(count * round_up(width_, kInt8Slab));
-      stats_at_ = layout.add<GroupStats>(count * divide_up(width_, group_));
-    } else {
-      values_at_ = layout.add<float>(count * round_up(width_, kFloatSlab));
-    }
-  }
-
-  bool suits(const Weight& weight) const { return weight.compute == compute_ && activation_group(weight) == group_; }
-  Operand in(uint8_t* memory) const {
-    return {compute_, rows_, group_, memory + values_at_, part<GroupStats>(memory, stats_at_)};
-  }
-  void prepare(const Kernels& kernels, const float* x, uint8_t* memory, int row) const {
-    kernels.arithmetic[static_cast<int>(compute_)].prepare(x, width_, in(memory), row, nullptr);
-  }
-
- private:
-  Compute compute_ = Compute::kF32;
-  int rows_ = 0, width_ = 0, group_ = 0;
-  size_t values_at_ = 0, stats_at_ = 0;
-};
 
 // Matrix i is `rows` rows of the weight, from row first + i * stride on.
 struct Stack {
@@ -44,6 +14,7 @@ struct Stack {
   static Stack of(const Weight& weight, int count, int index = 0, int parts = 1) {
     require(count > 0 && weight.rows % count == 0 && weight.rows / count % parts == 0,
             "a weight is not whole matrices");
+    require(!shares_scales_between_tokens(weight), "the tokens of experts and heads cannot share activation scales");
     const int stride = weight.rows / count;
     return {weight, index * (stride / parts), stride, stride / parts};
   }
@@ -59,7 +30,7 @@ struct Stack {
                 float* sums) const {
     const int start = first + matrix * stride + column, shift = start % kLanes;
     const Panels panels = {start / kLanes, divide_up(shift + width, kLanes)};
-    kernels.arithmetic[static_cast<int>(weight.compute)].matmul(weight, panels, x, row, count, sums);
+    multiply_panels(kernels, weight, panels, x, row, count, sums);
     return {sums + shift, kBlockRows};
   }
 };

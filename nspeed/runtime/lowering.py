@@ -8,7 +8,8 @@ import numpy as np
 from nspeed import _native
 from nspeed.errors import OptionError
 from nspeed.formats.source import Bytes, Floats, matrix_shape
-from nspeed.formats.weight_format import Plain
+from nspeed.formats.transform import InputTransform
+from nspeed.formats.weight_format import DEFAULT_ACTIVATIONS, Plain
 from nspeed.formats.weights import Weight
 from nspeed.ir import RECURRENT_OPS, Node
 from nspeed.runtime.plan import Attention, Experts, Matmul, Plan, Product, Single, Step
@@ -24,12 +25,21 @@ class NativeWeights:
         self._weights = weights
         self._interleave = interleave
         self._matrices: dict[str, _native.Weight] = {}
+        self._transforms: dict[InputTransform, _native.InputTransform] = {}
 
     def matrix(self, name: str) -> _native.Weight:
         if name not in self._matrices:
             weight = self._weights[name]
             self._matrices[name] = _matrix(weight, _interleaved(weight.data()) if self._interleave else weight.data())
+            if weight.transform:
+                self._matrices[name].set_transform(self._transform(weight.transform))
         return self._matrices[name]
+
+    def _transform(self, transform: InputTransform) -> _native.InputTransform:
+        if transform not in self._transforms:
+            order = [] if transform.order is None else transform.order.tolist()
+            self._transforms[transform] = _native.InputTransform(order, transform.scales, transform.hadamard)
+        return self._transforms[transform]
 
     def stacked(self, name: str) -> int:
         """How many matrices the weight holds."""
@@ -58,7 +68,11 @@ def _matrix(weight: Weight, data: Bytes) -> _native.Weight:
         return _native.Weight(data, rows, columns, _native.Number[form.number], compute, None)
     kind, offset = _native.CodeMap[form.map], _native.Offset[form.offset]
     coding = _native.Coding(form.bits, kind, form.bias, form.table, form.group, offset, form.sub_bits, form.sub_bias)
-    return _native.Weight(data, rows, columns, _native.Number[form.scale], compute, coding)
+    matrix = _native.Weight(data, rows, columns, _native.Number[form.scale], compute, coding)
+    if form.activations != DEFAULT_ACTIVATIONS:
+        scope = form.activations.removesuffix("_sym")
+        matrix.set_rounding(_native.Scope[scope], scope == form.activations, *(weight.input_range or (0.0, 0.0)))
+    return matrix
 
 
 def _curve(node: Node | None) -> tuple[_native.Activation, float]:

@@ -1,9 +1,11 @@
 // Runs every kernel of the named instruction sets on seeded inputs, and requires the scalar path's bits.
 // On Arm the scalar path has FMAs too, so nothing may differ. The Python tests check the scalar path itself.
+#include <algorithm>
 #include <cmath>
 #include <cstdio>
 #include <cstring>
 #include <functional>
+#include <numeric>
 #include <random>
 #include <string>
 #include <vector>
@@ -165,9 +167,54 @@ Floats recur(const Kernels& kernels, int width) {
   return out;
 }
 
+Floats transform_input(const Kernels& kernels, int hadamard, bool reorder) {
+  const int width = hadamard ? 3 * hadamard : 37;
+  const Floats x = random_floats(width, 11), scales = random_floats(width, 12);
+  std::vector<int32_t> order(width);
+  std::iota(order.begin(), order.end(), 0);
+  std::shuffle(order.begin(), order.end(), std::mt19937(13));
+  Floats out(width, NAN);
+  kernels.transform({reorder ? order.data() : nullptr, scales.data(), hadamard}, x.data(), width, out.data());
+  return out;
+}
+
+// All tokens are rounded within the first one's ranges, so some values are cut off.
+Floats multiply_within(const Kernels& kernels, int bits, Scope scope, bool asymmetric) {
+  constexpr int kTokens = 3, kColumns = 300;
+  const Coding coding = {bits, CodeMap::kLinear, 1 << (bits - 1), {}, 32, static_cast<Offset>(bits % 3), 0, 0};
+  Weight weight = tiled_layout(kBlockRows, kColumns, Number::kF16, Compute::kInt8, coding);
+  const auto bytes = random_bytes(kBlockPanels * weight.panel_bytes, weight.panel_bytes, weight.sub_codes_at, false);
+  weight.data = bytes.data();
+  const Floats sums = set_rounding(weight, kernels, scope, asymmetric, {}), x = random_floats(kTokens * kColumns, 14);
+  Floats values(x.size()), offsets(x.size()), out(kTokens * kBlockRows);
+  std::vector<GroupStats> stats(x.size());
+  std::vector<Range> ranges(kColumns);
+  Operand operand = {weight.compute, kTokens, coding.group, values.data(), stats.data(), activation_block(weight)};
+  if (asymmetric) operand.offsets = offsets.data();
+  kernels.find_ranges(x.data(), kColumns, operand.block, ranges.data());
+  for (int t = 0; t < kTokens; ++t) kernels.round_within(&x[t * kColumns], kColumns, ranges.data(), operand, t);
+  const Panels panels = {0, kBlockPanels};
+  kernels.arithmetic[static_cast<int>(weight.compute)].matmul(weight, panels, operand, 0, kTokens, out.data());
+  if (asymmetric) kernels.add_offsets(weight, panels, operand, 0, kTokens, out.data());
+  return out;
+}
+
+void add_inputs(std::vector<Case>& cases) {
+  for (const bool flag : {false, true}) {
+    for (const int size : {0, 16, 32, 64, 128, 256}) {
+      cases.push_back({"input transform", [=](const Kernels& k) { return transform_input(k, size, flag); }});
+    }
+    for (int bits = 2; bits <= 8; ++bits) {
+      const Scope scope = bits % 2 ? Scope::kTensor : Scope::kBlock;
+      cases.push_back({"input rounding", [=](const Kernels& k) { return multiply_within(k, bits, scope, flag); }});
+    }
+  }
+}
+
 std::vector<Case> all_cases() {
   std::vector<Case> cases;
   add_matmuls(cases);
+  add_inputs(cases);
   for (int type = 0; type <= static_cast<int>(CacheType::kE5M2); ++type) {
     for (const int dim : {7, 80}) {
       for (const bool plain : {true, false}) {

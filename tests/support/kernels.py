@@ -14,8 +14,9 @@ ISAS = _native.available_isas()
 NONE = _native.Activation.none
 
 
-def native_weight(form, shape, data):
-    stored = SimpleNamespace(format=form, shape=shape, data=lambda: data.reshape(-1).view(np.uint8))
+def native_weight(form, shape, data, transform=None, input_range=None):
+    stored = SimpleNamespace(format=form, shape=shape, transform=transform, input_range=input_range)
+    stored.data = lambda: data.reshape(-1).view(np.uint8)
     return NativeWeights({"w": stored}).matrix("w")
 
 
@@ -38,13 +39,13 @@ def random_codes(form, rows, columns, rng):
     return Codes(rng.choice(usable, (rows, columns)).astype(np.uint8), numbers(), offsets, factors)
 
 
-def random_weight(form, rows, columns, rng):
+def random_weight(form, rows, columns, rng, **inputs):
     """The native weight, and its values."""
     if isinstance(form, Plain):
         stored = rng.normal(size=(rows, columns)).astype(numpy_type(form.number))
-        return native_weight(form, (rows, columns), stored), stored.astype(np.float32)
+        return native_weight(form, (rows, columns), stored, **inputs), stored.astype(np.float32)
     parts = random_codes(form, rows, columns, rng)
-    return native_weight(form, (rows, columns), tiles.pack(form, parts)), decode(form, parts)
+    return native_weight(form, (rows, columns), tiles.pack(form, parts), **inputs), decode(form, parts)
 
 
 def run_op(isa, add_op, inputs, width, *, threads=1, cache="f32", chunks=None):

@@ -1,0 +1,99 @@
+// int8 activations whose scales come from given ranges, with or without a zero point.
+//
+// An input is scale * code + offset. The matmul kernels see only the first term, and `add_offsets` adds the second.
+#pragma once
+
+#include "kernels/math.h"
+#include "kernels/matmul_int8.h"
+
+namespace nspeed::NS_ISA {
+
+inline void find_ranges(const float* x, int width, int block, Range* ranges) {
+  for (int start = 0; start < width; start += block) {
+    const int stop = lesser(start + block, width);
+    F32 low = splat(0.f), high = splat(0.f);
+    for (int i = start; i < stop; i += kLanes) {
+      const F32 values = load_some(x + i, stop - i);
+      low = min(values, low);
+      high = max(values, high);
+    }
+    *ranges++ = {-reduce_max(splat(0.f) - low), reduce_max(high)};
+  }
+}
+
+// Codes stay within +-127, as in prepare_int8, so a range with a zero point has 254 steps.
+inline void round_within(const float* x, int width, const Range* ranges, const Operand& operand, int row) {
+  GroupStats* stats = operand.stats + row;
+  for (int first = 0, block = 0; first < width; first += operand.block, ++block) {
+    const float low = ranges[block].low, high = ranges[block].high;
+    const float scale = operand.offsets ? (high - low) / 254 : (high > -low ? high : -low) / 127;
+    const float inverse = scale > 1e-37f ? 1 / scale : 0.f;
+    const float zero = operand.offsets ? -low * inverse + kRoundingShift - kRoundingShift - 127 : 0.f;
+    if (operand.offsets) operand.offsets[static_cast<size_t>(block) * operand.rows + row] = -zero * scale;
+    const int last = lesser(first + operand.block, width);
+    for (int start = first; start < last; start += operand.group, stats += operand.rows) {
+      const int stop = lesser(start + operand.group, width);
+      const size_t slab_row = static_cast<size_t>(start / kInt8Slab) * operand.rows + row;
+      int8_t* codes = static_cast<int8_t*>(operand.values) + slab_row * kInt8Slab + start % kInt8Slab;
+      F32 sum = splat(0.f);
+      for (int i = start; i < stop; i += kLanes, codes += kLanes) {
+        const F32 steps = load_some(x + i, stop - i) * splat(inverse) + splat(kRoundingShift) - splat(kRoundingShift);
+        const F32 code = keep_first(max(splat(-127.f), min(splat(127.f), steps + splat(zero))), stop - i, 0.f);
+        store_i8(codes, round_to_int(code));
+        sum = sum + code;
+      }
+      *stats = group_stats(scale, reduce_sum(sum));
+    }
+  }
+}
+
+// The product with inputs of 1, block by block. It has no FMAs, so every instruction set gives the same bits.
+template <class Codes>
+void sum_blocks_as(const Weight& w, int panel, int group, int block, float* sums) {
+  using Sum = Dot<Codes::kRange>;
+  const uint8_t* const data = panel_data(w, panel);
+  const uint8_t* codes[1] = {data + w.codes_at};
+  static constexpr int8_t kOnes[2 * kLanes] = {1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1};
+  for (int start = 0; start < w.columns; start += kSuperGroup) {
+    const int stop = lesser(start + kSuperGroup, w.columns);
+    PanelScales groups;
+    expand_scales(w, data, start, stop, group, groups);
+    for (int k = start, run = 0; k < stop; k += group, ++run) {
+      const int count = lesser(group, stop - k);
+      Sum dots[1][1];
+      dots[0][0].sum = splat_int(count * (Sum::kBias - code_bias(w)));
+      for (int left = count; left > 0; left -= kLanes) {
+        dot_units<Codes, 1>(dots, codes, w.byte_table, 0, kOnes + kLanes - lesser(left, kLanes));
+      }
+      F32 sum = to_float(dots[0][0].sum) * load(groups.scales[run]);
+      if (w.offset != Offset::kNone) sum = sum + splat(static_cast<float>(count)) * load(groups.offsets[run]);
+      float* const out = sums + k / block * kLanes;
+      store(out, k % block ? load(out) + sum : sum);
+    }
+  }
+}
+
+inline void sum_blocks(const Weight& w, int panel, int group, int block, float* sums) {
+  with_codes(w, [&](auto codes) NS_LAMBDA { sum_blocks_as<decltype(codes)>(w, panel, group, block, sums); });
+}
+
+inline void add_offsets(const Weight& w, Panels panels, const Operand& x, int first, int count, float* out) {
+  const size_t blocks = ceil_div(w.columns, x.block);
+  const float* sums[kBlockPanels];
+  NS_UNROLL for (int p = 0; p < kBlockPanels; ++p) {
+    sums[p] = w.rounding.sums + (panels.first + lesser(p, panels.count - 1)) * blocks * kLanes;
+  }
+  for (int t = first; t < first + count; ++t, out += kBlockRows) {
+    F32 y[kBlockPanels];
+    NS_UNROLL for (int p = 0; p < kBlockPanels; ++p) y[p] = splat(0.f);
+    for (size_t block = 0; block < blocks; ++block) {
+      const F32 offset = splat(x.offsets[block * x.rows + t]);
+      NS_UNROLL for (int p = 0; p < kBlockPanels; ++p) y[p] = fma(offset, load(sums[p] + block * kLanes), y[p]);
+    }
+    NS_UNROLL for (int p = 0; p < kBlockPanels; ++p) {
+      if (p < panels.count) store(out + p * kLanes, load(out + p * kLanes) + y[p]);
+    }
+  }
+}
+
+}  // namespace nspeed::NS_ISA
