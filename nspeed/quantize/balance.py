@@ -24,7 +24,8 @@ def balancing_transform(
 ) -> InputTransform:
     """Once a block is rotated, its loss goes with the energy of its weights times that of its inputs.
 
-    That product is least if each channel is scaled until the two are equal. Random signs keep a common mean of the
+    Perfect error feedback would want only the weights' columns made equal, and plain rounding each channel's two
+    energies. The powers here lie between those, and did best on held-out text. Random signs keep a common mean of the
     channels from ending up in one.
     """
     width = len(energies)
@@ -32,7 +33,7 @@ def balancing_transform(
     if channel_scales:
         of_inputs = _relative(energies)
         of_weights = _relative(sum(_relative(_column_energies(name, one.matrix())) for name, one in matrices.items()))
-        wanted = np.clip((of_weights / of_inputs) ** 0.25, 1 / _WIDEST_SCALE, _WIDEST_SCALE)
+        wanted = np.clip(of_weights**0.5 / of_inputs**0.125, 1 / _WIDEST_SCALE, _WIDEST_SCALE)
         scales = wanted.astype(np.float16).astype(np.float32)  # The file then holds them in 16 bits.
     if hadamard:
         scales *= np.random.default_rng(width).choice(np.float32([-1, 1]), width)

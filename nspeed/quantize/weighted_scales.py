@@ -11,7 +11,7 @@ from nspeed.quantize.scale_search import search_scales
 from nspeed.quantize.scales import Scales, divisors, scales_from_extremes
 
 # By the codes' bits: the smallest share of a group's range that is worth trying, and how many shares to try.
-_SHARES = {2: (0.4, 8), 3: (0.55, 8), 4: (0.7, 8), 5: (0.8, 5), 6: (0.88, 3)}
+_SHARES = {2: (0.4, 8), 3: (0.55, 12), 4: (0.74, 14), 5: (0.82, 10), 6: (0.9, 6)}
 _CHUNK_VALUES = 1 << 16
 
 

@@ -87,8 +87,9 @@ def test_one_huge_token_does_not_drown_the_others():
     np.testing.assert_allclose(second_moments(inputs, 1).diagonal(), energies(inputs, 1), rtol=1e-4)
 
 
-def test_second_moments_follow_the_correlations():
+def test_second_moments_keep_four_fifths_of_the_correlations():
     random = np.random.default_rng(0)
     inputs = (random.uniform(-1, 1, (5000, 24)) @ random.standard_normal((24, 24))).astype(np.float32)
     expected = inputs.T @ inputs
-    np.testing.assert_allclose(second_moments(inputs, 1), expected / expected.diagonal().mean(), rtol=0.15, atol=1e-4)
+    expected *= np.where(np.eye(24), 1, 0.8) / expected.diagonal().mean()
+    np.testing.assert_allclose(second_moments(inputs, 1), expected, rtol=0.01, atol=1e-3)

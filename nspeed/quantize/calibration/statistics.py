@@ -57,4 +57,5 @@ def second_moments(inputs: Floats, variety: float) -> Floats:
 
 
 def trust(tokens: float, width: int) -> float:
-    return 0.95 * tokens / (tokens + 0.5 * width)
+    """On held-out text, 0.8 did as well as any share on the same kind of text, and better than 0.9 on another kind."""
+    return 0.8 * tokens / (tokens + 0.5 * width)
