@@ -19,7 +19,8 @@ from nspeed.quantize.calibration.sites import Site
 from nspeed.quantize.calibration.walk import Walk
 
 # A bit more cuts a matrix's loss to a quarter, so a measurement that is off by a third costs little.
-_WINDOWS, _WINDOW_TOKENS = 3, 128
+_WINDOWS, _WINDOW_TOKENS = 2, 128
+_MOST_BLOCKS = 40  # Each probe runs the rest of the model, so their cost would grow with the square of the depth.
 _CLOSING_TOKENS = 2
 _LEAST_LOSS = 1e-12
 
@@ -82,8 +83,9 @@ def measure_sensitivity(
 
 
 def _blocks(route: Route, sites: Sequence[Site]) -> list[range]:
-    """A block begins where matrices read a norm: an attention, an MLP, or the head."""
-    starts = {site.at for site in sites if route.nodes[route.nodes[site.at].inputs[0]].op == "norm"}
+    """A block begins where matrices read a norm: an attention or an MLP, or several of them in a deep model."""
+    starts = [site.at for site in sites if route.nodes[route.nodes[site.at].inputs[0]].op == "norm"]
+    starts = starts[:: 1 + len(starts) // (_MOST_BLOCKS + 1)]
     return [range(*ends) for ends in pairwise(sorted({0, *starts, sites[-1].at, len(route.nodes)}))]
 
 
