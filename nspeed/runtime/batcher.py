@@ -120,8 +120,8 @@ class Batcher:
         """Every task that is decoding runs. Prompts take turns, a chunk at a time, so a long one stalls nothing."""
         asks: dict[Task, Ask] = {}
         room = self._scheduler.prompt_chunk
-        # Of those that have waited equally long, the newest goes first.
-        for task in sorted(self.running[::-1], key=lambda task: task.turn):
+        # Of those that have waited equally long, the shortest goes first.
+        for task in sorted(self.running, key=lambda task: (task.turn, len(task.output.ids))):
             ask = self._ask(task)
             if room > 0 or not ask.prompt_tokens:
                 asks[task] = ask

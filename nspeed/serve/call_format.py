@@ -35,6 +35,11 @@ class CallFormat:
         tag = _TAG.search(self.opening)
         return self.opening[: tag.end()] if tag else self.opening
 
+    @property
+    def is_bare(self) -> bool:
+        """Whether a call begins as any JSON might."""
+        return self.opening.startswith(("{", "[{"))
+
     def text(self, calls: list[tuple[str, Any]]) -> str:
         written = (name + self.middle + json.dumps(arguments, ensure_ascii=False) for name, arguments in calls)
         return self.opening + (self.between or "").join(written) + self.closing

@@ -31,7 +31,9 @@ class CallReader:
         self.calls: list[ToolCall] = []
         self._form, self._free, self._tokens = grammar.form, grammar.free, tokens
         self._constraint = grammar.constraint.fork()
-        self._text = TextStream(tokenizer, prompt, [*stop, self._form.trigger] if grammar.free else stop)
+        # A bare call must begin the reply, or any JSON in the text would be taken for one.
+        self._after_text = grammar.free and not grammar.form.is_bare
+        self._text = TextStream(tokenizer, prompt, [*stop, self._form.trigger] if self._after_text else stop)
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._unread = ""
         self._held = ""  # Text that may yet turn out to be part of an opening, or the blank before one.
@@ -65,19 +67,20 @@ class CallReader:
         trigger = self._form.trigger
         self._held += self._text.push(token)
         before, found, after = self._unread.partition(trigger)
-        if found and (self._free or not before):
+        if found and (self._after_text or not before.strip()):
             self._calling, self._unread = True, after
-            if self._free:
+            if self._after_text:
                 self.pieces.append((self._held + self._text.flush()).rstrip())
+            if self._free:
                 # The token that completed the trigger was chosen freely. Whatever of its rest does not fit is dropped.
                 self._decoder.reset()
                 rest = self._tokens.greedy_tokenize(after)
                 self._unread = self._tokens.decode_str(rest[: self._constraint.take(rest)])
             return False
-        if self._free:
+        if self._after_text:
             self._unread = self._unread[-len(trigger) :]
-        elif trigger.startswith(self._unread):
-            return False
+        elif trigger.startswith(self._unread.lstrip()):
+            return self._text.stopped and not self._unread.strip()
         if certain := self._held.rstrip():
             self.pieces.append(certain)
             self._held = self._held[len(certain) :]

@@ -34,9 +34,9 @@ class Conversations:
         return takes_system(self._tokenizer)
 
     def call_format(self, with_tools: bool, beside_json: bool) -> CallFormat:
-        """A call that begins as JSON does could not be told from a reply in JSON."""
+        """A bare call could not be told from a reply in JSON."""
         native = self._native(with_tools)
-        return TAGGED if native is None or (beside_json and native.trigger.startswith(("{", "[{"))) else native
+        return TAGGED if native is None or (beside_json and native.is_bare) else native
 
     def prompt(self, messages: list[Message], functions: list[Function], form: CallFormat) -> list[int]:
         plain = _plain(messages)
@@ -46,7 +46,7 @@ class Conversations:
         if not self._takes_system:
             plain = _merged([one | {"role": "user"} if one["role"] == "system" else one for one in plain])
         try:
-            return self._tokenizer.encode(self._tokenizer.chat_text(plain, True, tools or None), False)
+            return self._tokenizer.encode_chat_text(self._tokenizer.chat_text(plain, True, tools or None))
         except InputError as error:
             raise ApiError(str(error), "messages") from None
 

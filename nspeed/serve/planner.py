@@ -140,6 +140,8 @@ class Planner:
     ) -> list[Choice]:
         """Each is a sequence of its own, so that it can stream, end and give up its pages by itself."""
         ids = self._model.engine.checked(ids)
+        if self._model.engine.leading(ids):
+            raise ApiError("The prompt begins with the token for an image, and this server takes only text.")
         shown = [self._model.engine.encoder.start_token] if self._model.engine.encoder else ids
         processors = (*call.options.logits_processor, *penalties(body, len(shown)))
         if top is not None:

@@ -5,11 +5,6 @@ from support.checkpoints import tiny_checkpoint
 from support.serving import serving
 
 
-def pytest_configure(config):
-    # The client calls /v1/completions deprecated, at each use.
-    config.addinivalue_line("filterwarnings", "ignore:deprecated$:DeprecationWarning:support.serving")
-
-
 @pytest.fixture(scope="session")
 def checkpoint(tmp_path_factory):
     return tiny_checkpoint(tmp_path_factory.mktemp("served") / "tiny", max_position_embeddings=1024)

@@ -87,9 +87,12 @@ def called(message):
     return [(call.function.name, json.loads(call.function.arguments)) for call in message.tool_calls or []]
 
 
-def test_text_and_then_calls(calling, wish):
+def test_text_and_then_calls_unless_they_are_bare_json(calling, wish):
     served, text, meant = calling
     wish("A <t {fox\n" + text)
+    if text.startswith("{"):
+        assert served.chat(tools=TOOLS).choices[0].message.content == "A <t {fox\n" + text
+        return
     choice = served.chat(tools=TOOLS, stop="Köln").choices[0]
     assert (choice.message.content, called(choice.message), choice.finish_reason) == ("A <t {fox", meant, "tool_calls")
     assert len({call.id for call in choice.message.tool_calls}) == len(meant)
