@@ -28,7 +28,7 @@ _COUNT = click.IntRange(min=1)
 _POSITIVE = click.FloatRange(min=0, min_open=True)
 
 
-def _limit(name: str, kind: click.ParamType, meaning: str) -> Callable[..., Any]:
+def _limit(name: str, kind: click.IntRange | click.FloatRange, meaning: str) -> Callable[..., Any]:
     def finite(ctx: click.Context, flag: click.Parameter, value: float) -> float:
         if not math.isfinite(value * 1e6):
             raise click.BadParameter("It must be a finite number.")

@@ -151,8 +151,9 @@ class Planner:
             options = replace(
                 call.options, max_new_tokens=most, seed=choice_seed(body, number), logits_processor=processors
             )
-            reader = grammar and CallReader(grammar, self._grammars.indexed(), call.tokenizer, shown, body.stop)
-            if reader:
+            reader = None
+            if grammar:
+                reader = CallReader(grammar, self._grammars.indexed(), call.tokenizer, shown, body.stop)
                 hooks = (*processors, reader.restrict)
                 options = replace(options, logits_processor=hooks, stopping_criteria=(reader.after_token,))
             generation = Generation(replace(call, options=options), ids)

@@ -26,7 +26,8 @@ class _Cursor:
     def completion(self, echo: bool) -> Document:
         choice, first = self.choice, not self.started
         reason, text, scored = self._read()
-        part = {"text": choice.prompt_text * (echo and first) + text, "logprobs": None, "finish_reason": reason}
+        text = choice.prompt_text + text if echo and first else text
+        part: Document = {"text": text, "logprobs": None, "finish_reason": reason}
         if scored is not None:
             offsets = prompt_offsets(choice.prompt_text, choice.prompt, self._spell) if echo and first else []
             lengths = (characters(self._spell(one.token)) for one in scored[len(offsets) :])
@@ -58,7 +59,7 @@ class _Cursor:
         self._pieces += len(pieces)
         scored = None if choice.scored is None else choice.scored[self._scored :]
         self._scored += len(scored or ())
-        reason = result and ("length" if result.finish_reason in ("length", "context") else "stop")
+        reason = None if result is None else "length" if result.finish_reason in ("length", "context") else "stop"
         return reason, "".join(pieces), scored
 
     def _calls(self, indexed: bool) -> Iterator[Document]:

@@ -7,7 +7,9 @@ import pydantic
 import pytest
 
 from support.checkpoints import reference_logits
-from support.serving import ENDLESS, HELLO, serving
+from support.serving import ENDLESS, HELLO, USES_COMPLETIONS, serving
+
+pytestmark = USES_COMPLETIONS
 
 PROMPT = "Once upon a time"
 

@@ -8,7 +8,9 @@ import openai
 import pytest
 
 from nspeed.serve import app
-from support.serving import HELLO, serving, wait_until, watched_steps
+from support.serving import HELLO, USES_COMPLETIONS, serving, wait_until, watched_steps
+
+pytestmark = USES_COMPLETIONS
 
 CHAT, COMPLETE = "/v1/chat/completions", "/v1/completions"
 

@@ -6,7 +6,9 @@ import numpy as np
 import openai
 import pytest
 
-from support.serving import ENDLESS, serving, wait_until, watched_steps
+from support.serving import ENDLESS, USES_COMPLETIONS, serving, wait_until, watched_steps
+
+pytestmark = USES_COMPLETIONS
 
 
 def request(number):

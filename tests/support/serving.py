@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import httpx
 import openai
+import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 import nspeed
@@ -16,6 +17,8 @@ from nspeed.serve.settings import Settings
 
 HELLO = [{"role": "user", "content": "Hello"}]
 ENDLESS = {"extra_body": {"ignore_eos": True}}
+# The client calls /v1/completions deprecated, at each use.
+USES_COMPLETIONS = pytest.mark.filterwarnings("ignore:deprecated$:DeprecationWarning")
 
 
 @dataclass
