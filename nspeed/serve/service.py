@@ -5,7 +5,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
-from nspeed.errors import OptionError
+from nspeed.errors import InputError, OptionError
 from nspeed.runtime.batcher import Batcher
 from nspeed.runtime.kv_cache import PAGE_TOKENS
 from nspeed.runtime.model import Model
@@ -45,6 +45,8 @@ class Run:
 
 class Service:
     def __init__(self, model: Model, settings: Settings) -> None:
+        if model.engine.encoder and model.engine.encoder.feature_width:
+            raise InputError("This model transcribes speech, and the server takes only text. Use it with ns-run.")
         self.settings = settings
         pool, page_bytes = model.engine.pages, max(1, model.engine.pages.program.page_bytes)
         pages = int(settings.cache_mb * MB) // page_bytes
