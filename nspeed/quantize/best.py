@@ -23,7 +23,7 @@ from nspeed.quantize.calibration.sites import find_sites, site_inputs
 from nspeed.quantize.choice import Choice
 from nspeed.quantize.method import Method
 from nspeed.quantize.scheme import Scheme
-from nspeed.quantize.sensitivity import measure_sensitivity, probe_windows
+from nspeed.quantize.sensitivity import Sensitivity, equal_sensitivity, measure_sensitivity, probe_windows
 from nspeed.quantize.settings import Settings
 
 _GROUP = 128
@@ -75,8 +75,19 @@ class Best:
         return file_bytes(ModelSource(source.metadata, tensors), formats) + slack
 
     def measure(self, session: Session, progress: Progress) -> Settle:
-        _log.info("Measuring how sensitive each matrix is.")
-        session = replace(session, windows=probe_windows(session.windows))
+        if (windows := probe_windows(session.windows)) and self._free:
+            _log.info("Measuring how sensitive each matrix is.")
+            found = self._probe(replace(session, windows=windows), progress)
+        else:
+            found = equal_sensitivity(self._shapes)
+            if found:
+                _log.warning(
+                    "The calibration text is too poor to show which matrices need more bits, so all get the same."
+                )
+        budget = Budget(self._nbytes, self._ladder, self._shapes, found)
+        return lambda gains: budget.settle({name: gain for name, gain in gains.items() if name in found})
+
+    def _probe(self, session: Session, progress: Progress) -> dict[str, Sensitivity]:
         tensors = session.source.tensors
         with session.store() as fine, session.store() as coarse:
             rounders = [
@@ -90,9 +101,7 @@ class Best:
                 for rounder in rounders:
                     rounder.round_site(site, rows)
             probes = {name: coarse[name] for name in self._free}
-            found = measure_sensitivity(session.walk(fine), sites, probes, progress) if sites else {}
-        budget = Budget(self._nbytes, self._ladder, self._shapes, found)
-        return lambda gains: budget.settle({name: gain for name, gain in gains.items() if name in found})
+            return measure_sensitivity(session.walk(fine), sites, probes, progress)
 
 
 def _ladder(scheme: Scheme) -> Sequence[Tiled]:

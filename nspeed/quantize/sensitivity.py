@@ -4,6 +4,7 @@ Probing each matrix by itself would take hundreds of passes. So one probe coarse
 V projection, and one all matrices of a block; a kind's loss is then shared out in the ratio of its blocks'.
 """
 
+import math
 import re
 from collections import ChainMap, defaultdict
 from collections.abc import Collection, Mapping, Sequence
@@ -16,12 +17,14 @@ from nspeed.formats.source import Floats, Progress
 from nspeed.formats.weights import Loadable
 from nspeed.quantize.calibration.route import Route
 from nspeed.quantize.calibration.sites import Site
+from nspeed.quantize.calibration.statistics import variety
 from nspeed.quantize.calibration.walk import Walk
 
 # A bit more cuts a matrix's loss to a quarter, so a measurement that is off by a third costs little.
 _WINDOWS, _WINDOW_TOKENS = 2, 128
 _MOST_BLOCKS = 40  # Each probe runs the rest of the model, so their cost would grow with the square of the depth.
 _CLOSING_TOKENS = 2
+_FEWEST_TOKENS = 8
 _LEAST_LOSS = 1e-12
 
 
@@ -38,9 +41,14 @@ def kind_of(name: str) -> str:
 
 
 def probe_windows(windows: Sequence[Sequence[int]]) -> list[list[int]]:
-    """The last tokens stay, since some models need the special ones that close a text."""
-    keep = _WINDOW_TOKENS - _CLOSING_TOKENS
-    return [[*window[:keep], *window[keep:][-_CLOSING_TOKENS:]] for window in windows[:_WINDOWS]]
+    """The first few that are varied enough to show what each matrix does. There may be none."""
+    keep = _WINDOW_TOKENS - _CLOSING_TOKENS  # Some models need the special tokens that close a text.
+    shortened = ([*window[:keep], *window[keep:][-_CLOSING_TOKENS:]] for window in windows)
+    return [one for one in shortened if len(set(one)) >= _FEWEST_TOKENS and variety([one]) > 1 / 3][:_WINDOWS]
+
+
+def equal_sensitivity(shapes: Mapping[str, tuple[int, ...]]) -> dict[str, Sensitivity]:
+    return {name: Sensitivity(0.0, math.prod(shape)) for name, shape in shapes.items()}
 
 
 def measure_sensitivity(

@@ -10,7 +10,7 @@ from nspeed.formats.model_file import ModelFile
 from support.checkpoints import TRAINING_TEXT, tiny_checkpoint
 from support.commands import assert_refused, ns_ok
 from support.conversion import edited_tensors
-from support.quantizing import formats_of, stored_types
+from support.quantizing import stored_types
 
 SMALL = {"calib_iters": 12, "calib_len": 64, "threads": 1}
 FLAGS = ("--calib_iters", 4, "--calib_len", 32, "--nthread", 1)
@@ -46,6 +46,11 @@ def divergence(path, reference):
     return float((np.exp(expected) * (expected - found)).sum(axis=1).mean())
 
 
+def formats_by_name(path):
+    with ModelFile(path) as file:
+        return {name: weight.format for name, weight in file.weights.items()}
+
+
 def test_each_method_loses_less_than_the_last_in_no_more_bytes(f32, text):
     plain = nspeed.quantize_model(f32, threads=1)
     gptq, best = (nspeed.quantize_model(f32, method=method, calib=text, **SMALL) for method in ("gptq", "best"))
@@ -76,14 +81,14 @@ def test_the_bits_go_where_errors_hurt(tmp_path, text):
     folder = tiny_checkpoint(tmp_path / "model", hidden_size=128, intermediate_size=128)
     with edited_tensors(folder) as tensors:
         tensors["model.layers.0.mlp.down_proj.weight"] *= 0.01
-    formats = formats_of(nspeed.quantize_model(folder, method="best", calib=text, **SMALL))
+    formats = formats_by_name(nspeed.quantize_model(folder, method="best", calib=text, **SMALL))
     assert formats["blk.0.ffn_up.weight"].bits == 2
     assert formats["blk.1.ffn_up.weight"].bits >= 4
 
 
 def test_best_keeps_overrides_and_a_named_table(f32, text):
     override = {"blk.0.attn_v": "int8", "blk.1.ffn_up": "fp16"}
-    formats = formats_of(nspeed.quantize_model(f32, weight_dtype="nf4", override=override, method="best", **SMALL))
+    formats = formats_by_name(nspeed.quantize_model(f32, weight_dtype="nf4", override=override, method="best", **SMALL))
     assert (formats["blk.0.attn_v.weight"].name, formats["blk.1.ffn_up.weight"].label) == ("int8", "f16")
     names = {getattr(form, "name", "") for form in formats.values()}
     assert "nf4" in names

@@ -63,10 +63,15 @@ class Route:
 
     @cached_property
     def cuts(self) -> list[int]:
-        """The nodes before which a native step must end, since all of it has one kind of attention and one text."""
+        """The nodes before which a native step must end, since all of it has one kind of attention and one text.
+
+        A lookup runs alone, because the rows that a step is given would take the place of its tokens.
+        """
         cuts, causal = {self.decoder_start}, None
         for index, node in enumerate(self.nodes):
-            if node.op == "attention":
+            if node.op == "embed":
+                cuts.update((index, index + 1))
+            elif node.op == "attention":
                 if causal not in (None, node.attrs.get("causal", True)):
                     cuts.add(index)
                 causal = node.attrs.get("causal", True)
