@@ -12,10 +12,10 @@ from nspeed.tools.export import data_files, export_onnx
 @click.option("--onnx", "folder", metavar="DIR", required=True, help="The folder for model.onnx and its weights.")
 @click.option(
     "--compute_dtype",
-    metavar="fp32|int8",
-    default="fp32",
+    metavar="auto|fp32",
+    default="auto",
     show_default=True,
-    help="int8 lets a provider round the inputs of quantized matrices.",
+    help="auto lets a provider compute in int8 where the model file does.",
 )
 def command(model: str, folder: str, compute_dtype: str) -> None:
     """Export a decoder to ONNX, for ONNX Runtime's providers.

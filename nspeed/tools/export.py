@@ -27,20 +27,20 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("nspeed")
 
-COMPUTE_TYPES = ("f32", "int8")
+COMPUTE_TYPES = ("auto", "fp32")
 _DATA_FILE = re.compile(r"nspeed-[0-9a-f]{8}\.data")
 
 
 @refuses_unknown_options
 def export_onnx(
-    model: PathLike, folder: PathLike, *, compute_dtype: str = "f32", progress: Progress | None = None
+    model: PathLike, folder: PathLike, *, compute_dtype: str = "auto", progress: Progress | None = None
 ) -> Path:
     """Export a model file, hub id or checkpoint folder, and return the path of `model.onnx`.
 
-    `compute_dtype="int8"` lets a provider round the inputs of the quantized matrices, but for the head, to 8 bits.
+    A provider may round the inputs of the matrices that compute in int8 here, unless `compute_dtype` is fp32.
     An earlier export in the folder stays whole until this one is.
     """
-    int8_inputs = choose("compute_dtype", compute_dtype, COMPUTE_TYPES) == "int8"
+    int8_inputs = choose("compute_dtype", compute_dtype, COMPUTE_TYPES) == "auto"
     target = _checked_target(folder)
     require("onnx", "onnx")
     from nspeed.tools.onnx.builder import Builder
@@ -48,8 +48,6 @@ def export_onnx(
     # A new name each time, so that renaming model.onnx switches to the new graph and its weights at once.
     data_file = target.with_name(f"nspeed-{secrets.token_hex(4)}.data")
     with open_model_file(model_path(model, progress=progress)) as file:
-        if int8_inputs and not file.is_quantized:
-            raise OptionError(f"compute_dtype int8 needs quantized weights, and {model} has none. Quantize it first.")
         graph = Builder(data_file.name)
         _write(target, _lowered(graph, file, int8_inputs), data_file, graph, progress)
     return target

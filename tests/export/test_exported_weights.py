@@ -13,15 +13,16 @@ from nspeed.formats.save import matrix_roles, save_model
 from nspeed.formats.source import ModelSource
 from nspeed.formats.transform import InputTransform
 from nspeed.formats.weight_format import Tiled
+from nspeed.runtime.engine import Feed
 from support.checkpoints import tiny_checkpoint
 from support.family_cases import TOKENS, all_cases
 
 
-def assert_same_logits(path, folder, **options):
+def assert_same_logits(path, folder):
     """Returns the export's graph."""
     with ModelFile(path) as file:
         save_model(folder / "decoded.gguf", file.source(), {})
-    exported = nspeed.export_onnx(path, folder / "onnx", **options)
+    exported = nspeed.export_onnx(path, folder / "onnx", compute_dtype="fp32")
     with nspeed.load(folder / "decoded.gguf", threads=1) as ours, nspeed.load(exported, threads=1) as theirs:
         np.testing.assert_allclose(theirs.logits(TOKENS), ours.logits(TOKENS), rtol=0, atol=2e-4)
     return onnx.load(exported).graph
@@ -115,11 +116,15 @@ def test_input_transforms_and_offsets_reach_products_and_the_tied_embedding(offs
     assert ops(assert_same_logits(tmp_path / "q.gguf", tmp_path)).count("MatMulNBits") == 8
 
 
-def test_int8_inputs_are_asked_of_every_matrix_but_the_head(tied_file, tmp_path):
-    path = nspeed.quantize_model(tied_file, tmp_path / "q.gguf", group_size=32, threads=1)
-    exact, rounded = (nspeed.export_onnx(path, tmp_path / kind, compute_dtype=kind) for kind in ("fp32", "int8"))
-    products = [node for node in onnx.load(rounded).graph.node if node.op_type == "MatMulNBits"]
+@pytest.mark.parametrize("compute_dtype", ["int8", "fp32"])
+def test_products_follow_the_files_compute_type_and_the_head_keeps_its_precision(compute_dtype, tied_file, tmp_path):
+    path = nspeed.quantize_model(tied_file, tmp_path / "q.gguf", compute_dtype=compute_dtype, threads=1)
+    exported = nspeed.export_onnx(path, tmp_path / "onnx")
+    products = [node for node in onnx.load(exported).graph.node if node.op_type == "MatMulNBits"]
     asked = [any(one.name == "accuracy_level" for one in node.attribute) for node in products]
-    assert asked == [True] * 14 + [False]
-    with nspeed.load(exact, threads=1) as one, nspeed.load(rounded, threads=1) as other:
-        assert np.corrcoef(one.logits(TOKENS).ravel(), other.logits(TOKENS).ravel())[0, 1] > 0.99
+    assert asked == [compute_dtype == "int8"] * 15
+    with nspeed.load(path, threads=1) as ours, nspeed.load(exported, threads=1) as theirs, ModelFile(path) as file:
+        hidden = np.empty((len(TOKENS), 72), np.float32)
+        logits = theirs.engine.step([Feed(theirs.engine.new_sequence(), TOKENS, len(TOKENS))], hidden=hidden)
+        np.testing.assert_allclose(logits, hidden @ file.weights["token_embd.weight"].read().T, rtol=0, atol=5e-4)
+        assert np.corrcoef(logits.ravel(), ours.logits(TOKENS).ravel())[0, 1] > 0.99

@@ -149,5 +149,5 @@ def test_a_bad_place_is_refused(tied_file):
     assert_refused((*command, "."), 1, "would be lost")
     assert_refused((*command, "model.onnx"), 1, "is a file")
     assert_refused((*command, "absent/out"), 1, "does not exist")
-    assert_refused((*command, "out", "--compute_dtype", "int8"), 2, "quantized")
+    assert_refused((*command, "out", "--compute_dtype", "int4"), 2, "auto or fp32")
     assert_refused(("run", "-m", ".", "--provider", "cpu", "-p", "Hi"), 2, "ns-export")

@@ -104,8 +104,8 @@ class Decoder:
                 rows = self.matrices.look_up(x, node.weights["weight"])
                 return g("Mul", rows, float(attrs["factor"])) if "factor" in attrs else rows
             case "linear":
-                # The head's input has the largest outliers, which int8 would not hold.
-                product = self.matrices.multiply(x, node.weights["weight"], exact=is_head)
+                # The head's input has the largest outliers, which one int8 term would not hold.
+                product = self.matrices.multiply(x, node.weights["weight"], precise=is_head)
                 return product if (bias := self._vector(node, "bias")) is None else g("Add", product, bias)
             case "norm":
                 weight = self._weights[node.weights["weight"]].read()

@@ -18,7 +18,7 @@ def experts(g: Builder, matrices: Matrices, weights: Mapping[str, Weight], node:
     count = matrix_shape(weights[names["router"]].shape)[0]
     inner = weights[names["down"]].shape[-1]
     bias = weights[names["bias"]].read() if "bias" in names else None
-    chosen, shares = _route(g, matrices.multiply(x, names["router"], exact=True), count, bias, node.attrs)
+    chosen, shares = _route(g, matrices.multiply(x, names["router"], precise=True), count, bias, node.attrs)
 
     def product(value: str, role: str, index: int, rows: int) -> str:
         return matrices.multiply(value, names[role], range(index * rows, (index + 1) * rows))

@@ -35,8 +35,8 @@ class Matrices:
         self._inputs: dict[tuple[str, InputTransform], str] = {}
         self.decoded: set[str] = set()  # The quantized formats that had to become floats.
 
-    def multiply(self, x: str, name: str, rows: range | None = None, *, exact: bool = False) -> str:
-        """x, of [tokens, inputs], times those rows of a matrix or a stack. `exact` keeps x from being rounded."""
+    def multiply(self, x: str, name: str, rows: range | None = None, *, precise: bool = False) -> str:
+        """x, of [tokens, inputs], times those rows of a matrix or a stack. `precise` gives x twice int8's bits."""
         g, weight = self._graph, self._weights[name]
         stored, columns = self._matrix(weight, rows), weight.shape[-1]
         if weight.transform:
@@ -45,16 +45,30 @@ class Matrices:
             return g("Gemm", x, stored, transB=1)
         packing = stored.packing
         sizes = {"K": columns, "N": len(packing.rows), "bits": packing.bits, "block_size": packing.block}
-        if self._int8_inputs and not exact:
+        if rounds := self._int8_inputs and packing.format.compute == "int8":
             sizes["accuracy_level"] = _INT8_INPUTS
+        terms = self._two_terms(x, packing) if rounds and precise else x
         zero_points = [stored.zero_points] if stored.zero_points else []
-        product = g("MatMulNBits", x, stored.codes, stored.scales, *zero_points, domain=CONTRIB, **sizes)
+        product = g("MatMulNBits", terms, stored.codes, stored.scales, *zero_points, domain=CONTRIB, **sizes)
+        if terms != x:
+            product = g("Add", *g.several("Split", 2, product, num_outputs=2))
         if not stored.offsets:
             return product
         # Its own float zero points cannot hold an offset where the scale is 0, and few providers take them.
-        padded = g("Pad", x, [0, 0, 0, spare]) if (spare := -columns % packing.block) else x
-        sums = g("ReduceSum", g("Reshape", padded, [-1, packing.blocks, packing.block]), [2], keepdims=0)
+        sums = g("ReduceSum", self._in_blocks(x, packing), [2], keepdims=0)
         return g("Add", product, g("Gemm", sums, stored.offsets, transB=1))
+
+    def _in_blocks(self, x: str, packing: Packing) -> str:
+        g, spare = self._graph, -packing.weight.shape[-1] % packing.block
+        return g("Reshape", g("Pad", x, [0, 0, 0, spare]) if spare else x, [-1, packing.blocks, packing.block])
+
+    def _two_terms(self, x: str, packing: Packing) -> str:
+        """The rows of x as int8 holds them, and below those what they lack, which int8 holds on a finer scale."""
+        g, blocks = self._graph, self._in_blocks(x, packing)
+        step = g("Max", g("Mul", g("ReduceMax", g("Abs", blocks), [2]), 1 / 127), 1e-30)
+        rounded = g("Mul", g("Round", g("Div", blocks, step)), step)
+        coarse = g.columns(g("Flatten", rounded), 0, packing.weight.shape[-1])
+        return g("Concat", coarse, g("Sub", x, coarse), axis=0)
 
     def look_up(self, indices: str, name: str) -> str:
         g, weight = self._graph, self._weights[name]
