@@ -67,6 +67,14 @@ class Reference:
         """A speech model's logits after each of its decoder's tokens."""
         return heard_logits(self._torch, self._model, self._folder, sound, token_ids)
 
+    def last_logits(self, inputs: dict[str, Any]) -> Floats:
+        """After the prompt that a processor made."""
+        if getattr(self._model.config, "num_image_with_embedding", None):  # GIT takes a clip as one more axis.
+            inputs = inputs | {"pixel_values": inputs["pixel_values"][None]}
+        with self._torch.no_grad():
+            logits: Floats = self._model(**inputs).logits[0, -1].numpy()
+        return logits
+
     def round_matrices(self, torch_type: str) -> None:
         for parameter in self._model.parameters():
             if parameter.ndim > 1:

@@ -3,13 +3,15 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from os import PathLike
+from pathlib import Path
 
 import numpy as np
 
 from nspeed.convert.hub import adapter_folder, checkpoint_folder
 from nspeed.convert.reference import Reference, open_reference
+from nspeed.convert.reference_images import ImageCase
 from nspeed.convert.verify_speech import probe_sound
-from nspeed.errors import OptionError
+from nspeed.errors import CheckpointError, Error, OptionError
 from nspeed.formats.model_file import ModelFile
 from nspeed.formats.source import Floats
 from nspeed.runtime.model import Model
@@ -73,6 +75,8 @@ def verify(
     adapter = None if lora is None else adapter_folder(lora, token)
     with open_reference(folder, config_file, adapter) as reference, Model(model_file, memory_dtype="f32") as model:
         narrow_types = [torch_type for label, torch_type in _TORCH_TYPES.items() if label in labels]
+        if "image" in model.media.settings:
+            return Verification(tuple(_check_with_image(folder, model, reference, narrow_types)))
         return Verification(
             (*_check_tokenizer(model.tokenizer, reference), *_check_model(model, reference, narrow_types))
         )
@@ -85,13 +89,13 @@ def _compare_ids(name: str, cases: dict[str, tuple[list[int], list[int]]]) -> _C
     return _Check(name, True, f"{sum(len(ours) for ours, _ in cases.values())} ids are equal")
 
 
-def _check_tokenizer(tokenizer: Tokenizer, reference: Reference) -> list[_Check]:
+def _check_tokenizer(tokenizer: Tokenizer, reference: Reference, case: ImageCase | None = None) -> list[_Check]:
     texts = [*_TEXTS, *(f"one{token}two {token} three" for token in reference.special_tokens[:4])]
     checks = [
         _compare_ids("Token ids", {repr(text): (tokenizer.encode(text), reference.encode(text)) for text in texts})
     ]
     chat = [dict(message) for message in _CHAT]
-    if (theirs := reference.encode_chat(chat)) is not None:
+    if (theirs := (case and case.chat_ids(chat)) or reference.encode_chat(chat)) is not None:
         ours = tokenizer.encode_chat(chat) if tokenizer.chat_template else []
         checks.append(_compare_ids("Chat ids", {"a chat": (ours, theirs)}))
     return checks
@@ -132,6 +136,28 @@ def _check_logits(found: Floats, expected: Floats, tolerance: float) -> _Check:
     distance = _distance(found, expected)
     detail = f"{len(expected)} tokens differ by at most {distance:.2g}; the tolerance is {tolerance:.2g}"
     return _Check("Logits", distance <= tolerance, detail)
+
+
+def _check_with_image(folder: Path, model: Model, reference: Reference, narrow_types: Sequence[str]) -> list[_Check]:
+    try:
+        case = ImageCase(folder, model, reference)
+        expected = case.theirs()
+    except Error:
+        raise
+    except Exception as error:  # transformers has no base class for its errors.
+        cause = " ".join(str(error).split())[:300]
+        raise CheckpointError(
+            f"transformers cannot give {folder} an image, so nothing was verified: {cause}"
+        ) from error
+    checks = [*_check_tokenizer(model.tokenizer, reference, case), *_check_model(model, reference, narrow_types)]
+    tolerance = _FLOAT_ROUNDING * float(np.abs(expected).max())
+    if narrow_types:  # The reference's weights are rounded by now.
+        tolerance += _ROUNDING_MARGIN * _distance(case.theirs(), expected)
+    ids, logits = case.ours()
+    distance = _distance(logits, expected)
+    detail = f"they differ by at most {distance:.2g}; the tolerance is {tolerance:.2g}"
+    checks.append(_compare_ids("Image ids", {"a prompt with an image": (ids, case.ids)}))
+    return [*checks, _Check("Image logits", distance <= tolerance, detail)]
 
 
 def _distance(first: Floats, second: Floats) -> float:

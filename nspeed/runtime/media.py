@@ -14,7 +14,7 @@ from nspeed.media.settings import Settings, media_settings
 from nspeed.runtime.attachments import Attachment, Attachments, RecentRows
 from nspeed.runtime.checks import token_list
 from nspeed.runtime.engine import Engine
-from nspeed.runtime.media_chats import chat_with_media, is_chat, media_parts
+from nspeed.runtime.media_chats import chat_media, chat_with_media, is_chat, media_parts
 from nspeed.runtime.media_options import NOUNS, Given
 from nspeed.runtime.prompts import prompt_ids
 from nspeed.runtime.tokenizer import Tokenizer
@@ -43,10 +43,10 @@ class Media:
 
     def join(self, prompt: object, given: Given) -> Joined:
         """The prompt's ids, which the caller checks against the context, and the rows that stand in for some."""
-        items = dict(given.items)
-        if is_chat(prompt):
-            items = media_parts(prompt, items)
-        media = {medium: self.require(medium) for medium in items}
+        media = {
+            medium: self.require(medium) for medium in (*given.items, *(chat_media(prompt) if is_chat(prompt) else ()))
+        }
+        items = media_parts(prompt, given.items) if is_chat(prompt) else given.items
         if not items:
             return Joined(list(prompt_ids(prompt, self._tokenizer)), None)
         prepared = {medium: self._prepare(items[medium], media[medium], given) for medium in items}

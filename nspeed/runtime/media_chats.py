@@ -39,11 +39,15 @@ def _held(part: Mapping[str, Any], medium: str) -> Any:
     return item
 
 
+def chat_media(chat: Chat) -> list[str]:
+    return list(dict.fromkeys(filter(None, (_medium(part) for message in chat for part in _parts(message)))))
+
+
 def media_parts(chat: Chat, given: Mapping[str, Sequence[Any]]) -> dict[str, Sequence[Any]]:
     """The items of each medium in the chat's order. A part that holds none takes the next of those that are given."""
     items = dict(given)
     parts = [part for message in chat for part in _parts(message)]
-    for medium in dict.fromkeys(filter(None, map(_medium, parts))):
+    for medium in chat_media(chat):
         held = [_held(part, medium) for part in parts if _medium(part) == medium]
         own = list(given.get(medium, ()))
         if (places := sum(item is None for item in held)) != len(own):
