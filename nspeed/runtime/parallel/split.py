@@ -93,14 +93,14 @@ class Split:
         if node.op in _ATTENTIONS:
             heads = node.attrs["heads"]
             return scaled(by_heads(heads, node.attrs["kv_heads"], self._ranks)[0], width // heads)
-        given = (self._own_spans(source) for source in node.inputs if source in self._waiting)
+        given = next(filter(None, (self._own_spans(source) for source in node.inputs if source in self._waiting)), None)
         if node.op == "head_linear":
             heads = self._stacked(node.weights["weight"])
-            units = in_units(next(given, None) or (), self._widths[node.inputs[0]] // heads)
+            units = in_units(given or (), self._widths[node.inputs[0]] // heads)
             return scaled(units or dealt(heads, self._ranks), width // heads)
         if node.op == "slice":
-            return by_panels(width, self._ranks) if any(given) else None
-        return next(filter(None, given), None) if node.op in _BY_COLUMN else None
+            return by_panels(width, self._ranks) if given else None
+        return given if node.op in _BY_COLUMN else None
 
     def _inner_spans(self, experts: ir.Node) -> Spans | None:
         return by_panels(self._shapes[experts.weights["down"]][-1], self._ranks)
