@@ -9,7 +9,9 @@ import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
+
+from numpy.typing import NDArray
 
 from nspeed import ir
 from nspeed.cache import cache_folder, cached_file
@@ -22,6 +24,7 @@ from nspeed.formats.source import Metadata, ModelSource, Progress
 from nspeed.paths import PathLike, checked_output, is_checkpoint, model_name
 from nspeed.quantize import Settings, quantize
 from nspeed.quantize.job import Job
+from nspeed.quantize.method import usual_dtype
 from nspeed.quantize.overrides import Overrides
 from nspeed.runtime.checks import refuses_unknown_options
 from nspeed.runtime.engine import CACHE_TYPES
@@ -135,6 +138,16 @@ def quantize_model(
     target_size: int | str | None = None,
     recipe: PathLike | None = None,
     save_recipe: PathLike | None = None,
+    act_quant_mode: str | None = None,
+    alpha: float | str | None = None,
+    init_alpha: float | None = None,
+    alpha_min: float | None = None,
+    alpha_max: float | None = None,
+    alpha_step: float | None = None,
+    shared_criterion: str | None = None,
+    enable_blockwise_loss: bool | None = None,
+    folding: bool | None = None,
+    act_scales: PathLike | None = None,
     threads: int | None = None,
     revision: str | None = None,
     token: str | None = None,
@@ -144,10 +157,11 @@ def quantize_model(
 
     Unless `precision` says otherwise, the defaults are int4, sym and fp16 scales. `override` maps patterns of tensor
     names to types. The default name is like `<model>-int4-g128.gguf`, in the current folder. A checkpoint is read with
-    no f32 copy. `method` is rtn, gptq or best; the options from there to `save_recipe` are in docs/calibration.md.
+    no f32 copy. `method` is rtn, gptq, smoothquant or best. The options from there to `save_recipe` are in
+    docs/calibration.md, and those from `act_quant_mode` to `act_scales` in docs/smoothquant.md.
     """
     settings = Settings(
-        weight_dtype,
+        usual_dtype(method, weight_dtype, precision),
         group_size,
         alg,
         scale_dtype,
@@ -155,6 +169,7 @@ def quantize_model(
         use_ggml=use_ggml,
         precision=precision,
         override=override,
+        act_quant_mode=act_quant_mode,
     )
     job = Job.of(
         settings,
@@ -171,18 +186,38 @@ def quantize_model(
         calib_split=calib_split,
         damp=damp,
         act_order=act_order,
+        alpha=alpha,
+        init_alpha=init_alpha,
+        alpha_min=alpha_min,
+        alpha_max=alpha_max,
+        alpha_step=alpha_step,
+        shared_criterion=shared_criterion,
+        enable_blockwise_loss=enable_blockwise_loss,
+        folding=folding,
+        act_scales=act_scales,
     )
-    threads, inputs = thread_count(threads), (model, job.method.text.calib)
+    threads, inputs = thread_count(threads), (model, job.method.text.calib, job.method.smoothing.act_scales)
     _is_checkpoint(model, revision)
     path = checked_output(f"{model_name(model)}-{job.suffix}.gguf" if out_file is None else out_file, *inputs, recipe)
     recipe_path = None if save_recipe is None else checked_output(save_recipe, *inputs)
     if recipe_path and recipe_path.resolve() == path.resolve():
         raise OptionError(f"The model and its recipe cannot both be written to {path}.")
+    scales = _arrays(job.method.smoothing.act_scales)
     with _unquantized(model, revision, token) as source:
-        used = quantize(source, path, job.formats, method=job.method, threads=threads, progress=progress)
+        used = quantize(
+            source, path, job.formats, method=job.method, threads=threads, progress=progress, act_scales=scales
+        )
     if recipe_path:
         used.save(recipe_path)
     return path
+
+
+def _arrays(path: str | None) -> dict[str, NDArray[Any]] | None:
+    if path is None:
+        return None
+    from nspeed.convert.arrays import read_arrays
+
+    return read_arrays(Path(path).expanduser())
 
 
 @contextmanager

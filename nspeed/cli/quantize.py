@@ -8,6 +8,7 @@ import click
 
 from nspeed.cli.calibration_flags import calibration_flags
 from nspeed.cli.common import Command, note, progress_bar
+from nspeed.cli.smoothing_flags import smoothing_flags
 from nspeed.errors import ModelFileError
 from nspeed.formats.ggml_packing import is_ggml_block
 from nspeed.formats.model_file import ModelFile
@@ -19,8 +20,9 @@ from nspeed.paths import newest_first
 from nspeed.quantize import Settings
 from nspeed.quantize.catalog import WEIGHT_DTYPES
 from nspeed.quantize.job import Job
-from nspeed.quantize.method import FEEDBACK_OPTIONS, TEXT_OPTIONS
+from nspeed.quantize.method import FEEDBACK_OPTIONS, TEXT_OPTIONS, usual_dtype
 from nspeed.quantize.precisions import ALL_PRECISIONS
+from nspeed.quantize.smooth.options import SMOOTHING_OPTIONS
 
 
 @click.command("quantize", cls=Command)
@@ -55,7 +57,14 @@ from nspeed.quantize.precisions import ALL_PRECISIONS
     multiple=True,
     help="Another weight type, f32 or precision for some matrices, such as '*.ffn_down=int8'. The last match wins.",
 )
+@click.option(
+    "--act_quant_mode",
+    metavar="MODE",
+    help="Which int8 activations share a scale: PER_TENSOR, PER_IC_BLOCK, PER_BATCH, PER_BATCH_IC_BLOCK or STATIC, "
+    "each also with _SYM.  [default: PER_BATCH_IC_BLOCK_SYM]",
+)
 @calibration_flags
+@smoothing_flags
 def command(
     model: str | None, model_file: str | None, out_file: str | None, nthread: int | None, **options: Any
 ) -> None:
@@ -90,7 +99,8 @@ def command(
 def _job(
     method: str | None, target_size: str | None, recipe: str | None, save_recipe: str | None, **options: Any
 ) -> Job:
-    calibration = {name: options.pop(name) for name in (*TEXT_OPTIONS, *FEEDBACK_OPTIONS)}
+    calibration = {name: options.pop(name) for name in (*TEXT_OPTIONS, *FEEDBACK_OPTIONS, *SMOOTHING_OPTIONS)}
+    options["weight_dtype"] = usual_dtype(method, options["weight_dtype"], options["precision"])
     return Job.of(Settings(**options), method, target_size, recipe, **calibration)
 
 

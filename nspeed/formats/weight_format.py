@@ -89,6 +89,11 @@ class Tiled:
         return " ".join(words)
 
     @property
+    def shares_scales(self) -> bool:
+        """Whether a token's activations are rounded with scales that other tokens have a say in."""
+        return self.activations.startswith(("per_tensor", "per_ic_block"))
+
+    @property
     def is_static(self) -> bool:
         return self.activations.startswith("static")
 

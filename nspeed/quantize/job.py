@@ -10,6 +10,7 @@ from nspeed.paths import PathLike
 from nspeed.quantize.method import Method, parse_method
 from nspeed.quantize.recipe import Recipe
 from nspeed.quantize.settings import Settings
+from nspeed.quantize.smooth.options import SMOOTHING_OPTIONS
 
 
 @dataclass(frozen=True)
@@ -29,11 +30,14 @@ class Job:
             return Job(settings, parsed, _suffix(settings, parsed))
         if not isinstance(recipe, str | os.PathLike):
             raise OptionError(f"recipe must be a file, not {recipe!r:.60}.")
-        if settings != Settings() or method is not None or target_size is not None:
+        alphas = given.keys() & set(SMOOTHING_OPTIONS) - {"act_scales"}
+        if settings != Settings() or method is not None or target_size is not None or alphas:
             raise OptionError("A recipe sets every matrix's format and method. Leave those options out, or edit it.")
         read = Recipe.read(Path(recipe))
         if given and not read.is_calibrated:
             raise OptionError(f"{next(iter(given))} applies only to calibration, and {recipe} asks for none.")
+        if "act_scales" in given and not read.is_smoothed:
+            raise OptionError(f"act_scales applies only to smoothing, and {recipe} asks for none.")
         read = replace(read, method=read.method.with_calibration(**given))
         return Job(read, read.method, Path(recipe).stem)
 

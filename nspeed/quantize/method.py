@@ -8,15 +8,17 @@ from numbers import Real
 from typing import Any
 
 from nspeed.errors import OptionError
-from nspeed.formats.weight_format import Plain
+from nspeed.formats.weight_format import DEFAULT_ACTIVATIONS, Plain
+from nspeed.quantize.activations import require_int8_compute
 from nspeed.quantize.calibration.text import CalibrationText
 from nspeed.quantize.catalog import INTEGERS, TABLES
 from nspeed.quantize.scheme import Scheme
 from nspeed.quantize.settings import Settings
+from nspeed.quantize.smooth.options import SMOOTHING_OPTIONS, Smoothing, parse_smoothing, scales_path
 from nspeed.runtime.checks import is_integer
 from nspeed.spelling import choose
 
-METHODS = ("rtn", "gptq", "best")
+METHODS = ("rtn", "gptq", "smoothquant", "best")
 TEXT_OPTIONS = tuple(one.name for one in fields(CalibrationText))
 FEEDBACK_OPTIONS = ("damp", "act_order")
 
@@ -31,6 +33,7 @@ class Method:
     damp: float = 0.01
     act_order: bool = True
     target_size: int | None = None
+    smoothing: Smoothing = field(default_factory=Smoothing)
 
     def __post_init__(self) -> None:
         if not isinstance(self.damp, Real) or not (math.isfinite(self.damp) and 0 <= self.damp <= 1):
@@ -39,19 +42,40 @@ class Method:
             raise OptionError(f"act_order cannot be {self.act_order!r}. Use True or False.")
 
     def with_calibration(self, **options: Any) -> "Method":
-        """`options` are any of TEXT_OPTIONS and FEEDBACK_OPTIONS."""
+        """`options` are any of TEXT_OPTIONS, FEEDBACK_OPTIONS and act_scales."""
+        smoothing = replace(
+            self.smoothing, act_scales=scales_path(options.get("act_scales", self.smoothing.act_scales))
+        )
         text = CalibrationText(**_among(vars(self.text), TEXT_OPTIONS) | _among(options, TEXT_OPTIONS))
-        return replace(self, text=text, **_among(options, FEEDBACK_OPTIONS))
+        return replace(self, text=text, smoothing=smoothing, **_among(options, FEEDBACK_OPTIONS))
 
 
 def _among(options: dict[str, Any], names: tuple[str, ...]) -> dict[str, Any]:
     return {name: options[name] for name in names if name in options}
 
 
+def usual_dtype(method: str | None, weight_dtype: str | None, precision: str | None) -> str | None:
+    """SmoothQuant is for int8 weights, unless others are named."""
+    is_open = method is not None and weight_dtype is None and precision is None
+    return "int8" if is_open and choose("method", method, METHODS) == "smoothquant" else weight_dtype
+
+
 def parse_method(settings: Settings, method: str | None, target_size: object, **given: Any) -> Method:
     """An option that the method would not use is an error."""
     name = choose("method", method, METHODS) if method is not None else "rtn" if target_size is None else "best"
-    if name == "rtn" and given:
+    smoothing, feedback = _among(given, SMOOTHING_OPTIONS), _among(given, FEEDBACK_OPTIONS)
+    is_static = settings.activations.startswith("static")
+    if name != "smoothquant" and smoothing:
+        raise OptionError(f"{next(iter(smoothing))} applies only to method smoothquant, not to {name}.")
+    if feedback and (name == "smoothquant" or (name == "rtn" and is_static)):
+        raise OptionError(f"{next(iter(feedback))} applies only to methods gptq and best, not to {name}.")
+    if name == "smoothquant":
+        require_int8_compute("Method smoothquant", settings.scheme)
+    if name == "best" and settings.activations != DEFAULT_ACTIVATIONS:
+        raise OptionError("Method best keeps the most exact activation scales. Leave act_quant_mode out.")
+    if name == "gptq" and is_static:
+        raise OptionError("Static activation scales go with method smoothquant or rtn, not with gptq.")
+    if name == "rtn" and given and not is_static:
         raise OptionError(f"{next(iter(given))} applies only to a calibrated method. Add method gptq or best.")
     if name != "best" and target_size is not None:
         raise OptionError(f"target_size applies only to method best, not to {name}.")
@@ -61,7 +85,8 @@ def parse_method(settings: Settings, method: str | None, target_size: object, **
         raise OptionError("llama.cpp cannot run the input transforms of method best. Use method gptq for ggml types.")
     if name == "best" and isinstance(settings.scheme, Scheme) and settings.scheme.weight_dtype not in INTEGERS + TABLES:
         raise OptionError(f"Method best mixes int2 to int8, not {settings.scheme.weight_dtype}. Use method gptq.")
-    return Method(name, target_size=None if target_size is None else _bytes(target_size)).with_calibration(**given)
+    size = None if target_size is None else _bytes(target_size)
+    return Method(name, target_size=size, smoothing=parse_smoothing(**smoothing)).with_calibration(**given)
 
 
 def _bytes(size: Any) -> int:

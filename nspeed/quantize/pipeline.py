@@ -3,6 +3,9 @@
 import os
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
+
+from numpy.typing import NDArray
 
 from nspeed.formats.save import matrix_roles
 from nspeed.formats.source import ModelSource, Progress
@@ -18,6 +21,7 @@ from nspeed.quantize.nearest import save_rounded
 from nspeed.quantize.policy import choose_formats, file_type
 from nspeed.quantize.recipe import Recipe
 from nspeed.quantize.settings import Settings
+from nspeed.quantize.smooth.pipeline import smooth, smoothing_choices
 from nspeed.runtime.hardware import thread_count
 
 
@@ -29,8 +33,12 @@ def quantize(
     method: Method | None = None,
     threads: int | None = None,
     progress: Progress | None = None,
+    act_scales: Mapping[str, NDArray[Any]] | None = None,
 ) -> Recipe:
-    """Returns what was chosen for each matrix. A recipe has its own method."""
+    """Returns what was chosen for each matrix. A recipe has its own method.
+
+    `act_scales` is what the file that the method names holds.
+    """
     threads, best = thread_count(threads), None
     if isinstance(settings, Recipe):
         recipe = settings
@@ -40,6 +48,8 @@ def quantize(
         best = Best(source, formats, settings, method) if method.name == "best" else None
         choices = best.choices if best else _choices(source, formats, method)
         recipe = Recipe(choices, method, file_type(settings, formats))
+    if recipe.is_smoothed:
+        return smooth(source, Path(path), recipe, act_scales, threads, progress)
     if recipe.is_calibrated:
         return _calibrate(source, Path(path), recipe, best, threads, progress)
     _save(source, Path(path), recipe, threads, progress)
@@ -47,6 +57,8 @@ def quantize(
 
 
 def _choices(source: ModelSource, formats: Mapping[str, Format], method: Method) -> dict[str, Choice]:
+    if method.name == "smoothquant" or any(Choice(form).is_static for form in formats.values()):
+        return smoothing_choices(source, formats, method)
     fed: set[str] = set()
     if method.name == "gptq":
         roles = matrix_roles(source)

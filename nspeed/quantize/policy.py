@@ -12,6 +12,7 @@ from nspeed.formats.source import ModelSource
 from nspeed.formats.weight_format import Format, Plain, Tiled
 from nspeed.ir import Role
 from nspeed.quantize import catalog
+from nspeed.quantize.activations import with_mode
 from nspeed.quantize.ggml_policy import FILE_TYPES, fitted, ggml_formats, main_format
 from nspeed.quantize.overrides import Override
 from nspeed.quantize.scheme import GgmlScheme
@@ -34,7 +35,7 @@ def choose_formats(source: ModelSource, settings: Settings) -> dict[str, Format]
             ours[0] if len(ours) == 1 else f"{ours[0]} and {len(ours) - 1} more",
             formats[ours[0]].label,
         )
-    return _with_whole_blocks(formats, source)
+    return _with_whole_blocks(with_mode(formats, settings.activations, roles, source.tensors), source)
 
 
 def file_type(settings: Settings, formats: Mapping[str, Format]) -> int | None:

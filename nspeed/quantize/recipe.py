@@ -13,7 +13,7 @@ from nspeed.formats.ggml_packing import is_ggml_block
 from nspeed.formats.save import matrix_roles
 from nspeed.formats.source import ModelSource
 from nspeed.formats.transform import HADAMARD_SIZES
-from nspeed.formats.weight_format import DEFAULT_ACTIVATIONS, Format, Plain
+from nspeed.formats.weight_format import DEFAULT_ACTIVATIONS, Format, Plain, Tiled
 from nspeed.quantize import catalog
 from nspeed.quantize.calibration.session import route_of
 from nspeed.quantize.calibration.sites import find_sites
@@ -21,6 +21,7 @@ from nspeed.quantize.choice import Choice
 from nspeed.quantize.ggml_policy import FILE_TYPES, fitted, main_format
 from nspeed.quantize.method import FEEDBACK_OPTIONS, TEXT_OPTIONS, Method
 from nspeed.quantize.scheme import own_scheme
+from nspeed.quantize.smooth.options import share
 
 _VERSION = 1
 _LARGEST_FILE = 64 << 20
@@ -37,6 +38,11 @@ class Recipe:
     def is_calibrated(self) -> bool:
         return any(choice.is_calibrated for choice in self.choices.values())
 
+    @property
+    def is_smoothed(self) -> bool:
+        """Whether it needs the extremes of the inputs."""
+        return any(choice.alpha is not None or choice.is_static for choice in self.choices.values())
+
     def save(self, path: Path) -> None:
         labels: dict[Format, str] = {}
         for choice in self.choices.values():
@@ -46,6 +52,8 @@ class Recipe:
         if self.is_calibrated:
             feedback = {name: getattr(self.method, name) for name in FEEDBACK_OPTIONS}
             document["calibration"] = asdict(self.method.text) | feedback
+            if self.method.smoothing.act_scales:
+                document["calibration"]["act_scales"] = self.method.smoothing.act_scales
         if self.file_type is not None:
             document["ggml_file_type"] = self.file_type
         document["formats"] = {label: asdict(form) for form, label in labels.items()}
@@ -80,10 +88,17 @@ class Recipe:
                 raise InputError(f"The recipe calibrates {name}, which can only be rounded to its nearest values.")
             if choice.has_transform and site and not site.takes_transform:
                 raise InputError(f"The recipe gives {name} an input transform, which its op cannot apply.")
+            if len(source.tensors[name].shape) > 2 and isinstance(form, Tiled) and form.shares_scales:
+                raise InputError(f"The recipe has tokens share scales in {name}, which a stack of matrices cannot do.")
+        if self.is_smoothed and any(choice.feedback or choice.has_transform for choice in self.choices.values()):
+            raise InputError(
+                "A recipe with an alpha or static scales cannot also have gptq, channel_scales or hadamard."
+            )
 
 
 def _entry(choice: Choice, label: str) -> dict[str, Any]:
-    entry = {"format": label, "rounding": _ROUNDINGS[choice.feedback]}
+    entry: dict[str, Any] = {"format": label, "rounding": _ROUNDINGS[choice.feedback]}
+    entry |= {} if choice.alpha is None else {"alpha": choice.alpha}
     return entry | {name: value for name in ("channel_scales", "hadamard") if (value := getattr(choice, name))}
 
 
@@ -95,7 +110,7 @@ def _parse(document: Any) -> Recipe:
     file_type, calibration = document.get("ggml_file_type"), document.get("calibration", {})
     if file_type is not None and (type(file_type) is not int or file_type not in FILE_TYPES.values()):
         raise ValueError(f"ggml_file_type is {file_type!r:.20}")
-    _only(calibration, *TEXT_OPTIONS, *FEEDBACK_OPTIONS)
+    _only(calibration, *TEXT_OPTIONS, *FEEDBACK_OPTIONS, "act_scales")
     choices = {name: _choice(name, entry, formats) for name, entry in document["tensors"].items()}
     return Recipe(choices, Method().with_calibration(**calibration), file_type)
 
@@ -110,13 +125,13 @@ def _writable(form: Format | None) -> Format:
         usual = catalog.describe(form.name, form.group, form.offset != "none", form.scale, form.compute)
         flags = {"weight_dtype": form.name, "alg": "sym" if form.offset == "none" else "asym"}
         own_scheme(flags | ({"compute_dtype": "int8"} if form.compute == "int8" else {}))
-        if usual == replace(form, activations=DEFAULT_ACTIVATIONS) and not form.is_static:
+        if usual == replace(form, activations=DEFAULT_ACTIVATIONS):
             return form
     raise ValueError(f"ns-quantize cannot write its format {form.label if form else 'without fields'}")
 
 
 def _choice(name: str, entry: Any, formats: Mapping[str, Format]) -> Choice:
-    _only(entry, "format", "rounding", "channel_scales", "hadamard")
+    _only(entry, "format", "rounding", "channel_scales", "hadamard", "alpha")
     given = {"rounding": "nearest", "channel_scales": False, "hadamard": 0, **entry}
     allowed = {
         "format": formats,
@@ -128,7 +143,8 @@ def _choice(name: str, entry: Any, formats: Mapping[str, Format]) -> Choice:
         if given[field] not in values:
             raise ValueError(f"the {field} of {name} is {given[field]!r:.40}, not one of {list(values)}")
     feedback = given["rounding"] == "gptq"
-    return Choice(formats[given["format"]], feedback, bool(given["channel_scales"]), int(given["hadamard"]))
+    alpha = share(f"the alpha of {name}", entry["alpha"]) if "alpha" in entry else None
+    return Choice(formats[given["format"]], feedback, bool(given["channel_scales"]), int(given["hadamard"]), alpha)
 
 
 def _only(given: Mapping[str, Any], *known: str) -> None:

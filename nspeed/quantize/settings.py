@@ -3,7 +3,8 @@
 import hashlib
 from dataclasses import dataclass
 
-from nspeed.formats.weight_format import Format
+from nspeed.formats.weight_format import DEFAULT_ACTIVATIONS, Activations, Format
+from nspeed.quantize.activations import parse_mode
 from nspeed.quantize.ggml_policy import main_format
 from nspeed.quantize.overrides import Override, Overrides, parse_overrides
 from nspeed.quantize.precisions import ALL_PRECISIONS, GGML_PRECISIONS, Flags
@@ -20,6 +21,7 @@ class Settings:
 
     scheme: Scheme | GgmlScheme
     overrides: tuple[Override, ...]
+    activations: Activations
 
     def __init__(
         self,
@@ -32,6 +34,7 @@ class Settings:
         use_ggml: bool = False,
         precision: str | None = None,
         override: Overrides = None,
+        act_quant_mode: str | None = None,
     ) -> None:
         flags: Flags = given_flags(
             weight_dtype=weight_dtype,
@@ -49,13 +52,15 @@ class Settings:
             flags = GGML_PRECISIONS[scheme.name]
         object.__setattr__(self, "scheme", scheme)
         object.__setattr__(self, "overrides", parse_overrides(override, flags))
+        object.__setattr__(self, "activations", parse_mode(act_quant_mode, scheme))
 
     @property
     def suffix(self) -> str:
         """For file names, such as "int4-g128". Settings that differ have different ones."""
+        suffix = self.scheme.suffix + ("" if self.activations == DEFAULT_ACTIVATIONS else f"-act_{self.activations}")
         if not self.overrides:
-            return self.scheme.suffix
-        return f"{self.scheme.suffix}-mix_{hashlib.sha256(repr(self.overrides).encode()).hexdigest()[:8]}"
+            return suffix
+        return f"{suffix}-mix_{hashlib.sha256(repr(self.overrides).encode()).hexdigest()[:8]}"
 
     @property
     def format(self) -> Format:

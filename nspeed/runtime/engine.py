@@ -12,7 +12,7 @@ from nspeed import _native
 from nspeed.errors import InputError, ModelFileError, OptionError
 from nspeed.formats.model_file import ModelFile
 from nspeed.formats.source import Floats
-from nspeed.formats.weight_format import Plain
+from nspeed.formats.weight_format import Plain, Tiled
 from nspeed.runtime import hardware
 from nspeed.runtime.checks import token_list, whole_number
 from nspeed.runtime.encoder import Encoder
@@ -101,6 +101,9 @@ class Engine:
         self.embedding_size = min(programs.table_sizes("tokens", axis=1), default=0)
         self.hidden_size = plan.places[plan.head.x].width if plan.head else 0
         self.depends_on_length = any(node.op == "rope_angles" and node.attrs.get("long_after") for node in plan.nodes)
+        self.shares_scales = any(
+            isinstance(one.format, Tiled) and one.format.shares_scales for one in file.weights.values()
+        )
         self._known_tokens = min(programs.table_sizes("tokens"), default=self.vocab_size)
         longest = min([file.graph.context_length, *programs.table_sizes("positions")])
         self._set_limits(longest, context_length, prompt_chunk)

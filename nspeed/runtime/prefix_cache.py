@@ -41,8 +41,8 @@ class PrefixCache:
     def __init__(self, engine: Engine, budget: bool | int) -> None:
         self._state_pages = 0.0  # What a recurrent state counts for.
         if budget is True:
-            # Where rope depends on the length, reuse changes the output, so it takes an explicit budget.
-            self._longest = 0 if engine.depends_on_length else engine.context_length
+            # Where rope depends on the length or tokens share scales, reuse changes the output, so it takes a budget.
+            self._longest = 0 if engine.depends_on_length or engine.shares_scales else engine.context_length
             self._most_pages = _DEFAULT_BYTES // max(1, engine.pages.program.page_bytes)
             self._state_pages = engine.pages.program.state_bytes / max(1, engine.pages.program.page_bytes)
         elif budget is False or (is_integer(budget) and budget >= 0):

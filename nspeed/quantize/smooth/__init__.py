@@ -1,0 +1,1 @@
+"""SmoothQuant: moves the outliers of a matrix's inputs into its weights, so that both round well to int8."""

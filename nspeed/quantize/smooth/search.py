@@ -1,0 +1,119 @@
+"""`alpha="auto"`: tries each alpha on the real kernels, and measures how far the result is from the float model's."""
+
+import re
+from collections import ChainMap
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from itertools import accumulate, takewhile
+
+import numpy as np
+
+from nspeed.formats import tiles
+from nspeed.formats.source import Floats, Progress
+from nspeed.formats.transform import InputTransform
+from nspeed.formats.weight_format import Tiled
+from nspeed.formats.weights import Loadable
+from nspeed.quantize.calibration.segment import Segment
+from nspeed.quantize.calibration.session import Session
+from nspeed.quantize.calibration.store import HeldWeight, Store
+from nspeed.quantize.calibration.walk import Walk
+from nspeed.quantize.rounding import round_to_nearest
+from nspeed.quantize.smooth.layers import Layer
+from nspeed.quantize.smooth.options import Search
+
+# Every alpha of every matrix runs over these, and a mean error needs far fewer tokens than the extremes do.
+_SEARCH_TOKENS = 1024
+_BLOCK_NAME = re.compile(r".*?\.\d+\.")
+
+
+class AlphaSearch:
+    def __init__(self, session: Session, floats: Store, formats: Mapping[str, Tiled], search: Search) -> None:
+        ends = accumulate(map(len, session.windows))
+        count = 1 + sum(1 for _ in takewhile(lambda end: end < _SEARCH_TOKENS, ends))
+        self._walk = replace(session, windows=session.windows[:count]).walk(floats)
+        self._formats, self._search = formats, search
+
+    def run(self, layers: Sequence[Layer], progress: Progress) -> list[float]:
+        """The alpha of each layer. They come in running order."""
+        alphas = []
+        for number, layer in enumerate(layers):
+            self._walk.advance(layer.site.at)
+            if self._search.enable_blockwise_loss:
+                losses = self._block_losses(layer, [one for one in layers[number:] if _block(one) == _block(layer)])
+            else:
+                losses = self._layer_losses(layer)
+            best = np.argmin(losses, axis=0)
+            alphas.append(self._search.shared([self._search.candidates[index] for index in best]))
+            progress(number + 1, len(layers))
+        return alphas
+
+    def _layer_losses(self, layer: Layer) -> list[list[float]]:
+        """[alpha][matrix]: the error of that matrix's own output."""
+        walk, nodes = self._walk, [self._node(layer, name) for name in layer.site.names]
+        windows = [walk.route.tokens_at(layer.site.at, window) for window in walk.windows]
+
+        def outputs(weights: Mapping[str, Loadable]) -> dict[int, Floats]:
+            wanted = sorted(set(nodes))
+            segment = Segment(walk.route.nodes, walk.route.widths, walk.values, wanted, weights, walk.threads)
+            return segment.run(windows, walk.values)
+
+        exact, losses = outputs(walk.weights), []
+        for alpha in self._search.candidates:
+            found = outputs(self._over_floats(self._rounded(layer, alpha)))
+            losses.append([_error(found[node], exact[node]) for node in nodes])
+        return losses
+
+    def _block_losses(self, layer: Layer, rest: Sequence[Layer]) -> list[list[float]]:
+        """[alpha][matrix]: the error of the block's output, while its other matrices from here on have the start."""
+        nodes = self._walk.route.nodes
+        last = max(self._node(one, name) for one in rest for name in one.site.names)
+        # A block ends where the weights of the next begin, which is after its last sum with the residual.
+        stop = next((index for index in range(last + 1, len(nodes)) if nodes[index].weights), len(nodes))
+
+        def outputs(weights: Mapping[str, Loadable]) -> Floats:
+            walk: Walk = self._walk.fork(weights)
+            walk.advance(stop)
+            return np.hstack([rows for index, rows in sorted(walk.values.items()) if index >= layer.site.at])
+
+        others = {name: held for one in rest for name, held in self._rounded(one, self._search.init_alpha).items()}
+        exact = outputs(self._walk.weights)
+        return [
+            [
+                _error(outputs(self._over_floats(others | {name: held})), exact)
+                for name, held in self._rounded(layer, alpha).items()
+            ]
+            for alpha in self._search.candidates
+        ]
+
+    def _node(self, layer: Layer, name: str) -> int:
+        nodes = self._walk.route.nodes
+        return next(index for index in range(layer.site.at, len(nodes)) if name in nodes[index].weights.values())
+
+    def _over_floats(self, rounded: Mapping[str, Loadable]) -> Mapping[str, Loadable]:
+        return ChainMap(rounded, self._walk.weights)  # type: ignore[arg-type]  # It is only read.
+
+    def _rounded(self, layer: Layer, alpha: float) -> dict[str, HeldWeight]:
+        scales = layer.scales(alpha)
+        transform = InputTransform(scales=scales)
+
+        def held(name: str) -> HeldWeight:
+            tensor, form = layer.tensors[name], self._formats[name]
+            matrix = tensor.matrix()
+            blocks = (transform.weights(matrix.rows(*run)) for run in matrix.blocks(tiles.PANEL_ROWS))
+            data = np.concatenate([tiles.pack(form, round_to_nearest(form, rows)) for rows in blocks]).reshape(-1)
+            return HeldWeight(tensor.shape, form, lambda: data, tensor.read, transform, layer.input_range(scales))
+
+        with np.errstate(over="ignore"):
+            return {name: held(name) for name in layer.site.names}
+
+
+def _block(layer: Layer) -> str:
+    name = layer.site.names[0]
+    return match[0] if (match := _BLOCK_NAME.match(name)) else name
+
+
+def _error(found: Floats, exact: Floats) -> float:
+    """Each token's squared error counts relative to its own size, or the huge first token would decide alone."""
+    errors, sizes = (np.einsum("ij,ij->i", rows, rows, dtype=np.float64) for rows in (found - exact, exact))
+    error = float(np.divide(errors, sizes, out=np.zeros_like(errors), where=sizes > 0).mean())
+    return error if np.isfinite(error) else np.inf

@@ -1,0 +1,118 @@
+"""Takes a model from its inputs' extremes to smoothed tensors, which are rounded as they are written."""
+
+import logging
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nspeed import ir
+from nspeed.formats.codes import Codes
+from nspeed.formats.metadata import get_str
+from nspeed.formats.quantized import QuantizedTensor
+from nspeed.formats.save import check_finite
+from nspeed.formats.source import Floats, ModelSource, Progress, Tensor
+from nspeed.formats.transform import InputTransform
+from nspeed.formats.weight_format import InputRange, Tiled
+from nspeed.quantize.calibration.session import Session, route_of
+from nspeed.quantize.calibration.sites import Site, find_sites, site_inputs
+from nspeed.quantize.choice import Choice
+from nspeed.quantize.nearest import is_clipped
+from nspeed.quantize.rounding import round_to_nearest
+from nspeed.quantize.smooth.folding import Folder, with_divided_columns, with_scaled_rows
+from nspeed.quantize.smooth.given_scales import site_peaks
+from nspeed.quantize.smooth.layers import Layer
+from nspeed.quantize.smooth.options import Search
+from nspeed.quantize.smooth.search import AlphaSearch
+
+_log = logging.getLogger("nspeed")
+
+
+def folder_of(source: ModelSource) -> Folder:
+    return Folder(ir.from_json(get_str(source.metadata, ir.GRAPH_KEY)), route_of(source), source.tensors)
+
+
+class Smoother:
+    """Serves the matrices that have an alpha or static activation scales. `choices` ends up with the alphas found."""
+
+    def __init__(self, source: ModelSource, choices: Mapping[str, Choice]) -> None:
+        self._source, self.choices = source, dict(choices)
+        self._formats = {
+            name: choice.format
+            for name, choice in choices.items()
+            if isinstance(choice.format, Tiled) and (choice.alpha is not None or choice.is_static)
+        }
+        self.sites = find_sites(route_of(source), self._formats)
+        self.extremes: dict[Site, Floats] = {}
+        self.clipped: set[str] = set()
+
+    def supply(self, arrays: Mapping[str, NDArray[Any]], origin: str) -> None:
+        for site, peaks in site_peaks(arrays, origin, self.sites, self._source.tensors).items():
+            self.extremes[site] = np.stack([-peaks, peaks])
+        if missing := self.unmeasured:
+            _log.info("%s lacks %d inputs, such as that of %s.", origin, len(missing), missing[0].names[0])
+
+    @property
+    def unmeasured(self) -> list[Site]:
+        return [site for site in self.sites if site not in self.extremes]
+
+    def measure(self, session: Session, progress: Progress) -> None:
+        sites = self.unmeasured
+        with session.store() as floats:
+            walk = session.walk(floats)
+            for number, site in enumerate(sites):
+                parts = site_inputs(site, walk, self._source.tensors)
+                low, high = np.min([x.min(axis=0) for x in parts], 0), np.max([x.max(axis=0) for x in parts], 0)
+                self.extremes[site] = np.stack([low, high])
+                progress(number + 1, len(sites))
+
+    def search(self, session: Session, search: Search, progress: Progress) -> None:
+        _log.info("Trying %d values of alpha for each layer.", len(search.candidates))
+        layers = [layer for layer, alpha in self._layers() if alpha is not None]
+        with session.store() as floats:
+            alphas = AlphaSearch(session, floats, self._formats, search).run(layers, progress)
+        for layer, alpha in zip(layers, alphas, strict=True):
+            self.choices |= {name: replace(self.choices[name], alpha=alpha) for name in layer.site.names}
+
+    def smoothed(self) -> ModelSource:
+        tensors, folder = dict(self._source.tensors), folder_of(self._source)
+        inputs: dict[str, tuple[InputTransform | None, InputRange]] = {}
+        for layer, alpha in self._layers():
+            scales, fold = layer.scales(alpha), None if alpha is None else folder.fold(layer.site)
+            transform = None if fold or alpha is None else InputTransform(scales=scales)
+            inputs |= dict.fromkeys(layer.site.names, (transform, layer.input_range(scales)))
+            for name in (*layer.site.names, *(fold.routers if fold else ())):
+                tensors[name] = with_divided_columns(tensors[name], scales)
+            if fold:
+                tensors |= {name: with_scaled_rows(tensors[name], fold.first_row, scales) for name in fold.makers}
+        # Only now, since a later layer may have scaled the rows of an earlier one.
+        tensors |= {name: self._rounded(name, tensors[name], *given) for name, given in inputs.items()}
+        return ModelSource(self._source.metadata, tensors)
+
+    def _layers(self) -> list[tuple[Layer, float | None]]:
+        """A recipe may give several alphas to the matrices of one site."""
+        names: dict[tuple[Site, float | None], list[str]] = defaultdict(list)
+        for site in self.sites:
+            for name in site.names:
+                names[site, self.choices[name].alpha].append(name)
+        return [
+            (Layer(replace(site, names=tuple(some)), self._source.tensors, self.extremes[site]), alpha)
+            for (site, alpha), some in names.items()
+        ]
+
+    def _rounded(self, name: str, stored: Tensor, transform: InputTransform | None, covered: InputRange) -> Tensor:
+        form = self._formats[name]
+
+        def codes(start: int, stop: int) -> Codes:
+            with np.errstate(over="ignore"):
+                rows = stored.matrix().rows(start, stop)
+                check_finite(name, rows)
+                parts = round_to_nearest(form, rows)
+            if is_clipped(form, parts):
+                self.clipped.add(name)
+            return parts
+
+        return QuantizedTensor.of(stored.shape, form, codes, transform, input_range=covered)
