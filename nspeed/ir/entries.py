@@ -30,7 +30,7 @@ def _check_sights(name: str, entry: Entry) -> None:
     _require(not infills or opener is not None, "infill positions need attention with a prefix")
     _require(all(one["blanks"] == infills[0]["blanks"] for one in infills), "its infill positions differ in blanks")
     if name == DECODER:
-        _require(causal, "its decoder's attention is not causal")
+        _require(bool(causal), "its decoder's attention is not causal")
     elif name == ENCODER:
         has_past = any(node.op in RECURRENT_OPS or "window" in node.attrs for node in entry.nodes)
         _require(not has_past and opener is None and boundary is None, "its encoder has parts of a decoder")
