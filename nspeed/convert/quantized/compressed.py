@@ -1,0 +1,163 @@
+"""compressed-tensors: signed codes, packed along the inputs or one to a byte, or 8-bit floats."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nspeed.convert.config import Config
+from nspeed.convert.quantized.choices import one_of, refuse_any
+from nspeed.convert.quantized.fields import dense_words, padded_words, unpack_dense, unpack_padded
+from nspeed.convert.quantized.packed import (
+    WHOLE_NUMBERS,
+    WORDS,
+    Layer,
+    RowReader,
+    Tensors,
+    integer_format,
+    layers_with,
+    packed,
+)
+from nspeed.convert.tensors import FLOAT_TYPES, FP8, CheckpointTensor, Indices
+from nspeed.formats.codes import Codes
+from nspeed.formats.source import Bytes
+from nspeed.formats.tiles import ceil_div
+
+logger = logging.getLogger("nspeed")
+
+_FORMATS = ("pack-quantized", "int-quantized", "float-quantized", "naive-quantized", "mixed-precision")
+_ALL = 1 << 31  # A block's side that spans any matrix.
+_ACTIVATION_PARTS = tuple(
+    f".{side}_{part}" for side in ("input", "output", "q", "k", "v") for part in ("scale", "zero_point")
+)
+
+
+@dataclass(frozen=True)
+class _Scheme:
+    """Each block of `height` outputs and `width` inputs has a scale."""
+
+    is_float: bool
+    bits: int
+    height: int
+    width: int
+
+
+def reader(settings: Config) -> Callable[[Tensors], None]:
+    one_of(settings, "format", _FORMATS)
+    one_of(settings.section("sparsity_config"), "format", ("dense",))
+    refuse_any(settings, ("transform_config", "moe_sparsity_config"), "nspeed does not apply that to the model")
+    listed = settings.section("config_groups")
+    groups = [listed.section(name) for name in listed.values]
+    return partial(_read_layers, schemes=[_scheme(group) for group in groups if group.has("weights")])
+
+
+def _scheme(group: Config) -> _Scheme:
+    one_of(group, "format", _FORMATS)
+    weights = group.section("weights")
+    is_float, bits = one_of(weights, "type", ("int", "float")) == "float", weights.count("num_bits", 8)
+    if not (8 if is_float else 2) <= bits <= 8:
+        weights.refuse("num_bits", "nspeed reads integers of 2 to 8 bits, and floats of 8")
+    strategy = one_of(weights, "strategy", ("tensor", "channel", "group", "block"))
+    if strategy == "block":
+        height, width = (max(1, int(side)) for side in weights.positives("block_structure", 2))
+        return _Scheme(is_float, bits, height, width)
+    width = weights.count("group_size") if strategy == "group" else _ALL
+    return _Scheme(is_float, bits, _ALL if strategy == "tensor" else 1, width)
+
+
+def _read_layers(tensors: Tensors, schemes: list[_Scheme]) -> None:
+    for layer in layers_with(tensors, "weight_packed", "weight_scale"):
+        _read_layer(layer, schemes)
+    if unused := [name for name in tensors if name.endswith(_ACTIVATION_PARTS)]:
+        logger.info("Activations and the cache are rounded in nspeed's way, so their stored scales are not used.")
+        tensors.update({name: replace(tensors[name], spare=True) for name in unused})
+
+
+def _unpack(words: NDArray[Any], bits: int, count: int) -> Bytes:
+    """Older releases left the rest of a word empty where the next code did not fit."""
+    return (unpack_dense if words.shape[1] == dense_words(count, bits) else unpack_padded)(words, bits, count)
+
+
+def _fills(words: int, count: int, bits: int) -> bool:
+    return words in (dense_words(count, bits), padded_words(count, bits))
+
+
+def _unsigned(layer: Layer, signed: NDArray[Any], bits: int) -> Bytes:
+    codes: Bytes = signed.view(np.uint8) + np.uint8(1 << (bits - 1))
+    if int(codes.max()) >> bits:
+        layer.refuse(f"it has codes of more than {bits} bits")
+    return codes
+
+
+def _zero_points(layer: Layer, stored: CheckpointTensor, scheme: _Scheme, blocks: tuple[int, int]) -> Bytes | None:
+    """None if they are all 0, which the codes' bias stands for."""
+    values, bits = stored.whole(), scheme.bits
+    if scheme.is_float or stored.dtype not in (*WORDS, "I8"):
+        if values.any():
+            layer.refuse("it has zero points that are floats")
+        return None
+    if stored.dtype == "I8" and values.size == blocks[0] * blocks[1]:
+        points = _unsigned(layer, values.reshape(blocks), bits)
+    elif stored.dtype in WORDS and values.shape[1:] == blocks[1:] and _fills(len(values), blocks[0], bits):
+        points = _unpack(values.T, bits, blocks[0]).T
+    else:
+        layer.misfit(weight_zero_point=stored)
+    return None if (points == 1 << (bits - 1)).all() else points
+
+
+def _take_weight(layer: Layer) -> tuple[CheckpointTensor, int, int]:
+    if not layer.has("weight_packed"):
+        weight = layer.take("weight", ("I8", FP8), 2)
+        return weight, weight.shape[0], weight.shape[1]
+    weight, shape = layer.take("weight_packed", WORDS, 2), layer.take("weight_shape", WHOLE_NUMBERS, 1).whole().tolist()
+    if len(shape) != 2 or shape[0] != weight.shape[0]:
+        layer.refuse(f"its weight_shape does not fit a weight_packed of {list(weight.shape)}")
+    return weight, shape[0], shape[1]
+
+
+def _read_layer(layer: Layer, schemes: list[_Scheme]) -> None:
+    (weight, outputs, inputs), scales = _take_weight(layer), layer.take("weight_scale")
+    blocks = (scales.shape[0], scales.shape[1]) if len(scales.shape) == 2 else (int(np.prod(scales.shape)), 1)
+    fitting = [
+        one
+        for one in schemes
+        if one.is_float == (weight.dtype == FP8)
+        and (ceil_div(outputs, one.height), ceil_div(inputs, one.width)) == blocks
+        and (weight.dtype not in WORDS or _fills(weight.shape[1], inputs, one.bits))
+    ]
+    if not fitting:
+        layer.misfit(weight=weight, weight_scale=scales)
+    if weight.dtype in WORDS and len({one.bits for one in fitting}) > 1:
+        layer.refuse("its shapes fit config groups of several widths")
+    scheme = max(fitting, key=lambda one: one.bits)  # A byte's value does not depend on the width.
+    zeros = layer.take("weight_zero_point", (*WORDS, "I8", FP8, *FLOAT_TYPES)) if layer.has("weight_zero_point") else None
+    symmetric = zeros is None or _zero_points(layer, zeros, scheme, blocks) is None
+
+    def codes(stored: NDArray[Any]) -> Bytes:
+        if weight.dtype in WORDS:
+            return _unpack(stored, scheme.bits, inputs)
+        if weight.dtype == FP8 and ((stored & 0x7F) == 0x7F).any():
+            layer.refuse("it holds NaN")
+        return stored if weight.dtype == FP8 else _unsigned(layer, stored, scheme.bits)
+
+    def load() -> RowReader:
+        stored, factors = weight.whole(), layer.scales(scales).reshape(blocks)
+        points = zeros and _zero_points(layer, zeros, scheme, blocks)
+
+        def read(rows: Indices) -> Codes:
+            block = rows // scheme.height
+            return Codes(codes(stored[rows]), factors[block], None if points is None else points[block])
+
+        return read
+
+    form = integer_format(scheme.bits, scheme.width, inputs, scales, symmetric=symmetric)
+    if scheme.is_float:
+        form = replace(form, name="fp8", map="e4m3", bias=0, compute="f32")
+    g_idx = layer.take("weight_g_idx", WHOLE_NUMBERS, 1).whole() if layer.has("weight_g_idx") else None
+    # Until calibration fills it in, g_idx holds -1.
+    order = None if g_idx is None or (g_idx == -1).all() else layer.order(g_idx, scheme.width, inputs)
+    layer.put(packed((outputs, inputs), form, layer.loader.reader(load), order))

@@ -1,0 +1,97 @@
+"""GPTQ's layout: codes packed along the inputs, zero points along the outputs, and each input's group in g_idx."""
+
+import logging
+from collections.abc import Callable
+from enum import Enum, auto
+from functools import partial
+
+import numpy as np
+
+from nspeed.convert.config import Config
+from nspeed.convert.quantized.choices import Choices, one_of, read_choices, refuse_any
+from nspeed.convert.quantized.fields import dense_words, unpack_dense
+from nspeed.convert.quantized.packed import (
+    WHOLE_NUMBERS,
+    WORDS,
+    Layer,
+    RowReader,
+    Tensors,
+    integer_format,
+    layers_with,
+    packed,
+)
+from nspeed.convert.tensors import CheckpointTensor
+from nspeed.formats.codes import Codes
+from nspeed.formats.source import Bytes
+
+logger = logging.getLogger("nspeed")
+
+BITS = (2, 3, 4, 8)
+
+
+class Zeros(Enum):
+    """Version 1 stores each zero point less one, and its writers differ in what that makes of a zero point of 0."""
+
+    PLAIN = auto()  # Version 2.
+    WRAPPED = auto()  # It wraps around within its field.
+    BORROWED = auto()  # Whole words are subtracted, so it also takes one from the next field.
+    UNKNOWN = auto()  # Read as WRAPPED. AutoGPTQ also overwrites the rest of the word, which nothing can undo.
+
+
+def reader(settings: Config) -> Callable[[Tensors], None]:
+    settings = settings.with_old_names(format="checkpoint_format")
+    version = one_of(settings, "checkpoint_format", ("gptq", "gptq_v2"))
+    one_of(settings, "pack_dtype", ("int32",))
+    refuse_any(settings, ("is_marlin_format",), "nspeed does not read Marlin's layout")
+    refuse_any(settings, ("adapter", "rotation"), "nspeed does not apply that to the weights")
+    writer = str(settings.section("meta").values.get("quantizer")).lower()
+    borrows = "gptqmodel" in writer or settings.has("autoround_version")
+    zeros = Zeros.PLAIN if version == "gptq_v2" else Zeros.BORROWED if borrows else Zeros.UNKNOWN
+    return partial(read_layers, choices=read_choices(settings, BITS), zeros=zeros)
+
+
+def read_layers(tensors: Tensors, choices: Choices, zeros: Zeros) -> None:
+    doubtful = [layer.name for layer in layers_with(tensors, "qweight") if _read_layer(layer, choices, zeros)]
+    if doubtful and zeros is Zeros.UNKNOWN:
+        logger.warning(
+            "%s has zero points of 0, which GPTQ's first format cannot hold: its writer may have spoiled those beside "
+            "them. If the model answers badly, use a symmetric or a gptq_v2 checkpoint.",
+            doubtful[0] if len(doubtful) == 1 else f"Each of {doubtful[0]} and {len(doubtful) - 1} more layers",
+        )
+
+
+def _zero_points(qzeros: CheckpointTensor, bits: int, outputs: int, zeros: Zeros) -> Bytes:
+    words, largest = qzeros.whole().view(np.uint32), (1 << bits) - 1
+    if zeros is Zeros.BORROWED and 32 % bits == 0:
+        return unpack_dense(words + np.uint32(0xFFFFFFFF // largest), bits, outputs).T
+    stored = unpack_dense(words, bits, outputs).T
+    return stored if zeros is Zeros.PLAIN else (stored + np.uint8(1)) & np.uint8(largest)
+
+
+def _read_layer(layer: Layer, choices: Choices, zeros: Zeros) -> bool:
+    """Returns whether a zero point is 0."""
+    qweight, qzeros, scales = layer.take("qweight", WORDS, 2), layer.take("qzeros", WORDS, 2), layer.take("scales", axes=2)
+    g_idx = layer.take("g_idx", WHOLE_NUMBERS, 1) if layer.has("g_idx") else None
+    count, outputs = scales.shape
+    for bits in choices.bits:
+        inputs = g_idx.shape[0] if g_idx else qweight.shape[0] * 32 // bits
+        shapes = (dense_words(inputs, bits), outputs), (count, dense_words(outputs, bits))
+        if (qweight.shape, qzeros.shape) == shapes and (group := choices.group(inputs, count)):
+            break
+    else:
+        layer.misfit(qweight=qweight, qzeros=qzeros, scales=scales)
+    # The `sym` setting is not asked: single layers may depart from it.
+    found = _zero_points(qzeros, bits, outputs, zeros)
+    symmetric = bool((found == 1 << (bits - 1)).all())
+
+    def load() -> RowReader:
+        words, factors = qweight.whole().T, layer.scales(scales).T
+        points = None if symmetric else _zero_points(qzeros, bits, outputs, zeros)
+        return lambda rows: Codes(
+            unpack_dense(words[rows], bits, inputs), factors[rows], None if points is None else points[rows]
+        )
+
+    form = integer_format(bits, group, inputs, scales, symmetric=symmetric)
+    order = layer.order(g_idx.whole(), group, inputs) if g_idx else None
+    layer.put(packed((outputs, inputs), form, layer.loader.reader(load), order))
+    return not found.all()
