@@ -45,12 +45,16 @@ class Import:
     @staticmethod
     def of(outtype: str | None, compute_dtype: str) -> "Import":
         compute = choose("compute_dtype", compute_dtype, ("auto", *_COMPUTES))
-        return Import(None if outtype is None else choose("outtype", outtype, (*_FLOATS, "int8")), _COMPUTES.get(compute))
+        return Import(
+            None if outtype is None else choose("outtype", outtype, (*_FLOATS, "int8")), _COMPUTES.get(compute)
+        )
 
     def refuse_for_floats(self, model: object) -> None:
         if self.outtype == "int8" or self.compute:
             option = "compute_dtype" if self.compute else "outtype int8"
-            raise OptionError(f"{option} is for a checkpoint that is quantized already, and {model} is not. Use ns-quantize.")
+            raise OptionError(
+                f"{option} is for a checkpoint that is quantized already, and {model} is not. Use ns-quantize."
+            )
 
     def file_name(self, source: ModelSource, model: str) -> str:
         """The method, the format of most weights, and what the user chose."""
@@ -58,7 +62,9 @@ class Import:
         for tensor in source.tensors.values():
             if isinstance(tensor, QuantizedTensor):
                 form = tensor.format
-                counts[f"{form.name}-{'pc' if form.group == PER_CHANNEL else f'g{form.group}'}"] += math.prod(tensor.shape)
+                counts[f"{form.name}-{'pc' if form.group == PER_CHANNEL else f'g{form.group}'}"] += math.prod(
+                    tensor.shape
+                )
         words = [model] if method in model.lower() else [model, method]
         words.append(counts.most_common(1)[0][0] if counts else "decoded")
         words += (f"{word}_{value}" for word, value in (("rest", self.outtype), ("compute", self.compute)) if value)

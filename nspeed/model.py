@@ -54,22 +54,45 @@ def convert_model(
     model: PathLike,
     outfile: PathLike | None = None,
     *,
-    outtype: str = "f32",
+    outtype: str | None = None,
     revision: str | None = None,
     token: str | None = None,
     config_file: PathLike | None = None,
     lora: PathLike | None = None,
+    low_precision_checkpoint: PathLike | None = None,
+    compute_dtype: str = "auto",
     progress: Progress | None = None,
 ) -> Path:
     """Convert a checkpoint, named by hub id or folder, to a GGUF file of f32, f16 or bf16, and return its path.
 
     `lora` is a PEFT adapter to merge into it, also a hub id or a folder. The default name is
     `<model>-<outtype>.gguf`, or `<model>-<adapter>-<outtype>.gguf`, in the current folder.
+
+    A checkpoint that is quantized already keeps its codes, as do the layers of a `low_precision_checkpoint`, which is a
+    GPTQ state dict for `model`. They run in `compute_dtype`, and `outtype` is for the other matrices and may be int8.
     """
     from nspeed.convert import open_checkpoint
+    from nspeed.importing import Import, is_imported
 
+    choices = Import.of(outtype, compute_dtype)
+    inputs = model, config_file, lora, low_precision_checkpoint
+    _check_lora(lora)
+    checked_output(f"{model_name(model)}-{choices.outtype or 'f32'}.gguf" if outfile is None else outfile, *inputs)
+    source = open_checkpoint(
+        model,
+        revision=revision,
+        token=token,
+        config_file=config_file,
+        lora=lora,
+        low_precision_checkpoint=low_precision_checkpoint,
+        allow_quantized=True,
+    )
+    if is_imported(source):
+        path = checked_output(choices.file_name(source, model_name(model)) if outfile is None else outfile, *inputs)
+        choices.save(source, path, progress)
+        return path
+    choices.refuse_for_floats(model)
     float_type, path = _conversion_target(model, outfile, outtype, config_file, lora)
-    source = open_checkpoint(model, revision=revision, token=token, config_file=config_file, lora=lora)
     save_model(path, source, float_formats(source, float_type), threads=default_threads(), progress=progress)
     return path
 
@@ -78,7 +101,7 @@ def convert_and_verify(
     model: PathLike,
     outfile: PathLike | None,
     *,
-    outtype: str,
+    outtype: str | None,
     revision: str | None,
     token: str | None,
     config_file: PathLike | None,
@@ -254,7 +277,7 @@ def load(
     provider_options: Mapping[str, object] | None = None,
     progress: Progress | None = None,
 ) -> Model:
-    """Load a model file. A hub id or checkpoint folder is first converted to f32, once, into the cache.
+    """Load a model file. A hub id or checkpoint folder is first converted, once, into the cache.
 
     `tokenizer` is a hub id, a folder or a tokenizer.json to use in place of the file's own. It must have the same ids.
     `pin_threads` keeps each thread on one core, and `numa="interleave"` spreads the weights over the memory nodes.
@@ -278,7 +301,7 @@ def load(
     if provider is not None or provider_options:
         raise OptionError(f"A provider runs an ONNX export, and {model} is not one. Make it with ns-export --onnx DIR.")
     path = model_path(model, revision=revision, token=token, progress=progress)
-    if is_checkpoint(model):
+    if is_checkpoint(model) and not _is_quantized(path):
         log.info("Running %s unquantized. For a smaller and faster file: ns-quantize %s", model_name(model), model)
     own = FileTokenizer(path)
     return Model(
@@ -297,6 +320,11 @@ def load(
 def open_model_file(path: PathLike) -> ModelFile:
     """A model file with its graph, whichever tool wrote it."""
     return ModelFile(path, lambda source: _graph_keys(source, path))
+
+
+def _is_quantized(path: Path) -> bool:
+    with ModelFile(path) as file:
+        return file.is_quantized
 
 
 def _graph_keys(source: ModelSource, path: PathLike) -> Metadata:
@@ -318,7 +346,7 @@ def _tokenizer_keys(source: ModelSource, own: FileTokenizer, given: PathLike | N
 def model_path(
     model: PathLike, *, revision: str | None = None, token: str | None = None, progress: Progress | None = None
 ) -> Path:
-    """The model file that `model` stands for: itself, or the cached f32 conversion of a hub id or folder."""
+    """The model file that `model` stands for: itself, or the cached conversion of a hub id or folder."""
     if not _is_checkpoint(model, revision):
         return Path(model)
     from nspeed.convert.hub import checkpoint_identity
@@ -352,12 +380,16 @@ def _is_checkpoint(model: PathLike, revision: str | None) -> bool:
     return checkpoint
 
 
-def _conversion_target(
-    model: PathLike, outfile: PathLike | None, outtype: str, config_file: PathLike | None, lora: PathLike | None
-) -> tuple[_FloatType, Path]:
-    float_type = choose("outtype", outtype, _FLOAT_TYPES)
+def _check_lora(lora: PathLike | None) -> None:
     if lora is not None and (not isinstance(lora, str | os.PathLike) or lora == ""):
         raise OptionError(f"lora must be a folder or a hub id, not {lora!r:.60}.")
+
+
+def _conversion_target(
+    model: PathLike, outfile: PathLike | None, outtype: str | None, config_file: PathLike | None, lora: PathLike | None
+) -> tuple[_FloatType, Path]:
+    float_type = choose("outtype", "f32" if outtype is None else outtype, _FLOAT_TYPES)
+    _check_lora(lora)
     names = [model_name(model)] if lora is None else [model_name(model), model_name(lora)]
     default = f"{'-'.join(names)}-{float_type}.gguf"
     return float_type, checked_output(default if outfile is None else outfile, model, config_file, lora)

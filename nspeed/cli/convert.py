@@ -12,7 +12,12 @@ from nspeed.model import convert_and_verify, convert_model
 @click.command("convert", cls=Command)
 @click.argument("model", required=False)
 @click.option("--outfile", metavar="FILE", help="The file to write.  [default: <model>-<outtype>.gguf]")
-@click.option("--outtype", metavar="f32|f16|bf16", default="f32", show_default=True, help="The weights' type.")
+@click.option(
+    "--outtype",
+    metavar="f32|f16|bf16",
+    help="The weights' type. In a quantized checkpoint it is that of the matrices without codes, and may be int8.  "
+    "[default: f32; in a quantized checkpoint, as they are]",
+)
 @click.option(
     "--format",
     type=click.Choice(["GGUF"], case_sensitive=False),
@@ -23,22 +28,35 @@ from nspeed.model import convert_and_verify, convert_model
 @click.option("--token", metavar="T", help="A hub access token.  [default: HF_TOKEN or the saved login]")
 @click.option("--config-file", metavar="FILE", help="Use this in place of the checkpoint's config.json.")
 @click.option("--lora", metavar="DIR", help="Merge this PEFT adapter, a folder or a hub id, into the weights.")
+@click.option("--low_precision_checkpoint", metavar="FILE", help="A GPTQ state dict, whose layers replace MODEL's.")
+@click.option(
+    "--compute_dtype",
+    "--lowp-mode",
+    "compute_dtype",
+    metavar="DTYPE",
+    default="auto",
+    show_default=True,
+    help="The type that a quantized checkpoint's matmuls run in: int8, bf16, fp16 or fp32. auto is int8 for integers.",
+)
 @click.option("--verify", is_flag=True, help="Keep the file only if its ids and logits match transformers'.")
 @click.option("--list", "list_types", is_flag=True, help="List the supported model types.")
 def command(
     model: str | None,
     outfile: str | None,
-    outtype: str,
+    outtype: str | None,
     revision: str | None,
     token: str | None,
     config_file: str | None,
     lora: str | None,
+    low_precision_checkpoint: str | None,
+    compute_dtype: str,
     verify: bool,
     list_types: bool,
 ) -> None:
     """Convert a Hugging Face checkpoint to a GGUF file.
 
-    MODEL is a hub id or a folder.
+    MODEL is a hub id or a folder. One that GPTQ, AWQ, AutoRound, compressed-tensors or bitsandbytes has quantized
+    keeps its codes.
     """
     if list_types:
         if model is not None:
@@ -49,6 +67,10 @@ def command(
         raise click.UsageError("Name a hub id or a folder, such as HuggingFaceTB/SmolLM2-360M-Instruct.")
 
     if verify:
+        if low_precision_checkpoint is not None or compute_dtype.lower() != "auto":
+            raise click.UsageError(
+                "--verify compares unquantized models, so it takes no --low_precision_checkpoint or --compute_dtype."
+            )
         with progress_bar("Converting and verifying") as progress:
             path, verification = convert_and_verify(
                 model,
@@ -73,6 +95,8 @@ def command(
                 token=token,
                 config_file=config_file,
                 lora=lora,
+                low_precision_checkpoint=low_precision_checkpoint,
+                compute_dtype=compute_dtype,
                 progress=progress,
             )
     print(f"Wrote {path} ({size_text(path.stat().st_size)})")

@@ -15,7 +15,7 @@ from nspeed.formats.model_file import ModelFile
 from nspeed.formats.sizes import size_text
 from nspeed.formats.splits import GgufParts
 from nspeed.formats.weight_format import Tiled
-from nspeed.model import open_model_file, quantize_model
+from nspeed.model import convert_model, open_model_file, quantize_model
 from nspeed.paths import newest_first
 from nspeed.quantize import Settings
 from nspeed.quantize.catalog import WEIGHT_DTYPES
@@ -63,6 +63,9 @@ from nspeed.quantize.smooth.options import SMOOTHING_OPTIONS
     help="Which int8 activations share a scale: PER_TENSOR, PER_IC_BLOCK, PER_BATCH, PER_BATCH_IC_BLOCK or STATIC, "
     "each also with _SYM.  [default: PER_BATCH_IC_BLOCK_SYM]",
 )
+@click.option(
+    "--low_precision_checkpoint", metavar="FILE", help="A GPTQ state dict for MODEL, whose codes are kept as they are."
+)
 @calibration_flags
 @smoothing_flags
 def command(
@@ -75,6 +78,8 @@ def command(
     """
     if model is not None and model_file is not None:
         raise click.UsageError("Give the model once: as MODEL or with --model_file. --out_file names the output.")
+    if (state_dict := options.pop("low_precision_checkpoint")) is not None:
+        return _import(model or model_file, state_dict, out_file, options["compute_dtype"])
     job = _job(**options)  # A bad flag is reported before any model is looked at.
     source = model if model is not None else model_file
     if source is None:
@@ -94,6 +99,33 @@ def command(
     print(f"Wrote {path}: {before} -> {size_text(path.stat().st_size)}, {bits:.2f} bits per weight")
     if job.method.name == "rtn" and isinstance(job.formats, Settings) and (advice := _advice(job.formats)):
         note(advice)
+
+
+def _import(model: str | None, state_dict: str, out_file: str | None, compute_dtype: str) -> None:
+    context = click.get_current_context()
+    for name in context.params.keys() - {
+        "model",
+        "model_file",
+        "out_file",
+        "compute_dtype",
+        "low_precision_checkpoint",
+    }:
+        if context.get_parameter_source(name) is click.core.ParameterSource.COMMANDLINE:
+            raise click.UsageError(
+                f"--{name} does not apply to --low_precision_checkpoint, which is quantized already."
+            )
+    if model is None:
+        raise click.UsageError("Name the hub id or folder that --low_precision_checkpoint was made from.")
+    with progress_bar("Importing") as progress:
+        path = convert_model(
+            model,
+            out_file,
+            outtype="int8",
+            low_precision_checkpoint=state_dict,
+            compute_dtype=compute_dtype,
+            progress=progress,
+        )
+    print(f"Wrote {path} ({size_text(path.stat().st_size)})")
 
 
 def _job(

@@ -54,20 +54,22 @@ class Model:
         use_ggml: bool = False,
         model_hub: str = "huggingface",
     ) -> None:
-        """Convert and quantize a hub id or checkpoint folder, once, into nspeed's cache."""
-        for name, value in {"use_gptq": use_gptq, "use_awq": use_awq, "use_autoround": use_autoround}.items():
-            if value:
-                raise CheckpointError(
-                    f"{name} is not supported: nspeed cannot read a checkpoint that is already quantized. "
-                    f"Name the original checkpoint, and leave {name} out."
-                )
+        """Convert and quantize a hub id or checkpoint folder, once, into nspeed's cache.
+
+        With `use_gptq`, `use_awq` or `use_autoround`, it keeps its own codes, and only `compute_dtype` applies.
+        """
         if model_hub != "huggingface":
             raise OptionError(f"model_hub cannot be {model_hub!r}. Download the checkpoint, and name its folder.")
         if not is_checkpoint(model_name):
             raise OptionError(f"init takes a hub id or a folder, and {model_name} is a file. Use init_from_bin.")
         options = {"weight_dtype": weight_dtype, "alg": alg, "group_size": group_size, "scale_dtype": scale_dtype}
         options |= {"compute_dtype": compute_dtype, "use_ggml": use_ggml}
-        path = _quantized(model_name, translate.quantize_options(options)) if use_quant else api.model_path(model_name)
+        if use_gptq or use_awq or use_autoround:
+            path = _imported(model_name, compute_dtype)
+        elif use_quant:
+            path = _quantized(model_name, translate.quantize_options(options))
+        else:
+            path = api.model_path(model_name)
         self.reset_kv_cache()
         self.bin_file, self._defaults = str(path), {}
 
@@ -188,13 +190,32 @@ class Model:
         self._rows = rows
 
 
-def _quantized(checkpoint: PathLike, options: Mapping[str, Any]) -> Path:
-    from nspeed.convert.hub import checkpoint_identity
+def _imported(checkpoint: PathLike, compute_dtype: str) -> Path:
+    from nspeed.convert.config import read_config
+    from nspeed.convert.hub import checkpoint_folder
+    from nspeed.convert.quantized.methods import quantization_method
 
+    def build(path: Path) -> None:
+        folder = checkpoint_folder(checkpoint)
+        if quantization_method(read_config(folder), folder) is None:
+            raise CheckpointError(f"{checkpoint} is not quantized. Leave use_gptq, use_awq and use_autoround out.")
+        api.convert_model(checkpoint, path, compute_dtype=compute_dtype)
+
+    log.info("The weights' type, groups and scales are those of %s.", checkpoint)
+    return _cached(checkpoint, "imported", f"imported for {compute_dtype}", build)
+
+
+def _quantized(checkpoint: PathLike, options: Mapping[str, Any]) -> Path:
     def build(path: Path) -> None:
         api.quantize_model(checkpoint, path, **options)
 
     settings = Settings(**options)
+    return _cached(checkpoint, settings.suffix, repr(settings), build)
+
+
+def _cached(checkpoint: PathLike, suffix: str, settings: str, build: Callable[[Path], None]) -> Path:
+    from nspeed.convert.hub import checkpoint_identity
+
     origin = Path(checkpoint).resolve() if Path(checkpoint).is_dir() else checkpoint
-    key = [str(origin), None, repr(settings)]
-    return cached_file(f"{model_name(origin)}-{settings.suffix}", key, checkpoint_identity(checkpoint), build)
+    key = [str(origin), None, settings]
+    return cached_file(f"{model_name(origin)}-{suffix}", key, checkpoint_identity(checkpoint), build)

@@ -7,7 +7,8 @@ from dataclasses import replace
 import numpy as np
 
 from nspeed.convert.layout import AnyOf, Computed, Join, Layout, Source, Stack
-from nspeed.convert.tensors import FLOAT_TYPES, CheckpointTensor, joined, stacked
+from nspeed.convert.quantized.packed import Packed
+from nspeed.convert.tensors import FLOAT_TYPES, CheckpointTensor, joined, stacked, transposed
 from nspeed.errors import CheckpointError
 from nspeed.formats.source import Tensor
 
@@ -44,6 +45,8 @@ class _Unclaimed:
             raise CheckpointError(f"The checkpoint lacks the tensor {self._prefixes[0]}{source.name}. {_ADVICE}")
         tensor = self._all[name]
         self.tensors.pop(name, None)
+        if isinstance(tensor, Packed) and source.arrange is transposed:  # Quantizers turn such a layer themselves.
+            source = Source(source.name, source.shape[::-1])
         if tensor.dtype not in FLOAT_TYPES:
             raise CheckpointError(
                 f"The tensor {name} has type {tensor.dtype}. Convert a checkpoint in f32, f16 or bf16 instead."
@@ -117,7 +120,7 @@ def bind(layout: Layout, stored: Mapping[str, CheckpointTensor]) -> dict[str, Te
             tensors |= _take_vocabulary(layout, _without_copies(layout, source, unclaimed), unclaimed)
         else:
             tensors[name] = unclaimed.take(source)
-    if unused := sorted(unclaimed.tensors):
+    if unused := sorted(name for name, tensor in unclaimed.tensors.items() if not tensor.spare):
         others = f" and {len(unused) - 3} more" if len(unused) > 3 else ""
         raise CheckpointError(
             f"The checkpoint has tensors that its config gives no place: {', '.join(unused[:3])}{others}. "

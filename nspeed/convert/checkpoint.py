@@ -12,13 +12,13 @@ from nspeed import ir
 from nspeed.convert import families
 from nspeed.convert.adapter import read_adapter
 from nspeed.convert.binding import bind
-from nspeed.convert.block_fp8 import with_scales_applied
 from nspeed.convert.config import CONFIG_NAME, Config, read_config
 from nspeed.convert.files import open_file
 from nspeed.convert.hub import TOKENIZER_FILES, adapter_folder, checkpoint_folder
 from nspeed.convert.lora import merge_adapter, with_adapter_vocabulary
 from nspeed.convert.processors import media_metadata
-from nspeed.convert.shards import read_weights
+from nspeed.convert.quantized.keep import keep_codes
+from nspeed.convert.quantized.weights import Weights
 from nspeed.convert.tokenizer_files import CHATGLM_CODE, holds_tokenizer
 from nspeed.errors import CheckpointError
 from nspeed.formats import tokenizer_keys as keys
@@ -35,10 +35,13 @@ def open_checkpoint(
     token: str | None = None,
     config_file: str | PathLike[str] | None = None,
     lora: str | PathLike[str] | None = None,
+    low_precision_checkpoint: str | PathLike[str] | None = None,
+    allow_quantized: bool = False,
 ) -> ModelSource:
     """Check a folder or hub model and describe it in GGUF's terms.
 
-    `config_file` stands in for its config.json, and `lora` names an adapter to merge into it.
+    `config_file` stands in for its config.json, and `lora` names an adapter to merge into it. A checkpoint that is
+    quantized, or whose layers `low_precision_checkpoint` replaces, needs `allow_quantized` and keeps its codes.
     """
     adapter = None if lora is None else read_adapter(adapter_folder(lora, token))
     folder = checkpoint_folder(model, revision=revision, token=token, config_file=config_file)
@@ -50,7 +53,18 @@ def open_checkpoint(
         logger.warning(
             "The checkpoint's own code is never run: it is read as a standard %s model.", config.text("model_type")
         )
-    stored = with_scales_applied(config, read_weights(folder))
+    weights = Weights.of(folder, config, low_precision_checkpoint)
+    if weights.method and not allow_quantized:
+        raise CheckpointError(
+            f"{model} is already quantized, by {weights.method}, and rounding it again would add to its error. "
+            "Import it as it is with ns-convert, or name the unquantized checkpoint."
+        )
+    if weights.method and adapter:
+        raise CheckpointError(
+            f"An adapter cannot be merged into {weights.method} weights without rounding them again. "
+            "Merge it into the unquantized checkpoint, then use ns-quantize."
+        )
+    stored = weights.read(layout.base_prefix)
     tensors = bind(layout, merge_adapter(adapter, layout, stored) if adapter else stored)
     metadata = {**layout.metadata, "general.name": Path(model).resolve().name}
     metadata[ir.GRAPH_KEY] = ir.to_json(families.build_graph(ModelSource(metadata, tensors)))
@@ -62,7 +76,8 @@ def open_checkpoint(
     metadata.update(media_metadata(layout, folder))
     if layout.speech:
         metadata.update(layout.speech(folder, metadata))
-    return ModelSource(metadata, tensors)
+    source = ModelSource(metadata, tensors)
+    return keep_codes(source, weights.method) if weights.method else source
 
 
 def _read_adapter_tokenizer(folder: Path, base: Path, config: Config, vocab_size: int) -> Metadata:

@@ -7,9 +7,9 @@ from typing import Any, Protocol, cast
 
 from nspeed import ir
 from nspeed.convert import models, rope
-from nspeed.convert.block_fp8 import is_block_fp8
 from nspeed.convert.config import Config
 from nspeed.convert.layout import Layout
+from nspeed.convert.quantized.methods import quantization_method
 from nspeed.convert.shape import Shape, Weights
 from nspeed.errors import CheckpointError, ModelFileError
 from nspeed.formats.source import ModelSource
@@ -65,11 +65,7 @@ def layout_for(config: Config) -> Layout:
         raise CheckpointError(
             f"Models of type {model_type!r} are not supported. `ns-convert --list` shows the types that are."
         )
-    if config.values.get("quantization_config") and not is_block_fp8(config):
-        raise CheckpointError(
-            f"{config.origin} has a quantization_config, and of quantized checkpoints only fp8 ones can be converted. "
-            "Convert the original model, then use ns-quantize."
-        )
+    quantization_method(config)  # It refuses a kind that cannot be read.
     # transformers heeds these in every family.
     config.require("is_causal", True)
     config.require("per_layer_config", {})

@@ -14,7 +14,7 @@ from nspeed.convert.adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from nspeed.convert.config import CONFIG_NAME, read_config
 from nspeed.convert.families import layout_for
 from nspeed.convert.files import open_file
-from nspeed.convert.shards import entry_file, shard_names
+from nspeed.convert.shards import SETTINGS_FILES, entry_file, shard_names
 from nspeed.convert.tokenizer_files import OWN_VOCABULARIES
 from nspeed.errors import CheckpointError, OptionError, hub_transport_error
 
@@ -70,7 +70,7 @@ def checkpoint_folder(
     folder = download(repo, CONFIG_NAME, revision, token).parent
     layout_for(read_config(folder, config_file))  # Refuse what is not supported before fetching gigabytes.
     entry = entry_file(snapshot.files, repo)
-    for name in sorted(snapshot.files.intersection(TOKENIZER_FILES)):
+    for name in sorted(snapshot.files.intersection((*TOKENIZER_FILES, *SETTINGS_FILES))):
         download(repo, name, folder.name, token)
     for name in shard_names(download(repo, entry, folder.name, token)):
         download(repo, name, folder.name, token)

@@ -14,6 +14,7 @@ from nspeed.convert.adapter import read_adapter
 from nspeed.convert.config import CONFIG_NAME, read_config
 from nspeed.convert.families import model_types
 from nspeed.convert.lora import with_adapter_vocabulary
+from nspeed.convert.quantized.methods import quantization_method
 from nspeed.convert.tokenizer_files import holds_tokenizer
 from nspeed.convert.torch_file import import_torch
 from nspeed.convert.verify_speech import heard_logits
@@ -96,8 +97,14 @@ def _quiet(logging: Any) -> Iterator[None]:
 
 def require_reference(folder: Path, config_file: str | PathLike[str] | None, *, with_adapter: bool) -> None:
     """Stop if there is nothing to compare with."""
+    config = read_config(folder, config_file)
+    if method := quantization_method(config, folder):
+        raise CheckpointError(
+            f"--verify compares unquantized models, and {method.name} has quantized this one. "
+            "Convert it without --verify."
+        )
     import_torch("--verify")
-    model_type = read_config(folder, config_file).text("model_type")
+    model_type = config.text("model_type")
     if model_type in model_types() and model_type not in importlib.import_module("transformers").CONFIG_MAPPING:
         raise CheckpointError(
             f"--verify compares with transformers, which has no {model_type} model, and the checkpoint's own code "

@@ -184,7 +184,6 @@ def test_init_gives_each_checkpoint_its_own_file_once(checkpoint, tmp_path, expe
     ("call", "words"),
     [
         (lambda model: Model().generate(INPUT), "init"),
-        (lambda model: model.init("a/b", use_gptq=True), "use_gptq is not supported"),
         (lambda model: model.init("a/b", model_hub="modelscope"), "model_hub"),
         (lambda model: model.generate(INPUT, max_new_token=3), "'max_new_token' is not an option"),
         (lambda model: model.generate(INPUT, Recorder(), num_beams=2), "streamer"),

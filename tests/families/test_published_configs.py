@@ -77,8 +77,6 @@ def empty_checkpoint(layout):
 @pytest.mark.parametrize(("name", "context_length"), CONFIGS.items())
 def test_a_published_config_gives_a_valid_graph(shared_data, name, context_length):
     values = json.loads((shared_data / "configs" / f"{name}.json").read_text())
-    if "gptq" in name:  # Packed weights cannot be read, and the graph does not depend on them.
-        del values["quantization_config"]
     layout = layout_for(Config(values, name))
     graph = build_graph(ModelSource(layout.metadata, bind(layout, empty_checkpoint(layout))))
     assert ir.from_json(ir.to_json(graph)).context_length == context_length

@@ -52,7 +52,11 @@ def _outputs(words: NDArray[Any], rows: Indices) -> Bytes:
 
 
 def _read_layer(layer: Layer, choices: Choices) -> None:
-    qweight, qzeros, scales = layer.take("qweight", WORDS, 2), layer.take("qzeros", WORDS, 2), layer.take("scales", axes=2)
+    qweight, qzeros, scales = (
+        layer.take("qweight", WORDS, 2),
+        layer.take("qzeros", WORDS, 2),
+        layer.take("scales", axes=2),
+    )
     (inputs, words), (count, outputs) = qweight.shape, scales.shape
     group = choices.group(inputs, count)
     if group is None or outputs != 8 * words or qzeros.shape != (count, words):

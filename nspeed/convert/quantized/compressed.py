@@ -134,7 +134,9 @@ def _read_layer(layer: Layer, schemes: list[_Scheme]) -> None:
     if weight.dtype in WORDS and len({one.bits for one in fitting}) > 1:
         layer.refuse("its shapes fit config groups of several widths")
     scheme = max(fitting, key=lambda one: one.bits)  # A byte's value does not depend on the width.
-    zeros = layer.take("weight_zero_point", (*WORDS, "I8", FP8, *FLOAT_TYPES)) if layer.has("weight_zero_point") else None
+    zeros = (
+        layer.take("weight_zero_point", (*WORDS, "I8", FP8, *FLOAT_TYPES)) if layer.has("weight_zero_point") else None
+    )
     symmetric = zeros is None or _zero_points(layer, zeros, scheme, blocks) is None
 
     def codes(stored: NDArray[Any]) -> Bytes:

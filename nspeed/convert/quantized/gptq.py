@@ -70,7 +70,11 @@ def _zero_points(qzeros: CheckpointTensor, bits: int, outputs: int, zeros: Zeros
 
 def _read_layer(layer: Layer, choices: Choices, zeros: Zeros) -> bool:
     """Returns whether a zero point is 0."""
-    qweight, qzeros, scales = layer.take("qweight", WORDS, 2), layer.take("qzeros", WORDS, 2), layer.take("scales", axes=2)
+    qweight, qzeros, scales = (
+        layer.take("qweight", WORDS, 2),
+        layer.take("qzeros", WORDS, 2),
+        layer.take("scales", axes=2),
+    )
     g_idx = layer.take("g_idx", WHOLE_NUMBERS, 1) if layer.has("g_idx") else None
     count, outputs = scales.shape
     for bits in choices.bits:

@@ -114,7 +114,9 @@ def ipex(base, out):
         options = {"zp": not symmetric, "g_idx": order is not None, "use_optimum_format": name.startswith("current")}
         layer = kind(64, 32, 4, 16, **options)
         layer.pack(codes - 8 * symmetric, scales, None if symmetric else zeros, None, order)
-        parts = {legacy[key] if name.startswith("legacy") else key: one.clone() for key, one in layer.state_dict().items()}
+        parts = {
+            legacy[key] if name.startswith("legacy") else key: one.clone() for key, one in layer.state_dict().items()
+        }
         yield name, None, parts, layer.recover()
 
 
@@ -147,7 +149,11 @@ def auto_round(base, out):
         rounder.quantize_and_save(str(out / name), format="auto_round")
         folder = next((out / name).rglob("config.json")).parent
         config = transformers.AutoRoundConfig(backend="torch")
-        layers = {path: one for path, one in load(folder, quantization_config=config).named_modules() if hasattr(one, "qweight")}
+        layers = {
+            path: one
+            for path, one in load(folder, quantization_config=config).named_modules()
+            if hasattr(one, "qweight")
+        }
         widths = {path: 96 if path.endswith("down_proj") else 64 for path in layers}
         yield name, *saved(folder, {path: one(torch.eye(widths[path]).half()).T for path, one in layers.items()})
 
@@ -209,7 +215,16 @@ def compressed_tensors_old(base, out):
 
 
 def main():
-    writers = (auto_gptq, gptqmodel, autoawq, ipex, bitsandbytes, auto_round, compressed_tensors, compressed_tensors_old)
+    writers = (
+        auto_gptq,
+        gptqmodel,
+        autoawq,
+        ipex,
+        bitsandbytes,
+        auto_round,
+        compressed_tensors,
+        compressed_tensors_old,
+    )
     libraries = {writer.__name__: writer for writer in writers}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("libraries", nargs="+", choices=libraries)
