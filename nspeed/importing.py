@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nspeed.convert.quantized.keep import METHOD_KEY, origins
-from nspeed.convert.tensors import CheckpointTensor
+from nspeed.convert.tensors import CheckpointTensor, Rearranged
 from nspeed.errors import OptionError
 from nspeed.formats.codes import Codes
 from nspeed.formats.metadata import get_str
@@ -93,6 +93,8 @@ class Import:
             return catalog.describe("int8", catalog.VOCABULARY_GROUP, False, "f16", self.compute or "int8")
         if self.outtype:
             return _FLOATS[self.outtype]
+        if isinstance(tensor, Rearranged) and not tensor.keeps_rows:  # Its values may have been computed.
+            return _FLOATS["f32"]
         types = {one.dtype.lower() if isinstance(one, CheckpointTensor) else "f32" for one in origins(tensor)}
         return _FLOATS.get(types.pop() if len(types) == 1 else "f32", _FLOATS["f32"])
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from nspeed.convert.layout import AnyOf, Computed, Join, Layout, Source, Stack
 from nspeed.convert.quantized.packed import Packed
-from nspeed.convert.tensors import FLOAT_TYPES, CheckpointTensor, joined, stacked, transposed
+from nspeed.convert.tensors import FLOAT_TYPES, CheckpointTensor, Rearranged, joined, stacked, transposed, values_from
 from nspeed.errors import CheckpointError
 from nspeed.formats.source import Tensor
 
@@ -56,7 +56,8 @@ class _Unclaimed:
                 f"The tensor {name} has shape {list(tensor.shape)}, but the config gives {list(source.shape)}. "
                 + _ADVICE
             )
-        return source.arrange(tensor)
+        arranged = source.arrange(tensor)
+        return arranged if isinstance(arranged, CheckpointTensor | Rearranged) else values_from(arranged, tensor)
 
 
 def _equal(first: Tensor, second: Tensor) -> bool:
@@ -100,7 +101,8 @@ def _take_vocabulary(layout: Layout, source: Source, unclaimed: _Unclaimed) -> d
 def _computed(declared: Computed, unclaimed: _Unclaimed) -> Tensor:
     chosen = (unclaimed.choose(part) if isinstance(part, AnyOf) else part for part in declared.parts)
     parts = [unclaimed.take(part) for part in chosen if isinstance(part, Source)]
-    return Tensor(declared.shape, lambda start, stop: declared.combine(*(part.read() for part in parts))[start:stop])
+    made = Tensor(declared.shape, lambda start, stop: declared.combine(*(part.read() for part in parts))[start:stop])
+    return values_from(made, *parts)
 
 
 def bind(layout: Layout, stored: Mapping[str, CheckpointTensor]) -> dict[str, Tensor]:

@@ -48,8 +48,8 @@ def rows_from(tensor: Tensor, parts: Sequence[Tensor], choose: Callable[[Indices
     return Rearranged(tensor.shape, tensor.rows, tuple(parts), choose, matrix_rows=tensor.matrix_rows)
 
 
-def values_from(tensor: Tensor, origin: Tensor) -> Tensor:
-    return Rearranged(tensor.shape, tensor.rows, (origin,), keeps_rows=False, matrix_rows=tensor.matrix_rows)
+def values_from(tensor: Tensor, *origins: Tensor) -> Tensor:
+    return Rearranged(tensor.shape, tensor.rows, origins, keeps_rows=False, matrix_rows=tensor.matrix_rows)
 
 
 def constant(values: ArrayLike) -> Tensor:

@@ -64,7 +64,7 @@ def _pieces(tensor: Tensor) -> Iterator[tuple[Packed, Indices]]:
     elif not isinstance(tensor, Rearranged):
         raise _NotKeptError("only some of the layers that make up such a tensor are quantized")
     elif not tensor.keeps_rows:
-        raise _NotKeptError("the model file holds other rows than the layer's")
+        raise _NotKeptError("the model file holds such a layer transposed or with other values")
     else:
         for part in tensor.parts:
             for layer, rows in _pieces(part):

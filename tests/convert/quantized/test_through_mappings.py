@@ -19,9 +19,10 @@ from support.packing import awq_layer, file_weights, gptq_layer, gptq_settings, 
 CASES = {case.model_type: case for case in reversed(all_cases())}
 # One for each way of moving rows. The others would take too long together.
 QUICK = ("baichuan", "deepseek_v2", "falcon", "gpt2", "mixtral", "t5", "yuan")
+FOLDED = r"^v\..*(attn_out|ffn_down)"  # These take in the scale that follows them.
 
 
-def quantize_layers(folder, make, settings, pattern=r"\.\d+\.(?!.*(relative_attention|embed))"):
+def quantize_layers(folder, make, settings, pattern=r"\.\d+\.(?!.*(relative_attention|embed|wte))"):
     """Quantize the matrices whose names match. Returns a copy that holds their decoded weights."""
     floats, layers = shutil.copytree(folder, folder.with_name("floats")), {}
     is_turned = '"model_type": "gpt2"' in (folder / "config.json").read_text()
@@ -66,8 +67,10 @@ def test_every_family_keeps_its_codes(tmp_path, caplog, model_type):
         np.testing.assert_array_equal(values[name], matrix, err_msg=name)
     in_blocks = {name for name, matrix in values.items() if "blk." in name and matrix.ndim > 1}
     assert formats
-    assert all(re.search("gate_inp|attn_k_b|conv|ssm_a|rel_b|_exps", name) for name in in_blocks - formats.keys())
-    assert all("attn_k_b" in note or "routers" in note for note in caplog.messages if "cannot be kept" in note)
+    decoded = FOLDED if model_type == "maira2" else "attn_k_b"
+    assert all(re.search(f"{decoded}|gate_inp|conv|ssm_a|rel_b|_exps", name) for name in in_blocks - formats.keys())
+    notes = [note for note in caplog.messages if "cannot be kept" in note and "routers" not in note]
+    assert len(notes) == any(re.search(decoded, name) for name in in_blocks)
 
 
 class _SharedOrder:
