@@ -106,7 +106,8 @@ def _eight_bits(values: NDArray[Any]) -> NDArray[np.uint8]:
             f"The image has values from {values.min():g} to {values.max():g}. "
             "Give pixels from 0 to 1 or from 0 to 255, not normalised ones."
         )
-    return np.rint(values.astype(np.float32) * np.float32(255 / white)).astype(np.uint8)
+    levels: NDArray[np.uint8] = np.rint(values.astype(np.float32) * np.float32(255 / white)).astype(np.uint8)
+    return levels
 
 
 def _rgb(image: Image) -> Image:

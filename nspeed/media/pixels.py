@@ -36,7 +36,7 @@ def fitted(image: Image, settings: Settings) -> Bytes:
 
     if settings.flag("stretch_grey"):
         grey = image.convert("L")
-        low, high = int(np.min(grey)), int(np.max(grey))
+        low, high = int(np.asarray(grey).min()), int(np.asarray(grey).max())
         image = grey.point([int(max(level - low, 0) / max(high - low, 1) * 255) for level in range(256)]).convert("RGB")
     if settings.has("pad_color"):
         edge = max(image.size)
