@@ -16,6 +16,7 @@ from nspeed.convert.config import CONFIG_NAME, Config, read_config
 from nspeed.convert.files import open_file
 from nspeed.convert.hub import TOKENIZER_FILES, adapter_folder, checkpoint_folder
 from nspeed.convert.lora import merge_adapter, with_adapter_vocabulary
+from nspeed.convert.own_adapters import add_adapter_folders
 from nspeed.convert.processors import media_metadata
 from nspeed.convert.quantized.keep import keep_codes
 from nspeed.convert.quantized.weights import Weights
@@ -65,6 +66,7 @@ def open_checkpoint(
             "Merge it into the unquantized checkpoint, then use ns-quantize."
         )
     stored = weights.read(layout.base_prefix)
+    add_adapter_folders(layout, folder)
     tensors = bind(layout, merge_adapter(adapter, layout, stored) if adapter else stored)
     metadata = {**layout.metadata, "general.name": Path(model).resolve().name}
     metadata[ir.GRAPH_KEY] = ir.to_json(families.build_graph(ModelSource(metadata, tensors)))

@@ -23,6 +23,7 @@ class Family(Protocol):
     It may also have `ALIASES`, the other model types that its mapping reads. Where several modules share an
     architecture, one has `build`. Another may have its own if `claims(shape)` tells which files need it.
     A family that takes images or sounds has `build_towers`, which is like `build` and ends each entry with `g.tower`.
+    Its `build_variants(decoder, shape, weights)` may give the entries that run such prompts in the decoder's place.
     """
 
     ARCHITECTURE: str  # llama.cpp's name for it.
@@ -78,12 +79,15 @@ def build_graph(source: ModelSource) -> ir.Graph:
     family = _builder(shape)
     if not shape.flag("attention.causal", True):
         raise ModelFileError("The model's attention is not causal, so it cannot generate text.")
-    g = ir.Builder()
+    g, owner = ir.Builder(), None
     if shape.has(TOWERS_KEY):
         if not hasattr(owner := _families().get(shape.text(TOWERS_KEY, "")), "build_towers"):
             raise ModelFileError(f"The towers of {shape.text(TOWERS_KEY, '')!r} are not supported. Upgrade nspeed.")
         cast(Any, owner).build_towers(g, shape, weights)
     graph = g.decoder(family.build(g, shape, weights), rope.context_length(shape))
+    if hasattr(owner, "build_variants"):
+        variants = cast(Any, owner).build_variants(graph.entries[ir.DECODER], shape, weights)
+        graph = ir.Graph({**graph.entries, **variants}, graph.context_length)
     used = set(weights.folded)
     ir.check_graph(graph, {name: tensor.shape for name, tensor in source.tensors.items()})
     for entry in graph.entries.values():

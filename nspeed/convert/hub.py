@@ -68,9 +68,12 @@ def checkpoint_folder(
         raise CheckpointError(f"{repo} has no {CONFIG_NAME}, so it is no transformers checkpoint. Name one that is.")
     # Asking by the revision's name, not by its commit, is what lets the cache answer for that name offline.
     folder = download(repo, CONFIG_NAME, revision, token).parent
-    layout_for(read_config(folder, config_file))  # Refuse what is not supported before fetching gigabytes.
+    layout = layout_for(read_config(folder, config_file))  # Refuse what is not supported before fetching gigabytes.
     entry = entry_file(snapshot.files, repo)
-    for name in sorted(snapshot.files.intersection((*TOKENIZER_FILES, *SETTINGS_FILES))):
+    adapters = (
+        f"{one}/{name}" for one in layout.adapter_folders.values() for name in (ADAPTER_CONFIG, *ADAPTER_WEIGHTS)
+    )
+    for name in sorted(snapshot.files.intersection([*TOKENIZER_FILES, *SETTINGS_FILES, *adapters])):
         download(repo, name, folder.name, token)
     for name in shard_names(download(repo, entry, folder.name, token)):
         download(repo, name, folder.name, token)
@@ -107,7 +110,8 @@ def checkpoint_identity(model: str | PathLike[str], *, revision: str | None = No
         return look_up(str(model), revision, token).commit
     try:
         # A model file that is written beside the checkpoint is no change to it.
-        paths = sorted(path for path in folder.iterdir() if path.is_file() and path.suffix != ".gguf")
+        found = [*folder.iterdir(), *folder.glob("*-lora/adapter_*")]
+        paths = sorted(path for path in found if path.is_file() and path.suffix != ".gguf")
         files = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in paths]
     except OSError as error:
         raise CheckpointError(f"{folder} cannot be read: {error.strerror}.") from None

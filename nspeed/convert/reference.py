@@ -149,7 +149,9 @@ def open_reference(
             kind = (
                 transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
             )
-            if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and hasattr(config, "vision_config"):
+            # Mllama's causal class is its text model alone.
+            is_causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and config.model_type != "mllama"
+            if not is_causal and hasattr(config, "vision_config"):
                 kind = transformers.AutoModelForImageTextToText
             if type(config) in transformers.MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING:
                 kind = transformers.AutoModelForSpeechSeq2Seq

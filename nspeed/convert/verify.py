@@ -75,7 +75,8 @@ def verify(
     adapter = None if lora is None else adapter_folder(lora, token)
     with open_reference(folder, config_file, adapter) as reference, Model(model_file, memory_dtype="f32") as model:
         narrow_types = [torch_type for label, torch_type in _TORCH_TYPES.items() if label in labels]
-        if "image" in model.media.settings:
+        # transformers makes crops only with torchvision, and its model then lacks their adapter.
+        if "image" in model.media.settings and model.media.settings["image"].text("kind") != "crops":
             return Verification(tuple(_check_with_image(folder, model, reference, narrow_types)))
         return Verification(
             (*_check_tokenizer(model.tokenizer, reference), *_check_model(model, reference, narrow_types))

@@ -1,7 +1,9 @@
 """Checks that span many nodes: what the layers of an entry must agree on, and how an encoder and a decoder fit."""
 
+from collections.abc import Mapping
+
 from nspeed.errors import ModelFileError
-from nspeed.ir.graph import DECODER, ENCODER, STATES, Entry, Graph
+from nspeed.ir.graph import DECODER, ENCODER, LOGITS, STATES, Entry, Graph
 from nspeed.ir.ops import infer_widths
 from nspeed.ir.rules import Shapes
 
@@ -53,6 +55,18 @@ def _check_source(entry: Entry, width: int | None) -> None:
     _require(width is None or bool(of_source), "its decoder does not read its encoder")
 
 
+def _check_variant(graph: Graph, name: str, widths: Mapping[str, list[int]]) -> None:
+    entry, decoder = graph.entries[name], graph.entries.get(DECODER)
+    if decoder is None or LOGITS not in decoder.outputs:
+        return  # Such a graph is refused when it is loaded.
+    nodes = (*entry.nodes, *decoder.nodes)
+    is_plain = all(node.op not in RECURRENT_OPS and node.attrs.keys().isdisjoint(SIGHT_ATTRIBUTES) for node in nodes)
+    _require(is_plain and ENCODER not in graph.entries, f"only a plain decoder can have a variant such as {name}")
+    logits = widths[name][entry.outputs[LOGITS]]
+    _require(logits == widths[DECODER][decoder.outputs[LOGITS]], f"{name} has another vocabulary than its decoder")
+    _check_source(entry, next((node.attrs["width"] for node in entry.nodes if node.op == "source"), None))
+
+
 def check_graph(graph: Graph, shapes: Shapes) -> None:
     """A graph that passes is safe to plan."""
     widths = {name: infer_widths(entry, shapes) for name, entry in graph.entries.items()}
@@ -60,4 +74,10 @@ def check_graph(graph: Graph, shapes: Shapes) -> None:
     _require(encoder is None or STATES in encoder.outputs, "its encoder gives no states")
     for name, entry in graph.entries.items():
         _check_sights(name, entry)
+        if name in graph.variants:
+            _check_variant(graph, name, widths)
+            continue
+        has_start = all("start_token" in node.attrs for node in entry.nodes if node.op == "source")
+        _require(has_start, "its source lacks a start token")
+        _require(all(node.op != "source_reached" for node in entry.nodes), "source_reached is for a variant")
         _check_source(entry, widths[ENCODER][encoder.outputs[STATES]] if encoder and name == DECODER else None)

@@ -37,3 +37,8 @@ class Graph:
 
     entries: Mapping[str, Entry]
     context_length: int
+
+    @property
+    def variants(self) -> dict[str, Entry]:
+        """The entries that take the decoder's place for prompts with images or sounds."""
+        return {name: entry for name, entry in self.entries.items() if name != DECODER and LOGITS in entry.outputs}

@@ -107,7 +107,7 @@ def features(attrs: Mapping[str, Any], _widths: list[int], _shapes: Shapes) -> i
 
 
 def source(attrs: Mapping[str, Any], _widths: list[int], _shapes: Shapes) -> int:
-    require(attrs["width"] > 0 and attrs["start_token"] >= 0, "its width or its start token is out of range")
+    require(attrs["width"] > 0 and attrs.get("start_token", 0) >= 0, "its width or its start token is out of range")
     return int(attrs["width"])
 
 

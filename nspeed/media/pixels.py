@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 import numpy as np
+from numpy.typing import NDArray
 
 from nspeed.errors import InputError
 from nspeed.formats.source import Bytes, Floats
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
 
 TOWER, PROJECTOR = "image", "image_projector"  # The graph's entries.
 MAX_EDGE = 4096
+_MASKED = -1e6  # Added to a score, it leaves that key a weight of exactly 0.
 PATCH_SETTINGS = ("size", "patch", "resample", "rescale", "mean", "std")
 FIT_SETTINGS = ("stretch_grey", "pad_color", "shortest_edge", "resize_height", "resize_width")
 
@@ -70,6 +72,11 @@ def normalized(pixels: Bytes, settings: Settings) -> Floats:
         raise settings.damaged("std")
     values: Floats = levels[pixels, np.arange(3)]
     return values
+
+
+def mask_columns(queries: NDArray[np.bool_], keys: NDArray[np.bool_]) -> Floats:
+    """Two features for each row, with which a tower keeps these queries from seeing these keys."""
+    return np.stack([queries * _MASKED, keys], axis=1).astype(np.float32)
 
 
 def patch_rows(pixels: Bytes, settings: Settings, blank_rows: int = 0) -> Floats:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 from collections import OrderedDict
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property
 from threading import Lock
@@ -16,6 +17,8 @@ from nspeed.errors import ModelFileError
 from nspeed.formats.source import Floats
 from nspeed.media.kinds import Prepared
 from nspeed.runtime.engine import Engine
+from nspeed.runtime.kv_cache import CachedSequence
+from nspeed.runtime.variants import Look
 
 _RECENT_BYTES = 128 * 10**6
 
@@ -71,6 +74,26 @@ class Attachments:
     engine: Engine
     # Each has the position of each of its rows, or -1 for those that the context has dropped.
     placed: Sequence[tuple[Attachment, NDArray[np.intp]]]
+    decoder: str | None = None  # The variant that runs this prompt.
+
+    def new_sequence(self) -> CachedSequence:
+        return CachedSequence(self.engine.variant(self.decoder).pages) if self.decoder else self.engine.new_sequence()
+
+    def opened(self) -> AbstractContextManager[Attachments]:
+        """The same, with whatever they must hold while the prompt and its continuations run."""
+        return nullcontext(self)
+
+    def look(self, position: int) -> Look | None:
+        """What the token at this position attends to besides its own sequence."""
+        return None
+
+    def step_end(self, start: int, stop: int) -> int:
+        """Where a feed from `start` on must end, at `stop` or before."""
+        return stop
+
+    def _identity(self) -> bytes:
+        """What the keys and values of all tokens depend on."""
+        return ascii(self.decoder).encode()
 
     def cache_keys(self, tokens: Sequence[int]) -> list[int]:
         """The tokens as the prefix cache must see them: all images have the same token, but not the same keys."""
@@ -78,6 +101,10 @@ class Attachments:
         for attachment, positions in self.placed:
             inside = (positions >= 0) & (positions < len(keys))
             keys[positions[inside]] = attachment.keys[inside]
+        if self.decoder and len(keys):
+            # Then no prompt shares a prefix with one that another decoder runs.
+            first = hashlib.shake_256(self._identity() + keys[:1].tobytes()).digest(8)
+            keys[:1] = np.frombuffer(first, np.int64) | np.int64(-(2**63))
         return list(keys.tolist())
 
     def embeddings(self, tokens: Sequence[int], start: int) -> Floats | None:

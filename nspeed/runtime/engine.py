@@ -5,8 +5,10 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from nspeed import _native
 from nspeed.errors import InputError, ModelFileError, OptionError
@@ -24,6 +26,7 @@ from nspeed.runtime.sights import Sights
 from nspeed.runtime.states import StatePool
 from nspeed.runtime.towers import TOKEN_TABLE
 from nspeed.runtime.tracked_sequence import TrackedSequence
+from nspeed.runtime.variants import Look, Variant
 from nspeed.spelling import choose
 
 DEFAULT_PROMPT_CHUNK = 512
@@ -42,6 +45,7 @@ class Feed:
     logits: int = 1  # How many of the last tokens' logits are wanted.
     remaining: int = 0  # Prompt tokens that are still to come. Rope that depends on the length counts them in.
     embeddings: Floats | None = None  # A row for each token, to use in place of the token table's.
+    look: Look | None = None  # For a variant that attends to images.
 
 
 def _cache_type(memory_dtype: object, file: ModelFile) -> str:
@@ -88,10 +92,11 @@ class Engine:
         except RuntimeError as error:
             raise OptionError(f"The system refused {self.threads} threads: {error}. Use fewer.") from None
         plan, self.pages, self.encoder = programs.plan, programs.pages, programs.encoder
-        self.towers = programs.towers
+        self.towers, self._variants = programs.towers, programs.variants
         if pin_threads:
             self._pin_threads()
-        self._labels = [step_label(step) for step in plan.steps]
+        self._labels = {self.pages: [step_label(step) for step in plan.steps]}  # By the pages of each decoder.
+        self._labels |= {variant.pages: variant.labels for variant in self._variants.values()}
         self._profile: dict[str, float] | None = None
         self.states = StatePool(self.pages) if self.pages.program.state_bytes else None
         self.sights = Sights.of(plan.nodes)
@@ -104,7 +109,7 @@ class Engine:
         self.shares_scales = any(
             isinstance(one.format, Tiled) and one.format.shares_scales for one in file.weights.values()
         )
-        self._known_tokens = min(programs.table_sizes("tokens"), default=self.vocab_size)
+        self.known_tokens = min(programs.table_sizes("tokens"), default=self.vocab_size)
         longest = min([file.graph.context_length, *programs.table_sizes("positions")])
         self._set_limits(longest, context_length, prompt_chunk)
 
@@ -136,6 +141,11 @@ class Engine:
             return TrackedSequence(self.pages, self.states, self.sights, source)
         return CachedSequence(self.pages)
 
+    def variant(self, name: str) -> Variant:
+        if name not in self._variants:
+            raise ModelFileError(f"The model lacks the entry {name!r}, which it needs. Convert the checkpoint again.")
+        return self._variants[name]
+
     def chunk_end(self, ids: Sequence[int], start: int, chunk: int) -> int:
         """Where the chunk from `start` on ends, in a sequence of these ids. A prefix that sees itself is one chunk."""
         return min(len(ids), max(start + chunk, self.sights.first_step(ids) if self.sights and not start else 0))
@@ -146,7 +156,7 @@ class Engine:
 
     def checked(self, token_ids: object, past: int = 0) -> list[int]:
         """The ids as a list, if the model knows them all and they fit into the context."""
-        ids = token_list(token_ids, self._known_tokens)
+        ids = token_list(token_ids, self.known_tokens)
         if not ids:
             raise InputError("There are no tokens to run: the input is empty.")
         if past + len(ids) - (0 if past else self.leading(ids)) > self.context_length:
@@ -163,10 +173,13 @@ class Engine:
         """
         if self.encoder:
             feeds = self._encode(self.encoder, feeds)
-        if len({id(feed.sequence) for feed in feeds if feed.sequence.pool is self.pages}) != len(feeds):
+        if len({id(feed.sequence) for feed in feeds if feed.sequence.pool in self._labels}) != len(feeds):
             raise InputError("Each sequence of a step must belong to this model, and appear only once.")
-        with self.pages.lock:
-            program = self.pages.program
+        pages = feeds[0].sequence.pool if feeds else self.pages
+        if any(feed.sequence.pool is not pages for feed in feeds):
+            return self._step_apart(feeds, out, hidden)
+        with pages.lock:
+            program = pages.program
             tokens = [self.checked(feed.token_ids, feed.sequence.position) for feed in feeds]
             if sum(map(len, tokens)) > MAX_STEP_TOKENS:
                 raise InputError(f"A step takes at most {MAX_STEP_TOKENS} tokens.")
@@ -182,12 +195,27 @@ class Engine:
                 )
                 if isinstance(sequence, TrackedSequence):
                     sequence.complete(requests[-1], ids, wanted)
+                if feed.look:
+                    feed.look.describe(requests[-1], len(ids))
             if out is None:
                 out = np.empty((sum(feed.logits for feed in feeds), self.vocab_size), np.float32)
             seconds = program.run(requests, out, self._profile is not None, hidden)
             for feed, ids in zip(feeds, tokens, strict=True):
                 feed.sequence.length += len(ids)
-            self._record(self._labels, seconds)
+            self._record(self._labels[pages], seconds)
+        return out
+
+    def _step_apart(self, feeds: Sequence[Feed], out: Floats | None, hidden: Floats | None) -> Floats:
+        """A native call for each decoder that the feeds belong to."""
+        counts = [whole_number("logits", feed.logits, 0) for feed in feeds]
+        out = np.empty((sum(counts), self.vocab_size), np.float32) if out is None else out
+        for pages in self._labels:
+            if own := [feed for feed in feeds if feed.sequence.pool is pages]:
+                rows = np.repeat([feed.sequence.pool is pages for feed in feeds], counts)
+                states = None if hidden is None else hidden[rows]
+                out[rows] = self.step(own, hidden=states)
+                if hidden is not None:
+                    hidden[rows] = states
         return out
 
     def _encode(self, encoder: Encoder, feeds: Sequence[Feed]) -> list[Feed]:
@@ -204,8 +232,10 @@ class Engine:
                 self._record(encoder.labels, encoder.run(inputs, self._profile is not None))
         return [feed for feed in feeds if feed.sequence.pool is not encoder.pages]
 
-    def run_tower(self, name: str, features: Floats) -> Floats:
-        """What a tower makes of one sequence of [tokens, width]. The steps of other threads wait meanwhile."""
+    def run_tower(self, name: str, features: NDArray[Any]) -> Floats:
+        """What a tower makes of one sequence of [tokens, width], or of ids. The steps of other threads wait."""
+        if features.ndim == 1:
+            return self._run_tower(name, features.tolist(), None)
         return self._run_tower(name, [0] * len(features), np.ascontiguousarray(features, np.float32))
 
     def token_rows(self, ids: Sequence[int]) -> Floats:
@@ -226,7 +256,9 @@ class Engine:
             for label, spent in zip(labels, seconds, strict=False):
                 self._profile[label] += spent
 
-    def extend(self, sequence: CachedSequence, token_ids: Sequence[int], logits: int = 1) -> Floats:
+    def extend(
+        self, sequence: CachedSequence, token_ids: Sequence[int], logits: int = 1, look: Look | None = None
+    ) -> Floats:
         """Append any number of tokens, a chunk per step, and return the logits of the last `logits` of them."""
         ids = self.checked(token_ids, sequence.position)
         out = np.empty((whole_number("logits", logits, 0, len(ids)), self.vocab_size), np.float32)
@@ -234,7 +266,7 @@ class Engine:
         first = min(len(ids), self.prompt_chunk) if sequence.length else self.chunk_end(ids, 0, self.prompt_chunk)
         for start, stop in pairwise([0, *range(first, len(ids), self.prompt_chunk), len(ids)]):
             rows = out[max(0, start - unwanted) : max(0, stop - unwanted)]
-            self.step([Feed(sequence, ids[start:stop], len(rows), len(ids) - stop)], rows)
+            self.step([Feed(sequence, ids[start:stop], len(rows), len(ids) - stop, look=look)], rows)
         return out
 
     @contextmanager
@@ -251,5 +283,7 @@ class Engine:
         self.pages.close()
         for tower in self.towers.values():
             tower.pages.close()
+        for variant in self._variants.values():
+            variant.close()
         if self.encoder:
             self.encoder.pages.close()

@@ -8,7 +8,7 @@ from nspeed.ir import Node, output_heads
 from nspeed.runtime.plan import CURVES, Attention, Experts, Matmul, Product, Single, Step
 
 # Inputs of the step, and views: nothing runs for them.
-_FREE_OPS = ("tokens", "positions", "infill_positions", "prefix_positions", "slice")
+_FREE_OPS = ("tokens", "positions", "infill_positions", "prefix_positions", "source_reached", "slice")
 
 
 class _Fuser:

@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import closing, nullcontext
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -74,7 +74,8 @@ class Generation:
     def job(self) -> Job[Result]:
         encoder = self._call.scheduler.engine.encoder
         if encoder is None:
-            return (yield from self._decode(self._tokens, self._embeddings, None))
+            with self._attachments.opened() if self._attachments else nullcontext(None) as self._attachments:
+                return (yield from self._decode(self._tokens, self._embeddings, None))
         source = encoder.new_source()
         try:
             yield Ask([Feed(source, self._tokens, 0, embeddings=self._embeddings)], len(self._tokens))
@@ -105,7 +106,11 @@ class Generation:
         if self._call.options.prompt_logprobs:
             first = max(start, len(self._tokens) - len(self._prompt))
             followers = zip(answer.logits[first - start :], self._tokens[first + 1 :], strict=False)
-            self._prompt_logprobs += [float(row[token]) - log_total(row) for row, token in followers]
+            self._prompt_logprobs += [
+                # A model may read tokens that it has no logits for, such as an image's.
+                float(row[token]) - log_total(row) if token < len(row) else None
+                for row, token in followers
+            ]
 
     def _search(self, context: Context, logits: Floats) -> Job[list[Continuation]]:
         options = self._call.options

@@ -15,7 +15,7 @@ from nspeed.ir import RECURRENT_OPS, Node
 from nspeed.runtime.plan import Attention, Experts, Matmul, Plan, Product, Single, Step
 
 # As native/ops/op.h numbers them.
-_INDICES = {"tokens": 0, "positions": 1, "infill_positions": 2, "prefix_positions": 2}
+_INDICES = {"tokens": 0, "positions": 1, "infill_positions": 2, "prefix_positions": 2, "source_reached": 2}
 
 
 class NativeWeights:

@@ -9,13 +9,15 @@ import numpy as np
 
 from nspeed.errors import InputError, OptionError
 from nspeed.formats.source import Metadata
-from nspeed.media.kinds import Prepared, kind_of
+from nspeed.media.kinds import MEDIA, Prepared, kind_of
 from nspeed.media.settings import Settings, media_settings
 from nspeed.runtime.attachments import Attachment, Attachments, RecentRows
+from nspeed.runtime.attended import Attended
 from nspeed.runtime.checks import token_list
 from nspeed.runtime.engine import Engine
 from nspeed.runtime.media_chats import chat_media, chat_with_media, is_chat, media_parts
 from nspeed.runtime.media_options import NOUNS, Given
+from nspeed.runtime.media_spellings import before_bos, unnumbered, without_gaps
 from nspeed.runtime.prompts import prompt_ids
 from nspeed.runtime.tokenizer import Tokenizer
 
@@ -49,8 +51,13 @@ class Media:
         items = media_parts(prompt, given.items) if is_chat(prompt) else given.items
         if not items:
             return Joined(list(prompt_ids(prompt, self._tokenizer)), None)
-        prepared = {medium: self._prepare(items[medium], media[medium], given) for medium in items}
-        ids = token_list(self._with_placeholders(prompt, media, prepared), self._engine.vocab_size)
+        prepared = {medium: self._prepare(items[medium], media[medium], given, tuple(media)) for medium in items}
+        ids = token_list(self._with_placeholders(prompt, media, prepared), self._engine.known_tokens)
+        # Of several media that each have a decoder, the file's first counts.
+        owner = next((one for medium, one in self.settings.items() if medium in media and one.has("decoder")), None)
+        decoder = owner.text("decoder") if owner else None
+        if owner and self._engine.variant(owner.text("decoder")).sources:
+            return Joined(ids, self._attended(ids, owner, prepared))
         for medium, settings in media.items():
             ids = self._expanded(ids, settings, prepared[medium])
         placed = []
@@ -59,14 +66,32 @@ class Media:
             ends = itertools.accumulate(one.count for one in prepared[medium])
             for one, end in zip(prepared[medium], ends, strict=True):
                 placed.append((Attachment(one, self.recent), positions[end - one.count : end]))
-        return Joined(ids, Attachments(self._engine, placed))
+        return Joined(ids, Attachments(self._engine, placed, decoder))
 
-    def _prepare(self, items: Sequence[Any], settings: Settings, given: Given) -> list[Prepared]:
+    def _attended(self, ids: list[int], settings: Settings, prepared: Mapping[str, list[Prepared]]) -> Attended:
+        if len(prepared) > 1:
+            raise InputError("This model takes either images or sounds in a prompt, not both.")
+        own, positions = prepared[settings.medium], np.flatnonzero(np.array(ids) == settings.whole("token", 0))
+        if len(positions) != len(own):
+            raise self._miscounted(len(positions), len(own), settings)
+        images = [(Attachment(one, self.recent), int(at)) for one, at in zip(own, positions, strict=True)]
+        return Attended(self._engine, (), settings.text("decoder"), images)
+
+    def _miscounted(self, found: int, given: int, settings: Settings) -> InputError:
+        token = settings.whole("token", 0)
+        return InputError(
+            f"The prompt has {self._tokenizer.decode([token]) or token} {found} times, for {given} "
+            f"{NOUNS[settings.medium]}{'s' * (given != 1)}. Write it once for each."
+        )
+
+    def _prepare(
+        self, items: Sequence[Any], settings: Settings, given: Given, media: tuple[str, ...]
+    ) -> list[Prepared]:
         kind, medium = kind_of(settings), settings.medium
         options = {name: value for name, value in given.options.items() if name.startswith(medium)}
         if unheeded := sorted(options.keys() - set(kind.OPTIONS)):
             raise OptionError(f"This model prepares every {NOUNS[medium]} in one way. Leave {unheeded[0]} out.")
-        key = (medium, *map(id, items))
+        key, options = (medium, media, *map(id, items)), {**options, MEDIA: media}
         if key not in given.prepared:
             found = [replace(one, key=medium.encode() + one.key) for one in kind.prepare(items, settings, options)]
             given.prepared[key] = items, found  # With the items, so that their ids stay theirs.
@@ -76,13 +101,22 @@ class Media:
         self, prompt: object, media: Mapping[str, Settings], prepared: Mapping[str, list[Prepared]]
     ) -> Sequence[Any]:
         tokenizer = self._tokenizer
-        tokens = {medium: settings.whole("token", 0, self._engine.vocab_size - 1) for medium, settings in media.items()}
+        tokens = {
+            medium: settings.whole("token", 0, self._engine.known_tokens - 1) for medium, settings in media.items()
+        }
         leading = [tokens[medium] for medium in media if media[medium].flag("leads") for _ in prepared[medium]]
         if leading:
             ids = list(prompt_ids("" if prompt is None else prompt, tokenizer))
             # The model goes on from the text, so that must not be closed as BERT's tokenizer closes it.
             is_closed = not isinstance(prompt, Sequence) or isinstance(prompt, str)
             return [*leading, *(ids[:-1] if is_closed and ids and ids[-1] in tokenizer.eos_token_ids else ids)]
+        texts = {medium: tokenizer.decode([token]) for medium, token in tokens.items()}
+        counts = {medium: len(prepared[medium]) for medium in media}
+        for medium, settings in media.items():
+            if settings.has("numbered"):
+                prompt = unnumbered(prompt, settings.text("numbered"), texts[medium])
+            if settings.flag("before_bos") and isinstance(prompt, str):
+                prompt = before_bos(prompt, texts[medium], counts[medium], tokenizer)
         if isinstance(prompt, str) and not set(tokens.values()) & set(ids := tokenizer.encode(prompt)):
             if tokenizer.chat_template is None:
                 bos = ids[:1] if ids[:1] == [tokenizer.bos_token_id] else []
@@ -90,22 +124,19 @@ class Media:
             prompt = [{"role": "user", "content": prompt}]
         if not is_chat(prompt):
             return prompt_ids(prompt, tokenizer)
-        texts = {medium: tokenizer.decode([token]) for medium, token in tokens.items()}
-        counts = {medium: len(prepared[medium]) for medium in media}
-        return tokenizer.encode_chat(chat_with_media(prompt, texts, counts, tokenizer))
+        chat = chat_with_media(prompt, texts, counts, tokenizer)
+        is_numbered = any(settings.has("numbered") for settings in media.values())
+        return tokenizer.encode_chat(without_gaps(chat, texts.values()) if is_numbered else chat)
 
     def _expanded(self, ids: list[int], settings: Settings, prepared: Sequence[Prepared]) -> list[int]:
-        token, noun = settings.whole("token", 0), NOUNS[settings.medium]
+        token = settings.whole("token", 0)
         if settings.flag("leads"):
             return [token] * sum(one.count for one in prepared) + ids[len(prepared) :]
         found = ids.count(token)
         if found != len(prepared):
             if found == sum(one.count for one in prepared):  # As transformers' processors give them.
                 return ids
-            raise InputError(
-                f"The prompt has {self._tokenizer.decode([token]) or token} {found} times, for {len(prepared)} "
-                f"{noun}{'s' * (len(prepared) != 1)}. Write it once for each."
-            )
+            raise self._miscounted(found, len(prepared), settings)
         layouts = (self._layout_ids(one, token, settings) for one in prepared)
         return [new for old in ids for new in (next(layouts) if old == token else [old])]
 

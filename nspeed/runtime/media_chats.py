@@ -10,7 +10,7 @@ from nspeed.runtime.tokenizer import Tokenizer
 
 Chat: TypeAlias = Sequence[Any]
 
-_PART_TYPES = {"image": "image", "image_url": "image"}  # A part's type -> its medium
+_PART_TYPES = {"image": "image", "image_url": "image", "audio": "audio"}  # A part's type -> its medium
 
 
 def is_chat(prompt: object) -> TypeGuard[Chat]:

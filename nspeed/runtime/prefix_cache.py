@@ -63,7 +63,7 @@ class PrefixCache:
         with self._pool.lock, self._busy:
             matches = [(entry.sequence.reach(shared_length(entry.tokens, wanted)), entry) for entry in self._entries]
             length, best = max(matches, key=lambda match: match[0], default=(0, None))
-            return best.sequence.fork(length) if best else self._engine.new_sequence()
+            return best.sequence.fork(length) if best and length else self._engine.new_sequence()
 
     def keep(self, tokens: Sequence[int], sequence: CachedSequence) -> None:
         """Remember that the sequence begins with these tokens. It stays the caller's to release."""
@@ -95,7 +95,7 @@ class PrefixCache:
             entry.sequence.release()
 
     def _fit(self, entries: list[_Entry]) -> bool:
-        pages = {page for entry in entries for page in entry.sequence.pages}
+        pages = {(entry.sequence.pool, page) for entry in entries for page in entry.sequence.pages}
         tracked = (entry.sequence for entry in entries if isinstance(entry.sequence, TrackedSequence))
         states = {state for sequence in tracked for state in sequence.snapshots.states.values()}
         return len(entries) <= _MOST_ENTRIES and len(pages) + len(states) * self._state_pages <= self._most_pages

@@ -13,6 +13,7 @@ from nspeed.runtime.kv_cache import PagePool
 from nspeed.runtime.lowering import NativeWeights, lower
 from nspeed.runtime.plan import Plan
 from nspeed.runtime.towers import Tower, plan_towers
+from nspeed.runtime.variants import Variant
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,7 @@ class Programs:
     encoder: Encoder | None
     shapes: ir.Shapes
     towers: dict[str, Tower] = field(default_factory=dict)
+    variants: dict[str, Variant] = field(default_factory=dict)
 
     def table_sizes(self, index_op: str, axis: int = 0) -> list[int]:
         """Those of the plans that read the prompt's tokens."""
@@ -61,8 +63,10 @@ def compile_programs(
     ir.check_graph(file.graph, shapes)
     if ir.ENCODER not in file.graph.entries:
         plan = site.plan(decoder.nodes, ir.infer_widths(decoder, shapes), decoder.outputs[ir.LOGITS], operand)
-        pages, towers = PagePool(program(plan)), plan_towers(file.graph, shapes, operand)
-        return Programs(plan, pages, None, shapes, {name: Tower(name, towers[name], weights, pages) for name in towers})
+        pages, plans = PagePool(program(plan)), plan_towers(file.graph, shapes, operand)
+        towers = {name: Tower(name, plans[name], weights, pages) for name in plans}
+        variants = {name: Variant(one, shapes, operand, weights, pages) for name, one in file.graph.variants.items()}
+        return Programs(plan, pages, None, shapes, towers, variants)
     first, plan = plan_both(file.graph, shapes, operand, site.plan)
     encoder = Encoder(file.graph, first, program(first), shapes)
     second = site.program(plan, weights, encoder.pages.program)

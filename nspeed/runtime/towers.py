@@ -22,6 +22,8 @@ class Tower:
         self.labels = [f"{name} {step_label(step)}" for step in plan.steps]
         self._name, self._width = name, plan.buffer_widths[0]
         self._causal = all(node.attrs.get("causal", True) for node in plan.nodes)
+        # A convolution saves its state, though nothing goes on from there.
+        self._state = self.pages.program.add_state() if self.pages.program.state_bytes else None
 
     def run(self, ids: Sequence[int], features: Floats | None, timed: bool) -> tuple[Floats, list[float]]:
         """A row for each token, and the seconds of each step. The caller holds the pages' lock."""
@@ -32,6 +34,8 @@ class Tower:
             request = _native.Request(list(ids), 0, count, count, sequence.pages, features)
             if not self._causal:
                 request.set_sights([0] * count, [count] * count)
+            if self._state is not None:
+                request.set_states(-1, [(count, self._state)])
             return rows, self.pages.program.run([request], rows, timed)
         except ValueError as error:
             raise ModelFileError(

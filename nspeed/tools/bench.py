@@ -184,12 +184,14 @@ def _rows(
             batch = MediaBatch(model, given, batch_size, depth) if model and extra else Batch(engine, batch_size, depth)
             stack.callback(batch.close)
             prefills = {n: _measure(batch, batch.prefill, n, sweep, tick) for n in set(sweep.prompt_tokens) - {0}}
-            if extra:
+            if model and extra:
                 prefills = {n: replace(half, tokens=(n + extra) * batch_size) for n, half in prefills.items()}
                 # A step costs the same whatever the cache holds, so random tokens stand in for the media's rows.
                 batch.close()
                 filled = min(depth + extra, engine.context_length - max(sweep.new_tokens))
-                batch = stack.enter_context(closing(Batch(engine, batch_size, filled if any(sweep.new_tokens) else 0)))
+                batch = stack.enter_context(
+                    closing(MediaBatch(model, given, batch_size, filled * any(sweep.new_tokens)))
+                )
             decodes = {}
             for beams, new in itertools.product(sweep.beams, set(sweep.new_tokens) - {0}):
                 run = functools.partial(batch.search, model, beams) if model and beams > 1 else batch.decode

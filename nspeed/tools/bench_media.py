@@ -1,10 +1,12 @@
 """The timed prefill of a prompt that begins with images or sounds."""
 
 import time
+from contextlib import ExitStack
+from typing import Any
 
 from nspeed.runtime.engine import Feed
 from nspeed.runtime.media import Joined
-from nspeed.runtime.media_options import Given, check_options
+from nspeed.runtime.media_options import ARGUMENTS, Given, check_options
 from nspeed.runtime.model import Model
 from nspeed.tools.bench_runs import Batch
 
@@ -24,8 +26,19 @@ class MediaBatch(Batch):
     """The model must keep no prefixes, or its towers would run only once."""
 
     def __init__(self, model: Model, given: Given, size: int, depth: int) -> None:
-        super().__init__(model.engine, size, depth)
-        self._model, self._given = model, given
+        self._model, self._given, self._held = model, given, ExitStack()
+        ids, attachments = joined_prompt(model, given, [0])
+        assert attachments is not None
+        self._media_tokens, self._has_variant = len(ids) - 1, attachments.decoder is not None
+        super().__init__(model.engine, size, depth, self._held.enter_context(attachments.opened()))
+
+    def _prompts(self) -> dict[str, Any]:
+        """Only a prompt with the media gets their decoder."""
+        if not self._has_variant:
+            return super()._prompts()
+        texts = [self._tokens(max(self._depth - self._media_tokens, 1)) for _ in range(self.size)]
+        media = {ARGUMENTS[medium]: [list(items)] * self.size for medium, items in self._given.items.items()}
+        return {"prompt": [joined_prompt(self._model, self._given, text).ids for text in texts], **media}
 
     def prefill(self, count: int) -> list[float]:
         """The seconds from the decoded media to their rows, and from those to the first token."""
@@ -37,12 +50,15 @@ class MediaBatch(Batch):
                 before = time.perf_counter()
                 ids, attachments = joined_prompt(self._model, self._given, text)
                 assert attachments is not None
-                rows = attachments.embeddings(ids, 0)
-                assert rows is not None
-                encoding += time.perf_counter() - before
-                stop = 0
-                while (start := stop) < len(ids):
-                    stop = engine.chunk_end(ids, start, engine.prompt_chunk)
-                    left = len(ids) - stop
-                    engine.step([Feed(sequence, ids[start:stop], int(not left), left, rows[start:stop])])
+                with attachments.opened() as opened:
+                    rows, stop = opened.embeddings(ids, 0), 0
+                    encoding += time.perf_counter() - before
+                    while (start := stop) < len(ids):
+                        stop = opened.step_end(start, engine.chunk_end(ids, start, engine.prompt_chunk))
+                        left, own = len(ids) - stop, None if rows is None else rows[start:stop]
+                        engine.step([Feed(sequence, ids[start:stop], int(not left), left, own, opened.look(start))])
             return [encoding, time.perf_counter() - started - encoding]
+
+    def close(self) -> None:
+        super().close()
+        self._held.close()

@@ -6,10 +6,12 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from nspeed.formats.source import Floats
+from nspeed.runtime.attachments import Attachments
 from nspeed.runtime.engine import Engine, Feed
 from nspeed.runtime.kv_cache import CachedSequence
 from nspeed.runtime.model import Model
@@ -25,12 +27,14 @@ class Batch:
     A run returns its seconds for each token that it picked, and leaves the sequences as it found them.
     """
 
-    def __init__(self, engine: Engine, size: int, depth: int) -> None:
+    def __init__(self, engine: Engine, size: int, depth: int, attachments: Attachments | None = None) -> None:
+        """With `attachments`, which are open, the tokens run as those after their prompt do."""
         self.engine, self.size, self._depth = engine, size, depth
+        self._look = attachments.look(sys.maxsize) if attachments else None
         self._random = np.random.default_rng()
-        self._sequences = [engine.new_sequence() for _ in range(size)]
+        self._sequences = [(attachments or engine).new_sequence() for _ in range(size)]
         for sequence in self._sequences if depth else ():
-            engine.extend(sequence, self._tokens(depth), logits=0)
+            engine.extend(sequence, self._tokens(depth), logits=0, look=self._look)
 
     def _tokens(self, count: int) -> list[int]:
         tokens: list[int] = self._random.integers(self.engine.vocab_size, size=count).tolist()
@@ -62,10 +66,16 @@ class Batch:
         with self._forks() as sequences:
             times = [time.perf_counter()]
             for _ in range(count):
-                feeds = [Feed(sequence, [token]) for sequence, token in zip(sequences, tokens, strict=True)]
+                feeds = [
+                    Feed(sequence, [token], look=self._look) for sequence, token in zip(sequences, tokens, strict=True)
+                ]
                 tokens = self.engine.step(feeds).argmax(axis=1).tolist()
                 times.append(time.perf_counter())
         return _laps(times)
+
+    def _prompts(self) -> dict[str, Any]:
+        """The arguments of `generate` that bring each sequence to the depth."""
+        return {"prompt": [self._tokens(max(self._depth, 1)) for _ in self._sequences]}
 
     def search(self, model: Model, beams: int, count: int) -> list[float]:
         """Real beam search, with its forks and its ranking. The clock starts once the prompts have run."""
@@ -75,9 +85,8 @@ class Batch:
             reached[len(token_ids)] = time.perf_counter()
             return logits
 
-        prompts = [self._tokens(max(self._depth, 1)) for _ in self._sequences]
         model.generate(
-            prompts,
+            **self._prompts(),
             num_beams=beams,
             min_new_tokens=count + 1,
             max_new_tokens=count + 1,

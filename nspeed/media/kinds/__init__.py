@@ -14,7 +14,11 @@ from nspeed.errors import ModelFileError
 from nspeed.formats.source import Floats
 from nspeed.media.settings import Settings
 
-RunTower: TypeAlias = Callable[[str, Floats], Floats]  # (an entry's name, a row of features per token) -> its rows
+# (an entry's name, a row of features or an id for each token) -> its rows
+RunTower: TypeAlias = Callable[[str, NDArray[Any]], Floats]
+
+MEDIA = "media"  # Among the options of `prepare`: all media that the prompt has.
+_FOR_ANY_KIND = ("kind", "token", "leads", "decoder", "numbered", "before_bos")
 
 
 @dataclass(frozen=True)
@@ -24,6 +28,7 @@ class Prepared:
     layout: Sequence[int | str]  # What takes its place in the prompt: so many of its rows, or text, in turn.
     key: bytes  # Differs whenever the rows may.
     rows: Callable[[RunTower], Floats]
+    padding: int = 0  # How many of its last rows show nothing. Only a decoder that attends to them tells those apart.
 
     @property
     def count(self) -> int:
@@ -43,7 +48,7 @@ def kind_of(settings: Settings) -> Kind:
     if name not in {module.name for module in pkgutil.iter_modules(__path__)}:
         raise ModelFileError(f"The model's way to prepare its {settings.medium}, {name!r}, needs a newer nspeed.")
     kind = cast(Kind, importlib.import_module(f"{__name__}.{name}"))
-    if unknown := sorted(settings.values.keys() - {"kind", "token", "leads", *kind.SETTINGS}):
+    if unknown := sorted(settings.values.keys() - {*_FOR_ANY_KIND, *kind.SETTINGS}):
         raise ModelFileError(f"The model's {settings.medium} setting {unknown[0]!r} needs a newer nspeed.")
     return kind
 

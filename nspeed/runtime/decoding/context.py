@@ -10,6 +10,7 @@ from nspeed.runtime.engine import Feed
 from nspeed.runtime.kv_cache import PAGE_TOKENS, CachedSequence
 from nspeed.runtime.prefix_cache import PrefixCache
 from nspeed.runtime.scheduler import Answer, Ask, Job, Scheduler
+from nspeed.runtime.variants import Look
 
 _SCORED_CHUNK = 128  # Logits for a whole chunk of a prompt would take hundreds of megabytes.
 
@@ -38,6 +39,8 @@ class Context:
         self._prefixes = prefixes if embeddings is None and source is None else None
         # The last token is always run, because logits are not kept.
         found = prefixes.find(self._keys(len(tokens) - 1)) if reuse and self._prefixes else None
+        if attachments and not (found and found.length):
+            found = attachments.new_sequence()
         self.sequence = found or scheduler.engine.new_sequence(source)
 
     @property
@@ -51,7 +54,10 @@ class Context:
 
     def feed(self, logits: int = 1) -> Feed:
         """The tokens that are still to be run."""
-        return Feed(self.sequence, self.tokens[self.sequence.length :], logits)
+        return Feed(self.sequence, self.tokens[self.sequence.length :], logits, look=self._look())
+
+    def _look(self) -> Look | None:
+        return self._attachments.look(self.sequence.length) if self._attachments else None
 
     def prefill(self, each_chunk: Callable[[int, Answer], None] | None = None, hidden: bool = False) -> Job[Floats]:
         """Run the tokens a chunk at a time, and return the last one's logits.
@@ -64,12 +70,14 @@ class Context:
             rows = None if self._embeddings is None else self._embeddings[start : start + chunk]
             rows = rows if rows is not None and len(rows) else None
             stop = self._scheduler.engine.chunk_end(self.tokens, start, chunk) if rows is None else start + len(rows)
-            tokens = self.tokens[start:stop]
+            tokens = self.tokens[start : self._attachments.step_end(start, stop) if self._attachments else stop]
             if self._attachments:
                 rows = self._attachments.embeddings(tokens, start)
             remaining = len(self.tokens) - start - len(tokens)
             wanted = len(tokens) if each_chunk else int(not remaining)
-            answer = yield Ask([Feed(self.sequence, tokens, wanted, remaining, embeddings=rows)], len(tokens), hidden)
+            answer = yield Ask(
+                [Feed(self.sequence, tokens, wanted, remaining, rows, self._look())], len(tokens), hidden
+            )
             if each_chunk:
                 each_chunk(start, answer)
             # Prompts that start while this one runs can share its full pages, which are never copied.

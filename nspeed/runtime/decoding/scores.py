@@ -50,6 +50,7 @@ def ranked(scores: Floats, count: int) -> Ids:
 
 
 def penalize_repeats(scores: Floats, ids: Ids, penalty: float) -> None:
+    ids = ids[ids < len(scores)]  # A prompt may hold tokens that have no logits.
     seen = scores[ids]
     scores[ids] = np.where(seen < 0, seen * penalty, seen / penalty)
 
@@ -60,4 +61,5 @@ def ban_repeated_ngrams(scores: Floats, ids: Ids, size: int) -> None:
         starts = np.arange(count)
         for offset in range(size - 1):
             starts = starts[ids[starts + offset] == ids[count + offset]]
-        scores[ids[starts + size - 1]] = -np.inf
+        banned = ids[starts + size - 1]
+        scores[banned[banned < len(scores)]] = -np.inf

@@ -46,10 +46,10 @@ class OnnxEngine(Engine):
             raise ModelFileError(f"{path} lacks the inputs and outputs that ns-export gave it. Export again.") from None
         self.pages = PagePool(cast(_native.Program, store))
         self.encoder = self.states = self.sights = self._profile = None
-        self.ranks, self.towers, self.scores_text = 1, {}, True
-        self.depends_on_length = layout.FINAL_LENGTH in inputs
+        self.ranks, self.towers, self._variants, self.scores_text = 1, {}, {}, True
+        self.depends_on_length, self.shares_scales = layout.FINAL_LENGTH in inputs, False
         self.embedding_size = get_int(metadata, layout.EMBEDDING_KEY)
-        self._known_tokens = get_int(metadata, layout.KNOWN_TOKENS_KEY)
+        self.known_tokens = get_int(metadata, layout.KNOWN_TOKENS_KEY)
         self._set_limits(get_int(metadata, layout.CONTEXT_KEY), context_length, prompt_chunk)
 
     def step(self, feeds: Sequence[Feed], out: Floats | None = None, hidden: Floats | None = None) -> Floats:
