@@ -101,7 +101,7 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
             list(get_rolling_token_windows(self.tok_encode(request.args[0]), self.prefix_token_id, self.max_length, 1))
             for request in requests
         ]
-        windows = [(None, *make_disjoint_window(window)) for text in texts for window in text]
+        windows: list[Any] = [(None, *make_disjoint_window(window)) for text in texts for window in text]
         scores = iter(self._loglikelihood_tokens(windows, disable_tqdm))
         return [float(sum(logprob for logprob, _ in islice(scores, len(text)))) for text in texts]
 

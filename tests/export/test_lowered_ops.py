@@ -9,7 +9,13 @@ from support.checkpoints import reference_logits, tiny_checkpoint
 from support.family_cases import TOKENS, all_cases
 
 CASES = {case.name: case for case in all_cases()}
-REFUSED = {"jamba": "conv, scan", "yuan": "unfold", "t5": "cross_attention", "chatglm1": "prefix_before"}
+REFUSED = {
+    "jamba": "conv, scan",
+    "yuan": "unfold",
+    "t5": "cross_attention",
+    "chatglm1": "prefix_before",
+    "git": "prefix_of",
+}
 QUICK = ("llama", "opt", "gpt_neox", "bloom", "gemma2", "gptj", "qwen3", "deepseek_v3", "phi3-su", "jamba", "t5")
 
 

@@ -119,4 +119,4 @@ class Packing:
         if self.bits == 8:
             return codes
         codes = np.pad(codes, ((0, 0), (0, codes.shape[1] % 2)))
-        return codes[:, ::2] | codes[:, 1::2] << 4
+        return (codes[:, ::2] | codes[:, 1::2] << 4).astype(np.uint8, copy=False)
