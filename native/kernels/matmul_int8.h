@@ -4,6 +4,7 @@
 // bytes, which stay in the L1 cache. Integer sums are exact and the float step is shared, so all give the same bits.
 #pragma once
 
+#include "kernels/int8_paired.h"
 #include "kernels/int8_stream.h"
 
 namespace nspeed::NS_ISA {
@@ -101,6 +102,9 @@ void int8_matmul_as(const Weight& w, Panels panels, const Operand& x, int first,
   clear_sums(out, count);
   for_each_block(w, panels, x.group, [&](Int8Block& block) NS_LAMBDA {
     if (count <= kFewTokens) return int8_few_tokens<Codes>(block, x, first, count, out);
+#ifdef NS_PAIRED_DOT
+    if constexpr (Codes::kRange == 8) return int8_paired_tokens<Codes>(block, x, first, count, out);
+#endif
     int8_many_tokens<Codes>(block, x, first, count, out);
   });
 }
