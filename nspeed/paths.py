@@ -31,10 +31,12 @@ def _explained(name: PathLike) -> Iterator[None]:
         raise ModelFileError(f"Cannot use {error.filename or name}: {error.strerror}. Check the path.") from None
 
 
-def is_checkpoint(model: PathLike) -> bool:
+def is_checkpoint(model: PathLike, revision: str | None = None) -> bool:
     """True for a folder or a hub id, and False for a file. A name that can only be a missing file is an error."""
     with _explained(model):
         if _as_path(model).exists():
+            if revision is not None and not Path(model).is_dir():
+                raise OptionError(f"A revision applies only to a hub id, and {model} is a file.")
             return Path(model).is_dir()
     if isinstance(model, str) and _HUB_ID.fullmatch(model) and not model.lower().endswith(_FILE_SUFFIXES):
         return True

@@ -1,0 +1,146 @@
+"""Quantizes a model file or a checkpoint, as the user's options ask."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from numpy.typing import NDArray
+
+from nspeed.errors import ModelFileError, OptionError
+from nspeed.formats.source import ModelSource, Progress
+from nspeed.opening import open_model_file
+from nspeed.paths import PathLike, checked_output, is_checkpoint, model_name
+from nspeed.quantize import Settings
+from nspeed.quantize.overrides import Overrides
+from nspeed.runtime.checks import refuses_unknown_options
+from nspeed.runtime.hardware import thread_count
+
+
+@refuses_unknown_options
+def quantize_model(
+    model: PathLike,
+    out_file: PathLike | None = None,
+    *,
+    weight_dtype: str | None = None,
+    group_size: int = 0,
+    alg: str | None = None,
+    scale_dtype: str | None = None,
+    compute_dtype: str = "auto",
+    use_ggml: bool = False,
+    precision: str | None = None,
+    override: Overrides = None,
+    method: str | None = None,
+    calib: PathLike | None = None,
+    calib_iters: int | None = None,
+    calib_len: int | None = None,
+    calib_seed: int | None = None,
+    calib_shuffle: bool | None = None,
+    calib_field: str | None = None,
+    calib_config: str | None = None,
+    calib_split: str | None = None,
+    damp: float | None = None,
+    act_order: bool | None = None,
+    target_size: int | str | None = None,
+    recipe: PathLike | None = None,
+    save_recipe: PathLike | None = None,
+    act_quant_mode: str | None = None,
+    alpha: float | str | None = None,
+    init_alpha: float | None = None,
+    alpha_min: float | None = None,
+    alpha_max: float | None = None,
+    alpha_step: float | None = None,
+    shared_criterion: str | None = None,
+    enable_blockwise_loss: bool | None = None,
+    folding: bool | None = None,
+    act_scales: PathLike | None = None,
+    threads: int | None = None,
+    revision: str | None = None,
+    token: str | None = None,
+    progress: Progress | None = None,
+) -> Path:
+    """Quantize an unquantized model file, a hub id or a checkpoint folder, and return the new file's path.
+
+    Unless `precision` says otherwise, the defaults are int4, sym and fp16 scales. `override` maps patterns of tensor
+    names to types. The default name is like `<model>-int4-g128.gguf`, in the current folder. A checkpoint is read with
+    no f32 copy. `method` is rtn, gptq, smoothquant or best. The options from there to `save_recipe` are in
+    docs/calibration.md, and those from `act_quant_mode` to `act_scales` in docs/smoothquant.md.
+    """
+    from nspeed.quantize import quantize
+    from nspeed.quantize.job import Job
+    from nspeed.quantize.method import usual_dtype
+
+    settings = Settings(
+        usual_dtype(method, weight_dtype, precision),
+        group_size,
+        alg,
+        scale_dtype,
+        compute_dtype,
+        use_ggml=use_ggml,
+        precision=precision,
+        override=override,
+        act_quant_mode=act_quant_mode,
+    )
+    job = Job.of(
+        settings,
+        method,
+        target_size,
+        recipe,
+        calib=calib,
+        calib_iters=calib_iters,
+        calib_len=calib_len,
+        calib_seed=calib_seed,
+        calib_shuffle=calib_shuffle,
+        calib_field=calib_field,
+        calib_config=calib_config,
+        calib_split=calib_split,
+        damp=damp,
+        act_order=act_order,
+        alpha=alpha,
+        init_alpha=init_alpha,
+        alpha_min=alpha_min,
+        alpha_max=alpha_max,
+        alpha_step=alpha_step,
+        shared_criterion=shared_criterion,
+        enable_blockwise_loss=enable_blockwise_loss,
+        folding=folding,
+        act_scales=act_scales,
+    )
+    threads, inputs = thread_count(threads), (model, job.method.text.calib, job.method.smoothing.act_scales)
+    is_checkpoint(model, revision)
+    path = checked_output(f"{model_name(model)}-{job.suffix}.gguf" if out_file is None else out_file, *inputs, recipe)
+    recipe_path = None if save_recipe is None else checked_output(save_recipe, *inputs)
+    if recipe_path and recipe_path.resolve() == path.resolve():
+        raise OptionError(f"The model and its recipe cannot both be written to {path}.")
+    scales = _arrays(job.method.smoothing.act_scales)
+    with _unquantized(model, revision, token) as source:
+        used = quantize(
+            source, path, job.formats, method=job.method, threads=threads, progress=progress, act_scales=scales
+        )
+    if recipe_path:
+        used.save(recipe_path)
+    return path
+
+
+def _arrays(path: str | None) -> dict[str, NDArray[Any]] | None:
+    if path is None:
+        return None
+    from nspeed.convert.arrays import read_arrays
+
+    return read_arrays(Path(path).expanduser())
+
+
+@contextmanager
+def _unquantized(model: PathLike, revision: str | None, token: str | None) -> Iterator[ModelSource]:
+    if is_checkpoint(model):
+        from nspeed.convert import open_checkpoint
+
+        yield open_checkpoint(model, revision=revision, token=token)
+        return
+    with open_model_file(model) as file:
+        if file.is_quantized:
+            raise ModelFileError(
+                f"{model} is already quantized, and rounding it again would add to its error. "
+                "Quantize the unquantized file or the checkpoint."
+            )
+        yield file.source()
