@@ -84,10 +84,11 @@ def test_smoothing_beats_plain_int8(f32, mode):
 
 @pytest.mark.parametrize("blockwise", [False, True])
 def test_auto_leaves_a_bad_start_and_a_recipe_repeats_it(f32, tmp_path, blockwise):
-    search = {"alpha": "auto", "init_alpha": 0.1, "alpha_step": 0.25, "enable_blockwise_loss": blockwise}
+    # At 1, every channel fills the static range, and new text is cut off wherever it goes further.
+    search = {"alpha": "auto", "init_alpha": 1, "alpha_step": 0.25, "enable_blockwise_loss": blockwise}
     auto = smoothed(f32, "auto.gguf", act_quant_mode="static", save_recipe="r.json", **search)
-    assert np.mean(list(alphas(tmp_path / "r.json").values())) > 0.4
-    assert error(auto, f32) < error(smoothed(f32, act_quant_mode="static", alpha=0.1), f32)
+    assert np.mean(list(alphas(tmp_path / "r.json").values())) < 0.7
+    assert error(auto, f32) < error(smoothed(f32, act_quant_mode="static", alpha=1), f32)
     assert nspeed.quantize_model(f32, recipe="r.json", threads=1).read_bytes() == auto.read_bytes()
 
 

@@ -26,11 +26,15 @@ _SEARCH_TOKENS = 1024
 _BLOCK_NAME = re.compile(r".*?\.\d+\.")
 
 
+def trial_windows(windows: list[list[int]]) -> list[list[int]]:
+    """The first ones, which alphas are tried on. At least as many others are left to measure extremes on."""
+    ends = accumulate(map(len, windows[: max(0, len(windows) // 2 - 1)]))
+    return windows[: 1 + sum(1 for _ in takewhile(lambda end: end < _SEARCH_TOKENS, ends))]
+
+
 class AlphaSearch:
     def __init__(self, session: Session, floats: Store, formats: Mapping[str, Tiled], search: Search) -> None:
-        ends = accumulate(map(len, session.windows))
-        count = 1 + sum(1 for _ in takewhile(lambda end: end < _SEARCH_TOKENS, ends))
-        self._walk = replace(session, windows=session.windows[:count]).walk(floats)
+        self._walk = replace(session, windows=trial_windows(session.windows)).walk(floats)
         self._formats, self._search = formats, search
 
     def run(self, layers: Sequence[Layer], progress: Progress) -> list[float]:

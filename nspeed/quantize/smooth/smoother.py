@@ -2,7 +2,7 @@
 
 import logging
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -26,13 +26,17 @@ from nspeed.quantize.smooth.folding import Folder, with_divided_columns, with_sc
 from nspeed.quantize.smooth.given_scales import site_peaks
 from nspeed.quantize.smooth.layers import Layer
 from nspeed.quantize.smooth.options import Search
-from nspeed.quantize.smooth.search import AlphaSearch
+from nspeed.quantize.smooth.search import AlphaSearch, trial_windows
 
 _log = logging.getLogger("nspeed")
 
 
 def folder_of(source: ModelSource) -> Folder:
     return Folder(ir.from_json(get_str(source.metadata, ir.GRAPH_KEY)), route_of(source), source.tensors)
+
+
+def _extremes(parts: Sequence[Floats]) -> Floats:
+    return np.stack([np.min([x.min(axis=0) for x in parts], axis=0), np.max([x.max(axis=0) for x in parts], axis=0)])
 
 
 class Smoother:
@@ -47,6 +51,9 @@ class Smoother:
         }
         self.sites = find_sites(route_of(source), self._formats)
         self.extremes: dict[Site, Floats] = {}
+        # Without the tokens that a search runs on. On its own tokens no input is ever cut off, so the highest alpha,
+        # which leaves no channel any room, would look far better than it is.
+        self._other_extremes: dict[Site, Floats] = {}
         self.clipped: set[str] = set()
 
     def supply(self, arrays: Mapping[str, NDArray[Any]], origin: str) -> None:
@@ -61,17 +68,19 @@ class Smoother:
 
     def measure(self, session: Session, progress: Progress) -> None:
         sites = self.unmeasured
+        tried = sum(map(len, trial_windows(session.windows))) / sum(map(len, session.windows))
         with session.store() as floats:
             walk = session.walk(floats)
             for number, site in enumerate(sites):
                 parts = site_inputs(site, walk, self._source.tensors)
-                low, high = np.min([x.min(axis=0) for x in parts], 0), np.max([x.max(axis=0) for x in parts], 0)
-                self.extremes[site] = np.stack([low, high])
+                # A single window keeps its first half, which has the outliers of a sequence's start.
+                others = [x[int(len(x) * tried) :] if tried < 1 else x[: (len(x) + 1) // 2] for x in parts]
+                self.extremes[site], self._other_extremes[site] = _extremes(parts), _extremes(others)
                 progress(number + 1, len(sites))
 
     def search(self, session: Session, search: Search, progress: Progress) -> None:
         _log.info("Trying %d values of alpha for each layer.", len(search.candidates))
-        layers = [layer for layer, alpha in self._layers() if alpha is not None]
+        layers = [layer for layer, alpha in self._layers(self.extremes | self._other_extremes) if alpha is not None]
         with session.store() as floats:
             alphas = AlphaSearch(session, floats, self._formats, search).run(layers, progress)
         for layer, alpha in zip(layers, alphas, strict=True):
@@ -80,7 +89,7 @@ class Smoother:
     def smoothed(self) -> ModelSource:
         tensors, folder = dict(self._source.tensors), folder_of(self._source)
         inputs: dict[str, tuple[InputTransform | None, InputRange]] = {}
-        for layer, alpha in self._layers():
+        for layer, alpha in self._layers(self.extremes):
             scales, fold = layer.scales(alpha), None if alpha is None else folder.fold(layer.site)
             transform = None if fold or alpha is None else InputTransform(scales=scales)
             inputs |= dict.fromkeys(layer.site.names, (transform, layer.input_range(scales)))
@@ -92,14 +101,14 @@ class Smoother:
         tensors |= {name: self._rounded(name, tensors[name], *given) for name, given in inputs.items()}
         return ModelSource(self._source.metadata, tensors)
 
-    def _layers(self) -> list[tuple[Layer, float | None]]:
+    def _layers(self, extremes: Mapping[Site, Floats]) -> list[tuple[Layer, float | None]]:
         """A recipe may give several alphas to the matrices of one site."""
         names: dict[tuple[Site, float | None], list[str]] = defaultdict(list)
         for site in self.sites:
             for name in site.names:
                 names[site, self.choices[name].alpha].append(name)
         return [
-            (Layer(replace(site, names=tuple(some)), self._source.tensors, self.extremes[site]), alpha)
+            (Layer(replace(site, names=tuple(some)), self._source.tensors, extremes[site]), alpha)
             for (site, alpha), some in names.items()
         ]
 
