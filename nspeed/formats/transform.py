@@ -89,7 +89,7 @@ def _floats(x: NDArray[Any]) -> NDArray[Any]:
 
 
 @functools.cache
-def _signs(size: int) -> NDArray[np.float64]:
+def _signs(size: int) -> NDArray[Any]:
     return np.ones((1, 1)) if size == 1 else np.kron([[1.0, 1.0], [1.0, -1.0]], _signs(size // 2))
 
 

@@ -123,7 +123,7 @@ def _weights(model: ModelFile) -> list[TensorReport]:
             tuple(weight.shape),
             weight.format.label.lower(),
             weight.nbytes,
-            weight.transform and weight.transform.label,
+            weight.transform.label if weight.transform else None,
         )
         for weight in model.weights.values()
     ]

@@ -23,7 +23,8 @@ def site_peaks(
 ) -> dict[Site, Floats]:
     """For the sites that `arrays` has anything for. Names of other layers, such as the head, are passed over."""
     by_name = {name.removesuffix(".weight"): site for site in sites for name in site.names}
-    templates, peaks = _templates(), {}
+    templates = _templates()
+    peaks: dict[Site, Floats] = {}
     for key, values in arrays.items():
         named = [by_name[name] for name in _gguf_names(key.removesuffix(".weight"), templates) if name in by_name]
         if not named:

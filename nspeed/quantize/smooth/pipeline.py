@@ -27,7 +27,8 @@ _log = logging.getLogger("nspeed")
 
 def smoothing_choices(source: ModelSource, formats: Mapping[str, Format], method: Method) -> dict[str, Choice]:
     """The head is left alone, and so is a tower that text does not pass through."""
-    roles, folder, choices = matrix_roles(source), folder_of(source), {}
+    roles, folder = matrix_roles(source), folder_of(source)
+    choices: dict[str, Choice] = {}
     names = [name for name, form in formats.items() if roles[name] is Role.LINEAR and takes_modes(form)]
     for site in find_sites(route_of(source), names):
         is_smoothed = method.name == "smoothquant" and (not method.smoothing.folding or folder.fold(site))
