@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from nspeed import extras
 from nspeed.errors import InputError
 from nspeed.formats.source import Floats
+from nspeed.media.sources import is_data_url, is_web_url, name_of, read_bytes
 
 # A file, by its path, its bytes or as an open object; samples at the model's rate; or samples and their rate.
 Audio: TypeAlias = str | os.PathLike[str] | bytes | IO[bytes] | NDArray[Any] | tuple[NDArray[Any], int]
@@ -27,10 +28,6 @@ _MAX_RATE = 1 << 24
 _UNKNOWN_LENGTH = 1 << 62  # libsndfile gives the largest int64 for a stream that does not state its length.
 
 _Opened: TypeAlias = tuple[int, int, Iterator[NDArray[Any]]]  # The rate, the frames, and blocks of [frames, channels].
-
-
-def _name(audio: object) -> str:
-    return os.fspath(audio) if isinstance(audio, str | os.PathLike) else "The audio"
 
 
 def _block_frames(rate: int, channels: int) -> int:
@@ -56,9 +53,11 @@ def _open_file(audio: object, stack: ExitStack) -> _Opened:
     extras.require("media", "soundfile")
     import soundfile
 
-    name = _name(audio)
+    name = name_of(audio, "The audio")
+    if is_web_url(audio):
+        raise InputError(f"{name} is a web address, and audio is not fetched. Download the file first.")
     try:
-        file = _seekable(audio, stack)
+        file = _seekable(read_bytes(audio, name) if is_data_url(audio) else audio, stack)
         if not file.read(1):
             raise InputError(f"{name} is empty.")
         file.seek(0)
@@ -120,7 +119,7 @@ def _spoken(seconds: float) -> str:
 
 def blocks(audio: Audio, rate: int, max_seconds: float = MAX_SECONDS) -> Generator[Floats, None, None]:
     """The sound's samples in order, with its channels averaged. Memory does not follow its length."""
-    name = _name(audio)
+    name = name_of(audio, "The audio")
     with ExitStack() as stack:
         own_rate, stated, pieces = _open(audio, rate, stack)
         if own_rate > _MAX_RATE:

@@ -19,7 +19,7 @@ def is_data_url(source: object) -> bool:
     return isinstance(source, str) and source[:5].lower() == "data:"
 
 
-def _is_web_url(source: object) -> bool:
+def is_web_url(source: object) -> bool:
     return isinstance(source, str) and source[:8].lower().startswith(("http://", "https://"))
 
 
@@ -28,7 +28,7 @@ def name_of(source: object, otherwise: str) -> str:
     if not isinstance(source, str | os.PathLike) or is_data_url(source):
         return otherwise
     name = os.fsdecode(source)
-    if _is_web_url(name):
+    if is_web_url(name):
         scheme, _, rest = name.partition("?")[0].partition("://")
         host, slash, path = rest.partition("/")
         name = f"{scheme}://{host.rpartition('@')[2]}{slash}{path}"
@@ -42,7 +42,7 @@ def read_bytes(source: Any, name: str) -> bytes:
             data = bytes(source)
         elif is_data_url(source):
             data = _decoded(source, name)
-        elif _is_web_url(source):
+        elif is_web_url(source):
             data = _download(source, name)
         elif isinstance(source, str | os.PathLike):
             if isinstance(source, str) and "://" in source and not Path(source).exists():

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from numbers import Real
 from typing import Any
 
 from nspeed.errors import InputError, OptionError
@@ -30,13 +31,15 @@ class Given:
     prepared: dict[tuple[Any, ...], tuple[Sequence[Any], list[Prepared]]] = field(default_factory=dict)
 
 
-def _is_list(value: object) -> bool:
-    is_samples = isinstance(value, tuple) and len(value) == 2 and isinstance(value[1], int)  # (samples, rate)
-    return (isinstance(value, list | tuple) and not is_samples) or getattr(value, "ndim", 0) == 4
+def is_list(value: object) -> bool:
+    """Whether it holds images or sounds, and is not itself one. Samples, and (samples, rate), end in a number."""
+    if isinstance(value, list | tuple):
+        return not (value and isinstance(value[-1], Real))
+    return getattr(value, "ndim", 0) == 4
 
 
 def _listed(value: Any) -> list[Any]:
-    return [] if value is None else list(value) if _is_list(value) else [value]
+    return [] if value is None else list(value) if is_list(value) else [value]
 
 
 def split_media(given: Mapping[str, Any], batch: int | None) -> tuple[dict[str, Any], list[Given]]:
@@ -46,7 +49,7 @@ def split_media(given: Mapping[str, Any], batch: int | None) -> tuple[dict[str, 
     items: list[dict[str, list[Any]]] = [{} for _ in range(batch or 1)]
     for medium, argument in ARGUMENTS.items():
         value = rest.pop(argument, None)
-        each = list(value) if batch and _is_list(value) and len(value) else [value] * len(items)
+        each = list(value) if batch and is_list(value) and len(value) else [value] * len(items)
         if len(items) == 1 and len(each) > 1:
             each = [each]
         if len(each) != len(items):

@@ -99,6 +99,13 @@ def test_a_chat_may_hold_a_sound_but_not_name_a_file(model, tmp_path):
         model.generate(chat(str(path)))
 
 
+def test_samples_with_any_kind_of_rate_are_one_sound(model):
+    samples = sound(1)
+    expected = model.generate("fox", audio=samples, logprobs=True, **LENGTH).logprobs
+    for given in ((samples, 16e3), (samples, np.int64(16000)), samples.tolist()):
+        assert model.generate("fox", audio=given, logprobs=True, **LENGTH).logprobs == expected
+
+
 def test_sound_features_are_those_of_transformers(model):
     for samples in (sound(1), sound(2, 0.025), np.zeros(999, np.float32)):
         expected = transformers.Phi4MultimodalFeatureExtractor()(samples, 16000)["audio_input_features"][0]

@@ -53,10 +53,12 @@ def test_samples():
         (encoded(np.array([0, np.nan]), 16000, subtype="FLOAT"), "not numbers"),
         (encoded(np.zeros(90_000), 1), "too long: it lasts 25 hours"),
         ("no such file.wav", "No such file"),
+        ("https://me:secret@localhost/a.wav?key=1", "^https://localhost/a.wav is a web address"),
+        ("data:audio/wav;base64," + "A" * 4000, "^The audio is damaged"),
         ((np.zeros(9), 0), "sampling rate"),
         ({"a": 1}, "must be a path"),
     ],
-    ids=lambda value: value if isinstance(value, str) else "",
+    ids=lambda value: value[:40] if isinstance(value, str) else "",
 )
 def test_bad_audio(given, words):
     with pytest.raises(InputError, match=words):

@@ -4,13 +4,13 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import fields, replace
-from numbers import Real
 from typing import Any
 
 from nspeed.errors import InputError, OptionError
 from nspeed.formats.source import Floats, Metadata
 from nspeed.runtime.engine import Engine, Feed
 from nspeed.runtime.generate import Call
+from nspeed.runtime.media_options import is_list
 from nspeed.runtime.options import UNTIL_THE_END, Options
 from nspeed.runtime.results import Result
 from nspeed.runtime.speech.features import Spectrogram, encoder_rows
@@ -25,11 +25,9 @@ _OPTIONS = (
 )
 
 
-def _recordings(audio: object) -> Sequence[Any] | None:
+def _recordings(audio: Any) -> Sequence[Any] | None:
     """The items of a list of recordings, or None for a single one."""
-    if not isinstance(audio, list | tuple) or not audio or isinstance(audio[-1], Real):
-        return None
-    return audio
+    return list(audio) if is_list(audio) and len(audio) else None
 
 
 class Transcriber:
