@@ -1,7 +1,6 @@
 """How a model file says that its images or sounds are prepared. Each value is checked as it is read."""
 
 import json
-import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -14,8 +13,9 @@ MEDIA_KEY = "nspeed.media"  # JSON: a medium, such as "image" -> its settings
 _CONVERT_AGAIN = "Convert the checkpoint again."
 
 
-def _is_number(value: object) -> bool:
-    return (type(value) is int and abs(value) < 2**31) or (type(value) is float and math.isfinite(value))
+def _is_number(value: Any) -> bool:
+    """No setting needs more, and far larger ones overflow in float32 or in Pillow."""
+    return type(value) in (int, float) and -(2**31) < value < 2**31
 
 
 @dataclass(frozen=True)

@@ -138,6 +138,12 @@ def test_unusable_media_are_refused(model, media, message):
         model.generate("fox", **media)
 
 
+def test_an_emphasis_that_would_overflow_is_refused(model):
+    model.media.settings["audio"].values["preemphasis"] = 1e9
+    with pytest.raises(nspeed.ModelFileError, match="preemphasis"):
+        model.generate("fox", audio=sound(1))
+
+
 def test_a_missing_adapter_is_named_and_a_wrong_one_refused(made, tmp_path, caplog):
     shutil.rmtree((folder := shutil.copytree(made[2], tmp_path / "bare")) / "speech-lora")
     bare = multimodal.Phi(made[0].modes | {"speech": made[0].modes[None]}, made[0].tokenizer)

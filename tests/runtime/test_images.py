@@ -148,7 +148,10 @@ def test_a_request_that_does_not_fit_is_refused(llava, arguments, error, words):
 
 @pytest.mark.parametrize(
     "change",
-    [{"kind": "..images"}, {"new": 1}, {"size": 10**6}, {"size": 48}, {"patch": 4}, {"std": [0, 1, 1]}, {"token": -1}],
+    [
+        *({"kind": "..images"}, {"new": 1}, {"size": 10**6}, {"size": 48}, {"patch": 4}, {"token": -1}),
+        *({"std": [0, 1, 1]}, {"std": [1e300, 1, 1]}, {"pad_color": [1e300, 0, 0]}),
+    ],
     ids=str,
 )
 def test_damaged_settings_are_refused(made, tmp_path, change):
@@ -159,3 +162,10 @@ def test_damaged_settings_are_refused(made, tmp_path, change):
     )
     with nspeed.load(tmp_path / "bad.gguf", threads=1) as model, pytest.raises(ModelFileError):
         model.generate("fox", images=A)
+
+
+def test_tiny_tiles_are_refused_before_they_are_cut(made):
+    with nspeed.load(made["idefics3"][1], threads=1) as model:
+        model.media.settings["image"].values.update(size=2, patch=1, merge=1, longest_edge=200)
+        with pytest.raises(InputError, match="7400 tiles"):
+            model.generate("fox", images=A)

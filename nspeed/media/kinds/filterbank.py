@@ -12,7 +12,6 @@ from nspeed.media import audio
 from nspeed.media.kinds import MEDIA, Prepared, RunTower, digest
 from nspeed.media.mel import MelBank, framed
 from nspeed.media.settings import Settings
-from nspeed.media.sources import is_data_url, read_bytes
 
 _OF_FEATURES = ("rate", "hop", "frame", "fft", "mels", "lowest_hz", "highest_hz", "preemphasis")
 SETTINGS = (*_OF_FEATURES, "halvings", "window", "max_seconds")
@@ -39,7 +38,8 @@ def energies(sound: Any, settings: Settings) -> Floats:
     """[frames, mels]"""
     rate, frame = settings.whole("rate", most=192000), settings.whole("frame", 2, 1 << 14)
     bank, emphasis, parts = _bank(settings, rate, frame), settings.number("preemphasis"), []
-    sound = read_bytes(sound, "The audio") if is_data_url(sound) else sound  # As a chat may hold it.
+    if not 0 <= emphasis <= 1:
+        raise settings.damaged("preemphasis")
     blocks = audio.blocks(sound, rate, min(settings.number("max_seconds"), audio.MAX_SECONDS))
     for frames in framed(blocks, frame, settings.whole("hop", most=frame)):
         stressed = (frames - emphasis * np.hstack([frames[:, :1], frames[:, :-1]])) * _FULL_SCALE

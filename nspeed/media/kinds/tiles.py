@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from nspeed.errors import OptionError
+from nspeed.errors import InputError, OptionError
 from nspeed.formats.source import Bytes, Floats
 from nspeed.media.images import read_image
 from nspeed.media.kinds import Prepared, RunTower, digest
@@ -22,6 +22,8 @@ if TYPE_CHECKING:
 _TEXTS = ("before_tile", "after_row", "after_grid", "before_whole", "after_whole")
 SETTINGS = (*PATCH_SETTINGS, *_TEXTS, "longest_edge", "split", "merge")
 OPTIONS = ("image_size",)
+
+_MOST_TILES = 1024  # Published models reach 144. A damaged file could ask for millions.
 
 
 def prepare(items: Sequence[Any], settings: Settings, options: Mapping[str, Any]) -> list[Prepared]:
@@ -51,6 +53,11 @@ def _cut(image: Image, edge: int | None, split: bool, settings: Settings) -> tup
     grid: list[list[Bytes]] = []
     if split and max(image.size) > size:
         columns, rows = (max(-(-side // size), 1) for side in _scaled(*image.size, -(-max(image.size) // size) * size))
+        if columns * rows > _MOST_TILES:
+            raise InputError(
+                f"This model would cut the image into {columns * rows} tiles, and the limit is {_MOST_TILES}. "
+                "Give a smaller image_size."
+            )
         image = resized(image, columns * size, rows * size, settings)
         grid = [np.split(strip, columns, axis=1) for strip in np.split(np.asarray(image), rows)]
     return grid, np.asarray(resized(image, size, size, settings))
