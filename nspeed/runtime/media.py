@@ -108,7 +108,7 @@ class Media:
         if leading:
             ids = list(prompt_ids("" if prompt is None else prompt, tokenizer))
             # The model goes on from the text, so that must not be closed as BERT's tokenizer closes it.
-            is_closed = not isinstance(prompt, Sequence) or isinstance(prompt, str)
+            is_closed = prompt is None or isinstance(prompt, str)
             return [*leading, *(ids[:-1] if is_closed and ids and ids[-1] in tokenizer.eos_token_ids else ids)]
         texts = {medium: tokenizer.decode([token]) for medium, token in tokens.items()}
         counts = {medium: len(prepared[medium]) for medium in media}

@@ -116,6 +116,14 @@ def test_a_full_context_shifts_with_its_images(made, keep):
         np.testing.assert_allclose(found.logprobs, model.generate(inputs_embeds=rows, **options).logprobs, atol=1e-4)
 
 
+def test_ids_after_leading_images_run_as_they_are(made):
+    with nspeed.load(made["git"][1], threads=1) as model:
+        ids = model.tokenizer.encode("fox")
+        assert model.generate("fox", images=A, max_new_tokens=0).prompt_token_ids == ids[:-1]
+        for given in (ids, np.array(ids)):
+            assert model.generate(given, images=A, max_new_tokens=0).prompt_token_ids == ids
+
+
 def test_leading_images_take_none_of_the_context(made):
     with nspeed.load(made["git"][1], threads=1, context_length=8) as model:
         endless = {"images": [A, B], "eos_token_id": []}
