@@ -16,9 +16,9 @@ from nspeed.cli.prompt_arrays import read_embeddings
 from nspeed.cli.prompts import GivenPrompt, Message, gather_prompts
 from nspeed.cli.ranks import ParallelCommand
 from nspeed.cli.results import Report, note_full_context
-from nspeed.cli.run_audio import require_hearing, take_recordings, transcribe
 from nspeed.cli.run_flags import at_most_one, generation_options, load_options, run_flags
-from nspeed.cli.run_images import prompt_for_images, read_images
+from nspeed.cli.run_media import prompts_for_media, read_images, sounds_for_prompts, take_recordings
+from nspeed.cli.run_speech import transcribe
 from nspeed.errors import InputError
 from nspeed.formats.source import Progress
 from nspeed.model import FALLBACK_MODEL, Model, Result, fallback_path, load
@@ -39,7 +39,7 @@ def command(**flags: Any) -> None:
     """
     settings, options = load_options(flags), generation_options(flags)
     take_recordings(flags)
-    prompts, images = _read_prompts(flags), read_images(flags)
+    images, prompts = read_images(flags), _read_prompts(flags)
     if flags["image_size"] is not None:
         options["image_size"] = flags["image_size"]
     opening = [] if flags["system"] is None else [{"role": "system", "content": flags["system"]}]
@@ -66,8 +66,6 @@ def command(**flags: Any) -> None:
             )
         if images:
             model.media.require("image")
-        if not model.speech and flags["audio"]:
-            require_hearing(model, flags)
         if model.speech:
             for results in transcribe(model, prompts, options, flags):
                 report.add(results)
@@ -76,13 +74,14 @@ def command(**flags: Any) -> None:
             for result in converse(model, prompts, opening, options, out, images):
                 report.add([result])
         else:
+            media = {"images": images, "audio": sounds_for_prompts(model, flags)}
             if flags["inputs_embeds"] is None:
                 chat = flags["chat"] or is_fallback or bool(opening)
-                prompts = prompts or [prompt_for_images(model) if images else "Transcribe this audio."]
+                prompts = prompts or prompts_for_media(model, flags)
                 prompts = _for_model(prompts, model, opening if chat else None, flags["pad_token_id"])
             else:
                 report.embedded_tokens = sum(map(len, prompts))
-            for results in _generate(model, prompts, options, flags, images):
+            for results in _generate(model, prompts, options, flags, media):
                 report.add(results)
             note_full_context(report.results, engine.context_length)
 
@@ -99,15 +98,11 @@ def _read_prompts(flags: Mapping[str, Any]) -> Sequence[Any]:
         at_most_one(flags, "inputs_embeds", other)
     for other in ("num_return_sequences", "batch_size", "pad_token_id"):
         at_most_one(flags, "interactive", other)
-    if flags["images"] and flags["inputs_embeds"] is not None:
-        raise click.UsageError("Give --image or --inputs_embeds, not both.")
-    if flags["image_size"] is not None and not flags["images"] and not flags["interactive"]:
-        raise click.UsageError("--image_size applies only with --image. Leave it out.")
     if flags["inputs_embeds"] is not None:
         return read_embeddings(Path(flags["inputs_embeds"]))
-    if (flags["interactive"] or flags["audio"]) and not flags["prompt"] and flags["file"] is None:
-        return []
-    prompts = gather_prompts(flags["prompt"], flags["file"], required=not flags["images"])
+    prompts: Sequence[GivenPrompt] = []
+    if flags["prompt"] or flags["file"] is not None or not (flags["interactive"] or flags["audio"]):
+        prompts = gather_prompts(flags["prompt"], flags["file"], required=not flags["images"])
     has_ids = any(map(_is_ids, prompts))
     if flags["interactive"] and not all(isinstance(prompt, str) for prompt in prompts):
         raise click.UsageError(f"-i takes its first messages as plain text, which {flags['file']} does not hold.")
@@ -151,14 +146,17 @@ def _for_model(prompts: Sequence[Any], model: Model, opening: list[Message] | No
 
 
 def _generate(
-    model: Model, prompts: Sequence[Any], options: Mapping[str, Any], flags: Mapping[str, Any], images: list[Any]
+    model: Model,
+    prompts: Sequence[Any],
+    options: Mapping[str, Any],
+    flags: Mapping[str, Any],
+    media: Mapping[str, list[Any]],
 ) -> Iterator[list[Result]]:
     """Print the outputs, unless they go to JSON, and give the results of each call."""
 
     def arguments(given: Any, *, batch: bool = False) -> dict[str, Any]:
-        each = {"images": images, "audio": list(flags["audio"])}
-        media = {name: [items] * len(given) if batch else items for name, items in each.items()}
-        return {"prompt" if flags["inputs_embeds"] is None else "inputs_embeds": given, **options, **media}
+        own = {name: [items] * len(given) if batch else items for name, items in media.items()}
+        return {"prompt" if flags["inputs_embeds"] is None else "inputs_embeds": given, **options, **own}
 
     if len(prompts) == 1 and not flags["as_json"]:
         with model.stream(**arguments(prompts[0])) as stream:
@@ -188,5 +186,5 @@ def _echo(prompt: object, model: Model, flags: Mapping[str, Any]) -> None:
     """A person reads the continuation after its prompt. A program gets only what was generated."""
     if isinstance(prompt, str) and (flags["prompt"] or flags["color"]) and sys.stdout.isatty() and sys.stderr.isatty():
         # An answer gets a line of its own.
-        color, answers = flags["color"], model.engine.encoder is not None or bool(flags["images"])
+        color, answers = flags["color"], model.engine.encoder is not None or bool(flags["images"] or flags["audio"])
         click.secho(prompt, fg="yellow" if color else None, dim=not color, nl=answers, err=True)

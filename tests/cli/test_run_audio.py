@@ -68,6 +68,7 @@ def test_every_output_is_that_of_the_api(folder):
         ((*RUN, "-p", "Hello"), 1, "needs audio"),
         ((*RUN, "-f", "talk.wav", "--language", "elvish"), 2, "de, en, zh"),
         ((*RUN, "-f", "talk.wav", "--stop", "x"), 2, "does not apply to a speech model"),
+        ((*RUN, "-f", "talk.wav", "--pad_token_id", 0), 2, "only to a file of token ids"),
         ((*RUN, "-f", "talk.wav", "--json", "--output_format", "srt"), 2, "not both"),
         (("run", "-m", "text.gguf", "-f", "talk.wav"), 1, "no audio encoder"),
         (("run", "-m", "text.gguf", "-p", "Hi", "--language", "de"), 2, "only to a speech model"),

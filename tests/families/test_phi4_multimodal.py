@@ -13,6 +13,7 @@ from nspeed.errors import CheckpointError, InputError
 from nspeed.media.kinds import crops, filterbank
 from nspeed.media.pixels import normalized
 from support import multimodal
+from support.commands import ns_json
 from support.multimodal import CROP, IMAGE, SOUND, sound
 from support.vision import picture
 
@@ -104,6 +105,22 @@ def test_samples_with_any_kind_of_rate_are_one_sound(model):
     expected = model.generate("fox", audio=samples, logprobs=True, **LENGTH).logprobs
     for given in ((samples, 16e3), (samples, np.int64(16000)), samples.tolist()):
         assert model.generate("fox", audio=given, logprobs=True, **LENGTH).logprobs == expected
+
+
+def test_run_finds_the_prompt_and_the_sound_wherever_they_are(made, model, tmp_path):
+    def found(*flags, piped=None):
+        results = ns_json("run", "-m", made[1], "-t", 1, "-n", 0, *flags, input=piped)["results"]
+        return [result["prompt_token_ids"] for result in results]
+
+    def expected(*texts, **images):
+        return [model.generate(text, audio=wav, max_new_tokens=0, **images).prompt_token_ids for text in texts]
+
+    soundfile.write(wav := tmp_path / "sound.wav", sound(1), 16000)
+    picture(1).save(png := tmp_path / "image.png")
+    assert found("--audio", wav, piped="fox\n") == expected("fox")
+    assert found("--audio", "-", piped=wav.read_bytes()) == expected("Transcribe this audio.")
+    assert found("--audio", "-", "-p", "fox", "-p", "dog", piped=wav.read_bytes()) == expected("fox", "dog")
+    assert found("--audio", wav, "--image", png) == expected("", images=png)
 
 
 def test_sound_features_are_those_of_transformers(model):
