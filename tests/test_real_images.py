@@ -1,5 +1,7 @@
 """SmolVLM, from the hub, against transformers."""
 
+import re
+
 import numpy as np
 import pytest
 import torch
@@ -15,7 +17,8 @@ pytestmark = pytest.mark.slow
 NAME = "HuggingFaceTB/SmolVLM-256M-Instruct"
 QUESTION = "Describe this image in one sentence."
 CHAT = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": QUESTION}]}]
-SUBJECTS = {"chelsea.png": ("cat",), "astronaut.png": ("astronaut", "space", "helmet")}
+# What a description must name. The astronaut stands with her helmet, before a flag and a model of the shuttle.
+SUBJECTS = {"chelsea.png": ("cat|kitten",), "astronaut.png": ("woman|astronaut", "helmet|flag|rocket|shuttle|suit")}
 
 
 @pytest.fixture(scope="module")
@@ -62,9 +65,11 @@ def test_f32_gives_transformers_tokens(shared_data, original, f32, photo, edge):
 def test_int8_still_says_what_the_photos_show(shared_data, f32, tmp_path):
     int8 = nspeed.quantize_model(f32, tmp_path / "int8.gguf", weight_dtype="int8")
     with nspeed.load(int8) as model:
-        for photo, words in SUBJECTS.items():
+        for photo in SUBJECTS:
             text = model.generate(
                 QUESTION, images=shared_data / "images" / photo, image_size=512, max_new_tokens=32
             ).text
-            assert any(word in text.lower() for word in words), text
+            for other, things in SUBJECTS.items():
+                named = [bool(re.search(rf"\b({thing})\b", text.lower())) for thing in things]
+                assert named == [other == photo] * len(things), text
     int8.unlink()
