@@ -14,6 +14,7 @@ from nspeed.cache import cached_file
 from nspeed.compat import options as translate
 from nspeed.compat.history import History
 from nspeed.compat.hooks import Hooks
+from nspeed.compat.loading import load_for_text
 from nspeed.compat.tensors import id_rows, pad_id, unpadded
 from nspeed.errors import CheckpointError, Error, InputError, OptionError
 from nspeed.formats.source import Floats
@@ -161,7 +162,7 @@ class Model:
         settings = translate.load_options(options)
         loaded_as = (path, settings, Path(path).is_file() and Path(path).stat().st_mtime_ns)
         if self._model is None or loaded_as != self._loaded_as:
-            previous, self._model, self._loaded_as = self._model, api.load(path, **settings), loaded_as
+            previous, self._model, self._loaded_as = self._model, load_for_text(path, **settings), loaded_as
             self._longest_context = self._model.engine.context_length
             for row in self._rows:
                 row.release()

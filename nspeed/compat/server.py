@@ -9,6 +9,7 @@ from typing import Any, Self
 
 from nspeed import model as api
 from nspeed.compat import options as translate
+from nspeed.compat.loading import load_for_text
 from nspeed.compat.tensors import id_rows
 from nspeed.errors import InputError, OptionError
 from nspeed.paths import PathLike
@@ -53,7 +54,7 @@ class ModelServer:
         self._options = translate.generation_options(options)
         if init_cb is not None:
             init_cb()
-        self._model = api.load(model_path, **translate.load_options(options))
+        self._model = load_for_text(model_path, **translate.load_options(options))
         engine = self._model.engine
         if context > engine.context_length and "ctx_size" in options:
             log.warning("ctx_size is %d, and this model's context holds %d tokens.", context, engine.context_length)

@@ -7,6 +7,7 @@ import pytest
 import soundfile
 
 import nspeed
+from nspeed import compat
 from nspeed.formats.model_file import ModelFile
 from nspeed.formats.save import save_model
 from nspeed.formats.source import ModelSource
@@ -90,6 +91,13 @@ def test_damaged_settings_are_refused(tmp_path, change):
         )
     with pytest.raises(nspeed.ModelFileError, match=r"nspeed\.speech"):
         nspeed.load(tmp_path / "bad.gguf", threads=1)
+
+
+def test_neural_speeds_classes_point_to_transcribe():
+    with pytest.raises(nspeed.InputError, match="transcribes speech"):
+        compat.Model().init_from_bin("whisper", "whisper.gguf", threads=1)
+    with pytest.raises(nspeed.InputError, match="transcribes speech"):
+        compat.ModelServer("whisper", print, "whisper.gguf", threads=1)
 
 
 def test_bench_transcribes_the_recording(monkeypatch):
