@@ -15,7 +15,7 @@ def probe_sound(settings: SpeechSettings) -> Floats:
     """A rising tone that pulses, over a little noise, so that every mel has something to show."""
     time = np.arange(settings.window_frames * settings.hop_length // 8) / settings.sampling_rate
     tone = np.sin(2 * np.pi * (100 + 600 * time) * time) * np.sin(2 * np.pi * 2 * time) ** 2
-    return (0.3 * tone + np.random.default_rng(0).normal(0, 0.01, len(time))).astype(np.float32)
+    return np.asarray(0.3 * tone + np.random.default_rng(0).normal(0, 0.01, len(time)), np.float32)
 
 
 def heard_logits(torch: Any, model: Any, folder: Path, sound: Floats, token_ids: Sequence[int]) -> Floats:

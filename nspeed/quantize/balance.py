@@ -1,8 +1,10 @@
 """Input transforms that make a matrix easier to round: channel scales, and a rotation of blocks of inputs."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from nspeed.formats.save import check_finite
 from nspeed.formats.source import Floats, Tensor
@@ -32,15 +34,16 @@ def balancing_transform(
     scales = np.ones(width, np.float32)
     if channel_scales:
         of_inputs = _relative(energies)
-        of_weights = _relative(sum(_relative(_column_energies(name, one.matrix())) for name, one in matrices.items()))
+        of_each = (_relative(_column_energies(name, one.matrix())) for name, one in matrices.items())
+        of_weights = _relative(sum(of_each, np.zeros(width)))
         wanted = np.clip(of_weights**0.5 / of_inputs**0.125, 1 / _WIDEST_SCALE, _WIDEST_SCALE)
         scales = wanted.astype(np.float16).astype(np.float32)  # The file then holds them in 16 bits.
     if hadamard:
-        scales *= np.random.default_rng(width).choice(np.float32([-1, 1]), width)
+        scales *= np.random.default_rng(width).choice(np.array([-1, 1], np.float32), width)
     return InputTransform(scales=scales, hadamard=hadamard)
 
 
-def _column_energies(name: str, matrix: Tensor) -> Floats:
+def _column_energies(name: str, matrix: Tensor) -> NDArray[np.float64]:
     total = np.zeros(matrix.shape[1])
     for start, stop in matrix.blocks():
         rows = matrix.rows(start, stop)
@@ -49,6 +52,6 @@ def _column_energies(name: str, matrix: Tensor) -> Floats:
     return total
 
 
-def _relative(energy: Floats) -> Floats:
+def _relative(energy: NDArray[Any]) -> NDArray[Any]:
     usual = np.median(energy[energy > 0]) if energy.any() else 1.0
     return energy / usual + _FLOOR

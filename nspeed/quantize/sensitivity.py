@@ -75,12 +75,13 @@ def measure_sensitivity(
         progress(done, total)
         return max(float(np.einsum("ij,ij->i", likely, gaps).mean()), _LEAST_LOSS)
 
-    walk, of_blocks, of_tables = start.fork(fine), [], {}
+    walk, of_blocks = start.fork(fine), []
+    of_tables: dict[str, float] = {}
     for block, names in zip(blocks, multiplied, strict=True):
         walk.advance(block.start)
         of_blocks.append(loss(walk, names, block.stop) if names else 0.0)
         of_tables |= {name: loss(walk, [name], block.stop) for name in _used(route, block, coarse, looked_up=True)}
-    shares = {}
+    shares: dict[str, float] = {}
     for members in kinds.values():
         first = min(members.values())
         is_block = list(members) == multiplied[first]

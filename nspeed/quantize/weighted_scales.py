@@ -43,7 +43,7 @@ def weighted_scales(form: Tiled, weights: Floats, costs: Floats) -> Scales:
 
 
 def _loss(form: Tiled, weights: Floats, costs: Floats, scale: Floats, zero: Floats | None) -> Floats:
-    steps = weights * (1 / divisors(scale))
+    steps = weights * (np.float32(1) / divisors(scale))
     if form.map == "linear":
         low = np.float32(-form.bias) if zero is None else -zero
         rounded = np.rint(steps)

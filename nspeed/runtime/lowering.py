@@ -10,7 +10,7 @@ from nspeed.errors import OptionError
 from nspeed.formats.source import Bytes, Floats, matrix_shape
 from nspeed.formats.transform import InputTransform
 from nspeed.formats.weight_format import DEFAULT_ACTIVATIONS, Plain
-from nspeed.formats.weights import Weight
+from nspeed.formats.weights import Loadable
 from nspeed.ir import RECURRENT_OPS, Node
 from nspeed.runtime.plan import Attention, Experts, Matmul, Plan, Product, Single, Step
 
@@ -21,7 +21,7 @@ _INDICES = {"tokens": 0, "positions": 1, "infill_positions": 2, "prefix_position
 class NativeWeights:
     """A model's weights as the kernels take them. Each matrix is made once, however many nodes read it."""
 
-    def __init__(self, weights: Mapping[str, Weight], *, interleave: bool = False) -> None:
+    def __init__(self, weights: Mapping[str, Loadable], *, interleave: bool = False) -> None:
         self._weights = weights
         self._interleave = interleave
         self._matrices: dict[str, _native.Weight] = {}
@@ -60,7 +60,7 @@ def _interleaved(data: Bytes) -> Bytes:
         raise OptionError(f"The system refused to spread memory over NUMA nodes: {error}. Set numa to off.") from None
 
 
-def _matrix(weight: Weight, data: Bytes) -> _native.Weight:
+def _matrix(weight: Loadable, data: Bytes) -> _native.Weight:
     form = weight.format
     rows, columns = matrix_shape(weight.shape)
     compute = _native.Compute[form.compute]

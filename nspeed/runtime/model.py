@@ -85,7 +85,7 @@ class Model:
 
     # A str is also a sequence of str, and the first overload wins.
     @overload
-    def generate(self, prompt: Prompt, **options: Unpack[MediaOptions]) -> Result: ...  # type: ignore[overload-overlap]
+    def generate(self, prompt: Prompt | None, **options: Unpack[MediaOptions]) -> Result: ...  # type: ignore[overload-overlap]
     @overload
     def generate(self, prompt: Sequence[Prompt], **options: Unpack[MediaOptions]) -> list[Result]: ...
     @overload

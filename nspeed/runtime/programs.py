@@ -41,7 +41,7 @@ class Site:
 
     def program(self, plan: Plan, weights: NativeWeights, *arguments: Any) -> _native.Program:
         """`arguments` are those of a native program, but for the buffers' widths."""
-        every_argument = (*arguments, plan.buffer_widths)
+        every_argument: list[Any] = [*arguments, plan.buffer_widths]
         return lower(plan, weights, _native.Program(*every_argument))
 
 

@@ -83,4 +83,4 @@ def _read_activation(activation: Layer) -> None:
     if len(readers) != 1 or not (divisors > 1e-30).all():
         activation.refuse("its scales must be positive, and fit the inputs of one quantized layer beside it")
     name, tensor = readers.popitem()
-    activation.tensors[name] = with_input_scales(tensor, 1 / divisors)
+    activation.tensors[name] = with_input_scales(tensor, np.reciprocal(divisors))

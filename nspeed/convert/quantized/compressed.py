@@ -148,7 +148,7 @@ def _read_layer(layer: Layer, schemes: list[_Scheme]) -> None:
 
     def load() -> RowReader:
         stored, factors = weight.whole(), layer.scales(scales).reshape(blocks)
-        points = zeros and _zero_points(layer, zeros, scheme, blocks)
+        points = None if zeros is None else _zero_points(layer, zeros, scheme, blocks)
 
         def read(rows: Indices) -> Codes:
             block = rows // scheme.height

@@ -79,7 +79,8 @@ class Writer:
                 self._each_segment(self._segments[-1])
 
     def transcript(self, prompt: list[int], language: str | None, timings: Timings, logprobs: bool) -> Transcript:
-        last, ending = self._last, ([], [])
+        last = self._last
+        ending: tuple[list[int], list[float]] = [], []
         if last and last.finish_reason == "eos":
             ending = last.tokens[-1:], last.logprobs[-1:]
         return Transcript(
