@@ -8,8 +8,9 @@ from typing import Any
 from numpy.typing import NDArray
 
 from nspeed.errors import ModelFileError, OptionError
+from nspeed.file_tokenizer import FileTokenizer
 from nspeed.formats.source import ModelSource, Progress
-from nspeed.opening import open_model_file
+from nspeed.opening import missing_tokenizer_keys, open_model_file
 from nspeed.paths import PathLike, checked_output, is_checkpoint, model_name
 from nspeed.quantize import Settings
 from nspeed.quantize.overrides import Overrides
@@ -107,7 +108,7 @@ def quantize_model(
         act_scales=act_scales,
     )
     threads, inputs = thread_count(threads), (model, job.method.text.calib, job.method.smoothing.act_scales)
-    is_checkpoint(model, revision)
+    own = None if is_checkpoint(model, revision) else FileTokenizer(Path(model))
     path = checked_output(f"{model_name(model)}-{job.suffix}.gguf" if out_file is None else out_file, *inputs, recipe)
     recipe_path = None if save_recipe is None else checked_output(save_recipe, *inputs)
     if recipe_path and recipe_path.resolve() == path.resolve():
@@ -115,7 +116,14 @@ def quantize_model(
     scales = _arrays(job.method.smoothing.act_scales)
     with _unquantized(model, revision, token) as source:
         used = quantize(
-            source, path, job.formats, method=job.method, threads=threads, progress=progress, act_scales=scales
+            source,
+            path,
+            job.formats,
+            method=job.method,
+            threads=threads,
+            progress=progress,
+            act_scales=scales,
+            tokenizer=lambda: missing_tokenizer_keys(source, own, None, None) if own else {},
         )
     if recipe_path:
         used.save(recipe_path)

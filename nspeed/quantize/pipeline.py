@@ -13,7 +13,7 @@ from nspeed.formats.weight_format import Format, Tiled
 from nspeed.ir import Role
 from nspeed.quantize.best import Best
 from nspeed.quantize.calibrated import Rounder
-from nspeed.quantize.calibration.session import Phases, calibrating, route_of
+from nspeed.quantize.calibration.session import Phases, TokenizerKeys, calibrating, route_of
 from nspeed.quantize.calibration.sites import find_sites
 from nspeed.quantize.choice import Choice
 from nspeed.quantize.method import Method
@@ -34,6 +34,7 @@ def quantize(
     threads: int | None = None,
     progress: Progress | None = None,
     act_scales: Mapping[str, NDArray[Any]] | None = None,
+    tokenizer: TokenizerKeys = dict,
 ) -> Recipe:
     """Returns what was chosen for each matrix. A recipe has its own method.
 
@@ -49,9 +50,9 @@ def quantize(
         choices = best.choices if best else _choices(source, formats, method)
         recipe = Recipe(choices, method, file_type(settings, formats))
     if recipe.is_smoothed:
-        return smooth(source, Path(path), recipe, act_scales, threads, progress)
+        return smooth(source, tokenizer, Path(path), recipe, act_scales, threads, progress)
     if recipe.is_calibrated:
-        return _calibrate(source, Path(path), recipe, best, threads, progress)
+        return _calibrate(source, tokenizer, Path(path), recipe, best, threads, progress)
     _save(source, Path(path), recipe, threads, progress)
     return recipe
 
@@ -73,11 +74,20 @@ def _choices(source: ModelSource, formats: Mapping[str, Format], method: Method)
 
 
 def _calibrate(
-    source: ModelSource, path: Path, recipe: Recipe, best: Best | None, threads: int, progress: Progress | None
+    source: ModelSource,
+    tokenizer: TokenizerKeys,
+    path: Path,
+    recipe: Recipe,
+    best: Best | None,
+    threads: int,
+    progress: Progress | None,
 ) -> Recipe:
     method = recipe.method
     phases = Phases(progress, writing=0 if method.text.calib else 20, probing=10 if best else 0, rounding=20, saving=1)
-    with calibrating(source, method.text, path.parent, threads, phases("writing")) as session, session.store() as store:
+    with (
+        calibrating(source, tokenizer, method.text, path.parent, threads, phases("writing")) as session,
+        session.store() as store,
+    ):
         settle = best.measure(session, phases("probing")) if best else None
         rounder = Rounder(session, store, recipe.choices, method)
         rounder.run(phases("rounding"), settle)

@@ -6,10 +6,12 @@ import numpy as np
 import pytest
 
 import nspeed
+from nspeed.formats import tokenizer_keys
 from nspeed.formats.model_file import ModelFile
 from support.checkpoints import TRAINING_TEXT, tiny_checkpoint
 from support.commands import assert_refused, ns_ok
 from support.conversion import edited_tensors
+from support.foreign_files import foreign_file
 from support.quantizing import stored_types
 
 SMALL = {"calib_iters": 12, "calib_len": 64, "threads": 1}
@@ -200,3 +202,12 @@ def test_progress_rises_to_its_total(f32):
     assert seen == sorted(seen)
     assert len({total for _, total in seen}) == 1
     assert seen[-1][0] == seen[-1][1]
+
+
+@pytest.mark.parametrize(("method", "own_text"), [("gptq", False), ("best", True), ("smoothquant", False)])
+def test_a_file_from_llama_cpp_is_calibrated_and_gains_no_tokenizer(f32, text, tmp_path, method, own_text):
+    foreign_file(tmp_path / "foreign.gguf", f32.parent)
+    path = nspeed.quantize_model("foreign.gguf", method=method, calib=None if own_text else text, **SMALL)
+    assert divergence(path, f32) < divergence(nspeed.quantize_model(f32, threads=1), f32)
+    with ModelFile(path) as file:
+        assert tokenizer_keys.TOKENIZER_JSON not in file.metadata

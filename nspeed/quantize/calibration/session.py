@@ -2,14 +2,15 @@
 
 import logging
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeAlias
 
 from nspeed import ir
 from nspeed.formats.metadata import get_str
-from nspeed.formats.source import ModelSource, Progress
+from nspeed.formats.source import Metadata, ModelSource, Progress
 from nspeed.formats.weights import Loadable
 from nspeed.quantize.calibration.own_text import write_windows
 from nspeed.quantize.calibration.route import Route
@@ -20,6 +21,9 @@ from nspeed.quantize.nearest import save_rounded
 from nspeed.quantize.policy import choose_formats
 from nspeed.quantize.settings import Settings
 from nspeed.runtime.tokenizer import Tokenizer
+
+# Gives the keys that another tool's file lacks for reading text. They do not go into the output.
+TokenizerKeys: TypeAlias = Callable[[], Metadata]
 
 _log = logging.getLogger("nspeed")
 
@@ -63,7 +67,7 @@ class Session:
 
 @contextmanager
 def calibrating(
-    source: ModelSource, text: CalibrationText, folder: Path, threads: int, writing: Progress
+    source: ModelSource, tokenizer: TokenizerKeys, text: CalibrationText, folder: Path, threads: int, writing: Progress
 ) -> Iterator[Session]:
     """`writing` hears of the model writing its own text. Inside the block, BLAS keeps to `threads` too."""
     import scipy.linalg  # noqa: F401  # Its BLAS must be loaded before it can be limited.
@@ -71,6 +75,7 @@ def calibrating(
 
     route = route_of(source)
     length = text.length(route.context_length)
+    source = ModelSource({**source.metadata, **tokenizer()}, source.tensors)
     if text.calib is None:
         _log.info("The model is writing its own calibration text. To use yours: --calib FILE")
         with tempfile.TemporaryDirectory(prefix=".nspeed-", dir=folder) as temporary:

@@ -13,7 +13,7 @@ from nspeed.formats.source import ModelSource, Progress
 from nspeed.formats.weight_format import DEFAULT_ACTIVATIONS, Format, Tiled
 from nspeed.ir import Role
 from nspeed.quantize.activations import takes_modes
-from nspeed.quantize.calibration.session import Phases, calibrating, route_of
+from nspeed.quantize.calibration.session import Phases, TokenizerKeys, calibrating, route_of
 from nspeed.quantize.calibration.sites import find_sites
 from nspeed.quantize.calibration.text import CalibrationText
 from nspeed.quantize.choice import Choice
@@ -48,6 +48,7 @@ def _dynamic(form: Format) -> Format:
 
 def smooth(
     source: ModelSource,
+    tokenizer: TokenizerKeys,
     path: Path,
     recipe: Recipe,
     act_scales: Mapping[str, NDArray[Any]] | None,
@@ -68,7 +69,7 @@ def smooth(
         saving=1,
     )
     if runs:
-        with calibrating(source, text, path.parent, threads, phases("writing")) as session:
+        with calibrating(source, tokenizer, text, path.parent, threads, phases("writing")) as session:
             smoother.measure(session, phases("measuring"))
             if options.search:
                 smoother.search(session, options.search, phases("searching"))
