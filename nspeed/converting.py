@@ -1,11 +1,11 @@
 """Turns a checkpoint into a model file."""
 
 import os
-import tempfile
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, TypeAlias
 
 from nspeed.errors import OptionError
+from nspeed.formats.atomic import scratch_folder
 from nspeed.formats.save import float_formats, save_model
 from nspeed.formats.source import Progress
 from nspeed.paths import PathLike, checked_output, model_name
@@ -88,10 +88,10 @@ def convert_and_verify(
     checkpoint = checkpoint_folder(model, revision=revision, token=token, config_file=config_file)
     require_reference(checkpoint, config_file, with_adapter=lora is not None)
     target = path.resolve()
-    with tempfile.TemporaryDirectory(prefix=".nspeed-", dir=target.parent) as folder:
+    with scratch_folder(target.parent) as folder:
         candidate = convert_model(
             model,
-            Path(folder, path.name),
+            folder / path.name,
             outtype=outtype,
             revision=revision,
             token=token,

@@ -14,6 +14,7 @@ from nspeed.errors import ModelFileError
 from nspeed.formats.sizes import distinct_size_texts
 
 _TEMPORARY = ".nspeed-{}.partial"
+_SCRATCH = ".scratch"  # The suffix of a folder that lasts as long as the temporary file of its name.
 
 # A writer holds its temporary file, and the system lets go when the writer dies. Unlike a process id in the name,
 # that stays true across containers and reboots.
@@ -64,6 +65,24 @@ def atomic_file(path: Path, size: int) -> Iterator[Callable[[bytes | memoryview]
 
 
 @contextmanager
+def scratch_folder(parent: Path) -> Iterator[Path]:
+    """A folder for the length of the block. If the process is killed, the next write in `parent` removes it."""
+    with _explained(parent):
+        _remove_leftovers(parent)
+        holder, file = _create_temporary(parent)
+    folder = holder.with_suffix(_SCRATCH)
+    try:
+        with _explained(parent):
+            folder.mkdir(0o700)
+        yield folder
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+        file.close()
+        with suppress(OSError):
+            holder.unlink()
+
+
+@contextmanager
 def _explained(path: Path) -> Iterator[None]:
     try:
         yield
@@ -102,6 +121,7 @@ def _remove_leftovers(folder: Path) -> None:
                     if sys.platform == "win32":
                         file.close()
                     leftover.unlink()
+                    shutil.rmtree(leftover.with_suffix(_SCRATCH), ignore_errors=True)
 
 
 def _create_temporary(folder: Path) -> tuple[Path, BufferedWriter]:

@@ -1,6 +1,8 @@
 """Whole models through the calibrated methods. The oracle is the float model's distribution on other text."""
 
 import json
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -211,3 +213,16 @@ def test_a_file_from_llama_cpp_is_calibrated_and_gains_no_tokenizer(f32, text, t
     assert divergence(path, f32) < divergence(nspeed.quantize_model(f32, threads=1), f32)
     with ModelFile(path) as file:
         assert tokenizer_keys.TOKENIZER_JSON not in file.metadata
+
+
+KILLED_WHILE_WRITING = """
+import os, sys, nspeed
+nspeed.quantize_model(sys.argv[1], method="gptq", calib_iters=1, calib_len=16, progress=lambda *_: os._exit(9))
+"""
+
+
+def test_the_next_run_removes_the_copy_that_a_killed_one_left(f32, tmp_path):
+    assert subprocess.run([sys.executable, "-c", KILLED_WHILE_WRITING, f32], check=False).returncode == 9
+    assert list(tmp_path.rglob("*.gguf"))
+    nspeed.quantize_model(f32, "next.gguf", threads=1)
+    assert [path.name for path in tmp_path.iterdir()] == ["next.gguf"]

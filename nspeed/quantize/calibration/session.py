@@ -1,7 +1,6 @@
 """What every calibrated method works with: the model's route, the text's windows, threads, and a folder to spill to."""
 
 import logging
-import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -9,6 +8,7 @@ from pathlib import Path
 from typing import TypeAlias
 
 from nspeed import ir
+from nspeed.formats.atomic import scratch_folder
 from nspeed.formats.metadata import get_str
 from nspeed.formats.source import Metadata, ModelSource, Progress
 from nspeed.formats.weights import Loadable
@@ -78,8 +78,8 @@ def calibrating(
     source = ModelSource({**source.metadata, **tokenizer()}, source.tensors)
     if text.calib is None:
         _log.info("The model is writing its own calibration text. To use yours: --calib FILE")
-        with tempfile.TemporaryDirectory(prefix=".nspeed-", dir=folder) as temporary:
-            writer = Path(temporary, "writer.gguf")
+        with scratch_folder(folder) as temporary:
+            writer = temporary / "writer.gguf"
             save_rounded(writer, source, choose_formats(source, Settings("int8", 128)), threads=threads)
             windows = write_windows(writer, text, length, threads, writing)
     else:

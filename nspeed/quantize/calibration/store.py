@@ -3,7 +3,7 @@
 import mmap
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -35,7 +35,8 @@ class Store(Mapping[str, HeldWeight]):
 
     def __init__(self, tensors: Mapping[str, Tensor], folder: Path) -> None:
         self._tensors, self._folder = tensors, folder
-        self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115  # Closed by __exit__.
+        with self._explained():
+            self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115  # Closed by __exit__.
         self._held: dict[str, HeldWeight] = {}
         self.rounded: dict[str, QuantizedTensor] = {}
 
@@ -69,9 +70,14 @@ class Store(Mapping[str, HeldWeight]):
         self._held[name] = HeldWeight(shape, form, lambda: panels().reshape(-1), tensor.read, transform, input_range)
 
     def _write(self, data: Bytes) -> None:
-        try:
+        with self._explained():
             self._file.write(data.data)
             self._file.flush()
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
         except OSError as error:
             raise ModelFileError(f"Cannot write temporary data in {self._folder}: {error.strerror}.") from None
 
