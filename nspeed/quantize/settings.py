@@ -1,7 +1,7 @@
 """What a user asks of the quantizer, checked and in one spelling."""
 
 import hashlib
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from nspeed.formats.weight_format import DEFAULT_ACTIVATIONS, Activations, Format
 from nspeed.quantize.activations import parse_mode
@@ -22,6 +22,7 @@ class Settings:
     scheme: Scheme | GgmlScheme
     overrides: tuple[Override, ...]
     activations: Activations
+    is_given: bool = field(compare=False, repr=False)  # Whether any option was named, even at its default.
 
     def __init__(
         self,
@@ -47,6 +48,7 @@ class Settings:
         if precision is not None:
             precision = choose("precision", precision, ALL_PRECISIONS)
             flags = with_precision(precision, flags)
+        object.__setattr__(self, "is_given", bool(flags or override or act_quant_mode))
         scheme = resolve(flags, precision)
         if isinstance(scheme, GgmlScheme):
             flags = GGML_PRECISIONS[scheme.name]

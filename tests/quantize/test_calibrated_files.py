@@ -184,6 +184,7 @@ def test_a_bad_recipe_is_refused(f32, tmp_path, edit, words):
         ("--method gptq --calib empty.txt --out_file empty.txt", 1, ["overwrite"]),
         ("--recipe empty.txt", 1, ["not a valid recipe"]),
         ("--recipe empty.txt --weight_dtype int5", 2, ["recipe"]),
+        ("--recipe empty.txt --weight_dtype int4", 2, ["recipe"]),
         ("--out_file same --save_recipe same", 2, ["both"]),
     ],
 )
@@ -226,3 +227,29 @@ def test_the_next_run_removes_the_copy_that_a_killed_one_left(f32, tmp_path):
     assert list(tmp_path.rglob("*.gguf"))
     nspeed.quantize_model(f32, "next.gguf", threads=1)
     assert [path.name for path in tmp_path.iterdir()] == ["next.gguf"]
+
+
+def test_other_text_replaces_a_recipes_whole_data_set_and_unused_damping_is_refused(f32, text, tmp_path):
+    def edit(recipe, down):
+        down.update(hadamard=32)
+        recipe.update(calibration={"calib": "owner/set", "calib_split": "train"})
+
+    command = (*edited_recipe(f32, tmp_path, edit), "--calib", text, *FLAGS)
+    assert_refused([*command, "--damp", 0.1], 2, "damp")
+    ns_ok(*command)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"precision": "q4_k_m", "override": "*.attn_v=f32"},
+        {"weight_dtype": "nf4", "scale_dtype": "fp8", "override": ["*.attn_q=bf16", "*.attn_k=q8_0"]},
+        {"weight_dtype": "fp8", "compute_dtype": "bf16"},
+        {"weight_dtype": "fp16"},
+        {"alg": "asym", "group_size": -1, "act_quant_mode": "per_batch"},
+    ],
+    ids=str,
+)
+def test_a_recipe_holds_any_format(f32, options):
+    first = nspeed.quantize_model(f32, "first.gguf", save_recipe="recipe.json", threads=1, **options)
+    assert nspeed.quantize_model(f32, recipe="recipe.json", threads=1).read_bytes() == first.read_bytes()
