@@ -113,6 +113,7 @@ def quantize_model(
     recipe_path = None if save_recipe is None else checked_output(save_recipe, *inputs)
     if recipe_path and recipe_path.resolve() == path.resolve():
         raise OptionError(f"The model and its recipe cannot both be written to {path}.")
+    job.method.text.check_exists()
     scales = _arrays(job.method.smoothing.act_scales)
     with _unquantized(model, revision, token) as source:
         used = quantize(

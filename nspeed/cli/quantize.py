@@ -18,6 +18,7 @@ from nspeed.formats.weight_format import Tiled
 from nspeed.model import convert_model, open_model_file, quantize_model
 from nspeed.paths import newest_first
 from nspeed.quantize import Settings
+from nspeed.quantize.calibration.route import reads_text
 from nspeed.quantize.catalog import WEIGHT_DTYPES
 from nspeed.quantize.job import Job
 from nspeed.quantize.method import FEEDBACK_OPTIONS, TEXT_OPTIONS, usual_dtype
@@ -92,12 +93,13 @@ def command(
     with ModelFile(path) as file:
         count = sum(math.prod(weight.shape) for weight in file.weights.values())
         bits = 8 * sum(weight.nbytes for weight in file.weights.values()) / count
+        could_calibrate = job.method.name == "rtn" and reads_text(file.graph)
     before = f"{size_text(4 * count)} at f32"
     if Path(source).is_file():
         with GgufParts(source) as parts:
             before = size_text(parts.nbytes)
     print(f"Wrote {path}: {before} -> {size_text(path.stat().st_size)}, {bits:.2f} bits per weight")
-    if job.method.name == "rtn" and isinstance(job.formats, Settings) and (advice := _advice(job.formats)):
+    if could_calibrate and isinstance(job.formats, Settings) and (advice := _advice(job.formats)):
         note(advice)
 
 

@@ -253,3 +253,9 @@ def test_other_text_replaces_a_recipes_whole_data_set_and_unused_damping_is_refu
 def test_a_recipe_holds_any_format(f32, options):
     first = nspeed.quantize_model(f32, "first.gguf", save_recipe="recipe.json", threads=1, **options)
     assert nspeed.quantize_model(f32, recipe="recipe.json", threads=1).read_bytes() == first.read_bytes()
+
+
+def test_missing_text_is_noticed_before_the_model_is_fetched(monkeypatch):
+    monkeypatch.setattr("nspeed.convert.open_checkpoint", lambda *_, **__: pytest.fail("fetched"))
+    with pytest.raises(nspeed.InputError, match=r"missing\.txt"):
+        nspeed.quantize_model("owner/model", method="best", calib="missing.txt")

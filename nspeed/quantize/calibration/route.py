@@ -12,6 +12,12 @@ from nspeed.runtime.checks import token_list
 FROM_TOKENS = ("tokens", "positions", "infill_positions", "rope_angles")
 
 
+def reads_text(graph: ir.Graph) -> bool:
+    decoder, encoder = graph.entries.get(ir.DECODER), graph.entries.get(ir.ENCODER)
+    nodes = (node for entry in (encoder, decoder) if entry for node in entry.nodes)
+    return decoder is not None and ir.LOGITS in decoder.outputs and all(node.op != "features" for node in nodes)
+
+
 @dataclass(frozen=True)
 class Route:
     """An encoder's nodes come first. Its decoder then gets the same text, shifted by the start token.
@@ -32,7 +38,7 @@ class Route:
         ir.check_graph(graph, shapes)
         decoder, encoder = graph.entries.get(ir.DECODER), graph.entries.get(ir.ENCODER)
         entries = [entry for entry in (encoder, decoder) if entry]
-        if not decoder or ir.LOGITS not in decoder.outputs or any(n.op == "features" for e in entries for n in e.nodes):
+        if not decoder or not reads_text(graph):
             raise OptionError("Calibration needs a model that reads text, and this one does not. Use method rtn.")
         widths = tuple(width for entry in entries for width in ir.infer_widths(entry, shapes))
         tables: dict[str, list[int]] = {"positions": [graph.context_length], "tokens": []}

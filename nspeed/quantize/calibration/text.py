@@ -3,6 +3,7 @@
 import logging
 import os
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 
@@ -46,6 +47,18 @@ class CalibrationText:
             raise OptionError(f"calib_shuffle cannot be {self.calib_shuffle!r}. Use True or False.")
         if self.calib is None and (self.calib_field or self.calib_config or self.calib_split or not self.calib_shuffle):
             raise OptionError("A field, config, split or order applies to a data set. Name one with calib.")
+
+    def check_exists(self) -> None:
+        """A mistyped file should not wait for a model's download. It is not opened, since it may be a pipe."""
+        if self.calib is None:
+            return
+        from nspeed.datasets.hub import is_hub_name
+
+        if not is_hub_name(self.calib):
+            try:
+                Path(self.calib).stat()
+            except (OSError, ValueError):
+                raise InputError(f"{self.calib} does not exist. Name a text file or a hub data set.") from None
 
     def length(self, context_length: int) -> int:
         if self.calib_len is not None and self.calib_len > context_length:
