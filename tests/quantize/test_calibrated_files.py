@@ -15,6 +15,7 @@ from support.commands import assert_refused, ns_ok
 from support.conversion import edited_tensors
 from support.foreign_files import foreign_file
 from support.quantizing import stored_types
+from support.speech import tiny_whisper
 
 SMALL = {"calib_iters": 12, "calib_len": 64, "threads": 1}
 FLAGS = ("--calib_iters", 4, "--calib_len", 32, "--nthread", 1)
@@ -259,3 +260,12 @@ def test_missing_text_is_noticed_before_the_model_is_fetched(monkeypatch):
     monkeypatch.setattr("nspeed.convert.open_checkpoint", lambda *_, **__: pytest.fail("fetched"))
     with pytest.raises(nspeed.InputError, match=r"missing\.txt"):
         nspeed.quantize_model("owner/model", method="best", calib="missing.txt")
+
+
+def test_a_speech_model_hears_nothing_of_calibration(tmp_path):
+    assert "--method" not in ns_ok("quantize", tiny_whisper(tmp_path / "whisper"), "--nthread", 1).stderr
+
+
+def test_running_a_model_imports_no_calibration():
+    script = "import sys, nspeed.cli.run; sys.exit('nspeed.quantize.calibration' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", script], check=False).returncode == 0
