@@ -54,4 +54,5 @@ def _column_energies(name: str, matrix: Tensor) -> NDArray[np.float64]:
 
 def _relative(energy: NDArray[Any]) -> NDArray[Any]:
     usual = np.median(energy[energy > 0]) if energy.any() else 1.0
-    return energy / usual + _FLOOR
+    relative: NDArray[Any] = energy / usual + _FLOOR
+    return relative
