@@ -17,7 +17,7 @@ from nspeed.model import Model
 SUBTITLES = ("srt", "vtt")
 
 # Those of the second line cannot be read, and the audio reader says what to do about it.
-_SUFFIXES = (".wav", ".flac", ".mp3", ".ogg", ".oga", ".opus", ".aiff", ".aif", ".aifc")
+_SUFFIXES: tuple[str, ...] = (".wav", ".flac", ".mp3", ".ogg", ".oga", ".opus", ".aiff", ".aif", ".aifc")
 _SUFFIXES += (".m4a", ".mp4", ".aac", ".webm", ".wma")
 _SIGNATURES = (b"RIFF", b"RF64", b"fLaC", b"OggS", b"FORM\0", b"ID3\2", b"ID3\3", b"ID3\4")
 
