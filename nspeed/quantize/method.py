@@ -8,7 +8,7 @@ from numbers import Real
 from typing import Any
 
 from nspeed.errors import OptionError
-from nspeed.formats.weight_format import DEFAULT_ACTIVATIONS, Plain
+from nspeed.formats.weight_format import DEFAULT_ACTIVATIONS, Plain, Tiled
 from nspeed.quantize.activations import require_int8_compute
 from nspeed.quantize.calibration.text import CalibrationText
 from nspeed.quantize.catalog import INTEGERS, TABLES
@@ -85,6 +85,8 @@ def parse_method(settings: Settings, method: str | None, target_size: object, **
         raise OptionError("llama.cpp cannot run the input transforms of method best. Use method gptq for ggml types.")
     if name == "best" and isinstance(settings.scheme, Scheme) and settings.scheme.weight_dtype not in INTEGERS + TABLES:
         raise OptionError(f"Method best mixes int2 to int8, not {settings.scheme.weight_dtype}. Use method gptq.")
+    if target_size is not None and isinstance(settings.format, Tiled) and settings.format.name not in ("int4", *TABLES):
+        raise OptionError("With target_size, the size decides the bits. Leave weight_dtype out.")
     size = None if target_size is None else _bytes(target_size)
     return Method(name, target_size=size, smoothing=parse_smoothing(**smoothing)).with_calibration(**given)
 

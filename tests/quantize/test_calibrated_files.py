@@ -172,6 +172,7 @@ def test_a_bad_recipe_is_refused(f32, tmp_path, edit, words):
         ("--method awq", 2, ["awq", "gptq"]),
         ("--calib empty.txt", 2, ["calib", "method"]),
         ("--method gptq --target_size 1MB", 2, ["target_size", "best"]),
+        ("--target_size 1MB --weight_dtype int8", 2, ["target_size", "weight_dtype"]),
         ("--target_size big", 2, ["900MB"]),
         ("--target_size 10kB", 2, ["too small", "2 bits"]),
         ("--method best --precision q4_0", 2, ["llama.cpp", "gptq"]),

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from nspeed import ir
+from nspeed.formats.save import check_finite
 from nspeed.formats.source import Floats, Tensor
 from nspeed.quantize.calibration.route import Route
 from nspeed.quantize.calibration.segment import Segment
@@ -70,4 +71,6 @@ def _inner_values(node: ir.Node, x: Floats, tensors: Mapping[str, Tensor]) -> It
         each = stacks[0].shape[0] // experts
         both = np.concatenate([rows @ stack.rows(expert * each, (expert + 1) * each).T for stack in stacks], axis=1)
         tokens = [[0] * len(part) for part in np.array_split(rows, -(-len(rows) // _LEAST_EXPERT_TOKENS))]
-        yield curve.run(tokens, {0: both[:, :inner]})[1] * both[:, inner:]
+        values = curve.run(tokens, {0: both[:, :inner]})[1] * both[:, inner:]
+        check_finite(node.weights["gate"], values)
+        yield values
