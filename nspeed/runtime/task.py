@@ -22,6 +22,7 @@ class Task:
         self._after = after
         self._ask = Ask([])
         self._lost = 0  # The length that the job's sequence had before it was emptied.
+        self._asked: dict[int, Ask] = {}  # By the sequence's length, where keys depend on how the tokens were fed.
 
     @property
     def may_start(self) -> bool:
@@ -34,8 +35,13 @@ class Task:
 
     def ask(self, engine: Engine, chunk: int) -> Ask:
         if not self._lost:
+            if engine.depends_on_length or engine.shares_scales:
+                self._asked |= {feed.sequence.length: self._ask for feed in self._ask.feeds[:1]}
             return self._ask
-        sequence, ids = self._ask.feeds[0].sequence, self.output.ids[: self._lost].tolist()
+        sequence = self._ask.feeds[0].sequence
+        if sequence.length in self._asked:
+            return self._asked[sequence.length]
+        ids = self.output.ids[: self._lost].tolist()
         start, stop = sequence.length, engine.chunk_end(ids, sequence.length, chunk)
         return Ask([Feed(sequence, ids[start:stop], 0, self._lost - stop)], stop - start)
 
@@ -60,6 +66,9 @@ class Task:
         feed.sequence.release()
 
     def end(self, error: BaseException | None = None) -> None:
-        self._job.close()
-        self.error, self._after, self._ask = error, None, Ask([])
+        try:
+            self._job.close()
+        except Exception as failure:  # It would end the batcher's thread, and every other task would wait for ever.
+            error = error or failure
+        self.error, self._after, self._ask, self._asked = error, None, Ask([]), {}
         self.ended = True

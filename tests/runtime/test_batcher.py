@@ -20,7 +20,13 @@ def write_windowed(folder):
     return tiny_checkpoint(folder, "qwen2", **SIZES["llama"], **WINDOWS)
 
 
-@pytest.mark.parametrize("write", [write_windowed, write_jamba, write_t5])
+def write_long_rope(folder):
+    pairs = SIZES["llama"]["hidden_size"] // SIZES["llama"]["num_attention_heads"] // 2
+    scaling = {"type": "longrope", "short_factor": [1.0] * pairs, "long_factor": [8.0] * pairs}
+    return tiny_checkpoint(folder, rope_scaling=scaling, original_max_position_embeddings=36)
+
+
+@pytest.mark.parametrize("write", [write_windowed, write_jamba, write_t5, write_long_rope])
 def test_tasks_that_take_turns_in_a_small_cache_give_their_lone_tokens(tmp_path, write):
     prompts = [np.random.default_rng(count).integers(8, 256, count).tolist() for count in (3, 30, 17, 40)]
     options = {"max_new_tokens": 80, "eos_token_id": [], "do_sample": True, "seed": 0}
@@ -36,4 +42,24 @@ def test_tasks_that_take_turns_in_a_small_cache_give_their_lone_tokens(tmp_path,
         assert [task.result.token_ids for task in tasks] == expected
         assert batcher.pauses > 1
         assert max(held) <= 5
+        assert_no_page_is_held(model)
+
+
+def test_a_task_that_fails_as_it_ends_leaves_the_others_running(tmp_path):
+    def failing(job):
+        try:
+            yield from job
+        finally:
+            raise MemoryError
+
+    with nspeed.load(nspeed.convert_model(tiny_checkpoint(tmp_path), tmp_path / "f32.gguf"), threads=1) as model:
+        call = model.prepare({"max_new_tokens": 4, "eos_token_id": []})
+        first = Generation(call, [5, 6])
+        left, other = Task(first, failing(first.job())), Task(Generation(call, [7, 8]))
+        batcher = Batcher(model, lambda tasks: setattr(left, "cancelled", True), 2)
+        batcher.submit([left, other])
+        wait_until(lambda: not batcher.load)
+        batcher.close()
+        assert isinstance(left.error, MemoryError)
+        assert len(other.result.token_ids) == 4
         assert_no_page_is_held(model)
