@@ -1,5 +1,8 @@
 import json
 
+import httpx
+
+import nspeed
 from support.commands import ns_ok, run_and_list_imports
 from support.ranks import finish, ns_on_ranks, start_ranks
 
@@ -21,6 +24,30 @@ def test_the_benchmark_gives_one_document(int4_file):
     report = json.loads(stdout)
     assert (report["ranks"], len(report["results"])) == (2, 1)
     assert {"gather", "matmul attn_q+attn_k+attn_v"} <= report["results"][0]["profile"]["decode"].keys()
+
+
+def test_the_server_finishes_its_reply_when_the_job_is_terminated(int4_file):
+    with nspeed.load(int4_file, threads=1) as model:
+        expected = model.generate("Hello", max_new_tokens=100, eos_token_id=[]).text
+    body = {"prompt": "Hello", "max_tokens": 100, "n": 8, "temperature": 0, "ignore_eos": True, "stream": True}
+    flags = ("-m", int4_file, "--port", 0, "-t", 1, "--batch_size", 2, "--shutdown_seconds", 200)
+    job = start_ranks(2, "-m", "nspeed", "serve", *flags)
+    try:
+        url = job.stderr.readline().split()[-1]
+        with httpx.stream("POST", f"{url}/completions", json=body, trust_env=False, timeout=120) as response:
+            job.terminate()
+            *events, last = (line.removeprefix("data: ") for line in response.iter_lines() if line)
+    except BaseException:
+        job.terminate()
+        raise
+    finally:
+        ending = finish(job)
+    texts = [""] * 8
+    for event in events:
+        (choice,) = json.loads(event)["choices"]
+        texts[choice["index"]] += choice["text"]
+    assert (texts, last) == ([expected] * 8, "[DONE]")
+    assert ending == (143, "", "")
 
 
 def test_a_bad_flag_or_file_gives_one_message():

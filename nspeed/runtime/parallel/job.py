@@ -58,9 +58,9 @@ def run_parallel(main: Callable[[], T], comm: "Intracomm | None" = None) -> T | 
 def _follow(team: "Team") -> None:
     from nspeed.runtime.parallel.follower import Follower
 
-    # mpiexec passes Ctrl-C to every rank, and what it means is for rank 0 to say.
+    # mpiexec passes Ctrl-C and SIGTERM to every rank, and what they mean is for rank 0 to say.
     is_main = threading.current_thread() is threading.main_thread()
-    before = signal.signal(signal.SIGINT, signal.SIG_IGN) if is_main else None
+    before = {number: signal.signal(number, signal.SIG_IGN) for number in (signal.SIGINT, signal.SIGTERM) if is_main}
     try:
         Follower(team).follow()
     except BaseException:
@@ -68,5 +68,6 @@ def _follow(team: "Team") -> None:
         print(f"Rank {team.rank} cannot go on:", traceback.format_exc(), sep="\n", file=sys.stderr, flush=True)
         team.comm.Abort(1)
     finally:
-        if before is not None:
-            signal.signal(signal.SIGINT, before)
+        for number, handler in before.items():
+            if handler is not None:
+                signal.signal(number, handler)
