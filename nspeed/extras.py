@@ -1,5 +1,7 @@
 """Libraries that only some features need."""
 
+import re
+import shlex
 from importlib.util import find_spec
 
 from nspeed.errors import MissingExtraError
@@ -8,7 +10,23 @@ from nspeed.errors import MissingExtraError
 def require(extra: str, *modules: str) -> None:
     """Call this before importing top-level `modules`, which the extra of this name installs."""
     if missing := [module for module in modules if find_spec(module) is None]:
-        raise MissingExtraError(
-            f"This needs {' and '.join(missing)}. Install the extra '{extra}': pip install 'nspeed[{extra}]', "
-            f"or pip install '.[{extra}]' in a clone."
-        )
+        raise MissingExtraError(f"This needs {' and '.join(missing)}. {how_to_install(extra)}")
+
+
+def how_to_install(extra: str) -> str:
+    """nspeed is in no index, so pip is given a path, or the libraries themselves, which also spares a new build."""
+    in_clone = f"pip install '.[{extra}]' in a clone"
+    libraries = _libraries(extra)
+    commands = f"{in_clone}, or anywhere: pip install {shlex.join(libraries)}" if libraries else f"{in_clone}."
+    return f"To add the extra nspeed[{extra}], run {commands}"
+
+
+def _libraries(extra: str) -> list[str]:
+    from importlib import metadata
+
+    try:
+        declared = metadata.requires("nspeed") or []
+    except metadata.PackageNotFoundError:  # A frozen app may leave the metadata out.
+        return []
+    pattern = re.compile(rf"""(.+?) *; *extra *== *["']{re.escape(extra)}["']""")
+    return [match[1] for line in declared if (match := pattern.fullmatch(line))]
