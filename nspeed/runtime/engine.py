@@ -1,14 +1,8 @@
-"""Runs a model's graph, one step at a time. A step takes any number of new tokens for any number of sequences."""
+"""Runs a model's graph on the native core. A step takes any number of new tokens for any number of sequences."""
 
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
-from itertools import pairwise
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
-from numpy.typing import NDArray
 
 from nspeed import _native
 from nspeed.errors import InputError, ModelFileError, OptionError
@@ -16,36 +10,21 @@ from nspeed.formats.model_file import ModelFile
 from nspeed.formats.source import Floats
 from nspeed.formats.weight_format import Plain, Tiled
 from nspeed.runtime import hardware
-from nspeed.runtime.checks import token_list, whole_number
+from nspeed.runtime.base_engine import MAX_STEP_TOKENS, BaseEngine, Feed
+from nspeed.runtime.checks import whole_number
 from nspeed.runtime.encoder import Encoder
-from nspeed.runtime.kv_cache import CachedSequence
 from nspeed.runtime.lowering import NativeWeights, step_label
 from nspeed.runtime.parallel.job import current_leader
 from nspeed.runtime.programs import compile_programs
 from nspeed.runtime.sights import Sights
 from nspeed.runtime.states import StatePool
-from nspeed.runtime.towers import TOKEN_TABLE
 from nspeed.runtime.tracked_sequence import TrackedSequence
-from nspeed.runtime.variants import Look, Variant
 from nspeed.spelling import choose
 
-DEFAULT_PROMPT_CHUNK = 512
-MAX_STEP_TOKENS = 65536
+__all__ = ["CACHE_TYPES", "MAX_STEP_TOKENS", "NUMA_MODES", "Engine", "Feed"]
 
 CACHE_TYPES = ("f32", "f16", "bf16", "int8", "fp8_e5m2")
 NUMA_MODES = ("off", "interleave")
-
-
-@dataclass(frozen=True)
-class Feed:
-    """A sequence's part of a step."""
-
-    sequence: CachedSequence
-    token_ids: Sequence[int]
-    logits: int = 1  # How many of the last tokens' logits are wanted.
-    remaining: int = 0  # Prompt tokens that are still to come. Rope that depends on the length counts them in.
-    embeddings: Floats | None = None  # A row for each token, to use in place of the token table's.
-    look: Look | None = None  # For a variant that attends to images.
 
 
 def _cache_type(memory_dtype: object, file: ModelFile) -> str:
@@ -55,9 +34,7 @@ def _cache_type(memory_dtype: object, file: ModelFile) -> str:
     return name
 
 
-class Engine:
-    """Safe to call from several threads, whose steps then take turns."""
-
+class Engine(BaseEngine):
     def __init__(
         self,
         file: ModelFile,
@@ -91,16 +68,16 @@ class Engine:
             raise ModelFileError(f"{file.path} is damaged: {error}.") from None
         except RuntimeError as error:
             raise OptionError(f"The system refused {self.threads} threads: {error}. Use fewer.") from None
-        plan, self.pages, self.encoder = programs.plan, programs.pages, programs.encoder
+        longest = min([file.graph.context_length, *programs.table_sizes("positions")])
+        super().__init__(programs.pages, longest, context_length, prompt_chunk)
+        plan, self.encoder = programs.plan, programs.encoder
         self.towers, self._variants = programs.towers, programs.variants
         if pin_threads:
             self._pin_threads()
         self._labels = {self.pages: [step_label(step) for step in plan.steps]}  # By the pages of each decoder.
         self._labels |= {variant.pages: variant.labels for variant in self._variants.values()}
-        self._profile: dict[str, float] | None = None
         self.states = StatePool(self.pages) if self.pages.program.state_bytes else None
         self.sights = Sights.of(plan.nodes)
-        # Whether the logits at each token of a prompt come from the tokens up to it alone.
         self.scores_text = self.encoder is None and (self.sights is None or self.sights.opener is None)
         self.vocab_size = plan.buffer_widths[0]
         self.embedding_size = min(programs.table_sizes("tokens", axis=1), default=0)
@@ -110,19 +87,6 @@ class Engine:
             isinstance(one.format, Tiled) and one.format.shares_scales for one in file.weights.values()
         )
         self.known_tokens = min(programs.table_sizes("tokens"), default=self.vocab_size)
-        longest = min([file.graph.context_length, *programs.table_sizes("positions")])
-        self._set_limits(longest, context_length, prompt_chunk)
-
-    def _set_limits(self, longest: int, context_length: int | None, prompt_chunk: int | None) -> None:
-        chunk = DEFAULT_PROMPT_CHUNK if prompt_chunk is None else prompt_chunk
-        self.prompt_chunk = min(whole_number("prompt_chunk", chunk, 1), MAX_STEP_TOKENS)
-        self.context_length = longest
-        if context_length is not None:
-            if whole_number("context_length", context_length, 1) > self.context_length:
-                raise OptionError(
-                    f"A context of {context_length} tokens is more than this model's {self.context_length}."
-                )
-            self.context_length = int(context_length)
 
     def _pin_threads(self) -> None:
         try:
@@ -130,47 +94,8 @@ class Engine:
         except RuntimeError as error:
             raise OptionError(f"The system refused to pin the threads: {error}. Leave pin_threads out.") from None
 
-    def new_sequence(self, source: CachedSequence | None = None) -> CachedSequence:
-        """A model with an encoder needs a `source`, which is fed before this sequence and released after it."""
-        if self.encoder and source is None:
-            raise InputError(
-                "This model is an encoder-decoder: it answers a prompt, and cannot run or score a text by itself. "
-                "Use it to generate."
-            )
-        if self.states or self.sights or source:
-            return TrackedSequence(self.pages, self.states, self.sights, source)
-        return CachedSequence(self.pages)
-
-    def variant(self, name: str) -> Variant:
-        if name not in self._variants:
-            raise ModelFileError(f"The model lacks the entry {name!r}, which it needs. Convert the checkpoint again.")
-        return self._variants[name]
-
-    def chunk_end(self, ids: Sequence[int], start: int, chunk: int) -> int:
-        """Where the chunk from `start` on ends, in a sequence of these ids. A prefix that sees itself is one chunk."""
-        return min(len(ids), max(start + chunk, self.sights.first_step(ids) if self.sights and not start else 0))
-
-    def leading(self, ids: Sequence[int]) -> int:
-        """How many of a sequence's first tokens take no positions, and so do not count against the context."""
-        return self.sights.leading(self.sights.marks(ids)) if self.sights and self.sights.leader is not None else 0
-
-    def checked(self, token_ids: object, past: int = 0) -> list[int]:
-        """The ids as a list, if the model knows them all and they fit into the context."""
-        ids = token_list(token_ids, self.known_tokens)
-        if not ids:
-            raise InputError("There are no tokens to run: the input is empty.")
-        if past + len(ids) - (0 if past else self.leading(ids)) > self.context_length:
-            raise InputError(
-                f"The input has {past + len(ids)} tokens, and the context holds {self.context_length}. "
-                "Shorten it, or use a longer context if the model has one."
-            )
-        return ids
-
     def step(self, feeds: Sequence[Feed], out: Floats | None = None, hidden: Floats | None = None) -> Floats:
-        """Append each feed's tokens to its sequence, in one native call, and return the wanted logits in order.
-
-        `hidden`, of [wanted rows, hidden_size], gets what the head read for them. The feeds of sources want no logits.
-        """
+        """One native call."""
         if self.encoder:
             feeds = self._encode(self.encoder, feeds)
         if len({id(feed.sequence) for feed in feeds if feed.sequence.pool in self._labels}) != len(feeds):
@@ -231,59 +156,3 @@ class Engine:
             with self.pages.lock:
                 self._record(encoder.labels, encoder.run(inputs, self._profile is not None))
         return [feed for feed in feeds if feed.sequence.pool is not encoder.pages]
-
-    def run_tower(self, name: str, features: NDArray[Any]) -> Floats:
-        """What a tower makes of one sequence of [tokens, width], or of ids. The steps of other threads wait."""
-        if features.ndim == 1:
-            return self._run_tower(name, features.tolist(), None)
-        return self._run_tower(name, [0] * len(features), np.ascontiguousarray(features, np.float32))
-
-    def token_rows(self, ids: Sequence[int]) -> Floats:
-        """What a feed's `embeddings` must hold for these tokens to run as they do without any."""
-        return self._run_tower(TOKEN_TABLE, ids, None)
-
-    def _run_tower(self, name: str, ids: Sequence[int], features: Floats | None) -> Floats:
-        if name not in self.towers:
-            raise ModelFileError(f"The model lacks the entry {name!r}, which it needs. Convert the checkpoint again.")
-        with self.pages.lock:
-            rows, seconds = self.towers[name].run(ids, features, self._profile is not None)
-            self._record(self.towers[name].labels, seconds)
-        return rows
-
-    def _record(self, labels: Sequence[str], seconds: Sequence[float]) -> None:
-        if self._profile is not None:
-            # The last op only hands out hidden states, and has no label.
-            for label, spent in zip(labels, seconds, strict=False):
-                self._profile[label] += spent
-
-    def extend(
-        self, sequence: CachedSequence, token_ids: Sequence[int], logits: int = 1, look: Look | None = None
-    ) -> Floats:
-        """Append any number of tokens, a chunk per step, and return the logits of the last `logits` of them."""
-        ids = self.checked(token_ids, sequence.position)
-        out = np.empty((whole_number("logits", logits, 0, len(ids)), self.vocab_size), np.float32)
-        unwanted = len(ids) - logits
-        first = min(len(ids), self.prompt_chunk) if sequence.length else self.chunk_end(ids, 0, self.prompt_chunk)
-        for start, stop in pairwise([0, *range(first, len(ids), self.prompt_chunk), len(ids)]):
-            rows = out[max(0, start - unwanted) : max(0, stop - unwanted)]
-            self.step([Feed(sequence, ids[start:stop], len(rows), len(ids) - stop, look=look)], rows)
-        return out
-
-    @contextmanager
-    def profile(self) -> Iterator[dict[str, float]]:
-        """Adds up the seconds that each kind of step takes."""
-        self._profile = defaultdict(float)
-        try:
-            yield self._profile
-        finally:
-            self._profile = None
-
-    def close(self) -> None:
-        """Ends the threads, and frees the cache and the weights."""
-        self.pages.close()
-        for tower in self.towers.values():
-            tower.pages.close()
-        for variant in self._variants.values():
-            variant.close()
-        if self.encoder:
-            self.encoder.pages.close()

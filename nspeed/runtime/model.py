@@ -1,6 +1,5 @@
 """A loaded model: the engine and the tokenizer behind `generate`, `stream` and `logits`."""
 
-import itertools
 import os
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -10,16 +9,16 @@ from typing import TYPE_CHECKING, Any, Self, Unpack, overload
 from nspeed.errors import InputError, OptionError
 from nspeed.formats.model_file import Completion, ModelFile
 from nspeed.formats.source import Floats, Metadata
+from nspeed.runtime.call_checks import checked_generation, checked_options
 from nspeed.runtime.decoding.constraints import Grammars
 from nspeed.runtime.decoding.drafts import Drafter, DraftModel, Lookup
 from nspeed.runtime.engine import Engine, Feed
-from nspeed.runtime.generate import Call, Generation
+from nspeed.runtime.generate import Call
 from nspeed.runtime.media import Media
-from nspeed.runtime.media_options import Given, MediaOptions, check_options, split_media
-from nspeed.runtime.option_checks import parse_options
-from nspeed.runtime.options import SPEECH_OPTIONS, GenerationOptions
+from nspeed.runtime.media_options import MediaOptions, check_options, split_media
+from nspeed.runtime.options import GenerationOptions
 from nspeed.runtime.prefix_cache import PrefixCache
-from nspeed.runtime.prompts import Prompt, as_batch, as_embedding_batch, embedding_rows
+from nspeed.runtime.prompts import Prompt, as_batch, as_embedding_batch
 from nspeed.runtime.results import Result
 from nspeed.runtime.sampling_defaults import sampling_defaults
 from nspeed.runtime.scheduler import Scheduler
@@ -110,10 +109,10 @@ class Model:
             batch = as_embedding_batch(inputs_embeds)
             inputs = [(prompt, one) for one in batch or [inputs_embeds]]
         rest, media = split_media(options, len(batch) if batch else None)
-        call, jobs = self._call(rest), []
+        call, jobs = self.prepare(rest), []
         for number, (one, embeddings) in enumerate(inputs, 1):
             try:
-                jobs.append(self._generation(call, one, embeddings, media[number - 1]).job())
+                jobs.append(checked_generation(call, self.media, one, embeddings, media[number - 1]).job())
             except InputError as error:
                 if len(inputs) == 1:
                     raise
@@ -128,7 +127,7 @@ class Model:
         if self.speech:
             return Stream(self._scheduler, self.speech.one(*self._speech_request(prompt, inputs_embeds, options)))
         rest, (given,) = split_media(options, None)
-        return Stream(self._scheduler, self._generation(self._call(rest), prompt, inputs_embeds, given))
+        return Stream(self._scheduler, checked_generation(self.prepare(rest), self.media, prompt, inputs_embeds, given))
 
     def transcribe(
         self,
@@ -157,7 +156,7 @@ class Model:
         check_options(given, {})
         for medium in given.items:
             self.media.require(medium)
-        return self._call(self.speech.options(rest)), prompt, options.get("audio")
+        return self.prepare(self.speech.options(rest)), prompt, options.get("audio")
 
     def logits(
         self, token_ids: Sequence[int], *, decoder_input_ids: Sequence[int] | None = None, audio: "Audio | None" = None
@@ -195,23 +194,13 @@ class Model:
         self.media.recent.clear()
 
     def prepare(self, options: Mapping[str, Any]) -> Call:
-        """Checked options, with the scheduler and the kept prefixes, for a server that drives generations itself."""
-        return self._call(options)
-
-    def _call(self, given: Mapping[str, Any]) -> Call:
+        """Checked options, with the scheduler and the kept prefixes. A server drives generations with it."""
         started = time.perf_counter()
-        options = parse_options(given, self.tokenizer.eos_token_ids, self._sampling)
-        for name in () if self.speech else SPEECH_OPTIONS:
-            if given.get(name) is not None:
-                raise OptionError(f"{name} applies only to a speech model such as Whisper. Leave it out.")
-        own_ends = [] if given.get("eos_token_id") is None else [options.eos_token_id]
-        for name, sequences in (("eos_token_id", own_ends), ("stop_token_ids", options.stop_token_ids)):
-            if (highest := max(itertools.chain(*sequences), default=0)) >= self.engine.vocab_size:
-                raise OptionError(f"{name} has {highest}, and the model's ids end at {self.engine.vocab_size - 1}.")
-        if options.prompt_logprobs and not self.engine.scores_text:
-            raise OptionError("This model reads its prompt in both directions, so it has no prompt_logprobs.")
-        constraint, new_drafter = self._grammars.compile(options), self._drafters(options.draft)
-        return Call(self._scheduler, self._prefixes, self.tokenizer, options, constraint, new_drafter, started)
+        checked = checked_options(
+            options, self.engine, self.tokenizer, self._sampling, is_speech=self.speech is not None
+        )
+        constraint, new_drafter = self._grammars.compile(checked), self._drafters(checked.draft)
+        return Call(self._scheduler, self._prefixes, self.tokenizer, checked, constraint, new_drafter, started)
 
     def _drafters(self, draft: object) -> Callable[[], Drafter] | None:
         if draft is None:
@@ -225,25 +214,6 @@ class Model:
         if draft.tokenizer.encode(_PROBE, False) != self.tokenizer.encode(_PROBE, False):
             raise OptionError(f"The draft model {draft.path} has another tokenizer. Use one of the same family.")
         return lambda: DraftModel(draft._scheduler, draft._prefixes, self.engine.vocab_size)
-
-    def _generation(self, call: Call, prompt: object, embeddings: object, given: Given) -> Generation:
-        check_options(given, self.media.settings)
-        if embeddings is None:
-            ids, attachments = self.media.join(prompt, given)
-            return Generation(call, self.engine.checked(ids), attachments=attachments)
-        if prompt is not None:
-            raise OptionError("Give a prompt or inputs_embeds, not both.")
-        if given.items:
-            raise OptionError(
-                "Images and sounds need a prompt's tokens to take their places in, which inputs_embeds lacks."
-            )
-        if call.options.prompt_logprobs or isinstance(call.options.draft, Model):
-            raise OptionError("prompt_logprobs and a draft model need the prompt's tokens, which inputs_embeds lacks.")
-        if self.engine.sights and self.engine.sights.opener is not None:
-            raise OptionError("This model takes its positions from the prompt's tokens, which inputs_embeds lacks.")
-        rows = embedding_rows(embeddings, self.engine.embedding_size)
-        placeholder = self.engine.leading([0])  # Any token that does not make a prefix.
-        return Generation(call, self.engine.checked([placeholder] * len(rows)), rows)
 
     def close(self) -> None:
         """Free the weights and the cache, and end the threads. A call under way raises at its next step."""
