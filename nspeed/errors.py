@@ -21,6 +21,10 @@ class ModelFileError(Error):
     """A model file is missing, damaged or not supported, or cannot be written."""
 
 
+class OutOfMemoryError(Error, MemoryError):
+    """A model, a context or a batch does not fit into memory. A loaded model stays usable."""
+
+
 class MissingExtraError(Error, ImportError):
     """A feature needs a library that is not installed."""
 

@@ -17,6 +17,7 @@ from typing import Any
 import click
 
 from nspeed import __version__
+from nspeed.cli.completion import CompletingCommand
 from nspeed.errors import Error, OptionError
 from nspeed.formats.source import Progress
 
@@ -35,7 +36,7 @@ version_option = click.version_option(__version__, message="nspeed %(version)s")
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON document.")
 
 
-class Command(click.Command):
+class Command(CompletingCommand):
     """A command that takes each long flag in either spelling, and fails with one message and no traceback."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
