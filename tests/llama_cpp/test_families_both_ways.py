@@ -14,7 +14,7 @@ from support.family_cases import all_cases
 from support.llama_cpp import assert_same_predictions
 from support.quantizing import stored_tensors
 
-# Changes that keep a case within what llama.cpp can express. docs/models.md lists what it cannot.
+# Changes that keep a case within what llama.cpp can express. docs/gguf.md lists what it cannot.
 NO_WINDOW = {"sliding_window": None}
 USUAL_SCALE = {"query_pre_attn_scalar": 24}
 DENSE = {

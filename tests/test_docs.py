@@ -1,0 +1,134 @@
+"""The manual against the code: its flags, names and links."""
+
+import re
+from pathlib import Path
+from urllib.parse import unquote
+
+import click
+import pytest
+
+import nspeed
+from nspeed.cli.main import COMMANDS, main
+from nspeed.convert import model_types
+from nspeed.runtime.options import SPEECH_OPTIONS
+
+ROOT = Path(__file__).resolve().parents[1]
+DOCS = ROOT / "docs"
+PAGES = {path: path.read_text(encoding="utf-8") for path in [ROOT / "README.md", *sorted(DOCS.glob("*.md"))]}
+MIGRATING = DOCS / "migrating.md"
+
+FENCE = re.compile(r"^```(\w*)\n(.*?)^```", re.MULTILINE | re.DOTALL)
+SPAN = re.compile(r"`([^`]+)`")
+QUOTED = re.compile(r"\"[^\"]*\"|'[^']*'")
+FLAG = re.compile(r"(?<![\w-])(--[a-z][\w-]*|-[a-z]\b)")
+# A command's words end where a shell's would. A bar with no space before it only separates a flag's values.
+CALL = re.compile(rf"(?<![\w./-])(?:ns-|nspeed )({'|'.join(COMMANDS)})\b((?:[^\n;&#>|]|(?<=\S)\|)*)")
+
+each_page = pytest.mark.parametrize("page", PAGES, ids=lambda path: path.name)
+
+
+def flags_in(text):
+    return {flag[:2] + flag[2:].replace("-", "_") for flag in FLAG.findall(text)}
+
+
+SCRIPTS = [path for folder in ("benchmarks", "examples") for path in (ROOT / folder).rglob("*.py")]
+SCRIPT_FLAGS = flags_in(" ".join(path.read_text(encoding="utf-8") for path in SCRIPTS))
+
+
+def flags_of(name):
+    """A set for each flag, which for a switch also holds its opposite."""
+    context = click.Context(main)
+    params = main.get_command(context, name).get_params(context)
+    return [flags_in(" ".join([flag, *param.secondary_opts])) for param in params for flag in param.opts]
+
+
+@pytest.fixture(scope="module")
+def flags():
+    """Each command's flags."""
+    return {name: set().union(*flags_of(name)) for name in COMMANDS}
+
+
+def prose(page):
+    return FENCE.sub("", PAGES[page])
+
+
+def code(page):
+    """The page's shell lines and inline code."""
+    blocks = [text.replace("\\\n", " ") for language, text in FENCE.findall(PAGES[page]) if language in ("sh", "")]
+    return blocks + [span.replace("\n", " ") for span in SPAN.findall(prose(page))]
+
+
+def links(text):
+    targets = re.findall(r"\]\(([^)\s]+)\)", SPAN.sub("code", FENCE.sub("", text)))
+    return [unquote(target).partition("#")[::2] for target in targets if not re.match(r"\w+:", target)]
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.+)", prose(page), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def manual_of(name):
+    """A command's section of commands.md or else its row, the common rules, and the pages that it links to."""
+    text = PAGES[DOCS / "commands.md"]
+    sections = {section.partition("\n")[0]: section for section in re.split(r"^## ", text, flags=re.MULTILINE)}
+    own = sections.get(f"ns-{name}") or re.search(rf"^\| \[`ns-{name}`.*", text, re.MULTILINE)[0]
+    linked = {DOCS / path for path, _ in links(own) if path} - {MIGRATING}
+    return "\n".join([own, sections["Common rules"], *(PAGES[page] for page in linked)])
+
+
+@pytest.mark.parametrize("name", COMMANDS)
+def test_every_long_flag_is_in_its_commands_manual(name):
+    described = flags_in(manual_of(name))
+    missing = [flag for either in flags_of(name) if not either & described for flag in either]
+    assert [flag for flag in missing if flag.startswith("--")] == []
+
+
+@each_page
+def test_commands_are_shown_with_flags_that_they_have(page, flags):
+    calls = [call for text in code(page) for call in CALL.findall(QUOTED.sub("text", text))]
+    assert [(name, flag) for name, words in calls for flag in flags_in(words) - flags[name]] == []
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if page != MIGRATING], ids=lambda path: path.name)
+def test_a_flag_that_stands_alone_belongs_to_a_command_or_a_script(page, flags):
+    known = set().union(*flags.values(), SCRIPT_FLAGS)
+    named = flags_in(" ".join(text for text in code(page) if text.startswith("--")))
+    assert {flag for flag in named - known if flag.startswith("--")} == set()
+
+
+def test_other_tools_flags_are_accepted_where_the_manual_says_so(flags):
+    rows = re.findall(r"^\| (.+?) \| The same in `ns-(\w+)`", PAGES[MIGRATING], re.MULTILINE)
+    assert len(rows) > 10
+    assert [(name, flag) for theirs, name in rows for flag in flags_in(theirs) - flags[name]] == []
+
+
+@pytest.mark.parametrize(
+    ("page", "names"),
+    [
+        ("python.md", lambda: nspeed.__all__),
+        ("generation.md", lambda: nspeed.GenerationOptions.__annotations__.keys() - set(SPEECH_OPTIONS)),
+        ("speech.md", lambda: SPEECH_OPTIONS),
+        ("models.md", model_types),
+    ],
+    ids=["public names", "generation options", "speech options", "model types"],
+)
+def test_every_name_is_on_its_page(page, names):
+    text = PAGES[DOCS / page]
+    shown = " ".join([*(block for _, block in FENCE.findall(text)), *SPAN.findall(prose(DOCS / page))])
+    assert set(names()) - set(re.findall(r"[\w-]+", shown)) == set()
+
+
+@each_page
+def test_links_and_anchors_resolve(page):
+    broken = []
+    for path, anchor in links(PAGES[page]):
+        target = (page.parent / path).resolve() if path else page
+        if not target.exists() or (anchor and target in PAGES and anchor not in anchors(target)):
+            broken.append(f"{path}#{anchor}")
+    assert broken == []
+
+
+def test_every_page_is_linked_from_another():
+    linked = {(page.parent / path).resolve() for page in PAGES for path, _ in links(PAGES[page]) if path}
+    assert set(DOCS.glob("*.md")) - linked == set()
