@@ -2,6 +2,7 @@
 
 import os
 import sys
+from bisect import bisect_left
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TextIO
 
@@ -69,9 +70,9 @@ class Conversation:
                 f"That message takes {alone} tokens in the chat template, and the context holds {context}. Shorten it."
             )
         # What is left has to be read anew. Freeing half of the context makes that rare.
-        turns = self._turns
-        while turns and length(turns) > context // 2:
-            turns = turns[2:]
+        starts = range(0, len(self._turns), 2)
+        dropped = bisect_left(starts, True, key=lambda start: length(self._turns[start:]) <= context // 2)
+        turns = self._turns[2 * dropped :]
         held, kept = len(self._turns) // 2, len(turns) // 2
         if kept < held:
             note(f"The context is nearly full, so the model forgets the oldest turns: {held - kept} of {held}.")
