@@ -1,4 +1,4 @@
-"""What a shell offers on Tab. Flags take their values as free text, in many spellings, so click alone has no choices."""
+"""What a shell offers on Tab. Flags take free text, in many spellings, so click alone knows no choices."""
 
 import copy
 from collections.abc import Sequence
