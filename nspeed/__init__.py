@@ -5,7 +5,7 @@ from importlib import import_module
 from pkgutil import extend_path
 from typing import TYPE_CHECKING
 
-from nspeed.errors import CheckpointError, Error, InputError, ModelFileError, OptionError
+from nspeed.errors import CheckpointError, Error, InputError, ModelFileError, OptionError, OutOfMemoryError
 
 # Inside a checkout this folder shadows the installed package, and only that one holds the compiled core.
 __path__ = extend_path(__path__, __name__)
@@ -23,6 +23,7 @@ __all__ = [
     "Model",
     "ModelFileError",
     "OptionError",
+    "OutOfMemoryError",
     "PerplexityResult",
     "Result",
     "Segment",
