@@ -1,4 +1,4 @@
-// The vector layer in plain C++: the fallback for any CPU, and the oracle for the other layers.
+// The vector layer in portable C++: the fallback for any CPU, and the oracle for the other layers.
 #pragma once
 
 #include "isa/common.h"
@@ -8,20 +8,37 @@ namespace nspeed::NS_ISA {
 constexpr int kFloatAccumulators = 2;
 constexpr int kIntAccumulators = 2;
 
+// The compiler's own vectors, which it builds from whatever the CPU has. A loop over the lanes in every step of every
+// tile would take minutes to compile, so the few operations that need one are kept out of line.
+using FourFloats = float __attribute__((vector_size(16)));
+using FourInts = uint32_t __attribute__((vector_size(16)));
+using FourSigned = int32_t __attribute__((vector_size(16)));
+
 struct F32 {
-  float lane[16];
+  using Lane = float;
+  FourFloats part[4];
+  Lane operator[](int i) const { return part[i / 4][i % 4]; }
 };
 struct I32 {
-  uint32_t lane[16];
+  using Lane = uint32_t;
+  FourInts part[4];
+  Lane operator[](int i) const { return part[i / 4][i % 4]; }
 };
 
-// Inlining the longer loops into every tile would triple the time that the package takes to build.
 #define NS_OUT_OF_LINE inline __attribute__((noinline))
 
-#define NS_EACH_LANE(Type, expression)                      \
-  Type result;                                              \
-  for (int i = 0; i < 16; ++i) result.lane[i] = expression; \
-  return result
+#define NS_EACH_PART(Type, expression)                           \
+  const auto part = [&](int i) NS_LAMBDA { return expression; }; \
+  return Type {                                                  \
+    {                                                            \
+      part(0), part(1), part(2), part(3)                         \
+    }                                                            \
+  }
+
+#define NS_EACH_LANE(Type, expression)                \
+  Type::Lane lanes[16];                               \
+  for (int i = 0; i < 16; ++i) lanes[i] = expression; \
+  return from_bytes<Type>(lanes)
 
 template <class To, class From>
 inline To from_bytes(const From* bytes, int index = 0) {
@@ -45,87 +62,94 @@ inline uint16_t float_to_half(float value) {
   return static_cast<uint16_t>(half | (bits >> 16 & 0x8000));
 }
 
-inline F32 splat(float value) { NS_EACH_LANE(F32, value); }
-inline F32 load(const float* from) { return from_bytes<F32>(from); }
+inline F32 splat(float value) {
+  const FourFloats four = {value, value, value, value};
+  return {{four, four, four, four}};
+}
+inline F32 load(const float* from) { NS_EACH_PART(F32, from_bytes<FourFloats>(from, i)); }
 NS_OUT_OF_LINE F32 load_f16(const void* from) { NS_EACH_LANE(F32, half_to_float(from_bytes<uint16_t>(from, i))); }
 NS_OUT_OF_LINE F32 load_e5m2(const void* from) { NS_EACH_LANE(F32, half_to_float(from_bytes<uint8_t>(from, i) << 8)); }
 inline void store(float* to, F32 a) { memcpy(to, &a, sizeof a); }
 NS_OUT_OF_LINE void store_f16(uint16_t* to, F32 a) {
-  for (int i = 0; i < 16; ++i) to[i] = float_to_half(a.lane[i]);
+  for (int i = 0; i < 16; ++i) to[i] = float_to_half(a[i]);
 }
 
-inline F32 operator+(F32 a, F32 b) { NS_EACH_LANE(F32, a.lane[i] + b.lane[i]); }
-inline F32 operator-(F32 a, F32 b) { NS_EACH_LANE(F32, a.lane[i] - b.lane[i]); }
-inline F32 operator*(F32 a, F32 b) { NS_EACH_LANE(F32, a.lane[i] * b.lane[i]); }
-inline F32 operator/(F32 a, F32 b) { NS_EACH_LANE(F32, a.lane[i] / b.lane[i]); }
+inline F32 operator+(F32 a, F32 b) { NS_EACH_PART(F32, a.part[i] + b.part[i]); }
+inline F32 operator-(F32 a, F32 b) { NS_EACH_PART(F32, a.part[i] - b.part[i]); }
+inline F32 operator*(F32 a, F32 b) { NS_EACH_PART(F32, a.part[i] * b.part[i]); }
+inline F32 operator/(F32 a, F32 b) { NS_EACH_PART(F32, a.part[i] / b.part[i]); }
 #ifdef FP_FAST_FMAF
-inline F32 fma(F32 a, F32 b, F32 c) { NS_EACH_LANE(F32, fmaf(a.lane[i], b.lane[i], c.lane[i])); }
+NS_OUT_OF_LINE F32 fma(F32 a, F32 b, F32 c) { NS_EACH_LANE(F32, fmaf(a[i], b[i], c[i])); }
 #else
 inline F32 fma(F32 a, F32 b, F32 c) { return a * b + c; }  // An FMA in software would be far slower.
 #endif
 // a < b ? yes : no, in each lane.
 inline F32 if_less(F32 a, F32 b, F32 yes, F32 no) {
-  NS_EACH_LANE(F32, a.lane[i] < b.lane[i] ? yes.lane[i] : no.lane[i]);
+  NS_EACH_PART(F32, a.part[i] < b.part[i] ? yes.part[i] : no.part[i]);
 }
 // Both give `b` when either is NaN.
 inline F32 min(F32 a, F32 b) { return if_less(a, b, a, b); }
 inline F32 max(F32 a, F32 b) { return if_less(b, a, a, b); }
 
 // Reductions fold the upper half onto the lower half, in every layer.
-inline float reduce_sum(F32 a) {
+template <class Combine>
+inline float fold(F32 a, Combine combine) {
+  float lanes[16];
+  store(lanes, a);
   for (int half = 8; half > 0; half /= 2)
-    for (int i = 0; i < half; ++i) a.lane[i] += a.lane[i + half];
-  return a.lane[0];
+    for (int i = 0; i < half; ++i) lanes[i] = combine(lanes[i], lanes[i + half]);
+  return lanes[0];
 }
-inline float reduce_max(F32 a) {
-  for (int half = 8; half > 0; half /= 2)
-    for (int i = 0; i < half; ++i) a.lane[i] = a.lane[i] > a.lane[i + half] ? a.lane[i] : a.lane[i + half];
-  return a.lane[0];
+NS_OUT_OF_LINE float reduce_sum(F32 a) {
+  return fold(a, [](float x, float y) { return x + y; });
+}
+NS_OUT_OF_LINE float reduce_max(F32 a) {
+  return fold(a, [](float x, float y) { return x > y ? x : y; });
 }
 
 // Lane i gets lane i ^ Distance, for a Distance of 1, 2, 4 or 8.
 template <int Distance>
-inline F32 swap_lanes(F32 a) {
-  NS_EACH_LANE(F32, a.lane[i ^ Distance]);
+NS_OUT_OF_LINE F32 swap_lanes(F32 a) {
+  NS_EACH_LANE(F32, a[i ^ Distance]);
 }
 
 NS_OUT_OF_LINE void transpose(F32 (&rows)[16]) {
-  for (int i = 0; i < 16; ++i) {
-    for (int j = 0; j < i; ++j) {
-      const float below = rows[i].lane[j];
-      rows[i].lane[j] = rows[j].lane[i];
-      rows[j].lane[i] = below;
-    }
-  }
+  float columns[16][16];
+  for (int i = 0; i < 16; ++i)
+    for (int j = 0; j < 16; ++j) columns[j][i] = rows[i][j];
+  memcpy(rows, columns, sizeof columns);
 }
 
-inline I32 splat_int(uint32_t value) { NS_EACH_LANE(I32, value); }
-inline I32 load_int(const void* from) { return from_bytes<I32>(from); }
-inline I32 load_u8(const void* from) { NS_EACH_LANE(I32, from_bytes<uint8_t>(from, i)); }
-inline I32 load_i8(const void* from) { NS_EACH_LANE(I32, from_bytes<int8_t>(from, i)); }
-inline I32 load_u16(const void* from) { NS_EACH_LANE(I32, from_bytes<uint16_t>(from, i)); }
+inline I32 splat_int(uint32_t value) {
+  const FourInts four = {value, value, value, value};
+  return {{four, four, four, four}};
+}
+inline I32 load_int(const void* from) { NS_EACH_PART(I32, from_bytes<FourInts>(from, i)); }
+NS_OUT_OF_LINE I32 load_u8(const void* from) { NS_EACH_LANE(I32, from_bytes<uint8_t>(from, i)); }
+NS_OUT_OF_LINE I32 load_i8(const void* from) { NS_EACH_LANE(I32, from_bytes<int8_t>(from, i)); }
+NS_OUT_OF_LINE I32 load_u16(const void* from) { NS_EACH_LANE(I32, from_bytes<uint16_t>(from, i)); }
 // Reads 32 bytes: lanes 0 to 7 get them as they are, and lanes 8 to 15 get them shifted down by four bits.
 NS_OUT_OF_LINE I32 load_folded(const void* from) {
   NS_EACH_LANE(I32, from_bytes<uint32_t>(from, i % 8) >> (i / 8 * 4));
 }
 inline void store(void* to, I32 a) { memcpy(to, &a, sizeof a); }
-inline void store_i8(int8_t* to, I32 a) {
-  for (int i = 0; i < 16; ++i) to[i] = static_cast<int8_t>(a.lane[i]);
+NS_OUT_OF_LINE void store_i8(int8_t* to, I32 a) {
+  for (int i = 0; i < 16; ++i) to[i] = static_cast<int8_t>(a[i]);
 }
 
-inline I32 operator+(I32 a, I32 b) { NS_EACH_LANE(I32, a.lane[i] + b.lane[i]); }
-inline I32 operator&(I32 a, I32 b) { NS_EACH_LANE(I32, a.lane[i] & b.lane[i]); }
-inline I32 operator|(I32 a, I32 b) { NS_EACH_LANE(I32, a.lane[i] | b.lane[i]); }
-inline I32 operator<<(I32 a, int bits) { NS_EACH_LANE(I32, a.lane[i] << bits); }
-inline I32 operator>>(I32 a, int bits) { NS_EACH_LANE(I32, a.lane[i] >> bits); }
-inline I32 shift_signed(I32 a, int bits) { NS_EACH_LANE(I32, static_cast<int32_t>(a.lane[i]) >> bits); }
+inline I32 operator+(I32 a, I32 b) { NS_EACH_PART(I32, a.part[i] + b.part[i]); }
+inline I32 operator&(I32 a, I32 b) { NS_EACH_PART(I32, a.part[i] & b.part[i]); }
+inline I32 operator|(I32 a, I32 b) { NS_EACH_PART(I32, a.part[i] | b.part[i]); }
+inline I32 operator<<(I32 a, int bits) { NS_EACH_PART(I32, a.part[i] << bits); }
+inline I32 operator>>(I32 a, int bits) { NS_EACH_PART(I32, a.part[i] >> bits); }
+inline I32 shift_signed(I32 a, int bits) { NS_EACH_PART(I32, FourInts(FourSigned(a.part[i]) >> bits)); }
 
-inline F32 as_float(I32 a) { return from_bytes<F32>(&a); }
-inline I32 as_int(F32 a) { return from_bytes<I32>(&a); }
-inline F32 to_float(I32 a) { NS_EACH_LANE(F32, static_cast<float>(static_cast<int32_t>(a.lane[i]))); }
+inline F32 as_float(I32 a) { NS_EACH_PART(F32, FourFloats(a.part[i])); }
+inline I32 as_int(F32 a) { NS_EACH_PART(I32, FourInts(a.part[i])); }
+inline F32 to_float(I32 a) { NS_EACH_PART(F32, __builtin_convertvector(FourSigned(a.part[i]), FourFloats)); }
 
 // Both read a table of 16 entries: by the low four bits of each lane, or by each byte, which must be below 16.
-NS_OUT_OF_LINE F32 lookup(const float* table, I32 index) { NS_EACH_LANE(F32, table[index.lane[i] & 15]); }
+NS_OUT_OF_LINE F32 lookup(const float* table, I32 index) { NS_EACH_LANE(F32, table[index[i] & 15]); }
 NS_OUT_OF_LINE I32 lookup_bytes(const uint8_t* table, I32 index) {
   uint8_t bytes[64];
   for (int i = 0; i < 64; ++i) bytes[i] = table[from_bytes<uint8_t>(&index, i) & 15];
@@ -133,12 +157,14 @@ NS_OUT_OF_LINE I32 lookup_bytes(const uint8_t* table, I32 index) {
 }
 
 NS_OUT_OF_LINE void add_products(I32& sum, const I32& codes, uint32_t activations) {
-  I32 total = sum;
+  uint32_t total[16], bytes[16];
+  store(total, sum);
+  store(bytes, codes);
   for (int j = 0; j < 32; j += 8) {
     const int16_t activation = static_cast<int8_t>(activations >> j);
-    for (int i = 0; i < 16; ++i) total.lane[i] += static_cast<int16_t>(codes.lane[i] >> j & 255) * activation;
+    for (int i = 0; i < 16; ++i) total[i] += static_cast<int16_t>(bytes[i] >> j & 255) * activation;
   }
-  sum = total;
+  sum = load_int(total);
 }
 
 // The widest codes that `Dot` handles as fast as codes of `bits`, so that those can share one copy of a kernel.
@@ -155,12 +181,13 @@ struct Dot {
 
   template <int Step, bool Last>
   void add(const Operand& codes, I32 activations) {
-    add_products(sum, codes, activations.lane[0]);
+    add_products(sum, codes, activations[0]);
   }
   I32 sum;
 };
 
 #undef NS_EACH_LANE
+#undef NS_EACH_PART
 #undef NS_OUT_OF_LINE
 
 }  // namespace nspeed::NS_ISA
