@@ -19,7 +19,7 @@ from nspeed.quantize.balance import rotation_size
 from nspeed.quantize.budget import Budget, stored_bytes
 from nspeed.quantize.calibrated import Rounder, Settle
 from nspeed.quantize.calibration.session import Session, route_of
-from nspeed.quantize.calibration.sites import find_sites, site_inputs
+from nspeed.quantize.calibration.sites import find_sites
 from nspeed.quantize.choice import Choice
 from nspeed.quantize.method import Method
 from nspeed.quantize.scheme import Scheme
@@ -88,7 +88,6 @@ class Best:
         return lambda gains: budget.settle({name: gain for name, gain in gains.items() if name in found})
 
     def _probe(self, session: Session, progress: Progress) -> dict[str, Sensitivity]:
-        tensors = session.source.tensors
         with session.store() as fine, session.store() as coarse:
             rounders = [
                 Rounder(session, store, _plainly(self.choices, form, self._free), self._method)
@@ -97,9 +96,9 @@ class Best:
             walk = session.walk(fine)
             sites = find_sites(session.route, self._free)
             for site in sites:
-                rows = site_inputs(site, walk, tensors)
-                for rounder in rounders:
-                    rounder.round_site(site, rows)
+                for inputs in rounders[0].inputs_at(site, walk):
+                    for rounder in rounders:
+                        rounder.round(inputs)
             probes = {name: coarse[name] for name in self._free}
             return measure_sensitivity(session.walk(fine), sites, probes, progress)
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from nspeed.formats.codes import Codes
 from nspeed.formats.save import check_finite
-from nspeed.formats.source import Floats, Progress
+from nspeed.formats.source import Floats, Progress, Tensor
 from nspeed.formats.transform import InputTransform
 from nspeed.formats.weight_format import Tiled
 from nspeed.quantize.balance import balancing_transform
@@ -19,6 +19,7 @@ from nspeed.quantize.calibration.session import Session
 from nspeed.quantize.calibration.sites import Site, find_sites, site_inputs
 from nspeed.quantize.calibration.statistics import energies, second_moments, variety
 from nspeed.quantize.calibration.store import Store
+from nspeed.quantize.calibration.walk import Walk
 from nspeed.quantize.choice import Choice
 from nspeed.quantize.gptq import CHUNK_ROWS, Feedback, plan_feedback, round_with_feedback
 from nspeed.quantize.method import Method
@@ -34,18 +35,24 @@ _log = logging.getLogger("nspeed")
 
 
 class Inputs:
-    """What the matrices of a site read, after their transform."""
+    """What some matrices of a site read, after their transform."""
 
     def __init__(
-        self, rows: Sequence[Floats], variety: float, transform: InputTransform | None, method: Method
+        self, rows: Sequence[Floats], variety: float, matrices: Mapping[str, Tensor], wanted: Choice, method: Method
     ) -> None:
-        self.rows, self._variety, self.transform, self._method = rows, variety, transform, method
+        self.rows, self.names, self._variety, self._method = rows, list(matrices), variety, method
+        self._energies: list[Floats] = []
+        self.transform: InputTransform | None = None
+        if wanted.has_transform:
+            self._energies = [energies(one, variety) for one in rows]
+            pooled = np.mean(self._energies, axis=0)
+            self.transform = balancing_transform(pooled, matrices, wanted.channel_scales, wanted.hadamard)
         self._latest: dict[tuple[int, int], Feedback] = {}
 
     def feedback(self, span: int, part: int = 0) -> Feedback:
         if (span, part) not in self._latest:
             self._latest = {}  # A wide one takes hundreds of megabytes.
-            moments = second_moments(self.rows[part], self._variety)
+            moments = second_moments(self.rows[part], self._variety, self._energies[part] if self._energies else None)
             if self.transform:
                 moments = self.transform.inputs(np.ascontiguousarray(self.transform.inputs(moments).T))
             self._latest[span, part] = plan_feedback(moments, span, self._method.damp, self._method.act_order)
@@ -66,27 +73,33 @@ class Rounder:
         sites, walk = find_sites(self._session.route, names), self._session.walk(self._store)
         sizes = [sum(math.prod(self._tensors[name].shape) for name in site.names) for site in sites]
         for number, site in enumerate(sites):
-            self.round_site(site, site_inputs(site, walk, self._tensors), settle)
+            self._round_site(site, walk, settle)
             progress(sum(sizes[: number + 1]), sum(sizes))
             if len(sites) > 2 * _NOTES and (number + 1) % -(-len(sites) // _NOTES) == 0:
                 _log.info("Rounded up to %s.", site.names[-1].removesuffix(".weight"))
         warn_of_clipping(self._clipped)
 
-    def round_site(self, site: Site, rows: Sequence[Floats], settle: Settle | None = None) -> None:
+    def _round_site(self, site: Site, walk: Walk, settle: Settle | None) -> None:
+        """A call of its own, so that one site's inputs and moments are freed before the walk to the next."""
+        for inputs in self.inputs_at(site, walk):
+            if settle:
+                for name, form in settle({name: self._gain(name, inputs) for name in inputs.names}).items():
+                    self.choices[name] = replace(self.choices[name], format=form)
+            self.round(inputs)
+
+    def inputs_at(self, site: Site, walk: Walk) -> Iterator[Inputs]:
+        """Walk to the site. Matrices that want the same kind of transform share one."""
+        rows = site_inputs(site, walk, self._tensors)
         sharing: dict[tuple[bool, int], list[str]] = defaultdict(list)
         for name in site.names:
             sharing[self.choices[name].channel_scales, self.choices[name].hadamard].append(name)
-        for wanted, names in sharing.items():
-            transform = None
-            if any(wanted):
-                pooled = np.mean([energies(one, self._variety) for one in rows], axis=0)
-                transform = balancing_transform(pooled, {name: self._tensors[name] for name in names}, *wanted)
-            inputs = Inputs(rows, self._variety, transform, self._method)
-            if settle:
-                for name, form in settle({name: self._gain(name, inputs) for name in names}).items():
-                    self.choices[name] = replace(self.choices[name], format=form)
-            for name in names:
-                self._store.put(name, self._format(name), self._codes(name, inputs), transform)
+        for names in sharing.values():
+            matrices = {name: self._tensors[name] for name in names}
+            yield Inputs(rows, self._variety, matrices, self.choices[names[0]], self._method)
+
+    def round(self, inputs: Inputs) -> None:
+        for name in inputs.names:
+            self._store.put(name, self._format(name), self._codes(name, inputs), inputs.transform)
 
     def _format(self, name: str) -> Tiled:
         form = self.choices[name].format

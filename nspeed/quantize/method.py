@@ -1,10 +1,8 @@
 """How the codes are found, as the user asks for it: the method, its calibration text and its budget."""
 
-import math
 import re
 from dataclasses import dataclass, field, fields, replace
 from decimal import Decimal
-from numbers import Real
 from typing import Any
 
 from nspeed.errors import OptionError
@@ -15,6 +13,7 @@ from nspeed.quantize.catalog import INTEGERS, TABLES
 from nspeed.quantize.scheme import Scheme
 from nspeed.quantize.settings import Settings
 from nspeed.quantize.smooth.options import SMOOTHING_OPTIONS, Smoothing, parse_smoothing, scales_path
+from nspeed.quantize.values import flag, share
 from nspeed.runtime.checks import is_integer
 from nspeed.spelling import choose
 
@@ -36,10 +35,8 @@ class Method:
     smoothing: Smoothing = field(default_factory=Smoothing)
 
     def __post_init__(self) -> None:
-        if not isinstance(self.damp, Real) or not (math.isfinite(self.damp) and 0 <= self.damp <= 1):
-            raise OptionError(f"damp cannot be {self.damp!r}. Use a number from 0 to 1.")
-        if self.act_order not in (True, False):
-            raise OptionError(f"act_order cannot be {self.act_order!r}. Use True or False.")
+        object.__setattr__(self, "damp", share("damp", self.damp))
+        object.__setattr__(self, "act_order", flag("act_order", self.act_order))
 
     def with_calibration(self, **options: Any) -> "Method":
         """`options` are any of TEXT_OPTIONS, FEEDBACK_OPTIONS and act_scales."""

@@ -21,7 +21,7 @@ from nspeed.quantize.choice import Choice
 from nspeed.quantize.ggml_policy import FILE_TYPES, fitted, main_format
 from nspeed.quantize.method import FEEDBACK_OPTIONS, TEXT_OPTIONS, Method
 from nspeed.quantize.scheme import own_scheme
-from nspeed.quantize.smooth.options import share
+from nspeed.quantize.values import share
 
 _VERSION = 1
 _LARGEST_FILE = 64 << 20

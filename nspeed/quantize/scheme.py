@@ -8,6 +8,7 @@ from nspeed.errors import OptionError
 from nspeed.formats.weight_format import PER_CHANNEL, Compute, Format, Number, Plain
 from nspeed.quantize import catalog
 from nspeed.quantize.precisions import ALL_PRECISIONS, GGML_PRECISIONS, Flags
+from nspeed.quantize.values import flag
 from nspeed.spelling import choose, listed
 
 GROUP_SIZES = (16, 32, 64, 128, 256, -1, 0)
@@ -74,8 +75,7 @@ def given_flags(**options: object) -> dict[str, Any]:
         if option in _CHOICES:
             value = choose(option, value, _CHOICES[option])
         elif option == "use_ggml":
-            if value not in (True, False):
-                raise OptionError(f"use_ggml cannot be {value!r}. Use True or False.")
+            value = flag(option, value)
         elif isinstance(value, Integral) and not isinstance(value, bool) and int(value) in GROUP_SIZES:
             value = int(value)
         else:

@@ -13,7 +13,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from nspeed.formats.source import Floats, Progress
+from nspeed.formats.source import Progress
 from nspeed.formats.weights import Loadable
 from nspeed.quantize.calibration.route import Route
 from nspeed.quantize.calibration.sites import Site
@@ -55,6 +55,8 @@ def measure_sensitivity(
     start: Walk, sites: Sequence[Site], coarse: Mapping[str, Loadable], progress: Progress
 ) -> dict[str, Sensitivity]:
     """`start` has not yet moved, and has fine weights."""
+    from scipy.special import log_softmax
+
     route, fine = start.route, start.weights
     blocks = _blocks(route, sites)
     multiplied = [_used(route, block, coarse, looked_up=False) for block in blocks]
@@ -62,7 +64,7 @@ def measure_sensitivity(
     for number, names in enumerate(multiplied):
         for name in names:
             kinds[kind_of(name)][name] = number
-    reference = _log_softmax(start.fork(fine).logits())
+    reference = log_softmax(start.fork(fine).logits(), axis=1)
     likely = np.exp(reference)
     done, total = 0, sum(len(route.nodes) - block.start for block in blocks) + len(kinds) * len(route.nodes)
 
@@ -71,7 +73,7 @@ def measure_sensitivity(
         done += len(route.nodes) - walk.position
         probe = walk.fork(ChainMap({name: coarse[name] for name in names}, fine))  # type: ignore[arg-type]  # Only read.
         probe.advance(stop)
-        gaps = reference - _log_softmax(probe.fork(fine).logits())
+        gaps = reference - log_softmax(probe.fork(fine).logits(), axis=1)
         progress(done, total)
         return max(float(np.einsum("ij,ij->i", likely, gaps).mean()), _LEAST_LOSS)
 
@@ -101,9 +103,3 @@ def _blocks(route: Route, sites: Sequence[Site]) -> list[range]:
 def _used(route: Route, block: range, names: Collection[str], *, looked_up: bool) -> list[str]:
     nodes = (route.nodes[index] for index in block if (route.nodes[index].op == "embed") == looked_up)
     return list(dict.fromkeys(name for node in nodes for name in node.weights.values() if name in names))
-
-
-def _log_softmax(logits: Floats) -> Floats:
-    shifted: Floats = logits - logits.max(axis=1, keepdims=True)
-    shifted -= np.log(np.exp(shifted).sum(axis=1, keepdims=True))
-    return shifted

@@ -270,3 +270,9 @@ def test_a_speech_model_hears_nothing_of_calibration(tmp_path):
 def test_running_a_model_imports_no_calibration():
     script = "import sys, nspeed.cli.run; sys.exit('nspeed.quantize.calibration' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", script], check=False).returncode == 0
+
+
+def test_a_recipe_holds_options_that_were_numpy_values(f32, text, tmp_path):
+    options = {"damp": np.float32(0.25), "act_order": np.False_, "calib_shuffle": np.False_, "calib_len": 16}
+    nspeed.quantize_model(f32, method="gptq", calib=text, calib_iters=1, save_recipe="r.json", threads=1, **options)
+    assert json.loads((tmp_path / "r.json").read_text())["calibration"].items() >= options.items()

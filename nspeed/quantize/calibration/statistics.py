@@ -39,10 +39,11 @@ def energies(inputs: Floats, variety: float) -> Floats:
     return total
 
 
-def second_moments(inputs: Floats, variety: float) -> Floats:
+def second_moments(inputs: Floats, variety: float, diagonal: Floats | None = None) -> Floats:
     """The mean of x xT over the tokens, up to a factor: an error e in a row of weights costs e H eT.
 
     Few tokens show correlations that are only chance, and other text has other ones. So they are trusted only in part.
+    `diagonal` is their `energies`, if those are at hand.
     """
     from scipy.linalg.blas import ssyrk
 
@@ -52,7 +53,7 @@ def second_moments(inputs: Floats, variety: float) -> Floats:
         ssyrk(1.0, rows.T, 1.0, upper, overwrite_c=True)
     moments: Floats = upper + upper.T
     moments *= np.float32(trust(tokens * variety, width))
-    np.fill_diagonal(moments, energies(inputs, variety))
+    np.fill_diagonal(moments, energies(inputs, variety) if diagonal is None else diagonal)
     return np.ascontiguousarray(moments.T)
 
 

@@ -13,8 +13,9 @@ import numpy as np
 from nspeed.errors import ModelFileError
 from nspeed.formats import tiles
 from nspeed.formats.codes import Codes
+from nspeed.formats.ggml_packing import is_ggml_block
 from nspeed.formats.quantized import QuantizedTensor
-from nspeed.formats.save import check_finite
+from nspeed.formats.save import check_finite, pack
 from nspeed.formats.source import Bytes, Floats, Tensor, matrix_shape
 from nspeed.formats.transform import InputTransform
 from nspeed.formats.weight_format import Format, InputRange, Plain, Tiled
@@ -52,6 +53,7 @@ class Store(Mapping[str, HeldWeight]):
         shape, offset = self._tensors[name].shape, self._file.tell()
         rows, columns = matrix_shape(shape)
         for part in _whole_panels(parts):
+            check_finite(name, *(some.astype(np.float32) for some in (part.scales, part.offsets) if some is not None))
             self._write(tiles.pack(form, part))
 
         def panels() -> Bytes:
@@ -61,12 +63,13 @@ class Store(Mapping[str, HeldWeight]):
             mapped = mmap.mmap(self._file.fileno(), length, access=mmap.ACCESS_READ, offset=offset - lead)
             return np.frombuffer(mapped, np.uint8, offset=lead).reshape(tiled)
 
-        def codes(start: int, stop: int) -> Codes:
-            first, skipped = divmod(start, tiles.PANEL_ROWS)
-            data = np.array(panels()[first : tiles.ceil_div(stop, tiles.PANEL_ROWS)])
-            return tiles.unpack(form, data, skipped + stop - start, columns).rows(slice(skipped, None))
+        def packed(start: int, stop: int) -> Bytes:
+            data = np.array(panels()[start // tiles.PANEL_ROWS : tiles.ceil_div(stop, tiles.PANEL_ROWS)])
+            # The kernels read tiles, while a file holds a ggml type in its own blocks.
+            return pack(form, tiles.unpack(form, data, stop - start, columns)) if is_ggml_block(form) else data
 
-        tensor = self.rounded[name] = QuantizedTensor.of(shape, form, codes, transform, input_range=input_range)
+        tensor = QuantizedTensor.of(shape, form, None, transform, packed=packed, input_range=input_range)
+        self.rounded[name] = tensor
         self._held[name] = HeldWeight(shape, form, lambda: panels().reshape(-1), tensor.read, transform, input_range)
 
     def _write(self, data: Bytes) -> None:

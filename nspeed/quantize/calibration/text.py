@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from nspeed.errors import InputError, OptionError
+from nspeed.quantize.values import flag
 from nspeed.runtime.checks import whole_number
 from nspeed.runtime.engine import MAX_STEP_TOKENS
 from nspeed.runtime.tokenizer import Tokenizer
@@ -43,8 +44,7 @@ class CalibrationText:
         object.__setattr__(self, "calib_seed", whole_number("calib_seed", self.calib_seed, 0, 2**31))
         if self.calib_len is not None:
             object.__setattr__(self, "calib_len", whole_number("calib_len", self.calib_len, 8, MAX_STEP_TOKENS))
-        if self.calib_shuffle not in (True, False):
-            raise OptionError(f"calib_shuffle cannot be {self.calib_shuffle!r}. Use True or False.")
+        object.__setattr__(self, "calib_shuffle", flag("calib_shuffle", self.calib_shuffle))
         if self.calib is None and (self.calib_field or self.calib_config or self.calib_split or not self.calib_shuffle):
             raise OptionError("A field, config, split or order applies to a data set. Name one with calib.")
 

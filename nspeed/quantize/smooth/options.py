@@ -2,10 +2,10 @@
 
 import os
 from dataclasses import dataclass, fields
-from numbers import Real
 from typing import Any
 
 from nspeed.errors import OptionError
+from nspeed.quantize.values import flag, share
 from nspeed.spelling import choose
 
 CRITERIA = ("min", "mean", "max")
@@ -53,7 +53,7 @@ SMOOTHING_OPTIONS = ("alpha", *SEARCH_OPTIONS, "folding", "act_scales")
 def parse_smoothing(
     alpha: Any = _USUAL_ALPHA, folding: Any = False, act_scales: Any = None, **search: Any
 ) -> Smoothing:
-    folding, act_scales = _flag("folding", folding), scales_path(act_scales)
+    folding, act_scales = flag("folding", folding), scales_path(act_scales)
     if str(alpha).lower() != "auto":
         if search:
             raise OptionError(f"{next(iter(search))} applies only to a search. Add alpha auto.")
@@ -66,28 +66,11 @@ def parse_smoothing(
         raise OptionError(f"init_alpha {start:g} is outside the range from alpha_min {least:g} to alpha_max {most:g}.")
     step = share("alpha_step", search.get("alpha_step", Search.alpha_step), least=_FINEST_STEP)
     criterion = choose("shared_criterion", search.get("shared_criterion", Search.shared_criterion), CRITERIA)
-    blockwise = _flag("enable_blockwise_loss", search.get("enable_blockwise_loss", False))
+    blockwise = flag("enable_blockwise_loss", search.get("enable_blockwise_loss", False))
     return Smoothing(start, Search(start, least, most, step, criterion, blockwise), folding, act_scales)
-
-
-def share(option: str, value: Any, other: str = "", least: float = 0) -> float:
-    """A number up to 1, which may come as text."""
-    try:
-        number = float(value) if isinstance(value, Real | str) and not isinstance(value, bool) else -1
-    except (OverflowError, ValueError):
-        number = -1
-    if not least <= number <= 1:
-        raise OptionError(f"{option} cannot be {value!r:.40}. Use a number from {least:g} to 1{other}.")
-    return number
 
 
 def scales_path(value: Any) -> str | None:
     if value is not None and not (isinstance(value, str | os.PathLike) and os.fspath(value)):
         raise OptionError(f"act_scales must be a file, not {value!r:.60}.")
     return None if value is None else str(os.fspath(value))
-
-
-def _flag(option: str, value: Any) -> bool:
-    if value not in (True, False):
-        raise OptionError(f"{option} cannot be {value!r:.40}. Use True or False.")
-    return bool(value)
