@@ -1,8 +1,9 @@
 """The timed runs of a speech model: whole transcriptions, from the file to the text."""
 
+import logging
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from typing import Any
 
@@ -11,6 +12,7 @@ import numpy as np
 from nspeed.formats.source import Floats
 from nspeed.runtime.model import Model
 from nspeed.tools.bench_runs import peak_rss_mb, reset_peak_rss
+from nspeed.tools.bench_sweep import Sweep, Tick
 
 
 class _Clock:
@@ -49,18 +51,16 @@ def _run(model: Model, audio: Sequence[Any], beams: int) -> tuple[dict[str, floa
     }, clock.laps
 
 
-def speech_row(
-    model: Model, audio: Sequence[Any], beams: int, runs: tuple[int, int], profile: bool, tick: Callable[[], None]
-) -> dict[str, Any]:
-    """`runs` counts the untimed runs and the timed ones. Figures are medians, and totals over the recordings."""
+def _row(model: Model, beams: int, sweep: Sweep, tick: Tick) -> dict[str, Any]:
+    """Figures are medians, and totals over the recordings."""
     reset_peak_rss()
-    for _ in range(runs[0]):
-        _run(model, audio, beams)
+    for _ in range(sweep.warmups):
+        _run(model, sweep.audio, beams)
         tick()
     figures, laps = [], []
-    with model.engine.profile() if profile else nullcontext(None) as seconds:
-        for _ in range(runs[1]):
-            one, more = _run(model, audio, beams)
+    with model.engine.profile() if sweep.profile else nullcontext(None) as seconds:
+        for _ in range(sweep.iterations):
+            one, more = _run(model, sweep.audio, beams)
             figures.append(one)
             laps += more
             tick()
@@ -71,5 +71,17 @@ def speech_row(
     for rank in (50, 90, 99):
         row[f"p{rank}_ms"] = 1000 * float(np.percentile(laps, rank)) if laps else None
     if seconds is not None:
-        row["profile"] = {"speech": {kind: spent / runs[1] for kind, spent in seconds.items()}}
+        row["profile"] = {"speech": {kind: spent / sweep.iterations for kind, spent in seconds.items()}}
     return row
+
+
+def speech_rows(model: Model, sweep: Sweep, tick: Tick) -> Iterator[dict[str, Any]]:
+    if sweep.images:
+        model.media.require("image")
+    lists = ("prompt_tokens", "new_tokens", "depths", "batch_sizes")
+    if any(tuple(getattr(sweep, name)) != getattr(Sweep, name) for name in lists):
+        logging.getLogger("nspeed").warning(
+            "-p, -n, --depth and --batch_size are not used for a speech model: the recording sets its work."
+        )
+    for beams in sweep.beams:
+        yield _row(model, beams, sweep, tick)
