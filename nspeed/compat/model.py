@@ -1,6 +1,5 @@
 """neural-speed's `Model`, on top of nspeed's."""
 
-import logging
 import os
 import sys
 from collections.abc import Callable, Mapping
@@ -10,20 +9,16 @@ from typing import Any
 import numpy as np
 
 from nspeed import model as api
-from nspeed.cache import cached_file
 from nspeed.compat import options as translate
 from nspeed.compat.history import History
 from nspeed.compat.hooks import Hooks
-from nspeed.compat.loading import load_for_text
+from nspeed.compat.loading import imported_file, limit_context, load_for_text, quantized_file
 from nspeed.compat.tensors import id_rows, pad_id, unpadded
-from nspeed.errors import CheckpointError, Error, InputError, OptionError
+from nspeed.errors import Error, InputError, OptionError
 from nspeed.formats.source import Floats
-from nspeed.paths import PathLike, is_checkpoint, model_name
-from nspeed.quantize import Settings
+from nspeed.paths import PathLike, is_checkpoint
 from nspeed.runtime.checks import whole_number
 from nspeed.runtime.options import WHOLE_PROMPT
-
-log = logging.getLogger("nspeed")
 
 
 class Model:
@@ -66,9 +61,9 @@ class Model:
         options = {"weight_dtype": weight_dtype, "alg": alg, "group_size": group_size, "scale_dtype": scale_dtype}
         options |= {"compute_dtype": compute_dtype, "use_ggml": use_ggml}
         if use_gptq or use_awq or use_autoround:
-            path = _imported(model_name, compute_dtype)
+            path = imported_file(model_name, compute_dtype)
         elif use_quant:
-            path = _quantized(model_name, translate.quantize_options(options))
+            path = quantized_file(model_name, translate.quantize_options(options))
         else:
             path = api.model_path(model_name)
         self.reset_kv_cache()
@@ -168,10 +163,7 @@ class Model:
                 row.release()
             if previous is not None:
                 previous.close()
-        if context > self._longest_context and "ctx_size" in options:
-            log.warning("ctx_size is %d, and this model's context holds %d tokens.", context, self._longest_context)
-        # The cache grows on demand, so the context is only a limit, and changing it needs no new load.
-        self._model.engine.context_length = min(context, self._longest_context)
+        limit_context(self._model, self._longest_context, context, "ctx_size" in options)
         return self._model
 
     def _prompts(
@@ -189,34 +181,3 @@ class Model:
             for row in self._rows:
                 row.release()
         self._rows = rows
-
-
-def _imported(checkpoint: PathLike, compute_dtype: str) -> Path:
-    from nspeed.convert.config import read_config
-    from nspeed.convert.hub import checkpoint_folder
-    from nspeed.convert.quantized.methods import quantization_method
-
-    def build(path: Path) -> None:
-        folder = checkpoint_folder(checkpoint)
-        if quantization_method(read_config(folder), folder) is None:
-            raise CheckpointError(f"{checkpoint} is not quantized. Leave use_gptq, use_awq and use_autoround out.")
-        api.convert_model(checkpoint, path, compute_dtype=compute_dtype)
-
-    log.info("The weights' type, groups and scales are those of %s.", checkpoint)
-    return _cached(checkpoint, "imported", f"imported for {compute_dtype}", build)
-
-
-def _quantized(checkpoint: PathLike, options: Mapping[str, Any]) -> Path:
-    def build(path: Path) -> None:
-        api.quantize_model(checkpoint, path, **options)
-
-    settings = Settings(**options)
-    return _cached(checkpoint, settings.suffix, repr(settings), build)
-
-
-def _cached(checkpoint: PathLike, suffix: str, settings: str, build: Callable[[Path], None]) -> Path:
-    from nspeed.convert.hub import checkpoint_identity
-
-    origin = Path(checkpoint).resolve() if Path(checkpoint).is_dir() else checkpoint
-    key = [str(origin), None, settings]
-    return cached_file(f"{model_name(origin)}-{suffix}", key, checkpoint_identity(checkpoint), build)

@@ -1,6 +1,5 @@
 """neural-speed's `ModelServer`: queries go in at any time, and a callback gets each reply when it is done."""
 
-import logging
 import threading
 import weakref
 from collections.abc import Callable
@@ -9,7 +8,7 @@ from typing import Any, Self
 
 from nspeed import model as api
 from nspeed.compat import options as translate
-from nspeed.compat.loading import load_for_text
+from nspeed.compat.loading import limit_context, load_for_text
 from nspeed.compat.tensors import id_rows
 from nspeed.errors import InputError, OptionError
 from nspeed.paths import PathLike
@@ -18,8 +17,6 @@ from nspeed.runtime.checks import whole_number
 from nspeed.runtime.generate import Generation
 from nspeed.runtime.options import Options
 from nspeed.runtime.task import Task
-
-log = logging.getLogger("nspeed")
 
 _DEFAULT_CONTEXT = 512
 
@@ -55,10 +52,7 @@ class ModelServer:
         if init_cb is not None:
             init_cb()
         self._model = load_for_text(model_path, **translate.load_options(options))
-        engine = self._model.engine
-        if context > engine.context_length and "ctx_size" in options:
-            log.warning("ctx_size is %d, and this model's context holds %d tokens.", context, engine.context_length)
-        engine.context_length = min(context, engine.context_length)
+        limit_context(self._model, self._model.engine.context_length, context, "ctx_size" in options)
         self._model.prepare(self._options)  # A bad option is refused now, and not with the first query.
         # The thread must not refer to the server, or `del` would never stop it.
         self._queries = _Queries(callback, return_prompt, print_log)
