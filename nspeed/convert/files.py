@@ -1,6 +1,7 @@
 """Opens a checkpoint's files, and names the usual ways in which a copy of one goes wrong."""
 
 import json
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from io import FileIO
@@ -37,3 +38,8 @@ def read_json(path: Path) -> dict[str, Any]:
     if not isinstance(document, dict):
         raise CheckpointError(f"{path} does not hold a JSON object. Repair it or download it again.")
     return document
+
+
+def read_settings(path: Path) -> dict[str, Any]:
+    """The object in a JSON file, which is empty if there is no such file."""
+    return read_json(path) if os.path.exists(path) else {}  # noqa: PTH110 (Path's check raises for an over-long name.)

@@ -9,9 +9,10 @@ from typing import Any
 
 import numpy as np
 
+from nspeed.convert.files import read_settings
 from nspeed.convert.pre_tokenizers import recognise, steps
 from nspeed.convert.stored_vocabulary import ROLES, SPACE_MARK, Kind, spare_text
-from nspeed.convert.tokenizer_files import SENTENCEPIECE_FILES, read_settings
+from nspeed.convert.tokenizer_files import SENTENCEPIECE_FILES
 from nspeed.formats.source import MetadataValue
 
 _log = logging.getLogger("nspeed")

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from nspeed.convert.config import Config
+from nspeed.convert.files import read_settings
 from nspeed.convert.layout import Layout
-from nspeed.convert.tokenizer_files import read_settings
 from nspeed.errors import CheckpointError
 from nspeed.formats import tokenizer_keys as keys
 from nspeed.formats.source import Metadata, MetadataValue

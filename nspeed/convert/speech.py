@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from nspeed.convert.config import Config
-from nspeed.convert.tokenizer_files import read_settings
+from nspeed.convert.files import read_settings
 from nspeed.errors import CheckpointError
 from nspeed.formats import tokenizer_keys as keys
 from nspeed.formats.metadata import get_ints, get_str

@@ -8,9 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from nspeed.convert.config import CONFIG_NAME, Config
+from nspeed.convert.files import read_settings
 from nspeed.convert.ggml_vocabulary import ggml_vocabulary
 from nspeed.convert.own_tokenizers.export import read_own_tokenizer
-from nspeed.convert.tokenizer_files import load_tokenizer, read_settings
+from nspeed.convert.tokenizer_files import load_tokenizer
 from nspeed.errors import CheckpointError
 from nspeed.formats import tokenizer_keys as keys
 from nspeed.formats.source import MetadataValue
@@ -20,8 +22,8 @@ _log = logging.getLogger("nspeed")
 
 def tokenizer_metadata(folder: Path, vocab_size: int) -> dict[str, MetadataValue]:
     """Every key that describes the tokenizer in `folder`, for an embedding with `vocab_size` rows."""
-    config = read_settings(folder / "config.json")
-    config = {**config, **(config.get("text_config") or {})}
+    whole = Config(read_settings(folder / CONFIG_NAME), str(folder / CONFIG_NAME))
+    config = {**whole.values, **(whole.section("text_config").values if whole.values.get("text_config") else {})}
     generation_config = read_settings(folder / "generation_config.json")
     if own := read_own_tokenizer(folder, vocab_size):
         metadata, templates, beyond = own.metadata, own.chat_template, own.ids_beyond_rows

@@ -1,33 +1,19 @@
 """Loads a checkpoint's tokenizer as transformers would, quietly and without running any of the checkpoint's code."""
 
-import json
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
+from nspeed.convert.files import open_file, read_settings
 from nspeed.errors import CheckpointError
 
 SENTENCEPIECE_FILES = ("tokenizer.model", "spiece.model")
 CHATGLM_CODE = "tokenization_chatglm.py"  # Searched as text, to tell ChatGLM 2 from 3.
 OWN_VOCABULARIES = ("ice_text.model", "qwen.tiktoken")
 _VOCABULARIES = (("tokenizer.json",), ("vocab.json", "merges.txt"), *((name,) for name in SENTENCEPIECE_FILES))
-
-
-def read_settings(path: Path) -> dict[str, Any]:
-    """The object in a JSON file, which is empty if there is no such file."""
-    try:
-        settings = json.loads(path.read_bytes())
-    except FileNotFoundError:
-        return {}
-    except OSError as error:
-        raise CheckpointError(f"Cannot read {path}: {error.strerror}.") from None
-    except (ValueError, RecursionError) as error:
-        raise CheckpointError(f"{path} is not valid JSON: {error}. Download or copy it again.") from None
-    if not isinstance(settings, dict):
-        raise CheckpointError(f"{path} does not hold a JSON object. Download or copy it again.")
-    return settings
 
 
 def has_vocabulary(folder: Path) -> bool:
@@ -40,6 +26,15 @@ def holds_tokenizer(folder: Path) -> bool:
     return has_file and (folder / "tokenizer_config.json").is_file()
 
 
+def _check_downloads(folder: Path) -> None:
+    """transformers would blame the vocabulary for an LFS pointer or a web page, or take one as the chat template."""
+    # With a tokenizer.json, the other vocabularies are not needed.
+    names = _VOCABULARIES[0] if (folder / "tokenizer.json").is_file() else chain(*_VOCABULARIES)
+    for path in filter(Path.is_file, (folder / name for name in (*names, "chat_template.jinja"))):
+        with open_file(path):
+            pass
+
+
 def load_tokenizer(folder: Path) -> Any:
     """transformers' tokenizer for the folder, with a `backend_tokenizer` that neither truncates nor pads."""
     # Given no vocabulary, transformers builds an empty tokenizer and says nothing.
@@ -49,6 +44,7 @@ def load_tokenizer(folder: Path) -> Any:
             "(qwen.tiktoken for Qwen 1, ice_text.model for ChatGLM 1). "
             "Copy the tokenizer's files there from the model that it was trained from."
         )
+    _check_downloads(folder)
     settings = read_settings(folder / "tokenizer_config.json")
     try:
         with _quiet_transformers():

@@ -52,7 +52,7 @@ def _all_join(merges: list[str], ids: dict[str, int]) -> bool:
 def _sentencepiece_pairs(vocabulary: StoredVocabulary) -> Document:
     """As in SentencePiece, each stretch of text between special tokens gets the space in front, if there is one."""
     prefix = get_bool(vocabulary.metadata, keys.ADD_SPACE_PREFIX, True)
-    normalizers = [*_squeeze_spaces(vocabulary), _replace(" ", SPACE_MARK)]
+    normalizers = [*_squeeze_spaces(vocabulary), replace_step(" ", SPACE_MARK)]
     if prefix:
         normalizers.append({"type": "Prepend", "prepend": SPACE_MARK})
     unknown = vocabulary.special_tokens().get("unk_token")
@@ -140,18 +140,18 @@ def _character_map(table: object) -> str:
     return base64.b64encode(data).decode()
 
 
-def _replace(old: str, new: str, kind: str = "String") -> Document:
+def replace_step(old: str, new: str, kind: str = "String") -> Document:
     return {"type": "Replace", "pattern": {kind: old}, "content": new}
 
 
 def _squeeze_spaces(vocabulary: StoredVocabulary) -> list[Document]:
     if not get_bool(vocabulary.metadata, keys.REMOVE_EXTRA_SPACES, False):
         return []
-    return [_replace(" {2,}", " ", "Regex"), _replace(r"\A | \z", "", "Regex")]
+    return [replace_step(" {2,}", " ", "Regex"), replace_step(r"\A | \z", "", "Regex")]
 
 
 def _sentencepiece_decoder(prefix: bool) -> Document:
-    decoders = [_replace(SPACE_MARK, " "), {"type": "ByteFallback"}, {"type": "Fuse"}]
+    decoders = [replace_step(SPACE_MARK, " "), {"type": "ByteFallback"}, {"type": "Fuse"}]
     if prefix:
         decoders.append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
     return {"type": "Sequence", "decoders": decoders}

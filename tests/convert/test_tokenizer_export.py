@@ -161,6 +161,8 @@ def test_the_checkpoints_own_code_never_runs(tmp_path):
         ("tokenizer.json", None, "has no tokenizer"),
         ("tokenizer.json", '{"version": "1', r"tokenizer\.json is not valid JSON"),
         ("tokenizer.json", "{}", "Cannot load the tokenizer"),
+        ("tokenizer.json", "version https://git-lfs.github.com/spec/v1", r"tokenizer\.json is a Git LFS pointer"),
+        ("config.json", '{"text_config": "llama"}', "text_config.*must be an object"),
         ("tokenizer_config.json", "[]", r"tokenizer_config\.json does not hold a JSON object"),
         ("generation_config.json", TEXT[0], r"generation_config\.json is not valid JSON"),
         ("generation_config.json", '{"eos_token_id": "</s>"}', "eos_token_id"),

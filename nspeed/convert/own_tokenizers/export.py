@@ -8,12 +8,11 @@ from typing import Any
 import numpy as np
 
 from nspeed.convert.config import Config
-from nspeed.convert.files import open_file
+from nspeed.convert.files import open_file, read_settings
 from nspeed.convert.own_tokenizers.conventions import KNOWN, Conventions, Files
 from nspeed.convert.own_tokenizers.pieces import Pieces
 from nspeed.convert.stored_vocabulary import Kind, StoredVocabulary, spare_text
-from nspeed.convert.tokenizer_files import read_settings
-from nspeed.convert.tokenizer_json import BUILDERS
+from nspeed.convert.tokenizer_json import BUILDERS, replace_step
 from nspeed.errors import CheckpointError
 from nspeed.formats import tokenizer_keys as keys
 from nspeed.formats.source import MetadataValue
@@ -126,8 +125,8 @@ def _document(conventions: Conventions, vocabulary: StoredVocabulary) -> dict[st
     if keys.MERGES in conventions.pieces.settings:
         document["model"]["ignore_merges"] = True  # tiktoken first looks the whole word up.
     for plain, marked in reversed(conventions.replacements):
-        document["normalizer"]["normalizers"].insert(0, _replace(plain, marked))
-        document["decoder"]["decoders"].append(_replace(marked, plain))
+        document["normalizer"]["normalizers"].insert(0, replace_step(plain, marked))
+        document["decoder"]["decoders"].append(replace_step(marked, plain))
     before, after = (
         [{"SpecialToken": {"id": text, "type_id": 0}} for text in side]
         for side in (conventions.before, conventions.after)
@@ -143,7 +142,3 @@ def _document(conventions: Conventions, vocabulary: StoredVocabulary) -> dict[st
         },
     }
     return document
-
-
-def _replace(old: str, new: str) -> dict[str, Any]:
-    return {"type": "Replace", "pattern": {"String": old}, "content": new}
