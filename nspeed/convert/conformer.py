@@ -1,7 +1,6 @@
 """Phi-4-multimodal's audio tower: convolutions that shorten the spectrogram, and then conformer blocks."""
 
 import math
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -179,18 +178,16 @@ def _block(g: Builder, x: Value, block: Weights, shape: Shape, table: str) -> Va
 def build_conformer(g: Builder, shape: Shape, weights: Weights) -> None:
     # A convolution of one tap is a factor and an offset for each column.
     g.tower(filterbank.STANDARD, g.conv(g.features(weights.outputs("a.standard")), *weights["a.standard"]))
-    number = 0
-    while "mix" in (stage := replace(weights, prefix=f"a.stage.{number}.")):
+    for number, stage in enumerate(weights.blocks_with("mix", "a.stage")):
         x = g.features(stage.outputs("taps") if number else _TAPS)
         if number:
             first, *others = g.split(g.conv(x, *stage["taps"]), [stage.outputs("mix")] * _TAPS)
             x = sum(others, first)
         x = g.activation(g.linear(x, *stage["mix"]), shape.text("nspeed.audio.nemo_activation", "relu"))
         g.tower(f"{filterbank.STAGE}{number}", x)
-        number += 1
     width, inputs = weights.tensors[weights["a.embd"].weight].shape
     g.tower(filterbank.EMBEDDING, g.linear(g.features(inputs), *weights["a.embd"]))
-    x, number = g.features(width), 0
-    while "attn_q" in (block := replace(weights, prefix=f"a.blk.{number}.")):
-        x, number = _block(g, x, block, shape, weights["a.attn_rel_b"].weight), number + 1
+    x = g.features(width)
+    for block in weights.blocks_with("attn_q", "a.blk"):
+        x = _block(g, x, block, shape, weights["a.attn_rel_b"].weight)
     g.tower(filterbank.TOWER, x)

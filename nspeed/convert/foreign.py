@@ -7,7 +7,7 @@ import numpy as np
 from nspeed import ir
 from nspeed.convert.families import build_graph
 from nspeed.convert.shape import ARCHITECTURE_KEY, Shape
-from nspeed.errors import ModelFileError
+from nspeed.errors import Error, ModelFileError
 from nspeed.formats.metadata import get_str
 from nspeed.formats.source import Metadata, MetadataValue, ModelSource
 
@@ -79,7 +79,16 @@ class _Watched(Mapping[str, MetadataValue]):
 def foreign_graph(source: ModelSource, file_name: str) -> ir.Graph:
     _check_is_model(source, file_name)
     metadata = _Watched(source.metadata)
-    graph = build_graph(ModelSource(metadata, source.tensors))
+    try:
+        with np.errstate(all="ignore"):  # The graph's check refuses what is not finite.
+            graph = build_graph(ModelSource(metadata, source.tensors))
+    except Error:
+        raise
+    except (ArithmeticError, LookupError, ValueError) as error:  # A build computes with whatever the file says.
+        raise ModelFileError(
+            f"{file_name} is damaged: its settings and the shapes of its tensors make no model ({error}). "
+            "Download it again."
+        ) from error
     shape = Shape(source.metadata)
     for key in (key for key in source.metadata if key not in metadata.read):
         name = key.removeprefix(f"{shape.architecture}.")

@@ -1,6 +1,5 @@
 """Llama 3.2's vision tower: all tiles of an image in one sequence, through plain blocks and then gated ones."""
 
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -150,10 +149,10 @@ def build_towers(g: Builder, shape: Shape, weights: Weights) -> None:
 
     x, of_tile, *masks = g.split(g.features(2 * width + 2), [width, width, 1, 1])
     states = [x]
-    while "attn_q" in (block := replace(weights, prefix=f"v.blk.{len(states) - 1}.")):
+    for block in weights.blocks_with("attn_q", "v.blk"):
         states.append(masked_block(g, states[-1], masks, block, shape))
-    x, index = g.layer_norm(states[-1], *weights["v.post_ln"], eps=_OUTER_EPS) + of_tile, 0
-    while "attn_q" in (block := replace(weights, prefix=f"v.global.{index}.")):
-        x, index = masked_block(g, x, masks, block, shape), index + 1
+    x = g.layer_norm(states[-1], *weights["v.post_ln"], eps=_OUTER_EPS) + of_tile
+    for block in weights.blocks_with("attn_q", "v.global"):
+        x = masked_block(g, x, masks, block, shape)
     chosen = [states[int(layer)] for layer in shape.text("nspeed.vision.feature_layers", "").split()]
     g.tower(TOWER, g.linear(g.concat([x, *chosen]), *weights["mm.0"]))

@@ -10,12 +10,10 @@ from typing import Any
 import numpy as np
 
 from nspeed.convert.config import Config
-from nspeed.convert.shape import ARCHITECTURE_KEY, full_key
+from nspeed.convert.shape import ARCHITECTURE_KEY, MAX_BLOCKS, full_key
 from nspeed.convert.tensors import Arrangement, as_stored
 from nspeed.errors import CheckpointError
 from nspeed.formats.source import Floats, Metadata, MetadataValue, Tensor
-
-_MAX_BLOCKS = 4096  # Far beyond any model, and it keeps a mistyped count from filling memory.
 
 
 @dataclass(frozen=True)
@@ -132,7 +130,7 @@ class Layout(Layers):
 
     def blocks(self, source: str, count: int, first: int = 0) -> Iterator[Layers]:
         """Declare `count` blocks, whose checkpoint names start with `source` and a number from `first` on."""
-        if count > _MAX_BLOCKS:
-            raise CheckpointError(f"The config asks for {count} layers, and the limit is {_MAX_BLOCKS}.")
+        if count > MAX_BLOCKS:
+            raise CheckpointError(f"The config asks for {count} layers, and the limit is {MAX_BLOCKS}.")
         self.set_keys({"block_count": count})
         return (Layers(self.tensors, f"blk.{index}.", f"{source}.{first + index}.") for index in range(count))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from itertools import takewhile
 from typing import NamedTuple
 
 import numpy as np
@@ -14,6 +15,9 @@ from nspeed.formats.metadata import get_bool, get_float, get_int, get_str
 from nspeed.formats.source import Floats, Metadata, Tensor
 
 ARCHITECTURE_KEY = "general.architecture"
+MAX_BLOCKS = 4096
+# By the end of a key's name. A build loops over these before any tensor can contradict them. No model comes near.
+_LIMITS = {"block_count": MAX_BLOCKS, "head_count": 1024, "head_count_kv": 1024, "key_length": 65536}
 
 
 def full_key(architecture: str, key: str) -> str:
@@ -35,6 +39,9 @@ class Shape:
         value = get_int(self._metadata, self._key(key)) if default is None or self.has(key) else default
         if value <= 0:
             raise ModelFileError(f"The model's {self._key(key)} is {value}, and it must be positive.")
+        for ending, limit in _LIMITS.items():
+            if key.endswith(ending) and value > limit:
+                raise ModelFileError(f"The model's {self._key(key)} is {value}, and the limit is {limit}.")
         return value
 
     def token_id(self, key: str, default: int | None = None) -> int:
@@ -120,6 +127,10 @@ class Weights:
 
     def blocks(self, count: int, name: str = "blk") -> Iterator[Weights]:
         return (replace(self, prefix=f"{name}.{index}.") for index in range(count))
+
+    def blocks_with(self, layer: str, name: str) -> Iterator[Weights]:
+        """The blocks up to the first that lacks this layer, for a tower whose depth no key gives."""
+        return takewhile(lambda block: layer in block, self.blocks(len(self.tensors), name))
 
     def skip(self, name: str) -> None:
         """Let the model have a layer that plays no part in it."""

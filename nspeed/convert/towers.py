@@ -157,7 +157,7 @@ def vision_states(g: Builder, shape: Shape, weights: Weights) -> list[Value]:
     positions = g.embed(g.positions, weights["v.position_embd"].weight)
     x = g.linear(g.features(inputs), *weights["v.patch_embd"]) + positions
     states = [x := vision_norm(g, x, weights, "v.pre_ln", shape)]
-    while "attn_q" in (block := replace(weights, prefix=f"v.blk.{len(states) - 1}.")):
+    for block in weights.blocks_with("attn_q", "v.blk"):
         normed = vision_norm(g, x, block, "attn_norm", shape)
         q, k, v = (g.linear(normed, *block[f"attn_{part}"]) for part in "qkv")
         mixed = g.attention(q, k, v, heads=heads, kv_heads=heads, scale=(width // heads) ** -0.5, causal=False)

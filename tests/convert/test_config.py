@@ -21,6 +21,8 @@ from support.conversion import assert_logits_match, edit_config
         ({"quantization_config": {"quant_method": "gptq"}}, "quantization_config"),
         ({"hidden_act": "mish"}, 'hidden_act to "mish"'),
         ({"is_causal": False}, "is_causal to false"),
+        ({"model_type": "t5", "is_encoder_decoder": False}, "is_encoder_decoder to false"),
+        ({"model_type": "whisper", "is_encoder_decoder": False}, "is_encoder_decoder to false"),
         ({"sliding_window": 128}, "sliding_window to 128"),
         ({"hidden_size": "wide"}, 'hidden_size to "wide", but it must be a positive whole number'),
         ({"num_attention_heads": 0}, "num_attention_heads to 0"),

@@ -78,3 +78,5 @@ def test_a_file_with_joint_gate_and_up_and_a_block_for_later_tokens(tmp_path):
     tensors["blk.1.ffn_gate_up_exps.weight"] = constant(np.concatenate(halves, axis=1))
     metadata = {**source.metadata, "deepseek2.block_count": 3, "deepseek2.nextn_predict_layers": 1}
     np.testing.assert_allclose(foreign_logits(tmp_path, metadata, tensors), expected, rtol=0, atol=1e-4)
+    with pytest.raises(nspeed.ModelFileError, match="nextn_predict_layers is 3, and it has 3 blocks"):
+        foreign_logits(tmp_path, metadata | {"deepseek2.nextn_predict_layers": 3}, tensors)

@@ -23,6 +23,13 @@ REFUSED = {
     "freq_base is 0": lambda writer: writer.add_rope_freq_base(0.0),
     "freq_base is nan": lambda writer: writer.add_rope_freq_base(float("nan")),
     "dimension_count is 4000000000": lambda writer: writer.add_rope_dimension_count(4_000_000_000),
+    "block_count is 4000000000, and the limit": lambda writer: writer.add_block_count(4_000_000_000),
+    "head_count is 4000000000, and the limit": lambda writer: writer.add_head_count(4_000_000_000),
+    "key_length is 4000000000, and the limit": lambda writer: writer.add_key_length(4_000_000_000),
+    "damaged.*division by zero": lambda writer: (
+        writer.add_string("llama.rope.scaling.type", "yarn"),
+        writer.add_rope_freq_base(1.0),
+    ),
     "scaling.factor is inf": lambda writer: writer.add_rope_scaling_factor(float("inf")),
     "rope_freqs.weight holds": lambda writer: writer.add_tensor("rope_freqs.weight", np.zeros(8, "f4")),
 }

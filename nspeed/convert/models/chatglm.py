@@ -4,6 +4,7 @@ from nspeed.convert.blocks import attend, embed_tokens, joint_gated_mlp, output_
 from nspeed.convert.config import Config
 from nspeed.convert.layout import Layout
 from nspeed.convert.models import chatglm1
+from nspeed.convert.parts import Sizes, norm_layers, set_sizes
 from nspeed.convert.rope import DEFAULT_BASE, rope_angles
 from nspeed.convert.shape import Shape, Weights
 from nspeed.convert.tensors import as_stored, heads_to_qkv
@@ -14,20 +15,37 @@ ARCHITECTURE = "chatglm"
 _CHATGLM2_32K_RATIO = 16
 
 
-def _map_rope(layout: Layout, config: Config, head_dim: int) -> None:
+def _read_sizes(config: Config, grouped: bool) -> Sizes:
+    """Not by `read_sizes`: some configs also have Llama's names, which the publisher's code does not read."""
+    heads = config.count("num_attention_heads", 32)
+    kv_heads = config.count("multi_query_group_num", 1) if grouped else heads
+    config.require_multiple("num_attention_heads", heads, of=kv_heads)
+    return Sizes(
+        vocab=config.count("padded_vocab_size", 65024),
+        length=config.count("seq_length", 2048),
+        width=config.count("hidden_size", 4096),
+        inner=config.count("ffn_hidden_size", 13696),
+        layers=config.count("num_layers", 28),
+        heads=heads,
+        kv_heads=kv_heads,
+        head_dim=config.count("kv_channels", 128),
+    )
+
+
+def _map_rope(layout: Layout, config: Config, sizes: Sizes) -> None:
     """`rope_ratio` divides the positions in ChatGLM 2, and multiplies the base in later models. No key says which."""
-    if head_dim % 4:
+    if sizes.head_dim % 4:
         config.refuse("kv_channels", "rope turns half of each head in pairs, so it must be a multiple of 4")
-    length, ratio = config.count("seq_length", 2048), config.positive("rope_ratio", 1.0)
+    ratio = config.positive("rope_ratio", 1.0)
     name = config.text("_name_or_path", "").lower()
-    layout.set_keys({"context_length": length, "rope.dimension_count": head_dim // 2})
+    layout.set_keys({"rope.dimension_count": sizes.head_dim // 2})
     if ratio > 1 and ("chatglm2" in name or (ratio == _CHATGLM2_32K_RATIO and "chatglm3" not in name)):
         layout.set_keys(
             {
                 "rope.freq_base": DEFAULT_BASE,
                 "rope.scaling.type": "linear",
                 "rope.scaling.factor": ratio,
-                "rope.scaling.original_context_length": max(1, int(length / ratio)),
+                "rope.scaling.original_context_length": max(1, int(sizes.length / ratio)),
             }
         )
     else:
@@ -37,14 +55,10 @@ def _map_rope(layout: Layout, config: Config, head_dim: int) -> None:
 def mapping(config: Config) -> Layout:
     if config.has("position_encoding_2d") or config.has("inner_hidden_size"):
         return chatglm1.mapping(config)
-    vocab = config.count("padded_vocab_size", 65024)
-    width, inner = config.count("hidden_size", 4096), config.count("ffn_hidden_size", 13696)
-    heads, head_dim = config.count("num_attention_heads", 32), config.count("kv_channels", 128)
     grouped = config.flag("multi_query_attention", False)
-    kv_heads = config.count("multi_query_group_num", 1) if grouped else heads
+    sizes = _read_sizes(config, grouped)
     bias = config.flag("add_bias_linear", False)
     qkv_bias = bias or config.flag("add_qkv_bias", False)
-    config.require_multiple("num_attention_heads", heads, of=kv_heads)
     config.require("rmsnorm", True)
     config.require("post_layer_norm", True)
     config.require("apply_residual_connection_post_layernorm", False)
@@ -52,30 +66,19 @@ def mapping(config: Config) -> Layout:
     config.require("pre_seq_len", None)
 
     layout = Layout(ARCHITECTURE, base_prefix="transformer.", buffers=("rotary_pos_emb.inv_freq",))
-    layout.set_keys(
-        {
-            "embedding_length": width,
-            "feed_forward_length": inner,
-            "attention.head_count": heads,
-            "attention.head_count_kv": kv_heads,
-            "attention.key_length": head_dim,
-            "attention.value_length": head_dim,
-            "attention.layer_norm_rms_epsilon": config.number("layernorm_epsilon", 1e-5),
-        }
-    )
-    _map_rope(layout, config, head_dim)
-    layout.layer("token_embd", "embedding.word_embeddings", (vocab, width))
-    qkv_width = (heads + 2 * kv_heads) * head_dim
-    order = as_stored if grouped else heads_to_qkv(heads, head_dim)
-    for block in layout.blocks("encoder.layers", config.count("num_layers", 28)):
-        block.norm("attn_norm", "input_layernorm", width, bias=False)
-        block.linear("attn_qkv", "self_attention.query_key_value", width, qkv_width, bias=qkv_bias, arrange=order)
-        block.linear("attn_output", "self_attention.dense", heads * head_dim, width, bias=bias)
-        block.norm("ffn_norm", "post_attention_layernorm", width, bias=False)
-        block.linear("ffn_up", "mlp.dense_h_to_4h", width, 2 * inner, bias=bias)
-        block.linear("ffn_down", "mlp.dense_4h_to_h", inner, width, bias=bias)
+    set_sizes(layout, sizes)
+    layout.set_keys({"attention.layer_norm_rms_epsilon": config.number("layernorm_epsilon", 1e-5)})
+    _map_rope(layout, config, sizes)
+    width, order = sizes.width, as_stored if grouped else heads_to_qkv(sizes.heads, sizes.head_dim)
+    layout.layer("token_embd", "embedding.word_embeddings", (sizes.vocab, width))
+    for block in layout.blocks("encoder.layers", sizes.layers):
+        norm_layers(block, sizes)
+        block.linear("attn_qkv", "self_attention.query_key_value", width, sizes.qkv_width, bias=qkv_bias, arrange=order)
+        block.linear("attn_output", "self_attention.dense", sizes.q_width, width, bias=bias)
+        block.linear("ffn_up", "mlp.dense_h_to_4h", width, 2 * sizes.inner, bias=bias)
+        block.linear("ffn_down", "mlp.dense_4h_to_h", sizes.inner, width, bias=bias)
     layout.norm("output_norm", "encoder.final_layernorm", width, bias=False)
-    layout.linear("output", "output_layer", width, vocab, bias=False)
+    layout.linear("output", "output_layer", width, sizes.vocab, bias=False)
     return layout
 
 

@@ -100,19 +100,14 @@ def _map_rope(layout: Layout, settings: Config, dims: int, length: int) -> None:
 def build(g: Builder, shape: Shape, weights: Weights) -> Value:
     activation = shape.text("nspeed.activation", "silu")
     angles, sharpness = rope_angles(g, shape, weights), 1.0
-    if strength := 10 * shape.number(
-        _SHARPENING, 0
-    ):  # yarn's magnitude goes to the whole score, not just to rope's part.
+    # yarn's magnitude goes to the whole score, not just to rope's part.
+    if strength := 10 * shape.number(_SHARPENING, 0):
         factor = shape.positive("rope.scaling.factor", 1.0)
         sharpness = yarn_magnitude(factor, strength) ** 2
         if not shape.has("rope.scaling.yarn_attn_factor"):
             angles = g.scale(angles, 1 / yarn_magnitude(factor))
-    count = shape.block_count - int(shape.number("nextn_predict_layers", 0))
-    for index, block in enumerate(weights.blocks(shape.block_count)):
-        if index >= count:  # These blocks guess later tokens, and the next one does not depend on them.
-            weights.folded.update(name for name in weights.tensors if name.startswith(block.prefix))
     x = embed_tokens(g, weights)
-    for block in weights.blocks(count):
+    for block in weights.blocks(_blocks_that_run(shape, weights)):
         x = x + latent_attention(g, rms_norm(g, x, block["attn_norm"], shape), angles, block, shape, sharpness)
         normed = rms_norm(g, x, block["ffn_norm"], shape)
         if "ffn_gate_inp" in block:
@@ -121,6 +116,16 @@ def build(g: Builder, shape: Shape, weights: Weights) -> Value:
         else:
             x = x + gated_mlp(g, normed, block, activation)
     return output_head(g, rms_norm(g, x, weights["output_norm"], shape), weights)
+
+
+def _blocks_that_run(shape: Shape, weights: Weights) -> int:
+    """The last may only guess later tokens, and the next token does not depend on those."""
+    count, guessing = shape.block_count, int(shape.number("nextn_predict_layers", 0))
+    if not 0 <= guessing < count:
+        raise ModelFileError(f"The model's nextn_predict_layers is {guessing}, and it has {count} blocks.")
+    skipped = {("blk", str(index)) for index in range(count - guessing, count)}
+    weights.folded.update(name for name in weights.tensors if tuple(name.split(".")[:2]) in skipped)
+    return count - guessing
 
 
 def _routed_mlp(g: Builder, x: Value, block: Weights, shape: Shape, activation: str) -> Value:

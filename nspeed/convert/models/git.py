@@ -5,7 +5,7 @@ import numpy as np
 from nspeed.convert.blocks import embed_tokens, layer_norm, mlp, output_head, project_qkv
 from nspeed.convert.config import Config
 from nspeed.convert.layout import AnyOf, Computed, Layout, Source
-from nspeed.convert.parts import read_sizes, set_sizes
+from nspeed.convert.parts import biased_vocabulary, read_sizes, set_sizes
 from nspeed.convert.processors import square_settings
 from nspeed.convert.shape import Shape, Weights
 from nspeed.convert.tensors import constant
@@ -22,9 +22,7 @@ def mapping(config: Config) -> Layout:
     config.require("position_embedding_type", "absolute")
     width, layout = sizes.width, with_towers(Layout(ARCHITECTURE, base_prefix="git."), "git")
     set_sizes(layout, sizes)
-    tied = config.flag("tie_word_embeddings", False)
-    layout.vocabulary("embeddings.word_embeddings", ("output",), sizes.vocab, width, tied=tied)
-    layout.tensors["output.bias"] = Source("output.bias", (sizes.vocab,))
+    biased_vocabulary(layout, config, sizes, "embeddings.word_embeddings", "output")
     layout.layer("position_embd", "embeddings.position_embeddings", (sizes.length, width))
     layout.norm("token_embd_norm", "embeddings.LayerNorm", width, bias=True)
     layout.tensors["prefix_gates.weight"] = constant(np.repeat(np.eye(2), width, axis=1))

@@ -1,6 +1,5 @@
 """Phi-4-multimodal: Phi-4-mini with SigLIP and a conformer before it, and an adapter for images and one for sound."""
 
-from dataclasses import replace
 from typing import Any
 
 from nspeed.convert.config import Config
@@ -124,9 +123,9 @@ def build_towers(g: Builder, shape: Shape, weights: Weights) -> None:
     g.tower(crops.SEPARATORS, g.embed(g.tokens, weights["v.separator_embd"].weight))
     width, inputs = weights.tensors[weights["v.patch_embd"].weight].shape
     patches, positions, *masks = g.split(g.features(inputs + width + 2), [inputs, width, 1, 1])
-    x, index = g.linear(patches, *weights["v.patch_embd"]) + positions, 0
-    while "attn_q" in (block := replace(weights, prefix=f"v.blk.{index}.")):
-        x, index = masked_block(g, x, masks, block, shape), index + 1
+    x = g.linear(patches, *weights["v.patch_embd"]) + positions
+    for block in weights.blocks_with("attn_q", "v.blk"):
+        x = masked_block(g, x, masks, block, shape)
     g.tower(TOWER, x)
     build_conformer(g, shape, weights)
     for entry in _PROJECTORS:

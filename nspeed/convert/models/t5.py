@@ -19,6 +19,7 @@ _MOST_DISTANCE = 65536
 
 
 def mapping(config: Config) -> Layout:
+    config.require("is_encoder_decoder", True)
     width, inner = config.count("d_model", 512), config.count("d_ff", 2048)
     heads, head_dim = config.count("num_heads", 8), config.count("d_kv", 64)
     layers, buckets = config.count("num_layers", 6), config.count("relative_attention_num_buckets", 32)

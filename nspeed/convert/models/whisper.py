@@ -2,7 +2,7 @@
 
 import functools
 
-from nspeed.convert.blocks import layer_norm, mlp, output_head
+from nspeed.convert.blocks import embed_tokens, layer_norm, mlp, output_head
 from nspeed.convert.config import Config
 from nspeed.convert.layout import Layers, Layout
 from nspeed.convert.shape import Shape, Weights
@@ -26,6 +26,7 @@ def _tap_by_tap(tensor: CheckpointTensor) -> Tensor:
 
 
 def mapping(config: Config) -> Layout:
+    config.require("is_encoder_decoder", True)
     width, mels = config.count("d_model", 384), config.count("num_mel_bins", 80)
     context = config.count("max_target_positions", 448)
     layout = Layout(ARCHITECTURE, base_prefix="model.")
@@ -101,5 +102,5 @@ def _stack(g: Builder, shape: Shape, weights: Weights, x: Value, source: Value |
 def build(g: Builder, shape: Shape, weights: Weights) -> Value:
     encoded = _stack(g, shape, weights, _stem(g, shape, weights), None)
     source = g.encoder(encoded, width=shape.width, start_token=shape.token_id("decoder_start_token_id"))
-    x = g.embed(g.tokens, weights["token_embd"].weight)
+    x = embed_tokens(g, weights)
     return output_head(g, _stack(g, shape, weights, x, source), weights)

@@ -88,13 +88,7 @@ def _kept(tensor: Tensor, role: Role | None) -> QuantizedTensor:
             for (layer, rows), at in zip(pieces, starts[:-1], strict=True)
             if start - len(rows) < at < stop
         )
-        parts = [_in_format(form, layer.form, layer.codes(rows)) for layer, rows in spans]
-        offsets = [part.offsets for part in parts if part.offsets is not None]
-        return Codes(
-            np.concatenate([part.codes for part in parts]),
-            np.concatenate([part.scales for part in parts]),
-            np.concatenate(offsets) if offsets else None,
-        )
+        return Codes.stacked([_in_format(form, layer.form, layer.codes(rows)) for layer, rows in spans])
 
     return QuantizedTensor.of(tensor.shape, form, codes, transform)
 

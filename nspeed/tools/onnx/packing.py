@@ -13,6 +13,7 @@ from nspeed.formats.ggml_weights import GgmlWeight
 from nspeed.formats.source import Bytes, Floats, Tensor
 from nspeed.formats.weight_format import Tiled
 from nspeed.formats.weights import Weight
+from nspeed.quantize.scales import Scales
 
 _LARGEST_BLOCK = 256
 _CHANNEL_BLOCK = 128  # MatMulNBits has no scale per row, so that is repeated in blocks that every provider takes.
@@ -92,15 +93,13 @@ class Packing:
 
     def _restated(self, parts: Codes) -> Blocks:
         form, (rows, columns) = self.format, parts.codes.shape
-        scales = parts.scales.astype(np.float32)
-        offsets = np.full_like(scales, form.bias) if parts.offsets is None else parts.offsets.astype(np.float32)
-        if not (np.isfinite(scales).all() and np.isfinite(offsets).all()):
+        if not all(
+            np.isfinite(some.astype(np.float32)).all() for some in (parts.scales, parts.offsets) if some is not None
+        ):
             raise ModelFileError(f"{self.weight.file.path} is damaged: {self.weight.name} holds NaN or infinity.")
-        if parts.factors is not None:
-            factors = parts.factors.astype(np.float32)
-            scales = (scales[:, :, None] * (factors[:, :, 0] - np.float32(form.sub_bias))).reshape(rows, -1)
-            multiples = np.ones_like(factors[:, :, 0]) if parts.offsets is None else factors[:, :, 1]
-            offsets = (offsets[:, :, None] * multiples).reshape(rows, -1)
+        scales, offsets = Scales(parts.scales, parts.offsets, parts.factors).per_group(form)
+        if offsets is None:
+            offsets = np.full_like(scales, form.bias)
         groups = np.arange(self.blocks) * self.block // (form.group or columns)
         codes, scales, offsets = parts.codes, scales[:, groups], offsets[:, groups]
         if self.table:
