@@ -33,6 +33,7 @@ def flags_in(text):
 
 SCRIPTS = [path for folder in ("benchmarks", "examples") for path in (ROOT / folder).rglob("*.py")]
 SCRIPT_FLAGS = flags_in(" ".join(path.read_text(encoding="utf-8") for path in SCRIPTS))
+PIP_FLAGS = {"--no_deps"}
 
 
 def flags_of(name):
@@ -92,7 +93,7 @@ def test_commands_are_shown_with_flags_that_they_have(page, flags):
 
 @pytest.mark.parametrize("page", [page for page in PAGES if page != MIGRATING], ids=lambda path: path.name)
 def test_a_flag_that_stands_alone_belongs_to_a_command_or_a_script(page, flags):
-    known = set().union(*flags.values(), SCRIPT_FLAGS)
+    known = set().union(*flags.values(), SCRIPT_FLAGS, PIP_FLAGS)
     named = flags_in(" ".join(text for text in code(page) if text.startswith("--")))
     assert {flag for flag in named - known if flag.startswith("--")} == set()
 
