@@ -9,6 +9,8 @@ import pytest
 import nspeed
 from support.checkpoints import tiny_checkpoint
 
+pytestmark = pytest.mark.slow
+
 COMPARE = Path(__file__).parents[1] / "benchmarks" / "compare.py"
 
 # Prefill is best with -fa 1 and decode with -fa 0. The file "slow" halves both, and depth takes off its own count.

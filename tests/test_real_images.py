@@ -12,7 +12,7 @@ import nspeed
 from nspeed.media.kinds import kind_of
 from support.vision import Original
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.large
 
 NAME = "HuggingFaceTB/SmolVLM-256M-Instruct"
 QUESTION = "Describe this image in one sentence."

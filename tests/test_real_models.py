@@ -11,6 +11,8 @@ from nspeed.formats.model_file import ModelFile
 from nspeed.formats.save import save_model
 from support.checkpoints import reference_model
 
+pytestmark = pytest.mark.slow
+
 PROMPT = "Once upon a time"
 
 

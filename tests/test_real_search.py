@@ -10,6 +10,8 @@ import nspeed
 from support.checkpoints import reference_model
 from support.generation import assert_beams_match, reference_tokens
 
+pytestmark = pytest.mark.slow
+
 PROMPT = "The best thing about the sea is"
 
 

@@ -7,6 +7,8 @@ import transformers
 import nspeed
 from support.encoder_decoders import Seq2SeqOracle
 
+pytestmark = pytest.mark.slow
+
 PROMPT = "translate English to German: The house is wonderful, and the children are playing in the garden."
 
 

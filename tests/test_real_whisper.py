@@ -9,6 +9,8 @@ import nspeed
 from nspeed.media import audio
 from support.speech import RATE, WhisperOracle, without_end
 
+pytestmark = pytest.mark.slow
+
 JFK = "and so my fellow americans ask not what your country can do for you ask what you can do for your country"
 END = 50257
 
@@ -23,7 +25,7 @@ def clips(shared_data):
 
 
 @pytest.fixture(
-    scope="module", params=["openai/whisper-tiny", pytest.param("openai/whisper-base", marks=pytest.mark.slow)]
+    scope="module", params=["openai/whisper-tiny", pytest.param("openai/whisper-base", marks=pytest.mark.large)]
 )
 def real(request, tmp_path_factory):
     path = nspeed.convert_model(request.param, tmp_path_factory.mktemp("whisper") / "f32.gguf")
@@ -49,7 +51,6 @@ def test_tokens_are_those_of_transformers(real, clips):
     assert words(found.text) == JFK
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("clip", "options", "language"),
     [
@@ -63,20 +64,17 @@ def test_other_clips_and_modes(real, clips, clip, options, language):
     assert assert_same_tokens(real, clips[clip], **options).language == language
 
 
-@pytest.mark.slow
 def test_a_long_recording(real, clips):
     samples = np.concatenate([clips["jfk"], clips["english"], clips["jfk"], clips["jfk"]])
     found = assert_same_tokens(real, samples, language="en", return_timestamps=True)
     assert found[-1].end > 33
 
 
-@pytest.mark.slow
 def test_int8_transcribes(int8, clips):
     assert words(int8.transcribe(clips["jfk"]).text) == JFK
     assert words(int8.transcribe(clips["english"]).text) in ("1 2 3", "one two three")
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("level", [0, 3e-4, 1e-2])
 def test_silence_and_hiss_give_no_text(int8, level):
     assert int8.generate(audio=np.random.default_rng(0).normal(0, level, 5 * RATE)).text == ""

@@ -11,7 +11,7 @@ from support.generation import reference_tokens
 NAME = "ibm-granite/granite-3.1-1b-a400m-instruct"
 
 
-@pytest.mark.slow
+@pytest.mark.large
 def test_granite_gives_the_tokens_and_logits_of_transformers(tmp_path):
     path = nspeed.convert_model(NAME, tmp_path / "f32.gguf")
     with nspeed.load(path) as model:
