@@ -1,10 +1,11 @@
 """The metadata that describes each weight whose GGUF type does not say it all."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, fields
 from typing import Any, get_args
 
+from nspeed import limits
 from nspeed.errors import ModelFileError
 from nspeed.formats.weight_format import (
     DEFAULT_ACTIVATIONS,
@@ -18,13 +19,14 @@ from nspeed.formats.weight_format import (
     Plain,
     Tiled,
 )
+from nspeed.ir.documents import UPGRADE, UnknownError, checked_name, parse, require_at_most, require_known
 
 WEIGHTS_KEY = "nspeed.weights"
 # A reader from before input transforms skips what it does not know of a tensor, but refuses this field of a format.
 _TRANSFORMED = "transformed"
-_LARGEST_INPUT = 1e30  # The width of a range must still be a float32.
+_LARGEST = 1e30  # The width of a range must still be a float32.
 
-_CHOICES = {
+_CHOICES: dict[str, Sequence[object]] = {
     "activations": get_args(Activations),
     "number": ("f32", "f16", "bf16"),
     "scale": get_args(Number),
@@ -83,14 +85,16 @@ def read_format(given: dict[str, Any]) -> Format | None:
         if not given:
             return None
     kind = Tiled if "bits" in given else Plain
+    require_known("field", given, [field.name for field in fields(kind)])
     for name, value in given.items():
-        if name not in (field.name for field in fields(kind)):
-            raise ValueError(f"the field {name!r} is unknown, though a newer nspeed may read it")
         if name in _CHOICES and (type(value) not in (int, str) or value not in _CHOICES[name]):
-            raise ValueError(f"{name} is {value!r}")
+            is_word = isinstance(value, str) and isinstance(_CHOICES[name][0], str)
+            raise UnknownError(name, value) if is_word else ValueError(f"{name} is {value!r:.80}")
     if kind is Plain:
         return Plain(**given)
-    form = Tiled(**{**given, "name": str(given["name"]), "table": tuple(map(float, given.get("table", ())))})
+    form = Tiled(**{**given, "name": checked_name(given["name"]), "table": tuple(map(float, given.get("table", ())))})
+    if not all(abs(value) <= _LARGEST for value in form.table):
+        raise ValueError("a table holds a number that is not finite")
     if form.map != "linear" and (form.bits, len(form.table)) != ((4, 16) if form.map == "table" else (8, 0)):
         raise ValueError(f"{form.map} codes do not take {form.bits} bits and {len(form.table)} table entries")
     if form.sub_bits and (form.group not in (16, 32) or form.offset == "zero_point"):
@@ -101,22 +105,24 @@ def read_format(given: dict[str, Any]) -> Format | None:
 
 
 def _transform(given: dict[str, Any]) -> StoredTransform:
+    require_known("transform", given, [field.name for field in fields(StoredTransform)])
     for name, value in given.items():
-        if name not in (field.name for field in fields(StoredTransform)):
-            raise ValueError(f"the transform {name!r} is unknown, though a newer nspeed may read it")
-        if type(value) is not (int if name == "hadamard" else str):
-            raise ValueError(f"a transform's {name} is {value!r}")
+        if name != "hadamard":
+            checked_name(value)
+        elif type(value) is not int or abs(value) > limits.MAX_WIDTH:
+            raise ValueError(f"a transform's {name} is {value!r:.80}")
     return StoredTransform(**given)
 
 
 def checked_range(given: Any) -> InputRange:
     low, high = map(float, given)
-    if not -_LARGEST_INPUT <= low <= high <= _LARGEST_INPUT:
-        raise ValueError(f"{given!r} is not a range of inputs")
+    if not -_LARGEST <= low <= high <= _LARGEST:
+        raise ValueError(f"{given!r:.80} is not a range of inputs")
     return low, high
 
 
 def _description(given: dict[str, Any], form: Format | None, is_transformed: bool) -> Description:
+    require_known("field", given, ("format", "shape", "transform", "input_range"))
     if "transform" in given and not is_transformed:
         raise ValueError("a tensor has a transform that its format does not announce")
     return Description(
@@ -128,16 +134,21 @@ def _description(given: dict[str, Any], form: Format | None, is_transformed: boo
 
 
 def _shape(given: list[Any]) -> tuple[int, ...]:
-    if len(given) not in (2, 3) or not all(type(size) is int and size > 0 for size in given):
-        raise ValueError(f"{given!r} is not the shape of a matrix or of a stack of them")
+    if len(given) not in (2, 3) or not all(type(size) is int and 0 < size <= limits.MAX_AXIS for size in given):
+        raise ValueError(f"{given!r:.80} is not the shape of a matrix or of a stack of them")
     return tuple(given)
 
 
 def from_json(text: str) -> dict[str, Description]:
     try:
-        document = json.loads(text)
+        document = parse(text)
+        require_known("field", document.keys(), ("formats", "tensors"))
+        for listed in document:
+            require_at_most(len(document[listed]), limits.MAX_TENSORS, listed)
         formats = dict(enumerate((read_format(one), _TRANSFORMED in one) for one in document["formats"]))
         return {name: _description(one, *formats[one["format"]]) for name, one in document["tensors"].items()}
-    except (AttributeError, KeyError, OverflowError, RecursionError, TypeError, ValueError) as error:
-        problem = f"it lacks {error}" if isinstance(error, KeyError) else error
+    except UnknownError as error:
+        raise ModelFileError(f"The model's list of weight formats cannot be read: {error}. {UPGRADE}") from None
+    except (AttributeError, KeyError, OverflowError, TypeError, ValueError) as error:
+        problem = (f"it lacks {error}" if isinstance(error, KeyError) else str(error))[:200]
         raise ModelFileError(f"The model's list of weight formats is damaged: {problem}. Quantize it again.") from None

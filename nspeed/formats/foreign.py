@@ -6,6 +6,14 @@ _OLDER_FORMATS = {b"lmgg": "GGML", b"fmgg": "GGMF", b"tjgg": "GGJT"}
 _CONVERT_FOLDER = "Give the checkpoint's folder instead, or convert that folder with ns-convert."
 
 
+def is_lfs_pointer(head: bytes) -> bool:
+    return head.startswith(b"version https://git-lfs")
+
+
+def is_web_page(head: bytes) -> bool:
+    return head.removeprefix(b"\xef\xbb\xbf").lstrip().lower().startswith((b"<!doctype", b"<html", b"<head", b"<?xml"))
+
+
 def describe_foreign(head: bytes) -> str:
     """What a file that starts with `head` is and what to do about it, in words that follow its name."""
     if older := _OLDER_FORMATS.get(head[:4]):
@@ -13,9 +21,9 @@ def describe_foreign(head: bytes) -> str:
             f"is in the older {older} format (neural-speed's NE files, early llama.cpp), not GGUF. "
             "Convert the checkpoint again with ns-convert."
         )
-    if head.startswith(b"version https://git-lfs"):
+    if is_lfs_pointer(head):
         return "is a Git LFS pointer, not the model itself. Fetch the model with `git lfs pull`."
-    if head.removeprefix(b"\xef\xbb\xbf").lstrip().lower().startswith((b"<!doctype", b"<html", b"<head", b"<?xml")):
+    if is_web_page(head):
         return "is a web page, not a model. Download it again from the link to the raw file."
     if head[4:9] == b"\0\0\0\0{":
         return f"is a safetensors file, not GGUF. {_CONVERT_FOLDER}"

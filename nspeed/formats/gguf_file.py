@@ -1,5 +1,6 @@
 """An open GGUF file: its checked header, and its tensors' bytes through a memory map or by plain reads."""
 
+import errno
 import mmap
 import os
 import stat
@@ -11,9 +12,10 @@ from typing import Self
 
 import numpy as np
 
-from nspeed.errors import ModelFileError
+from nspeed.errors import ModelFileError, OutOfMemoryError
 from nspeed.formats.gguf_spec import TensorInfo
 from nspeed.formats.header import read_header
+from nspeed.formats.sizes import size_text
 from nspeed.formats.source import Bytes
 
 __all__ = ["GgufFile", "TensorInfo"]
@@ -31,6 +33,7 @@ class GgufFile:
             self._file.close()
             raise
         self.nbytes = len(data)
+        self.header_bytes = min((tensor.offset for tensor in self.tensors.values()), default=self.nbytes)
         self._bytes: Bytes | None = np.frombuffer(data, np.uint8)
 
     def mapped(self, name: str) -> Bytes:
@@ -92,11 +95,16 @@ def _open(path: Path) -> BufferedReader:
 
 
 def _map(file: BufferedReader, path: Path) -> mmap.mmap:
-    if os.fstat(file.fileno()).st_size == 0:
+    if (size := os.fstat(file.fileno()).st_size) == 0:
         raise ModelFileError(f"{path} is empty. Copy, convert or quantize it again.")
     try:
         data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
     except OSError as error:
+        if error.errno == errno.ENOMEM:
+            raise OutOfMemoryError(
+                f"{path} is too large for memory: the system refused to map its {size_text(size)}. "
+                "Raise `ulimit -v`, or use a smaller file."
+            ) from None
         raise _unreadable(path, error) from None
     # Every token reads all the weights, and huge pages save most of those TLB misses. Not every kernel has them.
     if hasattr(mmap, "MADV_HUGEPAGE"):

@@ -1,4 +1,4 @@
-"""What the reader and the writer agree on: GGUF's constants, and the limits that we put on a file."""
+"""What the reader and the writer agree on: GGUF's constants, and the tensors that a file can hold."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from nspeed import limits
 from nspeed.formats.ggml_types import GgmlType
 
 MAGIC = b"GGUF"
@@ -32,19 +33,10 @@ NUMBER_TYPES: Mapping[int, np.dtype[Any]] = {
 # Some vocabularies hold tokens that are not UTF-8. This error handler carries their bytes through a read and a write.
 TEXT_ERRORS = "surrogateescape"
 
-# ggml's own limits.
-MAX_DIMENSIONS = 4
-MAX_NAME_BYTES = 63
-MAX_KEY_BYTES = 65535
-
-# Far above any real model. They bound the time and memory that a damaged header can cost.
-MAX_KEYS = 1 << 16
-MAX_TENSORS = 1 << 18
-MAX_ARRAY_ITEMS = 1 << 24
-MAX_HEADER_BYTES = 1 << 28
-MAX_ALIGNMENT = 1 << 24
-MAX_AXIS = (1 << 31) - 1
-MAX_TENSOR_BYTES = 1 << 48
+# What the writer still reads from here.
+MAX_KEYS, MAX_TENSORS, MAX_KEY_BYTES = limits.MAX_KEYS, limits.MAX_TENSORS, limits.MAX_KEY_BYTES
+MAX_NAME_BYTES, MAX_HEADER_BYTES = limits.MAX_NAME_BYTES, limits.MAX_HEADER_BYTES
+MAX_ARRAY_ITEMS = limits.MAX_LISTED_TEXTS * 4
 
 
 @dataclass(frozen=True)
@@ -64,9 +56,9 @@ def aligned(offset: int, alignment: int) -> int:
 
 def shape_problem(shape: tuple[int, ...], kind: GgmlType) -> str | None:
     """Why a file cannot hold such a tensor, in words that follow its name."""
-    if not 1 <= len(shape) <= MAX_DIMENSIONS:
-        return f"has {len(shape)} dimensions, not 1 to {MAX_DIMENSIONS}"
-    if not all(0 < size <= MAX_AXIS for size in shape) or kind.nbytes(shape) > MAX_TENSOR_BYTES:
+    if not 1 <= len(shape) <= limits.MAX_DIMENSIONS:
+        return f"has {len(shape)} dimensions, not 1 to {limits.MAX_DIMENSIONS}"
+    if not all(0 < size <= limits.MAX_AXIS for size in shape) or kind.nbytes(shape) > limits.MAX_TENSOR_BYTES:
         return f"has the impossible shape {list(shape)}"
     if shape[-1] % kind.block_values:
         return f"has rows of {shape[-1]} values, and {kind.name} needs a multiple of {kind.block_values}"

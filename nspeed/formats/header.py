@@ -4,11 +4,12 @@ import struct
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from mmap import mmap
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
+from nspeed import limits
 from nspeed.errors import ModelFileError
 from nspeed.formats import gguf_spec as spec
 from nspeed.formats.foreign import HEAD_BYTES, describe_foreign
@@ -37,14 +38,20 @@ class _PackedStrings:
         return strings
 
 
+# Bytes are a text that has not been decoded.
+_Stored: TypeAlias = MetadataValue | _PackedStrings | bytes
+
+
 class _LazyMetadata(Mapping[str, MetadataValue]):
-    def __init__(self, values: dict[str, MetadataValue | _PackedStrings]) -> None:
+    def __init__(self, values: dict[str, _Stored]) -> None:
         self._values = values
 
     def __getitem__(self, key: str) -> MetadataValue:
         value = self._values[key]
         if isinstance(value, _PackedStrings):
             value = self._values[key] = value.unpack()
+        elif isinstance(value, bytes):
+            value = self._values[key] = value.decode("utf-8", spec.TEXT_ERRORS)
         return value
 
     def __contains__(self, key: object) -> bool:
@@ -64,6 +71,7 @@ class _Cursor:
         self.data = data
         self.file_name = file_name
         self.position = 0
+        self._listed_texts = 0
 
     def error(self, problem: str) -> ModelFileError:
         return ModelFileError(f"{self.file_name} {problem}")
@@ -73,8 +81,8 @@ class _Cursor:
 
     def take(self, count: int) -> bytes:
         start, stop = self.position, self.position + count
-        if stop > spec.MAX_HEADER_BYTES:
-            raise self.damaged(f"its header claims more than the limit of {size_text(spec.MAX_HEADER_BYTES)}")
+        if stop > limits.MAX_HEADER_BYTES:
+            raise self.damaged(f"its header claims more than the limit of {size_text(limits.MAX_HEADER_BYTES)}")
         if stop > len(self.data):
             raise self.error(f"is cut short: it ends inside its header, after {size_text(len(self.data))}. {_AGAIN}")
         self.position = stop
@@ -84,7 +92,9 @@ class _Cursor:
         return int.from_bytes(self.take(width), "little")
 
     def count(self, width: int, limit: int, what: str) -> int:
-        count = self.integer(width)
+        return self._within(self.integer(width), limit, what)
+
+    def _within(self, count: int, limit: int, what: str) -> int:
         if count > limit:
             raise self.damaged(f"it lists {count:,} {what}, and the limit is {limit:,}")
         return count
@@ -97,27 +107,28 @@ class _Cursor:
             raise self.damaged(f"{data[:80]!r} is not valid as {what}")
         return name
 
-    def value(self, key: str) -> MetadataValue | _PackedStrings:
+    def value(self, key: str) -> _Stored:
         kind = self.integer(4)
         if kind == spec.STRING:
-            return self.take(self.integer(8)).decode("utf-8", spec.TEXT_ERRORS)
+            return self.take(self.count(8, limits.MAX_TEXT_BYTES, f"bytes for {key}"))
         if kind != spec.ARRAY:
             number: np.generic = self._numbers(kind, 1, key)[0]
             return bool(number) if isinstance(number, np.bool_) else number
         kind = self.integer(4)
         if kind == spec.ARRAY:
             raise self.damaged(f"{key} is a nested array")
-        count = self.count(8, spec.MAX_ARRAY_ITEMS, f"items for {key}")
+        count = self.integer(8)
         return self._strings(count) if kind == spec.STRING else self._numbers(kind, count, key)
 
     def _numbers(self, kind: int, count: int, key: str) -> NDArray[Any]:
         dtype = spec.NUMBER_TYPES.get(kind)
         if dtype is None:
             raise self.damaged(f"{key} has the unknown value type {kind}")
-        data = self.take(count * dtype.itemsize)
+        data = self.take(self._within(count * dtype.itemsize, limits.MAX_ARRAY_BYTES, f"bytes for {key}"))
         return np.frombuffer(data, np.uint8) != 0 if dtype.kind == "b" else np.frombuffer(data, dtype)
 
     def _strings(self, count: int) -> _PackedStrings:
+        self._listed_texts = self._within(self._listed_texts + count, limits.MAX_LISTED_TEXTS, "texts in its arrays")
         # This loop is nearly all of the time that opening takes, so the bounds are checked once, by `take`.
         data, stop = self.data, self.position
         try:
@@ -145,19 +156,19 @@ def _check_format(cursor: _Cursor) -> None:
 
 
 def _read_metadata(cursor: _Cursor, count: int) -> Metadata:
-    values: dict[str, MetadataValue | _PackedStrings] = {}
+    values: dict[str, _Stored] = {}
     for _ in range(count):
-        key = cursor.name(spec.MAX_KEY_BYTES, "a key")
+        key = cursor.name(limits.MAX_KEY_BYTES, "a key")
         if key in values:
-            raise cursor.damaged(f"it has the key {key} twice")
-        values[key] = cursor.value(key)
+            raise cursor.damaged(f"it has the key {key[:200]} twice")
+        values[key] = cursor.value(key[:200])
     return _LazyMetadata(values)
 
 
 def _read_tensor(cursor: _Cursor) -> TensorInfo:
     """The next tensor, with its offset still counted from the start of the data."""
-    name = cursor.name(spec.MAX_NAME_BYTES, "a tensor's name")
-    rank = cursor.count(4, spec.MAX_DIMENSIONS, f"dimensions for {name}")
+    name = cursor.name(limits.MAX_NAME_BYTES, "a tensor's name")
+    rank = cursor.count(4, limits.MAX_DIMENSIONS, f"dimensions for {name}")
     shape = tuple(reversed([cursor.integer(8) for _ in range(rank)])) or (1,)
     type_id, offset = cursor.integer(4), cursor.integer(8)
     kind = GGML_TYPES.get(type_id)
@@ -174,8 +185,8 @@ def _read_tensor(cursor: _Cursor) -> TensorInfo:
 def _alignment(cursor: _Cursor, metadata: Metadata) -> int:
     value = metadata.get(spec.ALIGNMENT_KEY, np.uint32(_DEFAULT_ALIGNMENT))
     # GGUF asks for a multiple of 8, which also keeps every mapped value on its natural boundary.
-    if not isinstance(value, np.uint32) or not 8 <= value <= spec.MAX_ALIGNMENT or int(value).bit_count() != 1:
-        raise cursor.damaged(f"{spec.ALIGNMENT_KEY} is not a power of two from 8 to {spec.MAX_ALIGNMENT:,}")
+    if not isinstance(value, np.uint32) or not 8 <= value <= limits.MAX_ALIGNMENT or int(value).bit_count() != 1:
+        raise cursor.damaged(f"{spec.ALIGNMENT_KEY} is not a power of two from 8 to {limits.MAX_ALIGNMENT:,}")
     return int(value)
 
 
@@ -196,8 +207,8 @@ def read_header(data: mmap, file_name: str) -> tuple[Metadata, Mapping[str, Tens
     """The metadata and the tensors, in file order. Neither keeps a reference to `data`."""
     cursor = _Cursor(data, file_name)
     _check_format(cursor)
-    tensor_count = cursor.count(8, spec.MAX_TENSORS, "tensors")
-    metadata = _read_metadata(cursor, cursor.count(8, spec.MAX_KEYS, "keys"))
+    tensor_count = cursor.count(8, limits.MAX_TENSORS, "tensors")
+    metadata = _read_metadata(cursor, cursor.count(8, limits.MAX_KEYS, "keys"))
     listed = [_read_tensor(cursor) for _ in range(tensor_count)]
     alignment = _alignment(cursor, metadata)
     data_start = spec.aligned(cursor.position, alignment)

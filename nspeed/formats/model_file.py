@@ -6,13 +6,13 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Self, TypeAlias
 
-from nspeed import ir
+from nspeed import ir, limits
 from nspeed.errors import ModelFileError
 from nspeed.formats import descriptions
 from nspeed.formats.ggml_weights import GgmlWeight, open_ggml_weight, retiled
 from nspeed.formats.gguf_file import GgufFile
 from nspeed.formats.metadata import get_str
-from nspeed.formats.source import Metadata, ModelSource, Tensor
+from nspeed.formats.source import Metadata, ModelSource, Tensor, matrix_shape
 from nspeed.formats.splits import SPLIT_KEYS, GgufParts
 from nspeed.formats.stored_transforms import read_transforms
 from nspeed.formats.weight_format import Plain
@@ -99,5 +99,14 @@ def _open_all(holders: Mapping[str, GgufFile], described: Mapping[str, descripti
 
 def _open(file: GgufFile, name: str, description: descriptions.Description | None) -> Weight:
     if (description and description.format) or file.tensors[name].ggml_type in PLAIN_TYPES.values():
-        return open_weight(file, name, description)
-    return open_ggml_weight(file, name)
+        weight = open_weight(file, name, description)
+    else:
+        weight = open_ggml_weight(file, name)
+    # Weights are read a few rows at a time, and re-tiled before the graph is checked.
+    rows, columns = matrix_shape(weight.shape)
+    if rows > limits.MAX_ROWS or columns > limits.MAX_WIDTH:
+        raise ModelFileError(
+            f"{file.path} holds {name} with the shape {list(weight.shape)}, "
+            f"and the limits are {limits.MAX_ROWS:,} rows and {limits.MAX_WIDTH:,} columns."
+        )
+    return weight

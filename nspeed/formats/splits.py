@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 from typing import Self
 
+from nspeed import limits
 from nspeed.errors import ModelFileError
 from nspeed.formats.gguf_file import GgufFile
 from nspeed.formats.metadata import get_int
@@ -44,14 +45,15 @@ class GgufParts:
         count = get_int(named.metadata, _COUNT, 0)
         if count <= 1:
             return [named]
-        paths = part_paths(named.path)
-        if len(paths) != count or named.path not in paths:
+        _check_total(named.path, count, limits.MAX_PARTS, "parts")
+        suffix = PART_SUFFIX.search(named.path.name)
+        if not suffix or not 0 < int(suffix[1]) <= int(suffix[2]) == count:
             raise ModelFileError(
                 f"{named.path} is one of {count} parts of a model, and its name does not lead to the others. "
                 f"Give the parts their names back: NAME-00001-of-{count:05}.gguf and so on."
             )
-        parts = []
-        for index, path in enumerate(paths):
+        parts, tensors, header_bytes = [], 0, 0
+        for index, path in enumerate(part_paths(named.path)):
             if not path.exists():
                 raise ModelFileError(f"{path} is missing: it is part {index + 1} of {count}. Put it beside the others.")
             if path != named.path:
@@ -60,6 +62,9 @@ class GgufParts:
             found = [get_int(parts[-1].metadata, key, None) for key in SPLIT_KEYS]
             if found != [index, count, get_int(parts[0].metadata, _TENSORS, None)]:
                 raise ModelFileError(f"{path} is not part {index + 1} of this model's {count}. {_AGAIN}")
+            tensors, header_bytes = tensors + len(parts[-1].tensors), header_bytes + parts[-1].header_bytes
+            _check_total(named.path, tensors, limits.MAX_TENSORS, "tensors")
+            _check_total(named.path, header_bytes, limits.MAX_HEADER_BYTES, "bytes of headers")
         return parts
 
     def close(self) -> None:
@@ -71,6 +76,11 @@ class GgufParts:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+
+def _check_total(path: Path, count: int, limit: int, what: str) -> None:
+    if count > limit:
+        raise ModelFileError(f"{path} is part of a model with more than the limit of {limit:,} {what}. {_AGAIN}")
 
 
 def _holders(parts: list[GgufFile]) -> dict[str, GgufFile]:

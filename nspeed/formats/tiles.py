@@ -1,5 +1,6 @@
 """Packs codes into the tile order that the kernels read, and back. docs/file-format.md draws the layout."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -133,3 +134,10 @@ def unpack(form: Tiled, data: Bytes, rows: int, columns: int) -> Codes:
         factors = listed[:rows, : layout.factors].reshape(rows, layout.spans, -1, SUPER_GROUP // form.group)
     codes = _unpack_codes(panels[:, layout.codes_at :], form.bits)[:rows, :columns]
     return Codes(codes, _unpack_numbers(panels[:, : layout.offsets_at], scale_type)[:rows], offsets, factors)
+
+
+def unpack_rows(form: Tiled, columns: int, read: Callable[[int, int], Bytes], start: int, stop: int) -> Codes:
+    """Any run of rows. `read` gives a run of the matrix's bytes."""
+    size, (first, skipped) = panel_layout(form, columns).nbytes, divmod(start, PANEL_ROWS)
+    data = read(first * size, ceil_div(stop, PANEL_ROWS) * size)
+    return unpack(form, data, skipped + stop - start, columns).rows(slice(skipped, None))

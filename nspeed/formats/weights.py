@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Protocol
 
 import numpy as np
@@ -69,10 +70,8 @@ class Weight:
             row_bytes = math.prod(row_shape) * NUMBER_BYTES[self.format.number]
             data = self.file.read(self.name, start * row_bytes, stop * row_bytes)
             return data.view(numpy_type(self.format.number)).astype(np.float32, copy=False).reshape(-1, *row_shape)
-        panel_bytes = tiles.panel_layout(self.format, self.shape[-1]).nbytes
-        first, skipped = divmod(start, tiles.PANEL_ROWS)
-        data = self.file.read(self.name, first * panel_bytes, tiles.ceil_div(stop, tiles.PANEL_ROWS) * panel_bytes)
-        return decode(self.format, tiles.unpack(self.format, data, skipped + stop - start, self.shape[-1]))[skipped:]
+        read = partial(self.file.read, self.name)
+        return decode(self.format, tiles.unpack_rows(self.format, self.shape[-1], read, start, stop))
 
     def tensor(self) -> Tensor:
         return Tensor.from_matrix(self.shape, self.rows)

@@ -15,9 +15,12 @@ class Role(Enum):
 def ancestors(nodes: Sequence[Node], roots: Iterable[int]) -> set[int]:
     """The roots, and every node that they read, directly or not."""
     found = set(roots)
-    for index in reversed(range(len(nodes))):
-        if index in found:
-            found.update(nodes[index].inputs)
+    waiting = list(found)
+    while waiting:
+        for source in nodes[waiting.pop()].inputs:
+            if source not in found:
+                found.add(source)
+                waiting.append(source)
     return found
 
 

@@ -6,6 +6,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 
+from nspeed import limits
+from nspeed.errors import ModelFileError
 from nspeed.ir.graph import DECODER, ENCODER, LOGITS, ROWS, STATES, Attribute, Entry, Graph, Node
 
 
@@ -28,6 +30,7 @@ class Builder:
 
     def __init__(self) -> None:
         self._entries: dict[str, Entry] = {}
+        self._count = self._listed = 0
         self._begin()
 
     def _begin(self) -> None:
@@ -46,7 +49,18 @@ class Builder:
         """Append a node, leaving out the weights and attributes that are None."""
         weights = {role: name for role, name in (("weight", weight), ("bias", bias)) if name is not None}
         given = {name: value for name, value in attrs.items() if value is not None}
-        self._nodes.append(Node(op, tuple(value.node for value in inputs), weights, given))
+        return self._add(Node(op, tuple(value.node for value in inputs), weights, given))
+
+    def _add(self, node: Node) -> Value:
+        # Another tool's file can ask for any number of heads and layers, so this cannot wait for the finished graph.
+        self._count += 1
+        self._listed += len(node.inputs) + sum(len(value) for value in node.attrs.values() if isinstance(value, list))
+        if self._count > limits.MAX_NODES or self._listed > limits.MAX_JSON_MARKS:
+            raise ModelFileError(
+                f"The model's graph is too large: the limits are {limits.MAX_NODES:,} nodes and "
+                f"{limits.MAX_JSON_MARKS:,} numbers."
+            )
+        self._nodes.append(node)
         return Value(self, len(self._nodes) - 1)
 
     def embed(self, indices: Value, weight: str, *, factor: float | None = None) -> Value:
@@ -105,8 +119,7 @@ class Builder:
             "normalize": normalize,
             **limits,
         }
-        self._nodes.append(Node("experts", (x.node,), dict(weights), attrs))
-        return Value(self, len(self._nodes) - 1)
+        return self._add(Node("experts", (x.node,), dict(weights), attrs))
 
     def rope_angles(
         self,
@@ -202,8 +215,7 @@ class Builder:
 
     def scan(self, x: Value, step: Value, b: Value, c: Value, *, rates: str, skip: str) -> Value:
         """Mamba's selective scan, whose A and D are `rates` and `skip`. `step` is taken before its softplus."""
-        self._nodes.append(Node("scan", (x.node, step.node, b.node, c.node), {"rates": rates, "skip": skip}))
-        return Value(self, len(self._nodes) - 1)
+        return self._add(Node("scan", (x.node, step.node, b.node, c.node), {"rates": rates, "skip": skip}))
 
     def scale(self, x: Value, factor: float) -> Value:
         return x if factor == 1 else self.emit("scale", [x], factor=float(factor))

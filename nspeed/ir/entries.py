@@ -1,9 +1,11 @@
 """Checks that span many nodes: what the layers of an entry must agree on, and how an encoder and a decoder fit."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from nspeed.errors import ModelFileError
-from nspeed.ir.graph import DECODER, ENCODER, LOGITS, STATES, Entry, Graph
+from nspeed.ir.analysis import ancestors
+from nspeed.ir.demands import check_demands
+from nspeed.ir.graph import DECODER, ENCODER, LOGITS, ROWS, STATES, Entry, Graph, Node
 from nspeed.ir.ops import infer_widths
 from nspeed.ir.rules import Shapes
 
@@ -20,22 +22,38 @@ def _require(condition: bool, problem: str) -> None:
         raise ModelFileError(f"The model's graph is not valid: {problem}.")
 
 
-def _check_sights(name: str, entry: Entry) -> None:
-    attentions = [node.attrs for node in entry.nodes if node.op == "attention"]
-    infills = [node.attrs for node in entry.nodes if node.op == "infill_positions"]
+def _check_sights(name: str, nodes: Sequence[Node]) -> None:
+    attentions = [node.attrs for node in nodes if node.op == "attention"]
+    infills = [node.attrs for node in nodes if node.op == "infill_positions"]
     tokens = ("prefix_before", "restart_after", "prefix_of")
     rules = {(one.get("causal", True), *map(one.get, tokens)) for one in attentions}
     _require(len(rules) <= 1, f"the layers of its {name} disagree on what a token attends to")
     causal, opener, boundary, leader = rules.pop() if rules else (True, None, None, None)
     _require(leader is None or (name, opener, boundary) == (DECODER, None, None), "prefix_of is for a plain decoder")
-    _require(leader is not None or all(node.op != "prefix_positions" for node in entry.nodes), "it lacks prefix_of")
+    _require(leader is not None or all(node.op != "prefix_positions" for node in nodes), "it lacks prefix_of")
     _require(not infills or opener is not None, "infill positions need attention with a prefix")
     _require(all(one["blanks"] == infills[0]["blanks"] for one in infills), "its infill positions differ in blanks")
     if name == DECODER:
         _require(bool(causal), "its decoder's attention is not causal")
     elif name == ENCODER:
-        has_past = any(node.op in RECURRENT_OPS or "window" in node.attrs for node in entry.nodes)
+        has_past = any(node.op in RECURRENT_OPS or "window" in node.attrs for node in nodes)
         _require(not has_past and opener is None and boundary is None, "its encoder has parts of a decoder")
+
+
+def _check_inputs(name: str, entry: Entry, widths: Sequence[int], shapes: Shapes, context_length: int) -> None:
+    """A token brings at most one row, and every kind of position must stay inside its table."""
+    given = {width for node, width in zip(entry.nodes, widths, strict=True) if node.op == "features"}
+    for index, node in enumerate(entry.nodes):
+        if node.op != "embed":
+            continue
+        source = entry.nodes[node.inputs[0]]
+        if source.op == "tokens":
+            given.add(widths[index])
+        elif source.op != "positions":  # Those shorten the context.
+            is_flag = source.op == "source_reached" or (source.op, source.attrs["axis"]) == ("prefix_positions", 1)
+            rows = 2 if is_flag else context_length
+            _require(shapes[node.weights["weight"]][0] >= rows, f"the table of node {index} has fewer than {rows} rows")
+    _require(len(given) <= 1, f"the token tables and the features of its {name} differ in width")
 
 
 def _check_source(entry: Entry, width: int | None) -> None:
@@ -73,7 +91,11 @@ def check_graph(graph: Graph, shapes: Shapes) -> None:
     encoder = graph.entries.get(ENCODER)
     _require(encoder is None or STATES in encoder.outputs, "its encoder gives no states")
     for name, entry in graph.entries.items():
-        _check_sights(name, entry)
+        _require(len(entry.outputs.keys() & {LOGITS, STATES, ROWS}) <= 1, f"its {name} has outputs of several kinds")
+        _check_inputs(name, entry, widths[name], shapes, graph.context_length)
+        _check_sights(name, entry.nodes)
+        # A plan has only the nodes that an output needs, so no other can be what makes them fit.
+        _check_sights(name, [entry.nodes[index] for index in ancestors(entry.nodes, entry.outputs.values())])
         if name in graph.variants:
             _check_variant(graph, name, widths)
             continue
@@ -81,3 +103,4 @@ def check_graph(graph: Graph, shapes: Shapes) -> None:
         _require(has_start, "its source lacks a start token")
         _require(all(node.op != "source_reached" for node in entry.nodes), "source_reached is for a variant")
         _check_source(entry, widths[ENCODER][encoder.outputs[STATES]] if encoder and name == DECODER else None)
+    check_demands(graph, widths, shapes)

@@ -3,15 +3,18 @@
 docs/file-format.md states the arithmetic. entries.py has the checks that span many nodes.
 """
 
-import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from nspeed import limits
 from nspeed.errors import ModelFileError
 from nspeed.ir import rules
+from nspeed.ir.documents import UPGRADE, UnknownError, require_at_most, require_known
 from nspeed.ir.graph import Entry, Node
-from nspeed.ir.rules import INDICES, MismatchError, Shapes, require
+from nspeed.ir.rules import INDICES, Shapes, require
+
+_LARGEST_FLOAT = 3.4028235e38  # Of the native code's float32.
 
 
 @dataclass(frozen=True)
@@ -109,38 +112,43 @@ _OPS = {
 }
 
 
-def _has_type(value: object, kind: type) -> bool:
+def _has_type(value: Any, kind: type) -> bool:
     if kind is list:
         return isinstance(value, list) and all(_has_type(item, float) for item in value)
     if kind is float and type(value) is float:
-        return math.isfinite(value)
+        return abs(value) <= _LARGEST_FLOAT
     if kind in (int, float):
         return type(value) is int and abs(value) < 2**31
     return type(value) is kind
 
 
-def _check_names(kind: str, given: Mapping[str, Any], known: tuple[str, ...], optional: tuple[str, ...]) -> None:
-    for name in given:
-        require(name in known, f"its {kind} {name!r} is unknown; a newer nspeed may run it")
+def _check_names(kind: str, given: Mapping[str, Any], known: Collection[str], optional: tuple[str, ...]) -> None:
+    require_known(kind, given, known)
     for name in known:
-        require(name in given or name in optional, f"it lacks the {kind} {name!r}")
+        if name not in given and name not in optional:
+            raise ValueError(f"it lacks the {kind} {name!r}")
 
 
 def _node_width(node: Node, earlier: list[int], shapes: Shapes) -> int:
-    require(node.op in _OPS, "this op is unknown; a newer nspeed may run it")
+    require_known("op", [node.op], _OPS)
     op = _OPS[node.op]
+    # A later release may give a known op more inputs along with a new attribute, so the names go first.
+    _check_names("weight", node.weights, op.weights, op.optional)
+    _check_names("attribute", node.attrs, op.attrs, op.optional)
     inputs = max(1, len(node.inputs)) if op.inputs is None else op.inputs
     require(len(node.inputs) == inputs, f"it has {len(node.inputs)} inputs, not {inputs}")
-    require(all(0 <= source < len(earlier) for source in node.inputs), "it reads a node that does not precede it")
+    precede = not inputs or 0 <= min(node.inputs) <= max(node.inputs) < len(earlier)
+    require(precede, "it reads a node that does not precede it")
     widths = [earlier[source] for source in node.inputs]
-    require(all((width == INDICES) == op.reads_indices for width in widths), "it mixes up indices and activations")
-    _check_names("weight", node.weights, op.weights, op.optional)
-    _check_names("attribute", node.attrs, tuple(op.attrs), op.optional)
+    require(widths.count(INDICES) == (inputs if op.reads_indices else 0), "it mixes up indices and activations")
     for name, value in node.attrs.items():
-        require(_has_type(value, op.attrs[name]), f"its attribute {name!r} is not a valid {op.attrs[name].__name__}")
+        if not _has_type(value, op.attrs[name]):
+            raise ValueError(f"its attribute {name!r} is not a valid {op.attrs[name].__name__}")
     for tensor in node.weights.values():
         require(tensor in shapes, f"there is no tensor {tensor!r}")
-    return op.width(node.attrs, widths, {role: shapes[tensor] for role, tensor in node.weights.items()})
+    width = op.width(node.attrs, widths, {role: shapes[tensor] for role, tensor in node.weights.items()})
+    require_at_most(width, limits.MAX_WIDTH, "columns")
+    return width
 
 
 def infer_widths(entry: Entry, shapes: Shapes) -> list[int]:
@@ -149,9 +157,11 @@ def infer_widths(entry: Entry, shapes: Shapes) -> list[int]:
     for index, node in enumerate(entry.nodes):
         try:
             widths.append(_node_width(node, widths, shapes))
-        except MismatchError as problem:
-            where = ", ".join([node.op, *node.weights.values()])
-            raise ModelFileError(f"The model's graph is not valid at node {index} ({where}): {problem}.") from None
+        except ValueError as problem:
+            where = f"node {index} ({', '.join([node.op, *node.weights.values()]):.300})"
+            if isinstance(problem, UnknownError):
+                raise ModelFileError(f"The model's graph cannot be read at {where}: {problem}. {UPGRADE}") from None
+            raise ModelFileError(f"The model's graph is not valid at {where}: {problem}.") from None
     for name, source in entry.outputs.items():
         if not 0 <= source < len(widths) or widths[source] == INDICES:
             raise ModelFileError(f"The model's graph is not valid: its output {name!r} is no computed value.")

@@ -4,26 +4,25 @@ import math
 from collections.abc import Mapping
 from typing import Any, TypeAlias
 
+from nspeed import limits
+from nspeed.ir.documents import require_at_most, require_known
+
 Shapes: TypeAlias = Mapping[str, tuple[int, ...]]
 
 ACTIVATIONS = ("gelu", "gelu_tanh", "quick_gelu", "relu", "relu2", "sigmoid", "silu", "tanh")
 INDICES = 0  # The width of a value that holds one integer per token.
-MAX_HEAD_DIM = 1024
-_MAX_TAPS = 64
-
-
-class MismatchError(Exception):
-    """What is wrong with a node; `infer_widths` adds which node."""
 
 
 def require(condition: bool, problem: str) -> None:
+    """`infer_widths` adds which node has the problem."""
     if not condition:
-        raise MismatchError(problem)
+        raise ValueError(problem)
 
 
 def _require_shape(shapes: Shapes, role: str, expected: tuple[int, ...]) -> None:
     found = shapes.get(role, expected)
-    require(found == expected, f"its {role} has shape {list(found)}, not {list(expected)}")
+    if found != expected:
+        raise ValueError(f"its {role} has shape {list(found)}, not {list(expected)}")
 
 
 def _require_heads(width: int, head_dim: int) -> None:
@@ -33,6 +32,7 @@ def _require_heads(width: int, head_dim: int) -> None:
 def matrix(shapes: Shapes) -> tuple[int, int]:
     shape = shapes["weight"]
     require(len(shape) == 2 and min(shape) > 0, f"its weight has shape {list(shape)}, which is no matrix")
+    require_at_most(shape[0], limits.MAX_ROWS, "rows in its weight")
     return shape[0], shape[1]
 
 
@@ -61,7 +61,8 @@ def slice(attrs: Mapping[str, Any], widths: list[int], _shapes: Shapes) -> int:
 
 def rope_angles(attrs: Mapping[str, Any], _widths: list[int], _shapes: Shapes) -> int:
     pairs = len(attrs["frequencies"])
-    require(0 < 2 * pairs <= MAX_HEAD_DIM, f"it has {pairs} frequencies")
+    require(pairs > 0, "it has no frequencies")
+    require_at_most(pairs, limits.MAX_HEAD_DIM // 2, "frequencies")
     long_rules = {"long_frequencies", "dynamic_factor"} & attrs.keys()
     require(
         len(long_rules) == ("long_after" in attrs), "long_after goes with one of long_frequencies and dynamic_factor"
@@ -85,8 +86,8 @@ def attention(attrs: Mapping[str, Any], widths: list[int], shapes: Shapes) -> in
     head_dim, value_dim = widths[0] // heads, widths[2] // kv_heads
     expected = [heads * head_dim, kv_heads * head_dim, kv_heads * value_dim]
     require(widths == expected, f"Q, K and V of widths {widths} do not fit {heads} heads and {kv_heads} KV heads")
-    widest = max(head_dim, value_dim)
-    require(widest <= MAX_HEAD_DIM, f"its heads have {widest} values, and the limit is {MAX_HEAD_DIM}")
+    require_at_most(heads, limits.MAX_HEADS, "heads")
+    require_at_most(max(head_dim, value_dim), limits.MAX_HEAD_DIM, "values in a head")
     require(attrs.get("window", 1) > 0, "window is not positive")
     require(attrs.get("softcap", 1) > 0, "softcap is not positive")
     require("alibi" not in attrs or len(attrs["alibi"]) == heads, f"alibi has not one slope for each of {heads} heads")
@@ -94,8 +95,8 @@ def attention(attrs: Mapping[str, Any], widths: list[int], shapes: Shapes) -> in
     if "bias" in shapes:
         buckets, rows = attrs["buckets"], shapes["bias"][0]
         _require_shape(shapes, "bias", (rows, heads))
-        is_row = [type(bucket) is int and 0 <= bucket < rows for bucket in buckets]
-        require(len(buckets) % 2 == 1 and all(is_row), "buckets is not an odd number of its bias's rows")
+        are_rows = {*map(type, buckets)} == {int} and 0 <= min(buckets) <= max(buckets) < rows
+        require(len(buckets) % 2 == 1 and are_rows, "buckets is not an odd number of its bias's rows")
     if "prefix_before" in attrs or "prefix_of" in attrs or not attrs.get("causal", True):
         require(attrs.keys().isdisjoint({"window", "alibi"}), "a window or ALiBi needs causal attention")
     return int(heads * value_dim)
@@ -113,6 +114,7 @@ def source(attrs: Mapping[str, Any], _widths: list[int], _shapes: Shapes) -> int
 
 def infill_positions(attrs: Mapping[str, Any], _widths: list[int], _shapes: Shapes) -> int:
     require(attrs["axis"] in (0, 1) and bool(attrs["blanks"]), "it needs the axis 0 or 1, and a blank")
+    require_at_most(len(attrs["blanks"]), limits.MAX_BLANKS, "blanks")
     return INDICES
 
 
@@ -122,13 +124,14 @@ def prefix_positions(attrs: Mapping[str, Any], _widths: list[int], _shapes: Shap
 
 
 def unfold(attrs: Mapping[str, Any], widths: list[int], _shapes: Shapes) -> int:
-    require(0 < attrs["taps"] <= _MAX_TAPS, f"it has {attrs['taps']} taps, and the limit is {_MAX_TAPS}")
+    require(attrs["taps"] > 0, "it has no taps")
+    require_at_most(attrs["taps"], limits.MAX_TAPS, "taps")
     return int(attrs["taps"] * widths[0])
 
 
 def conv(_attrs: Mapping[str, Any], widths: list[int], shapes: Shapes) -> int:
     taps = math.prod(shapes["weight"][1:])
-    require(0 < taps <= _MAX_TAPS, f"it has {taps} taps, and the limit is {_MAX_TAPS}")
+    require_at_most(taps, limits.MAX_TAPS, "taps")
     if shapes["weight"] != (widths[0],):  # llama.cpp drops the second axis of a single tap.
         _require_shape(shapes, "weight", (widths[0], taps))
     _require_shape(shapes, "bias", (widths[0],))
@@ -138,6 +141,7 @@ def conv(_attrs: Mapping[str, Any], widths: list[int], shapes: Shapes) -> int:
 def scan(_attrs: Mapping[str, Any], widths: list[int], shapes: Shapes) -> int:
     channels, _, size, _ = widths
     require(widths == [channels, channels, size, size], f"its inputs have widths {widths}")
+    require_at_most(size, limits.MAX_STATE_SIZE, "numbers in a channel's state")
     _require_shape(shapes, "rates", (channels, size))
     _require_shape(shapes, "skip", (channels,))
     return channels
@@ -149,7 +153,7 @@ def limited(attrs: Mapping[str, Any], widths: list[int], _shapes: Shapes) -> int
 
 
 def activation(attrs: Mapping[str, Any], widths: list[int], _shapes: Shapes) -> int:
-    require(attrs["kind"] in ACTIVATIONS, f"{attrs['kind']!r} is not one of {', '.join(ACTIVATIONS)}")
+    require_known("activation", [attrs["kind"]], ACTIVATIONS)
     return widths[0]
 
 
@@ -159,11 +163,13 @@ def _stack(shapes: Shapes, role: str) -> tuple[int, ...]:
     require(
         len(shape) in (2, 3) and min(shape) > 0, f"its {role} has shape {list(shape)}, which is no stack of matrices"
     )
+    require_at_most(math.prod(shape[:-1]), limits.MAX_ROWS, f"rows in its {role}")
     return (1, *shape)[-3:]
 
 
 def head_linear(_attrs: Mapping[str, Any], widths: list[int], shapes: Shapes) -> int:
     heads, outputs, inputs = _stack(shapes, "weight")
+    require_at_most(heads, limits.MAX_HEADS, "heads")
     fits = widths[0] % heads == 0 and widths[0] >= heads * inputs
     require(fits, f"a width of {widths[0]} is not {heads} heads of at least {inputs}")
     return widths[0] + heads * (outputs - inputs)
@@ -171,6 +177,8 @@ def head_linear(_attrs: Mapping[str, Any], widths: list[int], shapes: Shapes) ->
 
 def experts(attrs: Mapping[str, Any], widths: list[int], shapes: Shapes) -> int:
     count, outputs, inner = _stack(shapes, "down")
+    require_at_most(count, limits.MAX_EXPERTS, "experts")
+    require_at_most(attrs["used"], limits.MAX_USED_EXPERTS, "experts for each token")
     expanding = {"gate": inner, "up": inner} if "up" in shapes else {"gate": 2 * inner}
     for role, rows in expanding.items():
         if _stack(shapes, role) != (count, rows, widths[0]):
@@ -179,7 +187,7 @@ def experts(attrs: Mapping[str, Any], widths: list[int], shapes: Shapes) -> int:
         _require_shape(shapes, "router", (count, widths[0]))
     _require_shape(shapes, "bias", (count,))
     activation(attrs, widths, shapes)
-    require(attrs["scoring"] in ("softmax", "sigmoid"), f"the scoring {attrs['scoring']!r} is unknown")
+    require_known("scoring", [attrs["scoring"]], ("softmax", "sigmoid"))
     groups, kept, top = (attrs.get(name, 1) for name in ("groups", "groups_used", "group_top"))
     fits = 0 < kept <= groups and count % groups == 0 and 0 < top <= count // groups
     require(fits, f"it cannot choose {kept} of {groups} groups of {count} experts by the best {top} of each")

@@ -3,7 +3,9 @@
 import json
 from typing import Any, TypeVar
 
+from nspeed import limits
 from nspeed.errors import ModelFileError
+from nspeed.ir.documents import UPGRADE, UnknownError, checked_name, parse, require_at_most, require_known
 from nspeed.ir.graph import Entry, Graph, Node
 
 GRAPH_KEY = "nspeed.graph"
@@ -32,35 +34,46 @@ def _expect(value: object, kind: type[T]) -> T:
 
 
 def _node(fields: dict[str, Any]) -> Node:
-    return Node(
-        _expect(fields["op"], str),
-        tuple(_expect(source, int) for source in _expect(fields.get("inputs", []), list)),
-        {role: _expect(name, str) for role, name in _expect(fields.get("weights", {}), dict).items()},
-        _expect(fields.get("attrs", {}), dict),
-    )
+    require_known("field", fields, ("op", "inputs", "weights", "attrs"))
+    inputs, attrs = _expect(fields.get("inputs", []), list), _expect(fields.get("attrs", {}), dict)
+    if not {*map(type, inputs)} <= {int}:
+        raise TypeError("an input is not a node's number")
+    weights = _expect(fields.get("weights", {}), dict)
+    for name in (*attrs, *weights, *weights.values()):
+        checked_name(name)
+    return Node(checked_name(fields["op"]), tuple(inputs), weights, attrs)
 
 
 def _entry(fields: dict[str, Any]) -> Entry:
+    require_known("field", fields, ("nodes", "outputs"))
     return Entry(
-        tuple(_node(_expect(node, dict)) for node in _expect(fields["nodes"], list)),
-        {name: _expect(source, int) for name, source in _expect(fields["outputs"], dict).items()},
+        tuple(_node(_expect(node, dict)) for node in fields["nodes"]),
+        {checked_name(name): _expect(source, int) for name, source in _expect(fields["outputs"], dict).items()},
     )
+
+
+def _graph(document: dict[str, Any]) -> Graph:
+    version = _expect(document["version"], int)
+    if version > VERSION:
+        raise ModelFileError(
+            f"The model file has format version {version!s:.20}, and this nspeed reads up to {VERSION}. {UPGRADE}"
+        )
+    require_known("field", document, ("version", "context_length", "entries"))
+    context_length, entries = _expect(document["context_length"], int), _expect(document["entries"], dict)
+    if not 0 < context_length <= limits.MAX_CONTEXT:
+        raise ValueError(f"its context length is not from 1 to {limits.MAX_CONTEXT:,}")
+    require_at_most(len(entries), limits.MAX_ENTRIES, "entries")
+    nodes = sum(len(_expect(_expect(entry, dict)["nodes"], list)) for entry in entries.values())
+    require_at_most(nodes, limits.MAX_NODES, "nodes")
+    return Graph({checked_name(name): _entry(entry) for name, entry in entries.items()}, context_length)
 
 
 def from_json(text: str) -> Graph:
     """Parse a graph. Its nodes are checked later, by `infer_widths`, which needs the tensors' shapes."""
     try:
-        document = _expect(json.loads(text), dict)
-        version = _expect(document["version"], int)
-        if version > VERSION:
-            raise ModelFileError(
-                f"The model file has format version {version}, and this nspeed reads up to {VERSION}. Upgrade nspeed."
-            )
-        context_length = _expect(document["context_length"], int)
-        if not 0 < context_length < 2**31:
-            raise ValueError(f"a context length of {context_length}")
-        entries = {name: _entry(_expect(entry, dict)) for name, entry in _expect(document["entries"], dict).items()}
-    except (KeyError, TypeError, ValueError, RecursionError) as error:
+        return _graph(_expect(parse(text), dict))
+    except UnknownError as error:
+        raise ModelFileError(f"The model's graph cannot be read: {error}. {UPGRADE}") from None
+    except (KeyError, TypeError, ValueError) as error:
         problem = f"it lacks {error}" if isinstance(error, KeyError) else str(error)
         raise ModelFileError(f"The model's graph is damaged: {problem}. Convert the checkpoint again.") from None
-    return Graph(entries, context_length)

@@ -9,6 +9,8 @@ from nspeed.runtime.plan import CURVES, Attention, Experts, Matmul, Product, Sin
 
 # Inputs of the step, and views: nothing runs for them.
 _FREE_OPS = ("tokens", "positions", "infill_positions", "prefix_positions", "source_reached", "slice")
+# Each task of a matmul searches the products for its own.
+_MOST_PRODUCTS = 64
 
 
 class _Fuser:
@@ -20,6 +22,8 @@ class _Fuser:
         for index, node in enumerate(nodes):
             for source in node.inputs:
                 self.users[source].append(index)
+        # The values that some reader takes as they are. Matrices can apply a norm on their way.
+        self.needed_whole = {source for node in nodes if node.op not in ("linear", "experts") for source in node.inputs}
 
     def is_private(self, index: int, op: str) -> bool:
         """Whether the node is an `op` that only one other node reads, so that its value need not be stored."""
@@ -72,16 +76,18 @@ class _Fuser:
                 # A product with an addend must wait for it, so it stays alone.
                 alone = None if product.addend is None else index
                 groups[self.input_key(product.linear), index in heads, alone].append(product)
-        return [self.matmul(products, is_head) for (_, is_head, _), products in groups.items()]
+        return [
+            self.matmul(products[start : start + _MOST_PRODUCTS], is_head)
+            for (_, is_head, _), products in groups.items()
+            for start in range(0, len(products), _MOST_PRODUCTS)
+        ]
 
     def matmul(self, products: list[Product], is_head: bool) -> Matmul:
         return Matmul(*self.before_norm(products[0].linear.inputs[0]), tuple(products), is_head)
 
     def before_norm(self, x: int) -> tuple[int, Node | None]:
         """The value before a norm, and that norm, if all that read it can apply it; or else the value itself."""
-        if self.nodes[x].op != "norm" or any(
-            self.nodes[user].op not in ("linear", "experts") for user in self.users[x]
-        ):
+        if self.nodes[x].op != "norm" or x in self.needed_whole:
             return x, None
         self.absorbed.add(x)
         return self.nodes[x].inputs[0], self.nodes[x]

@@ -98,12 +98,16 @@ class Plan:
         return output_head(self.steps)
 
     def table_sizes(self, shapes: Shapes, index_op: str, axis: int = 0) -> list[int]:
-        """The rows, or the columns, of each table that tokens or positions are looked up in."""
-        return [
-            shapes[node.attrs.get("table", node.weights["weight"])][axis]  # A rank holds a part of the "table".
-            for node in self.nodes
-            if node.op == "embed" and self.nodes[node.inputs[0]].op == index_op
-        ]
+        return table_sizes(self.nodes, shapes, index_op, axis)
+
+
+def table_sizes(nodes: Sequence[Node], shapes: Shapes, index_op: str, axis: int = 0) -> list[int]:
+    """The rows, or the columns, of each table that tokens or positions are looked up in."""
+    return [
+        shapes[node.attrs.get("table", node.weights["weight"])][axis]  # A rank holds a part of the "table".
+        for node in nodes
+        if node.op == "embed" and nodes[node.inputs[0]].op == index_op
+    ]
 
 
 def output_head(steps: Sequence[Step]) -> Matmul | None:

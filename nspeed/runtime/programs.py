@@ -11,7 +11,7 @@ from nspeed.runtime.encoder import Encoder, plan_both
 from nspeed.runtime.graph import plan_nodes
 from nspeed.runtime.kv_cache import PagePool
 from nspeed.runtime.lowering import NativeWeights, lower
-from nspeed.runtime.plan import Plan
+from nspeed.runtime.plan import Plan, table_sizes
 from nspeed.runtime.towers import Tower, plan_towers
 from nspeed.runtime.variants import Variant
 
@@ -24,11 +24,13 @@ class Programs:
     shapes: ir.Shapes
     towers: dict[str, Tower] = field(default_factory=dict)
     variants: dict[str, Variant] = field(default_factory=dict)
+    variant_entries: Sequence[ir.Entry] = ()
 
     def table_sizes(self, index_op: str, axis: int = 0) -> list[int]:
-        """Those of the plans that read the prompt's tokens."""
+        """Those of the entries that read the prompt's tokens."""
         plans = [self.plan, *([self.encoder.plan] if self.encoder and not self.encoder.feature_width else [])]
-        return [size for plan in plans for size in plan.table_sizes(self.shapes, index_op, axis)]
+        graphs = [*(plan.nodes for plan in plans), *(entry.nodes for entry in self.variant_entries)]
+        return [size for nodes in graphs for size in table_sizes(nodes, self.shapes, index_op, axis)]
 
 
 class Site:
@@ -58,7 +60,9 @@ def compile_programs(
 
     decoder = file.graph.entries.get(ir.DECODER)
     if decoder is None or ir.LOGITS not in decoder.outputs:
-        raise ModelFileError(f"{file.path} has no decoder that gives logits; a newer nspeed may run it.")
+        raise ModelFileError(
+            f"{file.path} has no decoder that gives logits; a newer nspeed may run it. Upgrade nspeed."
+        )
     shapes = {name: weight.shape for name, weight in file.weights.items()}
     ir.check_graph(file.graph, shapes)
     if ir.ENCODER not in file.graph.entries:
@@ -66,7 +70,7 @@ def compile_programs(
         pages, plans = PagePool(program(plan)), plan_towers(file.graph, shapes, operand)
         towers = {name: Tower(name, plans[name], weights, pages) for name in plans}
         variants = {name: Variant(one, shapes, operand, weights, pages) for name, one in file.graph.variants.items()}
-        return Programs(plan, pages, None, shapes, towers, variants)
+        return Programs(plan, pages, None, shapes, towers, variants, [*file.graph.variants.values()])
     first, plan = plan_both(file.graph, shapes, operand, site.plan)
     encoder = Encoder(file.graph, first, program(first), shapes)
     second = site.program(plan, weights, encoder.pages.program)
