@@ -2,7 +2,7 @@
 
 import struct
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from mmap import mmap
 from typing import Any, TypeAlias
 
@@ -165,12 +165,12 @@ def _read_metadata(cursor: _Cursor, count: int) -> Metadata:
     return _LazyMetadata(values)
 
 
-def _read_tensor(cursor: _Cursor) -> TensorInfo:
-    """The next tensor, with its offset still counted from the start of the data."""
+def _read_tensor(cursor: _Cursor) -> tuple[str, tuple[int, ...], int, int, int]:
+    """The fields of the next `TensorInfo`, with the offset still counted from the start of the data."""
     name = cursor.name(limits.MAX_NAME_BYTES, "a tensor's name")
     rank = cursor.count(4, limits.MAX_DIMENSIONS, f"dimensions for {name}")
-    shape = tuple(reversed([cursor.integer(8) for _ in range(rank)])) or (1,)
-    type_id, offset = cursor.integer(4), cursor.integer(8)
+    *sizes, type_id, offset = struct.unpack(f"<{rank}QIQ", cursor.take(8 * rank + 12))
+    shape = tuple(sizes[::-1]) or (1,)
     kind = GGML_TYPES.get(type_id)
     if kind is None:
         raise cursor.error(
@@ -179,7 +179,7 @@ def _read_tensor(cursor: _Cursor) -> TensorInfo:
         )
     if problem := spec.shape_problem(shape, kind):
         raise cursor.damaged(f"{name} {problem}")
-    return TensorInfo(name, shape, type_id, offset, kind.nbytes(shape))
+    return name, shape, type_id, offset, kind.nbytes(shape)
 
 
 def _alignment(cursor: _Cursor, metadata: Metadata) -> int:
@@ -213,9 +213,9 @@ def read_header(data: mmap, file_name: str) -> tuple[Metadata, Mapping[str, Tens
     alignment = _alignment(cursor, metadata)
     data_start = spec.aligned(cursor.position, alignment)
     tensors: dict[str, TensorInfo] = {}
-    for tensor in listed:
-        if tensor.name in tensors:
-            raise cursor.damaged(f"it has the tensor {tensor.name} twice")
-        tensors[tensor.name] = replace(tensor, offset=data_start + tensor.offset)
+    for name, shape, type_id, offset, nbytes in listed:
+        if name in tensors:
+            raise cursor.damaged(f"it has the tensor {name} twice")
+        tensors[name] = TensorInfo(name, shape, type_id, data_start + offset, nbytes)
     _check_placement(cursor, tensors, alignment)
     return metadata, tensors

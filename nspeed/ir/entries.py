@@ -85,8 +85,8 @@ def _check_variant(graph: Graph, name: str, widths: Mapping[str, list[int]]) -> 
     _check_source(entry, next((node.attrs["width"] for node in entry.nodes if node.op == "source"), None))
 
 
-def check_graph(graph: Graph, shapes: Shapes) -> None:
-    """A graph that passes is safe to plan."""
+def check_graph(graph: Graph, shapes: Shapes) -> dict[str, list[int]]:
+    """A graph that passes is safe to plan. Returns the widths of each entry's values."""
     widths = {name: infer_widths(entry, shapes) for name, entry in graph.entries.items()}
     encoder = graph.entries.get(ENCODER)
     _require(encoder is None or STATES in encoder.outputs, "its encoder gives no states")
@@ -104,3 +104,4 @@ def check_graph(graph: Graph, shapes: Shapes) -> None:
         _require(all(node.op != "source_reached" for node in entry.nodes), "source_reached is for a variant")
         _check_source(entry, widths[ENCODER][encoder.outputs[STATES]] if encoder and name == DECODER else None)
     check_demands(graph, widths, shapes)
+    return widths

@@ -64,9 +64,9 @@ def compile_programs(
             f"{file.path} has no decoder that gives logits; a newer nspeed may run it. Upgrade nspeed."
         )
     shapes = {name: weight.shape for name, weight in file.weights.items()}
-    ir.check_graph(file.graph, shapes)
+    widths = ir.check_graph(file.graph, shapes)
     if ir.ENCODER not in file.graph.entries:
-        plan = site.plan(decoder.nodes, ir.infer_widths(decoder, shapes), decoder.outputs[ir.LOGITS], operand)
+        plan = site.plan(decoder.nodes, widths[ir.DECODER], decoder.outputs[ir.LOGITS], operand)
         pages, plans = PagePool(program(plan)), plan_towers(file.graph, shapes, operand)
         towers = {name: Tower(name, plans[name], weights, pages) for name in plans}
         variants = {name: Variant(one, shapes, operand, weights, pages) for name, one in file.graph.variants.items()}
