@@ -37,7 +37,7 @@ MAX_TAPS = 64
 MAX_STATE_SIZE = 1024
 MAX_BLANKS = 16
 
-# A few nodes can ask for any amount of memory, so their sums have limits too. Llama 3.1 405B computes 2^26 numbers.
+# A few nodes can ask for any amount of memory, so their sums have limits too. Llama 3.1 405B computes 46 million.
 MAX_NUMBERS_PER_TOKEN = 1 << 29
 MAX_COPIED_NUMBERS = 1 << 26
 # A small file gets less: this many of each, and one more for each of its weights.

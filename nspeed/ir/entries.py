@@ -92,10 +92,10 @@ def check_graph(graph: Graph, shapes: Shapes) -> dict[str, list[int]]:
     _require(encoder is None or STATES in encoder.outputs, "its encoder gives no states")
     for name, entry in graph.entries.items():
         _require(len(entry.outputs.keys() & {LOGITS, STATES, ROWS}) <= 1, f"its {name} has outputs of several kinds")
-        _check_inputs(name, entry, widths[name], shapes, graph.context_length)
         _check_sights(name, entry.nodes)
         # A plan has only the nodes that an output needs, so no other can be what makes them fit.
         _check_sights(name, [entry.nodes[index] for index in ancestors(entry.nodes, entry.outputs.values())])
+        _check_inputs(name, entry, widths[name], shapes, graph.context_length)
         if name in graph.variants:
             _check_variant(graph, name, widths)
             continue
