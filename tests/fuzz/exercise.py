@@ -1,0 +1,85 @@
+"""Does with a file what an app would: runs every entry that it has, and sometimes generates from it and inspects it."""
+
+import numpy as np
+from fuzz.seed_graphs import BLANK, BOUNDARY, LEADER, OPENER
+
+import nspeed
+from nspeed.opening import open_model_file
+from nspeed.runtime.engine import CACHE_TYPES, Engine, Feed
+from nspeed.runtime.kv_cache import CachedSequence
+from nspeed.runtime.variants import Look
+from nspeed.tools.inspect import graph_lines, inspect_model
+
+# On both sides of what makes a tile, a page and a span.
+_LENGTHS = [1, 2, 3, 5] * 20 + [9] * 10 + [33] * 4 + [49, 260]
+
+
+def _prompt(rng, engine):
+    ids = [rng.randrange(engine.known_tokens) for _ in range(min(rng.choice(_LENGTHS), engine.context_length - 2))]
+    return [LEADER, LEADER, BLANK, BOUNDARY, OPENER, *ids] if engine.sights else ids or [0]
+
+
+def _rows(count, width):
+    return np.ones((count, width), np.float32)
+
+
+def _source(engine, ids):
+    if not engine.encoder:
+        return None
+    source, width = engine.encoder.new_source(), engine.encoder.feature_width
+    ids = ids[: engine.encoder.most_rows or None]
+    engine.step([Feed(source, ids, 0, embeddings=_rows(len(ids), width) if width else None)])
+    return source
+
+
+def _decode(rng, engine, ids):
+    """A prompt, and then a step of two sequences that share it."""
+    sequence = engine.new_sequence(_source(engine, ids))
+    given = _rows(len(ids), engine.embedding_size) if engine.embedding_size and rng.random() < 0.1 else None
+    wanted = rng.choice([1, len(ids)])
+    hidden = _rows(wanted, engine.hidden_size) if engine.hidden_size else None
+    engine.step([Feed(sequence, ids, wanted, embeddings=given)], hidden=hidden)
+    engine.step([Feed(one, ids[-1:]) for one in (sequence, sequence.fork())[: rng.randint(1, 2)]])
+
+
+def _width(entry, op):
+    return next((node.attrs["width"] for node in entry.nodes if node.op == op), 0)
+
+
+def _other_entries(engine, graph, ids):
+    for name in engine.towers.keys() & graph.entries.keys():
+        width = _width(graph.entries[name], "features")
+        engine.run_tower(name, _rows(len(ids), width) if width else np.array(ids))
+    for name, entry in graph.variants.items():
+        variant, look = engine.variant(name), None
+        if variant.sources:
+            look = Look(CachedSequence(variant.sources), 3, True)
+            variant.store(look.source, _rows(3, _width(entry, "source")))
+        engine.step([Feed(CachedSequence(variant.pages), ids, look=look)])
+
+
+def _as_a_user(rng, path, ids):
+    list(graph_lines(inspect_model(path).graph))
+    with open_model_file(path) as file:
+        rng.choice(list(file.weights.values())).read()
+    with nspeed.load(path, threads=1) as model:
+        options = rng.choice([{}, {"do_sample": True, "top_p": 0.9, "seed": 0}, {"num_beams": 2}])
+        model.generate(ids, max_new_tokens=2, **options)
+
+
+def exercise(rng, path, reached):
+    """Adds to the set `reached` each stage that it gets through, and the ops that ran. An error ends it."""
+    with open_model_file(path) as file:
+        reached.add("opened")
+        threads = 3 if rng.random() < 0.01 else 1
+        engine, graph = Engine(file, threads=threads, memory_dtype=rng.choice(CACHE_TYPES)), file.graph
+    reached.add("loaded")
+    try:
+        ids = _prompt(rng, engine)
+        _decode(rng, engine, ids)
+        reached.update(["ran", *(node.op for entry in graph.entries.values() for node in entry.nodes)])
+        _other_entries(engine, graph, ids)
+    finally:
+        engine.close()
+    if rng.random() < 0.04:
+        _as_a_user(rng, path, ids)
