@@ -68,7 +68,9 @@ def command(
             progress=progress,
         )
     with loaded:
-        results = evaluate(loaded, load_tasks(names, lambada=lambada, include_paths=include_path), **settings)
+        most = None if settings["num_fewshot"] else settings["limit"]  # Solved examples come from the whole file.
+        found = load_tasks(names, lambada=lambada, include_paths=include_path, most_passages=most)
+        results = evaluate(loaded, found, **settings)
 
     rows = list(_rows(results))
     if as_json:

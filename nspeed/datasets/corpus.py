@@ -1,17 +1,16 @@
 """A data set as one long text, which is read and tokenized only as far as it is needed."""
 
 import os
-from collections.abc import Callable, Generator
+from collections.abc import Generator, Iterator
 from dataclasses import KW_ONLY, dataclass
+from itertools import chain, islice
 from pathlib import Path
 from typing import Self
 
 from nspeed.datasets.files import ROW_SEPARATOR, file_text
 from nspeed.datasets.hub import is_hub_name, split_files
+from nspeed.datasets.seams import PART, Encode, encoded_parts
 from nspeed.errors import InputError, OptionError
-
-_CHARACTERS_PER_TOKEN = 5  # A first guess, a little above what English takes.
-_MARGIN = 4096  # Characters. Far more than a word, which is how far a cut can change the tokens before it.
 
 
 @dataclass(frozen=True)
@@ -37,39 +36,45 @@ class Corpus:
 
     def __init__(self, dataset: Dataset, usual_splits: tuple[str, ...]) -> None:
         self.name = os.fspath(dataset.name)
-        self._pieces = _pieces(dataset, usual_splits)
-        self._text = ""
+        self._unread = _pieces(dataset, usual_splits)
+        self._read: list[str] = []
 
     def text(self, length: int | None = None) -> str:
         """The first `length` characters, or all."""
-        pieces, held = [self._text], len(self._text)
-        while (length is None or held < length) and (piece := next(self._pieces, None)) is not None:
+        pieces, held = [], 0
+        for piece in self._from_start():
             pieces.append(piece)
             held += len(piece)
-        self._text = "".join(pieces)
-        if (length is None or held < length) and not self._text.strip():
-            raise InputError(f"{self.name} is empty: it holds no text. Name a data set that has some.")
-        return self._text[:length]
+            if length is not None and held >= length:
+                break
+        return "".join(pieces)[:length]
 
-    def tokens(self, encode: Callable[[str], list[int]], count: int | None = None) -> list[int]:
+    def token_ids(self, encode: Encode) -> Iterator[int]:
+        """The ids of the whole text, which is read and tokenized as they are asked for."""
+        return chain.from_iterable(encoded_parts(self._from_start(), encode))
+
+    def tokens(self, encode: Encode, count: int | None = None) -> list[int]:
         """The first `count` ids of the whole text, or as many as there are."""
-        if count is None:
-            return encode(self.text())
-        # The ids near a cut may not be the whole text's, so they count only once a later cut gives them again.
-        length, earlier = count * _CHARACTERS_PER_TOKEN + _MARGIN, None
-        while True:
-            text = self.text(length)
-            ids = encode(text)[:count]
-            if len(text) < length or (len(ids) == count and ids == earlier):
-                return ids
-            length += _MARGIN if len(ids) == count and earlier is None else length
-            earlier = ids if len(ids) == count else None
+        return list(islice(self.token_ids(encode), count))
+
+    def _from_start(self) -> Iterator[str]:
+        position = 0
+        while position < len(self._read) or self._read_on():
+            yield self._read[position]
+            position += 1
+        if not any(map(str.strip, self._read)):
+            raise InputError(f"{self.name} is empty: it holds no text. Name a data set that has some.")
+
+    def _read_on(self) -> bool:
+        piece = next(filter(None, self._unread), "")
+        self._read += [piece[start : start + PART] for start in range(0, len(piece), PART)]  # A row may be a book.
+        return bool(piece)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self._pieces.close()
+        self._unread.close()
 
 
 def _pieces(dataset: Dataset, usual_splits: tuple[str, ...]) -> Generator[str, None, None]:

@@ -3,13 +3,13 @@
 import gzip
 import itertools
 import zlib
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack
+from collections.abc import Generator, Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import IO, cast
+from typing import IO, NamedTuple, cast
 
 from nspeed.datasets.rows import is_json_object, json_rows, parquet_rows
-from nspeed.datasets.text import text_lines
+from nspeed.datasets.text import line_parts, whole_lines
 from nspeed.errors import InputError, OptionError
 
 # As in the transformers guide to perplexity, which most published figures follow.
@@ -21,21 +21,41 @@ _JSON_SUFFIXES = {".json", ".jsonl", ".ndjson"}
 _KINDS = "plain text, JSON Lines or Parquet"
 
 
+class _Content(NamedTuple):
+    items: Iterator[str]
+    has_rows: bool  # Otherwise the items are the `line_parts` of plain text.
+
+
 def file_text(path: Path, field: str | None, origin: str) -> Iterator[str]:
-    """Pieces that join to the text. `origin` is what messages call the file."""
+    """Pieces that join to the text, which has no final line end. `origin` is what messages call the file."""
+    with _opened(path, field, origin) as (items, has_rows):
+        separator = ""
+        for item in items:
+            yield separator + (item if has_rows else item.removesuffix("\n"))
+            separator = ROW_SEPARATOR if has_rows else "\n" * item.endswith("\n")
+
+
+def file_rows(path: Path) -> Generator[str, None, None]:
+    """The text of each row, or each line of plain text."""
+    with _opened(path, None, str(path)) as (items, has_rows):
+        yield from items if has_rows else whole_lines(items)
+
+
+@contextmanager
+def _opened(path: Path, field: str | None, origin: str) -> Iterator[_Content]:
     try:
         with ExitStack() as stack:
             file = stack.enter_context(path.open("rb"))
             head = file.peek(_HEAD_BYTES)
             if head.startswith(b"PAR1") or path.suffix.lower() == ".parquet":
-                yield from _joined(parquet_rows(file, field, origin), ROW_SEPARATOR)
+                yield _Content(parquet_rows(file, field, origin), True)
                 return
             if head.startswith(b"\x1f\x8b"):
                 unpacked = stack.enter_context(gzip.GzipFile(fileobj=file))
-                lines = text_lines(cast(IO[bytes], unpacked), unpacked.peek(_HEAD_BYTES), origin)
+                parts = line_parts(cast(IO[bytes], unpacked), unpacked.peek(_HEAD_BYTES), origin)
             else:
-                lines = text_lines(file, head, origin)
-            yield from _text_or_json(lines, {suffix.lower() for suffix in path.suffixes[-2:]}, field, origin)
+                parts = line_parts(file, head, origin)
+            yield _text_or_json(parts, {suffix.lower() for suffix in path.suffixes[-2:]}, field, origin)
     except FileNotFoundError:
         raise InputError(f"{origin} does not exist. Name a file of {_KINDS}, or a hub data set.") from None
     except (gzip.BadGzipFile, EOFError, zlib.error):
@@ -44,19 +64,20 @@ def file_text(path: Path, field: str | None, origin: str) -> Iterator[str]:
         raise InputError(f"Cannot read {origin}: {error.strerror or error}. Name a file of {_KINDS}.") from None
 
 
-def _text_or_json(lines: Iterator[str], suffixes: set[str], field: str | None, origin: str) -> Iterator[str]:
+def _text_or_json(parts: Iterator[str], suffixes: set[str], field: str | None, origin: str) -> _Content:
     if suffixes & {".csv", ".tsv"}:
         raise InputError(f"{origin} is a table, whose other columns would count as text. Save its text as {_KINDS}.")
-    first_lines = list(itertools.islice(lines, _HEAD_LINES))
-    filled = [line for line in first_lines if line.strip()]
-    lines = itertools.chain(first_lines, lines)
-    if suffixes & _JSON_SUFFIXES or (filled and all(map(is_json_object, filled))):
-        return _joined(json_rows(lines, field, origin), ROW_SEPARATOR)
+    parts, ahead = itertools.tee(parts)
+    if suffixes & _JSON_SUFFIXES or _starts_with_objects(ahead):
+        return _Content(json_rows(whole_lines(parts), field, origin), True)
     if field is not None:
         raise OptionError(f"{origin} is plain text, which has no field {field!r}. Leave --text_field out.")
-    return _joined(lines, "\n")
+    return _Content(parts, False)
 
 
-def _joined(parts: Iterable[str], separator: str) -> Iterator[str]:
-    for index, part in enumerate(parts):
-        yield separator + part if index else part
+def _starts_with_objects(parts: Iterator[str]) -> bool:
+    first = list(itertools.islice(parts, _HEAD_LINES))
+    if not "".join(first).lstrip().startswith("{"):  # Then a long line need not be read to its end.
+        return False
+    lines = itertools.islice(whole_lines(itertools.chain(first, parts)), _HEAD_LINES)
+    return all(is_json_object(line) for line in lines if line.strip())

@@ -3,7 +3,7 @@
 import codecs
 import io
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import IO
 
 from nspeed.errors import InputError
@@ -17,19 +17,39 @@ _MARKS = (
 )
 _UNDECODED = re.compile("[\ud800-\udfff]")
 _BINARY = re.compile("[\0-\x06]")
+_LONGEST_PART = 65536  # Characters. Some data sets, such as text8, are a single line.
 
 
 def text_lines(file: IO[bytes], head: bytes, origin: str) -> Iterator[str]:
     """The lines without their ends, whichever system wrote those. `head` is a copy of the file's first bytes."""
+    return whole_lines(line_parts(file, head, origin))
+
+
+def whole_lines(parts: Iterable[str]) -> Iterator[str]:
+    held = []
+    for part in parts:
+        held.append(part)
+        if part.endswith("\n"):
+            yield "".join(held)[:-1]
+            held = []
+    if held:
+        yield "".join(held)
+
+
+def line_parts(file: IO[bytes], head: bytes, origin: str) -> Iterator[str]:
+    """Each line with a line feed as its end, if it has an end. A very long one comes in several parts."""
+    number, at_start = 0, True
     with io.TextIOWrapper(file, _encoding(head), errors="surrogateescape") as text:
         try:
-            for number, line in enumerate(text, 1):
-                if _BINARY.search(line):
+            while part := text.readline(_LONGEST_PART):
+                number += at_start
+                if _BINARY.search(part):
                     raise InputError(f"{origin} is binary, not text: see line {number}. Use a text file in UTF-8.")
-                if _UNDECODED.search(line):
+                if _UNDECODED.search(part):
                     raise InputError(f"{origin} is not UTF-8 or UTF-16 text: see line {number}. Save it as UTF-8.")
                 # Files that were joined end to end keep their marks.
-                yield line.removesuffix("\n").removeprefix("\ufeff")
+                yield part.removeprefix("\ufeff") if at_start else part
+                at_start = part.endswith("\n")
         except UnicodeError:
             raise InputError(f"{origin} is binary, or damaged UTF-16. Use a text file in UTF-8.") from None
 

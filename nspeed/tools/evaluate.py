@@ -5,13 +5,14 @@ import logging
 import random
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, redirect_stdout
+from contextlib import closing, contextmanager, redirect_stdout
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from nspeed.datasets.files import file_text
+from nspeed.datasets.files import file_rows
 from nspeed.errors import Error, InputError, OptionError
 from nspeed.extras import require
 from nspeed.model import Model
@@ -25,10 +26,17 @@ _BOOTSTRAP_ROUNDS = 1000
 
 
 def load_tasks(
-    names: Sequence[str] = (), *, lambada: Path | None = None, include_paths: Sequence[Path] = ()
+    names: Sequence[str] = (),
+    *,
+    lambada: Path | None = None,
+    include_paths: Sequence[Path] = (),
+    most_passages: int | None = None,
 ) -> dict[str, Any]:
-    """Tasks by name, pattern or YAML file, with their data. `lambada` is a file to run the LAMBADA task on."""
-    passages = None if lambada is None else _passages(lambada)
+    """Tasks by name, pattern or YAML file, with their data.
+
+    `lambada` is a file to run the LAMBADA task on. It is read no further than `most_passages`.
+    """
+    passages = None if lambada is None else _passages(lambada, most_passages)
     for folder in include_paths:
         if not folder.is_dir():
             raise InputError(f"{folder} is not a folder. Name one that holds the tasks' YAML files.")
@@ -113,10 +121,9 @@ def _matches(manager: Any, name: str) -> list[str]:
     return found
 
 
-def _passages(path: Path) -> list[str]:
-    # Each row but the first comes after the one or two line breaks that would join it to the last.
-    pieces = enumerate(file_text(path, None, str(path)))
-    passages = [text.removeprefix("\n").removeprefix("\n") if index else text for index, text in pieces if text.strip()]
+def _passages(path: Path, most: int | None) -> list[str]:
+    with closing(file_rows(path)) as rows:
+        passages = list(islice(filter(str.strip, rows), most))
     if not passages:
         raise InputError(f"{path} has no passages. Give one on each line, as text or as JSON with the field 'text'.")
     for number, text in enumerate(passages, 1):

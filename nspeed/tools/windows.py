@@ -1,9 +1,12 @@
 """Cuts a text into the windows that perplexity is measured on, as llama-perplexity does."""
 
+from array import array
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import chain, islice
 
 from nspeed.datasets import Corpus
+from nspeed.quantize.calibration.text import framing
 from nspeed.runtime.tokenizer import Tokenizer
 
 
@@ -11,7 +14,7 @@ from nspeed.runtime.tokenizer import Tokenizer
 class TokenizedText:
     """A data set in one model's tokens. `bos` is the token that its tokenizer puts first, if it puts one."""
 
-    ids: list[int]
+    ids: "array[int]"  # A list would take nine times the memory.
     bos: int | None
     most_chunks: int | None
 
@@ -26,6 +29,7 @@ class TokenizedText:
 
 def tokenize(corpus: Corpus, tokenizer: Tokenizer, size: int, chunks: int | None) -> TokenizedText:
     """Enough of the text for `chunks` windows of up to `size` tokens, or all of it."""
-    ids = corpus.tokens(tokenizer.encode, None if chunks is None else chunks * size)
-    adds_bos = tokenizer.encode("a")[:1] == [tokenizer.bos_token_id] != tokenizer.encode("a", False)[:1]
-    return TokenizedText(ids, tokenizer.bos_token_id if adds_bos else None, chunks)
+    before, after = framing(tokenizer)
+    ids = chain(before, corpus.token_ids(lambda text: tokenizer.encode(text, False)), after)
+    bos = tokenizer.bos_token_id if before[:1] == [tokenizer.bos_token_id] else None
+    return TokenizedText(array("I", islice(ids, None if chunks is None else chunks * size)), bos, chunks)

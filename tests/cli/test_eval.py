@@ -60,6 +60,12 @@ def test_lambada_scores_the_last_word_of_each_passage(checkpoint, f32_file):
     assert (rows["acc"]["value"], rows["acc"]["examples"]) == (0, 2)
 
 
+def test_passages_past_the_limit_are_not_read(int4_file):
+    Path("long.txt").write_bytes(b"Once upon a time\n\n" * 2000 + b"\xff")
+    results = ns_json("eval", "-m", int4_file, "-t", 1, "--lambada", "long.txt", "--limit", 2)["results"]
+    assert {row["examples"] for row in results} == {2}
+
+
 def test_one_example_has_no_standard_error(int4_file):
     Path("passages.txt").write_text("\n".join(PASSAGES[::2]))
     table = ns_ok("eval", "-m", int4_file, "--lambada", "passages.txt", "--limit", 1, "-t", 1).stdout

@@ -1,6 +1,7 @@
 import gzip
 import io
 import json
+import tracemalloc
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -10,6 +11,7 @@ from hypothesis import strategies as st
 
 import nspeed
 from nspeed.datasets import Corpus, Dataset
+from nspeed.datasets.files import file_rows
 
 ROWS = ["Café, naïve.", "Two\nlines \u2028 😀", "The end"]
 TEXT = "\n\n".join(ROWS)
@@ -90,6 +92,28 @@ def test_a_file_is_read_only_as_far_as_the_tokens_need(tmp_path):
     (tmp_path / "a.jsonl").write_text(LINES * 2000 + "not JSON")
     with Corpus(Dataset(tmp_path / "a.jsonl"), ()) as corpus:
         assert corpus.tokens(lambda text: list(map(ord, text)), 4) == list(map(ord, "Café"))
+
+
+@pytest.mark.parametrize("end", [" ", "\n"], ids=["one line", "many lines"])
+def test_the_memory_for_the_first_tokens_does_not_follow_the_files_size(tmp_path, end):
+    (tmp_path / "a.txt").write_text(f"some more words{end}" * 500_000)
+    tracemalloc.start()
+    try:
+        with Corpus(Dataset(tmp_path / "a.txt"), ()) as corpus:
+            assert corpus.tokens(lambda text: list(map(len, text.split())), 4) == [4, 4, 5, 4]
+        assert tracemalloc.get_traced_memory()[1] < 1_500_000
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.parametrize("length", [65535, 65536, 65537, 140_000])
+def test_a_long_line_stays_one_line(tmp_path, length):
+    rows = ["é" * length, "next"]
+    assert read(tmp_path / "a.txt", "\r\n".join(rows) + "\r\n") == "\n".join(rows)
+    assert list(file_rows(tmp_path / "a.txt")) == rows
+    assert read(tmp_path / "no-suffix", json_lines({"text": row} for row in rows)) == "\n\n".join(rows)
+    with pytest.raises(nspeed.InputError, match="line 2"):
+        read(tmp_path / "a.txt", rows[0].encode() + b"\n\xff")
 
 
 @given(st.lists(st.integers(1, 3000), min_size=1, max_size=30), st.integers(1, 35))
