@@ -29,6 +29,9 @@ def token_list(values: Any, vocab_size: int) -> list[int]:
     if isinstance(values, str | bytes) or not isinstance(values, Iterable):
         raise InputError(f"Expected a list of token ids, not {type(values).__name__}.")
     ids = list(values)
+    # A chat's whole history passes here several times in each turn, so the usual case has no loop in Python.
+    if set(map(type, ids)) == {int} and min(ids) >= 0 and max(ids) < vocab_size:
+        return ids
     for token in ids:
         if not is_integer(token):
             raise InputError(f"Token ids are whole numbers in a flat list, and this one holds {token!r:.40}.")

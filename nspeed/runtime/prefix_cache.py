@@ -88,7 +88,7 @@ class PrefixCache:
             else:
                 (dropped if _stands_in(new, entry, shared) else entries).append(entry)
         entries.append(new)
-        while len(entries) > 1 and not self._fit(entries):
+        while len(entries) > _MOST_ENTRIES or (len(entries) > 1 and not self._fit(entries)):
             dropped.append(entries.pop(0))
         self._entries = entries
         for entry in dropped:
@@ -98,7 +98,7 @@ class PrefixCache:
         pages = {(entry.sequence.pool, page) for entry in entries for page in entry.sequence.pages}
         tracked = (entry.sequence for entry in entries if isinstance(entry.sequence, TrackedSequence))
         states = {state for sequence in tracked for state in sequence.snapshots.states.values()}
-        return len(entries) <= _MOST_ENTRIES and len(pages) + len(states) * self._state_pages <= self._most_pages
+        return len(pages) + len(states) * self._state_pages <= self._most_pages
 
     def resize(self, most_pages: int) -> None:
         """Change the budget, from the next `keep` on."""

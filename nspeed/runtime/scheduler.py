@@ -87,8 +87,10 @@ class Scheduler:
 
         try:
             while True:
-                while waiting and len(asks) < most and _merge([*asks.values()]).prompt_tokens < self.prompt_chunk:
-                    advance(waiting.popleft(), None)
+                room = self.prompt_chunk - sum(ask.prompt_tokens for ask in asks.values())
+                while waiting and len(asks) < most and room > 0:
+                    advance(index := waiting.popleft(), None)
+                    room -= asks[index].prompt_tokens if index in asks else 0
                 if not asks:
                     return [results[index] for index in range(len(jobs))]
                 indices, asked = list(asks), list(asks.values())

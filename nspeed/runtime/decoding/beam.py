@@ -1,18 +1,19 @@
 """Beam search, with transformers' rules for which beams finish and when the search ends."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from nspeed.errors import OptionError
 from nspeed.formats.source import Floats
 from nspeed.runtime.decoding import sampling
 from nspeed.runtime.decoding.context import Context
 from nspeed.runtime.decoding.continuation import NO_TOKEN_LEFT, Continuation
-from nspeed.runtime.decoding.scores import highest, log_total, ranked
+from nspeed.runtime.decoding.scores import Ids, highest, log_total, ranked
 from nspeed.runtime.options import Options
 from nspeed.runtime.scheduler import Ask, Job
 
@@ -24,11 +25,12 @@ class _Beam:
     parent: int = 0  # The beam of the step before that it extends.
 
 
-class _Candidate(NamedTuple):
-    priority: float  # The total, with noise if beams are sampled.
-    total: float
-    parent: int
-    token: int
+class _Offers(NamedTuple):
+    """The tokens that may extend one beam."""
+
+    tokens: Ids
+    gains: NDArray[np.float64]
+    noise: NDArray[np.float64]  # Zeros, unless beams are sampled.
 
 
 def beam_search(context: Context, start: Continuation, logits: Floats, keep: int) -> Job[list[Continuation]]:
@@ -71,16 +73,11 @@ def _extend(
     count = per_beam * options.num_beams
     logprobs = [row - log_total(row) for row in rows]
     scores = [beam.output.scores(row) for beam, row in zip(beams, logprobs, strict=True)]
-    candidates: list[_Candidate] = []
-    for parent, (beam, row) in enumerate(zip(beams, scores, strict=True)):
-        tokens, gains, noise = _sampled(row, count, per_beam, options, random) if random else _best(row, count)
-        for token, gain, extra in zip(tokens, gains, noise, strict=True):
-            candidates.append(_Candidate(beam.total + gain + extra, beam.total + gain, parent, token))
-    candidates = sorted(candidates, key=lambda candidate: -candidate.priority)[:count]
+    offers = [_sampled(row, count, per_beam, options, random) if random else _best(row, count) for row in scores]
 
     running: list[_Beam] = []
     ended: list[Continuation] = []
-    for rank, (_, total, parent, token) in enumerate(sorted(candidates, key=lambda candidate: -candidate.total)):
+    for rank, (total, parent, token) in enumerate(_candidates(beams, offers, count)):
         output = beams[parent].output.fork()
         output.append(token, scores[parent], float(logprobs[parent][token]))
         if output.finish_reason is None:
@@ -93,24 +90,33 @@ def _extend(
     return running, ended
 
 
-def _best(scores: Floats, count: int) -> tuple[list[int], list[float], list[float]]:
+def _candidates(beams: list[_Beam], offers: list[_Offers], count: int) -> Iterator[tuple[float, int, int]]:
+    """The total, parent and token of those that are highest with their noise, best first by the total alone."""
+    # The offers grow with the square of the beams, so they stay in arrays.
+    tokens, gains, noise = (np.concatenate(column) for column in zip(*offers, strict=True))
+    parents = np.repeat(np.arange(len(beams)), [len(offer.tokens) for offer in offers])
+    totals = np.array([beam.total for beam in beams])[parents] + gains
+    chosen = np.argsort(-(totals + noise), kind="stable")[:count]
+    chosen = chosen[np.argsort(-totals[chosen], kind="stable")]
+    return zip(totals[chosen].tolist(), parents[chosen].tolist(), tokens[chosen].tolist(), strict=True)
+
+
+def _best(scores: Floats, count: int) -> _Offers:
     ids = ranked(scores, count)
-    return ids.tolist(), scores[ids].tolist(), [0.0] * len(ids)
+    return _Offers(ids, scores[ids].astype(np.float64), np.zeros(len(ids)))
 
 
-def _sampled(
-    scores: Floats, count: int, at_least: int, options: Options, random: np.random.Generator
-) -> tuple[list[int], list[float], list[float]]:
+def _sampled(scores: Floats, count: int, at_least: int, options: Options, random: np.random.Generator) -> _Offers:
     """The highest scores after adding Gumbel noise are a sample without replacement."""
     if scores.max() == -np.inf:
-        return [], [], []
+        return _best(scores, count)  # No offer.
     ids, _ = sampling.survivors(scores, options, at_least)
     ids = np.flatnonzero(scores > -np.inf) if ids is None else ids
     gains = scores[ids].astype(np.float64) / max(options.temperature, sampling.COLDEST)
     noise = random.gumbel(size=len(ids))
     with np.errstate(over="ignore"):  # Processors often rule a token out with the lowest float.
         drawn = highest((gains + noise).astype(np.float32), count)
-    return ids[drawn].tolist(), gains[drawn].tolist(), noise[drawn].tolist()
+    return _Offers(ids[drawn], gains[drawn], noise[drawn])
 
 
 def _cannot_improve(best: _Beam, finished: list[Continuation], options: Options) -> bool:

@@ -57,12 +57,14 @@ class DraftModel:
         self._vocab_size = min(vocab_size, scheduler.engine.vocab_size)  # Either model may have spare rows.
         self._context: Context | None = None
         self._length = 3
+        self._settled = 0  # The tokens of the last call. The context has its guesses after them.
 
     def guess(self, tokens: list[int], most: int) -> list[int]:
         most = min(most, self._scheduler.engine.context_length - len(tokens))
         if most < 1:
             return []
-        context = self._catch_up([token if token < self._vocab_size else 0 for token in tokens])
+        context = self._catch_up([token if token < self._vocab_size else 0 for token in tokens[self._settled :]])
+        self._settled = len(tokens)
         confidence = 1.0
         for _ in range(min(most, self._length)):
             logits = self._scheduler.run(context.prefill())[: self._vocab_size]
@@ -72,18 +74,18 @@ class DraftModel:
                 break
         return context.tokens[len(tokens) :]
 
-    def _catch_up(self, tokens: list[int]) -> Context:
+    def _catch_up(self, new: list[int]) -> Context:
         if self._context is None:
-            self._context = Context(self._scheduler, self._prefixes, tokens)
+            self._context = Context(self._scheduler, self._prefixes, new)
             return self._context
-        shared = shared_length(self._context.tokens, tokens[:-1])
-        all_right = shared == len(self._context.tokens)
-        self._length = min(self._length + 2, LONGEST_DRAFT) if all_right else max(self._length - 1, 1)
-        self._context.truncate(shared)
-        self._context.tokens += tokens[shared:]
+        guesses = self._context.tokens[self._settled :]
+        right = shared_length(guesses, new[:-1])
+        self._length = min(self._length + 2, LONGEST_DRAFT) if right == len(guesses) else max(self._length - 1, 1)
+        self._context.truncate(self._settled + right)
+        self._context.tokens += new[right:]
         return self._context
 
     def reset(self) -> None:
         if self._context:
             self._context.close()
-            self._context = None
+        self._context, self._settled = None, 0
