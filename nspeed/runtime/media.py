@@ -1,5 +1,6 @@
 """Joins a prompt with its images or sounds. Each has one placeholder token there, which grows to hold its rows."""
 
+import functools
 import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -14,10 +15,12 @@ from nspeed.media.settings import Settings, media_settings
 from nspeed.runtime.attachments import Attachment, Attachments, RecentRows
 from nspeed.runtime.attended import Attended
 from nspeed.runtime.checks import token_list
+from nspeed.runtime.deferred import can_be_read_again, deferred
 from nspeed.runtime.engine import Engine
 from nspeed.runtime.media_chats import chat_media, chat_with_media, is_chat, media_parts
 from nspeed.runtime.media_options import NOUNS, Given
 from nspeed.runtime.media_spellings import before_bos, unnumbered, without_gaps
+from nspeed.runtime.options import Options
 from nspeed.runtime.prompts import prompt_ids
 from nspeed.runtime.tokenizer import Tokenizer
 
@@ -93,7 +96,9 @@ class Media:
             raise OptionError(f"This model prepares every {NOUNS[medium]} in one way. Leave {unheeded[0]} out.")
         key, options = (medium, media, *map(id, items)), {**options, MEDIA: media}
         if key not in given.prepared:
-            found = [replace(one, key=medium.encode() + one.key) for one in kind.prepare(items, settings, options)]
+            prepare = functools.partial(kind.prepare, items, settings, options)
+            waits = len(given.prepared) >= Options.batch_size and can_be_read_again(items)
+            found = [replace(one, key=medium.encode() + one.key) for one in (deferred(prepare) if waits else prepare())]
             given.prepared[key] = items, found  # With the items, so that their ids stay theirs.
         return given.prepared[key][1]
 

@@ -1,6 +1,7 @@
 """Images in chats, batches and caches."""
 
 import json
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -11,6 +12,7 @@ from nspeed.convert import open_checkpoint
 from nspeed.errors import InputError, ModelFileError, OptionError
 from nspeed.formats.save import save_model
 from nspeed.formats.source import ModelSource
+from nspeed.media.kinds import kind_of
 from nspeed.media.settings import MEDIA_KEY
 from support import vision
 from support.vision import picture
@@ -93,6 +95,31 @@ def test_caches_batches_and_threads_change_no_bit(made, name):
         with model.stream("the fox", images=A, draft="lookup", **SHORT) as stream:
             assert "".join(stream) == in_turn[0].text
         assert not any(tower.pages.pages_in_use for tower in model.engine.towers.values())
+
+
+def test_a_long_list_of_prompts_holds_the_pixels_of_few_images(llava, monkeypatch):
+    kind, alive, counts = kind_of(llava.media.settings["image"]), weakref.WeakSet(), []
+    prepare = kind.prepare
+
+    def watched(*args):
+        found = prepare(*args)
+        alive.update(one.rows for one in found)
+        counts.append(len(alive))
+        return found
+
+    monkeypatch.setattr(kind, "prepare", watched)
+    pairs = [[picture(2 * number), picture(2 * number + 1)] for number in range(40)]
+    results = llava.generate(["fox"] * len(pairs), images=pairs, **SHORT)
+    assert max(counts) <= 2 * (16 + 1)
+    llava.reset_cache()
+    assert outcome(results[-1]) == outcome(llava.generate("fox", images=pairs[-1], **SHORT))
+
+
+def test_an_image_that_changes_while_its_prompt_waits_is_noticed(llava, tmp_path):
+    picture(30).save(last := tmp_path / "last.png")
+    images, replace = [*map(picture, range(20)), last], lambda ids, scores: A.save(last)
+    with pytest.raises(InputError, match="changed while its prompt was waiting"):
+        llava.generate(["fox"] * 21, images=images, logits_processor=replace, max_new_tokens=1)
 
 
 def test_the_tower_sees_an_image_once(llava, monkeypatch):
