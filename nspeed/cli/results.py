@@ -2,13 +2,32 @@
 
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
+from typing import NamedTuple
 
 from nspeed.cli.common import note
 from nspeed.model import Result
+from nspeed.runtime.results import FinishReason, Timings
 from nspeed.runtime.transcript import Transcript
 
 
-def note_full_context(results: Sequence[Result], context_length: int) -> None:
+class Summary(NamedTuple):
+    """A result without its ids. Each turn of a chat has those of all earlier turns, so they are too many to keep."""
+
+    finish_reason: FinishReason
+    timings: Timings
+    prompt_tokens: int
+    new_tokens: int
+    sequences: int
+    audio_s: float
+
+
+def _summary(result: Result) -> Summary:
+    counts = [len(one.token_ids) for one in result.sequences]
+    heard = result.duration if isinstance(result, Transcript) else 0.0
+    return Summary(result.finish_reason, result.timings, len(result.prompt_token_ids), sum(counts), len(counts), heard)
+
+
+def note_full_context(results: Sequence[Result | Summary], context_length: int) -> None:
     if full := sum(result.finish_reason == "context" for result in results):
         which = f" {full} of {len(results)} outputs" if len(results) > 1 else ""
         note(f"Stopped{which} because the context of {context_length} tokens is full. --keep N goes on past that.")
@@ -17,31 +36,35 @@ def note_full_context(results: Sequence[Result], context_length: int) -> None:
 @dataclass
 class Report:
     load_s: float
+    as_json: bool
     prefill_s: float = 0.0
     decode_s: float = 0.0
     embedded_tokens: int = 0  # Prompts that were given as embeddings have no ids to count.
-    results: list[Result] = field(default_factory=list)
+    results: list[Summary] = field(default_factory=list)
+    _for_json: list[dict[str, object]] = field(default_factory=list)
 
     def add(self, together: Sequence[Result]) -> None:
         """The results of one call. Their times overlap, and all count from its start."""
         prefill_s = max(result.timings.prefill_s for result in together)
         self.prefill_s += prefill_s
         self.decode_s += max(result.timings.prefill_s + result.timings.decode_s for result in together) - prefill_s
-        self.results += together
+        self.results += map(_summary, together)
+        if self.as_json:
+            self._for_json += map(_fields, together)
 
     @property
     def prompt_tokens(self) -> int:
-        return self.embedded_tokens + sum(len(result.prompt_token_ids) for result in self.results)
+        return self.embedded_tokens + sum(result.prompt_tokens for result in self.results)
 
     @property
     def new_tokens(self) -> int:
-        return sum(len(one.token_ids) for result in self.results for one in result.sequences)
+        return sum(result.new_tokens for result in self.results)
 
     def document(self) -> dict[str, object]:
         """Times stay out of `results`, so that those of two runs can be compared."""
         totals = ("load_s", "prefill_s", "decode_s", "prompt_tokens", "new_tokens")
         return {
-            "results": [_fields(result) for result in self.results],
+            "results": self._for_json,
             "timings": {name: getattr(self, name) for name in totals},
             "timings_by_prompt": [asdict(result.timings) for result in self.results],
         }
@@ -51,12 +74,12 @@ class Report:
         timings = [result.timings for result in self.results]
         reused = sum(one.reused_tokens for one in timings)
         # Each sequence's first new token comes out of its prefill.
-        decoded = self.new_tokens - sum(len(result.sequences) for result in self.results)
+        decoded = self.new_tokens - sum(result.sequences for result in self.results)
         phases = [("prefill", self.prompt_tokens - reused, self.prefill_s), ("decode", decoded, self.decode_s)]
         if queued:
             phases = [("generate", self.new_tokens, self.prefill_s + self.decode_s)]
         lines = [f"load: {self.load_s:.2f} s"]
-        if heard := sum(result.duration for result in self.results if isinstance(result, Transcript)):
+        if heard := sum(result.audio_s for result in self.results):
             seconds, phases = self.prefill_s + self.decode_s, phases[1:]
             lines.append(f"audio: {heard:.1f} s in {seconds:.2f} s, {heard / seconds:.1f} times real time")
         for phase, tokens, seconds in phases:

@@ -3,7 +3,7 @@
 import os
 import sys
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -19,15 +19,12 @@ from nspeed.cli.results import Report, note_full_context
 from nspeed.cli.run_flags import at_most_one, generation_options, load_options, run_flags
 from nspeed.cli.run_media import prompts_for_media, read_images, sounds_for_prompts, take_recordings
 from nspeed.cli.run_speech import transcribe
-from nspeed.errors import InputError
+from nspeed.cli.run_text import generate
 from nspeed.formats.source import Progress
-from nspeed.model import FALLBACK_MODEL, Model, Result, fallback_path, load
+from nspeed.model import FALLBACK_MODEL, Model, fallback_path, load
 from nspeed.paths import newest_first
 from nspeed.runtime.options import Options
 from nspeed.runtime.padding import without_padding
-
-# Results are printed after this many batches' worth of prompts. With fewer, a batch would often run half empty.
-_BATCHES_PER_CALL = 8
 
 
 @click.command("run", cls=ParallelCommand)
@@ -56,7 +53,7 @@ def command(**flags: Any) -> None:
                     options["draft"], threads=flags["threads"], tokenizer=flags["tokenizer"], progress=progress
                 )
                 options["draft"] = stack.enter_context(draft)
-        report, engine = Report(time.perf_counter() - started), model.engine
+        report, engine = Report(time.perf_counter() - started, flags["as_json"]), model.engine
         seconds = stack.enter_context(engine.profile()) if profiled else {}
         if verbose:
             ranks = f"{engine.ranks} ranks of " if engine.ranks > 1 else ""
@@ -81,7 +78,7 @@ def command(**flags: Any) -> None:
                 prompts = _for_model(prompts, model, opening if chat else None, flags["pad_token_id"])
             else:
                 report.embedded_tokens = sum(map(len, prompts))
-            for results in _generate(model, prompts, options, flags, media):
+            for results in generate(model, prompts, options, flags, media):
                 report.add(results)
             note_full_context(report.results, engine.context_length)
 
@@ -143,48 +140,3 @@ def _for_model(prompts: Sequence[Any], model: Model, opening: list[Message] | No
         return messages if messages[0]["role"] == "system" else [*opening, *messages]
 
     return [prepared(prompt) for prompt in prompts]
-
-
-def _generate(
-    model: Model,
-    prompts: Sequence[Any],
-    options: Mapping[str, Any],
-    flags: Mapping[str, Any],
-    media: Mapping[str, list[Any]],
-) -> Iterator[list[Result]]:
-    """Print the outputs, unless they go to JSON, and give the results of each call."""
-
-    def arguments(given: Any, *, batch: bool = False) -> dict[str, Any]:
-        own = {name: [items] * len(given) if batch else items for name, items in media.items()}
-        return {"prompt" if flags["inputs_embeds"] is None else "inputs_embeds": given, **options, **own}
-
-    if len(prompts) == 1 and not flags["as_json"]:
-        with model.stream(**arguments(prompts[0])) as stream:
-            _echo(prompts[0], model, flags)
-            for piece in stream:
-                print(piece, end="", flush=True)
-        assert stream.result is not None
-        print("", *(other.text for other in stream.result.sequences[1:]), sep="\n\n", flush=True)
-        yield [stream.result]
-        return
-    for number, prompt in enumerate(prompts if len(prompts) > 1 else [], 1):
-        try:
-            model.stream(**arguments(prompt)).close()  # This refuses a bad prompt before any work is done.
-        except InputError as error:
-            raise InputError(f"Prompt {number} of {len(prompts)}: {error}") from None
-    count = _BATCHES_PER_CALL * options.get("batch_size", Options.batch_size)
-    for start in range(0, len(prompts), count):
-        results: list[Result] = model.generate(**arguments(prompts[start : start + count], batch=True))
-        for index, result in enumerate([] if flags["as_json"] else results, start):
-            print("\n" if index else "", end="", flush=True)
-            _echo(prompts[index], model, flags)
-            print(*(one.text for one in result.sequences), sep="\n\n", flush=True)
-        yield results
-
-
-def _echo(prompt: object, model: Model, flags: Mapping[str, Any]) -> None:
-    """A person reads the continuation after its prompt. A program gets only what was generated."""
-    if isinstance(prompt, str) and (flags["prompt"] or flags["color"]) and sys.stdout.isatty() and sys.stderr.isatty():
-        # An answer gets a line of its own.
-        color, answers = flags["color"], model.engine.encoder is not None or bool(flags["images"] or flags["audio"])
-        click.secho(prompt, fg="yellow" if color else None, dim=not color, nl=answers, err=True)
