@@ -4,7 +4,6 @@ import functools
 import itertools
 import logging
 import math
-import os
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -12,15 +11,15 @@ from pathlib import Path
 from typing import Any, Literal
 
 from nspeed.datasets import Corpus, Dataset
-from nspeed.errors import InputError, OptionError
+from nspeed.errors import OptionError
 from nspeed.formats.source import Progress
-from nspeed.model import Model, load, model_path
+from nspeed.model import load
 from nspeed.paths import PathLike
 from nspeed.runtime.checks import refuses_unknown_options, whole_number
 from nspeed.runtime.hardware import thread_count
-from nspeed.runtime.tokenizer import Tokenizer
+from nspeed.tools.perplexity_checks import Opener, check_comparable, checked_subject, checked_text
 from nspeed.tools.scoring import Scorer, Tally
-from nspeed.tools.windows import TokenizedText, tokenize
+from nspeed.tools.windows import TokenizedText
 
 __all__ = ["PerplexityResult", "perplexity"]
 
@@ -46,20 +45,7 @@ class PerplexityResult:
     reference_perplexity: float | None = None
 
 
-@dataclass(frozen=True)
-class _Subject:
-    """A model that is known to load, with its cache types as the engine names them."""
-
-    name: str
-    path: Path
-    memory_dtypes: tuple[str, ...]
-    context_length: int
-    vocab_size: int
-    tokenizer: Tokenizer
-
-
 _Run = tuple[Path, str]  # A model file and a cache type.
-_Opener = Callable[..., Model]
 
 
 @refuses_unknown_options
@@ -98,13 +84,13 @@ def perplexity(
 
     with Corpus(Dataset(dataset, field=text_field, config=dataset_config, split=split), _USUAL_SPLITS) as corpus:
         corpus.text(1)  # A bad data set should not cost a model's download.
-        subjects = [_subject(name, dtypes, open_model, progress) for name in names]
-        base = None if reference is None else _subject(reference, ["auto"], open_model, progress)
+        subjects = [checked_subject(name, dtypes, open_model, progress) for name in names]
+        base = None if reference is None else checked_subject(reference, ["auto"], open_model, progress)
         everyone = [base, *subjects] if base else subjects
         sizes = sizes or [min(DEFAULT_CTX_SIZE, *(subject.context_length for subject in everyone))]
-        texts = {subject.path: _text(subject, corpus, max(sizes), chunks) for subject in everyone}
+        texts = {subject.path: checked_text(subject, corpus, max(sizes), chunks) for subject in everyone}
     for subject in subjects if base else ():
-        _check_comparable(subject, everyone[0], texts)
+        check_comparable(subject, everyone[0], texts)
     fewest = min(text.chunks(max(sizes)) for text in texts.values())
     if chunks and fewest < chunks:
         log.warning("%s fills only %d of the %d windows of %d tokens.", corpus.name, fewest, chunks, max(sizes))
@@ -132,47 +118,6 @@ def _listed(values: object) -> list[Any]:
     return [item for index, item in enumerate(items) if item not in items[:index]]
 
 
-def _subject(name: PathLike, memory_dtypes: Sequence[str], open_model: _Opener, progress: Progress | None) -> _Subject:
-    path, resolved = model_path(name, progress=progress), []
-    for memory_dtype in memory_dtypes:
-        with open_model(path, memory_dtype=memory_dtype) as model:
-            resolved.append(model.engine.memory_dtype)
-    engine, dtypes = model.engine, tuple(dict.fromkeys(resolved))
-    if not engine.scores_text:
-        raise InputError(
-            f"{os.fspath(name)} reads its prompt in both directions, so it has no perplexity. Name a causal model."
-        )
-    return _Subject(os.fspath(name), path.resolve(), dtypes, engine.context_length, engine.vocab_size, model.tokenizer)
-
-
-def _text(subject: _Subject, corpus: Corpus, size: int, chunks: int | None) -> TokenizedText:
-    if size > subject.context_length:
-        raise InputError(
-            f"A window of {size} tokens does not fit {subject.name}, whose context is {subject.context_length}. "
-            "Lower --ctx_size."
-        )
-    text = tokenize(corpus, subject.tokenizer, size, chunks)
-    if len(text.ids) < size:
-        raise InputError(
-            f"{corpus.name} is too short: one window takes {size} tokens, and {subject.name} finds {len(text.ids)}. "
-            "Use more text, or lower --ctx_size."
-        )
-    return text
-
-
-def _check_comparable(subject: _Subject, reference: _Subject, texts: dict[Path, TokenizedText]) -> None:
-    if subject.vocab_size != reference.vocab_size:
-        difference = f"their vocabularies have {subject.vocab_size} and {reference.vocab_size} tokens"
-    elif texts[subject.path] != texts[reference.path]:
-        difference = "their tokenizers give the text different tokens"
-    else:
-        return
-    raise InputError(
-        f"{subject.name} cannot be compared with the reference {reference.name}: {difference}. "
-        "Use a reference with the same tokenizer, such as the unquantized model."
-    )
-
-
 def _counter(progress: Progress | None, total: int) -> Callable[[int], None]:
     done = 0
 
@@ -190,7 +135,7 @@ def _measure(
     text: TokenizedText,
     sizes: list[int],
     second_half: bool,
-    open_model: _Opener,
+    open_model: Opener,
     advance: Callable[[int], None],
 ) -> dict[tuple[_Run, int], Tally]:
     tallies: dict[tuple[_Run, int], Tally] = {}
