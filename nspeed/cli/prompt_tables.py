@@ -119,12 +119,14 @@ def _ids(words: Sequence[str], place: str) -> list[int]:
 def _rows_of_ids(lines: Sequence[str], delimiters: Sequence[str], origin: str) -> list[list[int]] | None:
     """None if this is no table of numbers."""
     delimiter = next((one for one in delimiters if any(one in line for line in lines)), " ")
-    rows = []
+    rows, gaps = [], []
     for line, cells in _rows(lines, delimiter):
         # Only a list is split further, since a comma or space in any other cell may separate thousands.
         is_list = cells[0].startswith("[")
         filled = _words(" ".join(cells)) if is_list else [cell.strip() for cell in cells if cell.strip()]
         rows += [Row(line, filled)] if filled else []
+        # Empty cells at either end only pad a short row.
+        gaps += [line] if "_" in "".join("x" if cell.strip() else "_" for cell in cells).strip("_") else []
     numeric = [bool(_NUMBER.fullmatch(word)) for row in rows for cell in row.cells for word in _words(cell)]
     if len(rows) > 1 and _numbers_the_columns(rows[0].cells):
         header, *rows = rows
@@ -133,6 +135,8 @@ def _rows_of_ids(lines: Sequence[str], delimiters: Sequence[str], origin: str) -
             rows = [Row(row.line, row.cells[1:]) for row in rows]
     elif 2 * sum(numeric) <= len(numeric):
         return None
+    for line in gaps:
+        log.warning("Line %d of %s has an empty cell between its token ids, which is left out.", line, origin)
     return _joined_if_single([_ids(row.cells, f"Line {row.line} of {origin}") for row in rows if row.cells], origin)
 
 

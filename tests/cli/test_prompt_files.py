@@ -86,6 +86,11 @@ def test_what_the_csv_module_writes_comes_back(prompts, delimiter, quoting, name
     assert table_prompts(file.getvalue().splitlines(), "a.csv") == prompts
 
 
+def test_a_gap_between_ids_is_reported_and_padding_is_not(caplog):
+    assert read("a.csv", ",5,6,7\n8,,9,") == IDS
+    assert [record.getMessage()[:33] for record in caplog.records] == ["Line 2 of a.csv has an empty cell"]
+
+
 def test_a_long_cell_is_read():
     assert read("a.csv", "prompt\n" + "word " * 100_000) == ["word " * 100_000]
 
