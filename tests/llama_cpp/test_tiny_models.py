@@ -51,6 +51,12 @@ def test_q4_k_m_gives_each_tensor_the_type_that_llama_quantize_does(llama, f32_o
     assert stored_types(ours) == stored_types(tmp_path / "theirs.gguf")
 
 
+@pytest.mark.parametrize("model_type", SIZES)
+def test_a_q4_k_m_from_llama_quantize_predicts_here_what_it_does_there(llama, f32_of, tmp_path, model_type):
+    llama("quantize", f32_of(model_type), tmp_path / "theirs.gguf", "Q4_K_M", 1)
+    assert_same_predictions(llama, tmp_path / "theirs.gguf", tmp_path, 0.08)
+
+
 @pytest.mark.parametrize("precision", GGML_TYPES)
 def test_weights_are_as_close_to_the_original_as_llama_quantize_s(llama, f32_of, tmp_path, precision):
     f32, theirs, name = f32_of("llama"), tmp_path / "theirs.gguf", "blk.1.ffn_up.weight"

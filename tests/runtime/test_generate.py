@@ -4,9 +4,11 @@ import shutil
 import numpy as np
 import pytest
 import torch
+import transformers
 
 import nspeed
-from support.checkpoints import reference_model
+from support.checkpoints import reference_model, tiny_checkpoint
+from support.tokenizer_folders import tokenizer_folder
 
 PROMPTS = ["Once upon a time", "The quick brown fox jumps over the lazy dog, " * 4, "Hi"]
 
@@ -59,6 +61,35 @@ def test_each_listed_eos_id_ends_each_row(checkpoint, model, tmp_path):
             assert result.text == model.tokenizer.decode(result.token_ids[:-1], skip_special_tokens=True)
 
 
+@pytest.mark.parametrize("mode", [{}, {"do_sample": True}, {"num_beams": 2}, {"draft": "lookup"}])
+def test_any_eos_id_ends_any_row_at_its_own_time(model, mode):
+    ends = [40, 41, 42]
+    for turn in range(3):
+        scripts = {5 + row: [*[9] * row, ends[(row + turn) % 3], 9, 9, 9] for row in range(3)}
+
+        def follow_script(ids, scores, scripts=scripts):
+            return np.where(np.arange(len(scores)) == scripts[ids[0]][len(ids) - 1], scores, -np.inf)
+
+        results = model.generate([[5], [6], [7]], eos_token_id=ends, logits_processor=follow_script, **mode)
+        assert [result.token_ids for result in results] == [script[:-3] for script in scripts.values()]
+        assert {result.finish_reason for result in results} == {"eos"}
+
+
+@pytest.mark.parametrize("rows", [300, 2000])
+def test_the_embedding_may_have_fewer_or_more_rows_than_the_tokenizer_has_tokens(tmp_path, rows):
+    folder = tiny_checkpoint(tmp_path, vocab_size=rows)
+    original = transformers.AutoTokenizer.from_pretrained(folder)
+    with nspeed.load(folder, threads=1) as model:
+        result = model.generate("Hi", max_new_tokens=20)
+        assert result.token_ids == reference_tokens(folder, original.encode("Hi"), max_new_tokens=20)
+        assert result.text == original.decode(result.token_ids, skip_special_tokens=True)
+        if rows > len(original):
+            assert max(result.token_ids) >= len(original)
+        else:
+            with pytest.raises(nspeed.InputError, match="outside the model's vocabulary, which runs from 0 to 299"):
+                model.generate(original.decode([len(original) - 1]))
+
+
 def test_a_stop_string_ends_the_text_before_it(model):
     whole = model.generate(PROMPTS[0], max_new_tokens=40).text
     stop = next(whole[at : at + 2] for at in range(8, len(whole)) if "\ufffd" not in whole[at : at + 2])
@@ -81,6 +112,24 @@ def test_a_prompt_longer_than_the_context_is_an_error_at_once(f32_file):
 
 def test_empty_text_starts_from_the_bos_token(model):
     assert model.generate("", max_new_tokens=1).prompt_token_ids == [model.tokenizer.bos_token_id]
+
+
+def test_empty_text_is_an_error_without_a_bos_token(model):
+    model.tokenizer.bos_token_id = None
+    with pytest.raises(nspeed.InputError, match="empty"):
+        model.generate("")
+
+
+def test_bos_is_never_added_to_ids_or_to_a_chat_whose_template_has_none(tmp_path):
+    folder = tokenizer_folder(tiny_checkpoint(tmp_path, vocab_size=500))
+    (folder / "chat_template.jinja").write_text("{% for message in messages %}{{ message.content }}{% endfor %}")
+    original, chat = transformers.AutoTokenizer.from_pretrained(folder), [{"role": "user", "content": "a fox"}]
+    bare = original.apply_chat_template(chat, add_generation_prompt=True, return_dict=False)
+    assert original.encode("a fox") == [original.bos_token_id, *bare]
+    with nspeed.load(folder, threads=1) as model:
+        for result in model.generate([chat, bare], max_new_tokens=3, eos_token_id=[]):
+            assert result.prompt_token_ids == bare
+            assert result.token_ids == reference_tokens(folder, bare, max_new_tokens=3)
 
 
 def test_options_apply_to_one_call(model):
