@@ -9,13 +9,12 @@ import json
 import logging
 import os
 import re
-import shutil
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from nspeed.errors import ModelFileError
+from nspeed.errors import ModelFileError, WriteError
 from nspeed.formats.gguf_file import GgufFile
 from nspeed.ir.serialize import VERSION as GRAPH_VERSION
 
@@ -38,7 +37,7 @@ def cache_folder() -> Path:
 def cached_file(name: str, key: Sequence[str | None], identity: str, build: Callable[[Path], None]) -> Path:
     """The file for `key` (the model, revision and settings) in the state `identity`, which `build` writes if need be.
 
-    `name` only helps a person who looks into the cache.
+    `build` writes it whole or not at all, as `save_model` does. `name` only helps a person who looks into the cache.
     """
     readable = re.sub(r"[^\w.-]", "_", name, flags=re.ASCII)[-80:]
     folder = cache_folder() / f"{readable}-{_digest(key)}"
@@ -76,7 +75,7 @@ def _locked(folder: Path, name: str) -> Iterator[None]:
         log.info("Waiting for another process that is preparing %s.", name)
         lock.acquire()
     except OSError as error:
-        raise ModelFileError(
+        raise WriteError(
             f"Cannot write to the cache in {folder.parent}: {error.strerror}. Set NSPEED_CACHE to another folder."
         ) from None
     try:
@@ -86,14 +85,10 @@ def _locked(folder: Path, name: str) -> Iterator[None]:
 
 
 def _fill(path: Path, build: Callable[[Path], None]) -> None:
-    workshop = path.parent / "unfinished"
-    shutil.rmtree(workshop, ignore_errors=True)  # What a killed run left.
-    workshop.mkdir(exist_ok=True)
     try:
-        build(workshop / path.name)
-        (workshop / path.name).replace(path)
-    finally:
-        shutil.rmtree(workshop, ignore_errors=True)
+        build(path)
+    except WriteError as error:
+        raise WriteError(f"{error} NSPEED_CACHE sets the cache's folder.") from None
     for outdated in set(path.parent.glob("*.gguf")) - {path}:
         with suppress(OSError):  # Windows keeps a file that is in use.
             outdated.unlink()

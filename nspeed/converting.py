@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, TypeAlias
 
-from nspeed.errors import OptionError
+from nspeed.errors import OptionError, when_out_of_memory
 from nspeed.formats.atomic import scratch_folder
 from nspeed.formats.save import float_formats, save_model
 from nspeed.formats.source import Progress
@@ -21,6 +21,7 @@ _FLOAT_TYPES: tuple[_FloatType, ...] = ("f32", "f16", "bf16")
 
 
 @refuses_unknown_options
+@when_out_of_memory("Converting ran out of memory. Close other programs. A safetensors checkpoint needs the least.")
 def convert_model(
     model: PathLike,
     outfile: PathLike | None = None,

@@ -1,5 +1,8 @@
 """The errors that a user can cause. Each message names the cause and, where there is one, the way out."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class Error(Exception):
     """The base of every error that nspeed raises on purpose."""
@@ -21,6 +24,10 @@ class ModelFileError(Error):
     """A model file is missing, damaged or not supported, or cannot be written."""
 
 
+class WriteError(ModelFileError):
+    """The system refused to take a file: the disk is full, say."""
+
+
 class OutOfMemoryError(Error, MemoryError):
     """A model, a context or a batch does not fit into memory. A loaded model stays usable."""
 
@@ -29,8 +36,12 @@ class MissingExtraError(Error, ImportError):
     """A feature needs a library that is not installed."""
 
 
-def hub_transport_error() -> type[Exception]:
-    """The base error of the hub's HTTP client, which is httpx or httpx2 by version."""
-    from huggingface_hub import errors
-
-    return errors.HTTPError  # type: ignore[attr-defined]
+@contextmanager
+def when_out_of_memory(message: str) -> Iterator[None]:
+    """Turns an allocation that fails into our error. It also serves as a decorator."""
+    try:
+        yield
+    except OutOfMemoryError:
+        raise
+    except MemoryError:
+        raise OutOfMemoryError(message) from None

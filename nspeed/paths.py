@@ -9,10 +9,11 @@ from typing import TypeAlias
 
 from nspeed.errors import ModelFileError, OptionError
 from nspeed.formats.splits import PART_SUFFIX, part_path, part_paths
+from nspeed.hub_client import HUB_ID, cached_files
 
 PathLike: TypeAlias = str | os.PathLike[str]
 
-_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
+ADAPTER_FILES = "*-lora/adapter_*"  # The only files that are read from folders inside a checkpoint.
 _FILE_SUFFIXES = (".gguf", ".ggml", ".bin", ".safetensors")
 
 
@@ -38,7 +39,7 @@ def is_checkpoint(model: PathLike, revision: str | None = None) -> bool:
             if revision is not None and not Path(model).is_dir():
                 raise OptionError(f"A revision applies only to a hub id, and {model} is a file.")
             return Path(model).is_dir()
-    if isinstance(model, str) and _HUB_ID.fullmatch(model) and not model.lower().endswith(_FILE_SUFFIXES):
+    if isinstance(model, str) and HUB_ID.fullmatch(model) and not model.lower().endswith(_FILE_SUFFIXES):
         return True
     raise ModelFileError(f"{model} does not exist. Name a model file, a checkpoint folder or a hub id (owner/name).")
 
@@ -80,9 +81,12 @@ def _input_files(inputs: Iterable[Path]) -> Iterable[Path]:
     for path in inputs:
         if path.is_dir():
             # A GGUF file in a checkpoint's folder is an earlier output, which may be replaced.
-            yield from (file for file in path.iterdir() if file.is_file() and not _is_gguf(file))
+            files = (*path.iterdir(), *path.glob(ADAPTER_FILES))
+            yield from (file for file in files if file.is_file() and not _is_gguf(file))
         elif path.is_file():
             yield from (part for part in part_paths(path) if part.is_file())
+        else:
+            yield from cached_files(path.as_posix())
 
 
 def _is_gguf(path: Path) -> bool:

@@ -7,8 +7,9 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from nspeed.errors import ModelFileError, OptionError
+from nspeed.errors import ModelFileError, OptionError, WriteError, when_out_of_memory
 from nspeed.file_tokenizer import FileTokenizer
+from nspeed.formats.atomic import check_room
 from nspeed.formats.source import ModelSource, Progress
 from nspeed.opening import missing_tokenizer_keys, open_model_file
 from nspeed.paths import PathLike, checked_output, is_checkpoint, model_name
@@ -17,8 +18,11 @@ from nspeed.quantize.overrides import Overrides
 from nspeed.runtime.checks import refuses_unknown_options
 from nspeed.runtime.hardware import thread_count
 
+_RECIPE_BYTES_PER_TENSOR = 100
+
 
 @refuses_unknown_options
+@when_out_of_memory("Quantizing ran out of memory. Use fewer threads, or lower calib_iters or calib_len.")
 def quantize_model(
     model: PathLike,
     out_file: PathLike | None = None,
@@ -107,15 +111,19 @@ def quantize_model(
         folding=folding,
         act_scales=act_scales,
     )
-    threads, inputs = thread_count(threads), (model, job.method.text.calib, job.method.smoothing.act_scales)
+    scales_file = job.method.smoothing.act_scales
+    scales_path = None if scales_file is None else Path(scales_file).expanduser()
+    threads, inputs = thread_count(threads), (model, job.method.text.calib, scales_path, recipe)
     own = None if is_checkpoint(model, revision) else FileTokenizer(Path(model))
-    path = checked_output(f"{model_name(model)}-{job.suffix}.gguf" if out_file is None else out_file, *inputs, recipe)
+    path = checked_output(f"{model_name(model)}-{job.suffix}.gguf" if out_file is None else out_file, *inputs)
     recipe_path = None if save_recipe is None else checked_output(save_recipe, *inputs)
     if recipe_path and recipe_path.resolve() == path.resolve():
         raise OptionError(f"The model and its recipe cannot both be written to {path}.")
     job.method.text.check_exists()
-    scales = _arrays(job.method.smoothing.act_scales)
+    scales = _arrays(scales_path)
     with _unquantized(model, revision, token) as source:
+        if recipe_path:
+            check_room(recipe_path, _RECIPE_BYTES_PER_TENSOR * len(source.tensors))
         used = quantize(
             source,
             path,
@@ -127,16 +135,19 @@ def quantize_model(
             tokenizer=lambda: missing_tokenizer_keys(source, own, None, None) if own else {},
         )
     if recipe_path:
-        used.save(recipe_path)
+        try:
+            used.save(recipe_path)
+        except WriteError as error:
+            raise WriteError(f"{path} is written, but not its recipe. {error}") from None
     return path
 
 
-def _arrays(path: str | None) -> dict[str, NDArray[Any]] | None:
+def _arrays(path: Path | None) -> dict[str, NDArray[Any]] | None:
     if path is None:
         return None
     from nspeed.convert.arrays import read_arrays
 
-    return read_arrays(Path(path).expanduser())
+    return read_arrays(path)
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 import os
 import shutil
+import signal
 import subprocess
 import sys
 
@@ -8,6 +9,7 @@ import pytest
 
 import nspeed
 from nspeed import cache
+from nspeed.formats.writer import write_gguf
 from nspeed.model import model_path
 from support.checkpoints import reference_logits, tiny_checkpoint
 from support.commands import offline_hub
@@ -117,6 +119,30 @@ def test_a_second_process_waits_for_the_first_and_uses_its_file(tmp_path, folder
             assert second.communicate("\n", timeout=60) == ("", "")
     assert first.returncode == second.returncode == 0
     assert_is_model_of(*files_in(folder), checkpoint)
+
+
+STALLED_FILL = """
+from nspeed.cache import cached_file
+from nspeed.formats.atomic import atomic_file
+
+def build(path):
+    with atomic_file(path, 8) as write:
+        write(b"GGUF")
+        print("midway", flush=True)
+        input()
+
+cached_file("a", ["a"], "", build)
+"""
+
+
+def test_a_waiting_process_takes_over_from_a_killed_one(folder, monkeypatch):
+    with python(STALLED_FILL) as first:
+        assert first.stdout.readline() == "midway\n"
+        monkeypatch.setattr(cache.log, "info", lambda *_: first.kill())  # The note that it is waiting.
+        path = cache.cached_file("a", ["a"], "", lambda path: write_gguf(path, {"by": "second"}, []))
+    assert first.returncode == -signal.SIGKILL
+    assert files_in(folder) == [path]
+    assert b"second" in path.read_bytes()
 
 
 def test_a_failed_conversion_leaves_no_file(tmp_path, folder):

@@ -10,7 +10,7 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -20,6 +20,7 @@ from nspeed import __version__
 from nspeed.cli.completion import CompletingCommand
 from nspeed.errors import Error, OptionError
 from nspeed.formats.source import Progress
+from nspeed.hub_client import download_bars
 
 # A shell reports a death by signal as 128 plus the signal's number.
 EXIT_INTERRUPTED = 130
@@ -34,6 +35,16 @@ CONTEXT_SETTINGS = {
 
 version_option = click.version_option(__version__, message="nspeed %(version)s")
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON document.")
+
+
+def unneeded_option(flag: str, reason: str, **attributes: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """A flag of neural-speed's that has nothing left to do. It is accepted with a note."""
+
+    def explain(context: click.Context, _: click.Parameter, value: object) -> None:
+        if value and not context.resilient_parsing:
+            note(f"{flag} is not needed: {reason}.")
+
+    return click.option(flag, expose_value=False, callback=explain, help=f"Not needed: {reason}.", **attributes)
 
 
 class Command(CompletingCommand):
@@ -51,7 +62,7 @@ class Command(CompletingCommand):
             # A model can write any character, whatever the terminal's encoding holds.
             sys.stdout.reconfigure(errors="replace")
         try:
-            with _notes_on_stderr(), _clean_up_when_terminated():
+            with _notes_on_stderr(), _clean_up_when_terminated(), download_bars():
                 result = super().invoke(ctx)
                 sys.stdout.flush()
                 return result

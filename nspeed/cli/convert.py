@@ -2,7 +2,7 @@
 
 import click
 
-from nspeed.cli.common import Command, progress_bar
+from nspeed.cli.common import Command, progress_bar, unneeded_option
 from nspeed.convert import model_types
 from nspeed.errors import CheckpointError
 from nspeed.formats.sizes import size_text
@@ -40,6 +40,7 @@ from nspeed.model import convert_and_verify, convert_model
 )
 @click.option("--verify", is_flag=True, help="Keep the file only if its ids and logits match transformers'.")
 @click.option("--list", "list_types", is_flag=True, help="List the supported model types.")
+@unneeded_option("--use_quantized_model", "a quantized checkpoint is recognised by its config", is_flag=True)
 def command(
     model: str | None,
     outfile: str | None,

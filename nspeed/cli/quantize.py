@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from nspeed.cli.calibration_flags import calibration_flags
-from nspeed.cli.common import Command, note, progress_bar
+from nspeed.cli.common import Command, note, progress_bar, unneeded_option
 from nspeed.cli.smoothing_flags import smoothing_flags
 from nspeed.errors import ModelFileError
 from nspeed.formats.ggml_packing import is_ggml_block
@@ -67,6 +67,7 @@ from nspeed.quantize.smooth.options import SMOOTHING_OPTIONS
 @click.option(
     "--low_precision_checkpoint", metavar="FILE", help="A GPTQ state dict for MODEL, whose codes are kept as they are."
 )
+@unneeded_option("--model_name", "a model file describes its own architecture", metavar="NAME")
 @calibration_flags
 @smoothing_flags
 def command(

@@ -3,25 +3,24 @@
 import hashlib
 import logging
 import os
-import re
-from collections.abc import Container, Iterator
-from contextlib import contextmanager
+from collections.abc import Container
 from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
 
+from nspeed import hub_client
 from nspeed.convert.adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from nspeed.convert.config import CONFIG_NAME, read_config
 from nspeed.convert.families import layout_for
 from nspeed.convert.files import open_file
-from nspeed.convert.shards import SETTINGS_FILES, entry_file, shard_names
+from nspeed.convert.shards import SETTINGS_FILES, entry_file, shard_names, weight_files
 from nspeed.convert.tokenizer_files import OWN_VOCABULARIES
-from nspeed.errors import CheckpointError, OptionError, hub_transport_error
+from nspeed.errors import CheckpointError, OptionError
+from nspeed.hub_client import HUB_ID, MODEL
+from nspeed.paths import ADAPTER_FILES
 
 logger = logging.getLogger("nspeed")
 
-_HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
-_TIMEOUT_S = 10
 TOKENIZER_FILES = (
     "generation_config.json",
     "tokenizer.json",
@@ -62,6 +61,7 @@ def checkpoint_folder(
     repo = str(model)
     snapshot = look_up(repo, revision, token)
     if snapshot.cached:
+        _check_downloaded(repo, snapshot.cached)
         return snapshot.cached
     _refuse_adapter(model, snapshot.files)
     if CONFIG_NAME not in snapshot.files:
@@ -80,6 +80,17 @@ def checkpoint_folder(
     return folder
 
 
+def _check_downloaded(repo: str, folder: Path) -> None:
+    """The cache also answers for a download that was stopped, or that the hub refused after the config."""
+    try:
+        weight_files(folder)
+    except CheckpointError:
+        raise CheckpointError(
+            f"The hub's cache holds only a part of {repo}, and the hub is not available for the rest. "
+            "Check the connection, the token and HF_HUB_OFFLINE."
+        ) from None
+
+
 def _refuse_adapter(model: object, names: Container[str]) -> None:
     if ADAPTER_CONFIG in names and CONFIG_NAME not in names:
         raise CheckpointError(f"{model} is an adapter, not a whole model. Give it to --lora of ns-convert BASE_MODEL.")
@@ -89,7 +100,7 @@ def adapter_folder(adapter: str | PathLike[str], token: str | None = None) -> Pa
     """A LoRA adapter's folder as it is, or that of one on the hub, with its tokenizer's files."""
     if os.path.isdir(adapter):  # noqa: PTH112
         return Path(adapter)
-    if os.path.isfile(adapter) or not isinstance(adapter, str) or not _HUB_ID.fullmatch(adapter):  # noqa: PTH113
+    if os.path.isfile(adapter) or not isinstance(adapter, str) or not HUB_ID.fullmatch(adapter):  # noqa: PTH113
         raise CheckpointError(f"'{adapter}' is not a folder. Give --lora the one with {ADAPTER_CONFIG}, or a hub id.")
     snapshot = look_up(adapter, None, token, ADAPTER_CONFIG)
     if snapshot.cached:
@@ -110,7 +121,7 @@ def checkpoint_identity(model: str | PathLike[str], *, revision: str | None = No
         return look_up(str(model), revision, token).commit
     try:
         # A model file that is written beside the checkpoint is no change to it.
-        found = [*folder.iterdir(), *folder.glob("*-lora/adapter_*")]
+        found = [*folder.iterdir(), *folder.glob(ADAPTER_FILES)]
         paths = sorted(path for path in found if path.is_file() and path.suffix != ".gguf")
         files = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in paths]
     except OSError as error:
@@ -130,7 +141,7 @@ def local_folder(model: str | PathLike[str], revision: str | None) -> Path | Non
             if file.read(4) == b"GGUF":
                 raise CheckpointError(f"{model} is already a GGUF file. Give it to ns-quantize or ns-run.")
         raise CheckpointError(f"{model} is a file. Name the checkpoint's folder, which holds {CONFIG_NAME}.")
-    if not isinstance(model, str) or not _HUB_ID.fullmatch(model) or model.endswith((".gguf", ".safetensors", ".bin")):
+    if not isinstance(model, str) or not HUB_ID.fullmatch(model) or model.endswith((".gguf", ".safetensors", ".bin")):
         raise CheckpointError(f"'{model}' does not exist. Name a checkpoint's folder, or a hub id such as owner/name.")
     return None
 
@@ -139,12 +150,12 @@ def look_up(repo: str, revision: str | None, token: str | None, config_name: str
     import huggingface_hub as hub
     from huggingface_hub import errors
 
-    with _explained(repo, revision):
+    with hub_client.explained(MODEL, repo, revision):
         try:
-            info = hub.model_info(repo, revision=revision, token=token, timeout=_TIMEOUT_S)
+            info = hub.model_info(repo, revision=revision, token=token, timeout=hub_client.TIMEOUT_S)
         except (errors.HFValidationError, errors.RevisionNotFoundError):
             raise
-        except (OSError, hub_transport_error()):
+        except hub_client.outages():
             config = hub.try_to_load_from_cache(repo, config_name, revision=revision)
             if not isinstance(config, str):
                 raise
@@ -155,41 +166,4 @@ def look_up(repo: str, revision: str | None, token: str | None, config_name: str
 
 
 def download(repo: str, name: str, revision: str | None, token: str | None) -> Path:
-    import huggingface_hub as hub
-    from huggingface_hub import errors
-
-    with _explained(repo, revision):
-        try:
-            return Path(hub.hf_hub_download(repo, name, revision=revision, token=token))
-        except errors.RemoteEntryNotFoundError:
-            raise CheckpointError(f"{repo} lacks {name} on the hub. Try another --revision.") from None
-
-
-@contextmanager
-def _explained(repo: str, revision: str | None) -> Iterator[None]:
-    from huggingface_hub import errors
-
-    try:
-        yield
-    except errors.GatedRepoError:
-        raise CheckpointError(
-            f"{repo} is gated. Accept its terms on its hub page, then give --token or run `hf auth login`."
-        ) from None
-    except (errors.RepositoryNotFoundError, errors.HFValidationError):
-        raise CheckpointError(
-            f"{repo} is neither a folder here nor a model on the hub. Check the name; a private model needs --token."
-        ) from None
-    except errors.RevisionNotFoundError:
-        raise CheckpointError(f"{repo} has no revision {revision!r}. Give a branch, a tag or a commit hash.") from None
-    except errors.HfHubHTTPError as error:
-        raise CheckpointError(
-            f"{repo} is not a folder here, and the hub answered with status {error.response.status_code}. "
-            "Check the name and the token, or try again later."
-        ) from None
-    except (hub_transport_error(), errors.LocalEntryNotFoundError, ConnectionError, TimeoutError):
-        raise CheckpointError(
-            f"{repo} is not a folder here or in the hub's cache, and the hub cannot be reached. "
-            "Check the connection and HF_HUB_OFFLINE."
-        ) from None
-    except OSError as error:
-        raise CheckpointError(f"{repo} could not be downloaded: {error}.") from None
+    return hub_client.download(MODEL, repo, name, revision, token)

@@ -52,13 +52,16 @@ def shard_names(entry: Path) -> list[str]:
     return sorted(set(names))
 
 
-def read_weights(folder: Path) -> dict[str, CheckpointTensor]:
+def weight_files(folder: Path) -> list[Path]:
     entry = folder / entry_file([path.name for path in folder.glob("*") if path.exists()], folder)
     names = shard_names(entry)
     if missing := [name for name in names if not (folder / name).is_file()]:
         raise CheckpointError(f"{folder} lacks {', '.join(missing)}. Download the checkpoint again.")
+    return [folder / name for name in names]
+
+
+def read_weights(folder: Path) -> dict[str, CheckpointTensor]:
     tensors: dict[str, CheckpointTensor] = {}
-    for name in names:
-        read = read_safetensors if name.endswith(".safetensors") else read_torch_file
-        tensors |= read(folder / name)
+    for path in weight_files(folder):
+        tensors |= read_safetensors(path) if path.suffix == ".safetensors" else read_torch_file(path)
     return tensors

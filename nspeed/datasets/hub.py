@@ -5,16 +5,14 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
-from nspeed.errors import InputError, hub_transport_error
+from nspeed.errors import InputError
+from nspeed.hub_client import DATA_SET, HUB_ID, TIMEOUT_S, download, explained, outages
 
 log = logging.getLogger("nspeed")
 
-_HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 _FILE_NAME = re.compile(r"\.(txt|text|raw|md|tokens|json|jsonl|ndjson|parquet|arrow|csv|tsv|gz|zst|zip)$", re.I)
-_TIMEOUT_S = 10
 
 # The hub keeps a Parquet copy of each public data set on the first branch. Others may have such files of their own.
 _BRANCHES = {
@@ -27,13 +25,11 @@ def is_hub_name(name: str | os.PathLike[str]) -> bool:
     """What exists on disk comes first, and a name with a data file's suffix is never looked up."""
     if not isinstance(name, str) or os.path.exists(name):  # noqa: PTH110 (Path's check fails on an over-long name)
         return False
-    return bool(_HUB_NAME.fullmatch(name)) and not _FILE_NAME.search(name)
+    return bool(HUB_ID.fullmatch(name)) and not _FILE_NAME.search(name)
 
 
 def split_files(repo: str, config: str | None, split: str | None, usual_splits: tuple[str, ...]) -> Iterator[Path]:
     """The files of one split, in order. Each is downloaded only when it is asked for."""
-    import huggingface_hub as hub
-
     branch, names, cached = _listing(repo)
     configs: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
     for name in sorted(names):
@@ -44,9 +40,7 @@ def split_files(repo: str, config: str | None, split: str | None, usual_splits: 
     split = _choose(configs[config], split, usual_splits, holder, "split", "--split")
     log.info("Reading %s, config %s, split %s.", repo, config, split)
     for name in configs[config][split]:
-        with _explained(repo):
-            path = cached / name if cached else hub.hf_hub_download(repo, name, repo_type="dataset", revision=branch)
-        yield Path(path)
+        yield cached / name if cached else download(DATA_SET, repo, name, branch)
 
 
 def _choose(
@@ -67,12 +61,12 @@ def _listing(repo: str) -> tuple[str, list[str], Path | None]:
     from huggingface_hub import errors
 
     for branch, pattern in _BRANCHES.items():
-        with _explained(repo):
+        with explained(DATA_SET, repo, branch):
             try:
-                files = hub.dataset_info(repo, revision=branch, timeout=_TIMEOUT_S).siblings or []
+                files = hub.dataset_info(repo, revision=branch, timeout=TIMEOUT_S).siblings or []
             except errors.RevisionNotFoundError:
                 continue
-            except (OSError, hub_transport_error()):
+            except outages():
                 if cached := _cached_listing(repo):
                     log.warning("The hub is not available for %s, so only the files in its cache are read.", repo)
                     return cached
@@ -95,30 +89,3 @@ def _cached_listing(repo: str) -> tuple[str, list[str], Path] | None:
             if any(map(pattern.fullmatch, names)):
                 return branch, names, revision.snapshot_path
     return None
-
-
-@contextmanager
-def _explained(repo: str) -> Iterator[None]:
-    from huggingface_hub import errors
-
-    try:
-        yield
-    except errors.GatedRepoError:
-        raise InputError(f"{repo} is gated. Accept its terms on its hub page, then run `hf auth login`.") from None
-    except (errors.RepositoryNotFoundError, errors.HFValidationError):
-        raise InputError(
-            f"{repo} is neither a file here nor a data set on the hub. "
-            "Check the name; a private data set needs `hf auth login`."
-        ) from None
-    except errors.HfHubHTTPError as error:
-        raise InputError(
-            f"{repo} is not a file here, and the hub answered with status {error.response.status_code}. "
-            "Check the name, or try again later."
-        ) from None
-    except (hub_transport_error(), errors.LocalEntryNotFoundError, ConnectionError, TimeoutError):
-        raise InputError(
-            f"{repo} is not a file here or in the hub's cache, and the hub cannot be reached. "
-            "Check the name, the connection and HF_HUB_OFFLINE."
-        ) from None
-    except OSError as error:
-        raise InputError(f"{repo} could not be downloaded: {error}.") from None

@@ -10,11 +10,17 @@ from contextlib import contextmanager, suppress
 from io import BufferedWriter
 from pathlib import Path
 
-from nspeed.errors import ModelFileError
-from nspeed.formats.sizes import distinct_size_texts
+from nspeed.errors import WriteError
+from nspeed.formats.sizes import distinct_size_texts, size_text
 
 _TEMPORARY = ".nspeed-{}.partial"
 _SCRATCH = ".scratch"  # The suffix of a folder that lasts as long as the temporary file of its name.
+_FREE_SPACE = "Free some space, or write to another disk."
+_WAYS_OUT = {
+    errno.ENOSPC: _FREE_SPACE,
+    errno.EDQUOT: _FREE_SPACE,
+    errno.EFBIG: "Raise `ulimit -f`, or write to a disk that takes larger files.",
+}
 
 # A writer holds its temporary file, and the system lets go when the writer dies. Unlike a process id in the name,
 # that stays true across containers and reboots.
@@ -37,11 +43,8 @@ else:
 @contextmanager
 def atomic_file(path: Path, size: int) -> Iterator[Callable[[bytes | memoryview], None]]:
     """Give a function that appends bytes. The `size` bytes become `path` only if the block ends without an error."""
+    target = _cleared_target(path, size)
     with _explained(path):
-        target = Path(os.path.realpath(path))  # Write through a link, as open() would.
-        _check_target(path, target)
-        _remove_leftovers(target.parent)
-        _check_space(path, target.parent, size)
         temporary, file = _create_temporary(target.parent)
 
     def write(data: bytes | memoryview) -> None:
@@ -62,6 +65,12 @@ def atomic_file(path: Path, size: int) -> Iterator[Callable[[bytes | memoryview]
             file.close()
         with suppress(OSError):
             temporary.unlink()
+
+
+def check_room(path: Path, size: int, temporary: int = 0) -> None:
+    """Fail now, before long work, if `path` could not take `size` bytes beside `temporary` ones."""
+    with scratch_folder(_cleared_target(path, size, temporary).parent):
+        pass
 
 
 @contextmanager
@@ -87,28 +96,34 @@ def _explained(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        full = error.errno in (errno.ENOSPC, errno.EDQUOT)
-        way_out = "Free some space, or write to another disk." if full else "Choose another place or name."
-        raise ModelFileError(f"Cannot write {path}: {error.strerror or error}. {way_out}") from None
+        way_out = _WAYS_OUT.get(error.errno or 0, "Choose another place or name.")
+        raise WriteError(f"Cannot write {path}: {error.strerror or error}. {way_out}") from None
+
+
+def _cleared_target(path: Path, size: int, temporary: int = 0) -> Path:
+    with _explained(path):
+        target = Path(os.path.realpath(path))  # Write through a link, as open() would.
+        _check_target(path, target)
+        _remove_leftovers(target.parent)
+        _check_space(path, target.parent, size, temporary)
+    return target
 
 
 def _check_target(path: Path, target: Path) -> None:
     if not target.parent.is_dir():
-        raise ModelFileError(f"Cannot write {path}: there is no folder {target.parent}. Create it first.")
+        raise WriteError(f"Cannot write {path}: there is no folder {target.parent}. Create it first.")
     if target.is_dir():
-        raise ModelFileError(f"Cannot write {path}: it is a folder. Name a file, such as {path / 'model.gguf'}.")
+        raise WriteError(f"Cannot write {path}: it is a folder. Name a file, such as {path / 'model.gguf'}.")
     if path.exists() and not path.is_file():
-        raise ModelFileError(f"Cannot write {path}: it is a pipe or a device. Name a file.")
+        raise WriteError(f"Cannot write {path}: it is a pipe or a device. Name a file.")
 
 
-def _check_space(path: Path, folder: Path, size: int) -> None:
+def _check_space(path: Path, folder: Path, size: int, temporary: int) -> None:
     usage = shutil.disk_usage(folder)
-    if usage.total and usage.free < size:  # Some network file systems report no sizes at all.
-        needed, free = distinct_size_texts(size, usage.free)
-        raise ModelFileError(
-            f"Cannot write {path}: it needs {needed}, and the disk has {free} free. "
-            "Free some space, or write to another disk."
-        )
+    if usage.total and usage.free < size + temporary:  # Some network file systems report no sizes at all.
+        needed, free = distinct_size_texts(size + temporary, usage.free)
+        needed += f", {size_text(temporary)} of that only while it is made" if temporary else ""
+        raise WriteError(f"Cannot write {path}: it needs {needed}, and the disk has {free} free. {_FREE_SPACE}")
 
 
 def _remove_leftovers(folder: Path) -> None:
@@ -120,8 +135,10 @@ def _remove_leftovers(folder: Path) -> None:
                 if _hold(file.fileno(), wait=False):
                     if sys.platform == "win32":
                         file.close()
-                    leftover.unlink()
+                        leftover.unlink()  # This fails if its writer is alive.
+                    # The folder goes first: nothing would lead to it if this run were stopped in between.
                     shutil.rmtree(leftover.with_suffix(_SCRATCH), ignore_errors=True)
+                    leftover.unlink()
 
 
 def _create_temporary(folder: Path) -> tuple[Path, BufferedWriter]:

@@ -7,12 +7,13 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from nspeed.formats.save import matrix_roles
+from nspeed.formats.save import file_bytes, matrix_roles
 from nspeed.formats.source import ModelSource, Progress
 from nspeed.formats.weight_format import Format, Tiled
 from nspeed.ir import Role
 from nspeed.quantize.best import Best
 from nspeed.quantize.calibrated import Rounder
+from nspeed.quantize.calibration.disk import check_disk
 from nspeed.quantize.calibration.session import Phases, TokenizerKeys, calibrating, route_of
 from nspeed.quantize.calibration.sites import find_sites
 from nspeed.quantize.choice import Choice
@@ -40,20 +41,26 @@ def quantize(
 
     `act_scales` is what the file that the method names holds.
     """
-    threads, best = thread_count(threads), None
+    # Temporary data goes beside the file, on the disk that a link leads to.
+    path = Path(os.path.realpath(path) if os.path.islink(path) else path)  # noqa: PTH114 (Path's check can raise)
+    threads, best, best_size = thread_count(threads), None, None
     if isinstance(settings, Recipe):
         recipe = settings
         recipe.check(source)
     else:
         method, formats = method or Method(), choose_formats(source, settings)
-        best = Best(source, formats, settings, method) if method.name == "best" else None
+        if method.name == "best":
+            best = Best(source, formats, settings, method)
+            best_size = method.target_size or file_bytes(source, formats)
         choices = best.choices if best else _choices(source, formats, method)
         recipe = Recipe(choices, method, file_type(settings, formats))
-    if recipe.is_smoothed:
-        return smooth(source, tokenizer, Path(path), recipe, act_scales, threads, progress)
     if recipe.is_calibrated:
-        return _calibrate(source, tokenizer, Path(path), recipe, best, threads, progress)
-    _save(source, Path(path), recipe, threads, progress)
+        check_disk(source, path, recipe, best_size)
+    if recipe.is_smoothed:
+        return smooth(source, tokenizer, path, recipe, act_scales, threads, progress)
+    if recipe.is_calibrated:
+        return _calibrate(source, tokenizer, path, recipe, best, threads, progress)
+    _save(source, path, recipe, threads, progress)
     return recipe
 
 

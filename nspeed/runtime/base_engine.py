@@ -11,11 +11,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from nspeed.errors import InputError, ModelFileError, OptionError
+from nspeed.errors import InputError, ModelFileError, OptionError, OutOfMemoryError, when_out_of_memory
+from nspeed.formats.sizes import size_text
 from nspeed.formats.source import Floats
 from nspeed.runtime.checks import token_list, whole_number
 from nspeed.runtime.encoder import Encoder
 from nspeed.runtime.kv_cache import CachedSequence, PagePool
+from nspeed.runtime.memory import Gauge
 from nspeed.runtime.sights import Sights
 from nspeed.runtime.states import StatePool
 from nspeed.runtime.towers import TOKEN_TABLE, Tower
@@ -24,6 +26,9 @@ from nspeed.runtime.variants import Look, Variant
 
 DEFAULT_PROMPT_CHUNK = 512
 MAX_STEP_TOKENS = 65536
+
+# The call that fails frees its pages, so the model stays usable.
+RAN_OUT = "The system refused more memory while the model ran. Use fewer tokens, or a smaller batch or prompt_chunk."
 
 
 @dataclass(frozen=True)
@@ -62,6 +67,7 @@ class BaseEngine(ABC):
         self.towers: dict[str, Tower] = {}
         self._variants: dict[str, Variant] = {}
         self._profile: dict[str, float] | None = None
+        self._gauge = Gauge()
         self._set_limits(longest, context_length, prompt_chunk)
 
     def _set_limits(self, longest: int, context_length: int | None, prompt_chunk: int | None) -> None:
@@ -128,6 +134,7 @@ class BaseEngine(ABC):
         """What a feed's `embeddings` must hold for these tokens to run as they do without any."""
         return self._run_tower(TOKEN_TABLE, ids, None)
 
+    @when_out_of_memory(RAN_OUT)
     def _run_tower(self, name: str, ids: Sequence[int], features: Floats | None) -> Floats:
         if name not in self.towers:
             raise _lacking(name)
@@ -142,12 +149,19 @@ class BaseEngine(ABC):
             for label, spent in zip(labels, seconds, strict=False):
                 self._profile[label] += spent
 
+    @when_out_of_memory(RAN_OUT)
     def extend(
         self, sequence: CachedSequence, token_ids: Sequence[int], logits: int = 1, look: Look | None = None
     ) -> Floats:
         """Append any number of tokens, a chunk per step, and return the logits of the last `logits` of them."""
         ids = self.checked(token_ids, sequence.position)
-        out = np.empty((whole_number("logits", logits, 0, len(ids)), self.vocab_size), np.float32)
+        nbytes = whole_number("logits", logits, 0, len(ids)) * self.vocab_size * 4
+        if room := self._gauge.shortage(nbytes):
+            raise OutOfMemoryError(
+                f"The logits of {logits:,} tokens are too large for memory: they need {size_text(nbytes)}, and {room}. "
+                "Ask for fewer at a time."
+            )
+        out = np.empty((logits, self.vocab_size), np.float32)
         unwanted = len(ids) - logits
         first = min(len(ids), self.prompt_chunk) if sequence.length else self.chunk_end(ids, 0, self.prompt_chunk)
         for start, stop in pairwise([0, *range(first, len(ids), self.prompt_chunk), len(ids)]):

@@ -5,15 +5,17 @@ from collections.abc import Sequence
 import numpy as np
 
 from nspeed import _native
-from nspeed.errors import InputError, ModelFileError, OptionError
+from nspeed.errors import InputError, ModelFileError, OptionError, when_out_of_memory
 from nspeed.formats.model_file import ModelFile
 from nspeed.formats.source import Floats
 from nspeed.formats.weight_format import Plain, Tiled
 from nspeed.runtime import hardware
-from nspeed.runtime.base_engine import MAX_STEP_TOKENS, BaseEngine, Feed
+from nspeed.runtime.base_engine import MAX_STEP_TOKENS, RAN_OUT, BaseEngine, Feed
 from nspeed.runtime.checks import whole_number
 from nspeed.runtime.encoder import Encoder
+from nspeed.runtime.footprint import Footprint
 from nspeed.runtime.lowering import NativeWeights, step_label
+from nspeed.runtime.memory import check_weights
 from nspeed.runtime.parallel.job import current_leader
 from nspeed.runtime.programs import compile_programs
 from nspeed.runtime.sights import Sights
@@ -59,6 +61,7 @@ class Engine(BaseEngine):
             if leader:
                 programs = leader.compile(file, self.isa, threads, self.memory_dtype, pin_threads, interleave)
             else:
+                check_weights(file, interleave=interleave)
                 file.retile(self.threads)
                 weights = NativeWeights(file.weights, interleave=interleave)
                 programs = compile_programs(file, weights, self.isa, self.threads, self.memory_dtype)
@@ -87,6 +90,11 @@ class Engine(BaseEngine):
             isinstance(one.format, Tiled) and one.format.shares_scales for one in file.weights.values()
         )
         self.known_tokens = min(programs.table_sizes("tokens"), default=self.vocab_size)
+        # A buffer as wide as the logits is touched only in the rows that want them.
+        token_bytes = 4 * sum(width for width in plan.buffer_widths if width < self.vocab_size)
+        self.footprint = Footprint(token_bytes, self.memory_dtype)
+        if context_length is not None:
+            self.footprint.check_context(self.pages, self.context_length)
 
     def _pin_threads(self) -> None:
         try:
@@ -94,6 +102,7 @@ class Engine(BaseEngine):
         except RuntimeError as error:
             raise OptionError(f"The system refused to pin the threads: {error}. Leave pin_threads out.") from None
 
+    @when_out_of_memory(RAN_OUT)
     def step(self, feeds: Sequence[Feed], out: Floats | None = None, hidden: Floats | None = None) -> Floats:
         """One native call."""
         if self.encoder:
@@ -108,6 +117,7 @@ class Engine(BaseEngine):
             tokens = [self.checked(feed.token_ids, feed.sequence.position) for feed in feeds]
             if sum(map(len, tokens)) > MAX_STEP_TOKENS:
                 raise InputError(f"A step takes at most {MAX_STEP_TOKENS} tokens.")
+            self.footprint.check_step(pages, feeds)
             requests = []
             for feed, ids in zip(feeds, tokens, strict=True):
                 sequence, wanted = feed.sequence, whole_number("logits", feed.logits, 0, len(ids))

@@ -15,7 +15,8 @@ from nspeed.runtime.checks import whole_number
 MAX_THREADS = 1024
 
 
-def _text(path: Path) -> str:
+def system_text(path: Path) -> str:
+    """A file of /proc or /sys, which is empty if this system lacks it."""
     try:
         return path.read_text().strip()
     except (OSError, UnicodeError):
@@ -27,7 +28,7 @@ def _cores(root: Path) -> list[list[int]]:
     cpus = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
     cores = defaultdict(list)
     for cpu in sorted(cpus):
-        siblings = _text(root / f"sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")
+        siblings = system_text(root / f"sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")
         cores[siblings or f"cpu{cpu}"].append(cpu)
     return list(cores.values())
 
@@ -37,20 +38,24 @@ def pinning_order(root: Path = Path("/")) -> list[int]:
     return [cpu for rank in itertools.zip_longest(*_cores(root)) for cpu in rank if cpu is not None]
 
 
-def _cpu_quotas(root: Path) -> Iterator[float]:
-    """The quota, in cores, of each cgroup above this process that has one, in cgroups v2 and v1."""
-    for line in _text(root / "proc/self/cgroup").splitlines():
+def cgroup_folders(root: Path, controller: str) -> Iterator[Path]:
+    """Those of this process's cgroup and of each above it, in cgroups v2 and v1."""
+    for line in system_text(root / "proc/self/cgroup").splitlines():
         _, controllers, group = line.split(":", 2)
-        if controllers and "cpu" not in controllers.split(","):
-            continue
-        mount, own = root / "sys/fs/cgroup" / ("cpu" if controllers else ""), Path(group.lstrip("/"))
-        for folder in (mount / level for level in (own, *own.parents)):
-            words = _text(folder / "cpu.max").split() or [
-                _text(folder / "cpu.cfs_quota_us"),
-                _text(folder / "cpu.cfs_period_us"),
-            ]
-            if len(words) == 2 and all(word.isdigit() and int(word) > 0 for word in words):
-                yield int(words[0]) / int(words[1])
+        if not controllers or controller in controllers.split(","):
+            mount, own = root / "sys/fs/cgroup" / (controller if controllers else ""), Path(group.lstrip("/"))
+            yield from (mount / level for level in (own, *own.parents))
+
+
+def _cpu_quotas(root: Path) -> Iterator[float]:
+    """The quota, in cores, of each cgroup that has one."""
+    for folder in cgroup_folders(root, "cpu"):
+        words = system_text(folder / "cpu.max").split() or [
+            system_text(folder / "cpu.cfs_quota_us"),
+            system_text(folder / "cpu.cfs_period_us"),
+        ]
+        if len(words) == 2 and all(word.isdigit() and int(word) > 0 for word in words):
+            yield int(words[0]) / int(words[1])
 
 
 def default_threads(root: Path = Path("/"), *, sharing: int = 1, on_host: int = 1) -> int:
@@ -78,7 +83,7 @@ def chosen_isa() -> str:
 
 
 def cpu_name() -> str:
-    for line in _text(Path("/proc/cpuinfo")).splitlines():
+    for line in system_text(Path("/proc/cpuinfo")).splitlines():
         if line.startswith("model name"):
             return line.partition(":")[2].strip()
     return platform.processor() or platform.machine()

@@ -48,6 +48,11 @@ class PagePool:
         """Without those of the layers with a window. Times the program's `page_bytes`, it bounds the memory of both."""
         return self._whole - len(self._free[False])
 
+    @property
+    def spare_pages(self) -> int:
+        """Those that can be taken without making any."""
+        return len(self._free[False])
+
     def take(self, windowed: bool = False) -> int:
         free = self._free[windowed]
         page = free.pop() if free else self.program.add_page(windowed)

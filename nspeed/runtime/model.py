@@ -6,9 +6,10 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any, Self, Unpack, overload
 
-from nspeed.errors import InputError, OptionError
+from nspeed.errors import InputError, OptionError, when_out_of_memory
 from nspeed.formats.model_file import Completion, ModelFile
 from nspeed.formats.source import Floats, Metadata
+from nspeed.runtime.base_engine import RAN_OUT
 from nspeed.runtime.call_checks import checked_generation, checked_options
 from nspeed.runtime.decoding.constraints import Grammars
 from nspeed.runtime.decoding.drafts import Drafter, DraftModel, Lookup
@@ -55,7 +56,8 @@ class Model:
         prefix_cache: bool | int = True,
         complete: Completion | None = None,
     ) -> None:
-        with ModelFile(path, complete) as file:
+        too_large = f"{path} is too large for memory: the system refused what loading it needs. Use a smaller file."
+        with when_out_of_memory(too_large), ModelFile(path, complete) as file:
             self.path = file.path
             self.engine = Engine(
                 file,
@@ -67,6 +69,7 @@ class Model:
                 numa=numa,
             )
             self._attach(file.metadata, prefix_cache)
+            self.engine.footprint.reclaim_with(self._prefixes.drop_oldest)
 
     def _attach(self, metadata: Metadata, prefix_cache: bool | int) -> None:
         """Set up all that does not depend on the kind of engine."""
@@ -91,6 +94,7 @@ class Model:
     def generate(self, *, inputs_embeds: Floats | None = None, **options: Unpack[MediaOptions]) -> Result: ...
     @overload
     def generate(self, *, inputs_embeds: Sequence[Floats], **options: Unpack[MediaOptions]) -> list[Result]: ...
+    @when_out_of_memory(RAN_OUT)
     def generate(
         self, prompt: object = None, *, inputs_embeds: object = None, **options: Unpack[MediaOptions]
     ) -> Result | list[Result]:
@@ -129,6 +133,7 @@ class Model:
         rest, (given,) = split_media(options, None)
         return Stream(self._scheduler, checked_generation(self.prepare(rest), self.media, prompt, inputs_embeds, given))
 
+    @when_out_of_memory(RAN_OUT)
     def transcribe(
         self,
         audio: "Audio",

@@ -1,19 +1,24 @@
 """The real hub client and its cache, over a mock transport that opens no connection."""
 
+import errno
 import hashlib
 import importlib
 import json
 import os
+import sys
 
 import huggingface_hub
 import pytest
 from huggingface_hub import constants, errors
 from huggingface_hub.utils._http import default_client_factory
 
+import nspeed
 from nspeed.convert import open_checkpoint
 from nspeed.convert.hub import checkpoint_folder, checkpoint_identity
 from nspeed.errors import CheckpointError, OptionError
+from nspeed.hub_client import download_bars
 from support.checkpoints import tiny_checkpoint
+from support.commands import assert_refused
 
 httpx = importlib.import_module(errors.HTTPError.__module__)  # httpx or httpx2, by the client's version.
 
@@ -25,10 +30,13 @@ class MockHub:
         self.fetched = set()
         self.online = True
         self.needed_token = None
+        self.portal = False
 
     def answer(self, request):
         if not self.online:
             raise httpx.ConnectError("no network")
+        if self.portal:
+            return httpx.Response(200, text="<html>Sign in to this network</html>")
         path = request.url.path
         is_listing = path.startswith("/api/models/")
         repo, _, rest = path.removeprefix("/api/models").partition("/revision/" if is_listing else "/resolve/")
@@ -126,6 +134,54 @@ def test_without_a_network_the_cache_answers(hub, revision):
     hub.online = False
     assert checkpoint_folder("owner/tiny", revision=revision) == folder
     assert checkpoint_identity("owner/tiny", revision=revision) == hub.commit
+
+
+def test_a_networks_sign_in_page_is_named_unless_the_cache_can_answer(hub):
+    hub.portal = True
+    assert_refused(["convert", "owner/tiny"], 1, "web page", "HF_ENDPOINT")
+    hub.portal = False
+    folder = checkpoint_folder("owner/tiny")
+    hub.portal = True
+    assert checkpoint_folder("owner/tiny") == folder
+
+
+def test_a_killed_download_is_named_offline_and_its_leftover_is_removed_later(hub):
+    weights = checkpoint_folder("owner/tiny") / "model.safetensors"
+    leftover = weights.resolve().rename(f"{weights.resolve()}.0123abcd.incomplete")
+    weights.unlink()
+    hub.online = False
+    assert_refused(["convert", "owner/tiny"], 1, "only a part", "connection")
+    hub.online = True
+    checkpoint_folder("owner/tiny")
+    assert weights.read_bytes() == hub.files[weights.name]
+    assert not leftover.exists()
+
+
+@pytest.mark.parametrize("error", [OSError(errno.ENOSPC, "Full"), RuntimeError("I/O error: No space left on device")])
+def test_a_full_disk_names_the_hubs_cache(monkeypatch, error):
+    def fail(*_, **__):
+        raise error
+
+    monkeypatch.setattr("huggingface_hub.file_download.http_get", fail)
+    with pytest.raises(CheckpointError, match=r"does not fit on the disk.*hub-cache.*HF_HUB_CACHE"):
+        checkpoint_folder("owner/tiny")
+
+
+def test_downloads_draw_bars_only_for_a_command(hub, capsys, monkeypatch):
+    monkeypatch.setattr(sys.modules["huggingface_hub.utils.tqdm"], "are_progress_bars_disabled", lambda *_: False)
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    checkpoint_folder("owner/tiny")
+    assert capsys.readouterr().err == ""
+    with download_bars():
+        checkpoint_folder("tiny")
+    assert "model.safetensors" in capsys.readouterr().err
+
+
+def test_a_hub_models_cached_files_are_never_overwritten():
+    weights = checkpoint_folder("owner/tiny") / "model.safetensors"
+    for output in (weights, weights.resolve()):
+        with pytest.raises(nspeed.ModelFileError, match="overwrite"):
+            nspeed.convert_model("owner/tiny", output)
 
 
 def test_a_hub_models_identity_is_its_commit_and_downloads_nothing(hub):

@@ -1,5 +1,6 @@
 """What every calibrated method works with: the model's route, the text's windows, threads, and a folder to spill to."""
 
+import functools
 import logging
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -11,6 +12,7 @@ from nspeed import ir
 from nspeed.formats.atomic import scratch_folder
 from nspeed.formats.metadata import get_str
 from nspeed.formats.source import Metadata, ModelSource, Progress
+from nspeed.formats.weight_format import Format
 from nspeed.formats.weights import Loadable
 from nspeed.quantize.calibration.own_text import write_windows
 from nspeed.quantize.calibration.route import Route
@@ -46,8 +48,19 @@ class Phases:
 
 
 def route_of(source: ModelSource) -> Route:
-    graph = ir.from_json(get_str(source.metadata, ir.GRAPH_KEY))
-    return Route.of(graph, {name: tensor.shape for name, tensor in source.tensors.items()})
+    shapes = tuple((name, tensor.shape) for name, tensor in source.tensors.items())
+    return _route(get_str(source.metadata, ir.GRAPH_KEY), shapes)
+
+
+# Each stage of a run asks for the route, and making one checks the whole graph.
+@functools.lru_cache(maxsize=1)
+def _route(graph: str, shapes: tuple[tuple[str, tuple[int, ...]], ...]) -> Route:
+    return Route.of(ir.from_json(graph), dict(shapes))
+
+
+def writer_formats(source: ModelSource) -> dict[str, Format]:
+    """Those of the copy that writes the model's own text."""
+    return choose_formats(source, Settings("int8", 128))
 
 
 @dataclass(frozen=True)
@@ -80,7 +93,7 @@ def calibrating(
         _log.info("The model is writing its own calibration text. To use yours: --calib FILE")
         with scratch_folder(folder) as temporary:
             writer = temporary / "writer.gguf"
-            save_rounded(writer, source, choose_formats(source, Settings("int8", 128)), threads=threads)
+            save_rounded(writer, source, writer_formats(source), threads=threads)
             windows = write_windows(writer, text, length, threads, writing)
     else:
         windows = read_windows(text, Tokenizer(source.metadata), length)

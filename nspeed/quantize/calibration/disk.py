@@ -1,0 +1,35 @@
+"""Checks that the disk can take a calibrated run, which writes its file only after most of the work."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from nspeed.formats.atomic import check_room
+from nspeed.formats.save import file_bytes
+from nspeed.formats.source import ModelSource
+from nspeed.formats.weight_format import DEFAULT_ACTIVATIONS, Tiled
+from nspeed.quantize.budget import stored_bytes
+from nspeed.quantize.calibration.session import route_of, writer_formats
+from nspeed.quantize.calibration.sites import find_sites
+from nspeed.quantize.recipe import Recipe
+
+
+def check_disk(source: ModelSource, path: Path, recipe: Recipe, best_size: int | None) -> None:
+    """`best_size` is what the method best will fill. Until then, its recipe has the smallest formats."""
+    formats = {name: choice.format for name, choice in recipe.choices.items()}
+    # Static scales have no ranges yet, and take next to no room.
+    tiled = {
+        name: replace(form, activations=DEFAULT_ACTIVATIONS)
+        for name, form in formats.items()
+        if isinstance(form, Tiled)
+    }
+    size, in_bytes = file_bytes(source, formats | tiled), file_bytes(source, writer_formats(source))
+    growth = 0 if best_size is None else max(0, min(best_size, in_bytes) - size)
+    size += growth
+    temporary = 0
+    if not recipe.is_smoothed:  # The rounded matrices wait in a file until the last one is done.
+        names = (name for site in find_sites(route_of(source), tiled) for name in site.names)
+        temporary = growth + sum(stored_bytes(tiled[name], source.tensors[name].shape) for name in names)
+    # The copy that writes the text, and best's two probes, each take about 8 bits a weight. They are gone by then.
+    if best_size is not None or not (recipe.method.text.calib or recipe.method.smoothing.act_scales):
+        temporary = max(temporary, in_bytes - size)
+    check_room(path, size, temporary)

@@ -1,0 +1,195 @@
+"""Limits come from files that stand in for /proc and /sys, but for one test under a real `ulimit -v`."""
+
+import gc
+import subprocess
+import sys
+import weakref
+
+import numpy as np
+import pytest
+
+import nspeed
+from nspeed.errors import OutOfMemoryError
+from nspeed.runtime import footprint, memory
+from nspeed.runtime.kv_cache import PagePool
+from support.checkpoints import tiny_checkpoint
+
+V1, V2, MB = "sys/fs/cgroup/memory/", "sys/fs/cgroup/", 10**6
+MACHINE = {"proc/meminfo": "MemTotal: 4000000 kB\nMemAvailable: 1000000 kB\nSwapFree: 0 kB"}
+WITH_SWAP = {"proc/meminfo": "MemAvailable: 1000000 kB\nSwapFree: 500000 kB"}
+IN_V2 = {
+    "proc/self/cgroup": "0::/a/b",
+    V2 + "a/b/memory.max": "max",
+    V2 + "a/memory.max": 500 * MB,
+    V2 + "a/memory.current": 490 * MB,
+    V2 + "a/memory.stat": f"anon 1\nactive_file {200 * MB}\ninactive_file {90 * MB}",
+}
+IN_V1 = {
+    "proc/self/cgroup": "4:memory:/as/the/host/names/it",
+    V1 + "memory.limit_in_bytes": 500 * MB,
+    V1 + "memory.usage_in_bytes": 400 * MB,
+    V1 + "memory.stat": f"active_file 1\ntotal_active_file {50 * MB}",
+}
+LIMITED = {
+    "proc/self/limits": f"Max data size  unlimited  unlimited  bytes\nMax address space  {612 * MB}  unlimited  bytes",
+    "proc/self/status": "VmSize:\t  500000 kB",
+}
+SHORT = {"max_new_tokens": 4, "min_new_tokens": 4}
+
+
+@pytest.fixture
+def system(tmp_path, monkeypatch):
+    monkeypatch.setattr(memory, "ROOT", tmp_path)
+
+    def write(files):
+        for name, text in files.items():
+            (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+            (tmp_path / name).write_text(f"{text}\n")
+
+    return write
+
+
+@pytest.fixture
+def leave(system, monkeypatch):
+    """Sets what the machine has free, which each page of the cache then uses up."""
+    monkeypatch.setattr(footprint, "_CACHE_RESERVE", memory.RESERVE)
+    free, take = [0], PagePool.take
+
+    def leave(nbytes):
+        free[0] = nbytes
+        system({"proc/meminfo": f"MemAvailable: {nbytes + memory.RESERVE}"})
+
+    def counted(pool, windowed=False):
+        if not pool.spare_pages:
+            leave(free[0] - pool.program.page_bytes)
+        return take(pool, windowed)
+
+    monkeypatch.setattr(PagePool, "take", counted)
+    return leave
+
+
+@pytest.mark.parametrize(
+    ("files", "megabytes", "limit"),
+    [
+        (MACHINE, 1024, "this machine"),
+        (WITH_SWAP, 1536, "this machine"),
+        (MACHINE | IN_V2, 300, "limit of 500.0 MB"),
+        (WITH_SWAP | IN_V2, 812, "container"),
+        (WITH_SWAP | IN_V2 | {V2 + "a/memory.swap.max": 0}, 300, "container"),
+        (MACHINE | IN_V1, 150, "container"),
+        (WITH_SWAP | IN_V1 | {V1 + "memory.memsw.limit_in_bytes": 600 * MB}, 250, "container"),
+        (MACHINE | IN_V1 | {V1 + "memory.limit_in_bytes": 2**63 - 4096}, 1024, "this machine"),
+        (MACHINE | IN_V2 | LIMITED, 100, "ulimit -v"),
+    ],
+)
+def test_free_memory_is_what_the_tightest_limit_leaves(system, files, megabytes, limit):
+    system(files)
+    room = memory.free_memory(0)
+    assert room.nbytes == megabytes * MB
+    assert limit in room.limit
+
+
+def test_nothing_is_refused_without_figures_or_with_the_check_off(system, model, monkeypatch):
+    assert memory.free_memory() is None
+    system({"proc/meminfo": "MemAvailable: 0 kB"})
+    monkeypatch.setenv("NSPEED_MEMORY_CHECK", "off")
+    assert len(model.generate([5] * 100, **SHORT).token_ids) == 4
+
+
+def test_mapped_weights_that_do_not_fit_run_with_a_warning(f32_file, leave, caplog):
+    leave(f32_file.stat().st_size)
+    nspeed.load(f32_file).close()
+    assert not caplog.text
+    leave(f32_file.stat().st_size // 2)
+    with nspeed.load(f32_file) as model:
+        assert len(model.generate([5], **SHORT).token_ids) == 4
+    assert "too large for memory" in caplog.text
+
+
+def test_weights_that_have_to_be_copied_are_refused(f32_file, leave, tmp_path):
+    blocks = nspeed.quantize_model(
+        tiny_checkpoint(tmp_path / "tiny"), tmp_path / "q8.gguf", precision="q8_0", threads=1
+    )
+    leave(1000)
+    with pytest.raises(OutOfMemoryError, match=r"too large for memory.*this machine leaves 1,000 bytes.*numa"):
+        nspeed.load(f32_file, numa="interleave")
+    with pytest.raises(OutOfMemoryError, match="own formats"):
+        nspeed.load(blocks)
+
+
+def test_a_context_that_would_not_fit_when_full_still_serves_short_texts(f32_file, model, leave, caplog):
+    leave(8 * model.engine.pages.program.page_bytes)
+    nspeed.load(f32_file).close()
+    assert "context" not in caplog.text
+    with nspeed.load(f32_file, context_length=512) as short:
+        assert len(short.generate([5], **SHORT).token_ids) == 4
+    assert "A context of 512 tokens is too large for memory" in caplog.text
+
+
+def test_a_prompt_that_cannot_fit_fails_before_its_first_chunk(f32_file, model, leave):
+    with nspeed.load(f32_file, prompt_chunk=8) as small:
+        leave(8 * small.engine.pages.program.page_bytes)
+        with pytest.raises(OutOfMemoryError, match=r"context of 400 tokens.*memory_dtype int8"):
+            small.generate([5] * 400)
+        assert small.engine.pages.spare_pages == small.engine.pages.pages_in_use == 0
+        with pytest.raises(OutOfMemoryError, match="logits of 400 tokens"):
+            small.logits([5] * 400)
+
+
+def test_a_text_that_outgrows_memory_fails_and_kept_prefixes_make_room_for_the_next(f32_file, model, leave):
+    options = {"max_new_tokens": 100, "min_new_tokens": 100}
+    leave(10**9)
+    expected = model.generate([7], **options).token_ids
+    with nspeed.load(f32_file) as small:
+        leave(5 * small.engine.pages.program.page_bytes + 8000)
+        with pytest.raises(OutOfMemoryError, match="context of 161 tokens"):
+            small.generate([5], max_new_tokens=400, min_new_tokens=400)
+        assert small.generate([7], **options).token_ids == expected
+
+
+def test_an_allocation_that_fails_leaves_the_model_usable(model, monkeypatch):
+    def refuse(*_):
+        raise MemoryError
+
+    expected = model.logits([5] * 40)
+    with monkeypatch.context() as patch:
+        patch.setattr(PagePool, "take", refuse)
+        for call in (model.logits, model.generate, lambda ids: list(model.stream(ids))):
+            with pytest.raises(OutOfMemoryError, match="refused more memory"):
+                call([5] * 40)
+    assert model.engine.pages.pages_in_use == 0
+    np.testing.assert_array_equal(model.logits([5] * 40), expected)
+
+
+def test_a_dropped_model_is_freed_at_once(f32_file):
+    gc.disable()
+    try:
+        engine = weakref.ref(nspeed.load(f32_file).engine)
+        assert engine() is None
+    finally:
+        gc.enable()
+
+
+UNDER_A_LIMIT = """
+import re, resource, sys, nspeed
+
+model = nspeed.load(sys.argv[1], threads=1, prompt_chunk=64)
+used = int(re.search(r"VmSize:\\s*(\\d+)", open("/proc/self/status").read())[1]) * 1024
+resource.setrlimit(resource.RLIMIT_AS, (used + int(sys.argv[2]), resource.getrlimit(resource.RLIMIT_AS)[1]))
+expected = model.generate([5], max_new_tokens=40).token_ids
+try:
+    model.generate([[token] * 300 for token in range(100)], batch_size=100, min_new_tokens=200)
+except nspeed.Error as error:
+    print(error)
+assert model.generate([5], max_new_tokens=40).token_ids == expected
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+@pytest.mark.parametrize(
+    ("check", "room", "message"), [("on", 36 * MB, "`ulimit -v` leaves"), ("off", 5 * MB, "refused more memory")]
+)
+def test_the_host_outlives_a_real_limit(f32_file, check, room, message, monkeypatch):
+    monkeypatch.setenv("NSPEED_MEMORY_CHECK", check)
+    command = [sys.executable, "-c", UNDER_A_LIMIT, f32_file, str(room)]
+    assert message in subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
