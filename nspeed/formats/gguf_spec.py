@@ -33,11 +33,6 @@ NUMBER_TYPES: Mapping[int, np.dtype[Any]] = {
 # Some vocabularies hold tokens that are not UTF-8. This error handler carries their bytes through a read and a write.
 TEXT_ERRORS = "surrogateescape"
 
-# What the writer still reads from here.
-MAX_KEYS, MAX_TENSORS, MAX_KEY_BYTES = limits.MAX_KEYS, limits.MAX_TENSORS, limits.MAX_KEY_BYTES
-MAX_NAME_BYTES, MAX_HEADER_BYTES = limits.MAX_NAME_BYTES, limits.MAX_HEADER_BYTES
-MAX_ARRAY_ITEMS = limits.MAX_LISTED_TEXTS * 4
-
 
 @dataclass(frozen=True)
 class TensorInfo:

@@ -14,6 +14,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from nspeed import limits
 from nspeed.errors import ModelFileError
 from nspeed.formats import gguf_spec as spec
 from nspeed.formats.atomic import atomic_file
@@ -90,12 +91,14 @@ def _counted_chunks(tensor: StoredTensor) -> Iterator[memoryview]:
 
 
 def _header(metadata: Metadata, tensors: Sequence[StoredTensor]) -> bytes:
-    _check_count(len(metadata), spec.MAX_KEYS, "keys")
-    _check_count(len(tensors), spec.MAX_TENSORS, "tensors")
+    _check_count(len(metadata), limits.MAX_KEYS, "keys")
+    _check_count(len(tensors), limits.MAX_TENSORS, "tensors")
+    texts = sum(len(value) for value in metadata.values() if isinstance(value, list | tuple))
+    _check_count(texts, limits.MAX_LISTED_TEXTS, "texts in its arrays")
     parts = [spec.MAGIC, struct.pack("<IQQ", spec.VERSION, len(tensors), len(metadata))]
     for key, value in metadata.items():
         try:
-            parts += [_name(key, spec.MAX_KEY_BYTES), _value(key, value)]
+            parts += [_name(key, limits.MAX_KEY_BYTES), _value(key, value)]
         except UnicodeEncodeError:
             raise _UnwritableError(f"{key} holds text that is not valid Unicode") from None
     offset, names = 0, set()
@@ -106,12 +109,12 @@ def _header(metadata: Metadata, tensors: Sequence[StoredTensor]) -> bytes:
         parts.append(_tensor_entry(tensor, offset))
         offset += spec.aligned(tensor.nbytes, ALIGNMENT)
     length = sum(map(len, parts))
-    _check_count(length, spec.MAX_HEADER_BYTES, "bytes of header")
+    _check_count(length, limits.MAX_HEADER_BYTES, "bytes of header")
     return b"".join([*parts, bytes(-length % ALIGNMENT)])
 
 
 def _tensor_entry(tensor: StoredTensor, offset: int) -> bytes:
-    name = _name(tensor.name, spec.MAX_NAME_BYTES)
+    name = _name(tensor.name, limits.MAX_NAME_BYTES)
     if tensor.ggml_type not in GGML_TYPES:
         raise _UnwritableError(f"{tensor.name} has the unknown tensor type {tensor.ggml_type}")
     if problem := spec.shape_problem(tensor.shape, GGML_TYPES[tensor.ggml_type]):
@@ -138,17 +141,18 @@ def _string(text: str) -> bytes:
 
 def _value(key: str, value: MetadataValue) -> bytes:
     if isinstance(value, str):
+        _check_count(len(value.encode("utf-8", spec.TEXT_ERRORS)), limits.MAX_TEXT_BYTES, f"bytes in {key}")
         return struct.pack("<I", spec.STRING) + _string(value)
     if isinstance(value, list | tuple) and all(isinstance(item, str) for item in value):
-        return _array_start(key, spec.STRING, len(value)) + b"".join(map(_string, value))
+        return _array_start(spec.STRING, len(value)) + b"".join(map(_string, value))
     numbers = _typed(key, value)
+    _check_count(numbers.nbytes, limits.MAX_ARRAY_BYTES, f"bytes in {key}")
     type_id = _TYPE_IDS[numbers.dtype]
-    start = _array_start(key, type_id, numbers.size) if numbers.ndim else struct.pack("<I", type_id)
+    start = _array_start(type_id, numbers.size) if numbers.ndim else struct.pack("<I", type_id)
     return start + numbers.tobytes()
 
 
-def _array_start(key: str, type_id: int, count: int) -> bytes:
-    _check_count(count, spec.MAX_ARRAY_ITEMS, f"items in {key}")
+def _array_start(type_id: int, count: int) -> bytes:
     return struct.pack("<IIQ", spec.ARRAY, type_id, count)
 
 

@@ -134,7 +134,10 @@ class Engine(BaseEngine):
                     feed.look.describe(requests[-1], len(ids))
             if out is None:
                 out = np.empty((sum(feed.logits for feed in feeds), self.vocab_size), np.float32)
-            seconds = program.run(requests, out, self._profile is not None, hidden)
+            try:
+                seconds = program.run(requests, out, self._profile is not None, hidden)
+            except ValueError as error:  # Such as tokens for a decoder that takes features.
+                raise InputError(f"The model cannot run this input: {error}.") from None
             for feed, ids in zip(feeds, tokens, strict=True):
                 feed.sequence.length += len(ids)
             self._record(self._labels[pages], seconds)

@@ -137,6 +137,21 @@ def test_a_disk_found_full_at_the_sync_loses_nothing(existing, monkeypatch):
     assert_untouched(existing)
 
 
+@pytest.mark.parametrize(
+    ("limit", "metadata"),
+    [
+        ("MAX_TEXT_BYTES", {"a": "ééé"}),
+        ("MAX_ARRAY_BYTES", {"a": np.ones(2, np.int32)}),
+        ("MAX_LISTED_TEXTS", {"a": ["x"] * 3, "b": ["y"] * 3}),
+    ],
+)
+def test_what_the_reader_would_refuse_is_not_written(existing, monkeypatch, limit, metadata):
+    monkeypatch.setattr(f"nspeed.limits.{limit}", 5)
+    with pytest.raises(ModelFileError, match="the limit is 5"):
+        write_gguf(existing, metadata, [stored()])
+    assert_untouched(existing)
+
+
 STALLED_WRITER = """
 import sys
 import numpy as np
