@@ -1,4 +1,4 @@
-"""The README's examples, word for word, on a tiny model. .ci/packages runs them on the real one."""
+"""The README's examples, word for word, on a tiny model. .ci/packages runs them on a real one."""
 
 import re
 import tomllib
