@@ -9,8 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from nspeed.errors import CheckpointError
-
-_LFS_POINTER = b"version https://git-lfs"
+from nspeed.formats.foreign import HEAD_BYTES, is_lfs_pointer, is_web_page
 
 
 @contextmanager
@@ -18,9 +17,14 @@ def open_file(path: Path) -> Iterator[FileIO]:
     """Open `path` without a buffer, so that a small read after a seek fetches no more than it asks for."""
     try:
         with path.open("rb", buffering=0) as file:
-            if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
+            head = file.read(HEAD_BYTES)
+            if is_lfs_pointer(head):
                 raise CheckpointError(
                     f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull` in {path.parent}."
+                )
+            if is_web_page(head):
+                raise CheckpointError(
+                    f"{path} is a web page, not the file itself. Download it again from the link to the raw file."
                 )
             file.seek(0)
             yield file

@@ -1,7 +1,7 @@
 """Loads a checkpoint's tokenizer as transformers would, quietly and without running any of the checkpoint's code."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from itertools import chain
 from pathlib import Path
@@ -29,7 +29,7 @@ def holds_tokenizer(folder: Path) -> bool:
 def _check_downloads(folder: Path) -> None:
     """transformers would blame the vocabulary for an LFS pointer or a web page, or take one as the chat template."""
     # With a tokenizer.json, the other vocabularies are not needed.
-    names = _VOCABULARIES[0] if (folder / "tokenizer.json").is_file() else chain(*_VOCABULARIES)
+    names: Iterable[str] = _VOCABULARIES[0] if (folder / "tokenizer.json").is_file() else chain(*_VOCABULARIES)
     for path in filter(Path.is_file, (folder / name for name in (*names, "chat_template.jinja"))):
         with open_file(path):
             pass

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
@@ -84,12 +85,8 @@ class Packing:
             if isinstance(weight, GgmlWeight):
                 size = weight.kind.nbytes((columns,))
                 yield to_codes(weight.kind.name, weight.file.read(weight.name, start * size, stop * size), columns)
-                continue
-            size, (panel, skipped) = tiles.panel_layout(self.format, columns).nbytes, divmod(start, tiles.PANEL_ROWS)
-            data = weight.file.read(weight.name, panel * size, tiles.ceil_div(stop, tiles.PANEL_ROWS) * size)
-            parts = tiles.unpack(self.format, data, skipped + stop - start, columns)
-            offsets, factors = (None if part is None else part[skipped:] for part in (parts.offsets, parts.factors))
-            yield Codes(parts.codes[skipped:], parts.scales[skipped:], offsets, factors)
+            else:
+                yield tiles.unpack_rows(self.format, columns, partial(weight.file.read, weight.name), start, stop)
 
     def _restated(self, parts: Codes) -> Blocks:
         form, (rows, columns) = self.format, parts.codes.shape
