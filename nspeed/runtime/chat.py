@@ -1,19 +1,12 @@
-"""Renders a chat template. It comes from the model file, so it runs in Jinja's sandbox and sees only plain data."""
+"""Checks a chat's messages, and gives them to the chat template in the form that it reads."""
 
 import json
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from datetime import datetime
-from functools import lru_cache
-from typing import Any, NoReturn
+from typing import Any
 
-from jinja2 import Template, nodes
-from jinja2.exceptions import SecurityError
-from jinja2.ext import Extension, loopcontrols
-from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
-
-from nspeed.errors import InputError, ModelFileError
+from nspeed.errors import InputError
+from nspeed.runtime.templates.dialect import render_template
 
 _EXAMPLE = '{"role": "user", "content": "Hi"}'
 _PROBE = "Words of a part"
@@ -86,17 +79,7 @@ def _render(
         "tools": tools,
         "documents": None,
     }
-    compiled = _compile(template)
-    try:
-        return compiled.render(variables)
-    except InputError:
-        raise
-    except SecurityError as error:
-        raise ModelFileError(
-            f"The model's chat template tried something unsafe and was stopped: {_quoted(error)}. Give it plain text."
-        ) from None
-    except Exception as error:  # A template is a program, and can fail in any way.
-        raise InputError(f"The model's chat template cannot render these messages: {_quoted(error)}.") from None
+    return render_template(template, variables)
 
 
 def _plain_message(message: object, number: int) -> dict[str, Any]:
@@ -112,42 +95,3 @@ def _plain_message(message: object, number: int) -> dict[str, Any]:
         return dict(json.loads(json.dumps(fields)))
     except (TypeError, ValueError, RecursionError) as error:
         raise InputError(f"Message {number} of the chat must hold only JSON data: {error}.") from None
-
-
-@lru_cache(maxsize=8)
-def _compile(template: str) -> Template:
-    environment = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
-    )
-    environment.filters["tojson"] = _to_json
-    environment.globals.update(raise_exception=_refuse, strftime_now=lambda pattern: datetime.now().strftime(pattern))
-    try:
-        return environment.from_string(template)
-    except Exception as error:  # Jinja folds constants while it compiles, so this is not only syntax.
-        raise ModelFileError(f"The model's chat template is damaged: {_quoted(error)}. Give it plain text.") from None
-
-
-class _GenerationTag(Extension):
-    """`{% generation %}` marks the assistant's words for training. Here it only has to render what it encloses."""
-
-    tags = {"generation"}  # noqa: RUF012 (Jinja declares it as an instance variable.)
-
-    def parse(self, parser: Parser) -> nodes.Node:
-        line = next(parser.stream).lineno
-        return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True), lineno=line)
-
-
-def _to_json(
-    value: object, ensure_ascii: bool = False, indent: Any = None, separators: Any = None, sort_keys: bool = False
-) -> str:
-    """Jinja's own filter escapes HTML and sorts keys, which is not what models were trained on."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
-
-
-def _refuse(reason: object) -> NoReturn:
-    raise InputError(f"The model's chat template refuses these messages: {_quoted(reason)}.")
-
-
-def _quoted(reason: object) -> str:
-    """Words from the file, with their control characters made harmless."""
-    return repr(str(reason)[:300])
