@@ -9,6 +9,10 @@ from numpy.typing import NDArray
 
 from nspeed.formats.source import Floats
 
+LEAST_RATE, MOST_RATE = 1000, 192_000
+MOST_FRAMES_PER_SECOND = 1000  # Models use 100.
+MOST_MELS = 1024
+
 _HZ_PER_MEL = 200 / 3  # Slaney's scale is linear up to its knee, and logarithmic above.
 _KNEE_MEL = 15
 _LOG_PER_MEL = np.log(6.4) / 27

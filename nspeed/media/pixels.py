@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 TOWER, PROJECTOR = "image", "image_projector"  # The graph's entries.
 MAX_EDGE = 4096
+MOST_PATCHES_PER_SIDE = 256
 _MASKED = -1e6  # Added to a score, it leaves that key a weight of exactly 0.
 PATCH_SETTINGS = ("size", "patch", "resample", "rescale", "mean", "std")
 FIT_SETTINGS = ("stretch_grey", "pad_color", "shortest_edge", "resize_height", "resize_width")
@@ -60,7 +61,7 @@ def fitted(image: Image, settings: Settings) -> Bytes:
 
 def patches_per_side(settings: Settings) -> int:
     size = settings.whole("size", most=MAX_EDGE)
-    return size // settings.whole("patch", most=size)
+    return size // settings.whole("patch", -(-size // MOST_PATCHES_PER_SIDE), size)
 
 
 def normalized(pixels: Bytes, settings: Settings) -> Floats:

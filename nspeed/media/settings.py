@@ -1,16 +1,16 @@
 """How a model file says that its images or sounds are prepared. Each value is checked as it is read."""
 
-import json
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from nspeed.errors import ModelFileError
-from nspeed.formats.metadata import get_str
+from nspeed.formats.json_keys import damaged_key, get_json
 from nspeed.formats.source import Metadata
 
 MEDIA_KEY = "nspeed.media"  # JSON: a medium, such as "image" -> its settings
 _CONVERT_AGAIN = "Convert the checkpoint again."
+LONGEST_TEXT = 256  # One may be repeated for every tile.
 
 
 def _is_number(value: Any) -> bool:
@@ -39,7 +39,7 @@ class Settings:
         return list(self._get(key, is_list))
 
     def text(self, key: str) -> str:
-        return str(self._get(key, lambda value: isinstance(value, str)))
+        return str(self._get(key, lambda value: isinstance(value, str) and len(value) <= LONGEST_TEXT))
 
     def flag(self, key: str) -> bool:
         """False if it is absent."""
@@ -56,10 +56,7 @@ class Settings:
 
 def media_settings(metadata: Metadata) -> dict[str, Settings]:
     """By medium. A model that reads only text has none."""
-    try:
-        media = json.loads(get_str(metadata, MEDIA_KEY, "{}"))
-    except (ValueError, RecursionError):
-        media = None
-    if not isinstance(media, dict) or not all(isinstance(values, dict) for values in media.values()):
-        raise ModelFileError(f"The model file's key {MEDIA_KEY} is damaged. {_CONVERT_AGAIN}")
+    media = get_json(metadata, MEDIA_KEY, {})
+    if not all(isinstance(values, dict) for values in media.values()):
+        raise damaged_key(MEDIA_KEY)
     return {medium: Settings(medium, values) for medium, values in media.items()}

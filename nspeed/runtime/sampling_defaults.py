@@ -1,11 +1,11 @@
 """The sampling settings that a model's publisher recommends."""
 
-import json
 import logging
 from typing import Any
 
-from nspeed.errors import OptionError
+from nspeed.errors import ModelFileError, OptionError
 from nspeed.formats import tokenizer_keys as keys
+from nspeed.formats.json_keys import get_json
 from nspeed.formats.source import Metadata
 from nspeed.runtime.option_checks import checked_value
 
@@ -25,8 +25,8 @@ def sampling_defaults(metadata: Metadata) -> dict[str, Any]:
     """Options from generation_config.json, or else from llama.cpp's keys. A bad one is skipped, with a warning."""
     stored = {name: metadata[key] for name, key in _LLAMA_CPP_KEYS.items() if key in metadata}
     try:
-        stored |= dict(json.loads(str(metadata.get(keys.GENERATION_CONFIG, "{}"))))
-    except (TypeError, ValueError, RecursionError):
+        stored |= get_json(metadata, keys.GENERATION_CONFIG, {})
+    except ModelFileError:
         log.warning("The model's generation_config is damaged, so its sampling settings are not used.")
     defaults = {}
     for name in _SETTINGS:
@@ -37,6 +37,6 @@ def sampling_defaults(metadata: Metadata) -> dict[str, Any]:
         try:
             # Servers and llama.cpp write -1 for no limit.
             defaults[name] = checked_value(name, 0 if name == "top_k" and str(value) == "-1" else value)
-        except OptionError as error:
-            log.warning("A sampling setting in the model file is not used: %s", error)
+        except (OptionError, OverflowError) as error:
+            log.warning("The sampling setting %s in the model file is not used: %.200s", name, error)
     return defaults

@@ -1,16 +1,20 @@
 """Text to token ids and back, exactly as the checkpoint's own tokenizer does it."""
 
-import json
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from nspeed.errors import InputError, ModelFileError
+import numpy as np
+
+from nspeed.errors import InputError
 from nspeed.formats import tokenizer_keys as keys
+from nspeed.formats.json_keys import damaged_key, get_json
 from nspeed.formats.metadata import get_bool, get_int, get_ints, get_str
 from nspeed.formats.source import Metadata
+from nspeed.runtime.tokenizer_limits import check_limit
 from nspeed.runtime.vocabulary import Vocabulary
 
 _PAD_ID = "tokenizer.ggml.padding_token_id"
+MOST_EOS_IDS = 1024  # Beam search ranks that many candidates for each beam.
 
 
 class Tokenizer:
@@ -19,8 +23,8 @@ class Tokenizer:
     def __init__(self, metadata: Metadata) -> None:
         self.vocabulary = Vocabulary(metadata)
         self.eos_token_ids: tuple[int, ...] = eos_token_ids(metadata)
-        self.bos_token_id: int | None = get_int(metadata, keys.BOS_ID, None)
-        self.pad_token_id: int | None = get_int(metadata, _PAD_ID, None)
+        self.bos_token_id: int | None = _token_id(metadata, keys.BOS_ID)
+        self.pad_token_id: int | None = _token_id(metadata, _PAD_ID)
         self.chat_template: str | None = get_str(metadata, keys.CHAT_TEMPLATE, None) or None
         self._tool_template = get_str(metadata, f"{keys.CHAT_TEMPLATE}.tool_use", None)
         self._chat_adds_tokens = get_bool(metadata, keys.CHAT_ADDS_SPECIAL_TOKENS, False)
@@ -61,16 +65,26 @@ class Tokenizer:
 
 def eos_token_ids(metadata: Metadata) -> tuple[int, ...]:
     """Every id that ends generation. A file from another tool lists just one."""
-    if keys.EOS_IDS in metadata:
-        return tuple(get_ints(metadata, keys.EOS_IDS))
-    return (get_int(metadata, keys.EOS_ID),) if keys.EOS_ID in metadata else ()
+    if keys.EOS_IDS not in metadata:
+        only = _token_id(metadata, keys.EOS_ID)
+        return () if only is None else (only,)
+    check_limit(np.size(metadata[keys.EOS_IDS]), MOST_EOS_IDS, "EOS ids")
+    ids = tuple(get_ints(metadata, keys.EOS_IDS))
+    if not all(0 <= one < 2**32 for one in ids):
+        raise damaged_key(keys.EOS_IDS)
+    return ids
+
+
+def _token_id(metadata: Metadata, key: str) -> int | None:
+    """Converters have written -1, signed or not, for "none"."""
+    token_id = get_int(metadata, key, -1)
+    if not -1 <= token_id < 2**32:
+        raise damaged_key(key)
+    return None if token_id in (-1, 2**32 - 1) else token_id
 
 
 def _special_tokens(metadata: Metadata) -> dict[str, str]:
-    try:
-        tokens = json.loads(get_str(metadata, keys.SPECIAL_TOKENS, "{}"))
-    except (ValueError, RecursionError):
-        tokens = None
-    if not isinstance(tokens, dict) or not all(isinstance(text, str) for text in tokens.values()):
-        raise ModelFileError(f"The model file's key {keys.SPECIAL_TOKENS} is damaged. Convert the checkpoint again.")
+    tokens = get_json(metadata, keys.SPECIAL_TOKENS, {})
+    if not all(isinstance(text, str) for text in tokens.values()):
+        raise damaged_key(keys.SPECIAL_TOKENS)
     return tokens

@@ -2,16 +2,17 @@
 
 import operator
 import re
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 
 import numpy as np
 import tokenizers
 
-from nspeed.errors import Error, InputError, ModelFileError
+from nspeed.errors import InputError, ModelFileError
 from nspeed.formats import tokenizer_keys as keys
 from nspeed.formats.metadata import get_bool, get_str
 from nspeed.formats.source import Metadata
+from nspeed.runtime.library_errors import failing_as
+from nspeed.runtime.tokenizer_limits import MOST_IDS, check_document, check_limit
 
 _BYTE_TOKEN = re.compile(r"<0x[0-9A-Fa-f]{2}>")
 _CONVERT_AGAIN = "Convert the checkpoint again."
@@ -31,6 +32,7 @@ class Vocabulary:
                 "Convert the checkpoint with ns-convert."
             )
         with failing_as(ModelFileError, "The model's tokenizer cannot be loaded", _CONVERT_AGAIN):
+            check_document(text)
             self._backend = tokenizers.Tokenizer.from_str(text)
         # A tokenizer.json keeps whatever its last training run used, and would cut or pad prompts in silence.
         self._backend.no_truncation()
@@ -48,6 +50,8 @@ class Vocabulary:
                 self._sentencepiece = SentencePieceEncoder(metadata, self._backend)
 
     def to_json(self) -> str:
+        # The library walks through every id up to the highest, and whoever reads the result makes a table of them.
+        check_limit(max(self._backend.get_vocab().values(), default=0), MOST_IDS, "token ids")
         return str(self._backend.to_str())
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
@@ -111,15 +115,3 @@ def _whole_number(value: int) -> int:
     except TypeError:
         pass
     raise InputError(f"A token id must be a whole number, not {value!r:.60}.")
-
-
-@contextmanager
-def failing_as(kind: type[Error], what: str, way_out: str = "") -> Iterator[None]:
-    """Turns whatever the tokenizers library raises into one of our errors."""
-    try:
-        yield
-    except BaseException as error:
-        # The library raises plain Exception, and for a Rust panic a BaseException that cannot be imported.
-        if not isinstance(error, Exception) and type(error).__name__ != "PanicException":
-            raise
-        raise kind(f"{what}: {str(error)[:200]!r}. {way_out}".rstrip()) from None

@@ -10,13 +10,14 @@ from typing import Any, Protocol, TypeAlias, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from nspeed.errors import ModelFileError
+from nspeed.errors import Error, ModelFileError
 from nspeed.formats.source import Floats
 from nspeed.media.settings import Settings
 
 # (an entry's name, a row of features or an id for each token) -> its rows
 RunTower: TypeAlias = Callable[[str, NDArray[Any]], Floats]
 
+MOST_ROWS = 1 << 20  # Of one image or sound.
 MEDIA = "media"  # Among the options of `prepare`: all media that the prompt has.
 _FOR_ANY_KIND = ("kind", "token", "leads", "decoder", "numbered", "before_bos")
 
@@ -27,8 +28,25 @@ class Prepared:
 
     layout: Sequence[int | str]  # What takes its place in the prompt: so many of its rows, or text, in turn.
     key: bytes  # Differs whenever the rows may.
-    rows: Callable[[RunTower], Floats]
+    compute: Callable[[RunTower], Floats]
     padding: int = 0  # How many of its last rows show nothing. Only a decoder that attends to them tells those apart.
+
+    def __post_init__(self) -> None:
+        if not 0 < self.count <= MOST_ROWS:
+            raise ModelFileError(
+                f"The model's settings make {self.count:,} rows of this image or sound, and the limits are 1 and "
+                f"{MOST_ROWS:,}. Give a smaller one, or convert the checkpoint again."
+            )
+
+    def rows(self, run: RunTower) -> Floats:
+        try:
+            return self.compute(run)
+        except Error:
+            raise
+        except (ValueError, IndexError) as error:  # NumPy's, where one tower's rows are put together with another's.
+            raise ModelFileError(
+                f"The model's towers do not fit its settings: {error}. Convert the checkpoint again."
+            ) from None
 
     @property
     def count(self) -> int:
@@ -46,10 +64,10 @@ class Kind(Protocol):
 def kind_of(settings: Settings) -> Kind:
     name = settings.text("kind")
     if name not in {module.name for module in pkgutil.iter_modules(__path__)}:
-        raise ModelFileError(f"The model's way to prepare its {settings.medium}, {name!r}, needs a newer nspeed.")
+        raise ModelFileError(f"The model's way to prepare its {settings.medium}, {name!r:.60}, needs a newer nspeed.")
     kind = cast(Kind, importlib.import_module(f"{__name__}.{name}"))
     if unknown := sorted(settings.values.keys() - {*_FOR_ANY_KIND, *kind.SETTINGS}):
-        raise ModelFileError(f"The model's {settings.medium} setting {unknown[0]!r} needs a newer nspeed.")
+        raise ModelFileError(f"The model's {settings.medium} setting {unknown[0]!r:.60} needs a newer nspeed.")
     return kind
 
 

@@ -10,7 +10,7 @@ from nspeed.errors import InputError
 from nspeed.formats.source import Floats
 from nspeed.media import audio
 from nspeed.media.kinds import MEDIA, Prepared, RunTower, digest
-from nspeed.media.mel import MelBank, framed
+from nspeed.media.mel import LEAST_RATE, MOST_FRAMES_PER_SECOND, MOST_MELS, MOST_RATE, MelBank, framed
 from nspeed.media.settings import Settings
 
 _OF_FEATURES = ("rate", "hop", "frame", "fft", "mels", "lowest_hz", "highest_hz", "preemphasis")
@@ -26,9 +26,9 @@ _ROWS_AT_ONCE = 16  # At the first stages, a row takes a megabyte or two.
 
 def _bank(settings: Settings, rate: int, frame: int) -> MelBank:
     fft, low, high = settings.whole("fft", frame, 1 << 14), settings.number("lowest_hz"), settings.number("highest_hz")
-    if not 0 <= low < high:
+    if not 0 <= low <= high - 1:
         raise settings.damaged("highest_hz")
-    corners = np.linspace(np.log1p(low / 700), np.log1p(high / 700), settings.whole("mels", most=1024) + 2)
+    corners = np.linspace(np.log1p(low / 700), np.log1p(high / 700), settings.whole("mels", most=MOST_MELS) + 2)
     bins = np.log1p(np.arange(fft // 2 + 1) * rate / fft / 700)
     triangles = 1 - np.abs(bins - corners[1:-1, None]) / (corners[1] - corners[0])
     return MelBank(triangles.clip(0), np.hamming(frame))
@@ -36,12 +36,14 @@ def _bank(settings: Settings, rate: int, frame: int) -> MelBank:
 
 def energies(sound: Any, settings: Settings) -> Floats:
     """[frames, mels]"""
-    rate, frame = settings.whole("rate", most=192000), settings.whole("frame", 2, 1 << 14)
+    rate, frame = settings.whole("rate", LEAST_RATE, MOST_RATE), settings.whole("frame", 2, 1 << 14)
     bank, emphasis, parts = _bank(settings, rate, frame), settings.number("preemphasis"), []
     if not 0 <= emphasis <= 1:
         raise settings.damaged("preemphasis")
-    blocks = audio.blocks(sound, rate, min(settings.number("max_seconds"), audio.MAX_SECONDS))
-    for frames in framed(blocks, frame, settings.whole("hop", most=frame)):
+    if (seconds := settings.number("max_seconds")) <= 0:
+        raise settings.damaged("max_seconds")
+    hop = settings.whole("hop", -(-rate // MOST_FRAMES_PER_SECOND), frame)
+    for frames in framed(audio.blocks(sound, rate, min(seconds, audio.MAX_SECONDS)), frame, hop):
         stressed = (frames - emphasis * np.hstack([frames[:, :1], frames[:, :-1]])) * _FULL_SCALE
         parts.append(np.log(np.maximum(bank.powers(stressed), 1)))
     if not parts:

@@ -7,9 +7,11 @@ import numpy as np
 import tokenizers
 
 from nspeed.errors import ModelFileError, OptionError
+from nspeed.extras import how_to_install
 from nspeed.formats.source import Floats
+from nspeed.runtime.library_errors import failing_as
 from nspeed.runtime.options import Options
-from nspeed.runtime.vocabulary import Vocabulary, failing_as
+from nspeed.runtime.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
@@ -19,6 +21,16 @@ if TYPE_CHECKING:
 JSON_LAYOUT: "JsonCompileOptions" = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
 _END = "<|end of the grammar|>"
+
+
+def _reason(matcher: "LLMatcher") -> str:
+    error = matcher.get_error().removesuffix("<non-verbose/>").strip()
+    if error.startswith("NoExtension"):
+        return (
+            "no token can continue it. A $ref that leads only back to itself does that: "
+            "let it end in a type, or offer one beside it with anyOf"
+        )
+    return repr(error[:300])
 
 
 class Constraint:
@@ -54,7 +66,7 @@ class Constraint:
 
     def _check(self) -> None:
         if self._matcher.is_error():
-            raise OptionError(f"The json_schema or regex cannot be followed: {self._matcher.get_error()[:300]!r}.")
+            raise OptionError(f"The json_schema or regex cannot be followed: {_reason(self._matcher)}.")
 
 
 class Grammars:
@@ -70,7 +82,7 @@ class Grammars:
         try:
             from llguidance import LLMatcher
         except ImportError:
-            raise OptionError("json_schema and regex need llguidance: pip install 'nspeed[constraints]'") from None
+            raise OptionError(f"json_schema and regex need llguidance. {how_to_install('constraints')}") from None
         name = "json_schema" if options.regex is None else "regex"
         with failing_as(OptionError, f"The {name} cannot be used"):
             if options.regex is not None:
@@ -85,7 +97,7 @@ class Grammars:
 
         matcher = LLMatcher(self.indexed(), grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
         if matcher.is_error():
-            raise OptionError(f"The {name} cannot be used: {matcher.get_error()[:300]!r}.")
+            raise OptionError(f"The {name} cannot be used: {_reason(matcher)}.")
         return Constraint(matcher, self.indexed().eos_token, eos_token_ids)
 
     def clear(self) -> None:

@@ -1,5 +1,6 @@
 """An engine whose steps run in ONNX Runtime."""
 
+import math
 import time
 from collections import defaultdict
 from collections.abc import Sequence
@@ -11,18 +12,20 @@ import numpy as np
 
 from nspeed import _native
 from nspeed.errors import InputError, ModelFileError, OptionError
-from nspeed.formats.metadata import get_int
 from nspeed.formats.source import Floats, Metadata
+from nspeed.runtime.base_engine import BaseEngine, Feed
 from nspeed.runtime.checks import whole_number
-from nspeed.runtime.engine import Engine, Feed
 from nspeed.runtime.exported import layout
 from nspeed.runtime.exported.session import explained
 from nspeed.runtime.exported.store import PageStore
 from nspeed.runtime.kv_cache import PAGE_TOKENS, PagePool, pages_for
 
+MOST_CACHED_VALUES = 1 << 23  # For each token. The largest models have 1.3 million.
+MOST_WIDTH = 1 << 22
 
-class OnnxEngine(Engine):
-    """It has no native program, so it sets up all that `Engine` offers by itself, from the session."""
+
+class OnnxEngine(BaseEngine):
+    memory_dtype = "f32"
 
     def __init__(
         self,
@@ -34,23 +37,28 @@ class OnnxEngine(Engine):
         context_length: int | None,
         prompt_chunk: int | None,
     ) -> None:
-        self._session, self.threads, self.isa, self.memory_dtype = session, threads, session.get_providers()[0], "f32"
-        inputs = {value.name: value.shape for value in session.get_inputs()}
-        outputs = {value.name: value.shape for value in session.get_outputs()}
+        self._session, self._path, self.threads, self.isa = session, path, threads, session.get_providers()[0]
         try:
+            inputs = {value.name: value.shape for value in session.get_inputs()}
+            outputs = {value.name: value.shape for value in session.get_outputs()}
             self._cached = [name.removeprefix(layout.PAST) for name in inputs if name.startswith(layout.PAST)]
-            store = PageStore({name: tuple(inputs[layout.PAST + name][1::2]) for name in self._cached})
-            self.vocab_size = int(outputs[layout.LOGITS][2])
-            self.hidden_size = int(outputs[layout.HIDDEN][2])
-        except (LookupError, TypeError, ValueError):
-            raise ModelFileError(f"{path} lacks the inputs and outputs that ns-export gave it. Export again.") from None
-        self.pages = PagePool(cast(_native.Program, store))
-        self.encoder = self.states = self.sights = self._profile = None
-        self.ranks, self.towers, self._variants, self.scores_text = 1, {}, {}, True
-        self.depends_on_length, self.shares_scales = layout.FINAL_LENGTH in inputs, False
-        self.embedding_size = get_int(metadata, layout.EMBEDDING_KEY)
-        self.known_tokens = get_int(metadata, layout.KNOWN_TOKENS_KEY)
-        self._set_limits(get_int(metadata, layout.CONTEXT_KEY), context_length, prompt_chunk)
+            shapes = {name: (inputs[layout.PAST + name][1], inputs[layout.PAST + name][3]) for name in self._cached}
+            self.vocab_size, self.hidden_size = outputs[layout.LOGITS][2], outputs[layout.HIDDEN][2]
+        except (LookupError, ValueError):
+            raise self._misshapen() from None
+        sizes = [self.vocab_size, self.hidden_size, *(size for shape in shapes.values() for size in shape)]
+        if not all(isinstance(size, int) and 0 < size <= MOST_WIDTH for size in sizes):
+            raise self._misshapen()
+        if sum(map(math.prod, shapes.values())) > MOST_CACHED_VALUES:
+            raise self._misshapen()
+        self.depends_on_length = layout.FINAL_LENGTH in inputs
+        self.embedding_size = layout.size(metadata, layout.EMBEDDING_KEY)
+        self.known_tokens = layout.size(metadata, layout.KNOWN_TOKENS_KEY)
+        pages = PagePool(cast(_native.Program, PageStore(shapes)))
+        super().__init__(pages, layout.size(metadata, layout.CONTEXT_KEY), context_length, prompt_chunk)
+
+    def _misshapen(self) -> ModelFileError:
+        return ModelFileError(f"{self._path} lacks the inputs and outputs that ns-export gave it. Export again.")
 
     def step(self, feeds: Sequence[Feed], out: Floats | None = None, hidden: Floats | None = None) -> Floats:
         """Feeds with equally many tokens run as one batch."""
@@ -94,6 +102,13 @@ class OnnxEngine(Engine):
         with explained(f"{self.isa} failed to run the export"):
             logits, hidden, *present = self._session.run(wanted, inputs)
         self._record([self.isa], [time.perf_counter() - started])
+        # ONNX Runtime does not hold a graph to the shapes that it declares.
+        kept = int(inputs[layout.KEPT_ROWS][0])
+        pasts = [inputs[layout.PAST + name].shape for name in self._cached]
+        expected = [(len(feeds), kept, self.vocab_size), (len(feeds), kept, self.hidden_size)]
+        expected += [(batch, heads, places + count, size) for batch, heads, places, size in pasts]
+        if [getattr(one, "shape", None) for one in (logits, hidden, *present)] != expected:
+            raise self._misshapen()
         for sequence in sequences:
             sequence.make_room(count)
         store.append(sequences, dict(zip(self._cached, present, strict=True)), count)

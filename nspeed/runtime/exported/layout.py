@@ -8,7 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from nspeed.errors import ModelFileError
 from nspeed.formats import tokenizer_keys as keys
+from nspeed.formats.metadata import get_int
 from nspeed.formats.source import Metadata, MetadataValue
 
 MODEL_FILE = "model.onnx"
@@ -22,6 +24,8 @@ PAST, PRESENT = "past_key_values.", "present."
 METADATA_KEY = "nspeed"
 VERSION_KEY, CONTEXT_KEY, KNOWN_TOKENS_KEY = "export.version", "export.context_length", "export.known_tokens"
 EMBEDDING_KEY = "export.embedding_size"
+
+MOST_CHARACTERS, MOST_VALUES = 1 << 27, 1 << 23  # Of the metadata.
 
 _KEPT_PREFIXES = ("tokenizer.", "nspeed.tokenizer.", "general.sampling.", keys.EOS_IDS, keys.GENERATION_CONFIG)
 _IN_TOKENIZER_JSON = (keys.MERGES, keys.SCORES, keys.TOKEN_KINDS, keys.CHARACTER_MAP)
@@ -58,13 +62,24 @@ def metadata_from_json(text: str) -> Metadata:
     def value(plain: Any) -> Any:
         if isinstance(plain, dict):
             return np.frombuffer(base64.b64decode(plain["base64"]), np.uint8)
-        is_numbers = isinstance(plain, list) and not any(isinstance(item, str) for item in plain[:1])
-        return np.array(plain or np.zeros(0, np.int64)) if is_numbers else plain
+        if not isinstance(plain, list) or (plain and all(isinstance(item, str) for item in plain)):
+            return plain
+        if not all(isinstance(item, int | float) for item in plain):
+            raise ValueError("a list holds neither texts nor numbers")
+        return np.array(plain or np.zeros(0, np.int64))
 
+    if len(text) > MOST_CHARACTERS or sum(map(text.count, ",[{")) > MOST_VALUES:
+        raise ValueError("it is too large")
     try:
         return {key: value(plain) for key, plain in json.loads(text).items()}
     except (AttributeError, KeyError, TypeError, RecursionError) as error:
         raise ValueError(error) from None
+
+
+def size(metadata: Metadata, key: str) -> int:
+    if not 0 < (found := get_int(metadata, key)) < 2**31:
+        raise ModelFileError(f"The export's setting {key} is damaged. Export the model again.")
+    return found
 
 
 def find_export(model: object, provider: object) -> Path | None:

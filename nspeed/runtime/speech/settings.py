@@ -6,8 +6,9 @@ from dataclasses import asdict, dataclass
 from typing import Self
 
 from nspeed.errors import ModelFileError, OptionError
-from nspeed.formats.metadata import get_str
+from nspeed.formats.json_keys import get_json
 from nspeed.formats.source import Metadata
+from nspeed.media.mel import LEAST_RATE, MOST_FRAMES_PER_SECOND, MOST_MELS, MOST_RATE
 from nspeed.runtime.engine import Engine
 
 SPEECH_KEY = "nspeed.speech"
@@ -15,7 +16,6 @@ FRAMES_PER_ROW = 2  # The stride of the encoder's second convolution, and so the
 ROW_REACH = 2  # Two convolutions of 3 taps see this many frames to each side.
 
 _LONGEST_FFT = 1 << 13
-_MOST_MELS = 1024
 
 
 @dataclass(frozen=True)
@@ -44,9 +44,9 @@ class SpeechSettings:
     @classmethod
     def of(cls, metadata: Metadata, engine: Engine) -> Self:
         try:
-            settings = cls(**json.loads(get_str(metadata, SPEECH_KEY)))
+            settings = cls(**get_json(metadata, SPEECH_KEY, {}))
             is_valid = settings.is_valid(engine.vocab_size) and settings._fits(engine)
-        except (TypeError, ValueError, AttributeError, RecursionError):
+        except (TypeError, ValueError, AttributeError):
             is_valid = False
         if not is_valid:
             raise ModelFileError(
@@ -62,10 +62,10 @@ class SpeechSettings:
             all(type(number) is int and number >= 0 for number in (*ids, *sizes, self.latest_first_timestamp))
             and type(self.suppressed) is type(self.suppressed_first) is list
             and max(ids) < vocab_size
-            and 1000 <= self.sampling_rate <= 192_000
+            and LEAST_RATE <= self.sampling_rate <= min(MOST_RATE, MOST_FRAMES_PER_SECOND * self.hop_length)
             and 0 < self.hop_length <= self.fft_length <= min(_LONGEST_FFT, self.window_frames * self.hop_length)
             and self.fft_length % 2 == 0
-            and 0 < self.mels <= _MOST_MELS
+            and 0 < self.mels <= MOST_MELS
             and all(code in self.languages for code in self.language_names.values())
             and (not self.languages or (self.task in self.tasks and self.language in (None, *self.languages)))
         )
