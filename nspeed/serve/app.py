@@ -12,7 +12,7 @@ from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from nspeed.serve.errors import ApiError
-from nspeed.serve.protocol import ChatBody, CompletionBody, parse_body
+from nspeed.serve.protocol import ChatBody, CompletionBody
 from nspeed.serve.responses import CLIENT_LEFT, RunResponse, error_response, json_response
 from nspeed.serve.service import Service
 from nspeed.serve.settings import MB
@@ -35,7 +35,7 @@ def create_app(service: Service) -> ASGIApp:
     async def complete(request: Request, kind: type[ChatBody] | type[CompletionBody]) -> Response:
         try:
             data = await _read_body(request, int(service.settings.max_body_mb * MB))
-            return RunResponse(await service.start(parse_body(kind, data)))
+            return RunResponse(await service.start(kind, data))
         except ClientDisconnect:
             return Response(status_code=CLIENT_LEFT)
         except Exception as error:

@@ -3,6 +3,7 @@
 import hashlib
 import json
 from functools import cache, cached_property, partial
+from itertools import groupby
 from typing import Any
 
 from pydantic_core import from_json
@@ -11,6 +12,7 @@ from nspeed.errors import InputError
 from nspeed.runtime.tokenizer import Tokenizer
 from nspeed.serve.call_format import TAGGED, CallFormat, native_format, takes_system
 from nspeed.serve.errors import ApiError
+from nspeed.serve.long_prompts import refuse_if_far_too_long
 from nspeed.serve.protocol import Function, Message, ToolCall
 
 _INSTRUCTIONS = """You can call these functions:
@@ -25,8 +27,8 @@ To call one, write this, and wait for its result:
 
 
 class Conversations:
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        self._tokenizer = tokenizer
+    def __init__(self, tokenizer: Tokenizer, most_tokens: int) -> None:
+        self._tokenizer, self._most_tokens = tokenizer, most_tokens
         self._native = cache(partial(native_format, tokenizer))
 
     @cached_property
@@ -46,7 +48,9 @@ class Conversations:
         if not self._takes_system:
             plain = _merged([one | {"role": "user"} if one["role"] == "system" else one for one in plain])
         try:
-            return self._tokenizer.encode_chat_text(self._tokenizer.chat_text(plain, True, tools or None))
+            text = self._tokenizer.chat_text(plain, True, tools or None)
+            refuse_if_far_too_long(text, self._tokenizer, self._most_tokens, "messages")
+            return self._tokenizer.encode_chat_text(text)
         except InputError as error:
             raise ApiError(str(error), "messages") from None
 
@@ -108,9 +112,9 @@ def _as_text(messages: list[dict[str, Any]], tools: list[dict[str, Any]]) -> lis
 def _merged(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
     """Many templates insist that roles alternate."""
     merged: list[dict[str, Any]] = []
-    for message in messages:
-        if merged and merged[-1]["role"] == message["role"] and message["role"] in ("system", "user"):
-            merged[-1] = merged[-1] | {"content": f"{merged[-1]['content']}\n\n{message['content']}"}
-        else:
-            merged.append(message)
+    for role, run in groupby(messages, lambda message: message["role"]):
+        same = list(run)
+        if role in ("system", "user"):
+            same = [same[0] | {"content": "\n\n".join(message["content"] for message in same)}]
+        merged += same
     return merged

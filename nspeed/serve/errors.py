@@ -3,7 +3,7 @@
 import logging
 from typing import Any
 
-from nspeed.errors import Error, InputError, OptionError
+from nspeed.errors import Error, InputError, ModelFileError, OptionError
 from nspeed.runtime.batcher import ClosedError
 
 log = logging.getLogger("nspeed")
@@ -34,5 +34,6 @@ def api_error(error: BaseException) -> ApiError:
     if isinstance(error, MemoryError):
         log.warning("A request failed for lack of memory. Lower --cache_mb.")
         return ApiError("The server ran out of memory.", status=503, code="out_of_memory")
-    log.error("A request failed with %s: %s", type(error).__name__, error, exc_info=error)
+    trace = None if isinstance(error, ModelFileError) else error  # That message says it all.
+    log.error("A request failed with %s: %s", type(error).__name__, error, exc_info=trace)
     return ApiError("The server failed on this request. Its log has the cause.", status=500)

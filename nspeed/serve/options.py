@@ -47,11 +47,13 @@ def biases(body: Body, vocab_size: int) -> list[LogitsProcessor]:
 def penalties(body: Body, prompt_length: int) -> list[LogitsProcessor]:
     """OpenAI's penalties count only what has been generated."""
 
+    presence, frequency = body.presence_penalty, body.frequency_penalty  # The body itself is not kept.
+
     def subtract(ids: list[int], scores: Floats) -> None:
         seen, counts = np.unique(np.array(ids[prompt_length:], np.int64), return_counts=True)
-        scores[seen] -= body.presence_penalty + body.frequency_penalty * counts
+        scores[seen] -= presence + frequency * counts
 
-    return [subtract] if body.presence_penalty or body.frequency_penalty else []
+    return [subtract] if presence or frequency else []
 
 
 def reply_schema(form: ResponseFormat) -> dict[str, Any] | None:

@@ -20,6 +20,7 @@ from nspeed.serve.call_reader import CallReader
 from nspeed.serve.conversation import Conversations
 from nspeed.serve.errors import ApiError
 from nspeed.serve.logprobs import Scored, scoring
+from nspeed.serve.long_prompts import refuse_if_far_too_long
 from nspeed.serve.options import biases, choice_seed, generation_options, penalties, reply_schema
 from nspeed.serve.protocol import Body, ChatBody, CompletionBody
 
@@ -39,9 +40,10 @@ class Planner:
     """Safe to call from several threads."""
 
     def __init__(self, model: Model, cache_tokens: int) -> None:
-        self._model, self._cache_tokens = model, cache_tokens
+        self._model = model
+        self.most_tokens = min(model.engine.context_length, cache_tokens)
         self._grammars = Grammars(model.tokenizer.vocabulary)
-        self._conversations = Conversations(model.tokenizer)
+        self._conversations = Conversations(model.tokenizer, self.most_tokens)
 
     @cached_property
     def _tokens(self) -> LLTokenizer | None:
@@ -65,6 +67,8 @@ class Planner:
         call = self._constrained(self._call(body, prompt_logprobs=scores_prompt), reply_schema(body.response_format))
         choices: list[Choice] = []
         for prompt in body.prompt:
+            if isinstance(prompt, str):
+                refuse_if_far_too_long(prompt, self._model.tokenizer, self.most_tokens, "prompt")
             try:
                 ids = token_list(prompt_ids(prompt, self._model.tokenizer), self._model.engine.vocab_size)
             except InputError as error:
@@ -116,10 +120,9 @@ class Planner:
 
     def _most_tokens(self, body: Body, length: int, prompt: str, limit: str, asked: int | None) -> int:
         """The tokens to generate at most. `prompt` and `limit` name the parameters."""
-        engine = self._model.engine
+        engine, total = self._model.engine, self.most_tokens
         if not length:
             raise ApiError(f"{prompt} holds no tokens.", prompt)
-        total = min(engine.context_length, self._cache_tokens)
         room = total - (1 if engine.encoder else length)
         wanted = max(1, body.min_tokens) if asked is None else asked
         if length > total or wanted > room:

@@ -1,6 +1,6 @@
 """The bodies of OpenAI's requests. A parameter that is not listed here is refused by its name."""
 
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 from pydantic_core import from_json
@@ -9,6 +9,7 @@ from nspeed.serve.errors import ApiError
 
 MOST_CHOICES = 128
 MOST_LOGPROBS = 20
+_MOST_FIELDS = 1000
 
 _TEXT_ONLY = "this server takes and gives only text"
 _REASONS = {
@@ -25,7 +26,11 @@ class _Strict(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _null_is_left_out(cls, given: Any) -> Any:
-        return {name: value for name, value in given.items() if value is not None} if isinstance(given, dict) else given
+        if not isinstance(given, dict):
+            return given
+        if len(given) > _MOST_FIELDS:  # Each unknown one would get an error of its own.
+            raise ValueError(f"it has more than {_MOST_FIELDS} fields")
+        return {name: value for name, value in given.items() if value is not None}
 
 
 class _Echoed(_Strict):
@@ -120,7 +125,7 @@ class Message(_Echoed):
     content: Annotated[str | None, BeforeValidator(_text)] = None
     name: str | None = None
     reasoning_content: str | None = None
-    tool_calls: list[ToolCall] = []
+    tool_calls: list[ToolCall] = Field([], fail_fast=True)
     tool_call_id: str | None = None
     audio: None = None
     function_call: None = None
@@ -136,7 +141,7 @@ class Body(_Strict):
     stream_options: StreamOptions = StreamOptions()
     # Each is searched for after each token, in the thread that all requests share.
     stop: Annotated[list[Annotated[str, Field(min_length=1, max_length=1000)]], BeforeValidator(_listed)] = Field(
-        [], max_length=64
+        [], max_length=64, fail_fast=True
     )
     seed: int | None = None
     temperature: float | None = Field(None, ge=0, le=2)
@@ -159,6 +164,11 @@ class Body(_Strict):
     store: Literal[False] = False
     service_tier: Literal["auto", "default"] = "auto"
 
+    def for_reply(self) -> Self:
+        """Without the prompt, the tools and the labels, which may be large, and would wait in the queue."""
+        kept = ("n", "stream", "stream_options", "echo", "logprobs")
+        return self.model_construct(**{name: value for name, value in self if name in kept})
+
 
 class CompletionBody(Body):
     prompt: Annotated[list[Any], BeforeValidator(_prompts)]
@@ -173,10 +183,10 @@ class ChatBody(Body):
     max_completion_tokens: int | None = Field(None, ge=0)
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=MOST_LOGPROBS)
-    tools: list[Tool] = Field([], max_length=128)
+    tools: list[Tool] = Field([], max_length=128, fail_fast=True)
     tool_choice: Annotated[ToolChoice, BeforeValidator(_tool_choice)] = ToolChoice(mode="auto")
     parallel_tool_calls: bool = True
-    modalities: list[Literal["text"]] = []
+    modalities: list[Literal["text"]] = Field([], fail_fast=True)
 
 
 B = TypeVar("B", bound=Body)
@@ -200,4 +210,6 @@ def parse_body(kind: type[B], data: bytes) -> B:
     if first["type"] == "missing":
         raise ApiError(f"{param} is missing.", param, code="missing_required_parameter")
     problem = "it must be an object" if first["type"] == "model_type" else first["msg"].removeprefix("Value error, ")
-    raise ApiError(f"{param} cannot be used: {problem[0].lower()}{problem[1:]}.", param, code="invalid_value")
+    raise ApiError(
+        f"{param or 'The body'} cannot be used: {problem[0].lower()}{problem[1:]}.", param or None, code="invalid_value"
+    )

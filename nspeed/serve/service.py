@@ -1,19 +1,19 @@
 """Joins the event loop to the batcher's thread: lets requests in, and wakes each when its choices have grown."""
 
 import asyncio
-from collections.abc import Callable
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 from nspeed.errors import InputError, OptionError
-from nspeed.runtime.batcher import Batcher
+from nspeed.runtime.batcher import Batcher, ClosedError
 from nspeed.runtime.kv_cache import PAGE_TOKENS
 from nspeed.runtime.model import Model
 from nspeed.runtime.task import Task
 from nspeed.serve.errors import ApiError, api_error
 from nspeed.serve.metrics import Metrics
 from nspeed.serve.planner import Choice, Planner
-from nspeed.serve.protocol import Body, ChatBody, CompletionBody
+from nspeed.serve.protocol import Body, ChatBody, CompletionBody, parse_body
 from nspeed.serve.replies import Reply
 from nspeed.serve.settings import MB, Settings
 
@@ -52,10 +52,11 @@ class Service:
         pages = int(settings.cache_mb * MB) // page_bytes
         if not pages:
             raise OptionError(f"--cache_mb must hold at least one page, which takes {page_bytes / MB:.3g} MB.")
-        self.most_tokens = min(model.engine.context_length, pages * PAGE_TOKENS)
         self._planner = Planner(model, pages * PAGE_TOKENS)
+        self.most_tokens = self._planner.most_tokens
         self._threads = ThreadPoolExecutor(_PLANNING_THREADS, "nspeed-planner")
-        self._planned = 0  # Sequences that are on their way to the batcher.
+        self._planned: dict[object, int] = {}  # The sequences of each request that is on its way to the batcher.
+        self._planned_lock = threading.Lock()
         self._runs: dict[Task, Run] = {}
         self._loop: asyncio.AbstractEventLoop | None = None
         self._batcher = batcher = Batcher(model, self._report, settings.batch_size, pages)
@@ -73,28 +74,45 @@ class Service:
             message = f"The model {name!r:.80} is not served here. This server has {self.settings.name!r}."
             raise ApiError(message, "model", status=404, code="model_not_found")
 
-    async def start(self, body: ChatBody | CompletionBody) -> Run:
-        self.check_name(body.model, self.settings.any_name)
-        if isinstance(body, ChatBody):
-            return await self._start(body, body.n, lambda: self._planner.chat(body))
-        return await self._start(body, body.n * len(body.prompt), lambda: self._planner.completion(body))
+    async def start(self, kind: type[ChatBody] | type[CompletionBody], data: bytes) -> Run:
+        """A body waits for a planning thread as bytes, since parsed it may take 30 times as much."""
+        self._loop, request = asyncio.get_running_loop(), object()
+        try:
+            self._reserve(request, 1, is_new=True)
+            body, choices = await self._loop.run_in_executor(self._threads, self._plan, request, kind, data)
+            tasks = [one.task for one in choices]
+            run = Run(body, Reply(body, choices, self.settings.name, self._planner.spell), tasks)
+            self._batcher.submit(tasks)
+        finally:
+            with self._planned_lock:
+                self._planned.pop(request, None)
+        self._runs |= dict.fromkeys(run.tasks, run)
+        return run
 
-    async def _start(self, body: Body, count: int, plan: Callable[[], list[Choice]]) -> Run:
+    def _reserve(self, request: object, count: int, is_new: bool = False) -> None:
         most = self.settings.batch_size + self.settings.max_queue
         if count > most:
             raise ApiError(f"n times the prompts is {count}, and this server takes {most} sequences at a time.", "n")
-        if self._planned + self._batcher.load + count > most:
-            raise ApiError(f"The server is full, at {most} sequences. Try again soon.", status=429, code="queue_full")
-        self._loop = asyncio.get_running_loop()
-        self._planned += count
-        try:
-            choices = await self._loop.run_in_executor(self._threads, plan)
-        finally:
-            self._planned -= count
-        run = Run(body, Reply(body, choices, self.settings.name, self._planner.spell), [one.task for one in choices])
-        self._batcher.submit(run.tasks)
-        self._runs |= dict.fromkeys(run.tasks, run)
-        return run
+        with self._planned_lock:
+            if not is_new and self._planned.pop(request, None) is None:
+                raise ClosedError("The request was given up.")
+            if sum(self._planned.values()) + self._batcher.load + count > most:
+                raise ApiError(
+                    f"The server is full, at {most} sequences. Try again soon.", status=429, code="queue_full"
+                )
+            self._planned[request] = count
+
+    def _plan(
+        self, request: object, kind: type[ChatBody] | type[CompletionBody], data: bytes
+    ) -> tuple[Body, list[Choice]]:
+        body = parse_body(kind, data)
+        self.check_name(body.model, self.settings.any_name)
+        if isinstance(body, ChatBody):
+            self._reserve(request, body.n)
+            return body.for_reply(), self._planner.chat(body)
+        assert isinstance(body, CompletionBody)
+        self._reserve(request, body.n * len(body.prompt))
+        return body.for_reply(), self._planner.completion(body)
 
     def _report(self, tasks: list[Task]) -> None:
         """One wake-up for all the tasks of a step, after which the batcher's thread soon lets go of the GIL."""
