@@ -23,8 +23,8 @@ MOST_PATTERN_CHARACTERS = 1 << 16
 MOST_GROWTH = 256
 MOST_FRAME_TOKENS = 64
 
-_PIPELINES = ("normalizer", "pre_tokenizer", "decoder")
-_PART = re.compile(rf'"({"|".join(_PIPELINES)}|post_processor|added_tokens|vocab)"\s*:\s*(?=[\[{{])')
+_PARTS = ("normalizer", "pre_tokenizer", "decoder", "post_processor", "added_tokens", "vocab")
+_BEFORE_VALUE = re.compile(r'"\s*:\s*(?=[\[{])')
 _ESCAPED_LETTER = re.compile(r"\\u00[5-7]")
 _DELIMITER = re.compile(r'"(?<!\\")')
 # These lengthen a text only by their `content` or `prepend`. Any other step is taken to double it.
@@ -52,22 +52,22 @@ def check_limit(found: float, most: int, what: str) -> None:
 def check_document(text: str) -> None:
     """JSON that is malformed, or is not laid out as a tokenizer, may raise any error."""
     check_limit(len(text), MOST_CHARACTERS, "characters of JSON")
-    if len(text) > MOST_VALUES // 4:  # An object takes several times the memory of another value.
+    if len(text) > MOST_VALUES // 2:  # An object takes several times the memory of another value.
         check_limit(text.count(",") + text.count("[") + 4 * text.count("{"), MOST_VALUES, "JSON values")
     if _ESCAPED_LETTER.search(text):  # It could hide a part's name.
         text = json.dumps(json.loads(text, object_pairs_hook=_without_repeats), ensure_ascii=False)
     parts: dict[str, Any] = {}
-    position = scanned = 0
-    while found := _PART.search(text, position):
-        name, position = found[1], found.end()
+    scanned = 0
+    for start, name in sorted((at, part) for part in _PARTS for at in _values_of(part, text)):
+        if start < scanned:
+            continue
         if name in parts:
             raise ValueError(f"it has {name} twice")
-        if name == "vocab" and text[position] == "{":
+        if name == "vocab" and text[start] == "{":
             parts[name] = []
-            continue
-        _check_strings(text, scanned, position)
-        parts[name], position = json.JSONDecoder(object_pairs_hook=_without_repeats).raw_decode(text, position)
-        scanned = position
+        else:
+            _check_strings(text, scanned, start)
+            parts[name], scanned = json.JSONDecoder(object_pairs_hook=_without_repeats).raw_decode(text, start)
     _check_strings(text, scanned, len(text))
 
     added = parts.get("added_tokens", [])
@@ -79,6 +79,14 @@ def check_document(text: str) -> None:
     check_limit(len(str(parts.get("post_processor"))), MOST_PATTERN_CHARACTERS, "characters of its post-processor")
     check_steps([*_steps(parts.get("normalizer")), *_steps(parts.get("pre_tokenizer"))])
     check_steps(list(_steps(parts.get("decoder"))))
+
+
+def _values_of(name: str, text: str) -> Iterator[int]:
+    """Where each object or list of this name starts, at any depth. A token of that name has a number instead."""
+    at = -1
+    while (at := text.find(name, at + 1)) >= 0:  # With its quotes, the search would stop at every token.
+        if text[at - 1 : at] == '"' and (found := _BEFORE_VALUE.match(text, at + len(name))):
+            yield found.end()
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -2,9 +2,11 @@
 
 from collections.abc import Mapping
 from pathlib import Path
+from typing import cast
 
 from nspeed.errors import ModelFileError, OptionError
 from nspeed.formats.metadata import get_int
+from nspeed.runtime.engine import Engine
 from nspeed.runtime.exported import layout
 from nspeed.runtime.exported.engine import OnnxEngine
 from nspeed.runtime.exported.session import open_session
@@ -49,7 +51,8 @@ class OnnxModel(Model):
             raise ModelFileError(f"{path} has lost its tokenizer and settings. Export the model again.") from None
         if get_int(metadata, layout.VERSION_KEY) > layout.VERSION:
             raise ModelFileError(f"A newer nspeed exported {path}. Upgrade, or export the model again.")
-        self.engine = OnnxEngine(
+        engine = OnnxEngine(
             path, session, metadata, threads=threads, context_length=context_length, prompt_chunk=prompt_chunk
         )
+        self.engine = cast(Engine, engine)  # Whatever runs a model uses only what both have from BaseEngine.
         self._attach(metadata, prefix_cache)
