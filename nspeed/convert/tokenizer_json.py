@@ -12,10 +12,12 @@ from nspeed.convert.stored_vocabulary import OFFER_TOKENIZER, SPACE_MARK, Kind, 
 from nspeed.errors import ModelFileError
 from nspeed.formats import tokenizer_keys as keys
 from nspeed.formats.metadata import get_bool, get_str
+from nspeed.runtime.tokenizer_limits import check_limit
 
 Document: TypeAlias = dict[str, Any]
 
 _LOWEST_SCORE = -1e9
+_MOST_HALVING = 1 << 28  # Halving a piece in every way takes the square of its length, in time and in memory.
 
 
 def _byte_pairs(vocabulary: StoredVocabulary) -> Document:
@@ -76,6 +78,8 @@ def _merges_from_scores(vocabulary: StoredVocabulary) -> list[str]:
     """SentencePiece joins whichever neighbours make the best-scored piece, so every way to halve a piece is a merge."""
     scores = vocabulary.numbers(keys.SCORES, OFFER_TOKENIZER).astype(np.float64)
     lengths = np.fromiter(map(len, vocabulary.tokens), np.int64)
+    squares = float(np.square(lengths, dtype=np.float64).sum())
+    check_limit(squares, _MOST_HALVING, "for the sum of its tokens' squared lengths")
     # Of equal scores it takes the leftmost. They occur among runs of spaces, where that is the longest.
     order = np.lexsort((-lengths, -scores))
     order = order[np.isin(vocabulary.kinds[order], (Kind.NORMAL, Kind.USER_DEFINED))]

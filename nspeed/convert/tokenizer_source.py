@@ -19,7 +19,7 @@ from nspeed.errors import CheckpointError
 from nspeed.formats import tokenizer_keys as keys
 from nspeed.formats.metadata import get_bool, get_str
 from nspeed.formats.source import MetadataValue
-from nspeed.runtime.vocabulary import failing_as
+from nspeed.runtime.library_errors import failing_as
 
 _RUNTIME_KEYS = (
     keys.TOKENIZER_JSON,

@@ -153,7 +153,7 @@ def test_qwen_composes_characters_and_speaks_chatml(tmp_path):
     ("name", "model_type", "content", "message"),
     [
         ("qwen.tiktoken", "qwen", lambda: tiktoken_file()[:900], "Download it again"),
-        ("qwen.tiktoken", "qwen", lambda: b"<html>Not found</html>", "not a tiktoken vocabulary"),
+        ("qwen.tiktoken", "qwen", lambda: b"404: Not found", "not a tiktoken vocabulary"),
         ("tokenizer.model", "baichuan", lambda: sentencepiece_model()[:900], "model of SentencePiece"),
         ("tokenizer.model", "yuan", lambda: b"", "model of SentencePiece"),
         ("tokenizer.model", "chatglm", lambda: b"version https://git-lfs.github.com/spec/v1", "Git LFS pointer"),
