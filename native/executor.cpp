@@ -67,7 +67,12 @@ void add_sights(Step& step, const Request& request) {
 }
 
 // An odd number of cache lines, so that a column of the buffer spreads over the cache's sets.
-ptrdiff_t stride_for(int width) { return (divide_up(width, kLanes) | 1) * kLanes; }
+ptrdiff_t stride_for(int width) { return (divide_up(width, kLanes) | 1) * kLanes + kFenceBytes / sizeof(float); }
+
+void fence_rows(const Memory& buffer, size_t rows, ptrdiff_t stride, int width) {
+  forbid(buffer.data(), buffer.size());
+  for (size_t row = 0; row < rows; ++row) allow(buffer.data<float>() + row * stride, width * sizeof(float));
+}
 
 std::vector<uint8_t*> window_pages(const KvCache& cache, const Request& request) {
   const size_t end = divide_up(request.past + request.tokens.size(), kPageTokens);
@@ -135,8 +140,7 @@ Step Executor::describe(const std::vector<Request>& requests) const {
     require(request.past >= 0 && request.past <= kMaxPosition, "a sequence's length is out of range");
     require(request.pages.size() * kPageTokens >= static_cast<size_t>(request.past + count), "a sequence lacks pages");
     const Rows given = request.embeddings;
-    Feed& feed =
-        step.feeds.emplace_back(Feed{first, count, request.past, request.horizon, static_cast<int>(given.stride), {}});
+    Feed& feed = step.feeds.emplace_back(Feed{first, count, request.past, static_cast<int>(given.stride), {}});
     for (const int page : request.pages) feed.pages.push_back(cache_.page(page, false));
     if (cache_.window()) feed.window_pages = window_pages(cache_, request);
     if (source_ && request.source_length) add_source(step, feed, request, *source_);
@@ -161,14 +165,15 @@ void Executor::allocate(Step& step, Rows output) {
   for (size_t i = 1; i < widths_.size(); ++i) {
     const ptrdiff_t stride = stride_for(widths_[i]);
     buffers_[i].reserve(step.tokens.size() * stride * sizeof(float));
+    if (kFenceBytes) fence_rows(buffers_[i], step.tokens.size(), stride, widths_[i]);
     step.buffers.push_back({buffers_[i].data<float>(), stride});
   }
   size_t shared_bytes = 0, worker_bytes = 0;
   for (Entry& entry : ops_) {
     const int rows = static_cast<int>(entry.selected_only ? step.selected.size() : step.tokens.size());
     entry.work = rows ? entry.op->plan(step, rows) : Work{};
-    shared_bytes = std::max(shared_bytes, entry.work.shared_bytes);
-    worker_bytes = std::max(worker_bytes, entry.work.worker_bytes);
+    shared_bytes = std::max(shared_bytes, entry.work.shared.bytes());
+    worker_bytes = std::max(worker_bytes, entry.work.worker.bytes());
   }
   shared_.reserve(shared_bytes);
   step.shared = shared_.data();
@@ -194,6 +199,10 @@ std::vector<double> Executor::run(const std::vector<Request>& requests, Rows out
     for (size_t i = 0, phase = 0; i < ops_.size(); ++i) {
       const Entry& entry = ops_[i];
       const Clock::time_point start = times ? Clock::now() : Clock::time_point();
+      if (kFenceBytes && step.threads == 1) {  // Several threads are not all at the same op.
+        entry.work.shared.fence(shared_);
+        entry.work.worker.fence(scratch_[0]);
+      }
       for (int stage = 0; stage < Work::kStages; ++stage) {
         const int tasks = entry.work.tasks[stage];
         if (tasks == 0) continue;

@@ -21,10 +21,10 @@ HeadCache KvCache::claim(int heads, int key_dim, int value_dim, int window) {
   Kind& kind = kinds_[window > 0];
   const int padded_dim = round_up(value_dim, kLanes);
   const size_t bytes = kPageTokens * (key_dim + padded_dim) * bytes_of(type_) + scale_bytes(type_);
-  for (int head = 0; head < heads; ++head, kind.bytes += bytes) {
-    kind.heads.push_back({nullptr, kind.bytes, bytes, key_dim, value_dim, padded_dim, type_});
-  }
-  return kind.heads[kind.heads.size() - heads];
+  const HeadCache first = {nullptr, kind.layout.add<uint8_t>(heads * bytes), bytes, key_dim, value_dim, padded_dim,
+                           type_};
+  kind.claims.emplace_back(first, heads);
+  return first;
 }
 
 HeadCache KvCache::borrow(int heads, int key_dim, int value_dim) {
@@ -36,7 +36,8 @@ HeadCache KvCache::borrow(int heads, int key_dim, int value_dim) {
 int KvCache::add_page(bool windowed) {
   windowed_.resize(pages_.size() + 1);
   windowed_.back() = windowed;
-  pages_.emplace_back(kinds_[windowed].bytes);
+  const Layout& layout = kinds_[windowed].layout;
+  layout.fence(pages_.emplace_back(layout.bytes()));
   return static_cast<int>(pages_.size()) - 1;
 }
 
@@ -58,10 +59,12 @@ void KvCache::copy_page(int from, int to, int tokens) {
     std::copy_n(source + at, bytes, target + at);
   };
   const size_t size = bytes_of(type_);
-  for (const HeadCache& head : kinds_[windowed].heads) {
-    copy(head.offset, round_up(tokens, kLanes) * head.key_dim * size);
-    copy(head.offset + kPageTokens * head.key_dim * size, tokens * head.padded_dim * size);
-    copy(head.offset + head.head_bytes - scale_bytes(type_), scale_bytes(type_));
+  for (auto [head, count] : kinds_[windowed].claims) {
+    for (; count > 0; --count, head.offset += head.head_bytes) {
+      copy(head.offset, round_up(tokens, kLanes) * head.key_dim * size);
+      copy(head.offset + kPageTokens * head.key_dim * size, tokens * head.padded_dim * size);
+      copy(head.offset + head.head_bytes - scale_bytes(type_), scale_bytes(type_));
+    }
   }
 }
 

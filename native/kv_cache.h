@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "kernels/api.h"
-#include "system.h"
+#include "layout.h"
 
 namespace nspeed {
 
@@ -18,7 +18,7 @@ class KvCache {
 
   CacheType type() const { return type_; }
   // Of kPageTokens tokens in all layers.
-  size_t page_bytes() const { return kinds_[0].bytes + kinds_[1].bytes; }
+  size_t page_bytes() const { return kinds_[0].layout.bytes() + kinds_[1].layout.bytes(); }
   // The widest window of any layer, or 0.
   int window() const { return window_; }
 
@@ -36,8 +36,8 @@ class KvCache {
 
  private:
   struct Kind {
-    size_t bytes = 0;
-    std::vector<HeadCache> heads;
+    Layout layout;
+    std::vector<std::pair<HeadCache, int>> claims;  // The first head of each, and their number.
   };
 
   bool is_windowed(int index) const;

@@ -5,25 +5,22 @@
 #include <vector>
 
 #include "check.h"
-#include "kernels/api.h"
-#include "system.h"
+#include "layout.h"
 
 namespace nspeed {
 
 class States {
  public:
-  size_t bytes() const { return floats_ * sizeof(float); }
+  size_t bytes() const { return layout_.bytes(); }
 
   // Sets room aside in every state, and returns where it starts.
   size_t claim(size_t floats) {
     require(states_.empty(), "the states are already in use");
-    const size_t at = floats_;
-    floats_ += round_up(floats, kLanes);
-    return at;
+    return layout_.add<float>(floats) / sizeof(float);
   }
 
   int add() {
-    states_.emplace_back(bytes());
+    layout_.fence(states_.emplace_back(bytes()));
     return static_cast<int>(states_.size()) - 1;
   }
 
@@ -33,7 +30,7 @@ class States {
   }
 
  private:
-  size_t floats_ = 0;
+  Layout layout_;
   std::vector<Memory> states_;
 };
 

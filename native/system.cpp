@@ -4,6 +4,8 @@
 #include <unistd.h>
 
 #include <cerrno>
+#include <cstdlib>
+#include <cstring>
 #include <new>
 #include <system_error>
 #include <utility>
@@ -23,6 +25,10 @@ namespace nspeed {
 
 Memory::Memory(size_t bytes) : bytes_(bytes) {
   if (bytes == 0) return;
+#ifdef NS_FENCES  // AddressSanitizer watches the heap, and no mappings.
+  if (posix_memalign(&mapping_, sysconf(_SC_PAGESIZE), mapped_bytes_ = bytes)) throw std::bad_alloc();
+  data_ = static_cast<uint8_t*>(std::memset(mapping_, 0, bytes));
+#else
   constexpr size_t kHugePage = 2 << 20;
   const size_t slack = bytes >= kHugePage ? kHugePage : 0;  // Room to start on a huge page.
   mapped_bytes_ = bytes + slack;
@@ -34,10 +40,15 @@ Memory::Memory(size_t bytes) : bytes_(bytes) {
 #ifdef MADV_HUGEPAGE
   madvise(data_, bytes, MADV_HUGEPAGE);
 #endif
+#endif
 }
 
 Memory::~Memory() {
+#ifdef NS_FENCES
+  std::free(mapping_);
+#else
   if (mapping_) munmap(mapping_, mapped_bytes_);
+#endif
 }
 
 void Memory::swap(Memory& other) noexcept {

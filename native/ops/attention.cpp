@@ -18,7 +18,7 @@ constexpr int kMostTaskFloats = 10240;
 enum Stage { kStore, kAttend, kMerge };
 
 int head_size(View x, int heads) {
-  require(heads > 0 && x.width > 0 && x.width % heads == 0 && x.width / heads <= kMaxHeadDim,
+  require(heads > 0 && heads <= kMaxHeads && x.width > 0 && x.width % heads == 0 && x.width / heads <= kMaxHeadDim,
           "attention's operands do not fit its heads");
   return x.width / heads;
 }
@@ -71,14 +71,13 @@ class Attention : public Op {
     task_floats_ = queries * state_floats_;
     const bool lacks_tasks = step.threads > 1 && tasks < kTasksPerThread * step.threads;
     splits_ = lacks_tasks && task_floats_ * tasks * most_spans * sizeof(float) <= kMostStateBytes ? most_spans : 1;
-    Layout worker;
+    Layout shared, worker;
+    if (splits_ > 1) shared.add<float>(task_floats_ * tasks * splits_);
     worker.add<float>(queries * dim_);
     sights_at_ = worker.add<Sight>(queries);
     states_at_ = worker.add<float>(task_floats_);
     span_states_at_ = worker.add<float>(task_floats_);
-    return {{store_first_ ? tasks : 0, tasks * splits_, splits_ > 1 ? tasks : 0},
-            splits_ > 1 ? task_floats_ * tasks * splits_ * sizeof(float) : 0,
-            worker.bytes()};
+    return {{store_first_ ? tasks : 0, tasks * splits_, splits_ > 1 ? tasks : 0}, shared, worker};
   }
 
   void run(const Step& step, int stage, int begin, int end, const Worker& worker) const override {

@@ -111,7 +111,7 @@ class Experts : public Op {
   }
 
   void lay_out(Work& work) {
-    Layout shared, own;
+    Layout &shared = work.shared, &own = work.worker;
     logits_at_ = shared.add<float>(static_cast<size_t>(tokens_) * experts_);
     hidden_at_ = shared.add<float>(static_cast<size_t>(slots_) * inner_);
     if (m_.inner) {
@@ -132,8 +132,6 @@ class Experts : public Op {
     gate_input_ = OperandSpace(tables, own, m_.gate.weight, inputs);
     up_input_ = gate_input_.suits(m_.up.weight) ? gate_input_ : OperandSpace(tables, own, m_.up.weight, inputs);
     down_input_ = OperandSpace(tables, own, m_.down.weight, slots_);
-    work.shared_bytes = shared.bytes();
-    work.worker_bytes = own.bytes();
   }
 
   void catch_up(const Scratch& memory, int stage) const {

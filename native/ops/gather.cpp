@@ -40,7 +40,7 @@ class Gather : public Op {
     Layout shared;
     shared.add<float>(static_cast<size_t>(rows) * division_.own_width());
     all_at_ = shared.add<float>(division_.floats(rows));
-    return {{rows, 1, rows}, shared.bytes()};
+    return {{rows, 1, rows}, shared};
   }
 
   void run(const Step& step, int stage, int begin, int end, const Worker&) const override {
@@ -98,7 +98,7 @@ class SplitEmbed : public Op {
     Layout shared;
     shared.add<float>(counted_floats(rows, out_.width));
     all_at_ = shared.add<float>(counted_floats(rows, out_.width));
-    return {{rows, 1, rows}, shared.bytes()};
+    return {{rows, 1, rows}, shared};
   }
 
   void run(const Step& step, int stage, int begin, int end, const Worker&) const override {

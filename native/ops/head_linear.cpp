@@ -14,7 +14,7 @@ class HeadLinear : public Op {
  public:
   HeadLinear(View x, const Weight& weight, int heads, View out)
       : x_(x), out_(out), stack_(Stack::of(weight, heads)), heads_(heads), passed_(x.width / heads - weight.columns) {
-    require(x.width % heads == 0 && passed_ >= 0 && out.width == heads * (passed_ + stack_.rows),
+    require(heads <= kMaxHeads && x.width % heads == 0 && passed_ >= 0 && out.width == heads * (passed_ + stack_.rows),
             "a weight does not fit its heads");
   }
 
@@ -25,7 +25,7 @@ class HeadLinear : public Op {
     Layout worker;
     input_ = OperandSpace(worker, worker, stack_.weight, std::min(rows, kTaskRows));
     sums_at_ = worker.add<float>(kTaskRows * kBlockRows);
-    return {{heads_ * divide_up(rows, kTaskRows)}, 0, worker.bytes()};
+    return {{heads_ * divide_up(rows, kTaskRows)}, {}, worker};
   }
 
   void run(const Step& step, int, int begin, int end, const Worker& worker) const override {

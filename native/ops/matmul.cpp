@@ -58,8 +58,8 @@ class Matmul : public Op {
     factor_at_ = worker.add<float>(task_rows_ * terms_ * kBlockRows);
     const int runs = is_private() ? 0 : divide_up(rows, kPrepareRows);
     return {{is_pooled_ ? runs : 0, is_pooled_ ? ranges_.sequences() : 0, runs, blocks_ * divide_up(rows, task_rows_)},
-            shared.bytes(),
-            worker.bytes()};
+            shared,
+            worker};
   }
 
   void run(const Step& step, int stage, int begin, int end, const Worker& worker) const override {

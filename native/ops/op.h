@@ -7,6 +7,7 @@
 
 #include "check.h"
 #include "kernels/api.h"
+#include "layout.h"
 
 namespace nspeed {
 
@@ -25,7 +26,6 @@ struct Save {
 struct Feed {
   int first_row, tokens;
   int past;             // Tokens already in its cache.
-  int horizon;          // The length that it is known to reach; only length-dependent rope reads it.
   int embedding_width;  // 0 unless it brings its own embeddings.
   std::vector<uint8_t*> pages;
   std::vector<uint8_t*> window_pages = {};  // Null before the widest window.
@@ -77,7 +77,7 @@ struct Worker {
 struct Work {
   static constexpr int kStages = 8;
   int tasks[kStages] = {};
-  size_t shared_bytes = 0, worker_bytes = 0;
+  Layout shared = {}, worker = {};  // Of `Step::shared`, and of each thread's `Worker::scratch`.
 };
 
 class Op {
@@ -89,26 +89,6 @@ class Op {
   virtual Work plan(const Step& step, int rows) = 0;
   virtual void run(const Step& step, int stage, int begin, int end, const Worker& worker) const = 0;
 };
-
-// Hands out consecutive, aligned parts of scratch memory.
-class Layout {
- public:
-  template <class T>
-  size_t add(size_t count) {
-    const size_t at = bytes_;
-    bytes_ += round_up(count * sizeof(T), 64);
-    return at;
-  }
-  size_t bytes() const { return bytes_; }
-
- private:
-  size_t bytes_ = 0;
-};
-
-template <class T>
-T* part(uint8_t* scratch, size_t at) {
-  return reinterpret_cast<T*>(scratch + at);
-}
 
 // activation(x) * scale
 struct Curve {

@@ -58,7 +58,9 @@ class Embed : public Op {
       require(index_ != kTokenIndex || feed.embedding_width == 0 || feed.embedding_width == out_.width,
               "the embeddings have the wrong width");
     }
-    return {{rows}, 0, has_transform(table_) ? out_.width * sizeof(float) : 0};
+    Layout worker;
+    if (has_transform(table_)) worker.add<float>(out_.width);
+    return {{rows}, {}, worker};
   }
   void run(const Step& step, int, int begin, int end, const Worker& worker) const override {
     for (int row = begin; row < end; ++row) {
