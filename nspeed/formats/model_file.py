@@ -98,6 +98,7 @@ def _open_all(holders: Mapping[str, GgufFile], described: Mapping[str, descripti
 
 
 def _open(file: GgufFile, name: str, description: descriptions.Description | None) -> Weight:
+    weight: Weight
     if (description and description.format) or file.tensors[name].ggml_type in PLAIN_TYPES.values():
         weight = open_weight(file, name, description)
     else:

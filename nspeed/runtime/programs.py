@@ -10,7 +10,8 @@ from nspeed.formats.model_file import ModelFile
 from nspeed.runtime.encoder import Encoder, plan_both
 from nspeed.runtime.graph import plan_nodes
 from nspeed.runtime.kv_cache import PagePool
-from nspeed.runtime.lowering import NativeWeights, lower
+from nspeed.runtime.lowering import lower
+from nspeed.runtime.native_weights import NativeWeights
 from nspeed.runtime.plan import Plan, table_sizes
 from nspeed.runtime.towers import Tower, plan_towers
 from nspeed.runtime.variants import Variant
