@@ -107,9 +107,9 @@ class _Model:
         step, b, c = g.split(self.linear(x, width, width + 2 * size), [width, size, size])
         return g.scan(x, step, b, c, rates=self.w.vector(width, size), skip=self.w.vector(width))
 
-    def layers(self, x, *others, **sight):
+    def layers(self, x, **sight):
         """Mostly one part, which keeps an input cheap. Attention is among them if it has settings."""
-        kinds = [self.attention, self.attention, self.mlp, self.experts, self.by_head, self.columns, *others]
+        kinds = [self.attention, self.attention, self.mlp, self.experts, self.by_head, self.columns]
         parts = self.rng.sample(kinds, self.rng.choice([1, 1, 1, 2]))
         if sight:
             parts = [lambda x: self.attention(x, **sight), *(part for part in parts[1:] if part != self.attention)]
@@ -160,7 +160,7 @@ def _encoded(m):
 
 def _multimodal(m):
     x = m.g.features(m.width)
-    m.g.tower("tower", m.layers(x, causal=False) if m.maybe(True) else m.layers(x, m.recurrent))
+    m.g.tower("tower", m.layers(x, causal=False) if m.maybe(True) else m.recurrent(x))
     graph, m.g = m.finish(m.tokens()), ir.Builder()
     x = m.tokens()
     seen = m.cross_attention(x, m.g.emit("source", [], width=m.width))

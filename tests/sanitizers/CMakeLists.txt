@@ -17,7 +17,8 @@ if(SANITIZER STREQUAL "address")
 else()
   set(sanitize -fsanitize=${SANITIZER})
 endif()
-set(level "$<IF:$<STREQUAL:$<TARGET_PROPERTY:NAME>,core>,-Og,-O0;${lean}>")
+set(is_core "$<STREQUAL:$<TARGET_PROPERTY:NAME>,core>")
+set(level "$<${is_core}:-Og>" "$<$<NOT:${is_core}>:-O0;${lean}>")
 # Forced inlining is what makes the kernels slow to compile. The intrinsics spell it in another way, and keep it.
 target_compile_options(settings INTERFACE ${sanitize} "${level}" -Dalways_inline=unused -fno-omit-frame-pointer -w)
 
