@@ -113,9 +113,10 @@ def quantize_model(
     )
     scales_file = job.method.smoothing.act_scales
     scales_path = None if scales_file is None else Path(scales_file).expanduser()
-    threads, inputs = thread_count(threads), (model, job.method.text.calib, scales_path, recipe)
+    threads, inputs = thread_count(threads), (model, job.method.text.calib, scales_path)
     own = None if is_checkpoint(model, revision) else FileTokenizer(Path(model))
-    path = checked_output(f"{model_name(model)}-{job.suffix}.gguf" if out_file is None else out_file, *inputs)
+    path = checked_output(f"{model_name(model)}-{job.suffix}.gguf" if out_file is None else out_file, *inputs, recipe)
+    # A recipe may be updated in place: it has been read by now, and is replaced only by a whole one.
     recipe_path = None if save_recipe is None else checked_output(save_recipe, *inputs)
     if recipe_path and recipe_path.resolve() == path.resolve():
         raise OptionError(f"The model and its recipe cannot both be written to {path}.")

@@ -1,6 +1,7 @@
 """A run that cannot finish loses nothing and leaves nothing, and no run writes over what it reads."""
 
 import errno
+import json
 import os
 import shutil
 import signal
@@ -148,12 +149,21 @@ def test_no_input_of_quantize_is_an_output(checkpoint, f32_file, flag, link):
         "copy/vision-lora/adapter_config.json": ["copy"],
         "text.txt": [f32_file, "--method", "gptq", "--calib", "text.txt"],
         "scales.json": [f32_file, "--method", "smoothquant", "--act_scales", "scales.json"],
-        "recipe.json": [f32_file, "--recipe", "recipe.json"],
     }
+    if flag == "--out_file":
+        inputs["recipe.json"] = [f32_file, "--recipe", "recipe.json"]
     for number, (name, arguments) in enumerate(inputs.items()):
         if link:
             link(Path(str(number)), name)
         assert_refused(["quantize", *arguments, flag, number if link else name], 1, "overwrite", name)
+
+
+def test_a_recipe_can_be_updated_in_place(f32_file):
+    ns_ok("quantize", f32_file, *RUNS["gptq"].split()[2:], "--calib", "text.txt")
+    before = json.loads(Path("out.json").read_text())
+    ns_ok("quantize", f32_file, *OUTPUTS.split(), "--recipe", "out.json", "--calib_iters", 2)
+    before["calibration"]["calib_iters"] = 2
+    assert json.loads(Path("out.json").read_text()) == before
 
 
 def test_no_input_of_convert_is_its_output(checkpoint):
