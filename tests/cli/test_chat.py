@@ -49,6 +49,22 @@ def test_a_full_context_loses_its_oldest_turns_and_keeps_the_system_message(f32_
     assert "forgets the oldest turns" in output.stderr
 
 
+@pytest.mark.parametrize("held", [9, 200])
+def test_the_turns_that_fill_half_of_the_context_are_kept_and_found_in_few_tries(
+    f32_file, tokenizer, held, monkeypatch
+):
+    said, tries = [text for number in range(held) for text in (f"Question {number}", "Yes")], []
+    endings = [chat_ids(tokenizer, *said[-2 * kept :], "Why?") for kept in range(1, 10)]
+    context = len(endings[-1])
+    with nspeed.load(f32_file, threads=1, context_length=context) as model:
+        conversation, join = Conversation(model, [], {"max_new_tokens": 1}), model.media.join
+        conversation._turns = [{"role": ("user", "assistant")[at % 2], "content": text} for at, text in enumerate(said)]
+        monkeypatch.setattr(model.media, "join", lambda *given: tries.append(given) or join(*given))
+        result = conversation.reply("Why?", lambda piece: None)
+    assert result.prompt_token_ids == [ids for ids in endings if len(ids) <= context // 2][-1]
+    assert len(tries) <= 3 + held.bit_length()
+
+
 def test_a_script_is_told_of_a_message_that_cannot_fit(f32_file):
     result = ns("run", "-m", f32_file, "-i", "-c", 40, input="x" * 99)
     assert (result.exit_code, result.stdout) == (1, "")

@@ -98,6 +98,7 @@ def test_a_chat_gets_one_bos_and_ends_at_the_end_of_a_turn():
         ({keys.MODEL: "no_vocab"}, "has no tokenizer.*--tokenizer"),
         ({keys.MODEL: "rwkv"}, "'rwkv', is unknown.*--tokenizer"),
         ({keys.MODEL: "llama"}, "scores is missing"),
+        ({keys.MODEL: "llama", keys.SCORES: np.zeros(7, "f4"), keys.TOKENS: ["a" * 17_000, *TOKENS[1:]]}, "squared"),
         ({keys.MERGES: ["b a"]}, "the merge 'b a'"),
         ({keys.MERGES: ["ab"]}, "the merge 'ab'"),
         ({keys.TOKENS: [*TOKENS, "c"]}, "7 entries for 8 tokens"),
