@@ -6,7 +6,7 @@ A thread for each generation would also share steps, but only with those that co
 import threading
 from collections.abc import Callable, Sequence
 
-from nspeed.errors import Error
+from nspeed.errors import Error, OutOfMemoryError
 from nspeed.runtime.kv_cache import pages_for
 from nspeed.runtime.model import Model
 from nspeed.runtime.scheduler import Ask
@@ -15,6 +15,11 @@ from nspeed.runtime.task import Task
 
 class ClosedError(Error):
     """The server has been stopped."""
+
+
+def _demand(ask: Ask) -> int:
+    """The tokens that its sequences hold once their prompts are read."""
+    return sum(feed.sequence.length + len(feed.token_ids) + feed.remaining for feed in ask.feeds)
 
 
 class Batcher:
@@ -132,6 +137,10 @@ class Batcher:
         try:
             self._make_room(list(asks.values()))
             answers = self._scheduler.step_all(list(asks.values()))
+        except OutOfMemoryError as error:
+            # The others try again in the next round, with its pages to spare.
+            max(asks, key=lambda task: _demand(asks[task])).end(error)
+            return {}
         except Exception as error:
             for task in asks:
                 task.end(error)

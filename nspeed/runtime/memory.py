@@ -25,6 +25,7 @@ RESERVE = 8 * 10**6
 _MOST_UNSEEN = 256 * 10**6
 _STALE_S = 1.0  # Other programs take memory too.
 _NO_LIMIT = 1 << 60  # cgroups v1 spells it as nearly 2**63.
+_ZFS_FIGURES = "proc/spl/kstat/zfs/arcstats"
 _RLIMITS = (("Max address space", "VmSize", "`ulimit -v`"), ("Max data size", "VmData", "`ulimit -d`"))
 
 _log = logging.getLogger("nspeed")
@@ -50,21 +51,36 @@ def _number(folder: Path, *names: str) -> int | None:
     return next((int(text) for name in names if (text := system_text(folder / name)).isdigit()), None)
 
 
+def _zfs_cache() -> int:
+    """ZFS caches files by itself. It gives that memory back, but Linux does not count it as available."""
+    sizes = dict(re.findall(r"^(size|c_min)\s+\d+\s+(\d+)$", system_text(ROOT / _ZFS_FIGURES), re.MULTILINE))
+    return max(0, int(sizes.get("size", 0)) - int(sizes.get("c_min", 0)))
+
+
+def _held(folder: Path) -> int:
+    """What a cgroup uses and the system cannot take back. It errs low, so as to refuse nothing that fits."""
+    stat = _numbers(folder / "memory.stat")
+    if not stat:  # Some sandboxes give only the total, which may be all cache.
+        return 0
+    cached = sum(stat.get(f"total_{name}", stat.get(name, 0)) for name in ("active_file", "inactive_file"))
+    # v1 has only the sum of the kernel's memory, which is large only with cached names of files.
+    cached += stat.get("slab_reclaimable", _number(folder, "memory.kmem.usage_in_bytes") or 0)
+    return max(0, (_number(folder, "memory.current", "memory.usage_in_bytes") or 0) - cached)
+
+
 def _physical_rooms() -> Iterator[tuple[int, str]]:
     machine = _numbers(ROOT / "proc/meminfo")
     swap = machine.get("SwapFree", 0)
     if "MemAvailable" in machine:
-        yield machine["MemAvailable"] + swap, "this machine"
+        yield machine["MemAvailable"] + _zfs_cache() + swap, "this machine"
     for folder in cgroup_folders(ROOT, "memory"):
         limit = _number(folder, "memory.max", "memory.limit_in_bytes")
         if limit is None or limit > _NO_LIMIT:
             continue
-        stat, used = _numbers(folder / "memory.stat"), _number(folder, "memory.current", "memory.usage_in_bytes") or 0
-        cached = sum(stat.get(f"total_{name}", stat.get(name, 0)) for name in ("active_file", "inactive_file"))
         may_swap = _number(folder, "memory.swap.max")
         if (with_swap := _number(folder, "memory.memsw.limit_in_bytes")) is not None:
             may_swap = with_swap - limit
-        free = limit - used + cached + stat.get("slab_reclaimable", 0)
+        free = limit - _held(folder)
         yield free + (swap if may_swap is None else min(swap, may_swap)), f"the container's limit of {size_text(limit)}"
 
 

@@ -124,6 +124,7 @@ class Model:
         results = self._scheduler.run(self._scheduler.together(jobs, call.options.batch_size))
         return results if batch else results[0]
 
+    @when_out_of_memory(RAN_OUT)
     def stream(
         self, prompt: Prompt | None = None, *, inputs_embeds: Floats | None = None, **options: Unpack[MediaOptions]
     ) -> Stream:

@@ -14,6 +14,7 @@ from typing import NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
+from nspeed.errors import OutOfMemoryError
 from nspeed.formats.source import Floats
 from nspeed.runtime.engine import MAX_STEP_TOKENS, Engine, Feed
 
@@ -55,7 +56,7 @@ def _split(answer: Answer, asks: Sequence[Ask]) -> Iterator[Answer]:
 class _Ticket:
     ask: Ask
     thread: int = field(default_factory=threading.get_ident)
-    answer: Answer | None = None
+    answer: Answer | OutOfMemoryError | None = None
 
 
 class Scheduler:
@@ -134,8 +135,10 @@ class Scheduler:
                 self._expected.discard(ticket.thread)
                 self._deadline = time.monotonic() + _PATIENCE_S
             while (answer := self._answer_or_lead(ticket)) is None:
-                self._run_step()
+                self._serve(self._running)
                 self._hand_over(ticket)
+            if isinstance(answer, OutOfMemoryError):
+                raise answer
             return answer
         except BaseException:
             self._hand_over(ticket)
@@ -145,7 +148,7 @@ class Scheduler:
                 self._waiting = [other for other in self._waiting if other is not ticket]
             raise
 
-    def _answer_or_lead(self, ticket: _Ticket) -> Answer | None:
+    def _answer_or_lead(self, ticket: _Ticket) -> Answer | OutOfMemoryError | None:
         with self._changed:
             while ticket.answer is None:
                 if self._leader is not None:
@@ -162,8 +165,20 @@ class Scheduler:
                     return None
             return ticket.answer
 
-    def _run_step(self) -> None:
-        asks = [ticket.ask for ticket in self._running]
+    def _serve(self, tickets: list[_Ticket]) -> None:
+        """A step that is too large for memory is run in parts, so that only the caller who asks too much fails."""
+        try:
+            self._run_step(tickets)
+            return
+        except OutOfMemoryError as error:
+            if len(tickets) == 1:
+                tickets[0].answer = error
+                return
+        for ticket in tickets:
+            self._serve([ticket])
+
+    def _run_step(self, tickets: list[_Ticket]) -> None:
+        asks = [ticket.ask for ticket in tickets]
         feeds, _, wants_hidden = _merge(asks)
         for feed in feeds:
             feed.sequence.slide()
@@ -177,7 +192,7 @@ class Scheduler:
             for feed, length in zip(feeds, lengths, strict=True):
                 feed.sequence.truncate(length)
             raise
-        for ticket, answer in zip(self._running, _split(Answer(logits, hidden), asks), strict=True):
+        for ticket, answer in zip(tickets, _split(Answer(logits, hidden), asks), strict=True):
             ticket.answer = answer
 
     def _hand_over(self, ticket: _Ticket) -> None:

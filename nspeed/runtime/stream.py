@@ -4,6 +4,8 @@ import threading
 from collections.abc import Generator, Iterator
 from typing import TYPE_CHECKING, Self
 
+from nspeed.errors import when_out_of_memory
+from nspeed.runtime.base_engine import RAN_OUT
 from nspeed.runtime.generate import Generation
 from nspeed.runtime.results import Result
 from nspeed.runtime.scheduler import Scheduler
@@ -38,6 +40,7 @@ class Stream(Iterator[str]):
             if self._closed:
                 self.close()
 
+    @when_out_of_memory(RAN_OUT)
     def _advance(self) -> None:
         try:
             next(self._steps)

@@ -11,8 +11,13 @@ import pytest
 import nspeed
 from nspeed.errors import OutOfMemoryError
 from nspeed.runtime import footprint, memory
+from nspeed.runtime.batcher import Batcher
+from nspeed.runtime.generate import Generation
 from nspeed.runtime.kv_cache import PagePool
+from nspeed.runtime.task import Task
 from support.checkpoints import tiny_checkpoint
+from support.generation import assert_no_page_is_held
+from support.serving import wait_until
 
 V1, V2, MB = "sys/fs/cgroup/memory/", "sys/fs/cgroup/", 10**6
 MACHINE = {"proc/meminfo": "MemTotal: 4000000 kB\nMemAvailable: 1000000 kB\nSwapFree: 0 kB"}
@@ -29,6 +34,9 @@ IN_V1 = {
     V1 + "memory.limit_in_bytes": 500 * MB,
     V1 + "memory.usage_in_bytes": 400 * MB,
     V1 + "memory.stat": f"active_file 1\ntotal_active_file {50 * MB}",
+}
+WITH_ZFS = {
+    "proc/spl/kstat/zfs/arcstats": f"name  type data\nc_min  4  {100 * MB}\nsize  4  {900 * MB}\nhdr_size  4  7",
 }
 LIMITED = {
     "proc/self/limits": f"Max data size  unlimited  unlimited  bytes\nMax address space  {612 * MB}  unlimited  bytes",
@@ -73,10 +81,13 @@ def leave(system, monkeypatch):
     [
         (MACHINE, 1024, "this machine"),
         (WITH_SWAP, 1536, "this machine"),
+        (MACHINE | WITH_ZFS, 1824, "this machine"),
         (MACHINE | IN_V2, 300, "limit of 500.0 MB"),
         (WITH_SWAP | IN_V2, 812, "container"),
         (WITH_SWAP | IN_V2 | {V2 + "a/memory.swap.max": 0}, 300, "container"),
         (MACHINE | IN_V1, 150, "container"),
+        (MACHINE | IN_V1 | {V1 + "memory.kmem.usage_in_bytes": 200 * MB}, 350, "container"),
+        (MACHINE | IN_V1 | {V1 + "memory.stat": ""}, 500, "container"),
         (WITH_SWAP | IN_V1 | {V1 + "memory.memsw.limit_in_bytes": 600 * MB}, 250, "container"),
         (MACHINE | IN_V1 | {V1 + "memory.limit_in_bytes": 2**63 - 4096}, 1024, "this machine"),
         (MACHINE | IN_V2 | LIMITED, 100, "ulimit -v"),
@@ -159,6 +170,32 @@ def test_an_allocation_that_fails_leaves_the_model_usable(model, monkeypatch):
                 call([5] * 40)
     assert model.engine.pages.pages_in_use == 0
     np.testing.assert_array_equal(model.logits([5] * 40), expected)
+
+
+def test_a_stream_explains_an_allocation_that_fails_outside_the_engine(model, monkeypatch):
+    def refuse(*_):
+        raise MemoryError
+
+    with pytest.raises(OutOfMemoryError, match="refused more memory"):
+        list(model.stream([5], logits_processor=refuse))
+    monkeypatch.setattr(model.media, "join", refuse)
+    with pytest.raises(OutOfMemoryError, match="refused more memory"):
+        model.stream([5])
+    assert_no_page_is_held(model)
+
+
+def test_a_request_that_cannot_fit_fails_alone(f32_file, model, leave):
+    expected = model.generate([7], **SHORT).token_ids
+    with nspeed.load(f32_file, prompt_chunk=8) as small:
+        leave(8 * small.engine.pages.program.page_bytes)
+        tasks = [Task(Generation(small.prepare(SHORT), prompt)) for prompt in ([7], [5] * 400)]
+        batcher = Batcher(small, lambda tasks: None, 2)
+        batcher.submit(tasks)
+        wait_until(lambda: not batcher.load)
+        batcher.close()
+        assert tasks[0].result.token_ids == expected
+        assert isinstance(tasks[1].error, OutOfMemoryError)
+        assert_no_page_is_held(small)
 
 
 def test_a_dropped_model_is_freed_at_once(f32_file):

@@ -99,6 +99,25 @@ def test_an_interrupt_during_a_shared_step_ends_only_its_own_call(model, monkeyp
     assert_no_page_is_held(model)
 
 
+def test_a_lack_of_memory_in_a_shared_step_ends_only_the_call_that_asks_too_much(model, monkeypatch):
+    expected, step, refused = outcome(model, [5]), model.engine.step, []
+
+    def refuse_the_other_call(feeds):
+        # It is the one that does not run the step, whose thread the error would not reach by itself.
+        if len(feeds) == 2 and feeds[0].sequence.length > 3 and not refused:
+            refused.extend(one.ask.feeds[0].sequence for one in shared._running if one is not shared._leader)
+        if any(feed.sequence in refused for feed in feeds):
+            raise nspeed.OutOfMemoryError("No room.")
+        return step(feeds)
+
+    shared = model.prepare({}).scheduler
+    monkeypatch.setattr(model.engine, "step", refuse_the_other_call)
+    futures = in_step_with_each_other(model, monkeypatch, 2, lambda _, meet: outcome(model, [5], logits_processor=meet))
+    assert [future.result() for future in futures if not future.exception()] == [expected]
+    assert [str(future.exception()) for future in futures if future.exception()] == ["No room."]
+    assert_no_page_is_held(model)
+
+
 @pytest.mark.parametrize("mode", MODES)
 def test_an_error_in_a_callback_frees_every_page(model, mode):
     with pytest.raises(ZeroDivisionError):
