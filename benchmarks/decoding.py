@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from scipy.special import log_softmax
 
 import nspeed
 from nspeed.runtime.engine import CACHE_TYPES
@@ -111,11 +112,6 @@ def modes(args: argparse.Namespace) -> None:
         table(["Task", "Draft", "Tokens", "Guesses accepted", "ms per token", "Speed-up"], rows)
 
 
-def log_softmax(logits: np.ndarray) -> np.ndarray:
-    shifted = logits.astype(np.float64) - logits.max()
-    return shifted - np.log(np.exp(shifted).sum())
-
-
 def cache(args: argparse.Namespace) -> None:
     text = args.text.read_text(encoding="utf-8")[: 16 * args.depth]
     with ExitStack() as stack:
@@ -142,7 +138,9 @@ def cache(args: argparse.Namespace) -> None:
 
         rows = []
         for name, (engine, sequence) in runs.items():
-            pairs = zip(map(log_softmax, logits["f32"]), map(log_softmax, logits[name]), strict=True)
+            pairs = zip(
+                *(log_softmax(np.array(logits[one], np.float64), axis=-1) for one in ("f32", name)), strict=True
+            )
             divergence = statistics.mean(float((np.exp(exact) * (exact - found)).sum()) for exact, found in pairs)
             same = np.mean(logits[name].argmax(axis=1) == logits["f32"].argmax(axis=1))
             megabytes = len(sequence.pages) * engine.pages.program.page_bytes / 1e6

@@ -5,6 +5,7 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
+from scipy.special import log_softmax
 
 import nspeed
 
@@ -14,9 +15,7 @@ LENGTH = 512
 def log_probabilities(path, windows, threads):
     with nspeed.load(path, threads=threads) as model:
         for window in windows:
-            logits = model.logits(window)
-            logits -= logits.max(axis=1, keepdims=True)
-            yield logits - np.log(np.exp(logits).sum(axis=1, keepdims=True))
+            yield log_softmax(model.logits(window), axis=1)
 
 
 def main():
