@@ -7,10 +7,6 @@
 namespace nspeed {
 namespace {
 
-size_t bytes_of(CacheType type) {
-  return type == CacheType::kF32 ? 4 : type == CacheType::kF16 || type == CacheType::kBF16 ? 2 : 1;
-}
-
 size_t scale_bytes(CacheType type) { return type == CacheType::kInt8 ? 2 * kPageTokens * sizeof(float) : 0; }
 
 }  // namespace
@@ -20,7 +16,7 @@ HeadCache KvCache::claim(int heads, int key_dim, int value_dim, int window) {
   window_ = std::max(window_, window);
   Kind& kind = kinds_[window > 0];
   const int padded_dim = round_up(value_dim, kLanes);
-  const size_t bytes = kPageTokens * (key_dim + padded_dim) * bytes_of(type_) + scale_bytes(type_);
+  const size_t bytes = size_t{kPageTokens} * (key_dim + padded_dim) * cached_bytes(type_) + scale_bytes(type_);
   const HeadCache first = {nullptr, kind.layout.add<uint8_t>(heads * bytes), bytes, key_dim, value_dim, padded_dim,
                            type_};
   kind.claims.emplace_back(first, heads);
@@ -58,7 +54,7 @@ void KvCache::copy_page(int from, int to, int tokens) {
   const auto copy = [source = page(from, windowed), target = page(to, windowed)](size_t at, size_t bytes) {
     std::copy_n(source + at, bytes, target + at);
   };
-  const size_t size = bytes_of(type_);
+  const size_t size = cached_bytes(type_);
   for (auto [head, count] : kinds_[windowed].claims) {
     for (; count > 0; --count, head.offset += head.head_bytes) {
       copy(head.offset, round_up(tokens, kLanes) * head.key_dim * size);

@@ -11,8 +11,6 @@ namespace {
 
 constexpr int kWholeRowShift = 30;
 
-size_t bytes_of(Number number) { return number == Number::kF32 ? 4 : number == Number::kE8M0 ? 1 : 2; }
-
 Weight with_shape(const uint8_t* data, int rows, int columns, Number number, Compute compute) {
   require(rows > 0 && rows <= kMaxWidth && columns > 0 && columns <= kMaxWidth, "a weight's shape is out of range");
   Weight weight{};
@@ -61,10 +59,10 @@ void set_layout(Weight& weight) {
   const size_t columns = weight.columns;
   const size_t scales = divide_up(columns, weight.sub_bits ? kSuperGroup : 1 << weight.group_shift);
   const size_t offset_bytes =
-      weight.offset == Offset::kFloat ? bytes_of(weight.number) : weight.offset != Offset::kNone;
+      weight.offset == Offset::kFloat ? number_bytes(weight.number) : weight.offset != Offset::kNone;
   const size_t factors = scales * (kSuperGroup >> weight.group_shift) * (weight.offset == Offset::kNone ? 1 : 2);
   const auto packed_bytes = [](size_t codes, int bits) { return divide_up(codes, kLanes) * 32 * bits; };
-  weight.offsets_at = scales * kLanes * bytes_of(weight.number);
+  weight.offsets_at = scales * kLanes * number_bytes(weight.number);
   weight.sub_codes_at = round_up(weight.offsets_at + scales * kLanes * offset_bytes, 32);
   weight.codes_at = weight.sub_codes_at + packed_bytes(factors, weight.sub_bits);
   weight.panel_bytes = weight.codes_at + packed_bytes(columns, weight.bits);
@@ -75,7 +73,8 @@ void set_layout(Weight& weight) {
 Weight plain_weight(const uint8_t* data, size_t bytes, int rows, int columns, Number number, Compute compute) {
   const Weight weight = with_shape(data, rows, columns, number, compute);
   require(number != Number::kE8M0 && compute != Compute::kInt8, "plain weights are floats, computed as floats");
-  require(bytes == bytes_of(number) * rows * columns, "a weight's size does not fit its shape");
+  require(bytes == static_cast<size_t>(rows) * number_bytes(number) * columns,
+          "a weight's size does not fit its shape");
   return weight;
 }
 

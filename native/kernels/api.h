@@ -25,6 +25,14 @@ enum class Activation { kNone, kGelu, kGeluTanh, kQuickGelu, kRelu, kRelu2, kSil
 // Which int8 activations share a scale. kBlock and kTensor span the tokens that one sequence has in a step.
 enum class Scope { kTokenBlock, kToken, kBlock, kTensor, kStatic };
 
+// Always inlined, as `Kernels::in` is.
+__attribute__((always_inline)) constexpr int number_bytes(Number number) {
+  return number == Number::kF32 ? 4 : number == Number::kE8M0 ? 1 : 2;
+}
+__attribute__((always_inline)) constexpr int cached_bytes(CacheType type) {
+  return type == CacheType::kF32 ? 4 : type == CacheType::kF16 || type == CacheType::kBF16 ? 2 : 1;
+}
+
 // x' = H (x[order] * scales), where H is the orthonormal Hadamard matrix of each run of `hadamard` inputs.
 // Each part may be null or 0.
 struct Transform {

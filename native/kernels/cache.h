@@ -7,9 +7,7 @@ namespace nspeed::NS_ISA {
 
 template <CacheType Type>
 struct Head {
-  static constexpr int kBytes = Type == CacheType::kF32                               ? 4
-                                : Type == CacheType::kF16 || Type == CacheType::kBF16 ? 2
-                                                                                      : 1;
+  static constexpr int kBytes = cached_bytes(Type);
   static constexpr bool kScaled = Type == CacheType::kInt8;
   const HeadCache& cache;
 

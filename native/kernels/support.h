@@ -60,8 +60,6 @@ NS_INLINE void clear_sums(float* out, int count) {
   for (int i = 0; i < count * kBlockRows; i += kLanes) store(out + i, splat(0.f));
 }
 
-constexpr int number_bytes(Number number) { return number == Number::kF32 ? 4 : number == Number::kE8M0 ? 1 : 2; }
-
 NS_INLINE F32 load_numbers(Number number, const void* from) {
   switch (number) {
     case Number::kF16:
