@@ -109,10 +109,11 @@ def _transport_error() -> type[Exception]:
 def explained(kind: Kind, repo: str, revision: str | None) -> Iterator[None]:
     from huggingface_hub import errors
 
+    # Large files come through a Rust library, which raises RuntimeError.
+    failures: tuple[type[Exception], ...] = (*outages(), errors.HFValidationError, RuntimeError)
     try:
         yield
-    # Large files come through a Rust library, which raises RuntimeError.
-    except (*outages(), errors.HFValidationError, RuntimeError) as error:
+    except failures as error:
         raise kind.error(f"{repo} {_problem(kind, revision, error)}") from None
 
 

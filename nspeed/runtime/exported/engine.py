@@ -105,7 +105,7 @@ class OnnxEngine(BaseEngine):
         # ONNX Runtime does not hold a graph to the shapes that it declares.
         kept = int(inputs[layout.KEPT_ROWS][0])
         pasts = [inputs[layout.PAST + name].shape for name in self._cached]
-        expected = [(len(feeds), kept, self.vocab_size), (len(feeds), kept, self.hidden_size)]
+        expected: list[tuple[int, ...]] = [(len(feeds), kept, width) for width in (self.vocab_size, self.hidden_size)]
         expected += [(batch, heads, places + count, size) for batch, heads, places, size in pasts]
         if [getattr(one, "shape", None) for one in (logits, hidden, *present)] != expected:
             raise self._misshapen()

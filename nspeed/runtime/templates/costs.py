@@ -71,7 +71,7 @@ def _indented(budget: Budget, s: Any, *given: Any, **named: Any) -> int:
 
 def _replaced(budget: Budget, s: Any, old: Any, new: Any, count: Any = None) -> int:
     text, old, new = (one if isinstance(s, bytes) and isinstance(one, bytes) else str(one) for one in (s, old, new))
-    found = text.count(old)  # type: ignore[arg-type]
+    found = text.count(old)
     # Markup escapes what it is given, so `old` may be found where it is not now.
     found = len(text) + 1 if hasattr(s, "__html__") and re.search("[&<>'\"]", str(old)) else found
     return (min(found, count) if isinstance(count, int) and count >= 0 else found) * len(new)
@@ -107,6 +107,14 @@ def _power(budget: Budget, base: Any, exponent: Any) -> float:
     return 0
 
 
+def _formatted(budget: Budget, value: Any, *given: Any, **named: Any) -> float:
+    return _percent(budget, str(value), named or given)
+
+
+def _rounded(budget: Budget, value: Any, precision: Any = 0, method: Any = "") -> float:
+    return _power(budget, 10, abs(precision))
+
+
 OPERATORS: dict[str, Cost] = {"*": _times, "**": _power, "%": _percent}
 
 TESTS: dict[str, Cost] = dict.fromkeys(
@@ -128,10 +136,10 @@ FILTERS: dict[str, Cost] = {
     **dict.fromkeys(("pprint", "striptags", "urlize", "wordwrap"), _quadratic),
     "batch": _batched,
     "center": _padded,
-    "format": lambda budget, value, *given, **named: _percent(budget, str(value), named or given),
+    "format": _formatted,
     "indent": _indented,
     "replace": _replaced,
-    "round": lambda budget, value, precision=0, method="": _power(budget, 10, abs(precision)),
+    "round": _rounded,
     "tojson": _as_json,
     "trim": _searched,
 }

@@ -33,7 +33,7 @@ class BoundedEnvironment(ImmutableSandboxedEnvironment):
         super().__init__(extensions=[*extensions, rewriting.TokenLimit], optimized=False, **options)
         self.filters = {name: _bounded_filter(name, one) for name, one in {**self.filters, **filters}.items()}
         self.filters |= {rewriting.MADE: _made, rewriting.WRITTEN: _written, rewriting.JOINED: _joined}
-        self.tests = {name: _bounded_test(name, one) for name, one in self.tests.items()}
+        self.tests = {name: _bounded_test(name, one) for name, one in self.tests.items()}  # type: ignore[arg-type]
         self.globals["namespace"] = _Namespace
         del self.globals["lipsum"]
 
@@ -41,7 +41,7 @@ class BoundedEnvironment(ImmutableSandboxedEnvironment):
         return self.from_string(rewriting.reporting(self.parse(source)).set_environment(self))  # type: ignore[arg-type]
 
     @staticmethod
-    def concat(pieces: Iterable[str]) -> str:  # type: ignore[override]
+    def concat(pieces: Iterable[str]) -> str:
         """Jinja joins the output with this, and that of each macro and block."""
         budget, kept, size = _budget.get(), [], 0
         for piece in pieces:
@@ -56,7 +56,7 @@ class BoundedEnvironment(ImmutableSandboxedEnvironment):
             budget.allow(costs.OPERATORS[operator](budget, left, right))
         return budget.made(self.binop_table[operator](left, right))
 
-    def call(self, context: Context, function: Any, /, *given: Any, **named: Any) -> Any:  # type: ignore[override]
+    def call(self, context: Context, function: Any, /, *given: Any, **named: Any) -> Any:
         budget, owner = _budget.get(), getattr(function, "__self__", None)
         if len(given) + len(named) > _MOST_ARGUMENTS:
             raise OverBudgetError(f"made a call with more than {_MOST_ARGUMENTS:,} arguments")
@@ -98,7 +98,7 @@ class _Namespace(Namespace):
 class _Formatter(SandboxedFormatter):
     _size = 0
 
-    def vformat(self, *given: Any) -> str:  # type: ignore[override]
+    def vformat(self, *given: Any) -> str:
         self._size = 0
         return super().vformat(*given)
 
