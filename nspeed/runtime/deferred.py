@@ -31,4 +31,4 @@ def deferred(prepare: Callable[[], list[Prepared]]) -> list[Prepared]:
             raise InputError("An image or a sound changed while its prompt was waiting. Leave it alone until the end.")
         return one.rows(run)
 
-    return [replace(one, rows=functools.partial(rows, index, one.key)) for index, one in enumerate(prepare())]
+    return [replace(one, compute=functools.partial(rows, index, one.key)) for index, one in enumerate(prepare())]

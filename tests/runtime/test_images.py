@@ -103,14 +103,14 @@ def test_a_long_list_of_prompts_holds_the_pixels_of_few_images(llava, monkeypatc
 
     def watched(*args):
         found = prepare(*args)
-        alive.update(one.rows for one in found)
+        alive.update(one.compute for one in found)
         counts.append(len(alive))
         return found
 
     monkeypatch.setattr(kind, "prepare", watched)
     pairs = [[picture(2 * number), picture(2 * number + 1)] for number in range(40)]
     results = llava.generate(["fox"] * len(pairs), images=pairs, **SHORT)
-    assert max(counts) <= 2 * (16 + 1)
+    assert 2 <= max(counts) <= 2 * (16 + 1)
     llava.reset_cache()
     assert outcome(results[-1]) == outcome(llava.generate("fox", images=pairs[-1], **SHORT))
 
