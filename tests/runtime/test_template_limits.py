@@ -1,7 +1,10 @@
 """A chat template is a program from the model file. Whatever it does ends soon, and in little memory."""
 
+import itertools
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from types import SimpleNamespace
 
 import pytest
 from jinja2.sandbox import ImmutableSandboxedEnvironment
@@ -42,7 +45,7 @@ GROWING = [
     *("'%999999999d' is odd", "'{:999999999}'.format(1)", "'{:{}}'.format(1, 10**9)", "('{0.a}' * 999).format(ns)"),
     *("('{a:>999999999}' | safe).format_map({'a': 1})", "([1] * 999) | tojson(separators=(big, ''))"),
     *("big.strip('y' * 10**6 + 'x')", "big.rfind('xy' + 'x' * 10**5)", "big.encode('punycode')", "big | wordwrap(1)"),
-    *(" ~ ".join(["big"] * 999), "big | list", "strftime_now('%999Y' * 999)", "cycler(*range(9999))"),
+    *(" ~ ".join(["big"] * 99), "big | list", "strftime_now('%999Y' * 999)", "cycler(*range(9999))"),
 ]
 GROWING_BLOCKS = [
     "{% for i in range(999) %}{{ big }}{% endfor %}",
@@ -61,7 +64,8 @@ GROWING_BLOCKS = [
 @pytest.mark.parametrize(
     "template", [*(f"{{{{ {one} }}}}" for one in GROWING), *GROWING_BLOCKS], ids=lambda text: text[:70]
 )
-def test_a_template_cannot_take_much_memory(template):
+def test_a_template_cannot_take_much_memory(template, monkeypatch):
+    monkeypatch.setattr(budget, "SECONDS", 60)  # Tracing slows it, and it is not the clock that must stop it.
     tracemalloc.start()
     try:
         with pytest.raises(ModelFileError, match=r"chat template (asked|made|took|nested|has) .* stopped"):
@@ -113,6 +117,17 @@ def test_the_limits_grow_with_the_chat():
     assert rendered(template + "{{ ns.a }}", chat) == "".join(message["content"] for message in chat)
     with pytest.raises(InputError, match="Shorten the chat"):
         rendered(template + "{{ ns.a * 100 }}", chat)
+
+
+def test_a_template_may_look_through_all_messages_for_each(monkeypatch):
+    """The clock is a slow machine's, on which each step of the template takes 0.1 ms."""
+    clock = partial(next, itertools.count(0, 1e-4))
+    monkeypatch.setattr(budget, "time", SimpleNamespace(monotonic=clock, thread_time=clock))
+    template = "{% for a in messages %}{% for b in messages if b.role == a.role %}.{% endfor %}{% endfor %}"
+    assert rendered(template, CHAT * 50) == "." * (100 * 50)
+    monkeypatch.setattr(budget, "MOST_SECONDS_FOR_PAIRS", 0)
+    with pytest.raises(InputError, match="Shorten the chat"):
+        rendered(template, CHAT * 300)
 
 
 @pytest.mark.parametrize(

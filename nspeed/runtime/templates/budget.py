@@ -10,6 +10,8 @@ from typing import Any, NamedTuple, TypeVar
 T = TypeVar("T")
 
 SECONDS, SECONDS_PER_CHARACTER = 2.0, 1e-5
+# For each message, the templates of Gemma 4, Command R and DeepSeek V3.2 look through all the others.
+SECONDS_PER_PAIR, MOST_SECONDS_FOR_PAIRS = 2e-4, 60.0
 CHARACTERS, CHARACTERS_PER_CHARACTER = 1 << 21, 16  # Of one value.
 ITEM = 8  # What an item of a list counts as, besides its own text.
 MOST_BITS = 1 << 14  # Python prints no longer number.
@@ -34,7 +36,7 @@ class Extent(NamedTuple):
 class Budget:
     """Jinja cannot be interrupted from outside without a signal, so the template reports here as it goes."""
 
-    def __init__(self, given: object) -> None:
+    def __init__(self, given: object, messages: int) -> None:
         # By id: each value that the template was given or has made, its extent, and the bytes that it alone takes.
         self._held: dict[int, tuple[object, Extent, int]] = {}
         self._bytes, self._next_sweep = 0, sys.maxsize
@@ -43,6 +45,7 @@ class Budget:
         self.most = CHARACTERS + CHARACTERS_PER_CHARACTER * self.given_size
         self._next_sweep = self._bytes + _FIRST_SWEEP_BYTES
         self._seconds = SECONDS + SECONDS_PER_CHARACTER * self.given_size
+        self._seconds += min(SECONDS_PER_PAIR * messages**2, MOST_SECONDS_FOR_PAIRS)
         self._deadline, self._check_at = time.thread_time() + self._seconds, time.monotonic() + self._seconds
 
     def tick(self) -> None:
@@ -61,6 +64,8 @@ class Budget:
         self.tick()
         if isinstance(value, int) and value.bit_length() > MOST_BITS:
             raise OverBudgetError(f"made a number of more than {MOST_BITS:,} bits")
+        if value is None or type(value) in (bool, int):  # Most results, and each round of a loop.
+            return value
         self.allow(self.extent(value, sources).size)
         if self._bytes > self._next_sweep:
             self._sweep()

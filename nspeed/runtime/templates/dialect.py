@@ -16,15 +16,16 @@ from nspeed.runtime.templates.budget import Budget, OverBudgetError
 from nspeed.runtime.templates.sandbox import BoundedEnvironment, render
 
 _WAY_OUT = "Give it plain text."
-_LONG_CHAT = 100_000  # Characters. From here on, a sound template that compares all messages with all may run out.
+# From here on, a sound template that compares all messages with all may run out.
+_LONG_CHAT_CHARACTERS, _LONG_CHAT_MESSAGES = 100_000, 500
 _LONGEST_DATE_FORMAT = 1000
 
 
 def render_template(source: str, variables: Mapping[str, Any]) -> str:
-    """`variables` hold only JSON data."""
-    template = _compile(source)
+    """`variables` hold only JSON data, and among it the "messages"."""
+    template, messages = _compile(source), len(variables["messages"])
     try:
-        budget = Budget(variables)
+        budget = Budget(variables, messages)
     except (RecursionError, OverBudgetError):
         raise InputError("The chat's data is nested too deeply.") from None
     try:
@@ -33,7 +34,7 @@ def render_template(source: str, variables: Mapping[str, Any]) -> str:
         raise
     except OverBudgetError as error:
         stopped = f"The model's chat template {error}, and was stopped."
-        if budget.given_size > _LONG_CHAT:
+        if budget.given_size > _LONG_CHAT_CHARACTERS or messages > _LONG_CHAT_MESSAGES:
             raise InputError(f"{stopped} Shorten the chat.") from None
         raise ModelFileError(f"{stopped} {_WAY_OUT}") from None
     except SecurityError as error:
