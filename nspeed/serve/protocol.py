@@ -141,7 +141,7 @@ class Body(_Strict):
     stream_options: StreamOptions = StreamOptions()
     # Each is searched for after each token, in the thread that all requests share.
     stop: Annotated[list[Annotated[str, Field(min_length=1, max_length=1000)]], BeforeValidator(_listed)] = Field(
-        [], max_length=64, fail_fast=True
+        [], max_length=64
     )
     seed: int | None = None
     temperature: float | None = Field(None, ge=0, le=2)

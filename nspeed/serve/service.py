@@ -82,7 +82,9 @@ class Service:
             body, choices = await self._loop.run_in_executor(self._threads, self._plan, request, kind, data)
             tasks = [one.task for one in choices]
             run = Run(body, Reply(body, choices, self.settings.name, self._planner.spell), tasks)
-            self._batcher.submit(tasks)
+            with self._planned_lock:  # Or a planning thread could count them in both places, and refuse a request.
+                del self._planned[request]
+                self._batcher.submit(tasks)
         finally:
             with self._planned_lock:
                 self._planned.pop(request, None)

@@ -1,11 +1,15 @@
 """Large bodies, long queues and bad templates cost the server no more than they need."""
 
 import gc
+import threading
+import time
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from nspeed.runtime.batcher import Batcher
+from nspeed.serve.service import Service
 from support.mutations import TINY_FILE
 from support.serving import HELLO, serving, wait_until, watched_steps
 
@@ -29,7 +33,7 @@ def test_only_the_start_of_a_far_too_long_text_is_encoded(path, body, monkeypatc
 
 
 def test_a_waiting_request_does_not_keep_its_body():
-    body = b'{"prompt": "fox", "max_tokens": 2, "presence_penalty": 1, "metadata": {"a": [%b[]]}}' % (b"[]," * 30_000)
+    body = b'{"prompt": "fox", "max_tokens": 2, "presence_penalty": 1, "metadata": {"a": [%b[]]}}' % (b"[]," * 10_000)
     with serving(TINY_FILE, batch_size=1) as served, ThreadPoolExecutor(8) as pool:
         served.http.post(COMPLETE, content=body)
         with watched_steps(served.model, held=True) as (_, permits):
@@ -43,7 +47,39 @@ def test_a_waiting_request_does_not_keep_its_body():
                 tracemalloc.stop()
                 permits.release(100)
             assert {reply.result().status_code for reply in replies} == {200}
-    assert held < 8 * 30_000 * 56 / 4  # An empty list takes 56 bytes.
+    assert held < 8 * 10_000 * 56 / 4  # An empty list takes 56 bytes.
+
+
+def test_a_request_on_its_way_to_the_batcher_counts_once(monkeypatch):
+    """With room for two, one is planned just as the other is handed over."""
+    body, submit = {"prompt": "fox", "max_tokens": 1}, Batcher.submit
+    handed_over, reserving = threading.Event(), threading.Event()
+    check_name = Service.check_name
+
+    def checked(*given):
+        if not reserving.is_set():
+            reserving.set()
+            assert handed_over.wait(60)
+        return check_name(*given)
+
+    def submitted(batcher, tasks):
+        submit(batcher, tasks)
+        if not handed_over.is_set():
+            handed_over.set()
+            time.sleep(0.2)  # The other's turn. Should it miss that, the test still passes.
+
+    with serving(TINY_FILE, batch_size=1, max_queue=1) as served, ThreadPoolExecutor(2) as pool:
+        monkeypatch.setattr(Service, "check_name", checked)
+        monkeypatch.setattr(Batcher, "submit", submitted)
+        with watched_steps(served.model, held=True) as (_, permits):
+            try:
+                replies = [pool.submit(served.http.post, COMPLETE, json=body)]
+                assert reserving.wait(60)
+                replies.append(pool.submit(served.http.post, COMPLETE, json=body))
+                wait_until(lambda: replies[0].done() or served.sequences() == 2)
+            finally:
+                permits.release(100)
+            assert [reply.result().status_code for reply in replies] == [200, 200]
 
 
 def test_a_schema_that_refers_only_to_itself_is_explained():
