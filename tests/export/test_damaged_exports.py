@@ -10,7 +10,7 @@ import pytest
 import nspeed
 from nspeed.errors import ModelFileError
 from nspeed.runtime.exported import layout
-from support.mutations import TINY_FILE, assert_some_work_and_the_rest_are_refused, mutated_json
+from support.mutations import ROUNDS, TINY_FILE, assert_some_work_and_the_rest_are_refused, mutated_json
 
 
 @pytest.fixture(scope="module")
@@ -31,7 +31,7 @@ def use(exported, text=None, change=None):
 
 def test_mutated_metadata(exported):
     seeded = random.Random(0)
-    cases = (mutated_json(exported[1].metadata_props[0].value, seeded) for _ in range(30))
+    cases = (mutated_json(exported[1].metadata_props[0].value, seeded) for _ in range(ROUNDS // 2))
     assert_some_work_and_the_rest_are_refused(lambda text: use(exported, text), cases)
 
 

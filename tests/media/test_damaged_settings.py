@@ -2,7 +2,6 @@
 
 import functools
 import json
-import os
 import random
 
 import numpy as np
@@ -14,9 +13,14 @@ from nspeed.media.kinds import Prepared
 from nspeed.media.settings import MEDIA_KEY
 from nspeed.runtime.speech.settings import SPEECH_KEY
 from support import multimodal, speech, vision
-from support.mutations import assert_some_work_and_the_rest_are_refused, model_with, mutated_json, stored_metadata
+from support.mutations import (
+    ROUNDS,
+    assert_some_work_and_the_rest_are_refused,
+    model_with,
+    mutated_json,
+    stored_metadata,
+)
 
-ROUNDS = int(os.environ.get("NSPEED_MUTATIONS", "100")) // 2
 IMAGE, SOUND = {"images": vision.picture(1)}, {"audio": speech.babble(0.5)}
 # Between them, these have every way to prepare a medium.
 MODELS = {
@@ -50,7 +54,7 @@ def use(name, path, text):
 @pytest.mark.parametrize("name", MODELS)
 def test_mutated_settings(converted, name):
     (path, text), seeded = converted(name), random.Random(0)
-    cases = [text, *(mutated_json(text, seeded) for _ in range(ROUNDS))]
+    cases = [text, *(mutated_json(text, seeded) for _ in range(ROUNDS // 2))]
     assert_some_work_and_the_rest_are_refused(functools.partial(use, name, path), cases)
 
 

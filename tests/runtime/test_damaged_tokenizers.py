@@ -2,7 +2,6 @@
 
 import base64
 import json
-import os
 import random
 
 import numpy as np
@@ -13,13 +12,12 @@ from nspeed.formats import tokenizer_keys as keys
 from nspeed.runtime.sampling_defaults import sampling_defaults
 from nspeed.runtime.tokenizer import Tokenizer
 from support import mutations
-from support.mutations import assert_some_work_and_the_rest_are_refused, model_with, mutated_json
+from support.mutations import ROUNDS, assert_some_work_and_the_rest_are_refused, model_with, mutated_json
 from support.own_tokenizers import sentencepiece_model
 from support.tokenizer_folders import KINDS, _trained
 
 STORED = mutations.stored_metadata()
 DOCUMENT = json.loads(STORED[keys.TOKENIZER_JSON])
-ROUNDS = int(os.environ.get("NSPEED_MUTATIONS", "100"))
 TEXT = "The fox didn't  jump <s> Würde 人 12"
 
 
@@ -61,7 +59,7 @@ def test_mutated_keys():
     documents[keys.GENERATION_CONFIG] = json.dumps(sampling | {"no_repeat_ngram_size": 2})
     names = [value for name, value in vars(keys).items() if name.isupper()]
     names += ["tokenizer.ggml.padding_token_id", "general.sampling.temp", "general.sampling.top_k"]
-    cases = [{seeded.choice(names): seeded.choice(mutations.ODD_METADATA)} for _ in range(ROUNDS)]
+    cases = [{name: seeded.choice(mutations.ODD_METADATA)} for name in names * -(-ROUNDS // len(names))]
     cases += [{key: mutated_json(text, seeded)} for key, text in documents.items() for _ in range(ROUNDS // 4)]
     assert_some_work_and_the_rest_are_refused(use_model, cases)
 

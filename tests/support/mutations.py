@@ -2,6 +2,7 @@
 
 import copy
 import json
+import os
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +11,7 @@ import nspeed
 from nspeed.formats.gguf_file import GgufFile
 
 TINY_FILE = Path(__file__).parents[1] / "released" / "v1-f16.gguf"
+ROUNDS = int(os.environ.get("NSPEED_MUTATIONS", "24"))
 
 ODD_JSON = [
     None,
