@@ -15,6 +15,7 @@ from nspeed.formats.metadata import get_bool, get_float, get_int, get_str
 from nspeed.formats.source import Floats, Metadata, Tensor
 
 ARCHITECTURE_KEY = "general.architecture"
+_LONGEST_TEXT = 1000
 MAX_BLOCKS = 4096
 # By the end of a key's name. A build loops over these before any tensor can contradict them. No model comes near.
 _LIMITS = {"block_count": MAX_BLOCKS, "head_count": 1024, "head_count_kv": 1024, "key_length": 65536}
@@ -25,12 +26,20 @@ def full_key(architecture: str, key: str) -> str:
     return key if key.startswith("nspeed.") else f"{architecture}.{key}"
 
 
+def _word(metadata: Metadata, key: str) -> str:
+    """Such a text ends up in messages, so it must be short and printable."""
+    value = get_str(metadata, key)
+    if len(value) > _LONGEST_TEXT or not value.isprintable():
+        raise ModelFileError(f"The model's {key} is {value!r:.80}, which is not valid as a name.")
+    return value
+
+
 class Shape:
     """The keys, named without their architecture. An absent key has the value that llama.cpp gives it."""
 
     def __init__(self, metadata: Metadata) -> None:
         self._metadata = metadata
-        self.architecture = get_str(metadata, ARCHITECTURE_KEY)
+        self.architecture = _word(metadata, ARCHITECTURE_KEY)
 
     def has(self, key: str) -> bool:
         return self._key(key) in self._metadata
@@ -62,7 +71,7 @@ class Shape:
         return get_bool(self._metadata, self._key(key), default)
 
     def text(self, key: str, default: str) -> str:
-        return get_str(self._metadata, self._key(key), default)
+        return _word(self._metadata, self._key(key)) if self.has(key) else default
 
     def block_flags(self, key: str) -> list[bool] | None:
         """None unless the key is a list."""

@@ -107,6 +107,7 @@ def past_limits():
     yield "experts for each token, and the limit", experts(limits.MAX_EXPERTS, limits.MAX_USED_EXPERTS + 1)
     yield "block_count", foreign("jamba", "block_count", 2**31)
     yield "head_count", foreign("bloom", "attention.head_count", 2**31)
+    yield "not valid as a name", foreign("llama", "rope.scaling.type", "x" * 10**6)
     yield "key_length", foreign("gemma3_text", "attention.key_length", 2**31)
 
 
