@@ -16,7 +16,7 @@ from nspeed.runtime.templates.budget import OverBudgetError
 MADE, WRITTEN, JOINED = "nspeed_made", "nspeed_written", "nspeed_joined"
 
 MOST_CHARACTERS = 1 << 20
-MOST_TOKENS = 1 << 17
+MOST_TOKENS = 1 << 16  # A speech model's has 37,000. Counting twice as many would take more than a second.
 _MOST_CODE = 1 << 23
 
 
