@@ -1,5 +1,5 @@
 import errno
-import importlib
+import importlib.metadata
 import signal
 import tomllib
 from pathlib import Path
@@ -27,7 +27,7 @@ def test_each_script_is_the_subcommand_of_its_name(name):
 
 @pytest.mark.parametrize("args", [["--version"], ["run", "--version"]])
 def test_the_version_is_the_projects(args):
-    assert ns_ok(*args).stdout == f"nspeed {PROJECT['version']}\n"
+    assert ns_ok(*args).stdout == f"nspeed {importlib.metadata.version('nspeed')}\n"
 
 
 def test_an_unknown_command_is_a_usage_error():

@@ -132,8 +132,6 @@ METHODS: dict[str, Cost] = {
 }
 
 FILTERS: dict[str, Cost] = {
-    **dict.fromkeys(("list", "slice", "sort", "groupby", "join", "sum"), _listed),
-    **dict.fromkeys(("pprint", "striptags", "urlize", "wordwrap"), _quadratic),
     "batch": _batched,
     "center": _padded,
     "format": _formatted,
@@ -143,3 +141,5 @@ FILTERS: dict[str, Cost] = {
     "tojson": _as_json,
     "trim": _searched,
 }
+FILTERS |= dict.fromkeys(("list", "slice", "sort", "groupby", "join", "sum"), _listed)
+FILTERS |= dict.fromkeys(("pprint", "striptags", "urlize", "wordwrap"), _quadratic)
