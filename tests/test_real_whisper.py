@@ -9,8 +9,6 @@ import nspeed
 from nspeed.media import audio
 from support.speech import RATE, WhisperOracle, without_end
 
-pytestmark = pytest.mark.slow
-
 JFK = "and so my fellow americans ask not what your country can do for you ask what you can do for your country"
 END = 50257
 
@@ -25,7 +23,11 @@ def clips(shared_data):
 
 
 @pytest.fixture(
-    scope="module", params=["openai/whisper-tiny", pytest.param("openai/whisper-base", marks=pytest.mark.large)]
+    scope="module",
+    params=[
+        pytest.param("openai/whisper-tiny", marks=pytest.mark.slow),
+        pytest.param("openai/whisper-base", marks=pytest.mark.large),
+    ],
 )
 def real(request, tmp_path_factory):
     path = nspeed.convert_model(request.param, tmp_path_factory.mktemp("whisper") / "f32.gguf")

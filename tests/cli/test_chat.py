@@ -1,6 +1,5 @@
 import json
 import os
-import signal
 import sys
 
 import pytest
@@ -87,8 +86,6 @@ class Terminal:
             env=os.environ | {"TERM": "xterm", "PROMPT_TOOLKIT_NO_CPR": "1"},
             encoding="utf-8",
             timeout=60,
-            # A test run that was started in the background hands down an ignored SIGINT.
-            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
         )
 
     def type(self, keys):

@@ -198,11 +198,7 @@ def test_running_imports_nothing_slow(checkpoint, int4_file):
 
 
 def test_text_streams_and_ctrl_c_ends_it_quietly(endless_file):
-    # A test run that was started in the background hands down an ignored SIGINT.
-    with start_ns(
-        *["run", "-m", endless_file, "-p", PROMPT, "-n", -1, "-t", 1],
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
-    ) as process:
+    with start_ns("run", "-m", endless_file, "-p", PROMPT, "-n", -1, "-t", 1) as process:
         assert process.stdout.read(1)
         process.send_signal(signal.SIGINT)
         assert (process.communicate(timeout=60)[1], process.returncode) == (b"", 130)

@@ -57,12 +57,9 @@ def disk_with(patch, free):
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_leaves_the_folder_as_it_was(run, number, monkeypatch):
-    before, handler = files(), signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job has none.
+    before = files()
     midway(monkeypatch, run, lambda: signal.raise_signal(number))
-    try:
-        assert ns(*run).exit_code == 128 + number
-    finally:
-        signal.signal(signal.SIGINT, handler)
+    assert ns(*run).exit_code == 128 + number
     assert files() == before
 
 

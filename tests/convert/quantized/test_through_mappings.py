@@ -19,7 +19,8 @@ from support.packing import awq_layer, file_weights, gptq_layer, gptq_settings, 
 CASES = {case.model_type: case for case in reversed(all_cases())}
 # One for each way of moving rows. The others would take too long together.
 QUICK = ("baichuan", "deepseek_v2", "falcon", "gpt2", "mixtral", "t5", "yuan")
-FOLDED = r"^v\..*(attn_out|ffn_down)"  # These take in the scale that follows them.
+# These take in the scale that follows them.
+FOLDED = {"maira2": r"^v\..*(attn_out|ffn_down)", "phi4mm": r"^lora\..*_b\."}
 
 
 def quantize_layers(folder, make, settings, pattern=r"\.\d+\.(?!.*(relative_attention|embed|wte))"):
@@ -67,8 +68,11 @@ def test_every_family_keeps_its_codes(tmp_path, caplog, model_type):
         np.testing.assert_array_equal(values[name], matrix, err_msg=name)
     in_blocks = {name for name, matrix in values.items() if "blk." in name and matrix.ndim > 1}
     assert formats
-    decoded = FOLDED if model_type == "maira2" else "attn_k_b"
-    assert all(re.search(f"{decoded}|gate_inp|conv|ssm_a|rel_b|_exps", name) for name in in_blocks - formats.keys())
+    decoded = FOLDED.get(model_type, "attn_k_b")
+    floats_anyway = f"{decoded}|gate_inp|conv|ssm_a|rel_b|_exps"
+    if model_type == "phi4_multimodal":  # Its adapters have folders of their own, which were not quantized.
+        floats_anyway += "|^lora"
+    assert not sorted(name for name in in_blocks - formats.keys() if not re.search(floats_anyway, name))
     notes = [note for note in caplog.messages if "cannot be kept" in note and "routers" not in note]
     assert len(notes) == any(re.search(decoded, name) for name in in_blocks)
 
