@@ -52,7 +52,7 @@ class Best:
                 hadamard = rotation_size(source.tensors[name].shape[-1]) if turned else 0
                 self.choices[name] = Choice(form, site.kind != "embed", turned, hadamard)
         least = self._least_bytes(source)
-        target = method.target_size or max(least, file_bytes(source, formats))
+        self.file_size = target = method.target_size or max(least, file_bytes(source, formats))
         if target < least:
             asked, needed = distinct_size_texts(target, least)
             raise OptionError(f"target_size {asked} is too small: at 2 bits, this model takes {needed}.")

@@ -7,7 +7,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from nspeed.formats.save import file_bytes, matrix_roles
+from nspeed.formats.save import matrix_roles
 from nspeed.formats.source import ModelSource, Progress
 from nspeed.formats.weight_format import Format, Tiled
 from nspeed.ir import Role
@@ -43,19 +43,17 @@ def quantize(
     """
     # Temporary data goes beside the file, on the disk that a link leads to.
     path = Path(os.path.realpath(path) if os.path.islink(path) else path)  # noqa: PTH114 (Path's check can raise)
-    threads, best, best_size = thread_count(threads), None, None
+    threads, best = thread_count(threads), None
     if isinstance(settings, Recipe):
         recipe = settings
         recipe.check(source)
     else:
         method, formats = method or Method(), choose_formats(source, settings)
-        if method.name == "best":
-            best = Best(source, formats, settings, method)
-            best_size = method.target_size or file_bytes(source, formats)
+        best = Best(source, formats, settings, method) if method.name == "best" else None
         choices = best.choices if best else _choices(source, formats, method)
         recipe = Recipe(choices, method, file_type(settings, formats))
     if recipe.is_calibrated:
-        check_disk(source, path, recipe, best_size)
+        check_disk(source, path, recipe, best.file_size if best else None)
     if recipe.is_smoothed:
         return smooth(source, tokenizer, path, recipe, act_scales, threads, progress)
     if recipe.is_calibrated:
