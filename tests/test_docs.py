@@ -38,8 +38,9 @@ PIP_FLAGS = {"--no_deps"}
 
 def flags_of(name):
     """A set for each flag, which for a switch also holds its opposite."""
-    context = click.Context(main)
-    params = main.get_command(context, name).get_params(context)
+    command = main.get_command(click.Context(main), name)
+    # A command keeps the help flags of the first context that asks for them, so this must be a real one.
+    params = command.get_params(command.make_context(name, [], resilient_parsing=True))
     return [flags_in(" ".join([flag, *param.secondary_opts])) for param in params for flag in param.opts]
 
 
