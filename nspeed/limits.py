@@ -23,6 +23,12 @@ MAX_JSON_LENGTH = 1 << 24
 MAX_JSON_MARKS = 1 << 21
 MAX_JSON_DEPTH = 16
 
+# The keys that a graph is built from. A build loops over these before any tensor can contradict them.
+MAX_BLOCKS = 1 << 12
+MAX_STATED_HEADS = 1024
+MAX_STATED_HEAD_DIM = 1 << 16
+MAX_WORD_LENGTH = 1000
+
 # The graph. The largest is that of llama.cpp's early DeepSeek files, which slices each head out: about 33,000 nodes.
 MAX_CONTEXT = (1 << 31) - 1
 MAX_ENTRIES = 64

@@ -10,10 +10,11 @@ from typing import Any
 import numpy as np
 
 from nspeed.convert.config import Config
-from nspeed.convert.shape import ARCHITECTURE_KEY, MAX_BLOCKS, full_key
+from nspeed.convert.shape import ARCHITECTURE_KEY, full_key
 from nspeed.convert.tensors import Arrangement, as_stored
 from nspeed.errors import CheckpointError
 from nspeed.formats.source import Floats, Metadata, MetadataValue, Tensor
+from nspeed.limits import MAX_BLOCKS
 
 
 @dataclass(frozen=True)

@@ -10,15 +10,19 @@ from typing import NamedTuple
 
 import numpy as np
 
+from nspeed import limits
 from nspeed.errors import ModelFileError
 from nspeed.formats.metadata import get_bool, get_float, get_int, get_str
 from nspeed.formats.source import Floats, Metadata, Tensor
 
 ARCHITECTURE_KEY = "general.architecture"
-_LONGEST_TEXT = 1000
-MAX_BLOCKS = 4096
-# By the end of a key's name. A build loops over these before any tensor can contradict them. No model comes near.
-_LIMITS = {"block_count": MAX_BLOCKS, "head_count": 1024, "head_count_kv": 1024, "key_length": 65536}
+# By the end of a key's name.
+_LIMITS = {
+    "block_count": limits.MAX_BLOCKS,
+    "head_count": limits.MAX_STATED_HEADS,
+    "head_count_kv": limits.MAX_STATED_HEADS,
+    "key_length": limits.MAX_STATED_HEAD_DIM,
+}
 
 
 def full_key(architecture: str, key: str) -> str:
@@ -29,7 +33,7 @@ def full_key(architecture: str, key: str) -> str:
 def _word(metadata: Metadata, key: str) -> str:
     """Such a text ends up in messages, so it must be short and printable."""
     value = get_str(metadata, key)
-    if len(value) > _LONGEST_TEXT or not value.isprintable():
+    if len(value) > limits.MAX_WORD_LENGTH or not value.isprintable():
         raise ModelFileError(f"The model's {key} is {value!r:.80}, which is not valid as a name.")
     return value
 
