@@ -1,7 +1,8 @@
 """The method "best": channel scales, rotation and error feedback, and bits by each matrix's measured sensitivity."""
 
 import logging
-from collections.abc import Collection, Mapping, Sequence
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import NoReturn
 
@@ -16,19 +17,19 @@ from nspeed.formats.transform import InputTransform
 from nspeed.formats.weight_format import Format, Tiled
 from nspeed.quantize import catalog
 from nspeed.quantize.balance import rotation_size
-from nspeed.quantize.budget import Budget, stored_bytes
-from nspeed.quantize.calibrated import Rounder, Settle
+from nspeed.quantize.blur import Blur
+from nspeed.quantize.budget import share_bytes, stored_bytes
+from nspeed.quantize.calibrated import Rounder
 from nspeed.quantize.calibration.session import Session, route_of
 from nspeed.quantize.calibration.sites import find_sites
 from nspeed.quantize.choice import Choice
 from nspeed.quantize.method import Method
 from nspeed.quantize.scheme import Scheme
-from nspeed.quantize.sensitivity import Sensitivity, equal_sensitivity, measure_sensitivity, probe_windows
+from nspeed.quantize.sensitivity import measure_sensitivity, probe_windows
 from nspeed.quantize.settings import Settings
 
-_GROUP = 128
-# Coarse codes lose twenty times what fine ones do, so a probe stands out from the rounding of activations.
-_FINE, _COARSE = (catalog.describe(dtype, _GROUP, False, "f32", "int8") for dtype in ("int5", "int3"))
+# The probes start from a copy that is close to the model, and runs fast.
+_FINE = catalog.integers(5, 128)
 # The header describes each format that is used, with and without a transform, and numbers them.
 _BYTES_PER_FORMAT, _BYTES_PER_TENSOR = 1024, 2
 
@@ -74,33 +75,28 @@ class Best:
         slack = _BYTES_PER_FORMAT * len(self._ladder) // 2 + _BYTES_PER_TENSOR * len(formats)
         return file_bytes(ModelSource(source.metadata, tensors), formats) + slack
 
-    def measure(self, session: Session, progress: Progress) -> Settle:
-        if (windows := probe_windows(session.windows)) and self._free:
+    def choose(self, session: Session, progress: Progress) -> dict[str, Choice]:
+        """`choices`, with the bits that fill the budget."""
+        losses: Mapping[str, float] = {name: math.prod(shape) for name, shape in self._shapes.items()}
+        if self._free and (windows := probe_windows(session.windows)):
             _log.info("Measuring how sensitive each matrix is.")
-            found = self._probe(replace(session, windows=windows), progress)
-        else:
-            found = equal_sensitivity(self._shapes)
-            if found:
-                _log.warning(
-                    "The calibration text is too poor to show which matrices need more bits, so all get the same."
-                )
-        budget = Budget(self._nbytes, self._ladder, self._shapes, found)
-        return lambda gains: budget.settle({name: gain for name, gain in gains.items() if name in found})
+            losses = self._probe(replace(session, windows=windows), progress)
+        elif self._free:
+            _log.warning("The calibration text is too poor to show which matrices need more bits, so all get the same.")
+        formats = share_bytes(self._nbytes, self._ladder, self._shapes, losses)
+        return self.choices | {name: replace(self.choices[name], format=form) for name, form in formats.items()}
 
-    def _probe(self, session: Session, progress: Progress) -> dict[str, Sensitivity]:
-        with session.store() as fine, session.store() as coarse:
-            rounders = [
-                Rounder(session, store, _plainly(self.choices, form, self._free), self._method)
-                for store, form in ((fine, _FINE), (coarse, _COARSE))
-            ]
-            walk = session.walk(fine)
-            sites = find_sites(session.route, self._free)
+    def _probe(self, session: Session, progress: Progress) -> dict[str, float]:
+        plain = {name: replace(self.choices[name], format=_FINE, feedback=False) for name in self._free}
+        sites = find_sites(session.route, self._free)
+        blurs: dict[str, Blur] = {}
+        with session.store() as fine:
+            rounder, walk = Rounder(session, fine, plain, self._method), session.walk(fine)
             for site in sites:
-                for inputs in rounders[0].inputs_at(site, walk):
-                    for rounder in rounders:
-                        rounder.round(inputs)
-            probes = {name: coarse[name] for name in self._free}
-            return measure_sensitivity(session.walk(fine), sites, probes, progress)
+                for inputs in rounder.inputs_at(site, walk):
+                    rounder.round(inputs)
+                    blurs |= dict.fromkeys(inputs.names, Blur(inputs.rows, inputs.transform))
+            return measure_sensitivity(session, fine, sites, blurs, progress)
 
 
 def _ladder(scheme: Scheme) -> Sequence[Tiled]:
@@ -110,10 +106,6 @@ def _ladder(scheme: Scheme) -> Sequence[Tiled]:
         replace(scheme, weight_dtype=table if table and one == "int4" else one).format for one in catalog.INTEGERS
     ]
     return [form for form in formats if isinstance(form, Tiled)]
-
-
-def _plainly(choices: Mapping[str, Choice], form: Format, names: Collection[str]) -> dict[str, Choice]:
-    return {name: replace(choices[name], format=form, feedback=False) for name in names}
 
 
 def _unread(start: int, stop: int) -> NoReturn:

@@ -3,9 +3,7 @@
 import logging
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import replace
-from typing import TypeAlias
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -25,9 +23,6 @@ from nspeed.quantize.gptq import CHUNK_ROWS, Feedback, plan_feedback, round_with
 from nspeed.quantize.method import Method
 from nspeed.quantize.nearest import is_clipped, warn_of_clipping
 from nspeed.quantize.rounding import round_to_nearest
-
-# Takes what error feedback leaves of each matrix's loss, and gives their formats. The group size must stay.
-Settle: TypeAlias = Callable[[Mapping[str, float]], Mapping[str, Tiled]]
 
 _NOTES = 10
 
@@ -60,31 +55,28 @@ class Inputs:
 
 
 class Rounder:
-    """Fills `store`. `choices` ends up with the formats that `settle` gave."""
+    """Fills `store`."""
 
     def __init__(self, session: Session, store: Store, choices: Mapping[str, Choice], method: Method) -> None:
         self._session, self._store, self._method = session, store, method
         self._tensors, self._variety = session.source.tensors, variety(session.windows)
-        self.choices = dict(choices)
+        self._choices = choices
         self._clipped: set[str] = set()
 
-    def run(self, progress: Progress, settle: Settle | None = None) -> None:
-        names = {name for name, choice in self.choices.items() if isinstance(choice.format, Tiled)}
+    def run(self, progress: Progress) -> None:
+        names = {name for name, choice in self._choices.items() if isinstance(choice.format, Tiled)}
         sites, walk = find_sites(self._session.route, names), self._session.walk(self._store)
         sizes = [sum(math.prod(self._tensors[name].shape) for name in site.names) for site in sites]
         for number, site in enumerate(sites):
-            self._round_site(site, walk, settle)
+            self._round_site(site, walk)
             progress(sum(sizes[: number + 1]), sum(sizes))
             if len(sites) > 2 * _NOTES and (number + 1) % -(-len(sites) // _NOTES) == 0:
                 _log.info("Rounded up to %s.", site.names[-1].removesuffix(".weight"))
         warn_of_clipping(self._clipped)
 
-    def _round_site(self, site: Site, walk: Walk, settle: Settle | None) -> None:
+    def _round_site(self, site: Site, walk: Walk) -> None:
         """A call of its own, so that one site's inputs and moments are freed before the walk to the next."""
         for inputs in self.inputs_at(site, walk):
-            if settle:
-                for name, form in settle({name: self._gain(name, inputs) for name in inputs.names}).items():
-                    self.choices[name] = replace(self.choices[name], format=form)
             self.round(inputs)
 
     def inputs_at(self, site: Site, walk: Walk) -> Iterator[Inputs]:
@@ -92,25 +84,22 @@ class Rounder:
         rows = site_inputs(site, walk, self._tensors)
         sharing: dict[tuple[bool, int], list[str]] = defaultdict(list)
         for name in site.names:
-            sharing[self.choices[name].channel_scales, self.choices[name].hadamard].append(name)
+            sharing[self._choices[name].channel_scales, self._choices[name].hadamard].append(name)
         for names in sharing.values():
             matrices = {name: self._tensors[name] for name in names}
-            yield Inputs(rows, self._variety, matrices, self.choices[names[0]], self._method)
+            yield Inputs(rows, self._variety, matrices, self._choices[names[0]], self._method)
 
     def round(self, inputs: Inputs) -> None:
         for name in inputs.names:
             self._store.put(name, self._format(name), self._codes(name, inputs), inputs.transform)
 
     def _format(self, name: str) -> Tiled:
-        form = self.choices[name].format
+        form = self._choices[name].format
         assert isinstance(form, Tiled)
         return form
 
     def _span(self, name: str) -> int:
         return self._format(name).scale_span(self._tensors[name].shape[-1])
-
-    def _gain(self, name: str, inputs: Inputs) -> float:
-        return inputs.feedback(self._span(name)).gain if self.choices[name].feedback else 1.0
 
     def _codes(self, name: str, inputs: Inputs) -> Iterator[Codes]:
         form, matrix = self._format(name), self._tensors[name].matrix()
@@ -123,7 +112,7 @@ class Rounder:
                 check_finite(name, rows)
                 with np.errstate(over="ignore"):
                     rows = inputs.transform.weights(rows) if inputs.transform else rows
-                    if self.choices[name].feedback:
+                    if self._choices[name].feedback:
                         codes = round_with_feedback(form, rows, inputs.feedback(self._span(name), part))
                     else:
                         codes = round_to_nearest(form, rows)

@@ -36,5 +36,9 @@ def describe(dtype: str, group: int, asym: bool, scale: Number, compute: Compute
         # The int8 kernels need whole numbers; that moves an nf4 value by at most 0.4% of its group's largest.
         nf4 = tuple(float(round(127 * value)) for value in _NF4) if compute == "int8" else _NF4
         return Tiled(dtype, bits, group, "table", table=nf4 if dtype == "nf4" else _FP4, scale=scale, compute=compute)
-    bias = 1 << (bits - 1)
-    return Tiled(dtype, bits, group, bias=bias, scale=scale, offset="zero_point" if asym else "none", compute=compute)
+    return integers(bits, group, asym, scale, compute)
+
+
+def integers(bits: int, group: int, asym: bool = False, scale: Number = "f32", compute: Compute = "int8") -> Tiled:
+    name, bias = f"int{bits}", 1 << (bits - 1)
+    return Tiled(name, bits, group, bias=bias, scale=scale, offset="zero_point" if asym else "none", compute=compute)

@@ -34,7 +34,6 @@ class Feedback:
     borders: list[int]  # Where each span of inputs with one scale begins in that order, and the end.
     lower: Floats  # UT
     costs: Floats  # D
-    gain: float  # The expected loss, as a share of that of plain rounding.
 
 
 def plan_feedback(moments: Floats, span: int, damping: float, act_order: bool) -> Feedback:
@@ -54,7 +53,6 @@ def plan_feedback(moments: Floats, span: int, damping: float, act_order: bool) -
     while True:
         damped = moments.take(backwards, axis=0).take(backwards, axis=1)
         damped[np.diag_indices_from(damped)] += np.float32(damping * mean)
-        total = float(damped.trace())
         factor, failed = spotrf(damped.T, lower=False, overwrite_a=True)
         if not failed:
             break
@@ -62,7 +60,7 @@ def plan_feedback(moments: Floats, span: int, damping: float, act_order: bool) -
     pivots = factor.diagonal()[::-1].copy()
     lower = np.divide(factor[::-1, ::-1], pivots[:, None], order="C")
     borders = [0, *np.cumsum([len(one) for one in spans]).tolist()]
-    return Feedback(order, borders, lower, pivots**2, float(np.square(pivots).sum()) / total)
+    return Feedback(order, borders, lower, pivots**2)
 
 
 def round_with_feedback(form: Tiled, matrix: Floats, feedback: Feedback) -> Codes:

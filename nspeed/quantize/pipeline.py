@@ -93,10 +93,9 @@ def _calibrate(
         calibrating(source, tokenizer, method.text, path.parent, threads, phases("writing")) as session,
         session.store() as store,
     ):
-        settle = best.measure(session, phases("probing")) if best else None
-        rounder = Rounder(session, store, recipe.choices, method)
-        rounder.run(phases("rounding"), settle)
-        recipe = Recipe(rounder.choices, method, recipe.file_type)
+        if best:
+            recipe = Recipe(best.choose(session, phases("probing")), method, recipe.file_type)
+        Rounder(session, store, recipe.choices, method).run(phases("rounding"))
         _save(
             ModelSource(source.metadata, {**source.tensors, **store.rounded}), path, recipe, threads, phases("saving")
         )

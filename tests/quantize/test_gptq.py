@@ -60,13 +60,13 @@ def test_every_format_loses_far_less_than_with_its_nearest_codes(options):
     assert loss(matrix - decode(form, fed), moments) < 0.5 * loss(matrix - decode(form, nearest), moments)
 
 
-def test_the_predicted_gain_is_the_real_one():
+def test_the_costs_predict_the_real_gain():
     form = Settings("int6", 64).format
     moments, matrix = correlated(256)
     feedback = plan_feedback(moments, 64, 0.0, True)
     fed, nearest = round_with_feedback(form, matrix, feedback), round_to_nearest(form, matrix)
     real = loss(matrix - decode(form, fed), moments) / loss(matrix - decode(form, nearest), moments)
-    assert feedback.gain == pytest.approx(real, rel=0.3)
+    assert feedback.costs.sum() / moments.trace() == pytest.approx(real, rel=0.3)
 
 
 @pytest.mark.parametrize("options", FORMATS, ids=lambda options: "-".join(map(str, options.values())))

@@ -13,7 +13,7 @@ _HEAVIEST_TOKEN = 16
 _CHUNK_TOKENS = 1024
 
 
-def _tamed(inputs: Floats) -> Iterator[Floats]:
+def tamed(inputs: Floats) -> Iterator[Floats]:
     """Runs of the rows, scaled so that their squares add up to about the number of columns."""
     squares = np.einsum("ij,ij->i", inputs, inputs, dtype=np.float64)
     if not squares.any():
@@ -34,7 +34,7 @@ def energies(inputs: Floats, variety: float) -> Floats:
     """Each input's mean square, up to a factor. The less the text tells, the closer they are to being equal."""
     tokens, width = inputs.shape
     total = np.full(width, width / (width + 50 * tokens * variety), np.float32)
-    for rows in _tamed(inputs):
+    for rows in tamed(inputs):
         total += np.einsum("ij,ij->j", rows, rows)
     return total
 
@@ -49,7 +49,7 @@ def second_moments(inputs: Floats, variety: float, diagonal: Floats | None = Non
 
     tokens, width = inputs.shape
     upper = np.zeros((width, width), np.float32, order="F")
-    for rows in _tamed(inputs):
+    for rows in tamed(inputs):
         ssyrk(1.0, rows.T, 1.0, upper, overwrite_c=True)
     moments: Floats = upper + upper.T
     moments *= np.float32(trust(tokens * variety, width))
