@@ -25,7 +25,7 @@ from nspeed.quantize.calibration.sites import find_sites
 from nspeed.quantize.choice import Choice
 from nspeed.quantize.method import Method
 from nspeed.quantize.scheme import Scheme
-from nspeed.quantize.sensitivity import measure_sensitivity, probe_windows
+from nspeed.quantize.sensitivity import blurred_bytes, measure_sensitivity, probe_windows
 from nspeed.quantize.settings import Settings
 
 # The probes start from a copy that is close to the model, and runs fast.
@@ -53,12 +53,20 @@ class Best:
                 hadamard = rotation_size(source.tensors[name].shape[-1]) if turned else 0
                 self.choices[name] = Choice(form, site.kind != "embed", turned, hadamard)
         least = self._least_bytes(source)
-        self.file_size = target = method.target_size or max(least, file_bytes(source, formats))
+        target = method.target_size or max(least, file_bytes(source, formats))
         if target < least:
             asked, needed = distinct_size_texts(target, least)
             raise OptionError(f"target_size {asked} is too small: at 2 bits, this model takes {needed}.")
         self._shapes = {name: source.tensors[name].shape for name in self._free}
-        self._nbytes = target - least + sum(stored_bytes(self._ladder[0], shape) for shape in self._shapes.values())
+        smallest, largest = self._stored(self._ladder[0]), self._stored(self._ladder[-1])
+        self._nbytes = min(target - least + smallest, largest)
+        self.growth = self._nbytes - smallest  # The most that `choose` adds to the file that `choices` give.
+        route, self.probe_bytes = route_of(source), 0
+        if self._free:
+            self.probe_bytes = self._stored(_FINE) + blurred_bytes(route, find_sites(route, self._free), self._shapes)
+
+    def _stored(self, form: Tiled) -> int:
+        return sum(stored_bytes(form, shape) for shape in self._shapes.values())
 
     def _least_bytes(self, source: ModelSource) -> int:
         tensors, random = dict(source.tensors), np.random.default_rng(0)

@@ -51,8 +51,9 @@ def _spared_directions(inputs: Floats, transform: InputTransform | None) -> Floa
     evened = np.concatenate(list(tamed(inputs)))
     rows = transform.inputs(evened) if transform else evened
     most = min(rows.shape) // 8  # Most of the error must stay.
-    main = np.linalg.svd(rows, full_matrices=False).Vh[: min(_MAIN_DIRECTIONS, most)]
-    sizes = np.log(np.einsum("ij,ij->i", rows, rows) + np.finfo(np.float32).tiny)
+    products = rows @ rows.T  # There are few tokens, so this is much faster than an SVD.
+    main = np.linalg.eigh(products).eigenvectors.T[::-1][: min(_MAIN_DIRECTIONS, most)] @ rows
+    sizes = np.log(products.diagonal() + np.finfo(np.float32).tiny)
     odd = np.argsort(-np.abs(sizes - np.median(sizes)), kind="stable")[: min(_ODD_TOKENS, most // 2)]
     spared: Floats = np.linalg.qr(np.concatenate([main, rows[odd]]).T).Q.T
     return spared

@@ -53,7 +53,7 @@ def quantize(
         choices = best.choices if best else _choices(source, formats, method)
         recipe = Recipe(choices, method, file_type(settings, formats))
     if recipe.is_calibrated:
-        check_disk(source, path, recipe, best.file_size if best else None)
+        check_disk(source, path, recipe, *((best.growth, best.probe_bytes) if best else ()))
     if recipe.is_smoothed:
         return smooth(source, tokenizer, path, recipe, act_scales, threads, progress)
     if recipe.is_calibrated:

@@ -13,6 +13,7 @@ import numpy as np
 
 from nspeed.formats.source import Floats, Progress
 from nspeed.quantize.blur import BLURRED, Blur
+from nspeed.quantize.budget import stored_bytes
 from nspeed.quantize.calibration.route import Route
 from nspeed.quantize.calibration.session import Session
 from nspeed.quantize.calibration.sites import Site
@@ -28,15 +29,18 @@ _FEWEST_TOKENS = 8
 _LEAST_LOSS = 1e-12
 
 
-def _kind_of(name: str) -> str:
-    return re.sub(r"\d+", "*", name)
-
-
 def probe_windows(windows: Sequence[Sequence[int]]) -> list[list[int]]:
     """The first few that are varied enough to show what each matrix does. There may be none."""
     keep = _WINDOW_TOKENS - _CLOSING_TOKENS  # Some models need the special tokens that close a text.
     shortened = ([*window[:keep], *window[keep:][-_CLOSING_TOKENS:]] for window in windows)
     return [one for one in shortened if len(set(one)) >= _FEWEST_TOKENS and variety([one]) > 1 / 3][:_WINDOWS]
+
+
+def blurred_bytes(route: Route, sites: Sequence[Site], shapes: Mapping[str, tuple[int, ...]]) -> int:
+    """The most that one probe of these matrices keeps on the disk."""
+    multiplied = [_used(route, block, shapes, looked_up=False) for block in _blocks(route, sites)]
+    probes: list[Collection[str]] = [*multiplied, *_kinds(multiplied), *([name] for name in shapes)]
+    return max(sum(stored_bytes(BLURRED, shapes[name]) for name in names) for names in probes)
 
 
 def measure_sensitivity(
@@ -48,10 +52,7 @@ def measure_sensitivity(
     route = session.route
     blocks = _blocks(route, sites)
     multiplied = [_used(route, block, blurs, looked_up=False) for block in blocks]
-    kinds: dict[str, dict[str, int]] = defaultdict(dict)
-    for number, names in enumerate(multiplied):
-        for name in names:
-            kinds[_kind_of(name)][name] = number
+    kinds = _kinds(multiplied)
     reference = log_softmax(session.walk(fine).logits(), axis=1)
     likely = np.exp(reference)
     done, total = 0, sum(len(route.nodes) - block.start for block in blocks) + len(kinds) * len(route.nodes)
@@ -76,7 +77,7 @@ def measure_sensitivity(
         of_blocks.append(loss(walk, names, block.stop) if names else 0.0)
         for name in _used(route, block, blurs, looked_up=True):
             found[name] += loss(walk, [name], block.stop)
-    for members in kinds.values():
+    for members in kinds:
         first = min(members.values())
         is_block = list(members) == multiplied[first]
         of_kind = of_blocks[first] if is_block else loss(session.walk(fine), members, len(route.nodes))
@@ -89,6 +90,15 @@ def measure_sensitivity(
 def _usual(divergences: Floats) -> float:
     """A single token can give a third of the sum, by chance. Averaging the roots keeps it from deciding."""
     return max(float(np.sqrt(divergences.clip(0)).mean()) ** 2, _LEAST_LOSS)
+
+
+def _kinds(multiplied: Sequence[Sequence[str]]) -> list[dict[str, int]]:
+    """Each kind's matrices, with the numbers of their blocks."""
+    kinds: dict[str, dict[str, int]] = defaultdict(dict)
+    for number, names in enumerate(multiplied):
+        for name in names:
+            kinds[re.sub(r"\d+", "*", name)][name] = number
+    return list(kinds.values())
 
 
 def _blocks(route: Route, sites: Sequence[Site]) -> list[range]:

@@ -12,6 +12,7 @@ import pytest
 
 import nspeed
 from nspeed.formats import atomic
+from nspeed.quantize.calibration.store import Store
 from support.checkpoints import TRAINING_TEXT
 from support.commands import assert_refused, folder_contents, ns, ns_ok
 
@@ -101,22 +102,24 @@ def test_a_disk_without_room_is_found_before_any_work(run, monkeypatch):
     [
         {"method": "gptq", "calib": "text.txt"},
         {"method": "best", "calib": "text.txt"},
+        {"method": "best", "calib": "text.txt", "weight_dtype": "int2"},
+        {"method": "best", "calib": "text.txt", "override": ["blk*=fp16"]},
         {"method": "smoothquant", "weight_dtype": "int8"},
     ],
-    ids=lambda options: options["method"],
+    ids=lambda options: "-".join(map(str, options.values())),
 )
 def test_calibration_asks_for_about_the_room_that_it_uses(f32_file, options, monkeypatch):
-    asked, sizes, check, sync = [], [], atomic._check_space, os.fsync
+    asked, sizes, check, sync, close = [], [], atomic._check_space, os.fsync, Store.__exit__
 
-    def measure(descriptor):
+    def measure(*_):
         """The open files in this folder, which includes those without a name."""
         links = [link for link in Path("/proc/self/fd").iterdir() if link.exists()]
         own = [link for link in links if link.is_file() and link.readlink().is_relative_to(Path.cwd())]
         sizes.append(sum(link.stat().st_size for link in own))
-        sync(descriptor)
 
     monkeypatch.setattr(atomic, "_check_space", lambda *given: (asked.append(sum(given[2:])), check(*given)))
-    monkeypatch.setattr(os, "fsync", measure)
+    monkeypatch.setattr(os, "fsync", lambda descriptor: (measure(), sync(descriptor)))
+    monkeypatch.setattr(Store, "__exit__", lambda store, *_: (measure(), close(store)))
     nspeed.quantize_model(f32_file, "out.gguf", calib_iters=1, calib_len=16, threads=1, **options)
     assert asked[0] == pytest.approx(max(sizes), rel=0.1)
 

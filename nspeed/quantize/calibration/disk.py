@@ -13,8 +13,8 @@ from nspeed.quantize.calibration.sites import find_sites
 from nspeed.quantize.recipe import Recipe
 
 
-def check_disk(source: ModelSource, path: Path, recipe: Recipe, best_size: int | None) -> None:
-    """`best_size` is what the method best will fill. Until then, its recipe has the smallest formats."""
+def check_disk(source: ModelSource, path: Path, recipe: Recipe, growth: int = 0, probes: int = 0) -> None:
+    """The method best starts from the smallest formats. It adds `growth` bytes, and its probes take `probes`."""
     formats = {name: choice.format for name, choice in recipe.choices.items()}
     # Static scales have no ranges yet, and take next to no room.
     tiled = {
@@ -22,14 +22,12 @@ def check_disk(source: ModelSource, path: Path, recipe: Recipe, best_size: int |
         for name, form in formats.items()
         if isinstance(form, Tiled)
     }
-    size, in_bytes = file_bytes(source, formats | tiled), file_bytes(source, writer_formats(source))
-    growth = 0 if best_size is None else max(0, min(best_size, in_bytes) - size)
-    size += growth
+    size = file_bytes(source, formats | tiled) + growth
     temporary = 0
     if not recipe.is_smoothed:  # The rounded matrices wait in a file until the last one is done.
         names = (name for site in find_sites(route_of(source), tiled) for name in site.names)
         temporary = growth + sum(stored_bytes(tiled[name], source.tensors[name].shape) for name in names)
-    # The copy that writes the text, and best's two probes, each take about 8 bits a weight. They are gone by then.
-    if best_size is not None or not (recipe.method.text.calib or recipe.method.smoothing.act_scales):
-        temporary = max(temporary, in_bytes - size)
-    check_room(path, size, temporary)
+    has_text = recipe.method.text.calib or recipe.method.smoothing.act_scales
+    writer = 0 if has_text else file_bytes(source, writer_formats(source))
+    # The copy that writes the text, and then the probes, are gone before rounding starts.
+    check_room(path, size, max(temporary, writer - size, probes - size))
