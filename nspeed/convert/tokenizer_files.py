@@ -13,6 +13,33 @@ from nspeed.errors import CheckpointError
 SENTENCEPIECE_FILES = ("tokenizer.model", "spiece.model")
 CHATGLM_CODE = "tokenization_chatglm.py"  # Searched as text, to tell ChatGLM 2 from 3.
 OWN_VOCABULARIES = ("ice_text.model", "qwen.tiktoken")
+# Globs, relative to a checkpoint's folder, for every file that has a say in its tokenizer, chats and generation.
+TOKENIZER_PATTERNS = (
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer.*.json",  # For particular versions of transformers, as `fast_tokenizer_files` lists them.
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    "additional_chat_templates/*.jinja",
+    "processor_config.json",
+    "preprocessor_config.json",
+    "video_preprocessor_config.json",
+    "tokenizer.model",
+    "tokenizer.model.*",
+    "spiece.model",
+    "sentencepiece*.model",
+    "spm.model",
+    "tiktoken.model",
+    "tekken.json",
+    "vocab.json",
+    "merges.txt",
+    "vocab.txt",
+    *OWN_VOCABULARIES,
+    CHATGLM_CODE,
+)
 _VOCABULARIES = (("tokenizer.json",), ("vocab.json", "merges.txt"), *((name,) for name in SENTENCEPIECE_FILES))
 
 
