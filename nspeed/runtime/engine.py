@@ -18,6 +18,7 @@ from nspeed.runtime.lowering import NativeWeights, step_label
 from nspeed.runtime.memory import check_weights
 from nspeed.runtime.parallel.job import current_leader
 from nspeed.runtime.programs import compile_programs
+from nspeed.runtime.rope_lengths import RopeLengths
 from nspeed.runtime.sights import Sights
 from nspeed.runtime.states import StatePool
 from nspeed.runtime.tracked_sequence import TrackedSequence
@@ -85,7 +86,7 @@ class Engine(BaseEngine):
         self.vocab_size = plan.buffer_widths[0]
         self.embedding_size = min(programs.table_sizes("tokens", axis=1), default=0)
         self.hidden_size = plan.places[plan.head.x].width if plan.head else 0
-        self.depends_on_length = any(node.op == "rope_angles" and node.attrs.get("long_after") for node in plan.nodes)
+        self.rope = RopeLengths.of(plan.nodes)
         self.shares_scales = any(
             isinstance(one.format, Tiled) and one.format.shares_scales for one in file.weights.values()
         )
