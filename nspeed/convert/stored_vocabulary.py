@@ -25,7 +25,7 @@ _ENDING_ROLES = ("eos", "eot", "eom")
 _DEFAULT_IDS = {"llama": {"unk": 0, "bos": 1, "eos": 2}, "t5": {"pad": 0, "eos": 1, "unk": 2}}
 
 # GGUF has no list of EOS ids, so the end of a turn is known by its text. Old files do not even mark these as control.
-_ENDINGS = (
+ENDINGS = (
     "<|endoftext|>",
     "<|end_of_text|>",
     "<|im_end|>",
@@ -150,9 +150,9 @@ class StoredVocabulary:
         return roles
 
     def _eos_ids(self) -> list[int]:
-        named = {text: self.ids[text] for text in (*_ENDINGS, *_CONTROL_ENDINGS) if text in self.ids}
+        named = {text: self.ids[text] for text in (*ENDINGS, *_CONTROL_ENDINGS) if text in self.ids}
         if "<|return|>" in named:  # In OpenAI's Harmony format, <|end|> only parts the messages of one turn.
             named.pop("<|end|>", None)
         found = [self.roles[role] for role in _ENDING_ROLES if role in self.roles]
-        found += [index for text, index in named.items() if text in _ENDINGS or self.kinds[index] == Kind.CONTROL]
+        found += [index for text, index in named.items() if text in ENDINGS or self.kinds[index] == Kind.CONTROL]
         return list(dict.fromkeys(found))

@@ -6,6 +6,10 @@ CHAT_TEMPLATE = "tokenizer.chat_template"
 TOKENS = "tokenizer.ggml.tokens"
 BOS_ID = "tokenizer.ggml.bos_token_id"
 EOS_ID = "tokenizer.ggml.eos_token_id"
+EOT_ID = "tokenizer.ggml.eot_token_id"
+EOM_ID = "tokenizer.ggml.eom_token_id"
+PAD_ID = "tokenizer.ggml.padding_token_id"
+SUPPRESSED_IDS = "tokenizer.ggml.suppress_tokens"
 
 # llama.cpp's description of a tokenizer, from which one is rebuilt for a file that has no tokenizer.json.
 MODEL = "tokenizer.ggml.model"
@@ -27,5 +31,6 @@ CLEAN_UP_SPACES = "nspeed.tokenizer.clean_up_spaces"  # Decoding drops the space
 SENTENCEPIECE = "nspeed.tokenizer.sentencepiece"  # Bytes: a SentencePiece model, which then does the encoding
 REPLACEMENTS = "nspeed.tokenizer.replacements"  # JSON: pairs of a text and what that model is given in its place
 CHAT_ADDS_SPECIAL_TOKENS = "nspeed.tokenizer.chat_adds_special_tokens"  # Unless the template wrote BOS.
+CHAT_STARTS_WITH_BOS = "nspeed.tokenizer.chat_starts_with_bos"  # Whether or not the template writes it.
 EOS_IDS = "nspeed.eos_token_ids"
-GENERATION_CONFIG = "nspeed.generation_config"  # JSON: the publisher's generation_config.json
+GENERATION_CONFIG = "nspeed.generation_config"  # JSON: the settings in generation_config.json or config.json
