@@ -18,6 +18,7 @@ from nspeed.runtime.checks import token_list, whole_number
 from nspeed.runtime.encoder import Encoder
 from nspeed.runtime.kv_cache import CachedSequence, PagePool
 from nspeed.runtime.memory import Gauge
+from nspeed.runtime.rope_lengths import RopeLengths
 from nspeed.runtime.sights import Sights
 from nspeed.runtime.states import StatePool
 from nspeed.runtime.towers import TOKEN_TABLE, Tower
@@ -54,7 +55,7 @@ class BaseEngine(ABC):
     embedding_size: int
     hidden_size: int
     ranks = 1
-    depends_on_length = False
+    rope = RopeLengths()
     shares_scales = False
     scores_text = True  # Whether the logits at each token of a prompt come from the tokens up to it alone.
 
@@ -69,6 +70,10 @@ class BaseEngine(ABC):
         self._profile: dict[str, float] | None = None
         self._gauge = Gauge()
         self._set_limits(longest, context_length, prompt_chunk)
+
+    @property
+    def depends_on_length(self) -> bool:
+        return bool(self.rope)
 
     def _set_limits(self, longest: int, context_length: int | None, prompt_chunk: int | None) -> None:
         chunk = DEFAULT_PROMPT_CHUNK if prompt_chunk is None else prompt_chunk

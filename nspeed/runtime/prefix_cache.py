@@ -1,8 +1,9 @@
 """Keeps the pages of recent sequences, so that a prompt which begins like one of them skips that part."""
 
-from collections.abc import Sequence
+import copy
+from collections.abc import Hashable, Sequence
 from threading import Lock
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -18,6 +19,7 @@ _MOST_ENTRIES = 64  # Each lookup compares the prompt with all of them.
 
 
 class _Entry(NamedTuple):
+    group: Hashable  # Entries of different groups never serve, replace or refresh each other.
     tokens: NDArray[np.int64]
     sequence: CachedSequence
 
@@ -35,18 +37,30 @@ def _stands_in(longer: _Entry, shorter: _Entry, shared: int) -> bool:
     return longer.sequence.reach(shared) == len(shorter.tokens) and not longer.sequence.slid_past(shorter.sequence)
 
 
+class _Store:
+    """The entries of every salt, which have one budget."""
+
+    def __init__(self, most_pages: int) -> None:
+        self.most_pages = most_pages
+        self.entries: list[_Entry] = []  # The most recently used comes last.
+        self.busy = Lock()
+
+
 class PrefixCache:
-    """`budget` is a number of tokens, False for none, or True for the latest sequence and a fixed amount of memory."""
+    """`budget` is a number of tokens, False for none, or True for the latest sequence and a fixed amount of memory.
+
+    `horizon` is the length of the sequence that keys are made for, on which RoPE may depend.
+    """
 
     def __init__(self, engine: Engine, budget: bool | int) -> None:
         self._state_pages = 0.0  # What a recurrent state counts for.
         if budget is True:
-            # Where rope depends on the length or tokens share scales, reuse changes the output, so it takes a budget.
-            self._longest = 0 if engine.depends_on_length or engine.shares_scales else engine.context_length
-            self._most_pages = _DEFAULT_BYTES // max(1, engine.pages.program.page_bytes)
+            # Where tokens share scales, reuse changes the output, so it takes a budget.
+            self._longest = 0 if engine.shares_scales else engine.context_length
+            most_pages = _DEFAULT_BYTES // max(1, engine.pages.program.page_bytes)
             self._state_pages = engine.pages.program.state_bytes / max(1, engine.pages.program.page_bytes)
         elif budget is False or (is_integer(budget) and budget >= 0):
-            self._longest, self._most_pages = int(budget), pages_for(int(budget))
+            self._longest, most_pages = int(budget), pages_for(int(budget))
         else:
             raise OptionError(f"prefix_cache cannot be {budget!r}. Use True, False or a number of tokens.")
         if engine.encoder and budget is not True and budget:
@@ -54,33 +68,45 @@ class PrefixCache:
                 "An encoder reads each prompt as a whole, so this model cannot reuse a prefix. Leave prefix_cache out."
             )
         self._engine, self._pool = engine, engine.pages
-        self._entries: list[_Entry] = []  # The most recently used comes last.
-        self._busy = Lock()
+        self._store = _Store(most_pages)
+        self._salt = b""
 
-    def find(self, tokens: Sequence[int]) -> CachedSequence:
+    def salted(self, salt: bytes) -> Self:
+        """The same cache, in which only what was kept under this salt can be found."""
+        view = copy.copy(self)
+        view._salt = salt
+        return view
+
+    def _group(self, horizon: int) -> Hashable:
+        return self._salt, self._engine.rope.last_alike(horizon)
+
+    def find(self, tokens: Sequence[int], horizon: int = 0) -> CachedSequence:
         """A new sequence that holds as many of the first tokens as are kept, which may be none."""
-        wanted = np.array(tokens, np.int64)
-        with self._pool.lock, self._busy:
-            matches = [(entry.sequence.reach(shared_length(entry.tokens, wanted)), entry) for entry in self._entries]
+        wanted, group = np.array(tokens, np.int64), self._group(horizon)
+        with self._pool.lock, self._store.busy:
+            own = [entry for entry in self._store.entries if entry.group == group]
+            matches = [(entry.sequence.reach(shared_length(entry.tokens, wanted)), entry) for entry in own]
             length, best = max(matches, key=lambda match: match[0], default=(0, None))
             return best.sequence.fork(length) if best and length else self._engine.new_sequence()
 
-    def keep(self, tokens: Sequence[int], sequence: CachedSequence) -> None:
+    def keep(self, tokens: Sequence[int], sequence: CachedSequence, horizon: int = 0) -> None:
         """Remember that the sequence begins with these tokens. It stays the caller's to release."""
         kept = np.array(tokens[: sequence.reach(min(len(tokens), self._longest))], np.int64)
         if not len(kept):
             return
         with self._pool.lock:
             # This thread may be inside already: the garbage collector can end a dropped stream at any line.
-            if not self._busy.locked():
-                with self._busy:
-                    self._add(kept, sequence)
+            if not self._store.busy.locked():
+                with self._store.busy:
+                    self._add(_Entry(self._group(horizon), kept, sequence.fork(len(kept))))
 
-    def _add(self, kept: NDArray[np.int64], sequence: CachedSequence) -> None:
-        new = _Entry(kept, sequence.fork(len(kept)))
+    def _add(self, new: _Entry) -> None:
         entries: list[_Entry] = []
         dropped: list[_Entry] = []
-        for entry in self._entries:
+        for entry in self._store.entries:
+            if entry.group != new.group:
+                entries.append(entry)
+                continue
             shared = shared_length(entry.tokens, new.tokens)
             if _stands_in(entry, new, shared):
                 dropped.append(new)
@@ -90,7 +116,7 @@ class PrefixCache:
         entries.append(new)
         while len(entries) > _MOST_ENTRIES or (len(entries) > 1 and not self._fit(entries)):
             dropped.append(entries.pop(0))
-        self._entries = entries
+        self._store.entries = entries
         for entry in dropped:
             entry.sequence.release()
 
@@ -98,21 +124,21 @@ class PrefixCache:
         pages = {(entry.sequence.pool, page) for entry in entries for page in entry.sequence.pages}
         tracked = (entry.sequence for entry in entries if isinstance(entry.sequence, TrackedSequence))
         states = {state for sequence in tracked for state in sequence.snapshots.states.values()}
-        return len(pages) + len(states) * self._state_pages <= self._most_pages
+        return len(pages) + len(states) * self._state_pages <= self._store.most_pages
 
     def resize(self, most_pages: int) -> None:
         """Change the budget, from the next `keep` on."""
-        self._most_pages = most_pages
+        self._store.most_pages = most_pages
 
     def drop_oldest(self) -> bool:
         """Forget the least recently used sequence, and tell whether there was one."""
         with self._pool.lock:
-            if not self._entries:
+            if not self._store.entries:
                 return False
-            self._entries.pop(0).sequence.release()
+            self._store.entries.pop(0).sequence.release()
             return True
 
     def clear(self) -> None:
         with self._pool.lock:
-            while self._entries:
-                self._entries.pop().sequence.release()
+            while self._store.entries:
+                self._store.entries.pop().sequence.release()

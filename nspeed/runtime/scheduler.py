@@ -94,7 +94,13 @@ class Scheduler:
                     room -= asks[index].prompt_tokens if index in asks else 0
                 if not asks:
                     return [results[index] for index in range(len(jobs))]
-                indices, asked = list(asks), list(asks.values())
+                # Jobs that are under way may all have to read their tokens again at once, as at long RoPE's threshold.
+                indices, room = [], self.prompt_chunk
+                for index, ask in asks.items():
+                    if room > 0 or not ask.prompt_tokens:
+                        indices.append(index)
+                        room -= ask.prompt_tokens
+                asked = [asks[index] for index in indices]
                 for index, answer in zip(indices, _split((yield _merge(asked)), asked), strict=True):
                     advance(index, answer)
         finally:

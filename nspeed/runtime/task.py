@@ -35,15 +35,18 @@ class Task:
 
     def ask(self, engine: Engine, chunk: int) -> Ask:
         if not self._lost:
-            if engine.depends_on_length or engine.shares_scales:
+            if engine.rope.dynamic or engine.shares_scales:
                 self._asked |= {feed.sequence.length: self._ask for feed in self._ask.feeds[:1]}
             return self._ask
         sequence = self._ask.feeds[0].sequence
         if sequence.length in self._asked:
             return self._asked[sequence.length]
-        ids = self.output.ids[: self._lost].tolist()
+        # These tokens were made for the length that the ask after them has in view, on which RoPE may depend.
+        end, following = next(iter(self._asked.items()), (self._lost, self._ask))
+        horizon = end + len(following.feeds[0].token_ids) + following.feeds[0].remaining
+        ids = self.output.ids[:end].tolist()
         start, stop = sequence.length, engine.chunk_end(ids, sequence.length, chunk)
-        return Ask([Feed(sequence, ids[start:stop], 0, self._lost - stop)], stop - start)
+        return Ask([Feed(sequence, ids[start:stop], 0, horizon - stop)], stop - start)
 
     def advance(self, answer: Answer | None = None) -> None:
         """Start the job, or give it the answer to `ask`."""
@@ -52,7 +55,9 @@ class Task:
                 self._lost = 0
             return
         try:
-            self._ask = next(self._job) if answer is None else self._job.send(answer)
+            before, self._ask = self._ask, next(self._job) if answer is None else self._job.send(answer)
+            if self._asked and before.feeds[0].sequence is not self._ask.feeds[0].sequence:
+                self._asked = {}  # The job has begun again.
         except StopIteration as stop:
             self.result = stop.value
             self.end()

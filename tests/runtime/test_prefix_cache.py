@@ -3,7 +3,6 @@ import pytest
 
 import nspeed
 from nspeed.runtime import prefix_cache
-from support.checkpoints import tiny_checkpoint
 from support.generation import assert_no_page_is_held
 
 TOKENS = np.random.default_rng(0).integers(3, 320, 400).tolist()
@@ -65,14 +64,6 @@ def test_by_default_memory_is_bounded_but_the_latest_sequence_stays_whole(f32_fi
     bounded.generate([TOKENS[start : start + 40] for start in range(30)], max_new_tokens=2)
     assert bounded.engine.pages.pages_in_use <= 5
     assert [reused(bounded, TOKENS[100:]) for _ in range(2)] == [0, 299]
-
-
-def test_rope_that_depends_on_the_length_reuses_only_when_given_a_budget(tmp_path):
-    rope = {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 10000.0}
-    folder = tiny_checkpoint(tmp_path, rope_parameters=rope, max_position_embeddings=64)
-    for budget, expected in ((True, 0), (100, 39)):
-        model = nspeed.load(folder, prefix_cache=budget)
-        assert [reused(model, TOKENS[:40]) for _ in range(2)] == [0, expected]
 
 
 @pytest.mark.parametrize("budget", [-1, 1.5, "big", None])

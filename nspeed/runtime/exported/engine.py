@@ -12,6 +12,7 @@ import numpy as np
 
 from nspeed import _native
 from nspeed.errors import InputError, ModelFileError, OptionError
+from nspeed.extras import require
 from nspeed.formats.source import Floats, Metadata
 from nspeed.runtime.base_engine import BaseEngine, Feed
 from nspeed.runtime.checks import whole_number
@@ -19,6 +20,7 @@ from nspeed.runtime.exported import layout
 from nspeed.runtime.exported.session import explained
 from nspeed.runtime.exported.store import PageStore
 from nspeed.runtime.kv_cache import PAGE_TOKENS, PagePool, pages_for
+from nspeed.runtime.rope_lengths import RopeLengths
 
 MOST_CACHED_VALUES = 1 << 23  # For each token. The largest models have 1.3 million.
 MOST_WIDTH = 1 << 22
@@ -51,11 +53,33 @@ class OnnxEngine(BaseEngine):
             raise self._misshapen()
         if sum(map(math.prod, shapes.values())) > MOST_CACHED_VALUES:
             raise self._misshapen()
-        self.depends_on_length = layout.FINAL_LENGTH in inputs
+        if layout.FINAL_LENGTH in inputs:
+            self.rope = self._rope_lengths()
         self.embedding_size = layout.size(metadata, layout.EMBEDDING_KEY)
         self.known_tokens = layout.size(metadata, layout.KNOWN_TOKENS_KEY)
         pages = PagePool(cast(_native.Program, PageStore(shapes)))
         super().__init__(pages, layout.size(metadata, layout.CONTEXT_KEY), context_length, prompt_chunk)
+
+    def _rope_lengths(self) -> RopeLengths:
+        """Only the graph has the thresholds, each as Where(Greater(length, threshold), long, usual)."""
+        require("onnx", "onnx")
+        import onnx
+
+        with explained(f"Cannot read the graph of {self._path}"):
+            graph = onnx.load(self._path, format="protobuf", load_external_data=False).graph
+            constants = {one.name: one for one in graph.initializer if one.data_location == one.DEFAULT}
+            limits = {node.output[0]: node.input[1] for node in graph.node if node.op_type == "Greater"}
+            of_length = {layout.FINAL_LENGTH}
+            long, dynamic = set[int](), set[int]()
+            for node in graph.node:
+                if not of_length.intersection(node.input):
+                    continue
+                if node.op_type == "Where":
+                    threshold = int(onnx.numpy_helper.to_array(constants[limits[node.input[0]]]))
+                    (dynamic if node.input[1] in of_length else long).add(threshold)
+                else:
+                    of_length.update(node.output)
+        return RopeLengths(frozenset(long), frozenset(dynamic))
 
     def _misshapen(self) -> ModelFileError:
         return ModelFileError(f"{self._path} lacks the inputs and outputs that ns-export gave it. Export again.")
@@ -95,7 +119,7 @@ class OnnxEngine(BaseEngine):
         inputs[layout.TOKENS] = np.array([feed.token_ids for feed in feeds], np.int64)
         inputs[layout.MASK] = mask
         inputs[layout.KEPT_ROWS] = np.array([max(1, *(feed.logits for feed in feeds))], np.int64)
-        if self.depends_on_length:
+        if self.rope:
             inputs[layout.FINAL_LENGTH] = lengths + count + [feed.remaining for feed in feeds]
         wanted = [layout.LOGITS, layout.HIDDEN, *(layout.PRESENT + name for name in self._cached)]
         started = time.perf_counter()
