@@ -54,6 +54,7 @@ def load(
     numa: str = "off",
     prefix_cache: bool | int = True,
     tokenizer: PathLike | None = None,
+    allow_special_tokens: bool = False,
     revision: str | None = None,
     token: str | None = None,
     provider: str | None = None,
@@ -63,16 +64,20 @@ def load(
     """Load a model file. A hub id or checkpoint folder is first converted, once, into the cache.
 
     `tokenizer` is a hub id, a folder or a tokenizer.json to use in place of the file's own. It must have the same ids.
+    `allow_special_tokens` lets the text of messages spell special tokens, so set it only if you trust that text.
     `pin_threads` keeps each thread on one core, and `numa="interleave"` spreads the weights over the memory nodes.
     `prefix_cache` is the most tokens to keep for later prompts that begin alike, or False to keep none.
     The folder of an ONNX export runs in ONNX Runtime, on the execution `provider`, which by default is the CPU's.
     """
     memory_dtype = choose("memory_dtype", memory_dtype, ("auto", *CACHE_TYPES))
+    if not isinstance(allow_special_tokens, bool):
+        raise OptionError(f"allow_special_tokens must be True or False, not {allow_special_tokens!r:.60}.")
+    loaded: Model
     if export := find_export(model, provider):
         from nspeed.runtime.exported.model import OnnxModel, refuse_options
 
         refuse_options(memory_dtype, pin_threads, numa, tokenizer, revision)
-        return OnnxModel(
+        loaded = OnnxModel(
             export,
             provider="cpu" if provider is None else provider,
             provider_options=provider_options,
@@ -81,13 +86,15 @@ def load(
             prompt_chunk=prompt_chunk,
             prefix_cache=prefix_cache,
         )
+        loaded.tokenizer.allow_special_tokens = allow_special_tokens
+        return loaded
     if provider is not None or provider_options:
         raise OptionError(f"A provider runs an ONNX export, and {model} is not one. Make it with ns-export --onnx DIR.")
     path = model_path(model, revision=revision, token=token, progress=progress)
     if is_checkpoint(model) and not _is_quantized(path):
         log.info("Running %s unquantized. For a smaller and faster file: ns-quantize %s", model_name(model), model)
     own = FileTokenizer(path)
-    return Model(
+    loaded = Model(
         path,
         threads=threads,
         context_length=context_length,
@@ -98,6 +105,8 @@ def load(
         prefix_cache=prefix_cache,
         complete=lambda source: {**graph_keys(source, path), **missing_tokenizer_keys(source, own, tokenizer, token)},
     )
+    loaded.tokenizer.allow_special_tokens = allow_special_tokens
+    return loaded
 
 
 def _is_quantized(path: Path) -> bool:

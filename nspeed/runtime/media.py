@@ -17,7 +17,7 @@ from nspeed.runtime.attended import Attended
 from nspeed.runtime.checks import token_list
 from nspeed.runtime.deferred import can_be_read_again, deferred
 from nspeed.runtime.engine import Engine
-from nspeed.runtime.media_chats import chat_media, chat_with_media, is_chat, media_parts
+from nspeed.runtime.media_chats import Chat, chat_media, chat_with_media, is_chat, media_parts
 from nspeed.runtime.media_options import NOUNS, Given
 from nspeed.runtime.media_spellings import before_bos, unnumbered, without_gaps
 from nspeed.runtime.options import Options
@@ -129,9 +129,15 @@ class Media:
             prompt = [{"role": "user", "content": prompt}]
         if not is_chat(prompt):
             return prompt_ids(prompt, tokenizer)
-        chat = chat_with_media(prompt, texts, counts, tokenizer)
         is_numbered = any(settings.has("numbered") for settings in media.values())
-        return tokenizer.encode_chat(without_gaps(chat, texts.values()) if is_numbered else chat)
+
+        def render(messages: Chat, _: object) -> str:
+            chat = chat_with_media(messages, texts, counts, tokenizer)
+            return tokenizer.chat_text(without_gaps(chat, texts.values()) if is_numbered else chat)
+
+        # Where parts give the places, a placeholder in the text is only a word.
+        typed = [text for medium, text in texts.items() if medium not in chat_media(prompt)]
+        return tokenizer.encode_rendered(render, prompt, placeholders=typed)
 
     def _expanded(self, ids: list[int], settings: Settings, prepared: Sequence[Prepared]) -> list[int]:
         token = settings.whole("token", 0)

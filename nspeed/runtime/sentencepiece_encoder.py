@@ -5,7 +5,7 @@ normaliser passes over user-defined pieces. The tokenizer.json still decodes, an
 """
 
 import re
-from itertools import takewhile
+from collections.abc import Container, Mapping
 
 import numpy as np
 import tokenizers
@@ -21,7 +21,7 @@ MOST_ADDED_CHARACTERS = 1 << 18  # They become one regular expression.
 
 
 class SentencePieceEncoder:
-    def __init__(self, metadata: Metadata, backend: tokenizers.Tokenizer) -> None:
+    def __init__(self, metadata: Metadata, added: Mapping[int, tokenizers.AddedToken]) -> None:
         model = np.asarray(metadata[keys.SENTENCEPIECE])
         check_limit(model.nbytes, MOST_BYTES, "bytes of a SentencePiece model")
         self._processor = SentencePieceProcessor(model_proto=model.tobytes())
@@ -32,19 +32,20 @@ class SentencePieceEncoder:
                 for plain, marked in self._replacements
             ]
         )
-        self._added = {token.content: token_id for token_id, token in backend.get_added_tokens_decoder().items()}
+        self._added = {token.content: token_id for token_id, token in added.items()}
         check_limit(sum(map(len, self._added)), MOST_ADDED_CHARACTERS, "characters in all its added tokens")
         longest_first = sorted(self._added, key=len, reverse=True)
         self._splitter = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
-        sample = backend.encode("a")
-        before, after = (len(list(takewhile(bool, sample.special_tokens_mask[::step]))) for step in (1, -1))
-        self._before, self._after = sample.ids[:before], sample.ids[len(sample.ids) - after :]
 
-    def encode(self, text: str, add_special_tokens: bool) -> list[int]:
+    def encode(self, text: str, as_text: Container[int] = ()) -> list[int]:
+        """The added tokens `as_text` are not looked for."""
         ids: list[int] = []
-        for index, part in enumerate(self._splitter.split(text)):
-            ids += [self._added[part]] if index % 2 else self._encode_plain(part)
-        return [*self._before, *ids, *self._after] if add_special_tokens else ids
+        start = 0
+        for found in self._splitter.finditer(text):
+            if (token_id := self._added[found[0]]) not in as_text:
+                ids += [*self._encode_plain(text[start : found.start()]), token_id]
+                start = found.end()
+        return ids + self._encode_plain(text[start:])
 
     def _encode_plain(self, text: str) -> list[int]:
         for plain, marked in self._replacements:

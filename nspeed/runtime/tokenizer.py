@@ -1,7 +1,8 @@
 """Text to token ids and back, exactly as the checkpoint's own tokenizer does it."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from functools import cached_property
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -10,8 +11,11 @@ from nspeed.formats import tokenizer_keys as keys
 from nspeed.formats.json_keys import damaged_key, get_json
 from nspeed.formats.metadata import get_bool, get_int, get_ints, get_str
 from nspeed.formats.source import Metadata
+from nspeed.runtime.control_tokens import ControlTokens
 from nspeed.runtime.tokenizer_limits import check_limit
 from nspeed.runtime.vocabulary import Vocabulary
+
+Messages: TypeAlias = Sequence[Mapping[str, Any]]
 
 _PAD_ID = "tokenizer.ggml.padding_token_id"
 MOST_EOS_IDS = 1024  # Beam search ranks that many candidates for each beam.
@@ -22,13 +26,18 @@ class Tokenizer:
 
     def __init__(self, metadata: Metadata) -> None:
         self.vocabulary = Vocabulary(metadata)
+        self._special_tokens = _special_tokens(metadata)
         self.eos_token_ids: tuple[int, ...] = eos_token_ids(metadata)
+        # A fine-tune often changes the tokenizer's EOS, and leaves the configs' lists as they were.
+        own_eos = self.vocabulary.id_of(eos) if (eos := self._special_tokens.get("eos_token")) else None
+        if own_eos is not None and own_eos not in self.eos_token_ids and own_eos < self.vocabulary.rows:
+            self.eos_token_ids += (own_eos,)
         self.bos_token_id: int | None = _token_id(metadata, keys.BOS_ID)
         self.pad_token_id: int | None = _token_id(metadata, _PAD_ID)
         self.chat_template: str | None = get_str(metadata, keys.CHAT_TEMPLATE, None) or None
         self._tool_template = get_str(metadata, f"{keys.CHAT_TEMPLATE}.tool_use", None)
         self._chat_adds_tokens = get_bool(metadata, keys.CHAT_ADDS_SPECIAL_TOKENS, False)
-        self._special_tokens = _special_tokens(metadata)
+        self.allow_special_tokens = False  # Whether the text of messages is trusted to spell them.
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         """The ids of `text`. `add_special_tokens` adds those, such as BOS, that the model expects around it."""
@@ -39,18 +48,42 @@ class Tokenizer:
         vocabulary = self.vocabulary
         return vocabulary.clean_up(vocabulary.raw_text(vocabulary.with_text(ids, skip_special_tokens)))
 
-    def encode_chat(self, messages: Sequence[Mapping[str, Any]], add_generation_prompt: bool = True) -> list[int]:
+    def encode_chat(self, messages: Messages, add_generation_prompt: bool = True) -> list[int]:
         """The ids of a conversation in the model's chat template, by default up to where the reply starts."""
-        return self.encode_chat_text(self.chat_text(messages, add_generation_prompt))
+        return self.encode_rendered(lambda chat, _: self.chat_text(chat, add_generation_prompt), messages)
 
-    def encode_chat_text(self, text: str) -> list[int]:
-        """A tokenizer's template writes BOS itself if the model wants one. A processor's may leave that to us."""
-        bos = self._special_tokens.get("bos_token")
-        return self.encode(text, self._chat_adds_tokens and not (bos and text.startswith(bos)))
+    def encode_rendered(
+        self,
+        render: Callable[[Any, Any], str],
+        messages: Messages,
+        tools: Sequence[Mapping[str, Any]] = (),
+        placeholders: Collection[str] = (),
+        check: Callable[[str], None] | None = None,
+    ) -> list[int]:
+        """The ids of `render(messages, tools)`, which goes through `chat_text`. `check` sees that text first.
+
+        Only `render` makes control tokens. What the messages and tools hold stays text, but for `placeholders`.
+        """
+        text, bos = render(messages, tools), self._special_tokens.get("bos_token")
+        if check:
+            check(text)
+        # A tokenizer's template writes BOS itself if the model wants one. A processor's may leave that to us.
+        framed = self._chat_adds_tokens and not (bos and text.startswith(bos))
+        ids = self.encode(text, framed)
+        if self.allow_special_tokens:
+            return ids
+        marked = [[self._controls.marked(one, placeholders) for one in given] for given in (messages, tools)]
+        if marked == [list(messages), list(tools)]:
+            return ids
+        return self._controls.only_templates(ids, render(*marked), framed)
+
+    @cached_property
+    def _controls(self) -> ControlTokens:
+        return ControlTokens(self.vocabulary, f"{self.chat_template} {self._tool_template}")
 
     def chat_text(
         self,
-        messages: Sequence[Mapping[str, Any]],
+        messages: Messages,
         add_generation_prompt: bool = True,
         tools: list[dict[str, Any]] | None = None,
     ) -> str:

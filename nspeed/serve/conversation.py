@@ -41,16 +41,19 @@ class Conversations:
         return TAGGED if native is None or (beside_json and native.is_bare) else native
 
     def prompt(self, messages: list[Message], functions: list[Function], form: CallFormat) -> list[int]:
-        plain = _plain(messages)
-        tools = [{"type": "function", "function": one.model_dump(exclude={"strict"})} for one in functions]
-        if form is TAGGED:
-            plain, tools = _as_text(plain, tools), []
-        if not self._takes_system:
-            plain = _merged([one | {"role": "user"} if one["role"] == "system" else one for one in plain])
-        try:
-            text = self._tokenizer.chat_text(plain, True, tools or None)
+        def render(plain: list[dict[str, Any]], tools: list[dict[str, Any]]) -> str:
+            if form is TAGGED:
+                plain, tools = _as_text(plain, tools), []
+            if not self._takes_system:
+                plain = _merged([one | {"role": "user"} if one["role"] == "system" else one for one in plain])
+            return self._tokenizer.chat_text(plain, True, tools or None)
+
+        def check(text: str) -> None:
             refuse_if_far_too_long(text, self._tokenizer, self._most_tokens, "messages")
-            return self._tokenizer.encode_chat_text(text)
+
+        tools = [{"type": "function", "function": one.model_dump(exclude={"strict"})} for one in functions]
+        try:
+            return self._tokenizer.encode_rendered(render, _plain(messages), tools, check=check)
         except InputError as error:
             raise ApiError(str(error), "messages") from None
 
