@@ -48,12 +48,13 @@ def beam_search(context: Context, start: Continuation, logits: Floats, keep: int
                     raise OptionError(NO_TOKEN_LEFT)
                 return finished
             contexts = _inherit(contexts, beams)
-            if contexts[0].room >= 0:
+            if contexts[0].room >= 0 and not contexts[0].is_stale():
                 rows = list((yield Ask([one.feed() for one in contexts])).logits)
                 continue
             rows = []
             for one in contexts:
-                one.shift(keep)
+                if one.room < 0:
+                    one.shift(keep)
                 rows.append((yield from one.prefill()))
     finally:
         for one in contexts:
@@ -113,6 +114,8 @@ def _sampled(scores: Floats, count: int, at_least: int, options: Options, random
     ids, _ = sampling.survivors(scores, options, at_least)
     ids = np.flatnonzero(scores > -np.inf) if ids is None else ids
     gains = scores[ids].astype(np.float64) / max(options.temperature, sampling.COLDEST)
+    if options.renormalize_logits:
+        gains -= np.logaddexp.reduce(gains)
     noise = random.gumbel(size=len(ids))
     with np.errstate(over="ignore"):  # Processors often rule a token out with the lowest float.
         drawn = highest((gains + noise).astype(np.float32), count)

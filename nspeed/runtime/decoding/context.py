@@ -1,6 +1,7 @@
 """The tokens that the model attends to, together with their keys and values."""
 
 import copy
+import math
 from collections.abc import Callable
 from typing import Self
 
@@ -37,15 +38,31 @@ class Context:
         self._embeddings, self._attachments = embeddings, attachments
         self._longest = scheduler.engine.context_length + scheduler.engine.leading(tokens)
         self._prefixes = prefixes if embeddings is None and source is None else None
+        self._source, self._rope = source, scheduler.engine.rope
+        self._horizon = len(tokens)  # The length whose RoPE frequencies the first keys have.
+        self._alike: float = math.inf  # How many of the keys have them. Dynamic RoPE gives later ones others.
+        self.sequence = self._new_sequence(reuse)
+
+    def _new_sequence(self, reuse: bool) -> CachedSequence:
         # The last token is always run, because logits are not kept.
-        found = prefixes.find(self._keys(len(tokens) - 1)) if reuse and self._prefixes else None
-        if attachments and not (found and found.length):
-            found = attachments.new_sequence()
-        self.sequence = found or scheduler.engine.new_sequence(source)
+        kept = self._prefixes if reuse else None
+        found = kept.find(self._keys(len(self.tokens) - 1), self._horizon) if kept else None
+        if self._attachments and not (found and found.length):
+            found = self._attachments.new_sequence()
+        return found or self._scheduler.engine.new_sequence(self._source)
 
     @property
     def room(self) -> int:
         return self._longest - len(self.tokens)
+
+    @property
+    def step_room(self) -> float:
+        """How many more tokens can join the next step, and leave its RoPE frequencies as they are."""
+        return min(self.room, self._rope.last_alike(len(self.tokens)) - len(self.tokens))
+
+    def is_stale(self, ahead: int = 0) -> bool:
+        """Whether the tokens, with `ahead` more, have crossed long RoPE's threshold. `prefill` then runs them all."""
+        return self._rope.next_switch(len(self.tokens) + ahead) != self._rope.next_switch(self._horizon)
 
     def fork(self) -> Self:
         child = copy.copy(self)
@@ -54,18 +71,30 @@ class Context:
 
     def feed(self, logits: int = 1) -> Feed:
         """The tokens that are still to be run."""
+        self._note_horizon(len(self.tokens))
         return Feed(self.sequence, self.tokens[self.sequence.length :], logits, look=self._look())
+
+    def _note_horizon(self, horizon: int) -> None:
+        if self._rope.last_alike(horizon) != self._rope.last_alike(self._horizon):
+            self._alike = min(self._alike, self.sequence.length)
 
     def _look(self) -> Look | None:
         return self._attachments.look(self.sequence.length) if self._attachments else None
 
-    def prefill(self, each_chunk: Callable[[int, Answer], None] | None = None, hidden: bool = False) -> Job[Floats]:
+    def prefill(
+        self, each_chunk: Callable[[int, Answer], None] | None = None, hidden: bool = False, ahead: int = 0
+    ) -> Job[Floats]:
         """Run the tokens a chunk at a time, and return the last one's logits.
 
-        `each_chunk` gets the position of each chunk, and the rows of all its tokens.
+        `each_chunk` gets the position of each chunk, and the rows of all its tokens. RoPE counts `ahead` more tokens in.
         """
         chunk = min(self._scheduler.prompt_chunk, _SCORED_CHUNK) if each_chunk else self._scheduler.prompt_chunk
+        if again := self.is_stale(ahead):
+            self._start_again(len(self.tokens) + ahead)
+        self._note_horizon(len(self.tokens) + ahead)
         while True:
+            if again and not each_chunk:
+                self._skip_kept()
             start = self.sequence.length
             rows = None if self._embeddings is None else self._embeddings[start : start + chunk]
             rows = rows if rows is not None and len(rows) else None
@@ -76,7 +105,7 @@ class Context:
             remaining = len(self.tokens) - start - len(tokens)
             wanted = len(tokens) if each_chunk else int(not remaining)
             answer = yield Ask(
-                [Feed(self.sequence, tokens, wanted, remaining, rows, self._look())], len(tokens), hidden
+                [Feed(self.sequence, tokens, wanted, remaining + ahead, rows, self._look())], len(tokens), hidden
             )
             if each_chunk:
                 each_chunk(start, answer)
@@ -86,6 +115,18 @@ class Context:
             if not remaining:
                 last: Floats = answer.logits[-1].copy()
                 return last
+
+    def _start_again(self, horizon: int) -> None:
+        self.sequence.release()
+        self.sequence = self._new_sequence(reuse=False)
+        self._horizon, self._alike = horizon, math.inf
+
+    def _skip_kept(self) -> None:
+        """A prompt's beams or samples cross the threshold together, and only the first need run what they share."""
+        found = self._new_sequence(reuse=True)
+        if found.length > self.sequence.length:
+            found, self.sequence = self.sequence, found
+        found.release()
 
     def truncate(self, length: int) -> None:
         self.sequence.truncate(min(length, self.sequence.length))
@@ -102,6 +143,8 @@ class Context:
         if self._attachments:
             self._attachments = self._attachments.without(keep, resume)
         self._prefixes = None  # No later prompt begins like this.
+        if self._rope.last_alike(len(self.tokens)) != self._rope.last_alike(self._horizon) or self._alike < keep:
+            self._start_again(len(self.tokens))
 
     def _keys(self, length: int) -> list[int]:
         tokens = self.tokens[:length]
@@ -109,7 +152,7 @@ class Context:
 
     def _remember(self, length: int) -> None:
         if self._prefixes:
-            self._prefixes.keep(self._keys(length), self.sequence)
+            self._prefixes.keep(self._keys(int(min(length, self._alike))), self.sequence, self._horizon)
 
     def release(self) -> None:
         self.sequence.release()

@@ -24,6 +24,8 @@ def contrastive_search(context: Context, output: Continuation, logits: Floats, h
             # There is no position left at which to run the candidates, so only their probabilities count.
             output.choose(int(tokens[0]), logits, scores)
             return
+        if context.is_stale(ahead=1):
+            past = _unit_rows((yield from _hidden_states_again(context)))
         trials = [context.fork() for _ in tokens]
         try:
             # Left with its pages, the context would make every trial copy one.
@@ -46,6 +48,13 @@ def contrastive_search(context: Context, output: Continuation, logits: Floats, h
             past = np.concatenate([past, np.empty_like(past)])
         past[len(context.tokens) - 1] = states[best]
         logits = answer.logits[best]
+
+
+def _hidden_states_again(context: Context) -> Job[Floats]:
+    """As the candidates see them, which are past long RoPE's threshold."""
+    chunks: list[Floats] = []
+    yield from context.prefill(lambda _, answer: chunks.append(answer.hidden), hidden=True, ahead=1)
+    return np.concatenate(chunks)
 
 
 def _unit_rows(rows: Floats) -> Floats:

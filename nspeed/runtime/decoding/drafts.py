@@ -60,7 +60,9 @@ class DraftModel:
         self._settled = 0  # The tokens of the last call. The context has its guesses after them.
 
     def guess(self, tokens: list[int], most: int) -> list[int]:
-        most = min(most, self._scheduler.engine.context_length - len(tokens))
+        engine = self._scheduler.engine
+        # A wrong guess past long RoPE's threshold would cost two runs of the whole context.
+        most = int(min(most, min(engine.context_length, engine.rope.next_switch(len(tokens)) + 1) - len(tokens)))
         if most < 1:
             return []
         context = self._catch_up([token if token < self._vocab_size else 0 for token in tokens[self._settled :]])

@@ -56,7 +56,10 @@ def stepwise(
                     drafter.reset()
                 rows, guesses = (yield from context.prefill())[None], []
                 continue
-            most = int(min(LONGEST_DRAFT, context.room, output.tokens_left - 1))
+            if context.is_stale():
+                rows, guesses = (yield from context.prefill())[None], []
+                continue
+            most = int(min(LONGEST_DRAFT, context.step_room, output.tokens_left - 1))
             guesses = drafter.guess(context.tokens, most) if drafter and most else []
             counts.drafted += len(guesses)
             context.tokens += guesses
