@@ -29,6 +29,7 @@ def load_tasks(
     names: Sequence[str] = (),
     *,
     lambada: Path | None = None,
+    encoding: str | None = None,
     include_paths: Sequence[Path] = (),
     most_passages: int | None = None,
 ) -> dict[str, Any]:
@@ -36,7 +37,7 @@ def load_tasks(
 
     `lambada` is a file to run the LAMBADA task on. It is read no further than `most_passages`.
     """
-    passages = None if lambada is None else _passages(lambada, most_passages)
+    passages = None if lambada is None else _passages(lambada, encoding, most_passages)
     for folder in include_paths:
         if not folder.is_dir():
             raise InputError(f"{folder} is not a folder. Name one that holds the tasks' YAML files.")
@@ -121,8 +122,8 @@ def _matches(manager: Any, name: str) -> list[str]:
     return found
 
 
-def _passages(path: Path, most: int | None) -> list[str]:
-    with closing(file_rows(path)) as rows:
+def _passages(path: Path, encoding: str | None, most: int | None) -> list[str]:
+    with closing(file_rows(path, encoding)) as rows:
         passages = list(islice(filter(str.strip, rows), most))
     if not passages:
         raise InputError(f"{path} has no passages. Give one on each line, as text or as JSON with the field 'text'.")
