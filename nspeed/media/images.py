@@ -34,6 +34,7 @@ _TURNS = {
     7: "TRANSVERSE",
     8: "ROTATE_90",
 }
+_WHITES = (255, 1023, 4095, 65535)
 _ARRAYS = "An image's array has the shape [height, width] or [height, width, 1 to 4 channels]"
 
 
@@ -94,12 +95,10 @@ def _channels_last(given: Any) -> NDArray[np.uint8]:
 
 
 def _eight_bits(values: NDArray[Any]) -> NDArray[np.uint8]:
-    """White is 65535 in uint16. In other types it is the lowest of 1 (not for integers), 255 and 65535 that fits."""
+    """White is the lowest of the usual levels that fits. X-rays and cameras often put 10 or 12 bits into 16."""
     if values.dtype == np.uint8:
         return values
-    whites = (
-        (65535,) if values.dtype.str[1:] == "u2" else (255, 65535) if values.dtype.kind in "iu" else (1, 255, 65535)
-    )
+    whites = _WHITES if values.dtype.kind in "iu" else (1, *_WHITES)
     white = next((white for white in whites if values.min() >= 0 and float(values.max()) <= white), None)
     if white is None:
         raise InputError(
@@ -115,10 +114,11 @@ def _rgb(image: Image) -> Image:
 
     if image.mode == "F" or image.mode.startswith("I"):  # Pillow would cut these off at 255.
         values = np.asarray(image)
-        if image.mode == "I" and image.format == "PPM":
-            values = values.astype(np.uint16)
         clear = values == image.info.get("transparency", -1)
-        image = PIL.Image.fromarray(np.where(clear, np.uint8(255), _eight_bits(values)))
+        # A PPM file states its own white, which Pillow has scaled to 16 bits.
+        states_white = image.mode == "I" and image.format == "PPM"
+        levels = np.rint(values / 257).astype(np.uint8) if states_white else _eight_bits(values)
+        image = PIL.Image.fromarray(np.where(clear, np.uint8(255), levels))
     elif image.mode == "CMYK" and image.info.get("icc_profile"):
         image = _through_profile(image)
     elif image.has_transparency_data:

@@ -67,6 +67,13 @@ def test_grey_of_any_depth_keeps_its_levels():
     assert_reads(saved(np.full((1, 1), 200, np.uint16), "PPM"), [[[1, 1, 1]]])
 
 
+@pytest.mark.parametrize("white", [255, 1023, 4095])
+def test_sixteen_bits_that_hold_fewer_are_not_dark(white):
+    shallow = np.rint(GREY * (white / 255)).astype(np.uint16)
+    for source in (shallow, saved(shallow), saved(shallow, "TIFF")):
+        assert_reads(source, GREY_AS_RGB)
+
+
 @pytest.mark.parametrize("options", [{}, {"icc_profile": b"no profile"}])
 def test_inks_become_light(options):
     assert_reads(saved(Image.new("CMYK", (8, 8), (0, 255, 255, 0)), "JPEG", **options), [[[255, 0, 0]] * 8] * 8, 2)
