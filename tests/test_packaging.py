@@ -16,7 +16,7 @@ from nspeed.cli.main import COMMANDS, main
 ROOT = Path(__file__).parents[1]
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 MODULES = {"lm-eval": "lm_eval", "pillow": "PIL", "pyyaml": "yaml"}
-NEVER_IMPORTED = {"mpich", "protobuf"}  # mpi4py and sentencepiece load these.
+NEVER_IMPORTED = {"mpich", "protobuf", "tiktoken"}  # mpi4py, sentencepiece and transformers load these.
 
 
 def imported_modules(path):

@@ -86,6 +86,7 @@ def converse(
     options: Mapping[str, Any],
     out: TextIO,
     images: Sequence[Any] = (),
+    encoding: str | None = None,
 ) -> Iterator[Result]:
     """Answer the `first` messages and then those on stdin, and give each reply that runs to its end."""
     if model.tokenizer.chat_template is None:
@@ -94,7 +95,7 @@ def converse(
     conversation = Conversation(model, opening, options)
     conversation.images += images
     hints = HELP + _IMAGE_HELP * ("image" in model.media.settings)
-    for text in _messages(first, hints if typing else None):
+    for text in _messages(first, hints if typing else None, encoding):
         try:
             if text.strip() in ("/exit", "/quit", "/bye"):
                 return
@@ -123,9 +124,9 @@ def converse(
             note(f"Error: {error}")
 
 
-def _messages(first: Sequence[str], hints: str | None) -> Iterator[str]:
+def _messages(first: Sequence[str], hints: str | None, encoding: str | None) -> Iterator[str]:
     yield from first
-    yield from _typed(hints) if hints else piped_lines()
+    yield from _typed(hints) if hints else piped_lines(encoding)
 
 
 def _typed(hints: str) -> Iterator[str]:

@@ -17,7 +17,6 @@ from nspeed.runtime.vocabulary import Vocabulary
 
 Messages: TypeAlias = Sequence[Mapping[str, Any]]
 
-_PAD_ID = "tokenizer.ggml.padding_token_id"
 MOST_EOS_IDS = 1024  # Beam search ranks that many candidates for each beam.
 
 
@@ -28,15 +27,12 @@ class Tokenizer:
         self.vocabulary = Vocabulary(metadata)
         self._special_tokens = _special_tokens(metadata)
         self.eos_token_ids: tuple[int, ...] = eos_token_ids(metadata)
-        # A fine-tune often changes the tokenizer's EOS, and leaves the configs' lists as they were.
-        own_eos = self.vocabulary.id_of(eos) if (eos := self._special_tokens.get("eos_token")) else None
-        if own_eos is not None and own_eos not in self.eos_token_ids and own_eos < self.vocabulary.rows:
-            self.eos_token_ids += (own_eos,)
         self.bos_token_id: int | None = _token_id(metadata, keys.BOS_ID)
-        self.pad_token_id: int | None = _token_id(metadata, _PAD_ID)
+        self.pad_token_id: int | None = _token_id(metadata, keys.PAD_ID)
         self.chat_template: str | None = get_str(metadata, keys.CHAT_TEMPLATE, None) or None
         self._tool_template = get_str(metadata, f"{keys.CHAT_TEMPLATE}.tool_use", None)
         self._chat_adds_tokens = get_bool(metadata, keys.CHAT_ADDS_SPECIAL_TOKENS, False)
+        self._chat_starts_with_bos = get_bool(metadata, keys.CHAT_STARTS_WITH_BOS, False)
         self.allow_special_tokens = False  # Whether the text of messages is trusted to spell them.
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
@@ -70,12 +66,13 @@ class Tokenizer:
         # A tokenizer's template writes BOS itself if the model wants one. A processor's may leave that to us.
         framed = self._chat_adds_tokens and not (bos and text.startswith(bos))
         ids = self.encode(text, framed)
-        if self.allow_special_tokens:
-            return ids
-        marked = [[self._controls.marked(one, placeholders) for one in given] for given in (messages, tools)]
-        if marked == [list(messages), list(tools)]:
-            return ids
-        return self._controls.only_templates(ids, render(*marked), framed)
+        if not self.allow_special_tokens:
+            marked = [[self._controls.marked(one, placeholders) for one in given] for given in (messages, tools)]
+            if marked != [list(messages), list(tools)]:
+                ids = self._controls.only_templates(ids, render(*marked), framed)
+        if self._chat_starts_with_bos and self.bos_token_id is not None and ids[:1] != [self.bos_token_id]:
+            ids.insert(0, self.bos_token_id)
+        return ids
 
     @cached_property
     def _controls(self) -> ControlTokens:
@@ -97,15 +94,12 @@ class Tokenizer:
 
 
 def eos_token_ids(metadata: Metadata) -> tuple[int, ...]:
-    """Every id that ends generation. A file from another tool lists just one."""
-    if keys.EOS_IDS not in metadata:
-        only = _token_id(metadata, keys.EOS_ID)
-        return () if only is None else (only,)
-    check_limit(np.size(metadata[keys.EOS_IDS]), MOST_EOS_IDS, "EOS ids")
-    ids = tuple(get_ints(metadata, keys.EOS_IDS))
+    """Every id that ends generation: those that the configs list, and the tokenizer's own."""
+    check_limit(np.size(metadata.get(keys.EOS_IDS, ())), MOST_EOS_IDS, "EOS ids")
+    ids, own = tuple(get_ints(metadata, keys.EOS_IDS, ())), _token_id(metadata, keys.EOS_ID)
     if not all(0 <= one < 2**32 for one in ids):
         raise damaged_key(keys.EOS_IDS)
-    return ids
+    return ids if own is None or own in ids else (*ids, own)
 
 
 def _token_id(metadata: Metadata, key: str) -> int | None:

@@ -156,18 +156,9 @@ class Vocabulary:
                 kept.append(token_id)
         return kept
 
-    def id_of(self, token: str) -> int | None:
-        found: int | None = self._backend.token_to_id(token)
-        return found
-
-    @property
-    def rows(self) -> int:
-        """The embedding's, which may be more or fewer than the tokens."""
-        tokens = self._metadata.get(keys.TOKENS)
-        return len(tokens) if isinstance(tokens, list) else 0
-
     def _check_spare(self, token_id: int) -> None:
-        rows = self.rows
+        tokens = self._metadata.get(keys.TOKENS)
+        rows = len(tokens) if isinstance(tokens, list) else 0
         if not 0 <= token_id < rows:
             size = max(rows, self._backend.get_vocab_size())
             raise InputError(f"Token id {token_id} is outside the vocabulary, which runs from 0 to {size - 1}.")
