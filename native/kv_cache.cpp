@@ -7,7 +7,7 @@
 namespace nspeed {
 namespace {
 
-size_t scale_bytes(CacheType type) { return type == CacheType::kInt8 ? 2 * kPageTokens * sizeof(float) : 0; }
+size_t scale_bytes(CacheType type) { return 2 * kPageTokens * cached_scale_bytes(type); }
 
 }  // namespace
 
@@ -17,8 +17,9 @@ HeadCache KvCache::claim(int heads, int key_dim, int value_dim, int window) {
   Kind& kind = kinds_[window > 0];
   const int padded_dim = round_up(value_dim, kLanes);
   const size_t bytes = size_t{kPageTokens} * (key_dim + padded_dim) * cached_bytes(type_) + scale_bytes(type_);
-  const HeadCache first = {nullptr, kind.layout.add<uint8_t>(heads * bytes), bytes, key_dim, value_dim, padded_dim,
-                           type_};
+  const size_t offset = kind.layout.add<uint8_t>(heads * bytes);
+  bool* const has_exponents = &has_exponents_.emplace_back(false);
+  const HeadCache first = {nullptr, offset, bytes, key_dim, value_dim, padded_dim, type_, has_exponents};
   kind.claims.emplace_back(first, heads);
   return first;
 }

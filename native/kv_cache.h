@@ -4,6 +4,7 @@
 #pragma once
 
 #include <array>
+#include <deque>
 #include <map>
 #include <vector>
 
@@ -46,6 +47,7 @@ class KvCache {
   int window_ = 0;
   Kind kinds_[2];  // Without a window, and with one.
   std::map<std::array<int, 3>, HeadCache> lent_;
+  std::deque<bool> has_exponents_;  // Of each claim. A deque keeps their addresses.
   std::vector<Memory> pages_;
   std::vector<bool> windowed_;
 };

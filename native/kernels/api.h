@@ -32,6 +32,10 @@ __attribute__((always_inline)) constexpr int number_bytes(Number number) {
 __attribute__((always_inline)) constexpr int cached_bytes(CacheType type) {
   return type == CacheType::kF32 ? 4 : type == CacheType::kF16 || type == CacheType::kBF16 ? 2 : 1;
 }
+// Of the scale of one key or value: a float for int8, and a power of two (E8M0) for the floats with 5 exponent bits.
+__attribute__((always_inline)) constexpr int cached_scale_bytes(CacheType type) {
+  return type == CacheType::kInt8 ? 4 : type == CacheType::kF16 || type == CacheType::kE5M2 ? 1 : 0;
+}
 
 // x' = H (x[order] * scales), where H is the orthonormal Hadamard matrix of each run of `hadamard` inputs.
 // Each part may be null or 0.
@@ -128,13 +132,16 @@ struct Rope {
 };
 
 // One KV head of one sequence. In a page, a head holds keys as [tile][dim][16 tokens], then values as [token][dim].
-// In int8, a float scale for each key and then for each value follows.
+// In the types that have scales, one for each key and then one for each value follow.
 struct HeadCache {
   uint8_t* const* pages;
   size_t offset, head_bytes;
   int key_dim, value_dim;
   int padded_dim;  // value_dim, in whole vectors.
   CacheType type;
+  // Set for good once the layer stores a power of two other than 1. Until then attention skips them, which changes
+  // no bit. Threads share it, so it is read and written atomically.
+  bool* has_exponents;
 };
 
 // A query sees the positions from `first` up to `stop`. Its score of each falls by `slope` per step back from the last.

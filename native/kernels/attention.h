@@ -33,6 +33,7 @@ template <int Q, CacheType Type>
 inline void score_keys(const Span<Type>& span, const float* queries, float* scores) {
   constexpr int V = tile_vectors(kFloatAccumulators, Q), kTileStep = kLanes * Head<Type>::kBytes;
   const int dim = span.cache.key_dim, last = (span.count - 1) / kLanes * kLanes;
+  const bool is_scaled = span.is_scaled();
   for (int at = 0; at < span.count; at += V * kLanes) {
     const uint8_t *keys[V], *ahead[V];
     F32 sums[Q][V];
@@ -53,10 +54,11 @@ inline void score_keys(const Span<Type>& span, const float* queries, float* scor
       }
     }
     NS_UNROLL for (int v = 0; v < V; ++v) {
-      NS_UNROLL for (int q = 0; q < Q; ++q) {
-        if (span.kScaled) sums[q][v] = sums[q][v] * load(span.key_scales(span.start + lesser(at + v * kLanes, last)));
-        store(scores + q * kSpanTokens + at + v * kLanes, sums[q][v]);
+      if (is_scaled) {
+        const F32 scales = span.read_scales(span.key_scales(span.start + lesser(at + v * kLanes, last)));
+        NS_UNROLL for (int q = 0; q < Q; ++q) sums[q][v] = sums[q][v] * scales;
       }
+      NS_UNROLL for (int q = 0; q < Q; ++q) store(scores + q * kSpanTokens + at + v * kLanes, sums[q][v]);
     }
   }
 }
@@ -129,8 +131,9 @@ inline void attend_tile(const Span<Type>& span, const Queries& queries, float* s
     const int seen = lesser(span.count, queries.sights[q].stop - span.start);
     adjust_scores(weights, span.start, seen, queries.sights[q], queries.softcap, queries.reach);
     weigh_scores(weights, seen, span.count, states + q * (dim + kStateExtra) + dim);
-    for (int i = 0; span.kScaled && i < seen; i += kLanes) {
-      store(weights + i, load(weights + i) * keep_first(load(span.value_scales(span.start + i)), seen - i, 0.f));
+    for (int i = 0; span.is_scaled() && i < seen; i += kLanes) {
+      const F32 scales = span.read_scales(span.value_scales(span.start + i));
+      store(weights + i, load(weights + i) * keep_first(scales, seen - i, 0.f));
     }
   }
   int d = 0;

@@ -8,7 +8,7 @@ namespace nspeed::NS_ISA {
 template <CacheType Type>
 struct Head {
   static constexpr int kBytes = cached_bytes(Type);
-  static constexpr bool kScaled = Type == CacheType::kInt8;
+  static constexpr int kScaleBytes = cached_scale_bytes(Type);
   const HeadCache& cache;
 
   uint8_t* page(unsigned position) const { return cache.pages[position / kPageTokens] + cache.offset; }
@@ -19,11 +19,21 @@ struct Head {
   uint8_t* values(unsigned position) const {
     return page(position) + (kPageTokens * cache.key_dim + position % kPageTokens * cache.padded_dim) * kBytes;
   }
-  float* key_scales(unsigned position) const {
+  uint8_t* key_scales(unsigned position) const {
     uint8_t* const scales = page(position) + kPageTokens * (cache.key_dim + cache.padded_dim) * kBytes;
-    return reinterpret_cast<float*>(scales) + position % kPageTokens;
+    return scales + position % kPageTokens * kScaleBytes;
   }
-  float* value_scales(unsigned position) const { return key_scales(position) + kPageTokens; }
+  uint8_t* value_scales(unsigned position) const { return key_scales(position) + kPageTokens * kScaleBytes; }
+
+  // Whether a scale may differ from 1.
+  NS_INLINE bool is_scaled() const {
+    if constexpr (kScaleBytes == 1) return __atomic_load_n(cache.has_exponents, __ATOMIC_RELAXED);
+    return kScaleBytes != 0;
+  }
+
+  static NS_INLINE F32 read_scales(const uint8_t* from) {
+    return load_numbers(Type == CacheType::kInt8 ? Number::kF32 : Number::kE8M0, from);
+  }
 
   static NS_INLINE F32 read(const uint8_t* from) {
     if constexpr (Type == CacheType::kInt8) return to_float(load_i8(from));
@@ -32,12 +42,12 @@ struct Head {
     return load_numbers(Type == CacheType::kBF16 ? Number::kBF16 : Number::kF32, from);
   }
 
-  // Rounds to the nearest even, and saturates.
+  // Rounds to the nearest even. The scale has brought `a` into the type's range.
   static NS_INLINE void write(uint8_t* to, F32 a) {
     if constexpr (Type == CacheType::kF32) {
       store(to, as_int(a));
     } else if constexpr (Type == CacheType::kF16) {
-      store_f16(reinterpret_cast<uint16_t*>(to), clamp_to_half(a));
+      store_f16(reinterpret_cast<uint16_t*>(to), a);
     } else if constexpr (Type == CacheType::kInt8) {
       store_i8(reinterpret_cast<int8_t*>(to), round_to_int(a));
     } else if constexpr (Type == CacheType::kBF16) {
@@ -71,14 +81,43 @@ inline F32 choose_scale(const float* row, int dim, float* scale) {
   return splat(*scale > 1e-37f ? 1 / *scale : 0.f);
 }
 
+// Writes the power of two that brings the row into the range of a float with 5 exponent bits, and returns its inverse.
+// It is 1 if the row's extreme is a normal number of that type, and otherwise takes the extreme to between 2^14 and
+// 2^15.
+inline F32 choose_exponent(const float* row, int dim, float limit, uint8_t* scale, bool* has_exponents) {
+  F32 sizes = splat(0.f);
+  for (int d = 0; d < dim; d += kLanes) sizes = max(abs(load_some(row + d, dim - d)), sizes);
+  const float largest = reduce_max(sizes);
+  *scale = 127;
+  if (largest <= limit && (largest >= 0x1p-14f || largest == 0)) return splat(1.f);
+  int32_t bits;
+  memcpy(&bits, &largest, sizeof(bits));
+  const int exponent = (bits >> 23) - 14;
+  *scale = static_cast<uint8_t>(exponent < 1 ? 1 : exponent);
+  // Writing it each time would pass its cache line from core to core.
+  if (!__atomic_load_n(has_exponents, __ATOMIC_RELAXED)) __atomic_store_n(has_exponents, true, __ATOMIC_RELAXED);
+  return as_float(splat_int((254u - *scale) << 23));
+}
+
+// Writes the row's scale, if the type has one, and returns what to multiply the row by.
+template <CacheType Type>
+NS_INLINE F32 scale_row(const Head<Type>& head, const float* row, int dim, uint8_t* scale) {
+  if constexpr (Type == CacheType::kInt8) return choose_scale(row, dim, reinterpret_cast<float*>(scale));
+  if constexpr (Head<Type>::kScaleBytes == 1) {
+    const float limit = Type == CacheType::kF16 ? kLargestHalf : kLargestE5M2;
+    return choose_exponent(row, dim, limit, scale, head.cache.has_exponents);
+  }
+  return splat(1.f);
+}
+
 template <CacheType Type>
 inline void cache_store_as(Head<Type> head, int position, const float* key, const float* value) {
   constexpr int kBytes = Head<Type>::kBytes;
   const int dim = head.cache.key_dim, value_dim = head.cache.value_dim;
   uint8_t* const keys = head.keys(position) + position % kLanes * kBytes;
   uint8_t* const values = head.values(position);
-  const F32 key_factor = head.kScaled ? choose_scale(key, dim, head.key_scales(position)) : splat(1.f);
-  const F32 value_factor = head.kScaled ? choose_scale(value, value_dim, head.value_scales(position)) : splat(1.f);
+  const F32 key_factor = scale_row(head, key, dim, head.key_scales(position));
+  const F32 value_factor = scale_row(head, value, value_dim, head.value_scales(position));
   for (int d = 0; d < value_dim; d += kLanes) {
     head.write(values + d * kBytes, load_some(value + d, value_dim - d) * value_factor);
   }

@@ -19,17 +19,18 @@ NS_INLINE GroupStats group_stats(float scale, float sum) {
                                        : GroupStats{NAN, 0, NAN};
 }
 
-NS_INLINE F32 clamp_to_half(F32 a) { return max(splat(-65504.f), min(splat(65504.f), a)); }
+constexpr float kLargestHalf = 65504, kLargestE5M2 = 57344;
 
 // Adding a power of two 21 binades above a number leaves it two bits after the leading one, or fewer if subnormal.
 NS_INLINE F32 round_to_e5m2(F32 a) {
-  const F32 clamped = max(splat(-57344.f), min(splat(57344.f), a));
+  const F32 clamped = max(splat(-kLargestE5M2), min(splat(kLargestE5M2), a));
   const F32 binade = max(as_float(as_int(clamped) & splat_int(0x7f800000)), splat(0x1p-14f));
   const F32 shift = binade * splat(0x1.8p21f);
   return (clamped + shift) - shift;
 }
 
-// Rounds an operand to the type that the matmul computes in.
+// Rounds an operand to the type that the matmul computes in. Products are taken in f32, so a number that is too large
+// for f16 keeps its size, with f16's 11 bits of precision.
 NS_INLINE F32 round_to(Compute compute, F32 a) {
   if (compute == Compute::kBF16) {
     const I32 bits = as_int(a);
@@ -37,8 +38,10 @@ NS_INLINE F32 round_to(Compute compute, F32 a) {
   }
   if (compute == Compute::kF16) {
     uint16_t halves[kLanes];
-    store_f16(halves, clamp_to_half(a));
-    return load_f16(halves);
+    store_f16(halves, a);
+    const I32 bits = as_int(a);
+    const F32 large = as_float((bits + splat_int(0xfff) + ((bits >> 13) & splat_int(1))) & splat_int(0xffffe000));
+    return if_less(splat(kLargestHalf), abs(a), large, load_f16(halves));
   }
   return a;
 }

@@ -117,7 +117,9 @@ Floats attend(const Kernels& kernels, CacheType type, int dim, bool plain) {
   std::vector<uint8_t*> pages;
   while (pages.size() * kPageTokens < kTokens) pages.push_back(cache.page(cache.add_page(false), false));
   head.pages = pages.data();
-  const Floats rows = random_floats((kTokens + 1) * dim, 2), queries = random_floats(kQueries * dim, 3, 0.3f);
+  Floats rows = random_floats((kTokens + 1) * dim, 2);
+  const Floats queries = random_floats(kQueries * dim, 3, 0.3f);
+  if (!plain) rows[(kTokens - 10) * dim] = 1e6f;  // Too large for f16, so its key and its value get a scale.
   for (int t = 0; t < kTokens; ++t) kernels.cache_store(head, t, &rows[t * dim], &rows[(t + 1) * dim]);
   constexpr int kReach = 20;
   const Floats bias = random_floats(2 * (kReach + kLanes) + 1, 4);

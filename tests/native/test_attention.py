@@ -90,11 +90,29 @@ def test_scores_that_overflow_a_plain_softmax(isa):
     np.testing.assert_allclose(attend(isa, q, k, v, 1, 1), oracle(q, k, v, 1), atol=5e-3)
 
 
-def test_values_beyond_the_range_of_f16_stay_finite(isa):
-    q, k, v = operands(20, 1, 1, 16)
-    k, v = k * 1e6, v * 1e6
-    expected = oracle(q, *(np.clip(x, -65504, 65504).astype(np.float16) for x in (k, v)), 1)
-    np.testing.assert_allclose(attend(isa, q, k, v, 1, 1, cache="f16"), expected, rtol=1e-6)
+@pytest.mark.parametrize("cache", CACHE_TYPES)
+@pytest.mark.parametrize("size", [2.0**-40, 2.0**17, 2.0**60])
+def test_every_cache_holds_keys_and_values_of_any_size(isa, cache, size):
+    q, k, v = operands(70, 2, 2, 24)
+    k, v = (as_cached(x, cache, 24).astype(np.float32) for x in (k, v))
+    found = attend(isa, q / size, k * size, v * size, 2, 2, cache=cache)
+    np.testing.assert_allclose(found / size, oracle(q, k, v, 2), atol=2e-5)
+
+
+@pytest.mark.parametrize("cache", ["f16", "fp8_e5m2"])
+def test_a_late_outlier_changes_no_bit_before_it_however_the_steps_are_cut(isa, cache):
+    q, k, v = operands(300, 2, 2, 24)
+    k, v = (as_cached(x, cache, 24).astype(np.float32) for x in (k, v))
+    ordinary = attend(isa, q, k, v, 2, 2, cache=cache)
+    q[270:, 3] *= 2.0**-20
+    k[270, 3], v[280, 5] = 2.0**20, -(2.0**18)
+    together = attend(isa, q, k, v, 2, 2, cache=cache)
+    np.testing.assert_array_equal(together[:270], ordinary[:270])
+    np.testing.assert_array_equal(together[:, 24:], ordinary[:, 24:])
+    np.testing.assert_allclose(together, oracle(q, k, v, 2), rtol=1e-5, atol=2e-5)
+    for threads in (1, 5):
+        in_steps = attend(isa, q, k, v, 2, 2, cache=cache, chunks=[255, 14, 1, 1, 9, 20], threads=threads)
+        np.testing.assert_array_equal(in_steps, together)
 
 
 def test_the_f16_cache_rounds_as_numpy_does(isa):
@@ -112,6 +130,8 @@ def test_the_narrow_float_caches_round_as_ml_dtypes_does(isa, cache):
     np.testing.assert_array_equal(attend(isa, v * 0, v * 0, v, 1, 1, cache=cache), as_cached(v, cache, 1))
 
 
-def test_the_fp8_cache_saturates(isa):
-    v = np.array([[1e6, -1e6, 57344, 61440]], np.float32)
-    assert attend(isa, v * 0, v * 0, v, 1, 1, cache="fp8_e5m2").tolist() == [[57344, -57344, 57344, 57344]]
+@pytest.mark.parametrize(("cache", "bits"), [("f16", 11), ("fp8_e5m2", 3)])
+@pytest.mark.parametrize("value", [57344, 61440, 65504, 65520, 1e6, 1e38, 6e-5, 1e-30])
+def test_a_value_at_the_ends_of_the_range_keeps_the_precision_of_its_type(isa, cache, bits, value):
+    v = np.array([[value, -value / 3, 0]], np.float32)
+    np.testing.assert_allclose(attend(isa, v * 0, v * 0, v, 1, 1, cache=cache), v, rtol=2.0**-bits)

@@ -122,6 +122,15 @@ def test_tiny_and_huge_activations(isa, size):
 
 
 @pytest.mark.parametrize("isa", ISAS)
+def test_fp16_compute_keeps_the_size_of_activations_that_are_too_large_for_it(isa):
+    rng, form = np.random.default_rng(4), Plain("f16", "f16")
+    weight, values = random_weight(form, 16, 200, rng)
+    x = rng.normal(size=(3, 200)).astype(np.float32)
+    rounded, values = as_computed(form, x, values)
+    assert_product(matmul(isa, weight, x * 2**17, 16), rounded * 2**17, values)
+
+
+@pytest.mark.parametrize("isa", ISAS)
 @pytest.mark.parametrize("bad", [np.nan, np.inf])
 def test_a_value_that_is_not_finite_spoils_its_own_row_only(isa, bad):
     weight, _ = random_weight(INT4, 16, 200, np.random.default_rng(5))

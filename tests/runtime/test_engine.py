@@ -82,7 +82,8 @@ def test_a_truncated_fork_forgets_its_tail_and_spares_its_parent(model):
 
 def test_the_cache_is_f32_for_f32_models_and_f16_for_others(f32_file, int4_file):
     full, half = nspeed.load(f32_file), nspeed.load(f32_file, memory_dtype="F16")
-    assert half.engine.pages.program.page_bytes * 2 == full.engine.pages.program.page_bytes
+    exponents = 32 * 2 * 2 * 2  # A byte for each token, layer, KV head, and key or value.
+    assert (half.engine.pages.program.page_bytes - exponents) * 2 == full.engine.pages.program.page_bytes
     assert 0 < np.abs(half.logits(TOKENS) - full.logits(TOKENS)).max() < 0.05
     assert nspeed.load(int4_file).engine.memory_dtype == "f16"
 
