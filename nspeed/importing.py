@@ -5,10 +5,9 @@ import math
 from collections import Counter
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, get_args
+from typing import get_args
 
 import numpy as np
-from numpy.typing import NDArray
 
 from nspeed.convert.quantized.keep import METHOD_KEY, origins
 from nspeed.convert.tensors import CheckpointTensor, Rearranged
@@ -16,11 +15,11 @@ from nspeed.errors import OptionError
 from nspeed.formats.codes import Codes
 from nspeed.formats.metadata import get_str
 from nspeed.formats.quantized import QuantizedTensor
-from nspeed.formats.save import encode_plain, matrix_roles, pack, save_model
-from nspeed.formats.source import Floats, ModelSource, Progress, Tensor
-from nspeed.formats.weight_format import PER_CHANNEL, Compute, Format, Plain, Tiled
+from nspeed.formats.save import matrix_roles
+from nspeed.formats.source import ModelSource, Progress, Tensor
+from nspeed.formats.weight_format import PER_CHANNEL, Compute, Format, Plain
 from nspeed.quantize import catalog
-from nspeed.quantize.rounding import round_to_nearest
+from nspeed.quantize.nearest import save_rounded
 from nspeed.runtime.hardware import default_threads
 from nspeed.spelling import choose
 
@@ -79,7 +78,7 @@ class Import:
             else:
                 formats[name] = self._leftover_format(tensor)
         source = ModelSource(source.metadata, tensors)
-        save_model(path, source, formats, encode=_encode, threads=default_threads(), progress=progress)
+        save_rounded(path, source, formats, threads=default_threads(), progress=progress)
         kept = [tensor.format for tensor in tensors.values() if isinstance(tensor, QuantizedTensor)]
         log.info("The codes of %d matrices are kept as they are.", len(kept))
         if self.compute is None and any(form.map == "table" for form in kept):
@@ -97,10 +96,6 @@ class Import:
             return _FLOATS["f32"]
         types = {one.dtype.lower() if isinstance(one, CheckpointTensor) else "f32" for one in origins(tensor)}
         return _FLOATS.get(types.pop() if len(types) == 1 else "f32", _FLOATS["f32"])
-
-
-def _encode(name: str, form: Format, rows: Floats) -> NDArray[Any]:
-    return pack(form, round_to_nearest(form, rows)) if isinstance(form, Tiled) else encode_plain(name, form, rows)
 
 
 def _computed_in(tensor: QuantizedTensor, compute: Compute | None) -> QuantizedTensor:

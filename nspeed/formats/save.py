@@ -32,7 +32,9 @@ _FILE_TYPES = {"f32": 0, "f16": 1, "bf16": 32}
 _BLOCK_VERSION_KEY = "general.quantization_version"
 _BLOCK_VERSION = 2
 # Each thread holds a few blocks of temporaries, and beyond this many the disk sets the pace.
-_MAX_THREADS = 16
+MAX_THREADS = 16
+# f16 has fewer bits for a smaller number than bf16 has.
+_SMALLEST_F16 = 2.0**-17
 
 
 def matrix_roles(source: ModelSource) -> dict[str, ir.Role]:
@@ -54,8 +56,25 @@ def encode_plain(name: str, form: Format, rows: Floats) -> NDArray[Any]:
     with np.errstate(over="ignore"):
         narrow = rows.astype(numpy_type(form.number))
     if not np.isfinite(np.abs(rows).max().astype(narrow.dtype)):
-        raise ModelFileError(f"{name} holds {np.abs(rows).max():.6g}, which is too large for {form.number}. Use f32.")
+        wider = "bf16 or f32" if form.number == "f16" else "f32"
+        raise ModelFileError(
+            f"{name} holds {np.abs(rows).max():.6g}, which is too large for {form.number}. Use {wider}."
+        )
     return narrow
+
+
+def _check_no_underflow(name: str, matrix: Tensor) -> None:
+    """Refuse f16 for a matrix that has only tiny weights. An ordinary one is cleared by its first block."""
+    is_exact = True
+    for start, stop in matrix.blocks():
+        rows = matrix.rows(start, stop)
+        if not np.abs(rows).max() < _SMALLEST_F16:
+            return
+        is_exact = is_exact and np.array_equal(rows.astype(np.float16), rows)
+    if not is_exact:
+        raise ModelFileError(
+            f"All weights of {name} are below {_SMALLEST_F16:.2g}, which is too small for f16. Use bf16 or f32."
+        )
 
 
 def pack(form: Tiled, parts: Codes) -> Bytes:
@@ -169,10 +188,13 @@ def save_model(
 
     A `QuantizedTensor` keeps its format and codes. `file_type` is llama.cpp's number for a choice of ggml block types.
     """
-    threads = min(threads, _MAX_THREADS)
+    threads = min(threads, MAX_THREADS)
     formats, transforms = _with_kept(source, formats), TransformTensors()
     metadata = _metadata(source, formats, file_type, transforms)
     forms = {name: formats.get(name, Plain("f32")) for name in source.tensors}
+    for name, form in forms.items():
+        if isinstance(form, Plain) and form.number == "f16":
+            _check_no_underflow(name, source.tensors[name].matrix())
     jobs = {
         name: [
             partial(_encode_block, encode, name, forms[name], tensor, start, stop)

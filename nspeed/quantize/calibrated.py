@@ -8,7 +8,6 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 
 from nspeed.formats.codes import Codes
-from nspeed.formats.save import check_finite
 from nspeed.formats.source import Floats, Progress, Tensor
 from nspeed.formats.transform import InputTransform
 from nspeed.formats.weight_format import Tiled
@@ -21,8 +20,8 @@ from nspeed.quantize.calibration.walk import Walk
 from nspeed.quantize.choice import Choice
 from nspeed.quantize.gptq import CHUNK_ROWS, Feedback, plan_feedback, round_with_feedback
 from nspeed.quantize.method import Method
-from nspeed.quantize.nearest import is_clipped, warn_of_clipping
 from nspeed.quantize.rounding import round_to_nearest
+from nspeed.quantize.scale_range import format_in_range
 
 _NOTES = 10
 
@@ -57,11 +56,12 @@ class Inputs:
 class Rounder:
     """Fills `store`."""
 
-    def __init__(self, session: Session, store: Store, choices: Mapping[str, Choice], method: Method) -> None:
+    def __init__(
+        self, session: Session, store: Store, choices: Mapping[str, Choice], method: Method, *, widen: bool = True
+    ) -> None:
         self._session, self._store, self._method = session, store, method
         self._tensors, self._variety = session.source.tensors, variety(session.windows)
-        self._choices = choices
-        self._clipped: set[str] = set()
+        self._choices, self._widen = choices, widen
 
     def run(self, progress: Progress) -> None:
         names = {name for name, choice in self._choices.items() if isinstance(choice.format, Tiled)}
@@ -72,7 +72,6 @@ class Rounder:
             progress(sum(sizes[: number + 1]), sum(sizes))
             if len(sites) > 2 * _NOTES and (number + 1) % -(-len(sites) // _NOTES) == 0:
                 _log.info("Rounded up to %s.", site.names[-1].removesuffix(".weight"))
-        warn_of_clipping(self._clipped)
 
     def _round_site(self, site: Site, walk: Walk) -> None:
         """A call of its own, so that one site's inputs and moments are freed before the walk to the next."""
@@ -91,31 +90,32 @@ class Rounder:
 
     def round(self, inputs: Inputs) -> None:
         for name in inputs.names:
-            self._store.put(name, self._format(name), self._codes(name, inputs), inputs.transform)
+            matrix = _transformed(self._tensors[name].matrix(), inputs.transform)
+            form = format_in_range(name, matrix, self._format(name), widen=self._widen)
+            self._store.put(name, form, self._codes(name, form, matrix, inputs), inputs.transform)
 
     def _format(self, name: str) -> Tiled:
         form = self._choices[name].format
         assert isinstance(form, Tiled)
         return form
 
-    def _span(self, name: str) -> int:
-        return self._format(name).scale_span(self._tensors[name].shape[-1])
-
-    def _codes(self, name: str, inputs: Inputs) -> Iterator[Codes]:
-        form, matrix = self._format(name), self._tensors[name].matrix()
+    def _codes(self, name: str, form: Tiled, matrix: Tensor, inputs: Inputs) -> Iterator[Codes]:
+        span = form.scale_span(matrix.shape[1])
         each = matrix.shape[0] // max(1, len(inputs.rows))
         # Even chunks, since a small last one would pay the full price per input.
         step = -(-each // -(-each // CHUNK_ROWS))
         for part in range(matrix.shape[0] // each):
             for start in range(part * each, (part + 1) * each, step):
-                rows = matrix.rows(start, min(start + step, (part + 1) * each))
-                check_finite(name, rows)
                 with np.errstate(over="ignore"):
-                    rows = inputs.transform.weights(rows) if inputs.transform else rows
+                    rows = matrix.rows(start, min(start + step, (part + 1) * each))
                     if self._choices[name].feedback:
-                        codes = round_with_feedback(form, rows, inputs.feedback(self._span(name), part))
+                        codes = round_with_feedback(form, rows, inputs.feedback(span, part))
                     else:
                         codes = round_to_nearest(form, rows)
-                if is_clipped(form, codes):
-                    self._clipped.add(name)
                 yield codes
+
+
+def _transformed(matrix: Tensor, transform: InputTransform | None) -> Tensor:
+    if transform is None:
+        return matrix
+    return Tensor(matrix.shape, lambda start, stop: transform.weights(matrix.rows(start, stop)))

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,7 @@ from nspeed.quantize.method import Method
 from nspeed.quantize.nearest import save_rounded
 from nspeed.quantize.policy import choose_formats, file_type
 from nspeed.quantize.recipe import Recipe
+from nspeed.quantize.scale_range import formats_in_range
 from nspeed.quantize.settings import Settings
 from nspeed.quantize.smooth.pipeline import smooth, smoothing_choices
 from nspeed.runtime.hardware import thread_count
@@ -51,15 +53,18 @@ def quantize(
         method, formats = method or Method(), choose_formats(source, settings)
         best = Best(source, formats, settings, method) if method.name == "best" else None
         choices = best.choices if best else _choices(source, formats, method)
-        recipe = Recipe(choices, method, file_type(settings, formats))
+        recipe = Recipe(choices, method, file_type(settings, formats), settings.widens_scales)
     if recipe.is_calibrated:
         check_disk(source, path, recipe, *((best.growth, best.probe_bytes) if best else ()))
+    if recipe.is_calibrated and not best:
+        # A refusal then comes before the long work, and SmoothQuant's search tries scales that hold the weights.
+        formats = formats_in_range(source.tensors, recipe.formats, widen=recipe.widens_scales, threads=threads)
+        recipe = recipe.with_formats(formats)
     if recipe.is_smoothed:
         return smooth(source, tokenizer, path, recipe, act_scales, threads, progress)
     if recipe.is_calibrated:
         return _calibrate(source, tokenizer, path, recipe, best, threads, progress)
-    _save(source, path, recipe, threads, progress)
-    return recipe
+    return _save(source, path, recipe, threads, progress)
 
 
 def _choices(source: ModelSource, formats: Mapping[str, Format], method: Method) -> dict[str, Choice]:
@@ -94,14 +99,21 @@ def _calibrate(
         session.store() as store,
     ):
         if best:
-            recipe = Recipe(best.choose(session, phases("probing")), method, recipe.file_type)
-        Rounder(session, store, recipe.choices, method).run(phases("rounding"))
-        _save(
+            recipe = replace(recipe, choices=best.choose(session, phases("probing")))
+        Rounder(session, store, recipe.choices, method, widen=recipe.widens_scales).run(phases("rounding"))
+        return _save(
             ModelSource(source.metadata, {**source.tensors, **store.rounded}), path, recipe, threads, phases("saving")
         )
-    return recipe
 
 
-def _save(source: ModelSource, path: Path, recipe: Recipe, threads: int, progress: Progress | None) -> None:
-    formats = {name: choice.format for name, choice in recipe.choices.items()}
-    save_rounded(path, source, formats, file_type=recipe.file_type, threads=threads, progress=progress)
+def _save(source: ModelSource, path: Path, recipe: Recipe, threads: int, progress: Progress | None) -> Recipe:
+    written = save_rounded(
+        path,
+        source,
+        recipe.formats,
+        widen=recipe.widens_scales,
+        file_type=recipe.file_type,
+        threads=threads,
+        progress=progress,
+    )
+    return recipe.with_formats(written)

@@ -33,6 +33,14 @@ class Recipe:
     choices: Mapping[str, Choice]
     method: Method  # Only its calibration counts.
     file_type: int | None = None
+    widens_scales: bool = False  # As in `Settings`. A recipe's file names the type of every scale.
+
+    @property
+    def formats(self) -> dict[str, Format]:
+        return {name: choice.format for name, choice in self.choices.items()}
+
+    def with_formats(self, formats: Mapping[str, Format]) -> "Recipe":
+        return replace(self, choices={name: replace(one, format=formats[name]) for name, one in self.choices.items()})
 
     @property
     def is_calibrated(self) -> bool:

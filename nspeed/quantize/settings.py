@@ -23,6 +23,8 @@ class Settings:
     overrides: tuple[Override, ...]
     activations: Activations
     is_given: bool = field(compare=False, repr=False)  # Whether any option was named, even at its default.
+    # fp16 scales that were not asked for by name give way to bf16 ones where a matrix needs their range.
+    widens_scales: bool = field(compare=False, repr=False)
 
     def __init__(
         self,
@@ -45,6 +47,7 @@ class Settings:
             compute_dtype=compute_dtype,
             use_ggml=use_ggml,
         )
+        object.__setattr__(self, "widens_scales", flags.get("scale_dtype") != "fp16")
         if precision is not None:
             precision = choose("precision", precision, ALL_PRECISIONS)
             flags = with_precision(precision, flags)

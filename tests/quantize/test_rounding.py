@@ -1,10 +1,21 @@
 """What becomes of a matrix's values, ordinary or not, and how many bytes they take."""
 
+import re
+
 import numpy as np
 import pytest
 
 import nspeed
-from support.quantizing import GGML_TYPES, decoded, flags, label, quantize_matrix, relative_error, stored_tensors
+from support.quantizing import (
+    GGML_TYPES,
+    decoded,
+    flags,
+    formats_of,
+    label,
+    quantize_matrix,
+    relative_error,
+    stored_tensors,
+)
 from support.simulation import simulate
 
 INTEGERS = [f"int{bits}" for bits in range(2, 9)]
@@ -53,8 +64,9 @@ def test_codes_and_scales_are_densely_packed(out, options, bits):
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("options", OURS + GGML, ids=label)
 def test_zero_tiny_and_huge_groups_stay_finite_and_spoil_no_other_row(out, options):
-    largest = np.finfo(np.float32).max
-    sizes = [0, 1e-44, 1e-38, 1e-20, 1e-7, 1e7, 1e20, largest]
+    sizes = [0, 1e-44, 1e-38, 1e-20, 1e-7, 5e4]
+    if options.get("scale_dtype", "fp16") != "fp16":
+        sizes += [1e7, 1e20, 1e37]
     shapes = [NOISE[0] / abs(NOISE[0]).max(), np.ones(256), -np.ones(256), np.tile([1, -1], 128), np.eye(256)[3]]
     awkward = np.array([size * shape.astype(np.float64) for size in sizes for shape in shapes], np.float32)
     found = decoded(quantize_matrix(out, np.vstack([awkward, NOISE]), **options))
@@ -66,12 +78,45 @@ def test_zero_tiny_and_huge_groups_stay_finite_and_spoil_no_other_row(out, optio
     )
 
 
-@pytest.mark.parametrize("options", [{}, {"alg": "asym"}, *GGML], ids=label)
-def test_values_beyond_fp16_scales_are_reported(out, caplog, options):
-    quantize_matrix(out, NOISE, **options)
-    assert "too large" not in caplog.text
-    quantize_matrix(out, NOISE * 1e11, **options)
-    assert "inner.weight were too large" in caplog.text
+@pytest.mark.parametrize("size", [1e-20, 1e-7, 1e11])
+@pytest.mark.parametrize("alg", ["sym", "asym"])
+@pytest.mark.parametrize("dtype", ["int2", "int4", "int8"])
+def test_default_scales_hold_a_single_group_of_any_size_in_the_same_bytes(out, dtype, alg, size):
+    options = {"weight_dtype": dtype, "group_size": 32, "alg": alg}
+    ordinary = stored_tensors(quantize_matrix(out.with_name("ordinary.gguf"), NOISE, **options))["inner.weight"]
+    matrix = NOISE.copy()
+    matrix[20, 64:96] *= size
+    expected = simulate(matrix, **flags(dtype, 32, "int8", "bf16", alg))
+    np.testing.assert_allclose(decoded(quantize_matrix(out, matrix, **options)), expected, rtol=2e-7)
+    assert stored_tensors(out)["inner.weight"].n_bytes == ordinary.n_bytes
+
+
+@pytest.mark.parametrize("dtype", ["int2", "int4", "int8", "nf4", "fp8", "fp8_e5m2"])
+def test_an_ordinary_matrix_with_an_empty_row_keeps_fp16_scales(out, dtype):
+    matrix = np.vstack([NOISE / 10, np.zeros((1, 256))])
+    assert formats_of(quantize_matrix(out, matrix, weight_dtype=dtype, group_size=16))["inner"].scale == "f16"
+
+
+@pytest.mark.parametrize("options", [{"scale_dtype": "fp16"}, {"scale_dtype": "fp16", "alg": "asym"}, *GGML], ids=label)
+def test_fp16_scales_that_were_named_either_hold_the_weights_or_are_refused(out, options):
+    unit = NOISE / abs(NOISE).max()
+    usual, refused = relative_error(decoded(quantize_matrix(out, unit, **options)), unit), []
+    for size in (1e-9, 2e-4, 1e-2, *np.geomspace(5e4, 1e9, 15)):
+        matrix = unit * np.float32(size)
+        try:
+            found = decoded(quantize_matrix(out, matrix, **options))
+        except nspeed.ModelFileError as error:
+            refused.append(size)
+            assert re.search(r"inner\.weight .* too (large|small) for .*fp16 scales.*bf16", str(error))
+        else:
+            assert relative_error(found, matrix) < 1.3 * usual
+    assert (refused[0], refused[-1]) == (1e-9, pytest.approx(1e9))
+    assert not any(1e-3 < size < 65504 for size in refused)
+
+
+def test_weights_beyond_every_scale_are_refused(out):
+    with pytest.raises(nspeed.ModelFileError, match=r"too large for any scale.*inner=f32"):
+        quantize_matrix(out, np.full((2, 32), 3e38))
 
 
 @pytest.mark.parametrize("size", [1e-20, 1e20])
@@ -94,6 +139,12 @@ def test_a_value_that_is_not_finite_names_its_tensor_and_keeps_the_old_file(out,
     assert [path.read_text() for path in out.parent.iterdir()] == ["precious"]
 
 
-def test_a_value_beyond_fp16_weights_is_refused(out):
-    with pytest.raises(nspeed.ModelFileError, match=r"inner\.weight .* too large for f16"):
-        quantize_matrix(out, NOISE * 1e7, weight_dtype="fp16")
+@pytest.mark.parametrize(("size", "word"), [(1e7, "large"), (1e-7, "small")])
+def test_a_matrix_beyond_fp16_weights_is_refused(out, size, word):
+    with pytest.raises(nspeed.ModelFileError, match=rf"inner\.weight .* too {word} for f16. Use bf16"):
+        quantize_matrix(out, NOISE * size, weight_dtype="fp16")
+
+
+def test_tiny_weights_that_fp16_holds_exactly_are_kept(out):
+    matrix = (NOISE * 1e-6).astype(np.float16).astype(np.float32)
+    np.testing.assert_array_equal(decoded(quantize_matrix(out, matrix, weight_dtype="fp16")), matrix)

@@ -67,6 +67,7 @@ def write_windows(
                 eos_token_id=[],
                 batch_size=len(batch),
                 stopping_criteria=count,
+                ignore_generation_config=True,
             )
             windows += [_window(model, one.prompt_token_ids, one.token_ids, length) for one in results]
         return windows

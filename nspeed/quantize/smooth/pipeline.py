@@ -18,7 +18,7 @@ from nspeed.quantize.calibration.sites import find_sites
 from nspeed.quantize.calibration.text import CalibrationText
 from nspeed.quantize.choice import Choice
 from nspeed.quantize.method import Method
-from nspeed.quantize.nearest import save_rounded, warn_of_clipping
+from nspeed.quantize.nearest import save_rounded
 from nspeed.quantize.recipe import Recipe
 from nspeed.quantize.smooth.smoother import Smoother, folder_of
 
@@ -57,7 +57,7 @@ def smooth(
 ) -> Recipe:
     """Returns the recipe with the alphas that were found."""
     text, options = recipe.method.text, recipe.method.smoothing
-    smoother = Smoother(source, recipe.choices)
+    smoother = Smoother(source, recipe.choices, widen=recipe.widens_scales)
     if act_scales is not None:
         smoother.supply(act_scales, str(options.act_scales))
     runs = bool(smoother.unmeasured or options.search)
@@ -75,7 +75,12 @@ def smooth(
                 smoother.search(session, options.search, phases("searching"))
     elif text != CalibrationText():
         _log.warning("%s covers every layer, so no calibration text is read.", options.act_scales)
-    formats = {name: choice.format for name, choice in recipe.choices.items()}
-    save_rounded(path, smoother.smoothed(), formats, threads=threads, progress=phases("saving"))
-    warn_of_clipping(smoother.clipped)
-    return replace(recipe, choices=smoother.choices)
+    written = save_rounded(
+        path,
+        smoother.smoothed(),
+        recipe.formats,
+        widen=recipe.widens_scales,
+        threads=threads,
+        progress=phases("saving"),
+    )
+    return replace(recipe, choices=smoother.choices).with_formats(written)

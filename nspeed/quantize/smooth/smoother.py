@@ -13,15 +13,14 @@ from nspeed import ir
 from nspeed.formats.codes import Codes
 from nspeed.formats.metadata import get_str
 from nspeed.formats.quantized import QuantizedTensor
-from nspeed.formats.save import check_finite
 from nspeed.formats.source import Floats, ModelSource, Progress, Tensor
 from nspeed.formats.transform import InputTransform
 from nspeed.formats.weight_format import InputRange, Tiled
 from nspeed.quantize.calibration.session import Session, route_of
 from nspeed.quantize.calibration.sites import Site, find_sites, site_inputs
 from nspeed.quantize.choice import Choice
-from nspeed.quantize.nearest import is_clipped
 from nspeed.quantize.rounding import round_to_nearest
+from nspeed.quantize.scale_range import format_in_range
 from nspeed.quantize.smooth.folding import Folder, with_divided_columns, with_scaled_rows
 from nspeed.quantize.smooth.given_scales import site_peaks
 from nspeed.quantize.smooth.layers import Layer
@@ -42,8 +41,8 @@ def _extremes(parts: Sequence[Floats]) -> Floats:
 class Smoother:
     """Serves the matrices that have an alpha or static activation scales. `choices` ends up with the alphas found."""
 
-    def __init__(self, source: ModelSource, choices: Mapping[str, Choice]) -> None:
-        self._source, self.choices = source, dict(choices)
+    def __init__(self, source: ModelSource, choices: Mapping[str, Choice], *, widen: bool = True) -> None:
+        self._source, self.choices, self._widen = source, dict(choices), widen
         self._formats = {
             name: choice.format
             for name, choice in choices.items()
@@ -54,7 +53,6 @@ class Smoother:
         # Without the tokens that a search runs on. On its own tokens no input is ever cut off, so the highest alpha,
         # which leaves no channel any room, would look far better than it is.
         self._other_extremes: dict[Site, Floats] = {}
-        self.clipped: set[str] = set()
 
     def supply(self, arrays: Mapping[str, NDArray[Any]], origin: str) -> None:
         for site, peaks in site_peaks(arrays, origin, self.sites, self._source.tensors).items():
@@ -113,15 +111,10 @@ class Smoother:
         ]
 
     def _rounded(self, name: str, stored: Tensor, transform: InputTransform | None, covered: InputRange) -> Tensor:
-        form = self._formats[name]
+        form = format_in_range(name, stored, self._formats[name], widen=self._widen)
 
         def codes(start: int, stop: int) -> Codes:
             with np.errstate(over="ignore"):
-                rows = stored.matrix().rows(start, stop)
-                check_finite(name, rows)
-                parts = round_to_nearest(form, rows)
-            if is_clipped(form, parts):
-                self.clipped.add(name)
-            return parts
+                return round_to_nearest(form, stored.matrix().rows(start, stop))
 
         return QuantizedTensor.of(stored.shape, form, codes, transform, input_range=covered)
