@@ -8,7 +8,7 @@ from nspeed.errors import OptionError, when_out_of_memory
 from nspeed.formats.atomic import scratch_folder
 from nspeed.formats.save import float_formats, save_model
 from nspeed.formats.source import Progress
-from nspeed.paths import PathLike, checked_output, model_name
+from nspeed.paths import PathLike, checked_output, keep_under_default_name, model_name, write_output
 from nspeed.runtime.checks import refuses_unknown_options
 from nspeed.runtime.hardware import default_threads
 from nspeed.spelling import choose
@@ -38,7 +38,8 @@ def convert_model(
     """Convert a checkpoint, named by hub id or folder, to a GGUF file of f32, f16 or bf16, and return its path.
 
     `lora` is a PEFT adapter to merge into it, also a hub id or a folder. The default name is
-    `<model>-<outtype>.gguf`, or `<model>-<adapter>-<outtype>.gguf`, in the current folder.
+    `<model>-<outtype>.gguf`, or `<model>-<adapter>-<outtype>.gguf`, in the current folder. If a different file has
+    that name, this one gets a number.
 
     A checkpoint that is quantized already keeps its codes, as do the layers of a `low_precision_checkpoint`, which is a
     GPTQ state dict for `model`. They run in `compute_dtype`, and `outtype` is for the other matrices and may be int8.
@@ -61,12 +62,15 @@ def convert_model(
     )
     if is_imported(source):
         path = checked_output(choices.file_name(source, model_name(model)) if outfile is None else outfile, *inputs)
-        choices.save(source, path, progress)
-        return path
+        return write_output(path, lambda file: choices.save(source, file, progress), is_default=outfile is None)[0]
     choices.refuse_for_floats(model)
     float_type, path = _conversion_target(model, outfile, outtype, config_file, lora)
-    save_model(path, source, float_formats(source, float_type), threads=default_threads(), progress=progress)
-    return path
+    formats = float_formats(source, float_type)
+    return write_output(
+        path,
+        lambda file: save_model(file, source, formats, threads=default_threads(), progress=progress),
+        is_default=outfile is None,
+    )[0]
 
 
 def convert_and_verify(
@@ -88,7 +92,7 @@ def convert_and_verify(
     _, path = _conversion_target(model, outfile, outtype, config_file, lora)
     checkpoint = checkpoint_folder(model, revision=revision, token=token, config_file=config_file)
     require_reference(checkpoint, config_file, with_adapter=lora is not None)
-    target = path.resolve()
+    target = path if outfile is None else path.resolve()
     with scratch_folder(target.parent) as folder:
         candidate = convert_model(
             model,
@@ -101,7 +105,9 @@ def convert_and_verify(
             progress=progress,
         )
         verification = verify(candidate, model, revision=revision, token=token, config_file=config_file, lora=lora)
-        if verification.ok:
+        if verification.ok and outfile is None:
+            path = keep_under_default_name(candidate, path)
+        elif verification.ok:
             candidate.replace(target)
     return path, verification
 

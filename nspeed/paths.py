@@ -1,20 +1,27 @@
 """What a model's name refers to, what its output is called, and whether it is safe to write there."""
 
+import filecmp
+import itertools
+import logging
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TypeAlias
+from typing import TypeAlias, TypeVar
 
 from nspeed.errors import ModelFileError, OptionError
+from nspeed.formats.atomic import move_if_free, scratch_folder
 from nspeed.formats.splits import PART_SUFFIX, part_path, part_paths
 from nspeed.hub_client import HUB_ID, cached_files
 
 PathLike: TypeAlias = str | os.PathLike[str]
+_T = TypeVar("_T")
 
 ADAPTER_FILES = "*-lora/adapter_*"  # The only files that are read from folders inside a checkpoint.
 _FILE_SUFFIXES = (".gguf", ".ggml", ".bin", ".safetensors")
+
+_log = logging.getLogger("nspeed")
 
 
 def _as_path(name: PathLike, expected: str = "The model must be a file, a folder or a hub id") -> Path:
@@ -45,13 +52,14 @@ def is_checkpoint(model: PathLike, revision: str | None = None) -> bool:
 
 
 def model_name(model: PathLike) -> str:
-    """The name that outputs start with: `a/b`, `b/` and `b-f32.gguf` all give `b`."""
+    """The name that outputs start with: `a/b`, `b/` and `b-f32.gguf` all give `b`, and `b-f32~2.gguf` `b~2`."""
     path = Path(os.path.abspath(_as_path(model)))  # noqa: PTH100 (following links would lose the typed name)
     with _explained(model):
         if not path.is_file():
             return path.name or "model"
     name = PART_SUFFIX.sub("", path.name)
-    return re.sub(r"([-_.](f|fp|bf)(16|32))?(\.(gguf|bin))?$", "", name, count=1, flags=re.IGNORECASE) or "model"
+    ending = r"(?:[-_.](?:f|fp|bf)(?:16|32))?(~\d+)?(?:\.(?:gguf|bin))?$"
+    return re.sub(ending, r"\1", name, count=1, flags=re.IGNORECASE) or "model"
 
 
 def checked_output(output: PathLike, *inputs: PathLike | None) -> Path:
@@ -87,6 +95,47 @@ def _input_files(inputs: Iterable[Path]) -> Iterable[Path]:
             yield from (part for part in part_paths(path) if part.is_file())
         else:
             yield from cached_files(path.as_posix())
+
+
+def write_output(path: Path, write: Callable[[Path], _T], *, is_default: bool) -> tuple[Path, _T]:
+    """The file's name, and what `write` returned. Only a name that the user chose may replace another file."""
+    if not is_default:
+        return path, write(path)
+    with scratch_folder(path.parent) as folder:
+        draft = folder / path.name
+        try:
+            result = write(draft)
+        except ModelFileError as error:
+            raise type(error)(str(error).replace(str(draft), str(path))) from None
+        return keep_under_default_name(draft, path), result
+
+
+def keep_under_default_name(draft: Path, default: Path) -> Path:
+    """Move a finished file to `default`, or to the first free name like `model-f32~2.gguf` if that holds another.
+
+    Only the bytes tell whether a file is the same. So this needs no record of a source in the file, where it would
+    travel with it, and it holds for every source and option, and for files that other programs wrote.
+    """
+    numbered = re.compile(rf"{re.escape(default.stem)}(~\d+)?{re.escape(default.suffix)}")
+    with _explained(default):
+        earlier = sorted(one for one in default.parent.iterdir() if numbered.fullmatch(one.name))
+    path = next((one for one in earlier if _renewed_if_same(one, draft)), None)
+    if path is None:
+        others = (default.with_stem(f"{default.stem}~{number}") for number in itertools.count(2))
+        path = next(one for one in itertools.chain([default], others) if move_if_free(draft, one))
+    if path != default and os.path.lexists(default):
+        _log.warning("%s holds something else and is kept, so this model is %s.", default, path)
+    return path
+
+
+def _renewed_if_same(earlier: Path, draft: Path) -> bool:
+    """The commands that take no model look for the newest file, which this one must therefore become."""
+    try:
+        if is_same := filecmp.cmp(earlier, draft, shallow=False):
+            os.utime(earlier)
+    except OSError:  # It belongs to another user, or is a link that leads nowhere.
+        return False
+    return is_same
 
 
 def _is_gguf(path: Path) -> bool:

@@ -12,13 +12,16 @@ from nspeed.file_tokenizer import FileTokenizer
 from nspeed.formats.atomic import check_room
 from nspeed.formats.source import ModelSource, Progress
 from nspeed.opening import missing_tokenizer_keys, open_model_file
-from nspeed.paths import PathLike, checked_output, is_checkpoint, model_name
+from nspeed.paths import PathLike, checked_output, is_checkpoint, model_name, write_output
 from nspeed.quantize import Settings
 from nspeed.quantize.overrides import Overrides
 from nspeed.runtime.checks import refuses_unknown_options
 from nspeed.runtime.hardware import thread_count
+from nspeed.runtime.speech.settings import SPEECH_KEY
 
 _RECIPE_BYTES_PER_TENSOR = 100
+# At 4 bits, a speech model's transcripts change.
+_SPEECH_DTYPE, _SPEECH_GROUP = "int8", 32
 
 
 @refuses_unknown_options
@@ -66,74 +69,94 @@ def quantize_model(
 ) -> Path:
     """Quantize an unquantized model file, a hub id or a checkpoint folder, and return the new file's path.
 
-    Unless `precision` says otherwise, the defaults are int4, sym and fp16 scales. `override` maps patterns of tensor
-    names to types. The default name is like `<model>-int4-g128.gguf`, in the current folder. A checkpoint is read with
-    no f32 copy. `method` is rtn, gptq, smoothquant or best. The options from there to `save_recipe` are in
+    Unless `precision` says otherwise, the defaults are int4 (int8 for a speech model), sym and fp16 scales. `override`
+    maps patterns of tensor names to types. The default name is like `<model>-int4-g128.gguf`, in the current folder,
+    with a number if a different file has it. A checkpoint is read with no f32 copy.
+
+    `method` is rtn, gptq, smoothquant or best. The options from there to `save_recipe` are in
     docs/calibration.md, and those from `act_quant_mode` to `act_scales` in docs/smoothquant.md.
     """
     from nspeed.quantize import quantize
     from nspeed.quantize.job import Job
     from nspeed.quantize.method import usual_dtype
 
-    settings = Settings(
-        usual_dtype(method, weight_dtype, precision),
-        group_size,
-        alg,
-        scale_dtype,
-        compute_dtype,
-        use_ggml=use_ggml,
-        precision=precision,
-        override=override,
-        act_quant_mode=act_quant_mode,
-    )
-    job = Job.of(
-        settings,
-        method,
-        target_size,
-        recipe,
-        calib=calib,
-        calib_iters=calib_iters,
-        calib_len=calib_len,
-        calib_seed=calib_seed,
-        calib_shuffle=calib_shuffle,
-        calib_field=calib_field,
-        calib_config=calib_config,
-        calib_split=calib_split,
-        damp=damp,
-        act_order=act_order,
-        alpha=alpha,
-        init_alpha=init_alpha,
-        alpha_min=alpha_min,
-        alpha_max=alpha_max,
-        alpha_step=alpha_step,
-        shared_criterion=shared_criterion,
-        enable_blockwise_loss=enable_blockwise_loss,
-        folding=folding,
-        act_scales=act_scales,
-    )
+    def job_for(weight_dtype: str | None, group_size: int) -> Job:
+        settings = Settings(
+            usual_dtype(method, weight_dtype, precision),
+            group_size,
+            alg,
+            scale_dtype,
+            compute_dtype,
+            use_ggml=use_ggml,
+            precision=precision,
+            override=override,
+            act_quant_mode=act_quant_mode,
+        )
+        return Job.of(
+            settings,
+            method,
+            target_size,
+            recipe,
+            calib=calib,
+            calib_iters=calib_iters,
+            calib_len=calib_len,
+            calib_seed=calib_seed,
+            calib_shuffle=calib_shuffle,
+            calib_field=calib_field,
+            calib_config=calib_config,
+            calib_split=calib_split,
+            damp=damp,
+            act_order=act_order,
+            alpha=alpha,
+            init_alpha=init_alpha,
+            alpha_min=alpha_min,
+            alpha_max=alpha_max,
+            alpha_step=alpha_step,
+            shared_criterion=shared_criterion,
+            enable_blockwise_loss=enable_blockwise_loss,
+            folding=folding,
+            act_scales=act_scales,
+        )
+
+    job = job_for(weight_dtype, group_size)
     scales_file = job.method.smoothing.act_scales
     scales_path = None if scales_file is None else Path(scales_file).expanduser()
     threads, inputs = thread_count(threads), (model, job.method.text.calib, scales_path)
     own = None if is_checkpoint(model, revision) else FileTokenizer(Path(model))
-    path = checked_output(f"{model_name(model)}-{job.suffix}.gguf" if out_file is None else out_file, *inputs, recipe)
     # A recipe may be updated in place: it has been read by now, and is replaced only by a whole one.
     recipe_path = None if save_recipe is None else checked_output(save_recipe, *inputs)
-    if recipe_path and recipe_path.resolve() == path.resolve():
-        raise OptionError(f"The model and its recipe cannot both be written to {path}.")
+
+    def output() -> Path:
+        path = checked_output(
+            f"{model_name(model)}-{job.suffix}.gguf" if out_file is None else out_file, *inputs, recipe
+        )
+        if recipe_path and recipe_path.resolve() == path.resolve():
+            raise OptionError(f"The model and its recipe cannot both be written to {path}.")
+        return path
+
+    path = output()
     job.method.text.check_exists()
     scales = _arrays(scales_path)
     with _unquantized(model, revision, token) as source:
+        is_type_open = not use_ggml and all(one is None for one in (weight_dtype, precision, recipe, target_size))
+        if is_type_open and SPEECH_KEY in source.metadata:
+            job = job_for(_SPEECH_DTYPE, group_size or _SPEECH_GROUP)
+            path = output()
         if recipe_path:
             check_room(recipe_path, _RECIPE_BYTES_PER_TENSOR * len(source.tensors))
-        used = quantize(
-            source,
+        path, used = write_output(
             path,
-            job.formats,
-            method=job.method,
-            threads=threads,
-            progress=progress,
-            act_scales=scales,
-            tokenizer=lambda: missing_tokenizer_keys(source, own, None, None) if own else {},
+            lambda file: quantize(
+                source,
+                file,
+                job.formats,
+                method=job.method,
+                threads=threads,
+                progress=progress,
+                act_scales=scales,
+                tokenizer=lambda: missing_tokenizer_keys(source, own, None, None) if own else {},
+            ),
+            is_default=out_file is None,
         )
     if recipe_path:
         try:

@@ -31,7 +31,7 @@ from nspeed.quantize.smooth.options import SMOOTHING_OPTIONS
 @click.option("--model_file", metavar="MODEL", help="Another way to give MODEL.")
 @click.option("--out_file", metavar="FILE", help="The file to write.  [default: like <model>-int4-g128.gguf]")
 @click.option("--nthread", type=click.IntRange(min=1), metavar="N", help="Threads.  [default: the physical cores]")
-@click.option("--weight_dtype", metavar="DTYPE", help=", ".join(WEIGHT_DTYPES) + ".  [default: int4]")
+@click.option("--weight_dtype", metavar="DTYPE", help=", ".join(WEIGHT_DTYPES) + ".  [default: int4; for speech, int8]")
 @click.option(
     "--group_size",
     metavar="N",
@@ -40,7 +40,11 @@ from nspeed.quantize.smooth.options import SMOOTHING_OPTIONS
     help="Weights per scale. -1 is per channel; 0 is per channel for 8 bits and 128 below.",
 )
 @click.option("--alg", metavar="sym|asym", help="asym adds a zero point per group.  [default: sym]")
-@click.option("--scale_dtype", metavar="DTYPE", help="fp32, fp16, bf16 or fp8.  [default: fp16]")
+@click.option(
+    "--scale_dtype",
+    metavar="DTYPE",
+    help="fp32, fp16, bf16 or fp8.  [default: fp16, or bf16 where that lacks the range]",
+)
 @click.option(
     "--compute_dtype",
     "--lowp-mode",

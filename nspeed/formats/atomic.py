@@ -91,6 +91,23 @@ def scratch_folder(parent: Path) -> Iterator[Path]:
             holder.unlink()
 
 
+def move_if_free(file: Path, path: Path) -> bool:
+    """Give a finished file the name `path` on its disk, unless that is taken, even by a run at the same moment."""
+    with _explained(path):
+        try:
+            os.link(file, path)
+        except FileExistsError:
+            return False
+        except OSError:  # FAT and some network file systems have no hard links.
+            if os.path.lexists(path):
+                return False
+            file.rename(path)
+        else:
+            file.unlink()
+    _sync_folder(path.parent)
+    return True
+
+
 @contextmanager
 def _explained(path: Path) -> Iterator[None]:
     try:
