@@ -45,6 +45,13 @@ def _limit(name: str, kind: click.IntRange | click.FloatRange, meaning: str) -> 
 @option("--host", default="127.0.0.1", show_default=True, help="The address to listen on.")
 @option("--port", type=click.IntRange(0, 65535), default=8000, show_default=True, help="The port; 0 is any free one.")
 @option("--api_key", metavar="KEY", help=f"Demand this key of clients.  [default: ${KEY_VARIABLE}, or none]")
+@option("--allow_origin", multiple=True, metavar="URL", help="Let web pages from this origin in. Repeatable.")
+@option("--allow_host", multiple=True, metavar="NAME", help="Answer to this host name too. Repeatable.")
+@option(
+    "--allow_special_tokens",
+    is_flag=True,
+    help="Let the text of messages spell special tokens. Only for clients that you trust.",
+)
 @option("--served_model_name", metavar="NAME", help="The model's name in the API. Other names are then refused.")
 @_limit("batch_size", click.IntRange(1, 1024), "Sequences that run at a time.")
 @_limit("max_queue", click.IntRange(0, 10**6), "Sequences that may wait beyond those.")
@@ -63,19 +70,24 @@ def command(model: str, host: str, port: int, api_key: str | None, served_model_
     key = _checked_key(api_key)
     if not host or served_model_name == "":
         raise click.UsageError("--host and --served_model_name cannot be empty.")
-    loading = {name: flags.pop(name) for name in ("prompt_chunk", "threads", "pin_threads", "tokenizer")}
+    as_given = ("prompt_chunk", "threads", "pin_threads", "tokenizer", "allow_special_tokens")
+    loading = {name: flags.pop(name) for name in as_given}
     loading["context_length"] = flags.pop("ctx_size")
     loading["memory_dtype"] = choose("memory_dtype", flags.pop("memory_dtype"), ("auto", *CACHE_TYPES))
     loading["numa"] = choose("numa", flags.pop("numa"), NUMA_MODES)
     require("serve", "fastapi", "uvicorn", "llguidance", "prometheus_client")
+    from nspeed.serve.access import checked_host, checked_origin
     from nspeed.serve.server import Server, listen, url
     from nspeed.serve.service import Service
 
     # A file's name need not be valid Unicode, which JSON and Prometheus both demand.
     name = (served_model_name or _default_name(model)).encode(errors="replace").decode()
-    settings = Settings(name, served_model_name is None, key, **flags)
+    flags["allow_origin"] = tuple(map(checked_origin, flags["allow_origin"]))
+    flags["allow_host"] = tuple(map(checked_host, flags["allow_host"]))
     with listen(host, port) as listener:
-        if key is None and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
+        on_loopback = ipaddress.ip_address(listener.getsockname()[0]).is_loopback
+        settings = Settings(name, served_model_name is None, key, host=host, on_loopback=on_loopback, **flags)
+        if key is None and not on_loopback:
             note(f"Warning: Anyone who can reach {host} can use the model. Set --api_key or {KEY_VARIABLE}.")
         with progress_bar("Preparing the model") as progress:
             loaded = load(model, progress=progress, **loading)

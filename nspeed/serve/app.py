@@ -1,4 +1,4 @@
-"""The routes, behind the API key and the limit on a body's size."""
+"""The routes, behind the checks of Host and Origin, the API key, and the limit on a body's size."""
 
 import asyncio
 import hashlib
@@ -7,10 +7,13 @@ import time
 
 from fastapi import FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from nspeed.serve.access import refusal
 from nspeed.serve.errors import ApiError
 from nspeed.serve.protocol import ChatBody, CompletionBody
 from nspeed.serve.responses import CLIENT_LEFT, RunResponse, error_response, json_response
@@ -100,12 +103,22 @@ async def _read_body(request: Request, most: int) -> bytes:
 
 
 class _Gate:
-    """Checks the key before a route is chosen or a body is read, and counts the responses."""
+    """Checks who is asking before a route is chosen or a body is read, and counts the responses."""
 
     def __init__(self, app: ASGIApp, service: Service) -> None:
         self._app, self._requests, key = app, service.metrics.requests, service.settings.api_key
         # Digests have one length, so the time that a comparison takes does not tell the key's either.
         self._digest = None if key is None else hashlib.sha256(key.encode()).digest()
+        self._settings = service.settings
+        # Outside the key's check: a preflight has no key, and an allowed page must be able to read a 401.
+        self._with_cors = CORSMiddleware(
+            self._with_key,
+            allow_origins=service.settings.allow_origin,
+            allow_methods=("GET", "HEAD", "POST"),
+            allow_headers=("*",),
+            allow_private_network=True,
+            expose_headers=("Retry-After", "WWW-Authenticate"),
+        )
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def counting(message: Message) -> None:
@@ -113,11 +126,15 @@ class _Gate:
                 self._requests.labels(scope["path"] if scope["path"] in _PATHS else "other", message["status"]).inc()
             await send(message)
 
+        error = refusal(Headers(scope=scope), self._settings)
+        await (error_response(error) if error else self._with_cors)(scope, receive, counting)
+
+    async def _with_key(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["path"] == "/health" or self._admits(dict(scope["headers"]).get(b"authorization", b"")):
-            await self._app(scope, receive, counting)
+            await self._app(scope, receive, send)
         else:
             message = "The API key is missing or wrong. Send it as 'Authorization: Bearer KEY'."
-            await error_response(ApiError(message, status=401, code="invalid_api_key"))(scope, receive, counting)
+            await error_response(ApiError(message, status=401, code="invalid_api_key"))(scope, receive, send)
 
     def _admits(self, authorization: bytes) -> bool:
         if self._digest is None:

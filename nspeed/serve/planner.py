@@ -102,7 +102,8 @@ class Planner:
 
     def _call(self, body: Body, **options: Any) -> Call:
         options |= {"logits_processor": biases(body, self._model.engine.vocab_size), "max_new_tokens": UNTIL_THE_END}
-        return self._model.prepare(generation_options(body) | options)
+        call = self._model.prepare(generation_options(body) | options)
+        return replace(call, prefixes=call.prefixes.salted(body.salt()))
 
     def _constrained(self, call: Call, schema: dict[str, Any] | None) -> Call:
         if schema is None:

@@ -1,5 +1,7 @@
 """The bodies of OpenAI's requests. A parameter that is not listed here is refused by its name."""
 
+import hashlib
+import json
 from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
@@ -156,13 +158,19 @@ class Body(_Strict):
     repetition_penalty: float | None = Field(None, ge=1e-6, le=1e6)
     min_tokens: int = Field(0, ge=0)
     ignore_eos: bool = False
-    # These label a request, and ask nothing of the reply.
+    # Only requests that agree in all three share kept prefixes.
     user: str = ""
     safety_identifier: str = ""
+    cache_salt: str = ""
+    # These label a request, and ask nothing of the reply.
     prompt_cache_key: str = ""
     metadata: dict[str, Any] = {}
     store: Literal[False] = False
     service_tier: Literal["auto", "default"] = "auto"
+
+    def salt(self) -> bytes:
+        """A digest, because the fields may be long or personal, and a kept prefix outlives its request."""
+        return hashlib.sha256(json.dumps([self.user, self.safety_identifier, self.cache_salt]).encode()).digest()
 
     def for_reply(self) -> Self:
         """Without the prompt, the tools and the labels, which may be large, and would wait in the queue."""

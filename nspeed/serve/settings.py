@@ -15,3 +15,7 @@ class Settings:
     max_body_mb: float = 2.0
     cache_mb: float = 4000.0
     shutdown_seconds: float = 10.0
+    host: str = "127.0.0.1"  # The name or address that it was told to listen on.
+    on_loopback: bool = True
+    allow_origin: tuple[str, ...] = ()
+    allow_host: tuple[str, ...] = ()

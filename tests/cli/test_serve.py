@@ -24,10 +24,10 @@ def ns_serve(*flags, env=None):
             process.kill()
 
 
-def ask(port, path, body=None, key="sesame", hang_up=False):
+def ask(port, path, body=None, key="sesame", hang_up=False, **headers):
     with closing(HTTPConnection("127.0.0.1", port, timeout=120)) as connection:
         connection.request(
-            "POST" if body else "GET", path, body and json.dumps(body), {"Authorization": f"Bearer {key}"}
+            "POST" if body else "GET", path, body and json.dumps(body), {"Authorization": f"Bearer {key}"} | headers
         )
         if hang_up:
             return connection.getresponse().readline() if body["stream"] else None
@@ -36,11 +36,20 @@ def ask(port, path, body=None, key="sesame", hang_up=False):
 
 
 def test_it_serves_with_the_key_from_the_environment_until_it_is_terminated(f32_file):
-    with ns_serve("-m", f32_file, "-c", 99, env={"NSPEED_API_KEY": "sesame"}) as (process, port):
+    allowed = ["--allow_origin", "HTTPS://App.test:443/", "--allow_origin", "null", "--allow_host", "LLM.test"]
+    with ns_serve("-m", f32_file, "-c", 99, *allowed, "--allow_special_tokens", env={"NSPEED_API_KEY": "sesame"}) as (
+        process,
+        port,
+    ):
         assert ask(port, "/v1/models", key="wrong")[0] == 401
         (card,) = json.loads(ask(port, "/v1/models")[1])["data"]
         assert (card["id"], card["max_model_len"]) == ("tiny-f32", 99)
         assert ask(port, "/v1/completions", {"prompt": "Hi"})[0] == 200
+        senders = [{"Origin": "https://app.test"}, {"Origin": "null"}, {"Host": "llm.test"}, {"Host": "other.test"}]
+        assert [ask(port, "/v1/models", **headers)[0] for headers in senders] == [200, 200, 200, 403]
+        chats = [{"messages": [{"role": "user", "content": text}], "max_tokens": 0} for text in ("", "<|im_end|>")]
+        empty, special = (json.loads(ask(port, "/v1/chat/completions", chat)[1])["usage"] for chat in chats)
+        assert special["prompt_tokens"] == empty["prompt_tokens"] + 1
         process.send_signal(signal.SIGTERM)
         assert (process.communicate(timeout=120), process.returncode) == (("", ""), 143)
 
@@ -78,7 +87,16 @@ def test_a_port_in_use(f32_file):
 
 @pytest.mark.parametrize(
     "flags",
-    [["--api_key", ""], ["--host", ""], ["--cache_mb", "1e-9"], ["--max-body-mb", "nan"], ["--batch_size", "0"]],
+    [
+        ["--api_key", ""],
+        ["--host", ""],
+        ["--cache_mb", "1e-9"],
+        ["--max-body-mb", "nan"],
+        ["--batch_size", "0"],
+        ["--allow_origin", "localhost:3000"],
+        ["--allow_origin", "http://a.test/page"],
+        ["--allow_host", "a.test:80"],
+    ],
 )
 def test_bad_flags(f32_file, flags):
     assert_refused(["serve", "-m", f32_file, "--port", 0, *flags], 2, flags[0].replace("-", "_")[2:])

@@ -80,7 +80,7 @@ def test_a_hang_up_ends_the_work_and_frees_the_pages(f32_file, stream):
     with serving(f32_file, batch_size=2) as served, watched_steps(served.model, held=True) as (steps, permits):
         with socket.create_connection(("127.0.0.1", served.http.base_url.port)) as client:
             client.sendall(
-                f"POST /v1/completions HTTP/1.1\r\nHost: a\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode()
+                f"POST /v1/completions HTTP/1.1\r\nHost: [::1]\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode()
             )
             permits.release(5)
             wait_until(lambda: len(steps) == 5)
@@ -104,3 +104,37 @@ def test_at_shutdown_a_reply_has_some_time_and_then_gets_an_error(f32_file, seco
             assert future.result().usage.completion_tokens == 20
         else:
             assert (future.exception().status_code, future.exception().code) == (503, "shutting_down")
+
+
+SECRET = np.random.default_rng(99).integers(3, 320, 100).tolist()
+
+
+def cached(served, prompt=SECRET, **labels):
+    return served.complete(prompt, max_tokens=1, extra_body=labels).usage.prompt_tokens_details.cached_tokens
+
+
+def test_only_requests_with_the_same_labels_share_prefixes(served):
+    senders = [{}, *({field: name} for field in ("user", "safety_identifier", "cache_salt") for name in "ab")]
+    senders += [{"user": "a", "cache_salt": "b"}, {"user": "ab"}, {"user": "a", "safety_identifier": "b"}]
+    served.model.reset_cache()
+    assert [cached(served, **labels) for labels in senders] == [0] * len(senders)
+    assert [cached(served, **labels) for labels in senders] == [99] * len(senders)
+    chats = [served.chat(max_tokens=1, user=name).usage.prompt_tokens_details.cached_tokens for name in "aba"]
+    assert chats[0] == chats[1] == 0 < chats[2]
+
+
+def test_a_users_prefix_neither_replaces_nor_extends_anothers(served):
+    served.model.reset_cache()
+    assert [cached(served, SECRET[:length], user=name) for name, length in (("a", 40), ("b", 70), ("c", 20))] == [0] * 3
+    assert [cached(served, user=name) for name in "abc"] == [40, 70, 20]
+
+
+@pytest.mark.parametrize("pages", [100, 9])
+def test_running_and_paused_requests_of_other_users_save_no_work(f32_file, pages):
+    requests = [{"prompt": SECRET, "max_tokens": 40, "user": name, **ENDLESS} for name in "abc"]
+    with serving(f32_file, cache_mb=(pages + 0.5) * 32 * 2 * 2 * 32 * 4 / 1e6, prompt_chunk=32) as served:
+        _, steps = all_at_once(served, requests)
+        assert served.metric("nspeed_cached_tokens_total") == 0
+        pauses = served.metric("nspeed_pauses_total")
+        assert bool(pauses) == (pages == 9)
+        assert sum(start == 0 for step in steps for start, _ in step) == 3 + pauses

@@ -1,0 +1,77 @@
+"""Which web pages and host names may reach the server.
+
+A browser lets any page send requests to this machine, but names the page in `Origin`. A page can also point its own
+name at this machine (DNS rebinding). Then its origin looks like ours, and only `Host` gives it away.
+"""
+
+import ipaddress
+import re
+
+from starlette.datastructures import Headers
+
+from nspeed.errors import OptionError
+from nspeed.serve.errors import ApiError
+from nspeed.serve.settings import Settings
+
+_ANY = "*"
+_NAME = r"(?P<name>[a-z0-9_.-]+|\[[0-9a-f:.]+\])"
+_HOST = re.compile(rf"{_NAME}(:(?P<port>[0-9]{{1,5}}))?")
+_ORIGIN = re.compile(rf"(?P<scheme>[a-z][a-z0-9+.-]*)://{_HOST.pattern}/?")
+_DEFAULT_PORTS = {"http": "80", "https": "443"}
+
+
+def checked_origin(url: str) -> str:
+    """As a browser spells it."""
+    if url in (_ANY, "null"):
+        return url
+    if not (found := _ORIGIN.fullmatch(url.lower())):
+        raise OptionError(
+            f"--allow_origin cannot be {url!r}. Give a scheme, an ASCII host and any port, but no path: "
+            "http://localhost:3000, say."
+        )
+    port = "" if found["port"] in (None, _DEFAULT_PORTS.get(found["scheme"])) else f":{found['port']}"
+    return f"{found['scheme']}://{found['name']}{port}"
+
+
+def checked_host(name: str) -> str:
+    """As it stands in a `Host` header, before the port."""
+    spelled = f"[{name.lower()}]" if ":" in name and _address(name) else name.lower()
+    if name != _ANY and not re.fullmatch(_NAME, spelled):
+        raise OptionError(f"--allow_host cannot be {name!r}. Give an ASCII name or an address, with no scheme or port.")
+    return spelled
+
+
+def refusal(headers: Headers, settings: Settings) -> ApiError | None:
+    """A client that sends neither header is no browser. Starlette's host check would not name the way on."""
+    host = headers.get("host", "").lower()
+    if host and not _is_own_host(host, settings):
+        message = (
+            f"This server does not answer to the host {host!r:.100}. Start it with --allow_host NAME to allow one."
+        )
+        return ApiError(message, status=403, code="host_not_allowed")
+    for origin in headers.getlist("origin"):
+        if origin != f"http://{host}" and {origin, _ANY}.isdisjoint(settings.allow_origin):
+            message = (
+                f"Pages from {origin!r:.100} may not use this server. Start it with --allow_origin URL to allow one."
+            )
+            return ApiError(message, status=403, code="origin_not_allowed")
+    return None
+
+
+def _is_own_host(host: str, settings: Settings) -> bool:
+    # A server on a network has names that it cannot know, unless it is told them.
+    if _ANY in settings.allow_host or not (settings.on_loopback or settings.allow_host):
+        return True
+    if not (found := _HOST.fullmatch(host)):
+        return False
+    if found["name"] in ("localhost", settings.host.lower(), *settings.allow_host):
+        return True
+    address = _address(found["name"].strip("[]"))
+    return address is not None and (address.is_loopback or not settings.on_loopback)
+
+
+def _address(name: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
+    try:
+        return ipaddress.ip_address(name)
+    except ValueError:
+        return None
