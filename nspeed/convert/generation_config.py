@@ -1,4 +1,4 @@
-"""A checkpoint's generation settings and EOS ids, from wherever its configs keep them, and llama.cpp's keys for them."""
+"""A checkpoint's generation settings and EOS ids, wherever its configs keep them, and llama.cpp's keys for them."""
 
 import logging
 from collections.abc import Mapping, Sequence

@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from nspeed.convert.files import read_settings
 from nspeed.convert.pre_tokenizers import recognise, steps
 from nspeed.convert.stored_vocabulary import ROLES, SPACE_MARK, Kind, spare_text
 from nspeed.convert.tokenizer_files import SENTENCEPIECE_FILES
@@ -36,7 +35,7 @@ def ggml_vocabulary(folder: Path, tokenizer: Any, config: dict[str, Any], rows: 
     tokens = _tokens(tokenizer, document, rows)
     model = document["model"]
     if model["type"] == "BPE" and not model.get("byte_fallback"):
-        fields = _byte_pair_fields(folder, document)
+        fields = _byte_pair_fields(document)
     elif model["type"] in ("BPE", "Unigram"):
         fields = _sentencepiece_fields(folder, tokenizer, model, tokens)
     else:
@@ -59,12 +58,9 @@ def _tokens(tokenizer: Any, document: dict[str, Any], rows: int) -> list[_Token]
     return [known.get(token_id) or _Token(spare_text(token_id), Kind.UNUSED) for token_id in range(rows)]
 
 
-def _byte_pair_fields(folder: Path, document: dict[str, Any]) -> dict[str, MetadataValue]:
-    # llama.cpp follows the splitting that was published, even where transformers' class for the model has its own.
-    published = read_settings(folder / "tokenizer.json")
-    source = published if "model" in published else document
-    splitting = recognise(source)
-    if splitting is None or splitting.ignore_merges != bool(source["model"].get("ignore_merges")):
+def _byte_pair_fields(document: dict[str, Any]) -> dict[str, MetadataValue]:
+    splitting = recognise(document)
+    if splitting is None or splitting.ignore_merges != bool(document["model"].get("ignore_merges")):
         _note_other_splitting()
     # A space separates the two halves, so one inside a half takes its byte-level form.
     merges = [" ".join(half.replace(" ", "\u0120") for half in pair) for pair in document["model"]["merges"]]
@@ -130,7 +126,6 @@ def _options(tokenizer: Any, document: dict[str, Any]) -> dict[str, MetadataValu
     options: dict[str, MetadataValue] = {
         "add_bos_token": added[:1] == [1],
         "add_eos_token": len(added) > 1 and added[-1] == 1,
-        "clean_spaces": bool(tokenizer.clean_up_tokenization_spaces),
     }
     if any(step["type"] == "NFC" for step in steps(document["normalizer"], "normalizers")):
         options["normalizer.nfc"] = True

@@ -5,12 +5,13 @@ import logging
 from pathlib import Path
 from typing import Any
 
+from nspeed.convert.chat_templates import processor_templates, template_keys, tokenizer_templates
 from nspeed.convert.config import Config
 from nspeed.convert.files import read_settings
 from nspeed.convert.layout import Layout
 from nspeed.errors import CheckpointError
 from nspeed.formats import tokenizer_keys as keys
-from nspeed.formats.source import Metadata, MetadataValue
+from nspeed.formats.source import Metadata
 from nspeed.media.settings import MEDIA_KEY
 
 logger = logging.getLogger("nspeed")
@@ -20,7 +21,7 @@ HALF_COLORS = {"image_mean": 0.5, "image_std": 0.5}
 _BICUBIC = 3
 
 
-def media_metadata(layout: Layout, folder: Path) -> Metadata:
+def media_metadata(layout: Layout, folder: Path, adapter: Path | None = None) -> Metadata:
     """These go after the tokenizer's keys: the processor's chat template is the one that knows of images."""
     if layout.media is None:
         return {}
@@ -29,11 +30,13 @@ def media_metadata(layout: Layout, folder: Path) -> Metadata:
     if older := read_settings(folder / "preprocessor_config.json"):
         processor = {"image_processor": older, "feature_extractor": older, **processor}
     media = layout.media(Config(processor, f"the processor's config in {folder}"))
-    metadata: dict[str, MetadataValue] = {MEDIA_KEY: json.dumps(media), keys.CHAT_ADDS_SPECIAL_TOKENS: True}
-    template = read_settings(folder / "chat_template.json").get("chat_template") or processor.get("chat_template")
-    if isinstance(template, str) and not (folder / "chat_template.jinja").exists():
-        metadata[keys.CHAT_TEMPLATE] = template
-    return metadata
+    templates = processor_templates(folder)
+    # An adapter that was saved with only the tokenizer has a copy of that one's template, which is no change.
+    if adapter and (trained := tokenizer_templates(adapter) | processor_templates(adapter)) != tokenizer_templates(
+        folder
+    ):
+        templates |= trained
+    return {MEDIA_KEY: json.dumps(media), keys.CHAT_ADDS_SPECIAL_TOKENS: True, **template_keys(templates)}
 
 
 def image_processor(processor: Config, **otherwise: object) -> Config:

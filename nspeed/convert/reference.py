@@ -1,7 +1,8 @@
-"""A checkpoint as transformers runs it, at f32 and never with the checkpoint's own code."""
+"""A checkpoint as transformers runs it, at f32, with its tokenizer.json as it is and never with its own code."""
 
 import importlib.util
 import json
+import math
 import tempfile
 import warnings
 from collections.abc import Iterator, Sequence
@@ -15,7 +16,7 @@ from nspeed.convert.config import CONFIG_NAME, read_config
 from nspeed.convert.families import model_types
 from nspeed.convert.lora import with_adapter_vocabulary
 from nspeed.convert.quantized.methods import quantization_method
-from nspeed.convert.tokenizer_files import holds_tokenizer
+from nspeed.convert.tokenizer_files import holds_tokenizer, load_tokenizer
 from nspeed.convert.torch_file import import_torch
 from nspeed.convert.verify_speech import heard_logits
 from nspeed.errors import CheckpointError
@@ -25,21 +26,21 @@ from nspeed.formats.source import Floats
 class Reference:
     def __init__(self, torch: Any, model: Any, tokenizer: Any, folder: Path) -> None:
         self._folder = folder
-        self._torch, self._model, self._tokenizer = torch, model, tokenizer
+        self._torch, self._model, self.tokenizer = torch, model, tokenizer
         self.vocab_size: int = model.config.get_text_config().vocab_size
         self.special_tokens: list[str] = tokenizer.all_special_tokens
 
     def encode(self, text: str) -> list[int]:
-        return list(self._tokenizer.encode(text))
+        return list(self.tokenizer.encode(text))
 
     def encode_chat(self, messages: list[dict[str, str]]) -> list[int] | None:
         """None if there is no template, or if it turns this chat down."""
         from jinja2 import TemplateError
 
-        if not self._tokenizer.chat_template:
+        if not self.tokenizer.chat_template:
             return None
         try:
-            return list(self._tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False))
+            return list(self.tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False))
         except TemplateError:
             return None
 
@@ -58,11 +59,23 @@ class Reference:
             cache_key = "cache" if "cache" in output else "past_key_values"  # Renamed during transformers 5.
             of_prompt = output.logits[0]
             steps = [of_prompt[-1]]
-            # One token at a time, as in generation: dynamic and long rope depend on how the tokens arrive.
-            for token in continuation:
-                output = self._model(torch.tensor([[token]]), use_cache=True, **{cache_key: output[cache_key]})
+            # Dynamic RoPE depends on how the tokens arrive, so they come one at a time, as in generation.
+            for count, token in enumerate(continuation, 1):
+                if len(prompt) <= self._long_rope_threshold() < len(prompt) + count:
+                    # Past it, the keys in transformers' cache are stale.
+                    output = self._model(torch.tensor([[*prompt, *continuation[:count]]]), use_cache=True)
+                else:
+                    output = self._model(torch.tensor([[token]]), use_cache=True, **{cache_key: output[cache_key]})
                 steps.append(output.logits[0, -1])
         return of_prompt.numpy(), torch.stack(steps).numpy()
+
+    def _long_rope_threshold(self) -> float:
+        """The length past which long RoPE takes its other factors."""
+        config = self._model.config.get_text_config()
+        rope = getattr(config, "rope_parameters", None) or {}
+        if rope.get("rope_type") != "longrope":
+            return math.inf
+        return int(rope.get("original_max_position_embeddings") or config.original_max_position_embeddings)
 
     def heard_logits(self, sound: Floats, token_ids: Sequence[int]) -> Floats:
         """A speech model's logits after each of its decoder's tokens."""
@@ -143,7 +156,7 @@ def open_reference(
                 Path(scratch, CONFIG_NAME).write_text(json.dumps(values))
                 config = transformers.AutoConfig.from_pretrained(scratch, trust_remote_code=False)
             options = {"config": config, "trust_remote_code": False}
-            tokenizer = transformers.AutoTokenizer.from_pretrained(tokenizer_folder, **options)
+            tokenizer = load_tokenizer(tokenizer_folder, ours)
             if getattr(config, "attn_logit_softcapping", None):
                 options["attn_implementation"] = "eager"  # The default attention passes over the cap.
             kind = (

@@ -27,6 +27,7 @@ class ImageCase:
         settings, self._model, self._reference = model.media.require("image"), model, reference
         auto = importlib.import_module("transformers").AutoProcessor
         self.processor = auto.from_pretrained(folder, trust_remote_code=False, backend="pil")
+        self.processor.tokenizer = reference.tokenizer
         leads, marker = settings.flag("leads"), model.tokenizer.decode([settings.whole("token", 0)])
         self._text = _QUESTION if leads else f"{marker}\n{_QUESTION}"
         self._options: dict[str, Any] = {"images": _picture()}
@@ -51,7 +52,8 @@ class ImageCase:
             rows.append(logits.copy())
             return logits
 
-        result = self._model.generate(self._text, max_new_tokens=1, logits_processor=record, **self._options)
+        options = self._options | {"max_new_tokens": 1, "ignore_generation_config": True}
+        result = self._model.generate(self._text, logits_processor=record, **options)
         return result.prompt_token_ids, rows[0]
 
     def chat_ids(self, chat: list[dict[str, str]]) -> list[int] | None:

@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from nspeed.convert.pre_tokenizers import BY_NAME
 from nspeed.errors import ModelFileError
 from nspeed.formats import tokenizer_keys as keys
-from nspeed.formats.metadata import get_int, get_str
+from nspeed.formats.metadata import get_bool, get_int, get_str
 from nspeed.formats.source import Metadata
 
 _log = logging.getLogger("nspeed")
@@ -23,6 +24,7 @@ _FETCH_AGAIN = "Download it again, or convert the checkpoint with ns-convert."
 ROLES = {"bos": "bos", "eos": "eos", "unk": "unknown", "sep": "seperator", "pad": "padding", "mask": "mask"}  # sic
 _ENDING_ROLES = ("eos", "eot", "eom")
 _DEFAULT_IDS = {"llama": {"unk": 0, "bos": 1, "eos": 2}, "t5": {"pad": 0, "eos": 1, "unk": 2}}
+_FALCON_EOS = 11  # llama.cpp's default BOS and EOS for byte-level BPE.
 
 # GGUF has no list of EOS ids, so the end of a turn is known by its text. Old files do not even mark these as control.
 ENDINGS = (
@@ -38,10 +40,38 @@ ENDINGS = (
     "<end_of_turn>",
     "<end_of_utterance>",
     "<EOT>",
+    "_<EOT>",
+    "<eos>",
+    "[EOS]",
+    "[EOT]",
+    "<|calls|>",
+    "<|flush|>",
+    "<turn|>",
+    "<|tool_response>",
+    "[e~[",
+    "<|ifm|im_end|>",
     "<\uff5cend\u2581of\u2581sentence\uff5c>",
 )
-# These end a text only as control tokens: to Qwen and Gemma, </s> is a piece of HTML.
-_CONTROL_ENDINGS = ("</s>", "<eos>", "[EOS]", "[EOT]")
+_CONTROL_ENDING = "</s>"  # It ends a text only as a control token: to Qwen and Gemma, it is a piece of HTML.
+# The markers of fill-in-the-middle prompts, with the texts by which llama.cpp knows one whose id a file leaves out.
+_INFILL_ROLES = {
+    "fim_pre": (
+        *("<|fim_prefix|>", "<fim-prefix>", "<fim_prefix>", "<\uff5cfim\u2581begin\uff5c>", "<PRE>", "\u2581<PRE>"),
+        *("<|code_prefix|>", "<|prefix|>"),
+    ),
+    "fim_suf": (
+        *("<|fim_suffix|>", "<fim-suffix>", "<fim_suffix>", "<\uff5cfim\u2581hole\uff5c>", "<SUF>", "\u2581<SUF>"),
+        *("<|code_suffix|>", "<|suffix|>"),
+    ),
+    "fim_mid": (
+        *("<|fim_middle|>", "<fim-middle>", "<fim_middle>", "<\uff5cfim\u2581end\uff5c>", "<MID>", "\u2581<MID>"),
+        *("<|code_middle|>", "<|middle|>"),
+    ),
+    "fim_pad": ("<|fim_pad|>", "<fim-pad>", "<fim_pad>", "<PAD>", "[PAD]"),
+    "fim_rep": ("<|fim_repo|>", "<|repo_name|>", "<fim-repo>", "<REPO>", "<reponame>"),
+    "fim_sep": ("<|file_sep|>",),
+}
+_INFILL_ENDINGS = ("fim_pad", "fim_rep", "fim_sep")
 
 
 class Kind(IntEnum):
@@ -72,7 +102,7 @@ class StoredVocabulary:
         self.ids = self._ids()
         self.roles = self._roles()
         self.eos_ids = self._eos_ids()
-        for token_id in (*self.eos_ids, self.roles.get("bos")):
+        for token_id in (*self.eos_ids, *map(self.roles.get, ("bos", *_INFILL_ROLES))):
             # Old converters wrote these as text. A byte or a spare row stays what it is.
             if token_id is not None and self.kinds[token_id] in (Kind.NORMAL, Kind.USER_DEFINED):
                 self.kinds[token_id] = Kind.CONTROL
@@ -103,6 +133,12 @@ class StoredVocabulary:
         """The strings that a chat template may ask for, such as bos_token."""
         return {f"{role}_token": self.tokens[self.roles[role]] for role in ROLES if role in self.roles}
 
+    def adds_bos(self) -> bool:
+        """Whether every text starts with BOS. Where the file does not say, that goes by the kind of tokenizer."""
+        model = get_str(self.metadata, keys.MODEL, "")
+        splitting = BY_NAME.get(get_str(self.metadata, keys.PRE_TOKENIZER, "")) if model == "gpt2" else None
+        return get_bool(self.metadata, keys.ADD_BOS, splitting.add_bos if splitting else model == "llama")
+
     def _kinds(self) -> NDArray[np.int32]:
         if keys.TOKEN_KINDS not in self.metadata:
             return np.full(len(self.tokens), Kind.NORMAL, np.int32)
@@ -131,13 +167,26 @@ class StoredVocabulary:
                 raise damaged(f"the token {text!r:.60} is in it {count} times")
         return {self.tokens[token_id]: token_id for token_id in used}
 
+    def _default_roles(self) -> dict[str, int]:
+        model = get_str(self.metadata, keys.MODEL, "")
+        roles = {role: one for role, one in _DEFAULT_IDS.get(model, {}).items() if one < len(self.tokens)}
+        # In most such vocabularies that id is a comma, which neither starts nor ends a text.
+        is_marker = len(self.tokens) > _FALCON_EOS and (
+            self.kinds[_FALCON_EOS] == Kind.CONTROL or self.tokens[_FALCON_EOS] in ENDINGS
+        )
+        if model == "gpt2" and is_marker:
+            roles = {"bos": _FALCON_EOS, "eos": _FALCON_EOS}
+        for role, texts in _INFILL_ROLES.items():
+            if found := [self.ids[text] for text in texts if text in self.ids]:
+                roles[role] = found[0]
+        return roles
+
     def _roles(self) -> dict[str, int]:
-        defaults = _DEFAULT_IDS.get(get_str(self.metadata, keys.MODEL, ""), {})
-        roles = {}
-        for role in dict.fromkeys((*ROLES, *_ENDING_ROLES)):
+        roles = self._default_roles()
+        for role in dict.fromkeys((*ROLES, *_ENDING_ROLES, *_INFILL_ROLES)):
             key = f"tokenizer.ggml.{ROLES.get(role, role)}_token_id"
-            token_id = get_int(self.metadata, key, defaults.get(role))
-            # Converters have written -1, signed or not, for "none".
+            token_id = get_int(self.metadata, key, None)
+            # Converters have written -1, signed or not, for an id that they did not know.
             if token_id is None or token_id in (-1, 2**32 - 1):
                 continue
             cause = f"{key} is {token_id}, and the ids run from 0 to {len(self.tokens) - 1}"
@@ -150,9 +199,11 @@ class StoredVocabulary:
         return roles
 
     def _eos_ids(self) -> list[int]:
-        named = {text: self.ids[text] for text in (*ENDINGS, *_CONTROL_ENDINGS) if text in self.ids}
-        if "<|return|>" in named:  # In OpenAI's Harmony format, <|end|> only parts the messages of one turn.
+        named = {text: self.ids[text] for text in (*ENDINGS, _CONTROL_ENDING) if text in self.ids}
+        # In OpenAI's Harmony format and in Solar's, <|end|> only parts the messages of one turn.
+        if "<|return|>" in named or "<|flush|>" in named:
             named.pop("<|end|>", None)
         found = [self.roles[role] for role in _ENDING_ROLES if role in self.roles]
         found += [index for text, index in named.items() if text in ENDINGS or self.kinds[index] == Kind.CONTROL]
+        found += [self.roles[role] for role in _INFILL_ENDINGS if role in self.roles]
         return list(dict.fromkeys(found))

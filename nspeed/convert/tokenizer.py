@@ -1,20 +1,27 @@
-"""A checkpoint's tokenizer, chat template and EOS ids as GGUF metadata."""
+"""A checkpoint's tokenizer, chat templates, EOS ids and generation settings as GGUF metadata."""
 
 import json
 import logging
-import re
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
+from nspeed.convert.chat_templates import DEFAULT, processor_templates, template_keys, tokenizer_templates
 from nspeed.convert.config import CONFIG_NAME, Config
 from nspeed.convert.files import read_settings
+from nspeed.convert.generation_config import (
+    decoder_config,
+    listed_eos_ids,
+    llama_cpp_eos_keys,
+    llama_cpp_sampling_keys,
+    read_generation_config,
+)
 from nspeed.convert.ggml_vocabulary import ggml_vocabulary
 from nspeed.convert.own_tokenizers.export import read_own_tokenizer
 from nspeed.convert.tokenizer_files import load_tokenizer
-from nspeed.errors import CheckpointError
 from nspeed.formats import tokenizer_keys as keys
+from nspeed.formats.metadata import get_int
 from nspeed.formats.source import MetadataValue
 
 _log = logging.getLogger("nspeed")
@@ -22,79 +29,48 @@ _log = logging.getLogger("nspeed")
 
 def tokenizer_metadata(folder: Path, vocab_size: int) -> dict[str, MetadataValue]:
     """Every key that describes the tokenizer in `folder`, for an embedding with `vocab_size` rows."""
-    whole = Config(read_settings(folder / CONFIG_NAME), str(folder / CONFIG_NAME))
-    config = {**whole.values, **(whole.section("text_config").values if whole.values.get("text_config") else {})}
-    generation_config = read_settings(folder / "generation_config.json")
-    if own := read_own_tokenizer(folder, vocab_size):
-        metadata, templates, beyond = own.metadata, own.chat_template, own.ids_beyond_rows
-        # The publishers' chat code stops at tokens that no config lists.
-        eos_ids = [*_listed_eos_ids(folder, generation_config, config, None), *own.eos_ids]
+    config = Config(read_settings(folder / CONFIG_NAME), str(folder / CONFIG_NAME))
+    decoder, generation = decoder_config(config), read_generation_config(folder, config)
+    eos_ids = listed_eos_ids(generation, config, decoder)
+    # These are read first, as transformers would blame the vocabulary for a damaged one.
+    templates = tokenizer_templates(folder)
+    if DEFAULT not in templates:
+        templates |= processor_templates(folder)
+    if own := read_own_tokenizer(folder, vocab_size, templates):
+        metadata, templates, beyond = own.metadata, own.chat_templates, own.ids_beyond_rows
+        eos_ids += own.eos_ids  # The publishers' chat code stops at tokens that no config lists.
     else:
-        tokenizer = load_tokenizer(folder)
-        metadata, templates = _standard_metadata(folder, tokenizer, config, vocab_size), tokenizer.chat_template
+        tokenizer = load_tokenizer(folder, config)
+        metadata = _standard_metadata(folder, tokenizer, {**config.values, **decoder.values}, vocab_size)
         beyond = sum(token_id >= vocab_size for token_id in tokenizer.get_vocab().values())
-        eos_ids = _listed_eos_ids(folder, generation_config, config, tokenizer.eos_token_id)
+        eos_ids += [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
 
     if beyond:
         _log.warning(
             f"The model's embedding has {vocab_size:,} rows, and {beyond:,} of the tokenizer's ids lie beyond them. "
             "A prompt that holds one of those tokens will be refused."
         )
-    metadata |= _chat_templates(folder, templates)
+    metadata |= template_keys(templates)
     # The model can never produce an id that it has no row for.
-    metadata[keys.EOS_IDS] = np.array([one for one in dict.fromkeys(eos_ids) if 0 <= one < vocab_size], np.uint32)
-    if generation_config:
-        metadata[keys.GENERATION_CONFIG] = json.dumps(generation_config, separators=(",", ":"))
-    return metadata
+    eos_ids = [token_id for token_id in dict.fromkeys(eos_ids) if 0 <= token_id < vocab_size]
+    metadata[keys.EOS_IDS] = np.array(eos_ids, np.uint32)
+    metadata |= llama_cpp_eos_keys(
+        eos_ids, get_int(metadata, keys.EOS_ID, None), cast(list[str], metadata[keys.TOKENS])
+    )
+    if generation.values:
+        metadata[keys.GENERATION_CONFIG] = json.dumps(generation.values, separators=(",", ":"))
+    return metadata | llama_cpp_sampling_keys(generation.values, vocab_size)
 
 
 def _standard_metadata(folder: Path, tokenizer: Any, config: dict[str, Any], rows: int) -> dict[str, MetadataValue]:
+    # transformers ignores this setting for BPE, where it would drop real spaces.
+    is_bpe = type(tokenizer.backend_tokenizer.model).__name__ == "BPE"
+    cleans_up = bool(tokenizer.clean_up_tokenization_spaces) and not is_bpe
     return {
         **ggml_vocabulary(folder, tokenizer, config, rows),
-        # What transformers built, not the folder's file: tokenizer_config.json can add tokens or change the BOS rule.
+        "tokenizer.ggml.clean_spaces": cleans_up,
         keys.TOKENIZER_JSON: tokenizer.backend_tokenizer.to_str(),
         keys.SPECIAL_TOKENS: json.dumps(tokenizer.special_tokens_map, ensure_ascii=False),
         keys.SPLIT_SPECIAL_TOKENS: bool(tokenizer.split_special_tokens),
-        keys.CLEAN_UP_SPACES: _cleans_up_spaces(tokenizer),
+        keys.CLEAN_UP_SPACES: cleans_up,
     }
-
-
-def _cleans_up_spaces(tokenizer: Any) -> bool:
-    """transformers ignores this setting for BPE, where it would drop real spaces."""
-    return bool(tokenizer.clean_up_tokenization_spaces) and type(tokenizer.backend_tokenizer.model).__name__ != "BPE"
-
-
-def _listed_eos_ids(
-    folder: Path, generation_config: dict[str, Any], config: dict[str, Any], default: int | None
-) -> list[int]:
-    listed = generation_config.get("eos_token_id")
-    if listed is None:
-        listed = config.get("eos_token_id", default)
-    ids = [] if listed is None else listed if isinstance(listed, list) else [listed]
-    if not all(type(token_id) is int for token_id in ids):
-        raise CheckpointError(
-            f"eos_token_id in {folder} is {listed!r}, not a whole number or a list of them. "
-            "Correct it in generation_config.json or config.json."
-        )
-    return ids
-
-
-def _chat_templates(folder: Path, templates: object) -> dict[str, MetadataValue]:
-    """GGUF's keys for one template or a set of named ones."""
-    if not templates:
-        return {}
-    named = templates if isinstance(templates, dict) else {"default": templates}
-    metadata: dict[str, MetadataValue] = {}
-    names = set()
-    for name, template in named.items():
-        if not isinstance(template, str):
-            raise CheckpointError(f"The chat template in {folder} is not text. Correct it in tokenizer_config.json.")
-        if name == "default":
-            metadata[keys.CHAT_TEMPLATE] = template
-        else:
-            key_name = re.sub(r"[^A-Za-z0-9]", "_", str(name))
-            metadata[f"{keys.CHAT_TEMPLATE}.{key_name}"] = template
-            names.add(key_name)
-    if names:
-        metadata["tokenizer.chat_templates"] = sorted(names)
-    return metadata

@@ -36,7 +36,7 @@ def _byte_pairs(vocabulary: StoredVocabulary) -> Document:
         "added_tokens": _added_tokens(vocabulary),
         "normalizer": {"type": "NFC"} if get_bool(metadata, keys.NFC, splitting.nfc) else None,
         "pre_tokenizer": {"type": "Sequence", "pretokenizers": splitting.steps},
-        "post_processor": post_processor(vocabulary, bos=splitting.add_bos),
+        "post_processor": post_processor(vocabulary),
         "decoder": {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False},
         "model": {"type": "BPE", "ignore_merges": splitting.ignore_merges, "vocab": vocabulary.ids, "merges": merges},
     }
@@ -61,7 +61,7 @@ def _sentencepiece_pairs(vocabulary: StoredVocabulary) -> Document:
     return {
         "added_tokens": _added_tokens(vocabulary, _eats_spaces(vocabulary)),
         "normalizer": {"type": "Sequence", "normalizers": normalizers},
-        "post_processor": post_processor(vocabulary, bos=True),
+        "post_processor": post_processor(vocabulary),
         "decoder": _sentencepiece_decoder(prefix),
         "model": {
             "type": "BPE",
@@ -95,7 +95,8 @@ def _merges_from_scores(vocabulary: StoredVocabulary) -> list[str]:
 
 def _eats_spaces(vocabulary: StoredVocabulary) -> set[str]:
     """Phi-3's role markers swallow the line break after them, which GGUF has no key for."""
-    if get_str(vocabulary.metadata, "general.architecture", "") not in ("phi3", "phimoe"):
+    family, name = (get_str(vocabulary.metadata, f"general.{key}", "").lower() for key in ("architecture", "name"))
+    if family not in ("phi3", "phimoe") and "phi-3" not in name and "phi3" not in name:  # Some are recast as Llamas.
         return set()
     marked = {vocabulary.tokens[token_id] for token_id in vocabulary.with_kind(Kind.CONTROL, Kind.USER_DEFINED)}
     return marked - {"<unk>", "<s>", "<|endoftext|>"}
@@ -118,7 +119,7 @@ def _unigram(vocabulary: StoredVocabulary) -> Document:
         "added_tokens": _added_tokens(vocabulary),
         "normalizer": {"type": "Sequence", "normalizers": normalizers},
         "pre_tokenizer": {"type": "Metaspace", "replacement": SPACE_MARK, "prepend_scheme": scheme},
-        "post_processor": post_processor(vocabulary, eos=True),
+        "post_processor": post_processor(vocabulary),
         "decoder": _sentencepiece_decoder(prefix),
         "model": {
             "type": "Unigram",
@@ -177,12 +178,13 @@ def _added_tokens(vocabulary: StoredVocabulary, eat_spaces: Container[str] = ())
     ]
 
 
-def post_processor(vocabulary: StoredVocabulary, *, bos: bool = False, eos: bool = False) -> Document:
-    """Puts BOS and EOS around a text as the file asks. The arguments apply where it does not say."""
+def post_processor(vocabulary: StoredVocabulary) -> Document:
+    """Puts BOS and EOS around a text as the file asks."""
     template: list[Document] = [{"Sequence": {"id": "A", "type_id": 0}}]
     special = {}
-    for role, key, default, place in (("bos", keys.ADD_BOS, bos, 0), ("eos", keys.ADD_EOS, eos, 2)):
-        if get_bool(vocabulary.metadata, key, default):
+    adds_eos = get_bool(vocabulary.metadata, keys.ADD_EOS, get_str(vocabulary.metadata, keys.MODEL, "") == "t5")
+    for role, is_added, place in (("bos", vocabulary.adds_bos(), 0), ("eos", adds_eos, 2)):
+        if is_added:
             if role not in vocabulary.roles:
                 raise damaged(f"every text is to get the {role.upper()} token, and it names none", OFFER_TOKENIZER)
             token_id = vocabulary.roles[role]

@@ -1,4 +1,4 @@
-"""Compares a converted file with what transformers makes of the same checkpoint."""
+"""Compares a converted file with the checkpoint's tokenizer.json and with what transformers makes of its weights."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -23,6 +23,7 @@ _TEXTS = (
     "  Leading spaces,\ttabs\r\nand blank lines.\n\n\n ",
     "It's 3.14159, they'd say; I'M paying $1,234,567.89!",
     "def area(r):\n    return pi * r**2  # cm^2\n",
+    "Prices:\n\n1) 250\n\n2) 99\n    total =  349\n\t\t7",
     "Größe, déjà vu, cafe\u0301, Привет, 你好世界, こんにちは, مرحبا, नमस्ते, 🙂👍🏽",
 )
 _CHAT = (
@@ -86,7 +87,7 @@ def verify(
 def _compare_ids(name: str, cases: dict[str, tuple[list[int], list[int]]]) -> _Check:
     for label, (ours, theirs) in cases.items():
         if ours != theirs:
-            return _Check(name, False, f"{label} gives {ours}, and {theirs} in transformers")
+            return _Check(name, False, f"{label} gives {ours}, and {theirs} with the checkpoint's tokenizer")
     return _Check(name, True, f"{sum(len(ours) for ours, _ in cases.values())} ids are equal")
 
 
@@ -110,7 +111,7 @@ def _check_model(model: Model, reference: Reference, narrow_types: Sequence[str]
     prompt = [token % vocab_size for token in reference.encode(_PROMPT)][: max(1, context // 2)]
     if model.speech:
         return [_check_hearing(model, reference, prompt, probe_sound(model.speech.settings), narrow_types)]
-    generated = model.generate(prompt, max_new_tokens=_NEW_TOKENS).token_ids
+    generated = model.generate(prompt, max_new_tokens=_NEW_TOKENS, ignore_generation_config=True).token_ids
     expected, expected_steps = reference.logits(prompt, generated[:-1])
     tolerance = _FLOAT_ROUNDING * float(np.abs(expected).max())
     for torch_type in narrow_types:

@@ -1,6 +1,7 @@
 """The keys that the runtime's tokenizer reads, for a GGUF file that has only llama.cpp's vocabulary."""
 
 import json
+import re
 from os import PathLike
 
 import numpy as np
@@ -14,6 +15,12 @@ from nspeed.formats import tokenizer_keys as keys
 from nspeed.formats.metadata import get_ints, get_str
 from nspeed.formats.source import Metadata, MetadataValue, ModelSource
 
+_TOOL_TEMPLATE = f"{keys.CHAT_TEMPLATE}.tool_use"
+_CHATML = (
+    "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+
 
 def tokenizer_from_vocabulary(metadata: Metadata) -> dict[str, MetadataValue]:
     """Rebuild the tokenizer from the tokenizer.ggml.* keys. Lay the result over `metadata`."""
@@ -26,7 +33,7 @@ def tokenizer_from_vocabulary(metadata: Metadata) -> dict[str, MetadataValue]:
         )
     vocabulary = StoredVocabulary(metadata)
     document = json.dumps(BUILDERS[model](vocabulary), ensure_ascii=False, separators=(",", ":"))
-    return {keys.TOKENIZER_JSON: document, **_marker_keys(vocabulary)}
+    return {keys.TOKENIZER_JSON: document, **_marker_keys(vocabulary), **_reply_keys(vocabulary)}
 
 
 def tokenizer_from_source(
@@ -50,7 +57,10 @@ def tokenizer_from_source(
     if keys.SPECIAL_TOKENS not in source.keys:  # A tokenizer.json alone, without the settings that go beside it.
         merged[keys.TOKENIZER_JSON] = with_file_bos(source, vocabulary)
     if keys.CHAT_TEMPLATE in metadata:
-        merged |= {keys.CHAT_TEMPLATE: metadata[keys.CHAT_TEMPLATE], keys.SPECIAL_TOKENS: own[keys.SPECIAL_TOKENS]}
+        merged = {key: value for key, value in merged.items() if not key.startswith(keys.CHAT_TEMPLATE)}
+        merged[keys.SPECIAL_TOKENS] = own[keys.SPECIAL_TOKENS]
+    if keys.TOKENIZER_JSON not in metadata:
+        merged |= _reply_keys(vocabulary)
     eos_ids = [token_id for part in (metadata, own, source.keys) for token_id in get_ints(part, keys.EOS_IDS, [])]
     return merged | {keys.EOS_IDS: np.array(list(dict.fromkeys(eos_ids)), np.uint32)}
 
@@ -60,6 +70,30 @@ def _marker_keys(vocabulary: StoredVocabulary) -> dict[str, MetadataValue]:
         keys.SPECIAL_TOKENS: json.dumps(vocabulary.special_tokens(), ensure_ascii=False),
         keys.EOS_IDS: np.array(vocabulary.eos_ids, np.uint32),
     }
-    if "bos" in vocabulary.roles:
-        markers[keys.BOS_ID] = vocabulary.roles["bos"]
+    for role, key in (("bos", keys.BOS_ID), ("pad", keys.PAD_ID)):
+        if role in vocabulary.roles:
+            markers[key] = vocabulary.roles[role]
     return markers
+
+
+def _reply_keys(vocabulary: StoredVocabulary) -> dict[str, MetadataValue]:
+    """What llama.cpp makes of another tool's file when it chats and generates."""
+    metadata = vocabulary.metadata
+    found: dict[str, MetadataValue] = {}
+    if template := _chat_template(metadata):
+        found |= {keys.CHAT_TEMPLATE: template, keys.CHAT_STARTS_WITH_BOS: vocabulary.adds_bos()}
+    suppressed = [one for one in get_ints(metadata, keys.SUPPRESSED_IDS, []) if 0 <= one < len(vocabulary.tokens)]
+    if suppressed and keys.GENERATION_CONFIG not in metadata:
+        found[keys.GENERATION_CONFIG] = json.dumps({"suppress_tokens": suppressed})
+    return found
+
+
+def _chat_template(metadata: Metadata) -> str:
+    """The key may hold only the name of a format that is built into llama.cpp, which must not become the prompt."""
+    template = get_str(metadata, keys.CHAT_TEMPLATE, "")
+    if template in ("", "chatml"):
+        return get_str(metadata, _TOOL_TEMPLATE, "") or (template and _CHATML)
+    if re.fullmatch(r"[\w.-]{1,60}", template):
+        cause = f"The model file only names its chat format, {template}. Convert the checkpoint with ns-convert."
+        return f"{{{{ raise_exception('{cause}') }}}}"
+    return template

@@ -117,36 +117,6 @@ def test_tokens_that_only_the_config_adds_are_embedded(tmp_path):
     assert ours.encode("<|new|>") == original.encode("<|new|>") == [1, len(original) - 1]
 
 
-@pytest.mark.parametrize(
-    ("generation_config", "config", "expected"),
-    [
-        ({"eos_token_id": [7, 5, 7], "top_k": 3}, {"eos_token_id": 9}, (7, 5)),
-        ({"eos_token_id": 0}, {"eos_token_id": 9}, (0,)),
-        ({"top_k": 3}, {"eos_token_id": [9, 8]}, (9, 8)),
-        (None, {"eos_token_id": None}, ()),
-        (None, {"eos_token_id": [4, 50256, -1]}, (4,)),
-        (None, {}, (2,)),
-    ],
-)
-def test_eos_ids_come_from_the_generation_config_then_the_config(tmp_path, generation_config, config, expected):
-    write_json(tokenizer_folder(tmp_path) / "config.json", config)
-    if generation_config:
-        write_json(tmp_path / "generation_config.json", generation_config)
-    metadata = tokenizer_metadata(tmp_path, 500)
-    assert Tokenizer(metadata).eos_token_ids == expected
-    assert json.loads(metadata.get("nspeed.generation_config", "null")) == generation_config
-
-
-def test_named_templates_get_ggufs_keys(tmp_path):
-    named = [{"name": "tool-use", "template": "T"}, {"name": "default", "template": "D"}]
-    metadata = tokenizer_metadata(tokenizer_folder(tmp_path, chat_template=named), 500)
-    assert {key: value for key, value in metadata.items() if "chat_template" in key} == {
-        "tokenizer.chat_template": "D",
-        "tokenizer.chat_template.tool_use": "T",
-        "tokenizer.chat_templates": ["tool_use"],
-    }
-
-
 def test_the_checkpoints_own_code_never_runs(tmp_path):
     tokenizer_folder(tmp_path, tokenizer_class="Own", auto_map={"AutoTokenizer": ["own.Own", "own.Own"]})
     (tmp_path / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")

@@ -2,6 +2,7 @@ import json
 import sys
 
 import pytest
+from tokenizers import Tokenizer, pre_tokenizers
 
 from nspeed.convert import open_checkpoint
 from nspeed.convert.verify import verify
@@ -102,3 +103,19 @@ def test_a_missing_torch_names_the_install_command(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "torch", None)
     with pytest.raises(CheckpointError, match="pip install torch"):
         verify(path, tmp_path)
+
+
+def test_ids_are_compared_with_tokenizer_json_and_not_with_what_the_class_makes_of_it(tmp_path):
+    def publish(pre_tokenizer):
+        backend = Tokenizer.from_file(str(tmp_path / "tokenizer.json"))
+        backend.pre_tokenizer = pre_tokenizer
+        backend.save(str(tmp_path / "tokenizer.json"))
+
+    settings = tiny_checkpoint(tmp_path) / "tokenizer_config.json"
+    settings.write_text(json.dumps(json.loads(settings.read_text()) | {"tokenizer_class": "GPT2Tokenizer"}))
+    words = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    publish(words)
+    path = convert(tmp_path)
+    assert verify(path, tmp_path).ok
+    publish(pre_tokenizers.Sequence([pre_tokenizers.Split(" ", "isolated"), words]))
+    assert "Token ids" in mismatches(verify(path, tmp_path))

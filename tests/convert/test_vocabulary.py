@@ -1,5 +1,7 @@
 """Tokenizers rebuilt from llama.cpp's keys, against llama.cpp's own vectors and the original tokenizers."""
 
+import json
+
 import numpy as np
 import pytest
 import transformers
@@ -90,6 +92,79 @@ def test_a_chat_gets_one_bos_and_ends_at_the_end_of_a_turn():
     assert tokenizer.encode_chat([{"role": "user", "content": "ab"}]) == [0, 4, 5, 1]
     assert tokenizer.eos_token_ids == (1, 5)
     assert tokenizer.decode([0, 4, 5, 6], skip_special_tokens=True) == "ab"
+
+
+QUESTION = [{"role": "user", "content": "ab"}]
+NO_BOS = "{{ messages[0].content }}"
+
+
+@pytest.mark.parametrize(
+    ("change", "ids"),
+    [
+        ({}, [4]),
+        ({keys.ADD_BOS: True}, [0, 4]),
+        ({keys.ADD_BOS: True, keys.ADD_EOS: True}, [0, 4]),
+        ({keys.PRE_TOKENIZER: "llama-bpe"}, [0, 4]),
+        ({keys.PRE_TOKENIZER: "llama-bpe", keys.ADD_BOS: False}, [4]),
+        ({keys.MODEL: "llama", keys.SCORES: np.zeros(7, "f4"), keys.ADD_SPACE_PREFIX: False}, [0, 4]),
+    ],
+)
+def test_a_chat_gets_the_bos_that_its_template_leaves_to_the_file(change, ids):
+    assert rebuilt(TINY | {keys.CHAT_TEMPLATE: NO_BOS} | change).encode_chat(QUESTION) == ids
+
+
+@pytest.mark.parametrize("source", ["", "tokenizer.json"])
+def test_a_chat_gets_that_bos_with_the_original_tokenizer_too(tmp_path, source):
+    metadata, original = only_llama_cpp_keys(tokenizer_folder(tmp_path))
+    tokenizer = borrowed(tmp_path / source, metadata | {keys.CHAT_TEMPLATE: NO_BOS})
+    assert tokenizer.encode_chat(QUESTION) == original.encode("ab")
+
+
+def test_the_name_of_a_chat_format_never_becomes_the_prompt():
+    chatml = rebuilt(TINY | {keys.CHAT_TEMPLATE: "chatml"})
+    assert chatml.chat_text(QUESTION) == "<|im_start|>user\nab<|im_end|>\n<|im_start|>assistant\n"
+    assert rebuilt(TINY | {f"{keys.CHAT_TEMPLATE}.tool_use": NO_BOS}).encode_chat(QUESTION) == [4]
+    with pytest.raises(nspeed.Error, match="only names its chat format, mistral-v7"):
+        rebuilt(TINY | {keys.CHAT_TEMPLATE: "mistral-v7"}).encode_chat(QUESTION)
+
+
+def with_tokens(*texts):
+    """They are of the normal kind, and take the ids from 7 on."""
+    kinds = np.append(TINY[keys.TOKEN_KINDS], np.ones(len(texts), np.int32))
+    return TINY | {keys.TOKENS: [*TOKENS, *texts], keys.TOKEN_KINDS: kinds}
+
+
+@pytest.mark.parametrize(
+    ("texts", "change", "more"),
+    [
+        (["<|fim_prefix|>", "<|fim_pad|>", "<|repo_name|>", "<|file_sep|>"], {}, {8, 9, 10}),
+        (["<|file_sep|>", "c"], {"tokenizer.ggml.fim_sep_token_id": 8}, {8}),
+        (["c", "d"], {keys.EOT_ID: 7, keys.EOM_ID: 8}, {7, 8}),
+        (["<|end|>", "<turn|>", "[EOS]"], {}, {7, 8, 9}),
+        (["<|end|>", "<|flush|>", "<|calls|>"], {}, {8, 9}),
+    ],
+)
+def test_generation_ends_where_it_does_in_llama_cpp(texts, change, more):
+    assert set(rebuilt(with_tokens(*texts) | change).eos_token_ids) == {1, 5, *more}
+
+
+def test_an_infill_marker_is_one_token_even_if_the_file_does_not_mark_it():
+    assert rebuilt(with_tokens("<fim_prefix>")).encode("<fim_prefix>ab") == [7, 4]
+
+
+def test_absent_ids_take_llama_cpps_defaults_unless_that_is_ordinary_text():
+    def without_ids(metadata):
+        return {key: value for key, value in metadata.items() if key not in (keys.BOS_ID, keys.EOS_ID)}
+
+    assert rebuilt(without_ids(with_tokens(*"cdef", "<|endoftext|>")) | {keys.ADD_BOS: True}).encode("ab") == [11, 4]
+    assert 11 not in rebuilt(without_ids(with_tokens(*"cdef,"))).eos_token_ids
+    unknown = {keys.MODEL: "llama", keys.SCORES: np.zeros(7, "f4"), keys.BOS_ID: 2**32 - 1}
+    assert rebuilt(TINY | unknown).encode("") == [1]
+
+
+def test_the_files_suppressed_tokens_become_a_generation_setting():
+    found = tokenizer_from_vocabulary(TINY | {keys.SUPPRESSED_IDS: np.array([3, 70], np.int32)})
+    assert json.loads(found[keys.GENERATION_CONFIG]) == {"suppress_tokens": [3]}
 
 
 @pytest.mark.parametrize(

@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from nspeed.convert.chat_templates import DEFAULT, Templates
 from nspeed.convert.config import Config
-from nspeed.convert.files import open_file, read_settings
+from nspeed.convert.files import read_settings
 from nspeed.convert.own_tokenizers.conventions import KNOWN, Conventions, Files
 from nspeed.convert.own_tokenizers.pieces import Pieces
 from nspeed.convert.stored_vocabulary import Kind, StoredVocabulary, spare_text
@@ -24,13 +25,13 @@ _MOST_TOKENS = 2**21  # Far beyond any vocabulary, and it keeps a mistyped id fr
 @dataclass(frozen=True)
 class OwnTokenizer:
     metadata: dict[str, MetadataValue]
-    chat_template: object
+    chat_templates: Templates
     eos_ids: list[int]
     ids_beyond_rows: int
 
 
-def read_own_tokenizer(folder: Path, rows: int) -> OwnTokenizer | None:
-    """None unless the folder has one of the tokenizers that transformers lacks."""
+def read_own_tokenizer(folder: Path, rows: int, published: Templates) -> OwnTokenizer | None:
+    """None unless the folder has one of the tokenizers that transformers lacks. `published` are its templates."""
     paths = (folder / f"{name}config.json" for name in ("", "tokenizer_", "generation_"))
     model, settings, generation = (Config(read_settings(path), str(path)) for path in paths)
     names = (model.values.get("model_type"), settings.values.get("tokenizer_class"))
@@ -41,7 +42,7 @@ def read_own_tokenizer(folder: Path, rows: int) -> OwnTokenizer | None:
             _add_listed_tokens(pieces, folder, settings)
             return OwnTokenizer(
                 _describe(conventions, rows),
-                _published_template(folder, settings) or conventions.chat_template,
+                _templates(published, conventions),
                 [pieces.id_of(text) for text in conventions.endings],
                 sum(kind != Kind.UNUSED for kind in pieces.kinds[rows:]),
             )
@@ -72,17 +73,12 @@ def _add_listed_tokens(pieces: Pieces, folder: Path, settings: Config) -> None:
             pieces.put(token_id, text, Kind.CONTROL if special else Kind.USER_DEFINED)
 
 
-def _published_template(folder: Path, settings: Config) -> object:
-    template = settings.values.get("chat_template")
-    if (path := folder / "chat_template.jinja").is_file():
-        with open_file(path) as file:
-            template = file.readall().decode("utf-8-sig", errors="replace")
-    if isinstance(template, list) and all(isinstance(entry, dict) for entry in template):
-        return {entry.get("name"): entry.get("template") for entry in template}
-    if isinstance(template, str) and "[gMASK]sop" in template:
+def _templates(published: Templates, conventions: Conventions) -> Templates:
+    template = published.get(DEFAULT) or conventions.chat_template
+    if template and "[gMASK]sop" in template:
         # ChatGLM 3's. Its first version has a space after the role that the publisher's own chat does not.
-        return template.replace("[gMASK]sop", "[gMASK]<sop>").replace("|> \n ", "|>\n ")
-    return template
+        template = template.replace("[gMASK]sop", "[gMASK]<sop>").replace("|> \n ", "|>\n ")
+    return published | {DEFAULT: template} if template else published
 
 
 def _describe(conventions: Conventions, rows: int) -> dict[str, MetadataValue]:
@@ -106,8 +102,6 @@ def _describe(conventions: Conventions, rows: int) -> dict[str, MetadataValue]:
         metadata[keys.BOS_ID] = pieces.id_of(conventions.bos)
     if Kind.UNKNOWN in pieces.kinds:
         metadata["tokenizer.ggml.unknown_token_id"] = pieces.kinds.index(Kind.UNKNOWN)
-    if len(conventions.endings) > 1:
-        metadata["tokenizer.ggml.eot_token_id"] = pieces.id_of(conventions.endings[1])
     if conventions.replacements:
         metadata[keys.REPLACEMENTS] = json.dumps(conventions.replacements)
     vocabulary = StoredVocabulary(metadata | per_token)
