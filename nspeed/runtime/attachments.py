@@ -17,6 +17,7 @@ from nspeed.errors import ModelFileError
 from nspeed.formats.source import Floats
 from nspeed.media.kinds import Prepared
 from nspeed.runtime.engine import Engine
+from nspeed.runtime.forks import after_fork
 from nspeed.runtime.kv_cache import CachedSequence
 from nspeed.runtime.variants import Look
 
@@ -30,6 +31,10 @@ class RecentRows:
         self.engine = engine
         self._most_bytes = _RECENT_BYTES if keeps else 0
         self._rows: OrderedDict[bytes, Floats] = OrderedDict()
+        self._renew_lock()
+        after_fork(self._renew_lock)
+
+    def _renew_lock(self) -> None:
         self._lock = Lock()
 
     def rows(self, prepared: Prepared) -> Floats:

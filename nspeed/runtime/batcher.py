@@ -7,6 +7,7 @@ import threading
 from collections.abc import Callable, Sequence
 
 from nspeed.errors import Error, OutOfMemoryError
+from nspeed.runtime.forks import after_fork, fork_error
 from nspeed.runtime.kv_cache import pages_for
 from nspeed.runtime.model import Model
 from nspeed.runtime.scheduler import Ask
@@ -43,12 +44,23 @@ class Batcher:
         self._paused: list[Task] = []
         self._queue: list[Task] = []
         self.load = 0  # The tasks that have been submitted and have not ended.
-        self._closed = False
+        self._closed = self.forked = False
         self._changed = threading.Condition()
         self._thread = threading.Thread(target=self._work, name="nspeed-batcher", daemon=True)
+        after_fork(self._after_fork)
         self._thread.start()
 
+    def _after_fork(self) -> None:
+        self._changed = threading.Condition()
+        self._closed = self.forked = True
+
+    def check_process(self) -> None:
+        """In a forked child no task would ever end, so call this before waiting for one."""
+        if self.forked:
+            raise fork_error("from the one that runs the server", "Start a server of its own in the child")
+
     def submit(self, tasks: Sequence[Task]) -> None:
+        self.check_process()
         with self._changed:
             if self._closed:
                 raise ClosedError("The server has been stopped.")

@@ -11,6 +11,7 @@ from threading import RLock
 from nspeed import _native
 from nspeed.errors import Error
 from nspeed.runtime.checks import whole_number
+from nspeed.runtime.forks import after_fork, fork_error, is_orphaned
 
 PAGE_TOKENS = _native.PAGE_TOKENS
 _GONE = -1
@@ -32,11 +33,24 @@ class PagePool:
         self._users: dict[int, int] = {}
         self._windowed: dict[int, bool] = {}
         self._free: dict[bool, list[int]] = {False: [], True: []}
+        self._fork_cause: str | None = None
+        after_fork(self._after_fork)
+
+    def _after_fork(self) -> None:
+        if is_orphaned(self.lock):
+            self.lock = RLock()
+            self.abandon("while another thread was in a step of the model")
+
+    def abandon(self, cause: str) -> None:
+        """In a forked child, refuse every later step."""
+        self._fork_cause = cause
 
     @property
     def program(self) -> _native.Program:
         if self._program is None:
             raise Error("The model has been closed. Load it again.")
+        if self._fork_cause:
+            raise fork_error(self._fork_cause)
         return self._program
 
     @property

@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike, NDArray
 from nspeed.errors import OptionError
 from nspeed.runtime.checks import is_integer
 from nspeed.runtime.engine import Engine
+from nspeed.runtime.forks import after_fork
 from nspeed.runtime.kv_cache import CachedSequence, pages_for
 from nspeed.runtime.tracked_sequence import TrackedSequence
 
@@ -43,6 +44,10 @@ class _Store:
     def __init__(self, most_pages: int) -> None:
         self.most_pages = most_pages
         self.entries: list[_Entry] = []  # The most recently used comes last.
+        self._renew_lock()
+        after_fork(self._renew_lock)
+
+    def _renew_lock(self) -> None:
         self.busy = Lock()
 
 

@@ -17,6 +17,7 @@ import numpy as np
 from nspeed.errors import OutOfMemoryError
 from nspeed.formats.source import Floats
 from nspeed.runtime.engine import MAX_STEP_TOKENS, Engine, Feed
+from nspeed.runtime.forks import after_fork
 
 T = TypeVar("T")
 
@@ -66,6 +67,10 @@ class Scheduler:
         self.engine = engine
         # A step may hold nearly two chunks from each of two callers.
         self.prompt_chunk = min(engine.prompt_chunk, MAX_STEP_TOKENS // 8)
+        self._forget_callers()
+        after_fork(self._forget_callers)
+
+    def _forget_callers(self) -> None:
         self._changed = threading.Condition()
         self._waiting: list[_Ticket] = []
         self._running: list[_Ticket] = []

@@ -76,6 +76,7 @@ class Service:
 
     async def start(self, kind: type[ChatBody] | type[CompletionBody], data: bytes) -> Run:
         """A body waits for a planning thread as bytes, since parsed it may take 30 times as much."""
+        self._batcher.check_process()
         self._loop, request = asyncio.get_running_loop(), object()
         try:
             self._reserve(request, 1, is_new=True)
@@ -148,4 +149,5 @@ class Service:
 
     def close(self) -> None:
         self.end_replies()
-        self._threads.shutdown(cancel_futures=True)
+        if not self._batcher.forked:  # A child has none of the threads, and one may have held the pool's lock.
+            self._threads.shutdown(cancel_futures=True)

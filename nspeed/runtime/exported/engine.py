@@ -1,5 +1,6 @@
 """An engine whose steps run in ONNX Runtime."""
 
+import ctypes
 import math
 import time
 from collections import defaultdict
@@ -17,8 +18,9 @@ from nspeed.formats.source import Floats, Metadata
 from nspeed.runtime.base_engine import BaseEngine, Feed
 from nspeed.runtime.checks import whole_number
 from nspeed.runtime.exported import layout
-from nspeed.runtime.exported.session import explained
+from nspeed.runtime.exported.session import CPU, explained
 from nspeed.runtime.exported.store import PageStore
+from nspeed.runtime.forks import after_fork
 from nspeed.runtime.kv_cache import PAGE_TOKENS, PagePool, pages_for
 from nspeed.runtime.rope_lengths import RopeLengths
 
@@ -59,6 +61,13 @@ class OnnxEngine(BaseEngine):
         self.known_tokens = layout.size(metadata, layout.KNOWN_TOKENS_KEY)
         pages = PagePool(cast(_native.Program, PageStore(shapes)))
         super().__init__(pages, layout.size(metadata, layout.CONTEXT_KEY), context_length, prompt_chunk)
+        after_fork(self._after_fork)
+
+    def _after_fork(self) -> None:
+        if self.threads > 1 or self.isa != CPU:
+            self.pages.abandon("after ONNX Runtime had started its threads")
+            # Freeing the session, also at exit, would wait for those threads. So it is never freed.
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._session))
 
     def _rope_lengths(self) -> RopeLengths:
         """Only the graph has the thresholds, each as Where(Greater(length, threshold), long, usual)."""

@@ -23,7 +23,7 @@ _leader: "Leader | None" = None
 
 def current_leader() -> "Leader | None":
     """None unless this is rank 0, inside `run_parallel`."""
-    return _leader
+    return None if _leader and _leader.forked else _leader
 
 
 def run_parallel(main: Callable[[], T], comm: "Intracomm | None" = None) -> T | None:

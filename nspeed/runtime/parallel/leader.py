@@ -19,6 +19,7 @@ from numpy.typing import NDArray
 from nspeed import _native, ir
 from nspeed.errors import Error
 from nspeed.formats.model_file import ModelFile
+from nspeed.runtime.forks import after_fork, fork_error
 from nspeed.runtime.parallel.orders import Drop, Load, Run, fingerprint
 from nspeed.runtime.parallel.rank import Rank
 from nspeed.runtime.parallel.team import Team
@@ -31,7 +32,13 @@ class Leader:
         self._lock = threading.Lock()
         self._numbers = itertools.count()
         self._dropped: deque[int] = deque()
-        self._dismissed = False
+        self._dismissed = self.forked = False
+        after_fork(self._after_fork)
+
+    def _after_fork(self) -> None:
+        """The other ranks could not tell a child's orders from its parent's."""
+        self._lock = threading.Lock()
+        self._dismissed = self.forked = True
 
     def compile(
         self, file: ModelFile, isa: str, threads: int | None, cache_type: str, pin_threads: bool, interleave: bool
@@ -55,6 +62,8 @@ class Leader:
     def ordering(self, order: Load | Run) -> Iterator[None]:
         """Send an order, and keep the team to this thread while rank 0 does its own part."""
         with self._lock, _signals_deferred():
+            if self.forked:
+                raise fork_error("from rank 0, which alone can reach the other ranks' shares of the model")
             if self._dismissed:
                 raise Error("The other ranks have left with their shares of this model. Use it inside run_parallel.")
             self._send_drops()
@@ -75,6 +84,8 @@ class Leader:
             self.team.tell_others(Drop(self._dropped.popleft()))
 
     def dismiss(self) -> None:
+        if self.forked:
+            return
         with self._lock, _signals_deferred():
             self._dismissed = True
             self.team.tell_others(None)
