@@ -17,28 +17,44 @@ log = logging.getLogger("nspeed")
 def without_padding(
     rows: Sequence[list[int]], model: Model, pad_id: int | None = None, sides: Sequence[Side] = SIDES
 ) -> list[list[int]]:
-    """The rows, less the run of one id at one end. With no `pad_id`, the ids that people pad with are tried."""
+    """The rows, less the runs of one id at their ends. With no `pad_id`, the ids that people pad with are tried."""
     if not rows or (pad_id is None and len(set(map(len, rows))) > 1):
         return list(rows)
-    opening = model.tokenizer.encode("")[:1]
-    found: list[tuple[list[int], int, Side]] = []
+    tokenizer = model.tokenizer
+    opening = tokenizer.encode("")[:1]
+    markers = {*opening, tokenizer.bos_token_id, *tokenizer.eos_token_ids}
+    found: dict[tuple[int, Side], list[int]] = {}
     for pad in _usual_pads(rows, model) if pad_id is None else [pad_id]:
         for side in sides:
             runs = [_run(row, pad, side) for row in rows]
             for number, (row, run) in enumerate(zip(rows, runs, strict=True), 1):
-                if run == len(row) and (run > 1 or pad_id is not None):
+                if run == len(row) and (run > 1 or pad_id is not None or pad not in markers):
                     raise InputError(f"Row {number} of the token ids holds only the padding id {pad}. Remove that row.")
             # The padding id is often BOS or EOS too. The longest row has no padding, so a single one there is meant.
-            meant = (side == "left" and opening == [pad]) or (pad >= 0 and min(runs) == 1 and pad_id is None)
-            found.append(([max(0, run - meant) for run in runs], pad, side))
-    runs, pad, side = max(found, key=lambda one: sum(one[0]), default=([], 0, "left"))
-    if not any(runs):
-        if pad_id is None and any(_run(row, 0, end) > 1 for row in rows for end in sides):
-            log.warning("The id 0 repeats at one end of a row, and is read as text. If it pads, set pad_token_id to 0.")
-        return list(rows)
-    if pad_id is None:
-        log.info("Taking the id %d on the %s of the rows as padding.", pad, side)
-    return [row[run:] if side == "left" else row[: len(row) - run] for row, run in zip(rows, runs, strict=True)]
+            meant = (side == "left" and opening == [pad]) or (pad in markers and min(runs) == 1 and pad_id is None)
+            if max(runs) > meant:
+                found[pad, side] = [max(0, run - meant) for run in runs]
+    # Beside an id that can only pad, a BOS or an EOS is part of its prompt.
+    certain = {(pad, side): runs for (pad, side), runs in found.items() if pad not in markers}
+    # A single BOS or EOS in some rows may be meant, but a run of them is not.
+    found = certain or {key: runs for key, runs in found.items() if max(runs) > 1} or found
+    pads = sorted({pad for pad, _ in found})
+    if len(pads) > 1:
+        raise InputError(f"Both {pads[0]} and {pads[1]} may pad the rows of token ids. Set pad_token_id to the one.")
+    if len(found) > 1 and not certain:
+        raise InputError(
+            f"The id {pads[0]} may pad the rows of token ids on the left or on the right, and be BOS or EOS at the "
+            "other end. Give an attention_mask, or pad with -1."
+        )
+    if not found and pad_id is None and any(_run(row, 0, side) > 1 for row in rows for side in sides):
+        raise InputError(
+            "The id 0 repeats at one end of a row of token ids, and is text to this model. "
+            "Set pad_token_id to 0 if it pads, or else to an id that the rows lack."
+        )
+    if found and pad_id is None:
+        log.info("Taking the id %d on the %s of the rows as padding.", pads[0], " and ".join(side for _, side in found))
+    left, right = ({end: runs for (_, end), runs in found.items()}.get(side, [0] * len(rows)) for side in SIDES)
+    return [row[start : len(row) - end] for row, start, end in zip(rows, left, right, strict=True)]
 
 
 def _usual_pads(rows: Sequence[list[int]], model: Model) -> list[int]:
