@@ -37,6 +37,25 @@ version_option = click.version_option(__version__, message="nspeed %(version)s")
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON document.")
 
 
+def _checked_encoding(context: click.Context, _: click.Parameter, value: str | None) -> str | None:
+    if value is not None and not context.resilient_parsing:
+        from nspeed.datasets.text import check_encoding
+
+        try:
+            check_encoding(value)
+        except OptionError as error:
+            raise click.BadParameter(str(error)) from None
+    return value
+
+
+encoding_option = click.option(
+    "--encoding",
+    metavar="NAME",
+    callback=_checked_encoding,
+    help="The encoding of the text that is read, such as cp1251.  [default: Unicode or Windows-1252]",
+)
+
+
 def unneeded_option(flag: str, reason: str, **attributes: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     """A flag of neural-speed's that has nothing left to do. It is accepted with a note."""
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import click
 
-from nspeed.cli.common import json_option, print_json, print_table, progress_bar
+from nspeed.cli.common import encoding_option, json_option, print_json, print_table, progress_bar
 from nspeed.cli.ranks import ParallelCommand
 from nspeed.model import load
 from nspeed.runtime.engine import CACHE_TYPES
@@ -23,6 +23,7 @@ _PATH = click.Path(path_type=Path)
 @click.option("-m", "--model", metavar="MODEL", required=True, help="A GGUF file, hub id, folder or ONNX export.")
 @click.option("--tasks", metavar="NAME,...", multiple=True, help="The harness's tasks, patterns or YAML files.")
 @click.option("--lambada", metavar="FILE", type=_PATH, help="Run LAMBADA on this file's passages.")
+@encoding_option
 @click.option("--include_path", metavar="DIR", type=_PATH, multiple=True, help="A folder with tasks of your own.")
 @click.option("--limit", metavar="N", type=_COUNT, help="Only the first N examples of each task.")
 @click.option("--num_fewshot", metavar="N", type=click.IntRange(min=0), help="Solved examples before each question.")
@@ -40,6 +41,7 @@ def command(
     model: str,
     tasks: tuple[str, ...],
     lambada: Path | None,
+    encoding: str | None,
     include_path: tuple[Path, ...],
     ctx_size: int | None,
     memory_dtype: str,
@@ -54,6 +56,8 @@ def command(
         raise click.UsageError("Say what to measure: --tasks NAME,... or --lambada FILE.")
     if settings["samples"] and not as_json:
         raise click.UsageError("--samples needs --json.")
+    if encoding is not None and lambada is None:
+        raise click.UsageError("--encoding applies only to the file of --lambada. Leave it out.")
     if include_path and not names:
         raise click.UsageError("--include_path needs --tasks, to say which of its tasks to run.")
     # Otherwise the datasets library reports each load to a server, even that of a local file.
@@ -69,7 +73,7 @@ def command(
         )
     with loaded:
         most = None if settings["num_fewshot"] else settings["limit"]  # Solved examples come from the whole file.
-        found = load_tasks(names, lambada=lambada, include_paths=include_path, most_passages=most)
+        found = load_tasks(names, lambada=lambada, encoding=encoding, include_paths=include_path, most_passages=most)
         results = evaluate(loaded, found, **settings)
 
     rows = list(_rows(results))

@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from nspeed.cli.common import json_option, note, print_json, print_table, progress_bar
+from nspeed.cli.common import encoding_option, json_option, note, print_json, print_table, progress_bar
 from nspeed.cli.ranks import ParallelCommand
 from nspeed.runtime.engine import CACHE_TYPES
 from nspeed.tools import perplexity_report
@@ -76,6 +76,7 @@ def _split_numbers(ctx: click.Context, param: click.Parameter, values: tuple[str
 @click.option("--text_field", metavar="NAME", help="The rows' field.  [default: text, or the only one with strings]")
 @click.option("--dataset_config", metavar="NAME", help="A hub data set's config.")
 @click.option("--split", metavar="NAME", help="A hub data set's split.  [default: test, validation or the only one]")
+@encoding_option
 @click.option(
     "-c",
     "--ctx_size",

@@ -13,6 +13,7 @@ import click
 from nspeed.cli.chat import converse
 from nspeed.cli.common import note, print_json, profile_lines, progress_bar
 from nspeed.cli.prompt_arrays import read_embeddings
+from nspeed.cli.prompt_json import UnpaddedIds
 from nspeed.cli.prompts import GivenPrompt, Message, gather_prompts
 from nspeed.cli.ranks import ParallelCommand
 from nspeed.cli.results import Report, note_full_context
@@ -68,7 +69,7 @@ def command(**flags: Any) -> None:
                 report.add(results)
         elif flags["interactive"]:
             out = sys.stderr if flags["as_json"] else sys.stdout
-            for result in converse(model, prompts, opening, options, out, images):
+            for result in converse(model, prompts, opening, options, out, images, flags["encoding"]):
                 report.add([result])
         else:
             media = {"images": images, "audio": sounds_for_prompts(model, flags)}
@@ -76,6 +77,8 @@ def command(**flags: Any) -> None:
                 chat = flags["chat"] or is_fallback or bool(opening)
                 prompts = prompts or prompts_for_media(model, flags)
                 prompts = _for_model(prompts, model, opening if chat else None, flags["pad_token_id"])
+                if flags["allow_special_tokens"] and not (images or flags["audio"] or any(map(_is_chat, prompts))):
+                    raise click.UsageError("--allow_special_tokens applies only to chats. Plain text always has them.")
             else:
                 report.embedded_tokens = sum(map(len, prompts))
             for results in generate(model, prompts, options, flags, media):
@@ -91,15 +94,23 @@ def command(**flags: Any) -> None:
 
 def _read_prompts(flags: Mapping[str, Any]) -> Sequence[Any]:
     at_most_one(flags, "prompt", "file", "inputs_embeds")
-    for other in ("chat", "system", "interactive", "pad_token_id", "prompt_logprobs"):
+    for other in ("chat", "system", "interactive", "pad_token_id", "prompt_logprobs", "allow_special_tokens"):
         at_most_one(flags, "inputs_embeds", other)
     for other in ("num_return_sequences", "batch_size", "pad_token_id"):
         at_most_one(flags, "interactive", other)
+    _check_file_flags(flags)
     if flags["inputs_embeds"] is not None:
         return read_embeddings(Path(flags["inputs_embeds"]))
     prompts: Sequence[GivenPrompt] = []
     if flags["prompt"] or flags["file"] is not None or not (flags["interactive"] or flags["audio"]):
-        prompts = gather_prompts(flags["prompt"], flags["file"], required=not flags["images"])
+        prompts = gather_prompts(
+            flags["prompt"],
+            flags["file"],
+            required=not flags["images"],
+            encoding=flags["encoding"],
+            field=flags["prompt_field"],
+            header=flags["header"],
+        )
     has_ids = any(map(_is_ids, prompts))
     if flags["interactive"] and not all(isinstance(prompt, str) for prompt in prompts):
         raise click.UsageError(f"-i takes its first messages as plain text, which {flags['file']} does not hold.")
@@ -112,8 +123,25 @@ def _read_prompts(flags: Mapping[str, Any]) -> Sequence[Any]:
     return prompts
 
 
+def _check_file_flags(flags: Mapping[str, Any]) -> None:
+    if flags["file"] is None and (flags["prompt_field"] is not None or flags["header"] is not None):
+        raise click.UsageError("--prompt_field, --header and --no_header apply only to a file of prompts. Add -f.")
+    if flags["prompt_field"] is not None and not flags["prompt_field"].strip():
+        raise click.UsageError("--prompt_field needs the name of a column or a field.")
+    if flags["prompt_field"] is not None and flags["header"] is False:
+        raise click.UsageError("Give --prompt_field or --no_header, not both.")
+    given = flags["inputs_embeds"] is not None or (flags["prompt"] and not flags["interactive"])
+    piped = not given and sys.stdin is not None and not sys.stdin.isatty()
+    if flags["encoding"] is not None and flags["file"] is None and not piped:
+        raise click.UsageError("--encoding applies only to prompts from -f or a pipe. Leave it out.")
+
+
 def _is_ids(prompt: GivenPrompt) -> bool:
     return isinstance(prompt, list) and isinstance(prompt[0], int)
+
+
+def _is_chat(prompt: GivenPrompt) -> bool:
+    return isinstance(prompt, list) and isinstance(prompt[0], dict)
 
 
 def _model_name(name: str | None, progress: Progress | None) -> tuple[str, bool]:
@@ -129,12 +157,16 @@ def _model_name(name: str | None, progress: Progress | None) -> tuple[str, bool]
 
 def _for_model(prompts: Sequence[Any], model: Model, opening: list[Message] | None, pad_id: int | None) -> list[Any]:
     """Token ids lose their padding. With an `opening`, which may be empty, text becomes a chat."""
-    rows = iter(without_padding([prompt for prompt in prompts if _is_ids(prompt)], model, pad_id))
+
+    def may_be_padded(prompt: Any) -> bool:
+        return _is_ids(prompt) and (pad_id is not None or not isinstance(prompt, UnpaddedIds))
+
+    rows = iter(without_padding(list(filter(may_be_padded, prompts)), model, pad_id))
 
     def prepared(prompt: Any) -> Any:
-        if _is_ids(prompt):
+        if may_be_padded(prompt):
             return next(rows)
-        if opening is None:
+        if opening is None or _is_ids(prompt):
             return prompt
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
         return messages if messages[0]["role"] == "system" else [*opening, *messages]

@@ -7,7 +7,7 @@ from typing import Any
 import click
 from click import option
 
-from nspeed.cli.common import json_option, note
+from nspeed.cli.common import encoding_option, json_option, note
 from nspeed.cli.prompts import read_lines
 from nspeed.errors import InputError, OptionError
 from nspeed.runtime.engine import CACHE_TYPES, NUMA_MODES
@@ -48,6 +48,9 @@ _FLAGS = [
     option("-m", "--model", metavar="MODEL", help="A GGUF file, hub id, checkpoint folder or ONNX export."),
     option("-p", "--prompt", metavar="TEXT", multiple=True, help="A prompt. Repeat it for several."),
     option("-f", "--file", metavar="FILE", help="A prompt (.txt), many (.jsonl, .csv), token ids (.npy), or audio."),
+    option("--prompt_field", metavar="NAME", help="The column or field of -f.  [default: prompt or text]"),
+    option("--header/--no_header", default=None, help="Whether a .csv file's first row is a header, if that is open."),
+    encoding_option,
     option("--inputs_embeds", metavar="PATH", help="Embeddings as prompts: a .npy or .pt file, or a folder of them."),
     option("--image", "images", metavar="PATH|URL", multiple=True, help="An image for each prompt. May be repeated."),
     _whole(
@@ -58,6 +61,9 @@ _FLAGS = [
     _switch("--chat", help="Send the prompt as a user's message, in the model's chat template."),
     _switch("-i", "--interactive", help="Hold a conversation."),
     option("--system", metavar="TEXT", help="A system message. Implies --chat."),
+    _switch(
+        "--allow_special_tokens", help="Let the text of messages spell special tokens. Only for text that you trust."
+    ),
     # For a speech model.
     option("--language", metavar="NAME", help="What is spoken, such as de or german.  [default: detected]"),
     option("--task", metavar="transcribe|translate", help="Write what is spoken, or its English translation."),
@@ -143,6 +149,7 @@ def load_options(flags: Mapping[str, Any]) -> dict[str, Any]:
         "prompt_chunk": flags["prompt_chunk"],
         "memory_dtype": choose("memory_dtype", memory_dtype, ("auto", *CACHE_TYPES)),
         "pin_threads": bool(flags["pin_threads"]),
+        "allow_special_tokens": bool(flags["allow_special_tokens"]),
         "numa": choose("numa", flags["numa"], NUMA_MODES),
         "provider": flags["provider"],
         "provider_options": flags["provider_option"],

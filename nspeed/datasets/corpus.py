@@ -10,6 +10,7 @@ from typing import Self
 from nspeed.datasets.files import ROW_SEPARATOR, file_text
 from nspeed.datasets.hub import is_hub_name, split_files
 from nspeed.datasets.seams import PART, Encode, encoded_parts
+from nspeed.datasets.text import check_encoding
 from nspeed.errors import InputError, OptionError
 
 
@@ -22,10 +23,12 @@ class Dataset:
     field: str | None = None
     config: str | None = None
     split: str | None = None
+    encoding: str | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.name, str | os.PathLike) or self.name == "":
             raise OptionError(f"The data set must be a file or a hub name, not {self.name!r}.")
+        check_encoding(self.encoding)
 
 
 class Corpus:
@@ -82,8 +85,8 @@ def _pieces(dataset: Dataset, usual_splits: tuple[str, ...]) -> Generator[str, N
         name = os.fspath(dataset.name)
         for index, path in enumerate(split_files(name, dataset.config, dataset.split, usual_splits)):
             yield ROW_SEPARATOR if index else ""
-            yield from file_text(path, dataset.field, name)
+            yield from file_text(path, dataset.field, dataset.encoding, name)
     elif dataset.config is not None or dataset.split is not None:
         raise OptionError(f"A config or a split applies only to a hub data set, and {dataset.name} is a path.")
     else:
-        yield from file_text(Path(dataset.name), dataset.field, os.fspath(dataset.name))
+        yield from file_text(Path(dataset.name), dataset.field, dataset.encoding, os.fspath(dataset.name))

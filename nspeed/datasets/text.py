@@ -1,31 +1,57 @@
-"""Lines of text in the encodings that editors and shells save."""
+"""Lines of text in the encodings that editors, shells and spreadsheets save."""
 
-import codecs
 import io
+import logging
 import re
 from collections.abc import Iterable, Iterator
 from typing import IO
 
-from nspeed.errors import InputError
+from nspeed.errors import InputError, OptionError
 
-# UTF-32's little-endian mark starts with UTF-16's, so it is tried first.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+log = logging.getLogger("nspeed")
+
+# With more candidates, a short file would fit several. UTF-16 and UTF-32 are taken only with a byte-order mark.
+_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
 _UNDECODED = re.compile("[\ud800-\udfff]")
-_BINARY = re.compile("[\0-\x06]")
 _LONGEST_PART = 65536  # Characters. Some data sets, such as text8, are a single line.
+_WAY_ON = "Save it as UTF-8, or name its encoding with --encoding"
 
 
-def text_lines(file: IO[bytes], head: bytes, origin: str) -> Iterator[str]:
-    """The lines without their ends, whichever system wrote those. `head` is a copy of the file's first bytes."""
-    return whole_lines(line_parts(file, head, origin))
+def check_encoding(encoding: str | None) -> None:
+    try:
+        if encoding is not None:
+            "a".encode(encoding)
+    except (LookupError, TypeError, ValueError):
+        raise OptionError(f"There is no encoding {encoding!r:.60}. Name one such as cp1251 or shift_jis.") from None
+
+
+def detect_encoding(sample: bytes, origin: str) -> str:
+    """`sample` is all of the text, or `whole_characters` of its start."""
+    from charset_normalizer import from_bytes
+
+    # With no chunk to score, the first encoding that decodes wins. Scores take odd UTF-8 for Windows-1252, and
+    # reject short texts with many accents.
+    match = from_bytes(sample, steps=1, chunk_size=0, cp_isolation=_ENCODINGS, preemptive_behaviour=False).best()
+    if match is None:
+        raise InputError(f"{origin} is not text in Unicode or Windows-1252. {_WAY_ON}.")
+    if "\0" in str(match):
+        raise InputError(f"{origin} is binary, or UTF-16 with no byte-order mark. {_WAY_ON}, such as utf-16-le.")
+    if match.encoding == "cp1252":
+        log.warning("%s is not UTF-8, and is read as Windows-1252. --encoding names another encoding.", origin)
+    return match.encoding
+
+
+def whole_characters(head: bytes) -> bytes:
+    """The first bytes of a stream, less a character that their end may cut in two."""
+    if head.endswith(b"\n"):
+        return head
+    # In each of the encodings, a character starts where two ASCII bytes follow a multiple of four.
+    ends = reversed(range(0, len(head) - 1, 4))
+    return head[: next((end for end in ends if head[end : end + 2].isascii()), 0)]
 
 
 def whole_lines(parts: Iterable[str]) -> Iterator[str]:
+    """The lines without their ends."""
     held = []
     for part in parts:
         held.append(part)
@@ -36,30 +62,17 @@ def whole_lines(parts: Iterable[str]) -> Iterator[str]:
         yield "".join(held)
 
 
-def line_parts(file: IO[bytes], head: bytes, origin: str) -> Iterator[str]:
+def line_parts(file: IO[bytes], encoding: str, origin: str) -> Iterator[str]:
     """Each line with a line feed as its end, if it has an end. A very long one comes in several parts."""
     number, at_start = 0, True
-    with io.TextIOWrapper(file, _encoding(head), errors="surrogateescape") as text:
+    with io.TextIOWrapper(file, encoding, errors="surrogateescape") as text:
         try:
             while part := text.readline(_LONGEST_PART):
                 number += at_start
-                if _BINARY.search(part):
-                    raise InputError(f"{origin} is binary, not text: see line {number}. Use a text file in UTF-8.")
                 if _UNDECODED.search(part):
-                    raise InputError(f"{origin} is not UTF-8 or UTF-16 text: see line {number}. Save it as UTF-8.")
+                    raise InputError(f"{origin} is not {encoding} text: see line {number}. {_WAY_ON}.")
                 # Files that were joined end to end keep their marks.
                 yield part.removeprefix("\ufeff") if at_start else part
                 at_start = part.endswith("\n")
         except UnicodeError:
-            raise InputError(f"{origin} is binary, or damaged UTF-16. Use a text file in UTF-8.") from None
-
-
-def _encoding(head: bytes) -> str:
-    for mark, encoding in _MARKS:
-        if head.startswith(mark):
-            return encoding
-    # Without a mark, UTF-16 shows by the zero byte that is half of each ASCII character.
-    even, odd = head[0::2].count(0), head[1::2].count(0)
-    if max(even, odd) > len(head) // 4:
-        return "utf-16-le" if odd > even else "utf-16-be"
-    return "utf-8"
+            raise InputError(f"{origin} is not {encoding} text, or is cut short. {_WAY_ON}.") from None

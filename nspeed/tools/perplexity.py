@@ -61,6 +61,7 @@ def perplexity(
     text_field: str | None = None,
     dataset_config: str | None = None,
     split: str | None = None,
+    encoding: str | None = None,
     tokenizer: PathLike | None = None,
     threads: int | None = None,
     progress: Progress | None = None,
@@ -82,7 +83,8 @@ def perplexity(
     if not names or not dtypes:
         raise OptionError("There is nothing to measure. Name at least one model and one memory_dtype.")
 
-    with Corpus(Dataset(dataset, field=text_field, config=dataset_config, split=split), _USUAL_SPLITS) as corpus:
+    data = Dataset(dataset, field=text_field, config=dataset_config, split=split, encoding=encoding)
+    with Corpus(data, _USUAL_SPLITS) as corpus:
         corpus.text(1)  # A bad data set should not cost a model's download.
         subjects = [checked_subject(name, dtypes, open_model, progress) for name in names]
         base = None if reference is None else checked_subject(reference, ["auto"], open_model, progress)

@@ -21,16 +21,18 @@ CHAT = [{"role": "user", "content": "Hi"}]
 QUOTED = '"Say ""hi"";\nthen go"'
 
 
-def read(name, text, encoding="utf-8"):
-    Path(name).write_bytes(text.encode(encoding))
-    return read_prompts(Path(name))
+def read(name, text, saved_as="utf-8", **options):
+    Path(name).write_bytes(text.encode(saved_as))
+    return read_prompts(Path(name), **options)
 
 
 def json_lines(*rows):
     return "\n".join(map(json.dumps, rows))
 
 
-@pytest.mark.parametrize(("encoding", "end"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n")])
+@pytest.mark.parametrize(
+    ("encoding", "end"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n"), ("cp1252", "\r\n")]
+)
 @pytest.mark.parametrize(
     ("name", "text", "expected"),
     [
@@ -39,12 +41,11 @@ def json_lines(*rows):
         ("a.tsv", f"text\tPROMPT\nx\tGrüße, fox\ny\t{QUOTED}", TEXTS),
         ("a.csv", f'id, prompt\n1, "Grüße, fox"\n2, {QUOTED}', TEXTS),
         ("a.csv", f"sep=|\nid|prompt\n1|Grüße, fox\n2|{QUOTED}", TEXTS),
-        ("a.csv", f"My export;;\n\n;prompt;\n0;Grüße, fox;\n;prompt;\n1;{QUOTED};\n2;;", TEXTS),
+        ("a.csv", f";prompt;\n0;Grüße, fox;\n;prompt;\n1;{QUOTED};\n2;;", TEXTS),
+        ("a.csv", f"My export, May;\n;\nid;prompt\n0;Grüße, fox\n1;{QUOTED}", TEXTS),
+        ("a.csv", f"type;prompt\ntext;Grüße, fox\ntext;{QUOTED}", TEXTS),
         ("a.csv", f"prompt\nGrüße, fox\n\n{QUOTED}", TEXTS),
         ("a.csv", f"Question\nGrüße, fox\n{QUOTED}", TEXTS),
-        ("a.csv", f'"Grüße, fox"\n{QUOTED}', TEXTS),
-        ("a.csv", f"Grüße, fox;;\n{QUOTED};;", TEXTS),
-        ("a.csv", "Hello\nWell, then\nGo", ["Hello", "Well, then", "Go"]),
         ("a.csv", "prompt\n 1\n2,3", [" 1", "2,3"]),
         ("a.txt", "One\n\ntwo \n \n\n", ["One\n\ntwo "]),
         ("a.csv", "5,6,7\n8,9", IDS),
@@ -55,6 +56,10 @@ def json_lines(*rows):
         ("a.csv", "token_1\ttoken_2\ttoken_3\n5\t6\t7\n8\t9", IDS),
         ("a.csv", 'name,Input IDs\na,"[5, 6, 7]"\nb,8 9', IDS),
         ("a.csv", "input_ids\n5,6,7\n8,9", IDS),
+        ("a.csv", ",5,6,7\n8,9,,", IDS),
+        ("a.csv", 'input_ids,attention_mask\n"[4, 8, 9]","[0, 1, 1]"', IDS[1:]),
+        ("a.csv", "input_ids,attention_mask\n8,1\n9,1\n4,0", IDS[1:]),
+        ("a.csv", ",0\n0,5\n1,6\n2,7", IDS[:1]),
         ("a.csv", ",input_ids\n0,5\n1,6\n2,7", IDS[:1]),
         ("a.csv", "5.000000000000000000e+00\n1.230000000000000000e+02", [[5, 123]]),
         ("a.jsonl", json_lines({"id": 1, "prompt": TEXTS[0]}, {}, {" Prompt": TEXTS[1]}) + "\n\n", TEXTS),
@@ -86,9 +91,72 @@ def test_what_the_csv_module_writes_comes_back(prompts, delimiter, quoting, name
     assert table_prompts(file.getvalue().splitlines(), "a.csv") == prompts
 
 
-def test_a_gap_between_ids_is_reported_and_padding_is_not(caplog):
-    assert read("a.csv", ",5,6,7\n8,,9,") == IDS
-    assert [record.getMessage()[:33] for record in caplog.records] == ["Line 2 of a.csv has an empty cell"]
+@pytest.mark.parametrize(
+    "text",
+    ["5,6,7\n8,,9", "5\t6\n8\t\t9", "5\n\n7", '5\n""\n7', "[5, 6]\n[8, , 9]", "input_ids\n8,,9", ",input_ids\n0,\n1,7"],
+)
+def test_an_empty_cell_between_ids_is_an_error(text):
+    with pytest.raises(InputError, match=r"Line 2 .* empty cell"):
+        read("a.csv", text)
+
+
+TYPED = "id,type,question\n1,text,Who?\n2,image,What?"
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "words", "options", "expected"),
+    [
+        ("a.csv", TYPED, "'id', 'type', 'question'.*--prompt_field", {"field": "Question"}, ["Who?", "What?"]),
+        ("a.csv", ",body\n0,text\n1,Hi", "'body'.*--prompt_field", {"field": "body"}, ["text", "Hi"]),
+        ("a.csv", "Frage\nWer, wie?\nWas?", "'Frage'.*--prompt_field", {"field": "frage"}, ["Wer, wie?", "Was?"]),
+        ("a.csv", "Any wishes?\nNone", "'Any wishes", {"header": True}, ["None"]),
+        ("a.csv", "Hello\nWell, then\nGo", "--no_header", {"header": False}, ["Hello", "Well, then", "Go"]),
+        ("a.csv", "Hello\ntext\nGo", "header or data", {"header": False}, ["Hello", "text", "Go"]),
+        ("a.csv", "body\nAudio, text, or both", "'body'", {"field": "body"}, ["Audio, text, or both"]),
+        ("a.csv", f'"Grüße, fox"\n{QUOTED}', "--no_header", {"header": False}, TEXTS),
+        ("a.csv", f"Grüße, fox;;\n{QUOTED};;", "--no_header", {"header": False}, TEXTS),
+        ("a.csv", "My export\nprompt\nHi", "'My export'.*--prompt_field", {"field": "prompt"}, ["Hi"]),
+        ("a.csv", "Questions\n\nid,body\n1,Hi", "title.*'id', 'body'", {"field": "body"}, ["Hi"]),
+        ("a.csv", "text\nHi\ntext", "Line 3.*repeats", {"field": "text"}, ["Hi", "text"]),
+        ("a.csv", "prompt,2024\nHi,5", "header or data", {"field": "prompt"}, ["Hi"]),
+        ("a.csv", "0,1,2\n5,6,7\n8,9", "--header or --no_header", {"header": True}, IDS),
+        ("a.csv", "0,1,2\n8,9", "--header or --no_header", {"header": False}, [[0, 1, 2], [8, 9]]),
+        ("a.csv", "0,5,6\n1,8,9", "index.*--no_header", {"header": False}, [[0, 5, 6], [1, 8, 9]]),
+        ("a.jsonl", json_lines({"id": "a", "Body": "b"}), "'Body'.*--prompt_field", {"field": "body"}, ["b"]),
+    ],
+)
+def test_what_is_ambiguous_is_refused_until_a_flag_settles_it(name, text, words, options, expected):
+    with pytest.raises(InputError, match=words):
+        read(name, text)
+    assert read(name, text, **options) == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "field", "words"),
+    [
+        ("a.csv", TYPED, "text", "no column 'text'.*'question'"),
+        ("a.csv", TYPED, "body", "no column 'body'.*'question'"),
+        ("a.csv", 'id,tokens\n1,"[5, 6]"', "tokens", "input_ids"),
+        ("a.jsonl", json_lines({"prompt": "a"}), "body", "no field 'body'.*'prompt'"),
+        ("a.jsonl", json_lines("a"), "body", "no object"),
+    ],
+)
+def test_a_named_field_is_never_replaced_by_another(name, text, field, words):
+    with pytest.raises(InputError, match=words):
+        read(name, text, field=field)
+
+
+@given(
+    st.lists(st.tuples(*[st.sampled_from(["text", "prompt", "input_ids", "7", "Hi, you"])] * 2), min_size=1),
+    st.sampled_from(",;\t"),
+    st.sampled_from(["kind", ""]),
+)
+def test_no_cell_below_the_header_is_taken_for_it(rows, delimiter, first_name):
+    csv.writer(file := io.StringIO(), delimiter=delimiter).writerows([(first_name, "body"), *rows])
+    lines = file.getvalue().splitlines()
+    with pytest.raises(InputError, match=r"'body'.*--prompt_field"):
+        table_prompts(lines, "a.csv")
+    assert table_prompts(lines, "a.csv", "body") == [body for _, body in rows]
 
 
 def test_a_long_cell_is_read():
@@ -100,6 +168,11 @@ def test_a_long_cell_is_read():
     [
         ("a.csv", "id,body\n1,Hi there", "several columns.*'body'"),
         ("a.csv", "question,answer\nHi,there", "several columns"),
+        ("a.csv", "1,text,Who\n2,image,What", "header or data"),
+        ("a.csv", "text,Name a river.\nimage,What is this?", "header or data"),
+        ("a.csv", "text,Hamlet\ntext,Nile", "header or data"),
+        ("a.csv", "id,prompt\n1,Hello\nworld", "Line 3.*fewer cells"),
+        ("a.csv", "id,t1,t2\n7,5,6", "'id', 't1'"),
         ("a.csv", "id,prompt\n1,Hi\n2,Well, then", "Line 3.*quotes"),
         ("a.csv", 'prompt\nHi\n"Open\nand on', "line 3.*quote"),
         ("a.csv", "prompt,Prompt\na,b", "several columns named"),

@@ -111,11 +111,9 @@ def test_verbose_output_goes_to_stderr(f32_file, monkeypatch):
         f"{TWO_LINES}\n".replace("\n", "\r\n").encode("utf-8-sig"),
         f"{TWO_LINES}\n".replace("\n", "\r\n").encode("utf-16"),
         codecs.BOM_UTF16_BE + TWO_LINES.encode("utf-16-be"),
-        TWO_LINES.encode("utf-16-le"),
-        TWO_LINES.encode("utf-16-be"),
         TWO_LINES.encode("utf-32"),
     ],
-    ids=["plain", "bom-crlf", "utf16-crlf", "utf16be", "utf16le-unmarked", "utf16be-unmarked", "utf32"],
+    ids=["plain", "bom-crlf", "utf16-crlf", "utf16be", "utf32"],
 )
 def test_files_and_pipes_read_like_typed_text(f32_file, tokenizer, data):
     Path("Prompt.TXT").write_bytes(data)
@@ -125,9 +123,19 @@ def test_files_and_pipes_read_like_typed_text(f32_file, tokenizer, data):
 
 
 @pytest.mark.parametrize(
+    ("text", "encoding", "named"), [("Café, 5 €", "cp1252", False), ("Да", "cp1251", True), ("Hi", "utf-16-le", True)]
+)
+def test_other_encodings_read_like_typed_text(f32_file, tokenizer, text, encoding, named):
+    Path("a.csv").write_text(f"Nr;Frage\n1;{text}\n", encoding=encoding)
+    args = ["-m", f32_file, "-n", 1, *(["--encoding", encoding] if named else [])]
+    assert first_result(*args, "-f", "a.csv", "--prompt_field", "Frage")["prompt_token_ids"] == tokenizer.encode(text)
+    assert first_result(*args, input=text.encode(encoding))["prompt_token_ids"] == tokenizer.encode(text)
+
+
+@pytest.mark.parametrize(
     ("name", "data", "word"),
     [
-        ("a.txt", "café".encode("latin-1"), "UTF-8"),
+        ("a.txt", "café".encode("utf-16-be"), "--encoding"),
         ("a.txt", b"GGUF\3\0\0\0\1\0\0\0\0\0\0\0", "UTF-8"),
         ("a.txt", codecs.BOM_UTF8 + b"\r\n", "empty"),
         ("a.xlsx", b"PK", ".csv"),

@@ -149,6 +149,26 @@ def test_special_tokens_that_are_meant_stay(run, text, expected):
     assert [result["prompt_token_ids"] for result in run("-f", "a.csv", "-n", 1)] == expected
 
 
+def test_what_an_attention_mask_keeps_is_not_padding(run):
+    rows = [[5, 6, 0], [7, 8, 9]]
+    Path("a.json").write_text(json.dumps([{"input_ids": row, "attention_mask": [1, 1, 1]} for row in rows]))
+    assert [result["prompt_token_ids"] for result in run("-f", "a.json", "-n", 1)] == rows
+
+
+def test_a_first_row_can_be_called_data(run):
+    Path("a.csv").write_text("0,1,2\n5,6")
+    assert [result["prompt_token_ids"] for result in run("-f", "a.csv", "--no-header", "-n", 1)] == [[0, 1, 2], [5, 6]]
+
+
+def test_only_trusted_messages_spell_special_tokens(run, f32_file):
+    with nspeed.load(f32_file, threads=1) as model:
+        (eos, *_) = model.tokenizer.eos_token_ids
+        args = ["-p", model.tokenizer.decode([eos]), "-n", 1]
+    (plain,), (trusted,) = run(*args, "--chat"), run(*args, "--chat", "--allow_special_tokens")
+    assert trusted["prompt_token_ids"].count(eos) == plain["prompt_token_ids"].count(eos) + 1
+    assert_refused(["run", "-m", f32_file, *args, "--allow_special_tokens"], 2, "only to chats")
+
+
 def test_embeddings_give_what_their_tokens_do(run, reference):
     table = reference.get_input_embeddings().weight.detach()
     Path("folder").mkdir()
@@ -179,6 +199,12 @@ def test_a_neural_speed_command_line_runs(run, f32_file, checkpoint):
         (["-p", "a", "--numa", "on"], "interleave"),
         (["-p", "a", "--stop_token_ids", "x"], "token ids"),
         (["-p", "a", "--pad_token_id", 0], "--pad_token_id"),
+        (["-p", "a", "--encoding", "cp1251"], "--encoding"),
+        (["-f", "ids.csv", "--encoding", "klingon"], "klingon"),
+        (["-p", "a", "--prompt_field", "body"], "-f"),
+        (["-f", "a.txt", "--prompt_field", "body"], "--prompt_field"),
+        (["-f", "a.jsonl", "--no_header"], "--no_header"),
+        (["-f", "ids.csv", "--prompt_field", "body", "--no_header"], "not both"),
         (["-f", "ids.csv", "--chat"], "token ids"),
         (["-f", "ids.csv", "-i"], "plain text"),
         (["-p", "a", "--inputs_embeds", "a.npy"], "not both"),

@@ -3,10 +3,11 @@ import io
 import json
 import tracemalloc
 
+import charset_normalizer  # noqa: F401 (Its import is no part of the memory that is measured.)
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import nspeed
@@ -39,7 +40,7 @@ SAVED = {
     "final-newline.txt": TEXT + "\n",
     "windows.txt": (TEXT + "\n").replace("\n", "\r\n").encode("utf-8-sig"),
     "powershell.txt": TEXT.encode("utf-16"),
-    "unmarked.txt": TEXT.encode("utf-16-le"),
+    "wide.txt": TEXT.encode("utf-32"),
     "packed.txt.gz": gzip.compress(TEXT.encode()),
     "rows.jsonl": LINES,
     "rows-without-suffix": LINES,
@@ -55,8 +56,10 @@ SAVED = {
 }
 BAD = {
     "empty.txt": (" \n\n", "is empty"),
-    "latin.txt": ("Fine\nCafé".encode("cp1252"), "line 2. Save it as UTF-8"),
-    "binary.txt": (bytes(range(256)), "binary"),
+    "japanese.txt": ("はい、そうです。".encode("shift_jis"), "not text in Unicode or Windows-1252.*--encoding"),
+    "unmarked.txt": ("Fine".encode("utf-16-le"), "no byte-order mark.*--encoding"),
+    "late.txt": (b"Fine\n" * 60_000 + "Café".encode("cp1252"), "line 60001.*--encoding"),
+    "binary.txt": (bytes(range(128)), "binary"),
     "table.csv": ("id,text\n1,a\n", "is a table"),
     "cut.txt.gz": (SAVED["packed.txt.gz"][:-9], "cut short"),
     "cut.jsonl": (LINES[:-5], "Line 3 .* not valid JSON"),
@@ -79,6 +82,50 @@ def test_a_bad_file_is_explained(tmp_path, name):
     content, message = BAD[name]
     with pytest.raises(nspeed.InputError, match=message):
         read(tmp_path / name, content)
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding"), [("Привет, мир", "cp1251"), ("はい、そうです。", "shift_jis"), (TEXT, "utf-16-le")]
+)
+def test_any_other_encoding_can_be_named(tmp_path, text, encoding):
+    assert read(tmp_path / "a.txt.gz", gzip.compress(text.encode(encoding)), encoding=encoding) == text
+    assert read(tmp_path / "a.jsonl", json_lines([text]).encode(encoding), encoding=encoding) == text
+    assert list(file_rows(tmp_path / "a.jsonl", encoding)) == [text]
+
+
+@pytest.mark.parametrize(("encoding", "words"), [("utf-8", "Parquet"), ("hex", "no encoding"), ("", "no encoding")])
+def test_an_encoding_that_cannot_apply_is_refused(tmp_path, encoding, words):
+    with pytest.raises(nspeed.OptionError, match=words):
+        read(tmp_path / "a.parquet", SAVED["rows.parquet"], encoding=encoding)
+
+
+# Line ends and byte-order marks are changed on purpose, and no text holds a NUL.
+ANY_TEXT = st.text(st.characters(codec="utf-8", exclude_characters="\0\r\n\ufeff"), min_size=1).filter(str.strip)
+# These look less like text than their bytes do in Windows-1252, or claim another encoding.
+ODD_TEXT = st.sampled_from(["Ã©", "§¶", "é\x01", "+/v8", "# coding: cp1252 é", "龘", "aЖbЖ", "😀"])
+
+
+@given(
+    st.lists(ANY_TEXT | ODD_TEXT, min_size=1, max_size=4).map("".join),
+    st.sampled_from([0, 0, 0, 3000, 3000, 300_000]),
+    st.sampled_from(["utf-8", "utf-8", "utf-8-sig", "utf-16", "utf-32"]),
+)
+@settings(max_examples=100)
+def test_unicode_reads_as_it_was_written_however_odd(tmp_path_factory, text, size, encoding):
+    text = "Start" + text * (1 + size // len(text.encode()))
+    assert read(tmp_path_factory.getbasetemp() / "odd.txt", text.encode(encoding)) == text
+
+
+@given(st.lists(st.sampled_from(["é", "Grüße", "5 €", "“ÉTÉ”", "½", "año", "à"]), min_size=1).map(" ".join))
+def test_windows_1252_reads_right_however_short(tmp_path_factory, text):
+    assert read(tmp_path_factory.getbasetemp() / "excel.txt", text.encode("cp1252")) == text
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+@pytest.mark.parametrize("shift", range(4))
+def test_a_character_across_the_end_of_the_sample_changes_nothing(tmp_path, encoding, shift):
+    text = "Smiles" + "." * shift + "😀" * 70_000
+    assert read(tmp_path / "a.txt", text.encode(encoding)) == text
 
 
 def test_a_field_can_be_named_in_rows_only(tmp_path):
@@ -113,7 +160,7 @@ def test_a_long_line_stays_one_line(tmp_path, length):
     assert list(file_rows(tmp_path / "a.txt")) == rows
     assert read(tmp_path / "no-suffix", json_lines({"text": row} for row in rows)) == "\n\n".join(rows)
     with pytest.raises(nspeed.InputError, match="line 2"):
-        read(tmp_path / "a.txt", rows[0].encode() + b"\n\xff")
+        read(tmp_path / "a.txt", rows[0].encode() + b"\n\xff", encoding="utf-8")
 
 
 @given(st.lists(st.integers(1, 3000), min_size=1, max_size=30), st.integers(1, 35))
