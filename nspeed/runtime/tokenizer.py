@@ -35,6 +35,11 @@ class Tokenizer:
         self._chat_starts_with_bos = get_bool(metadata, keys.CHAT_STARTS_WITH_BOS, False)
         self.allow_special_tokens = False  # Whether the text of messages is trusted to spell them.
 
+    def own_token_id(self, role: str) -> int | None:
+        """The id that the tokenizer itself gives a role such as "bos". `bos_token_id` may be the config's."""
+        token = self._special_tokens.get(f"{role}_token")
+        return self.vocabulary.id_of(token) if token else None
+
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         """The ids of `text`. `add_special_tokens` adds those, such as BOS, that the model expects around it."""
         return self.vocabulary.encode(text, add_special_tokens)

@@ -156,6 +156,10 @@ class Vocabulary:
                 kept.append(token_id)
         return kept
 
+    def id_of(self, token: str) -> int | None:
+        found: int | None = self._backend.token_to_id(token)
+        return found
+
     def _check_spare(self, token_id: int) -> None:
         tokens = self._metadata.get(keys.TOKENS)
         rows = len(tokens) if isinstance(tokens, list) else 0
