@@ -50,8 +50,9 @@ def call_grammar(
         f"start: {_literal(opening, tokens)} call {others} {_literal(form.closing, tokens)} {answer}\n"
         f"call: {' | '.join(calls)}\n"
     )
+    in_string = free and form.trigger.count('"') % 2 == 1
     try:
-        return CallGrammar(form, grammars.constraint(grammar, "schema of one of the tools", eos), free)
+        return CallGrammar(form, grammars.constraint(grammar, "schema of one of the tools", eos, in_string), free)
     except OptionError as error:
         raise ApiError(str(error), "tools") from None
 

@@ -29,3 +29,12 @@ def assert_beams_match(reference, result, tolerance=1e-4, **options):
 def assert_no_page_is_held(model):
     model.reset_cache()
     assert model.engine.pages.pages_in_use == 0
+
+
+def set_on(script, prompt_length):
+    """A processor for a model that much prefers these tokens, in turn. What is ruled out stays so."""
+
+    def prefer(ids, logits):
+        logits[script[len(ids) - prompt_length :][:1]] += 1e4
+
+    return prefer

@@ -1,6 +1,10 @@
 """Holds the output to a JSON schema or a regular expression, through llguidance."""
 
 import copy
+import json
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from itertools import takewhile
 from typing import TYPE_CHECKING, Self
 
 import numpy as np
@@ -9,6 +13,8 @@ import tokenizers
 from nspeed.errors import ModelFileError, OptionError
 from nspeed.extras import how_to_install
 from nspeed.formats.source import Floats
+from nspeed.runtime.decoding.json_spelling import FINISHING_BYTES, Spelled, can_go_on, respell
+from nspeed.runtime.decoding.scores import ranked
 from nspeed.runtime.library_errors import failing_as
 from nspeed.runtime.options import Options
 from nspeed.runtime.vocabulary import Vocabulary
@@ -17,8 +23,15 @@ if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
     from llguidance._lib import JsonCompileOptions
 
-# With free white space, a small model can write blank lines until its tokens run out.
-JSON_LAYOUT: "JsonCompileOptions" = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+JSON_LAYOUT: "JsonCompileOptions" = {
+    "whitespace_flexible": False,  # With that, a small model can write blank lines until its tokens run out.
+    "item_separator": ", ",
+    "key_separator": ": ",
+    "json_allow_general_unicode_escapes": True,
+}
+
+# Another spelling is checked token by token, so only the likeliest tokens get that check.
+_SECOND_CHANCES = 8
 
 _END = "<|end of the grammar|>"
 
@@ -33,13 +46,36 @@ def _reason(matcher: "LLMatcher") -> str:
     return repr(error[:300])
 
 
-class Constraint:
-    """How far one sequence has come in the grammar."""
+class _Alphabet:
+    """llguidance's index of a vocabulary, and the bytes of its tokens."""
 
-    def __init__(self, matcher: "LLMatcher", tokens: int, eos_token_ids: tuple[int, ...]) -> None:
-        self._matcher = matcher
-        self._tokens = tokens  # The ids from here on are llguidance's own EOS, and spare rows of the head.
-        self._eos = eos_token_ids
+    def __init__(self, tokens: "LLTokenizer", vocabulary: Vocabulary) -> None:
+        self.tokens = tokens
+        self.size = tokens.eos_token  # The ids from here on are llguidance's own EOS, and spare rows of the head.
+        self._special = {token for token, added in vocabulary.added_tokens.items() if added.special}
+        self._of_byte = {data[0]: token for token in range(self.size) if len(data := self.text(token)) == 1}
+
+    def text(self, token: int) -> bytes:
+        return b"" if token >= self.size or token in self._special else self.tokens.decode_bytes([token])
+
+    def spell(self, text: bytes) -> list[int]:
+        """A token for each byte, as far as there are such tokens."""
+        return [self._of_byte[byte] for byte in takewhile(self._of_byte.__contains__, text)]
+
+
+class Constraint:
+    """How far one sequence has come in the grammar.
+
+    `in_string` says where JSON begins, whose values may then have any spelling. It is None for other grammars.
+    """
+
+    def __init__(
+        self, matcher: "LLMatcher", alphabet: _Alphabet, eos_token_ids: tuple[int, ...], in_string: bool | None
+    ) -> None:
+        self._matcher, self._alphabet, self._eos = matcher, alphabet, eos_token_ids
+        self._in_string = in_string
+        # The matcher stays behind tokens that end inside an escape or a number, until their plain spelling is known.
+        self._waiting: tuple[int, ...] = ()
 
     def fork(self) -> Self:
         child = copy.copy(self)
@@ -47,22 +83,93 @@ class Constraint:
         return child
 
     def restrict(self, scores: Floats) -> None:
-        bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
-        self._check()
-        allowed = np.unpackbits(bits, count=len(scores), bitorder="little")
-        allowed[self._tokens :] = 0
-        allowed[[token for token in self._eos if token < len(scores)]] = self._matcher.is_accepting()
+        allowed, candidates = np.zeros(len(scores), np.uint8), ranked(scores, _SECOND_CHANCES).tolist()
+        with self._caught_up() as is_followed:
+            if is_followed:
+                bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
+                allowed = np.unpackbits(bits, count=len(scores), bitorder="little")
+            else:
+                candidates += self._alphabet.spell(FINISHING_BYTES)
+            may_end = is_followed and self._matcher.is_accepting()
+        allowed[self._alphabet.size :] = 0
+        for token in candidates:
+            if token < len(scores) and not allowed[token]:
+                allowed[token] = self._fits_respelled(token, is_followed)
+        if self._waiting and not may_end:
+            may_end = self.may_end(self._respelled(self._waiting).closed)
+        allowed[[token for token in self._eos if token < len(scores)]] = may_end
         np.putmask(scores, allowed == 0, -np.inf)
 
     def completed_by(self, token: int) -> bool:
         """Take the token, and tell whether nothing may follow it."""
-        self._matcher.consume_token(token)
-        self._check()
-        return self._matcher.is_stopped()
+        self._advance(token)
+        with self._caught_up() as is_followed:
+            if is_followed:
+                return self._matcher.is_stopped()
+        return not any(self._fits_respelled(one, False) for one in self._alphabet.spell(FINISHING_BYTES))
 
     def take(self, tokens: list[int]) -> int:
         """Take the first tokens, as far as the grammar allows them, and return their number."""
-        return self._matcher.try_consume_tokens(tokens)
+        count = self._matcher.validate_tokens([*self._waiting, *tokens]) - len(self._waiting)
+        for token in tokens[:count]:
+            self._advance(token)
+        return count
+
+    def length_taken(self, text: bytes) -> int:
+        return self._matcher.validate_tokens(self._alphabet.spell(text))
+
+    def may_end(self, text: bytes) -> bool:
+        return self._matcher.validate_tokens([*self._alphabet.spell(text), self._alphabet.size]) > len(text)
+
+    def _text(self, tokens: Sequence[int]) -> bytes:
+        return b"".join(map(self._alphabet.text, tokens))
+
+    def _respelled(self, tokens: Sequence[int]) -> Spelled:
+        text = self._text(tokens)
+        return Spelled(text, b"", False) if self._in_string is None else respell(text, self._in_string)
+
+    def _fits_respelled(self, token: int, is_followed: bool) -> bool:
+        """Whether a token that the mask lacks is another spelling of something that the grammar allows."""
+        if not self._alphabet.text(token):
+            return False
+        tokens = (*self._waiting, token)
+        spelled = self._respelled(tokens)
+        # llguidance takes an added word that looks like a tag, such as <b>, for a special token.
+        if is_followed and not self._alphabet.tokens.is_special_token(token):
+            # Text that the grammar dictates keeps its usual tokens.
+            is_plain = not spelled.unfinished and spelled.plain == self._text(tokens)
+            if is_plain or self._matcher.validate_tokens(list(tokens)) == len(tokens):
+                return False
+        return can_go_on(spelled, self)
+
+    def _advance(self, token: int) -> None:
+        tokens = [*self._waiting, token]
+        spelled = self._respelled(tokens)
+        is_followed = self._matcher.validate_tokens(tokens) == len(tokens)
+        # The text of a token that the grammar names by id is no part of a value.
+        is_named = is_followed and self._alphabet.tokens.is_special_token(token)
+        if spelled.unfinished and not is_named:
+            self._waiting = tuple(tokens)
+            return
+        is_respelled = not is_followed or spelled.plain != self._text(tokens)
+        if is_respelled and not is_named and self.length_taken(spelled.plain) == len(spelled.plain):
+            tokens = self._alphabet.spell(spelled.plain)
+        self._matcher.consume_tokens(tokens)
+        self._check()
+        self._waiting = ()
+        self._in_string = None if self._in_string is None else spelled.in_string
+
+    @contextmanager
+    def _caught_up(self) -> Iterator[bool]:
+        """Lends the matcher the waiting tokens, and gives whether it knows their spelling."""
+        waiting = list(self._waiting)
+        is_followed = not waiting or self._matcher.validate_tokens(waiting) == len(waiting)
+        if waiting and is_followed:
+            self._matcher.consume_tokens(waiting)
+        yield is_followed
+        self._check()
+        if waiting and is_followed:
+            self._matcher.rollback(len(waiting))
 
     def _check(self) -> None:
         if self._matcher.is_error():
@@ -74,7 +181,7 @@ class Grammars:
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
-        self._tokenizer: LLTokenizer | None = None
+        self._alphabet: _Alphabet | None = None
 
     def compile(self, options: Options) -> Constraint | None:
         if options.json_schema is None and options.regex is None:
@@ -89,27 +196,38 @@ class Grammars:
                 grammar = LLMatcher.grammar_from_regex(options.regex)
             else:
                 grammar = LLMatcher.grammar_from_json_schema(options.json_schema or "", defaults=JSON_LAYOUT)
-        return self.constraint(grammar, name, options.eos_token_id)
+        is_json = options.json_schema is not None and not _limits_spelling(options.json_schema)
+        return self.constraint(grammar, name, options.eos_token_id, False if is_json else None)
 
-    def constraint(self, grammar: str, name: str, eos_token_ids: tuple[int, ...]) -> Constraint:
+    def constraint(self, grammar: str, name: str, eos_token_ids: tuple[int, ...], in_string: bool | None) -> Constraint:
         """For any grammar in llguidance's own forms. An error calls it by `name`."""
         from llguidance import LLMatcher, LLParserLimits
 
         matcher = LLMatcher(self.indexed(), grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
         if matcher.is_error():
             raise OptionError(f"The {name} cannot be used: {_reason(matcher)}.")
-        return Constraint(matcher, self.indexed().eos_token, eos_token_ids)
+        return Constraint(matcher, self._indexed(), eos_token_ids, in_string)
 
     def clear(self) -> None:
-        self._tokenizer = None
+        self._alphabet = None
 
     def indexed(self) -> "LLTokenizer":
+        return self._indexed().tokens
+
+    def _indexed(self) -> _Alphabet:
         from llguidance import LLTokenizer
 
-        if self._tokenizer is None:
+        if self._alphabet is None:
             # The EOS ids differ from call to call, and there may be none, so llguidance gets a token of its own.
             with failing_as(ModelFileError, "llguidance cannot read the model's tokenizer"):
                 extended = tokenizers.Tokenizer.from_str(self._vocabulary.to_json())
                 extended.add_special_tokens([_END])
-                self._tokenizer = LLTokenizer(extended.to_str(), eos_token=extended.token_to_id(_END))
-        return self._tokenizer
+                tokens = LLTokenizer(extended.to_str(), eos_token=extended.token_to_id(_END))
+                self._alphabet = _Alphabet(tokens, self._vocabulary)
+        return self._alphabet
+
+
+def _limits_spelling(schema: str) -> bool:
+    """Whether the schema itself tells llguidance which escapes to allow."""
+    settings = json.loads(schema).get("x-guidance") or {}
+    return "json_allowed_escapes" in settings or settings.get("json_allow_general_unicode_escapes") is False
