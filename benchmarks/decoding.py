@@ -63,7 +63,7 @@ def take_turns(
     results: dict[str, list[nspeed.Result]] = {name: [] for name in contenders}
     for number in range(rounds):
         for name in list(contenders)[:: -1 if number % 2 else 1]:
-            results[name].append(model.generate(prompt, **common | contenders[name]))
+            results[name].append(model.generate(prompt, ignore_generation_config=True, **common | contenders[name]))
     return results
 
 

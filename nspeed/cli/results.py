@@ -5,9 +5,17 @@ from dataclasses import asdict, dataclass, field
 from typing import NamedTuple
 
 from nspeed.cli.common import note
+from nspeed.errors import Error
 from nspeed.model import Result
 from nspeed.runtime.results import FinishReason, Timings
 from nspeed.runtime.transcript import Transcript
+
+
+_CUT_BY = {
+    "length": "the length limit. Raise -n, or lift it with -n -1",
+    "context": "the end of the context. Raise -c, or shorten the prompt",
+    "stop": "--stop or --stop_token_ids. Leave that out",
+}
 
 
 class Summary(NamedTuple):
@@ -41,6 +49,7 @@ class Report:
     decode_s: float = 0.0
     embedded_tokens: int = 0  # Prompts that were given as embeddings have no ids to count.
     results: list[Summary] = field(default_factory=list)
+    _cuts: list[FinishReason] = field(default_factory=list)
     _for_json: list[dict[str, object]] = field(default_factory=list)
 
     def add(self, together: Sequence[Result]) -> None:
@@ -49,8 +58,16 @@ class Report:
         self.prefill_s += prefill_s
         self.decode_s += max(result.timings.prefill_s + result.timings.decode_s for result in together) - prefill_s
         self.results += map(_summary, together)
+        self._cuts += [one.finish_reason for result in together for one in result.sequences if one.cut_short]
         if self.as_json:
             self._for_json += map(_fields, together)
+
+    def check_complete(self) -> None:
+        """A script must not take half a JSON document for a whole one. Call this once all is printed."""
+        if self._cuts:
+            total = sum(result.sequences for result in self.results)
+            which = f"{len(self._cuts)} of {total} outputs did" if total > 1 else "The output did"
+            raise Error(f"{which} not reach the end of the schema or regex, because of {_CUT_BY[self._cuts[0]]}.")
 
     @property
     def prompt_tokens(self) -> int:
@@ -106,4 +123,5 @@ def _fields(result: Result) -> dict[str, object]:
 
 def _sequence_fields(result: Result) -> dict[str, object]:
     names = ("text", "token_ids", "finish_reason", "score", "logprobs")
-    return {name: getattr(result, name) for name in names if getattr(result, name) is not None}
+    fields = {name: getattr(result, name) for name in names if getattr(result, name) is not None}
+    return fields | ({"cut_short": True} if result.cut_short else {})

@@ -39,6 +39,7 @@ def load_options(options: Mapping[str, Any]) -> dict[str, Any]:
 def generation_options(options: Mapping[str, Any]) -> dict[str, Any]:
     """neural-speed programs often set options of a mode that they do not use, which `generate` would refuse."""
     given = {name: options[name] for name in GenerationOptions.__annotations__ if name in options}
+    given.setdefault("ignore_generation_config", True)  # neural-speed never reads it.
     if given.get("seed") == -1:
         del given["seed"]
     if given.get("temperature") == 0:

@@ -1,35 +1,36 @@
 """Checks a call's options and prompts against the model that is to run them."""
 
-import itertools
 from collections.abc import Mapping
 from typing import Any
 
 from nspeed.errors import OptionError
 from nspeed.runtime.base_engine import BaseEngine
 from nspeed.runtime.generate import Call, Generation
+from nspeed.runtime.generation_config import defaults_for
 from nspeed.runtime.media import Media
 from nspeed.runtime.media_options import Given, check_options
-from nspeed.runtime.option_checks import parse_options
+from nspeed.runtime.option_checks import checked_values, named_ids, parse_options
 from nspeed.runtime.options import SPEECH_OPTIONS, Options
 from nspeed.runtime.prompts import embedding_rows
 from nspeed.runtime.tokenizer import Tokenizer
 
 
 def checked_options(
-    given: Mapping[str, Any], engine: BaseEngine, tokenizer: Tokenizer, sampling: Mapping[str, Any], *, is_speech: bool
-) -> Options:
-    """`sampling` has the model's own defaults."""
-    options = parse_options(given, tokenizer.eos_token_ids, sampling)
+    given: Mapping[str, Any], engine: BaseEngine, tokenizer: Tokenizer, settings: Mapping[str, Any], *, is_speech: bool
+) -> tuple[Options, frozenset[str]]:
+    """The options, and the names of those that come from the model's `settings`."""
+    values = checked_values(given)
+    from_model = defaults_for(values, settings)
+    options = parse_options(values, tokenizer.eos_token_ids, from_model)
     for name in () if is_speech else SPEECH_OPTIONS:
         if given.get(name) is not None:
             raise OptionError(f"{name} applies only to a speech model such as Whisper. Leave it out.")
-    own_ends = [] if given.get("eos_token_id") is None else [options.eos_token_id]
-    for name, sequences in (("eos_token_id", own_ends), ("stop_token_ids", options.stop_token_ids)):
-        if (highest := max(itertools.chain(*sequences), default=0)) >= engine.vocab_size:
+    for name, value in values.items():
+        if (highest := max(named_ids(name, value), default=0)) >= engine.vocab_size:
             raise OptionError(f"{name} has {highest}, and the model's ids end at {engine.vocab_size - 1}.")
     if options.prompt_logprobs and not engine.scores_text:
         raise OptionError("This model reads its prompt in both directions, so it has no prompt_logprobs.")
-    return options
+    return options, frozenset(from_model)
 
 
 def checked_generation(call: Call, media: Media, prompt: object, embeddings: object, given: Given) -> Generation:

@@ -18,7 +18,9 @@ _LONGEST_PEEK = 256
 class Detokenizer:
     """A new id's text is what it adds to the text of the few ids before it. That works for every kind of decoder."""
 
-    def __init__(self, vocabulary: Vocabulary, prompt_ids: Iterable[int]) -> None:
+    def __init__(self, vocabulary: Vocabulary, prompt_ids: Iterable[int], *, verbatim: bool = False) -> None:
+        """With `verbatim`, spaces stay as they are even if the tokenizer would clean them up."""
+        self._verbatim = verbatim
         self._vocabulary = vocabulary
         prompt = vocabulary.with_text(prompt_ids, skip_special_tokens=True)
         run_start = len(prompt)
@@ -45,6 +47,8 @@ class Detokenizer:
         self._waiting = []
         self._unfinished = added.endswith(_REPLACEMENT)
         text = self._unclean + added.removesuffix(_REPLACEMENT)
+        if self._verbatim:
+            return text
         settled = self._vocabulary.settled_length(text)
         self._unclean = text[settled:]
         return self._vocabulary.clean_up(text[:settled])
@@ -62,7 +66,7 @@ class Detokenizer:
 
     def _rest(self) -> str:
         added = self._added_text() if self._waiting or self._unfinished else ""
-        return self._vocabulary.clean_up(self._unclean + added)
+        return added if self._verbatim else self._vocabulary.clean_up(self._unclean + added)
 
     def _added_text(self) -> str:
         before = self._vocabulary.raw_text(self._context)

@@ -14,9 +14,10 @@ from nspeed.runtime.attachments import Attachments
 from nspeed.runtime.decoding.beam import beam_search
 from nspeed.runtime.decoding.constraints import Constraint
 from nspeed.runtime.decoding.context import Context
-from nspeed.runtime.decoding.continuation import Continuation, Limits
+from nspeed.runtime.decoding.continuation import Continuation
 from nspeed.runtime.decoding.contrastive import contrastive_search
 from nspeed.runtime.decoding.drafts import Drafter
+from nspeed.runtime.decoding.rules import Limits
 from nspeed.runtime.decoding.scores import log_total
 from nspeed.runtime.decoding.stepwise import DraftCounts, stepwise
 from nspeed.runtime.engine import Feed
@@ -40,6 +41,7 @@ class Call:
     constraint: Constraint | None
     new_drafter: Callable[[], Drafter] | None
     started: float
+    from_model: frozenset[str]  # The options whose values are the model's, not the caller's.
 
 
 class Generation:
@@ -64,9 +66,11 @@ class Generation:
             raise OptionError(
                 f"Keeping {self._keep} tokens leaves no room in a context of {engine.context_length}. Lower keep."
             )
-        text = TextStream(call.tokenizer, shown, options.stop_strings)
+        # Cleaning up spaces would change a value that the grammar has passed.
+        text = TextStream(call.tokenizer, shown, options.stop_strings, verbatim=call.constraint is not None)
         limits = _limits(options, len(start) - leading, engine.context_length)
-        self.output = Continuation(shown, options, limits, text, call.constraint and call.constraint.fork())
+        constraint = call.constraint and call.constraint.fork()
+        self.output = Continuation(shown, options, limits, text, constraint, self._prompt, call.from_model)
         self._prompt_logprobs: list[float | None] = [None]
         self._hidden: list[Floats] = []
         self._counts = DraftCounts()
@@ -152,6 +156,7 @@ class Generation:
                 output.score,
                 list(output.logprobs) if options.logprobs else None,
                 list(self._prompt_logprobs) if options.prompt_logprobs else None,
+                output.cut_short,
             )
             for output in outputs
         )

@@ -15,13 +15,13 @@ from nspeed.runtime.decoding.constraints import Grammars
 from nspeed.runtime.decoding.drafts import Drafter, DraftModel, Lookup
 from nspeed.runtime.engine import Engine, Feed
 from nspeed.runtime.generate import Call
+from nspeed.runtime.generation_config import read_generation_config
 from nspeed.runtime.media import Media
 from nspeed.runtime.media_options import MediaOptions, check_options, split_media
 from nspeed.runtime.options import GenerationOptions
 from nspeed.runtime.prefix_cache import PrefixCache
 from nspeed.runtime.prompts import Prompt, as_batch, as_embedding_batch
 from nspeed.runtime.results import Result
-from nspeed.runtime.sampling_defaults import sampling_defaults
 from nspeed.runtime.scheduler import Scheduler
 from nspeed.runtime.stream import Stream
 from nspeed.runtime.tokenizer import Tokenizer
@@ -75,7 +75,7 @@ class Model:
         """Set up all that does not depend on the kind of engine."""
         self.tokenizer = Tokenizer(metadata)
         self.media = Media(metadata, self.engine, self.tokenizer, keeps_rows=bool(prefix_cache))
-        self._sampling = sampling_defaults(metadata)
+        self._settings = read_generation_config(metadata, self.engine.vocab_size, has_encoder=bool(self.engine.encoder))
         self.speech: Transcriber | None = None
         if self.engine.encoder and self.engine.encoder.feature_width:
             from nspeed.runtime.speech import transcriber  # Only a speech model pays for it.
@@ -202,11 +202,13 @@ class Model:
     def prepare(self, options: Mapping[str, Any]) -> Call:
         """Checked options, with the scheduler and the kept prefixes. A server drives generations with it."""
         started = time.perf_counter()
-        checked = checked_options(
-            options, self.engine, self.tokenizer, self._sampling, is_speech=self.speech is not None
+        checked, from_model = checked_options(
+            options, self.engine, self.tokenizer, self._settings, is_speech=self.speech is not None
         )
         constraint, new_drafter = self._grammars.compile(checked), self._drafters(checked.draft)
-        return Call(self._scheduler, self._prefixes, self.tokenizer, checked, constraint, new_drafter, started)
+        return Call(
+            self._scheduler, self._prefixes, self.tokenizer, checked, constraint, new_drafter, started, from_model
+        )
 
     def _drafters(self, draft: object) -> Callable[[], Drafter] | None:
         if draft is None:

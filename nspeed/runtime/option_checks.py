@@ -1,6 +1,7 @@
 """Checks a caller's generation options, each alone and then against the others."""
 
 import difflib
+import itertools
 import json
 import math
 from collections.abc import Callable, Iterable, Mapping
@@ -12,7 +13,7 @@ import numpy as np
 
 from nspeed.errors import OptionError
 from nspeed.runtime.checks import whole_number
-from nspeed.runtime.options import TASKS, UNTIL_THE_END, WHOLE_PROMPT, Options
+from nspeed.runtime.options import MODEL_SETTINGS, TASKS, UNTIL_THE_END, WHOLE_PROMPT, Options
 from nspeed.spelling import choose
 
 _SAMPLING_TOP_K = 50  # As in transformers.
@@ -56,6 +57,32 @@ def _id_sequences(name: str, value: Any) -> tuple[tuple[int, ...], ...]:
     return tuple(_ids(name, one) for one in _several(value))
 
 
+def _biases(name: str, value: Any) -> tuple[tuple[tuple[int, ...], float], ...]:
+    pairs = [_several(pair) for pair in _several(value.items() if isinstance(value, Mapping) else value)]
+    if not all(len(pair) == 2 for pair in pairs):
+        raise OptionError(f"{name} must be a list of pairs of token ids and a number, such as [[[13, 198], -2.5]].")
+    amounts = (-math.inf if amount == -math.inf else _number(name, amount, -1e30) for _, amount in pairs)
+    return tuple(zip(_id_sequences(name, [ids for ids, _ in pairs]), amounts, strict=True))
+
+
+def _decay(name: str, value: Any) -> tuple[int, float] | tuple[()]:
+    if not (pair := _several(value)):
+        return ()
+    if len(pair) != 2:
+        raise OptionError(f"{name} must be a count of new tokens and a factor, such as (15, 1.2).")
+    return whole_number(name, pair[0], 0), _number(name, pair[1], 1e-6, 1e6)
+
+
+def _setting_names(name: str, value: Any) -> tuple[str, ...]:
+    if isinstance(value, bool):
+        return MODEL_SETTINGS if value else ()
+    names = _several(value)
+    for one in names:
+        if not isinstance(one, str) or one not in ("all", *MODEL_SETTINGS):
+            raise OptionError(f"{name} cannot name {one!r:.60}. Use all, or some of {', '.join(MODEL_SETTINGS)}.")
+    return MODEL_SETTINGS if "all" in names else names
+
+
 def _functions(name: str, value: Any) -> tuple[Any, ...]:
     functions = _several(value)
     if not all(map(callable, functions)):
@@ -95,6 +122,17 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "penalty_alpha": partial(_number, least=0, most=1),
     "repetition_penalty": partial(_number, least=1e-6, most=1e6),
     "no_repeat_ngram_size": partial(whole_number, least=0),
+    "encoder_repetition_penalty": partial(_number, least=1e-6, most=1e6),
+    "encoder_no_repeat_ngram_size": partial(whole_number, least=0),
+    "sequence_bias": _biases,
+    "bad_words_ids": _id_sequences,
+    "suppress_tokens": _ids,
+    "begin_suppress_tokens": _ids,
+    "forced_bos_token_id": _ids,
+    "forced_eos_token_id": _ids,
+    "exponential_decay_length_penalty": _decay,
+    "renormalize_logits": _flag,
+    "ignore_generation_config": _setting_names,
     "logits_processor": _functions,
     "json_schema": _schema,
     "regex": _text,
@@ -113,23 +151,37 @@ def checked_value(name: str, value: Any) -> Any:
     return _CHECKS[name](name, value)
 
 
-def parse_options(given: Mapping[str, Any], eos_token_ids: tuple[int, ...], sampling: Mapping[str, Any]) -> Options:
-    """Check a caller's options. The model's EOS ids, and its settings for `sampling`, supply what is left out."""
+def named_ids(name: str, value: Any) -> Iterable[int]:
+    """The token ids in an option's checked value."""
+    if _CHECKS[name] is _biases:
+        return itertools.chain(*dict(value))
+    if _CHECKS[name] is _id_sequences:
+        return itertools.chain(*value)
+    return value if _CHECKS[name] is _ids else ()
+
+
+def checked_values(given: Mapping[str, Any]) -> dict[str, Any]:
+    """The options that are set, each checked alone."""
     for name in given:
         if name not in _CHECKS:
             near = difflib.get_close_matches(name, _CHECKS, 1)
             hint = f" Did you mean {near[0]}?" if near else ""
             raise OptionError(f"{name!r} is not a generation option.{hint} The options are {', '.join(_CHECKS)}.")
-    values = {name: checked_value(name, value) for name, value in given.items() if value is not None}
+    return {name: checked_value(name, value) for name, value in given.items() if value is not None}
+
+
+def parse_options(given: Mapping[str, Any], eos_token_ids: tuple[int, ...], from_model: Mapping[str, Any]) -> Options:
+    """Check a caller's options. The model's EOS ids and settings supply what is left out."""
+    values = checked_values(given)
     defaults: dict[str, Any] = {
         "eos_token_id": eos_token_ids,
         "max_new_tokens": max(Options.max_new_tokens, values.get("min_new_tokens", 0), values.get("min_length", 0)),
     }
     if values.get("do_sample"):
-        defaults |= {"top_k": _SAMPLING_TOP_K, **sampling}
+        defaults["top_k"] = _SAMPLING_TOP_K
     elif values.get("penalty_alpha"):
         defaults["top_k"] = _CONTRASTIVE_TOP_K
-    options = Options(**defaults | values)
+    options = Options(**{**defaults, **from_model, **values})
     _check_pairs(values)
     _check_mode(options)
     return options

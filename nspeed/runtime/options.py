@@ -16,6 +16,18 @@ WHOLE_PROMPT = -1
 SPEECH_OPTIONS = ("language", "task", "return_timestamps")
 TASKS = ("transcribe", "translate")
 
+# The options whose defaults a model's generation config replaces. The first two groups count only in their mode.
+SAMPLING_SETTINGS = ("temperature", "top_k", "top_p", "min_p")
+BEAM_SETTINGS = ("length_penalty", "early_stopping")
+MODEL_SETTINGS = (
+    *SAMPLING_SETTINGS,
+    *BEAM_SETTINGS,
+    *("max_new_tokens", "max_length", "min_new_tokens", "min_length", "stop_strings"),
+    *("repetition_penalty", "no_repeat_ngram_size", "encoder_repetition_penalty", "encoder_no_repeat_ngram_size"),
+    *("sequence_bias", "bad_words_ids", "suppress_tokens", "begin_suppress_tokens"),
+    *("forced_bos_token_id", "forced_eos_token_id", "exponential_decay_length_penalty", "renormalize_logits"),
+)
+
 # Each takes the ids so far, the prompt's included, and the row of logits for the next token or the one just chosen.
 LogitsProcessor: TypeAlias = Callable[[list[int], Floats], ArrayLike | None]
 StoppingCriterion: TypeAlias = Callable[[list[int], Floats], object]
@@ -45,6 +57,17 @@ class GenerationOptions(TypedDict, total=False):
     penalty_alpha: float | None
     repetition_penalty: float | None
     no_repeat_ngram_size: int | None
+    encoder_repetition_penalty: float | None
+    encoder_no_repeat_ngram_size: int | None
+    sequence_bias: Mapping[tuple[int, ...], float] | Sequence[Sequence[Any]] | None
+    bad_words_ids: Sequence[Sequence[int]] | None
+    suppress_tokens: Sequence[int] | None
+    begin_suppress_tokens: Sequence[int] | None
+    forced_bos_token_id: int | Sequence[int] | None
+    forced_eos_token_id: int | Sequence[int] | None
+    exponential_decay_length_penalty: Sequence[float] | None
+    renormalize_logits: bool | None
+    ignore_generation_config: bool | str | Sequence[str] | None
     logits_processor: LogitsProcessor | Sequence[LogitsProcessor] | None
     json_schema: Mapping[str, Any] | str | None
     regex: str | None
@@ -83,6 +106,17 @@ class Options:
     penalty_alpha: float = 0.0
     repetition_penalty: float = 1.0
     no_repeat_ngram_size: int = 0
+    encoder_repetition_penalty: float = 1.0
+    encoder_no_repeat_ngram_size: int = 0
+    sequence_bias: tuple[tuple[tuple[int, ...], float], ...] = ()
+    bad_words_ids: tuple[tuple[int, ...], ...] = ()
+    suppress_tokens: tuple[int, ...] = ()
+    begin_suppress_tokens: tuple[int, ...] = ()
+    forced_bos_token_id: tuple[int, ...] = ()
+    forced_eos_token_id: tuple[int, ...] = ()
+    exponential_decay_length_penalty: tuple[int, float] | tuple[()] = ()
+    renormalize_logits: bool = False
+    ignore_generation_config: tuple[str, ...] = ()
     logits_processor: tuple[LogitsProcessor, ...] = ()
     json_schema: str | None = None
     regex: str | None = None

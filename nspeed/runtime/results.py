@@ -27,6 +27,7 @@ class Result:
     score: float | None = None  # A beam's score. Otherwise the mean of the log-probabilities, if they were computed.
     logprobs: list[float] | None = None  # Of each of `token_ids`, by the model alone: before penalties and filters.
     prompt_logprobs: list[float | None] | None = None  # Of each of `prompt_token_ids`. The first has none.
+    cut_short: bool = False  # A limit or a stop ended the text before its json_schema or regex did.
     _runners_up: tuple["Result", ...] = field(default=(), repr=False)
 
     @property

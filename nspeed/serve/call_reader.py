@@ -33,7 +33,8 @@ class CallReader:
         self._constraint = grammar.constraint.fork()
         # A bare call must begin the reply, or any JSON in the text would be taken for one.
         self._after_text = grammar.free and not grammar.form.is_bare
-        self._text = TextStream(tokenizer, prompt, [*stop, self._form.trigger] if self._after_text else stop)
+        stops = [*stop, self._form.trigger] if self._after_text else stop
+        self._text = TextStream(tokenizer, prompt, stops, verbatim=not grammar.free)
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._unread = ""
         self._held = ""  # Text that may yet turn out to be part of an opening, or the blank before one.

@@ -5,10 +5,13 @@ from typing import Any
 
 import numpy as np
 
+from nspeed.errors import OptionError
 from nspeed.formats.source import Floats
+from nspeed.runtime.generation_config import AGAINST_GRAMMARS, NGRAM_BANS
+from nspeed.runtime.option_checks import checked_value
 from nspeed.runtime.options import LogitsProcessor
 from nspeed.serve.errors import ApiError
-from nspeed.serve.protocol import Body, ResponseFormat
+from nspeed.serve.protocol import Body, ChatBody, ResponseFormat
 
 _SEEDS = 2**64
 
@@ -16,15 +19,29 @@ _SEEDS = 2**64
 def generation_options(body: Body) -> dict[str, Any]:
     """At temperature 0 the filters and the seed cannot change a token, and clients send them all the same."""
     options = {
-        "stop_strings": body.stop,
+        "stop_strings": body.stop or None,
         "repetition_penalty": body.repetition_penalty,
-        "min_new_tokens": body.min_tokens,
+        "min_new_tokens": body.min_tokens if "min_tokens" in body.model_fields_set else None,
+        "ignore_generation_config": _ignored_settings(body),
         "eos_token_id": [] if body.ignore_eos else None,
     }
     if body.temperature == 0:
         return options
     top_k = None if body.top_k is None else max(0, body.top_k)
     return options | body.model_dump(include={"temperature", "top_p", "min_p"}) | {"do_sample": True, "top_k": top_k}
+
+
+def _ignored_settings(body: Body) -> tuple[str, ...]:
+    """Those of the model's settings that the request turns off, or that would break its grammar."""
+    name = "ignore_generation_config"
+    try:
+        names: tuple[str, ...] = checked_value(name, body.model_dump(include={name}).get(name, False))
+    except OptionError as error:
+        raise ApiError(str(error), name) from None
+    if body.response_format.type != "text":
+        return names + AGAINST_GRAMMARS
+    # Beside tools, stop strings end only the text.
+    return names + NGRAM_BANS if isinstance(body, ChatBody) and body.tools else names
 
 
 def choice_seed(body: Body, number: int) -> int | None:

@@ -92,6 +92,7 @@ class Batch:
             max_new_tokens=count + 1,
             batch_size=self.size,
             logits_processor=note_time,
+            ignore_generation_config=True,
         )
         return _laps([reached[length] for length in sorted(reached)])
 

@@ -9,7 +9,7 @@ import pytest
 
 from nspeed.errors import InputError, ModelFileError
 from nspeed.formats import tokenizer_keys as keys
-from nspeed.runtime.sampling_defaults import sampling_defaults
+from nspeed.runtime.generation_config import read_generation_config
 from nspeed.runtime.tokenizer import Tokenizer
 from support import mutations
 from support.mutations import ROUNDS, assert_some_work_and_the_rest_are_refused, model_with, mutated_json
@@ -146,5 +146,6 @@ def test_minus_one_is_no_token():
 
 
 def test_a_sampling_setting_too_large_for_a_float_is_skipped(caplog):
-    assert sampling_defaults({keys.GENERATION_CONFIG: json.dumps({"top_p": 10**400, "top_k": 3})}) == {"top_k": 3}
+    metadata = {keys.GENERATION_CONFIG: json.dumps({"top_p": 10**400, "top_k": 3})}
+    assert read_generation_config(metadata, 320) == {"top_k": 3}
     assert "top_p" in caplog.text

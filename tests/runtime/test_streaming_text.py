@@ -96,6 +96,39 @@ def test_the_text_ends_before_the_earliest_stop_as_soon_as_it_is_complete(pairs,
     assert 50 < stopped < 200
 
 
+def test_a_stop_matches_with_the_special_tokens_and_without(pairs):
+    ours, original = pairs["byte_bpe"]
+    generator, special = random.Random(2), original.eos_token
+    stopped = 0
+    for _ in range(400):
+        parts = generator.choices(["a", "b", "<", ">", special], k=9)
+        whole, start = "".join(parts), generator.randrange(9)
+        stops = [whole[start : start + generator.randint(2, 9)] + generator.choice(["", "a"]) for _ in range(2)]
+        expected, count = whole.replace(special, ""), None
+        for length in range(len(parts), 0, -1):
+            # Each character, and whether it is text.
+            spelled = [(letter, part != special) for part in parts[:length] for letter in part]
+            views = [spelled, [one for one in spelled if one[1]]]
+            starts = [(view, "".join(one[0] for one in view).find(s)) for view in views for s in stops]
+            if cuts := ["".join(letter for letter, is_text in view[:at] if is_text) for view, at in starts if at >= 0]:
+                expected, count = min(cuts, key=len), length
+        pieces, our_count = run(ours, original.encode("a"), original.convert_tokens_to_ids(parts), stops)
+        assert ("".join(pieces), our_count) == (expected, count)
+        stopped += count is not None
+    assert 100 < stopped < 400
+
+
+def test_constrained_text_keeps_the_spaces_that_the_tokenizer_would_clean_up(pairs):
+    text, changed = "the fox , the dog .", 0
+    for ours, original in pairs.values():
+        ids, stream = original.encode(text, add_special_tokens=False), TextStream(ours, [], verbatim=True)
+        assert "".join(map(stream.push, ids)) + stream.flush() == original.decode(
+            ids, clean_up_tokenization_spaces=False
+        )
+        changed += "".join(run(ours, [], ids)[0]) != original.decode(ids, clean_up_tokenization_spaces=False)
+    assert changed
+
+
 @pytest.mark.parametrize(
     ("stops", "pieces"),
     [

@@ -98,6 +98,25 @@ def test_text_and_then_calls_unless_they_are_bare_json(calling, wish):
     assert len({call.id for call in choice.message.tool_calls}) == len(meant)
 
 
+def test_arguments_keep_their_values_in_any_spelling(calling, wish):
+    served, text, meant = calling
+    escaped = text.replace("ö", r"\u00f6").replace("é", r"\ud83d\ude42\/")
+    wish(escaped)
+    expected = [("get", CITY), ("get_note", {"text": TEXT["text"].replace("é", "🙂/")})][: len(meant)]
+    for choice in ("auto", "required"):
+        assert called(served.chat(tools=TOOLS, tool_choice=choice).choices[0].message) == expected
+    wish(answer := r'{"city": "K\u00f6ln", "path": "a\/b"}')
+    form = {"type": "json_schema", "json_schema": {"name": "weather", "schema": WEATHER}}
+    assert served.chat(response_format=form).choices[0].message.content == answer
+
+
+def test_a_stop_string_matches_a_special_token(calling, wish):
+    wish("A fox\n<|im_start|>user")
+    for tools in ({}, {"tools": TOOLS}):
+        choice = calling[0].chat(stop="x\n<|im_start|>u", **tools).choices[0]
+        assert (choice.message.content, choice.finish_reason) == ("A fo", "stop")
+
+
 def test_calls_stream(calling, wish):
     served, text, meant = calling
     wish(text)

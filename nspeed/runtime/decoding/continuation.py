@@ -2,14 +2,16 @@
 
 import copy
 import math
-from dataclasses import dataclass
+from collections.abc import Collection, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Self
 
 import numpy as np
 
 from nspeed.errors import OptionError
 from nspeed.formats.source import Floats
-from nspeed.runtime.decoding.scores import Ids, ban_repeated_ngrams, finite_peak, log_total, penalize_repeats
+from nspeed.runtime.decoding.rules import Limits, Rules
+from nspeed.runtime.decoding.scores import Ids, finite_peak, log_total
 from nspeed.runtime.options import Options
 from nspeed.runtime.results import FinishReason
 from nspeed.runtime.text_stream import TextStream
@@ -18,24 +20,23 @@ if TYPE_CHECKING:
     from nspeed.runtime.decoding.constraints import Constraint
 
 NO_TOKEN_LEFT = (
-    "No token is left to choose: logits_processor, json_schema, regex, no_repeat_ngram_size and the minimum length "
-    "together rule out every one. Relax one of them."
+    "No token is left to choose: logits_processor, json_schema, regex, the options that ban tokens and the minimum "
+    "length together rule out every one. Relax one of them."
 )
-
-
-@dataclass(frozen=True)
-class Limits:
-    """Counts of new tokens, which may be infinite."""
-
-    least: int
-    most: float
-    room: float  # In the context.
 
 
 class Continuation:
     def __init__(
-        self, prompt: list[int], options: Options, limits: Limits, text: TextStream, constraint: "Constraint | None"
+        self,
+        prompt: list[int],
+        options: Options,
+        limits: Limits,
+        text: TextStream,
+        constraint: "Constraint | None",
+        source: Sequence[int] = (),
+        from_model: Collection[str] = (),
     ) -> None:
+        """`source` is what the encoder_* options see. The options `from_model` give way where they leave no token."""
         self.options = options
         self.limits = limits
         self.ids: Ids = np.array(prompt, np.int64)  # The prompt's and the new ones. Forks share it, so it is replaced.
@@ -47,6 +48,12 @@ class Continuation:
         self._text = text
         self._constraint = constraint
         self._written = 0  # The tokens past these may be the start of a stop sequence.
+        self.cut_short = constraint is not None  # Until the grammar lets the text end.
+        self._rules = [Rules(options, limits, len(prompt), source)]
+        if from_model:
+            callers = replace(options, **{name: getattr(Options, name) for name in from_model})
+            least = limits.least if callers.min_new_tokens or callers.min_length else 0
+            self._rules.append(Rules(callers, replace(limits, least=least), len(prompt), source))
 
     @property
     def tokens_left(self) -> float:
@@ -62,17 +69,15 @@ class Continuation:
     def scores(self, logits: Floats) -> Floats:
         """A copy of the logits with the penalties applied, and -inf for each token that is ruled out."""
         finite_peak(logits)
-        options, scores = self.options, logits.copy()
-        if options.repetition_penalty != 1:
-            penalize_repeats(scores, self.ids, options.repetition_penalty)
-        if options.no_repeat_ngram_size:
-            ban_repeated_ngrams(scores, self.ids, options.no_repeat_ngram_size)
-        if len(self.tokens) < self.limits.least:
-            scores[[token for token in options.eos_token_id if token < len(scores)]] = -np.inf
-        for processor in options.logits_processor:
-            scores = _processed(scores, processor(self.ids.tolist(), scores))
-        if self._constraint:
-            self._constraint.restrict(scores)
+        for rules in self._rules:
+            scores = logits.copy()
+            rules.apply(scores, self.ids)
+            for processor in self.options.logits_processor:
+                scores = _processed(scores, processor(self.ids.tolist(), scores))
+            if self._constraint:
+                self._constraint.restrict(scores)
+            if scores.max() > -np.inf:
+                return scores - log_total(scores) if self.options.renormalize_logits else scores
         return scores
 
     def choices(self, logits: Floats) -> Floats:
@@ -95,7 +100,12 @@ class Continuation:
         if logprob is not None:
             self.logprobs.append(logprob)
         if token in self.options.eos_token_id:
-            self._finish("eos", unwritten=1)
+            # An EOS that the length limit has forced does not say that the text is whole.
+            forced = token in self.options.forced_eos_token_id and len(self.tokens) == self.limits.most
+            self._write(unwritten=1)
+            self._add(self._text.end_with(token))
+            self._finish("length" if forced else "eos", unwritten=1)
+            self.cut_short &= forced or self._text.is_cut
             return
         stops = self.options.stop_token_ids
         if matched := max((len(stop) for stop in stops if self._ends_with(stop)), default=0):
@@ -107,6 +117,7 @@ class Continuation:
         halted = [bool(criterion(self.ids.tolist(), scores)) for criterion in self.options.stopping_criteria]
         if self._text.stopped or complete or any(halted):
             self._finish("stop")
+            self.cut_short &= not complete or self._text.is_cut
         elif not self.tokens_left:
             self._finish("length" if len(self.tokens) == self.limits.most else "context")
 
@@ -116,14 +127,16 @@ class Continuation:
     def _write(self, unwritten: int) -> None:
         for token in self.tokens[self._written : len(self.tokens) - unwritten]:
             self._written += 1
-            if piece := self._text.push(token):
-                self.pieces.append(piece)
+            self._add(self._text.push(token))
+
+    def _add(self, piece: str) -> None:
+        if piece:
+            self.pieces.append(piece)
 
     def _finish(self, reason: FinishReason, unwritten: int = 0) -> None:
         self._write(unwritten)
-        if piece := self._text.flush():
-            self.pieces.append(piece)
-        self.finish_reason = "stop" if self._text.stopped else reason
+        self._add(self._text.flush())
+        self.finish_reason = "stop" if self._text.is_cut else reason
 
 
 def _processed(scores: Floats, returned: object) -> Floats:

@@ -55,11 +55,15 @@ def penalize_repeats(scores: Floats, ids: Ids, penalty: float) -> None:
     scores[ids] = np.where(seen < 0, seen * penalty, seen / penalty)
 
 
-def ban_repeated_ngrams(scores: Floats, ids: Ids, size: int) -> None:
-    count = len(ids) - size + 1  # The n-grams so far. The next one starts at this index.
-    if count > 0:
-        starts = np.arange(count)
-        for offset in range(size - 1):
-            starts = starts[ids[starts + offset] == ids[count + offset]]
-        banned = ids[starts + size - 1]
-        scores[banned[banned < len(scores)]] = -np.inf
+def ban_ngrams(scores: Floats, ids: Ids, seen: Ids, size: int) -> None:
+    """Rule out each token with which `ids` would end in an n-gram of `seen`."""
+    begun = len(ids) - size + 1  # Where the next n-gram starts.
+    if begun < 0 or size > len(seen):
+        return
+    starts = np.arange(len(seen) - size + 1)
+    for offset in range(size - 1):
+        starts = starts[seen[starts + offset] == ids[begun + offset]]
+        if not len(starts):
+            return
+    banned = seen[starts + size - 1]
+    scores[banned[banned < len(scores)]] = -np.inf

@@ -11,7 +11,6 @@ import nspeed
 from nspeed.runtime.decoding import sampling
 from nspeed.runtime.decoding.scores import ranked
 from nspeed.runtime.options import Options
-from nspeed.runtime.sampling_defaults import sampling_defaults
 from support.generation import assert_no_page_is_held
 
 PROMPT = "Once upon a time"
@@ -106,17 +105,8 @@ def test_the_generation_config_supplies_what_is_left_out(checkpoint, model, tmp_
             tuned.generate(PROMPT, **options | given).text == model.generate(PROMPT, **options | settings | given).text
         )
     assert tuned.generate(PROMPT, **options).text != model.generate(PROMPT, **options).text
-    assert tuned.generate(PROMPT, max_new_tokens=30).text == model.generate(PROMPT, max_new_tokens=30).text
-
-
-def test_llama_cpps_keys_are_read_and_bad_settings_are_skipped(caplog):
-    metadata = {"general.sampling.temp": np.float32(0.5), "general.sampling.top_k": np.int32(-1)}
-    assert sampling_defaults(metadata) == {"temperature": 0.5, "top_k": 0}
-    assert sampling_defaults({"nspeed.generation_config": '{"top_p": 7, "min_p": 0.1, "temperature": 0}'}) == {
-        "min_p": 0.1
-    }
-    assert sampling_defaults({"nspeed.generation_config": "[1"}) == {}
-    assert len(caplog.records) == 2
+    greedy = model.generate(PROMPT, max_new_tokens=30, repetition_penalty=1.3)
+    assert tuned.generate(PROMPT, max_new_tokens=30).text == greedy.text
 
 
 @pytest.mark.filterwarnings("error")

@@ -46,6 +46,26 @@ def test_a_stop_sequence_is_among_the_ids_and_not_in_the_text(model, stops, text
     assert (stream.result.token_ids, stream.result.finish_reason) == (encode(generated), reason)
 
 
+@pytest.mark.parametrize(
+    ("stop", "text", "generated", "reason"),
+    [
+        ("<|im_start|>", "aX", "aX<|im_start|>", "stop"),
+        ("X<|im_start|>Y", "a", "aX<|im_start|>Y", "stop"),
+        ("start|>YZ<|im", "aX", "aX<|im_start|>YZ<|im_end|>", "stop"),
+        ("XY", "a", "aX<|im_start|>Y", "stop"),
+        ("X<|im_end|>", "aXYZQ", "aX<|im_start|>YZ<|im_end|>Q<|endoftext|>", "eos"),
+        ("<|endoftext|>", "aXYZQ", "aX<|im_start|>YZ<|im_end|>Q<|endoftext|>", "eos"),
+        ("Q<|endoftext|>", "aXYZ", "aX<|im_start|>YZ<|im_end|>Q<|endoftext|>", "stop"),
+    ],
+)
+def test_stop_strings_match_special_tokens(model, stop, text, generated, reason):
+    encode = model.tokenizer.encode
+    options = forcing([5], encode("aX<|im_start|>YZ<|im_end|>Q<|endoftext|>"))
+    stream = model.stream([5], stop_strings=stop, **options)
+    assert "".join(stream) == stream.result.text == text
+    assert (stream.result.token_ids, stream.result.finish_reason) == (encode(generated), reason)
+
+
 def test_processors_run_in_order_after_the_penalties(model, reference):
     bias = np.random.default_rng(0).normal(size=320).astype(np.float32)
     ours = [lambda ids, logits: logits + np.roll(bias, ids[-1]), lambda ids, logits: torch.tensor(logits) * 0.5]
