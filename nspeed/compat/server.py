@@ -61,6 +61,7 @@ class ModelServer:
 
     def issueQuery(self, index: int, token_ids: Any) -> None:
         """Queue one prompt, of the shape [tokens] or [1, tokens]. Its response has `index` as its id."""
+        self._batcher.check_process()
         self._queries.raise_failure()
         if not self._stop.alive:
             raise ClosedError("The server has been stopped.")
@@ -73,6 +74,7 @@ class ModelServer:
 
     def Empty(self) -> bool:
         """Whether the callback has dealt with every query. An error in a query or in the callback is raised here."""
+        self._batcher.check_process()
         empty = not self._queries.indices
         self._queries.raise_failure()
         return empty

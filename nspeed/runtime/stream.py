@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Self
 
 from nspeed.errors import when_out_of_memory
 from nspeed.runtime.base_engine import RAN_OUT
+from nspeed.runtime.forks import after_fork, fork_error, is_orphaned
 from nspeed.runtime.generate import Generation
 from nspeed.runtime.results import Result
 from nspeed.runtime.scheduler import Scheduler
@@ -25,8 +26,15 @@ class Stream(Iterator[str]):
         self._sent = 0
         self._closed = False
         self._lock = threading.Lock()
+        self._orphaned = False
+        after_fork(self._after_fork)
+
+    def _after_fork(self) -> None:
+        self._orphaned = is_orphaned(self._lock)  # It stays held, so `close` leaves the other thread's job alone.
 
     def __next__(self) -> str:
+        if self._orphaned:
+            raise fork_error("while another thread was reading this stream", "Start a new one in the child")
         try:
             with self._lock:
                 while not self._closed and self._outcome is None and self._sent == len(self._pieces):
