@@ -5,11 +5,10 @@ from dataclasses import asdict, dataclass, field
 from typing import NamedTuple
 
 from nspeed.cli.common import note
-from nspeed.errors import Error
+from nspeed.errors import Error, InputError
 from nspeed.model import Result
 from nspeed.runtime.results import FinishReason, Timings
 from nspeed.runtime.transcript import Transcript
-
 
 _CUT_BY = {
     "length": "the length limit. Raise -n, or lift it with -n -1",
@@ -49,11 +48,17 @@ class Report:
     decode_s: float = 0.0
     embedded_tokens: int = 0  # Prompts that were given as embeddings have no ids to count.
     results: list[Summary] = field(default_factory=list)
+    _failed: list[int] = field(default_factory=list)  # The places of the recordings that could not be read.
     _cuts: list[FinishReason] = field(default_factory=list)
     _for_json: list[dict[str, object]] = field(default_factory=list)
 
-    def add(self, together: Sequence[Result]) -> None:
-        """The results of one call. Their times overlap, and all count from its start."""
+    def add(self, together: Sequence[Result] | InputError) -> None:
+        """The results of one call, or why its recording has none. Their times overlap, and all count from its start."""
+        if isinstance(together, InputError):
+            note(f"Error: {together}")
+            self._failed.append(len(self.results) + len(self._failed))
+            self._for_json.append({"error": str(together)})
+            return
         prefill_s = max(result.timings.prefill_s for result in together)
         self.prefill_s += prefill_s
         self.decode_s += max(result.timings.prefill_s + result.timings.decode_s for result in together) - prefill_s
@@ -64,6 +69,8 @@ class Report:
 
     def check_complete(self) -> None:
         """A script must not take half a JSON document for a whole one. Call this once all is printed."""
+        if failed := len(self._failed):
+            raise InputError(f"{failed} of {failed + len(self.results)} recordings could not be transcribed.")
         if self._cuts:
             total = sum(result.sequences for result in self.results)
             which = f"{len(self._cuts)} of {total} outputs did" if total > 1 else "The output did"
@@ -80,10 +87,13 @@ class Report:
     def document(self) -> dict[str, object]:
         """Times stay out of `results`, so that those of two runs can be compared."""
         totals = ("load_s", "prefill_s", "decode_s", "prompt_tokens", "new_tokens")
+        by_prompt: list[object] = [asdict(result.timings) for result in self.results]
+        for place in self._failed:
+            by_prompt.insert(place, None)
         return {
             "results": self._for_json,
             "timings": {name: getattr(self, name) for name in totals},
-            "timings_by_prompt": [asdict(result.timings) for result in self.results],
+            "timings_by_prompt": by_prompt,
         }
 
     def lines(self, queued: bool) -> list[str]:
