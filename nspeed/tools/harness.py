@@ -51,13 +51,20 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
 
     @property
     def eot_token_id(self) -> int | None:
-        return next(iter(self.model.tokenizer.eos_token_ids), None)
+        """As in the harness, only the tokenizer's own tokens count. The configs often name others."""
+        tokenizer = self.model.tokenizer
+        own = tokenizer.own_token_id("eos")
+        return next(iter(tokenizer.eos_token_ids), None) if own is None else own
+
+    @property
+    def _prefix_token(self) -> int | None:
+        bos = self.model.tokenizer.own_token_id("bos")
+        return self.eot_token_id if bos is None else bos
 
     @property
     def prefix_token_id(self) -> int:
         """What a text with no context is scored after."""
-        bos = self.model.tokenizer.bos_token_id
-        if (token := self.eot_token_id if bos is None else bos) is None:
+        if (token := self._prefix_token) is None:
             raise InputError("This model has neither a BOS nor an EOS token, so it cannot score a text from its start.")
         return token
 
@@ -84,8 +91,8 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
         tokenizer = self.model.tokenizer
         if add_special_tokens is None:
             # A chat template writes BOS itself.
-            bos = "" if tokenizer.bos_token_id is None else tokenizer.decode([tokenizer.bos_token_id])
-            add_special_tokens = not (bos and string.startswith(bos))
+            prefix = "" if self._prefix_token is None else tokenizer.decode([self._prefix_token])
+            add_special_tokens = not (prefix and string.startswith(prefix))
         return tokenizer.encode(string, add_special_tokens)
 
     def _loglikelihood_tokens(

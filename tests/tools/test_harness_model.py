@@ -1,5 +1,6 @@
 """The oracle is the harness's own class for transformers, on the same checkpoint."""
 
+import json
 import random
 
 import numpy as np
@@ -52,6 +53,24 @@ def test_log_likelihoods_equal_those_of_transformers(ours, theirs):
     found, expected = ours.loglikelihood(asked), theirs.loglikelihood(asked)
     np.testing.assert_allclose([one[0] for one in found], [one[0] for one in expected], atol=2e-4)
     assert [one[1] for one in found] == [one[1] for one in expected]
+
+
+@pytest.mark.parametrize("bos", [None, "<|im_start|>"])
+def test_the_prefix_token_is_the_tokenizers_and_only_generation_follows_the_models_settings(tmp_path, bos):
+    folder = tiny_checkpoint(tmp_path, max_position_embeddings=CONTEXT, bos_token_id=7, eos_token_id=8)
+    for name, changes in (
+        ("tokenizer_config.json", {"bos_token": bos, "eos_token": "<|im_end|>"}),
+        ("generation_config.json", {"repetition_penalty": 0.2}),
+    ):
+        (folder / name).write_text(json.dumps(json.loads((folder / name).read_text()) | changes))
+    ours = HarnessModel(nspeed.convert_model(folder, folder / "model.gguf"), threads=1)
+    theirs = HFLM(str(folder), device="cpu", dtype="float32")
+    assert (ours.prefix_token_id, ours.eot_token_id) == (theirs.prefix_token_id, theirs.eot_token_id)
+    assert ours.prefix_token_id == (1 if bos else 2)
+    asked = requests(("Once upon a time upon a time",))
+    np.testing.assert_allclose(ours.loglikelihood_rolling(asked), theirs.loglikelihood_rolling(asked), rtol=1e-5)
+    asked = requests(("Once upon", {"until": [], "max_gen_toks": 8}))
+    assert ours.generate_until(asked) == theirs.generate_until(asked)
 
 
 def test_only_the_models_own_continuation_is_greedy(ours):

@@ -86,7 +86,7 @@ class Context:
     ) -> Job[Floats]:
         """Run the tokens a chunk at a time, and return the last one's logits.
 
-        `each_chunk` gets the position of each chunk, and the rows of all its tokens. RoPE counts `ahead` more tokens in.
+        `each_chunk` gets the position of each chunk, and the rows of all its tokens. RoPE counts `ahead` more in.
         """
         chunk = min(self._scheduler.prompt_chunk, _SCORED_CHUNK) if each_chunk else self._scheduler.prompt_chunk
         if again := self.is_stale(ahead):
