@@ -78,7 +78,7 @@ def attend(
 ) -> Value:
     """Causal attention and its output projection. The usual scale is 1 / sqrt(head_dim)."""
     if scale is None:
-        scale = shape.number("attention.scale", 0.0) or 1 / math.sqrt(shape.head_dim)
+        scale = 1 / math.sqrt(shape.head_dim)
     heads, kv_heads = shape.heads, shape.kv_heads
     mixed = g.attention(*qkv, heads=heads, kv_heads=kv_heads, scale=scale, window=window, softcap=softcap, alibi=alibi)
     return g.linear(mixed, *block["attn_output"])

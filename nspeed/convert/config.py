@@ -44,11 +44,16 @@ def _is_positive(value: Any) -> bool:
 
 @dataclass(frozen=True)
 class Config:
-    """A getter gives its default for a key that is absent or null. Without a default, the key is required."""
+    """A getter gives its default for a key that is absent or null. Without a default, the key is required.
+
+    With `null_is_off`, a flag that is null is false instead, as it is to a model's code, which tests it with `if`.
+    """
 
     values: Mapping[str, Any]
     origin: str
     spellings: Mapping[str, str] = field(default_factory=dict)  # The file's name for a key that was renamed.
+    origins: Mapping[str, str] = field(default_factory=dict)  # Where a key stands that came from another section.
+    null_is_off: bool = False
 
     def has(self, key: str) -> bool:
         return self.values.get(key) is not None
@@ -75,6 +80,8 @@ class Config:
         return list(self._get(key, None, is_list, f"a list of {length} positive numbers"))
 
     def flag(self, key: str, default: bool) -> bool:
+        if self._is_off(key):
+            return False
         return bool(self._get(key, default, lambda value: value in (True, False), "true or false"))
 
     def text(self, key: str, default: str | None = None) -> str:
@@ -88,7 +95,7 @@ class Config:
 
     def section(self, key: str) -> Config:
         values = self._get(key, {}, lambda value: isinstance(value, dict), "an object")
-        return Config(values, f"{key} in {self.origin}")
+        return Config(values, f"{key} in {self.origin}", null_is_off=self.null_is_off)
 
     def activation(self, key: str, default: str) -> str:
         """The graph's name for one of transformers' activation functions."""
@@ -101,7 +108,7 @@ class Config:
         """Let each keyword, where the config has it, stand for the key that is its value."""
         spellings = {key: alias for alias, key in aliases.items() if self.has(alias)}
         renamed = {key: self.values[alias] for key, alias in spellings.items()}
-        return Config({**self.values, **renamed}, self.origin, {**self.spellings, **spellings})
+        return replace(self, values={**self.values, **renamed}, spellings={**self.spellings, **spellings})
 
     def with_old_names(self, **aliases: str) -> Config:
         """Like `with_aliases`, but a key that the config has keeps its value."""
@@ -111,9 +118,31 @@ class Config:
         """Fill in the absent keys. One that is null stays so, since null often turns a feature off."""
         return replace(self, values={**defaults, **self.values})
 
+    def without(self, *keys: str) -> Config:
+        return replace(self, values={key: value for key, value in self.values.items() if key not in keys})
+
+    def only(self, *keys: str) -> Config:
+        return self.without(*(self.values.keys() - keys))
+
+    def merged(self, other: Config) -> Config:
+        """The settings of both. One to which they give different values is refused."""
+        for key in filter(other.has, filter(self.has, self.values)):
+            if self.values[key] != other.values[key]:
+                raise CheckpointError(
+                    f"{self._setting(key)}, but {other._setting(key)}. "
+                    "Remove the one that is not meant, there or in a copy for --config-file."
+                )
+        added = [key for key in other.values if key not in self.values or (other.has(key) and not self.has(key))]
+        return replace(
+            self,
+            values={**self.values, **{key: other.values[key] for key in added}},
+            spellings={**self.spellings, **{key: other.spellings.get(key, key) for key in added}},
+            origins={**self.origins, **{key: other.origins.get(key, other.origin) for key in added}},
+        )
+
     def require(self, key: str, value: object) -> None:
         """Stop unless a setting that we do not implement is absent or has the value that turns it off."""
-        if self.has(key) and self.values[key] != value:
+        if (self.has(key) and self.values[key] != value) or (value is True and self._is_off(key)):
             self.refuse(key, f"nspeed supports only {json.dumps(value)} for this model")
 
     def require_multiple(self, key: str, value: int, *, of: int) -> None:
@@ -123,12 +152,14 @@ class Config:
 
     def refuse(self, key: str, reason: str) -> NoReturn:
         raise CheckpointError(
-            f"{self.origin} sets {self.spellings.get(key, key)} to {self._show(key)}, but {reason}. "
+            f"{self._setting(key)}, but {reason}. "
             "If the setting is a mistake, give a corrected config with --config-file."
         )
 
     def _get(self, key: str, default: object, is_valid: Callable[[Any], bool], expected: str) -> Any:
         if not self.has(key):
+            if default is None and key in self.values:
+                self.refuse(key, f"it must be {expected}")
             if default is None:
                 raise CheckpointError(f"{self.origin} lacks {key}. Give a complete config with --config-file.")
             return default
@@ -136,9 +167,13 @@ class Config:
             self.refuse(key, f"it must be {expected}")
         return self.values[key]
 
-    def _show(self, key: str) -> str:
+    def _is_off(self, key: str) -> bool:
+        return self.null_is_off and key in self.values and not self.has(key)
+
+    def _setting(self, key: str) -> str:
         text = json.dumps(self.values.get(key))
-        return text if len(text) <= 60 else f"{text[:57]}..."
+        shown = text if len(text) <= 60 else f"{text[:57]}..."
+        return f"{self.origins.get(key, self.origin)} sets {self.spellings.get(key, key)} to {shown}"
 
 
 def read_config(folder: Path, config_file: str | PathLike[str] | None = None) -> Config:

@@ -3,6 +3,7 @@
 import functools
 import importlib
 import pkgutil
+from dataclasses import replace
 from typing import Any, Protocol, cast
 
 from nspeed import ir
@@ -67,6 +68,7 @@ def layout_for(config: Config) -> Layout:
             f"Models of type {model_type!r} are not supported. `ns-convert --list` shows the types that are."
         )
     quantization_method(config)  # It refuses a kind that cannot be read.
+    config = replace(config, null_is_off=True)
     # transformers heeds these in every family.
     config.require("is_causal", True)
     config.require("per_layer_config", {})

@@ -37,12 +37,16 @@ _HARMLESS = {
     "rope.scaling.finetuned",
     "rope.scaling.yarn_beta_fast",
     "rope.scaling.yarn_beta_slow",
+    "rope.scaling.yarn_truncate",
 }
+# llama.cpp passes over these too. Its converter copies the last two from settings that transformers ignores.
+_IGNORED = {"attention.scale", "rope.scaling.yarn_attn_factor", "rope.scaling.yarn_ext_factor"}
 # These do nothing at 0.
 _SWITCHES = {
     "expert_used_count",
     "expert_group_count",
     "expert_group_used_count",
+    "nextn_predict_layers",
     "pooling_type",
     "attn_logit_softcapping",
     "final_logit_softcapping",
@@ -112,7 +116,7 @@ def _check_is_model(source: ModelSource, file_name: str) -> None:
 
 
 def _matters(name: str, value: MetadataValue, shape: Shape, graph: ir.Graph) -> bool:
-    if name in _HARMLESS:
+    if name in _HARMLESS or name in _IGNORED:
         return False
     if not isinstance(value, np.number):
         return True
@@ -122,6 +126,4 @@ def _matters(name: str, value: MetadataValue, shape: Shape, graph: ir.Graph) -> 
         return bool(value != shape.number("attention.kv_lora_rank", shape.head_dim))
     if name == "expert_count":
         return bool(value != 0) and all(node.op != "experts" for node in graph.entries[ir.DECODER].nodes)
-    if name == "rope.scaling.yarn_ext_factor":
-        return bool(value >= 0 and value != (shape.text("rope.scaling.type", "") == "yarn"))
     return name not in _SWITCHES or bool(value != 0)

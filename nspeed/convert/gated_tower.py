@@ -105,7 +105,7 @@ def _positions(vit: Vit) -> None:
 
 def map_tower(layout: Layout, config: Config, outputs: int) -> Config:
     """Declare the tower and its projector. Returns the tower's config with its defaults."""
-    config = config.with_aliases(attention_heads="num_attention_heads", norm_eps="layer_norm_eps")
+    config = config.with_old_names(attention_heads="num_attention_heads").with_aliases(norm_eps="layer_norm_eps")
     vit = Vit(config.with_defaults(**_DEFAULTS), layout, (_PREFIX,))
     vit.begin("patch_embedding", "transformer.layers", vit.depth, bias=False)
     if (gated := vit.config.count("num_global_layers")) > 1024:

@@ -72,6 +72,12 @@ def read_sizes(config: Config, **defaults: int) -> Sizes:
     )
 
 
+def read_gpt_sizes(config: Config, inner_key: str | None = None, **defaults: int) -> Sizes:
+    """For a family whose code reads neither Llama's keys for the heads nor `intermediate_size`, but `inner_key`."""
+    config = config.without("num_key_value_heads", "head_dim", "intermediate_size")
+    return read_sizes(config.with_aliases(**{inner_key: "intermediate_size"} if inner_key else {}), **defaults)
+
+
 def set_sizes(layout: Layout, sizes: Sizes) -> None:
     layout.set_keys(
         {

@@ -13,6 +13,7 @@ from nspeed.formats.source import Floats
 from nspeed.ir import Builder, Value
 
 DEFAULT_BASE = 10000.0
+ORIGINAL_LENGTH_KEY = "rope.scaling.original_context_length"
 
 
 def base_powers(base: float, dims: int) -> Floats:
@@ -30,14 +31,14 @@ def _kind(shape: Shape) -> str:
     return shape.text("rope.scaling.type", "linear")
 
 
-def _factor(shape: Shape) -> float:
+def scaling_factor(shape: Shape) -> float:
     if _kind(shape) == "none":
         return 1.0
     return shape.number("rope.scaling.factor", shape.number("rope.scale_linear", 1.0)) or 1.0
 
 
 def _original_length(shape: Shape) -> int:
-    return shape.count("rope.scaling.original_context_length", shape.count("context_length"))
+    return shape.count(ORIGINAL_LENGTH_KEY if shape.number(ORIGINAL_LENGTH_KEY, 0) else "context_length")
 
 
 def _yarn_frequencies(shape: Shape, base: float, dims: int) -> Floats:
@@ -53,7 +54,7 @@ def _yarn_frequencies(shape: Shape, base: float, dims: int) -> Floats:
     first, last = max(first, 0), min(last, dims - 1)
     powers = base_powers(base, dims)
     kept = 1 - np.clip((np.arange(len(powers), dtype=np.float32) - first) / (last - first or 0.001), 0, 1)
-    blend: Floats = 1 / (_factor(shape) * powers) * (1 - kept) + 1 / powers * kept
+    blend: Floats = 1 / (scaling_factor(shape) * powers) * (1 - kept) + 1 / powers * kept
     return blend
 
 
@@ -64,23 +65,39 @@ def _divisors(weights: Weights, name: str, powers: Floats) -> Floats:
     return values
 
 
-def rope_angles(g: Builder, shape: Shape, weights: Weights) -> Value:
-    kind, base = _kind(shape), shape.positive("rope.freq_base", DEFAULT_BASE)
+def rotary_dims(shape: Shape) -> int:
     dims = shape.count("rope.dimension_count", shape.head_dim)
     if dims > shape.head_dim:
         raise ModelFileError(f"The model's rope.dimension_count is {dims}, and its heads are {shape.head_dim} wide.")
-    magnitude = shape.number("rope.scaling.attn_factor", 1.0)
+    return dims
+
+
+def rope_magnitude(shape: Shape) -> float:
+    """What multiplies the cosines and sines. As in llama.cpp, `attn_factor` comes on top of YaRN's own."""
+    usual = yarn_magnitude(scaling_factor(shape)) if _kind(shape) == "yarn" else 1.0
+    return shape.number("rope.scaling.attn_factor", 1.0) * usual
+
+
+def rope_angles(
+    g: Builder, shape: Shape, weights: Weights, *, base: float | None = None, magnitude: float | None = None
+) -> Value:
+    """`base` and `magnitude` stand in for those of the file's keys."""
+    kind, dims = _kind(shape), rotary_dims(shape)
+    base = shape.positive("rope.freq_base", DEFAULT_BASE) if base is None else base
+    magnitude = rope_magnitude(shape) if magnitude is None else magnitude
     powers = base_powers(base, dims)
     if kind == "longrope" or "rope_factors_long" in weights:
-        short, long = (1 / (_divisors(weights, f"rope_factors_{name}", powers) * powers) for name in ("short", "long"))
+        short, long = (
+            1 / (_divisors(weights, f"rope_factors_{name}", powers) * powers) / scaling_factor(shape)
+            for name in ("short", "long")
+        )
         return g.rope_angles(
             short.tolist(), magnitude=magnitude, long_after=_original_length(shape), long_frequencies=long.tolist()
         )
     if kind == "yarn":
         frequencies = _yarn_frequencies(shape, base, dims)
-        magnitude = shape.number("rope.scaling.yarn_attn_factor", magnitude * yarn_magnitude(_factor(shape)))
     elif kind in ("none", "linear"):
-        frequencies = np.divide(1 / powers, _factor(shape), dtype=np.float32)
+        frequencies = np.divide(1 / powers, scaling_factor(shape), dtype=np.float32)
     else:
         raise ModelFileError(f"The model's rope scaling, {kind!r}, is not supported.")
     if "rope_freqs" in weights:
@@ -92,6 +109,8 @@ def rope_angles(g: Builder, shape: Shape, weights: Weights) -> Value:
 
 
 def context_length(shape: Shape) -> int:
-    """The longest sequence: configs often state the length from before their rope was stretched."""
-    stretch = shape.number("nspeed.rope.dynamic_factor", _factor(shape))
+    """The longest sequence: the stated one, or more if the file says which length its RoPE stretches."""
+    stretch = shape.number(
+        "nspeed.rope.dynamic_factor", scaling_factor(shape) if shape.number(ORIGINAL_LENGTH_KEY, 0) else 1
+    )
     return min(max(shape.count("context_length"), round(_original_length(shape) * stretch)), 2**31 - 1)

@@ -1,20 +1,26 @@
 """The mapping side of rope: a config, as transformers 4 or 5 spells it, to GGUF keys and tensors."""
 
+import functools
+import logging
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from nspeed.convert.config import Config
 from nspeed.convert.layout import Layout
-from nspeed.convert.rope import DEFAULT_BASE, base_powers, yarn_magnitude
+from nspeed.convert.rope import DEFAULT_BASE, ORIGINAL_LENGTH_KEY, base_powers, yarn_magnitude
 from nspeed.convert.tensors import constant
 from nspeed.errors import CheckpointError
 
+logger = logging.getLogger("nspeed")
+
+_SECTIONS = ("rope_parameters", "rope_scaling")
+_SHARE = "partial_rotary_factor"
 _ORIGINAL_LENGTH = "original_max_position_embeddings"
 _KNOWN_KEYS = {
-    *("rope_type", "type", "rope_theta", "partial_rotary_factor", "factor", _ORIGINAL_LENGTH),
+    *("rope_type", "rope_theta", _SHARE, "factor", _ORIGINAL_LENGTH),
     *("low_freq_factor", "high_freq_factor", "short_factor", "long_factor", "attention_factor"),
     *("beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate", "finetuned"),
 }
@@ -38,11 +44,12 @@ class _Rope:
 
 def _linear(layout: Layout, rope: _Rope) -> None:
     layout.set_keys({"rope.scaling.type": "linear", "rope.scaling.factor": rope.settings.positive("factor")})
+    layout.set_keys({ORIGINAL_LENGTH_KEY: rope.length})
 
 
 def _dynamic(layout: Layout, rope: _Rope) -> None:
     if rope.dims % 2 or rope.dims == 2:
-        raise CheckpointError(f"Dynamic rope must turn an even number of values above 2, not {rope.dims}.")
+        rope.settings.refuse("rope_type", f"that must turn an even number of values above 2, not {rope.dims}")
     layout.set_keys({"nspeed.rope.dynamic_factor": rope.settings.positive("factor")})
 
 
@@ -62,20 +69,19 @@ def _yarn(layout: Layout, rope: _Rope) -> None:
         {
             "rope.scaling.type": "yarn",
             "rope.scaling.factor": rope.stretch,
-            "rope.scaling.original_context_length": rope.original_length,
+            ORIGINAL_LENGTH_KEY: rope.original_length,
         }
     )
     for name in ("beta_fast", "beta_slow"):
         if turns := settings.number(name, 0):
             layout.set_keys({f"rope.scaling.yarn_{name}": turns})
-    if settings.has("truncate"):
+    if "truncate" in settings.values:
         layout.set_keys({"rope.scaling.yarn_truncate": settings.flag("truncate", True)})
     above, below = settings.number("mscale", 0), settings.number("mscale_all_dim", 0)
     implied = yarn_magnitude(rope.stretch, above) / yarn_magnitude(rope.stretch, below) if above and below else usual
     magnitude = settings.positive("attention_factor", implied)
     if magnitude != usual:
-        # llama.cpp's converter writes the first key, but its runtime heeds only the second.
-        layout.set_keys({"rope.scaling.yarn_attn_factor": magnitude, "rope.scaling.attn_factor": magnitude / usual})
+        layout.set_keys({"rope.scaling.attn_factor": magnitude / usual})
 
 
 def _longrope(layout: Layout, rope: _Rope) -> None:
@@ -83,7 +89,7 @@ def _longrope(layout: Layout, rope: _Rope) -> None:
     layout.set_keys(
         {
             "rope.scaling.type": "longrope",
-            "rope.scaling.original_context_length": rope.original_length,
+            ORIGINAL_LENGTH_KEY: rope.original_length,
             "rope.scaling.attn_factor": rope.settings.positive("attention_factor", implied),
         }
     )
@@ -102,44 +108,80 @@ _SCALINGS: dict[str, Callable[[Layout, _Rope], None]] = {
 }
 
 
+def _section(config: Config, key: str, layer_type: str | None, synonyms: Mapping[str, str]) -> Config:
+    """A section with its type under `rope_type` alone. Beside that, a `type` that names no scaling is left over."""
+    section = config.section(key) if config.values.get(key) else config.only()
+    nested = [kind for kind in ("full_attention", "sliding_attention") if section.has(kind)]
+    if nested and not layer_type:
+        section.refuse(nested[0], "this model has one RoPE for all layers")
+    # A flat `rope_scaling` is for the layers that see everything. transformers ignores flat `rope_parameters` here.
+    if layer_type and (nested or (key, layer_type) != ("rope_scaling", "full_attention")):
+        section = section.section(layer_type)
+    names = {name: section.text(name) for name in ("rope_type", "type") if section.has(name)}
+    section = replace(section, values={**section.values, **{k: synonyms.get(v, v) for k, v in names.items()}})
+    if section.has("rope_type") and section.values.get("type") not in _SCALINGS:
+        return section.without("type")
+    return section.merged(section.only("type").with_aliases(type="rope_type")).without("type")
+
+
+def _merged(parameters: Config, scaling: Config, outside: Config, defaults: Mapping[str, float]) -> Config:
+    """Join transformers 5's section, version 4's, and the settings that version 4 kept outside of it."""
+    if scaling.has("rope_type") and parameters.values.get("rope_type") == "default":
+        parameters = parameters.without("rope_type")  # transformers 5 writes it wherever there is no scaling.
+    first, *others = [section for section in (scaling, parameters) if section.values] or [outside.only()]
+    settings = functools.reduce(Config.merged, others, first)
+    # Tools write a default outside the section without looking into it, so that is no second opinion.
+    stale = [key for key, value in defaults.items() if settings.has(key) and outside.values.get(key) == value]
+    if settings.values.get("rope_type") not in ("llama3", "yarn", "longrope"):
+        stale.append(_ORIGINAL_LENGTH)
+    settings = settings.merged(outside.only(*defaults, _ORIGINAL_LENGTH).without(*stale))
+    return (settings if settings.has("rope_theta") else settings.without("rope_theta")).with_defaults(**defaults)
+
+
 def rope_settings(
-    config: Config, *, base_key: str = "rope_theta", share_key: str = "partial_rotary_factor", share: float = 1.0
+    config: Config,
+    *,
+    base_key: str = "rope_theta",
+    share_key: str = _SHARE,
+    base: float = DEFAULT_BASE,
+    share: float = 1.0,
+    layer_type: str | None = None,
+    synonyms: Mapping[str, str] | None = None,
 ) -> Config:
-    """Gather the settings in transformers 5's spelling. Version 4 kept the base and the share at the top level."""
-    section = config.section("rope_scaling" if config.values.get("rope_scaling") else "rope_parameters")
-    values = {
-        **section.values,
-        "rope_theta": section.positive("rope_theta", config.positive(base_key, DEFAULT_BASE)),
-        "partial_rotary_factor": section.positive("partial_rotary_factor", config.positive(share_key, share)),
-    }
-    if config.has(_ORIGINAL_LENGTH):
-        values[_ORIGINAL_LENGTH] = config.count(_ORIGINAL_LENGTH)
-    return Config(values, section.origin if section.values else config.origin)
+    """Gather the settings in transformers 5's spelling. `base` and `share` are the family's defaults.
+
+    `layer_type` picks one of a family's two RoPEs, and `synonyms` are its other names for RoPE types.
+    """
+    parameters, scaling = (_section(config, key, layer_type, synonyms or {}) for key in _SECTIONS)
+    outside = config.only(base_key, share_key, _ORIGINAL_LENGTH)
+    if base_key != "rope_theta":
+        outside = outside.with_aliases(**{base_key: "rope_theta", share_key: _SHARE})
+    return _merged(parameters, scaling, outside, {"rope_theta": base, _SHARE: share})
 
 
-def whole_head_rope(config: Config) -> Config:
+def whole_head_rope(config: Config, *, base: float = DEFAULT_BASE, layer_type: str | None = None) -> Config:
     """The settings, for a family whose code turns every value of a head."""
-    settings = rope_settings(config)
-    settings.require("partial_rotary_factor", 1.0)
-    return settings
+    settings = rope_settings(config, base=base, layer_type=layer_type)
+    # Without scaling, transformers ignores the share. With it, it fails, and a checkpoint's own code may heed it.
+    if settings.text("rope_type", "default") != "default" or config.has("auto_map"):
+        settings.require(_SHARE, 1.0)
+    return settings.without(_SHARE)
 
 
 def fixed_rope(config: Config, dims: int, head_dim: int) -> Config:
     """The settings, for a family whose config gives only the number of values to turn."""
     # Half a value more, since the share is multiplied out again and rounded down.
-    return Config({"rope_theta": DEFAULT_BASE, "partial_rotary_factor": (dims + 0.5) / head_dim}, config.origin)
+    return Config({"rope_theta": DEFAULT_BASE, _SHARE: (dims + 0.5) / head_dim}, config.origin)
 
 
 def map_rope(layout: Layout, settings: Config, head_dim: int, length: int) -> None:
     """Write the context length and everything about rope. `settings` comes from `rope_settings`."""
-    kind_key = "rope_type" if settings.has("rope_type") else "type"
-    kind = settings.text(kind_key, "default")
+    kind = settings.text("rope_type", "default")
     if kind not in _SCALINGS:
-        settings.refuse(kind_key, f"nspeed has the rope types {', '.join(_SCALINGS)}")
-    for key in settings.values:
-        if key not in _KNOWN_KEYS and settings.has(key):
-            settings.refuse(key, "nspeed does not know this rope setting")
-    base, dims = settings.positive("rope_theta"), int(head_dim * settings.positive("partial_rotary_factor"))
+        settings.refuse("rope_type", f"nspeed has the rope types {', '.join(_SCALINGS)}")
+    if unknown := [key for key in settings.values if key not in _KNOWN_KEYS and settings.has(key)]:
+        logger.warning("transformers ignores the RoPE settings %.200s, and so does nspeed.", unknown)
+    base, dims = settings.positive("rope_theta"), int(head_dim * settings.positive(_SHARE, 1.0))
     if base <= 1:
         settings.refuse("rope_theta", "it must be above 1")
     if not 0 < dims + dims % 2 <= head_dim:

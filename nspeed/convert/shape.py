@@ -23,6 +23,7 @@ _LIMITS = {
     "head_count_kv": limits.MAX_STATED_HEADS,
     "key_length": limits.MAX_STATED_HEAD_DIM,
 }
+_PER_BLOCK = ("attention.head_count", "attention.head_count_kv", "expert_used_count")
 
 
 def full_key(architecture: str, key: str) -> str:
@@ -49,7 +50,7 @@ class Shape:
         return self._key(key) in self._metadata
 
     def count(self, key: str, default: int | None = None) -> int:
-        value = get_int(self._metadata, self._key(key)) if default is None or self.has(key) else default
+        value = self._whole_number(key) if default is None or self.has(key) else default
         if value <= 0:
             raise ModelFileError(f"The model's {self._key(key)} is {value}, and it must be positive.")
         for ending, limit in _LIMITS.items():
@@ -105,6 +106,15 @@ class Shape:
     @property
     def head_dim(self) -> int:
         return self.count("attention.key_length", self.width // self.heads)
+
+    def _whole_number(self, key: str) -> int:
+        """llama.cpp takes some counts as a list with one for each block, which will do if they are all the same."""
+        name = self._key(key)
+        if key in _PER_BLOCK and isinstance(listed := self._metadata.get(name), np.ndarray):
+            distinct = np.unique(listed)
+            if listed.shape == (self.block_count,) and len(distinct) == 1:
+                return get_int({name: distinct[0]}, name)
+        return get_int(self._metadata, name)
 
     def _key(self, key: str) -> str:
         return full_key(self.architecture, key)

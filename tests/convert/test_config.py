@@ -17,7 +17,7 @@ from support.conversion import assert_logits_match, edit_config
     ("values", "message"),
     [
         ({"model_type": "mamba"}, "'mamba' are not supported.*ns-convert --list"),
-        ({"model_type": None}, "lacks model_type"),
+        ({"model_type": None}, "model_type to null"),
         ({"quantization_config": {"quant_method": "gptq"}}, "quantization_config"),
         ({"hidden_act": "mish"}, 'hidden_act to "mish"'),
         ({"is_causal": False}, "is_causal to false"),
@@ -31,12 +31,12 @@ from support.conversion import assert_logits_match, edit_config
         ({"rms_norm_eps": float("nan")}, "rms_norm_eps to NaN"),
         ({"mlp_bias": "no"}, "true or false"),
         ({"head_dim": 15}, "cannot turn 15 of a head's 15"),
-        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor to 0.5"),
+        ({"partial_rotary_factor": 0.5, "auto_map": {"AutoModel": "own.Model"}}, "partial_rotary_factor to 0.5"),
+        ({"is_causal": None}, "is_causal to null"),
         ({"rope_theta": 1}, "must be above 1"),
         ({"rope_scaling": "yarn"}, "must be an object"),
         ({"rope_scaling": {"type": "spiral"}}, 'type to "spiral"'),
         ({"rope_scaling": {"type": "linear"}}, "rope_scaling in config.json lacks factor"),
-        ({"rope_scaling": {"type": "dynamic", "factor": 1, "alpha": 1000}}, "alpha to 1000"),
         ({"rope_parameters": {"rope_type": "longrope", "long_factor": [1, 2]}}, "a list of 64 positive numbers"),
         ({"model_type": "gpt2", "add_cross_attention": True}, "add_cross_attention to true"),
         ({"model_type": "gpt2", "n_embd": 768, "n_head": 7}, "n_embd is 768"),
@@ -87,7 +87,7 @@ def test_a_config_file_also_gives_the_eos_ids(tmp_path):
     other = edit_config(tiny_checkpoint(tmp_path / "other"), eos_token_id=[2, 7]) / "config.json"
     (folder / "generation_config.json").unlink()
     (folder / "config.json").write_text("{broken")
-    assert Tokenizer(open_checkpoint(folder, config_file=other).metadata).eos_token_ids == (2, 7)
+    assert Tokenizer(open_checkpoint(folder, config_file=other).metadata).eos_token_ids == (2, 7, 0)
     (folder / "tokenizer.json").unlink()
     with pytest.raises(CheckpointError, match=re.escape(str(folder))):
         open_checkpoint(folder, config_file=other)

@@ -64,7 +64,7 @@ def test_an_older_deepseek_file_with_one_matrix_for_keys_and_values(tmp_path):
         keys, values = (tensors.pop(f"blk.{block}.attn_{part}_b.weight").read() for part in "kv")
         joint = np.concatenate([keys.swapaxes(1, 2), values], axis=1)
         tensors[f"blk.{block}.attn_kv_b.weight"] = constant(joint.reshape(-1, joint.shape[2]))
-    metadata = {key: value for key, value in source.metadata.items() if not key.endswith(("_mla", "attn_factor"))}
+    metadata = {key: value for key, value in source.metadata.items() if not key.endswith(("_mla", "magnitude"))}
     sizes = {"head_count_kv": 4, "key_length": 40, "value_length": 24}
     metadata |= {f"deepseek2.attention.{key}": value for key, value in sizes.items()}
     np.testing.assert_allclose(foreign_logits(tmp_path, metadata, tensors), expected, rtol=0, atol=1e-4)

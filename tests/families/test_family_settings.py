@@ -25,7 +25,7 @@ CASES = {case.name: case for case in all_cases()}
     [
         ("mistral", {"sliding_window": -1}, "sliding_window to -1"),
         ("mistral", {"layer_types": ["full_attention"]}, "a list of 32 names"),
-        ("qwen3", {"partial_rotary_factor": 0.5}, "partial_rotary_factor to 0.5"),
+        ("qwen3", {"partial_rotary_factor": 0.5, "rope_scaling": {"type": "yarn"}}, "partial_rotary_factor to 0.5"),
         ("qwen2", {"rope_scaling": {"type": "mrope"}}, 'type to "mrope"'),
         ("gemma2", {"use_bidirectional_attention": True}, "use_bidirectional_attention to true"),
         ("gemma3", {"text_config": {"hidden_size": 0}}, "text_config in config.json sets hidden_size to 0"),

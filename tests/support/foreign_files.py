@@ -6,6 +6,7 @@ import gguf
 import numpy as np
 
 from support.checkpoints import CHAT_TEMPLATE, SPECIAL_TOKENS, reference_model
+from support.conversion import convert
 from support.gguf_files import package_file
 
 ARCHITECTURES = {"llama": gguf.MODEL_ARCH.LLAMA, "gpt2": gguf.MODEL_ARCH.GPT2, "gpt_neox": gguf.MODEL_ARCH.GPTNEOX}
@@ -26,6 +27,28 @@ def foreign_file(path, checkpoint, *, store=None, edit=None, pre="gpt-2", **opti
             edit(writer)
 
     return package_file(path, fill, gguf.MODEL_ARCH_NAMES[architecture], **options)
+
+
+def with_foreign_keys(path, checkpoint, keys):
+    """Our conversion without its graph, and with these of the architecture's keys. None takes one out."""
+    reader = gguf.GGUFReader(convert(checkpoint))
+    architecture = reader.fields["general.architecture"].contents()
+    keys = {f"{architecture}.{key}": value for key, value in keys.items()}
+
+    def fill(writer):
+        for key, field in reader.fields.items():
+            if key not in keys and not key.startswith(("GGUF.", "nspeed.", "general.")):
+                writer.add_key_value(
+                    key, field.contents(), field.types[0], field.types[-1] if field.types[1:] else None
+                )
+        add = {int: writer.add_uint32, float: writer.add_float32, bool: writer.add_bool, str: writer.add_string}
+        for key, value in keys.items():
+            if value is not None:
+                add.get(type(value), writer.add_array)(key, value)
+        for tensor in reader.tensors:
+            writer.add_tensor(tensor.name, tensor.data)
+
+    return package_file(path, fill, architecture)
 
 
 def stored_as(name):

@@ -3,7 +3,7 @@
 from nspeed.convert.blocks import alibi_slopes, attend, embed_tokens, layer_norm, mlp, output_head, project_qkv
 from nspeed.convert.config import Config
 from nspeed.convert.layout import Layers, Layout
-from nspeed.convert.parts import Sizes, gpt_layout, mlp_layers, norm_layers, read_sizes
+from nspeed.convert.parts import Sizes, gpt_layout, mlp_layers, norm_layers, read_gpt_sizes
 from nspeed.convert.shape import Shape, Weights
 from nspeed.convert.tensors import groups_to_qkv
 from nspeed.ir import Builder, Value
@@ -14,7 +14,7 @@ ARCHITECTURE = "bloom"
 def mapping(config: Config) -> Layout:
     config = config.with_aliases(n_embed="hidden_size", seq_length="max_position_embeddings")
     config = config.with_old_names(n_layer="num_hidden_layers", n_head="num_attention_heads")
-    sizes = read_sizes(config, vocab=250880, length=2048, width=64, layers=2, heads=8)
+    sizes = read_gpt_sizes(config, vocab=250880, length=2048, width=64, layers=2, heads=8)
     if config.flag("slow_but_exact", False) and config.count("pretraining_tp", 1) > 1:
         config.refuse("slow_but_exact", "transformers then leaves out two biases of each block")
     eps, tied = config.number("layer_norm_epsilon", 1e-5), config.flag("tie_word_embeddings", True)

@@ -7,7 +7,7 @@ from nspeed.convert.latent import Latent, latent_attention, latent_layers, map_l
 from nspeed.convert.layout import Layout, Source
 from nspeed.convert.models import llama
 from nspeed.convert.parts import Sizes, gated_mlp_layers, llama_layout, norm_layers, read_sizes
-from nspeed.convert.rope import rope_angles, yarn_magnitude
+from nspeed.convert.rope import rope_angles, rope_magnitude, scaling_factor, yarn_magnitude
 from nspeed.convert.rope_config import map_rope, whole_head_rope
 from nspeed.convert.shape import Shape, Weights, full_key
 from nspeed.errors import ModelFileError
@@ -16,6 +16,7 @@ from nspeed.ir import Builder, Value
 ARCHITECTURE = "deepseek2"
 SOFTMAX, SIGMOID = 1, 2  # llama.cpp's values of expert_gating_func.
 _SHARPENING = "rope.scaling.yarn_log_multiplier"
+_MAGNITUDE = "nspeed.rope.magnitude"
 _ROUTER_BIAS = "exp_probs_b.bias"
 
 
@@ -39,7 +40,6 @@ def latent_layout(config: Config, sizes: Sizes, gating: int, *, grouped: bool) -
         q_lora_rank=1536, kv_lora_rank=512, qk_nope_head_dim=128, qk_rope_head_dim=64, v_head_dim=128
     )
     config.require("moe_layer_freq", 1)
-    config.require("rope_interleave", True)
     config.require("num_key_value_heads", sizes.heads)
     dims = map(config.count, ("kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim"))
     latent = Latent(sizes.width, sizes.heads, config.count("q_lora_rank", 0), *dims)
@@ -82,30 +82,24 @@ def latent_layout(config: Config, sizes: Sizes, gating: int, *, grouped: bool) -
 def _map_rope(layout: Layout, settings: Config, dims: int, length: int) -> None:
     map_rope(layout, settings, dims, length)
     shape, strength = Shape(layout.metadata), settings.number("mscale_all_dim", 0)
-    if not strength:
+    if not strength or settings.text("rope_type", "default") == "default":
         return
-    if shape.text("rope.scaling.type", "") != "yarn":
-        settings.refuse("mscale_all_dim", "it goes with yarn only")
-    usual = yarn_magnitude(shape.number("rope.scaling.factor"))
-    layout.set_keys(
-        {
-            _SHARPENING: 0.1 * strength,
-            "rope.scaling.yarn_attn_factor": shape.number("rope.scaling.yarn_attn_factor", usual),
-        }
-    )
+    if not shape.has("rope.scaling.factor"):
+        settings.refuse("mscale_all_dim", "it goes with yarn and linear scaling only")
+    layout.set_keys({_SHARPENING: 0.1 * strength, _MAGNITUDE: rope_magnitude(shape)})
     # Given the multiplier, llama.cpp takes yarn's magnitude out of the angles by itself.
     layout.metadata.pop(full_key(ARCHITECTURE, "rope.scaling.attn_factor"), None)
 
 
 def build(g: Builder, shape: Shape, weights: Weights) -> Value:
     activation = shape.text("nspeed.activation", "silu")
-    angles, sharpness = rope_angles(g, shape, weights), 1.0
+    magnitude, sharpness = None, 1.0
     # yarn's magnitude goes to the whole score, not just to rope's part.
     if strength := 10 * shape.number(_SHARPENING, 0):
-        factor = shape.positive("rope.scaling.factor", 1.0)
-        sharpness = yarn_magnitude(factor, strength) ** 2
-        if not shape.has("rope.scaling.yarn_attn_factor"):
-            angles = g.scale(angles, 1 / yarn_magnitude(factor))
+        extra = shape.number("rope.scaling.attn_factor", 1.0)
+        magnitude = shape.number(_MAGNITUDE, extra)
+        sharpness = (extra * yarn_magnitude(scaling_factor(shape), strength)) ** 2
+    angles = rope_angles(g, shape, weights, magnitude=magnitude)
     x = embed_tokens(g, weights)
     for block in weights.blocks(_blocks_that_run(shape, weights)):
         x = x + latent_attention(g, rms_norm(g, x, block["attn_norm"], shape), angles, block, shape, sharpness)

@@ -23,6 +23,7 @@ def mapping(config: Config) -> Layout:
     config = config.with_aliases(num_local_experts="n_routed_experts").with_defaults(**_DEFAULTS)
     config.require("scoring_func", "sigmoid")
     config.require("topk_method", "noaux_tc")
+    config.require("rope_interleave", True)
     sizes = read_sizes(config, vocab=129280, length=4096, width=7168, inner=18432, layers=61, heads=128)
     layout = deepseek_v2.latent_layout(config, sizes, deepseek_v2.SIGMOID, grouped=True)
     # Blocks after the last were trained to guess later tokens. The next token does not depend on them.

@@ -7,7 +7,7 @@ from nspeed.convert.blocks import alibi_slopes, attend, embed_tokens, layer_norm
 from nspeed.convert.config import Config
 from nspeed.convert.layout import Layout
 from nspeed.convert.models import bloom
-from nspeed.convert.parts import gpt_layout, norm_layers, read_sizes
+from nspeed.convert.parts import gpt_layout, norm_layers, read_gpt_sizes
 from nspeed.convert.rope import rope_angles
 from nspeed.convert.rope_config import map_rope, whole_head_rope
 from nspeed.convert.shape import Shape, Weights
@@ -18,9 +18,9 @@ ALIASES = ("RefinedWeb", "RefinedWebModel")  # The first configs of the 40B, and
 
 
 def mapping(config: Config) -> Layout:
-    config = config.with_aliases(n_embed="hidden_size", ffn_hidden_size="intermediate_size")
+    config = config.with_aliases(n_embed="hidden_size")
     config = config.with_old_names(n_layer="num_hidden_layers", n_head="num_attention_heads", n_head_kv="num_kv_heads")
-    sizes = read_sizes(config, vocab=65024, length=2048, width=4544, layers=32, heads=71)
+    sizes = read_gpt_sizes(config, "ffn_hidden_size", vocab=65024, length=2048, width=4544, layers=32, heads=71)
     grouped = config.flag("new_decoder_architecture", config.text("model_type") == "RefinedWeb")
     if grouped:
         config.require("parallel_attn", True)

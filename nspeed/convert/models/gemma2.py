@@ -7,19 +7,20 @@ from nspeed.convert.config import Config
 from nspeed.convert.layout import Layers, Layout
 from nspeed.convert.models import gemma
 from nspeed.convert.parts import Sizes, attention_layers, gated_mlp_layers, read_sizes
-from nspeed.convert.rope import rope_angles
+from nspeed.convert.rope import DEFAULT_BASE, rope_angles
 from nspeed.convert.rope_config import map_rope, whole_head_rope
 from nspeed.convert.shape import Shape, Weights
-from nspeed.convert.windows import map_windows, windowed_blocks
+from nspeed.convert.windows import map_windows, sliding_blocks, window_size
 from nspeed.ir import Builder, Value
 
 ARCHITECTURE = "gemma2"
 SIZES = {"width": 2304, "inner": 9216, "layers": 26, "heads": 8, "kv_heads": 4, "head_dim": 256}
 _PERIOD = 2
+_WINDOW = 4096
 
 
 def mapping(config: Config) -> Layout:
-    config = config.with_defaults(sliding_window=4096, attn_logit_softcapping=50.0, final_logit_softcapping=30.0)
+    config = config.with_defaults(sliding_window=_WINDOW, attn_logit_softcapping=50.0, final_logit_softcapping=30.0)
     sizes = read_sizes(config, vocab=256000, length=8192, **SIZES)
     layout = capped_layout(ARCHITECTURE, config, sizes)
     map_rope(layout, whole_head_rope(config), sizes.head_dim, sizes.length)
@@ -55,17 +56,20 @@ def block_layers(block: Layers, config: Config, sizes: Sizes) -> None:
 def score_scale(shape: Shape, blocks_of_27b: int) -> float:
     """llama.cpp's files lack the key. It knows the one model with an unusual scale by its depth."""
     span = shape.width // shape.heads if shape.block_count == blocks_of_27b else shape.head_dim
-    return shape.positive("attention.scale", 1 / math.sqrt(span))
+    return shape.number("attention.scale", 0.0) or 1 / math.sqrt(span)
 
 
 def build(g: Builder, shape: Shape, weights: Weights) -> Value:
     activation = shape.text("nspeed.activation", "gelu_tanh")
     scale, softcap = score_scale(shape, 46), shape.number("attn_logit_softcapping", 50.0) or None
-    angles = rope_angles(g, shape, weights)
+    far = near = rope_angles(g, shape, weights)
+    if shape.has("rope.freq_base_swa"):
+        near = rope_angles(g, shape, weights, base=shape.positive("rope.freq_base_swa", DEFAULT_BASE))
     x = gemma.embed_scaled(g, shape, weights)
-    for block, window in windowed_blocks(shape, weights, period=_PERIOD):
+    for block, sliding in sliding_blocks(shape, weights, period=_PERIOD, size=_WINDOW):
+        window = window_size(shape, _WINDOW) if sliding else None
         qkv = project_qkv(g, rms_norm(g, x, block["attn_norm"], shape), block, shape)
-        qkv = rotate(g, qkv, angles, shape, interleaved=False)
+        qkv = rotate(g, qkv, near if sliding else far, shape, interleaved=False)
         attended = attend(g, qkv, block, shape, scale, window=window, softcap=softcap)
         x = x + rms_norm(g, attended, block["post_attention_norm"], shape)
         mixed = gated_mlp(g, rms_norm(g, x, block["ffn_norm"], shape), block, activation)

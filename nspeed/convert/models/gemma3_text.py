@@ -1,15 +1,13 @@
 """Gemma 3: Gemma 2 with norms on the heads of Q and K. Five blocks in six have a window, and a rope of their own."""
 
-import math
-
 from nspeed.convert.blocks import attend, gated_mlp, output_head, project_qkv, rms_norm, rms_norm_heads, rotate
 from nspeed.convert.config import Config
 from nspeed.convert.layout import Layout
 from nspeed.convert.models import gemma, gemma2
 from nspeed.convert.parts import Sizes, head_norm_layers, read_sizes
-from nspeed.convert.rope import base_powers, rope_angles
+from nspeed.convert.rope import ORIGINAL_LENGTH_KEY, base_powers, rope_angles, rotary_dims
 from nspeed.convert.rope_config import map_rope, whole_head_rope
-from nspeed.convert.shape import Shape, Weights
+from nspeed.convert.shape import Shape, Weights, full_key
 from nspeed.convert.windows import map_windows, slides, sliding_blocks, window_size
 from nspeed.ir import Builder, Value
 
@@ -33,24 +31,22 @@ def mapping(config: Config) -> Layout:
 
 
 def _map_ropes(layout: Layout, config: Config, sizes: Sizes) -> None:
-    by_kind = config.section("rope_parameters")
-    local = by_kind.section("sliding_attention")
-    local.require("rope_type", "default")
-    layout.set_keys({"rope.freq_base_swa": local.positive("rope_theta", config.positive("rope_local_base_freq", 1e4))})
-    scaling = {**by_kind.section("full_attention").values, **config.section("rope_scaling").values}
-    whole = Config({**config.values, "rope_scaling": scaling, "rope_parameters": None}, config.origin)
-    map_rope(layout, whole_head_rope(whole.with_defaults(rope_theta=1e6)), sizes.head_dim, sizes.length)
-    if (shape := Shape(layout.metadata)).text("rope.scaling.type", "") == "linear":
+    local = config.without("rope_theta").with_aliases(rope_local_base_freq="rope_theta")
+    near = whole_head_rope(local, layer_type="sliding_attention")
+    near.require("rope_type", "default")
+    layout.set_keys({"rope.freq_base_swa": near.positive("rope_theta")})
+    far = whole_head_rope(config, base=1e6, layer_type="full_attention")
+    map_rope(layout, far, sizes.head_dim, sizes.length)
+    if far.text("rope_type", "default") == "linear":
         # Unlike other configs, these give the length that the stretched rope reaches.
-        original = math.ceil(sizes.length / shape.number("rope.scaling.factor"))
-        layout.set_keys({"rope.scaling.original_context_length": original})
+        del layout.metadata[full_key(ARCHITECTURE, ORIGINAL_LENGTH_KEY)]
 
 
 def build(g: Builder, shape: Shape, weights: Weights) -> Value:
     activation = shape.text("nspeed.activation", "gelu_tanh")
     scale = gemma2.score_scale(shape, 62)
     far = rope_angles(g, shape, weights)
-    near = g.rope_angles((1 / base_powers(shape.positive("rope.freq_base_swa", 1e4), shape.head_dim)).tolist())
+    near = g.rope_angles((1 / base_powers(shape.positive("rope.freq_base_swa", 1e4), rotary_dims(shape))).tolist())
     x = gemma.embed_scaled(g, shape, weights)
     for block, sliding in sliding_blocks(shape, weights, period=_PERIOD):
         qkv = project_qkv(g, rms_norm(g, x, block["attn_norm"], shape), block, shape)

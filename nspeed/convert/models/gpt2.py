@@ -5,7 +5,7 @@ import math
 from nspeed.convert.blocks import attend, embed_positions, embed_tokens, layer_norm, mlp, output_head, project_qkv
 from nspeed.convert.config import Config
 from nspeed.convert.layout import Layout
-from nspeed.convert.parts import GPT_NAMES, Sizes, gpt_layout, read_sizes
+from nspeed.convert.parts import GPT_NAMES, Sizes, gpt_layout, read_gpt_sizes
 from nspeed.convert.shape import Shape, Weights
 from nspeed.convert.tensors import transposed
 from nspeed.ir import Builder, Value
@@ -16,7 +16,7 @@ SIZES = {"vocab": 50257, "length": 1024, "width": 768, "layers": 12, "heads": 12
 
 def mapping(config: Config) -> Layout:
     config = config.with_old_names(**GPT_NAMES)
-    sizes = read_sizes(config, **SIZES)
+    sizes = read_gpt_sizes(config, "n_inner", **SIZES)
     layout = gpt2_layout(ARCHITECTURE, config, sizes)
     layout.set_keys({"nspeed.attention.scale_by_depth": config.flag("scale_attn_by_inverse_layer_idx", False)})
     width, inner = sizes.width, sizes.inner

@@ -5,7 +5,7 @@ from dataclasses import replace
 from nspeed.convert.config import Config
 from nspeed.convert.layout import Layout
 from nspeed.convert.models import gpt2
-from nspeed.convert.parts import GPT_NAMES, mlp_layers, read_sizes
+from nspeed.convert.parts import GPT_NAMES, mlp_layers, read_gpt_sizes
 from nspeed.convert.tensors import groups_to_qkv
 
 ARCHITECTURE = "starcoder"
@@ -13,7 +13,7 @@ ARCHITECTURE = "starcoder"
 
 def mapping(config: Config) -> Layout:
     config = config.with_old_names(**GPT_NAMES)
-    sizes = read_sizes(config, **gpt2.SIZES)
+    sizes = read_gpt_sizes(config, "n_inner", **gpt2.SIZES)
     sizes = replace(sizes, kv_heads=1 if config.flag("multi_query", True) else sizes.heads)
     layout = gpt2.gpt2_layout(ARCHITECTURE, config, sizes)
     order = groups_to_qkv(sizes.kv_heads, sizes.head_dim)

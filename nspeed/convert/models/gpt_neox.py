@@ -14,6 +14,7 @@ ARCHITECTURE = "gptneox"
 
 
 def mapping(config: Config) -> Layout:
+    config = config.without("num_key_value_heads")
     sizes = read_sizes(config, vocab=50432, length=2048, width=6144, inner=24576, layers=44, heads=64)
     config.require("head_dim", sizes.width // sizes.heads)
     eps, activation = config.number("layer_norm_eps", 1e-5), config.activation("hidden_act", "gelu")

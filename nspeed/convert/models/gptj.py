@@ -5,7 +5,7 @@ from collections.abc import Callable
 from nspeed.convert.blocks import attend, embed_tokens, layer_norm, mlp, output_head, project_qkv, rotate
 from nspeed.convert.config import Config
 from nspeed.convert.layout import Layers, Layout
-from nspeed.convert.parts import GPT_NAMES, Sizes, biased_vocabulary, gpt_layout, mlp_layers, qkv_layers, read_sizes
+from nspeed.convert.parts import GPT_NAMES, Sizes, biased_vocabulary, gpt_layout, mlp_layers, qkv_layers, read_gpt_sizes
 from nspeed.convert.rope import rope_angles
 from nspeed.convert.rope_config import fixed_rope, map_rope
 from nspeed.convert.shape import Shape, Weights
@@ -20,7 +20,7 @@ def mapping(config: Config) -> Layout:
 
 def gptj_layout(config: Config, declare_qkv: Callable[[Layers, Sizes], None]) -> Layout:
     config = config.with_old_names(**GPT_NAMES).with_defaults(rotary_dim=64)
-    sizes = read_sizes(config, vocab=50400, length=2048, width=4096, layers=28, heads=16)
+    sizes = read_gpt_sizes(config, "n_inner", vocab=50400, length=2048, width=4096, layers=28, heads=16)
     eps, activation = config.number("layer_norm_epsilon", 1e-5), config.activation("activation_function", "gelu_new")
     layout = gpt_layout(ARCHITECTURE, sizes, base_prefix="transformer.", eps=eps, activation=activation)
     map_rope(layout, fixed_rope(config, config.count("rotary_dim"), sizes.head_dim), sizes.head_dim, sizes.length)

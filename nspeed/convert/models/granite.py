@@ -22,10 +22,12 @@ def mapping(config: Config) -> Layout:
 
 
 def map_multipliers(layout: Layout, config: Config) -> None:
+    # A null leaves the scale to PyTorch's attention, which takes the usual one.
+    config, usual = config.with_defaults(attention_multiplier=1.0), Shape(layout.metadata).head_dim ** -0.5
     layout.set_keys(
         {
             "embedding_scale": config.positive("embedding_multiplier", 1.0),
-            "attention.scale": config.positive("attention_multiplier", 1.0),
+            "attention.scale": config.positive("attention_multiplier", usual),
             "residual_scale": config.positive("residual_multiplier", 1.0),
             "logit_scale": config.positive("logits_scaling", 1.0),
         }
@@ -42,12 +44,13 @@ def scaled_decoder(
 ) -> Value:
     if not shape.flag("rope.scaling.finetuned", True):  # llama.cpp's way to say so, for Granite alone.
         raise ModelFileError("The model is a Granite without rope. This variant is not supported.")
-    branch = shape.positive("residual_scale", 1.0)
+    # In llama.cpp, 0 turns each of these off.
+    branch, scale = shape.number("residual_scale", 0.0) or 1.0, shape.number("attention.scale", 0.0) or None
     angles = rope_angles(g, shape, weights)
-    x = g.scale(embed_tokens(g, weights), shape.positive("embedding_scale", 1.0))
+    x = g.scale(embed_tokens(g, weights), shape.number("embedding_scale", 0.0) or 1.0)
     for block in weights.blocks(shape.block_count):
         qkv = project_qkv(g, rms_norm(g, x, block["attn_norm"], shape), block, shape)
-        x = x + g.scale(attend(g, rotate(g, qkv, angles, shape, interleaved=True), block, shape), branch)
+        x = x + g.scale(attend(g, rotate(g, qkv, angles, shape, interleaved=True), block, shape, scale), branch)
         x = x + g.scale(feed_forward(rms_norm(g, x, block["ffn_norm"], shape), block), branch)
     logits = output_head(g, rms_norm(g, x, weights["output_norm"], shape), weights)
     return g.scale(logits, 1 / shape.positive("logit_scale", 1.0))

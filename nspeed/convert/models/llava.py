@@ -63,7 +63,7 @@ def language_model(family: str, config: Config) -> Layout:
 def row_settings(config: Config, *, has_class: bool) -> dict[str, Any]:
     if (strategy := config.text("vision_feature_select_strategy", "default")) not in ("default", "full"):
         config.refuse("vision_feature_select_strategy", 'it must be "default" or "full"')
-    token = config.with_old_names(image_token_id="image_token_index").token_id("image_token_index", 32000)
+    token = config.with_aliases(image_token_id="image_token_index").token_id("image_token_index", 32000)
     return {"kind": "square", "token": token, "class_rows": int(has_class), "dropped_rows": int(strategy == "default")}
 
 

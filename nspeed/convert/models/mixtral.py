@@ -10,7 +10,7 @@ from nspeed.convert.rope import rope_angles
 from nspeed.convert.rope_config import map_rope, whole_head_rope
 from nspeed.convert.shape import Shape, Weights
 from nspeed.convert.tensors import halves_to_pairs
-from nspeed.convert.windows import map_windows, windowed_blocks
+from nspeed.convert.windows import map_one_window, windowed_blocks
 from nspeed.ir import Builder, Value
 
 ARCHITECTURE = llama.ARCHITECTURE
@@ -18,10 +18,10 @@ _EXPERT = "block_sparse_moe.experts.{}"
 
 
 def mapping(config: Config) -> Layout:
-    config = config.with_aliases(num_experts="num_local_experts").with_defaults(rope_theta=1e6, rms_norm_eps=1e-5)
+    config = config.with_aliases(num_experts="num_local_experts").with_defaults(rms_norm_eps=1e-5)
     sizes = read_sizes(config, vocab=32000, length=131072, width=4096, inner=14336, layers=32, heads=32, kv_heads=8)
     layout = llama_layout(ARCHITECTURE, config, sizes)
-    map_rope(layout, whole_head_rope(config), sizes.head_dim, sizes.length)
+    map_rope(layout, whole_head_rope(config, base=1e6), sizes.head_dim, sizes.length)
     count, used = config.count("num_local_experts", 8), config.count("num_experts_per_tok", 2)
     experts = map_experts(layout, config, count, used, sizes.width, sizes.inner)
     for block in layout.blocks("layers", sizes.layers):
@@ -29,7 +29,7 @@ def mapping(config: Config) -> Layout:
         attention_layers(block, sizes, qkv_bias=False, output_bias=False, arrange=halves_to_pairs(sizes.head_dim))
         router_layer(block, experts, "block_sparse_moe.gate", "mlp.gate")
         expert_layers(block, experts, separate=(f"{_EXPERT}.w1", f"{_EXPERT}.w3", f"{_EXPERT}.w2"))
-    map_windows(layout, config)
+    map_one_window(layout, config)
     return layout
 
 

@@ -33,14 +33,14 @@ _WITH_IMAGES = "image_decoder"
 
 
 def mapping(config: Config) -> Layout:
-    text = config.section("text_config").with_defaults(rms_norm_eps=1e-5, rope_theta=500000.0)
+    text = config.section("text_config").with_defaults(rms_norm_eps=1e-5)
     sizes = read_sizes(text, **_SIZES)
     layout = llama_layout(ARCHITECTURE, text, sizes)
     layout.base_prefix = "language_model.model."
     layout.other_prefixes = ("language_model.", "model.language_model.", "model.")
     layout.vocabulary("embed_tokens", (), sizes.vocab + _READ_ONLY_TOKENS, sizes.width, tied=False)
     layout.linear("output", "lm_head", sizes.width, sizes.vocab, bias=False)
-    map_rope(layout, whole_head_rope(text), sizes.head_dim, sizes.length)
+    map_rope(layout, whole_head_rope(text, base=500000.0), sizes.head_dim, sizes.length)
     crossing = layer_numbers(text, "cross_attention_layers", list(range(3, sizes.layers, 5)), sizes.layers)
     if not crossing:
         text.refuse("cross_attention_layers", "without one, the model cannot see images")
@@ -59,7 +59,7 @@ def mapping(config: Config) -> Layout:
             layout.tensors[f"{block.gguf_prefix}{ours}_opening.weight"] = opening
     layout.tensors["reached_embd.weight"] = constant([[0] * sizes.width, [1] * sizes.width])
     vision = map_tower(layout, config.section("vision_config"), sizes.width)
-    token = config.with_old_names(image_token_id="image_token_index").token_id("image_token_index", 128256)
+    token = config.with_aliases(image_token_id="image_token_index").token_id("image_token_index", 128256)
     placing = {"token": token, "decoder": _WITH_IMAGES, "before_bos": True}
     layout.media = lambda processor: {"image": placing | tower_settings(processor, vision)}
     return with_towers(layout, "mllama")

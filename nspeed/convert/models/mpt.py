@@ -15,7 +15,7 @@ from nspeed.convert.blocks import (
 )
 from nspeed.convert.config import Config
 from nspeed.convert.layout import Layout
-from nspeed.convert.parts import Sizes, gpt_layout, mlp_layers, read_sizes
+from nspeed.convert.parts import Sizes, gpt_layout, mlp_layers, read_gpt_sizes
 from nspeed.convert.shape import Shape, Weights
 from nspeed.ir import Builder, Value
 
@@ -55,7 +55,7 @@ def mapping(config: Config) -> Layout:
 
 
 def _read_sizes(config: Config, attention: Config) -> Sizes:
-    sizes = read_sizes(config, vocab=50368, length=2048, width=2048, layers=24, heads=16)
+    sizes = read_gpt_sizes(config, vocab=50368, length=2048, width=2048, layers=24, heads=16)
     kv_heads = {
         "multihead_attention": sizes.heads,
         "multiquery_attention": 1,
@@ -83,6 +83,7 @@ def build(g: Builder, shape: Shape, weights: Weights) -> Value:
     activation = shape.text("nspeed.activation", "gelu_tanh")
     max_bias, limit = shape.number("attention.max_alibi_bias", 0.0), shape.number("attention.clamp_kqv", 0.0)
     slopes = alibi_slopes(shape.heads, max_bias) if max_bias else None
+    scale = shape.number("attention.scale", 0.0) or None
     x = embed_tokens(g, weights)
     if "position_embd" in weights:
         x = x + embed_positions(g, weights)
@@ -92,6 +93,6 @@ def build(g: Builder, shape: Shape, weights: Weights) -> Value:
             q, k, v = (g.clamp(part, limit) for part in (q, k, v))
         if "attn_q_norm" in block:
             q, k = layer_norm(g, q, block["attn_q_norm"], shape), layer_norm(g, k, block["attn_k_norm"], shape)
-        x = x + attend(g, Qkv(q, k, v), block, shape, alibi=slopes)
+        x = x + attend(g, Qkv(q, k, v), block, shape, scale, alibi=slopes)
         x = x + mlp(g, layer_norm(g, x, block["ffn_norm"], shape), block, activation)
     return output_head(g, layer_norm(g, x, weights["output_norm"], shape), weights)

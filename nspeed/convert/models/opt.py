@@ -5,7 +5,7 @@ import numpy as np
 from nspeed.convert.blocks import attend, embed_positions, embed_tokens, layer_norm, mlp, output_head, project_qkv
 from nspeed.convert.config import Config
 from nspeed.convert.layout import Layers, Layout
-from nspeed.convert.parts import gpt_layout, mlp_layers, qkv_layers, read_sizes
+from nspeed.convert.parts import gpt_layout, mlp_layers, qkv_layers, read_gpt_sizes
 from nspeed.convert.shape import Shape, Weights
 from nspeed.convert.tensors import constant, pick_rows
 from nspeed.ir import Builder, Value
@@ -15,8 +15,7 @@ _UNUSED_POSITIONS = 2  # The table starts with rows for padding.
 
 
 def mapping(config: Config) -> Layout:
-    config = config.with_aliases(ffn_dim="intermediate_size")
-    sizes = read_sizes(config, vocab=50272, length=2048, width=768, inner=3072, layers=12, heads=12)
+    sizes = read_gpt_sizes(config, "ffn_dim", vocab=50272, length=2048, width=768, inner=3072, layers=12, heads=12)
     narrow, bias = config.count("word_embed_proj_dim", sizes.width), config.flag("enable_bias", True)
     norm_first, activation = config.flag("do_layer_norm_before", True), config.activation("activation_function", "relu")
 

@@ -1,7 +1,5 @@
 """Phi-3, 3.5 and 4: a Llama with Q, K and V in one matrix, the gate and the MLP's input in another, and long rope."""
 
-from dataclasses import replace
-
 from nspeed.convert.blocks import attend, embed_tokens, joint_gated_mlp, output_head, project_qkv, rms_norm, rotate
 from nspeed.convert.config import Config
 from nspeed.convert.layout import Layout
@@ -9,26 +7,24 @@ from nspeed.convert.parts import joint_gated_mlp_layers, llama_layout, norm_laye
 from nspeed.convert.rope import rope_angles
 from nspeed.convert.rope_config import map_rope, rope_settings
 from nspeed.convert.shape import Shape, Weights
-from nspeed.convert.windows import map_windows, windowed_blocks
+from nspeed.convert.windows import map_one_window, windowed_blocks
 from nspeed.ir import Builder, Value
 
 ARCHITECTURE = "phi3"
 
 
 def mapping(config: Config) -> Layout:
-    config = config.with_defaults(rms_norm_eps=1e-5, original_max_position_embeddings=4096)
+    config = config.with_defaults(rms_norm_eps=1e-5)
     sizes = read_sizes(config, vocab=32064, length=4096, width=3072, inner=8192, layers=32, heads=32)
     layout = llama_layout(ARCHITECTURE, config, sizes)
-    rope = rope_settings(config)
-    if rope.text("rope_type", rope.text("type", "default")) in ("su", "yarn"):  # Long rope's first names.
-        rope = replace(rope, values={**rope.values, "rope_type": "longrope"})
-    map_rope(layout, rope, sizes.head_dim, sizes.length)
+    rope = rope_settings(config, synonyms={"su": "longrope", "yarn": "longrope"})  # Long rope's first names.
+    map_rope(layout, rope.with_defaults(original_max_position_embeddings=4096), sizes.head_dim, sizes.length)
     for block in layout.blocks("layers", sizes.layers):
         norm_layers(block, sizes)
         block.linear("attn_qkv", "self_attn.qkv_proj", sizes.width, sizes.qkv_width, bias=False)
         block.linear("attn_output", "self_attn.o_proj", sizes.q_width, sizes.width, bias=False)
         joint_gated_mlp_layers(block, sizes)
-    map_windows(layout, config)
+    map_one_window(layout, config)
     return layout
 
 

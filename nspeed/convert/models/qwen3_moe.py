@@ -17,7 +17,7 @@ from nspeed.convert.models import qwen2_moe
 from nspeed.convert.parts import attention_layers, head_norm_layers, llama_layout, read_sizes
 from nspeed.convert.rope import rope_angles
 from nspeed.convert.shape import Shape, Weights
-from nspeed.convert.windows import map_windows, windowed_blocks
+from nspeed.convert.windows import map_one_window, windowed_blocks
 from nspeed.ir import Builder, Value
 
 ARCHITECTURE = "qwen3moe"
@@ -33,7 +33,7 @@ def mapping(config: Config) -> Layout:
         attention_layers(block, sizes, qkv_bias=bias, output_bias=bias)
         head_norm_layers(block, sizes)
     if config.flag("use_sliding_window", False):
-        map_windows(layout, config.with_defaults(sliding_window=4096))
+        map_one_window(layout, config.with_defaults(sliding_window=4096))
     return layout
 
 

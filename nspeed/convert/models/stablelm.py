@@ -23,8 +23,9 @@ ALIASES = ("stablelm_epoch",)
 
 
 def mapping(config: Config) -> Layout:
-    config = config.with_old_names(norm_eps="layer_norm_eps", rope_pct="partial_rotary_factor")
-    config.require("rotary_scaling_factor", 1.0)
+    if config.text("model_type") in ALIASES:  # transformers' own StableLM ignores these.
+        config = config.with_old_names(norm_eps="layer_norm_eps", rope_pct="partial_rotary_factor")
+        config.require("rotary_scaling_factor", 1.0)
     sizes = read_sizes(config, vocab=50304, length=4096, width=2560, inner=6912, layers=32, heads=32, kv_heads=32)
     eps, activation = config.number("layer_norm_eps", 1e-5), config.activation("hidden_act", "silu")
     parallel, tied = config.flag("use_parallel_residual", False), config.flag("tie_word_embeddings", False)

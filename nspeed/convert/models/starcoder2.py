@@ -7,7 +7,7 @@ from nspeed.convert.parts import attention_layers, gpt_layout, mlp_layers, norm_
 from nspeed.convert.rope import rope_angles
 from nspeed.convert.rope_config import map_rope, whole_head_rope
 from nspeed.convert.shape import Shape, Weights
-from nspeed.convert.windows import map_windows, windowed_blocks
+from nspeed.convert.windows import map_one_window, windowed_blocks
 from nspeed.ir import Builder, Value
 
 ARCHITECTURE = "starcoder2"
@@ -25,7 +25,7 @@ def mapping(config: Config) -> Layout:
         attention_layers(block, sizes, qkv_bias=bias, output_bias=bias)
         mlp_layers(block, sizes, "mlp.c_fc", "mlp.c_proj", bias=bias)
     layout.norm("output_norm", "norm", sizes.width, bias=True)
-    map_windows(layout, config)
+    map_one_window(layout, config)
     return layout
 
 

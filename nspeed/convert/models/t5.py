@@ -20,6 +20,11 @@ _MOST_DISTANCE = 65536
 
 def mapping(config: Config) -> Layout:
     config.require("is_encoder_decoder", True)
+    config = config.with_aliases(
+        hidden_size="d_model", num_attention_heads="num_heads", num_hidden_layers="num_layers", head_dim="d_kv"
+    )
+    if not config.has("tie_word_embeddings"):  # Here alone, transformers takes only false for off.
+        config = config.without("tie_word_embeddings")
     width, inner = config.count("d_model", 512), config.count("d_ff", 2048)
     heads, head_dim = config.count("num_heads", 8), config.count("d_kv", 64)
     layers, buckets = config.count("num_layers", 6), config.count("relative_attention_num_buckets", 32)

@@ -1,0 +1,77 @@
+"""In another tool's file, an architecture's key means what it does in llama.cpp, and so does its absence."""
+
+import json
+
+import numpy as np
+import pytest
+
+import nspeed
+from nspeed import ir
+from nspeed.convert import open_checkpoint
+from nspeed.model import open_model_file
+from support.checkpoints import SIZES, reference_logits, tiny_checkpoint
+from support.conversion import TOKENS
+from support.foreign_files import foreign_file, with_foreign_keys
+
+TINY = SIZES["llama"] | {"head_dim": 16, "query_pre_attn_scalar": 16, "pad_token_id": None}
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128, "rope_theta": 500.0}
+LINEAR = {"rope_type": "linear", "factor": 4.0, "rope_theta": 500.0}
+SLIDING = {"sliding_window": 8, "layer_types": ["sliding_attention"] * 2}
+ORIGINAL = "rope.scaling.original_context_length"
+# The family, the config of the model that is meant, and keys that say so. None takes a key out.
+MEANINGS = [
+    ("qwen3", {"rope_parameters": YARN}, {"rope.scaling.yarn_attn_factor": 0.88, "rope.scaling.yarn_ext_factor": 0.5}),
+    ("qwen3", {"rope_parameters": YARN | {"attention_factor": 1.3}}, {}),
+    ("qwen3", {"rope_parameters": YARN | {"original_max_position_embeddings": 512}}, {ORIGINAL: 0}),
+    ("llama", {}, {"attention.scale": 0.9, "nextn_predict_layers": 0}),
+    ("llama", {}, {"attention.head_count": [4, 4], "attention.head_count_kv": [2, 2]}),
+    ("gemma3_text", SLIDING, {"attention.sliding_window_pattern": 0, "attention.scale": 0.0}),
+    (
+        "granite",
+        {"attention_multiplier": 0.25},
+        dict.fromkeys(("attention.scale", "residual_scale", "embedding_scale"), 0.0),
+    ),
+]
+
+
+def checkpoint(folder, model_type, **config):
+    return tiny_checkpoint(folder, model_type, **json.loads(json.dumps(TINY | config)))
+
+
+@pytest.mark.parametrize(("model_type", "config", "keys"), MEANINGS)
+def test_keys_give_the_model_that_llama_cpp_takes_them_for(tmp_path, model_type, config, keys):
+    folder = checkpoint(tmp_path, model_type, **config)
+    with nspeed.load(with_foreign_keys(tmp_path / "m.gguf", folder, keys), threads=1) as model:
+        np.testing.assert_allclose(model.logits(TOKENS), reference_logits(folder, TOKENS), rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("kind", "original", "length"),
+    [("linear", None, 512), ("yarn", None, 512), ("yarn", 128, 512), ("yarn", 512, 2048)],
+)
+def test_the_context_is_the_stated_one_unless_the_file_says_what_was_stretched(tmp_path, kind, original, length):
+    def edit(writer):
+        writer.add_string("llama.rope.scaling.type", kind)
+        writer.add_rope_scaling_factor(4.0)
+        if original:
+            writer.add_rope_scaling_orig_ctx_len(original)
+
+    with nspeed.load(foreign_file(tmp_path / "m.gguf", tiny_checkpoint(tmp_path), edit=edit), threads=1) as model:
+        assert model.engine.context_length == length
+
+
+def test_gemma_3_has_one_context_in_our_file_and_in_llama_cpps(tmp_path):
+    ropes = {"full_attention": LINEAR | {"factor": 3.0}, "sliding_attention": {"rope_type": "default"}}
+    folder = checkpoint(tmp_path, "gemma3_text", rope_parameters=ropes)
+    with nspeed.load(with_foreign_keys(tmp_path / "m.gguf", folder, {ORIGINAL: None}), threads=1) as model:
+        assert model.engine.context_length == 512
+    assert ir.from_json(open_checkpoint(folder).metadata[ir.GRAPH_KEY]).context_length == 512
+
+
+def test_gemma_2_without_the_keys_has_its_published_window_and_soft_caps(tmp_path):
+    folder = checkpoint(tmp_path, "gemma2", max_position_embeddings=8192)
+    absent = dict.fromkeys(("attention.sliding_window", "attn_logit_softcapping", "final_logit_softcapping"))
+    with open_model_file(with_foreign_keys(tmp_path / "m.gguf", folder, absent)) as file:
+        nodes = file.graph.entries[ir.DECODER].nodes
+        assert [node.attrs.get("window") for node in nodes if node.op == "attention"] == [4096, None]
+        assert ir.to_json(file.graph) == open_checkpoint(folder).metadata[ir.GRAPH_KEY]
