@@ -5,6 +5,7 @@ from typing import Any, TypeVar
 
 import click
 
+from nspeed.cli.common import encoding_option
 from nspeed.quantize.method import METHODS
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -34,6 +35,7 @@ _FLAGS = (
     ),
     click.option("--calib_config", metavar="NAME", help="A hub data set's config."),
     click.option("--calib_split", metavar="NAME", help="A hub data set's split.  [default: train]"),
+    encoding_option,
     click.option(
         "--damp", type=float, metavar="D", help="GPTQ's damping, as a share of the mean input energy.  [default: 0.01]"
     ),

@@ -65,6 +65,9 @@ def command(**flags: Any) -> None:
         if images:
             model.media.require("image")
         if model.speech:
+            if flags["allow_special_tokens"] or (flags["encoding"] is not None and not prompts):
+                flag = "allow_special_tokens" if flags["allow_special_tokens"] else "encoding"
+                raise click.UsageError(f"--{flag} has no text to apply to in this transcription. Leave it out.")
             for results in transcribe(model, prompts, options, flags):
                 report.add(results)
         elif flags["interactive"]:
@@ -90,6 +93,7 @@ def command(**flags: Any) -> None:
     if verbose:
         queued = len(prompts) > options.get("batch_size", Options.batch_size)
         note("\n".join(report.lines(queued) + profile_lines(seconds)))
+    report.check_complete()
 
 
 def _read_prompts(flags: Mapping[str, Any]) -> Sequence[Any]:

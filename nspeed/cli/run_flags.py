@@ -73,7 +73,12 @@ _FLAGS = [
         "--output_format", type=click.Choice(["txt", "srt", "vtt"], case_sensitive=False), help="Text or subtitles."
     ),
     # When to stop.
-    _whole("-n", "--n_predict", kind=OR_MINUS_ONE, help="The most new tokens; -1 is until the end.  [default: 256]"),
+    _whole(
+        "-n",
+        "--n_predict",
+        kind=OR_MINUS_ONE,
+        help="The most new tokens; -1 is until the end.  [default: the model's, or 256]",
+    ),
     _whole("--max_new_tokens", kind=OR_MINUS_ONE, help="The same as -n."),
     _whole("--max_length", help="The most tokens, the prompt's included."),
     _whole("--min_new_tokens", help="The fewest new tokens before an EOS."),
@@ -96,6 +101,12 @@ _FLAGS = [
     _number("--penalty_alpha", help="Contrastive search among --top_k candidates, with this weight."),
     _number("--repetition_penalty", "--repeat_penalty", help="Above 1, discourage the tokens that have appeared."),
     _whole("--no_repeat_ngram_size", help="Never repeat a run of N tokens."),
+    option(
+        "--ignore_generation_config",
+        metavar="all|NAME",
+        multiple=True,
+        help="Turn off the model's own settings, or one such as suppress_tokens. May be repeated.",
+    ),
     option("--json_schema", metavar="FILE", help="Write only JSON that fits the schema in this file."),
     option("--regex", metavar="PATTERN", help="Write only text that matches this."),
     # Speed and memory.

@@ -61,8 +61,9 @@ def test_lambada_scores_the_last_word_of_each_passage(checkpoint, f32_file):
 
 
 def test_passages_past_the_limit_are_not_read(int4_file):
-    Path("long.txt").write_bytes(b"Once upon a time\n\n" * 2000 + b"\xff")
-    results = ns_json("eval", "-m", int4_file, "-t", 1, "--lambada", "long.txt", "--limit", 2)["results"]
+    Path("long.txt").write_bytes("Once upon a time\n\n".encode("utf-16-le") * 2000 + b"\xff")
+    file = ["--lambada", "long.txt", "--encoding", "utf-16-le"]
+    results = ns_json("eval", "-m", int4_file, "-t", 1, *file, "--limit", 2)["results"]
     assert {row["examples"] for row in results} == {2}
 
 

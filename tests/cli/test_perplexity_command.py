@@ -29,6 +29,13 @@ def test_json_has_a_result_for_every_combination(f32_file, int4_file):
     assert expected.items() <= report["results"][-1].items()
 
 
+def test_a_text_in_a_named_encoding_scores_as_in_utf_8(f32_file):
+    for encoding in ("utf-8", "cp1251"):
+        Path(f"{encoding}.txt").write_text("Привет, мир. " * 4, encoding=encoding)
+    args = ["perplexity", "-m", f32_file, "-c", 16, "-t", 1, "--dataset"]
+    assert ns_json(*args, "cp1251.txt", "--encoding", "cp1251")["results"] == ns_json(*args, "utf-8.txt")["results"]
+
+
 def test_a_coarser_cache_moves_further_from_the_reference(f32_file):
     flags = ["--reference", f32_file, "-c", 64, "--memory-dtype", *CACHE_TYPES, "auto,BFloat16"]
     rows = ns_json("perplexity", "-m", f32_file, *flags, *QUICK)["results"]

@@ -33,11 +33,12 @@ class CalibrationText:
     calib_field: str | None = None
     calib_config: str | None = None
     calib_split: str | None = None
+    encoding: str | None = None
 
     def __post_init__(self) -> None:
         if isinstance(self.calib, os.PathLike):
             object.__setattr__(self, "calib", os.fspath(self.calib))
-        for name in ("calib", "calib_field", "calib_config", "calib_split"):
+        for name in ("calib", "calib_field", "calib_config", "calib_split", "encoding"):
             if (value := getattr(self, name)) is not None and (not isinstance(value, str) or not value):
                 raise OptionError(f"{name} cannot be {value!r:.60}. Give a name.")
         object.__setattr__(self, "calib_iters", whole_number("calib_iters", self.calib_iters, 1))
@@ -45,8 +46,13 @@ class CalibrationText:
         if self.calib_len is not None:
             object.__setattr__(self, "calib_len", whole_number("calib_len", self.calib_len, 8, MAX_STEP_TOKENS))
         object.__setattr__(self, "calib_shuffle", flag("calib_shuffle", self.calib_shuffle))
-        if self.calib is None and (self.calib_field or self.calib_config or self.calib_split or not self.calib_shuffle):
-            raise OptionError("A field, config, split or order applies to a data set. Name one with calib.")
+        part = self.calib_field or self.calib_config or self.calib_split
+        if self.calib is None and (part or self.encoding or not self.calib_shuffle):
+            raise OptionError("A field, config, split, encoding or order applies to a data set. Name one with calib.")
+        if self.encoding is not None:
+            from nspeed.datasets.text import check_encoding
+
+            check_encoding(self.encoding)
 
     def check_exists(self) -> None:
         """A mistyped file should not wait for a model's download. It is not opened, since it may be a pipe."""
@@ -79,7 +85,9 @@ def read_windows(text: CalibrationText, tokenizer: Tokenizer, length: int) -> li
     assert text.calib is not None
     before, after = framing(tokenizer)
     size = max(1, length - len(before) - len(after))
-    dataset = Dataset(text.calib, field=text.calib_field, config=text.calib_config, split=text.calib_split)
+    dataset = Dataset(
+        text.calib, field=text.calib_field, config=text.calib_config, split=text.calib_split, encoding=text.encoding
+    )
     with Corpus(dataset, ("train", "validation")) as corpus:
         wanted = size * text.calib_iters
         ids = corpus.tokens(lambda part: tokenizer.encode(part, False), wanted * (_POOL if text.calib_shuffle else 1))
