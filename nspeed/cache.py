@@ -14,12 +14,12 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from nspeed.errors import ModelFileError, WriteError
+from nspeed.errors import CheckpointError, ModelFileError, WriteError
 from nspeed.formats.gguf_file import GgufFile
 from nspeed.ir.serialize import VERSION as GRAPH_VERSION
 
 # Raise this when the same checkpoint and settings come to give a different file, so that old files are made again.
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 log = logging.getLogger("nspeed")
 
@@ -34,20 +34,39 @@ def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "nspeed"
 
 
-def cached_file(name: str, key: Sequence[str | None], identity: str, build: Callable[[Path], None]) -> Path:
+def cached_file(
+    name: str, key: Sequence[str | None], identity: str, build: Callable[[Path], object], *, or_older: bool = False
+) -> Path:
     """The file for `key` (the model, revision and settings) in the state `identity`, which `build` writes if need be.
 
     `build` writes it whole or not at all, as `save_model` does. `name` only helps a person who looks into the cache.
+    With `or_older`, the file that it would replace serves for as long as the checkpoint cannot be had.
     """
-    readable = re.sub(r"[^\w.-]", "_", name, flags=re.ASCII)[-80:]
-    folder = cache_folder() / f"{readable}-{_digest(key)}"
-    path = folder / f"{readable}-{_digest([identity, FORMAT_VERSION, GRAPH_VERSION])}.gguf"
+    path = _path(name, key, identity)
     if _is_whole(path):
         return path
-    with _locked(folder, name):
-        if not _is_whole(path):
-            _fill(path, build)
+    with _locked(path.parent, name):
+        try:
+            if not _is_whole(path):
+                _fill(path, build)
+        except CheckpointError as error:
+            if not or_older or not (older := next(filter(_is_whole, path.parent.glob("*.gguf")), None)):
+                raise
+            log.warning(
+                "The file that another version made of %s is used, since it cannot be made again: %s", name, error
+            )
+            return older
     return path
+
+
+def has_file(name: str, key: Sequence[str | None], identity: str) -> bool:
+    return _is_whole(_path(name, key, identity))
+
+
+def _path(name: str, key: Sequence[str | None], identity: str) -> Path:
+    readable = re.sub(r"[^\w.-]", "_", name, flags=re.ASCII)[-80:]
+    folder = cache_folder() / f"{readable}-{_digest(key)}"
+    return folder / f"{readable}-{_digest([identity, FORMAT_VERSION, GRAPH_VERSION])}.gguf"
 
 
 def _digest(parts: Sequence[object]) -> str:
@@ -84,7 +103,7 @@ def _locked(folder: Path, name: str) -> Iterator[None]:
         lock.release()
 
 
-def _fill(path: Path, build: Callable[[Path], None]) -> None:
+def _fill(path: Path, build: Callable[[Path], object]) -> None:
     try:
         build(path)
     except WriteError as error:

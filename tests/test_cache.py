@@ -153,6 +153,19 @@ def test_a_failed_conversion_leaves_no_file(tmp_path, folder):
     assert not files_in(folder)
 
 
+def test_an_older_file_serves_only_when_asked_and_until_it_can_be_made_again(folder, monkeypatch):
+    def unreachable(path):
+        raise nspeed.CheckpointError("The hub cannot be reached.")
+
+    older = cache.cached_file("a", ["a"], "", lambda path: write_gguf(path, {}, []))
+    monkeypatch.setattr(cache, "FORMAT_VERSION", cache.FORMAT_VERSION + 1)
+    with pytest.raises(nspeed.CheckpointError):
+        cache.cached_file("a", ["a"], "", unreachable)
+    assert cache.cached_file("a", ["a"], "", unreachable, or_older=True) == older
+    newer = cache.cached_file("a", ["a"], "", lambda path: write_gguf(path, {}, []), or_older=True)
+    assert files_in(folder) == [newer] != [older]
+
+
 def test_an_unwritable_cache_names_the_way_out(tmp_path, folder):
     folder.write_text("a file")
     with pytest.raises(nspeed.Error, match="NSPEED_CACHE"):

@@ -1,13 +1,16 @@
 """Matches a checkpoint's tensors with a layout: each must be there, have its shape, and be used."""
 
 import logging
-from collections.abc import Mapping
+import re
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from typing import NoReturn
 
 import numpy as np
 
 from nspeed.convert.layout import AnyOf, Computed, Join, Layout, Source, Stack
 from nspeed.convert.quantized.packed import Packed
+from nspeed.convert.tensor_names import without_outer_prefix
 from nspeed.convert.tensors import FLOAT_TYPES, CheckpointTensor, Rearranged, joined, stacked, transposed, values_from
 from nspeed.errors import CheckpointError
 from nspeed.formats.source import Tensor
@@ -17,19 +20,23 @@ logger = logging.getLogger("nspeed")
 _EMBEDDING = "token_embd.weight"
 _HEAD = "output.weight"
 _ADVICE = "Check that the config belongs to these weights."
+_LORA_PART = re.compile(r"\.lora_(embedding_)?[AB]\b")
 
 
 class _Unclaimed:
     """The checkpoint's tensors, and those that no GGUF tensor has taken yet. Several may take parts of one."""
 
-    def __init__(self, layout: Layout, stored: Mapping[str, CheckpointTensor]) -> None:
+    def __init__(
+        self, layout: Layout, stored: Mapping[str, CheckpointTensor], why_missing: Callable[[Sequence[str]], str | None]
+    ) -> None:
+        self._why_missing = why_missing
         self.tensors = {
             name: tensor
             for name, tensor in stored.items()
             if not name.endswith(layout.buffers) and not name.startswith(layout.left_out)
         }
         self._all = dict(self.tensors)
-        self._prefixes = (layout.base_prefix, *layout.other_prefixes, "")
+        self._prefixes = _prefixes(layout)
 
     def find(self, *names: str) -> str | None:
         spellings = (prefix + name for name in names for prefix in self._prefixes)
@@ -39,25 +46,52 @@ class _Unclaimed:
         found = (way for way in ways.options if self.find((way.parts[0] if isinstance(way, Stack) else way).name))
         return next(found, ways.options[0])
 
+    def missing(self, name: str) -> str | None:
+        """Why there is no such tensor, if it is not the config's fault."""
+        spellings = [prefix + name for prefix in self._prefixes]
+        if reason := self._why_missing(spellings):
+            return reason
+        nothing_fits = len(self._all) - len(self.tensors) <= 1  # The head may lie outside the wrapper.
+        for spelling in spellings if nothing_fits else ():
+            if found := [stored for stored in self._all if stored.endswith(f".{spelling}")]:
+                prefixes = " and ".join(repr(stored.removesuffix(spelling)) for stored in found[:3])
+                return (
+                    f"{self._all[found[0]].origin or 'The checkpoint'} has {spelling} only under the prefix "
+                    f"{prefixes}, which other tensors lack. Save the one model that you mean with `save_pretrained`."
+                )
+        return None
+
     def take(self, source: Source) -> Tensor:
         name = self.find(source.name)
         if name is None:
-            raise CheckpointError(f"The checkpoint lacks the tensor {self._prefixes[0]}{source.name}. {_ADVICE}")
+            lacks = f"The checkpoint lacks the tensor {self._prefixes[0]}{source.name}. {_ADVICE}"
+            raise CheckpointError(self.missing(source.name) or lacks)
         tensor = self._all[name]
+        where = tensor.origin or "The checkpoint"
         self.tensors.pop(name, None)
         if isinstance(tensor, Packed) and source.arrange is transposed:  # Quantizers turn such a layer themselves.
             source = Source(source.name, source.shape[::-1])
         if tensor.dtype not in FLOAT_TYPES:
             raise CheckpointError(
-                f"The tensor {name} has type {tensor.dtype}. Convert a checkpoint in f32, f16 or bf16 instead."
+                f"{where}: the tensor {name} has type {tensor.dtype}. Convert a checkpoint in f32, f16 or bf16 instead."
             )
         if tensor.shape != source.shape:
             raise CheckpointError(
-                f"The tensor {name} has shape {list(tensor.shape)}, but the config gives {list(source.shape)}. "
-                + _ADVICE
+                f"{where}: the tensor {name} has shape {list(tensor.shape)}, "
+                f"but the config gives {list(source.shape)}. {_ADVICE}"
             )
         arranged = source.arrange(tensor)
         return arranged if isinstance(arranged, CheckpointTensor | Rearranged) else values_from(arranged, tensor)
+
+
+def _prefixes(layout: Layout) -> tuple[str, ...]:
+    return layout.base_prefix, *layout.other_prefixes, ""
+
+
+def as_own_model(layout: Layout, stored: Mapping[str, CheckpointTensor]) -> dict[str, CheckpointTensor]:
+    """The tensors without the name of the attribute in which a training module held the model."""
+    sources = (source for source in layout.tensors.values() if isinstance(source, Source))
+    return without_outer_prefix(stored, {prefix + source.name for source in sources for prefix in _prefixes(layout)})
 
 
 def _equal(first: Tensor, second: Tensor) -> bool:
@@ -83,7 +117,8 @@ def _take_vocabulary(layout: Layout, source: Source, unclaimed: _Unclaimed) -> d
         embedding = unclaimed.take(source)
         if not layout.tied:
             raise CheckpointError(
-                f"The checkpoint lacks the output head {layout.head_names[0]}. If the model uses its embedding as "
+                unclaimed.missing(layout.head_names[0])
+                or f"The checkpoint lacks the output head {layout.head_names[0]}. If the model uses its embedding as "
                 'the head, set "tie_word_embeddings": true in its config.'
             )
         return {_EMBEDDING: embedding}
@@ -105,8 +140,26 @@ def _computed(declared: Computed, unclaimed: _Unclaimed) -> Tensor:
     return values_from(made, *parts)
 
 
-def bind(layout: Layout, stored: Mapping[str, CheckpointTensor]) -> dict[str, Tensor]:
-    unclaimed = _Unclaimed(layout, stored)
+def _refuse_unused(unused: Mapping[str, CheckpointTensor]) -> NoReturn:
+    names = sorted(unused)
+    if lora := next(filter(_LORA_PART.search, names), None):
+        raise CheckpointError(
+            f"{unused[lora].origin} was saved with its LoRA adapter unmerged, as {lora} shows, and does not hold the "
+            "adapter's scale. Save the model after PEFT's `merge_and_unload`, or save the adapter for --lora."
+        )
+    others = f" and {len(names) - 3} more" if len(names) > 3 else ""
+    raise CheckpointError(
+        f"{unused[names[0]].origin or 'The checkpoint'} has tensors that the config gives no place: "
+        f"{', '.join(names[:3])}{others}. Leaving them out could change the model's output. {_ADVICE}"
+    )
+
+
+def bind(
+    layout: Layout,
+    stored: Mapping[str, CheckpointTensor],
+    why_missing: Callable[[Sequence[str]], str | None] = lambda spellings: None,
+) -> dict[str, Tensor]:
+    unclaimed = _Unclaimed(layout, stored, why_missing)
     tensors: dict[str, Tensor] = {}
     for name, declared in layout.tensors.items():
         source = unclaimed.choose(declared) if isinstance(declared, AnyOf) else declared
@@ -122,10 +175,6 @@ def bind(layout: Layout, stored: Mapping[str, CheckpointTensor]) -> dict[str, Te
             tensors |= _take_vocabulary(layout, _without_copies(layout, source, unclaimed), unclaimed)
         else:
             tensors[name] = unclaimed.take(source)
-    if unused := sorted(name for name, tensor in unclaimed.tensors.items() if not tensor.spare):
-        others = f" and {len(unused) - 3} more" if len(unused) > 3 else ""
-        raise CheckpointError(
-            f"The checkpoint has tensors that its config gives no place: {', '.join(unused[:3])}{others}. "
-            f"Leaving them out could change the model's output. {_ADVICE}"
-        )
+    if unused := {name: tensor for name, tensor in unclaimed.tensors.items() if not tensor.spare}:
+        _refuse_unused(unused)
     return tensors

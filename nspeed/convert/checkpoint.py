@@ -1,30 +1,25 @@
 """Joins a checkpoint's config, weights and tokenizer into a model that is ready to be written."""
 
-import json
 import logging
-import tempfile
+from functools import partial
 from os import PathLike
 from pathlib import Path
 
-import numpy as np
-
 from nspeed import ir
 from nspeed.convert import families
-from nspeed.convert.adapter import read_adapter
-from nspeed.convert.binding import bind
-from nspeed.convert.config import CONFIG_NAME, Config, read_config
-from nspeed.convert.files import open_file
-from nspeed.convert.hub import TOKENIZER_FILES, adapter_folder, checkpoint_folder
+from nspeed.convert.adapter import ADAPTER_CONFIG, Adapter, holds_adapter, read_adapter
+from nspeed.convert.binding import as_own_model, bind
+from nspeed.convert.config import read_config
+from nspeed.convert.hub import adapter_folder, checkpoint_folder
 from nspeed.convert.lora import merge_adapter, with_adapter_vocabulary
 from nspeed.convert.own_adapters import add_adapter_folders
 from nspeed.convert.processors import media_metadata
 from nspeed.convert.quantized.keep import keep_codes
 from nspeed.convert.quantized.weights import Weights
-from nspeed.convert.tokenizer_files import CHATGLM_CODE, holds_tokenizer
+from nspeed.convert.shards import explain_missing
+from nspeed.convert.side_files import side_files
 from nspeed.errors import CheckpointError
-from nspeed.formats import tokenizer_keys as keys
-from nspeed.formats.metadata import get_int, get_ints
-from nspeed.formats.source import Metadata, ModelSource
+from nspeed.formats.source import ModelSource
 
 logger = logging.getLogger("nspeed")
 
@@ -44,8 +39,12 @@ def open_checkpoint(
     `config_file` stands in for its config.json, and `lora` names an adapter to merge into it. A checkpoint that is
     quantized, or whose layers `low_precision_checkpoint` replaces, needs `allow_quantized` and keeps its codes.
     """
+    # Imported here because `build_graph` shares this package and must load quickly.
+    from nspeed.convert.tokenizer import tokenizer_metadata
+
     adapter = None if lora is None else read_adapter(adapter_folder(lora, token))
     folder = checkpoint_folder(model, revision=revision, token=token, config_file=config_file)
+    _check_adapter_beside(model, folder, adapter)
     config = read_config(folder, config_file)
     if adapter:
         config = with_adapter_vocabulary(config, adapter)
@@ -65,55 +64,31 @@ def open_checkpoint(
             f"An adapter cannot be merged into {weights.method} weights without rounding them again. "
             "Merge it into the unquantized checkpoint, then use ns-quantize."
         )
-    stored = weights.read(layout.base_prefix)
+    stored = as_own_model(layout, weights.read(layout.base_prefix))
     add_adapter_folders(layout, folder)
-    tensors = bind(layout, merge_adapter(adapter, layout, stored) if adapter else stored)
+    merged = merge_adapter(adapter, layout, stored) if adapter else stored
+    tensors = bind(layout, merged, partial(explain_missing, folder, config))
     metadata = {**layout.metadata, "general.name": Path(model).resolve().name}
     metadata[ir.GRAPH_KEY] = ir.to_json(families.build_graph(ModelSource(metadata, tensors)))
     rows = tensors["token_embd.weight"].shape[0]
-    if adapter and holds_tokenizer(adapter.folder):
-        metadata.update(_read_adapter_tokenizer(adapter.folder, folder, config, rows))
-    else:
-        metadata.update(_read_tokenizer(folder, config, rows))
-    metadata.update(media_metadata(layout, folder))
-    if layout.speech:
-        metadata.update(layout.speech(folder, metadata))
+    with side_files(folder, config, adapter.folder if adapter else None) as beside:
+        metadata.update(tokenizer_metadata(beside, rows))
+        metadata.update(media_metadata(layout, beside))
+        if layout.speech:
+            metadata.update(layout.speech(beside, metadata))
     source = ModelSource(metadata, tensors)
     return keep_codes(source, weights.method) if weights.method else source
 
 
-def _read_adapter_tokenizer(folder: Path, base: Path, config: Config, vocab_size: int) -> Metadata:
-    """Training may have added tokens, a chat template and an EOS token that the base model's configs do not list."""
-    logger.info("The tokenizer is the one that was saved with the adapter.")
-    metadata = _read_tokenizer(folder, config, vocab_size, base)
-    eos_ids = get_ints(metadata, keys.EOS_IDS)
-    if (own := get_int(metadata, keys.EOS_ID, None)) is None or own in eos_ids:
-        return metadata
-    return {**metadata, keys.EOS_IDS: np.array([*eos_ids, own], np.uint32)}
-
-
-def _read_tokenizer(folder: Path, config: Config, vocab_size: int, base: Path | None = None) -> Metadata:
-    """transformers reads the config.json beside a tokenizer, so one that is replaced or has a BOM needs a copy."""
-    # Imported here because `build_graph` shares this package and must load quickly.
-    from nspeed.convert.tokenizer import tokenizer_metadata
-
-    if base is None and _holds_plainly(folder / CONFIG_NAME, config):
-        return tokenizer_metadata(folder, vocab_size)
-    with tempfile.TemporaryDirectory() as copy:
-        Path(copy, CONFIG_NAME).write_text(json.dumps(config.values))
-        inherited = [base / "generation_config.json"] if base else []
-        for path in (*inherited, *(folder / name for name in (*TOKENIZER_FILES, CHATGLM_CODE))):
-            if path.exists():
-                with open_file(path) as file:
-                    Path(copy, path.name).write_bytes(file.readall())
-        try:
-            return tokenizer_metadata(Path(copy), vocab_size)
-        except CheckpointError as error:
-            raise CheckpointError(str(error).replace(copy, str(folder))) from None
-
-
-def _holds_plainly(path: Path, config: Config) -> bool:
-    try:
-        return bool(json.loads(path.read_text(encoding="utf-8")) == config.values)
-    except (OSError, ValueError):
-        return False
+def _check_adapter_beside(model: str | PathLike[str], folder: Path, given: Adapter | None) -> None:
+    """transformers would apply it, but a merged model is often saved beside the adapter that it already contains."""
+    if holds_adapter(folder) and not (given and given.folder.samefile(folder)):
+        alone = (
+            "move the adapter_* files away"
+            if Path(model).is_dir()
+            else f'convert the folder from `hf download {model} --exclude "adapter_*" --local-dir FOLDER`'
+        )
+        raise CheckpointError(
+            f"{model} holds both a model's weights and an adapter ({ADAPTER_CONFIG}), which they may contain already. "
+            f"To merge it into them: ns-convert {model} --lora {model}. To take the weights as they are, {alone}."
+        )

@@ -1,50 +1,31 @@
-"""Turns a folder or a hub id into a folder on this machine. huggingface_hub is imported only for a hub id."""
+"""Turns a folder or a hub id into a folder on this machine that has every file that conversion reads."""
 
 import hashlib
 import logging
 import os
-from collections.abc import Container
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterable
+from contextlib import suppress
+from fnmatch import fnmatchcase
+from functools import partial
 from os import PathLike
 from pathlib import Path
+from typing import TypeVar
 
-from nspeed import hub_client
+from nspeed import cache
+from nspeed.convert import shards
 from nspeed.convert.adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from nspeed.convert.config import CONFIG_NAME, read_config
 from nspeed.convert.families import layout_for
 from nspeed.convert.files import open_file
-from nspeed.convert.shards import SETTINGS_FILES, entry_file, shard_names, weight_files
-from nspeed.convert.tokenizer_files import OWN_VOCABULARIES
+from nspeed.convert.side_files import PROCESSOR_FILES, VOCABULARIES
+from nspeed.convert.tokenizer_files import OWN_VOCABULARIES, TOKENIZER_PATTERNS
 from nspeed.errors import CheckpointError, OptionError
-from nspeed.hub_client import HUB_ID, MODEL
-from nspeed.paths import ADAPTER_FILES
+from nspeed.hub_client import HUB_ID, MODEL, Snapshot, explained, read_snapshot
+from nspeed.paths import ADAPTER_FILES, model_name
 
 logger = logging.getLogger("nspeed")
 
-TOKENIZER_FILES = (
-    "generation_config.json",
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "chat_template.jinja",
-    "chat_template.json",
-    "processor_config.json",
-    "preprocessor_config.json",
-    "tokenizer.model",
-    "vocab.json",
-    "merges.txt",
-    *OWN_VOCABULARIES,
-)
-
-
-@dataclass(frozen=True)
-class _Snapshot:
-    """One commit of a hub model. `cached` is its folder in the hub's cache if the hub could not be asked."""
-
-    commit: str
-    files: frozenset[str]
-    cached: Path | None = None
+_T = TypeVar("_T")
 
 
 def checkpoint_folder(
@@ -58,75 +39,97 @@ def checkpoint_folder(
     if folder := local_folder(model, revision):
         _refuse_adapter(model, [name for name in (CONFIG_NAME, ADAPTER_CONFIG) if (folder / name).exists()])
         return folder
-    repo = str(model)
-    snapshot = look_up(repo, revision, token)
-    if snapshot.cached:
-        _check_downloaded(repo, snapshot.cached)
-        return snapshot.cached
-    _refuse_adapter(model, snapshot.files)
-    if CONFIG_NAME not in snapshot.files:
-        raise CheckpointError(f"{repo} has no {CONFIG_NAME}, so it is no transformers checkpoint. Name one that is.")
-    # Asking by the revision's name, not by its commit, is what lets the cache answer for that name offline.
-    folder = download(repo, CONFIG_NAME, revision, token).parent
-    layout = layout_for(read_config(folder, config_file))  # Refuse what is not supported before fetching gigabytes.
-    entry = entry_file(snapshot.files, repo)
-    adapters = (
-        f"{one}/{name}" for one in layout.adapter_folders.values() for name in (ADAPTER_CONFIG, *ADAPTER_WEIGHTS)
-    )
-    for name in sorted(snapshot.files.intersection([*TOKENIZER_FILES, *SETTINGS_FILES, *adapters])):
-        download(repo, name, folder.name, token)
-    for name in shard_names(download(repo, entry, folder.name, token)):
-        download(repo, name, folder.name, token)
-    return folder
-
-
-def _check_downloaded(repo: str, folder: Path) -> None:
-    """The cache also answers for a download that was stopped, or that the hub refused after the config."""
-    try:
-        weight_files(folder)
-    except CheckpointError:
-        raise CheckpointError(
-            f"The hub's cache holds only a part of {repo}, and the hub is not available for the rest. "
-            "Check the connection, the token and HF_HUB_OFFLINE."
-        ) from None
-
-
-def _refuse_adapter(model: object, names: Container[str]) -> None:
-    if ADAPTER_CONFIG in names and CONFIG_NAME not in names:
-        raise CheckpointError(f"{model} is an adapter, not a whole model. Give it to --lora of ns-convert BASE_MODEL.")
+    return _from_hub(model, revision, token, partial(_fetch_checkpoint, model, config_file))
 
 
 def adapter_folder(adapter: str | PathLike[str], token: str | None = None) -> Path:
-    """A LoRA adapter's folder as it is, or that of one on the hub, with its tokenizer's files."""
+    """A LoRA adapter's folder as it is, or that of one on the hub, with the files that were saved beside it."""
+
+    def fetch(snapshot: Snapshot) -> Path:
+        snapshot.expect(ADAPTER_CONFIG in snapshot.files, ADAPTER_CONFIG)
+        snapshot.expect(snapshot.files.intersection(ADAPTER_WEIGHTS), "the weights")
+        if ADAPTER_CONFIG not in snapshot.files:
+            raise CheckpointError(f"{adapter} has no {ADAPTER_CONFIG}, so it is no PEFT adapter. Give --lora one.")
+        return snapshot.fetch(*_side_files(snapshot), *_adapter_files(snapshot, ""))
+
     if os.path.isdir(adapter):  # noqa: PTH112
         return Path(adapter)
     if os.path.isfile(adapter) or not isinstance(adapter, str) or not HUB_ID.fullmatch(adapter):  # noqa: PTH113
         raise CheckpointError(f"'{adapter}' is not a folder. Give --lora the one with {ADAPTER_CONFIG}, or a hub id.")
-    snapshot = look_up(adapter, None, token, ADAPTER_CONFIG)
-    if snapshot.cached:
-        return snapshot.cached
-    if ADAPTER_CONFIG not in snapshot.files:
-        raise CheckpointError(f"{adapter} has no {ADAPTER_CONFIG}, so it is no PEFT adapter. Give --lora one that is.")
-    folder = download(adapter, ADAPTER_CONFIG, None, token).parent
-    weights = [name for name in ADAPTER_WEIGHTS if name in snapshot.files]
-    for name in (*sorted(snapshot.files.intersection(TOKENIZER_FILES)), *weights[:1]):
-        download(adapter, name, folder.name, token)
-    return folder
+    return _from_hub(adapter, None, token, fetch)
 
 
-def checkpoint_identity(model: str | PathLike[str], *, revision: str | None = None, token: str | None = None) -> str:
-    """A string that changes whenever the checkpoint does. It downloads nothing."""
-    folder = local_folder(model, revision)
-    if folder is None:
-        return look_up(str(model), revision, token).commit
+def tokenizer_folder(source: str | PathLike[str], token: str | None) -> Path | None:
+    """A folder as it is, or a hub model's with its config.json and its tokenizer's files. None if it has no such."""
+
+    def fetch(snapshot: Snapshot) -> Path | None:
+        snapshot.expect(_matching(snapshot.files, VOCABULARIES), "the tokenizer")
+        names = _side_files(snapshot, PROCESSOR_FILES)
+        return snapshot.fetch(*snapshot.files & {CONFIG_NAME}, *names) if names else None
+
+    return local_folder(source, None) or _from_hub(source, None, token, fetch)
+
+
+def _from_hub(repo: object, revision: str | None, token: str | None, read: Callable[[Snapshot], _T]) -> _T:
+    with explained(MODEL, str(repo), revision):
+        return read_snapshot(MODEL, str(repo), revision, token, read)
+
+
+def _fetch_checkpoint(repo: object, config_file: str | PathLike[str] | None, snapshot: Snapshot) -> Path:
+    files = snapshot.files
+    _refuse_adapter(repo, files)
+    snapshot.expect(config_file or CONFIG_NAME in files, CONFIG_NAME)
+    if config_file is None and CONFIG_NAME not in files:
+        raise CheckpointError(f"{repo} has no {CONFIG_NAME}, so it is no transformers checkpoint. Name one that is.")
+    config = read_config(snapshot.fetch(*files & {CONFIG_NAME}), config_file)
+    layout = layout_for(config)  # Refuse what is not supported before fetching gigabytes.
+    snapshot.expect(_matching(files, VOCABULARIES), "the tokenizer")
+    takes_media = layout.media or layout.speech
+    snapshot.expect(not takes_media or _matching(files, ["*processor_config.json"]), "the processor's config")
+    snapshot.fetch(*_side_files(snapshot, () if takes_media else PROCESSOR_FILES))
+    snapshot.fetch(*files.intersection(shards.SETTINGS_FILES))
+    snapshot.fetch(*_adapter_files(snapshot, ""))
+    for name in layout.adapter_folders.values():
+        snapshot.expect(_matching(files, [f"{name}/adapter_model.*"]), f"the adapter in {name}/")
+        snapshot.fetch(*_adapter_files(snapshot, f"{name}/"))
     try:
-        # A model file that is written beside the checkpoint is no change to it.
-        found = [*folder.iterdir(), *folder.glob(ADAPTER_FILES)]
-        paths = sorted(path for path in found if path.is_file() and path.suffix != ".gguf")
-        files = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in paths]
-    except OSError as error:
-        raise CheckpointError(f"{folder} cannot be read: {error.strerror}.") from None
-    return hashlib.sha256(ascii((str(folder.resolve()), files)).encode()).hexdigest()
+        entry = shards.entry_file(files, config, repo)
+    except CheckpointError:
+        snapshot.expect(False, "the weights")
+        raise
+    names = shards.shard_names(snapshot.fetch(entry), entry)
+    if missing := sorted(set(names) - files):
+        snapshot.expect(False, missing[0])
+        raise CheckpointError(f"{repo} lacks {missing[0]}, which its {entry} names. Try another revision.")
+    # A copy in the other format is how the hub serves older programs. One in the same format may be another save.
+    others = shards.rival_files(files, entry, names, config)
+    if skipped := [name for name in others if Path(name).suffix != Path(names[0]).suffix]:
+        logger.info("%s also has weights in %s. As in transformers, those of %s are used.", repo, skipped[0], entry)
+    return snapshot.fetch(*names, *(name for name in others if name not in skipped))
+
+
+def _side_files(snapshot: Snapshot, unread: Iterable[str] = ()) -> list[str]:
+    """In an outage, those that have no say and that transformers does not fetch may be missing."""
+    if snapshot.download:
+        return _matching(snapshot.files, TOKENIZER_PATTERNS)
+    spare = {*unread, *(VOCABULARIES if "tokenizer.json" in snapshot.files else ())}
+    return _matching(
+        snapshot.files, {*TOKENIZER_PATTERNS} - spare | {"tokenizer.json", "tokenizer.*.json", *OWN_VOCABULARIES}
+    )
+
+
+def _adapter_files(snapshot: Snapshot, start: str) -> list[str]:
+    weights = [start + name for name in ADAPTER_WEIGHTS if start + name in snapshot.files]
+    return [start + ADAPTER_CONFIG, *weights[:1]] if start + ADAPTER_CONFIG in snapshot.files else []
+
+
+def _matching(names: Iterable[str], patterns: Collection[str]) -> list[str]:
+    return sorted(name for name in names if any(fnmatchcase(name, pattern) for pattern in patterns))
+
+
+def _refuse_adapter(model: object, names: Collection[str]) -> None:
+    if ADAPTER_CONFIG in names and CONFIG_NAME not in names:
+        raise CheckpointError(f"{model} is an adapter, not a whole model. Give it to --lora of ns-convert BASE_MODEL.")
 
 
 def local_folder(model: str | PathLike[str], revision: str | None) -> Path | None:
@@ -146,24 +149,51 @@ def local_folder(model: str | PathLike[str], revision: str | None) -> Path | Non
     return None
 
 
-def look_up(repo: str, revision: str | None, token: str | None, config_name: str = CONFIG_NAME) -> _Snapshot:
-    import huggingface_hub as hub
-    from huggingface_hub import errors
+def cached_conversion(
+    model: str | PathLike[str],
+    suffix: str,
+    settings: str,
+    build: Callable[[Path, str | None], object],
+    *,
+    revision: str | None = None,
+    token: str | None = None,
+) -> Path:
+    """The file in our cache that `build(path, revision)` makes of the checkpoint as it is at present."""
+    folder = local_folder(model, revision)
+    origin = folder.resolve() if folder else model
+    name, key = f"{model_name(origin)}-{suffix}", [str(origin), revision, settings]
+    identity = checkpoint_identity(model, revision=revision, token=token)
+    if not folder and not cache.has_file(name, key, identity):
+        # The hub may move on or go away meanwhile, so the file is made from, and filed under, what was fetched.
+        identity, revision = _from_hub(model, revision, token, partial(_fetched_state, model))
+    return cache.cached_file(name, key, identity, lambda path: build(path, revision))
 
-    with hub_client.explained(MODEL, repo, revision):
-        try:
-            info = hub.model_info(repo, revision=revision, token=token, timeout=hub_client.TIMEOUT_S)
-        except (errors.HFValidationError, errors.RevisionNotFoundError):
-            raise
-        except hub_client.outages():
-            config = hub.try_to_load_from_cache(repo, config_name, revision=revision)
-            if not isinstance(config, str):
-                raise
-            logger.info("The hub is not available for %s, so the copy in its cache is used.", repo)
-            folder = Path(config).parent
-            return _Snapshot(folder.name, frozenset(), folder)
-    return _Snapshot(str(info.sha), frozenset(file.rfilename for file in info.siblings or ()))
+
+def checkpoint_identity(model: str | PathLike[str], *, revision: str | None = None, token: str | None = None) -> str:
+    """A string that changes whenever the checkpoint does. It downloads nothing."""
+
+    def identity(snapshot: Snapshot) -> str:
+        return snapshot.folder.name if snapshot.download else _fetched_state(model, snapshot)[0]
+
+    folder = local_folder(model, revision)
+    return _folder_identity(folder) if folder else _from_hub(model, revision, token, identity)
 
 
-def download(repo: str, name: str, revision: str | None, token: str | None) -> Path:
-    return hub_client.download(MODEL, repo, name, revision, token)
+def _fetched_state(repo: object, snapshot: Snapshot) -> tuple[str, str]:
+    """The identity and the commit. A commit stands for its files only if no more of them can arrive."""
+    folder = _fetch_checkpoint(repo, None, snapshot)
+    is_whole = snapshot.is_listed and all((folder / n).is_file() for n in _matching(snapshot.files, TOKENIZER_PATTERNS))
+    return folder.name if is_whole else _folder_identity(folder), folder.name
+
+
+def _folder_identity(folder: Path) -> str:
+    try:
+        found = {path for pattern in (ADAPTER_FILES, *TOKENIZER_PATTERNS) for path in folder.glob(pattern)}
+        with suppress(CheckpointError):  # Conversion will say what is wrong.
+            found.update(shards.weight_files(folder, read_config(folder)))
+        # A model file that is written beside the checkpoint is no change to it.
+        paths = sorted(path for path in {*found, *folder.iterdir()} if path.is_file() and path.suffix != ".gguf")
+        files = [(str(path.relative_to(folder)), path.stat().st_size, path.stat().st_mtime_ns) for path in paths]
+    except OSError as error:
+        raise CheckpointError(f"{folder} cannot be read: {error.strerror}.") from None
+    return hashlib.sha256(ascii((str(folder.resolve()), files)).encode()).hexdigest()

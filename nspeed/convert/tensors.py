@@ -12,6 +12,9 @@ from nspeed.formats.source import Floats, Tensor
 
 FLOAT_TYPES = ("F32", "F16", "BF16", "F64")
 FP8 = "F8_E4M3"  # It can be read too, but means nothing without its scales.
+_WHOLE_TYPES = (FP8, "U8", "I8", "I32", "I64")  # What else `whole` reads. The rest are masks, which hold no weights.
+_STEPS = {"F64": 0.0, "F32": 2.0**-23, "F16": 2.0**-10, "BF16": 2.0**-7}  # Between neighbouring values, as a share.
+_LEAST_F16 = 2.0**-24
 
 
 @dataclass(frozen=True)
@@ -22,10 +25,27 @@ class CheckpointTensor(Tensor):
     dtype: str
     read_stored: Callable[[], NDArray[Any]] | None = field(default=None, kw_only=True)
     spare: bool = field(default=False, kw_only=True)  # The model is the same without it, so it needs no place.
+    origin: str = field(default="", kw_only=True)  # Its file, for messages.
 
     def whole(self) -> NDArray[Any]:
         """All of it in its own type, which may be an integer. FP8 comes as its bytes."""
         return self.read_stored() if self.read_stored else self.read()
+
+
+def same_values(first: CheckpointTensor, second: CheckpointTensor) -> bool:
+    """Whether one is a copy of the other, perhaps in a narrower float type."""
+    if first.shape != second.shape:
+        return False
+    if not first.shape or not {first.dtype, second.dtype} <= {*FLOAT_TYPES}:
+        readable = {first.dtype, second.dtype} <= {*FLOAT_TYPES, *_WHOLE_TYPES}
+        return not readable or bool(np.array_equal(first.whole(), second.whole()))
+    exact = first.dtype == second.dtype
+    step, least = (0, 0) if exact else (max(_STEPS[first.dtype], _STEPS[second.dtype]), _LEAST_F16)
+    ours, theirs = first.matrix(), second.matrix()
+    return all(
+        np.allclose(ours.rows(*block), theirs.rows(*block), rtol=step, atol=least, equal_nan=True)
+        for block in ours.blocks()
+    )
 
 
 Arrangement: TypeAlias = Callable[[CheckpointTensor], Tensor]

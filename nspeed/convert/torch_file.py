@@ -1,6 +1,7 @@
 """Reads a state dict that torch saved, without running any code that its pickle names."""
 
 import importlib
+import io
 import pickle
 import warnings
 from pathlib import Path
@@ -51,7 +52,8 @@ def read_torch_file(path: Path) -> dict[str, CheckpointTensor]:
         can_map = file.read(len(_ZIP_MAGIC)) == _ZIP_MAGIC  # The format from before torch 1.6 must be read whole.
     torch = import_torch(f"Reading {path.name}")
     try:
-        with warnings.catch_warnings(action="ignore"):
+        # Transformer Engine keeps its `_extra_state` in a BytesIO.
+        with warnings.catch_warnings(action="ignore"), torch.serialization.safe_globals([io.BytesIO]):
             state = torch.load(path, map_location="cpu", weights_only=True, mmap=can_map)
     except pickle.UnpicklingError:
         raise CheckpointError(
@@ -60,6 +62,8 @@ def read_torch_file(path: Path) -> dict[str, CheckpointTensor]:
         ) from None
     except Exception as error:  # torch passes on whatever its zip and pickle readers raise.
         raise CheckpointError(f"{path} is cut short or damaged: torch cannot read it. Download it again.") from error
+    if isinstance(state, dict):  # A module may keep any object there, and none is a weight.
+        state = {name: value for name, value in state.items() if not str(name).endswith("_extra_state")}
     if not isinstance(state, dict) or not all(isinstance(value, torch.Tensor) for value in state.values()):
         raise CheckpointError(f"{path} is not a plain dict of tensors. Save the model with `save_pretrained`.")
     return {str(name): _lazy(tensor) for name, tensor in state.items()}

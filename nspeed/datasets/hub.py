@@ -5,20 +5,22 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterator
+from functools import partial
 from pathlib import Path
 
 from nspeed.errors import InputError
-from nspeed.hub_client import DATA_SET, HUB_ID, TIMEOUT_S, download, explained, outages
+from nspeed.hub_client import DATA_SET, HUB_ID, PARQUET_BRANCH, Snapshot, explained, outages, read_snapshot
 
 log = logging.getLogger("nspeed")
 
 _FILE_NAME = re.compile(r"\.(txt|text|raw|md|tokens|json|jsonl|ndjson|parquet|arrow|csv|tsv|gz|zst|zip)$", re.I)
 
-# The hub keeps a Parquet copy of each public data set on the first branch. Others may have such files of their own.
+# A data set that the hub has not converted may have Parquet files of its own.
 _BRANCHES = {
-    "refs/convert/parquet": re.compile(r"(?P<config>[^/]+)/(partial-)?(?P<split>[^/]+?)(-part\d+)?/[^/]+\.parquet"),
+    PARQUET_BRANCH: re.compile(r"(?P<config>[^/]+)/(partial-)?(?P<split>[^/]+?)(-part\d+)?/[^/]+\.parquet"),
     "main": re.compile(r"(data/)?((?P<config>[^/]+)/)?(?P<split>[^/-]+)(-[^/]*)?\.parquet"),
 }
+_NUMBERED = re.compile(r".*?[/-](?P<number>\d{4,5})(-of-(?P<count>\d{5}).*)?\.parquet")
 
 
 def is_hub_name(name: str | os.PathLike[str]) -> bool:
@@ -30,62 +32,59 @@ def is_hub_name(name: str | os.PathLike[str]) -> bool:
 
 def split_files(repo: str, config: str | None, split: str | None, usual_splits: tuple[str, ...]) -> Iterator[Path]:
     """The files of one split, in order. Each is downloaded only when it is asked for."""
-    branch, names, cached = _listing(repo)
-    configs: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
-    for name in sorted(names):
-        if match := _BRANCHES[branch].fullmatch(name):
-            configs[match["config"] or "default"][match["split"]].append(name)
-    holder = f"The cached part of {repo}" if cached else repo
-    config = _choose(configs, config, ("default",), holder, "config", "--dataset_config")
-    split = _choose(configs[config], split, usual_splits, holder, "split", "--split")
-    log.info("Reading %s, config %s, split %s.", repo, config, split)
-    for name in configs[config][split]:
-        yield cached / name if cached else download(DATA_SET, repo, name, branch)
+    from huggingface_hub import errors
+
+    def find(pattern: re.Pattern[str], snapshot: Snapshot) -> tuple[Snapshot, list[str]] | None:
+        configs: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
+        for match in filter(None, map(pattern.fullmatch, sorted(snapshot.files))):
+            configs[match["config"] or "default"][match["split"]].append(match[0])
+        snapshot.expect(configs, "its Parquet files")
+        if not configs:
+            return None
+        holder = repo if snapshot.is_listed else f"The cached part of {repo}"
+        chosen = _choose(configs, config, ("default",), True, holder, "config", "--dataset_config")
+        # What was not downloaded may be the split that comes first.
+        usual = usual_splits if snapshot.is_listed else usual_splits[:1]
+        part = _choose(configs[chosen], split, usual, snapshot.is_listed, holder, "split", "--split")
+        snapshot.fetch(configs[chosen][part][0])
+        log.info("Reading %s, config %s, split %s.", repo, chosen, part)
+        return snapshot, configs[chosen][part]
+
+    failures = []
+    with explained(DATA_SET, repo, None):
+        for branch, pattern in _BRANCHES.items():
+            try:
+                if found := read_snapshot(DATA_SET, repo, branch, None, partial(find, pattern)):
+                    break
+            except errors.RevisionNotFoundError:
+                pass
+            except outages() as error:
+                failures.append(error)
+        else:
+            none = InputError(f"{repo} has no Parquet files on the hub. Download its text, and name that file.")
+            raise failures[0] if failures else none
+        yield from _in_order(repo, *found)
+
+
+def _in_order(repo: str, snapshot: Snapshot, names: list[str]) -> Iterator[Path]:
+    """Where the cache has no listing, the numbers in the names tell what it lacks."""
+    for index, name in enumerate(names):
+        numbered = _NUMBERED.fullmatch(name)
+        snapshot.expect(not numbered or int(numbered["number"]) <= index, f"the file before {name}")
+        yield snapshot.fetch(name) / name
+    if numbered and numbered["count"]:
+        snapshot.expect(int(numbered["count"]) <= len(names), f"the file after {name}")
+    elif not snapshot.is_listed:
+        log.warning("The hub's cache has no listing of %s, so the split may go on after %s.", repo, name)
 
 
 def _choose(
-    found: Collection[str], asked: str | None, usual: tuple[str, ...], holder: str, kind: str, flag: str
+    found: Collection[str], asked: str | None, usual: tuple[str, ...], or_only: bool, holder: str, kind: str, flag: str
 ) -> str:
     for name in usual if asked is None else (asked,):
         if name in found:
             return name
-    if asked is None and len(found) == 1:
+    if asked is None and or_only and len(found) == 1:
         return next(iter(found))
-    problem = f"several {kind}s" if asked is None else f"no {kind} {asked!r}"
+    problem = f"no {kind} {asked!r}" if asked is not None else f"several {kind}s" if or_only else f"no usual {kind}"
     raise InputError(f"{holder} has {problem}. Choose one with {flag}: {', '.join(sorted(found))}.")
-
-
-def _listing(repo: str) -> tuple[str, list[str], Path | None]:
-    """A branch with Parquet files, their names, and their folder in the hub's cache if the hub could not be asked."""
-    import huggingface_hub as hub
-    from huggingface_hub import errors
-
-    for branch, pattern in _BRANCHES.items():
-        with explained(DATA_SET, repo, branch):
-            try:
-                files = hub.dataset_info(repo, revision=branch, timeout=TIMEOUT_S).siblings or []
-            except errors.RevisionNotFoundError:
-                continue
-            except outages():
-                if cached := _cached_listing(repo):
-                    log.warning("The hub is not available for %s, so only the files in its cache are read.", repo)
-                    return cached
-                raise
-        if names := [file.rfilename for file in files if pattern.fullmatch(file.rfilename)]:
-            return branch, names, None
-    raise InputError(f"{repo} has no Parquet files on the hub. Download its text, and name that file.")
-
-
-def _cached_listing(repo: str) -> tuple[str, list[str], Path] | None:
-    import huggingface_hub as hub
-
-    try:
-        entries = [one for one in hub.scan_cache_dir().repos if (one.repo_type, one.repo_id) == ("dataset", repo)]
-    except hub.CacheNotFound:
-        return None
-    for branch, pattern in _BRANCHES.items():
-        for revision in (entry.refs[branch] for entry in entries if branch in entry.refs):
-            names = [file.file_path.relative_to(revision.snapshot_path).as_posix() for file in revision.files]
-            if any(map(pattern.fullmatch, names)):
-                return branch, names, revision.snapshot_path
-    return None

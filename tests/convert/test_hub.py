@@ -1,98 +1,103 @@
-"""The real hub client and its cache, over a mock transport that opens no connection."""
+"""Models from a mock hub, and from what its cache holds in an outage."""
 
 import errno
-import hashlib
-import importlib
 import json
 import os
+import shutil
 import sys
+from pathlib import Path
 
 import huggingface_hub
+import numpy as np
 import pytest
-from huggingface_hub import constants, errors
-from huggingface_hub.utils._http import default_client_factory
+import transformers
 
 import nspeed
 from nspeed.convert import open_checkpoint
-from nspeed.convert.hub import checkpoint_folder, checkpoint_identity
+from nspeed.convert.hub import cached_conversion, checkpoint_folder, checkpoint_identity, tokenizer_folder
 from nspeed.errors import CheckpointError, OptionError
 from nspeed.hub_client import download_bars
 from support.checkpoints import tiny_checkpoint
 from support.commands import assert_refused
+from support.conversion import read_all
+from support.hub import mock_hub
 
-httpx = importlib.import_module(errors.HTTPError.__module__)  # httpx or httpx2, by the client's version.
-
-
-class MockHub:
-    def __init__(self, files):
-        self.files = files
-        self.commit = "a" * 40
-        self.fetched = set()
-        self.online = True
-        self.needed_token = None
-        self.portal = False
-
-    def answer(self, request):
-        if not self.online:
-            raise httpx.ConnectError("no network")
-        if self.portal:
-            return httpx.Response(200, text="<html>Sign in to this network</html>")
-        path = request.url.path
-        is_listing = path.startswith("/api/models/")
-        repo, _, rest = path.removeprefix("/api/models").partition("/revision/" if is_listing else "/resolve/")
-        revision, _, name = rest.partition("/")
-        if repo not in ("/owner/tiny", "/tiny"):
-            return self.refusal(404, "RepoNotFound")
-        if revision not in ("", "main", "v1", self.commit):
-            return self.refusal(404, "RevisionNotFound")
-        if is_listing:
-            siblings = [{"rfilename": name} for name in self.files]
-            return httpx.Response(200, json={"id": "owner/tiny", "sha": self.commit, "siblings": siblings})
-        if self.needed_token and request.headers.get("authorization") != f"Bearer {self.needed_token}":
-            return self.refusal(403, "GatedRepo")
-        if name not in self.files:
-            return self.refusal(404, "EntryNotFound")
-        self.fetched.add(name)
-        content = self.files[name]
-        headers = {"X-Repo-Commit": self.commit, "ETag": hashlib.sha256(content).hexdigest()}
-        return httpx.Response(200, headers=headers, content=content)
-
-    def refusal(self, status, code):
-        return httpx.Response(status, headers={"X-Error-Code": code})
+REPO = "owner/tiny"
+TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
 
 
 @pytest.fixture(scope="module")
 def files(tmp_path_factory):
-    return {path.name: path.read_bytes() for path in tiny_checkpoint(tmp_path_factory.mktemp("tiny")).iterdir()}
+    saved = {path.name: path.read_bytes() for path in tiny_checkpoint(tmp_path_factory.mktemp("tiny")).iterdir()}
+    return saved | {TOOL_TEMPLATE: b"{{ tools }}"}
+
+
+@pytest.fixture(scope="module")
+def other_weights(tmp_path_factory):
+    return (tiny_checkpoint(tmp_path_factory.mktemp("other"), seed=1) / "model.safetensors").read_bytes()
 
 
 @pytest.fixture(autouse=True)
 def hub(files, tmp_path, monkeypatch):
-    mock = MockHub(dict(files))
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub-cache"))
-    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-    monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
-    huggingface_hub.set_client_factory(lambda: httpx.Client(transport=httpx.MockTransport(mock.answer)))
-    yield mock
-    huggingface_hub.set_client_factory(default_client_factory)
+    with mock_hub(tmp_path, monkeypatch) as mock:
+        mock.files = dict(files)
+        mock.commit = mock.refs[REPO, "v1"] = mock.publish(REPO, mock.files)
+        mock.publish("tiny", mock.files)
+        yield mock
 
 
-@pytest.mark.parametrize("model", ["owner/tiny", "tiny"])
+def as_shard(weights):
+    index = json.dumps({"weight_map": {"lm_head.weight": "model-00001-of-00001.safetensors"}}).encode()
+    return {"model-00001-of-00001.safetensors": weights, "model.safetensors.index.json": index}
+
+
+def converted():
+    return cached_conversion(REPO, "f32", "f32", lambda path, commit: nspeed.convert_model(REPO, path, revision=commit))
+
+
+@pytest.mark.parametrize("model", [REPO, "tiny"])
 def test_only_the_needed_files_are_downloaded(hub, files, model):
     hub.files |= dict.fromkeys(["pytorch_model.bin", "onnx/config.json", "other.safetensors", "modeling.py"], b"x")
-    assert open_checkpoint(model).metadata["general.name"] == "tiny"
+    metadata = open_checkpoint(model).metadata
+    assert (metadata["general.name"], metadata["tokenizer.chat_template.tool_use"]) == ("tiny", "{{ tools }}")
     assert hub.fetched == files.keys()
+
+
+def test_a_tokenizer_comes_without_the_weights(hub, files):
+    assert (tokenizer_folder(REPO, None) / TOOL_TEMPLATE).is_file()
+    assert hub.fetched == files.keys() - {"model.safetensors"}
 
 
 def test_shards_come_from_the_index(hub):
     hub.files["part-1.safetensors"] = hub.files.pop("model.safetensors")
     hub.files["model.safetensors.index.json"] = json.dumps({"weight_map": {"a": "part-1.safetensors"}}).encode()
-    assert "output.weight" in open_checkpoint("owner/tiny").tensors
-    hub.commit = "b" * 40
-    del hub.files["part-1.safetensors"]
+    assert "output.weight" in open_checkpoint(REPO).tensors
+    hub.files["part-2.safetensors"] = hub.files.pop("part-1.safetensors")
+    hub.publish(REPO, hub.files)
     with pytest.raises(CheckpointError, match=r"lacks part-1\.safetensors"):
-        checkpoint_folder("owner/tiny")
+        checkpoint_folder(REPO)
+
+
+def test_the_weights_that_the_config_names_are_fetched(hub, other_weights):
+    config = json.loads(hub.files["config.json"]) | {"transformers_weights": "tuned/weights.safetensors"}
+    hub.files |= {"config.json": json.dumps(config).encode(), "tuned/weights.safetensors": other_weights}
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(checkpoint_folder(REPO)).lm_head.weight
+    np.testing.assert_array_equal(read_all(open_checkpoint(REPO))["output.weight"], theirs.detach())
+    assert "model.safetensors" not in hub.fetched
+
+
+def test_a_lone_file_beside_shards_must_be_their_copy(hub, files, other_weights):
+    hub.publish(REPO, files | as_shard(files["model.safetensors"]))
+    assert "output.weight" in open_checkpoint(REPO).tensors
+    hub.publish(REPO, files | as_shard(other_weights))
+    with pytest.raises(CheckpointError, match="two sets of weights"):
+        open_checkpoint(REPO)
+
+
+def test_an_adapter_beside_the_weights_is_not_overlooked(hub):
+    hub.files |= {"adapter_config.json": b"{}", "adapter_model.safetensors": b"x"}
+    with pytest.raises(CheckpointError, match=r"--lora owner/tiny.*hf download"):
+        open_checkpoint(REPO)
 
 
 @pytest.mark.parametrize("config", [{"model_type": "mamba"}, {"model_type": "llama", "hidden_act": "mish"}])
@@ -124,8 +129,9 @@ def test_a_gated_model_needs_a_token(hub):
     assert (checkpoint_folder("owner/tiny", token="made-up") / "model.safetensors").is_file()
 
 
-@pytest.mark.parametrize("revision", [None, "v1", "a" * 40])
+@pytest.mark.parametrize("revision", [None, "v1", "commit"])
 def test_without_a_network_the_cache_answers(hub, revision):
+    revision = hub.commit if revision == "commit" else revision
     hub.online = False
     with pytest.raises(CheckpointError, match="hub cannot be reached"):
         checkpoint_folder("owner/tiny", revision=revision)
@@ -134,6 +140,83 @@ def test_without_a_network_the_cache_answers(hub, revision):
     hub.online = False
     assert checkpoint_folder("owner/tiny", revision=revision) == folder
     assert checkpoint_identity("owner/tiny", revision=revision) == hub.commit
+
+
+def test_no_file_may_be_missing_in_an_outage(hub, files):
+    folder = checkpoint_folder(REPO)
+    hub.online = False
+    for name in files:
+        (folder / name).rename("aside")
+        with pytest.raises(CheckpointError, match=f"incomplete.* lacks {name}"):
+            converted()
+        Path("aside").rename(folder / name)
+    assert not list(Path("cache").rglob("*.gguf"))
+
+
+@pytest.mark.parametrize("broken", ["config.json", "tokenizer.json", "model.safetensors"])
+def test_an_update_that_was_cut_short_leaves_the_newest_whole_snapshot_in_use(hub, files, other_weights, broken):
+    os.utime(checkpoint_folder(REPO), (1, 1))
+    hub.publish(REPO, files)
+    newest = checkpoint_folder(REPO)
+    os.utime(newest, (2, 2))
+    hub.publish(REPO, files, "experiment")
+    checkpoint_folder(REPO, revision="experiment")
+    update = hub.publish(REPO, files | {"model.safetensors": other_weights})
+    hub.broken = {broken}
+    assert checkpoint_folder(REPO) == newest
+    hub.online = False
+    assert checkpoint_folder(REPO) == newest
+    assert checkpoint_identity(REPO) == newest.name
+    with pytest.raises(CheckpointError, match="the hub"):
+        checkpoint_folder(REPO, revision=update)
+
+
+def test_an_older_snapshots_file_is_not_kept_as_the_newer_ones(hub, files, other_weights):
+    old = converted().read_bytes()
+    hub.publish(REPO, files | {"model.safetensors": other_weights})
+    hub.broken = {"model.safetensors"}
+    assert converted().read_bytes() == old
+    hub.broken = set()
+    assert converted().read_bytes() == nspeed.convert_model(REPO, "new.gguf").read_bytes() != old
+
+
+@pytest.mark.parametrize("is_listed", [False, True])
+def test_what_transformers_fetched_is_enough_in_an_outage(hub, is_listed):
+    hub.files |= dict.fromkeys(["vocab.txt", "preprocessor_config.json", "pytorch_model.bin"], b"{}")
+    del hub.files[TOOL_TEMPLATE]
+    if is_listed:
+        huggingface_hub.snapshot_download(REPO, allow_patterns="config.json")
+    transformers.AutoModelForCausalLM.from_pretrained(REPO)
+    hub.online = False
+    with pytest.raises(CheckpointError, match="incomplete"):
+        checkpoint_folder(REPO)
+    hub.online = True
+    tokenizer = transformers.AutoTokenizer.from_pretrained(REPO)
+    hub.online = False
+    assert open_checkpoint(REPO).metadata["tokenizer.chat_template"] == tokenizer.chat_template
+
+
+def test_a_file_from_a_cache_without_a_listing_is_made_again_when_more_arrives(hub, files):
+    for name in files.keys() - {TOOL_TEMPLATE}:
+        huggingface_hub.hf_hub_download(REPO, name)
+    hub.online = False
+    assert b"{{ tools }}" not in converted().read_bytes()
+    hub.online = True
+    assert b"{{ tools }}" in converted().read_bytes()
+
+
+def test_a_mirror_without_trees_serves_too(hub, files):
+    hub.serves_trees = False
+    folder = checkpoint_folder(REPO)
+    hub.online = False
+    assert (checkpoint_folder(REPO), hub.fetched) == (folder, files.keys())
+
+
+def test_our_cached_file_needs_no_download(hub):
+    path = converted()
+    shutil.rmtree("hub-cache")
+    hub.fetched.clear()
+    assert (converted(), hub.fetched) == (path, set())
 
 
 def test_a_networks_sign_in_page_is_named_unless_the_cache_can_answer(hub):
@@ -185,9 +268,9 @@ def test_a_hub_models_cached_files_are_never_overwritten():
 
 
 def test_a_hub_models_identity_is_its_commit_and_downloads_nothing(hub):
-    assert checkpoint_identity("owner/tiny") == "a" * 40
-    hub.commit = "b" * 40
-    assert checkpoint_identity("owner/tiny") == "b" * 40
+    assert checkpoint_identity("owner/tiny") == hub.commit
+    update = hub.publish(REPO, hub.files)
+    assert checkpoint_identity("owner/tiny") == update
     assert not hub.fetched
 
 
@@ -197,6 +280,10 @@ def test_a_folders_identity_follows_its_checkpoint(tmp_path):
     (folder / "converted.gguf").touch()
     assert checkpoint_identity("one") == identity != checkpoint_identity(tiny_checkpoint(tmp_path / "two"))
     os.utime(folder / "model.safetensors", ns=(0, 0))
+    assert checkpoint_identity(folder) != identity
+    identity = checkpoint_identity(folder)
+    (folder / TOOL_TEMPLATE).parent.mkdir()
+    (folder / TOOL_TEMPLATE).write_text("{{ tools }}")
     assert checkpoint_identity(folder) != identity
 
 

@@ -1,24 +1,26 @@
 import json
+import re
 import shutil
 import sys
 from types import SimpleNamespace
 
-import huggingface_hub
 import numpy as np
 import peft
 import pytest
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
+from tokenizers import Tokenizer, normalizers
 
 import nspeed
 from nspeed.convert import open_checkpoint
 from nspeed.convert.verify import verify
 from nspeed.errors import CheckpointError, OptionError
-from support.checkpoints import VOCAB_SIZE, reference_model, tiny_checkpoint
+from support.checkpoints import CHAT_TEMPLATE, VOCAB_SIZE, reference_model, tiny_checkpoint
 from support.commands import ns, ns_ok
 from support.conversion import TOKENS, edited_tensors, read_all
 from support.family_cases import all_cases
+from support.hub import mock_hub
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -171,15 +173,97 @@ def test_a_tokenizer_beside_the_adapter_replaces_that_of_the_base(trained, adapt
         assert model.tokenizer.eos_token_ids == (0, tokenizer.eos_token_id)
 
 
-def test_of_a_hub_adapter_only_one_format_is_fetched(trained, tmp_path, monkeypatch):
-    names = ["adapter_config.json", WEIGHTS, "adapter_model.bin", "optimizer.pt"]
-    info, fetched = SimpleNamespace(sha="1", siblings=[SimpleNamespace(rfilename=name) for name in names]), []
-    monkeypatch.setattr(huggingface_hub, "model_info", lambda *_, **__: info)
-    monkeypatch.setattr(
-        huggingface_hub, "hf_hub_download", lambda _, name, **__: fetched.append(name) or trained.adapter / name
-    )
-    assert_runs_like(nspeed.convert_model(trained.base, tmp_path / "model.gguf", lora="owner/tuned"), trained.model)
-    assert fetched == names[:2]
+@pytest.mark.parametrize("name", ["chat_template.jinja", "chat_template.json", "tokenizer_config.json"])
+def test_a_template_beside_the_adapter_needs_no_vocabulary(trained, adapter, tmp_path, name):
+    template = "{{ messages[0].content }}?"
+    (adapter / name).write_text(template if name.endswith("jinja") else json.dumps({"chat_template": template}))
+    (adapter / "generation_config.json").write_text('{"eos_token_id": [7]}')
+    expected = transformers.AutoTokenizer.from_pretrained(trained.base).encode("Hi?")
+    with nspeed.load(nspeed.convert_model(trained.base, tmp_path / "model.gguf", lora=adapter)) as model:
+        assert model.tokenizer.encode_chat([{"role": "user", "content": "Hi"}]) == expected
+        assert 7 in model.tokenizer.eos_token_ids
+
+
+def test_a_tool_template_beside_the_adapter_joins_the_default_one(trained, adapter):
+    (adapter / "additional_chat_templates").mkdir()
+    (adapter / "additional_chat_templates/tool_use.jinja").write_text("{{ tools }}")
+    metadata = open_checkpoint(trained.base, lora=adapter).metadata
+    assert metadata["tokenizer.chat_template.tool_use"] == "{{ tools }}"
+    assert metadata["tokenizer.chat_template"] == CHAT_TEMPLATE
+
+
+def test_a_lone_tokenizer_json_beside_the_adapter_is_used(trained, adapter, tmp_path):
+    tokenizer = Tokenizer.from_file(str(trained.base / "tokenizer.json"))
+    tokenizer.normalizer = normalizers.Lowercase()
+    tokenizer.save(str(adapter / "tokenizer.json"))
+    with nspeed.load(nspeed.convert_model(trained.base, tmp_path / "model.gguf", lora=adapter)) as model:
+        assert model.tokenizer.encode("HELLO") == tokenizer.encode("hello").ids
+        assert model.tokenizer.chat_template == CHAT_TEMPLATE
+
+
+@pytest.mark.parametrize("name", ["generation_config.json", "tokenizer.json"])
+def test_a_damaged_file_is_blamed_where_it_lies(trained, adapter, tmp_path, name):
+    base = shutil.copytree(trained.base, tmp_path / "base")
+    (adapter / "chat_template.jinja").write_text("{{ messages }}")
+    for folder in (base, adapter):
+        (folder / name).write_text("{")
+        with pytest.raises(CheckpointError, match=re.escape(f"{folder / name} is not valid JSON")):
+            open_checkpoint(base, lora=adapter)
+
+
+def test_an_adapter_beside_the_weights_is_merged_only_when_asked(trained, tmp_path):
+    both = shutil.copytree(trained.adapter, shutil.copytree(trained.base, tmp_path / "both"), dirs_exist_ok=True)
+    for lora in (None, trained.adapter):
+        with pytest.raises(CheckpointError, match=r"--lora .*both.*move the adapter_\* files"):
+            open_checkpoint(both, lora=lora)
+    path = nspeed.convert_model(both, tmp_path / "model.gguf", lora=both)
+    assert_runs_like(path, reference_model(both))
+    assert verify(path, both, lora=both).ok
+    (both / WEIGHTS).unlink()
+    assert_runs_like(nspeed.convert_model(both, path), reference_model(trained.base))
+
+
+def test_an_adapter_in_two_formats_must_be_one_adapter(trained, adapter):
+    tensors = load_file(adapter / WEIGHTS)
+    torch.save(tensors, adapter / "adapter_model.bin")
+    open_checkpoint(trained.base, lora=adapter)
+    torch.save({name: -tensor for name, tensor in tensors.items()}, adapter / "adapter_model.bin")
+    with pytest.raises(CheckpointError, match=r"two sets of weights: .* and adapter_model\.bin"):
+        open_checkpoint(trained.base, lora=adapter)
+
+
+def test_an_adapter_from_a_wrapped_model_merges(trained, tmp_path):
+    adapter = tmp_path / "adapter"
+    reference = train(trained.base, adapter, alpha_pattern={"layers.0.mlp.up_proj": 20})
+    tensors = {
+        "_orig_mod." + name.replace(".mlp.", "._checkpoint_wrapped_module.mlp."): tensor.clone()
+        for name, tensor in load_file(adapter / WEIGHTS).items()
+    }
+    save_file(tensors | {"base_model.model.v_head.summary.weight": torch.ones(1, 64)}, adapter / WEIGHTS)
+    config = adapter / "adapter_config.json"
+    config.write_text(config.read_text().replace("layers.0.mlp", "layers.0._checkpoint_wrapped_module.mlp"))
+    assert_runs_like(nspeed.convert_model(trained.base, tmp_path / "model.gguf", lora=adapter), reference)
+
+
+def test_a_state_dict_with_its_adapter_unmerged_is_refused_as_such(trained, tmp_path):
+    folder = shutil.copytree(trained.base, tmp_path / "whole")
+    save_file(trained.model.state_dict(), folder / "model.safetensors")
+    with pytest.raises(CheckpointError, match=r"model\.safetensors was saved with its LoRA adapter unmerged"):
+        open_checkpoint(folder)
+
+
+def test_a_hub_adapter_comes_in_one_format_and_whole(trained, adapter, tmp_path, monkeypatch):
+    for name in ("adapter_model.bin", "optimizer.pt", "chat_template.jinja"):
+        (adapter / name).write_text("x")
+    with mock_hub(tmp_path, monkeypatch) as hub:
+        hub.publish("owner/tuned", adapter)
+        assert_runs_like(nspeed.convert_model(trained.base, "model.gguf", lora="owner/tuned"), trained.model)
+        assert hub.fetched == {"adapter_config.json", WEIGHTS, "chat_template.jinja"}
+        hub.online = False
+        assert open_checkpoint(trained.base, lora="owner/tuned").metadata["tokenizer.chat_template"] == "x"
+        next(tmp_path.glob("hub-cache/*/snapshots/*/chat_template.jinja")).unlink()
+        with pytest.raises(CheckpointError, match=r"incomplete.* lacks chat_template\.jinja"):
+            open_checkpoint(trained.base, lora="owner/tuned")
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,5 @@
 import json
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -11,7 +12,7 @@ from safetensors.torch import load_file, save_file
 from nspeed.convert import open_checkpoint
 from nspeed.errors import CheckpointError
 from support.checkpoints import SIZES, tiny_checkpoint
-from support.conversion import assert_logits_match, read_all
+from support.conversion import assert_logits_match, edit_config, read_all
 
 LFS_POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 1234\n"
 
@@ -102,6 +103,113 @@ def test_an_index_must_name_files_in_its_folder(tmp_path, index):
     (tmp_path / "model.safetensors.index.json").write_text(json.dumps(index))
     with pytest.raises(CheckpointError, match="no weight_map"):
         open_checkpoint(tmp_path)
+
+
+@pytest.fixture(scope="module")
+def saves(tmp_path_factory):
+    """Two saves of one run."""
+    return [tiny_checkpoint(tmp_path_factory.mktemp("save"), seed=seed) for seed in (0, 1)]
+
+
+def add_weights(folder, save, suffix, shards=1):
+    """Put a save's files in the folder, over what is there."""
+    scratch = shutil.copytree(save, folder.with_name("scratch"))
+    resave(scratch, suffix, shards)
+    shutil.copytree(scratch, folder, dirs_exist_ok=True)
+    shutil.rmtree(scratch)
+
+
+def assert_same_model(folder, save):
+    np.testing.assert_equal(read_all(open_checkpoint(folder)), read_all(open_checkpoint(save)))
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "entry"),
+    [
+        ((".safetensors", 1), (".safetensors", 2), "model.safetensors.index.json"),
+        ((".safetensors", 2), (".safetensors", 1), "model.safetensors"),
+        ((".safetensors", 1), (".bin", 1), "pytorch_model.bin"),
+        ((".safetensors", 2), (".bin", 3), "pytorch_model.bin.index.json"),
+        ((".bin", 1), (".bin", 2), "pytorch_model.bin.index.json"),
+    ],
+    ids=str,
+)
+def test_two_sets_of_weights_must_be_copies_unless_the_config_names_one(saves, tmp_path, first, second, entry):
+    folder = tmp_path / "run"
+    add_weights(folder, saves[0], *first)
+    add_weights(folder, saves[0], *second)
+    assert_same_model(folder, saves[0])
+    add_weights(folder, saves[1], *second)
+    with pytest.raises(CheckpointError, match=r"two sets of weights.*transformers_weights"):
+        open_checkpoint(folder)
+    assert_same_model(edit_config(folder, transformers_weights=entry), saves[1])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("prefix", ["", "transformer."])
+def test_a_copy_may_be_rounded_and_named_as_older_versions_did(tmp_path, dtype, prefix):
+    path = tiny_checkpoint(tmp_path, "gpt2") / "model.safetensors"
+    tensors = {name.removeprefix("transformer."): tensor.clone() for name, tensor in load_file(path).items()}
+    save_file(tensors, path, metadata={"format": "pt"})
+    copy = {prefix + name: tensor.to(dtype) for name, tensor in tensors.items()}
+    copy["lm_head.weight"] = copy[f"{prefix}wte.weight"]
+    torch.save(copy, tmp_path / "pytorch_model.bin")
+    assert_logits_match(tmp_path)
+    copy[f"{prefix}wpe.weight"][300, 5] += 0.05
+    torch.save(copy, tmp_path / "pytorch_model.bin")
+    with pytest.raises(CheckpointError, match=r"differ in wpe\.weight"):
+        open_checkpoint(tmp_path)
+
+
+def test_a_clone_that_pulled_one_format_converts(saves, tmp_path):
+    folder = shutil.copytree(saves[0], tmp_path / "clone")
+    (folder / "pytorch_model.bin").write_text(LFS_POINTER)
+    assert_same_model(folder, saves[0])
+
+
+def test_shards_that_the_index_does_not_name_are_left_alone(saves, tmp_path):
+    add_weights(tmp_path / "run", saves[0], ".safetensors", 3)
+    add_weights(tmp_path / "run", saves[1], ".safetensors", 2)
+    assert_same_model(tmp_path / "run", saves[1])
+
+
+@pytest.mark.parametrize("suffix", [".safetensors", ".bin"])
+def test_an_index_without_its_shards_is_no_candidate(saves, tmp_path, suffix):
+    add_weights(tmp_path / "run", saves[0], ".safetensors", 2)
+    for shard in tmp_path.glob("run/model-*"):
+        shard.unlink()
+    add_weights(tmp_path / "run", saves[1], suffix)
+    assert_same_model(tmp_path / "run", saves[1])
+
+
+@pytest.mark.parametrize("holder", [0, 1])
+def test_the_index_decides_between_shards_with_the_same_tensor(saves, tmp_path, holder):
+    folder = shutil.copytree(saves[0], tmp_path / "run")
+    shards = resave(folder, ".safetensors", shards=2)
+    name, tensor = next(iter(load_file(shards[holder]).items()))
+    others = {key: value.clone() for key, value in load_file(shards[1 - holder]).items()}
+    save_file(others | {name: -tensor}, shards[1 - holder])
+    assert_same_model(folder, saves[0])
+    index = json.loads((folder / "model.safetensors.index.json").read_text())
+    del index["weight_map"][name]
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+    with pytest.raises(CheckpointError, match=f"different values of {name}"):
+        open_checkpoint(folder)
+
+
+def test_a_shard_that_lacks_what_the_index_places_in_it_is_blamed(saves, tmp_path):
+    shard = resave(shutil.copytree(saves[0], tmp_path / "run"), ".safetensors", shards=2)[1]
+    (name, _), *rest = load_file(shard).items()
+    save_file({key: value.clone() for key, value in rest}, shard)
+    with pytest.raises(CheckpointError, match=f"{shard.name} lacks the tensor {name}"):
+        open_checkpoint(shard.parent)
+
+
+@pytest.mark.parametrize("name", ["absent.safetensors", "../run/model.safetensors", "config.json"])
+def test_the_config_must_name_weights_in_its_folder(saves, tmp_path, name):
+    folder = edit_config(shutil.copytree(saves[0], tmp_path / "run"), transformers_weights=name)
+    with pytest.raises(CheckpointError, match="sets transformers_weights"):
+        open_checkpoint(folder)
 
 
 def test_a_folder_without_weights_says_what_it_needs(tmp_path):

@@ -1,23 +1,17 @@
-"""The real hub client and its cache, over a mock transport that opens no connection."""
+"""Data sets from a mock hub, and from what its cache holds in an outage."""
 
-import hashlib
-import importlib
 import io
-import re
 
 import huggingface_hub
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from huggingface_hub import constants, errors
-from huggingface_hub.utils._http import default_client_factory
 
 import nspeed
 from nspeed.datasets import Corpus, Dataset
 from support.checkpoints import TRAINING_TEXT, tiny_checkpoint
 from support.commands import ns_json
-
-httpx = importlib.import_module(errors.HTTPError.__module__)  # httpx or httpx2, by the client's version.
+from support.hub import mock_hub
 
 CONVERTED = "refs/convert/parquet"
 REPOS = {
@@ -30,41 +24,20 @@ REPOS = {
     ("owner/private", "main"): {"data/train-00000-of-00001.parquet": ["own"], "loader.py": []},
     ("owner/scripted", "main"): {"loader.py": []},
 }
-URL = re.compile(r"(/api)?/datasets/(owner/\w+)/(?:revision|resolve)/(refs/convert/parquet|\w+)/?(.*)")
 
 
-class MockHub:
-    def __init__(self):
-        self.fetched = set()
-        self.online = True
-
-    def answer(self, request):
-        if not self.online:
-            raise httpx.ConnectError("no network")
-        is_listing, repo, branch, name = URL.fullmatch(request.url.path).groups()
-        if (repo, branch) not in REPOS:
-            code = "RevisionNotFound" if repo in dict(list(REPOS)) else "RepoNotFound"
-            return httpx.Response(404, headers={"X-Error-Code": code})
-        files = REPOS[repo, branch]
-        if is_listing:
-            return httpx.Response(200, json={"id": repo, "siblings": [{"rfilename": name} for name in files]})
-        self.fetched.add(name)
-        file = io.BytesIO()
-        pq.write_table(pa.table({"text": files[name]}), file)
-        headers = {"X-Repo-Commit": "a" * 40, "ETag": hashlib.sha256(file.getvalue()).hexdigest()}
-        return httpx.Response(200, headers=headers, content=file.getvalue())
+def parquet(rows):
+    file = io.BytesIO()
+    pq.write_table(pa.table({"text": rows}), file)
+    return file.getvalue()
 
 
 @pytest.fixture(autouse=True)
 def hub(tmp_path, monkeypatch):
-    mock = MockHub()
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub-cache"))
-    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-    monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
-    huggingface_hub.set_client_factory(lambda: httpx.Client(transport=httpx.MockTransport(mock.answer)))
-    yield mock
-    huggingface_hub.set_client_factory(default_client_factory)
+    with mock_hub(tmp_path, monkeypatch) as mock:
+        for (repo, branch), files in REPOS.items():
+            mock.publish(repo, {name: parquet(rows) for name, rows in files.items()}, branch)
+        yield mock
 
 
 def read(name, length=None, **options):
@@ -93,6 +66,43 @@ def test_the_cache_serves_when_the_hub_cannot(hub):
     assert read("owner/wiki", config="raw") == text
     with pytest.raises(nspeed.InputError, match="cannot be reached"):
         read("owner/private")
+
+
+def test_a_data_sets_own_files_serve_in_an_outage_too(hub):
+    read("owner/private")
+    hub.online = False
+    assert read("owner/private") == "own"
+
+
+def test_a_part_of_a_split_never_passes_for_the_whole(hub):
+    read("owner/wiki", 5, config="raw")
+    hub.online = False
+    assert read("owner/wiki", 5, config="raw") == "first"
+    with pytest.raises(nspeed.InputError, match=r"incomplete.* lacks raw/test/0001\.parquet"):
+        read("owner/wiki", config="raw")
+
+
+def test_the_cached_split_never_stands_in_for_the_usual_one(hub):
+    read("owner/wiki", config="raw", split="train")
+    hub.online = False
+    with pytest.raises(nspeed.InputError, match="lacks raw/test/0000"):
+        read("owner/wiki", config="raw")
+
+
+@pytest.mark.parametrize(("numbers", "message"), [([0], "file after"), ([1], "file before"), ([0, 1], None)])
+def test_without_a_listing_the_names_tell_what_is_missing(hub, numbers, message):
+    names = [f"data/train-0000{number}-of-00002.parquet" for number in range(2)]
+    hub.publish("owner/two", {name: parquet([text]) for name, text in zip(names, "ab", strict=True)})
+    for number in numbers:
+        huggingface_hub.hf_hub_download("owner/two", names[number], repo_type="dataset")
+    hub.online = False
+    with pytest.raises(nspeed.InputError, match="--split: train"):
+        read("owner/two")
+    if message:
+        with pytest.raises(nspeed.InputError, match=message):
+            read("owner/two", split="train")
+    else:
+        assert read("owner/two", split="train") == "a\n\nb"
 
 
 @pytest.mark.parametrize(
