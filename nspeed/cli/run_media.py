@@ -16,10 +16,9 @@ from nspeed.model import Model
 
 SUBTITLES = ("srt", "vtt")
 
-# Those of the second line cannot be read, and the audio reader says what to do about it.
 _SUFFIXES: tuple[str, ...] = (".wav", ".flac", ".mp3", ".ogg", ".oga", ".opus", ".aiff", ".aif", ".aifc")
-_SUFFIXES += (".m4a", ".mp4", ".aac", ".webm", ".wma")
-_SIGNATURES = (b"RIFF", b"RF64", b"fLaC", b"OggS", b"FORM\0", b"ID3\2", b"ID3\3", b"ID3\4")
+_SUFFIXES += (".m4a", ".m4b", ".mp4", ".mov", ".aac", ".webm", ".mka", ".mkv", ".wma", ".amr", ".caf", ".au", ".w64")
+_SIGNATURES = (b"RIFF", b"RF64", b"fLaC", b"OggS", b"FORM\0", b"ID3\2", b"ID3\3", b"ID3\4", b"\x1aE\xdf\xa3")
 
 
 def _is_sound(path: Path) -> bool:
@@ -29,7 +28,7 @@ def _is_sound(path: Path) -> bool:
         return False
     with path.open("rb") as file:
         start = file.read(64)
-    return start.startswith(_SIGNATURES) and b"\0" in start
+    return (start.startswith(_SIGNATURES) or start[4:8] == b"ftyp") and b"\0" in start
 
 
 def take_recordings(flags: MutableMapping[str, Any]) -> None:
@@ -77,7 +76,7 @@ def sounds_for_prompts(model: Model, flags: Mapping[str, Any]) -> list[Any]:
 
 def prompts_for_media(model: Model, flags: Mapping[str, Any]) -> Sequence[GivenPrompt]:
     """When no flag gives one. Beside audio a pipe is read only now, since a speech model leaves it alone."""
-    if flags["audio"] and (piped := gather_prompts((), None, required=False)):
+    if flags["audio"] and (piped := gather_prompts((), None, required=False, encoding=flags["encoding"])):
         return piped
     # A captioning model needs none, and a sound beside an image is the question about it.
     if flags["images"] and (flags["audio"] or model.media.require("image").flag("leads")):

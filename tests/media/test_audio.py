@@ -42,6 +42,31 @@ def test_samples():
         assert_is_the_tone(audio.read(given, 16000), 1e-3)
 
 
+def test_floats_have_headroom_and_too_little_level_is_reported(caplog):
+    assert_is_the_tone(audio.read(tone(16000) * 30, 16000) / 30, 1e-6)
+    assert not audio.read(np.zeros(99), 16000).any() and not caplog.text
+    audio.read(tone(16000) / 32768, 16000)
+    assert "too quiet to hear" in caplog.text
+
+
+@pytest.mark.parametrize("gains", [[1, -1], [0.9, -1.2], [1, 1, -1, -1]])
+def test_channels_that_cancel_are_heard(gains):
+    samples = np.outer(tone(16000), gains)
+    for given in (samples, samples.T, encoded(samples, 16000)):
+        assert_is_the_tone(audio.read(given, 16000), 1e-3)
+
+
+def test_channels_that_cancel_for_a_while_or_in_part():
+    shared = 0.25 * tone(32000)[:16000]
+    samples = np.vstack([np.outer(tone(16000), [1, 1]), np.outer(tone(16000), [1, -1]) + shared[:, None]])
+    np.testing.assert_allclose(audio.read(samples, 16000), tone(16000, 2) + np.r_[0 * shared, shared / 3], atol=1e-6)
+
+
+def test_unrelated_channels_are_averaged():
+    samples = np.random.default_rng(0).normal([0.3, -0.3], 0.1, (32000, 2))  # Their offsets are no sound.
+    np.testing.assert_allclose(audio.read(samples, 16000), samples.mean(axis=1), atol=1e-6)
+
+
 @pytest.mark.parametrize(
     ("given", "words"),
     [
@@ -56,6 +81,12 @@ def test_samples():
         ("https://me:secret@localhost/a.wav?key=1", "^https://localhost/a.wav is a web address"),
         ("data:audio/wav;base64," + "A" * 4000, "^The audio is damaged"),
         ((np.zeros(9), 0), "sampling rate"),
+        ((np.zeros(9), 44.1), "rate in Hz"),
+        (np.array([0, np.inf]), "infinite"),
+        (tone(16000) * 32768, "full scale is 1"),
+        (encoded(tone(16000) * 2**31, 16000, subtype="FLOAT"), "full scale is 1"),
+        ((tone(16000) * 32768).astype(np.int32), "16-bit values in an int32 array"),
+        (np.ones((80, 3000)), "samples rather than features"),
         ({"a": 1}, "must be a path"),
     ],
     ids=lambda value: value[:40] if isinstance(value, str) else "",
