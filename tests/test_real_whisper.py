@@ -77,6 +77,16 @@ def test_int8_transcribes(int8, clips):
     assert words(int8.transcribe(clips["english"]).text) in ("1 2 3", "one two three")
 
 
+def test_the_default_format_keeps_the_transcripts_of_noisy_speech(real, clips):
+    random, jfk = np.random.default_rng(0), clips["jfk"]
+    noisy = [jfk + random.normal(0, jfk.std() * 10 ** (-snr_db / 20), len(jfk)) for snr_db in (5, 0)]
+    path, options = real[0].path, {"audio": noisy, "language": "en", "max_new_tokens": 40}
+    with nspeed.load(nspeed.quantize_model(path, path.with_name("default.gguf"))) as model:
+        assert model.path.stat().st_size < 0.55 * path.stat().st_size
+        found = [words(one.text) for one in model.generate(**options)]
+    assert all(found) and found == [words(one.text) for one in real[0].generate(**options)]
+
+
 @pytest.mark.parametrize("level", [0, 3e-4, 1e-2])
 def test_silence_and_hiss_give_no_text(int8, level):
     assert int8.generate(audio=np.random.default_rng(0).normal(0, level, 5 * RATE)).text == ""

@@ -7,6 +7,7 @@ from typing import Any
 
 from nspeed.convert.config import Config
 from nspeed.convert.files import read_settings
+from nspeed.convert.generation_config import read_generation_config
 from nspeed.errors import CheckpointError
 from nspeed.formats import tokenizer_keys as keys
 from nspeed.formats.metadata import get_ints, get_str
@@ -14,6 +15,7 @@ from nspeed.formats.source import Metadata
 from nspeed.runtime.speech.settings import FRAMES_PER_ROW, SpeechSettings
 
 _MULTILINGUAL_VOCABULARY = 51865
+_MULTILINGUAL_NO_TIMESTAMPS = 50363  # Unlike the vocabulary's size, this id stays when words are added.
 
 
 def _extractor(folder: Path) -> Config:
@@ -38,21 +40,33 @@ def _features(config: Config, extractor: Config) -> dict[str, Any]:
     return {"sampling_rate": rate, "fft_length": fft_length, "hop_length": hop, "mels": mels, "window_frames": frames}
 
 
-def _languages(generation: Config, added: dict[str, int], vocab_size: int) -> dict[str, Any]:
-    if not generation.flag("is_multilingual", generation.has("lang_to_id") or vocab_size >= _MULTILINGUAL_VOCABULARY):
+def _bare(text: str) -> str:
+    return text.lower().removeprefix("<|").removesuffix("|>")
+
+
+def _forced_ids(generation: Config, holder: Config) -> list[int]:
+    """Older configs state a fine-tune's language and task as forced ids, which give way to the newer settings."""
+    pairs = [] if generation.has("language") or generation.has("task") else holder.values.get("forced_decoder_ids")
+    return [token for _, token in pairs or [] if token is not None]
+
+
+def _languages(generation: Config, forced: list[int], added: dict[str, int], no_timestamps: int) -> dict[str, Any]:
+    is_likely = generation.has("lang_to_id") or no_timestamps >= _MULTILINGUAL_NO_TIMESTAMPS
+    # An English model too may have been tuned with a language and a task in its prompt.
+    if not generation.flag("is_multilingual", is_likely) and not forced:
         return {"languages": {}, "language_names": {}, "tasks": {}, "language": None, "task": "transcribe"}
     names = importlib.import_module("transformers.models.whisper.tokenization_whisper").TO_LANGUAGE_CODE
 
     def ids(key: str, usual: Any) -> dict[str, int]:
         listed = generation.section(key).values or {text: added[text] for text in added if text[2:-2] in usual}
-        return {text.removeprefix("<|").removesuffix("|>"): token for text, token in listed.items()}
+        return {_bare(text): token for text, token in listed.items()}
 
     languages, tasks = ids("lang_to_id", set(names.values())), ids("task_to_id", ("transcribe", "translate"))
-    # Older configs state a fine-tuned model's language and task as forced ids.
-    is_stated = generation.has("language") or generation.has("task")
-    forced = [] if is_stated else [token for _, token in generation.values.get("forced_decoder_ids") or []]
+    # A language that a fine-tune added comes after Whisper's own special tokens, and may be listed nowhere.
+    if forced and forced[0] > no_timestamps:
+        languages |= {_bare(text): token for text, token in added.items() if token == forced[0]}
     language = generation.text("language", next((code for code in languages if languages[code] in forced), ""))
-    language = language.lower().removeprefix("<|").removesuffix("|>")
+    language = _bare(language)
     return {
         "languages": languages,
         "language_names": {name: code for name, code in names.items() if code in languages},
@@ -69,9 +83,17 @@ def _tokens(config: Config, generation: Config, tokenizer: Metadata) -> dict[str
     vocab_size = config.count("vocab_size", _MULTILINGUAL_VOCABULARY)
 
     def listed(key: str) -> list[int]:
-        ids = (generation if generation.values else config).values.get(key) or []
+        ids = generation.values.get(key) or []
         return [token for token in ids if 0 <= token < vocab_size]
 
+    holder = generation if generation.has("forced_decoder_ids") else config
+    forced = [token for token in _forced_ids(generation, holder) if token != no_timestamps]
+    spoken = _languages(generation, forced, added, no_timestamps)
+    if set(forced) - {*spoken["languages"].values(), *spoken["tasks"].values()}:
+        raise CheckpointError(
+            f"forced_decoder_ids in {holder.origin} has ids that are not a language, a task or <|notimestamps|>. "
+            "Set language and task in generation_config.json instead, or remove it."
+        )
     return {
         "end": get_ints(tokenizer, keys.EOS_IDS)[0],
         "no_timestamps": no_timestamps,
@@ -80,14 +102,14 @@ def _tokens(config: Config, generation: Config, tokenizer: Metadata) -> dict[str
         "suppressed": listed("suppress_tokens"),
         "suppressed_first": listed("begin_suppress_tokens"),
         "latest_first_timestamp": generation.token_id("max_initial_timestamp_index", vocab_size),
-        **_languages(generation, added, vocab_size),
+        **spoken,
     }
 
 
 def speech_metadata(config: Config, folder: Path, tokenizer: Metadata) -> Metadata:
-    features, path = _features(config, _extractor(folder)), folder / "generation_config.json"
+    features, generation = _features(config, _extractor(folder)), read_generation_config(folder, config)
     try:
-        settings = SpeechSettings(**features, **_tokens(config, Config(read_settings(path), str(path)), tokenizer))
+        settings = SpeechSettings(**features, **_tokens(config, generation, tokenizer))
         if settings.is_valid(config.count("vocab_size", _MULTILINGUAL_VOCABULARY)):
             return settings.to_metadata()
     except (TypeError, ValueError, IndexError):

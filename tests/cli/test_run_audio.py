@@ -1,6 +1,8 @@
 """ns-run and ns-bench with a speech model, and with audio for a model that has no use for it."""
 
+import io
 import json
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -12,7 +14,7 @@ from nspeed.formats.model_file import ModelFile
 from nspeed.formats.save import save_model
 from nspeed.formats.source import ModelSource
 from support.checkpoints import tiny_checkpoint
-from support.commands import SLOW_IMPORTS, assert_refused, ns_json, ns_ok, run_and_list_imports
+from support.commands import SLOW_IMPORTS, assert_refused, ns, ns_json, ns_ok, run_and_list_imports
 from support.speech import RATE, babble, tiny_whisper
 
 
@@ -58,6 +60,32 @@ def test_every_output_is_that_of_the_api(folder):
     assert [nspeed.Segment(**one) for one in first["segments"]] == found.segments
     assert second["text"] == ""
     assert ns_ok(*RUN, "-f", "silence.wav", "--output_format", "vtt").stdout == "WEBVTT\n\n"
+
+
+def test_a_bad_recording_costs_the_others_nothing():
+    good = (*RUN, "--audio", "short.flac")
+    several = (*good, "--audio", "damaged.wav", "--audio", "short.flac")
+    for more in ((), ("--timestamps",)):
+        alone, found = ns_ok(*good, *more).stdout, ns(*several, *more)
+        assert found.stdout == alone + "\n" * (1 + len(more)) + alone
+        assert found.exit_code == 1 and "damaged.wav is damaged" in found.stderr and "1 of 3" in found.stderr
+    found = ns(*several, "--json")
+    first, bad, last = (document := json.loads(found.stdout))["results"]
+    assert [first] == [last] == ns_json(*good)["results"] and "damaged.wav is damaged" in bad["error"]
+    assert [one is None for one in document["timings_by_prompt"]] == [False, True, False]
+    assert found.exit_code == 1
+
+
+def test_a_list_is_checked_before_any_work(folder):
+    data, steps = (folder / "short.flac").read_bytes(), []
+    with nspeed.load("whisper.gguf", threads=1) as model:
+        for bad in ("damaged.wav", io.BytesIO(data[:-500]), np.r_[babble(2), np.nan]):
+            with pytest.raises(nspeed.InputError, match=r"^Recording 2 of 3"):
+                model.generate(audio=["short.flac", bad, data], logits_processor=lambda *step: steps.append(step))
+        assert not steps
+        pipe = SimpleNamespace(read=io.BytesIO(data).read)
+        found = model.generate(audio=[io.BytesIO(data), pipe])
+        assert [one.token_ids for one in found] == 2 * [model.generate(audio=data).token_ids]
 
 
 @pytest.mark.parametrize(

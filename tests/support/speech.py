@@ -15,12 +15,12 @@ IDS = {text: number for number, text in enumerate(_SPECIAL, 256)}
 END = IDS["<|endoftext|>"]
 
 
-def tiny_whisper(folder, *, mels=80, multilingual=True, **config):
+def tiny_whisper(folder, *, mels=80, multilingual=True, words=(), timestamps=51, **config):
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     backend = Tokenizer(models.BPE({text: number for number, text in enumerate(alphabet)}, []))
     backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
     backend.add_special_tokens(_SPECIAL)
-    backend.add_tokens([f"<|{step * 0.02:.2f}|>" for step in range(51)])
+    backend.add_tokens([f"<|{step * 0.02:.2f}|>" for step in range(timestamps)] + list(words))
     transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token=_SPECIAL[0]).save_pretrained(folder)
     transformers.WhisperFeatureExtractor(mels, chunk_length=1).save_pretrained(folder)
 

@@ -27,6 +27,9 @@ def _tap_by_tap(tensor: CheckpointTensor) -> Tensor:
 
 def mapping(config: Config) -> Layout:
     config.require("is_encoder_decoder", True)
+    config = config.with_aliases(
+        hidden_size="d_model", num_attention_heads="encoder_attention_heads", num_hidden_layers="encoder_layers"
+    )
     width, mels = config.count("d_model", 384), config.count("num_mel_bins", 80)
     context = config.count("max_target_positions", 448)
     layout = Layout(ARCHITECTURE, base_prefix="model.")

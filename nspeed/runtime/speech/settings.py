@@ -1,11 +1,12 @@
-"""What a speech model's file says about its features and its special tokens."""
+"""What a speech model's file says about its features, its special tokens and its decoding."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass
-from typing import Self
+from typing import Any, Self
 
 from nspeed.errors import ModelFileError, OptionError
+from nspeed.formats import tokenizer_keys as keys
 from nspeed.formats.json_keys import get_json
 from nspeed.formats.source import Metadata
 from nspeed.media.mel import LEAST_RATE, MOST_FRAMES_PER_SECOND, MOST_MELS, MOST_RATE
@@ -16,6 +17,7 @@ FRAMES_PER_ROW = 2  # The stride of the encoder's second convolution, and so the
 ROW_REACH = 2  # Two convolutions of 3 taps see this many frames to each side.
 
 _LONGEST_FFT = 1 << 13
+_UNSET_MAX_LENGTH = 20  # transformers 4 wrote this default into configs.
 
 
 @dataclass(frozen=True)
@@ -99,3 +101,34 @@ class SpeechSettings:
         if given is not None and given not in (tasks or ["transcribe"]):
             raise OptionError(f"This model cannot {given}. Use a multilingual one.")
         return [tasks[given or self.task]] if tasks else []
+
+
+@dataclass(frozen=True)
+class WhisperGeneration:
+    """The settings of a generation config that only Whisper has, or reads in its own way. None stands for unset."""
+
+    decoder_start_token_id: int | None = None
+    max_new_tokens: int | None = None
+    max_length: int | None = None  # Whisper does not count its prompt in this.
+    return_timestamps: bool = False
+    condition_on_prev_tokens: bool = False
+    # The model's authors count a window as silent by these two.
+    no_speech_threshold: float = 0.6
+    logprob_threshold: float = -1.0
+
+    @classmethod
+    def of(cls, metadata: Metadata, vocab_size: int) -> Self:
+        try:
+            stored = get_json(metadata, keys.GENERATION_CONFIG, {})
+        except ModelFileError:  # The model has warned of it.
+            return cls()
+        checks: dict[str, Callable[[Any], bool]] = {
+            "decoder_start_token_id": lambda value: type(value) is int and 0 <= value < vocab_size,
+            "max_new_tokens": lambda value: type(value) is int and value > 0,
+            "max_length": lambda value: type(value) is int and value > 1 and value != _UNSET_MAX_LENGTH,
+            "return_timestamps": lambda value: type(value) is bool,
+            "condition_on_prev_tokens": lambda value: type(value) is bool,
+            "no_speech_threshold": lambda value: type(value) in (int, float) and 0 <= value <= 1,
+            "logprob_threshold": lambda value: type(value) in (int, float) and -1e30 < value <= 0,
+        }
+        return cls(**{name: stored[name] for name, is_valid in checks.items() if is_valid(stored.get(name))})

@@ -6,10 +6,6 @@ import numpy as np
 
 from nspeed.formats.source import Floats
 
-# The model's authors count a window as silent by these two.
-NO_SPEECH_PROBABILITY = 0.6
-_LEAST_MEAN_LOGPROB = -1.0
-
 # Levels are in powers of ten. The dither of a silent 16-bit recording stays below this.
 _INAUDIBLE = -7.5
 # Syllables move the loudness by far more than 6 dB. Hiss and hum do not.
@@ -22,9 +18,9 @@ def is_inaudible(levels: Floats) -> bool:
     return bool(levels.max() < _INAUDIBLE)
 
 
-def is_invented(logprobs: Sequence[float], levels: Floats) -> bool:
+def is_invented(logprobs: Sequence[float], levels: Floats, logprob_threshold: float) -> bool:
     """For a window that the model doubts has speech: whether it is unsure of the words too, or the sound is steady."""
-    if sum(logprobs) < _LEAST_MEAN_LOGPROB * len(logprobs):
+    if sum(logprobs) < logprob_threshold * len(logprobs):
         return True
     whole = levels[: len(levels) // _SYLLABLE_FRAMES * _SYLLABLE_FRAMES]
     loudness = whole.reshape(-1, _SYLLABLE_FRAMES * levels.shape[1]).mean(axis=1)

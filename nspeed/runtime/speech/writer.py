@@ -1,6 +1,7 @@
 """Gathers the windows' tokens into text, segments and a transcript."""
 
-from collections.abc import Callable, Sequence
+import sys
+from collections.abc import Callable, Container, Sequence
 
 from nspeed.runtime.decoding.continuation import Continuation
 from nspeed.runtime.results import FinishReason, Timings
@@ -12,14 +13,14 @@ from nspeed.runtime.transcript import Segment, Transcript
 
 
 class _Words(TextStream):
-    """Hands the text of every token but a timestamp to `write`."""
+    """Hands the text of every token but the `unwritten` ones to `write`."""
 
-    def __init__(self, tokenizer: Tokenizer, last_id: int, write: Callable[[str], None]) -> None:
+    def __init__(self, tokenizer: Tokenizer, unwritten: Container[int], write: Callable[[str], None]) -> None:
         super().__init__(tokenizer, [])
-        self._last_id, self._write = last_id, write
+        self._unwritten, self._write = unwritten, write
 
     def push(self, token_id: int) -> str:
-        self._write(super().push(token_id) if token_id <= self._last_id else "")
+        self._write("" if token_id in self._unwritten else super().push(token_id))
         return ""
 
     def flush(self) -> str:
@@ -34,10 +35,11 @@ class Writer:
         self,
         tokenizer: Tokenizer,
         settings: SpeechSettings,
+        timestamps: range,
         duration: float,
         each_segment: Callable[[Segment], None] | None,
     ) -> None:
-        self._tokenizer, self._settings = tokenizer, settings
+        self._tokenizer, self._settings, self._timestamps = tokenizer, settings, timestamps
         self._duration, self._each_segment = duration, each_segment
         self.pieces: list[str] = []
         self._segments: list[Segment] = []
@@ -51,7 +53,7 @@ class Writer:
     def new_words(self, is_final: bool) -> TextStream:
         """The text stream of the next window. If its tokens are final, their text is written as they come."""
         self._is_written = is_final
-        return _Words(self._tokenizer, self._settings.no_timestamps if is_final else -1, self._write)
+        return _Words(self._tokenizer, self._timestamps if is_final else range(sys.maxsize), self._write)
 
     def _write(self, text: str) -> None:
         if piece := text if self.pieces else text.lstrip():
@@ -68,7 +70,7 @@ class Writer:
             ids = found.tokens[cut.tokens]
             self._tokens += ids
             self._logprobs += found.logprobs[cut.tokens]
-            words = [token for token in ids if token <= self._settings.no_timestamps]
+            words = [token for token in ids if token not in self._timestamps]
             if not (text := self._tokenizer.decode(words, skip_special_tokens=True)).strip():
                 continue
             if not self._is_written:
