@@ -97,7 +97,7 @@ class Planner:
         if calling:
             self._need_grammars("tools")
             grammar = call_grammar(body, form, schema, self._grammars, call.options.eos_token_id)
-            call = replace(call, constraint=None, options=replace(call.options, stop_strings=()))
+            call = replace(call, constraint=None)
         return self._choices(body, call, ids, most, body.top_logprobs if body.logprobs else None, grammar)
 
     def _call(self, body: Body, **options: Any) -> Call:
@@ -157,9 +157,11 @@ class Planner:
             )
             reader = None
             if grammar:
-                reader = CallReader(grammar, self._grammars.indexed(), call.tokenizer, shown, body.stop)
+                reader = CallReader(grammar, self._grammars.indexed(), call.tokenizer, shown, options.stop_strings)
                 hooks = (*processors, reader.restrict)
-                options = replace(options, logits_processor=hooks, stopping_criteria=(reader.after_token,))
+                options = replace(
+                    options, logits_processor=hooks, stopping_criteria=(reader.after_token,), stop_strings=()
+                )
             generation = Generation(replace(call, options=options), ids)
             scored: list[Scored] = []
             job = None if top is None else scoring(generation, top, options.prompt_logprobs, scored)

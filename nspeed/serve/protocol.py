@@ -158,6 +158,7 @@ class Body(_Strict):
     repetition_penalty: float | None = Field(None, ge=1e-6, le=1e6)
     min_tokens: int = Field(0, ge=0)
     ignore_eos: bool = False
+    ignore_generation_config: bool | Annotated[list[str], Field(max_length=64)] = False
     # Only requests that agree in all three share kept prefixes.
     user: str = ""
     safety_identifier: str = ""
