@@ -120,15 +120,13 @@ def model_path(
     """The model file that `model` stands for: itself, or the cached conversion of a hub id or folder."""
     if not is_checkpoint(model, revision):
         return Path(model)
-    from nspeed.convert.hub import checkpoint_identity
+    from nspeed.convert.hub import cached_conversion
 
-    def build(path: Path) -> None:
+    def build(path: Path, commit: str | None) -> None:
         log.info("Converting %s, once, into %s.", model, cache_folder())
-        convert_model(model, path, revision=revision, token=token, progress=progress)
+        convert_model(model, path, revision=commit, token=token, progress=progress)
 
-    origin = Path(model).resolve() if Path(model).is_dir() else model
-    identity = checkpoint_identity(model, revision=revision, token=token)
-    return cached_file(f"{model_name(origin)}-f32", [str(origin), revision, "f32"], identity, build)
+    return cached_conversion(model, "f32", "f32", build, revision=revision, token=token)
 
 
 def fallback_path(progress: Progress | None = None) -> Path:
@@ -142,4 +140,4 @@ def fallback_path(progress: Progress | None = None) -> Path:
         quantize(open_checkpoint(FALLBACK_MODEL), path, FALLBACK_SETTINGS, progress=progress)
 
     name = f"{model_name(FALLBACK_MODEL)}-{FALLBACK_SETTINGS.suffix}"
-    return cached_file(name, [FALLBACK_MODEL, None, repr(FALLBACK_SETTINGS)], "as first fetched", build)
+    return cached_file(name, [FALLBACK_MODEL, None, repr(FALLBACK_SETTINGS)], "as first fetched", build, or_older=True)
