@@ -15,13 +15,12 @@ from nspeed.opening import missing_tokenizer_keys, open_model_file
 from nspeed.paths import PathLike, checked_output, is_checkpoint, model_name, write_output
 from nspeed.quantize import Settings
 from nspeed.quantize.overrides import Overrides
+from nspeed.quantize.scheme import given_flags
 from nspeed.runtime.checks import refuses_unknown_options
 from nspeed.runtime.hardware import thread_count
 from nspeed.runtime.speech.settings import SPEECH_KEY
 
 _RECIPE_BYTES_PER_TENSOR = 100
-# At 4 bits, a speech model's transcripts change.
-_SPEECH_DTYPE, _SPEECH_GROUP = "int8", 32
 
 
 @refuses_unknown_options
@@ -47,6 +46,7 @@ def quantize_model(
     calib_field: str | None = None,
     calib_config: str | None = None,
     calib_split: str | None = None,
+    encoding: str | None = None,
     damp: float | None = None,
     act_order: bool | None = None,
     target_size: int | str | None = None,
@@ -69,7 +69,7 @@ def quantize_model(
 ) -> Path:
     """Quantize an unquantized model file, a hub id or a checkpoint folder, and return the new file's path.
 
-    Unless `precision` says otherwise, the defaults are int4 (int8 for a speech model), sym and fp16 scales. `override`
+    Unless `precision` says otherwise, the defaults are int4 (fp16 for a speech model), sym and fp16 scales. `override`
     maps patterns of tensor names to types. The default name is like `<model>-int4-g128.gguf`, in the current folder,
     with a number if a different file has it. A checkpoint is read with no f32 copy.
 
@@ -80,7 +80,7 @@ def quantize_model(
     from nspeed.quantize.job import Job
     from nspeed.quantize.method import usual_dtype
 
-    def job_for(weight_dtype: str | None, group_size: int) -> Job:
+    def job_for(weight_dtype: str | None) -> Job:
         settings = Settings(
             usual_dtype(method, weight_dtype, precision),
             group_size,
@@ -105,6 +105,7 @@ def quantize_model(
             calib_field=calib_field,
             calib_config=calib_config,
             calib_split=calib_split,
+            encoding=encoding,
             damp=damp,
             act_order=act_order,
             alpha=alpha,
@@ -118,7 +119,7 @@ def quantize_model(
             act_scales=act_scales,
         )
 
-    job = job_for(weight_dtype, group_size)
+    job = job_for(weight_dtype)
     scales_file = job.method.smoothing.act_scales
     scales_path = None if scales_file is None else Path(scales_file).expanduser()
     threads, inputs = thread_count(threads), (model, job.method.text.calib, scales_path)
@@ -127,9 +128,10 @@ def quantize_model(
     recipe_path = None if save_recipe is None else checked_output(save_recipe, *inputs)
 
     def output() -> Path:
-        path = checked_output(
-            f"{model_name(model)}-{job.suffix}.gguf" if out_file is None else out_file, *inputs, recipe
-        )
+        if out_file is None:  # It replaces nothing, so it may even be the input's name, as for an fp16 file.
+            path = checked_output(f"{model_name(model)}-{job.suffix}.gguf")
+        else:
+            path = checked_output(out_file, *inputs, recipe)
         if recipe_path and recipe_path.resolve() == path.resolve():
             raise OptionError(f"The model and its recipe cannot both be written to {path}.")
         return path
@@ -138,9 +140,11 @@ def quantize_model(
     job.method.text.check_exists()
     scales = _arrays(scales_path)
     with _unquantized(model, revision, token) as source:
-        is_type_open = not use_ggml and all(one is None for one in (weight_dtype, precision, recipe, target_size))
-        if is_type_open and SPEECH_KEY in source.metadata:
-            job = job_for(_SPEECH_DTYPE, group_size or _SPEECH_GROUP)
+        is_type_open = not use_ggml and all(one is None for one in (weight_dtype, precision, recipe))
+        if is_type_open and job.method.name == "rtn" and SPEECH_KEY in source.metadata:
+            # Even 8 bits change the transcripts of noisy speech, so codes are used only if an option needs them.
+            needs_codes = group_size or alg or scale_dtype or act_quant_mode or _is_int8(compute_dtype)
+            job = job_for("int8" if needs_codes else "fp16")
             path = output()
         if recipe_path:
             check_room(recipe_path, _RECIPE_BYTES_PER_TENSOR * len(source.tensors))
@@ -164,6 +168,10 @@ def quantize_model(
         except WriteError as error:
             raise WriteError(f"{path} is written, but not its recipe. {error}") from None
     return path
+
+
+def _is_int8(compute_dtype: str) -> bool:
+    return given_flags(compute_dtype=compute_dtype).get("compute_dtype") == "int8"
 
 
 def _arrays(path: Path | None) -> dict[str, NDArray[Any]] | None:

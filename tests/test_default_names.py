@@ -57,6 +57,14 @@ def test_the_three_commands_follow_each_source_and_keep_their_names(runs):
     assert set(Path().iterdir()) == {FIRST, SECOND, *map(Path, names)}
 
 
+def test_quantizing_to_floats_can_be_repeated_though_its_result_is_the_next_input(runs):
+    ns_ok("convert", runs[0])
+    for _ in range(2):
+        age_files()
+        ns_ok("quantize", "--weight_dtype", "fp16")
+    assert set(Path().iterdir()) == {FIRST, Path("checkpoint-90-fp16.gguf")}
+
+
 def test_a_numbered_file_keeps_its_name_once_the_first_is_gone(runs):
     for run in runs:
         nspeed.convert_model(run)

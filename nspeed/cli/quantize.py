@@ -31,7 +31,7 @@ from nspeed.quantize.smooth.options import SMOOTHING_OPTIONS
 @click.option("--model_file", metavar="MODEL", help="Another way to give MODEL.")
 @click.option("--out_file", metavar="FILE", help="The file to write.  [default: like <model>-int4-g128.gguf]")
 @click.option("--nthread", type=click.IntRange(min=1), metavar="N", help="Threads.  [default: the physical cores]")
-@click.option("--weight_dtype", metavar="DTYPE", help=", ".join(WEIGHT_DTYPES) + ".  [default: int4; for speech, int8]")
+@click.option("--weight_dtype", metavar="DTYPE", help=", ".join(WEIGHT_DTYPES) + ".  [default: int4; for speech, fp16]")
 @click.option(
     "--group_size",
     metavar="N",

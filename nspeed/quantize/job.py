@@ -40,8 +40,8 @@ class Job:
             raise OptionError(f"act_scales applies only to smoothing, and {recipe} asks for none.")
         if (unused := given.keys() & set(FEEDBACK_OPTIONS)) and not any(one.feedback for one in read.choices.values()):
             raise OptionError(f"{min(unused)} applies only to gptq rounding, and {recipe} asks for none.")
-        if "calib" in given:  # The recipe's field, config and split belong to its own data set.
-            given = dict.fromkeys(("calib_field", "calib_config", "calib_split")) | given
+        if "calib" in given:  # The recipe's field, config, split and encoding belong to its own data set.
+            given = dict.fromkeys(("calib_field", "calib_config", "calib_split", "encoding")) | given
         read = replace(read, method=read.method.with_calibration(**given))
         return Job(read, read.method, Path(recipe).stem)
 

@@ -164,3 +164,20 @@ def test_neural_speeds_flags_import_it(gptq, float_llama, flag):
     assert len(model.generate([[5, 6]], max_new_tokens=2, min_new_tokens=2, threads=1)[0]) == 4
     with pytest.raises(nspeed.Error, match="is not quantized"):
         model.init(float_llama, **{flag: True})
+
+
+@pytest.mark.parametrize("size", [1e-9, 1e9])
+def test_the_other_matrices_keep_values_beyond_fp16_scales_in_int8(gptq, size):
+    with edited_tensors(gptq) as tensors:
+        head = tensors["lm_head.weight"] = tensors["lm_head.weight"].float() * size
+    found = file_weights(nspeed.convert_model(gptq, outtype="int8"))[0]["output.weight"]
+    np.testing.assert_allclose(found, head.numpy(), atol=float(head.abs().max()) / 127)
+
+
+def test_another_import_of_the_same_name_keeps_the_first(gptq):
+    first = nspeed.convert_model(gptq)
+    before = first.read_bytes()
+    with edited_tensors(gptq) as tensors:
+        tensors["lm_head.weight"] = -tensors["lm_head.weight"]
+    assert nspeed.convert_model(gptq).name == "tiny-gptq-int4-g16~2.gguf"
+    assert first.read_bytes() == before
