@@ -94,7 +94,7 @@ def read_snapshot(kind: Kind, repo: str, revision: str | None, token: str | None
 
     try:
         # The library's other ways to look up a revision wait for ever on a network that does not answer.
-        info = hub.repo_info(revision=revision, timeout=_TIMEOUT_S, **options)
+        info: Any = hub.repo_info(revision=revision, timeout=_TIMEOUT_S, **options)
         commit, files = str(info.sha), frozenset(file.rfilename for file in info.siblings or ())
         return read(Snapshot(storage / "snapshots" / commit, files, download=download))
     except (errors.RevisionNotFoundError, errors.RemoteEntryNotFoundError):
