@@ -1,14 +1,13 @@
 """Makes and loads model files for neural-speed's classes, which take only token ids."""
 
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from nspeed.cache import cached_file
 from nspeed.errors import CheckpointError, InputError
 from nspeed.model import Model, convert_model, load, quantize_model
-from nspeed.paths import PathLike, model_name
+from nspeed.paths import PathLike
 from nspeed.quantize import Settings
 
 log = logging.getLogger("nspeed")
@@ -33,30 +32,24 @@ def limit_context(model: Model, longest: int, context: int, is_given: bool) -> N
 
 def imported_file(checkpoint: PathLike, compute_dtype: str) -> Path:
     from nspeed.convert.config import read_config
-    from nspeed.convert.hub import checkpoint_folder
+    from nspeed.convert.hub import cached_conversion, checkpoint_folder
     from nspeed.convert.quantized.methods import quantization_method
 
-    def build(path: Path) -> None:
-        folder = checkpoint_folder(checkpoint)
+    def build(path: Path, revision: str | None) -> None:
+        folder = checkpoint_folder(checkpoint, revision=revision)
         if quantization_method(read_config(folder), folder) is None:
             raise CheckpointError(f"{checkpoint} is not quantized. Leave use_gptq, use_awq and use_autoround out.")
-        convert_model(checkpoint, path, compute_dtype=compute_dtype)
+        convert_model(checkpoint, path, compute_dtype=compute_dtype, revision=revision)
 
     log.info("The weights' type, groups and scales are those of %s.", checkpoint)
-    return _cached(checkpoint, "imported", f"imported for {compute_dtype}", build)
+    return cached_conversion(checkpoint, "imported", f"imported for {compute_dtype}", build)
 
 
 def quantized_file(checkpoint: PathLike, options: Mapping[str, Any]) -> Path:
-    def build(path: Path) -> None:
-        quantize_model(checkpoint, path, **options)
+    from nspeed.convert.hub import cached_conversion
+
+    def build(path: Path, revision: str | None) -> None:
+        quantize_model(checkpoint, path, revision=revision, **options)
 
     settings = Settings(**options)
-    return _cached(checkpoint, settings.suffix, repr(settings), build)
-
-
-def _cached(checkpoint: PathLike, suffix: str, settings: str, build: Callable[[Path], None]) -> Path:
-    from nspeed.convert.hub import checkpoint_identity
-
-    origin = Path(checkpoint).resolve() if Path(checkpoint).is_dir() else checkpoint
-    key = [str(origin), None, settings]
-    return cached_file(f"{model_name(origin)}-{suffix}", key, checkpoint_identity(checkpoint), build)
+    return cached_conversion(checkpoint, settings.suffix, repr(settings), build)
