@@ -33,11 +33,10 @@ def generation_options(body: Body) -> dict[str, Any]:
 
 def _ignored_settings(body: Body) -> tuple[str, ...]:
     """Those of the model's settings that the request turns off, or that would break its grammar."""
-    name = "ignore_generation_config"
     try:
-        names: tuple[str, ...] = checked_value(name, body.model_dump(include={name}).get(name, False))
+        names: tuple[str, ...] = checked_value("ignore_generation_config", body.ignore_generation_config)
     except OptionError as error:
-        raise ApiError(str(error), name) from None
+        raise ApiError(str(error), "ignore_generation_config") from None
     if body.response_format.type != "text":
         return names + AGAINST_GRAMMARS
     # Beside tools, stop strings end only the text.
