@@ -18,7 +18,7 @@ from nspeed.hub_client import HUB_ID, cached_files
 PathLike: TypeAlias = str | os.PathLike[str]
 _T = TypeVar("_T")
 
-ADAPTER_FILES = "*-lora/adapter_*"  # The only files that are read from folders inside a checkpoint.
+ADAPTER_FILES = "*-lora/adapter_*"  # A multimodal checkpoint's own adapters.
 _FILE_SUFFIXES = (".gguf", ".ggml", ".bin", ".safetensors")
 
 _log = logging.getLogger("nspeed")
@@ -89,7 +89,7 @@ def _input_files(inputs: Iterable[Path]) -> Iterable[Path]:
     for path in inputs:
         if path.is_dir():
             # A GGUF file in a checkpoint's folder is an earlier output, which may be replaced.
-            files = (*path.iterdir(), *path.glob(ADAPTER_FILES))
+            files = (*path.iterdir(), *path.glob("*/*.jinja"), *path.glob(ADAPTER_FILES))
             yield from (file for file in files if file.is_file() and not _is_gguf(file))
         elif path.is_file():
             yield from (part for part in part_paths(path) if part.is_file())

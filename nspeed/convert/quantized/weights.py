@@ -10,6 +10,7 @@ from nspeed.convert.quantized.methods import Method, quantization_method
 from nspeed.convert.quantized.packed import Packed, Tensors
 from nspeed.convert.quantized.state_dict import over_base, read_state_dict
 from nspeed.convert.shards import read_weights
+from nspeed.convert.tensor_names import plain_tensors
 from nspeed.errors import CheckpointError
 
 
@@ -35,9 +36,9 @@ class Weights:
         return self._own.name if self._own else "gptq" if self._state_dict else None
 
     def read(self, base_prefix: str) -> Tensors:
-        tensors = with_scales_applied(self._config, read_weights(self._folder))
+        tensors = with_scales_applied(self._config, read_weights(self._folder, self._config))
         if self._state_dict:
-            return over_base(read_state_dict(self._state_dict), tensors, base_prefix)
+            return over_base(plain_tensors(read_state_dict(self._state_dict), self._config), tensors, base_prefix)
         if self._own:
             self._own.unpack(tensors)
             if not any(isinstance(tensor, Packed) for tensor in tensors.values()):
