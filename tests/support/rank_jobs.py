@@ -2,6 +2,7 @@
 
 import os
 import signal
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
@@ -61,6 +62,25 @@ def describe(path, image):
         with nspeed.load(path, threads=1) as model:
             result = model.generate("Once <image> upon", images=[image], max_new_tokens=4, logprobs=True)
         return result.token_ids, result.logprobs
+
+    return nspeed.run_parallel(main)
+
+
+def reply(path, prompt, options):
+    return nspeed.run_parallel(lambda: nspeed.load(path, threads=1).generate(prompt, **options))
+
+
+def fork_a_child(path):
+    """Its exit code, after it has tried the split model and one of its own, and whether the parent's still works."""
+
+    def main():
+        with nspeed.load(path, threads=1) as model:
+            before = model.logits(PROMPT)
+            if (child := os.fork()) == 0:
+                signal.alarm(20)
+                refused = "forked from rank 0" in _message(lambda: model.logits(PROMPT))
+                sys.exit(7 if refused and np.array_equal(nspeed.load(path, threads=1).logits(PROMPT), before) else 1)
+            return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), np.array_equal(model.logits(PROMPT), before)
 
     return nspeed.run_parallel(main)
 

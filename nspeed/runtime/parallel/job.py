@@ -1,5 +1,6 @@
 """The way into a job of several ranks."""
 
+import os
 import signal
 import sys
 import threading
@@ -40,7 +41,7 @@ def run_parallel(main: Callable[[], T], comm: "Intracomm | None" = None) -> T | 
     from nspeed.runtime.parallel.leader import Leader
     from nspeed.runtime.parallel.team import Team, world
 
-    team = Team(world() if comm is None else comm)
+    team, owner = Team(world() if comm is None else comm), os.getpid()
     try:
         if team.rank:
             _follow(team)
@@ -52,7 +53,8 @@ def run_parallel(main: Callable[[], T], comm: "Intracomm | None" = None) -> T | 
             _leader = None
             leader.dismiss()
     finally:
-        team.comm.Free()
+        if os.getpid() == owner:
+            team.comm.Free()
 
 
 def _follow(team: "Team") -> None:

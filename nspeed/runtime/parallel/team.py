@@ -1,6 +1,9 @@
 """The ranks of a job, and the messages between rank 0 and the others."""
 
+import atexit
 import ctypes
+import os
+import sys
 import time
 from typing import TYPE_CHECKING, Any
 
@@ -23,16 +26,27 @@ def world() -> "Intracomm":
     import mpi4py
 
     mpi4py.rc.thread_level = "serialized"  # Any thread may call MPI, but never two at once.
+    if starts_here := "mpi4py.MPI" not in sys.modules:
+        mpi4py.rc.finalize = False  # A forked child would do it too as it exits, and wait for the other ranks for ever.
     try:
         from mpi4py import MPI
     except (ImportError, RuntimeError):
         raise MissingExtraError("mpi4py found no MPI library. Install one: pip install mpich.") from None
+    if starts_here:
+        atexit.register(_finalize, os.getpid())
     if MPI.COMM_WORLD.size != launch().ranks:
         raise Error(
             f"The launcher started {launch().ranks} ranks, but MPI sees {MPI.COMM_WORLD.size}. "
             f"Use the mpiexec of the library that mpi4py has loaded, which is {MPI.get_vendor()[0]}."
         )
     return MPI.COMM_WORLD
+
+
+def _finalize(owner: int) -> None:
+    from mpi4py import MPI
+
+    if os.getpid() == owner and not MPI.Is_finalized():
+        MPI.Finalize()
 
 
 class Team:

@@ -36,3 +36,7 @@ def test_without_a_launcher_main_is_simply_called():
     assert nspeed.run_parallel(lambda: 7) == 7
     with pytest.raises(nspeed.OptionError, match="a function"):
         nspeed.run_parallel("model.gguf")
+
+
+def test_a_child_of_rank_0_leaves_the_other_ranks_alone_and_exits(f32_file, tmp_path):
+    assert job_on_ranks(2, tmp_path, rank_jobs.fork_a_child, f32_file) == (7, True)
