@@ -80,7 +80,7 @@ def llama_cpp_sampling_keys(settings: Mapping[str, Any], rows: int) -> dict[str,
     metadata: dict[str, MetadataValue] = {
         f"general.sampling.{theirs}": float(value)
         for ours, theirs in _LLAMA_CPP_FLOATS.items()
-        if type(value := settings.get(ours)) in (int, float) and 0 <= value < 1e38
+        if type(value := settings.get(ours, "")) in (int, float) and 0 <= value < 1e38
     }
     if type(top_k := settings.get("top_k")) is int and -1 <= top_k < 2**31:
         metadata["general.sampling.top_k"] = np.int32(top_k)

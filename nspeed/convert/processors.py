@@ -5,7 +5,7 @@ import logging
 from pathlib import Path
 from typing import Any
 
-from nspeed.convert.chat_templates import processor_templates, template_keys, tokenizer_templates
+from nspeed.convert.chat_templates import processor_templates, template_keys
 from nspeed.convert.config import Config
 from nspeed.convert.files import read_settings
 from nspeed.convert.layout import Layout
@@ -21,7 +21,7 @@ HALF_COLORS = {"image_mean": 0.5, "image_std": 0.5}
 _BICUBIC = 3
 
 
-def media_metadata(layout: Layout, folder: Path, adapter: Path | None = None) -> Metadata:
+def media_metadata(layout: Layout, folder: Path) -> Metadata:
     """These go after the tokenizer's keys: the processor's chat template is the one that knows of images."""
     if layout.media is None:
         return {}
@@ -30,13 +30,8 @@ def media_metadata(layout: Layout, folder: Path, adapter: Path | None = None) ->
     if older := read_settings(folder / "preprocessor_config.json"):
         processor = {"image_processor": older, "feature_extractor": older, **processor}
     media = layout.media(Config(processor, f"the processor's config in {folder}"))
-    templates = processor_templates(folder)
-    # An adapter that was saved with only the tokenizer has a copy of that one's template, which is no change.
-    if adapter and (trained := tokenizer_templates(adapter) | processor_templates(adapter)) != tokenizer_templates(
-        folder
-    ):
-        templates |= trained
-    return {MEDIA_KEY: json.dumps(media), keys.CHAT_ADDS_SPECIAL_TOKENS: True, **template_keys(templates)}
+    templates = template_keys(processor_templates(folder))
+    return {MEDIA_KEY: json.dumps(media), keys.CHAT_ADDS_SPECIAL_TOKENS: True, **templates}
 
 
 def image_processor(processor: Config, **otherwise: object) -> Config:

@@ -1,9 +1,7 @@
 """A checkpoint as transformers runs it, at f32, with its tokenizer.json as it is and never with its own code."""
 
 import importlib.util
-import json
 import math
-import tempfile
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -12,11 +10,12 @@ from pathlib import Path
 from typing import Any
 
 from nspeed.convert.adapter import read_adapter
-from nspeed.convert.config import CONFIG_NAME, read_config
+from nspeed.convert.config import read_config
 from nspeed.convert.families import model_types
 from nspeed.convert.lora import with_adapter_vocabulary
 from nspeed.convert.quantized.methods import quantization_method
-from nspeed.convert.tokenizer_files import holds_tokenizer, load_tokenizer
+from nspeed.convert.side_files import side_files
+from nspeed.convert.tokenizer_files import load_tokenizer
 from nspeed.convert.torch_file import import_torch
 from nspeed.convert.verify_speech import heard_logits
 from nspeed.errors import CheckpointError
@@ -25,7 +24,7 @@ from nspeed.formats.source import Floats
 
 class Reference:
     def __init__(self, torch: Any, model: Any, tokenizer: Any, folder: Path) -> None:
-        self._folder = folder
+        self.folder = folder  # It has the config and the files of the tokenizer and the processor.
         self._torch, self._model, self.tokenizer = torch, model, tokenizer
         self.vocab_size: int = model.config.get_text_config().vocab_size
         self.special_tokens: list[str] = tokenizer.all_special_tokens
@@ -79,7 +78,7 @@ class Reference:
 
     def heard_logits(self, sound: Floats, token_ids: Sequence[int]) -> Floats:
         """A speech model's logits after each of its decoder's tokens."""
-        return heard_logits(self._torch, self._model, self._folder, sound, token_ids)
+        return heard_logits(self._torch, self._model, self.folder, sound, token_ids)
 
     def last_logits(self, inputs: dict[str, Any]) -> Floats:
         """After the prompt that a processor made."""
@@ -146,17 +145,12 @@ def open_reference(
     require_reference(folder, config_file, with_adapter=adapter is not None)
     torch, transformers = import_torch("--verify"), importlib.import_module("transformers")
     ours = read_config(folder, config_file)
-    values = ours.values
     adapted = with_adapter_vocabulary(ours, read_adapter(adapter)) if adapter else ours
-    tokenizer_folder = adapter if adapter and holds_tokenizer(adapter) else folder
-    with _quiet(transformers.logging):
+    with _quiet(transformers.logging), side_files(folder, ours, adapter) as beside:
         try:
-            # Through a copy, since transformers does not read every encoding that we do.
-            with tempfile.TemporaryDirectory() as scratch:
-                Path(scratch, CONFIG_NAME).write_text(json.dumps(values))
-                config = transformers.AutoConfig.from_pretrained(scratch, trust_remote_code=False)
+            config = transformers.AutoConfig.from_pretrained(beside, trust_remote_code=False)
             options = {"config": config, "trust_remote_code": False}
-            tokenizer = load_tokenizer(tokenizer_folder, ours)
+            tokenizer = load_tokenizer(beside, ours)
             if getattr(config, "attn_logit_softcapping", None):
                 options["attn_implementation"] = "eager"  # The default attention passes over the cap.
             kind = (
@@ -168,10 +162,14 @@ def open_reference(
                 kind = transformers.AutoModelForImageTextToText
             if type(config) in transformers.MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING:
                 kind = transformers.AutoModelForSpeechSeq2Seq
-            model = kind.from_pretrained(folder, dtype=torch.float32, **options)
+            model, loading = kind.from_pretrained(folder, dtype=torch.float32, output_loading_info=True, **options)
             if adapter:
                 model = _merged(torch, model, adapter, adapted.count("vocab_size", config.get_text_config().vocab_size))
         except Exception as error:  # transformers has no base class for its errors.
             cause = " ".join(str(error).split())
             raise CheckpointError(f"transformers cannot load {folder}, so nothing was verified: {cause}") from error
-        yield Reference(torch, model.eval(), tokenizer, folder)
+        if missing := sorted(loading["missing_keys"]):  # It has made them up at random.
+            raise CheckpointError(
+                f"transformers finds no {missing[0]} in {folder}, so nothing was verified. Convert it without --verify."
+            )
+        yield Reference(torch, model.eval(), tokenizer, beside)

@@ -1,7 +1,6 @@
 """A prompt with an image, as transformers' processor and model take it."""
 
 import importlib
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -23,10 +22,10 @@ def _picture() -> Any:
 class ImageCase:
     """Raises whatever transformers does, if the checkpoint has no processor that it can load."""
 
-    def __init__(self, folder: Path, model: Model, reference: Reference) -> None:
+    def __init__(self, model: Model, reference: Reference) -> None:
         settings, self._model, self._reference = model.media.require("image"), model, reference
         auto = importlib.import_module("transformers").AutoProcessor
-        self.processor = auto.from_pretrained(folder, trust_remote_code=False, backend="pil")
+        self.processor = auto.from_pretrained(reference.folder, trust_remote_code=False, backend="pil")
         self.processor.tokenizer = reference.tokenizer
         leads, marker = settings.flag("leads"), model.tokenizer.decode([settings.whole("token", 0)])
         self._text = _QUESTION if leads else f"{marker}\n{_QUESTION}"
@@ -52,7 +51,7 @@ class ImageCase:
             rows.append(logits.copy())
             return logits
 
-        options = self._options | {"max_new_tokens": 1, "ignore_generation_config": True}
+        options: dict[str, Any] = self._options | {"max_new_tokens": 1, "ignore_generation_config": True}
         result = self._model.generate(self._text, logits_processor=record, **options)
         return result.prompt_token_ids, rows[0]
 

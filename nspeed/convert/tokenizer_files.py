@@ -56,12 +56,6 @@ def has_vocabulary(folder: Path) -> bool:
     return any(map(Path.is_file, single)) or any(_has_all(folder, names) for names in _LISTED_VOCABULARIES)
 
 
-def holds_tokenizer(folder: Path) -> bool:
-    """Whether a whole tokenizer was saved here, as it often is beside an adapter."""
-    has_file = has_vocabulary(folder) or any((folder / name).is_file() for name in OWN_VOCABULARIES)
-    return has_file and (folder / "tokenizer_config.json").is_file()
-
-
 def load_tokenizer(folder: Path, config: Config) -> Any:
     """The folder's tokenizer as transformers wraps one, with a `backend_tokenizer` that neither truncates nor pads.
 
@@ -93,8 +87,11 @@ def load_tokenizer(folder: Path, config: Config) -> Any:
             f"The tokenizer in {folder} has no vocabulary: its files do not suit a {type(tokenizer).__name__}. "
             "Copy all of the tokenizer's files there from the model that it was trained from."
         )
+    # These are left over from training.
     tokenizer.backend_tokenizer.no_truncation()
     tokenizer.backend_tokenizer.no_padding()
+    if getattr(tokenizer.backend_tokenizer.model, "dropout", None):
+        tokenizer.backend_tokenizer.model.dropout = None
     return tokenizer
 
 

@@ -10,20 +10,19 @@ import numpy as np
 import tokenizers
 
 from nspeed.convert import hub
-from nspeed.convert.config import CONFIG_NAME
 from nspeed.convert.stored_vocabulary import OFFER_TOKENIZER, SPACE_MARK, Kind, StoredVocabulary
 from nspeed.convert.tokenizer import tokenizer_metadata
-from nspeed.convert.tokenizer_files import SENTENCEPIECE_FILES
 from nspeed.convert.tokenizer_json import post_processor
 from nspeed.errors import CheckpointError
 from nspeed.formats import tokenizer_keys as keys
-from nspeed.formats.metadata import get_bool, get_str
+from nspeed.formats.metadata import get_str
 from nspeed.formats.source import MetadataValue
 from nspeed.runtime.library_errors import failing_as
 
 _RUNTIME_KEYS = (
     keys.TOKENIZER_JSON,
     keys.CHAT_TEMPLATE,
+    f"{keys.CHAT_TEMPLATE}.tool_use",
     keys.BOS_ID,
     keys.EOS_IDS,
     keys.SPECIAL_TOKENS,
@@ -73,20 +72,8 @@ def _folder(source: str | PathLike[str], token: str | None) -> Path:
     """A folder as it is, or a hub model's with only the tokenizer's files and config.json, which names its class."""
     if str(source).endswith(".json") and not os.path.isdir(source):  # noqa: PTH112
         raise CheckpointError(f"{source} does not exist. {OFFER_TOKENIZER}")
-    if folder := hub.local_folder(source, None):
-        return folder
-    repo = str(source)
-    snapshot = hub.look_up(repo, None, token)
-    if snapshot.cached:
-        return snapshot.cached
-    names = snapshot.files.intersection((CONFIG_NAME, *hub.TOKENIZER_FILES, *SENTENCEPIECE_FILES))
-    if names <= {CONFIG_NAME}:
-        raise CheckpointError(f"{repo} has no tokenizer files. {OFFER_TOKENIZER}")
-    first, *rest = sorted(names)
-    # The first is asked for by the branch's name, which lets the cache answer for that name offline.
-    folder = hub.download(repo, first, None, token).parent
-    for name in rest:
-        hub.download(repo, name, folder.name, token)
+    if (folder := hub.tokenizer_folder(source, token)) is None:
+        raise CheckpointError(f"{source} has no tokenizer files. {OFFER_TOKENIZER}")
     return folder
 
 
@@ -114,6 +101,6 @@ def check_same_tokens(source: SourceTokenizer, vocabulary: StoredVocabulary) -> 
 def with_file_bos(source: SourceTokenizer, vocabulary: StoredVocabulary) -> str:
     """The tokenizer.json, made to add BOS if the file asks for it. Some leave that to tokenizer_config.json."""
     text = get_str(source.keys, keys.TOKENIZER_JSON)
-    if source.backend.num_special_tokens_to_add(False) or not get_bool(vocabulary.metadata, keys.ADD_BOS, False):
+    if source.backend.num_special_tokens_to_add(False) or not vocabulary.adds_bos():
         return text
     return json.dumps(json.loads(text) | {"post_processor": post_processor(vocabulary)}, ensure_ascii=False)

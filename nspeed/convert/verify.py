@@ -142,7 +142,7 @@ def _check_logits(found: Floats, expected: Floats, tolerance: float) -> _Check:
 
 def _check_with_image(folder: Path, model: Model, reference: Reference, narrow_types: Sequence[str]) -> list[_Check]:
     try:
-        case = ImageCase(folder, model, reference)
+        case = ImageCase(model, reference)
         expected = case.theirs()
     except Error:
         raise

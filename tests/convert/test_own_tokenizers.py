@@ -57,6 +57,14 @@ def test_chatglm2_frames_its_text_and_numbers_its_rounds(tmp_path):
         ours.encode_chat([{"role": "tool", "content": "4"}])
 
 
+def test_a_chat_is_refused_if_nothing_tells_chatglm2_from_3(tmp_path):
+    pieces = SentencePieceProcessor(model_proto=(model := sentencepiece_model()))
+    ours = load(tmp_path, "tokenizer.model", model, "chatglm")
+    assert ours.encode("1 apple", add_special_tokens=False) == pieces.encode("1 apple")
+    with pytest.raises(InputError, match=r"ChatGLM 2 or 3.*Set name_or_path.*convert it again"):
+        ours.encode_chat(CHAT)
+
+
 @pytest.mark.parametrize("gap", [None, "\n ", " \n "])
 def test_chatglm3_encodes_each_role_and_message_by_itself(tmp_path, gap):
     pieces = SentencePieceProcessor(model_proto=(model := sentencepiece_model()))

@@ -75,6 +75,12 @@ def test_tokenizer_json_is_followed_whatever_class_is_named(tmp_path, kind, chan
         assert ours.decode(ids) == published.decode(ids, skip_special_tokens=False)
 
 
+def test_bpe_dropout_from_training_does_not_apply(tmp_path):
+    expected = tokenizers.Tokenizer.from_file(str(tokenizer_folder(tmp_path) / "tokenizer.json")).encode(TEXT[0]).ids
+    tokenizer_folder(tmp_path, change=lambda backend: setattr(backend.model, "dropout", 1.0))
+    assert Tokenizer(converted(tmp_path)).encode(TEXT[0]) == expected
+
+
 def test_the_class_names_the_eos_that_no_file_does_and_the_config_adds_tokens(tmp_path):
     tokenizer_folder(tmp_path, change=lambda backend: backend.add_special_tokens(["<|endoftext|>"]))
     write(tmp_path, {"tokenizer_config.json": {"tokenizer_class": "GPT2Tokenizer", "pad_token": "<|new|>"}})

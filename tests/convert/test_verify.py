@@ -2,6 +2,7 @@ import json
 import sys
 
 import pytest
+from safetensors.numpy import load_file, save_file
 from tokenizers import Tokenizer, pre_tokenizers
 
 from nspeed.convert import open_checkpoint
@@ -119,3 +120,10 @@ def test_ids_are_compared_with_tokenizer_json_and_not_with_what_the_class_makes_
     assert verify(path, tmp_path).ok
     publish(pre_tokenizers.Sequence([pre_tokenizers.Split(" ", "isolated"), words]))
     assert "Token ids" in mismatches(verify(path, tmp_path))
+
+
+def test_weights_that_transformers_does_not_find_are_not_called_a_mismatch(tmp_path):
+    weights = tiny_checkpoint(tmp_path) / "model.safetensors"
+    save_file({f"_orig_mod.{name}": values for name, values in load_file(weights).items()}, weights)
+    with pytest.raises(CheckpointError, match=r"transformers finds no .* nothing was verified"):
+        verify(convert(tmp_path), tmp_path)

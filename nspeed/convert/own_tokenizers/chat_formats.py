@@ -43,6 +43,11 @@ CHATGLM3 = (
     _GLM_ROLES + "[gMASK]<sop>{% for message in messages %}<|{{ message.role }}|>{{ message.metadata }}{{ '\\n' }}"
     "{% if message.content %}{{ ' ' + message.content }}{% endif %}{% endfor %}" + _GLM_REPLY
 )
+# Plain text is the same to both models, so only a chat is refused.
+CHATGLM_UNKNOWN = (
+    "{{ raise_exception('Nothing in the checkpoint said whether this is ChatGLM 2 or 3, whose chat formats differ. "
+    "Set name_or_path to chatglm2 or chatglm3 in its tokenizer_config.json, and convert it again.') }}"
+)
 GLM4 = (
     _GLM_ROLES + "[gMASK]<sop>{% for message in messages %}<|{{ message.role }}|>{{ message.metadata }}{{ '\\n' }}"
     "{{ message.content }}{% endfor %}" + _GLM_REPLY

@@ -1,6 +1,5 @@
 """What each publisher's tokenizer class adds to its vocabulary file: special tokens, a frame and a chat format."""
 
-import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,8 +9,6 @@ from nspeed.convert.files import open_file
 from nspeed.convert.own_tokenizers import chat_formats
 from nspeed.convert.own_tokenizers.pieces import Pieces, is_tiktoken, read_sentencepiece, read_tiktoken
 from nspeed.convert.tokenizer_files import CHATGLM_CODE
-
-logger = logging.getLogger("nspeed")
 
 _GLM_MASKS = ("[MASK]", "[gMASK]", "[sMASK]", "<sop>", "<eop>")
 _GLM_ROLES = ("<|system|>", "<|user|>", "<|assistant|>", "<|observation|>")
@@ -64,8 +61,8 @@ def _chatglm1(files: Files) -> Conventions:
     return Conventions(pieces, ("<eop>",), chat_formats.CHATGLM1, "<sop>", after=_GLM_START, replacements=replacements)
 
 
-def _has_role_tokens(files: Files) -> bool:
-    """ChatGLM 2 and 3 have the same vocabulary file and config keys, and differ only in their code."""
+def _has_role_tokens(files: Files) -> bool | None:
+    """ChatGLM 2 and 3 have the same vocabulary file and config keys, and differ only in their code. None: unknown."""
     if "<|user|>" in str(files.tokenizer.values):
         return True
     if (code := files.vocabulary.with_name(CHATGLM_CODE)).is_file():
@@ -74,12 +71,7 @@ def _has_role_tokens(files: Files) -> bool:
     names = (files.tokenizer.text("name_or_path", "") + files.model.text("_name_or_path", "")).lower()
     if "chatglm2" in names or "codegeex2" in names:
         return False
-    if "chatglm3" not in names:
-        logger.warning(
-            "Nothing says whether this is ChatGLM 2 or 3, so it gets the chat format of 3. "
-            'For that of 2, set "name_or_path": "chatglm2" in tokenizer_config.json.'
-        )
-    return True
+    return True if "chatglm3" in names else None
 
 
 def _chatglm(files: Files) -> Conventions:
@@ -89,10 +81,11 @@ def _chatglm(files: Files) -> Conventions:
         return Conventions(pieces, ("<|endoftext|>", *_GLM_TURN_ENDS), chat_formats.GLM4, before=_GLM_START)
     pieces = read_sentencepiece(files.vocabulary)
     pieces.mark(*_GLM_MASKS)  # The publisher's names are sop and eop, which would be found inside "people".
-    if not _has_role_tokens(files):
+    if (has_roles := _has_role_tokens(files)) is False:
         return Conventions(pieces, ("</s>",), chat_formats.CHATGLM2, before=_GLM_START)
     pieces.mark(*_GLM_ROLES)
-    return Conventions(pieces, ("</s>", *_GLM_TURN_ENDS), chat_formats.CHATGLM3, before=_GLM_START)
+    template = chat_formats.CHATGLM3 if has_roles else chat_formats.CHATGLM_UNKNOWN
+    return Conventions(pieces, ("</s>", *_GLM_TURN_ENDS), template, before=_GLM_START)
 
 
 def _baichuan(files: Files) -> Conventions:
