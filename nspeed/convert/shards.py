@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path, PurePosixPath
 
-from nspeed.convert.config import Config, read_config
+from nspeed.convert.config import Config
 from nspeed.convert.files import read_json
 from nspeed.convert.safetensors_file import read_safetensors
 from nspeed.convert.tensor_names import plain_tensors, plays_no_part, unwrapped
@@ -111,9 +111,8 @@ def read_tensors(path: Path) -> dict[str, CheckpointTensor]:
     return {name: replace(tensor, origin=str(path)) for name, tensor in tensors.items()}
 
 
-def read_weights(folder: Path, config: Config | None = None) -> dict[str, CheckpointTensor]:
+def read_weights(folder: Path, config: Config) -> dict[str, CheckpointTensor]:
     """The checkpoint's tensors, under the names that the bare model gives them."""
-    config = config or read_config(folder)
     entry, *shards = weight_files(folder, config)
     stored = _gathered(folder, entry, shards) if shards else read_tensors(entry)
     tensors = plain_tensors(stored, config)
