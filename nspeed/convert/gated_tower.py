@@ -126,8 +126,7 @@ def map_tower(layout: Layout, config: Config, outputs: int) -> Config:
 
 def tower_settings(processor: Config, vision: Config) -> dict[str, Any]:
     edge, tiles = vision.count("image_size"), vision.count("max_num_tiles")
-    images = image_processor(processor, size={"height": edge, "width": edge}, max_image_tiles=tiles)
-    images = images.with_defaults(resample=_BILINEAR, **HALF_COLORS)
+    images = image_processor(processor).with_defaults(resample=_BILINEAR, **HALF_COLORS)
     sides = {images.section("size").count(side, 224) for side in ("height", "width")}
     if sides != {edge} or images.count("max_image_tiles", 4) != tiles:
         raise CheckpointError(

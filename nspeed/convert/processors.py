@@ -1,7 +1,6 @@
 """A checkpoint's processor, as the settings that nspeed.media reads from a model file."""
 
 import json
-import logging
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +12,6 @@ from nspeed.errors import CheckpointError
 from nspeed.formats import tokenizer_keys as keys
 from nspeed.formats.source import Metadata
 from nspeed.media.settings import MEDIA_KEY
-
-logger = logging.getLogger("nspeed")
 
 CLIP_COLORS = {"image_mean": [0.48145466, 0.4578275, 0.40821073], "image_std": [0.26862954, 0.26130258, 0.27577711]}
 HALF_COLORS = {"image_mean": 0.5, "image_std": 0.5}
@@ -34,12 +31,13 @@ def media_metadata(layout: Layout, folder: Path) -> Metadata:
     return {MEDIA_KEY: json.dumps(media), keys.CHAT_ADDS_SPECIAL_TOKENS: True, **templates}
 
 
-def image_processor(processor: Config, **otherwise: object) -> Config:
-    """`otherwise` stands in for a processor that was not saved."""
-    if processor.has("image_processor"):
-        return processor.section("image_processor")
-    logger.warning("The checkpoint has no preprocessor_config.json, so images are prepared as is usual for its tower.")
-    return Config(otherwise, processor.origin)
+def image_processor(processor: Config) -> Config:
+    if not processor.has("image_processor"):
+        raise CheckpointError(
+            "The checkpoint has no preprocessor_config.json, which says how its images are scaled and normalised. "
+            "Copy that file, and any processor_config.json, from the model that it was trained from."
+        )
+    return processor.section("image_processor")
 
 
 def _channels(config: Config, key: str) -> list[float]:
@@ -74,9 +72,7 @@ def _sides(config: Config, key: str) -> list[int]:
 def square_settings(processor: Config, vision: Config, usual: str) -> dict[str, Any]:
     """Of CLIP's processor and those like it. `usual` is the class that goes with the tower."""
     edge = vision.count("image_size")
-    config = image_processor(processor, size=edge, crop_size=edge).with_old_names(
-        feature_extractor_type="image_processor_type"
-    )
+    config = image_processor(processor).with_old_names(feature_extractor_type="image_processor_type")
     name = config.text("image_processor_type", usual).partition("Image")[0].partition("Feature")[0]
     if name not in ("CLIP", "Siglip", "Llava", "Bit", "VideoMAE"):
         config.refuse("image_processor_type", "nspeed has the processors of CLIP, SigLIP, LLaVA, BiT and VideoMAE")

@@ -33,7 +33,7 @@ class Batcher:
     def __init__(
         self, model: Model, report: Callable[[list[Task]], None], most_running: int, most_pages: int | None = None
     ) -> None:
-        call = model.prepare({})
+        call = model.prepare({"ignore_generation_config": True})
         self._scheduler, self._prefixes, self._engine = call.scheduler, call.prefixes, model.engine
         self._report, self._most_running, self._most_pages = report, most_running, most_pages
         if most_pages is not None:

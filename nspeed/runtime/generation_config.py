@@ -9,7 +9,7 @@ from nspeed.formats import tokenizer_keys as keys
 from nspeed.formats.json_keys import get_json
 from nspeed.formats.source import Metadata
 from nspeed.runtime.option_checks import checked_value, named_ids
-from nspeed.runtime.options import BEAM_SETTINGS, MODEL_SETTINGS, SAMPLING_SETTINGS, Options
+from nspeed.runtime.options import BEAM_SETTINGS, MODEL_SETTINGS, SAMPLING_SETTINGS, UNSUPPORTED_SETTINGS, Options
 
 log = logging.getLogger("nspeed")
 
@@ -28,12 +28,6 @@ _LLAMA_CPP_KEYS = {
 _PAIRS = (("max_new_tokens", "max_length"), ("min_new_tokens", "min_length"))
 # transformers 4 wrote this default into configs, and took it for no choice of the publisher's.
 _UNSET_MAX_LENGTH = 20
-# Each with the values that turn it off.
-_UNSUPPORTED: dict[str, tuple[object, ...]] = {
-    "guidance_scale": (1,),
-    "watermarking_config": (),
-    "token_healing": (False,),
-}
 
 # These are gone through after every token, in the thread that all of a server's requests share.
 _MOST_STOP_STRINGS, _LONGEST_STOP_STRING = 64, 1000
@@ -47,9 +41,6 @@ def read_generation_config(metadata: Metadata, vocab_size: int, *, has_encoder: 
         stored |= get_json(metadata, keys.GENERATION_CONFIG, {})
     except ModelFileError:
         log.warning("The model's generation_config is damaged, so its settings are not used.")
-    for name, off in _UNSUPPORTED.items():
-        if stored.get(name) not in (None, *off):
-            log.warning("The generation setting %s in the model file is not used: nspeed has no such option.", name)
     settings = {}
     for name in MODEL_SETTINGS:
         try:
@@ -67,6 +58,8 @@ def read_generation_config(metadata: Metadata, vocab_size: int, *, has_encoder: 
 
 
 def _checked(name: str, stored: Any, vocab_size: int) -> Any:
+    if name in UNSUPPORTED_SETTINGS:
+        return stored != 1 if name == "guidance_scale" else bool(stored)  # Whether it is on.
     if name == "top_k" and str(stored) == "-1":
         return 0  # Servers and llama.cpp write that for no limit.
     if name in ("suppress_tokens", "begin_suppress_tokens") and isinstance(stored, list):
@@ -92,6 +85,13 @@ def _check_size(entries: Any, most: int, longest: int) -> None:
 def defaults_for(given: Mapping[str, Any], settings: Mapping[str, Any]) -> dict[str, Any]:
     """The model's settings that count beside a caller's checked options. None of them chooses the mode."""
     unused = {*given, *given.get("ignore_generation_config", ())}
+    for name in UNSUPPORTED_SETTINGS:
+        if settings.get(name) and name not in unused:
+            raise OptionError(
+                f"The model's generation config sets {name}, which changes its text and which nspeed lacks. "
+                f"To generate without it, name it in ignore_generation_config."
+            )
+        unused.add(name)
     if not given.get("do_sample"):
         unused.update(SAMPLING_SETTINGS)
     if given.get("num_beams", Options.num_beams) == 1:

@@ -19,7 +19,9 @@ TASKS = ("transcribe", "translate")
 # The options whose defaults a model's generation config replaces. The first two groups count only in their mode.
 SAMPLING_SETTINGS = ("temperature", "top_k", "top_p", "min_p")
 BEAM_SETTINGS = ("length_penalty", "early_stopping")
+UNSUPPORTED_SETTINGS = ("guidance_scale", "watermarking_config", "token_healing")
 MODEL_SETTINGS = (
+    *UNSUPPORTED_SETTINGS,
     *SAMPLING_SETTINGS,
     *BEAM_SETTINGS,
     *("max_new_tokens", "max_length", "min_new_tokens", "min_length", "stop_strings"),

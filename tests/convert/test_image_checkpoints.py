@@ -64,13 +64,11 @@ def test_older_and_newer_spellings_give_the_same_model(tmp_path):
     assert answer(tmp_path) == expected
 
 
-def test_a_missing_processor_is_guessed_with_a_warning(tmp_path, caplog):
+def test_a_missing_processor_is_not_guessed(tmp_path):
     vision.llava(tmp_path)
-    edit_processor(tmp_path, size={"shortest_edge": 24})
-    expected = answer(tmp_path)
     (tmp_path / "processor_config.json").unlink()
-    assert answer(tmp_path) == expected
-    assert "no preprocessor_config.json" in caplog.text
+    with pytest.raises(nspeed.CheckpointError, match=r"no preprocessor_config\.json.* Copy that file"):
+        answer(tmp_path)
 
 
 def test_git_takes_berts_tokenizer(tmp_path):

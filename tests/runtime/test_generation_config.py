@@ -192,7 +192,6 @@ def test_extreme_settings_still_generate(model, settings):
         ("stop_strings", ["a"] * 65),
         ("exponential_decay_length_penalty", [1, -2]),
         ("max_new_tokens", -1),
-        ("guidance_scale", 3),
     ],
     ids=lambda value: re.sub(r"\W+", " ", str(value))[:20],
 )
@@ -200,6 +199,14 @@ def test_a_setting_that_cannot_be_used_is_skipped_by_name(caplog, name, value):
     metadata = {keys.GENERATION_CONFIG: json.dumps({name: value, "min_p": 0.1, "temperature": 0})}
     assert read_generation_config(metadata, VOCAB_SIZE) == {"min_p": 0.1}
     assert [name in record.getMessage() for record in caplog.records] == [True]
+
+
+def test_a_setting_that_nspeed_lacks_is_refused_until_it_is_ignored(checkpoint, reference, tmp_path):
+    with nspeed.load(converted(checkpoint, tmp_path / "model", guidance_scale=3.0), threads=1) as model:
+        with pytest.raises(nspeed.OptionError, match=r"guidance_scale.*ignore_generation_config"):
+            model.generate(PROMPT)
+        result = model.generate(PROMPT, max_new_tokens=4, ignore_generation_config=["guidance_scale"])
+    assert result.token_ids == reference_tokens(reference, PROMPT, max_new_tokens=4)
 
 
 def test_llama_cpps_keys_are_read_beside_a_damaged_config(caplog):

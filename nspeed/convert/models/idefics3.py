@@ -47,8 +47,7 @@ def _settings(config: Config, vision: Config, processor: Config) -> dict[str, An
     if side % merge:
         config.refuse("scale_factor", f"a tile has {side} patches on each side")
     processor.require("image_seq_len", (side // merge) ** 2)
-    images = image_processor(processor, size={"longest_edge": 4 * edge}, max_image_size={"longest_edge": edge})
-    images = images.with_defaults(resample=_LANCZOS, size={"longest_edge": 4 * 364}, **HALF_COLORS)
+    images = image_processor(processor).with_defaults(resample=_LANCZOS, size={"longest_edge": 4 * 364}, **HALF_COLORS)
     if (tile := images.section("max_image_size").count("longest_edge", 364)) != edge:
         raise CheckpointError(f"{images.origin} cuts tiles of {tile} pixels, and the tower takes {edge}. Correct it.")
     return {
