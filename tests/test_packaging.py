@@ -15,7 +15,7 @@ from nspeed.cli.main import COMMANDS, main
 
 ROOT = Path(__file__).parents[1]
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-MODULES = {"lm-eval": "lm_eval", "pillow": "PIL", "pyyaml": "yaml"}
+MODULES = {"pillow": "PIL", "pyyaml": "yaml"}
 NEVER_IMPORTED = {"mpich", "protobuf", "tiktoken"}  # mpi4py, sentencepiece and transformers load these.
 
 
@@ -34,7 +34,7 @@ def test_each_import_is_declared_and_each_dependency_is_used():
     extras = [lines for extra, lines in PROJECT["optional-dependencies"].items() if extra not in ("lint", "test")]
     names = {re.match(r"[\w-]+", line)[0] for lines in (PROJECT["dependencies"], *extras) for line in lines}
     imported = {module.split(".")[0] for path in (ROOT / "nspeed").rglob("*.py") for module in imported_modules(path)}
-    declared = {MODULES.get(name, name) for name in names - NEVER_IMPORTED}
+    declared = {MODULES.get(name, name.replace("-", "_")) for name in names - NEVER_IMPORTED}
     assert imported - sys.stdlib_module_names - {"nspeed"} == declared
 
 

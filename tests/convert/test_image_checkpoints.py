@@ -112,4 +112,5 @@ def test_maira2s_config_gives_a_valid_graph(shared_data):
     graph = build_graph(ModelSource(layout.metadata, bind(layout, empty_checkpoint(layout))))
     assert graph.entries.keys() == {"image", ir.DECODER}
     assert sum(node.op == "attention" for node in graph.entries["image"].nodes) == 12
-    assert layout.media(Config({}, "none"))["image"]["size"] == 518
+    processor = Config({"image_processor": {"size": 518, "crop_size": 518}}, "its processor")
+    assert layout.media(processor)["image"]["size"] == 518
