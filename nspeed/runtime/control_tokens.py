@@ -6,7 +6,7 @@ rendering are the template's own.
 
 import re
 import secrets
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from nspeed.runtime.vocabulary import Vocabulary
@@ -57,11 +57,20 @@ class ControlTokens:
 
         return walk(item)
 
-    def only_templates(self, ids: list[int], marked_text: str, add_special_tokens: bool) -> list[int]:
-        """The chat's `ids` if all their control tokens are the template's, or else ids with the others as text."""
+    def others_spell(self, messages: Iterable[Mapping[str, Any]], placeholders: Collection[str]) -> bool:
+        """Whether a user's or a tool's message spells a control token."""
+        text = "".join(str(one.get("content")) for one in messages if one.get("role") not in _OWN_ROLES)
+        return any(token in text for token in self._in_any_text if token not in placeholders)
+
+    def only_templates(self, ids: list[int], marked_text: str, add_special_tokens: bool, spelled: bool) -> list[int]:
+        """The chat's `ids` if all their control tokens are the template's, or else ids with the others as text.
+
+        If `others_spell` one, the same tokens prove nothing: a template may leave its own out for the message's.
+        """
         before, after = self._vocabulary.frame if add_special_tokens else ([], [])
         own = [found for found in self._vocabulary.find_added(marked_text) if found.id in self.ids]
-        if [found.id for found in own] == [i for i in ids[len(before) : len(ids) - len(after)] if i in self.ids]:
+        present = [i for i in ids[len(before) : len(ids) - len(after)] if i in self.ids]
+        if not spelled and [found.id for found in own] == present:
             return ids
         starts, ends = [0, *(found.end for found in own)], [*(found.start for found in own), None]
         texts = [marked_text[start:end].replace(_MARK, "") for start, end in zip(starts, ends, strict=True)]

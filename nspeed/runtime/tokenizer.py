@@ -74,7 +74,8 @@ class Tokenizer:
         if not self.allow_special_tokens:
             marked = [[self._controls.marked(one, placeholders) for one in given] for given in (messages, tools)]
             if marked != [list(messages), list(tools)]:
-                ids = self._controls.only_templates(ids, render(*marked), framed)
+                spelled = self._controls.others_spell(messages, placeholders)
+                ids = self._controls.only_templates(ids, render(*marked), framed, spelled)
         if self._chat_starts_with_bos and self.bos_token_id is not None and ids[:1] != [self.bos_token_id]:
             ids.insert(0, self.bos_token_id)
         return ids
