@@ -17,13 +17,15 @@ log = logging.getLogger("nspeed")
 
 # What else people call a file's only column.
 _LONE_HEADERS = ("prompts", "texts", "question", "questions", "input", "inputs", "instruction", "query", "sentence")
-_DELIMITERS = ";\t,|"
+_SPREADSHEET_DELIMITERS = ";\t,"
+_DELIMITERS = _SPREADSHEET_DELIMITERS + "|"
 _UNSPLIT = "\x1f"  # For a single column, whose commas people leave unquoted.
 _HEADER_ROWS = 20
 # Also as numpy.savetxt and pandas write them. 6.000 is left out: it may be 6000.
 _ID = re.compile(r"-?\d{1,18}(\.0|\.0{4,}|(\.\d+)?e\+\d\d)?", re.ASCII | re.IGNORECASE)
 _LIST_OF_IDS = re.compile(r"\[[\d\s,-]+\]|\d+([\s,;]+\d+)+")
-_NUMBER_OR_SENTENCE = re.compile(r"[-+]?\d[\d.,:/ -]*|.+\s.+[.?!]", re.DOTALL)
+_SENTENCE = re.compile(r".+\s.+[.?!]", re.DOTALL)
+_NUMBER_OR_SENTENCE = re.compile(rf"[-+]?\d[\d.,:/ -]*|{_SENTENCE.pattern}", re.DOTALL)
 
 csv.field_size_limit(2**31 - 1)  # A long prompt is over the default of 128 kB.
 
@@ -50,7 +52,7 @@ class Table(NamedTuple):
         """From the line `start` on, and not the blank ones. With `spaced`, spaces may follow each delimiter."""
         ended = (line + "\n" for line in islice(self.lines, start - 1, None))
         reader = csv.reader(ended, delimiter=self.delimiter, skipinitialspace=spaced, strict=strict)
-        padding, line = _DELIMITERS if self.delimiter == _UNSPLIT else "", start
+        padding, line = _SPREADSHEET_DELIMITERS if self.delimiter == _UNSPLIT else "", start
         try:
             for cells in reader:
                 if "".join(cells).strip().strip(padding):
@@ -195,7 +197,7 @@ def _only_column(table: Table, header: bool | None) -> list[str] | list[list[int
         if header or named in _LONE_HEADERS:
             return _column(table, top[0], named, certain=bool(header))
     several = 2 * sum(len(row.filled) > 1 for row in top) > len(top)
-    if header is not False:
+    if header is not False and (several or not _starts_with_a_prompt(top)):
         raise InputError(
             f"{table.origin} has {'several columns, and none is' if several else 'no header'} named prompt or text: "
             f"{_columns(table)}. Name the column of prompts with --prompt_field, "
@@ -205,6 +207,16 @@ def _only_column(table: Table, header: bool | None) -> list[str] | list[list[int
     if all(len(row.cells) > 1 and len(row.filled) == 1 for row in rows):  # A spreadsheet saved empty columns too.
         return [row.filled[0] for row in table.rows(spaced=False)]
     return [_UNSPLIT.join(row.cells) for row in table._replace(delimiter=_UNSPLIT).rows(spaced=False)]
+
+
+def _starts_with_a_prompt(top: Sequence[Row]) -> bool:
+    """Whether a lone column's first row is a sentence among sentences. A survey's question heads its answers."""
+    first, *rest = texts = [" ".join(row.filled).strip() for row in top]
+    if not rest:
+        return " " in first
+    sentences = [text for text in texts if _SENTENCE.fullmatch(text)]
+    heads_answers = first.endswith("?") and not any(text.endswith("?") for text in rest)
+    return first in sentences and 2 * len(sentences) > len(texts) and not heads_answers
 
 
 def _rows_of_ids(table: Table, header: bool | None) -> list[list[int]] | None:
