@@ -155,7 +155,7 @@ def _metadata(
     return metadata
 
 
-def _with_kept(source: ModelSource, formats: Mapping[str, Format]) -> dict[str, Format]:
+def with_kept(source: ModelSource, formats: Mapping[str, Format]) -> dict[str, Format]:
     kept = {name: tensor.format for name, tensor in source.tensors.items() if isinstance(tensor, QuantizedTensor)}
     return {**formats, **kept}
 
@@ -167,7 +167,7 @@ def _stored(source: ModelSource, formats: Mapping[str, Format], name: str, chunk
 
 def file_bytes(source: ModelSource, formats: Mapping[str, Format]) -> int:
     """The size of the file that `save_model` would write. No weight is read."""
-    formats, transforms = _with_kept(source, formats), TransformTensors()
+    formats, transforms = with_kept(source, formats), TransformTensors()
     metadata = _metadata(source, formats, None, transforms)
     return gguf_bytes(
         metadata, [*(_stored(source, formats, name, tuple) for name in source.tensors), *transforms.tensors()]
@@ -189,7 +189,7 @@ def save_model(
     A `QuantizedTensor` keeps its format and codes. `file_type` is llama.cpp's number for a choice of ggml block types.
     """
     threads = min(threads, MAX_THREADS)
-    formats, transforms = _with_kept(source, formats), TransformTensors()
+    formats, transforms = with_kept(source, formats), TransformTensors()
     metadata = _metadata(source, formats, file_type, transforms)
     forms = {name: formats.get(name, Plain("f32")) for name in source.tensors}
     for name, form in forms.items():

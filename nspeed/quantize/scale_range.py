@@ -1,4 +1,4 @@
-"""Checks, before a matrix is rounded, that its scales can express its weights.
+"""Checks that a matrix's scales can express its weights.
 
 fp16 scales span about twelve powers of ten, and a model that was trained in bf16 may have weights outside them. bf16
 scales have the range of f32 in the same two bytes, so putting them in place of fp16 changes no file size.
@@ -52,7 +52,7 @@ def format_in_range(name: str, tensor: Tensor, form: Tiled, *, widen: bool) -> T
     Scales that cannot be widened are refused if they would cut a weight off, or if the whole matrix is too small for
     them. Single groups may be, since many ordinary models have unused rows whose weights have decayed to nearly zero.
     """
-    may_widen = widen and form.scale == "f16" and not is_ggml_block(form)
+    may_widen = _may_widen(form, widen)
     least = _smallest_extreme(form)
     matrix, peak, has_tiny_group = tensor.matrix(), 0.0, False
     for start, stop in matrix.blocks():
@@ -71,6 +71,18 @@ def format_in_range(name: str, tensor: Tensor, form: Tiled, *, widen: bool) -> T
             + _scales_and_way_on(name, form)
         )
     return form
+
+
+def is_well_in_range(form: Tiled, rows: Floats, *, widen: bool) -> bool:
+    """If this holds for each block of a finite matrix, `format_in_range` would leave its format as it is."""
+    least, peak = _smallest_extreme(form), max(float(rows.max()), -float(rows.min()))
+    if peak * _HEADROOM > _largest_weight(form) or 0 < peak < least:
+        return False
+    return not (_may_widen(form, widen) and _has_tiny_group(form, rows, least))
+
+
+def _may_widen(form: Tiled, widen: bool) -> bool:
+    return widen and form.scale == "f16" and not is_ggml_block(form)
 
 
 def _has_tiny_group(form: Tiled, rows: Floats, least: float) -> bool:

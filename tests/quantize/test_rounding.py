@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 
 import nspeed
+from nspeed.formats.source import ModelSource, Tensor
+from nspeed.quantize.nearest import save_rounded
 from support.quantizing import (
     GGML_TYPES,
     decoded,
@@ -112,6 +114,24 @@ def test_fp16_scales_that_were_named_either_hold_the_weights_or_are_refused(out,
             assert relative_error(found, matrix) < 1.3 * usual
     assert (refused[0], refused[-1]) == (1e-9, pytest.approx(1e9))
     assert not any(1e-3 < size < 65504 for size in refused)
+
+
+@pytest.mark.parametrize(("size", "scale"), [(1, "f16"), (1e11, "bf16")])
+def test_matrices_are_read_twice_only_if_one_needs_other_scales_and_progress_never_falls(out, size, scale):
+    form, reads, seen = formats_of(quantize_matrix(out, NOISE))["inner"], [], []
+
+    def tensor(matrix):
+        return Tensor(matrix.shape, lambda start, stop: reads.append(stop - start) or matrix[start:stop])
+
+    tensors = {"a": tensor(NOISE), "b": tensor(NOISE), "c": tensor(NOISE * np.float32(size))}
+    written = save_rounded(
+        out, ModelSource({}, tensors), dict.fromkeys(tensors, form), progress=lambda *step: seen.append(step)
+    )
+    assert [one.scale for one in written.values()] == ["f16", "f16", scale]
+    assert (sum(reads) == 3 * len(NOISE)) == (scale == "f16")
+    assert seen == sorted(seen)
+    assert seen[-1][0] == seen[-1][1]
+    assert list(out.parent.iterdir()) == [out]
 
 
 def test_weights_beyond_every_scale_are_refused(out):
