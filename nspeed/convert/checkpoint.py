@@ -9,14 +9,14 @@ from nspeed import ir
 from nspeed.convert import families
 from nspeed.convert.adapter import ADAPTER_CONFIG, Adapter, holds_adapter, read_adapter
 from nspeed.convert.binding import as_own_model, bind
-from nspeed.convert.config import read_config
+from nspeed.convert.config import Config, read_config
 from nspeed.convert.hub import adapter_folder, checkpoint_folder
 from nspeed.convert.lora import merge_adapter, with_adapter_vocabulary
 from nspeed.convert.own_adapters import add_adapter_folders
 from nspeed.convert.processors import media_metadata
 from nspeed.convert.quantized.keep import keep_codes
 from nspeed.convert.quantized.weights import Weights
-from nspeed.convert.shards import explain_missing
+from nspeed.convert.shards import explain_missing, weight_files
 from nspeed.convert.side_files import side_files
 from nspeed.errors import CheckpointError
 from nspeed.formats.source import ModelSource
@@ -44,8 +44,8 @@ def open_checkpoint(
 
     adapter = None if lora is None else read_adapter(adapter_folder(lora, token))
     folder = checkpoint_folder(model, revision=revision, token=token, config_file=config_file)
-    _check_adapter_beside(model, folder, adapter)
     config = read_config(folder, config_file)
+    _check_adapter_beside(model, folder, config, adapter)
     if adapter:
         config = with_adapter_vocabulary(config, adapter)
     layout = families.layout_for(config)
@@ -80,9 +80,10 @@ def open_checkpoint(
     return keep_codes(source, weights.method) if weights.method else source
 
 
-def _check_adapter_beside(model: str | PathLike[str], folder: Path, given: Adapter | None) -> None:
+def _check_adapter_beside(model: str | PathLike[str], folder: Path, config: Config, given: Adapter | None) -> None:
     """transformers would apply it, but a merged model is often saved beside the adapter that it already contains."""
     if holds_adapter(folder) and not (given and given.folder.samefile(folder)):
+        weight_files(folder, config)  # A folder with no other weights has an error of its own.
         alone = (
             "move the adapter_* files away"
             if Path(model).is_dir()

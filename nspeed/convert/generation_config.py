@@ -49,7 +49,8 @@ def read_generation_config(folder: Path, config: Config | None = None) -> Config
 
 def decoder_config(config: Config) -> Config:
     """The nested config of the part that writes text, which is empty if there is none."""
-    return next((config.section(name) for name in _DECODER_SECTIONS if config.values.get(name)), Config({}, ""))
+    sections = (config.section(name) for name in _DECODER_SECTIONS if isinstance(config.values.get(name), dict))
+    return next((section for section in sections if section.values), Config({}, ""))
 
 
 def listed_eos_ids(*configs: Config) -> list[int]:

@@ -51,6 +51,10 @@ def entry_file(names: Collection[str], config: Config, checkpoint: object) -> st
             raise CheckpointError(f"{checkpoint} has several sets of weights: {', '.join(found)}. {_KEEP_ONE}")
         if found:
             return found[0]
+    if any(name.startswith("adapter_model.") for name in names):  # Some trainers save the base's config.json with it.
+        raise CheckpointError(
+            f"{checkpoint} is an adapter, not a whole model. Give it to --lora of ns-convert BASE_MODEL."
+        )
     raise CheckpointError(
         f"{checkpoint} has no weights: it needs one of {', '.join(_ENTRY_FILES)}. "
         "Download the whole checkpoint, or save the model with `save_pretrained`."
@@ -144,7 +148,8 @@ def check_same_weights(entry: Path, tensors: Mapping[str, CheckpointTensor], riv
         logger.warning("The weights are those of %s. %s could not be compared with them: %s", entry, rival.name, error)
         return
     ours = {unwrapped(name): tensor for name, tensor in tensors.items()}
-    theirs = {unwrapped(name): tensor for name, tensor in theirs.items()}
+    # DeepSpeed's ZeRO-3 saves empty stand-ins, and the real weights are gathered from its own files afterwards.
+    theirs = {unwrapped(name): tensor for name, tensor in theirs.items() if 0 not in tensor.shape}
     ways = [(ours, theirs), (_without_first_part(ours), theirs), (ours, _without_first_part(theirs))]
     ours, theirs = max(ways, key=lambda way: len(way[0].keys() & way[1].keys()))
     shared = [name for name in theirs if name in ours and not plays_no_part(name)]

@@ -43,6 +43,11 @@ def test_without_a_generation_config_the_settings_are_those_that_transformers_ta
     assert json.loads(metadata_of(tmp_path, config)[keys.GENERATION_CONFIG]) == expected
 
 
+def test_a_key_that_is_only_named_like_a_nested_config_is_passed_over(tmp_path):
+    metadata = metadata_of(tmp_path, {"decoder": True, "generator": "a tool", "text_config": {"min_length": 7}})
+    assert json.loads(metadata[keys.GENERATION_CONFIG]) == {"min_length": 7}
+
+
 @pytest.mark.parametrize("generation_config", [{"top_k": 3}, {}])
 def test_a_generation_config_replaces_the_configs_settings(tmp_path, generation_config):
     metadata = metadata_of(tmp_path, {"repetition_penalty": 1.3}, generation_config)

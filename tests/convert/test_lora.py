@@ -223,6 +223,12 @@ def test_an_adapter_beside_the_weights_is_merged_only_when_asked(trained, tmp_pa
     assert_runs_like(nspeed.convert_model(both, path), reference_model(trained.base))
 
 
+def test_an_adapter_with_its_bases_config_is_not_taken_for_a_model(trained, adapter):
+    shutil.copy(trained.base / "config.json", adapter)
+    with pytest.raises(CheckpointError, match="is an adapter, not a whole model"):
+        open_checkpoint(adapter)
+
+
 def test_an_adapter_in_two_formats_must_be_one_adapter(trained, adapter):
     tensors = load_file(adapter / WEIGHTS)
     torch.save(tensors, adapter / "adapter_model.bin")

@@ -167,6 +167,12 @@ def test_a_clone_that_pulled_one_format_converts(saves, tmp_path):
     assert_same_model(folder, saves[0])
 
 
+def test_empty_stand_ins_are_no_second_set_of_weights(saves, tmp_path):
+    folder = shutil.copytree(saves[0], tmp_path / "run")
+    torch.save({name: torch.empty(0) for name in load_file(folder / "model.safetensors")}, folder / "pytorch_model.bin")
+    assert_same_model(folder, saves[0])
+
+
 def test_shards_that_the_index_does_not_name_are_left_alone(saves, tmp_path):
     add_weights(tmp_path / "run", saves[0], ".safetensors", 3)
     add_weights(tmp_path / "run", saves[1], ".safetensors", 2)
