@@ -122,7 +122,7 @@ class Engine(BaseEngine):
             requests = []
             for feed, ids in zip(feeds, tokens, strict=True):
                 sequence, wanted = feed.sequence, whole_number("logits", feed.logits, 0, len(ids))
-                sequence.make_room(len(ids))
+                self.footprint.make_room(sequence, len(ids))
                 horizon = sequence.length + len(ids) + feed.remaining
                 requests.append(
                     _native.Request(

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from nspeed.errors import OutOfMemoryError
 from nspeed.formats.sizes import size_text
 from nspeed.runtime.base_engine import Feed
-from nspeed.runtime.kv_cache import PagePool, pages_for
+from nspeed.runtime.kv_cache import CachedSequence, PagePool, pages_for
 from nspeed.runtime.memory import RESERVE, Gauge, free_memory
 
 # Pages are kept for reuse. So the cache stops early, or it would leave the next call nothing for its logits.
@@ -40,6 +40,15 @@ class Footprint:
                 room,
                 self._smaller_cache,
             )
+
+    def make_room(self, sequence: CachedSequence, tokens: int) -> None:
+        """The system may refuse a page that `check_step` allowed. Then too, the kept prefixes go first."""
+        while True:
+            try:
+                return sequence.make_room(tokens)
+            except MemoryError:
+                if not ((reclaim := self._reclaim()) and reclaim()):
+                    raise
 
     def check_step(self, pages: PagePool, feeds: Sequence[Feed]) -> None:
         """The caller holds the pages' lock."""

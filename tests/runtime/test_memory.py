@@ -224,7 +224,9 @@ assert model.generate([5], max_new_tokens=40).token_ids == expected
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
 @pytest.mark.parametrize(
-    ("check", "room", "message"), [("on", 36 * MB, "`ulimit -v` leaves"), ("off", 5 * MB, "refused more memory")]
+    ("check", "room", "message"),
+    # At some of these limits, the kept prefixes hold every page that the system grants.
+    [("on", 36 * MB, "`ulimit -v` leaves"), *(("off", 5 * MB + n * 100_000, "refused more memory") for n in range(3))],
 )
 def test_the_host_outlives_a_real_limit(f32_file, check, room, message, monkeypatch):
     monkeypatch.setenv("NSPEED_MEMORY_CHECK", check)
