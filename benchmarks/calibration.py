@@ -18,9 +18,9 @@ from matplotlib.ticker import LogLocator, NullFormatter
 from peers import finished
 
 import nspeed
-from nspeed.model import open_model_file
+from nspeed.api.load import open_model_file
 from nspeed.quantize.calibration.text import USUAL_LENGTH, CalibrationText, read_windows
-from nspeed.runtime.tokenizer import Tokenizer
+from nspeed.runtime.tokenizer.tokenizer import Tokenizer
 
 PEER, BEST, GPTQ = "llama.cpp with an importance matrix", "nspeed, method best", "nspeed, method gptq"
 

@@ -21,7 +21,7 @@ from typing import Any
 from peers import Contender, Work, commas, peer_contenders, run_for_json, run_peer
 
 import nspeed
-from nspeed.runtime.hardware import default_threads
+from nspeed.utils.system import default_threads
 
 
 def counts(text: str) -> list[int]:

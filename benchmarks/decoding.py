@@ -19,7 +19,7 @@ from scipy.special import log_softmax
 
 import nspeed
 from nspeed.runtime.engine import CACHE_TYPES
-from nspeed.runtime.hardware import cpu_name
+from nspeed.utils.system import cpu_name
 
 FREE_TEXT = "Write a long story about a lighthouse keeper who finds something strange on the beach."
 COPY_AND_EDIT = '''Rename the variable `total` to `amount` in this code. Reply with the whole code, and nothing else.

@@ -24,13 +24,13 @@ import numpy as np
 
 import nspeed
 from nspeed import _native
-from nspeed.model import open_model_file
+from nspeed.api.load import open_model_file
 from nspeed.runtime.engine import Engine
-from nspeed.runtime.hardware import chosen_isa, cpu_name
 from nspeed.runtime.parallel.job import current_leader
 from nspeed.runtime.parallel.launch import launch
-from nspeed.runtime.parallel.team import Team, world
-from nspeed.tools.bench_runs import Batch, peak_rss_mb, reset_peak_rss
+from nspeed.runtime.parallel.process_group import ProcessGroup, world
+from nspeed.tools.bench.timing import Batch, peak_rss_mb, reset_peak_rss
+from nspeed.utils.system import chosen_isa, cpu_name
 
 # The widths of a layer's residual and of its MLP.
 LAYERS = {"1.7B": (2048, 8192), "70B": (8192, 28672)}
@@ -98,7 +98,7 @@ def memory(args: argparse.Namespace) -> None:
         print(f"| {ranks} | {sizes} | {share:.0%} | {one['sent'] / 1e3:.0f} |")
 
 
-def native_gathers(team: Team, widths: list[int], tokens: int, layers: int) -> Callable[[], object]:
+def native_gathers(team: ProcessGroup, widths: list[int], tokens: int, layers: int) -> Callable[[], object]:
     """A program of nothing but the gathers that a split model makes."""
     program = _native.Program(chosen_isa(), 1, _native.CacheType.f32, [1, max(widths), max(widths)])
     for width in widths * layers:
@@ -109,13 +109,13 @@ def native_gathers(team: Team, widths: list[int], tokens: int, layers: int) -> C
     return partial(program.run, [_native.Request([0] * tokens, 0, tokens, 0, pages)], np.empty((0, 1), "f"), False)
 
 
-def reductions(team: Team, width: int, tokens: int, layers: int) -> Callable[[], object]:
+def reductions(team: ProcessGroup, width: int, tokens: int, layers: int) -> Callable[[], object]:
     """What a split by inputs would need: a sum after attention, and one after the MLP."""
     part, total = np.zeros((2, tokens * width), np.float32)
     return lambda: [team.comm.Allreduce(part, total) for _ in range(2 * layers)]
 
 
-def best_seconds(team: Team, contenders: list[Callable[[], object]]) -> list[float]:
+def best_seconds(team: ProcessGroup, contenders: list[Callable[[], object]]) -> list[float]:
     """Of many short turns, the best is one in which no rank lost its core."""
     best, deadline = [float("inf")] * len(contenders), time.monotonic() + 2
     while team.comm.bcast(time.monotonic() < deadline):
@@ -128,7 +128,7 @@ def best_seconds(team: Team, contenders: list[Callable[[], object]]) -> list[flo
 
 
 def collectives(args: argparse.Namespace) -> None:
-    team = Team(world())
+    team = ProcessGroup(world())
     show = partial(print, flush=True) if team.rank == 0 else str
     show("| Layer of | Tokens | By rows: 4 all-gathers | By inputs: 2 all-reduces |\n|---|--:|--:|--:|")
     for tokens, layers in ((1, 8), (args.p, 1)):

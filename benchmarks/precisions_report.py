@@ -11,7 +11,7 @@ from matplotlib.patches import ConnectionPatch
 from matplotlib.ticker import LogLocator, NullFormatter
 
 from nspeed.paths import model_name
-from nspeed.quantize.precisions import GGML_PRECISIONS
+from nspeed.quantize.weight_types import GGML_PRECISIONS
 
 Row = dict[str, Any]
 

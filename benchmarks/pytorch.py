@@ -16,8 +16,8 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import nspeed
-from nspeed.model import open_model_file
-from nspeed.runtime.hardware import cpu_name, default_threads
+from nspeed.api.load import open_model_file
+from nspeed.utils.system import cpu_name, default_threads
 
 TYPES = {"f32": torch.float32, "bf16": torch.bfloat16}
 

@@ -21,7 +21,7 @@ from contextlib import closing, contextmanager
 from http.client import HTTPConnection
 from pathlib import Path
 
-from nspeed.runtime.hardware import cpu_name
+from nspeed.utils.system import cpu_name
 
 _requests = itertools.count(1)
 

@@ -14,7 +14,7 @@ from nspeed import ir
 from nspeed.convert.families import build_graph
 from nspeed.formats.source import MetadataValue, ModelSource, Tensor
 from nspeed.quantize import Settings, quantize
-from nspeed.runtime.hardware import default_threads
+from nspeed.utils.system import default_threads
 
 LAYERS, WIDTH, INNER, HEADS, VOCABULARY, CONTEXT = 32, 4096, 11008, 32, 32000, 4096
 

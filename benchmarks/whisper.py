@@ -25,8 +25,8 @@ import numpy as np
 
 import nspeed
 from nspeed.media import audio
-from nspeed.runtime.hardware import cpu_name
-from nspeed.runtime.speech.features import Spectrogram
+from nspeed.runtime.whisper.features import Spectrogram
+from nspeed.utils.system import cpu_name
 
 RATE = 16000
 

@@ -48,15 +48,15 @@ void add_source(Step& step, Feed& feed, const Request& request, const KvCache& s
   }
 }
 
-void add_sights(Step& step, const Request& request) {
+void add_key_ranges(Step& step, const Request& request) {
   const size_t count = request.tokens.size();
   const bool causal = request.firsts.empty() && request.stops.empty();
-  require(causal || (request.firsts.size() == count && request.stops.size() == count), "each token needs a sight");
+  require(causal || (request.firsts.size() == count && request.stops.size() == count), "each token needs a key range");
   for (int i = 0, end = request.past + static_cast<int>(count); request.past + i < end; ++i) {
     const int position = request.past + i;
     const int first = causal ? 0 : request.firsts[i], stop = causal ? position + 1 : request.stops[i];
-    require(first >= 0 && first <= position && stop > position && stop <= end, "a token's sight is out of range");
-    require(i == 0 || (first >= step.firsts.back() && stop >= step.stops.back()), "a token's sight goes back");
+    require(first >= 0 && first <= position && stop > position && stop <= end, "a token's key range is out of range");
+    require(i == 0 || (first >= step.firsts.back() && stop >= step.stops.back()), "a token's key range goes back");
     step.firsts.push_back(first);
     step.stops.push_back(stop);
   }
@@ -145,7 +145,7 @@ Step Executor::describe(const std::vector<Request>& requests) const {
     if (cache_.window()) feed.window_pages = window_pages(cache_, request);
     if (source_ && request.source_length) add_source(step, feed, request, *source_);
     add_states(feed, request, states_);
-    add_sights(step, request);
+    add_key_ranges(step, request);
     for (int i = 0; i < count; ++i) {
       step.tokens.push_back(request.tokens[i]);
       step.positions.push_back(request.past + i);

@@ -1,6 +1,6 @@
 // The memory of the KV cache: numbered pages that each hold kPageTokens tokens of several layers. Layers with a sliding
 // window have pages of their own, which can be given up while the others are kept.
-// Which sequence uses which page is decided in nspeed/runtime/kv_cache.py.
+// Which sequence uses which page is decided in nspeed/runtime/cache/kv_cache.py.
 #pragma once
 
 #include <array>

@@ -1,4 +1,5 @@
-// Moves the integers of ggml's blocks into tile order. formats/ggml_blocks.py and formats/tiles.py are the reference.
+// Moves the integers of ggml's blocks into tile order. formats/weights/ggml_blocks.py and formats/weights/tiles.py are
+// the reference.
 #pragma once
 
 #include <cstddef>

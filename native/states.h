@@ -1,5 +1,5 @@
 // The memory of recurrent layers: numbered states, each of which holds what every such layer knows after one token.
-// Which sequence uses which state is decided in nspeed/runtime/states.py.
+// Which sequence uses which state is decided in nspeed/runtime/cache/recurrent_state.py.
 #pragma once
 
 #include <vector>

@@ -34,6 +34,14 @@ Memory::Memory(size_t bytes) : bytes_(bytes) {
   mapped_bytes_ = bytes + slack;
   mapping_ = mmap(nullptr, mapped_bytes_, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   if (mapping_ == MAP_FAILED) throw std::bad_alloc();
+  // Under a limit, this must fail before the heap does: the bindings cannot recover from a refused small allocation.
+  constexpr size_t kHeadroom = 3 << 19;
+  void* const headroom = mmap(nullptr, kHeadroom, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (headroom == MAP_FAILED) {
+    munmap(mapping_, mapped_bytes_);
+    throw std::bad_alloc();
+  }
+  munmap(headroom, kHeadroom);
   data_ = static_cast<uint8_t*>(mapping_);
   if (slack == 0) return;
   data_ += -reinterpret_cast<uintptr_t>(data_) % kHugePage;

@@ -38,24 +38,35 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from nspeed.model import GenerationOptions, Model, Result, convert_model, load, quantize_model
+    from nspeed.api.convert import convert_model
+    from nspeed.api.load import load
+    from nspeed.api.quantize import quantize_model
+    from nspeed.runtime.model import Model
+    from nspeed.runtime.options import GenerationOptions
     from nspeed.runtime.parallel.job import run_parallel
-    from nspeed.runtime.transcript import Segment, Transcript
-    from nspeed.tools.export import export_onnx
+    from nspeed.runtime.results import Result
+    from nspeed.runtime.whisper.transcript import Segment, Transcript
+    from nspeed.tools.onnx.export import export_onnx
     from nspeed.tools.perplexity import PerplexityResult, perplexity
 else:
+    _HOMES = {
+        "api.convert": ["convert_model"],
+        "api.load": ["load"],
+        "api.quantize": ["quantize_model"],
+        "runtime.model": ["Model"],
+        "runtime.options": ["GenerationOptions"],
+        "runtime.parallel.job": ["run_parallel"],
+        "runtime.results": ["Result"],
+        "runtime.whisper.transcript": ["Segment", "Transcript"],
+        "tools.onnx.export": ["export_onnx"],
+        "tools.perplexity": ["PerplexityResult", "perplexity"],
+    }
+
     # NumPy and the compiled core load on first use, so that importing the package costs an app nothing.
     def __getattr__(name):
-        if name in ("PerplexityResult", "perplexity"):
-            return getattr(import_module("nspeed.tools.perplexity"), name)
-        if name == "run_parallel":
-            return import_module("nspeed.runtime.parallel.job").run_parallel
-        if name == "export_onnx":
-            return import_module("nspeed.tools.export").export_onnx
-        if name in ("Segment", "Transcript"):
-            return getattr(import_module("nspeed.runtime.transcript"), name)
-        if name in __all__:
-            return getattr(import_module("nspeed.model"), name)
+        for module, names in _HOMES.items():
+            if name in names:
+                return getattr(import_module(f"nspeed.{module}"), name)
         raise AttributeError(f"module 'nspeed' has no attribute {name!r}")
 
     def __dir__():

@@ -15,7 +15,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from nspeed.errors import CheckpointError, ModelFileError, WriteError
-from nspeed.formats.gguf_file import GgufFile
+from nspeed.formats.gguf.reader import GgufFile
 from nspeed.ir.serialize import VERSION as GRAPH_VERSION
 
 # Raise this when the same checkpoint and settings come to give a different file, so that old files are made again.

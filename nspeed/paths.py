@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import TypeAlias, TypeVar
 
 from nspeed.errors import ModelFileError, OptionError
-from nspeed.formats.atomic import move_if_free, scratch_folder
-from nspeed.formats.splits import PART_SUFFIX, part_path, part_paths
-from nspeed.hub_client import HUB_ID, cached_files
+from nspeed.formats.gguf.reader import PART_SUFFIX, part_path, part_paths
+from nspeed.utils.files import move_if_free, scratch_folder
+from nspeed.utils.hub import HUB_ID, cached_files
 
 PathLike: TypeAlias = str | os.PathLike[str]
 _T = TypeVar("_T")

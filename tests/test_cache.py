@@ -9,8 +9,8 @@ import pytest
 
 import nspeed
 from nspeed import cache
-from nspeed.formats.writer import write_gguf
-from nspeed.model import model_path
+from nspeed.api.load import model_path
+from nspeed.formats.gguf.writer import write_gguf
 from support.checkpoints import reference_logits, tiny_checkpoint
 from support.commands import offline_hub
 
@@ -19,7 +19,7 @@ IDS = [5, 80, 300]
 # Converts a folder, and waits for a line on stdin when part of the file is written.
 PAUSING_FILL = """
 import sys
-from nspeed.model import model_path
+from nspeed.api.load import model_path
 
 paused = []
 
@@ -77,7 +77,9 @@ def test_a_changed_folder_replaces_its_old_file(tmp_path, folder):
 def test_each_revision_of_a_hub_model_has_its_own_file(tmp_path):
     main, older = (tiny_checkpoint(tmp_path / str(seed), seed=seed) for seed in (1, 2))
     env = os.environ | offline_hub(tmp_path / "hub", "owner/name", main=main, older=older)
-    script = "from nspeed.model import model_path\nfor r in None, 'older': print(model_path('owner/name', revision=r))"
+    script = (
+        "from nspeed.api.load import model_path\nfor r in None, 'older': print(model_path('owner/name', revision=r))"
+    )
     paths, errors = python(script, env=env).communicate(timeout=120)
     assert errors == ""
     for path, checkpoint in zip(paths.splitlines(), (main, older), strict=True):
@@ -123,7 +125,7 @@ def test_a_second_process_waits_for_the_first_and_uses_its_file(tmp_path, folder
 
 STALLED_FILL = """
 from nspeed.cache import cached_file
-from nspeed.formats.atomic import atomic_file
+from nspeed.utils.files import atomic_file
 
 def build(path):
     with atomic_file(path, 8) as write:

@@ -3,7 +3,7 @@
 import re
 import tomllib
 
-from nspeed.model import FALLBACK_MODEL
+from nspeed.api.load import FALLBACK_MODEL
 from support.checkpoints import tiny_checkpoint
 from support.commands import ns_ok
 from support.readme import README, examples

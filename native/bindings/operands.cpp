@@ -83,7 +83,7 @@ void bind_operands(nb::module_& m) {
              self.request.source_pages = std::move(pages);
              self.request.source_length = length;
            })
-      .def("set_sights",
+      .def("set_key_ranges",
            [](HeldRequest& self, std::vector<int> firsts, std::vector<int> stops) {
              self.request.firsts = std::move(firsts);
              self.request.stops = std::move(stops);

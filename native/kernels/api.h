@@ -145,7 +145,7 @@ struct HeadCache {
 };
 
 // A query sees the positions from `first` up to `stop`. Its score of each falls by `slope` per step back from the last.
-struct Sight {
+struct KeyRange {
   int first, stop;
   float slope;
   // If not null, position p adds bias[p - position] to its score. See `Queries::reach`.
@@ -153,10 +153,10 @@ struct Sight {
   int position = 0;
 };
 
-// Each query has key_dim floats. Their sights all reach into the span, and neither end of them decreases.
+// Each query has key_dim floats. Their key ranges all reach into the span, and neither end of them decreases.
 struct Queries {
   const float* values;
-  const Sight* sights;
+  const KeyRange* key_ranges;
   int count;
   float softcap;  // 0 for none.
   int reach = 0;  // A bias is constant beyond this distance, and is stored up to kLanes further on both sides.

@@ -64,17 +64,17 @@ inline void score_keys(const Span<Type>& span, const float* queries, float* scor
 }
 
 // Caps, tilts and hides the first `seen` scores of a query, which are those of the positions from `start` on.
-inline void adjust_scores(float* scores, int start, int seen, Sight sight, float cap, int reach) {
+inline void adjust_scores(float* scores, int start, int seen, KeyRange key_range, float cap, int reach) {
   for (int i = 0; cap != 0 && i < seen; i += kLanes) store(scores + i, softcap(load(scores + i), cap));
-  for (int i = 0; sight.slope != 0 && i < seen; i += kLanes) {
-    const F32 distance = lane_numbers() + splat(static_cast<float>(start + i - (sight.stop - 1)));
-    store(scores + i, fma(distance, splat(sight.slope), load(scores + i)));
+  for (int i = 0; key_range.slope != 0 && i < seen; i += kLanes) {
+    const F32 distance = lane_numbers() + splat(static_cast<float>(start + i - (key_range.stop - 1)));
+    store(scores + i, fma(distance, splat(key_range.slope), load(scores + i)));
   }
-  for (int i = 0; sight.bias && i < seen; i += kLanes) {
-    const int offset = lesser(start + i - sight.position, reach), lowest = -reach - kLanes;
-    store(scores + i, load(scores + i) + load(sight.bias + (offset < lowest ? lowest : offset)));
+  for (int i = 0; key_range.bias && i < seen; i += kLanes) {
+    const int offset = lesser(start + i - key_range.position, reach), lowest = -reach - kLanes;
+    store(scores + i, load(scores + i) + load(key_range.bias + (offset < lowest ? lowest : offset)));
   }
-  for (int i = 0; i < sight.first - start; ++i) scores[i] = -INFINITY;
+  for (int i = 0; i < key_range.first - start; ++i) scores[i] = -INFINITY;
 }
 
 // Turns the first `visible` scores into weights, zeroes them up to `count`, and writes their maximum and sum.
@@ -128,8 +128,8 @@ inline void attend_tile(const Span<Type>& span, const Queries& queries, float* s
   score_keys<Q>(span, queries.values, scores);
   for (int q = 0; q < Q; ++q) {
     float* const weights = scores + q * kSpanTokens;
-    const int seen = lesser(span.count, queries.sights[q].stop - span.start);
-    adjust_scores(weights, span.start, seen, queries.sights[q], queries.softcap, queries.reach);
+    const int seen = lesser(span.count, queries.key_ranges[q].stop - span.start);
+    adjust_scores(weights, span.start, seen, queries.key_ranges[q], queries.softcap, queries.reach);
     weigh_scores(weights, seen, span.count, states + q * (dim + kStateExtra) + dim);
     for (int i = 0; span.is_scaled() && i < seen; i += kLanes) {
       const F32 scales = span.read_scales(span.value_scales(span.start + i));
@@ -143,15 +143,15 @@ inline void attend_tile(const Span<Type>& span, const Queries& queries, float* s
 
 template <CacheType Type>
 void attend_span_as(Head<Type> head, int start, const Queries& queries, float* states) {
-  const int length = queries.sights[queries.count - 1].stop;
+  const int length = queries.key_ranges[queries.count - 1].stop;
   for (int q = 0; q < queries.count; q += kTileQueries) {
     with_constant<1, kTileQueries>(queries.count - q, [&](auto tile) NS_LAMBDA {
       constexpr int Q = decltype(tile)::value;
-      const Sight* const sights = queries.sights + q;
+      const KeyRange* const key_ranges = queries.key_ranges + q;
       // A position keeps its lane, and a hidden one adds an exact zero, so sums do not depend on where a tile begins.
-      const int first = sights->first > start ? sights->first / kLanes * kLanes : start;
-      const Span<Type> span = {head, first, lesser(start + kSpanTokens, sights[Q - 1].stop) - first, length};
-      attend_tile<Q>(span, {queries.values + q * head.cache.key_dim, sights, Q, queries.softcap, queries.reach},
+      const int first = key_ranges->first > start ? key_ranges->first / kLanes * kLanes : start;
+      const Span<Type> span = {head, first, lesser(start + kSpanTokens, key_ranges[Q - 1].stop) - first, length};
+      attend_tile<Q>(span, {queries.values + q * head.cache.key_dim, key_ranges, Q, queries.softcap, queries.reach},
                      states + q * (head.cache.padded_dim + kStateExtra));
     });
   }

@@ -74,7 +74,7 @@ class Attention : public Op {
     Layout shared, worker;
     if (splits_ > 1) shared.add<float>(task_floats_ * tasks * splits_);
     worker.add<float>(queries * dim_);
-    sights_at_ = worker.add<Sight>(queries);
+    key_ranges_at_ = worker.add<KeyRange>(queries);
     states_at_ = worker.add<float>(task_floats_);
     span_states_at_ = worker.add<float>(task_floats_);
     return {{store_first_ ? tasks : 0, tasks * splits_, splits_ > 1 ? tasks : 0}, shared, worker};
@@ -177,40 +177,41 @@ class Attention : public Op {
       float* const query = part<float>(task.worker.scratch, 0) + static_cast<size_t>(i) * dim_;
       read_head(task.step, q_, shape_.q_norm, task.chunk.first_row + i / group_, head, query);
       std::transform(query, query + dim_, query, [scale = shape_.scale](float value) { return value * scale; });
-      Sight& seen = part<Sight>(task.worker.scratch, sights_at_)[i] = sight(task.step, task.chunk, i / group_);
+      KeyRange& seen = part<KeyRange>(task.worker.scratch, key_ranges_at_)[i] =
+          key_range(task.step, task.chunk, i / group_);
       if (!shape_.slopes.empty()) seen.slope = shape_.slopes[head];
       if (!bias_.empty()) seen.bias = &bias_[bias_.size() / shape_.heads * head + kLanes + reach_];
     }
   }
 
-  Sight sight(const Step& step, const Chunk& chunk, int token) const {
+  KeyRange key_range(const Step& step, const Chunk& chunk, int token) const {
     if (!k_) return {0, chunk.feed->source_length, 0};
     const int row = chunk.first_row + token, position = chunk.position + token;
     const int first = shape_.window ? std::max(step.firsts[row], position + 1 - shape_.window) : step.firsts[row];
     return {first, step.stops[row], 0, nullptr, position};
   }
-  int first_span(const Step& step, const Chunk& chunk) const { return sight(step, chunk, 0).first / kSpanTokens; }
+  int first_span(const Step& step, const Chunk& chunk) const { return key_range(step, chunk, 0).first / kSpanTokens; }
   int end_span(const Step& step, const Chunk& chunk) const {
-    return divide_up(sight(step, chunk, chunk.tokens - 1).stop, kSpanTokens);
+    return divide_up(key_range(step, chunk, chunk.tokens - 1).stop, kSpanTokens);
   }
   // The queries before this one end before the span starts.
   size_t first_query(const Task& task, int span) const {
     int token = 0;
-    while (sight(task.step, task.chunk, token).stop <= span * kSpanTokens) ++token;
+    while (key_range(task.step, task.chunk, token).stop <= span * kSpanTokens) ++token;
     return static_cast<size_t>(token) * group_;
   }
 
   void attend(const Task& task, int span, float* states) const {
-    const Sight* const sights = part<Sight>(task.worker.scratch, sights_at_);
+    const KeyRange* const key_ranges = part<KeyRange>(task.worker.scratch, key_ranges_at_);
     const size_t first = first_query(task, span);
     size_t end = static_cast<size_t>(task.chunk.tokens) * group_;
     // A window may begin after the chunk's first span. Its query starts from a state that a merge replaces exactly.
-    while (sights[end - 1].first >= (span + 1) * kSpanTokens) {
+    while (key_ranges[end - 1].first >= (span + 1) * kSpanTokens) {
       float* const state = states + --end * state_floats_;
       std::fill_n(state, state_floats_, 0.f);
       state[padded_dim_] = -FLT_MAX;  // Not minus infinity: merging two of these subtracts one from the other.
     }
-    const Queries queries = {part<float>(task.worker.scratch, 0) + first * dim_, sights + first,
+    const Queries queries = {part<float>(task.worker.scratch, 0) + first * dim_, key_ranges + first,
                              static_cast<int>(end - first), shape_.softcap, reach_};
     task.step.kernels.attend_span(task.cache, span, queries, states + first * state_floats_);
   }
@@ -264,7 +265,7 @@ class Attention : public Op {
   // For the step that was planned last.
   bool store_first_ = false;
   int splits_ = 1;
-  size_t task_floats_ = 0, sights_at_ = 0, states_at_ = 0, span_states_at_ = 0;
+  size_t task_floats_ = 0, key_ranges_at_ = 0, states_at_ = 0, span_states_at_ = 0;
 };
 
 class Store : public Op {

@@ -10,7 +10,8 @@ import click
 from nspeed.cli.common import json_option, print_json, print_table, profile_lines, progress_bar
 from nspeed.cli.ranks import ParallelCommand
 from nspeed.runtime.engine import CACHE_TYPES, NUMA_MODES
-from nspeed.tools.bench import Sweep, benchmark
+from nspeed.tools.bench.run import benchmark
+from nspeed.tools.bench.sweep import Sweep
 
 # Each half has its own table, so that both fit in 80 columns. A column is a heading, a field and a format.
 _CASE = (("-t", "threads", "d"), ("Batch", "batch_size", "d"), ("Depth", "depth", "d"))

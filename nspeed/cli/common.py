@@ -20,7 +20,7 @@ from nspeed import __version__
 from nspeed.cli.completion import CompletingCommand
 from nspeed.errors import Error, OptionError
 from nspeed.formats.source import Progress
-from nspeed.hub_client import download_bars
+from nspeed.utils.hub import download_bars
 
 # A shell reports a death by signal as 128 plus the signal's number.
 EXIT_INTERRUPTED = 130

@@ -52,9 +52,8 @@ def _values(param: click.Parameter, ctx: click.Context, incomplete: str) -> list
 
 def _listed_values(name: str) -> Sequence[str]:
     """The values that are too many for a metavar. They are imported here, so that no command starts slower."""
-    from nspeed.quantize.activations import MODES
-    from nspeed.quantize.catalog import WEIGHT_DTYPES
-    from nspeed.quantize.precisions import ALL_PRECISIONS
+    from nspeed.quantize.scheme import MODES
+    from nspeed.quantize.weight_types import ALL_PRECISIONS, WEIGHT_DTYPES
     from nspeed.runtime.engine import CACHE_TYPES
 
     values: dict[str, Sequence[str]] = {

@@ -2,11 +2,11 @@
 
 import click
 
+from nspeed.api.convert import convert_and_verify, convert_model
 from nspeed.cli.common import Command, progress_bar, unneeded_option
 from nspeed.convert import model_types
 from nspeed.errors import CheckpointError
-from nspeed.formats.sizes import size_text
-from nspeed.model import convert_and_verify, convert_model
+from nspeed.utils.files import size_text
 
 
 @click.command("convert", cls=Command)

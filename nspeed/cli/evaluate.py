@@ -9,9 +9,9 @@ from typing import Any
 
 import click
 
+from nspeed.api.load import load
 from nspeed.cli.common import encoding_option, json_option, print_json, print_table, progress_bar
 from nspeed.cli.ranks import ParallelCommand
-from nspeed.model import load
 from nspeed.runtime.engine import CACHE_TYPES
 from nspeed.tools.evaluate import evaluate, load_tasks
 

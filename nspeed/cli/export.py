@@ -3,8 +3,8 @@
 import click
 
 from nspeed.cli.common import Command, progress_bar
-from nspeed.formats.sizes import size_text
-from nspeed.tools.export import data_files, export_onnx
+from nspeed.tools.onnx.export import data_files, export_onnx
+from nspeed.utils.files import size_text
 
 
 @click.command("export", cls=Command)

@@ -8,11 +8,11 @@ from typing import Any
 import click
 
 from nspeed import ir
+from nspeed.api.load import model_path
 from nspeed.cli.common import Command, json_option, print_json, print_table, progress_bar
 from nspeed.errors import ModelFileError
-from nspeed.formats.sizes import size_text
-from nspeed.model import model_path
 from nspeed.tools.inspect import Report, graph_lines, inspect_model
+from nspeed.utils.files import size_text
 
 _VALUE_WIDTH = 80
 

@@ -1,29 +1,107 @@
 """ns-quantize."""
 
 import math
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import click
 
-from nspeed.cli.calibration_flags import calibration_flags
-from nspeed.cli.common import Command, note, progress_bar, unneeded_option
-from nspeed.cli.smoothing_flags import smoothing_flags
+from nspeed.api.convert import convert_model
+from nspeed.api.load import open_model_file
+from nspeed.api.quantize import quantize_model
+from nspeed.cli.common import Command, encoding_option, note, progress_bar, unneeded_option
 from nspeed.errors import ModelFileError
-from nspeed.formats.ggml_packing import is_ggml_block
+from nspeed.formats.gguf.reader import GgufParts
 from nspeed.formats.model_file import ModelFile
-from nspeed.formats.sizes import size_text
-from nspeed.formats.splits import GgufParts
-from nspeed.formats.weight_format import Tiled
-from nspeed.model import convert_model, open_model_file, quantize_model
+from nspeed.formats.weights.ggml_blocks import is_ggml_block
+from nspeed.formats.weights.weight_format import Tiled
 from nspeed.paths import newest_first
 from nspeed.quantize import Settings
-from nspeed.quantize.calibration.route import reads_text
-from nspeed.quantize.catalog import WEIGHT_DTYPES
-from nspeed.quantize.job import Job
-from nspeed.quantize.method import FEEDBACK_OPTIONS, TEXT_OPTIONS, usual_dtype
-from nspeed.quantize.precisions import ALL_PRECISIONS
-from nspeed.quantize.smooth.options import SMOOTHING_OPTIONS
+from nspeed.quantize.calibration.graph import reads_text
+from nspeed.quantize.config import FEEDBACK_OPTIONS, METHODS, TEXT_OPTIONS, usual_dtype
+from nspeed.quantize.pipeline import Job
+from nspeed.quantize.smoothquant.options import CRITERIA, SMOOTHING_OPTIONS
+from nspeed.quantize.weight_types import ALL_PRECISIONS, WEIGHT_DTYPES
+from nspeed.utils.files import size_text
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+_CALIBRATION_FLAGS = (
+    click.option(
+        "--method",
+        metavar="|".join(METHODS),
+        help="rtn rounds to the nearest code, and the others calibrate. best loses the least.  [default: rtn]",
+    ),
+    click.option("--target_size", metavar="SIZE", help="For best: the most that the file may take, such as 900MB."),
+    click.option(
+        "--calib",
+        metavar="DATASET",
+        help="Text, JSON Lines, Parquet or a hub data set to calibrate on.  [default: the model writes its own]",
+    ),
+    click.option("--calib_iters", type=int, metavar="N", help="Windows of calibration text.  [default: 32]"),
+    click.option("--calib_len", type=int, metavar="N", help="Tokens per window.  [default: 512]"),
+    click.option("--calib_seed", type=int, metavar="N", help="Seeds the shuffle or the model's text.  [default: 0]"),
+    click.option(
+        "--calib_shuffle/--no_calib_shuffle",
+        default=None,
+        help="Draw the windows at random, or take the first ones.  [default: shuffle]",
+    ),
+    click.option(
+        "--calib_field", metavar="NAME", help="The rows' field.  [default: text, or the only one with strings]"
+    ),
+    click.option("--calib_config", metavar="NAME", help="A hub data set's config."),
+    click.option("--calib_split", metavar="NAME", help="A hub data set's split.  [default: train]"),
+    encoding_option,
+    click.option(
+        "--damp", type=float, metavar="D", help="GPTQ's damping, as a share of the mean input energy.  [default: 0.01]"
+    ),
+    click.option(
+        "--act_order/--no_act_order", default=None, help="GPTQ rounds the strongest inputs first.  [default: on]"
+    ),
+    click.option("--recipe", metavar="FILE", help="Take each matrix's format and method from this file."),
+    click.option("--save_recipe", metavar="FILE", help="Write each matrix's format and method as JSON."),
+)
+
+
+def calibration_flags(function: Function) -> Function:
+    for flag in reversed(_CALIBRATION_FLAGS):
+        function = flag(function)
+    return function
+
+
+_SMOOTHING_FLAGS = (
+    click.option(
+        "--alpha",
+        metavar="A|auto",
+        help="How much of the inputs' spread smoothquant moves to the weights, from 0 to 1.  [default: 0.5]",
+    ),
+    click.option("--init_alpha", type=float, metavar="A", help="Where auto starts.  [default: 0.5]"),
+    click.option("--alpha_min", type=float, metavar="A", help="The least that auto tries.  [default: 0]"),
+    click.option("--alpha_max", type=float, metavar="A", help="The most that auto tries.  [default: 1]"),
+    click.option("--alpha_step", type=float, metavar="A", help="The step between those.  [default: 0.1]"),
+    click.option(
+        "--shared_criterion",
+        metavar="|".join(CRITERIA),
+        help="How auto joins the alphas of matrices that read one input.  [default: mean]",
+    ),
+    click.option(
+        "--enable_blockwise_loss",
+        is_flag=True,
+        default=None,
+        help="auto judges by each block's output, not the layer's.",
+    ),
+    click.option("--folding", is_flag=True, default=None, help="Smooth only where the scales fold into the op before."),
+    click.option(
+        "--act_scales", metavar="FILE", help="Each layer's largest inputs, as .safetensors, .npz, .json or .pt."
+    ),
+)
+
+
+def smoothing_flags(function: Function) -> Function:
+    for flag in reversed(_SMOOTHING_FLAGS):
+        function = flag(function)
+    return function
 
 
 @click.command("quantize", cls=Command)

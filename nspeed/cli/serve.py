@@ -11,14 +11,14 @@ from typing import Any
 import click
 from click import option
 
+from nspeed.api.load import load
 from nspeed.cli.common import note, progress_bar
 from nspeed.cli.ranks import ParallelCommand
-from nspeed.extras import require
-from nspeed.model import load
 from nspeed.paths import is_checkpoint
 from nspeed.runtime.engine import CACHE_TYPES, NUMA_MODES
-from nspeed.serve.settings import Settings
-from nspeed.spelling import choose
+from nspeed.serve.settings import ServerSettings
+from nspeed.utils.extras import require
+from nspeed.utils.validation import choose
 
 KEY_VARIABLE = "NSPEED_API_KEY"
 # A step with a chunk in it is a pause in every stream, and larger chunks read a prompt only a little faster.
@@ -34,7 +34,7 @@ def _limit(name: str, kind: click.IntRange | click.FloatRange, meaning: str) -> 
             raise click.BadParameter("It must be a finite number.")
         return value
 
-    default = getattr(Settings, name)
+    default = getattr(ServerSettings, name)
     return option(
         f"--{name}", type=kind, default=default, callback=finite, metavar="N", help=f"{meaning}  [default: {default:g}]"
     )
@@ -86,7 +86,7 @@ def command(model: str, host: str, port: int, api_key: str | None, served_model_
     flags["allow_host"] = tuple(map(checked_host, flags["allow_host"]))
     with listen(host, port) as listener:
         on_loopback = ipaddress.ip_address(listener.getsockname()[0]).is_loopback
-        settings = Settings(name, served_model_name is None, key, host=host, on_loopback=on_loopback, **flags)
+        settings = ServerSettings(name, served_model_name is None, key, host=host, on_loopback=on_loopback, **flags)
         if key is None and not on_loopback:
             note(f"Warning: Anyone who can reach {host} can use the model. Set --api_key or {KEY_VARIABLE}.")
         with progress_bar("Preparing the model") as progress:

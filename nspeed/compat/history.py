@@ -2,8 +2,8 @@
 
 from nspeed.errors import InputError, OptionError
 from nspeed.formats.source import Floats
+from nspeed.runtime.cache.kv_cache import CachedSequence
 from nspeed.runtime.engine import Engine
-from nspeed.runtime.kv_cache import CachedSequence
 from nspeed.runtime.options import WHOLE_PROMPT
 
 

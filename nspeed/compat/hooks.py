@@ -8,7 +8,8 @@ import numpy as np
 
 from nspeed.compat.tensors import tensor
 from nspeed.formats.source import Floats
-from nspeed.model import Model, Result
+from nspeed.runtime.model import Model
+from nspeed.runtime.results import Result
 
 
 @dataclass(frozen=True)

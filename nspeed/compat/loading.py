@@ -5,10 +5,13 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from nspeed.api.convert import convert_model
+from nspeed.api.load import load
+from nspeed.api.quantize import quantize_model
 from nspeed.errors import CheckpointError, InputError
-from nspeed.model import Model, convert_model, load, quantize_model
 from nspeed.paths import PathLike
 from nspeed.quantize import Settings
+from nspeed.runtime.model import Model
 
 log = logging.getLogger("nspeed")
 

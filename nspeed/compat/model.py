@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from nspeed import model as api
+import nspeed
+from nspeed.api.load import model_path as model_path_of
 from nspeed.compat import options as translate
 from nspeed.compat.history import History
 from nspeed.compat.hooks import Hooks
@@ -17,8 +18,8 @@ from nspeed.compat.tensors import id_rows, pad_id, unpadded
 from nspeed.errors import Error, InputError, OptionError
 from nspeed.formats.source import Floats
 from nspeed.paths import PathLike, is_checkpoint
-from nspeed.runtime.checks import whole_number
 from nspeed.runtime.options import WHOLE_PROMPT
+from nspeed.utils.validation import whole_number
 
 
 class Model:
@@ -29,7 +30,7 @@ class Model:
         self.model_type: str | None = None  # Programs set it, and nothing needs it: the file has the architecture.
         self.tokenizer: Any = None  # If a program sets it, its pad_token_id stands in for pad_token.
         self._defaults: dict[str, Any] = {}
-        self._model: api.Model | None = None
+        self._model: nspeed.Model | None = None
         self._loaded_as: object = None
         self._longest_context = 0
         self._rows: list[History] = []
@@ -65,7 +66,7 @@ class Model:
         elif use_quant:
             path = quantized_file(model_name, translate.quantize_options(options))
         else:
-            path = api.model_path(model_name)
+            path = model_path_of(model_name)
         self.reset_kv_cache()
         self.bin_file, self._defaults = str(path), {}
 
@@ -77,7 +78,7 @@ class Model:
         self.model_type, self.bin_file, self._defaults = model_type, os.fspath(model_path), defaults
 
     def quant_model(self, model_type: str, model_path: PathLike, out_path: PathLike, **options: Any) -> None:
-        api.quantize_model(model_path, out_path, **translate.quantize_options(options))
+        nspeed.quantize_model(model_path, out_path, **translate.quantize_options(options))
 
     def generate(
         self,
@@ -144,7 +145,7 @@ class Model:
         if self._model is not None:
             self._model.reset_cache()
 
-    def _prepare(self, given: Mapping[str, Any]) -> tuple[api.Model, dict[str, Any]]:
+    def _prepare(self, given: Mapping[str, Any]) -> tuple[nspeed.Model, dict[str, Any]]:
         if self.bin_file is None:
             raise Error("The model has no weights yet. Call init or init_from_bin first.")
         options = self._defaults | translate.known(given)
@@ -152,7 +153,7 @@ class Model:
         self._defaults |= {name: options[name] for name in translate.LASTING if name in options}
         return model, options
 
-    def _load(self, path: str, options: Mapping[str, Any]) -> api.Model:
+    def _load(self, path: str, options: Mapping[str, Any]) -> nspeed.Model:
         context = whole_number("ctx_size", options.get("ctx_size", translate.DEFAULT_CONTEXT), 1)
         settings = translate.load_options(options)
         loaded_as = (path, settings, Path(path).is_file() and Path(path).stat().st_mtime_ns)
@@ -167,7 +168,7 @@ class Model:
         return self._model
 
     def _prompts(
-        self, new: list[list[int]], model: api.Model, options: Mapping[str, Any], restart: bool
+        self, new: list[list[int]], model: nspeed.Model, options: Mapping[str, Any], restart: bool
     ) -> tuple[list[History], list[list[int]]]:
         """The histories that the new ids go on from, and all that the model is to read for each."""
         rows = [History() for _ in new] if restart or not self._rows else self._rows

@@ -6,17 +6,16 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Self
 
-from nspeed import model as api
+import nspeed
 from nspeed.compat import options as translate
 from nspeed.compat.loading import limit_context, load_for_text
 from nspeed.compat.tensors import id_rows
 from nspeed.errors import InputError, OptionError
 from nspeed.paths import PathLike
-from nspeed.runtime.batcher import Batcher, ClosedError
-from nspeed.runtime.checks import whole_number
+from nspeed.runtime.batcher import Batcher, ClosedError, Task
 from nspeed.runtime.generate import Generation
 from nspeed.runtime.options import Options
-from nspeed.runtime.task import Task
+from nspeed.utils.validation import whole_number
 
 _DEFAULT_CONTEXT = 512
 
@@ -90,7 +89,7 @@ class ModelServer:
         self.close()
 
 
-def _stop(batcher: Batcher, model: api.Model) -> None:
+def _stop(batcher: Batcher, model: nspeed.Model) -> None:
     batcher.close()
     model.close()
 

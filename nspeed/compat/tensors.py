@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from nspeed.errors import InputError, OptionError
-from nspeed.model import Model
-from nspeed.runtime.checks import is_integer, whole_number
+from nspeed.runtime.model import Model
 from nspeed.runtime.padding import SIDES, without_padding
+from nspeed.utils.validation import is_integer, whole_number
 
 
 def tensor(values: Any) -> Any:

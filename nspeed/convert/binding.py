@@ -8,9 +8,9 @@ from typing import NoReturn
 
 import numpy as np
 
-from nspeed.convert.layout import AnyOf, Computed, Join, Layout, Source, Stack
 from nspeed.convert.quantized.packed import Packed
-from nspeed.convert.tensor_names import without_outer_prefix
+from nspeed.convert.readers.tensor_names import without_outer_prefix
+from nspeed.convert.tensor_map import AnyOf, Computed, Join, Source, Stack, TensorMap
 from nspeed.convert.tensors import FLOAT_TYPES, CheckpointTensor, Rearranged, joined, stacked, transposed, values_from
 from nspeed.errors import CheckpointError
 from nspeed.formats.source import Tensor
@@ -27,7 +27,10 @@ class _Unclaimed:
     """The checkpoint's tensors, and those that no GGUF tensor has taken yet. Several may take parts of one."""
 
     def __init__(
-        self, layout: Layout, stored: Mapping[str, CheckpointTensor], why_missing: Callable[[Sequence[str]], str | None]
+        self,
+        layout: TensorMap,
+        stored: Mapping[str, CheckpointTensor],
+        why_missing: Callable[[Sequence[str]], str | None],
     ) -> None:
         self._why_missing = why_missing
         self.tensors = {
@@ -84,11 +87,11 @@ class _Unclaimed:
         return arranged if isinstance(arranged, CheckpointTensor | Rearranged) else values_from(arranged, tensor)
 
 
-def _prefixes(layout: Layout) -> tuple[str, ...]:
+def _prefixes(layout: TensorMap) -> tuple[str, ...]:
     return layout.base_prefix, *layout.other_prefixes, ""
 
 
-def as_own_model(layout: Layout, stored: Mapping[str, CheckpointTensor]) -> dict[str, CheckpointTensor]:
+def as_own_model(layout: TensorMap, stored: Mapping[str, CheckpointTensor]) -> dict[str, CheckpointTensor]:
     """The tensors without the name of the attribute in which a training module held the model."""
     sources = (source for source in layout.tensors.values() if isinstance(source, Source))
     return without_outer_prefix(stored, {prefix + source.name for source in sources for prefix in _prefixes(layout)})
@@ -98,7 +101,7 @@ def _equal(first: Tensor, second: Tensor) -> bool:
     return all(np.array_equal(first.rows(*block), second.rows(*block)) for block in first.blocks())
 
 
-def _without_copies(layout: Layout, source: Source, unclaimed: _Unclaimed) -> Source:
+def _without_copies(layout: TensorMap, source: Source, unclaimed: _Unclaimed) -> Source:
     """The embedding under the first of its names that the checkpoint has. Under the others it must be the same."""
     names = (source.name, *layout.embedding_copies)
     first, *others = [replace(source, name=name) for name in names if unclaimed.find(name)] or [source]
@@ -110,7 +113,7 @@ def _without_copies(layout: Layout, source: Source, unclaimed: _Unclaimed) -> So
     return first
 
 
-def _take_vocabulary(layout: Layout, source: Source, unclaimed: _Unclaimed) -> dict[str, Tensor]:
+def _take_vocabulary(layout: TensorMap, source: Source, unclaimed: _Unclaimed) -> dict[str, Tensor]:
     """Tie as transformers does: either of a tied pair stands for both, and two that differ are not tied."""
     head_name = unclaimed.find(*layout.head_names)
     if head_name is None:
@@ -155,7 +158,7 @@ def _refuse_unused(unused: Mapping[str, CheckpointTensor]) -> NoReturn:
 
 
 def bind(
-    layout: Layout,
+    layout: TensorMap,
     stored: Mapping[str, CheckpointTensor],
     why_missing: Callable[[Sequence[str]], str | None] = lambda spellings: None,
 ) -> dict[str, Tensor]:

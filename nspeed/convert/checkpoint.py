@@ -7,16 +7,16 @@ from pathlib import Path
 
 from nspeed import ir
 from nspeed.convert import families
-from nspeed.convert.adapter import ADAPTER_CONFIG, Adapter, holds_adapter, read_adapter
 from nspeed.convert.binding import as_own_model, bind
 from nspeed.convert.config import Config, read_config
 from nspeed.convert.hub import adapter_folder, checkpoint_folder
-from nspeed.convert.lora import merge_adapter, with_adapter_vocabulary
-from nspeed.convert.own_adapters import add_adapter_folders
+from nspeed.convert.lora.adapter import ADAPTER_CONFIG, Adapter, holds_adapter, read_adapter
+from nspeed.convert.lora.builtin_lora import add_adapter_folders
+from nspeed.convert.lora.merge import merge_adapter, with_adapter_vocabulary
 from nspeed.convert.processors import media_metadata
 from nspeed.convert.quantized.keep import keep_codes
-from nspeed.convert.quantized.weights import Weights
-from nspeed.convert.shards import explain_missing, weight_files
+from nspeed.convert.quantized.weights import CheckpointWeights
+from nspeed.convert.readers.shards import explain_missing, weight_files
 from nspeed.convert.side_files import side_files
 from nspeed.errors import CheckpointError
 from nspeed.formats.source import ModelSource
@@ -40,7 +40,7 @@ def open_checkpoint(
     quantized, or whose layers `low_precision_checkpoint` replaces, needs `allow_quantized` and keeps its codes.
     """
     # Imported here because `build_graph` shares this package and must load quickly.
-    from nspeed.convert.tokenizer import tokenizer_metadata
+    from nspeed.convert.tokenizer.export import tokenizer_metadata
 
     adapter = None if lora is None else read_adapter(adapter_folder(lora, token))
     folder = checkpoint_folder(model, revision=revision, token=token, config_file=config_file)
@@ -53,7 +53,7 @@ def open_checkpoint(
         logger.warning(
             "The checkpoint's own code is never run: it is read as a standard %s model.", config.text("model_type")
         )
-    weights = Weights.of(folder, config, low_precision_checkpoint)
+    weights = CheckpointWeights.of(folder, config, low_precision_checkpoint)
     if weights.method and not allow_quantized:
         raise CheckpointError(
             f"{model} is already quantized, by {weights.method}, and rounding it again would add to its error. "

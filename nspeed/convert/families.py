@@ -7,11 +7,12 @@ from dataclasses import replace
 from typing import Any, Protocol, cast
 
 from nspeed import ir
-from nspeed.convert import models, rope
+from nspeed.convert import models
 from nspeed.convert.config import Config
-from nspeed.convert.layout import Layout
+from nspeed.convert.hparams import HParams, Weights
+from nspeed.convert.layers import rope
 from nspeed.convert.quantized.methods import quantization_method
-from nspeed.convert.shape import Shape, Weights
+from nspeed.convert.tensor_map import TensorMap
 from nspeed.errors import CheckpointError, ModelFileError
 from nspeed.formats.source import ModelSource
 
@@ -29,10 +30,10 @@ class Family(Protocol):
 
     ARCHITECTURE: str  # llama.cpp's name for it.
 
-    def mapping(self, config: Config) -> Layout:
+    def mapping(self, config: Config) -> TensorMap:
         """State the GGUF keys, and where in the checkpoint each GGUF tensor comes from."""
 
-    def build(self, g: ir.Builder, shape: Shape, weights: Weights) -> ir.Value:
+    def build(self, g: ir.Builder, shape: HParams, weights: Weights) -> ir.Value:
         """Write the forward pass from GGUF keys and tensor names alone, and return the logits."""
 
 
@@ -50,7 +51,7 @@ def model_types() -> list[str]:
     return sorted(_families(), key=str.lower)
 
 
-def _builder(shape: Shape) -> Family:
+def _builder(shape: HParams) -> Family:
     builders = [one for one in _families().values() if shape.architecture == one.ARCHITECTURE and hasattr(one, "build")]
     special = [one for one in builders if hasattr(one, "claims") and one.claims(shape)]
     usual = [one for one in builders if not hasattr(one, "claims")]
@@ -61,7 +62,7 @@ def _builder(shape: Shape) -> Family:
     return (special + usual)[0]
 
 
-def layout_for(config: Config) -> Layout:
+def layout_for(config: Config) -> TensorMap:
     model_type = config.text("model_type")
     if model_type not in _families():
         raise CheckpointError(
@@ -77,7 +78,7 @@ def layout_for(config: Config) -> Layout:
 
 def build_graph(source: ModelSource) -> ir.Graph:
     """Make and check the graph of a model from its GGUF metadata and tensors, whichever tool wrote them."""
-    shape, weights = Shape(source.metadata), Weights(source.tensors)
+    shape, weights = HParams(source.metadata), Weights(source.tensors)
     family = _builder(shape)
     if not shape.flag("attention.causal", True):
         raise ModelFileError("The model's attention is not causal, so it cannot generate text.")

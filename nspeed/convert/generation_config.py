@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from nspeed.convert.config import CONFIG_NAME, Config
-from nspeed.convert.files import read_json, read_settings
-from nspeed.convert.stored_vocabulary import ENDINGS
+from nspeed.convert.readers.files import read_json, read_settings
+from nspeed.convert.tokenizer.ggml_vocabulary import ENDINGS
 from nspeed.errors import CheckpointError
-from nspeed.formats import tokenizer_keys as keys
+from nspeed.formats.gguf import tokenizer_keys as keys
 from nspeed.formats.source import MetadataValue
 
 _log = logging.getLogger("nspeed")
@@ -49,7 +49,9 @@ def read_generation_config(folder: Path, config: Config | None = None) -> Config
 
 def decoder_config(config: Config) -> Config:
     """The nested config of the part that writes text, which is empty if there is none."""
-    sections = (config.section(name) for name in _DECODER_SECTIONS if isinstance(config.values.get(name), dict))
+    # "decoder" and "generator" may also be plain settings, such as a flag. "text_config" is always a section.
+    names = [name for name in _DECODER_SECTIONS if name == "text_config" or isinstance(config.values.get(name), dict)]
+    sections = (config.section(name) for name in names if config.values.get(name))
     return next((section for section in sections if section.values), Config({}, ""))
 
 

@@ -12,16 +12,16 @@ from pathlib import Path
 from typing import TypeVar
 
 from nspeed import cache
-from nspeed.convert import shards
-from nspeed.convert.adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from nspeed.convert.config import CONFIG_NAME, read_config
 from nspeed.convert.families import layout_for
-from nspeed.convert.files import open_file
+from nspeed.convert.lora.adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from nspeed.convert.readers import shards
+from nspeed.convert.readers.files import open_file
 from nspeed.convert.side_files import PROCESSOR_FILES, VOCABULARIES
-from nspeed.convert.tokenizer_files import OWN_VOCABULARIES, TOKENIZER_PATTERNS
+from nspeed.convert.tokenizer.files import OWN_VOCABULARIES, TOKENIZER_PATTERNS
 from nspeed.errors import CheckpointError, OptionError
-from nspeed.hub_client import HUB_ID, MODEL, Snapshot, explained, read_snapshot
 from nspeed.paths import ADAPTER_FILES, model_name
+from nspeed.utils.hub import HUB_ID, MODEL, Snapshot, explained, read_snapshot
 
 logger = logging.getLogger("nspeed")
 

@@ -4,12 +4,12 @@ import json
 from pathlib import Path
 from typing import Any
 
-from nspeed.convert.chat_templates import processor_templates, template_keys
 from nspeed.convert.config import Config
-from nspeed.convert.files import read_settings
-from nspeed.convert.layout import Layout
+from nspeed.convert.readers.files import read_settings
+from nspeed.convert.tensor_map import TensorMap
+from nspeed.convert.tokenizer.chat_templates import processor_templates, template_keys
 from nspeed.errors import CheckpointError
-from nspeed.formats import tokenizer_keys as keys
+from nspeed.formats.gguf import tokenizer_keys as keys
 from nspeed.formats.source import Metadata
 from nspeed.media.settings import MEDIA_KEY
 
@@ -18,7 +18,7 @@ HALF_COLORS = {"image_mean": 0.5, "image_std": 0.5}
 _BICUBIC = 3
 
 
-def media_metadata(layout: Layout, folder: Path) -> Metadata:
+def media_metadata(layout: TensorMap, folder: Path) -> Metadata:
     """These go after the tokenizer's keys: the processor's chat template is the one that knows of images."""
     if layout.media is None:
         return {}

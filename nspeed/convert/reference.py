@@ -1,5 +1,6 @@
 """A checkpoint as transformers runs it, at f32, with its tokenizer.json as it is and never with its own code."""
 
+import importlib
 import importlib.util
 import math
 import warnings
@@ -9,17 +10,41 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from nspeed.convert.adapter import read_adapter
+import numpy as np
+
 from nspeed.convert.config import read_config
 from nspeed.convert.families import model_types
-from nspeed.convert.lora import with_adapter_vocabulary
+from nspeed.convert.lora.adapter import read_adapter
+from nspeed.convert.lora.merge import with_adapter_vocabulary
 from nspeed.convert.quantized.methods import quantization_method
+from nspeed.convert.readers.torch_file import import_torch
 from nspeed.convert.side_files import side_files
-from nspeed.convert.tokenizer_files import load_tokenizer
-from nspeed.convert.torch_file import import_torch
-from nspeed.convert.verify_speech import heard_logits
+from nspeed.convert.tokenizer.files import load_tokenizer
 from nspeed.errors import CheckpointError
 from nspeed.formats.source import Floats
+from nspeed.media.images import read_image
+from nspeed.runtime.model import Model
+from nspeed.runtime.whisper.settings import SpeechSettings
+
+
+def probe_sound(settings: SpeechSettings) -> Floats:
+    """A rising tone that pulses, over a little noise, so that every mel has something to show."""
+    time = np.arange(settings.window_frames * settings.hop_length // 8) / settings.sampling_rate
+    tone = np.sin(2 * np.pi * (100 + 600 * time) * time) * np.sin(2 * np.pi * 2 * time) ** 2
+    return np.asarray(0.3 * tone + np.random.default_rng(0).normal(0, 0.01, len(time)), np.float32)
+
+
+def heard_logits(torch: Any, model: Any, folder: Path, sound: Floats, token_ids: Sequence[int]) -> Floats:
+    extractor_class = importlib.import_module("transformers").WhisperFeatureExtractor
+    try:
+        extractor = extractor_class.from_pretrained(folder)
+    except OSError:  # The checkpoint has none, and conversion took the defaults too.
+        extractor = extractor_class(model.config.num_mel_bins)
+    length = 2 * model.config.max_source_positions * extractor.hop_length
+    heard = extractor(sound, sampling_rate=extractor.sampling_rate, max_length=length, return_tensors="pt")
+    with torch.no_grad():
+        logits: Floats = model(heard.input_features, decoder_input_ids=torch.tensor([token_ids])).logits[0].numpy()
+    return logits
 
 
 class Reference:
@@ -173,3 +198,56 @@ def open_reference(
                 f"transformers finds no {missing[0]} in {folder}, so nothing was verified. Convert it without --verify."
             )
         yield Reference(torch, model.eval(), tokenizer, beside)
+
+
+_QUESTION = "What is in this picture?"
+
+
+def _picture() -> Any:
+    """Waves, which differ by channel and direction so that no mix-up of axes can pass."""
+    rows, columns, channels = np.mgrid[:230, :500, :3]
+    return read_image(0.5 + 0.5 * np.sin(rows / (9 + 7 * channels)) * np.cos(columns * (rows + 90) / 4000 + channels))
+
+
+class ImageCase:
+    """Raises whatever transformers does, if the checkpoint has no processor that it can load."""
+
+    def __init__(self, model: Model, reference: Reference) -> None:
+        settings, self._model, self._reference = model.media.require("image"), model, reference
+        auto = importlib.import_module("transformers").AutoProcessor
+        self.processor = auto.from_pretrained(reference.folder, trust_remote_code=False, backend="pil")
+        self.processor.tokenizer = reference.tokenizer
+        leads, marker = settings.flag("leads"), model.tokenizer.decode([settings.whole("token", 0)])
+        self._text = _QUESTION if leads else f"{marker}\n{_QUESTION}"
+        self._options: dict[str, Any] = {"images": _picture()}
+        sizes = {}
+        if settings.has("longest_edge") and settings.flag("split"):  # Three tiles show as much as seventeen.
+            self._options["image_size"] = 2 * settings.whole("size")
+            sizes = {"size": {"longest_edge": self._options["image_size"]}}
+        inputs = dict(self.processor(text=self._text, images=[self._options["images"]], return_tensors="pt", **sizes))
+        if leads and int(inputs["input_ids"][0, -1]) in model.tokenizer.eos_token_ids:
+            inputs |= {name: inputs[name][:, :-1] for name in ("input_ids", "attention_mask")}
+        self._inputs = inputs
+        self.ids: list[int] = inputs["input_ids"][0].tolist()
+
+    def theirs(self) -> Floats:
+        return self._reference.last_logits(self._inputs)
+
+    def ours(self) -> tuple[list[int], Floats]:
+        """The prompt's ids, and the logits after it."""
+        rows: list[Floats] = []
+
+        def record(ids: object, logits: Floats) -> Floats:
+            rows.append(logits.copy())
+            return logits
+
+        options: dict[str, Any] = self._options | {"max_new_tokens": 1, "ignore_generation_config": True}
+        result = self._model.generate(self._text, logits_processor=record, **options)
+        return result.prompt_token_ids, rows[0]
+
+    def chat_ids(self, chat: list[dict[str, str]]) -> list[int] | None:
+        """The processor's template may want each text as a part, and the processor may add BOS."""
+        if not self.processor.chat_template:
+            return None
+        parts = [{**message, "content": [{"type": "text", "text": message["content"]}]} for message in chat]
+        return list(self.processor.apply_chat_template(parts, add_generation_prompt=True, tokenize=True)[0])

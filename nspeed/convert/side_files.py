@@ -13,10 +13,10 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
-from nspeed.convert.chat_templates import DEFAULT, processor_templates, tokenizer_templates
 from nspeed.convert.config import CONFIG_NAME, Config
-from nspeed.convert.files import open_file, read_settings
-from nspeed.convert.tokenizer_files import OWN_VOCABULARIES, TOKENIZER_PATTERNS, has_vocabulary
+from nspeed.convert.readers.files import open_file, read_settings
+from nspeed.convert.tokenizer.chat_templates import DEFAULT, processor_templates, tokenizer_templates
+from nspeed.convert.tokenizer.files import OWN_VOCABULARIES, TOKENIZER_PATTERNS, has_vocabulary
 from nspeed.errors import CheckpointError
 
 logger = logging.getLogger("nspeed")

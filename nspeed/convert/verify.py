@@ -8,14 +8,12 @@ from pathlib import Path
 import numpy as np
 
 from nspeed.convert.hub import adapter_folder, checkpoint_folder
-from nspeed.convert.reference import Reference, open_reference
-from nspeed.convert.reference_images import ImageCase
-from nspeed.convert.verify_speech import probe_sound
+from nspeed.convert.reference import ImageCase, Reference, open_reference, probe_sound
 from nspeed.errors import CheckpointError, Error, OptionError
 from nspeed.formats.model_file import ModelFile
 from nspeed.formats.source import Floats
 from nspeed.runtime.model import Model
-from nspeed.runtime.tokenizer import Tokenizer
+from nspeed.runtime.tokenizer.tokenizer import Tokenizer
 
 _PROMPT = "Once upon a time, in a town by the sea, there lived a clockmaker who had 12 clocks and no time at all. One"
 _TEXTS = (

@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 
 from nspeed.errors import InputError
-from nspeed.hub_client import DATA_SET, HUB_ID, PARQUET_BRANCH, Snapshot, explained, outages, read_snapshot
+from nspeed.utils.hub import DATA_SET, HUB_ID, PARQUET_BRANCH, Snapshot, explained, outages, read_snapshot
 
 log = logging.getLogger("nspeed")
 

@@ -8,15 +8,14 @@ from typing import Self, TypeAlias
 
 from nspeed import ir, limits
 from nspeed.errors import ModelFileError
-from nspeed.formats import descriptions
-from nspeed.formats.ggml_weights import GgmlWeight, open_ggml_weight, retiled
-from nspeed.formats.gguf_file import GgufFile
-from nspeed.formats.metadata import get_str
+from nspeed.formats.gguf.metadata import get_str
+from nspeed.formats.gguf.reader import SPLIT_KEYS, GgufFile, GgufParts
 from nspeed.formats.source import Metadata, ModelSource, Tensor, matrix_shape
-from nspeed.formats.splits import SPLIT_KEYS, GgufParts
-from nspeed.formats.stored_transforms import read_transforms
-from nspeed.formats.weight_format import Plain
-from nspeed.formats.weights import PLAIN_TYPES, Weight, open_weight
+from nspeed.formats.weights import descriptions
+from nspeed.formats.weights.ggml_weights import GgmlWeight, open_ggml_weight, retiled
+from nspeed.formats.weights.stored import PLAIN_TYPES, Weight, open_weight
+from nspeed.formats.weights.transforms import read_transforms
+from nspeed.formats.weights.weight_format import Plain
 
 # Gives the keys that a file lacks, such as the graph of one that another tool wrote. They override the file's own.
 Completion: TypeAlias = Callable[[ModelSource], Metadata]
@@ -26,7 +25,7 @@ _STORAGE_KEYS = (descriptions.WEIGHTS_KEY, *SPLIT_KEYS)
 
 
 class ModelFile:
-    """`nspeed.model.open_model_file` supplies the completion that another tool's file needs."""
+    """`nspeed.api.load.open_model_file` supplies the completion that another tool's file needs."""
 
     def __init__(self, path: str | os.PathLike[str], complete: Completion | None = None) -> None:
         self._parts = GgufParts(path)

@@ -13,17 +13,16 @@ from numpy.typing import NDArray
 
 from nspeed import ir
 from nspeed.errors import ModelFileError
-from nspeed.formats import descriptions, tiles
-from nspeed.formats.codes import Codes
-from nspeed.formats.ggml_blocks import BLOCK_LAYOUTS
-from nspeed.formats.ggml_packing import from_codes, is_ggml_block
-from nspeed.formats.metadata import get_str
-from nspeed.formats.quantized import QuantizedTensor
+from nspeed.formats.gguf.metadata import get_str
+from nspeed.formats.gguf.writer import Chunks, StoredTensor, gguf_bytes, write_gguf
 from nspeed.formats.source import Bytes, Floats, MetadataValue, ModelSource, Progress, Tensor
-from nspeed.formats.stored_transforms import TransformTensors
-from nspeed.formats.weight_format import Format, Plain, Tiled, numpy_type
-from nspeed.formats.weights import stored_as
-from nspeed.formats.writer import Chunks, StoredTensor, gguf_bytes, write_gguf
+from nspeed.formats.weights import descriptions, tiles
+from nspeed.formats.weights.codes import Codes
+from nspeed.formats.weights.ggml_blocks import BLOCK_LAYOUTS, from_codes, is_ggml_block
+from nspeed.formats.weights.quantized import QuantizedTensor
+from nspeed.formats.weights.stored import stored_as
+from nspeed.formats.weights.transforms import TransformTensors
+from nspeed.formats.weights.weight_format import Format, Plain, Tiled, numpy_type
 
 Encoder: TypeAlias = Callable[[str, Format, Floats], NDArray[Any]]  # (tensor name, format, rows) -> their bytes
 

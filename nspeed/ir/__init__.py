@@ -1,12 +1,24 @@
 """A model's graph as plain data: ops, a builder, shape checks and serialisation."""
 
-from nspeed.ir.analysis import Role, ancestors, matrix_roles, output_heads
 from nspeed.ir.builder import Builder, Value
-from nspeed.ir.entries import RECURRENT_OPS, SIGHT_ATTRIBUTES, check_graph
-from nspeed.ir.graph import DECODER, ENCODER, LOGITS, ROWS, STATES, Attribute, Entry, Graph, Node
-from nspeed.ir.ops import infer_widths
-from nspeed.ir.rules import ACTIVATIONS, Shapes
+from nspeed.ir.graph import (
+    DECODER,
+    ENCODER,
+    LOGITS,
+    ROWS,
+    STATES,
+    Attribute,
+    Entry,
+    Graph,
+    Node,
+    Role,
+    ancestors,
+    matrix_roles,
+    output_heads,
+)
+from nspeed.ir.ops import ACTIVATIONS, Shapes, infer_widths
 from nspeed.ir.serialize import GRAPH_KEY, from_json, to_json
+from nspeed.ir.validate import MASK_ATTRIBUTES, RECURRENT_OPS, check_graph
 
 __all__ = [
     "ACTIVATIONS",
@@ -14,9 +26,9 @@ __all__ = [
     "ENCODER",
     "GRAPH_KEY",
     "LOGITS",
+    "MASK_ATTRIBUTES",
     "RECURRENT_OPS",
     "ROWS",
-    "SIGHT_ATTRIBUTES",
     "STATES",
     "Attribute",
     "Builder",

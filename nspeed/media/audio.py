@@ -15,11 +15,11 @@ from typing import IO, TYPE_CHECKING, Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from nspeed import extras
 from nspeed.errors import InputError
 from nspeed.formats.source import Floats
 from nspeed.media.mel import LEAST_RATE
 from nspeed.media.sources import is_data_url, is_web_url, name_of, read_bytes
+from nspeed.utils import extras
 
 if TYPE_CHECKING:
     from nspeed.media.containers import Piece

@@ -11,9 +11,9 @@ from typing import IO, TYPE_CHECKING, Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from nspeed import extras
 from nspeed.errors import InputError
 from nspeed.media.sources import name_of, read_bytes
+from nspeed.utils import extras
 
 if TYPE_CHECKING:
     from PIL.Image import Image

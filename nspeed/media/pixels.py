@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from nspeed.errors import InputError
 from nspeed.formats.source import Bytes, Floats
 from nspeed.media.images import MAX_PIXELS
-from nspeed.media.settings import Settings
+from nspeed.media.settings import MediaSettings
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -23,7 +23,7 @@ PATCH_SETTINGS = ("size", "patch", "resample", "rescale", "mean", "std")
 FIT_SETTINGS = ("stretch_grey", "pad_color", "shortest_edge", "resize_height", "resize_width")
 
 
-def resized(image: Image, width: int, height: int, settings: Settings) -> Image:
+def resized(image: Image, width: int, height: int, settings: MediaSettings) -> Image:
     _check_room(image, width * height)
     return image.resize((max(width, 1), max(height, 1)), settings.whole("resample", 0, 5))
 
@@ -33,7 +33,7 @@ def _check_room(image: Image, pixels: int) -> None:
         raise InputError(f"An image of {image.width} x {image.height} pixels is too long and narrow. Crop it.")
 
 
-def fitted(image: Image, settings: Settings) -> Bytes:
+def fitted(image: Image, settings: MediaSettings) -> Bytes:
     """The image as the tower's one square: padded, resized, and cut around its centre, as the settings say."""
     import PIL.Image
 
@@ -59,12 +59,12 @@ def fitted(image: Image, settings: Settings) -> Bytes:
     return np.asarray(image.crop((left, top, left + size, top + size)))
 
 
-def patches_per_side(settings: Settings) -> int:
+def patches_per_side(settings: MediaSettings) -> int:
     size = settings.whole("size", most=MAX_EDGE)
     return size // settings.whole("patch", -(-size // MOST_PATCHES_PER_SIDE), size)
 
 
-def normalized(pixels: Bytes, settings: Settings) -> Floats:
+def normalized(pixels: Bytes, settings: MediaSettings) -> Floats:
     """Pixels with their channels last, by way of a table of each channel's 256 levels."""
     mean, std = (np.array(settings.numbers(key, 3), np.float32) for key in ("mean", "std"))
     with np.errstate(all="ignore"):
@@ -80,7 +80,7 @@ def mask_columns(queries: NDArray[np.bool_], keys: NDArray[np.bool_]) -> Floats:
     return np.stack([queries * _MASKED, keys], axis=1).astype(np.float32)
 
 
-def patch_rows(pixels: Bytes, settings: Settings, blank_rows: int = 0) -> Floats:
+def patch_rows(pixels: Bytes, settings: MediaSettings, blank_rows: int = 0) -> Floats:
     """A row for each patch of a square, in a convolution's order, after rows of zeros for class tokens."""
     side, patch = patches_per_side(settings), settings.whole("patch")
     grid = normalized(pixels[: side * patch, : side * patch], settings).reshape(side, patch, side, patch, 3)

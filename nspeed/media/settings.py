@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from nspeed.errors import ModelFileError
-from nspeed.formats.json_keys import damaged_key, get_json
+from nspeed.formats.gguf.metadata import damaged_key, get_json
 from nspeed.formats.source import Metadata
 
 MEDIA_KEY = "nspeed.media"  # JSON: a medium, such as "image" -> its settings
@@ -19,7 +19,7 @@ def _is_number(value: Any) -> bool:
 
 
 @dataclass(frozen=True)
-class Settings:
+class MediaSettings:
     medium: str
     values: Mapping[str, Any]
 
@@ -54,9 +54,9 @@ class Settings:
         return self.values[key]
 
 
-def media_settings(metadata: Metadata) -> dict[str, Settings]:
+def media_settings(metadata: Metadata) -> dict[str, MediaSettings]:
     """By medium. A model that reads only text has none."""
     media = get_json(metadata, MEDIA_KEY, {})
     if not all(isinstance(values, dict) for values in media.values()):
         raise damaged_key(MEDIA_KEY)
-    return {medium: Settings(medium, values) for medium, values in media.items()}
+    return {medium: MediaSettings(medium, values) for medium, values in media.items()}

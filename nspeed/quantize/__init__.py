@@ -2,8 +2,8 @@
 
 from typing import TYPE_CHECKING
 
-from nspeed.quantize.precisions import PRECISIONS
-from nspeed.quantize.settings import Settings
+from nspeed.quantize.config import Settings
+from nspeed.quantize.weight_types import PRECISIONS
 
 __all__ = ["PRECISIONS", "Settings", "quantize"]
 

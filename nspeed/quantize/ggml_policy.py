@@ -3,8 +3,8 @@
 import re
 from collections.abc import Mapping
 
-from nspeed.formats.ggml_blocks import BLOCK_FORMATS
-from nspeed.formats.weight_format import Format, Plain, Tiled
+from nspeed.formats.weights.ggml_blocks import BLOCK_FORMATS
+from nspeed.formats.weights.weight_format import Format, Plain, Tiled
 from nspeed.ir import Role
 
 # The values of `general.file_type`. llama.cpp has none for Q4_K and Q5_K alone; its "S" mixes come closest.

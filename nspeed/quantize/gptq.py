@@ -12,12 +12,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from nspeed.formats.codes import Codes, code_values
 from nspeed.formats.source import Bytes, Floats
-from nspeed.formats.weight_format import Tiled
-from nspeed.quantize.rounding import pick_codes
+from nspeed.formats.weights.codes import Codes, code_values
+from nspeed.formats.weights.weight_format import Tiled
+from nspeed.quantize.rounding import pick_codes, weighted_scales
 from nspeed.quantize.scales import Scales
-from nspeed.quantize.weighted_scales import weighted_scales
 
 # Errors reach later inputs through one large product per block, a smaller one per run, and a vector product within it.
 _BLOCK, _RUN = 128, 16
@@ -27,7 +26,7 @@ _LEAST_DAMPING = 1e-6
 
 
 @dataclass(frozen=True)
-class Feedback:
+class HessianFactor:
     """Inputs in the order of their rounding. Those that share a stored scale stay together."""
 
     order: NDArray[np.intp]
@@ -36,7 +35,7 @@ class Feedback:
     costs: Floats  # D
 
 
-def plan_feedback(moments: Floats, span: int, damping: float, act_order: bool) -> Feedback:
+def plan_feedback(moments: Floats, span: int, damping: float, act_order: bool) -> HessianFactor:
     """With `act_order`, the strongest inputs go first, so that the most others can make up for them.
 
     The order is among spans and within each, so the file needs no permutation and scales can follow the updates.
@@ -60,10 +59,10 @@ def plan_feedback(moments: Floats, span: int, damping: float, act_order: bool) -
     pivots = factor.diagonal()[::-1].copy()
     lower = np.divide(factor[::-1, ::-1], pivots[:, None], order="C")
     borders = [0, *np.cumsum([len(one) for one in spans]).tolist()]
-    return Feedback(order, borders, lower, pivots**2)
+    return HessianFactor(order, borders, lower, pivots**2)
 
 
-def round_with_feedback(form: Tiled, matrix: Floats, feedback: Feedback) -> Codes:
+def round_with_feedback(form: Tiled, matrix: Floats, feedback: HessianFactor) -> Codes:
     rounding = _Rounding(form, matrix, feedback)
     scales = {}
     for start, stop in pairwise(feedback.borders):
@@ -79,7 +78,7 @@ def round_with_feedback(form: Tiled, matrix: Floats, feedback: Feedback) -> Code
 
 
 class _Rounding:
-    def __init__(self, form: Tiled, matrix: Floats, feedback: Feedback) -> None:
+    def __init__(self, form: Tiled, matrix: Floats, feedback: HessianFactor) -> None:
         self.form, self.feedback = form, feedback
         self.values = code_values(form)
         # Each input's row holds its weights until they are rounded, and then their errors.

@@ -2,30 +2,30 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from numpy.typing import NDArray
 
+from nspeed.errors import OptionError
 from nspeed.formats.save import matrix_roles
 from nspeed.formats.source import ModelSource, Progress
-from nspeed.formats.weight_format import Format, Tiled
+from nspeed.formats.weights.weight_format import Format, Tiled
 from nspeed.ir import Role
-from nspeed.quantize.best import Best
-from nspeed.quantize.calibrated import Rounder
+from nspeed.paths import PathLike
+from nspeed.quantize.best.method import Best
 from nspeed.quantize.calibration.disk import check_disk
+from nspeed.quantize.calibration.input_groups import find_sites
 from nspeed.quantize.calibration.session import Phases, TokenizerKeys, calibrating, route_of
-from nspeed.quantize.calibration.sites import find_sites
-from nspeed.quantize.choice import Choice
-from nspeed.quantize.method import Method
-from nspeed.quantize.nearest import save_rounded
+from nspeed.quantize.config import FEEDBACK_OPTIONS, Method, Settings, parse_method
+from nspeed.quantize.layerwise import Rounder
 from nspeed.quantize.policy import choose_formats, file_type
-from nspeed.quantize.recipe import Recipe
-from nspeed.quantize.scale_range import formats_in_range
-from nspeed.quantize.settings import Settings
-from nspeed.quantize.smooth.pipeline import smooth, smoothing_choices
-from nspeed.runtime.hardware import thread_count
+from nspeed.quantize.recipe import Choice, Recipe
+from nspeed.quantize.rtn import formats_in_range, save_rounded
+from nspeed.quantize.smoothquant.method import smooth, smoothing_choices
+from nspeed.quantize.smoothquant.options import SMOOTHING_OPTIONS
+from nspeed.utils.system import thread_count
 
 
 def quantize(
@@ -117,3 +117,42 @@ def _save(source: ModelSource, path: Path, recipe: Recipe, threads: int, progres
         progress=progress,
     )
     return recipe.with_formats(written)
+
+
+@dataclass(frozen=True)
+class Job:
+    formats: Settings | Recipe
+    method: Method
+    suffix: str  # For the file's name.
+
+    @staticmethod
+    def of(
+        settings: Settings, method: str | None, target_size: object, recipe: PathLike | None, **options: Any
+    ) -> "Job":
+        """`options` are those of calibration. One that is None is not given."""
+        given = {name: value for name, value in options.items() if value is not None}
+        if recipe is None:
+            parsed = parse_method(settings, method, target_size, **given)
+            return Job(settings, parsed, _suffix(settings, parsed))
+        if not isinstance(recipe, str | os.PathLike):
+            raise OptionError(f"recipe must be a file, not {recipe!r:.60}.")
+        alphas = given.keys() & set(SMOOTHING_OPTIONS) - {"act_scales"}
+        if settings.is_given or method is not None or target_size is not None or alphas:
+            raise OptionError("A recipe sets every matrix's format and method. Leave those options out, or edit it.")
+        read = Recipe.read(Path(recipe))
+        if given and not read.is_calibrated:
+            raise OptionError(f"{next(iter(given))} applies only to calibration, and {recipe} asks for none.")
+        if "act_scales" in given and not read.is_smoothed:
+            raise OptionError(f"act_scales applies only to smoothing, and {recipe} asks for none.")
+        if (unused := given.keys() & set(FEEDBACK_OPTIONS)) and not any(one.feedback for one in read.choices.values()):
+            raise OptionError(f"{min(unused)} applies only to gptq rounding, and {recipe} asks for none.")
+        if "calib" in given:  # The recipe's field, config, split and encoding belong to its own data set.
+            given = dict.fromkeys(("calib_field", "calib_config", "calib_split", "encoding")) | given
+        read = replace(read, method=read.method.with_calibration(**given))
+        return Job(read, read.method, Path(recipe).stem)
+
+
+def _suffix(settings: Settings, method: Method) -> str:
+    if method.target_size:
+        return f"best-{method.target_size / 1e6:g}MB"
+    return settings.suffix if method.name == "rtn" else f"{settings.suffix}-{method.name}"

@@ -6,17 +6,15 @@ from collections import Counter
 from collections.abc import Mapping
 
 from nspeed.errors import OptionError
-from nspeed.formats.ggml_packing import is_ggml_block
 from nspeed.formats.save import matrix_roles
 from nspeed.formats.source import ModelSource
-from nspeed.formats.weight_format import Format, Plain, Tiled
+from nspeed.formats.weights.ggml_blocks import is_ggml_block
+from nspeed.formats.weights.weight_format import Format, Plain, Tiled
 from nspeed.ir import Role
-from nspeed.quantize import catalog
-from nspeed.quantize.activations import with_mode
+from nspeed.quantize import weight_types
+from nspeed.quantize.config import Settings
 from nspeed.quantize.ggml_policy import FILE_TYPES, fitted, ggml_formats, main_format
-from nspeed.quantize.overrides import Override
-from nspeed.quantize.scheme import GgmlScheme
-from nspeed.quantize.settings import Settings
+from nspeed.quantize.scheme import GgmlScheme, Override, with_mode
 
 _log = logging.getLogger("nspeed")
 
@@ -49,7 +47,7 @@ def _for_role(role: Role, form: Format) -> Format:
     if role is Role.LINEAR or isinstance(form, Plain):
         return form
     scale = "f16" if form.scale == "e8m0" else form.scale  # A power of two would waste up to one of the eight bits.
-    return catalog.describe("int8", catalog.VOCABULARY_GROUP, False, scale, form.compute)
+    return weight_types.describe("int8", weight_types.VOCABULARY_GROUP, False, scale, form.compute)
 
 
 def _overridden(override: Override, roles: Mapping[str, Role]) -> dict[str, Format]:

@@ -7,21 +7,42 @@ from pathlib import Path
 from typing import Any
 
 from nspeed.errors import InputError
-from nspeed.formats import descriptions
-from nspeed.formats.atomic import atomic_file
-from nspeed.formats.ggml_packing import is_ggml_block
 from nspeed.formats.save import matrix_roles
 from nspeed.formats.source import ModelSource
-from nspeed.formats.transform import HADAMARD_SIZES
-from nspeed.formats.weight_format import DEFAULT_ACTIVATIONS, Format, Plain, Tiled
-from nspeed.quantize import catalog
+from nspeed.formats.weights import descriptions
+from nspeed.formats.weights.ggml_blocks import is_ggml_block
+from nspeed.formats.weights.transforms import HADAMARD_SIZES
+from nspeed.formats.weights.weight_format import DEFAULT_ACTIVATIONS, Format, Plain, Tiled
+from nspeed.quantize import weight_types
+from nspeed.quantize.calibration.input_groups import find_sites
 from nspeed.quantize.calibration.session import route_of
-from nspeed.quantize.calibration.sites import find_sites
-from nspeed.quantize.choice import Choice
+from nspeed.quantize.config import FEEDBACK_OPTIONS, TEXT_OPTIONS, Method
 from nspeed.quantize.ggml_policy import FILE_TYPES, fitted, main_format
-from nspeed.quantize.method import FEEDBACK_OPTIONS, TEXT_OPTIONS, Method
 from nspeed.quantize.scheme import own_scheme
-from nspeed.quantize.values import share
+from nspeed.utils.files import atomic_file
+from nspeed.utils.validation import share
+
+
+@dataclass(frozen=True)
+class Choice:
+    format: Format
+    feedback: bool = False  # GPTQ, or else the nearest code.
+    channel_scales: bool = False
+    hadamard: int = 0
+    alpha: float | None = None  # SmoothQuant's.
+
+    @property
+    def has_transform(self) -> bool:
+        return self.channel_scales or bool(self.hadamard)
+
+    @property
+    def is_static(self) -> bool:
+        return isinstance(self.format, Tiled) and self.format.is_static
+
+    @property
+    def is_calibrated(self) -> bool:
+        return self.feedback or self.has_transform or self.is_static or self.alpha is not None
+
 
 _VERSION = 1
 _LARGEST_FILE = 64 << 20
@@ -129,8 +150,8 @@ def _writable(form: Format | None) -> Format:
         return form
     if form and form.name.lower() in FILE_TYPES and asdict(main_format(form.name)) == asdict(form):
         return main_format(form.name)
-    if form and form.name in catalog.WEIGHT_DTYPES:
-        usual = catalog.describe(form.name, form.group, form.offset != "none", form.scale, form.compute)
+    if form and form.name in weight_types.WEIGHT_DTYPES:
+        usual = weight_types.describe(form.name, form.group, form.offset != "none", form.scale, form.compute)
         flags = {"weight_dtype": form.name, "alg": "sym" if form.offset == "none" else "asym"}
         own_scheme(flags | ({"compute_dtype": "int8"} if form.compute == "int8" else {}))
         if usual == replace(form, activations=DEFAULT_ACTIVATIONS):

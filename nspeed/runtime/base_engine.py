@@ -12,18 +12,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nspeed.errors import InputError, ModelFileError, OptionError, OutOfMemoryError, when_out_of_memory
-from nspeed.formats.sizes import size_text
 from nspeed.formats.source import Floats
-from nspeed.runtime.checks import token_list, whole_number
-from nspeed.runtime.encoder import Encoder
-from nspeed.runtime.kv_cache import CachedSequence, PagePool
-from nspeed.runtime.memory import Gauge
+from nspeed.runtime.attention_mask import AttentionMask
+from nspeed.runtime.cache.kv_cache import CachedSequence, PagePool
+from nspeed.runtime.cache.recurrent_state import StatePool
+from nspeed.runtime.cache.tracked_sequence import TrackedSequence
+from nspeed.runtime.memory import MemoryMonitor
 from nspeed.runtime.rope_lengths import RopeLengths
-from nspeed.runtime.sights import Sights
-from nspeed.runtime.states import StatePool
-from nspeed.runtime.towers import TOKEN_TABLE, Tower
-from nspeed.runtime.tracked_sequence import TrackedSequence
-from nspeed.runtime.variants import Look, Variant
+from nspeed.runtime.runner import TOKEN_TABLE, CrossAttentionContext, Encoder, ModalityDecoder, Tower
+from nspeed.utils.files import size_text
+from nspeed.utils.validation import token_list, whole_number
 
 DEFAULT_PROMPT_CHUNK = 512
 MAX_STEP_TOKENS = 65536
@@ -33,7 +31,7 @@ RAN_OUT = "The system refused more memory while the model ran. Use fewer tokens,
 
 
 @dataclass(frozen=True)
-class Feed:
+class SequenceInput:
     """A sequence's part of a step."""
 
     sequence: CachedSequence
@@ -41,7 +39,7 @@ class Feed:
     logits: int = 1  # How many of the last tokens' logits are wanted.
     remaining: int = 0  # Prompt tokens that are still to come. Rope that depends on the length counts them in.
     embeddings: Floats | None = None  # A row for each token, to use in place of the token table's.
-    look: Look | None = None  # For a variant that attends to images.
+    look: CrossAttentionContext | None = None  # For a variant that attends to images.
 
 
 class BaseEngine(ABC):
@@ -64,11 +62,11 @@ class BaseEngine(ABC):
         self.pages = pages
         self.encoder: Encoder | None = None
         self.states: StatePool | None = None
-        self.sights: Sights | None = None
+        self.attention_mask: AttentionMask | None = None
         self.towers: dict[str, Tower] = {}
-        self._variants: dict[str, Variant] = {}
+        self._variants: dict[str, ModalityDecoder] = {}
         self._profile: dict[str, float] | None = None
-        self._gauge = Gauge()
+        self._gauge = MemoryMonitor()
         self._set_limits(longest, context_length, prompt_chunk)
 
     @property
@@ -87,7 +85,7 @@ class BaseEngine(ABC):
             self.context_length = int(context_length)
 
     @abstractmethod
-    def step(self, feeds: Sequence[Feed], out: Floats | None = None, hidden: Floats | None = None) -> Floats:
+    def step(self, feeds: Sequence[SequenceInput], out: Floats | None = None, hidden: Floats | None = None) -> Floats:
         """Append each feed's tokens to its sequence, and return the wanted logits in order.
 
         `hidden`, of [wanted rows, hidden_size], gets what the head read for them. The feeds of sources want no logits.
@@ -100,22 +98,29 @@ class BaseEngine(ABC):
                 "This model is an encoder-decoder: it answers a prompt, and cannot run or score a text by itself. "
                 "Use it to generate."
             )
-        if self.states or self.sights or source:
-            return TrackedSequence(self.pages, self.states, self.sights, source)
+        if self.states or self.attention_mask or source:
+            return TrackedSequence(self.pages, self.states, self.attention_mask, source)
         return CachedSequence(self.pages)
 
-    def variant(self, name: str) -> Variant:
+    def variant(self, name: str) -> ModalityDecoder:
         if name not in self._variants:
             raise _lacking(name)
         return self._variants[name]
 
     def chunk_end(self, ids: Sequence[int], start: int, chunk: int) -> int:
         """Where the chunk from `start` on ends, in a sequence of these ids. A prefix that sees itself is one chunk."""
-        return min(len(ids), max(start + chunk, self.sights.first_step(ids) if self.sights and not start else 0))
+        return min(
+            len(ids),
+            max(start + chunk, self.attention_mask.first_step(ids) if self.attention_mask and not start else 0),
+        )
 
     def leading(self, ids: Sequence[int]) -> int:
         """How many of a sequence's first tokens take no positions, and so do not count against the context."""
-        return self.sights.leading(self.sights.marks(ids)) if self.sights and self.sights.leader is not None else 0
+        return (
+            self.attention_mask.leading(self.attention_mask.marks(ids))
+            if self.attention_mask and self.attention_mask.leading_token is not None
+            else 0
+        )
 
     def checked(self, token_ids: object, past: int = 0) -> list[int]:
         """The ids as a list, if the model knows them all and they fit into the context."""
@@ -156,7 +161,11 @@ class BaseEngine(ABC):
 
     @when_out_of_memory(RAN_OUT)
     def extend(
-        self, sequence: CachedSequence, token_ids: Sequence[int], logits: int = 1, look: Look | None = None
+        self,
+        sequence: CachedSequence,
+        token_ids: Sequence[int],
+        logits: int = 1,
+        look: CrossAttentionContext | None = None,
     ) -> Floats:
         """Append any number of tokens, a chunk per step, and return the logits of the last `logits` of them."""
         ids = self.checked(token_ids, sequence.position)
@@ -171,7 +180,7 @@ class BaseEngine(ABC):
         first = min(len(ids), self.prompt_chunk) if sequence.length else self.chunk_end(ids, 0, self.prompt_chunk)
         for start, stop in pairwise([0, *range(first, len(ids), self.prompt_chunk), len(ids)]):
             rows = out[max(0, start - unwanted) : max(0, stop - unwanted)]
-            self.step([Feed(sequence, ids[start:stop], len(rows), len(ids) - stop, look=look)], rows)
+            self.step([SequenceInput(sequence, ids[start:stop], len(rows), len(ids) - stop, look=look)], rows)
         return out
 
     @contextmanager

@@ -7,18 +7,95 @@ import threading
 from collections.abc import Callable, Sequence
 
 from nspeed.errors import Error, OutOfMemoryError
-from nspeed.runtime.forks import after_fork, fork_error
-from nspeed.runtime.kv_cache import pages_for
+from nspeed.runtime.base_engine import SequenceInput
+from nspeed.runtime.cache.kv_cache import pages_for
+from nspeed.runtime.engine import Engine
+from nspeed.runtime.generate import Generation
 from nspeed.runtime.model import Model
-from nspeed.runtime.scheduler import Ask
-from nspeed.runtime.task import Task
+from nspeed.runtime.results import Result
+from nspeed.runtime.scheduler import Job, StepOutput, StepRequest
+from nspeed.utils.forks import after_fork, fork_error
+
+
+class Task:
+    """Only the batcher's thread changes it, but for `cancelled`. Others may read `output` as it grows."""
+
+    def __init__(self, generation: Generation, job: Job[Result] | None = None, after: "Task | None" = None) -> None:
+        """`job` wraps the generation's own. It waits for `after` to read its prompt, so as to reuse those pages."""
+        self.output = generation.output
+        self.result: Result | None = None
+        self.error: BaseException | None = None
+        self.cancelled = False
+        self.ended = False
+        self.turn = 0  # The step in which it last ran.
+        self._job = job or generation.job()
+        self._after = after
+        self._ask = StepRequest([])
+        self._lost = 0  # The length that the job's sequence had before it was emptied.
+        self._asked: dict[
+            int, StepRequest
+        ] = {}  # By the sequence's length, where keys depend on how the tokens were fed.
+
+    @property
+    def may_start(self) -> bool:
+        return self._after is None or self._after.ended or bool(self._after.output.tokens)
+
+    @property
+    def pages(self) -> int:
+        """What a single sequence needs for its prompt and its next step, if it shares no page."""
+        return pages_for(len(self.output.ids))
+
+    def ask(self, engine: Engine, chunk: int) -> StepRequest:
+        if not self._lost:
+            if engine.rope.dynamic or engine.shares_scales:
+                self._asked |= {feed.sequence.length: self._ask for feed in self._ask.feeds[:1]}
+            return self._ask
+        sequence = self._ask.feeds[0].sequence
+        if sequence.length in self._asked:
+            return self._asked[sequence.length]
+        # These tokens were made for the length that the ask after them has in view, on which RoPE may depend.
+        end, following = next(iter(self._asked.items()), (self._lost, self._ask))
+        horizon = end + len(following.feeds[0].token_ids) + following.feeds[0].remaining
+        ids = self.output.ids[:end].tolist()
+        start, stop = sequence.length, engine.chunk_end(ids, sequence.length, chunk)
+        return StepRequest([SequenceInput(sequence, ids[start:stop], 0, horizon - stop)], stop - start)
+
+    def advance(self, answer: StepOutput | None = None) -> None:
+        """Start the job, or give it the answer to `ask`."""
+        if self._lost:
+            if self._ask.feeds[0].sequence.length == self._lost:
+                self._lost = 0
+            return
+        try:
+            before, self._ask = self._ask, next(self._job) if answer is None else self._job.send(answer)
+            if self._asked and before.feeds[0].sequence is not self._ask.feeds[0].sequence:
+                self._asked = {}  # The job has begun again.
+        except StopIteration as stop:
+            self.result = stop.value
+            self.end()
+        except BaseException as error:  # A panic in a Rust library is no Exception, and must not end the other tasks.
+            self.end(error)
+
+    def preempt(self) -> None:
+        """The tokens are read again later. That gives the same keys and values, so the job notices nothing."""
+        (feed,) = self._ask.feeds
+        self._lost = self._lost or feed.sequence.length
+        feed.sequence.release()
+
+    def end(self, error: BaseException | None = None) -> None:
+        try:
+            self._job.close()
+        except Exception as failure:  # It would end the batcher's thread, and every other task would wait for ever.
+            error = error or failure
+        self.error, self._after, self._ask, self._asked = error, None, StepRequest([]), {}
+        self.ended = True
 
 
 class ClosedError(Error):
     """The server has been stopped."""
 
 
-def _demand(ask: Ask) -> int:
+def _demand(ask: StepRequest) -> int:
     """The tokens that its sequences hold once their prompts are read."""
     return sum(feed.sequence.length + len(feed.token_ids) + feed.remaining for feed in ask.feeds)
 
@@ -111,7 +188,7 @@ class Batcher:
     def _admit(self, queue: list[Task]) -> None:
         while not self._fit(self.running):
             self._paused.insert(0, self.running.pop())
-            self._paused[0].give_up_pages()
+            self._paused[0].preempt()
             self.pauses += 1
         while self._paused and self._fit([*self.running, self._paused[0]]):
             self.running.append(self._paused.pop(0))
@@ -130,12 +207,12 @@ class Batcher:
                 self.running.append(task)
                 room -= self._ask(task).prompt_tokens
 
-    def _ask(self, task: Task) -> Ask:
+    def _ask(self, task: Task) -> StepRequest:
         return task.ask(self._engine, self._scheduler.prompt_chunk)
 
-    def _step(self) -> dict[Task, Ask]:
+    def _step(self) -> dict[Task, StepRequest]:
         """Every task that is decoding runs. Prompts take turns, a chunk at a time, so a long one stalls nothing."""
-        asks: dict[Task, Ask] = {}
+        asks: dict[Task, StepRequest] = {}
         room = self._scheduler.prompt_chunk
         # Of those that have waited equally long, the shortest goes first.
         for task in sorted(self.running, key=lambda task: (task.turn, len(task.output.ids))):
@@ -162,7 +239,7 @@ class Batcher:
             task.advance(answer)
         return asks
 
-    def _make_room(self, asks: list[Ask]) -> None:
+    def _make_room(self, asks: list[StepRequest]) -> None:
         if self._most_pages is not None:
             # Beside its new pages, a sequence may have to copy a last page that it shares.
             most = self._most_pages - sum(pages_for(len(feed.token_ids)) + 1 for ask in asks for feed in ask.feeds)

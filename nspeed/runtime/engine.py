@@ -8,23 +8,19 @@ from nspeed import _native
 from nspeed.errors import InputError, ModelFileError, OptionError, when_out_of_memory
 from nspeed.formats.model_file import ModelFile
 from nspeed.formats.source import Floats
-from nspeed.formats.weight_format import Plain, Tiled
-from nspeed.runtime import hardware
-from nspeed.runtime.base_engine import MAX_STEP_TOKENS, RAN_OUT, BaseEngine, Feed
-from nspeed.runtime.checks import whole_number
-from nspeed.runtime.encoder import Encoder
-from nspeed.runtime.footprint import Footprint
+from nspeed.formats.weights.weight_format import Plain, Tiled
+from nspeed.runtime.attention_mask import AttentionMask
+from nspeed.runtime.base_engine import MAX_STEP_TOKENS, RAN_OUT, BaseEngine, SequenceInput
+from nspeed.runtime.cache.recurrent_state import StatePool
+from nspeed.runtime.cache.tracked_sequence import TrackedSequence
+from nspeed.runtime.footprint import MemoryGuard
 from nspeed.runtime.lowering import NativeWeights, step_label
 from nspeed.runtime.memory import check_weights
 from nspeed.runtime.parallel.job import current_leader
-from nspeed.runtime.programs import compile_programs
 from nspeed.runtime.rope_lengths import RopeLengths
-from nspeed.runtime.sights import Sights
-from nspeed.runtime.states import StatePool
-from nspeed.runtime.tracked_sequence import TrackedSequence
-from nspeed.spelling import choose
-
-__all__ = ["CACHE_TYPES", "MAX_STEP_TOKENS", "NUMA_MODES", "Engine", "Feed"]
+from nspeed.runtime.runner import Encoder, compile_programs
+from nspeed.utils import system
+from nspeed.utils.validation import choose, whole_number
 
 CACHE_TYPES = ("f32", "f16", "bf16", "int8", "fp8_e5m2")
 NUMA_MODES = ("off", "interleave")
@@ -53,8 +49,8 @@ class Engine(BaseEngine):
             raise OptionError(f"numa cannot be {numa!r}. Use {' or '.join(NUMA_MODES)}.")
         leader = current_leader()
         self.ranks = leader.team.ranks if leader else 1
-        self.threads = leader.team.thread_count(threads) if leader else hardware.thread_count(threads)
-        self.isa = hardware.chosen_isa()
+        self.threads = leader.team.thread_count(threads) if leader else system.thread_count(threads)
+        self.isa = system.chosen_isa()
         self.memory_dtype = _cache_type(memory_dtype, file)
 
         interleave = numa == "interleave"
@@ -81,8 +77,10 @@ class Engine(BaseEngine):
         self._labels = {self.pages: [step_label(step) for step in plan.steps]}  # By the pages of each decoder.
         self._labels |= {variant.pages: variant.labels for variant in self._variants.values()}
         self.states = StatePool(self.pages) if self.pages.program.state_bytes else None
-        self.sights = Sights.of(plan.nodes)
-        self.scores_text = self.encoder is None and (self.sights is None or self.sights.opener is None)
+        self.attention_mask = AttentionMask.of(plan.nodes)
+        self.scores_text = self.encoder is None and (
+            self.attention_mask is None or self.attention_mask.prefix_end_token is None
+        )
         self.vocab_size = plan.buffer_widths[0]
         self.embedding_size = min(programs.table_sizes("tokens", axis=1), default=0)
         self.hidden_size = plan.places[plan.head.x].width if plan.head else 0
@@ -93,18 +91,18 @@ class Engine(BaseEngine):
         self.known_tokens = min(programs.table_sizes("tokens"), default=self.vocab_size)
         # A buffer as wide as the logits is touched only in the rows that want them.
         token_bytes = 4 * sum(width for width in plan.buffer_widths if width < self.vocab_size)
-        self.footprint = Footprint(token_bytes, self.memory_dtype)
+        self.footprint = MemoryGuard(token_bytes, self.memory_dtype)
         if context_length is not None:
             self.footprint.check_context(self.pages, self.context_length)
 
     def _pin_threads(self) -> None:
         try:
-            self.pages.program.pin_threads(hardware.pinning_order())
+            self.pages.program.pin_threads(system.pinning_order())
         except RuntimeError as error:
             raise OptionError(f"The system refused to pin the threads: {error}. Leave pin_threads out.") from None
 
     @when_out_of_memory(RAN_OUT)
-    def step(self, feeds: Sequence[Feed], out: Floats | None = None, hidden: Floats | None = None) -> Floats:
+    def step(self, feeds: Sequence[SequenceInput], out: Floats | None = None, hidden: Floats | None = None) -> Floats:
         """One native call."""
         if self.encoder:
             feeds = self._encode(self.encoder, feeds)
@@ -144,7 +142,7 @@ class Engine(BaseEngine):
             self._record(self._labels[pages], seconds)
         return out
 
-    def _step_apart(self, feeds: Sequence[Feed], out: Floats | None, hidden: Floats | None) -> Floats:
+    def _step_apart(self, feeds: Sequence[SequenceInput], out: Floats | None, hidden: Floats | None) -> Floats:
         """A native call for each decoder that the feeds belong to."""
         counts = [whole_number("logits", feed.logits, 0) for feed in feeds]
         out = np.empty((sum(counts), self.vocab_size), np.float32) if out is None else out
@@ -157,7 +155,7 @@ class Engine(BaseEngine):
                     hidden[rows] = states
         return out
 
-    def _encode(self, encoder: Encoder, feeds: Sequence[Feed]) -> list[Feed]:
+    def _encode(self, encoder: Encoder, feeds: Sequence[SequenceInput]) -> list[SequenceInput]:
         """Run the feeds of sources, and return the others."""
         if sources := [feed for feed in feeds if feed.sequence.pool is encoder.pages]:
             if encoder.feature_width and any(feed.embeddings is None for feed in sources):

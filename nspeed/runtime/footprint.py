@@ -5,10 +5,10 @@ import weakref
 from collections.abc import Callable, Sequence
 
 from nspeed.errors import OutOfMemoryError
-from nspeed.formats.sizes import size_text
-from nspeed.runtime.base_engine import Feed
-from nspeed.runtime.kv_cache import CachedSequence, PagePool, pages_for
-from nspeed.runtime.memory import RESERVE, Gauge, free_memory
+from nspeed.runtime.base_engine import SequenceInput
+from nspeed.runtime.cache.kv_cache import CachedSequence, PagePool, pages_for
+from nspeed.runtime.memory import RESERVE, MemoryMonitor, free_memory
+from nspeed.utils.files import size_text
 
 # Pages are kept for reuse. So the cache stops early, or it would leave the next call nothing for its logits.
 _CACHE_RESERVE = 4 * RESERVE
@@ -16,12 +16,12 @@ _CACHE_RESERVE = 4 * RESERVE
 _log = logging.getLogger("nspeed")
 
 
-class Footprint:
+class MemoryGuard:
     def __init__(self, token_bytes: int, memory_dtype: str) -> None:
         """`token_bytes` is what the buffers of a step take for each of its tokens."""
         self._token_bytes, self._widest_step = token_bytes, 0
         self._smaller_cache = "" if memory_dtype in ("int8", "fp8_e5m2") else ", or memory_dtype int8"
-        self._gauge = Gauge()
+        self._gauge = MemoryMonitor()
         self._reclaim: Callable[[], Callable[[], bool] | None] = lambda: None
 
     def reclaim_with(self, method: Callable[[], bool]) -> None:
@@ -50,7 +50,7 @@ class Footprint:
                 if not ((reclaim := self._reclaim()) and reclaim()):
                     raise
 
-    def check_step(self, pages: PagePool, feeds: Sequence[Feed]) -> None:
+    def check_step(self, pages: PagePool, feeds: Sequence[SequenceInput]) -> None:
         """The caller holds the pages' lock."""
         tokens = wanted = ends = 0
         for feed in feeds:

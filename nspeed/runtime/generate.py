@@ -10,28 +10,28 @@ import numpy as np
 
 from nspeed.errors import InputError, OptionError
 from nspeed.formats.source import Floats
-from nspeed.runtime.attachments import Attachments
+from nspeed.runtime.base_engine import SequenceInput
+from nspeed.runtime.cache.kv_cache import CachedSequence
+from nspeed.runtime.cache.prefix_cache import PrefixCache
 from nspeed.runtime.decoding.beam import beam_search
 from nspeed.runtime.decoding.constraints import Constraint
 from nspeed.runtime.decoding.context import Context
 from nspeed.runtime.decoding.continuation import Continuation
 from nspeed.runtime.decoding.contrastive import contrastive_search
-from nspeed.runtime.decoding.drafts import Drafter
-from nspeed.runtime.decoding.rules import Limits
-from nspeed.runtime.decoding.scores import log_total
+from nspeed.runtime.decoding.logits_processors import Limits
+from nspeed.runtime.decoding.sampling import log_total
+from nspeed.runtime.decoding.speculative import Drafter
 from nspeed.runtime.decoding.stepwise import DraftCounts, stepwise
-from nspeed.runtime.engine import Feed
-from nspeed.runtime.kv_cache import CachedSequence
+from nspeed.runtime.multimodal.inputs import MultimodalInputs
 from nspeed.runtime.options import UNTIL_THE_END, WHOLE_PROMPT, Options
-from nspeed.runtime.prefix_cache import PrefixCache
 from nspeed.runtime.results import Result, Timings
-from nspeed.runtime.scheduler import Answer, Ask, Job, Scheduler
-from nspeed.runtime.text_stream import TextStream
-from nspeed.runtime.tokenizer import Tokenizer
+from nspeed.runtime.scheduler import Job, Scheduler, StepOutput, StepRequest
+from nspeed.runtime.tokenizer.detokenizer import TextStream
+from nspeed.runtime.tokenizer.tokenizer import Tokenizer
 
 
 @dataclass(frozen=True)
-class Call:
+class GenerationContext:
     """What the prompts of one call have in common."""
 
     scheduler: Scheduler
@@ -48,7 +48,11 @@ class Generation:
     """Making one checks that the prompt and the options fit each other. Nothing runs until `job` is driven."""
 
     def __init__(
-        self, call: Call, prompt: list[int], embeddings: Floats | None = None, attachments: Attachments | None = None
+        self,
+        call: GenerationContext,
+        prompt: list[int],
+        embeddings: Floats | None = None,
+        attachments: MultimodalInputs | None = None,
     ) -> None:
         """With `embeddings`, the prompt is a placeholder of their length."""
         options, engine = call.options, call.scheduler.engine
@@ -60,7 +64,7 @@ class Generation:
         start = [engine.encoder.start_token] if engine.encoder else prompt
         shown = start if engine.encoder else self._prompt
         # A shift of the context always keeps the start token, and a prefix that sees itself.
-        least = 1 if engine.encoder else engine.sights.first_step(prompt) if engine.sights else 0
+        least = 1 if engine.encoder else engine.attention_mask.first_step(prompt) if engine.attention_mask else 0
         self._keep = max(least, len(start) if options.keep == WHOLE_PROMPT else options.keep or 0)
         if options.keep is not None and self._keep - leading >= engine.context_length:
             raise OptionError(
@@ -82,7 +86,7 @@ class Generation:
                 return (yield from self._decode(self._tokens, self._embeddings, None))
         source = encoder.new_source()
         try:
-            yield Ask([Feed(source, self._tokens, 0, embeddings=self._embeddings)], len(self._tokens))
+            yield StepRequest([SequenceInput(source, self._tokens, 0, embeddings=self._embeddings)], len(self._tokens))
             return (yield from self._decode([encoder.start_token], None, source))
         finally:
             source.release()
@@ -104,7 +108,7 @@ class Generation:
             seconds = (first_at - call.started, time.perf_counter() - first_at)
         return self._result(outputs, Timings(*seconds, reused, self._counts.drafted, self._counts.accepted))
 
-    def _read_chunk(self, start: int, answer: Answer) -> None:
+    def _read_chunk(self, start: int, answer: StepOutput) -> None:
         if self._call.options.penalty_alpha:
             self._hidden.append(answer.hidden)
         if self._call.options.prompt_logprobs:

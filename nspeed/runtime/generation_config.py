@@ -5,11 +5,18 @@ from collections.abc import Mapping
 from typing import Any
 
 from nspeed.errors import ModelFileError, OptionError
-from nspeed.formats import tokenizer_keys as keys
-from nspeed.formats.json_keys import get_json
+from nspeed.formats.gguf import tokenizer_keys as keys
+from nspeed.formats.gguf.metadata import get_json
 from nspeed.formats.source import Metadata
-from nspeed.runtime.option_checks import checked_value, named_ids
-from nspeed.runtime.options import BEAM_SETTINGS, MODEL_SETTINGS, SAMPLING_SETTINGS, UNSUPPORTED_SETTINGS, Options
+from nspeed.runtime.options import (
+    BEAM_SETTINGS,
+    MODEL_SETTINGS,
+    SAMPLING_SETTINGS,
+    UNSUPPORTED_SETTINGS,
+    Options,
+    checked_value,
+    named_ids,
+)
 
 log = logging.getLogger("nspeed")
 

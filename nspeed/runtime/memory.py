@@ -13,10 +13,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from nspeed.errors import OutOfMemoryError
-from nspeed.formats.ggml_weights import GgmlWeight
 from nspeed.formats.model_file import ModelFile
-from nspeed.formats.sizes import size_text
-from nspeed.runtime.hardware import cgroup_folders, system_text
+from nspeed.formats.weights.ggml_weights import GgmlWeight
+from nspeed.utils.files import size_text
+from nspeed.utils.system import cgroup_folders, system_text
 
 ROOT = Path("/")
 # Left for Python and the tokenizer, whose Rust code ends the process if an allocation fails.
@@ -31,7 +31,7 @@ _RLIMITS = (("Max address space", "VmSize", "`ulimit -v`"), ("Max data size", "V
 _log = logging.getLogger("nspeed")
 
 
-class Room(NamedTuple):
+class MemoryBudget(NamedTuple):
     """What one limit leaves. Cached pages of files count as free, since the system drops them when it must."""
 
     nbytes: int
@@ -91,21 +91,21 @@ def _address_rooms() -> Iterator[tuple[int, str]]:
             yield int(limit[1]) - _numbers(ROOT / "proc/self/status").get(usage, 0), command
 
 
-def free_memory(reserve: int = RESERVE, *, physical: bool = False) -> Room | None:
+def free_memory(reserve: int = RESERVE, *, physical: bool = False) -> MemoryBudget | None:
     """The tightest limit, if any is known. `physical` leaves out those on addresses, which a mapped file has met."""
     if os.environ.get("NSPEED_MEMORY_CHECK", "").lower() in ("0", "off"):
         return None
     rooms = [*_physical_rooms(), *(() if physical else _address_rooms())]
-    return min((Room(max(0, nbytes - reserve), limit) for nbytes, limit in rooms), default=None)
+    return min((MemoryBudget(max(0, nbytes - reserve), limit) for nbytes, limit in rooms), default=None)
 
 
-class Gauge:
+class MemoryMonitor:
     """Tells whether more memory can be had, and looks at the system only now and then."""
 
     def __init__(self) -> None:
         self._unseen, self._stale_at = 0, 0.0
 
-    def shortage(self, nbytes: int, reserve: int = RESERVE) -> Room | None:
+    def shortage(self, nbytes: int, reserve: int = RESERVE) -> MemoryBudget | None:
         """The limit that `nbytes` would break. If there is none, they count as taken."""
         if not nbytes or (nbytes <= self._unseen and time.monotonic() < self._stale_at):
             self._unseen -= nbytes

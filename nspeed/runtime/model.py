@@ -9,29 +9,68 @@ from typing import TYPE_CHECKING, Any, Self, Unpack, overload
 from nspeed.errors import InputError, OptionError, when_out_of_memory
 from nspeed.formats.model_file import Completion, ModelFile
 from nspeed.formats.source import Floats, Metadata
-from nspeed.runtime.base_engine import RAN_OUT
-from nspeed.runtime.call_checks import checked_generation, checked_options
+from nspeed.runtime.base_engine import RAN_OUT, BaseEngine, SequenceInput
+from nspeed.runtime.cache.prefix_cache import PrefixCache
 from nspeed.runtime.decoding.constraints import Grammars
-from nspeed.runtime.decoding.drafts import Drafter, DraftModel, Lookup
-from nspeed.runtime.engine import Engine, Feed
-from nspeed.runtime.generate import Call
-from nspeed.runtime.generation_config import read_generation_config
-from nspeed.runtime.media import Media
-from nspeed.runtime.media_options import MediaOptions, check_options, split_media
-from nspeed.runtime.options import GenerationOptions
-from nspeed.runtime.prefix_cache import PrefixCache
-from nspeed.runtime.prompts import Prompt, as_batch, as_embedding_batch
+from nspeed.runtime.decoding.speculative import Drafter, DraftModel, Lookup
+from nspeed.runtime.engine import Engine
+from nspeed.runtime.generate import Generation, GenerationContext
+from nspeed.runtime.generation_config import defaults_for, read_generation_config
+from nspeed.runtime.multimodal.options import GivenMedia, MediaOptions, check_options, split_media
+from nspeed.runtime.multimodal.processor import MultimodalProcessor
+from nspeed.runtime.options import SPEECH_OPTIONS, GenerationOptions, Options, checked_values, named_ids, parse_options
+from nspeed.runtime.prompts import Prompt, as_batch, as_embedding_batch, embedding_rows
 from nspeed.runtime.results import Result
 from nspeed.runtime.scheduler import Scheduler
 from nspeed.runtime.stream import Stream
-from nspeed.runtime.tokenizer import Tokenizer
+from nspeed.runtime.tokenizer.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     from nspeed.media.audio import Audio
-    from nspeed.runtime.speech.transcriber import Transcriber
-    from nspeed.runtime.transcript import Segment, Transcript
+    from nspeed.runtime.whisper.transcriber import Transcriber
+    from nspeed.runtime.whisper.transcript import Segment, Transcript
 
-__all__ = ["Model", "Result"]
+
+def checked_options(
+    given: Mapping[str, Any], engine: BaseEngine, tokenizer: Tokenizer, settings: Mapping[str, Any], *, is_speech: bool
+) -> tuple[Options, frozenset[str]]:
+    """The options, and the names of those that come from the model's `settings`."""
+    values = checked_values(given)
+    from_model = defaults_for(values, settings)
+    options = parse_options(values, tokenizer.eos_token_ids, from_model)
+    for name in () if is_speech else SPEECH_OPTIONS:
+        if given.get(name) is not None:
+            raise OptionError(f"{name} applies only to a speech model such as Whisper. Leave it out.")
+    for name, value in values.items():
+        if (highest := max(named_ids(name, value), default=0)) >= engine.vocab_size:
+            raise OptionError(f"{name} has {highest}, and the model's ids end at {engine.vocab_size - 1}.")
+    if options.prompt_logprobs and not engine.scores_text:
+        raise OptionError("This model reads its prompt in both directions, so it has no prompt_logprobs.")
+    return options, frozenset(from_model)
+
+
+def checked_generation(
+    call: GenerationContext, media: MultimodalProcessor, prompt: object, embeddings: object, given: GivenMedia
+) -> Generation:
+    engine = call.scheduler.engine
+    check_options(given, media.settings)
+    if embeddings is None:
+        ids, attachments = media.join(prompt, given)
+        return Generation(call, engine.checked(ids), attachments=attachments)
+    if prompt is not None:
+        raise OptionError("Give a prompt or inputs_embeds, not both.")
+    if given.items:
+        raise OptionError(
+            "Images and sounds need a prompt's tokens to take their places in, which inputs_embeds lacks."
+        )
+    if call.options.prompt_logprobs or call.options.draft not in (None, "lookup"):
+        raise OptionError("prompt_logprobs and a draft model need the prompt's tokens, which inputs_embeds lacks.")
+    if engine.attention_mask and engine.attention_mask.prefix_end_token is not None:
+        raise OptionError("This model takes its positions from the prompt's tokens, which inputs_embeds lacks.")
+    rows = embedding_rows(embeddings, engine.embedding_size)
+    placeholder = engine.leading([0])  # Any token that does not make a prefix.
+    return Generation(call, engine.checked([placeholder] * len(rows)), rows)
+
 
 # Two tokenizers that give this the same ids are as good as equal. Their special tokens may differ at no cost.
 _PROBE = "The 12 naïve foxes didn't zigzag;\n\tdef quota(x): return x ** 0.5  # Привет, 世界"
@@ -74,11 +113,11 @@ class Model:
     def _attach(self, metadata: Metadata, prefix_cache: bool | int) -> None:
         """Set up all that does not depend on the kind of engine."""
         self.tokenizer = Tokenizer(metadata)
-        self.media = Media(metadata, self.engine, self.tokenizer, keeps_rows=bool(prefix_cache))
+        self.media = MultimodalProcessor(metadata, self.engine, self.tokenizer, keeps_rows=bool(prefix_cache))
         self._settings = read_generation_config(metadata, self.engine.vocab_size, has_encoder=bool(self.engine.encoder))
         self.speech: Transcriber | None = None
         if self.engine.encoder and self.engine.encoder.feature_width:
-            from nspeed.runtime.speech import transcriber  # Only a speech model pays for it.
+            from nspeed.runtime.whisper import transcriber  # Only a speech model pays for it.
 
             self.speech = transcriber.Transcriber(metadata, self.engine)
         self._scheduler = Scheduler(self.engine)
@@ -154,7 +193,7 @@ class Model:
 
     def _speech_request(
         self, prompt: object, embeddings: object, options: Mapping[str, Any]
-    ) -> tuple[Call, object, object]:
+    ) -> tuple[GenerationContext, object, object]:
         assert self.speech
         if embeddings is not None:
             raise OptionError("A speech model takes audio, not inputs_embeds.")
@@ -188,7 +227,7 @@ class Model:
                     raise OptionError("This model has no encoder. Leave decoder_input_ids out.")
                 source = engine.encoder.new_source()
                 stack.callback(source.release)
-                engine.step([Feed(source, ids, 0)])
+                engine.step([SequenceInput(source, ids, 0)])
                 ids = engine.checked(decoder_input_ids)
             sequence = engine.new_sequence(source)
             stack.callback(sequence.release)
@@ -199,14 +238,14 @@ class Model:
         self._prefixes.clear()
         self.media.recent.clear()
 
-    def prepare(self, options: Mapping[str, Any]) -> Call:
+    def prepare(self, options: Mapping[str, Any]) -> GenerationContext:
         """Checked options, with the scheduler and the kept prefixes. A server drives generations with it."""
         started = time.perf_counter()
         checked, from_model = checked_options(
             options, self.engine, self.tokenizer, self._settings, is_speech=self.speech is not None
         )
         constraint, new_drafter = self._grammars.compile(checked), self._drafters(checked.draft)
-        return Call(
+        return GenerationContext(
             self._scheduler, self._prefixes, self.tokenizer, checked, constraint, new_drafter, started, from_model
         )
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from nspeed.errors import InputError
 from nspeed.formats.source import Floats
-from nspeed.runtime.tokenizer import Tokenizer
+from nspeed.runtime.tokenizer.tokenizer import Tokenizer
 
 Prompt: TypeAlias = str | Sequence[int] | Sequence[Mapping[str, Any]]
 

@@ -16,8 +16,9 @@ import numpy as np
 
 from nspeed.errors import OutOfMemoryError
 from nspeed.formats.source import Floats
-from nspeed.runtime.engine import MAX_STEP_TOKENS, Engine, Feed
-from nspeed.runtime.forks import after_fork
+from nspeed.runtime.base_engine import MAX_STEP_TOKENS, SequenceInput
+from nspeed.runtime.engine import Engine
+from nspeed.utils.forks import after_fork
 
 T = TypeVar("T")
 
@@ -25,39 +26,39 @@ T = TypeVar("T")
 _PATIENCE_S = 0.002
 
 
-class Ask(NamedTuple):
-    feeds: list[Feed]
+class StepRequest(NamedTuple):
+    feeds: list[SequenceInput]
     prompt_tokens: int = 0  # These are rationed, so that prompts do not stall the jobs that are decoding.
     hidden: bool = False  # Whether the head's input is wanted beside the logits.
 
 
-class Answer(NamedTuple):
+class StepOutput(NamedTuple):
     """One row for each wanted token of the feeds, in order. `hidden` has no columns unless it was asked for."""
 
     logits: Floats
     hidden: Floats
 
 
-Job: TypeAlias = Generator[Ask, Answer, T]
+Job: TypeAlias = Generator[StepRequest, StepOutput, T]
 
 
-def _merge(asks: Sequence[Ask]) -> Ask:
+def _merge(asks: Sequence[StepRequest]) -> StepRequest:
     feeds = [feed for ask in asks for feed in ask.feeds]
-    return Ask(feeds, sum(ask.prompt_tokens for ask in asks), any(ask.hidden for ask in asks))
+    return StepRequest(feeds, sum(ask.prompt_tokens for ask in asks), any(ask.hidden for ask in asks))
 
 
-def _split(answer: Answer, asks: Sequence[Ask]) -> Iterator[Answer]:
+def _split(answer: StepOutput, asks: Sequence[StepRequest]) -> Iterator[StepOutput]:
     stop = 0
     for ask in asks:
         start, stop = stop, stop + sum(feed.logits for feed in ask.feeds)
-        yield Answer(answer.logits[start:stop], answer.hidden[start:stop])
+        yield StepOutput(answer.logits[start:stop], answer.hidden[start:stop])
 
 
 @dataclass(eq=False)
 class _Ticket:
-    ask: Ask
+    ask: StepRequest
     thread: int = field(default_factory=threading.get_ident)
-    answer: Answer | OutOfMemoryError | None = None
+    answer: StepOutput | OutOfMemoryError | None = None
 
 
 class Scheduler:
@@ -81,10 +82,10 @@ class Scheduler:
     def together(self, jobs: Sequence[Job[T]], most: int) -> Job[list[T]]:
         """One job that runs up to `most` of these at a time, and starts each when a step has room for its prompt."""
         waiting = deque(range(len(jobs)))
-        asks: dict[int, Ask] = {}
+        asks: dict[int, StepRequest] = {}
         results: dict[int, T] = {}
 
-        def advance(index: int, answer: Answer | None) -> None:
+        def advance(index: int, answer: StepOutput | None) -> None:
             try:
                 asks[index] = next(jobs[index]) if answer is None else jobs[index].send(answer)
             except StopIteration as end:
@@ -133,11 +134,11 @@ class Scheduler:
                 result: T = end.value
                 return result
 
-    def step_all(self, asks: Sequence[Ask]) -> list[Answer]:
+    def step_all(self, asks: Sequence[StepRequest]) -> list[StepOutput]:
         """Run the asks of many jobs in one step."""
         return list(_split(self.step(_merge(asks)), asks))
 
-    def step(self, ask: Ask) -> Answer:
+    def step(self, ask: StepRequest) -> StepOutput:
         """Run the feeds, in one step with whatever other threads ask for at about the same time."""
         ticket = _Ticket(ask)
         try:
@@ -159,7 +160,7 @@ class Scheduler:
                 self._waiting = [other for other in self._waiting if other is not ticket]
             raise
 
-    def _answer_or_lead(self, ticket: _Ticket) -> Answer | OutOfMemoryError | None:
+    def _answer_or_lead(self, ticket: _Ticket) -> StepOutput | OutOfMemoryError | None:
         with self._changed:
             while ticket.answer is None:
                 if self._leader is not None:
@@ -203,7 +204,7 @@ class Scheduler:
             for feed, length in zip(feeds, lengths, strict=True):
                 feed.sequence.truncate(length)
             raise
-        for ticket, answer in zip(tickets, _split(Answer(logits, hidden), asks), strict=True):
+        for ticket, answer in zip(tickets, _split(StepOutput(logits, hidden), asks), strict=True):
             ticket.answer = answer
 
     def _hand_over(self, ticket: _Ticket) -> None:

@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING, Self
 
 from nspeed.errors import when_out_of_memory
 from nspeed.runtime.base_engine import RAN_OUT
-from nspeed.runtime.forks import after_fork, fork_error, is_orphaned
 from nspeed.runtime.generate import Generation
 from nspeed.runtime.results import Result
 from nspeed.runtime.scheduler import Scheduler
+from nspeed.utils.forks import after_fork, fork_error, is_orphaned
 
 if TYPE_CHECKING:
-    from nspeed.runtime.speech.transcription import Transcription
+    from nspeed.runtime.whisper.transcription import Transcription
 
 
 class Stream(Iterator[str]):

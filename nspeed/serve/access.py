@@ -11,7 +11,7 @@ from starlette.datastructures import Headers
 
 from nspeed.errors import OptionError
 from nspeed.serve.errors import ApiError
-from nspeed.serve.settings import Settings
+from nspeed.serve.settings import ServerSettings
 
 _ANY = "*"
 _NAME = r"(?P<name>[a-z0-9_.-]+|\[[0-9a-f:.]+\])"
@@ -41,7 +41,7 @@ def checked_host(name: str) -> str:
     return spelled
 
 
-def refusal(headers: Headers, settings: Settings) -> ApiError | None:
+def refusal(headers: Headers, settings: ServerSettings) -> ApiError | None:
     """A client that sends neither header is no browser. Starlette's host check would not name the way on."""
     host = headers.get("host", "").lower()
     if host and not _is_own_host(host, settings):
@@ -58,7 +58,7 @@ def refusal(headers: Headers, settings: Settings) -> ApiError | None:
     return None
 
 
-def _is_own_host(host: str, settings: Settings) -> bool:
+def _is_own_host(host: str, settings: ServerSettings) -> bool:
     # A server on a network has names that it cannot know, unless it is told them.
     if _ANY in settings.allow_host or not (settings.on_loopback or settings.allow_host):
         return True

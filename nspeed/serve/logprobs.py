@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from contextlib import closing
 from typing import Any, NamedTuple
 
-from nspeed.runtime.decoding.scores import log_total, ranked
+from nspeed.runtime.decoding.sampling import log_total, ranked
 from nspeed.runtime.generate import Generation
 from nspeed.runtime.results import Result
 from nspeed.runtime.scheduler import Job

@@ -7,22 +7,20 @@ from typing import Any
 from llguidance import LLTokenizer
 
 from nspeed.errors import InputError, ModelFileError, OptionError
-from nspeed.runtime.checks import token_list
+from nspeed.runtime.batcher import Task
 from nspeed.runtime.decoding.constraints import Grammars
-from nspeed.runtime.generate import Call, Generation
+from nspeed.runtime.generate import Generation, GenerationContext
 from nspeed.runtime.model import Model
-from nspeed.runtime.option_checks import checked_value
-from nspeed.runtime.options import UNTIL_THE_END
+from nspeed.runtime.options import UNTIL_THE_END, checked_value
 from nspeed.runtime.prompts import prompt_ids
-from nspeed.runtime.task import Task
-from nspeed.serve.call_grammar import CallGrammar, call_grammar, offered
-from nspeed.serve.call_reader import CallReader
-from nspeed.serve.conversation import Conversations
 from nspeed.serve.errors import ApiError
 from nspeed.serve.logprobs import Scored, scoring
-from nspeed.serve.long_prompts import refuse_if_far_too_long
 from nspeed.serve.options import biases, choice_seed, generation_options, penalties, reply_schema
+from nspeed.serve.prompts import Conversations, refuse_if_far_too_long
 from nspeed.serve.protocol import Body, ChatBody, CompletionBody
+from nspeed.serve.tool_calls.grammar import CallGrammar, call_grammar, offered
+from nspeed.serve.tool_calls.parser import CallReader
+from nspeed.utils.validation import token_list
 
 _COMPLETION_TOKENS = 16  # OpenAI's default.
 
@@ -100,12 +98,12 @@ class Planner:
             call = replace(call, constraint=None)
         return self._choices(body, call, ids, most, body.top_logprobs if body.logprobs else None, grammar)
 
-    def _call(self, body: Body, **options: Any) -> Call:
+    def _call(self, body: Body, **options: Any) -> GenerationContext:
         options |= {"logits_processor": biases(body, self._model.engine.vocab_size), "max_new_tokens": UNTIL_THE_END}
         call = self._model.prepare(generation_options(body) | options)
         return replace(call, prefixes=call.prefixes.salted(body.salt()))
 
-    def _constrained(self, call: Call, schema: dict[str, Any] | None) -> Call:
+    def _constrained(self, call: GenerationContext, schema: dict[str, Any] | None) -> GenerationContext:
         if schema is None:
             return call
         self._need_grammars("response_format")
@@ -140,7 +138,13 @@ class Planner:
         return room if asked is None else asked
 
     def _choices(
-        self, body: Body, call: Call, ids: list[int], most: int, top: int | None, grammar: CallGrammar | None = None
+        self,
+        body: Body,
+        call: GenerationContext,
+        ids: list[int],
+        most: int,
+        top: int | None,
+        grammar: CallGrammar | None = None,
     ) -> list[Choice]:
         """Each is a sequence of its own, so that it can stream, end and give up its pages by itself."""
         ids = self._model.engine.checked(ids)

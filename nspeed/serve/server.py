@@ -10,7 +10,7 @@ from types import FrameType
 import uvicorn
 
 from nspeed.errors import Error
-from nspeed.serve.app import create_app
+from nspeed.serve.routes import create_app
 from nspeed.serve.service import Service
 
 _LAST_WORDS_S = 2.0  # For clients to read their 503, before their connections are cut.

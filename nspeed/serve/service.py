@@ -6,16 +6,15 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 from nspeed.errors import InputError, OptionError
-from nspeed.runtime.batcher import Batcher, ClosedError
-from nspeed.runtime.kv_cache import PAGE_TOKENS
+from nspeed.runtime.batcher import Batcher, ClosedError, Task
+from nspeed.runtime.cache.kv_cache import PAGE_TOKENS
 from nspeed.runtime.model import Model
-from nspeed.runtime.task import Task
 from nspeed.serve.errors import ApiError, api_error
 from nspeed.serve.metrics import Metrics
 from nspeed.serve.planner import Choice, Planner
 from nspeed.serve.protocol import Body, ChatBody, CompletionBody, parse_body
 from nspeed.serve.replies import Reply
-from nspeed.serve.settings import MB, Settings
+from nspeed.serve.settings import MB, ServerSettings
 
 _PLANNING_THREADS = 4  # So that a long prompt or a large schema does not hold up the next request.
 
@@ -44,7 +43,7 @@ class Run:
 
 
 class Service:
-    def __init__(self, model: Model, settings: Settings) -> None:
+    def __init__(self, model: Model, settings: ServerSettings) -> None:
         if model.engine.encoder and model.engine.encoder.feature_width:
             raise InputError("This model transcribes speech, and the server takes only text. Use it with ns-run.")
         self.settings = settings

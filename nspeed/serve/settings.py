@@ -6,7 +6,7 @@ MB = 10**6
 
 
 @dataclass(frozen=True)
-class Settings:
+class ServerSettings:
     name: str
     any_name: bool = True  # Whether a request for another model gets this one.
     api_key: str | None = field(default=None, repr=False)

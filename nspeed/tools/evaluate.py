@@ -14,8 +14,8 @@ import numpy as np
 
 from nspeed.datasets.files import file_rows
 from nspeed.errors import Error, InputError, OptionError
-from nspeed.extras import require
-from nspeed.model import Model
+from nspeed.runtime.model import Model
+from nspeed.utils.extras import require
 
 log = logging.getLogger("nspeed")
 

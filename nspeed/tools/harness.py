@@ -7,12 +7,13 @@ from collections.abc import Sequence
 from itertools import islice
 from typing import Any
 
+from nspeed.api.load import load
 from nspeed.errors import InputError, OptionError
-from nspeed.extras import require
-from nspeed.model import Model, load
 from nspeed.paths import PathLike
-from nspeed.runtime.checks import whole_number
+from nspeed.runtime.model import Model
 from nspeed.tools.likelihood import likelihoods
+from nspeed.utils.extras import require
+from nspeed.utils.validation import whole_number
 
 require("eval", "lm_eval")
 

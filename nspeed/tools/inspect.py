@@ -10,16 +10,16 @@ from typing import Any
 import numpy as np
 
 from nspeed import ir
-from nspeed.convert.vocabulary import tokenizer_from_vocabulary
+from nspeed.api.load import open_model_file
+from nspeed.convert.tokenizer.ggml_import import tokenizer_from_vocabulary
 from nspeed.errors import ModelFileError
-from nspeed.formats import tokenizer_keys
-from nspeed.formats.ggml_types import GGML_TYPES
-from nspeed.formats.metadata import get_int, get_str
+from nspeed.formats.gguf import tokenizer_keys
+from nspeed.formats.gguf.metadata import get_int, get_str
+from nspeed.formats.gguf.reader import GgufParts
+from nspeed.formats.gguf.spec import GGML_TYPES
 from nspeed.formats.model_file import ModelFile
 from nspeed.formats.source import Metadata, MetadataValue
-from nspeed.formats.splits import GgufParts
-from nspeed.model import open_model_file
-from nspeed.runtime.tokenizer import eos_token_ids
+from nspeed.runtime.tokenizer.tokenizer import eos_token_ids
 
 _WHOLE_ITEMS = 16
 _FIRST_ITEMS = 4

@@ -6,11 +6,12 @@ from typing import NamedTuple
 
 from nspeed.errors import InputError
 from nspeed.formats.source import Floats
-from nspeed.runtime.decoding.scores import log_total
-from nspeed.runtime.engine import Engine, Feed
-from nspeed.runtime.kv_cache import CachedSequence
-from nspeed.runtime.prefix_cache import PrefixCache
-from nspeed.runtime.scheduler import Ask, Job, Scheduler
+from nspeed.runtime.base_engine import SequenceInput
+from nspeed.runtime.cache.kv_cache import CachedSequence
+from nspeed.runtime.cache.prefix_cache import PrefixCache
+from nspeed.runtime.decoding.sampling import log_total
+from nspeed.runtime.engine import Engine
+from nspeed.runtime.scheduler import Job, Scheduler, StepRequest
 
 # Long inputs fill a step by themselves, so running more of them at once would only cost cache memory.
 _CACHED_TOKENS = 8192
@@ -75,7 +76,7 @@ def _prefill(scheduler: Scheduler, sequence: CachedSequence, context: Sequence[i
     while True:
         ids = context[sequence.length : sequence.length + scheduler.prompt_chunk]
         remaining = len(context) - sequence.length - len(ids)
-        answer = yield Ask([Feed(sequence, ids, int(not remaining), remaining + ahead)], len(ids))
+        answer = yield StepRequest([SequenceInput(sequence, ids, int(not remaining), remaining + ahead)], len(ids))
         if not remaining:
             last: Floats = answer.logits[0].copy()
             return last
@@ -87,7 +88,9 @@ def _score(context: CachedSequence, last: Floats, ending: Sequence[int], rows: i
     try:
         for start in range(0, len(inputs), rows):
             ids = inputs[start : start + rows]
-            answer = yield Ask([Feed(sequence, ids, len(ids), len(inputs) - start - len(ids))], len(ids))
+            answer = yield StepRequest(
+                [SequenceInput(sequence, ids, len(ids), len(inputs) - start - len(ids))], len(ids)
+            )
             picks += map(_pick, answer.logits, ending[start + 1 : start + 1 + rows])
     finally:
         sequence.release()

@@ -4,24 +4,222 @@ import functools
 import itertools
 import logging
 import math
-from collections.abc import Callable, Iterable, Sequence
+import os
+from array import array
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any, Literal
 
-from nspeed.datasets import Corpus, Dataset
-from nspeed.errors import OptionError
-from nspeed.formats.source import Progress
-from nspeed.model import load
-from nspeed.paths import PathLike
-from nspeed.runtime.checks import refuses_unknown_options, whole_number
-from nspeed.runtime.hardware import thread_count
-from nspeed.tools.perplexity_checks import Opener, check_comparable, checked_subject, checked_text
-from nspeed.tools.scoring import Scorer, Tally
-from nspeed.tools.windows import TokenizedText
+import numpy as np
 
-__all__ = ["PerplexityResult", "perplexity"]
+from nspeed.api.load import load, model_path
+from nspeed.datasets import Corpus, Dataset
+from nspeed.errors import InputError, OptionError
+from nspeed.formats.source import Floats, Progress
+from nspeed.paths import PathLike
+from nspeed.quantize.calibration.text import framing
+from nspeed.runtime.base_engine import SequenceInput
+from nspeed.runtime.engine import Engine
+from nspeed.runtime.model import Model
+from nspeed.runtime.tokenizer.tokenizer import Tokenizer
+from nspeed.utils.system import thread_count
+from nspeed.utils.validation import refuses_unknown_options, whole_number
+
+
+@dataclass(frozen=True)
+class TokenizedText:
+    """A data set in one model's tokens. `bos` is the token that its tokenizer puts first, if it puts one."""
+
+    ids: "array[int]"  # A list would take nine times the memory.
+    bos: int | None
+    most_chunks: int | None
+
+    def chunks(self, size: int) -> int:
+        return min(len(self.ids) // size, self.most_chunks or len(self.ids))
+
+    def windows(self, size: int) -> Iterator[list[int]]:
+        for start in range(0, self.chunks(size) * size, size):
+            # BOS replaces a token that is never scored, so that windows start where llama-perplexity's do.
+            yield [self.ids[start] if self.bos is None else self.bos, *self.ids[start + 1 : start + size]]
+
+
+def tokenize(corpus: Corpus, tokenizer: Tokenizer, size: int, chunks: int | None) -> TokenizedText:
+    """Enough of the text for `chunks` windows of up to `size` tokens, or all of it."""
+    before, after = framing(tokenizer)
+    ids = chain(before, corpus.token_ids(lambda text: tokenizer.encode(text, False)), after)
+    bos = tokenizer.bos_token_id if before[:1] == [tokenizer.bos_token_id] else None
+    return TokenizedText(array("I", islice(ids, None if chunks is None else chunks * size)), bos, chunks)
+
+
+Opener = Callable[..., Model]
+
+
+@dataclass(frozen=True)
+class Subject:
+    """A model that is known to load, with its cache types as the engine names them."""
+
+    name: str
+    path: Path
+    memory_dtypes: tuple[str, ...]
+    context_length: int
+    vocab_size: int
+    tokenizer: Tokenizer
+
+
+def checked_subject(
+    name: PathLike, memory_dtypes: Sequence[str], open_model: Opener, progress: Progress | None
+) -> Subject:
+    path, resolved = model_path(name, progress=progress), []
+    for memory_dtype in memory_dtypes:
+        with open_model(path, memory_dtype=memory_dtype) as model:
+            resolved.append(model.engine.memory_dtype)
+    engine, dtypes = model.engine, tuple(dict.fromkeys(resolved))
+    if not engine.scores_text:
+        raise InputError(
+            f"{os.fspath(name)} reads its prompt in both directions, so it has no perplexity. Name a causal model."
+        )
+    return Subject(os.fspath(name), path.resolve(), dtypes, engine.context_length, engine.vocab_size, model.tokenizer)
+
+
+def checked_text(subject: Subject, corpus: Corpus, size: int, chunks: int | None) -> TokenizedText:
+    if size > subject.context_length:
+        raise InputError(
+            f"A window of {size} tokens does not fit {subject.name}, whose context is {subject.context_length}. "
+            "Lower --ctx_size."
+        )
+    text = tokenize(corpus, subject.tokenizer, size, chunks)
+    if len(text.ids) < size:
+        raise InputError(
+            f"{corpus.name} is too short: one window takes {size} tokens, and {subject.name} finds {len(text.ids)}. "
+            "Use more text, or lower --ctx_size."
+        )
+    return text
+
+
+def check_comparable(subject: Subject, reference: Subject, texts: dict[Path, TokenizedText]) -> None:
+    if subject.vocab_size != reference.vocab_size:
+        difference = f"their vocabularies have {subject.vocab_size} and {reference.vocab_size} tokens"
+    elif texts[subject.path] != texts[reference.path]:
+        difference = "their tokenizers give the text different tokens"
+    else:
+        return
+    raise InputError(
+        f"{subject.name} cannot be compared with the reference {reference.name}: {difference}. "
+        "Use a reference with the same tokenizer, such as the unquantized model."
+    )
+
+
+# A slice has 64 MB of logits, but at least enough tokens to keep the many-token kernels busy.
+_SLICE_VALUES = 1 << 24
+_SLICE_TOKENS = (64, 256)
+
+
+@dataclass
+class Tally:
+    """Sums over the scored tokens, in float64."""
+
+    tokens: int = 0
+    loss: float = 0.0
+    squared_loss: float = 0.0
+    divergence: float = 0.0
+    agreements: int = 0
+
+    def add(self, loss: float, divergence: float, agrees: bool) -> None:
+        self.tokens += 1
+        self.loss += loss
+        self.squared_loss += loss * loss
+        self.divergence += divergence
+        self.agreements += agrees
+
+    @property
+    def perplexity(self) -> float:
+        with np.errstate(over="ignore"):
+            return float(np.exp(self.loss / self.tokens))
+
+    @property
+    def stderr(self) -> float:
+        """The mean loss's standard error, carried through the exponential to first order."""
+        if self.tokens < 2:
+            return math.nan
+        variance = self.squared_loss / self.tokens - (self.loss / self.tokens) ** 2
+        return self.perplexity * math.sqrt(max(variance, 0.0) / (self.tokens - 1))
+
+
+class _Softmax:
+    """One slice's distributions. It works row by row, so that every pass over a row finds it in the CPU's cache."""
+
+    def __init__(self, rows: int, vocab_size: int) -> None:
+        self.logits: Floats = np.empty((rows, vocab_size), np.float32)
+        self._best = [0] * rows
+        self._log_total = [0.0] * rows
+        self._scratch: Floats = np.empty(vocab_size, np.float32)
+
+    def normalize(self, row: int, exponentials: Floats | None = None) -> None:
+        """Shift the row's logits so that the largest is 0, and find the log of the sum of their exponentials."""
+        logits = self.logits[row]
+        self._best[row] = int(logits.argmax())
+        logits -= logits[self._best[row]]
+        total = np.exp(logits, out=self._scratch if exponentials is None else exponentials).sum(dtype=np.float64)
+        self._log_total[row] = math.log(total)
+
+    def loss(self, row: int, token: int) -> float:
+        return self._log_total[row] - float(self.logits[row, token])
+
+    def agrees(self, row: int, reference: "_Softmax") -> bool:
+        return self._best[row] == reference._best[row]
+
+    def divergence(self, row: int, reference: "_Softmax", exponentials: Floats) -> float:
+        """KL(reference, this). Subtracting the logits first keeps it precise when the two are close."""
+        terms = np.subtract(reference.logits[row], self.logits[row], out=self._scratch)
+        terms *= exponentials
+        expected_gap = float(terms.sum(dtype=np.float64)) * math.exp(-reference._log_total[row])
+        return expected_gap + self._log_total[row] - reference._log_total[row]
+
+
+class Scorer:
+    """Runs engines side by side over the same windows. Each is compared with the first, which runs only once."""
+
+    def __init__(self, engines: Sequence[Engine]) -> None:
+        self._engines = engines
+        self.tallies = [Tally() for _ in engines]
+        vocab_size = engines[0].vocab_size
+        self._slice = int(np.clip(_SLICE_VALUES // vocab_size, *_SLICE_TOKENS))
+        self._first, self._other = _Softmax(self._slice, vocab_size), _Softmax(self._slice, vocab_size)
+        self._exponentials = np.empty_like(self._first.logits) if len(engines) > 1 else None
+
+    def score(self, window: Sequence[int], first: int, advance: Callable[[int], None]) -> None:
+        """Score the tokens after position `first`. `advance` hears how many tokens each step has run."""
+        sequences = [engine.new_sequence() for engine in self._engines]
+        try:
+            # The last token is only predicted. It still counts in `remaining`, as rope may depend on the length.
+            for start in range(0, len(window) - 1, self._slice):
+                stop = min(start + self._slice, len(window) - 1)
+                targets = window[max(start, first) + 1 : stop + 1]
+                for index, (engine, sequence) in enumerate(zip(self._engines, sequences, strict=True)):
+                    logits = (self._other if index else self._first).logits[: len(targets)]
+                    engine.step([SequenceInput(sequence, window[start:stop], len(targets), len(window) - stop)], logits)
+                    # A damaged model's NaN reaches its result, and is reported there.
+                    with np.errstate(all="ignore"):
+                        self._tally(index, targets)
+                    advance(stop - start)
+        finally:
+            for sequence in sequences:
+                sequence.release()
+
+    def _tally(self, index: int, targets: Sequence[int]) -> None:
+        first, other, tally = self._first, self._other, self.tallies[index]
+        for row, token in enumerate(targets):
+            exponentials = None if self._exponentials is None else self._exponentials[row]
+            if index and exponentials is not None:
+                other.normalize(row)
+                tally.add(other.loss(row, token), other.divergence(row, first, exponentials), other.agrees(row, first))
+            else:
+                first.normalize(row, exponentials)
+                tally.add(first.loss(row, token), 0.0, True)
+
 
 DEFAULT_CTX_SIZE = 512
 _USUAL_SPLITS = ("test", "validation")

@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from nspeed.errors import InputError
-from nspeed.formats.atomic import atomic_file
 from nspeed.paths import PathLike, checked_output
 from nspeed.tools.perplexity import PerplexityResult
+from nspeed.utils.files import atomic_file
 
 DATA_NAME = "ppl_data.json"
 PLOT_NAME = "ppl.png"

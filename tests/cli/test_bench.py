@@ -10,7 +10,9 @@ MEASURES = ["prefill_tokens_s", "decode_tokens_s", "first_token_ms", "p50_ms", "
 
 @pytest.fixture(autouse=True)
 def quick_limits(monkeypatch):
-    monkeypatch.setattr("nspeed.tools.bench.measure_limits", lambda threads: {"read_gb_s": 30.0, "int8_gops": 900.0})
+    monkeypatch.setattr(
+        "nspeed.tools.bench.run.measure_limits", lambda threads: {"read_gb_s": 30.0, "int8_gops": 900.0}
+    )
 
 
 def test_json_has_a_result_for_every_combination(f32_file, int4_file):

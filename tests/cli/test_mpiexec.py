@@ -15,7 +15,7 @@ def test_a_conversation_is_read_and_printed_once(int4_file):
 
 def test_the_benchmark_gives_one_document(int4_file):
     script = (
-        "from nspeed.tools import bench; bench.measure_limits = lambda threads: {}\n"
+        "from nspeed.tools.bench import run; run.measure_limits = lambda threads: {}\n"
         "from nspeed.cli.bench import command; command()"
     )
     flags = ("-m", int4_file, "-p", 8, "-n", 2, "--num_iter", 1, "--pin_threads", "--profile", "--json")

@@ -8,7 +8,7 @@ from http.client import HTTPConnection
 
 import pytest
 
-from nspeed import extras
+from nspeed.utils import extras
 from support.commands import assert_refused, start_ns
 
 

@@ -11,8 +11,8 @@ from pathlib import Path
 import pytest
 
 import nspeed
-from nspeed.formats import atomic
 from nspeed.quantize.calibration.store import Store
+from nspeed.utils import files as atomic
 from support.checkpoints import TRAINING_TEXT
 from support.commands import assert_refused, folder_contents, ns, ns_ok
 

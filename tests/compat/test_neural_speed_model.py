@@ -173,7 +173,7 @@ def test_init_gives_each_checkpoint_its_own_file_once(checkpoint, tmp_path, expe
     first, again, other = Model(), Model(), Model()
     first.init(checkpoint)
     other.init(tiny_checkpoint(tmp_path / "tiny", seed=1))
-    monkeypatch.setattr("nspeed.model.quantize_model", lambda *_, **__: pytest.fail("quantized again"))
+    monkeypatch.setattr("nspeed.compat.loading.quantize_model", lambda *_, **__: pytest.fail("quantized again"))
     again.init(checkpoint)
     assert first.bin_file == again.bin_file != other.bin_file
     first.init(checkpoint, use_quant=False)

@@ -8,7 +8,7 @@ from nspeed.convert import open_checkpoint
 from nspeed.convert.config import Config
 from nspeed.convert.families import layout_for
 from nspeed.errors import CheckpointError
-from nspeed.runtime.tokenizer import Tokenizer
+from nspeed.runtime.tokenizer.tokenizer import Tokenizer
 from support.checkpoints import tiny_checkpoint
 from support.conversion import assert_logits_match, edit_config
 

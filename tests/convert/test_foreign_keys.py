@@ -7,8 +7,8 @@ import pytest
 
 import nspeed
 from nspeed import ir
+from nspeed.api.load import open_model_file
 from nspeed.convert import open_checkpoint
-from nspeed.model import open_model_file
 from support.checkpoints import SIZES, reference_logits, tiny_checkpoint
 from support.conversion import TOKENS
 from support.foreign_files import foreign_file, with_foreign_keys

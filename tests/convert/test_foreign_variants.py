@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import nspeed
-from nspeed.model import open_model_file
+from nspeed.api.load import open_model_file
 from support.checkpoints import tiny_checkpoint
 from support.foreign_files import add_vocabulary, foreign_file
 from support.gguf_files import package_file

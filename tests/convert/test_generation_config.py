@@ -7,10 +7,10 @@ import gguf
 import pytest
 import transformers
 
-from nspeed.convert.tokenizer import tokenizer_metadata
-from nspeed.formats import tokenizer_keys as keys
-from nspeed.formats.writer import write_gguf
-from nspeed.runtime.tokenizer import Tokenizer
+from nspeed.convert.tokenizer.export import tokenizer_metadata
+from nspeed.formats.gguf import tokenizer_keys as keys
+from nspeed.formats.gguf.writer import write_gguf
+from nspeed.runtime.tokenizer.tokenizer import Tokenizer
 from support.tokenizer_folders import tokenizer_folder
 
 

@@ -16,7 +16,7 @@ import nspeed
 from nspeed.convert import open_checkpoint
 from nspeed.convert.hub import cached_conversion, checkpoint_folder, checkpoint_identity, tokenizer_folder
 from nspeed.errors import CheckpointError, OptionError
-from nspeed.hub_client import download_bars
+from nspeed.utils.hub import download_bars
 from support.checkpoints import tiny_checkpoint
 from support.commands import assert_refused
 from support.conversion import read_all

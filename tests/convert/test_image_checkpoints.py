@@ -105,7 +105,7 @@ def test_what_would_compute_something_else_is_refused(tmp_path, edit, changes, w
 
 
 def test_maira2s_config_gives_a_valid_graph(shared_data):
-    from families.test_published_configs import empty_checkpoint
+    from convert.models.test_published_configs import empty_checkpoint
 
     config = Config(json.loads((shared_data / "configs" / "reduced" / "maira2.json").read_text()), "maira2")
     layout = layout_for(config)

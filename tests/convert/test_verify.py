@@ -8,7 +8,7 @@ from tokenizers import Tokenizer, pre_tokenizers
 from nspeed.convert import open_checkpoint
 from nspeed.convert.verify import verify
 from nspeed.errors import CheckpointError, OptionError
-from nspeed.formats.gguf_file import GgufFile
+from nspeed.formats.gguf.reader import GgufFile
 from nspeed.quantize import Settings, quantize
 from support.checkpoints import SIZES, tiny_checkpoint
 from support.conversion import convert, edit_config

@@ -4,12 +4,13 @@ import random
 
 import pytest
 
-from nspeed.convert.tokenizer import tokenizer_metadata
-from nspeed.convert.vocabulary import tokenizer_from_vocabulary
-from nspeed.datasets import Corpus, Dataset, seams
-from nspeed.formats.gguf_file import GgufFile
-from nspeed.runtime.tokenizer import Tokenizer
-from nspeed.tools.windows import tokenize
+from nspeed.convert.tokenizer.export import tokenizer_metadata
+from nspeed.convert.tokenizer.ggml_import import tokenizer_from_vocabulary
+from nspeed.datasets import Corpus, Dataset
+from nspeed.datasets import corpus as seams
+from nspeed.formats.gguf.reader import GgufFile
+from nspeed.runtime.tokenizer.tokenizer import Tokenizer
+from nspeed.tools.perplexity import tokenize
 from support.tokenizer_folders import KINDS, TEXT, tokenizer_folder
 
 AWKWARD = ["<tool>", "[gap]", "</s>", " ", "\n", ".\n\n", "'s", "🙂", "नमस्ते"]

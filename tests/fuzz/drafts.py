@@ -7,8 +7,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from nspeed.formats.ggml_types import GGML_TYPES
-from nspeed.formats.gguf_spec import ARRAY, NUMBER_TYPES, STRING
+from nspeed.formats.gguf.spec import ARRAY, GGML_TYPES, NUMBER_TYPES, STRING
 from support.gguf_files import key, string, tensor
 
 _TYPE_IDS = {dtype: number for number, dtype in NUMBER_TYPES.items()}

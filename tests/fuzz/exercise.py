@@ -4,10 +4,11 @@ import numpy as np
 from fuzz.seed_graphs import BLANK, BOUNDARY, LEADER, OPENER
 
 import nspeed
-from nspeed.opening import open_model_file
-from nspeed.runtime.engine import CACHE_TYPES, Engine, Feed
-from nspeed.runtime.kv_cache import CachedSequence
-from nspeed.runtime.variants import Look
+from nspeed.api.load import open_model_file
+from nspeed.runtime.base_engine import SequenceInput
+from nspeed.runtime.cache.kv_cache import CachedSequence
+from nspeed.runtime.engine import CACHE_TYPES, Engine
+from nspeed.runtime.runner import CrossAttentionContext
 from nspeed.tools.inspect import graph_lines, inspect_model
 
 # On both sides of what makes a tile, a page and a span.
@@ -16,7 +17,7 @@ _LENGTHS = [1, 2, 3, 5] * 20 + [9] * 10 + [33] * 4 + [49, 260]
 
 def _prompt(rng, engine):
     ids = [rng.randrange(engine.known_tokens) for _ in range(min(rng.choice(_LENGTHS), engine.context_length - 2))]
-    return [LEADER, LEADER, BLANK, BOUNDARY, OPENER, *ids] if engine.sights else ids or [0]
+    return [LEADER, LEADER, BLANK, BOUNDARY, OPENER, *ids] if engine.attention_mask else ids or [0]
 
 
 def _rows(count, width):
@@ -28,7 +29,7 @@ def _source(engine, ids):
         return None
     source, width = engine.encoder.new_source(), engine.encoder.feature_width
     ids = ids[: engine.encoder.most_rows or None]
-    engine.step([Feed(source, ids, 0, embeddings=_rows(len(ids), width) if width else None)])
+    engine.step([SequenceInput(source, ids, 0, embeddings=_rows(len(ids), width) if width else None)])
     return source
 
 
@@ -38,8 +39,8 @@ def _decode(rng, engine, ids):
     given = _rows(len(ids), engine.embedding_size) if engine.embedding_size and rng.random() < 0.1 else None
     wanted = rng.choice([1, len(ids)])
     hidden = _rows(wanted, engine.hidden_size) if engine.hidden_size else None
-    engine.step([Feed(sequence, ids, wanted, embeddings=given)], hidden=hidden)
-    engine.step([Feed(one, ids[-1:]) for one in (sequence, sequence.fork())[: rng.randint(1, 2)]])
+    engine.step([SequenceInput(sequence, ids, wanted, embeddings=given)], hidden=hidden)
+    engine.step([SequenceInput(one, ids[-1:]) for one in (sequence, sequence.fork())[: rng.randint(1, 2)]])
 
 
 def _width(entry, op):
@@ -53,9 +54,9 @@ def _other_entries(engine, graph, ids):
     for name, entry in graph.variants.items():
         variant, look = engine.variant(name), None
         if variant.sources:
-            look = Look(CachedSequence(variant.sources), 3, True)
+            look = CrossAttentionContext(CachedSequence(variant.sources), 3, True)
             variant.store(look.source, _rows(3, _width(entry, "source")))
-        engine.step([Feed(CachedSequence(variant.pages), ids, look=look)])
+        engine.step([SequenceInput(CachedSequence(variant.pages), ids, look=look)])
 
 
 def _as_a_user(rng, path, ids):

@@ -7,8 +7,8 @@ import numpy as np
 from fuzz.drafts import Stored
 
 from nspeed import ir
-from nspeed.formats.descriptions import WEIGHTS_KEY
-from nspeed.formats.ggml_types import GGML_TYPES
+from nspeed.formats.gguf.spec import GGML_TYPES
+from nspeed.formats.weights.descriptions import WEIGHTS_KEY
 from nspeed.ir.ops import _OPS
 
 _EDGES = [

@@ -28,8 +28,8 @@ from fuzz.seed_families import foreign_model
 from fuzz.seed_graphs import own_model
 
 import nspeed
-from nspeed.formats.ggml_weights import GgmlWeight
-from nspeed.formats.weights import Weight
+from nspeed.formats.weights.ggml_weights import GgmlWeight
+from nspeed.formats.weights.stored import Weight
 
 _INPUTS_PER_SEED = 16
 _MOST_SECONDS = 20  # Of CPU, for one input.

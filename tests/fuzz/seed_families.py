@@ -8,7 +8,7 @@ from fuzz.seed_graphs import CONTEXT, VOCABULARY
 
 from nspeed.convert.config import Config
 from nspeed.convert.families import layout_for
-from nspeed.convert.layout import AnyOf, Join, Source
+from nspeed.convert.tensor_map import AnyOf, Join, Source
 from nspeed.convert.tensors import CheckpointTensor
 
 _SIZES = {

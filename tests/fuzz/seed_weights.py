@@ -5,12 +5,12 @@ from typing import get_args
 import numpy as np
 from fuzz.drafts import Draft, Stored
 
-from nspeed.formats import descriptions
-from nspeed.formats.descriptions import Description, StoredTransform
-from nspeed.formats.ggml_blocks import BLOCK_LAYOUTS
-from nspeed.formats.ggml_types import GGML_TYPES
-from nspeed.formats.weight_format import DEFAULT_ACTIVATIONS, Activations, Number, Plain, Tiled
-from nspeed.formats.weights import stored_as
+from nspeed.formats.gguf.spec import GGML_TYPES
+from nspeed.formats.weights import descriptions
+from nspeed.formats.weights.descriptions import Description, StoredTransform
+from nspeed.formats.weights.ggml_blocks import BLOCK_LAYOUTS
+from nspeed.formats.weights.stored import stored_as
+from nspeed.formats.weights.weight_format import DEFAULT_ACTIVATIONS, Activations, Number, Plain, Tiled
 
 _FLOATS = ("f32", "f16", "bf16")
 # The last two stand for the types that run as int8.

@@ -123,17 +123,18 @@ Floats attend(const Kernels& kernels, CacheType type, int dim, bool plain) {
   for (int t = 0; t < kTokens; ++t) kernels.cache_store(head, t, &rows[t * dim], &rows[(t + 1) * dim]);
   constexpr int kReach = 20;
   const Floats bias = random_floats(2 * (kReach + kLanes) + 1, 4);
-  Sight sights[kQueries];
+  KeyRange key_ranges[kQueries];
   for (int q = 0; q < kQueries; ++q) {
     const int stop = kTokens - 3 * (kQueries - 1 - q);
-    sights[q] = plain ? Sight{0, stop, 0}
-                      : Sight{stop - 100, stop, 0.01f * static_cast<float>(q), &bias[kReach + kLanes], stop - 50};
+    key_ranges[q] = plain
+                        ? KeyRange{0, stop, 0}
+                        : KeyRange{stop - 100, stop, 0.01f * static_cast<float>(q), &bias[kReach + kLanes], stop - 50};
   }
   const int width = head.padded_dim + kStateExtra;
   Floats results;
   for (const int count : {1, 2, 3, 4, kQueries}) {
     Floats first(count * width), second(count * width);
-    const Queries tile = {queries.data(), sights, count, plain ? 0.f : 3.f, kReach};
+    const Queries tile = {queries.data(), key_ranges, count, plain ? 0.f : 3.f, kReach};
     kernels.attend_span(head, 0, tile, first.data());
     kernels.attend_span(head, 1, tile, second.data());
     for (int q = 0; q < count; ++q) kernels.merge_state(&first[q * width], &second[q * width], head.padded_dim);

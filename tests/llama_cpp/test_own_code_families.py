@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from families.cases import own_code
+from convert.models.cases import own_code
 
 import nspeed
 from support.checkpoints import VOCAB_SIZE

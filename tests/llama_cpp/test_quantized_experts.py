@@ -1,7 +1,7 @@
 """Each program runs the stacks of matrices that the other has quantized."""
 
 import pytest
-from families.cases.experts import CASES
+from convert.models.cases.experts import CASES
 
 import nspeed
 from support.llama_cpp import assert_same_predictions

@@ -11,7 +11,7 @@ import nspeed
 from nspeed.errors import ModelFileError
 from nspeed.media.kinds import Prepared
 from nspeed.media.settings import MEDIA_KEY
-from nspeed.runtime.speech.settings import SPEECH_KEY
+from nspeed.runtime.whisper.settings import SPEECH_KEY
 from support import multimodal, speech, vision
 from support.mutations import (
     ROUNDS,

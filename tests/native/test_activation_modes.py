@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from nspeed import _native
-from nspeed.formats.ggml_blocks import BLOCK_FORMATS
-from nspeed.formats.weight_format import Tiled
+from nspeed.formats.weights.ggml_blocks import BLOCK_FORMATS
+from nspeed.formats.weights.weight_format import Tiled
 from support.activations import MODES, rounded
 from support.kernels import ISAS, matmul, random_weight
 

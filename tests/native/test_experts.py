@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from nspeed import _native
-from nspeed.formats.weight_format import Plain, Tiled
+from nspeed.formats.weights.weight_format import Plain, Tiled
 from support import graphs
 from support.kernels import ISAS, native_weight, random_weight, run_op
 

@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 from nspeed import _native
-from nspeed.formats import tiles
-from nspeed.formats.codes import Codes, decode
-from nspeed.formats.weight_format import Plain, Tiled
-from nspeed.quantize.catalog import describe
+from nspeed.formats.weights import tiles
+from nspeed.formats.weights.codes import Codes, decode
+from nspeed.formats.weights.weight_format import Plain, Tiled
+from nspeed.quantize.weight_types import describe
 from support.kernels import ISAS, matmul, native_weight, random_weight, run_op
 
 INT4 = describe("int4", 128, False, "f16", "int8")

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from nspeed.formats.weight_format import Plain, Tiled
+from nspeed.formats.weights.weight_format import Plain, Tiled
 from support.activations import rounded
 from support.kernels import ISAS, matmul, random_weight, run_op
 from support.transforms import dense, random_transform

@@ -7,11 +7,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import nspeed
-from nspeed.formats.ggml_blocks import BLOCK_FORMATS, to_codes
-from nspeed.formats.ggml_packing import from_codes
 from nspeed.formats.model_file import ModelFile
 from nspeed.formats.save import save_model
 from nspeed.formats.source import ModelSource, Tensor
+from nspeed.formats.weights.ggml_blocks import BLOCK_FORMATS, from_codes, to_codes
 from support.checkpoints import tiny_checkpoint
 from support.conversion import TOKENS
 from support.encoder_decoders import write_t5

@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
-from nspeed.formats.codes import decode
+from nspeed.formats.weights.codes import decode
 from nspeed.quantize import Settings
-from nspeed.quantize.calibration.statistics import energies, second_moments
+from nspeed.quantize.calibration.hessian import energies, hessian_of
 from nspeed.quantize.gptq import plan_feedback, round_with_feedback
 from nspeed.quantize.rounding import round_to_nearest
 from nspeed.quantize.scales import Scales
@@ -84,7 +84,7 @@ def test_one_huge_token_does_not_drown_the_others():
     inputs = np.random.default_rng(0).standard_normal((3000, 32), np.float32)
     inputs[0, 5] = 1e6
     assert energies(inputs, 1)[5] < 1.5 * energies(inputs, 1)[6]
-    np.testing.assert_allclose(second_moments(inputs, 1).diagonal(), energies(inputs, 1), rtol=1e-4)
+    np.testing.assert_allclose(hessian_of(inputs, 1).diagonal(), energies(inputs, 1), rtol=1e-4)
 
 
 def test_second_moments_keep_four_fifths_of_the_correlations():
@@ -92,4 +92,4 @@ def test_second_moments_keep_four_fifths_of_the_correlations():
     inputs = (random.uniform(-1, 1, (5000, 24)) @ random.standard_normal((24, 24))).astype(np.float32)
     expected = inputs.T @ inputs
     expected *= np.where(np.eye(24), 1, 0.8) / expected.diagonal().mean()
-    np.testing.assert_allclose(second_moments(inputs, 1), expected, rtol=0.01, atol=1e-3)
+    np.testing.assert_allclose(hessian_of(inputs, 1), expected, rtol=0.01, atol=1e-3)

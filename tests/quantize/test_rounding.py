@@ -7,7 +7,7 @@ import pytest
 
 import nspeed
 from nspeed.formats.source import ModelSource, Tensor
-from nspeed.quantize.nearest import save_rounded
+from nspeed.quantize.rtn import save_rounded
 from support.quantizing import (
     GGML_TYPES,
     decoded,

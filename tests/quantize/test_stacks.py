@@ -6,12 +6,12 @@ import pytest
 from nspeed import ir
 from nspeed.formats.model_file import ModelFile
 from nspeed.formats.source import ModelSource, Tensor
-from nspeed.formats.weight_format import Plain
+from nspeed.formats.weights.weight_format import Plain
+from nspeed.quantize.config import Settings
 from nspeed.quantize.pipeline import quantize
-from nspeed.quantize.settings import Settings
 from nspeed.runtime.engine import Engine
+from nspeed.tools.bench.text import traffic
 from nspeed.tools.inspect import inspect_model
-from nspeed.tools.traffic import traffic
 from support.graphs import interpret
 from support.quantizing import decoded, label, relative_error
 

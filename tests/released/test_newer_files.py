@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 import nspeed
-from nspeed.formats.gguf_file import GgufFile
-from nspeed.formats.writer import StoredTensor, write_gguf
+from nspeed.formats.gguf.reader import GgufFile
+from nspeed.formats.gguf.writer import StoredTensor, write_gguf
 
 
 def first(graph, op):

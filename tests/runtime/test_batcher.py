@@ -4,9 +4,8 @@ import numpy as np
 import pytest
 
 import nspeed
-from nspeed.runtime.batcher import Batcher
+from nspeed.runtime.batcher import Batcher, Task
 from nspeed.runtime.generate import Generation
-from nspeed.runtime.task import Task
 from support.checkpoints import SIZES, tiny_checkpoint
 from support.encoder_decoders import write_t5
 from support.generation import assert_no_page_is_held

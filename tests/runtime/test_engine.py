@@ -11,8 +11,9 @@ import pytest
 
 import nspeed
 from nspeed.formats.model_file import ModelFile
-from nspeed.runtime.engine import CACHE_TYPES, Engine, Feed
-from nspeed.runtime.hardware import pinning_order
+from nspeed.runtime.base_engine import SequenceInput
+from nspeed.runtime.engine import CACHE_TYPES, Engine
+from nspeed.utils.system import pinning_order
 from support.checkpoints import reference_logits
 from support.kernels import ISAS
 
@@ -49,7 +50,7 @@ def test_other_sequences_in_a_ragged_step_change_no_bit(int4_file):
             start = sequences[i].length
             stop = min(start + int(rng.choice([1, 1, 5, 40])), len(prompts[i]))
             wanted = int(rng.integers(0, stop - start + 1))
-            feeds.append(Feed(sequences[i], prompts[i][start:stop], wanted))
+            feeds.append(SequenceInput(sequences[i], prompts[i][start:stop], wanted))
             expected.append(alone[i][stop - wanted : stop])
         np.testing.assert_array_equal(engine.step(feeds), np.concatenate(expected))
 
@@ -63,7 +64,7 @@ def test_forks_share_pages_and_then_go_their_own_ways(model, shared):
     children = [parent.fork(), parent.fork()]
     assert engine.pages.pages_in_use == before
     endings = [[1, 2], [3, 4], [5, 6]]
-    found = engine.step([Feed(one, ending) for one, ending in zip([parent, *children], endings, strict=True)])
+    found = engine.step([SequenceInput(one, ending) for one, ending in zip([parent, *children], endings, strict=True)])
     np.testing.assert_array_equal(found, [model.logits(TOKENS[:shared] + ending)[-1] for ending in endings])
     for sequence in (parent, *children):
         sequence.release()
@@ -139,7 +140,7 @@ def test_bad_options(f32_file, options):
 def test_a_sequence_takes_part_in_a_step_once(model):
     sequence = model.engine.new_sequence()
     with pytest.raises(nspeed.InputError, match="only once"):
-        model.engine.step([Feed(sequence, [1]), Feed(sequence, [2])])
+        model.engine.step([SequenceInput(sequence, [1]), SequenceInput(sequence, [2])])
 
 
 def test_a_closed_model_says_so(model):
@@ -158,7 +159,10 @@ def test_hidden_states_and_given_embeddings_match_transformers(checkpoint, model
         reference = AutoModelForCausalLM.from_pretrained(checkpoint)
         expected = reference(inputs_embeds=torch.tensor(rows)[None], output_hidden_states=True)
     hidden = np.empty((3, engine.hidden_size), np.float32)
-    feeds = [Feed(engine.new_sequence(), TOKENS[:4]), Feed(engine.new_sequence(), [0] * 9, 2, embeddings=rows)]
+    feeds = [
+        SequenceInput(engine.new_sequence(), TOKENS[:4]),
+        SequenceInput(engine.new_sequence(), [0] * 9, 2, embeddings=rows),
+    ]
     logits = engine.step(feeds, hidden=hidden)
     np.testing.assert_array_equal(logits[0], model.logits(TOKENS[:4])[-1])
     np.testing.assert_allclose(logits[1:], expected.logits[0, -2:], atol=2e-4)

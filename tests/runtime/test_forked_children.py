@@ -13,7 +13,7 @@ import pytest
 
 import nspeed
 from nspeed.compat import ModelServer
-from nspeed.runtime.attachments import Attachment
+from nspeed.runtime.multimodal.inputs import MultimodalItem
 from support.serving import serving, wait_until, watched_steps
 
 pytestmark = [
@@ -114,9 +114,9 @@ def test_a_stream_goes_on_in_the_child_unless_another_thread_was_reading_it(mode
 
 
 def test_a_cached_property_that_was_being_computed():
-    with held(lambda pause: Attachment(None, SimpleNamespace(rows=pause)).rows), forked() as is_child:
+    with held(lambda pause: MultimodalItem(None, SimpleNamespace(rows=pause)).rows), forked() as is_child:
         if is_child:
-            assert Attachment("seven", SimpleNamespace(rows=len)).rows == 5
+            assert MultimodalItem("seven", SimpleNamespace(rows=len)).rows == 5
 
 
 def test_a_library_that_was_being_imported(tmp_path, monkeypatch):

@@ -12,7 +12,7 @@ import transformers
 
 import nspeed
 from nspeed import compat
-from nspeed.formats import tokenizer_keys as keys
+from nspeed.formats.gguf import tokenizer_keys as keys
 from nspeed.runtime.generation_config import read_generation_config
 from support.checkpoints import VOCAB_SIZE, reference_model
 from support.commands import ns_json

@@ -5,7 +5,7 @@ import sys
 from contextlib import contextmanager
 
 import nspeed
-from nspeed.runtime import kv_cache, prefix_cache
+from nspeed.runtime.cache import kv_cache, prefix_cache
 
 START, OTHER = list(range(5, 45)), list(range(100, 170))
 WATCHED = (kv_cache.__file__, prefix_cache.__file__)

@@ -11,10 +11,9 @@ import pytest
 import nspeed
 from nspeed.errors import OutOfMemoryError
 from nspeed.runtime import footprint, memory
-from nspeed.runtime.batcher import Batcher
+from nspeed.runtime.batcher import Batcher, Task
+from nspeed.runtime.cache.kv_cache import PagePool
 from nspeed.runtime.generate import Generation
-from nspeed.runtime.kv_cache import PagePool
-from nspeed.runtime.task import Task
 from support.checkpoints import tiny_checkpoint
 from support.generation import assert_no_page_is_held
 from support.serving import wait_until

@@ -9,9 +9,8 @@ import torch
 
 import nspeed
 from nspeed.convert.verify import verify
-from nspeed.runtime.batcher import Batcher
+from nspeed.runtime.batcher import Batcher, Task
 from nspeed.runtime.generate import Generation
-from nspeed.runtime.task import Task
 from support import multimodal, rank_jobs
 from support.checkpoints import SIZES, reference_model, tiny_checkpoint
 from support.conversion import edit_config

@@ -6,12 +6,13 @@ import numpy as np
 import pytest
 
 from nspeed import ir
-from nspeed.formats.ggml_blocks import BLOCK_FORMATS
 from nspeed.formats.model_file import ModelFile
 from nspeed.formats.save import save_model
 from nspeed.formats.source import ModelSource, Tensor
-from nspeed.formats.weight_format import Tiled
-from nspeed.runtime.engine import Engine, Feed
+from nspeed.formats.weights.ggml_blocks import BLOCK_FORMATS
+from nspeed.formats.weights.weight_format import Tiled
+from nspeed.runtime.base_engine import SequenceInput
+from nspeed.runtime.engine import Engine
 from nspeed.tools.inspect import inspect_model
 from support.graphs import interpret
 from support.transforms import quantized, random_transform
@@ -88,8 +89,8 @@ def test_no_sequence_changes_the_scales_of_another(tmp_path, mode):
     write(tmp_path / "m.gguf", INT8, **dict.fromkeys([*"qkvo", "table"], replace(INT8, activations=mode)))
     engine = opened(tmp_path / "m.gguf", threads=2)
     requests = [(TOKENS[:9], 3), (TOKENS[9:11], 0), (TOKENS[11:12], 1), (TOKENS[12:], 6)]
-    together = engine.step([Feed(engine.new_sequence(), *request) for request in requests])
-    alone = [engine.step([Feed(engine.new_sequence(), *request)]) for request in requests]
+    together = engine.step([SequenceInput(engine.new_sequence(), *request) for request in requests])
+    alone = [engine.step([SequenceInput(engine.new_sequence(), *request)]) for request in requests]
     assert np.array_equal(together, np.vstack(alone))
 
 

@@ -4,7 +4,7 @@ import pytest
 from starlette.datastructures import Headers
 
 from nspeed.serve.access import checked_host, refusal
-from nspeed.serve.settings import Settings
+from nspeed.serve.settings import ServerSettings
 from support.serving import serving
 
 APP, FOREIGN = "https://app.test", "https://other.test"
@@ -91,4 +91,4 @@ def test_an_allowed_page_can_read_replies_and_errors(opened, path, body, key, st
     ],
 )
 def test_the_rules_under_other_settings(settings, headers, admitted):
-    assert (refusal(Headers(headers), Settings("tiny", **settings)) is None) == admitted
+    assert (refusal(Headers(headers), ServerSettings("tiny", **settings)) is None) == admitted

@@ -1,4 +1,4 @@
-"""The cases that tests/families runs. Each module in tests/families/cases lists some as `CASES`."""
+"""The cases that tests/convert/models runs. Each module in tests/convert/models/cases lists some as `CASES`."""
 
 import importlib
 from collections.abc import Callable
@@ -47,5 +47,5 @@ class Case:
 
 
 def all_cases():
-    paths = sorted((Path(__file__).parents[1] / "families" / "cases").glob("*.py"))
-    return [case for path in paths for case in importlib.import_module(f"families.cases.{path.stem}").CASES]
+    paths = sorted((Path(__file__).parents[1] / "convert" / "models" / "cases").glob("*.py"))
+    return [case for path in paths for case in importlib.import_module(f"convert.models.cases.{path.stem}").CASES]

@@ -5,9 +5,9 @@ from types import SimpleNamespace
 import numpy as np
 
 from nspeed import _native
-from nspeed.formats import tiles
-from nspeed.formats.codes import Codes, code_values, decode
-from nspeed.formats.weight_format import SUPER_GROUP, Plain, numpy_type
+from nspeed.formats.weights import tiles
+from nspeed.formats.weights.codes import Codes, code_values, decode
+from nspeed.formats.weights.weight_format import SUPER_GROUP, Plain, numpy_type
 from nspeed.runtime.lowering import NativeWeights
 
 ISAS = _native.available_isas()

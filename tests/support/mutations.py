@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 import nspeed
-from nspeed.formats.gguf_file import GgufFile
+from nspeed.formats.gguf.reader import GgufFile
 
 TINY_FILE = Path(__file__).parents[1] / "released" / "v1-f16.gguf"
 ROUNDS = int(os.environ.get("NSPEED_MUTATIONS", "24"))

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 
 from nspeed.formats.model_file import ModelFile
-from nspeed.formats.weight_format import Tiled
+from nspeed.formats.weights.weight_format import Tiled
 from support.conversion import edit_config, edited_tensors
 
 

@@ -14,11 +14,11 @@ import nspeed
 from nspeed import _native
 from nspeed.formats.model_file import ModelFile
 from nspeed.runtime.engine import Engine
-from nspeed.runtime.parallel import follower
+from nspeed.runtime.parallel import rank
 from nspeed.runtime.parallel.job import current_leader
 from nspeed.runtime.parallel.launch import launch
-from nspeed.runtime.parallel.team import world
-from nspeed.tools.bench_runs import peak_rss_mb, reset_peak_rss
+from nspeed.runtime.parallel.process_group import world
+from nspeed.tools.bench.timing import peak_rss_mb, reset_peak_rss
 
 PROMPT = list(range(10, 47))
 
@@ -144,7 +144,7 @@ def mishaps(path, other):
         model.engine.pages.program.run([_native.Request([1], 0, 1, 0, [])], np.empty((0, 320), np.float32), False)
 
     for name, seen in (("missing", Path(path).with_name("missing.gguf")), ("different", other)):
-        found[name] = on_rank_one(follower, "ModelFile", lambda _, more, seen=seen: ModelFile(seen, more), try_load)
+        found[name] = on_rank_one(rank, "ModelFile", lambda _, more, seen=seen: ModelFile(seen, more), try_load)
     found["isa"] = on_rank_one(_native, "available_isas", lambda: ["other"], try_load)
     on_rank_one(_native, "Program", _ShortOfPages, lambda: recover("memory", lambda model: model.logits(PROMPT)))
     signal.signal(signal.SIGINT, signal.default_int_handler)

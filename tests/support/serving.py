@@ -13,7 +13,7 @@ from prometheus_client.parser import text_string_to_metric_families
 import nspeed
 from nspeed.serve.server import Server, listen, url
 from nspeed.serve.service import Service
-from nspeed.serve.settings import Settings
+from nspeed.serve.settings import ServerSettings
 
 HELLO = [{"role": "user", "content": "Hello"}]
 ENDLESS = {"extra_body": {"ignore_eos": True}}
@@ -54,7 +54,7 @@ class Served:
 def serving(path, template=None, name="tiny", prompt_chunk=None, **settings):
     with nspeed.load(path, threads=1, prompt_chunk=prompt_chunk) as model, listen("127.0.0.1", 0) as listener:
         model.tokenizer.chat_template = template or model.tokenizer.chat_template
-        with closing(Service(model, Settings(name, **settings))) as service:
+        with closing(Service(model, ServerSettings(name, **settings))) as service:
             server, key = Server(service), settings.get("api_key")
             thread = threading.Thread(target=server.run, args=([listener],))
             # Plain HTTP needs no certificates, which take long to load.

@@ -3,8 +3,8 @@
 import numpy as np
 import scipy.linalg
 
-from nspeed.formats.quantized import QuantizedTensor
-from nspeed.formats.transform import InputTransform
+from nspeed.formats.weights.quantized import QuantizedTensor
+from nspeed.formats.weights.transforms import InputTransform
 from nspeed.quantize.rounding import round_to_nearest
 
 

@@ -14,10 +14,9 @@ from fuzz.seed_graphs import BLANK, BOUNDARY, LEADER, OPENER, VOCABULARY, own_mo
 
 import nspeed
 from nspeed import ir
-from nspeed.formats.tokenizer_keys import TOKENS
-from nspeed.runtime.batcher import Batcher
+from nspeed.formats.gguf.tokenizer_keys import TOKENS
+from nspeed.runtime.batcher import Batcher, Task
 from nspeed.runtime.generate import Generation
-from nspeed.runtime.task import Task
 
 THREADS = 4
 LENGTHS = [1, 3, 40, 270]  # The last has two spans of attention.
@@ -61,7 +60,7 @@ def stress(rng, path):
     """Whether it has run. Some of the random models read no text, and some have logits that overflow."""
     try:
         with nspeed.load(path, threads=1, prompt_chunk=64) as alone:
-            start = [LEADER, LEADER, BLANK, BOUNDARY, OPENER] if alone.engine.sights else []
+            start = [LEADER, LEADER, BLANK, BOUNDARY, OPENER] if alone.engine.attention_mask else []
             prompts = [start + rng.choices(range(LEADER + 1, VOCABULARY), k=length) for length in LENGTHS]
             calls = [(prompt, {}) for prompt in prompts] + [(rng.choice(prompts[:-1]), mode) for mode in MODES]
             expected = [outcome(alone.generate(prompt, **mode, **ALWAYS)) for prompt, mode in calls]

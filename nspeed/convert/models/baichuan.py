@@ -5,7 +5,9 @@ All four share a model_type and no key tells them apart, so `alibi` and `norm_he
 
 import numpy as np
 
-from nspeed.convert.blocks import (
+from nspeed.convert.config import Config
+from nspeed.convert.hparams import HParams, Weights
+from nspeed.convert.layers.blocks import (
     alibi_slopes,
     attend,
     embed_tokens,
@@ -15,11 +17,8 @@ from nspeed.convert.blocks import (
     rms_norm,
     rotate,
 )
-from nspeed.convert.config import Config
-from nspeed.convert.layout import Layout
-from nspeed.convert.rope import rope_angles
-from nspeed.convert.rope_config import map_rope, rope_settings
-from nspeed.convert.shape import Shape, Weights
+from nspeed.convert.layers.rope import map_rope, rope_angles, rope_settings
+from nspeed.convert.tensor_map import TensorMap
 from nspeed.convert.tensors import Arrangement, CheckpointTensor, as_stored, pick_rows
 from nspeed.formats.source import Floats, Tensor
 from nspeed.ir import Builder, Value
@@ -46,7 +45,7 @@ def _unit_rows(tensor: CheckpointTensor) -> Tensor:
     return Tensor(tensor.shape, rows)
 
 
-def mapping(config: Config) -> Layout:
+def mapping(config: Config) -> TensorMap:
     vocab, heads = config.count("vocab_size", 64000), config.count("num_attention_heads", 32)
     width, inner = config.count("hidden_size", _WIDTH_7B), config.count("intermediate_size", 11008)
     has_positions = width == _WIDTH_7B or (width != _WIDTH_13B and config.has("max_position_embeddings"))
@@ -59,7 +58,7 @@ def mapping(config: Config) -> Layout:
     config.require("tie_word_embeddings", False)
     config.require("rope_scaling", None)
 
-    layout = Layout(ARCHITECTURE, base_prefix="model.", buffers=("rotary_emb.inv_freq",))
+    layout = TensorMap(ARCHITECTURE, base_prefix="model.", buffers=("rotary_emb.inv_freq",))
     layout.set_keys(
         {
             "embedding_length": width,
@@ -89,7 +88,7 @@ def mapping(config: Config) -> Layout:
     return layout
 
 
-def build(g: Builder, shape: Shape, weights: Weights) -> Value:
+def build(g: Builder, shape: HParams, weights: Weights) -> Value:
     activation = shape.text("nspeed.activation", "silu")
     # llama.cpp's files have no key for it: it knows the 13B model by its depth.
     bias = shape.number("attention.max_alibi_bias", _ALIBI_BIAS if shape.block_count == _BLOCKS_13B else 0.0)

@@ -1,17 +1,17 @@
 """BLOOM (BLOOMZ): ALiBi in place of positions, and a norm on the embedding."""
 
-from nspeed.convert.blocks import alibi_slopes, attend, embed_tokens, layer_norm, mlp, output_head, project_qkv
 from nspeed.convert.config import Config
-from nspeed.convert.layout import Layers, Layout
-from nspeed.convert.parts import Sizes, gpt_layout, mlp_layers, norm_layers, read_gpt_sizes
-from nspeed.convert.shape import Shape, Weights
+from nspeed.convert.hparams import HParams, Weights
+from nspeed.convert.layers.blocks import alibi_slopes, attend, embed_tokens, layer_norm, mlp, output_head, project_qkv
+from nspeed.convert.layers.parts import Sizes, gpt_layout, mlp_layers, norm_layers, read_gpt_sizes
+from nspeed.convert.tensor_map import Layers, TensorMap
 from nspeed.convert.tensors import groups_to_qkv
 from nspeed.ir import Builder, Value
 
 ARCHITECTURE = "bloom"
 
 
-def mapping(config: Config) -> Layout:
+def mapping(config: Config) -> TensorMap:
     config = config.with_aliases(n_embed="hidden_size", seq_length="max_position_embeddings")
     config = config.with_old_names(n_layer="num_hidden_layers", n_head="num_attention_heads")
     sizes = read_gpt_sizes(config, vocab=250880, length=2048, width=64, layers=2, heads=8)
@@ -36,7 +36,7 @@ def block_matrices(block: Layers, sizes: Sizes, *, bias: bool) -> None:
     mlp_layers(block, sizes, "mlp.dense_h_to_4h", "mlp.dense_4h_to_h", bias=bias)
 
 
-def build(g: Builder, shape: Shape, weights: Weights) -> Value:
+def build(g: Builder, shape: HParams, weights: Weights) -> Value:
     activation, from_norm = shape.text("nspeed.activation", "gelu_tanh"), shape.flag("nspeed.residual_from_norm", False)
     slopes = alibi_slopes(shape.heads)
     x = layer_norm(g, embed_tokens(g, weights), weights["token_embd_norm"], shape)

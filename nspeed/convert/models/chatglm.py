@@ -1,12 +1,20 @@
 """ChatGLM 2 and 3, CodeGeeX 2 and the original GLM-4: joint projections, and rope over half of each head."""
 
-from nspeed.convert.blocks import attend, embed_tokens, joint_gated_mlp, output_head, project_qkv, rms_norm, rotate
 from nspeed.convert.config import Config
-from nspeed.convert.layout import Layout
+from nspeed.convert.hparams import HParams, Weights
+from nspeed.convert.layers.blocks import (
+    attend,
+    embed_tokens,
+    joint_gated_mlp,
+    output_head,
+    project_qkv,
+    rms_norm,
+    rotate,
+)
+from nspeed.convert.layers.parts import Sizes, norm_layers, set_sizes
+from nspeed.convert.layers.rope import DEFAULT_BASE, rope_angles
 from nspeed.convert.models import chatglm1
-from nspeed.convert.parts import Sizes, norm_layers, set_sizes
-from nspeed.convert.rope import DEFAULT_BASE, rope_angles
-from nspeed.convert.shape import Shape, Weights
+from nspeed.convert.tensor_map import TensorMap
 from nspeed.convert.tensors import as_stored, heads_to_qkv
 from nspeed.ir import Builder, Value
 
@@ -32,7 +40,7 @@ def _read_sizes(config: Config, grouped: bool) -> Sizes:
     )
 
 
-def _map_rope(layout: Layout, config: Config, sizes: Sizes) -> None:
+def _map_rope(layout: TensorMap, config: Config, sizes: Sizes) -> None:
     """`rope_ratio` divides the positions in ChatGLM 2, and multiplies the base in later models. No key says which."""
     if sizes.head_dim % 4:
         config.refuse("kv_channels", "rope turns half of each head in pairs, so it must be a multiple of 4")
@@ -52,7 +60,7 @@ def _map_rope(layout: Layout, config: Config, sizes: Sizes) -> None:
         layout.set_keys({"rope.freq_base": DEFAULT_BASE * ratio})
 
 
-def mapping(config: Config) -> Layout:
+def mapping(config: Config) -> TensorMap:
     if config.has("position_encoding_2d") or config.has("inner_hidden_size"):
         return chatglm1.mapping(config)
     grouped = config.flag("multi_query_attention", False)
@@ -65,7 +73,7 @@ def mapping(config: Config) -> Layout:
     config.require("quantization_bit", 0)
     config.require("pre_seq_len", None)
 
-    layout = Layout(ARCHITECTURE, base_prefix="transformer.", buffers=("rotary_pos_emb.inv_freq",))
+    layout = TensorMap(ARCHITECTURE, base_prefix="transformer.", buffers=("rotary_pos_emb.inv_freq",))
     set_sizes(layout, sizes)
     layout.set_keys({"attention.layer_norm_rms_epsilon": config.number("layernorm_epsilon", 1e-5)})
     _map_rope(layout, config, sizes)
@@ -82,7 +90,7 @@ def mapping(config: Config) -> Layout:
     return layout
 
 
-def build(g: Builder, shape: Shape, weights: Weights) -> Value:
+def build(g: Builder, shape: HParams, weights: Weights) -> Value:
     angles = rope_angles(g, shape, weights)
     x = embed_tokens(g, weights)
     for block in weights.blocks(shape.block_count):

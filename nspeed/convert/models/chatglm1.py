@@ -8,19 +8,19 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
-from nspeed.convert.blocks import embed_tokens, layer_norm, mlp, output_head, project_qkv, rotate
 from nspeed.convert.config import Config
-from nspeed.convert.layout import Layout
-from nspeed.convert.parts import gpt_layout, mlp_layers, norm_layers, read_sizes
-from nspeed.convert.rope import DEFAULT_BASE, base_powers
-from nspeed.convert.shape import Shape, Weights
+from nspeed.convert.hparams import HParams, Weights
+from nspeed.convert.layers.blocks import embed_tokens, layer_norm, mlp, output_head, project_qkv, rotate
+from nspeed.convert.layers.parts import gpt_layout, mlp_layers, norm_layers, read_sizes
+from nspeed.convert.layers.rope import DEFAULT_BASE, base_powers
+from nspeed.convert.tensor_map import TensorMap
 from nspeed.convert.tensors import pick_rows
 from nspeed.ir import Builder, Value
 
 ARCHITECTURE = "chatglm1"
 
 
-def mapping(config: Config) -> Layout:
+def mapping(config: Config) -> TensorMap:
     config = config.with_aliases(
         inner_hidden_size="intermediate_size",
         num_layers="num_hidden_layers",
@@ -53,7 +53,7 @@ def mapping(config: Config) -> Layout:
     return layout
 
 
-def build(g: Builder, shape: Shape, weights: Weights) -> Value:
+def build(g: Builder, shape: HParams, weights: Weights) -> Value:
     gmask, mask, bos = (shape.token_id(f"nspeed.infill.{name}_token_id") for name in ("gmask", "mask", "bos"))
     heads, scale, boost = shape.heads, 1 / math.sqrt(shape.head_dim), math.sqrt(2 * shape.block_count)
     # The model keeps its frequencies in half precision.

@@ -1,16 +1,16 @@
 """CodeGen: a GPT-J whose Q, V and K, in that order, are one matrix, cut in four for the devices it was trained on."""
 
 from nspeed.convert.config import Config
-from nspeed.convert.layout import Layers, Layout
+from nspeed.convert.layers.parts import Sizes
 from nspeed.convert.models import gptj
-from nspeed.convert.parts import Sizes
+from nspeed.convert.tensor_map import Layers, TensorMap
 from nspeed.convert.tensors import pick_rows
 
 ARCHITECTURE = gptj.ARCHITECTURE
 _SHARDS = 4
 
 
-def mapping(config: Config) -> Layout:
+def mapping(config: Config) -> TensorMap:
     if config.has("auto_map"):
         config.refuse("auto_map", "such a CodeGen's own code may cut its attention in eight, which no key tells")
 

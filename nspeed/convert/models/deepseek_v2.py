@@ -1,15 +1,21 @@
 """DeepSeek V2 (V2-Lite, V2.5, Coder V2): latent attention, shared experts, and routed ones chosen by groups."""
 
-from nspeed.convert.blocks import embed_tokens, gated_mlp, output_head, rms_norm
 from nspeed.convert.config import Config
-from nspeed.convert.experts import expert_layers, expert_weights, map_experts, router_layer, shared_expert_layers
-from nspeed.convert.latent import Latent, latent_attention, latent_layers, map_latent
-from nspeed.convert.layout import Layout, Source
+from nspeed.convert.hparams import HParams, Weights, full_key
+from nspeed.convert.layers.blocks import embed_tokens, gated_mlp, output_head, rms_norm
+from nspeed.convert.layers.mla import Latent, latent_attention, latent_layers, map_latent
+from nspeed.convert.layers.moe import expert_layers, expert_weights, map_experts, router_layer, shared_expert_layers
+from nspeed.convert.layers.parts import Sizes, gated_mlp_layers, llama_layout, norm_layers, read_sizes
+from nspeed.convert.layers.rope import (
+    map_rope,
+    rope_angles,
+    rope_magnitude,
+    scaling_factor,
+    whole_head_rope,
+    yarn_magnitude,
+)
 from nspeed.convert.models import llama
-from nspeed.convert.parts import Sizes, gated_mlp_layers, llama_layout, norm_layers, read_sizes
-from nspeed.convert.rope import rope_angles, rope_magnitude, scaling_factor, yarn_magnitude
-from nspeed.convert.rope_config import map_rope, whole_head_rope
-from nspeed.convert.shape import Shape, Weights, full_key
+from nspeed.convert.tensor_map import Source, TensorMap
 from nspeed.errors import ModelFileError
 from nspeed.ir import Builder, Value
 
@@ -20,7 +26,7 @@ _MAGNITUDE = "nspeed.rope.magnitude"
 _ROUTER_BIAS = "exp_probs_b.bias"
 
 
-def mapping(config: Config) -> Layout:
+def mapping(config: Config) -> TensorMap:
     config = config.with_aliases(num_experts="n_routed_experts")
     config = config.with_defaults(
         n_routed_experts=64, num_experts_per_tok=6, moe_intermediate_size=1407, n_shared_experts=2
@@ -35,7 +41,7 @@ def mapping(config: Config) -> Layout:
     )
 
 
-def latent_layout(config: Config, sizes: Sizes, gating: int, *, grouped: bool) -> Layout:
+def latent_layout(config: Config, sizes: Sizes, gating: int, *, grouped: bool) -> TensorMap:
     config = config.with_defaults(
         q_lora_rank=1536, kv_lora_rank=512, qk_nope_head_dim=128, qk_rope_head_dim=64, v_head_dim=128
     )
@@ -79,9 +85,9 @@ def latent_layout(config: Config, sizes: Sizes, gating: int, *, grouped: bool) -
     return layout
 
 
-def _map_rope(layout: Layout, settings: Config, dims: int, length: int) -> None:
+def _map_rope(layout: TensorMap, settings: Config, dims: int, length: int) -> None:
     map_rope(layout, settings, dims, length)
-    shape, strength = Shape(layout.metadata), settings.number("mscale_all_dim", 0)
+    shape, strength = HParams(layout.metadata), settings.number("mscale_all_dim", 0)
     if not strength or settings.text("rope_type", "default") == "default":
         return
     if not shape.has("rope.scaling.factor"):
@@ -91,7 +97,7 @@ def _map_rope(layout: Layout, settings: Config, dims: int, length: int) -> None:
     layout.metadata.pop(full_key(ARCHITECTURE, "rope.scaling.attn_factor"), None)
 
 
-def build(g: Builder, shape: Shape, weights: Weights) -> Value:
+def build(g: Builder, shape: HParams, weights: Weights) -> Value:
     activation = shape.text("nspeed.activation", "silu")
     magnitude, sharpness = None, 1.0
     # yarn's magnitude goes to the whole score, not just to rope's part.
@@ -112,7 +118,7 @@ def build(g: Builder, shape: Shape, weights: Weights) -> Value:
     return output_head(g, rms_norm(g, x, weights["output_norm"], shape), weights)
 
 
-def _blocks_that_run(shape: Shape, weights: Weights) -> int:
+def _blocks_that_run(shape: HParams, weights: Weights) -> int:
     """The last may only guess later tokens, and the next token does not depend on those."""
     count, guessing = shape.block_count, int(shape.number("nextn_predict_layers", 0))
     if not 0 <= guessing < count:
@@ -122,7 +128,7 @@ def _blocks_that_run(shape: Shape, weights: Weights) -> int:
     return count - guessing
 
 
-def _routed_mlp(g: Builder, x: Value, block: Weights, shape: Shape, activation: str) -> Value:
+def _routed_mlp(g: Builder, x: Value, block: Weights, shape: HParams, activation: str) -> Value:
     names, bias = expert_weights(block), block.prefix + _ROUTER_BIAS
     if bias in block.tensors:
         names["bias"] = bias

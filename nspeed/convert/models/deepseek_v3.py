@@ -1,9 +1,9 @@
 """DeepSeek V3 (R1, V3.1): V2 with sigmoid scores, and a bias that steers the choice of experts but not their shares."""
 
 from nspeed.convert.config import Config
-from nspeed.convert.layout import Layout
+from nspeed.convert.layers.parts import read_sizes
 from nspeed.convert.models import deepseek_v2
-from nspeed.convert.parts import read_sizes
+from nspeed.convert.tensor_map import TensorMap
 
 ARCHITECTURE = deepseek_v2.ARCHITECTURE
 _DEFAULTS = {
@@ -19,7 +19,7 @@ _DEFAULTS = {
 }
 
 
-def mapping(config: Config) -> Layout:
+def mapping(config: Config) -> TensorMap:
     config = config.with_aliases(num_local_experts="n_routed_experts").with_defaults(**_DEFAULTS)
     config.require("scoring_func", "sigmoid")
     config.require("topk_method", "noaux_tc")

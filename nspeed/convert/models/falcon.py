@@ -3,21 +3,29 @@
 import math
 from dataclasses import replace
 
-from nspeed.convert.blocks import alibi_slopes, attend, embed_tokens, layer_norm, mlp, output_head, project_qkv, rotate
 from nspeed.convert.config import Config
-from nspeed.convert.layout import Layout
+from nspeed.convert.hparams import HParams, Weights
+from nspeed.convert.layers.blocks import (
+    alibi_slopes,
+    attend,
+    embed_tokens,
+    layer_norm,
+    mlp,
+    output_head,
+    project_qkv,
+    rotate,
+)
+from nspeed.convert.layers.parts import gpt_layout, norm_layers, read_gpt_sizes
+from nspeed.convert.layers.rope import map_rope, rope_angles, whole_head_rope
 from nspeed.convert.models import bloom
-from nspeed.convert.parts import gpt_layout, norm_layers, read_gpt_sizes
-from nspeed.convert.rope import rope_angles
-from nspeed.convert.rope_config import map_rope, whole_head_rope
-from nspeed.convert.shape import Shape, Weights
+from nspeed.convert.tensor_map import TensorMap
 from nspeed.ir import Builder, Value
 
 ARCHITECTURE = "falcon"
 ALIASES = ("RefinedWeb", "RefinedWebModel")  # The first configs of the 40B, and of the others.
 
 
-def mapping(config: Config) -> Layout:
+def mapping(config: Config) -> TensorMap:
     config = config.with_aliases(n_embed="hidden_size")
     config = config.with_old_names(n_layer="num_hidden_layers", n_head="num_attention_heads", n_head_kv="num_kv_heads")
     sizes = read_gpt_sizes(config, "ffn_hidden_size", vocab=65024, length=2048, width=4544, layers=32, heads=71)
@@ -49,7 +57,7 @@ def mapping(config: Config) -> Layout:
     return layout
 
 
-def build(g: Builder, shape: Shape, weights: Weights) -> Value:
+def build(g: Builder, shape: HParams, weights: Weights) -> Value:
     activation, max_bias = shape.text("nspeed.activation", "gelu_tanh"), shape.number("attention.max_alibi_bias", 0.0)
     # Falcon adds the bias before it scales the scores.
     slopes = [slope / math.sqrt(shape.head_dim) for slope in alibi_slopes(shape.heads, max_bias)] if max_bias else None

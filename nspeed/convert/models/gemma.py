@@ -5,13 +5,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from nspeed.convert.blocks import attend, gated_mlp, output_head, project_qkv, rms_norm, rotate
 from nspeed.convert.config import Config
-from nspeed.convert.layout import Layout, Source
-from nspeed.convert.parts import Sizes, attention_layers, gated_mlp_layers, llama_layout, norm_layers, read_sizes
-from nspeed.convert.rope import rope_angles
-from nspeed.convert.rope_config import map_rope, whole_head_rope
-from nspeed.convert.shape import Shape, Weights
+from nspeed.convert.hparams import HParams, Weights
+from nspeed.convert.layers.blocks import attend, gated_mlp, output_head, project_qkv, rms_norm, rotate
+from nspeed.convert.layers.parts import Sizes, attention_layers, gated_mlp_layers, llama_layout, norm_layers, read_sizes
+from nspeed.convert.layers.rope import map_rope, rope_angles, whole_head_rope
+from nspeed.convert.tensor_map import Source, TensorMap
 from nspeed.convert.tensors import CheckpointTensor
 from nspeed.formats.source import Tensor
 from nspeed.ir import Builder, Value
@@ -19,7 +18,7 @@ from nspeed.ir import Builder, Value
 ARCHITECTURE = "gemma"
 
 
-def mapping(config: Config) -> Layout:
+def mapping(config: Config) -> TensorMap:
     sizes = read_sizes(
         config, vocab=256000, length=8192, width=3072, inner=24576, layers=28, heads=16, kv_heads=16, head_dim=256
     )
@@ -36,12 +35,12 @@ def mapping(config: Config) -> Layout:
     return with_whole_norms(layout)
 
 
-def gemma_layout(architecture: str, config: Config, sizes: Sizes) -> Layout:
+def gemma_layout(architecture: str, config: Config, sizes: Sizes) -> TensorMap:
     config.require("use_bidirectional_attention", False)
     return llama_layout(architecture, config.with_defaults(tie_word_embeddings=True), sizes)
 
 
-def with_whole_norms(layout: Layout) -> Layout:
+def with_whole_norms(layout: TensorMap) -> TensorMap:
     """Add the 1 to the weights of every norm, as llama.cpp's files do."""
 
     def plus_one(tensor: CheckpointTensor) -> Tensor:
@@ -53,11 +52,11 @@ def with_whole_norms(layout: Layout) -> Layout:
     return layout
 
 
-def embed_scaled(g: Builder, shape: Shape, weights: Weights) -> Value:
+def embed_scaled(g: Builder, shape: HParams, weights: Weights) -> Value:
     return g.embed(g.tokens, weights["token_embd"].weight, factor=math.sqrt(shape.width))
 
 
-def build(g: Builder, shape: Shape, weights: Weights) -> Value:
+def build(g: Builder, shape: HParams, weights: Weights) -> Value:
     activation = shape.text("nspeed.activation", "gelu_tanh")
     angles = rope_angles(g, shape, weights)
     x = embed_scaled(g, shape, weights)

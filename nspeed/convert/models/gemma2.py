@@ -2,15 +2,14 @@
 
 import math
 
-from nspeed.convert.blocks import attend, gated_mlp, output_head, project_qkv, rms_norm, rotate
 from nspeed.convert.config import Config
-from nspeed.convert.layout import Layers, Layout
+from nspeed.convert.hparams import HParams, Weights
+from nspeed.convert.layers.blocks import attend, gated_mlp, output_head, project_qkv, rms_norm, rotate
+from nspeed.convert.layers.parts import Sizes, attention_layers, gated_mlp_layers, read_sizes
+from nspeed.convert.layers.rope import DEFAULT_BASE, map_rope, rope_angles, whole_head_rope
+from nspeed.convert.layers.sliding_window import map_windows, sliding_blocks, window_size
 from nspeed.convert.models import gemma
-from nspeed.convert.parts import Sizes, attention_layers, gated_mlp_layers, read_sizes
-from nspeed.convert.rope import DEFAULT_BASE, rope_angles
-from nspeed.convert.rope_config import map_rope, whole_head_rope
-from nspeed.convert.shape import Shape, Weights
-from nspeed.convert.windows import map_windows, sliding_blocks, window_size
+from nspeed.convert.tensor_map import Layers, TensorMap
 from nspeed.ir import Builder, Value
 
 ARCHITECTURE = "gemma2"
@@ -19,7 +18,7 @@ _PERIOD = 2
 _WINDOW = 4096
 
 
-def mapping(config: Config) -> Layout:
+def mapping(config: Config) -> TensorMap:
     config = config.with_defaults(sliding_window=_WINDOW, attn_logit_softcapping=50.0, final_logit_softcapping=30.0)
     sizes = read_sizes(config, vocab=256000, length=8192, **SIZES)
     layout = capped_layout(ARCHITECTURE, config, sizes)
@@ -30,7 +29,7 @@ def mapping(config: Config) -> Layout:
     return gemma.with_whole_norms(layout)
 
 
-def capped_layout(architecture: str, config: Config, sizes: Sizes) -> Layout:
+def capped_layout(architecture: str, config: Config, sizes: Sizes) -> TensorMap:
     layout = gemma.gemma_layout(architecture, config, sizes)
     layout.set_keys(
         {
@@ -53,13 +52,13 @@ def block_layers(block: Layers, config: Config, sizes: Sizes) -> None:
     block.norm("post_ffw_norm", "post_feedforward_layernorm", sizes.width, bias=False)
 
 
-def score_scale(shape: Shape, blocks_of_27b: int) -> float:
+def score_scale(shape: HParams, blocks_of_27b: int) -> float:
     """llama.cpp's files lack the key. It knows the one model with an unusual scale by its depth."""
     span = shape.width // shape.heads if shape.block_count == blocks_of_27b else shape.head_dim
     return shape.number("attention.scale", 0.0) or 1 / math.sqrt(span)
 
 
-def build(g: Builder, shape: Shape, weights: Weights) -> Value:
+def build(g: Builder, shape: HParams, weights: Weights) -> Value:
     activation = shape.text("nspeed.activation", "gelu_tanh")
     scale, softcap = score_scale(shape, 46), shape.number("attn_logit_softcapping", 50.0) or None
     far = near = rope_angles(g, shape, weights)

@@ -1,13 +1,13 @@
 """The text part of a Gemma 3 that also sees images. The vision tower is left out."""
 
 from nspeed.convert.config import Config
-from nspeed.convert.layout import Layout
 from nspeed.convert.models import gemma3_text
+from nspeed.convert.tensor_map import TensorMap
 
 ARCHITECTURE = gemma3_text.ARCHITECTURE
 
 
-def mapping(config: Config) -> Layout:
+def mapping(config: Config) -> TensorMap:
     text = config.section("text_config")
     # transformers' multimodal class would pass over it.
     text.require("final_logit_softcapping", None)

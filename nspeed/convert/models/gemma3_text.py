@@ -1,21 +1,27 @@
 """Gemma 3: Gemma 2 with norms on the heads of Q and K. Five blocks in six have a window, and a rope of their own."""
 
-from nspeed.convert.blocks import attend, gated_mlp, output_head, project_qkv, rms_norm, rms_norm_heads, rotate
 from nspeed.convert.config import Config
-from nspeed.convert.layout import Layout
+from nspeed.convert.hparams import HParams, Weights, full_key
+from nspeed.convert.layers.blocks import attend, gated_mlp, output_head, project_qkv, rms_norm, rms_norm_heads, rotate
+from nspeed.convert.layers.parts import Sizes, head_norm_layers, read_sizes
+from nspeed.convert.layers.rope import (
+    ORIGINAL_LENGTH_KEY,
+    base_powers,
+    map_rope,
+    rope_angles,
+    rotary_dims,
+    whole_head_rope,
+)
+from nspeed.convert.layers.sliding_window import map_windows, slides, sliding_blocks, window_size
 from nspeed.convert.models import gemma, gemma2
-from nspeed.convert.parts import Sizes, head_norm_layers, read_sizes
-from nspeed.convert.rope import ORIGINAL_LENGTH_KEY, base_powers, rope_angles, rotary_dims
-from nspeed.convert.rope_config import map_rope, whole_head_rope
-from nspeed.convert.shape import Shape, Weights, full_key
-from nspeed.convert.windows import map_windows, slides, sliding_blocks, window_size
+from nspeed.convert.tensor_map import TensorMap
 from nspeed.ir import Builder, Value
 
 ARCHITECTURE = "gemma3"
 _PERIOD = 6
 
 
-def mapping(config: Config) -> Layout:
+def mapping(config: Config) -> TensorMap:
     config = config.with_defaults(sliding_window=4096)
     sizes = read_sizes(config, vocab=262208, length=131072, **gemma2.SIZES)
     layout = gemma2.capped_layout(ARCHITECTURE, config, sizes)
@@ -30,7 +36,7 @@ def mapping(config: Config) -> Layout:
     return gemma.with_whole_norms(layout)
 
 
-def _map_ropes(layout: Layout, config: Config, sizes: Sizes) -> None:
+def _map_ropes(layout: TensorMap, config: Config, sizes: Sizes) -> None:
     local = config.without("rope_theta").with_aliases(rope_local_base_freq="rope_theta")
     near = whole_head_rope(local, layer_type="sliding_attention")
     near.require("rope_type", "default")
@@ -42,7 +48,7 @@ def _map_ropes(layout: Layout, config: Config, sizes: Sizes) -> None:
         del layout.metadata[full_key(ARCHITECTURE, ORIGINAL_LENGTH_KEY)]
 
 
-def build(g: Builder, shape: Shape, weights: Weights) -> Value:
+def build(g: Builder, shape: HParams, weights: Weights) -> Value:
     activation = shape.text("nspeed.activation", "gelu_tanh")
     scale = gemma2.score_scale(shape, 62)
     far = rope_angles(g, shape, weights)

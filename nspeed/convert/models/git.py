@@ -2,14 +2,14 @@
 
 import numpy as np
 
-from nspeed.convert.blocks import embed_tokens, layer_norm, mlp, output_head, project_qkv
 from nspeed.convert.config import Config
-from nspeed.convert.layout import AnyOf, Computed, Layout, Source
-from nspeed.convert.parts import biased_vocabulary, read_sizes, set_sizes
+from nspeed.convert.hparams import HParams, Weights
+from nspeed.convert.layers.blocks import embed_tokens, layer_norm, mlp, output_head, project_qkv
+from nspeed.convert.layers.parts import biased_vocabulary, read_sizes, set_sizes
+from nspeed.convert.layers.vit import CLIP, Vit, projector_layers, vision_norm, vision_states, with_towers
 from nspeed.convert.processors import square_settings
-from nspeed.convert.shape import Shape, Weights
+from nspeed.convert.tensor_map import AnyOf, Computed, Source, TensorMap
 from nspeed.convert.tensors import constant
-from nspeed.convert.towers import CLIP, Vit, projector_layers, vision_norm, vision_states, with_towers
 from nspeed.formats.source import Floats
 from nspeed.ir import Builder, Value
 from nspeed.media.pixels import PROJECTOR, TOWER
@@ -17,10 +17,10 @@ from nspeed.media.pixels import PROJECTOR, TOWER
 ARCHITECTURE = "git"
 
 
-def mapping(config: Config) -> Layout:
+def mapping(config: Config) -> TensorMap:
     sizes = read_sizes(config, vocab=30522, length=1024, width=768, inner=3072, layers=6, heads=12)
     config.require("position_embedding_type", "absolute")
-    width, layout = sizes.width, with_towers(Layout(ARCHITECTURE, base_prefix="git."), "git")
+    width, layout = sizes.width, with_towers(TensorMap(ARCHITECTURE, base_prefix="git."), "git")
     set_sizes(layout, sizes)
     biased_vocabulary(layout, config, sizes, "embeddings.word_embeddings", "output")
     layout.layer("position_embd", "embeddings.position_embeddings", (sizes.length, width))
@@ -47,7 +47,7 @@ def mapping(config: Config) -> Layout:
     return layout
 
 
-def _vision_layers(config: Config, layout: Layout, width: int, token: int) -> None:
+def _vision_layers(config: Config, layout: TensorMap, width: int, token: int) -> None:
     vision = config.section("vision_config").with_defaults(**CLIP | {"patch_size": 16})
     vit = Vit(vision, layout, ("image_encoder.vision_model.", "image_encoder."))
     vit.clip_layers(vit.depth, has_class=True, final_norm=True)
@@ -68,7 +68,7 @@ def _vision_layers(config: Config, layout: Layout, width: int, token: int) -> No
     layout.media = lambda processor: {"image": rows | square_settings(processor, vision, "CLIP")}
 
 
-def build_towers(g: Builder, shape: Shape, weights: Weights) -> None:
+def build_towers(g: Builder, shape: HParams, weights: Weights) -> None:
     g.tower(TOWER, vision_norm(g, vision_states(g, shape, weights)[-1], weights, "v.post_ln", shape))
     x = g.features(weights.outputs("v.patch_embd"))
     if "mm.frame_embd" in weights:
@@ -76,7 +76,7 @@ def build_towers(g: Builder, shape: Shape, weights: Weights) -> None:
     g.tower(PROJECTOR, vision_norm(g, g.linear(x, *weights["mm.0"]), weights, "mm.norm", shape))
 
 
-def build(g: Builder, shape: Shape, weights: Weights) -> Value:
+def build(g: Builder, shape: HParams, weights: Weights) -> Value:
     heads, token = shape.heads, shape.token_id("nspeed.prefix_token_id")
     position, in_prefix = g.prefix_positions()
     given = embed_tokens(g, weights)

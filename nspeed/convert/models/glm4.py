@@ -1,27 +1,34 @@
 """GLM-4-0414 and GLM-Z1: rope turns half of each head, and a norm follows attention and the MLP."""
 
-from nspeed.convert.blocks import attend, embed_tokens, joint_gated_mlp, output_head, project_qkv, rms_norm, rotate
 from nspeed.convert.config import Config
-from nspeed.convert.layout import Layout
-from nspeed.convert.parts import attention_layers, joint_gated_mlp_layers, llama_layout, norm_layers, read_sizes
-from nspeed.convert.rope import rope_angles
-from nspeed.convert.rope_config import map_rope, rope_settings
-from nspeed.convert.shape import Shape, Weights
+from nspeed.convert.hparams import HParams, Weights
+from nspeed.convert.layers.blocks import (
+    attend,
+    embed_tokens,
+    joint_gated_mlp,
+    output_head,
+    project_qkv,
+    rms_norm,
+    rotate,
+)
+from nspeed.convert.layers.parts import attention_layers, joint_gated_mlp_layers, llama_layout, norm_layers, read_sizes
+from nspeed.convert.layers.rope import map_rope, rope_angles, rope_settings
+from nspeed.convert.tensor_map import TensorMap
 from nspeed.ir import Builder, Value
 
 ARCHITECTURE = "glm4"
 
 
-def mapping(config: Config) -> Layout:
+def mapping(config: Config) -> TensorMap:
     layout = glm_layout(ARCHITECTURE, config)
-    shape = Shape(layout.metadata)
+    shape = HParams(layout.metadata)
     for block in layout.blocks("layers", shape.block_count):
         block.norm("post_attention_norm", "post_self_attn_layernorm", shape.width, bias=False)
         block.norm("post_ffw_norm", "post_mlp_layernorm", shape.width, bias=False)
     return layout
 
 
-def glm_layout(architecture: str, config: Config) -> Layout:
+def glm_layout(architecture: str, config: Config) -> TensorMap:
     """All but the norms that follow attention and the MLP."""
     sizes = read_sizes(
         config, vocab=151552, length=131072, width=4096, inner=13696, layers=40, heads=32, kv_heads=2, head_dim=128
@@ -35,7 +42,7 @@ def glm_layout(architecture: str, config: Config) -> Layout:
     return layout
 
 
-def build(g: Builder, shape: Shape, weights: Weights) -> Value:
+def build(g: Builder, shape: HParams, weights: Weights) -> Value:
     activation = shape.text("nspeed.activation", "silu")
     angles = rope_angles(g, shape, weights)
     x = embed_tokens(g, weights)

@@ -2,11 +2,19 @@
 
 import math
 
-from nspeed.convert.blocks import attend, embed_positions, embed_tokens, layer_norm, mlp, output_head, project_qkv
 from nspeed.convert.config import Config
-from nspeed.convert.layout import Layout
-from nspeed.convert.parts import GPT_NAMES, Sizes, gpt_layout, read_gpt_sizes
-from nspeed.convert.shape import Shape, Weights
+from nspeed.convert.hparams import HParams, Weights
+from nspeed.convert.layers.blocks import (
+    attend,
+    embed_positions,
+    embed_tokens,
+    layer_norm,
+    mlp,
+    output_head,
+    project_qkv,
+)
+from nspeed.convert.layers.parts import GPT_NAMES, Sizes, gpt_layout, read_gpt_sizes
+from nspeed.convert.tensor_map import TensorMap
 from nspeed.convert.tensors import transposed
 from nspeed.ir import Builder, Value
 
@@ -14,7 +22,7 @@ ARCHITECTURE = "gpt2"
 SIZES = {"vocab": 50257, "length": 1024, "width": 768, "layers": 12, "heads": 12}
 
 
-def mapping(config: Config) -> Layout:
+def mapping(config: Config) -> TensorMap:
     config = config.with_old_names(**GPT_NAMES)
     sizes = read_gpt_sizes(config, "n_inner", **SIZES)
     layout = gpt2_layout(ARCHITECTURE, config, sizes)
@@ -30,7 +38,7 @@ def mapping(config: Config) -> Layout:
     return layout
 
 
-def gpt2_layout(architecture: str, config: Config, sizes: Sizes) -> Layout:
+def gpt2_layout(architecture: str, config: Config, sizes: Sizes) -> TensorMap:
     """All but the blocks."""
     config.require("add_cross_attention", False)
     eps, activation = config.number("layer_norm_epsilon", 1e-5), config.activation("activation_function", "gelu_new")
@@ -42,7 +50,7 @@ def gpt2_layout(architecture: str, config: Config, sizes: Sizes) -> Layout:
     return layout
 
 
-def build(g: Builder, shape: Shape, weights: Weights) -> Value:
+def build(g: Builder, shape: HParams, weights: Weights) -> Value:
     activation = shape.text("nspeed.activation", "gelu_tanh")
     scale = 1 / math.sqrt(shape.head_dim) if shape.flag("nspeed.attention.scale_by_head_dim", True) else 1.0
     by_depth = shape.flag("nspeed.attention.scale_by_depth", False)

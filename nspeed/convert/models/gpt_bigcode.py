@@ -3,15 +3,15 @@
 from dataclasses import replace
 
 from nspeed.convert.config import Config
-from nspeed.convert.layout import Layout
+from nspeed.convert.layers.parts import GPT_NAMES, mlp_layers, read_gpt_sizes
 from nspeed.convert.models import gpt2
-from nspeed.convert.parts import GPT_NAMES, mlp_layers, read_gpt_sizes
+from nspeed.convert.tensor_map import TensorMap
 from nspeed.convert.tensors import groups_to_qkv
 
 ARCHITECTURE = "starcoder"
 
 
-def mapping(config: Config) -> Layout:
+def mapping(config: Config) -> TensorMap:
     config = config.with_old_names(**GPT_NAMES)
     sizes = read_gpt_sizes(config, "n_inner", **gpt2.SIZES)
     sizes = replace(sizes, kv_heads=1 if config.flag("multi_query", True) else sizes.heads)

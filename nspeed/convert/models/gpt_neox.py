@@ -1,19 +1,18 @@
 """GPT-NeoX (Pythia, Dolly): attention and MLP read the same residual; rope turns part of each head."""
 
-from nspeed.convert.blocks import attend, embed_tokens, layer_norm, mlp, output_head, project_qkv, rotate
 from nspeed.convert.config import Config
-from nspeed.convert.layout import Layout
-from nspeed.convert.parts import gpt_layout, mlp_layers, norm_layers, read_sizes
-from nspeed.convert.rope import rope_angles
-from nspeed.convert.rope_config import map_rope, rope_settings
-from nspeed.convert.shape import Shape, Weights
+from nspeed.convert.hparams import HParams, Weights
+from nspeed.convert.layers.blocks import attend, embed_tokens, layer_norm, mlp, output_head, project_qkv, rotate
+from nspeed.convert.layers.parts import gpt_layout, mlp_layers, norm_layers, read_sizes
+from nspeed.convert.layers.rope import map_rope, rope_angles, rope_settings
+from nspeed.convert.tensor_map import TensorMap
 from nspeed.convert.tensors import heads_to_qkv
 from nspeed.ir import Builder, Value
 
 ARCHITECTURE = "gptneox"
 
 
-def mapping(config: Config) -> Layout:
+def mapping(config: Config) -> TensorMap:
     config = config.without("num_key_value_heads")
     sizes = read_sizes(config, vocab=50432, length=2048, width=6144, inner=24576, layers=44, heads=64)
     config.require("head_dim", sizes.width // sizes.heads)
@@ -34,7 +33,7 @@ def mapping(config: Config) -> Layout:
     return layout
 
 
-def build(g: Builder, shape: Shape, weights: Weights) -> Value:
+def build(g: Builder, shape: HParams, weights: Weights) -> Value:
     activation = shape.text("nspeed.activation", "gelu_tanh")
     parallel = shape.flag("use_parallel_residual", True)
     angles = rope_angles(g, shape, weights)

@@ -2,23 +2,30 @@
 
 from collections.abc import Callable
 
-from nspeed.convert.blocks import attend, embed_tokens, layer_norm, mlp, output_head, project_qkv, rotate
 from nspeed.convert.config import Config
-from nspeed.convert.layout import Layers, Layout
-from nspeed.convert.parts import GPT_NAMES, Sizes, biased_vocabulary, gpt_layout, mlp_layers, qkv_layers, read_gpt_sizes
-from nspeed.convert.rope import rope_angles
-from nspeed.convert.rope_config import fixed_rope, map_rope
-from nspeed.convert.shape import Shape, Weights
+from nspeed.convert.hparams import HParams, Weights
+from nspeed.convert.layers.blocks import attend, embed_tokens, layer_norm, mlp, output_head, project_qkv, rotate
+from nspeed.convert.layers.parts import (
+    GPT_NAMES,
+    Sizes,
+    biased_vocabulary,
+    gpt_layout,
+    mlp_layers,
+    qkv_layers,
+    read_gpt_sizes,
+)
+from nspeed.convert.layers.rope import fixed_rope, map_rope, rope_angles
+from nspeed.convert.tensor_map import Layers, TensorMap
 from nspeed.ir import Builder, Value
 
 ARCHITECTURE = "gptj"
 
 
-def mapping(config: Config) -> Layout:
+def mapping(config: Config) -> TensorMap:
     return gptj_layout(config, lambda block, sizes: qkv_layers(block, sizes, bias=False, source="attn"))
 
 
-def gptj_layout(config: Config, declare_qkv: Callable[[Layers, Sizes], None]) -> Layout:
+def gptj_layout(config: Config, declare_qkv: Callable[[Layers, Sizes], None]) -> TensorMap:
     config = config.with_old_names(**GPT_NAMES).with_defaults(rotary_dim=64)
     sizes = read_gpt_sizes(config, "n_inner", vocab=50400, length=2048, width=4096, layers=28, heads=16)
     eps, activation = config.number("layer_norm_epsilon", 1e-5), config.activation("activation_function", "gelu_new")
@@ -34,7 +41,7 @@ def gptj_layout(config: Config, declare_qkv: Callable[[Layers, Sizes], None]) ->
     return layout
 
 
-def build(g: Builder, shape: Shape, weights: Weights) -> Value:
+def build(g: Builder, shape: HParams, weights: Weights) -> Value:
     activation = shape.text("nspeed.activation", "gelu_tanh")
     angles = rope_angles(g, shape, weights)
     x = embed_tokens(g, weights)

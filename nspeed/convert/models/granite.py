@@ -2,28 +2,28 @@
 
 from collections.abc import Callable
 
-from nspeed.convert.blocks import attend, embed_tokens, gated_mlp, output_head, project_qkv, rms_norm, rotate
 from nspeed.convert.config import Config
-from nspeed.convert.layout import Layout
+from nspeed.convert.hparams import HParams, Weights
+from nspeed.convert.layers.blocks import attend, embed_tokens, gated_mlp, output_head, project_qkv, rms_norm, rotate
+from nspeed.convert.layers.parts import read_sizes
+from nspeed.convert.layers.rope import rope_angles
 from nspeed.convert.models import llama
-from nspeed.convert.parts import read_sizes
-from nspeed.convert.rope import rope_angles
-from nspeed.convert.shape import Shape, Weights
+from nspeed.convert.tensor_map import TensorMap
 from nspeed.errors import ModelFileError
 from nspeed.ir import Builder, Value
 
 ARCHITECTURE = "granite"
 
 
-def mapping(config: Config) -> Layout:
+def mapping(config: Config) -> TensorMap:
     layout = llama.dense_layout(ARCHITECTURE, config, read_sizes(config, **llama.SIZES))
     map_multipliers(layout, config)
     return layout
 
 
-def map_multipliers(layout: Layout, config: Config) -> None:
+def map_multipliers(layout: TensorMap, config: Config) -> None:
     # A null leaves the scale to PyTorch's attention, which takes the usual one.
-    config, usual = config.with_defaults(attention_multiplier=1.0), Shape(layout.metadata).head_dim ** -0.5
+    config, usual = config.with_defaults(attention_multiplier=1.0), HParams(layout.metadata).head_dim ** -0.5
     layout.set_keys(
         {
             "embedding_scale": config.positive("embedding_multiplier", 1.0),
@@ -34,13 +34,13 @@ def map_multipliers(layout: Layout, config: Config) -> None:
     )
 
 
-def build(g: Builder, shape: Shape, weights: Weights) -> Value:
+def build(g: Builder, shape: HParams, weights: Weights) -> Value:
     activation = shape.text("nspeed.activation", "silu")
     return scaled_decoder(g, shape, weights, lambda x, block: gated_mlp(g, x, block, activation))
 
 
 def scaled_decoder(
-    g: Builder, shape: Shape, weights: Weights, feed_forward: Callable[[Value, Weights], Value]
+    g: Builder, shape: HParams, weights: Weights, feed_forward: Callable[[Value, Weights], Value]
 ) -> Value:
     if not shape.flag("rope.scaling.finetuned", True):  # llama.cpp's way to say so, for Granite alone.
         raise ModelFileError("The model is a Granite without rope. This variant is not supported.")

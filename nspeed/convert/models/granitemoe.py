@@ -1,12 +1,12 @@
 """Granite MoE: a Granite whose MLPs are mixtures of experts."""
 
 from nspeed.convert.config import Config
-from nspeed.convert.experts import expert_layers, map_experts, routed_mlp, router_layer
-from nspeed.convert.layout import Layout
+from nspeed.convert.hparams import HParams, Weights
+from nspeed.convert.layers.moe import expert_layers, map_experts, routed_mlp, router_layer
+from nspeed.convert.layers.parts import attention_layers, llama_layout, norm_layers, read_sizes
+from nspeed.convert.layers.rope import map_rope, whole_head_rope
 from nspeed.convert.models import granite, llama
-from nspeed.convert.parts import attention_layers, llama_layout, norm_layers, read_sizes
-from nspeed.convert.rope_config import map_rope, whole_head_rope
-from nspeed.convert.shape import Shape, Weights
+from nspeed.convert.tensor_map import TensorMap
 from nspeed.convert.tensors import halves_to_pairs
 from nspeed.ir import Builder, Value
 
@@ -17,7 +17,7 @@ _JOINT = (
 )
 
 
-def mapping(config: Config) -> Layout:
+def mapping(config: Config) -> TensorMap:
     sizes = read_sizes(config, **llama.SIZES)
     layout = llama_layout(ARCHITECTURE, config, sizes)
     map_rope(layout, whole_head_rope(config), sizes.head_dim, sizes.length)
@@ -33,5 +33,5 @@ def mapping(config: Config) -> Layout:
     return layout
 
 
-def build(g: Builder, shape: Shape, weights: Weights) -> Value:
+def build(g: Builder, shape: HParams, weights: Weights) -> Value:
     return granite.scaled_decoder(g, shape, weights, lambda x, block: routed_mlp(g, x, block, shape, normalize=True))

@@ -3,10 +3,10 @@
 from typing import Any
 
 from nspeed.convert.config import Config
-from nspeed.convert.layout import Layout
+from nspeed.convert.hparams import HParams, Weights
+from nspeed.convert.layers.vit import SIGLIP, Vit, project, projector_layers, text_layout, vision_norm, vision_states
 from nspeed.convert.processors import HALF_COLORS, image_processor, patch_settings
-from nspeed.convert.shape import Shape, Weights
-from nspeed.convert.towers import SIGLIP, Vit, project, projector_layers, text_layout, vision_norm, vision_states
+from nspeed.convert.tensor_map import TensorMap
 from nspeed.errors import CheckpointError
 from nspeed.ir import Builder
 from nspeed.media.pixels import PROJECTOR, TOWER
@@ -26,7 +26,7 @@ _TEXTS = {
 _LANCZOS = 1
 
 
-def mapping(config: Config) -> Layout:
+def mapping(config: Config) -> TensorMap:
     text = config.section("text_config") if config.has("text_config") else Config({"rms_norm_eps": 1e-5}, config.origin)
     layout = text_layout("idefics3", text, "text_model")
     layout.base_prefix = "model.text_model."
@@ -61,6 +61,6 @@ def _settings(config: Config, vision: Config, processor: Config) -> dict[str, An
     }
 
 
-def build_towers(g: Builder, shape: Shape, weights: Weights) -> None:
+def build_towers(g: Builder, shape: HParams, weights: Weights) -> None:
     g.tower(TOWER, vision_norm(g, vision_states(g, shape, weights)[-1], weights, "v.post_ln", shape))
     g.tower(PROJECTOR, project(g, g.features(weights.tensors["mm.0.weight"].shape[1]), shape, weights))

@@ -4,12 +4,12 @@ import math
 
 import numpy as np
 
-from nspeed.convert.blocks import embed_tokens, gated_mlp, output_head, rms_norm
 from nspeed.convert.config import Config
-from nspeed.convert.experts import expert_layers, map_experts, routed_mlp, router_layer
-from nspeed.convert.layout import Layers, Layout, Source
-from nspeed.convert.parts import attention_layers, llama_layout, mlp_layers, read_sizes
-from nspeed.convert.shape import Shape, Weights
+from nspeed.convert.hparams import HParams, Weights
+from nspeed.convert.layers.blocks import embed_tokens, gated_mlp, output_head, rms_norm
+from nspeed.convert.layers.moe import expert_layers, map_experts, routed_mlp, router_layer
+from nspeed.convert.layers.parts import attention_layers, llama_layout, mlp_layers, read_sizes
+from nspeed.convert.tensor_map import Layers, Source, TensorMap
 from nspeed.convert.tensors import CheckpointTensor
 from nspeed.formats.source import Tensor
 from nspeed.ir import Builder, Value
@@ -36,7 +36,7 @@ def _every(config: Config, kind: str, period: int, offset: int, layers: int) -> 
     return [index % period == first for index in range(layers)]
 
 
-def _mamba_layers(layout: Layout, block: Layers, config: Config, width: int) -> None:
+def _mamba_layers(layout: TensorMap, block: Layers, config: Config, width: int) -> None:
     inner, taps = config.count("mamba_expand", 2) * width, config.count("mamba_d_conv", 4)
     size, bias = config.count("mamba_d_state", 16), config.flag("mamba_proj_bias", False)
     rank = -(-width // 16) if config.values.get("mamba_dt_rank", "auto") == "auto" else config.count("mamba_dt_rank")
@@ -55,7 +55,7 @@ def _mamba_layers(layout: Layout, block: Layers, config: Config, width: int) -> 
     block.linear("ssm_out", "mamba.out_proj", inner, width, bias=bias)
 
 
-def mapping(config: Config) -> Layout:
+def mapping(config: Config) -> TensorMap:
     sizes = read_sizes(config, vocab=65536, length=262144, width=4096, inner=14336, layers=32, heads=32, kv_heads=8)
     config.require("sliding_window", None)
     count = config.with_aliases(num_local_experts="num_experts").count("num_experts", 16)
@@ -82,7 +82,7 @@ def mapping(config: Config) -> Layout:
     return layout
 
 
-def _mamba(g: Builder, x: Value, block: Weights, shape: Shape, activation: str) -> Value:
+def _mamba(g: Builder, x: Value, block: Weights, shape: HParams, activation: str) -> Value:
     inner, size, rank = (shape.count(f"ssm.{key}") for key in ("inner_size", "state_size", "time_step_rank"))
     x, gate = g.split(g.linear(x, *block["ssm_in"]), [inner, inner])
     x = g.activation(g.conv(x, *block["ssm_conv1d"]), activation)
@@ -92,14 +92,14 @@ def _mamba(g: Builder, x: Value, block: Weights, shape: Shape, activation: str) 
     return g.linear(y * g.activation(gate, "silu"), *block["ssm_out"])
 
 
-def _attention(g: Builder, x: Value, block: Weights, shape: Shape) -> Value:
+def _attention(g: Builder, x: Value, block: Weights, shape: HParams) -> Value:
     q, k, v = (g.linear(x, *block[f"attn_{part}"]) for part in "qkv")
     kv_heads = block.outputs("attn_k") // shape.head_dim
     mixed = g.attention(q, k, v, heads=shape.heads, kv_heads=kv_heads, scale=1 / math.sqrt(shape.head_dim))
     return g.linear(mixed, *block["attn_output"])
 
 
-def build(g: Builder, shape: Shape, weights: Weights) -> Value:
+def build(g: Builder, shape: HParams, weights: Weights) -> Value:
     activation = shape.text("nspeed.activation", "silu")
     attending = shape.block_flags("attention.head_count_kv") or [True] * shape.block_count
     # A model with one expert has plain MLPs.

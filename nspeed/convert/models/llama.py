@@ -1,21 +1,20 @@
 """Llama (SmolLM, TinyLlama, Code Llama, Magicoder): RMS norms, rope over whole heads and a gated MLP."""
 
-from nspeed.convert.blocks import attend, embed_tokens, gated_mlp, output_head, project_qkv, rms_norm, rotate
 from nspeed.convert.config import Config
-from nspeed.convert.layout import Layout
-from nspeed.convert.parts import Sizes, attention_layers, gated_mlp_layers, llama_layout, norm_layers, read_sizes
-from nspeed.convert.rope import rope_angles
-from nspeed.convert.rope_config import map_rope, whole_head_rope
-from nspeed.convert.shape import Shape, Weights
+from nspeed.convert.hparams import HParams, Weights
+from nspeed.convert.layers.blocks import attend, embed_tokens, gated_mlp, output_head, project_qkv, rms_norm, rotate
+from nspeed.convert.layers.parts import Sizes, attention_layers, gated_mlp_layers, llama_layout, norm_layers, read_sizes
+from nspeed.convert.layers.rope import map_rope, rope_angles, whole_head_rope
+from nspeed.convert.layers.sliding_window import windowed_blocks
+from nspeed.convert.tensor_map import TensorMap
 from nspeed.convert.tensors import halves_to_pairs
-from nspeed.convert.windows import windowed_blocks
 from nspeed.ir import Builder, Value
 
 ARCHITECTURE = "llama"
 SIZES = {"vocab": 32000, "length": 2048, "width": 4096, "inner": 11008, "layers": 32, "heads": 32}
 
 
-def mapping(config: Config) -> Layout:
+def mapping(config: Config) -> TensorMap:
     sizes = read_sizes(config, **SIZES)
     # LlamaConfig has no such key, yet transformers' cache drops old tokens by it.
     if config.flag("use_sliding_window", True) and config.count("sliding_window", sizes.length) < sizes.length:
@@ -23,7 +22,7 @@ def mapping(config: Config) -> Layout:
     return dense_layout(ARCHITECTURE, config, sizes)
 
 
-def dense_layout(architecture: str, config: Config, sizes: Sizes) -> Layout:
+def dense_layout(architecture: str, config: Config, sizes: Sizes) -> TensorMap:
     layout = llama_layout(architecture, config, sizes)
     map_rope(layout, whole_head_rope(config), sizes.head_dim, sizes.length)
     bias = config.flag("attention_bias", False)
@@ -34,7 +33,7 @@ def dense_layout(architecture: str, config: Config, sizes: Sizes) -> Layout:
     return layout
 
 
-def build(g: Builder, shape: Shape, weights: Weights) -> Value:
+def build(g: Builder, shape: HParams, weights: Weights) -> Value:
     activation = shape.text("nspeed.activation", "silu")
     angles = rope_angles(g, shape, weights)
     x = embed_tokens(g, weights)

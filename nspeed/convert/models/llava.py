@@ -3,10 +3,8 @@
 from typing import Any
 
 from nspeed.convert.config import Config
-from nspeed.convert.layout import Layout
-from nspeed.convert.processors import square_settings
-from nspeed.convert.shape import Shape, Weights
-from nspeed.convert.towers import (
+from nspeed.convert.hparams import HParams, Weights
+from nspeed.convert.layers.vit import (
     CLIP,
     SIGLIP,
     Vit,
@@ -16,6 +14,8 @@ from nspeed.convert.towers import (
     text_layout,
     vision_states,
 )
+from nspeed.convert.processors import square_settings
+from nspeed.convert.tensor_map import TensorMap
 from nspeed.ir import Builder
 from nspeed.media.pixels import TOWER
 
@@ -32,7 +32,7 @@ _CLIP_LARGE = {
 }
 
 
-def mapping(config: Config) -> Layout:
+def mapping(config: Config) -> TensorMap:
     layout = language_model("llava", config)
     vision = config.section("vision_config") if config.has("vision_config") else Config(_CLIP_LARGE, config.origin)
     if (tower := vision.text("model_type", "clip_vision_model")) not in _TOWERS:
@@ -50,7 +50,7 @@ def mapping(config: Config) -> Layout:
     return layout
 
 
-def language_model(family: str, config: Config) -> Layout:
+def language_model(family: str, config: Config) -> TensorMap:
     text = config.section("text_config")
     # transformers' LLaVA puts a plain head on the text model, whatever that family's own head does.
     text = Config({**text.values, "final_logit_softcapping": None, "logits_scaling": None}, text.origin)
@@ -67,7 +67,7 @@ def row_settings(config: Config, *, has_class: bool) -> dict[str, Any]:
     return {"kind": "square", "token": token, "class_rows": int(has_class), "dropped_rows": int(strategy == "default")}
 
 
-def build_towers(g: Builder, shape: Shape, weights: Weights) -> None:
+def build_towers(g: Builder, shape: HParams, weights: Weights) -> None:
     states = vision_states(g, shape, weights)
     chosen = [states[int(layer)] for layer in shape.text("nspeed.vision.feature_layers", "-1").split()]
     g.tower(TOWER, project(g, g.concat(chosen) if len(chosen) > 1 else chosen[0], shape, weights))

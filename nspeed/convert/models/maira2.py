@@ -3,11 +3,8 @@
 from typing import Any
 
 from nspeed.convert.config import Config
-from nspeed.convert.layout import Computed, Layout
-from nspeed.convert.models import llava
-from nspeed.convert.processors import square_settings
-from nspeed.convert.shape import Shape, Weights
-from nspeed.convert.towers import (
+from nspeed.convert.hparams import HParams, Weights
+from nspeed.convert.layers.vit import (
     VISION_SIZES,
     Vit,
     chosen_layers,
@@ -16,6 +13,9 @@ from nspeed.convert.towers import (
     vision_norm,
     vision_states,
 )
+from nspeed.convert.models import llava
+from nspeed.convert.processors import square_settings
+from nspeed.convert.tensor_map import Computed, TensorMap
 from nspeed.formats.source import Floats
 from nspeed.ir import Builder
 from nspeed.media.pixels import TOWER
@@ -25,7 +25,7 @@ ARCHITECTURE = "maira2"  # A file has that of its text model.
 _DINO = {**VISION_SIZES, "image_size": 224, "patch_size": 14, "layer_norm_eps": 1e-6, "reshape_hidden_states": True}
 
 
-def mapping(config: Config) -> Layout:
+def mapping(config: Config) -> TensorMap:
     layout = llava.language_model("maira2", config)
     vision = config.section("vision_config").with_defaults(**_DINO)
     vision.require("model_type", "dinov2")
@@ -100,6 +100,6 @@ def _backbone_layers(vit: Vit, used: int) -> None:
         vit.leave_out("layernorm.")
 
 
-def build_towers(g: Builder, shape: Shape, weights: Weights) -> None:
+def build_towers(g: Builder, shape: HParams, weights: Weights) -> None:
     states = vision_norm(g, vision_states(g, shape, weights)[-1], weights, "v.post_ln", shape)
     g.tower(TOWER, project(g, states, shape, weights))

@@ -1,23 +1,22 @@
 """Mixtral: a Mistral in which each token goes through two of eight MLPs."""
 
-from nspeed.convert.blocks import attend, embed_tokens, output_head, project_qkv, rms_norm, rotate
 from nspeed.convert.config import Config
-from nspeed.convert.experts import expert_layers, map_experts, routed_mlp, router_layer
-from nspeed.convert.layout import Layout
+from nspeed.convert.hparams import HParams, Weights
+from nspeed.convert.layers.blocks import attend, embed_tokens, output_head, project_qkv, rms_norm, rotate
+from nspeed.convert.layers.moe import expert_layers, map_experts, routed_mlp, router_layer
+from nspeed.convert.layers.parts import attention_layers, llama_layout, norm_layers, read_sizes
+from nspeed.convert.layers.rope import map_rope, rope_angles, whole_head_rope
+from nspeed.convert.layers.sliding_window import map_one_window, windowed_blocks
 from nspeed.convert.models import llama
-from nspeed.convert.parts import attention_layers, llama_layout, norm_layers, read_sizes
-from nspeed.convert.rope import rope_angles
-from nspeed.convert.rope_config import map_rope, whole_head_rope
-from nspeed.convert.shape import Shape, Weights
+from nspeed.convert.tensor_map import TensorMap
 from nspeed.convert.tensors import halves_to_pairs
-from nspeed.convert.windows import map_one_window, windowed_blocks
 from nspeed.ir import Builder, Value
 
 ARCHITECTURE = llama.ARCHITECTURE
 _EXPERT = "block_sparse_moe.experts.{}"
 
 
-def mapping(config: Config) -> Layout:
+def mapping(config: Config) -> TensorMap:
     config = config.with_aliases(num_experts="num_local_experts").with_defaults(rms_norm_eps=1e-5)
     sizes = read_sizes(config, vocab=32000, length=131072, width=4096, inner=14336, layers=32, heads=32, kv_heads=8)
     layout = llama_layout(ARCHITECTURE, config, sizes)
@@ -33,11 +32,11 @@ def mapping(config: Config) -> Layout:
     return layout
 
 
-def claims(shape: Shape) -> bool:
+def claims(shape: HParams) -> bool:
     return shape.number("expert_count", 0) > 0
 
 
-def build(g: Builder, shape: Shape, weights: Weights) -> Value:
+def build(g: Builder, shape: HParams, weights: Weights) -> Value:
     angles = rope_angles(g, shape, weights)
     x = embed_tokens(g, weights)
     for block, window in windowed_blocks(shape, weights):

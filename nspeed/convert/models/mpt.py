@@ -2,7 +2,9 @@
 
 from dataclasses import replace
 
-from nspeed.convert.blocks import (
+from nspeed.convert.config import Config
+from nspeed.convert.hparams import HParams, Weights
+from nspeed.convert.layers.blocks import (
     Qkv,
     alibi_slopes,
     attend,
@@ -13,16 +15,14 @@ from nspeed.convert.blocks import (
     output_head,
     project_qkv,
 )
-from nspeed.convert.config import Config
-from nspeed.convert.layout import Layout
-from nspeed.convert.parts import Sizes, gpt_layout, mlp_layers, read_gpt_sizes
-from nspeed.convert.shape import Shape, Weights
+from nspeed.convert.layers.parts import Sizes, gpt_layout, mlp_layers, read_gpt_sizes
+from nspeed.convert.tensor_map import TensorMap
 from nspeed.ir import Builder, Value
 
 ARCHITECTURE = "mpt"
 
 
-def mapping(config: Config) -> Layout:
+def mapping(config: Config) -> TensorMap:
     config = config.with_old_names(d_model="hidden_size", n_heads="num_attention_heads", n_layers="num_hidden_layers")
     config = config.with_aliases(max_seq_len="max_position_embeddings")
     attention = config.section("attn_config")
@@ -79,7 +79,7 @@ def _refuse_other_designs(config: Config, attention: Config) -> None:
     config.section("ffn_config").require("ffn_act_fn", {"name": "gelu", "approximate": "none"})
 
 
-def build(g: Builder, shape: Shape, weights: Weights) -> Value:
+def build(g: Builder, shape: HParams, weights: Weights) -> Value:
     activation = shape.text("nspeed.activation", "gelu_tanh")
     max_bias, limit = shape.number("attention.max_alibi_bias", 0.0), shape.number("attention.clamp_kqv", 0.0)
     slopes = alibi_slopes(shape.heads, max_bias) if max_bias else None

@@ -2,11 +2,19 @@
 
 import numpy as np
 
-from nspeed.convert.blocks import attend, embed_positions, embed_tokens, layer_norm, mlp, output_head, project_qkv
 from nspeed.convert.config import Config
-from nspeed.convert.layout import Layers, Layout
-from nspeed.convert.parts import gpt_layout, mlp_layers, qkv_layers, read_gpt_sizes
-from nspeed.convert.shape import Shape, Weights
+from nspeed.convert.hparams import HParams, Weights
+from nspeed.convert.layers.blocks import (
+    attend,
+    embed_positions,
+    embed_tokens,
+    layer_norm,
+    mlp,
+    output_head,
+    project_qkv,
+)
+from nspeed.convert.layers.parts import gpt_layout, mlp_layers, qkv_layers, read_gpt_sizes
+from nspeed.convert.tensor_map import Layers, TensorMap
 from nspeed.convert.tensors import constant, pick_rows
 from nspeed.ir import Builder, Value
 
@@ -14,7 +22,7 @@ ARCHITECTURE = "opt"
 _UNUSED_POSITIONS = 2  # The table starts with rows for padding.
 
 
-def mapping(config: Config) -> Layout:
+def mapping(config: Config) -> TensorMap:
     sizes = read_gpt_sizes(config, "ffn_dim", vocab=50272, length=2048, width=768, inner=3072, layers=12, heads=12)
     narrow, bias = config.count("word_embed_proj_dim", sizes.width), config.flag("enable_bias", True)
     norm_first, activation = config.flag("do_layer_norm_before", True), config.activation("activation_function", "relu")
@@ -46,7 +54,7 @@ def mapping(config: Config) -> Layout:
     return layout
 
 
-def build(g: Builder, shape: Shape, weights: Weights) -> Value:
+def build(g: Builder, shape: HParams, weights: Weights) -> Value:
     activation, norm_first = shape.text("nspeed.activation", "relu"), shape.flag("nspeed.norm_first", True)
     x = embed_tokens(g, weights)
     if "project_in" in weights:

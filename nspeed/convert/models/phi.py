@@ -1,6 +1,8 @@
 """Phi-1, 1.5 and 2: attention and MLP read one layer norm, rope turns part of each head, and everything has a bias."""
 
-from nspeed.convert.blocks import (
+from nspeed.convert.config import Config
+from nspeed.convert.hparams import HParams, Weights
+from nspeed.convert.layers.blocks import (
     attend,
     embed_tokens,
     layer_norm,
@@ -10,19 +12,16 @@ from nspeed.convert.blocks import (
     project_qkv,
     rotate,
 )
-from nspeed.convert.config import Config
-from nspeed.convert.layout import Layout
-from nspeed.convert.parts import GPT_NAMES, biased_vocabulary, gpt_layout, mlp_layers, qkv_layers, read_sizes
-from nspeed.convert.rope import rope_angles
-from nspeed.convert.rope_config import fixed_rope, map_rope, rope_settings
-from nspeed.convert.shape import Shape, Weights
+from nspeed.convert.layers.parts import GPT_NAMES, biased_vocabulary, gpt_layout, mlp_layers, qkv_layers, read_sizes
+from nspeed.convert.layers.rope import fixed_rope, map_rope, rope_angles, rope_settings
+from nspeed.convert.tensor_map import TensorMap
 from nspeed.ir import Builder, Value
 
 ARCHITECTURE = "phi2"
 ALIASES = ("phi-msft", "mixformer-sequential")
 
 
-def mapping(config: Config) -> Layout:
+def mapping(config: Config) -> TensorMap:
     if config.has("n_embd"):
         return _first_release(config)
     sizes = read_sizes(config, vocab=51200, length=2048, width=2048, inner=8192, layers=24, heads=32)
@@ -42,7 +41,7 @@ def mapping(config: Config) -> Layout:
     return layout
 
 
-def _first_release(config: Config) -> Layout:
+def _first_release(config: Config) -> TensorMap:
     """Before transformers had Phi, Q, K and V were one matrix. At the very first, all layers were in one list."""
     config = config.with_old_names(**GPT_NAMES, n_head_kv="num_key_value_heads")
     sizes = read_sizes(config, vocab=50304, length=2048, layers=20, heads=16)
@@ -64,7 +63,7 @@ def _first_release(config: Config) -> Layout:
     return layout
 
 
-def build(g: Builder, shape: Shape, weights: Weights) -> Value:
+def build(g: Builder, shape: HParams, weights: Weights) -> Value:
     activation = shape.text("nspeed.activation", "gelu_tanh")
     angles = rope_angles(g, shape, weights)
     x = embed_tokens(g, weights)

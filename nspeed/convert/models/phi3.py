@@ -1,19 +1,26 @@
 """Phi-3, 3.5 and 4: a Llama with Q, K and V in one matrix, the gate and the MLP's input in another, and long rope."""
 
-from nspeed.convert.blocks import attend, embed_tokens, joint_gated_mlp, output_head, project_qkv, rms_norm, rotate
 from nspeed.convert.config import Config
-from nspeed.convert.layout import Layout
-from nspeed.convert.parts import joint_gated_mlp_layers, llama_layout, norm_layers, read_sizes
-from nspeed.convert.rope import rope_angles
-from nspeed.convert.rope_config import map_rope, rope_settings
-from nspeed.convert.shape import Shape, Weights
-from nspeed.convert.windows import map_one_window, windowed_blocks
+from nspeed.convert.hparams import HParams, Weights
+from nspeed.convert.layers.blocks import (
+    attend,
+    embed_tokens,
+    joint_gated_mlp,
+    output_head,
+    project_qkv,
+    rms_norm,
+    rotate,
+)
+from nspeed.convert.layers.parts import joint_gated_mlp_layers, llama_layout, norm_layers, read_sizes
+from nspeed.convert.layers.rope import map_rope, rope_angles, rope_settings
+from nspeed.convert.layers.sliding_window import map_one_window, windowed_blocks
+from nspeed.convert.tensor_map import TensorMap
 from nspeed.ir import Builder, Value
 
 ARCHITECTURE = "phi3"
 
 
-def mapping(config: Config) -> Layout:
+def mapping(config: Config) -> TensorMap:
     config = config.with_defaults(rms_norm_eps=1e-5)
     sizes = read_sizes(config, vocab=32064, length=4096, width=3072, inner=8192, layers=32, heads=32)
     layout = llama_layout(ARCHITECTURE, config, sizes)
@@ -28,7 +35,7 @@ def mapping(config: Config) -> Layout:
     return layout
 
 
-def build(g: Builder, shape: Shape, weights: Weights) -> Value:
+def build(g: Builder, shape: HParams, weights: Weights) -> Value:
     activation = shape.text("nspeed.activation", "silu")
     angles = rope_angles(g, shape, weights)
     x = embed_tokens(g, weights)

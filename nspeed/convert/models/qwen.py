@@ -2,12 +2,11 @@
 
 import logging
 
-from nspeed.convert.blocks import attend, embed_tokens, gated_mlp, output_head, project_qkv, rms_norm, rotate
 from nspeed.convert.config import Config
-from nspeed.convert.layout import Layout
-from nspeed.convert.rope import rope_angles
-from nspeed.convert.rope_config import map_rope, rope_settings
-from nspeed.convert.shape import Shape, Weights
+from nspeed.convert.hparams import HParams, Weights
+from nspeed.convert.layers.blocks import attend, embed_tokens, gated_mlp, output_head, project_qkv, rms_norm, rotate
+from nspeed.convert.layers.rope import map_rope, rope_angles, rope_settings
+from nspeed.convert.tensor_map import TensorMap
 from nspeed.ir import Builder, Value
 
 ARCHITECTURE = "qwen"
@@ -30,7 +29,7 @@ def _context_length(config: Config) -> int:
     return min(trained, longest)
 
 
-def mapping(config: Config) -> Layout:
+def mapping(config: Config) -> TensorMap:
     vocab, width = config.count("vocab_size", 151936), config.count("hidden_size", 4096)
     heads, both_inner = config.count("num_attention_heads", 32), config.count("intermediate_size", 22016)
     inner, bias = both_inner // 2, not config.flag("no_bias", True)
@@ -39,7 +38,7 @@ def mapping(config: Config) -> Layout:
     config.require("scale_attn_weights", True)
     config.require("rope_scaling", None)
 
-    layout = Layout(ARCHITECTURE, base_prefix="transformer.", buffers=("rotary_emb.inv_freq",))
+    layout = TensorMap(ARCHITECTURE, base_prefix="transformer.", buffers=("rotary_emb.inv_freq",))
     layout.set_keys(
         {
             "embedding_length": width,
@@ -63,7 +62,7 @@ def mapping(config: Config) -> Layout:
     return layout
 
 
-def build(g: Builder, shape: Shape, weights: Weights) -> Value:
+def build(g: Builder, shape: HParams, weights: Weights) -> Value:
     angles = rope_angles(g, shape, weights)
     x = embed_tokens(g, weights)
     for block in weights.blocks(shape.block_count):

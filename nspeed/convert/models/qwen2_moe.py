@@ -2,9 +2,10 @@
 
 from collections.abc import Iterator
 
-from nspeed.convert.blocks import attend, embed_tokens, gated_mlp, output_head, project_qkv, rms_norm, rotate
 from nspeed.convert.config import Config
-from nspeed.convert.experts import (
+from nspeed.convert.hparams import HParams, Weights
+from nspeed.convert.layers.blocks import attend, embed_tokens, gated_mlp, output_head, project_qkv, rms_norm, rotate
+from nspeed.convert.layers.moe import (
     expert_layers,
     expert_weights,
     map_experts,
@@ -12,19 +13,17 @@ from nspeed.convert.experts import (
     router_layer,
     shared_expert_layers,
 )
-from nspeed.convert.layout import Layers, Layout
-from nspeed.convert.parts import Sizes, attention_layers, gated_mlp_layers, llama_layout, norm_layers, read_sizes
-from nspeed.convert.rope import rope_angles
-from nspeed.convert.rope_config import map_rope, whole_head_rope
-from nspeed.convert.shape import Shape, Weights
-from nspeed.convert.windows import map_windows, windowed_blocks
+from nspeed.convert.layers.parts import Sizes, attention_layers, gated_mlp_layers, llama_layout, norm_layers, read_sizes
+from nspeed.convert.layers.rope import map_rope, rope_angles, whole_head_rope
+from nspeed.convert.layers.sliding_window import map_windows, windowed_blocks
+from nspeed.convert.tensor_map import Layers, TensorMap
 from nspeed.ir import Builder, Value
 
 ARCHITECTURE = "qwen2moe"
 SIZES = {"vocab": 151936, "length": 32768, "width": 2048, "layers": 24}
 
 
-def mapping(config: Config) -> Layout:
+def mapping(config: Config) -> TensorMap:
     config = config.with_defaults(num_experts=60, num_experts_per_tok=4, moe_intermediate_size=1408)
     sizes = read_sizes(config, **SIZES, inner=5632, heads=16, kv_heads=16)
     layout = llama_layout(ARCHITECTURE, config, sizes)
@@ -43,7 +42,7 @@ def mapping(config: Config) -> Layout:
     return layout
 
 
-def sparse_blocks(layout: Layout, config: Config, sizes: Sizes) -> Iterator[tuple[Layers, bool]]:
+def sparse_blocks(layout: TensorMap, config: Config, sizes: Sizes) -> Iterator[tuple[Layers, bool]]:
     """Declare rope, and each block with its norms and its experts or its one MLP. True stands for experts."""
     map_rope(layout, whole_head_rope(config), sizes.head_dim, sizes.length)
     count, used, inner = map(config.count, ("num_experts", "num_experts_per_tok", "moe_intermediate_size"))
@@ -63,7 +62,7 @@ def sparse_blocks(layout: Layout, config: Config, sizes: Sizes) -> Iterator[tupl
         yield block, is_sparse
 
 
-def build(g: Builder, shape: Shape, weights: Weights) -> Value:
+def build(g: Builder, shape: HParams, weights: Weights) -> Value:
     activation, normalize = shape.text("nspeed.activation", "silu"), shape.flag("expert_weights_norm", False)
     angles = rope_angles(g, shape, weights)
     x = embed_tokens(g, weights)

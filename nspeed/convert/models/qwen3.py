@@ -1,6 +1,8 @@
 """Qwen3: Qwen2 with a norm on each head of Q and K, in place of the biases."""
 
-from nspeed.convert.blocks import (
+from nspeed.convert.config import Config
+from nspeed.convert.hparams import HParams, Weights
+from nspeed.convert.layers.blocks import (
     attend,
     embed_tokens,
     gated_mlp,
@@ -10,10 +12,7 @@ from nspeed.convert.blocks import (
     rms_norm_heads,
     rotate,
 )
-from nspeed.convert.config import Config
-from nspeed.convert.layout import Layout
-from nspeed.convert.models import qwen2
-from nspeed.convert.parts import (
+from nspeed.convert.layers.parts import (
     attention_layers,
     gated_mlp_layers,
     head_norm_layers,
@@ -21,16 +20,16 @@ from nspeed.convert.parts import (
     norm_layers,
     read_sizes,
 )
-from nspeed.convert.rope import rope_angles
-from nspeed.convert.rope_config import map_rope, whole_head_rope
-from nspeed.convert.shape import Shape, Weights
-from nspeed.convert.windows import windowed_blocks
+from nspeed.convert.layers.rope import map_rope, rope_angles, whole_head_rope
+from nspeed.convert.layers.sliding_window import windowed_blocks
+from nspeed.convert.models import qwen2
+from nspeed.convert.tensor_map import TensorMap
 from nspeed.ir import Builder, Value
 
 ARCHITECTURE = "qwen3"
 
 
-def mapping(config: Config) -> Layout:
+def mapping(config: Config) -> TensorMap:
     sizes = read_sizes(config, **qwen2.SIZES, head_dim=128)
     bias = config.flag("attention_bias", False)
     layout = llama_layout(ARCHITECTURE, config, sizes)
@@ -44,7 +43,7 @@ def mapping(config: Config) -> Layout:
     return layout
 
 
-def build(g: Builder, shape: Shape, weights: Weights) -> Value:
+def build(g: Builder, shape: HParams, weights: Weights) -> Value:
     activation = shape.text("nspeed.activation", "silu")
     angles = rope_angles(g, shape, weights)
     x = embed_tokens(g, weights)

@@ -1,6 +1,8 @@
 """Qwen3 MoE: Qwen3 with many small experts."""
 
-from nspeed.convert.blocks import (
+from nspeed.convert.config import Config
+from nspeed.convert.hparams import HParams, Weights
+from nspeed.convert.layers.blocks import (
     attend,
     embed_tokens,
     gated_mlp,
@@ -10,20 +12,18 @@ from nspeed.convert.blocks import (
     rms_norm_heads,
     rotate,
 )
-from nspeed.convert.config import Config
-from nspeed.convert.experts import routed_mlp
-from nspeed.convert.layout import Layout
+from nspeed.convert.layers.moe import routed_mlp
+from nspeed.convert.layers.parts import attention_layers, head_norm_layers, llama_layout, read_sizes
+from nspeed.convert.layers.rope import rope_angles
+from nspeed.convert.layers.sliding_window import map_one_window, windowed_blocks
 from nspeed.convert.models import qwen2_moe
-from nspeed.convert.parts import attention_layers, head_norm_layers, llama_layout, read_sizes
-from nspeed.convert.rope import rope_angles
-from nspeed.convert.shape import Shape, Weights
-from nspeed.convert.windows import map_one_window, windowed_blocks
+from nspeed.convert.tensor_map import TensorMap
 from nspeed.ir import Builder, Value
 
 ARCHITECTURE = "qwen3moe"
 
 
-def mapping(config: Config) -> Layout:
+def mapping(config: Config) -> TensorMap:
     config = config.with_aliases(num_local_experts="num_experts")
     config = config.with_defaults(num_experts=128, num_experts_per_tok=8, moe_intermediate_size=768)
     sizes = read_sizes(config, **qwen2_moe.SIZES, inner=6144, heads=32, kv_heads=4)
@@ -37,7 +37,7 @@ def mapping(config: Config) -> Layout:
     return layout
 
 
-def build(g: Builder, shape: Shape, weights: Weights) -> Value:
+def build(g: Builder, shape: HParams, weights: Weights) -> Value:
     activation, normalize = shape.text("nspeed.activation", "silu"), shape.flag("expert_weights_norm", True)
     angles = rope_angles(g, shape, weights)
     x = embed_tokens(g, weights)

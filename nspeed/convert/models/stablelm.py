@@ -1,6 +1,8 @@
 """StableLM 3B and 2: a Llama with layer norms and partial rope. The 12B has a norm per head and a parallel MLP."""
 
-from nspeed.convert.blocks import (
+from nspeed.convert.config import Config
+from nspeed.convert.hparams import HParams, Weights
+from nspeed.convert.layers.blocks import (
     attend,
     embed_tokens,
     gated_mlp,
@@ -10,19 +12,16 @@ from nspeed.convert.blocks import (
     project_qkv,
     rotate,
 )
-from nspeed.convert.config import Config
-from nspeed.convert.layout import Layout
-from nspeed.convert.parts import attention_layers, gated_mlp_layers, gpt_layout, read_sizes
-from nspeed.convert.rope import rope_angles
-from nspeed.convert.rope_config import map_rope, rope_settings
-from nspeed.convert.shape import Shape, Weights
+from nspeed.convert.layers.parts import attention_layers, gated_mlp_layers, gpt_layout, read_sizes
+from nspeed.convert.layers.rope import map_rope, rope_angles, rope_settings
+from nspeed.convert.tensor_map import TensorMap
 from nspeed.ir import Builder, Value
 
 ARCHITECTURE = "stablelm"
 ALIASES = ("stablelm_epoch",)
 
 
-def mapping(config: Config) -> Layout:
+def mapping(config: Config) -> TensorMap:
     if config.text("model_type") in ALIASES:  # transformers' own StableLM ignores these.
         config = config.with_old_names(norm_eps="layer_norm_eps", rope_pct="partial_rotary_factor")
         config.require("rotary_scaling_factor", 1.0)
@@ -46,7 +45,7 @@ def mapping(config: Config) -> Layout:
     return layout
 
 
-def build(g: Builder, shape: Shape, weights: Weights) -> Value:
+def build(g: Builder, shape: HParams, weights: Weights) -> Value:
     activation = shape.text("nspeed.activation", "silu")
     angles = rope_angles(g, shape, weights)
     x = embed_tokens(g, weights)

@@ -1,19 +1,18 @@
 """StarCoder2: rope and a sliding window, with layer norms, biases and a plain MLP."""
 
-from nspeed.convert.blocks import attend, embed_tokens, layer_norm, mlp, output_head, project_qkv, rotate
 from nspeed.convert.config import Config
-from nspeed.convert.layout import Layout
-from nspeed.convert.parts import attention_layers, gpt_layout, mlp_layers, norm_layers, read_sizes
-from nspeed.convert.rope import rope_angles
-from nspeed.convert.rope_config import map_rope, whole_head_rope
-from nspeed.convert.shape import Shape, Weights
-from nspeed.convert.windows import map_one_window, windowed_blocks
+from nspeed.convert.hparams import HParams, Weights
+from nspeed.convert.layers.blocks import attend, embed_tokens, layer_norm, mlp, output_head, project_qkv, rotate
+from nspeed.convert.layers.parts import attention_layers, gpt_layout, mlp_layers, norm_layers, read_sizes
+from nspeed.convert.layers.rope import map_rope, rope_angles, whole_head_rope
+from nspeed.convert.layers.sliding_window import map_one_window, windowed_blocks
+from nspeed.convert.tensor_map import TensorMap
 from nspeed.ir import Builder, Value
 
 ARCHITECTURE = "starcoder2"
 
 
-def mapping(config: Config) -> Layout:
+def mapping(config: Config) -> TensorMap:
     sizes = read_sizes(config, vocab=49152, length=4096, width=3072, inner=12288, layers=30, heads=24, kv_heads=2)
     eps, activation = config.number("norm_epsilon", 1e-5), config.activation("hidden_act", "gelu_pytorch_tanh")
     bias, tied = config.flag("use_bias", True), config.flag("tie_word_embeddings", True)
@@ -29,7 +28,7 @@ def mapping(config: Config) -> Layout:
     return layout
 
 
-def build(g: Builder, shape: Shape, weights: Weights) -> Value:
+def build(g: Builder, shape: HParams, weights: Weights) -> Value:
     activation = shape.text("nspeed.activation", "gelu_tanh")
     angles = rope_angles(g, shape, weights)
     x = embed_tokens(g, weights)

@@ -4,10 +4,10 @@ import math
 
 import numpy as np
 
-from nspeed.convert.blocks import embed_tokens, gated_mlp, mlp, output_head, project_qkv, rms_norm
 from nspeed.convert.config import Config
-from nspeed.convert.layout import Layers, Layout
-from nspeed.convert.shape import Shape, Weights
+from nspeed.convert.hparams import HParams, Weights
+from nspeed.convert.layers.blocks import embed_tokens, gated_mlp, mlp, output_head, project_qkv, rms_norm
+from nspeed.convert.tensor_map import Layers, TensorMap
 from nspeed.errors import ModelFileError
 from nspeed.ir import Builder, Value
 
@@ -18,7 +18,7 @@ _LEAST_CONTEXT = 4096
 _MOST_DISTANCE = 65536
 
 
-def mapping(config: Config) -> Layout:
+def mapping(config: Config) -> TensorMap:
     config.require("is_encoder_decoder", True)
     config = config.with_aliases(
         hidden_size="d_model", num_attention_heads="num_heads", num_hidden_layers="num_layers", head_dim="d_kv"
@@ -35,7 +35,7 @@ def mapping(config: Config) -> Layout:
     activation = config.with_defaults(dense_act_fn=implied).activation("dense_act_fn", implied)
 
     # Some checkpoints hold a bias for cross-attention, which no implementation reads.
-    layout = Layout(ARCHITECTURE, base_prefix="", buffers=("EncDecAttention.relative_attention_bias.weight",))
+    layout = TensorMap(ARCHITECTURE, base_prefix="", buffers=("EncDecAttention.relative_attention_bias.weight",))
     layout.vocabulary("shared", ("lm_head",), config.count("vocab_size", 32128), width, tied=tied)
     layout.embedding_copies = ("encoder.embed_tokens.weight", "decoder.embed_tokens.weight")
 
@@ -94,7 +94,7 @@ def relative_buckets(count: int, reach: int, *, causal: bool) -> list[int]:
     return [int(bucket) for bucket in np.where(distances < exact, distances, far) + ahead]
 
 
-def _stack(g: Builder, shape: Shape, weights: Weights, side: str, count: int, source: Value | None) -> Value:
+def _stack(g: Builder, shape: HParams, weights: Weights, side: str, count: int, source: Value | None) -> Value:
     heads, causal = shape.heads, source is not None
     reach = shape.count("nspeed.attention.relative_max_distance", 128)
     buckets = relative_buckets(shape.count("attention.relative_buckets_count"), reach, causal=causal)
@@ -114,7 +114,7 @@ def _stack(g: Builder, shape: Shape, weights: Weights, side: str, count: int, so
     return rms_norm(g, x, weights[f"{side}.output_norm"], shape)
 
 
-def build(g: Builder, shape: Shape, weights: Weights) -> Value:
+def build(g: Builder, shape: HParams, weights: Weights) -> Value:
     width = shape.width
     if weights.outputs("enc.blk.0.attn_q") != shape.heads * shape.head_dim:
         raise ModelFileError(f"The model's queries are not {shape.heads} heads of {shape.head_dim} values.")

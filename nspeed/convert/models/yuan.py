@@ -2,12 +2,12 @@
 
 import math
 
-from nspeed.convert.blocks import Qkv, embed_tokens, gated_mlp, output_head, rms_norm, rotate
 from nspeed.convert.config import Config
-from nspeed.convert.layout import Join, Layers, Layout, Source
-from nspeed.convert.parts import Sizes, llama_layout, norm_layers, read_sizes
-from nspeed.convert.rope import rope_angles
-from nspeed.convert.shape import Shape, Weights
+from nspeed.convert.hparams import HParams, Weights
+from nspeed.convert.layers.blocks import Qkv, embed_tokens, gated_mlp, output_head, rms_norm, rotate
+from nspeed.convert.layers.parts import Sizes, llama_layout, norm_layers, read_sizes
+from nspeed.convert.layers.rope import rope_angles
+from nspeed.convert.tensor_map import Join, Layers, Source, TensorMap
 from nspeed.convert.tensors import CheckpointTensor, pick_rows
 from nspeed.formats.source import Floats, Tensor
 from nspeed.ir import Builder, Value
@@ -39,7 +39,7 @@ def _query_and_key(block: Layers, sizes: Sizes) -> None:
         block.tensors[f"{block.gguf_prefix}{name}.weight"] = Join(parts)
 
 
-def mapping(config: Config) -> Layout:
+def mapping(config: Config) -> TensorMap:
     config = config.with_defaults(tie_word_embeddings=True)
     sizes = read_sizes(config, vocab=135040, length=8192, width=2048, inner=8192, layers=24, heads=32)
     width = sizes.width
@@ -73,7 +73,7 @@ def _filter(g: Builder, x: Value, block: Weights) -> Value:
     return g.rms_norm(filtered, block["attn_conv_norm"].weight, eps=_FILTER_EPS)
 
 
-def build(g: Builder, shape: Shape, weights: Weights) -> Value:
+def build(g: Builder, shape: HParams, weights: Weights) -> Value:
     activation, heads, scale = shape.text("nspeed.activation", "silu"), shape.heads, 1 / math.sqrt(shape.head_dim)
     key = "nspeed.attention.restart_token_id"
     end_of_document = shape.token_id(key) if shape.has(key) else None

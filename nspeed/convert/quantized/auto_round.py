@@ -6,8 +6,7 @@ from functools import partial
 
 from nspeed.convert.config import Config
 from nspeed.convert.quantized import awq, gptq
-from nspeed.convert.quantized.choices import exceptions, one_of, read_choices, refuse_any
-from nspeed.convert.quantized.packed import Tensors
+from nspeed.convert.quantized.packed import Tensors, exceptions, one_of, read_choices, refuse_any
 
 logger = logging.getLogger("nspeed")
 

@@ -8,21 +8,23 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nspeed.convert.config import Config
-from nspeed.convert.quantized.choices import Choices, one_of, read_choices
 from nspeed.convert.quantized.packed import (
     WORDS,
-    Layer,
+    Choices,
     Packed,
+    QuantizedLayer,
     RowReader,
     Tensors,
     integer_format,
     layers_with,
+    one_of,
     packed,
+    read_choices,
     with_input_scales,
 )
 from nspeed.convert.tensors import Indices
-from nspeed.formats.codes import Codes
 from nspeed.formats.source import Bytes
+from nspeed.formats.weights.codes import Codes
 
 BITS = (4,)
 _SHIFTS = np.array([0, 16, 4, 20, 8, 24, 12, 28], np.uint32)  # Of a word's eight outputs: the even ones come first.
@@ -51,7 +53,7 @@ def _outputs(words: NDArray[Any], rows: Indices) -> Bytes:
     return (fetched[places] >> _SHIFTS[rows % 8, None]).astype(np.uint8) & np.uint8(15)
 
 
-def _read_layer(layer: Layer, choices: Choices) -> None:
+def _read_layer(layer: QuantizedLayer, choices: Choices) -> None:
     qweight, qzeros, scales = (
         layer.take("qweight", WORDS, 2),
         layer.take("qzeros", WORDS, 2),
@@ -71,7 +73,7 @@ def _read_layer(layer: Layer, choices: Choices) -> None:
     layer.put(packed((outputs, inputs), form, layer.loader.reader(load)))
 
 
-def _read_activation(activation: Layer) -> None:
+def _read_activation(activation: QuantizedLayer) -> None:
     """In an MLP without a gate, AWQ divides the activation's result by scales that the next layer's weights carry."""
     divisors = activation.scales(activation.take("scales", axes=1)).astype(np.float32)
     parent = activation.name.rpartition(".")[0]

@@ -7,13 +7,12 @@ from collections.abc import Callable
 import numpy as np
 
 from nspeed.convert.config import Config
-from nspeed.convert.quantized.choices import refuse_any
-from nspeed.convert.quantized.packed import Layer, RowReader, Tensors, layers_with, packed
+from nspeed.convert.quantized.packed import QuantizedLayer, RowReader, Tensors, layers_with, packed, refuse_any
 from nspeed.convert.tensors import FLOAT_TYPES, Indices
-from nspeed.formats.codes import Codes
 from nspeed.formats.source import Floats
-from nspeed.formats.tiles import ceil_div
-from nspeed.formats.weight_format import Tiled
+from nspeed.formats.weights.codes import Codes
+from nspeed.formats.weights.tiles import ceil_div
+from nspeed.formats.weights.weight_format import Tiled
 
 _STATE = "weight.quant_state.bitsandbytes__"
 _BYTES = ("U8",)
@@ -29,7 +28,7 @@ def _read_layers(tensors: Tensors) -> None:
         _read_layer(layer, "nf4" if layer.has(_STATE + "nf4") else "fp4")
 
 
-def _take_state(layer: Layer, kind: str) -> Config:
+def _take_state(layer: QuantizedLayer, kind: str) -> Config:
     try:
         values = json.loads(layer.take(_STATE + kind, _BYTES, 1).whole().tobytes())
     except (ValueError, RecursionError):
@@ -39,7 +38,7 @@ def _take_state(layer: Layer, kind: str) -> Config:
     return Config(values, f"The quant_state of {layer.name}")
 
 
-def _take_scales(layer: Layer, state: Config, count: int) -> Callable[[], Floats]:
+def _take_scales(layer: QuantizedLayer, state: Config, count: int) -> Callable[[], Floats]:
     """Double quantization stores the scales, less their mean, as bytes into a second table with scales of its own."""
     nested = layer.has("weight.nested_absmax")
     absmax = layer.take("weight.absmax", _BYTES if nested else FLOAT_TYPES)
@@ -60,7 +59,7 @@ def _take_scales(layer: Layer, state: Config, count: int) -> Callable[[], Floats
     return scales
 
 
-def _read_layer(layer: Layer, kind: str) -> None:
+def _read_layer(layer: QuantizedLayer, kind: str) -> None:
     state = _take_state(layer, kind)
     (outputs, inputs), block = map(int, state.positives("shape", 2)), state.count("blocksize")
     # For sharded training, the bytes may be stored as if they were floats.

@@ -10,22 +10,26 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nspeed.convert.config import Config
-from nspeed.convert.quantized.choices import one_of, refuse_any
-from nspeed.convert.quantized.fields import dense_words, padded_words, unpack_dense, unpack_padded
 from nspeed.convert.quantized.packed import (
     WHOLE_NUMBERS,
     WORDS,
-    Layer,
+    QuantizedLayer,
     RowReader,
     Tensors,
+    dense_words,
     integer_format,
     layers_with,
+    one_of,
     packed,
+    padded_words,
+    refuse_any,
+    unpack_dense,
+    unpack_padded,
 )
 from nspeed.convert.tensors import FLOAT_TYPES, FP8, CheckpointTensor, Indices
-from nspeed.formats.codes import Codes
 from nspeed.formats.source import Bytes
-from nspeed.formats.tiles import ceil_div
+from nspeed.formats.weights.codes import Codes
+from nspeed.formats.weights.tiles import ceil_div
 
 logger = logging.getLogger("nspeed")
 
@@ -86,14 +90,16 @@ def _fills(words: int, count: int, bits: int) -> bool:
     return words in (dense_words(count, bits), padded_words(count, bits))
 
 
-def _unsigned(layer: Layer, signed: NDArray[Any], bits: int) -> Bytes:
+def _unsigned(layer: QuantizedLayer, signed: NDArray[Any], bits: int) -> Bytes:
     codes: Bytes = signed.view(np.uint8) + np.uint8(1 << (bits - 1))
     if int(codes.max()) >> bits:
         layer.refuse(f"it has codes of more than {bits} bits")
     return codes
 
 
-def _zero_points(layer: Layer, stored: CheckpointTensor, scheme: _Scheme, blocks: tuple[int, int]) -> Bytes | None:
+def _zero_points(
+    layer: QuantizedLayer, stored: CheckpointTensor, scheme: _Scheme, blocks: tuple[int, int]
+) -> Bytes | None:
     """None if they are all 0, which the codes' bias stands for."""
     values, bits = stored.whole(), scheme.bits
     if scheme.is_float or stored.dtype not in (*WORDS, "I8"):
@@ -109,7 +115,7 @@ def _zero_points(layer: Layer, stored: CheckpointTensor, scheme: _Scheme, blocks
     return None if (points == 1 << (bits - 1)).all() else points
 
 
-def _take_weight(layer: Layer) -> tuple[CheckpointTensor, int, int]:
+def _take_weight(layer: QuantizedLayer) -> tuple[CheckpointTensor, int, int]:
     if not layer.has("weight_packed"):
         weight = layer.take("weight", ("I8", FP8), 2)
         return weight, weight.shape[0], weight.shape[1]
@@ -119,7 +125,7 @@ def _take_weight(layer: Layer) -> tuple[CheckpointTensor, int, int]:
     return weight, shape[0], shape[1]
 
 
-def _read_layer(layer: Layer, schemes: list[_Scheme]) -> None:
+def _read_layer(layer: QuantizedLayer, schemes: list[_Scheme]) -> None:
     (weight, outputs, inputs), scales = _take_weight(layer), layer.take("weight_scale")
     blocks = (scales.shape[0], scales.shape[1]) if len(scales.shape) == 2 else (int(np.prod(scales.shape)), 1)
     fitting = [

@@ -4,12 +4,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from nspeed.convert.block_fp8 import is_block_fp8
 from nspeed.convert.config import Config
-from nspeed.convert.files import read_json
 from nspeed.convert.quantized import auto_round, awq, bnb, compressed, gptq
+from nspeed.convert.quantized.fp8 import is_block_fp8
 from nspeed.convert.quantized.packed import Tensors
-from nspeed.convert.shards import SETTINGS_FILES
+from nspeed.convert.readers.files import read_json
+from nspeed.convert.readers.shards import SETTINGS_FILES
 
 _READERS = {
     "gptq": gptq.reader,

@@ -1,4 +1,7 @@
-"""One quantized matrix of a checkpoint, in the terms of our weight formats."""
+"""One quantized matrix of a checkpoint, in the terms of our weight formats.
+
+Each tool has its own rules for matching patterns with layers, and the shapes make all of those unnecessary.
+"""
 
 import threading
 from collections.abc import Callable
@@ -9,11 +12,14 @@ from typing import Any, NoReturn, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from nspeed.convert.config import Config
 from nspeed.convert.tensors import FLOAT_TYPES, CheckpointTensor, Indices
 from nspeed.errors import CheckpointError
-from nspeed.formats.codes import Codes, decode
-from nspeed.formats.source import Floats
-from nspeed.formats.weight_format import PER_CHANNEL, Number, Tiled, numpy_type
+from nspeed.formats.source import Bytes, Floats
+from nspeed.formats.weights.codes import Codes, decode
+from nspeed.formats.weights.tiles import ceil_div
+from nspeed.formats.weights.weight_format import PER_CHANNEL, Number, Tiled, numpy_type
+from nspeed.utils.validation import listed
 
 Tensors: TypeAlias = dict[str, CheckpointTensor]
 RowReader: TypeAlias = Callable[[Indices], Codes]  # Gives those rows, with their columns in the checkpoint's order.
@@ -89,7 +95,7 @@ def scale_type(scales: CheckpointTensor) -> Number:
 
 
 @dataclass(frozen=True)
-class Layer:
+class QuantizedLayer:
     """The tensors whose names start with `name`. Those that are taken leave the checkpoint."""
 
     name: str
@@ -140,8 +146,83 @@ class Layer:
             self.tensors[f"{self.name}.bias"] = replace(bias, spare=True)
 
 
-def layers_with(tensors: Tensors, *parts: str) -> list[Layer]:
+def layers_with(tensors: Tensors, *parts: str) -> list[QuantizedLayer]:
     """The layers that have one of these tensors."""
     loader = Loader()
     names = (name.removesuffix(f".{part}") for name in tensors for part in parts if name.endswith(f".{part}"))
-    return [Layer(name, tensors, loader) for name in dict.fromkeys(names)]
+    return [QuantizedLayer(name, tensors, loader) for name in dict.fromkeys(names)]
+
+
+_UNQUANTIZED_BITS = 16
+
+
+@dataclass(frozen=True)
+class Choices:
+    bits: tuple[int, ...]
+    groups: tuple[int, ...]
+
+    def group(self, inputs: int, count: int) -> int | None:
+        """The size that cuts the inputs into `count` groups."""
+        return next((size for size in (inputs, *self.groups) if ceil_div(inputs, size) == count), None)
+
+
+def exceptions(settings: Config) -> list[Config]:
+    """The settings of single layers that are quantized: GPTQModel's `dynamic` and AutoRound's `extra_config`."""
+    sections = (settings.section(key) for key in ("dynamic", "extra_config"))
+    layers = (section.section(name) for section in sections for name, value in section.values.items() if value)
+    return [layer for layer in layers if layer.count("bits", 1) < _UNQUANTIZED_BITS]
+
+
+def read_choices(settings: Config, known_bits: tuple[int, ...]) -> Choices:
+    bits, groups = [], []
+    for one in (settings, *exceptions(settings)):
+        if one is settings or one.has("bits"):
+            bits.append(one.count("bits"))
+            if bits[-1] not in known_bits:
+                one.refuse("bits", f"nspeed reads this format at {listed(map(str, known_bits))} bits")
+        if one.has("group_size") and one.values["group_size"] != -1:
+            groups.append(one.count("group_size"))
+    return Choices(tuple(dict.fromkeys(bits)), tuple(dict.fromkeys(groups)))
+
+
+def one_of(settings: Config, key: str, known: tuple[str, ...]) -> str:
+    """A setting in lower case, of which the first known value is the default."""
+    value = settings.text(key, known[0]).lower()
+    if value not in known:
+        settings.refuse(key, f"nspeed reads only {listed(known)}")
+    return value
+
+
+def refuse_any(settings: Config, keys: tuple[str, ...], reason: str) -> None:
+    for key in keys:
+        if settings.values.get(key):
+            settings.refuse(key, reason)
+
+
+def dense_words(count: int, bits: int) -> int:
+    return ceil_div(count * bits, 32)
+
+
+def padded_words(count: int, bits: int) -> int:
+    return ceil_div(count, 32 // bits)
+
+
+def unpack_dense(words: NDArray[Any], bits: int, count: int) -> Bytes:
+    """The first `count` fields of each row. A field may begin in one word and end in the next."""
+    data = np.ascontiguousarray(words).view(np.uint8)
+    # Eight fields fill `bits` bytes, so each of the eight lies alike in every such run.
+    runs = np.pad(data, ((0, 0), (0, -data.shape[1] % bits))).reshape(len(data), -1, bits)
+    fields = np.empty((*runs.shape[:2], 8), np.uint8)
+    for index in range(8):
+        byte, shift = divmod(index * bits, 8)
+        field = runs[..., byte] >> shift
+        if shift + bits > 8:
+            field |= runs[..., byte + 1] << (8 - shift)
+        fields[..., index] = field & ((1 << bits) - 1)
+    return fields.reshape(len(data), -1)[:, :count]
+
+
+def unpack_padded(words: NDArray[Any], bits: int, count: int) -> Bytes:
+    """The same where each 32-bit word holds only whole fields."""
+    fields = words.view(np.uint32)[..., None] >> np.arange(0, 33 - bits, bits, dtype=np.uint32)
+    return (fields & ((1 << bits) - 1)).astype(np.uint8).reshape(len(words), -1)[:, :count]

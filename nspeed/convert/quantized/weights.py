@@ -4,31 +4,31 @@ from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
 
-from nspeed.convert.block_fp8 import with_scales_applied
 from nspeed.convert.config import Config
+from nspeed.convert.quantized.fp8 import with_scales_applied
+from nspeed.convert.quantized.gptq import over_base, read_state_dict
 from nspeed.convert.quantized.methods import Method, quantization_method
 from nspeed.convert.quantized.packed import Packed, Tensors
-from nspeed.convert.quantized.state_dict import over_base, read_state_dict
-from nspeed.convert.shards import read_weights
-from nspeed.convert.tensor_names import plain_tensors
+from nspeed.convert.readers.shards import read_weights
+from nspeed.convert.readers.tensor_names import plain_tensors
 from nspeed.errors import CheckpointError
 
 
 @dataclass(frozen=True)
-class Weights:
+class CheckpointWeights:
     _folder: Path
     _config: Config
     _own: Method | None
     _state_dict: Path | None
 
     @staticmethod
-    def of(folder: Path, config: Config, state_dict: str | PathLike[str] | None) -> "Weights":
+    def of(folder: Path, config: Config, state_dict: str | PathLike[str] | None) -> "CheckpointWeights":
         own = quantization_method(config, folder)
         if state_dict is not None and own:
             raise CheckpointError(f"{folder} is quantized itself. With a state dict, name the model that it came from.")
         if state_dict is not None and Path(state_dict).is_dir():
             raise CheckpointError(f"{state_dict} is a folder. Name a state dict's file, or give the folder as MODEL.")
-        return Weights(folder, config, own, None if state_dict is None else Path(state_dict))
+        return CheckpointWeights(folder, config, own, None if state_dict is None else Path(state_dict))
 
     @property
     def method(self) -> str | None:

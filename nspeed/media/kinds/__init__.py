@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from nspeed.errors import Error, ModelFileError
 from nspeed.formats.source import Floats
-from nspeed.media.settings import Settings
+from nspeed.media.settings import MediaSettings
 
 # (an entry's name, a row of features or an id for each token) -> its rows
 RunTower: TypeAlias = Callable[[str, NDArray[Any]], Floats]
@@ -53,19 +53,19 @@ class Prepared:
         return sum(part for part in self.layout if isinstance(part, int))
 
 
-class Kind(Protocol):
+class Preprocessor(Protocol):
     SETTINGS: tuple[str, ...]  # All that it reads. A file with another is refused, since that may change the result.
     OPTIONS: tuple[str, ...]  # The options of `generate` that it heeds.
 
-    def prepare(self, items: Sequence[Any], settings: Settings, options: Mapping[str, Any]) -> list[Prepared]:
+    def prepare(self, items: Sequence[Any], settings: MediaSettings, options: Mapping[str, Any]) -> list[Prepared]:
         """One for each of a prompt's items, which are as the caller gave them. Or any number, if they `lead` it."""
 
 
-def kind_of(settings: Settings) -> Kind:
+def kind_of(settings: MediaSettings) -> Preprocessor:
     name = settings.text("kind")
     if name not in {module.name for module in pkgutil.iter_modules(__path__)}:
         raise ModelFileError(f"The model's way to prepare its {settings.medium}, {name!r:.60}, needs a newer nspeed.")
-    kind = cast(Kind, importlib.import_module(f"{__name__}.{name}"))
+    kind = cast(Preprocessor, importlib.import_module(f"{__name__}.{name}"))
     if unknown := sorted(settings.values.keys() - {*_FOR_ANY_KIND, *kind.SETTINGS}):
         raise ModelFileError(f"The model's {settings.medium} setting {unknown[0]!r:.60} needs a newer nspeed.")
     return kind

@@ -12,7 +12,7 @@ from nspeed.formats.source import Bytes, Floats
 from nspeed.media.images import read_image
 from nspeed.media.kinds import Prepared, RunTower, digest
 from nspeed.media.pixels import MAX_EDGE, PATCH_SETTINGS, TOWER, mask_columns, patch_rows, patches_per_side, resized
-from nspeed.media.settings import Settings
+from nspeed.media.settings import MediaSettings
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -31,7 +31,7 @@ def grids(most: int) -> list[tuple[int, int]]:
     return [(rows, columns) for rows in range(1, most + 1) for columns in range(1, most // rows + 1)]
 
 
-def painted(image: Image, settings: Settings) -> tuple[tuple[int, int], list[Bytes]]:
+def painted(image: Image, settings: MediaSettings) -> tuple[tuple[int, int], list[Bytes]]:
     """The grid that enlarges the image least, or else shrinks it least, and its tiles. The rest of those is black."""
     size, (width, height) = settings.whole("size", most=MAX_EDGE), image.size
 
@@ -49,11 +49,11 @@ def painted(image: Image, settings: Settings) -> tuple[tuple[int, int], list[Byt
     return (rows, columns), [tile for strip in np.split(pixels, rows) for tile in np.split(strip, columns, axis=1)]
 
 
-def prepare(items: Sequence[Any], settings: Settings, options: Mapping[str, Any]) -> list[Prepared]:
+def prepare(items: Sequence[Any], settings: MediaSettings, options: Mapping[str, Any]) -> list[Prepared]:
     return [_prepared(*painted(read_image(item), settings), settings) for item in items]
 
 
-def _prepared(grid: tuple[int, int], tiles: list[Bytes], settings: Settings) -> Prepared:
+def _prepared(grid: tuple[int, int], tiles: list[Bytes], settings: MediaSettings) -> Prepared:
     most, each = settings.whole("tiles"), patches_per_side(settings) ** 2 + 1
     slots = (grids(most).index(grid) + 1) * most + np.arange(most)
     padded = -(-each // _ROW_MULTIPLE) * _ROW_MULTIPLE

@@ -22,7 +22,7 @@ from nspeed.media.pixels import (
     patches_per_side,
     resized,
 )
-from nspeed.media.settings import Settings
+from nspeed.media.settings import MediaSettings
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -48,7 +48,7 @@ def _grid(width: int, height: int, size: int, most: int) -> tuple[int, int]:
     return best
 
 
-def padded(image: Image, settings: Settings) -> tuple[Bytes, tuple[int, int]]:
+def padded(image: Image, settings: MediaSettings) -> tuple[Bytes, tuple[int, int]]:
     """The grid's pixels, white beyond the image, and how many rows and columns of patches the image reaches."""
     size, patch = settings.whole("size", most=MAX_EDGE), settings.whole("patch")
     if size % patch:
@@ -72,7 +72,7 @@ def _cubic_taps(length: int, size: int) -> tuple[NDArray[np.intp], Floats]:
     return taps.clip(0, length - 1), np.where(far <= 1, inner, outer).astype(np.float32)
 
 
-def overview(pixels: Bytes, settings: Settings) -> Floats:
+def overview(pixels: Bytes, settings: MediaSettings) -> Floats:
     """The whole grid in the size of one crop, normalized."""
     (rows, down), (columns, across) = (_cubic_taps(length, settings.whole("size")) for length in pixels.shape[:2])
     lower = sum(normalized(pixels[rows[:, tap]], settings) * down[:, tap, None, None] for tap in range(4))
@@ -86,7 +86,7 @@ def _spread(count: int, side: int) -> NDArray[np.intp]:
     return np.searchsorted((np.arange(1, side) / side).astype(np.float32), fractions, side="right")
 
 
-def _pooled(run: RunTower, values: Floats, rows: int, columns: int, settings: Settings) -> Floats:
+def _pooled(run: RunTower, values: Floats, rows: int, columns: int, settings: MediaSettings) -> Floats:
     """The means of a crop's states, of which the first `rows` and `columns` of patches show the image."""
     side, patch = patches_per_side(settings), settings.whole("patch")
     patches = values.reshape(side, patch, side, patch, 3).transpose(0, 2, 4, 1, 3).reshape(side, side, -1)
@@ -104,11 +104,11 @@ def _pooled(run: RunTower, values: Floats, rows: int, columns: int, settings: Se
     return means
 
 
-def prepare(items: Sequence[Any], settings: Settings, options: Mapping[str, Any]) -> list[Prepared]:
+def prepare(items: Sequence[Any], settings: MediaSettings, options: Mapping[str, Any]) -> list[Prepared]:
     return [_prepared(*padded(read_image(item), settings), settings) for item in items]
 
 
-def _prepared(pixels: Bytes, reached: tuple[int, int], settings: Settings) -> Prepared:
+def _prepared(pixels: Bytes, reached: tuple[int, int], settings: MediaSettings) -> Prepared:
     size, side = settings.whole("size"), patches_per_side(settings)
     heights, widths = ([min(side, count - start) for start in range(0, count, side)] for count in reached)
 

@@ -11,7 +11,7 @@ from nspeed.formats.source import Floats
 from nspeed.media import audio
 from nspeed.media.kinds import MEDIA, Prepared, RunTower, digest
 from nspeed.media.mel import LEAST_RATE, MOST_FRAMES_PER_SECOND, MOST_MELS, MOST_RATE, MelBank, framed
-from nspeed.media.settings import Settings
+from nspeed.media.settings import MediaSettings
 
 _OF_FEATURES = ("rate", "hop", "frame", "fft", "mels", "lowest_hz", "highest_hz", "preemphasis")
 SETTINGS = (*_OF_FEATURES, "halvings", "window", "max_seconds")
@@ -24,7 +24,7 @@ _FULL_SCALE = 32768
 _ROWS_AT_ONCE = 16  # At the first stages, a row takes a megabyte or two.
 
 
-def _bank(settings: Settings, rate: int, frame: int) -> MelBank:
+def _bank(settings: MediaSettings, rate: int, frame: int) -> MelBank:
     fft, low, high = settings.whole("fft", frame, 1 << 14), settings.number("lowest_hz"), settings.number("highest_hz")
     if not 0 <= low <= high - 1:
         raise settings.damaged("highest_hz")
@@ -34,7 +34,7 @@ def _bank(settings: Settings, rate: int, frame: int) -> MelBank:
     return MelBank(triangles.clip(0), np.hamming(frame))
 
 
-def energies(sound: Any, settings: Settings) -> Floats:
+def energies(sound: Any, settings: MediaSettings) -> Floats:
     """[frames, mels]"""
     rate, frame = settings.whole("rate", LEAST_RATE, MOST_RATE), settings.whole("frame", 2, 1 << 14)
     bank, emphasis, parts = _bank(settings, rate, frame), settings.number("preemphasis"), []
@@ -63,12 +63,12 @@ def _shortened(run: RunTower, frames: Floats, halvings: int, start: int, stop: i
     return found.reshape(*taps.shape[:2], -1)
 
 
-def prepare(items: Sequence[Any], settings: Settings, options: Mapping[str, Any]) -> list[Prepared]:
+def prepare(items: Sequence[Any], settings: MediaSettings, options: Mapping[str, Any]) -> list[Prepared]:
     projector = BESIDE_IMAGES if "image" in options.get(MEDIA, ()) else PROJECTOR
     return [_prepared(energies(item, settings), projector, settings) for item in items]
 
 
-def _prepared(frames: Floats, projector: str, settings: Settings) -> Prepared:
+def _prepared(frames: Floats, projector: str, settings: MediaSettings) -> Prepared:
     halvings, window = settings.whole("halvings", most=4), settings.whole("window", most=4096)
     count = -(-len(frames) // 2**halvings)
 

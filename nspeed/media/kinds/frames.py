@@ -10,13 +10,13 @@ from nspeed.formats.source import Floats
 from nspeed.media.images import read_image
 from nspeed.media.kinds import Prepared, RunTower, digest
 from nspeed.media.pixels import FIT_SETTINGS, PATCH_SETTINGS, PROJECTOR, TOWER, fitted, patch_rows, patches_per_side
-from nspeed.media.settings import Settings
+from nspeed.media.settings import MediaSettings
 
 SETTINGS = (*PATCH_SETTINGS, *FIT_SETTINGS, "class_rows", "frames")
 OPTIONS = ()
 
 
-def prepare(items: Sequence[Any], settings: Settings, options: Mapping[str, Any]) -> list[Prepared]:
+def prepare(items: Sequence[Any], settings: MediaSettings, options: Mapping[str, Any]) -> list[Prepared]:
     blank, most = settings.whole("class_rows", 0, 1), settings.whole("frames")
     if len(items) > most:
         limit = "one image" if most == 1 else f"up to {most} images, as the frames of a clip,"

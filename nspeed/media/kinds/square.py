@@ -6,13 +6,13 @@ from typing import Any
 from nspeed.media.images import read_image
 from nspeed.media.kinds import Prepared, digest
 from nspeed.media.pixels import FIT_SETTINGS, PATCH_SETTINGS, TOWER, fitted, patch_rows, patches_per_side
-from nspeed.media.settings import Settings
+from nspeed.media.settings import MediaSettings
 
 SETTINGS = (*PATCH_SETTINGS, *FIT_SETTINGS, "class_rows", "dropped_rows")
 OPTIONS = ()
 
 
-def prepare(items: Sequence[Any], settings: Settings, options: Mapping[str, Any]) -> list[Prepared]:
+def prepare(items: Sequence[Any], settings: MediaSettings, options: Mapping[str, Any]) -> list[Prepared]:
     blank, dropped = settings.whole("class_rows", 0, 1), settings.whole("dropped_rows", 0, 1)
     count = blank + patches_per_side(settings) ** 2 - dropped
 

@@ -13,7 +13,7 @@ from nspeed.formats.source import Bytes, Floats
 from nspeed.media.images import read_image
 from nspeed.media.kinds import Prepared, RunTower, digest
 from nspeed.media.pixels import MAX_EDGE, PATCH_SETTINGS, PROJECTOR, TOWER, patch_rows, patches_per_side, resized
-from nspeed.media.settings import Settings
+from nspeed.media.settings import MediaSettings
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -26,7 +26,7 @@ OPTIONS = ("image_size",)
 _MOST_TILES = 1024  # Published models reach 144. A damaged file could ask for millions.
 
 
-def prepare(items: Sequence[Any], settings: Settings, options: Mapping[str, Any]) -> list[Prepared]:
+def prepare(items: Sequence[Any], settings: MediaSettings, options: Mapping[str, Any]) -> list[Prepared]:
     edge, split = options.get("image_size"), "image_size" in options or settings.flag("split")
     if edge is None:
         edge = settings.whole("longest_edge") if settings.has("longest_edge") else None
@@ -40,7 +40,7 @@ def _scaled(width: int, height: int, longest: int) -> tuple[int, int]:
     return (longest, int(longest / ratio)) if width >= height else (int(longest * ratio), longest)
 
 
-def _cut(image: Image, edge: int | None, split: bool, settings: Settings) -> tuple[list[list[Bytes]], Bytes]:
+def _cut(image: Image, edge: int | None, split: bool, settings: MediaSettings) -> tuple[list[list[Bytes]], Bytes]:
     """The grid's rows of tiles, of which a small image has none, and the whole."""
     size = settings.whole("size", most=MAX_EDGE)
     if edge is not None:
@@ -63,7 +63,7 @@ def _cut(image: Image, edge: int | None, split: bool, settings: Settings) -> tup
     return grid, np.asarray(resized(image, size, size, settings))
 
 
-def _prepared(grid: list[list[Bytes]], whole: Bytes, settings: Settings) -> Prepared:
+def _prepared(grid: list[list[Bytes]], whole: Bytes, settings: MediaSettings) -> Prepared:
     side, merge = patches_per_side(settings), settings.whole("merge")
     if side % merge:
         raise settings.damaged("merge")

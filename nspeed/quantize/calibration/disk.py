@@ -3,14 +3,14 @@
 from dataclasses import replace
 from pathlib import Path
 
-from nspeed.formats.atomic import check_room
 from nspeed.formats.save import file_bytes
 from nspeed.formats.source import ModelSource
-from nspeed.formats.weight_format import DEFAULT_ACTIVATIONS, Tiled
-from nspeed.quantize.budget import stored_bytes
+from nspeed.formats.weights.weight_format import DEFAULT_ACTIVATIONS, Tiled
+from nspeed.quantize.best.bit_allocation import stored_bytes
+from nspeed.quantize.calibration.input_groups import find_sites
 from nspeed.quantize.calibration.session import route_of, writer_formats
-from nspeed.quantize.calibration.sites import find_sites
 from nspeed.quantize.recipe import Recipe
+from nspeed.utils.files import check_room
 
 
 def check_disk(source: ModelSource, path: Path, recipe: Recipe, growth: int = 0, probes: int = 0) -> None:

@@ -9,20 +9,20 @@ from pathlib import Path
 from typing import TypeAlias
 
 from nspeed import ir
-from nspeed.formats.atomic import scratch_folder
-from nspeed.formats.metadata import get_str
+from nspeed.formats.gguf.metadata import get_str
 from nspeed.formats.source import Metadata, ModelSource, Progress
-from nspeed.formats.weight_format import Format
-from nspeed.formats.weights import Loadable
-from nspeed.quantize.calibration.own_text import write_windows
-from nspeed.quantize.calibration.route import Route
+from nspeed.formats.weights.stored import Loadable
+from nspeed.formats.weights.weight_format import Format
+from nspeed.quantize.calibration.graph import CalibrationGraph
+from nspeed.quantize.calibration.runner import LayerwiseRunner
 from nspeed.quantize.calibration.store import Store
+from nspeed.quantize.calibration.synthetic_text import write_windows
 from nspeed.quantize.calibration.text import CalibrationText, read_windows
-from nspeed.quantize.calibration.walk import Walk
-from nspeed.quantize.nearest import save_rounded
+from nspeed.quantize.config import Settings
 from nspeed.quantize.policy import choose_formats
-from nspeed.quantize.settings import Settings
-from nspeed.runtime.tokenizer import Tokenizer
+from nspeed.quantize.rtn import save_rounded
+from nspeed.runtime.tokenizer.tokenizer import Tokenizer
+from nspeed.utils.files import scratch_folder
 
 # Gives the keys that another tool's file lacks for reading text. They do not go into the output.
 TokenizerKeys: TypeAlias = Callable[[], Metadata]
@@ -47,15 +47,15 @@ class Phases:
         return update
 
 
-def route_of(source: ModelSource) -> Route:
+def route_of(source: ModelSource) -> CalibrationGraph:
     shapes = tuple((name, tensor.shape) for name, tensor in source.tensors.items())
     return _route(get_str(source.metadata, ir.GRAPH_KEY), shapes)
 
 
 # Each stage of a run asks for the route, and making one checks the whole graph.
 @functools.lru_cache(maxsize=1)
-def _route(graph: str, shapes: tuple[tuple[str, tuple[int, ...]], ...]) -> Route:
-    return Route.of(ir.from_json(graph), dict(shapes))
+def _route(graph: str, shapes: tuple[tuple[str, tuple[int, ...]], ...]) -> CalibrationGraph:
+    return CalibrationGraph.of(ir.from_json(graph), dict(shapes))
 
 
 def writer_formats(source: ModelSource) -> dict[str, Format]:
@@ -66,7 +66,7 @@ def writer_formats(source: ModelSource) -> dict[str, Format]:
 @dataclass(frozen=True)
 class Session:
     source: ModelSource
-    route: Route
+    route: CalibrationGraph
     windows: list[list[int]]
     folder: Path
     threads: int
@@ -74,8 +74,8 @@ class Session:
     def store(self) -> Store:
         return Store(self.source.tensors, self.folder)
 
-    def walk(self, weights: Mapping[str, Loadable]) -> Walk:
-        return Walk(self.route, self.windows, weights, self.threads)
+    def walk(self, weights: Mapping[str, Loadable]) -> LayerwiseRunner:
+        return LayerwiseRunner(self.route, self.windows, weights, self.threads)
 
 
 @contextmanager

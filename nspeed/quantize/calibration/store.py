@@ -11,14 +11,14 @@ from typing import Self
 import numpy as np
 
 from nspeed.errors import ModelFileError
-from nspeed.formats import tiles
-from nspeed.formats.codes import Codes
-from nspeed.formats.ggml_packing import is_ggml_block
-from nspeed.formats.quantized import QuantizedTensor
 from nspeed.formats.save import check_finite, pack
 from nspeed.formats.source import Bytes, Floats, Tensor, matrix_shape
-from nspeed.formats.transform import InputTransform
-from nspeed.formats.weight_format import Format, InputRange, Plain, Tiled
+from nspeed.formats.weights import tiles
+from nspeed.formats.weights.codes import Codes
+from nspeed.formats.weights.ggml_blocks import is_ggml_block
+from nspeed.formats.weights.quantized import QuantizedTensor
+from nspeed.formats.weights.transforms import InputTransform
+from nspeed.formats.weights.weight_format import Format, InputRange, Plain, Tiled
 
 
 @dataclass(frozen=True)

@@ -8,10 +8,9 @@ from pathlib import Path
 import numpy as np
 
 from nspeed.errors import InputError, OptionError
-from nspeed.quantize.values import flag
-from nspeed.runtime.checks import whole_number
-from nspeed.runtime.engine import MAX_STEP_TOKENS
-from nspeed.runtime.tokenizer import Tokenizer
+from nspeed.runtime.base_engine import MAX_STEP_TOKENS
+from nspeed.runtime.tokenizer.tokenizer import Tokenizer
+from nspeed.utils.validation import flag, whole_number
 
 USUAL_LENGTH = 512
 # A shuffle draws from this many times the text that it needs, so a huge data set is not read to its end.

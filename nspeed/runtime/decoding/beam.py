@@ -13,9 +13,9 @@ from nspeed.formats.source import Floats
 from nspeed.runtime.decoding import sampling
 from nspeed.runtime.decoding.context import Context
 from nspeed.runtime.decoding.continuation import NO_TOKEN_LEFT, Continuation
-from nspeed.runtime.decoding.scores import Ids, highest, log_total, ranked
+from nspeed.runtime.decoding.sampling import Ids, highest, log_total, ranked
 from nspeed.runtime.options import Options
-from nspeed.runtime.scheduler import Ask, Job
+from nspeed.runtime.scheduler import Job, StepRequest
 
 
 @dataclass
@@ -49,7 +49,7 @@ def beam_search(context: Context, start: Continuation, logits: Floats, keep: int
                 return finished
             contexts = _inherit(contexts, beams)
             if contexts[0].room >= 0 and not contexts[0].is_stale():
-                rows = list((yield Ask([one.feed() for one in contexts])).logits)
+                rows = list((yield StepRequest([one.feed() for one in contexts])).logits)
                 continue
             rows = []
             for one in contexts:

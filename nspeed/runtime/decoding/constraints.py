@@ -11,13 +11,13 @@ import numpy as np
 import tokenizers
 
 from nspeed.errors import ModelFileError, OptionError
-from nspeed.extras import how_to_install
 from nspeed.formats.source import Floats
 from nspeed.runtime.decoding.json_spelling import FINISHING_BYTES, Spelled, can_go_on, respell
-from nspeed.runtime.decoding.scores import ranked
-from nspeed.runtime.library_errors import failing_as
+from nspeed.runtime.decoding.sampling import ranked
 from nspeed.runtime.options import Options
-from nspeed.runtime.vocabulary import Vocabulary
+from nspeed.runtime.tokenizer.vocabulary import Vocabulary
+from nspeed.utils.extras import how_to_install
+from nspeed.utils.validation import failing_as
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer

@@ -6,12 +6,12 @@ from collections.abc import Callable
 from typing import Self
 
 from nspeed.formats.source import Floats
-from nspeed.runtime.attachments import Attachments
-from nspeed.runtime.engine import Feed
-from nspeed.runtime.kv_cache import PAGE_TOKENS, CachedSequence
-from nspeed.runtime.prefix_cache import PrefixCache
-from nspeed.runtime.scheduler import Answer, Ask, Job, Scheduler
-from nspeed.runtime.variants import Look
+from nspeed.runtime.base_engine import SequenceInput
+from nspeed.runtime.cache.kv_cache import PAGE_TOKENS, CachedSequence
+from nspeed.runtime.cache.prefix_cache import PrefixCache
+from nspeed.runtime.multimodal.inputs import MultimodalInputs
+from nspeed.runtime.runner import CrossAttentionContext
+from nspeed.runtime.scheduler import Job, Scheduler, StepOutput, StepRequest
 
 _SCORED_CHUNK = 128  # Logits for a whole chunk of a prompt would take hundreds of megabytes.
 
@@ -31,7 +31,7 @@ class Context:
         embeddings: Floats | None = None,
         reuse: bool = True,
         source: CachedSequence | None = None,
-        attachments: Attachments | None = None,
+        attachments: MultimodalInputs | None = None,
     ) -> None:
         self.tokens = list(tokens)
         self._scheduler = scheduler
@@ -69,20 +69,20 @@ class Context:
         child.tokens, child.sequence = list(self.tokens), self.sequence.fork()
         return child
 
-    def feed(self, logits: int = 1) -> Feed:
+    def feed(self, logits: int = 1) -> SequenceInput:
         """The tokens that are still to be run."""
         self._note_horizon(len(self.tokens))
-        return Feed(self.sequence, self.tokens[self.sequence.length :], logits, look=self._look())
+        return SequenceInput(self.sequence, self.tokens[self.sequence.length :], logits, look=self._look())
 
     def _note_horizon(self, horizon: int) -> None:
         if self._rope.last_alike(horizon) != self._rope.last_alike(self._horizon):
             self._alike = min(self._alike, self.sequence.length)
 
-    def _look(self) -> Look | None:
+    def _look(self) -> CrossAttentionContext | None:
         return self._attachments.look(self.sequence.length) if self._attachments else None
 
     def prefill(
-        self, each_chunk: Callable[[int, Answer], None] | None = None, hidden: bool = False, ahead: int = 0
+        self, each_chunk: Callable[[int, StepOutput], None] | None = None, hidden: bool = False, ahead: int = 0
     ) -> Job[Floats]:
         """Run the tokens a chunk at a time, and return the last one's logits.
 
@@ -104,8 +104,10 @@ class Context:
                 rows = self._attachments.embeddings(tokens, start)
             remaining = len(self.tokens) - start - len(tokens)
             wanted = len(tokens) if each_chunk else int(not remaining)
-            answer = yield Ask(
-                [Feed(self.sequence, tokens, wanted, remaining + ahead, rows, self._look())], len(tokens), hidden
+            answer = yield StepRequest(
+                [SequenceInput(self.sequence, tokens, wanted, remaining + ahead, rows, self._look())],
+                len(tokens),
+                hidden,
             )
             if each_chunk:
                 each_chunk(start, answer)

@@ -10,11 +10,11 @@ import numpy as np
 
 from nspeed.errors import OptionError
 from nspeed.formats.source import Floats
-from nspeed.runtime.decoding.rules import Limits, Rules
-from nspeed.runtime.decoding.scores import Ids, finite_peak, log_total
+from nspeed.runtime.decoding.logits_processors import Limits, Rules
+from nspeed.runtime.decoding.sampling import Ids, finite_peak, log_total
 from nspeed.runtime.options import Options
 from nspeed.runtime.results import FinishReason
-from nspeed.runtime.text_stream import TextStream
+from nspeed.runtime.tokenizer.detokenizer import TextStream
 
 if TYPE_CHECKING:
     from nspeed.runtime.decoding.constraints import Constraint

@@ -9,8 +9,8 @@ import numpy as np
 from nspeed.formats.source import Floats
 from nspeed.runtime.decoding.context import Context
 from nspeed.runtime.decoding.continuation import Continuation
-from nspeed.runtime.decoding.scores import log_total, ranked
-from nspeed.runtime.scheduler import Ask, Job
+from nspeed.runtime.decoding.sampling import log_total, ranked
+from nspeed.runtime.scheduler import Job, StepRequest
 
 
 def contrastive_search(context: Context, output: Continuation, logits: Floats, hidden: Floats) -> Job[None]:
@@ -32,7 +32,7 @@ def contrastive_search(context: Context, output: Continuation, logits: Floats, h
             context.release()
             for trial, token in zip(trials, tokens.tolist(), strict=True):
                 trial.tokens.append(token)
-            answer = yield Ask([trial.feed() for trial in trials], hidden=True)
+            answer = yield StepRequest([trial.feed() for trial in trials], hidden=True)
             states = _unit_rows(answer.hidden)
             # einsum, because a BLAS product would start threads that compete with ours.
             likeness = np.einsum("cw,tw->ct", states, past[: len(context.tokens)]).max(axis=1)

@@ -6,8 +6,8 @@ from nspeed.formats.source import Floats
 from nspeed.runtime.decoding import sampling
 from nspeed.runtime.decoding.context import Context
 from nspeed.runtime.decoding.continuation import Continuation
-from nspeed.runtime.decoding.drafts import LONGEST_DRAFT, Drafter
-from nspeed.runtime.scheduler import Ask, Job
+from nspeed.runtime.decoding.speculative import LONGEST_DRAFT, Drafter
+from nspeed.runtime.scheduler import Job, StepRequest
 
 
 @dataclass
@@ -63,7 +63,7 @@ def stepwise(
             guesses = drafter.guess(context.tokens, most) if drafter and most else []
             counts.drafted += len(guesses)
             context.tokens += guesses
-            rows = (yield Ask([context.feed(1 + len(guesses))])).logits
+            rows = (yield StepRequest([context.feed(1 + len(guesses))])).logits
     finally:
         if drafter:
             drafter.reset()

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm
 
     from nspeed.runtime.parallel.leader import Leader
-    from nspeed.runtime.parallel.team import Team
+    from nspeed.runtime.parallel.process_group import ProcessGroup
 
 T = TypeVar("T")
 
@@ -39,9 +39,9 @@ def run_parallel(main: Callable[[], T], comm: "Intracomm | None" = None) -> T | 
     if _leader or (launch().ranks if comm is None else comm.size) == 1:
         return main()
     from nspeed.runtime.parallel.leader import Leader
-    from nspeed.runtime.parallel.team import Team, world
+    from nspeed.runtime.parallel.process_group import ProcessGroup, world
 
-    team, owner = Team(world() if comm is None else comm), os.getpid()
+    team, owner = ProcessGroup(world() if comm is None else comm), os.getpid()
     try:
         if team.rank:
             _follow(team)
@@ -57,8 +57,8 @@ def run_parallel(main: Callable[[], T], comm: "Intracomm | None" = None) -> T | 
             team.comm.Free()
 
 
-def _follow(team: "Team") -> None:
-    from nspeed.runtime.parallel.follower import Follower
+def _follow(team: "ProcessGroup") -> None:
+    from nspeed.runtime.parallel.rank import Follower
 
     # mpiexec passes Ctrl-C and SIGTERM to every rank, and what they mean is for rank 0 to say.
     is_main = threading.current_thread() is threading.main_thread()

@@ -19,15 +19,15 @@ from numpy.typing import NDArray
 from nspeed import _native, ir
 from nspeed.errors import Error
 from nspeed.formats.model_file import ModelFile
-from nspeed.runtime.forks import after_fork, fork_error
-from nspeed.runtime.parallel.orders import Drop, Load, Run, fingerprint
+from nspeed.runtime.parallel.messages import Drop, Load, Run, fingerprint
+from nspeed.runtime.parallel.process_group import ProcessGroup
 from nspeed.runtime.parallel.rank import Rank
-from nspeed.runtime.parallel.team import Team
-from nspeed.runtime.programs import Programs
+from nspeed.runtime.runner import Programs
+from nspeed.utils.forks import after_fork, fork_error
 
 
 class Leader:
-    def __init__(self, team: Team) -> None:
+    def __init__(self, team: ProcessGroup) -> None:
         self.team = team
         self._lock = threading.Lock()
         self._numbers = itertools.count()

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from nspeed.runtime.exported import layout
+from nspeed.runtime.onnx import layout
 from nspeed.tools.onnx.builder import FLOAT, INT64, Builder
 from nspeed.tools.onnx.rowwise import softcap
 

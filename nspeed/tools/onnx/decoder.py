@@ -6,7 +6,7 @@ from nspeed import ir
 from nspeed.errors import ModelFileError
 from nspeed.formats.model_file import ModelFile
 from nspeed.formats.source import Floats
-from nspeed.runtime.exported import layout
+from nspeed.runtime.onnx import layout
 from nspeed.tools.onnx import rowwise
 from nspeed.tools.onnx.attention import Batch
 from nspeed.tools.onnx.builder import Builder

@@ -7,7 +7,7 @@ import numpy as np
 
 from nspeed import ir
 from nspeed.formats.source import Floats, matrix_shape
-from nspeed.formats.weights import Weight
+from nspeed.formats.weights.stored import Weight
 from nspeed.tools.onnx.builder import Builder
 from nspeed.tools.onnx.matrices import Matrices
 from nspeed.tools.onnx.rowwise import ACTIVATIONS

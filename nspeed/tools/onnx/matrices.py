@@ -10,9 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nspeed.formats.source import Bytes, Tensor, matrix_shape
-from nspeed.formats.transform import InputTransform
-from nspeed.formats.weight_format import Plain, numpy_type
-from nspeed.formats.weights import Weight
+from nspeed.formats.weights.stored import Weight
+from nspeed.formats.weights.transforms import InputTransform
+from nspeed.formats.weights.weight_format import Plain, numpy_type
 from nspeed.tools.onnx.builder import CONTRIB, FLOAT, Builder
 from nspeed.tools.onnx.packing import Packing
 

@@ -7,13 +7,13 @@ from functools import partial
 import numpy as np
 
 from nspeed.errors import ModelFileError
-from nspeed.formats import tiles
-from nspeed.formats.codes import Codes, code_values
-from nspeed.formats.ggml_blocks import to_codes
-from nspeed.formats.ggml_weights import GgmlWeight
 from nspeed.formats.source import Bytes, Floats, Tensor
-from nspeed.formats.weight_format import Tiled
-from nspeed.formats.weights import Weight
+from nspeed.formats.weights import tiles
+from nspeed.formats.weights.codes import Codes, code_values
+from nspeed.formats.weights.ggml_blocks import to_codes
+from nspeed.formats.weights.ggml_weights import GgmlWeight
+from nspeed.formats.weights.stored import Weight
+from nspeed.formats.weights.weight_format import Tiled
 from nspeed.quantize.scales import Scales
 
 _LARGEST_BLOCK = 256

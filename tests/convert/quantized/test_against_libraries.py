@@ -11,7 +11,7 @@ import torch
 import nspeed
 from nspeed.convert.config import Config
 from nspeed.convert.quantized.methods import quantization_method
-from nspeed.convert.torch_file import _lazy
+from nspeed.convert.readers.torch_file import _lazy
 from support.packing import file_weights, replace_layers
 
 with np.load(Path(__file__).with_name("samples.npz")) as archive:

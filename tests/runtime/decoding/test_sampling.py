@@ -9,7 +9,7 @@ import transformers
 
 import nspeed
 from nspeed.runtime.decoding import sampling
-from nspeed.runtime.decoding.scores import ranked
+from nspeed.runtime.decoding.sampling import ranked
 from nspeed.runtime.options import Options
 from support.generation import assert_no_page_is_held
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import nspeed
-from nspeed.runtime import hardware
+from nspeed.utils import system
 from support import rank_jobs
 from support.ranks import finish, job_on_ranks, start_ranks
 
@@ -21,7 +21,7 @@ def test_an_error_on_any_rank_is_raised_on_rank_0_and_the_job_can_go_on(tmp_path
         assert cause in found[name][0]
         np.testing.assert_array_equal(found[name][1], model.logits(rank_jobs.PROMPT))
     assert "inside run_parallel" in found["late"]
-    assert found["threads"] == max(1, hardware.default_threads() // 2)
+    assert found["threads"] == max(1, system.default_threads() // 2)
 
 
 def test_a_rank_that_dies_ends_the_job_with_a_message(f32_file):

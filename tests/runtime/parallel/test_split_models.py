@@ -9,12 +9,12 @@ from scipy.special import log_softmax
 
 import nspeed
 from nspeed import ir
-from nspeed.formats.ggml_blocks import BLOCK_FORMATS
 from nspeed.formats.model_file import ModelFile
-from nspeed.formats.quantized import QuantizedTensor
 from nspeed.formats.save import pack, save_model
 from nspeed.formats.source import ModelSource
-from nspeed.formats.weight_format import Tiled
+from nspeed.formats.weights.ggml_blocks import BLOCK_FORMATS
+from nspeed.formats.weights.quantized import QuantizedTensor
+from nspeed.formats.weights.weight_format import Tiled
 from support import rank_jobs, vision
 from support.checkpoints import tiny_checkpoint
 from support.family_cases import TOKENS, all_cases

@@ -1,0 +1,232 @@
+"""Turns a checkpoint into a model file. One that was quantized already keeps its codes."""
+
+import logging
+import math
+import os
+from collections import Counter
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Literal, TypeAlias, get_args
+
+import numpy as np
+
+from nspeed.convert.quantized.keep import METHOD_KEY, origins
+from nspeed.convert.tensors import CheckpointTensor, Rearranged
+from nspeed.errors import OptionError, when_out_of_memory
+from nspeed.formats.gguf.metadata import get_str
+from nspeed.formats.save import float_formats, matrix_roles, save_model
+from nspeed.formats.source import ModelSource, Progress, Tensor
+from nspeed.formats.weights.codes import Codes
+from nspeed.formats.weights.quantized import QuantizedTensor
+from nspeed.formats.weights.weight_format import PER_CHANNEL, Compute, Format, Plain
+from nspeed.paths import PathLike, checked_output, keep_under_default_name, model_name, write_output
+from nspeed.quantize import weight_types
+from nspeed.quantize.rtn import save_rounded
+from nspeed.utils.files import scratch_folder
+from nspeed.utils.system import default_threads
+from nspeed.utils.validation import choose, refuses_unknown_options
+
+if TYPE_CHECKING:
+    from nspeed.convert.verify import Verification
+
+_FloatType: TypeAlias = Literal["f32", "f16", "bf16"]
+_FLOAT_TYPES: tuple[_FloatType, ...] = ("f32", "f16", "bf16")
+
+
+@refuses_unknown_options
+@when_out_of_memory("Converting ran out of memory. Close other programs. A safetensors checkpoint needs the least.")
+def convert_model(
+    model: PathLike,
+    outfile: PathLike | None = None,
+    *,
+    outtype: str | None = None,
+    revision: str | None = None,
+    token: str | None = None,
+    config_file: PathLike | None = None,
+    lora: PathLike | None = None,
+    low_precision_checkpoint: PathLike | None = None,
+    compute_dtype: str = "auto",
+    progress: Progress | None = None,
+) -> Path:
+    """Convert a checkpoint, named by hub id or folder, to a GGUF file of f32, f16 or bf16, and return its path.
+
+    `lora` is a PEFT adapter to merge into it, also a hub id or a folder. The default name is
+    `<model>-<outtype>.gguf`, or `<model>-<adapter>-<outtype>.gguf`, in the current folder. If a different file has
+    that name, this one gets a number.
+
+    A checkpoint that is quantized already keeps its codes, as do the layers of a `low_precision_checkpoint`, which is a
+    GPTQ state dict for `model`. They run in `compute_dtype`, and `outtype` is for the other matrices and may be int8.
+    """
+    from nspeed.convert import open_checkpoint
+
+    choices = Import.of(outtype, compute_dtype)
+    inputs = model, config_file, lora, low_precision_checkpoint
+    _check_lora(lora)
+    checked_output(f"{model_name(model)}-{choices.outtype or 'f32'}.gguf" if outfile is None else outfile, *inputs)
+    source = open_checkpoint(
+        model,
+        revision=revision,
+        token=token,
+        config_file=config_file,
+        lora=lora,
+        low_precision_checkpoint=low_precision_checkpoint,
+        allow_quantized=True,
+    )
+    if is_imported(source):
+        path = checked_output(choices.file_name(source, model_name(model)) if outfile is None else outfile, *inputs)
+        return write_output(path, lambda file: choices.save(source, file, progress), is_default=outfile is None)[0]
+    choices.refuse_for_floats(model)
+    float_type, path = _conversion_target(model, outfile, outtype, config_file, lora)
+    formats = float_formats(source, float_type)
+    return write_output(
+        path,
+        lambda file: save_model(file, source, formats, threads=default_threads(), progress=progress),
+        is_default=outfile is None,
+    )[0]
+
+
+def convert_and_verify(
+    model: PathLike,
+    outfile: PathLike | None,
+    *,
+    outtype: str | None,
+    revision: str | None,
+    token: str | None,
+    config_file: PathLike | None,
+    lora: PathLike | None,
+    progress: Progress | None,
+) -> tuple[Path, "Verification"]:
+    """Like `convert_model`, but the file takes its place only if it agrees with transformers."""
+    from nspeed.convert.hub import checkpoint_folder
+    from nspeed.convert.reference import require_reference
+    from nspeed.convert.verify import verify
+
+    _, path = _conversion_target(model, outfile, outtype, config_file, lora)
+    checkpoint = checkpoint_folder(model, revision=revision, token=token, config_file=config_file)
+    require_reference(checkpoint, config_file, with_adapter=lora is not None)
+    target = path if outfile is None else path.resolve()
+    with scratch_folder(target.parent) as folder:
+        candidate = convert_model(
+            model,
+            folder / path.name,
+            outtype=outtype,
+            revision=revision,
+            token=token,
+            config_file=config_file,
+            lora=lora,
+            progress=progress,
+        )
+        verification = verify(candidate, model, revision=revision, token=token, config_file=config_file, lora=lora)
+        if verification.ok and outfile is None:
+            path = keep_under_default_name(candidate, path)
+        elif verification.ok:
+            candidate.replace(target)
+    return path, verification
+
+
+def _check_lora(lora: PathLike | None) -> None:
+    if lora is not None and (not isinstance(lora, str | os.PathLike) or lora == ""):
+        raise OptionError(f"lora must be a folder or a hub id, not {lora!r:.60}.")
+
+
+def _conversion_target(
+    model: PathLike, outfile: PathLike | None, outtype: str | None, config_file: PathLike | None, lora: PathLike | None
+) -> tuple[_FloatType, Path]:
+    float_type = choose("outtype", "f32" if outtype is None else outtype, _FLOAT_TYPES)
+    _check_lora(lora)
+    names = [model_name(model)] if lora is None else [model_name(model), model_name(lora)]
+    default = f"{'-'.join(names)}-{float_type}.gguf"
+    return float_type, checked_output(default if outfile is None else outfile, model, config_file, lora)
+
+
+log = logging.getLogger("nspeed")
+
+_FLOATS = {"f32": Plain("f32"), "f16": Plain("f16"), "bf16": Plain("bf16")}
+_COMPUTES: dict[str, Compute] = {name: name for name in get_args(Compute)}
+_LARGEST_BYTE = 127
+
+
+def is_imported(source: ModelSource) -> bool:
+    return METHOD_KEY in source.metadata
+
+
+@dataclass(frozen=True)
+class Import:
+    """`outtype` is for the matrices that have no codes. Where a choice is None, no weight changes its value."""
+
+    outtype: str | None
+    compute: Compute | None
+
+    @staticmethod
+    def of(outtype: str | None, compute_dtype: str) -> "Import":
+        compute = choose("compute_dtype", compute_dtype, ("auto", *_COMPUTES))
+        return Import(
+            None if outtype is None else choose("outtype", outtype, (*_FLOATS, "int8")), _COMPUTES.get(compute)
+        )
+
+    def refuse_for_floats(self, model: object) -> None:
+        if self.outtype == "int8" or self.compute:
+            option = "compute_dtype" if self.compute else "outtype int8"
+            raise OptionError(
+                f"{option} is for a checkpoint that is quantized already, and {model} is not. Use ns-quantize."
+            )
+
+    def file_name(self, source: ModelSource, model: str) -> str:
+        """The method, the format of most weights, and what the user chose."""
+        method, counts = get_str(source.metadata, METHOD_KEY), Counter[str]()
+        for tensor in source.tensors.values():
+            if isinstance(tensor, QuantizedTensor):
+                form = tensor.format
+                counts[f"{form.name}-{'pc' if form.group == PER_CHANNEL else f'g{form.group}'}"] += math.prod(
+                    tensor.shape
+                )
+        words = [model] if method in model.lower() else [model, method]
+        words.append(counts.most_common(1)[0][0] if counts else "decoded")
+        words += (f"{word}_{value}" for word, value in (("rest", self.outtype), ("compute", self.compute)) if value)
+        return "-".join(words) + ".gguf"
+
+    def save(self, source: ModelSource, path: Path, progress: Progress | None) -> None:
+        tensors = dict(source.tensors)
+        formats: dict[str, Format] = {}
+        for name in matrix_roles(source):
+            if isinstance(tensor := tensors[name], QuantizedTensor):
+                tensors[name] = _computed_in(tensor, self.compute)
+            else:
+                formats[name] = self._leftover_format(tensor)
+        source = ModelSource(source.metadata, tensors)
+        save_rounded(path, source, formats, threads=default_threads(), progress=progress)
+        kept = [tensor.format for tensor in tensors.values() if isinstance(tensor, QuantizedTensor)]
+        log.info("The codes of %d matrices are kept as they are.", len(kept))
+        if self.compute is None and any(form.map == "table" for form in kept):
+            log.info("They run in floats. --compute_dtype int8 is faster, and rounds their table of values to bytes.")
+        if self.outtype is None and formats:
+            types = " and ".join(sorted({form.label for form in formats.values()}))
+            log.info("The other matrices stay %s. --outtype int8 makes the file smaller and faster.", types)
+
+    def _leftover_format(self, tensor: Tensor) -> Format:
+        if self.outtype == "int8":
+            return weight_types.describe("int8", weight_types.VOCABULARY_GROUP, False, "f16", self.compute or "int8")
+        if self.outtype:
+            return _FLOATS[self.outtype]
+        if isinstance(tensor, Rearranged) and not tensor.keeps_rows:  # Its values may have been computed.
+            return _FLOATS["f32"]
+        types = {one.dtype.lower() if isinstance(one, CheckpointTensor) else "f32" for one in origins(tensor)}
+        return _FLOATS.get(types.pop() if len(types) == 1 else "f32", _FLOATS["f32"])
+
+
+def _computed_in(tensor: QuantizedTensor, compute: Compute | None) -> QuantizedTensor:
+    if compute is None:
+        return tensor
+    form = replace(tensor.format, compute=compute)
+    if compute != "int8" or form.map == "linear":
+        return replace(tensor, format=form)
+    if form.map != "table":
+        raise OptionError(f"compute_dtype int8 cannot hold {form.name} weights. Use bf16, fp16 or fp32.")
+    step = np.float32(max(map(abs, form.table)) / _LARGEST_BYTE or 1)
+
+    def codes(start: int, stop: int) -> Codes:
+        parts = tensor.codes(start, stop)
+        return replace(parts, scales=parts.scales * step)
+
+    table = tuple(float(round(value / step)) for value in form.table)
+    return QuantizedTensor.of(tensor.shape, replace(form, table=table), codes, tensor.transform)

@@ -1,0 +1,155 @@
+"""Loads a model from a file, a folder or the hub, and supplies what another tool's file lacks.
+
+`nspeed.convert` and calibration are imported only when they are used, so that running our files never pays for them.
+"""
+
+import logging
+from collections.abc import Mapping
+from pathlib import Path
+
+from nspeed import ir
+from nspeed.api.convert import convert_model
+from nspeed.api.tokenizer_cache import FileTokenizer
+from nspeed.cache import cache_folder, cached_file
+from nspeed.errors import OptionError
+from nspeed.formats.gguf import tokenizer_keys
+from nspeed.formats.model_file import ModelFile
+from nspeed.formats.source import Metadata, ModelSource, Progress
+from nspeed.paths import PathLike, is_checkpoint, model_name
+from nspeed.runtime.engine import CACHE_TYPES
+from nspeed.runtime.model import Model
+from nspeed.runtime.onnx.layout import find_export
+from nspeed.utils.validation import choose, refuses_unknown_options
+
+
+def open_model_file(path: PathLike) -> ModelFile:
+    """A model file with its graph, whichever tool wrote it."""
+    return ModelFile(path, lambda source: graph_keys(source, path))
+
+
+def graph_keys(source: ModelSource, path: PathLike) -> Metadata:
+    if ir.GRAPH_KEY in source.metadata:
+        return {}
+    from nspeed.convert.gguf_import import foreign_graph
+
+    return {ir.GRAPH_KEY: ir.to_json(foreign_graph(source, str(path)))}
+
+
+def missing_tokenizer_keys(
+    source: ModelSource, own: FileTokenizer, given: PathLike | None, token: str | None
+) -> Metadata:
+    if given is None:
+        return {} if tokenizer_keys.TOKENIZER_JSON in source.metadata else own.keys(source.metadata)
+    from nspeed.convert.tokenizer.ggml_import import tokenizer_from_source
+
+    return tokenizer_from_source(given, source, token)
+
+
+# Small enough to download and start soon, and at 8 bits it answers as the original does.
+FALLBACK_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+
+log = logging.getLogger("nspeed")
+
+
+@refuses_unknown_options
+def load(
+    model: PathLike,
+    *,
+    threads: int | None = None,
+    context_length: int | None = None,
+    prompt_chunk: int | None = None,
+    memory_dtype: str = "auto",
+    pin_threads: bool = False,
+    numa: str = "off",
+    prefix_cache: bool | int = True,
+    tokenizer: PathLike | None = None,
+    allow_special_tokens: bool = False,
+    revision: str | None = None,
+    token: str | None = None,
+    provider: str | None = None,
+    provider_options: Mapping[str, object] | None = None,
+    progress: Progress | None = None,
+) -> Model:
+    """Load a model file. A hub id or checkpoint folder is first converted, once, into the cache.
+
+    `tokenizer` is a hub id, a folder or a tokenizer.json to use in place of the file's own. It must have the same ids.
+    `allow_special_tokens` lets the text of messages spell special tokens, so set it only if you trust that text.
+    `pin_threads` keeps each thread on one core, and `numa="interleave"` spreads the weights over the memory nodes.
+    `prefix_cache` is the most tokens to keep for later prompts that begin alike, or False to keep none.
+    The folder of an ONNX export runs in ONNX Runtime, on the execution `provider`, which by default is the CPU's.
+    """
+    memory_dtype = choose("memory_dtype", memory_dtype, ("auto", *CACHE_TYPES))
+    if not isinstance(allow_special_tokens, bool):
+        raise OptionError(f"allow_special_tokens must be True or False, not {allow_special_tokens!r:.60}.")
+    loaded: Model
+    if export := find_export(model, provider):
+        from nspeed.runtime.onnx.model import OnnxModel, refuse_options
+
+        refuse_options(memory_dtype, pin_threads, numa, tokenizer, revision)
+        loaded = OnnxModel(
+            export,
+            provider="cpu" if provider is None else provider,
+            provider_options=provider_options,
+            threads=threads,
+            context_length=context_length,
+            prompt_chunk=prompt_chunk,
+            prefix_cache=prefix_cache,
+        )
+        loaded.tokenizer.allow_special_tokens = allow_special_tokens
+        return loaded
+    if provider is not None or provider_options:
+        raise OptionError(f"A provider runs an ONNX export, and {model} is not one. Make it with ns-export --onnx DIR.")
+    path = model_path(model, revision=revision, token=token, progress=progress)
+    if is_checkpoint(model) and not _is_quantized(path):
+        log.info("Running %s unquantized. For a smaller and faster file: ns-quantize %s", model_name(model), model)
+    own = FileTokenizer(path)
+    loaded = Model(
+        path,
+        threads=threads,
+        context_length=context_length,
+        prompt_chunk=prompt_chunk,
+        memory_dtype=memory_dtype,
+        pin_threads=pin_threads,
+        numa=numa,
+        prefix_cache=prefix_cache,
+        complete=lambda source: {**graph_keys(source, path), **missing_tokenizer_keys(source, own, tokenizer, token)},
+    )
+    loaded.tokenizer.allow_special_tokens = allow_special_tokens
+    return loaded
+
+
+def _is_quantized(path: Path) -> bool:
+    with ModelFile(path) as file:
+        return file.is_quantized
+
+
+def model_path(
+    model: PathLike, *, revision: str | None = None, token: str | None = None, progress: Progress | None = None
+) -> Path:
+    """The model file that `model` stands for: itself, or the cached conversion of a hub id or folder."""
+    if not is_checkpoint(model, revision):
+        return Path(model)
+    from nspeed.convert.hub import cached_conversion
+
+    def build(path: Path, commit: str | None) -> None:
+        log.info("Converting %s, once, into %s.", model, cache_folder())
+        convert_model(model, path, revision=commit, token=token, progress=progress)
+
+    return cached_conversion(model, "f32", "f32", build, revision=revision, token=token)
+
+
+def fallback_path(progress: Progress | None = None) -> Path:
+    """The chat model that runs when no other is at hand. Once cached, it is used without asking the hub for news."""
+    from nspeed.quantize import Settings
+
+    settings = Settings(weight_dtype="int8", group_size=128)
+
+    def build(path: Path) -> None:
+        from nspeed.convert import open_checkpoint
+        from nspeed.quantize import quantize
+
+        log.info("Fetching and quantizing %s, once, into %s.", FALLBACK_MODEL, cache_folder())
+        quantize(open_checkpoint(FALLBACK_MODEL), path, settings, progress=progress)
+
+    name = f"{model_name(FALLBACK_MODEL)}-{settings.suffix}"
+    return cached_file(name, [FALLBACK_MODEL, None, repr(settings)], "as first fetched", build, or_older=True)

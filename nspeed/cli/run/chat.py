@@ -1,0 +1,150 @@
+"""`ns-run -i`: a conversation. Each turn sends all of it, and the model reuses the part that it has cached."""
+
+import os
+import sys
+from bisect import bisect_left
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, TextIO
+
+from nspeed.cli.common import note
+from nspeed.cli.run.prompts import Message, piped_lines
+from nspeed.cli.run.results import note_full_context
+from nspeed.errors import InputError
+from nspeed.media.images import read_image
+from nspeed.runtime.model import Model
+from nspeed.runtime.multimodal.options import split_media
+from nspeed.runtime.options import Options
+from nspeed.runtime.results import Result
+
+HELP = "Ctrl-C stops a reply. Alt-Enter adds a line. /clear forgets the conversation, and /exit or Ctrl-D ends it."
+_IMAGE_HELP = " /image PATH_OR_URL adds an image to the next message."
+
+
+class Conversation:
+    def __init__(self, model: Model, opening: Sequence[Message], options: Mapping[str, Any]) -> None:
+        self._model = model
+        self._opening = list(opening)
+        self._options = options
+        self._turns: list[Message] = []  # The user's messages and the replies, in pairs.
+        self.images: list[Any] = []  # For the next message.
+
+    def clear(self) -> None:
+        self._turns, self.images = [], []
+
+    def attach(self, source: str) -> None:
+        self._model.media.require("image")
+        # A terminal puts quotes around a file that is dropped on it.
+        if not (source := source.strip().strip("'\"")):
+            raise InputError("/image needs a path or a URL after it.")
+        self.images.append(read_image(os.path.expanduser(source)))  # noqa: PTH111 (Path would spoil a URL.)
+
+    def reply(self, text: str, write: Callable[[str], None]) -> Result:
+        """A reply that is interrupted is kept as far as it was written. With none, the message is forgotten too."""
+        parts, self.images = [{"type": "image", "image": image} for image in self.images], []
+        question = {"role": "user", "content": [*parts, {"type": "text", "text": text}] if parts else text}
+        turns = self._recent_turns(question)
+        pieces: list[str] = []
+        with self._model.stream([*self._opening, *turns, question], **self._options) as stream:
+            try:
+                for piece in stream:
+                    pieces.append(piece)
+                    write(piece)
+            finally:
+                if pieces or stream.result:
+                    self._turns = [*turns, question, {"role": "assistant", "content": "".join(pieces)}]
+        assert stream.result is not None
+        return stream.result
+
+    def _recent_turns(self, question: Message) -> list[Message]:
+        """As many of the last turns as leave room for a reply."""
+        context = min(self._model.engine.context_length, self._options.get("max_length", sys.maxsize))
+        limit = self._options.get("max_new_tokens", Options.max_new_tokens)
+        _, (given,) = split_media(self._options, None)
+
+        def length(turns: list[Message]) -> int:
+            return len(self._model.media.join([*self._opening, *turns, question], given).ids)
+
+        if length(self._turns) <= context - (context // 4 if limit < 0 else min(limit, context // 4)):
+            return self._turns
+        if (alone := length([])) > context:
+            raise InputError(
+                f"That message takes {alone} tokens in the chat template, and the context holds {context}. Shorten it."
+            )
+        # What is left has to be read anew. Freeing half of the context makes that rare.
+        starts = range(0, len(self._turns), 2)
+        dropped = bisect_left(starts, True, key=lambda start: length(self._turns[start:]) <= context // 2)
+        turns = self._turns[2 * dropped :]
+        held, kept = len(self._turns) // 2, len(turns) // 2
+        if kept < held:
+            note(f"The context is nearly full, so the model forgets the oldest turns: {held - kept} of {held}.")
+        return turns
+
+
+def converse(
+    model: Model,
+    first: Sequence[str],
+    opening: Sequence[Message],
+    options: Mapping[str, Any],
+    out: TextIO,
+    images: Sequence[Any] = (),
+    encoding: str | None = None,
+) -> Iterator[Result]:
+    """Answer the `first` messages and then those on stdin, and give each reply that runs to its end."""
+    if model.tokenizer.chat_template is None:
+        raise InputError("This model has no chat template, which -i needs. Use a chat or instruct model, or -p.")
+    typing = sys.stdin is not None and sys.stdin.isatty()
+    conversation = Conversation(model, opening, options)
+    conversation.images += images
+    hints = HELP + _IMAGE_HELP * ("image" in model.media.settings)
+    for text in _messages(first, hints if typing else None, encoding):
+        try:
+            if text.strip() in ("/exit", "/quit", "/bye"):
+                return
+            if text.strip() == "/clear":
+                conversation.clear()
+                note("The conversation is forgotten.")
+            elif text.strip() in ("/help", "/?"):
+                note(hints)
+            elif text.split()[:1] == ["/image"]:
+                conversation.attach(text.strip().removeprefix("/image"))
+            elif text.strip():
+                result = conversation.reply(text, lambda piece: print(piece, end="", file=out, flush=True))
+                print(file=out, flush=True)
+                if result.finish_reason == "length":
+                    note(f"Stopped after {len(result.token_ids)} tokens. -n sets that limit, and -n -1 lifts it.")
+                note_full_context([result], model.engine.context_length)
+                yield result
+                print(file=out, flush=True)
+        except KeyboardInterrupt:
+            if not typing:
+                raise
+            print("\n", file=out, flush=True)
+        except InputError as error:
+            if not typing:
+                raise
+            note(f"Error: {error}")
+
+
+def _messages(first: Sequence[str], hints: str | None, encoding: str | None) -> Iterator[str]:
+    yield from first
+    yield from _typed(hints) if hints else piped_lines(encoding)
+
+
+def _typed(hints: str) -> Iterator[str]:
+    from prompt_toolkit import PromptSession
+    from prompt_toolkit.key_binding import KeyBindings
+    from prompt_toolkit.output import create_output
+
+    keys = KeyBindings()
+    keys.add("escape", "enter")(lambda event: event.current_buffer.insert_text("\n"))
+    # The prompt is drawn on stderr, so that stdout holds only the replies.
+    session: PromptSession[str] = PromptSession("> ", key_bindings=keys, output=create_output(sys.stderr))
+    note(hints)
+    while True:
+        try:
+            yield session.prompt()
+        except KeyboardInterrupt:
+            if not session.default_buffer.text:
+                note("/exit or Ctrl-D ends the conversation.")
+        except EOFError:
+            return

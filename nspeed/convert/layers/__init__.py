@@ -1,0 +1,1 @@
+"""The layers that families are composed of, each with its mapping and its graph."""

@@ -1,0 +1,209 @@
+"""Reads and checks the tokenizer.ggml.* keys: the tokens, their kinds, and those that start and end a text."""
+
+import logging
+from collections import Counter
+from enum import IntEnum
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nspeed.convert.tokenizer.pre_tokenizers import BY_NAME
+from nspeed.errors import ModelFileError
+from nspeed.formats.gguf import tokenizer_keys as keys
+from nspeed.formats.gguf.metadata import get_bool, get_int, get_str
+from nspeed.formats.source import Metadata
+
+_log = logging.getLogger("nspeed")
+
+SPACE_MARK = "\u2581"
+OFFER_TOKENIZER = "Give --tokenizer with the original model's hub id, its folder or its tokenizer.json."
+_FETCH_AGAIN = "Download it again, or convert the checkpoint with ns-convert."
+
+# A token's role as transformers and chat templates name it -> as GGUF spells it.
+ROLES = {"bos": "bos", "eos": "eos", "unk": "unknown", "sep": "seperator", "pad": "padding", "mask": "mask"}  # sic
+_ENDING_ROLES = ("eos", "eot", "eom")
+_DEFAULT_IDS = {"llama": {"unk": 0, "bos": 1, "eos": 2}, "t5": {"pad": 0, "eos": 1, "unk": 2}}
+_FALCON_EOS = 11  # llama.cpp's default BOS and EOS for byte-level BPE.
+
+# GGUF has no list of EOS ids, so the end of a turn is known by its text. Old files do not even mark these as control.
+ENDINGS = (
+    "<|endoftext|>",
+    "<|end_of_text|>",
+    "<|im_end|>",
+    "<|eot_id|>",
+    "<|eom_id|>",
+    "<|eot|>",
+    "<|end|>",
+    "<|return|>",
+    "<|call|>",
+    "<end_of_turn>",
+    "<end_of_utterance>",
+    "<EOT>",
+    "_<EOT>",
+    "<eos>",
+    "[EOS]",
+    "[EOT]",
+    "<|calls|>",
+    "<|flush|>",
+    "<turn|>",
+    "<|tool_response>",
+    "[e~[",
+    "<|ifm|im_end|>",
+    "<\uff5cend\u2581of\u2581sentence\uff5c>",
+)
+_CONTROL_ENDING = "</s>"  # It ends a text only as a control token: to Qwen and Gemma, it is a piece of HTML.
+# The markers of fill-in-the-middle prompts, with the texts by which llama.cpp knows one whose id a file leaves out.
+_INFILL_ROLES = {
+    "fim_pre": (
+        *("<|fim_prefix|>", "<fim-prefix>", "<fim_prefix>", "<\uff5cfim\u2581begin\uff5c>", "<PRE>", "\u2581<PRE>"),
+        *("<|code_prefix|>", "<|prefix|>"),
+    ),
+    "fim_suf": (
+        *("<|fim_suffix|>", "<fim-suffix>", "<fim_suffix>", "<\uff5cfim\u2581hole\uff5c>", "<SUF>", "\u2581<SUF>"),
+        *("<|code_suffix|>", "<|suffix|>"),
+    ),
+    "fim_mid": (
+        *("<|fim_middle|>", "<fim-middle>", "<fim_middle>", "<\uff5cfim\u2581end\uff5c>", "<MID>", "\u2581<MID>"),
+        *("<|code_middle|>", "<|middle|>"),
+    ),
+    "fim_pad": ("<|fim_pad|>", "<fim-pad>", "<fim_pad>", "<PAD>", "[PAD]"),
+    "fim_rep": ("<|fim_repo|>", "<|repo_name|>", "<fim-repo>", "<REPO>", "<reponame>"),
+    "fim_sep": ("<|file_sep|>",),
+}
+_INFILL_ENDINGS = ("fim_pad", "fim_rep", "fim_sep")
+
+
+class TokenType(IntEnum):
+    NORMAL = 1
+    UNKNOWN = 2
+    CONTROL = 3
+    USER_DEFINED = 4
+    UNUSED = 5
+    BYTE = 6
+
+
+def spare_text(token_id: int) -> str:
+    """What stands in for a row of the embedding that has no token."""
+    return f"[PAD{token_id}]"
+
+
+def damaged(cause: str, way_out: str = _FETCH_AGAIN) -> ModelFileError:
+    return ModelFileError(f"The model file's vocabulary is damaged: {cause}. {way_out}")
+
+
+class StoredVocabulary:
+    """`tokens` and `kinds` have an entry for every id, and `ids` leaves out the spare rows."""
+
+    def __init__(self, metadata: Metadata) -> None:
+        self.metadata = metadata
+        self.tokens = self.texts(keys.TOKENS)
+        self.kinds = self._kinds()
+        self.ids = self._ids()
+        self.roles = self._roles()
+        self.eos_ids = self._eos_ids()
+        for token_id in (*self.eos_ids, *map(self.roles.get, ("bos", *_INFILL_ROLES))):
+            # Old converters wrote these as text. A byte or a spare row stays what it is.
+            if token_id is not None and self.kinds[token_id] in (TokenType.NORMAL, TokenType.USER_DEFINED):
+                self.kinds[token_id] = TokenType.CONTROL
+
+    def texts(self, key: str, way_out: str = _FETCH_AGAIN) -> list[str]:
+        values = self.metadata.get(key)
+        if not isinstance(values, list) or not values:
+            raise damaged(f"{key} is missing, empty or not a list of strings", way_out)
+        try:
+            "".join(values).encode()
+        except UnicodeEncodeError:
+            raise damaged(f"{key} holds text that is not UTF-8", way_out) from None
+        return values
+
+    def numbers(self, key: str, way_out: str = _FETCH_AGAIN) -> NDArray[Any]:
+        """A list with one number for each token."""
+        values = self.metadata.get(key)
+        if not isinstance(values, np.ndarray) or values.dtype.kind not in "iuf" or np.isnan(values).any():
+            raise damaged(f"{key} is missing or not a list of numbers", way_out)
+        if values.shape != (len(self.tokens),):
+            raise damaged(f"{key} has {values.size:,} entries for {len(self.tokens):,} tokens", way_out)
+        return values
+
+    def with_kind(self, *kinds: TokenType) -> list[int]:
+        return list(np.flatnonzero(np.isin(self.kinds, kinds)).tolist())
+
+    def special_tokens(self) -> dict[str, str]:
+        """The strings that a chat template may ask for, such as bos_token."""
+        return {f"{role}_token": self.tokens[self.roles[role]] for role in ROLES if role in self.roles}
+
+    def adds_bos(self) -> bool:
+        """Whether every text starts with BOS. Where the file does not say, that goes by the kind of tokenizer."""
+        model = get_str(self.metadata, keys.MODEL, "")
+        splitting = BY_NAME.get(get_str(self.metadata, keys.PRE_TOKENIZER, "")) if model == "gpt2" else None
+        return get_bool(self.metadata, keys.ADD_BOS, splitting.add_bos if splitting else model == "llama")
+
+    def _kinds(self) -> NDArray[np.int32]:
+        if keys.TOKEN_KINDS not in self.metadata:
+            return np.full(len(self.tokens), TokenType.NORMAL, np.int32)
+        stored = self.numbers(keys.TOKEN_KINDS)
+        if (odd := np.flatnonzero(~np.isin(stored, [0, *TokenType]))).size:
+            raise damaged(f"token {odd[0]} has the unknown type {stored[odd[0]]}")
+        kinds = np.maximum(stored, TokenType.NORMAL).astype(np.int32)  # 0 is "undefined".
+        for token_id in np.flatnonzero(kinds != TokenType.NORMAL).tolist():
+            if self.tokens[token_id] == spare_text(token_id):  # Old converters gave these any kind.
+                kinds[token_id] = TokenType.UNUSED
+        return np.asarray(kinds, np.int32)
+
+    def _ids(self) -> dict[str, int]:
+        ids = dict(zip(self.tokens, range(len(self.tokens)), strict=True))
+        if "" in ids:
+            self.kinds[[not text for text in self.tokens]] = TokenType.UNUSED
+        spare = self.with_kind(TokenType.UNUSED)
+        if len(ids) == len(self.tokens):
+            for token_id in spare:
+                del ids[self.tokens[token_id]]
+            return ids
+        # Only spare rows may share their text.
+        used = np.flatnonzero(self.kinds != TokenType.UNUSED).tolist()
+        for text, count in Counter(self.tokens[token_id] for token_id in used).most_common(1):
+            if count > 1:
+                raise damaged(f"the token {text!r:.60} is in it {count} times")
+        return {self.tokens[token_id]: token_id for token_id in used}
+
+    def _default_roles(self) -> dict[str, int]:
+        model = get_str(self.metadata, keys.MODEL, "")
+        roles = {role: one for role, one in _DEFAULT_IDS.get(model, {}).items() if one < len(self.tokens)}
+        # In most such vocabularies that id is a comma, which neither starts nor ends a text.
+        is_marker = len(self.tokens) > _FALCON_EOS and (
+            self.kinds[_FALCON_EOS] == TokenType.CONTROL or self.tokens[_FALCON_EOS] in ENDINGS
+        )
+        if model == "gpt2" and is_marker:
+            roles = {"bos": _FALCON_EOS, "eos": _FALCON_EOS}
+        for role, texts in _INFILL_ROLES.items():
+            if found := [self.ids[text] for text in texts if text in self.ids]:
+                roles[role] = found[0]
+        return roles
+
+    def _roles(self) -> dict[str, int]:
+        roles = self._default_roles()
+        for role in dict.fromkeys((*ROLES, *_ENDING_ROLES, *_INFILL_ROLES)):
+            key = f"tokenizer.ggml.{ROLES.get(role, role)}_token_id"
+            token_id = get_int(self.metadata, key, None)
+            # Converters have written -1, signed or not, for an id that they did not know.
+            if token_id is None or token_id in (-1, 2**32 - 1):
+                continue
+            cause = f"{key} is {token_id}, and the ids run from 0 to {len(self.tokens) - 1}"
+            if 0 <= token_id < len(self.tokens):
+                roles[role] = token_id
+            elif role in ("bos", *_ENDING_ROLES):
+                raise damaged(cause)
+            else:
+                _log.warning(f"In the model file, {cause}. It is ignored.")
+        return roles
+
+    def _eos_ids(self) -> list[int]:
+        named = {text: self.ids[text] for text in (*ENDINGS, _CONTROL_ENDING) if text in self.ids}
+        # In OpenAI's Harmony format and in Solar's, <|end|> only parts the messages of one turn.
+        if "<|return|>" in named or "<|flush|>" in named:
+            named.pop("<|end|>", None)
+        found = [self.roles[role] for role in _ENDING_ROLES if role in self.roles]
+        found += [index for text, index in named.items() if text in ENDINGS or self.kinds[index] == TokenType.CONTROL]
+        found += [self.roles[role] for role in _INFILL_ENDINGS if role in self.roles]
+        return list(dict.fromkeys(found))

@@ -1,0 +1,1 @@
+"""The GGUF container: its header, metadata, reader and writer."""

@@ -1,0 +1,1 @@
+"""Weight formats as descriptions, each with a NumPy decoder that is the reference for the kernels."""

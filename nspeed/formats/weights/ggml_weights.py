@@ -1,0 +1,168 @@
+"""Tensors that a file holds as ggml blocks. The kernels cannot read them from the map, so they are re-tiled at load."""
+
+from __future__ import annotations
+
+import functools
+import logging
+import math
+import mmap
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nspeed import _native
+from nspeed.errors import ModelFileError
+from nspeed.formats.gguf.reader import GgufFile
+from nspeed.formats.gguf.spec import GGML_TYPES, GgmlType, aligned
+from nspeed.formats.source import Bytes, Floats, Tensor, matrix_shape
+from nspeed.formats.weights import ggml_blocks, tiles
+from nspeed.formats.weights.codes import decode
+from nspeed.formats.weights.ggml_blocks import BLOCK_FORMATS, BLOCK_LAYOUTS, BlockLayout, Integers, to_codes
+from nspeed.formats.weights.stored import Weight
+from nspeed.formats.weights.weight_format import Tiled
+from nspeed.utils.files import size_text
+
+
+@functools.cache
+def _retiler(integers: Integers, block_bytes: int, bits: int) -> _native.Retiler:
+    moves = []
+    for plane in integers.fields:
+        for tile, (first, second, _, _) in enumerate(plane.positions().reshape(-1, 4).tolist(), plane.first // 4):
+            word, shift = divmod(first - 8 * plane.at, 32)
+            moves.append(_native.BitMove(plane.at + 4 * word, shift, second - first, plane.width, tile, plane.low))
+    return _native.Retiler(block_bytes, integers.count, bits, integers.flip, moves)
+
+
+def _place_numbers(numbers: NDArray[Any], out: Bytes) -> None:
+    by_row = out.view(numbers.dtype).reshape(len(out), -1, tiles.PANEL_ROWS).transpose(0, 2, 1)
+    by_row[...] = numbers.reshape(by_row.shape)
+
+
+def retile(layout: BlockLayout, rows: Bytes, panels: Bytes) -> None:
+    """Fills zeroed `panels` from [rows, bytes per row], as `tiles.pack` of `to_codes` would, but far sooner."""
+    kind, form = layout.kind, layout.format
+    if missing := -len(rows) % tiles.PANEL_ROWS:
+        rows = np.pad(rows, ((0, missing), (0, 0)))
+    blocks = rows.reshape(len(rows), -1, kind.block_bytes)
+    places = tiles.panel_layout(form, blocks.shape[1] * kind.block_values)
+    _place_numbers(layout.scales(blocks), panels[:, : places.offsets_at])
+    if (offsets := layout.offsets(blocks)) is not None:
+        _place_numbers(offsets, panels[:, places.offsets_at : places.offsets_end])
+    if layout.factors:
+        _retiler(layout.factors, kind.block_bytes, form.sub_bits).run(rows, panels, places.factors_at)
+    _retiler(layout.codes, kind.block_bytes, form.bits).run(rows, panels, places.codes_at)
+
+
+CACHE_LINE = 64
+# Each thread holds a few megabytes of temporaries, and beyond this many the reads set the pace.
+MAX_THREADS = 16
+
+_log = logging.getLogger("nspeed")
+
+
+@dataclass(frozen=True)
+class GgmlWeight(Weight):
+    format: Tiled
+    kind: GgmlType
+    panels: Bytes | None = field(default=None, compare=False, repr=False)
+
+    @property
+    def is_exact(self) -> bool:
+        """False if the kernels get its values rounded to int8."""
+        return self.kind.name in BLOCK_LAYOUTS
+
+    @property
+    def tiled_shape(self) -> tuple[int, int]:
+        return tiles.tiled_shape(self.format, *matrix_shape(self.shape))
+
+    @property
+    def data_bytes(self) -> int:
+        return math.prod(self.tiled_shape)
+
+    def data(self) -> Bytes:
+        return retiled([self], threads=1)[0].data() if self.panels is None else self.panels.reshape(-1)
+
+    def stored_values(self, start: int, stop: int) -> Floats:
+        if len(self.shape) == 1:
+            return self._values(self.file.read(self.name, 0, self.nbytes)).reshape(-1)[start:stop]
+        return self._matrix_rows(start, stop)
+
+    def _matrix_rows(self, start: int, stop: int) -> Floats:
+        return self._values(self._stored_rows(start, stop)).reshape(-1, self.shape[-1])
+
+    def _stored_rows(self, start: int, stop: int) -> Bytes:
+        row_bytes = self.kind.nbytes(self.shape[-1:])
+        return self.file.read(self.name, start * row_bytes, stop * row_bytes).reshape(-1, row_bytes)
+
+    def _values(self, data: Bytes) -> Floats:
+        if not self.is_exact:
+            return ggml_blocks.dequantize(self.kind, data)
+        with np.errstate(invalid="ignore", over="ignore"):
+            return decode(self.format, to_codes(self.kind.name, data, self.shape[-1]))
+
+    def fill(self, start: int, stop: int) -> None:
+        """Writes the panels of these rows."""
+        assert self.panels is not None
+        panels = self.panels[start // tiles.PANEL_ROWS : tiles.ceil_div(stop, tiles.PANEL_ROWS)]
+        if self.is_exact:
+            retile(BLOCK_LAYOUTS[self.kind.name], self._stored_rows(start, stop), panels)
+            numbers = panels[:, : tiles.panel_layout(self.format, self.shape[-1]).offsets_end]
+            # An f16 whose exponent is all ones is NaN or infinite.
+            finite = self.format.scale != "f16" or (numbers.view(np.uint16) & 0x7C00).max() < 0x7C00
+        elif finite := bool(np.isfinite(values := self._matrix_rows(start, stop)).all()):
+            panels[...] = tiles.pack(self.format, ggml_blocks.to_int8(values))
+        if not finite:
+            raise ModelFileError(f"{self.file.path} is damaged: {self.name} holds NaN or infinity. Fetch it again.")
+
+
+def open_ggml_weight(file: GgufFile, name: str) -> GgmlWeight:
+    info = file.tensors[name]
+    kind = GGML_TYPES[info.ggml_type]
+    if kind.name not in BLOCK_FORMATS and not ggml_blocks.is_decodable(kind):
+        raise ModelFileError(
+            f"{file.path} holds {name} as {kind.name}, which neither nspeed nor the installed gguf package decodes. "
+            "Use a file of another type, such as Q4_K_M, or convert the checkpoint with ns-convert."
+        )
+    return GgmlWeight(file, name, info.shape, BLOCK_FORMATS.get(kind.name) or ggml_blocks.int8_format(kind), kind)
+
+
+def zeroed_pages(nbytes: int) -> Bytes:
+    try:
+        # Private, since shared anonymous memory rarely gets huge pages.
+        memory = mmap.mmap(-1, nbytes, access=mmap.ACCESS_COPY)
+    except OSError:
+        raise ModelFileError(
+            f"The model's weights need {size_text(nbytes)} of memory, which the system refused. Use a smaller file."
+        ) from None
+    if hasattr(mmap, "MADV_HUGEPAGE"):
+        with suppress(OSError):
+            memory.madvise(mmap.MADV_HUGEPAGE)
+    return np.frombuffer(memory, np.uint8)
+
+
+def retiled(matrices: Sequence[GgmlWeight], threads: int) -> list[GgmlWeight]:
+    """The matrices with their panels, in one buffer. Plain reads fill it, so the file's pages never become resident."""
+    if not matrices:
+        return []
+    if rounded := sorted({matrix.kind.name for matrix in matrices if not matrix.is_exact}):
+        _log.warning(
+            "This model's %s tensors run as int8, which takes more memory and time than their size suggests. "
+            "Q2_K to Q6_K and IQ4_XS run as they are stored.",
+            ", ".join(rounded),
+        )
+    *starts, total = accumulate((aligned(matrix.data_bytes, CACHE_LINE) for matrix in matrices), initial=0)
+    buffer = zeroed_pages(total)
+    placed = [
+        replace(one, panels=buffer[at : at + one.data_bytes].reshape(one.tiled_shape))
+        for one, at in zip(matrices, starts, strict=True)
+    ]
+    runs = [(one, *run) for one in placed for run in Tensor(matrix_shape(one.shape), one.rows).blocks(tiles.PANEL_ROWS)]
+    with ThreadPoolExecutor(min(threads, MAX_THREADS)) as pool:
+        list(pool.map(lambda run: GgmlWeight.fill(*run), runs))
+    return placed

@@ -1,0 +1,1 @@
+"""The paged KV cache, the recurrent states, and the reuse of prefixes."""

@@ -1,0 +1,149 @@
+"""Keeps the pages of recent sequences, so that a prompt which begins like one of them skips that part."""
+
+import copy
+from collections.abc import Hashable, Sequence
+from threading import Lock
+from typing import NamedTuple, Self
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from nspeed.errors import OptionError
+from nspeed.runtime.cache.kv_cache import CachedSequence, pages_for
+from nspeed.runtime.cache.tracked_sequence import TrackedSequence
+from nspeed.runtime.engine import Engine
+from nspeed.utils.forks import after_fork
+from nspeed.utils.validation import is_integer
+
+_DEFAULT_BYTES = 512 * 10**6
+_MOST_ENTRIES = 64  # Each lookup compares the prompt with all of them.
+
+
+class _Entry(NamedTuple):
+    group: Hashable  # Entries of different groups never serve, replace or refresh each other.
+    tokens: NDArray[np.int64]
+    sequence: CachedSequence
+
+
+def shared_length(first: ArrayLike, second: ArrayLike) -> int:
+    """How many tokens the two have in common from their start."""
+    one, other = np.asarray(first), np.asarray(second)
+    length = min(len(one), len(other))
+    differences = np.flatnonzero(one[:length] != other[:length])
+    return int(differences[0]) if len(differences) else length
+
+
+def _stands_in(longer: _Entry, shorter: _Entry, shared: int) -> bool:
+    """Whether the longer entry serves every prompt that the shorter one does."""
+    return longer.sequence.reach(shared) == len(shorter.tokens) and not longer.sequence.slid_past(shorter.sequence)
+
+
+class _Store:
+    """The entries of every salt, which have one budget."""
+
+    def __init__(self, most_pages: int) -> None:
+        self.most_pages = most_pages
+        self.entries: list[_Entry] = []  # The most recently used comes last.
+        self._renew_lock()
+        after_fork(self._renew_lock)
+
+    def _renew_lock(self) -> None:
+        self.busy = Lock()
+
+
+class PrefixCache:
+    """`budget` is a number of tokens, False for none, or True for the latest sequence and a fixed amount of memory.
+
+    `horizon` is the length of the sequence that keys are made for, on which RoPE may depend.
+    """
+
+    def __init__(self, engine: Engine, budget: bool | int) -> None:
+        self._state_pages = 0.0  # What a recurrent state counts for.
+        if budget is True:
+            # Where tokens share scales, reuse changes the output, so it takes a budget.
+            self._longest = 0 if engine.shares_scales else engine.context_length
+            most_pages = _DEFAULT_BYTES // max(1, engine.pages.program.page_bytes)
+            self._state_pages = engine.pages.program.state_bytes / max(1, engine.pages.program.page_bytes)
+        elif budget is False or (is_integer(budget) and budget >= 0):
+            self._longest, most_pages = int(budget), pages_for(int(budget))
+        else:
+            raise OptionError(f"prefix_cache cannot be {budget!r}. Use True, False or a number of tokens.")
+        if engine.encoder and budget is not True and budget:
+            raise OptionError(
+                "An encoder reads each prompt as a whole, so this model cannot reuse a prefix. Leave prefix_cache out."
+            )
+        self._engine, self._pool = engine, engine.pages
+        self._store = _Store(most_pages)
+        self._salt = b""
+
+    def salted(self, salt: bytes) -> Self:
+        """The same cache, in which only what was kept under this salt can be found."""
+        view = copy.copy(self)
+        view._salt = salt
+        return view
+
+    def _group(self, horizon: int) -> Hashable:
+        return self._salt, self._engine.rope.last_alike(horizon)
+
+    def find(self, tokens: Sequence[int], horizon: int = 0) -> CachedSequence:
+        """A new sequence that holds as many of the first tokens as are kept, which may be none."""
+        wanted, group = np.array(tokens, np.int64), self._group(horizon)
+        with self._pool.lock, self._store.busy:
+            own = [entry for entry in self._store.entries if entry.group == group]
+            matches = [(entry.sequence.reach(shared_length(entry.tokens, wanted)), entry) for entry in own]
+            length, best = max(matches, key=lambda match: match[0], default=(0, None))
+            return best.sequence.fork(length) if best and length else self._engine.new_sequence()
+
+    def keep(self, tokens: Sequence[int], sequence: CachedSequence, horizon: int = 0) -> None:
+        """Remember that the sequence begins with these tokens. It stays the caller's to release."""
+        kept = np.array(tokens[: sequence.reach(min(len(tokens), self._longest))], np.int64)
+        if not len(kept):
+            return
+        with self._pool.lock:
+            # This thread may be inside already: the garbage collector can end a dropped stream at any line.
+            if not self._store.busy.locked():
+                with self._store.busy:
+                    self._add(_Entry(self._group(horizon), kept, sequence.fork(len(kept))))
+
+    def _add(self, new: _Entry) -> None:
+        entries: list[_Entry] = []
+        dropped: list[_Entry] = []
+        for entry in self._store.entries:
+            if entry.group != new.group:
+                entries.append(entry)
+                continue
+            shared = shared_length(entry.tokens, new.tokens)
+            if _stands_in(entry, new, shared):
+                dropped.append(new)
+                new = entry
+            else:
+                (dropped if _stands_in(new, entry, shared) else entries).append(entry)
+        entries.append(new)
+        while len(entries) > _MOST_ENTRIES or (len(entries) > 1 and not self._fit(entries)):
+            dropped.append(entries.pop(0))
+        self._store.entries = entries
+        for entry in dropped:
+            entry.sequence.release()
+
+    def _fit(self, entries: list[_Entry]) -> bool:
+        pages = {(entry.sequence.pool, page) for entry in entries for page in entry.sequence.pages}
+        tracked = (entry.sequence for entry in entries if isinstance(entry.sequence, TrackedSequence))
+        states = {state for sequence in tracked for state in sequence.snapshots.states.values()}
+        return len(pages) + len(states) * self._state_pages <= self._store.most_pages
+
+    def resize(self, most_pages: int) -> None:
+        """Change the budget, from the next `keep` on."""
+        self._store.most_pages = most_pages
+
+    def drop_oldest(self) -> bool:
+        """Forget the least recently used sequence, and tell whether there was one."""
+        with self._pool.lock:
+            if not self._store.entries:
+                return False
+            self._store.entries.pop(0).sequence.release()
+            return True
+
+    def clear(self) -> None:
+        with self._pool.lock:
+            while self._store.entries:
+                self._store.entries.pop().sequence.release()

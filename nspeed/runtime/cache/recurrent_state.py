@@ -1,0 +1,75 @@
+"""The states of recurrent layers: which positions of a sequence have one.
+
+A state cannot be run backwards, and is far larger than a token's keys and values. So a sequence keeps a few, and one
+that is cut back resumes from the latest that is left. A step writes new states and never changes old ones, so forks
+share them.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from nspeed import _native
+from nspeed.runtime.cache.kv_cache import PAGE_TOKENS, PagePool
+
+# A step that wants no more logits than this may be checking guesses, after any of which the sequence may be cut.
+_MOST_GUESSES = 8
+_WIDEST_SPACING = 4096
+
+
+class State:
+    """A native state, which is free for reuse as soon as no sequence refers to it."""
+
+    def __init__(self, index: int, free: list[int]) -> None:
+        self.index, self._free = index, free
+
+    def __del__(self) -> None:
+        self._free.append(self.index)
+
+
+class StatePool:
+    def __init__(self, pages: PagePool) -> None:
+        self._pages = pages
+        self._made = 0
+        self._free: list[int] = []
+        # At this spacing, the states that are kept for good take no more memory than the pages between them.
+        program: _native.Program = pages.program
+        self.spacing = min(PAGE_TOKENS * -(-program.state_bytes // max(1, program.page_bytes)), _WIDEST_SPACING)
+
+    @property
+    def states_in_use(self) -> int:
+        return self._made - len(self._free)
+
+    def take(self) -> State:
+        """The caller holds the pages' lock."""
+        if not self._free:
+            self._free.append(self._pages.program.add_state())
+            self._made += 1
+        return State(self._free.pop(), self._free)
+
+
+@dataclass(frozen=True)
+class Snapshots:
+    """A sequence's states, by the number of tokens that each has seen."""
+
+    states: Mapping[int, State] = field(default_factory=dict)
+    bookmark: int = 0  # Before the last token of the latest prompt: the same prompt, or a longer one, resumes here.
+
+    def latest(self, length: int) -> int:
+        return max((seen for seen in self.states if seen <= length), default=0)
+
+    def up_to(self, length: int) -> Snapshots:
+        return Snapshots({seen: state for seen, state in self.states.items() if seen <= length}, self.bookmark)
+
+    def after(self, pool: StatePool, past: int, tokens: int, logits: int) -> Snapshots:
+        """Those to keep after a step, with new states for it to fill. The one at `past` stays, to undo the step."""
+        end, spacing = past + tokens, pool.spacing
+        bookmark = end - 1 if logits == 1 and tokens > 1 else self.bookmark
+        new = {end, *range(past - past % spacing + spacing, end, spacing)}
+        if logits == 1 and tokens > 1:
+            new.add(bookmark)
+        elif logits <= _MOST_GUESSES:
+            new.update(range(end + 1 - logits, end))
+        kept = {seen: state for seen, state in self.states.items() if seen in (past, bookmark) or seen % spacing == 0}
+        return Snapshots(kept | {seen: pool.take() for seen in sorted(new)}, bookmark)

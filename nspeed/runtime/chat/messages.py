@@ -1,0 +1,97 @@
+"""Checks a chat's messages, and gives them to the chat template in the form that it reads."""
+
+import json
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+from nspeed.errors import InputError
+from nspeed.runtime.chat.template import render_template
+
+_EXAMPLE = '{"role": "user", "content": "Hi"}'
+_PROBE = "Words of a part"
+_REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
+
+
+def render_chat(
+    template: str,
+    messages: Sequence[Mapping[str, Any]],
+    special_tokens: Mapping[str, str],
+    add_generation_prompt: bool,
+    tools: list[dict[str, Any]] | None = None,
+) -> str:
+    if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
+        raise InputError(f"A chat must be a list of one or more messages, such as [{_EXAMPLE}].")
+    plain = [_plain_message(message, number) for number, message in enumerate(messages, 1)]
+    if any(isinstance(one.get("content"), list) for one in plain) and not _reads_parts(template, special_tokens):
+        plain = [_parts_joined(message, number) for number, message in enumerate(plain, 1)]
+    elif "image" in template and _needs_parts(template, special_tokens):
+        plain = [_text_as_part(message) for message in plain]
+    return _render(template, plain, special_tokens, add_generation_prompt, tools)
+
+
+def _reads_parts(template: str, special_tokens: Mapping[str, str]) -> bool:
+    """Given a list of parts, a template that expects text fails, skips it, or prints it as Python would."""
+    parts = [{"type": "text", "text": _PROBE}]
+    try:
+        text = _render(template, [{"role": "user", "content": parts}], special_tokens, False)
+    except InputError:
+        return False
+    return _PROBE in text and str(parts) not in text
+
+
+def _needs_parts(template: str, special_tokens: Mapping[str, str]) -> bool:
+    """Some templates that were written for images skip a message's text unless it is in a list of parts."""
+    with suppress(InputError):
+        if _PROBE in _render(template, [{"role": "user", "content": _PROBE}], special_tokens, False):
+            return False
+    return _reads_parts(template, special_tokens)
+
+
+def _text_as_part(message: dict[str, Any]) -> dict[str, Any]:
+    text = message.get("content")
+    return message | {"content": [{"type": "text", "text": text}]} if isinstance(text, str) else message
+
+
+def _parts_joined(message: dict[str, Any], number: int) -> dict[str, Any]:
+    if not isinstance(parts := message.get("content"), list):
+        return message
+    texts = [part.get("text") if isinstance(part, dict) else part for part in parts]
+    if not all(isinstance(text, str) for text in texts):
+        raise InputError(
+            f"Message {number} of the chat has a part that is not text, and this model's chat template takes only "
+            "text. Leave that part out."
+        )
+    return message | {"content": "\n".join(map(str, texts))}
+
+
+def _render(
+    template: str,
+    messages: list[dict[str, Any]],
+    special_tokens: Mapping[str, str],
+    add_generation_prompt: bool,
+    tools: list[dict[str, Any]] | None = None,
+) -> str:
+    variables = {
+        **special_tokens,
+        "messages": messages,
+        "add_generation_prompt": add_generation_prompt,
+        "tools": tools,
+        "documents": None,
+    }
+    return render_template(template, variables)
+
+
+def _plain_message(message: object, number: int) -> dict[str, Any]:
+    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
+        raise InputError(f'Message {number} of the chat has no "role". A message looks like {_EXAMPLE}.')
+    fields = {name: value for name, value in message.items() if value is not None}
+    if not isinstance(fields.get("content", "" if "tool_calls" in fields else None), str | list):
+        raise InputError(f'Message {number} of the chat has no text as its "content". A message looks like {_EXAMPLE}.')
+    # Templates disagree on the name of this field, so transformers offers it under both of the common ones.
+    if reasoning := [fields[name] for name in _REASONING_FIELDS if name in fields]:
+        fields = {"thinking": reasoning[0], **fields, "reasoning_content": reasoning[0]}
+    try:
+        return dict(json.loads(json.dumps(fields)))
+    except (TypeError, ValueError, RecursionError) as error:
+        raise InputError(f"Message {number} of the chat must hold only JSON data: {error}.") from None

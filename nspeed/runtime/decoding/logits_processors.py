@@ -1,0 +1,103 @@
+"""transformers' built-in logits processors, in its order: biases, penalties, and tokens that are banned or forced."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from nspeed.formats.source import Floats
+from nspeed.runtime.decoding.sampling import Ids, ban_ngrams, penalize_repeats
+from nspeed.runtime.options import Options
+
+_HIGHEST_SCORE = 1e20  # It outweighs any logit, and stays finite in float32 under the strongest penalties.
+
+
+@dataclass(frozen=True)
+class Limits:
+    """Counts of new tokens, which may be infinite."""
+
+    least: int
+    most: float
+    room: float  # In the context.
+
+
+class _Biases:
+    """Amounts for the last token of each sequence, which count where the ids end in the rest of it."""
+
+    def __init__(self, biases: Iterable[tuple[tuple[int, ...], float]]) -> None:
+        after: dict[tuple[int, ...], dict[int, float]] = defaultdict(dict)
+        for sequence, amount in biases:
+            after[sequence[:-1]][sequence[-1]] = amount if math.isinf(amount) else _bounded(amount)
+        self._after = {start: (list(ends), list(ends.values())) for start, ends in after.items()}
+        self._lengths = sorted(set(map(len, after)))
+
+    def _matches(self, ids: Ids) -> Iterator[tuple[list[int], list[float]]]:
+        for length in self._lengths:
+            if length <= len(ids) and (found := self._after.get(tuple(ids[len(ids) - length :].tolist()))):
+                yield found
+
+    def add_to(self, scores: Floats, ids: Ids) -> None:
+        for tokens, amounts in self._matches(ids):
+            scores[tokens] += np.array(amounts, np.float32)
+
+
+class Rules:
+    """For the sequences that go on from one prompt.
+
+    `prompt_length` counts the ids that come before the new ones. `source` is what the encoder_* options see.
+    """
+
+    def __init__(self, options: Options, limits: Limits, prompt_length: int, source: Sequence[int]) -> None:
+        self._options, self._limits, self._prompt_length = options, limits, prompt_length
+        self._source: Ids = np.array(source, np.int64)
+        self._biases = _Biases(options.sequence_bias)
+        ends = {(token,) for token in options.eos_token_id}
+        self._bad_words = _Biases((words, -math.inf) for words in options.bad_words_ids if words not in ends)
+        self._suppressed = np.array(options.suppress_tokens, np.int64)
+        # A forced BOS is not the beginning of the text.
+        self._beginning = int(prompt_length <= 1 and bool(options.forced_bos_token_id))
+
+    def apply(self, scores: Floats, ids: Ids) -> None:
+        options, count = self._options, len(ids) - self._prompt_length
+        self._biases.add_to(scores, ids)
+        if options.encoder_repetition_penalty != 1:
+            penalize_repeats(scores, self._source, 1 / options.encoder_repetition_penalty)
+        if options.repetition_penalty != 1:
+            penalize_repeats(scores, ids, options.repetition_penalty)
+        if options.no_repeat_ngram_size:
+            ban_ngrams(scores, ids, ids, options.no_repeat_ngram_size)
+        if options.encoder_no_repeat_ngram_size:
+            ban_ngrams(scores, ids, self._source, options.encoder_no_repeat_ngram_size)
+        self._bad_words.add_to(scores, ids)
+        if count < self._limits.least:
+            scores[self._eos_ids(scores)] = -np.inf
+        if options.forced_bos_token_id and len(ids) == 1:
+            _force(scores, options.forced_bos_token_id)
+        if options.forced_eos_token_id and count == self._limits.most - 1:
+            _force(scores, options.forced_eos_token_id)
+        if options.exponential_decay_length_penalty:
+            self._favour_the_end(scores, count, *options.exponential_decay_length_penalty)
+        scores[self._suppressed] = -np.inf
+        if count == self._beginning:
+            scores[list(options.begin_suppress_tokens)] = -np.inf
+
+    def _eos_ids(self, scores: Floats) -> list[int]:
+        return [token for token in self._options.eos_token_id if token < len(scores)]
+
+    def _favour_the_end(self, scores: Floats, count: int, start: int, factor: float) -> None:
+        if count > start:
+            growth = math.expm1(min((count - start) * math.log(factor), math.log(_HIGHEST_SCORE)))
+            for token in set(self._eos_ids(scores)):
+                if math.isfinite(score := float(scores[token])):
+                    scores[token] = _bounded(score + abs(score) * growth)
+
+
+def _bounded(score: float) -> float:
+    return max(-_HIGHEST_SCORE, min(score, _HIGHEST_SCORE))
+
+
+def _force(scores: Floats, tokens: Sequence[int]) -> None:
+    scores[:] = -np.inf
+    scores[list(tokens)] = 0

@@ -1,0 +1,177 @@
+"""Rows that stand in for some of a prompt's tokens, and are computed only when a step needs them.
+
+From its placeholder on, the text sees an image, together with those whose placeholders come right before, until the
+next one. The text before the first placeholder sees all images, with their padding. Those are transformers' rules.
+"""
+
+from __future__ import annotations
+
+import hashlib
+from collections import OrderedDict
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass, replace
+from functools import cached_property
+from threading import Lock
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nspeed.errors import ModelFileError
+from nspeed.formats.source import Floats
+from nspeed.media.kinds import Prepared
+from nspeed.runtime.cache.kv_cache import CachedSequence
+from nspeed.runtime.engine import Engine
+from nspeed.runtime.runner import CrossAttentionContext
+from nspeed.utils.forks import after_fork
+
+_RECENT_BYTES = 128 * 10**6
+
+
+class RecentRows:
+    """Runs the towers, and keeps their latest results: questions about one image often begin differently."""
+
+    def __init__(self, engine: Engine, keeps: bool) -> None:
+        self.engine = engine
+        self._most_bytes = _RECENT_BYTES if keeps else 0
+        self._rows: OrderedDict[bytes, Floats] = OrderedDict()
+        self._renew_lock()
+        after_fork(self._renew_lock)
+
+    def _renew_lock(self) -> None:
+        self._lock = Lock()
+
+    def rows(self, prepared: Prepared) -> Floats:
+        with self._lock:
+            rows = self._rows.get(prepared.key)
+        if rows is None:
+            rows = prepared.rows(self.engine.run_tower)
+            if rows.shape != (prepared.count, self.engine.embedding_size):
+                raise ModelFileError("The model's towers do not fit its decoder. Convert the checkpoint again.")
+        with self._lock:
+            self._rows[prepared.key] = rows
+            self._rows.move_to_end(prepared.key)
+            while sum(kept.nbytes for kept in self._rows.values()) > self._most_bytes:
+                self._rows.popitem(last=False)
+        return rows
+
+    def clear(self) -> None:
+        with self._lock:
+            self._rows.clear()
+
+
+@dataclass
+class MultimodalItem:
+    """One image or sound of a prompt."""
+
+    prepared: Prepared
+    recent: RecentRows
+
+    @cached_property
+    def rows(self) -> Floats:
+        return self.recent.rows(self.prepared)
+
+    @cached_property
+    def keys(self) -> NDArray[np.int64]:
+        """A number for each row that no token has as its id, and no other attachment's row as its key."""
+        stream = hashlib.shake_256(self.prepared.key).digest(8 * self.prepared.count)
+        return np.frombuffer(stream, np.int64) | np.int64(-(2**63))
+
+
+@dataclass(frozen=True)
+class MultimodalInputs:
+    engine: Engine
+    # Each has the position of each of its rows, or -1 for those that the context has dropped.
+    placed: Sequence[tuple[MultimodalItem, NDArray[np.intp]]]
+    decoder: str | None = None  # The variant that runs this prompt.
+
+    def new_sequence(self) -> CachedSequence:
+        return CachedSequence(self.engine.variant(self.decoder).pages) if self.decoder else self.engine.new_sequence()
+
+    def opened(self) -> AbstractContextManager[MultimodalInputs]:
+        """The same, with whatever they must hold while the prompt and its continuations run."""
+        return nullcontext(self)
+
+    def look(self, position: int) -> CrossAttentionContext | None:
+        """What the token at this position attends to besides its own sequence."""
+        return None
+
+    def step_end(self, start: int, stop: int) -> int:
+        """Where a feed from `start` on must end, at `stop` or before."""
+        return stop
+
+    def _identity(self) -> bytes:
+        """What the keys and values of all tokens depend on."""
+        return ascii(self.decoder).encode()
+
+    def cache_keys(self, tokens: Sequence[int]) -> list[int]:
+        """The tokens as the prefix cache must see them: all images have the same token, but not the same keys."""
+        keys = np.array(tokens, np.int64)
+        for attachment, positions in self.placed:
+            inside = (positions >= 0) & (positions < len(keys))
+            keys[positions[inside]] = attachment.keys[inside]
+        if self.decoder and len(keys):
+            # Then no prompt shares a prefix with one that another decoder runs.
+            first = hashlib.shake_256(self._identity() + keys[:1].tobytes()).digest(8)
+            keys[:1] = np.frombuffer(first, np.int64) | np.int64(-(2**63))
+        return list(keys.tolist())
+
+    def embeddings(self, tokens: Sequence[int], start: int) -> Floats | None:
+        """A row for each of these tokens, the first of which is at `start`. None if they are all text."""
+        rows = None
+        for attachment, positions in self.placed:
+            if (inside := (positions >= start) & (positions < start + len(tokens))).any():
+                rows = self.engine.token_rows(tokens) if rows is None else rows
+                rows[positions[inside] - start] = attachment.rows[inside]
+        return rows
+
+    def without(self, start: int, stop: int) -> MultimodalInputs:
+        """After these positions are cut out of the context."""
+        placed = [
+            (attachment, np.where(at < start, at, np.where(at < stop, -1, at - (stop - start))))
+            for attachment, at in self.placed
+        ]
+        return replace(self, placed=placed)
+
+
+@dataclass(frozen=True)
+class CrossAttentionInputs(MultimodalInputs):
+    images: Sequence[tuple[MultimodalItem, int]] = ()  # Each with its placeholder's position.
+    looks: Sequence[
+        tuple[int, CrossAttentionContext]
+    ] = ()  # Each from a position on. Only the result of `opened` has them.
+
+    @contextmanager
+    def opened(self) -> Iterator[MultimodalInputs]:
+        variant = self.engine.variant(self.decoder or "")
+        assert variant.sources
+        looks: list[tuple[int, CrossAttentionContext]] = []
+        with ExitStack() as stack:
+            for image, position in self.images:
+                if not looks or position != looks[-1][0] + 1:
+                    source = CachedSequence(variant.sources)
+                    stack.callback(source.release)
+                variant.store(source, image.rows[: image.prepared.count - image.prepared.padding])
+                looks.append((position, CrossAttentionContext(source, source.length, True)))
+            if looks[0][0]:
+                # The order of keys does not matter, so the first source grows into the one with everything.
+                everything = looks[0][1].source
+                for (image, _), (_, look) in zip(self.images, looks, strict=True):
+                    stored = image.prepared.count - image.prepared.padding if look.source is everything else 0
+                    variant.store(everything, image.rows[stored:])
+                looks.insert(0, (0, CrossAttentionContext(everything, everything.length, False)))
+            yield replace(self, looks=looks)
+
+    def look(self, position: int) -> CrossAttentionContext:
+        return next(look for start, look in reversed(self.looks) if start <= position)
+
+    def step_end(self, start: int, stop: int) -> int:
+        return min([stop, *(first for first, _ in self.looks if first > start)])
+
+    def without(self, start: int, stop: int) -> MultimodalInputs:
+        """An image stays in sight after its placeholder is cut out."""
+        looks = [(at if at < start else max(start, at - (stop - start)), look) for at, look in self.looks]
+        return replace(self, looks=looks)
+
+    def _identity(self) -> bytes:
+        return super()._identity() + b"".join(b"%d %b" % (at, image.prepared.key) for image, at in self.images)

@@ -1,0 +1,193 @@
+"""Joins a prompt with its images or sounds. Each has one placeholder token there, which grows to hold its rows."""
+
+import functools
+import itertools
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from nspeed.errors import InputError, OptionError
+from nspeed.formats.source import Floats, Metadata
+from nspeed.media.kinds import MEDIA, Prepared, RunTower, kind_of
+from nspeed.media.settings import MediaSettings, media_settings
+from nspeed.runtime.engine import Engine
+from nspeed.runtime.multimodal.inputs import CrossAttentionInputs, MultimodalInputs, MultimodalItem, RecentRows
+from nspeed.runtime.multimodal.options import NOUNS, GivenMedia
+from nspeed.runtime.multimodal.placeholders import (
+    Chat,
+    before_bos,
+    chat_media,
+    chat_with_media,
+    is_chat,
+    media_parts,
+    unnumbered,
+    without_gaps,
+)
+from nspeed.runtime.options import Options
+from nspeed.runtime.prompts import prompt_ids
+from nspeed.runtime.tokenizer.tokenizer import Tokenizer
+from nspeed.utils.validation import token_list
+
+
+def can_be_read_again(items: Sequence[Any]) -> bool:
+    """A pipe or an open file cannot, and a URL should not."""
+    return all(
+        os.path.isfile(item) if isinstance(item, str | os.PathLike) else not hasattr(item, "read")  # noqa: PTH113 (Path's check fails on an over-long name)
+        for item in items
+    )
+
+
+def deferred(prepare: Callable[[], list[Prepared]]) -> list[Prepared]:
+    """What `prepare` gives, less the features. A tower costs far more than making those again for it."""
+    ready: dict[int, Prepared] = {}
+
+    def rows(index: int, key: bytes, run: RunTower) -> Floats:
+        if index not in ready:
+            ready.update(enumerate(prepare()))
+        one = ready.pop(index, None)
+        if one is None or one.key != key:
+            raise InputError("An image or a sound changed while its prompt was waiting. Leave it alone until the end.")
+        return one.rows(run)
+
+    return [replace(one, compute=functools.partial(rows, index, one.key)) for index, one in enumerate(prepare())]
+
+
+class Joined(NamedTuple):
+    ids: list[int]
+    attachments: MultimodalInputs | None
+
+
+class MultimodalProcessor:
+    """What a model takes besides text, which may be nothing."""
+
+    def __init__(self, metadata: Metadata, engine: Engine, tokenizer: Tokenizer, keeps_rows: bool) -> None:
+        self.settings = media_settings(metadata)
+        self.recent = RecentRows(engine, keeps_rows)
+        self._engine, self._tokenizer = engine, tokenizer
+
+    def require(self, medium: str) -> MediaSettings:
+        if medium not in self.settings:
+            raise InputError(
+                f"This model cannot take {NOUNS[medium]}s: it has no {medium} encoder. "
+                f"Leave the {NOUNS[medium]} out, or use a model that has one."
+            )
+        return self.settings[medium]
+
+    def join(self, prompt: object, given: GivenMedia) -> Joined:
+        """The prompt's ids, which the caller checks against the context, and the rows that stand in for some."""
+        media = {
+            medium: self.require(medium) for medium in (*given.items, *(chat_media(prompt) if is_chat(prompt) else ()))
+        }
+        items = media_parts(prompt, given.items) if is_chat(prompt) else given.items
+        if not items:
+            return Joined(list(prompt_ids(prompt, self._tokenizer)), None)
+        prepared = {medium: self._prepare(items[medium], media[medium], given, tuple(media)) for medium in items}
+        ids = token_list(self._with_placeholders(prompt, media, prepared), self._engine.known_tokens)
+        # Of several media that each have a decoder, the file's first counts.
+        owner = next((one for medium, one in self.settings.items() if medium in media and one.has("decoder")), None)
+        decoder = owner.text("decoder") if owner else None
+        if owner and self._engine.variant(owner.text("decoder")).sources:
+            return Joined(ids, self._attended(ids, owner, prepared))
+        for medium, settings in media.items():
+            ids = self._expanded(ids, settings, prepared[medium])
+        placed = []
+        for medium, settings in media.items():
+            positions = np.flatnonzero(np.array(ids) == settings.whole("token", 0))
+            ends = itertools.accumulate(one.count for one in prepared[medium])
+            for one, end in zip(prepared[medium], ends, strict=True):
+                placed.append((MultimodalItem(one, self.recent), positions[end - one.count : end]))
+        return Joined(ids, MultimodalInputs(self._engine, placed, decoder))
+
+    def _attended(
+        self, ids: list[int], settings: MediaSettings, prepared: Mapping[str, list[Prepared]]
+    ) -> CrossAttentionInputs:
+        if len(prepared) > 1:
+            raise InputError("This model takes either images or sounds in a prompt, not both.")
+        own, positions = prepared[settings.medium], np.flatnonzero(np.array(ids) == settings.whole("token", 0))
+        if len(positions) != len(own):
+            raise self._miscounted(len(positions), len(own), settings)
+        images = [(MultimodalItem(one, self.recent), int(at)) for one, at in zip(own, positions, strict=True)]
+        return CrossAttentionInputs(self._engine, (), settings.text("decoder"), images)
+
+    def _miscounted(self, found: int, given: int, settings: MediaSettings) -> InputError:
+        token = settings.whole("token", 0)
+        return InputError(
+            f"The prompt has {self._tokenizer.decode([token]) or token} {found} times, for {given} "
+            f"{NOUNS[settings.medium]}{'s' * (given != 1)}. Write it once for each."
+        )
+
+    def _prepare(
+        self, items: Sequence[Any], settings: MediaSettings, given: GivenMedia, media: tuple[str, ...]
+    ) -> list[Prepared]:
+        kind, medium = kind_of(settings), settings.medium
+        options = {name: value for name, value in given.options.items() if name.startswith(medium)}
+        if unheeded := sorted(options.keys() - set(kind.OPTIONS)):
+            raise OptionError(f"This model prepares every {NOUNS[medium]} in one way. Leave {unheeded[0]} out.")
+        key, options = (medium, media, *map(id, items)), {**options, MEDIA: media}
+        if key not in given.prepared:
+            prepare = functools.partial(kind.prepare, items, settings, options)
+            waits = len(given.prepared) >= Options.batch_size and can_be_read_again(items)
+            found = [replace(one, key=medium.encode() + one.key) for one in (deferred(prepare) if waits else prepare())]
+            given.prepared[key] = items, found  # With the items, so that their ids stay theirs.
+        return given.prepared[key][1]
+
+    def _with_placeholders(
+        self, prompt: object, media: Mapping[str, MediaSettings], prepared: Mapping[str, list[Prepared]]
+    ) -> Sequence[Any]:
+        tokenizer = self._tokenizer
+        tokens = {
+            medium: settings.whole("token", 0, self._engine.known_tokens - 1) for medium, settings in media.items()
+        }
+        leading = [tokens[medium] for medium in media if media[medium].flag("leads") for _ in prepared[medium]]
+        if leading:
+            ids = list(prompt_ids("" if prompt is None else prompt, tokenizer))
+            # The model goes on from the text, so that must not be closed as BERT's tokenizer closes it.
+            is_closed = prompt is None or isinstance(prompt, str)
+            return [*leading, *(ids[:-1] if is_closed and ids and ids[-1] in tokenizer.eos_token_ids else ids)]
+        texts = {medium: tokenizer.decode([token]) for medium, token in tokens.items()}
+        counts = {medium: len(prepared[medium]) for medium in media}
+        for medium, settings in media.items():
+            if settings.has("numbered"):
+                prompt = unnumbered(prompt, settings.text("numbered"), texts[medium])
+            if settings.flag("before_bos") and isinstance(prompt, str):
+                prompt = before_bos(prompt, texts[medium], counts[medium], tokenizer)
+        if isinstance(prompt, str) and not set(tokens.values()) & set(ids := tokenizer.encode(prompt)):
+            if tokenizer.chat_template is None:
+                bos = ids[:1] if ids[:1] == [tokenizer.bos_token_id] else []
+                return [*bos, *(tokens[medium] for medium in media for _ in prepared[medium]), *ids[len(bos) :]]
+            prompt = [{"role": "user", "content": prompt}]
+        if not is_chat(prompt):
+            return prompt_ids(prompt, tokenizer)
+        is_numbered = any(settings.has("numbered") for settings in media.values())
+
+        def render(messages: Chat, _: object) -> str:
+            chat = chat_with_media(messages, texts, counts, tokenizer)
+            return tokenizer.chat_text(without_gaps(chat, texts.values()) if is_numbered else chat)
+
+        # Where parts give the places, a placeholder in the text is only a word.
+        typed = [text for medium, text in texts.items() if medium not in chat_media(prompt)]
+        return tokenizer.encode_rendered(render, prompt, placeholders=typed)
+
+    def _expanded(self, ids: list[int], settings: MediaSettings, prepared: Sequence[Prepared]) -> list[int]:
+        token = settings.whole("token", 0)
+        if settings.flag("leads"):
+            return [token] * sum(one.count for one in prepared) + ids[len(prepared) :]
+        found = ids.count(token)
+        if found != len(prepared):
+            if found == sum(one.count for one in prepared):  # As transformers' processors give them.
+                return ids
+            raise self._miscounted(found, len(prepared), settings)
+        layouts = (self._layout_ids(one, token, settings) for one in prepared)
+        return [new for old in ids for new in (next(layouts) if old == token else [old])]
+
+    def _layout_ids(self, prepared: Prepared, token: int, settings: MediaSettings) -> list[int]:
+        ids: list[int] = []
+        for kind, parts in itertools.groupby(prepared.layout, type):
+            run: list[Any] = list(parts)
+            ids += self._tokenizer.encode("".join(run), False) if kind is str else [token] * sum(run)
+        if ids.count(token) != prepared.count:
+            raise settings.damaged("token")
+        return ids

@@ -1,0 +1,185 @@
+"""Turns ids into text one at a time, giving out only text that no later id can change."""
+
+import copy
+import itertools
+from collections.abc import Iterable, Sequence
+from typing import Self
+
+from nspeed.errors import OptionError
+from nspeed.runtime.tokenizer.tokenizer import Tokenizer
+from nspeed.runtime.tokenizer.vocabulary import Vocabulary
+
+_REPLACEMENT = "\ufffd"
+
+# A token's text depends on what precedes it only through its leading space and a character's first three bytes.
+_CONTEXT_TOKENS = 8
+
+# Peeking decodes a whole run of byte tokens, so without a bound a long run would take quadratic time.
+_LONGEST_PEEK = 256
+
+
+class Detokenizer:
+    """A new id's text is what it adds to the text of the few ids before it. That works for every kind of decoder."""
+
+    def __init__(self, vocabulary: Vocabulary, prompt_ids: Iterable[int], *, verbatim: bool = False) -> None:
+        """With `verbatim`, spaces stay as they are even if the tokenizer would clean them up."""
+        self._verbatim = verbatim
+        self._vocabulary = vocabulary
+        prompt = vocabulary.with_text(prompt_ids, skip_special_tokens=True)
+        run_start = len(prompt)
+        while run_start and vocabulary.is_byte(prompt[run_start - 1]):
+            run_start -= 1
+        self._context = prompt[max(0, run_start - _CONTEXT_TOKENS) :]
+        # Byte tokens wait for the end of their run, because one bad byte turns the whole run into U+FFFD.
+        self._waiting: list[int] = []
+        self._unfinished = False  # The context's text ends in a U+FFFD that may yet become a character.
+        self._unclean = ""  # Text whose spaces may yet be cleaned up.
+
+    def fork(self) -> Self:
+        child = copy.copy(self)
+        child._context, child._waiting = list(self._context), list(self._waiting)
+        return child
+
+    def push(self, token_id: int) -> str:
+        ids = self._vocabulary.with_text([token_id], skip_special_tokens=True)
+        self._waiting += ids
+        if not ids or self._vocabulary.is_byte(ids[0]):
+            return ""
+        added = self._added_text()
+        self._context = (self._context + self._waiting)[-_CONTEXT_TOKENS:]
+        self._waiting = []
+        self._unfinished = added.endswith(_REPLACEMENT)
+        text = self._unclean + added.removesuffix(_REPLACEMENT)
+        if self._verbatim:
+            return text
+        settled = self._vocabulary.settled_length(text)
+        self._unclean = text[settled:]
+        return self._vocabulary.clean_up(text[:settled])
+
+    def peek(self) -> str:
+        """What `flush` would give now, or nothing inside a very long run of byte tokens."""
+        return self._rest() if len(self._waiting) <= _LONGEST_PEEK else ""
+
+    def flush(self) -> str:
+        """The text that was held back, now that no id follows."""
+        rest = self._rest()
+        self._context += self._waiting
+        self._waiting, self._unfinished, self._unclean = [], False, ""
+        return rest
+
+    def _rest(self) -> str:
+        added = self._added_text() if self._waiting or self._unfinished else ""
+        return added if self._verbatim else self._vocabulary.clean_up(self._unclean + added)
+
+    def _added_text(self) -> str:
+        before = self._vocabulary.raw_text(self._context)
+        after = self._vocabulary.raw_text(self._context + self._waiting)
+        given = before[:-1] if self._unfinished else before
+        if after.startswith(given):
+            return after[len(given) :]
+        # The prompt ended inside a character, whose text has now changed.
+        changed = (index for index, (old, new) in enumerate(zip(given, after, strict=False)) if old != new)
+        return after[next(changed, len(after)) :]
+
+
+class TextStream:
+    """The pieces from `push`, then `flush`, join to the text that the ids add to the prompt, less special tokens.
+
+    A stop string matches that text, and also the text with the special tokens spelled out in their places.
+    """
+
+    def __init__(
+        self, tokenizer: Tokenizer, prompt_ids: Iterable[int], stop: Sequence[str] = (), *, verbatim: bool = False
+    ) -> None:
+        self._stops = (stop,) if isinstance(stop, str) else tuple(stop)
+        for text in self._stops:
+            if not isinstance(text, str) or not text:
+                raise OptionError(f"A stop string must be text of one character or more, not {text!r}.")
+        self._detokenizer = Detokenizer(tokenizer.vocabulary, prompt_ids, verbatim=verbatim)
+        self._vocabulary = tokenizer.vocabulary
+        self._held = ""  # The start of what may become a stop string.
+        self._specials: tuple[tuple[int, str], ...] = ()  # The place of each in the held text, and its spelling.
+        self.stopped = False
+        self.is_cut = False  # Whether the stop took text away, and not just special tokens.
+
+    def fork(self) -> Self:
+        """A stream in the same state, which then goes its own way."""
+        child = copy.copy(self)
+        child._detokenizer = self._detokenizer.fork()
+        return child
+
+    def push(self, token_id: int) -> str:
+        """The text that is now certain, which may be none."""
+        if self.stopped:
+            return ""
+        text = self._held + self._detokenizer.push(token_id)
+        if not self._stops:
+            return text
+        # Look into unsettled text too, so that generation ends with the token that completes a stop string.
+        so_far = text + self._detokenizer.peek()
+        if spelling := self._spelling(token_id):
+            self._specials += ((len(so_far), spelling),)
+        before_stop = self._cut(so_far)
+        if self.stopped:
+            return before_stop
+        spelled = self._spelled(text)
+        begun = min(_partial_match(spelled, stop) for stop in self._stops)
+        certain = min(self._place(begun), *(_partial_match(text, stop) for stop in self._stops))
+        # Those at the edge stay only if a stop string may begin with them, or a run of them would be held for ever.
+        ends = itertools.accumulate(len(spelling) for _, spelling in self._specials)
+        self._specials = tuple(
+            (place - certain, spelling)
+            for (place, spelling), end in zip(self._specials, ends, strict=True)
+            if place > certain or place + end > begun
+        )
+        self._held = text[certain:]
+        return text[:certain]
+
+    def end_with(self, token_id: int) -> str:
+        """Like `push` for an EOS, which adds no text. A stop string may end in a special one."""
+        return self.push(token_id) if self._spelling(token_id) else ""
+
+    def flush(self) -> str:
+        """The text that was held back. Call it once generation has ended."""
+        if self.stopped:
+            return ""
+        text, self._held = self._held + self._detokenizer.flush(), ""
+        return self._cut(text)
+
+    def _cut(self, text: str) -> str:
+        starts = [start for stop in self._stops if (start := text.find(stop)) >= 0]
+        if self._specials:
+            spelled = self._spelled(text)
+            starts += [self._place(start) for stop in self._stops if (start := spelled.find(stop)) >= 0]
+        end = min(starts, default=len(text))
+        self.stopped, self.is_cut = bool(starts), end < len(text)
+        return text[:end]
+
+    def _spelling(self, token_id: int) -> str:
+        added = self._vocabulary.added_tokens.get(token_id)
+        return added.content if added and added.special else ""
+
+    def _spelled(self, text: str) -> str:
+        """`text` with the special tokens that stand in it or at its end."""
+        parts, done = [], 0
+        for place, spelling in self._specials:
+            if place <= len(text):
+                parts += [text[done:place], spelling]
+                done = max(done, place)
+        return "".join([*parts, text[done:]])
+
+    def _place(self, index: int) -> int:
+        """How much text comes before an index into the spelled text."""
+        for place, spelling in self._specials:
+            if index <= place:
+                break
+            index = max(place, index - len(spelling))
+        return index
+
+
+def _partial_match(text: str, stop: str) -> int:
+    """Where the longest ending of `text` that begins `stop` starts, or the end of `text`."""
+    start = text.find(stop[0], max(0, len(text) - len(stop) + 1))
+    while start >= 0 and not stop.startswith(text[start:]):
+        start = text.find(stop[0], start + 1)
+    return start if start >= 0 else len(text)

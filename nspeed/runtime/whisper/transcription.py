@@ -1,0 +1,243 @@
+"""One recording as a job for the scheduler: each window is encoded once, and then one kind of search takes over."""
+
+import logging
+import math
+import sys
+import time
+from collections.abc import Callable, Container, Sequence
+from contextlib import closing
+from dataclasses import replace
+
+from nspeed.errors import InputError, OptionError
+from nspeed.formats.source import Floats
+from nspeed.media.audio import Audio
+from nspeed.runtime.base_engine import SequenceInput
+from nspeed.runtime.cache.kv_cache import CachedSequence
+from nspeed.runtime.decoding.beam import beam_search
+from nspeed.runtime.decoding.context import Context
+from nspeed.runtime.decoding.continuation import Continuation
+from nspeed.runtime.decoding.logits_processors import Limits
+from nspeed.runtime.decoding.sampling import log_total
+from nspeed.runtime.decoding.stepwise import DraftCounts, stepwise
+from nspeed.runtime.generate import GenerationContext
+from nspeed.runtime.options import UNTIL_THE_END
+from nspeed.runtime.results import FinishReason, Timings
+from nspeed.runtime.scheduler import Job, StepRequest
+from nspeed.runtime.tokenizer.detokenizer import TextStream
+from nspeed.runtime.tokenizer.tokenizer import Tokenizer
+from nspeed.runtime.whisper.features import Spectrogram, encoder_rows, is_inaudible, is_invented
+from nspeed.runtime.whisper.settings import SpeechSettings, WhisperGeneration
+from nspeed.runtime.whisper.timestamps import Cut, TimestampRules, cut_window
+from nspeed.runtime.whisper.transcript import Segment, Transcript
+
+
+class _Words(TextStream):
+    """Hands the text of every token but the `unwritten` ones to `write`."""
+
+    def __init__(self, tokenizer: Tokenizer, unwritten: Container[int], write: Callable[[str], None]) -> None:
+        super().__init__(tokenizer, [])
+        self._unwritten, self._write = unwritten, write
+
+    def push(self, token_id: int) -> str:
+        self._write("" if token_id in self._unwritten else super().push(token_id))
+        return ""
+
+    def flush(self) -> str:
+        self._write(super().flush())
+        return ""
+
+
+class Writer:
+    """`pieces` grows as text becomes final, and joins to the transcript's text."""
+
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        settings: SpeechSettings,
+        timestamps: range,
+        duration: float,
+        each_segment: Callable[[Segment], None] | None,
+    ) -> None:
+        self._tokenizer, self._settings, self._timestamps = tokenizer, settings, timestamps
+        self._duration, self._each_segment = duration, each_segment
+        self.pieces: list[str] = []
+        self._segments: list[Segment] = []
+        self._tokens: list[int] = []
+        self._logprobs: list[float] = []
+        self._windows = 0
+        self._last: Continuation | None = None
+        self._reason: FinishReason = "eos"
+        self._is_written = False  # Whether the window under way writes its own pieces.
+
+    def new_words(self, is_final: bool) -> TextStream:
+        """The text stream of the next window. If its tokens are final, their text is written as they come."""
+        self._is_written = is_final
+        return _Words(self._tokenizer, self._timestamps if is_final else range(sys.maxsize), self._write)
+
+    def _write(self, text: str) -> None:
+        if piece := text if self.pieces else text.lstrip():
+            self.pieces.append(piece)
+
+    def _seconds(self, frame: int) -> float:
+        return round(min(frame * self._settings.hop_length / self._settings.sampling_rate, self._duration), 3)
+
+    def add(self, found: Continuation, cuts: Sequence[Cut], first_frame: int) -> None:
+        self._last, self._windows = found, self._windows + 1
+        if found.finish_reason in ("length", "context"):
+            self._reason = found.finish_reason
+        for cut in cuts:
+            ids = found.tokens[cut.tokens]
+            self._tokens += ids
+            self._logprobs += found.logprobs[cut.tokens]
+            words = [token for token in ids if token not in self._timestamps]
+            if not (text := self._tokenizer.decode(words, skip_special_tokens=True)).strip():
+                continue
+            if not self._is_written:
+                self._write(text)
+            start, end = (self._seconds(first_frame + frame) for frame in (cut.first_frame, cut.end_frame))
+            self._segments.append(Segment(start, end, text.strip(), ids))
+            if self._each_segment:
+                self._each_segment(self._segments[-1])
+
+    def transcript(self, prompt: list[int], language: str | None, timings: Timings, logprobs: bool) -> Transcript:
+        last = self._last
+        ending: tuple[list[int], list[float]] = [], []
+        if last and last.finish_reason == "eos":
+            ending = last.tokens[-1:], last.logprobs[-1:]
+        return Transcript(
+            "".join(self.pieces),
+            self._tokens + ending[0],
+            prompt,
+            self._reason,
+            timings,
+            last.score if last and self._windows == 1 else None,
+            self._logprobs + ending[1] if logprobs else None,
+            segments=self._segments,
+            language=language,
+            duration=self._duration,
+        )
+
+
+log = logging.getLogger("nspeed")
+
+
+class Transcription:
+    """Making one reads the audio and checks the options. The model does not run until `job` is driven."""
+
+    def __init__(
+        self,
+        call: GenerationContext,
+        settings: SpeechSettings,
+        generation: WhisperGeneration,
+        timestamp_ids: range,
+        audio: Audio,
+        hint: Sequence[int] = (),
+        each_segment: Callable[[Segment], None] | None = None,
+    ) -> None:
+        """`hint` is text that the model takes to come before each window."""
+        engine, options = call.scheduler.engine, call.options
+        assert engine.encoder
+        self._call, self._settings, self._encoder = call, settings, engine.encoder
+        self._language = settings.chosen_language(options.language)
+        self._task = settings.task_ids(options.task)
+        self._generation, self._timestamp_ids = generation, timestamp_ids
+        self._previous, self._most_previous = list(hint), engine.context_length // 2 - 1
+        if hint and len(hint) > self._most_previous:
+            raise InputError(f"The prompt has {len(hint)} tokens, and beside audio the limit is {self._most_previous}.")
+        if len(self._opening()) + 2 * len(self._task) + 1 >= engine.context_length:
+            raise OptionError(f"A context of {engine.context_length} tokens leaves no room for a transcript.")
+        self._sound = Spectrogram(audio, settings)
+        is_long = self._sound.frames > settings.window_frames
+        by_default = is_long or generation.return_timestamps
+        self._timestamps = by_default if options.return_timestamps is None else options.return_timestamps
+        if self._timestamps and not timestamp_ids:
+            log.warning("This model's vocabulary has no timestamps, so each segment is a whole window.")
+            self._timestamps = False
+        self._prompt: list[int] = []
+        self._decode_s = 0.0
+        self.output = Writer(call.tokenizer, settings, timestamp_ids, self._sound.seconds, each_segment)
+
+    def job(self) -> Job[Transcript]:
+        with closing(self._sound) as sound:
+            first = 0
+            while first < sound.frames:
+                frames = min(self._settings.window_frames, sound.frames - first)
+                if is_inaudible(sound.levels(first)[:frames]):
+                    first += frames
+                    continue
+                source = self._encoder.new_source()
+                try:
+                    rows = encoder_rows(sound.window(first), self._encoder.feature_width)
+                    yield StepRequest([SequenceInput(source, [0] * len(rows), 0, embeddings=rows)], len(rows))
+                    del rows
+                    first += yield from self._window(source, first, frames)
+                finally:
+                    source.release()
+        timings = Timings(time.perf_counter() - self._call.started - self._decode_s, self._decode_s)
+        return self.output.transcript(self._prompt, self._language, timings, self._call.options.logprobs)
+
+    def _opening(self) -> list[int]:
+        start = self._generation.decoder_start_token_id
+        previous = [self._settings.previous, *self._previous] if self._previous else []
+        return [*previous, self._encoder.start_token if start is None else start]
+
+    def _context(self, tokens: list[int], source: CachedSequence) -> "closing[Context]":
+        return closing(Context(self._call.scheduler, self._call.prefixes, tokens, source=source))
+
+    def _window(self, source: CachedSequence, first: int, frames: int) -> Job[int]:
+        """Write what is said in the window from frame `first` on, and return how many frames are done with."""
+        settings, generation, language, opening = self._settings, self._generation, self._language, self._opening()
+        with self._context(opening, source) as context:
+            logits = yield from context.prefill()
+            no_speech = math.exp(logits[settings.no_speech] - log_total(logits))
+            if language is None:
+                if len(opening) > 1:  # The hint would sway it.
+                    with self._context(opening[-1:], source) as bare:
+                        logits = yield from bare.prefill()
+                language = max(settings.languages, key=lambda code: logits[settings.languages[code]])
+            context.tokens += [settings.languages[language], *self._task] if settings.languages else []
+            context.tokens += [] if self._timestamps else [settings.no_timestamps]
+            prompt = list(context.tokens)
+            if prompt != opening:
+                logits = yield from context.prefill()
+            is_doubted = no_speech > generation.no_speech_threshold
+            started = time.perf_counter()
+            found = yield from self._search(context, logits, is_doubted)
+            self._decode_s += time.perf_counter() - started
+        if is_doubted and is_invented(found.logprobs, self._sound.levels(first)[:frames], generation.logprob_threshold):
+            return frames
+        self._language, self._prompt = language, self._prompt or prompt
+        tokens = found.tokens[: len(found.tokens) - (found.finish_reason == "eos")]
+        cuts, done = [Cut(slice(0, len(tokens)), 0, frames)], frames
+        if self._timestamps:
+            cuts, done = cut_window(tokens, self._timestamp_ids, frames)
+        self.output.add(found, cuts, first)
+        if generation.condition_on_prev_tokens:
+            for cut in cuts:
+                ids = tokens[cut.tokens]
+                # A second timestamp at the end opens the segment that the next window hears again.
+                self._previous += ids[:-1] if len(ids) > 2 and ids[-2] in self._timestamp_ids else ids
+            del self._previous[: -self._most_previous]
+        return done
+
+    def _search(self, context: Context, logits: Floats, is_doubted: bool) -> Job[Continuation]:
+        given, prompt = self._call.options, list(context.tokens)
+        rules = [TimestampRules(self._settings, self._timestamp_ids, len(prompt))] if self._timestamps else []
+        options = replace(
+            given,
+            eos_token_id=tuple(dict.fromkeys((self._settings.end, *given.eos_token_id))),
+            logprobs=given.logprobs or is_doubted,
+            logits_processor=(*rules, *given.logits_processor),
+        )
+        most = math.inf if options.max_new_tokens == UNTIL_THE_END else options.max_new_tokens
+        # Otherwise a word may yet be taken back: with its beam, with its unfinished segment or with its window.
+        is_final = options.num_beams == 1 and not self._timestamps and not is_doubted
+        limits = Limits(max(options.min_new_tokens, options.min_length - len(prompt)), most, context.room)
+        words = self.output.new_words(is_final)
+        output = Continuation(prompt, options, limits, words, None, from_model=self._call.from_model)
+        if output.finish_reason:
+            return output
+        if options.num_beams > 1:
+            return (yield from beam_search(context, output, logits, len(prompt)))[0]
+        yield from stepwise(context, output, logits, number=0, keep=len(prompt), drafter=None, counts=DraftCounts())
+        return output

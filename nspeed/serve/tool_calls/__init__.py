@@ -1,0 +1,1 @@
+"""Tool calls: their format, their grammar and their parser."""

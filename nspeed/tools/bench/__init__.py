@@ -1,0 +1,1 @@
+"""Measures speed, for ns-bench."""

@@ -1,0 +1,179 @@
+"""The timed runs behind ns-bench: prefill or decode of random tokens, with nothing reused."""
+
+import itertools
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from nspeed.formats.source import Floats
+from nspeed.runtime.base_engine import SequenceInput
+from nspeed.runtime.cache.kv_cache import CachedSequence
+from nspeed.runtime.engine import Engine
+from nspeed.runtime.model import Model
+from nspeed.runtime.multimodal.inputs import MultimodalInputs
+from nspeed.runtime.multimodal.options import ARGUMENTS, GivenMedia, check_options
+from nspeed.runtime.multimodal.processor import Joined
+
+
+def _laps(times: list[float]) -> list[float]:
+    return [end - start for start, end in itertools.pairwise(times)]
+
+
+class Batch:
+    """Sequences that each hold `depth` random tokens. They share no pages, so the caches of the CPU get no help.
+
+    A run returns its seconds for each token that it picked, and leaves the sequences as it found them.
+    """
+
+    def __init__(self, engine: Engine, size: int, depth: int, attachments: MultimodalInputs | None = None) -> None:
+        """With `attachments`, which are open, the tokens run as those after their prompt do."""
+        self.engine, self.size, self._depth = engine, size, depth
+        self._look = attachments.look(sys.maxsize) if attachments else None
+        self._random = np.random.default_rng()
+        self._sequences = [(attachments or engine).new_sequence() for _ in range(size)]
+        for sequence in self._sequences if depth else ():
+            engine.extend(sequence, self._tokens(depth), logits=0, look=self._look)
+
+    def _tokens(self, count: int) -> list[int]:
+        tokens: list[int] = self._random.integers(self.engine.vocab_size, size=count).tolist()
+        return tokens
+
+    @contextmanager
+    def _forks(self) -> Iterator[list[CachedSequence]]:
+        """A run works on forks, because a recurrent state cannot be cut back to the depth."""
+        forks = [sequence.fork() for sequence in self._sequences]
+        try:
+            with self.engine.pages.lock:
+                for fork in forks:
+                    fork.make_room(0)  # Copies a half-filled page before the clock starts.
+            yield forks
+        finally:
+            for fork in forks:
+                fork.release()
+
+    def prefill(self, count: int) -> list[float]:
+        prompts = [self._tokens(count) for _ in self._sequences]
+        with self._forks() as sequences:
+            start = time.perf_counter()
+            for sequence, prompt in zip(sequences, prompts, strict=True):
+                self.engine.extend(sequence, prompt).argmax()
+            return [time.perf_counter() - start]
+
+    def decode(self, count: int) -> list[float]:
+        tokens = self._tokens(self.size)
+        with self._forks() as sequences:
+            times = [time.perf_counter()]
+            for _ in range(count):
+                feeds = [
+                    SequenceInput(sequence, [token], look=self._look)
+                    for sequence, token in zip(sequences, tokens, strict=True)
+                ]
+                tokens = self.engine.step(feeds).argmax(axis=1).tolist()
+                times.append(time.perf_counter())
+        return _laps(times)
+
+    def _prompts(self) -> dict[str, Any]:
+        """The arguments of `generate` that bring each sequence to the depth."""
+        return {"prompt": [self._tokens(max(self._depth, 1)) for _ in self._sequences]}
+
+    def search(self, model: Model, beams: int, count: int) -> list[float]:
+        """Real beam search, with its forks and its ranking. The clock starts once the prompts have run."""
+        reached: dict[int, float] = {}
+
+        def note_time(token_ids: Sequence[int], logits: Floats) -> Floats:
+            reached[len(token_ids)] = time.perf_counter()
+            return logits
+
+        model.generate(
+            **self._prompts(),
+            num_beams=beams,
+            min_new_tokens=count + 1,
+            max_new_tokens=count + 1,
+            batch_size=self.size,
+            logits_processor=note_time,
+            ignore_generation_config=True,
+        )
+        return _laps([reached[length] for length in sorted(reached)])
+
+    def close(self) -> None:
+        for sequence in self._sequences:
+            sequence.release()
+
+
+def reset_peak_rss() -> None:
+    """Linux can forget the peak so far, so that a large model does not count against the ones after it."""
+    if sys.platform == "linux":
+        with suppress(OSError):
+            Path("/proc/self/clear_refs").write_text("5")
+
+
+def peak_rss_mb() -> float | None:
+    if sys.platform == "linux":
+        # Unlike getrusage, this leaves out the peak of the program that started us.
+        fields = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
+        return int(fields["VmHWM"].split()[0]) * 1024 / 1e6 if "VmHWM" in fields else None
+    if sys.platform == "darwin":
+        import resource
+
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
+    return None
+
+
+def joined_prompt(model: Model, given: GivenMedia, text: list[int]) -> Joined:
+    """The media, prepared anew, and then these tokens, less any that would be taken for a placeholder."""
+    media = {medium: model.media.require(medium) for medium in given.items}
+    check_options(given, media)
+    tokens = {medium: settings.whole("token", 0) for medium, settings in media.items()}
+    plain = min(set(range(len(tokens) + 1)) - set(tokens.values()))
+    marks = [tokens[medium] for medium in media if not media[medium].flag("leads") for _ in given.items[medium]]
+    ids = [plain if token in tokens.values() else token for token in text]
+    return model.media.join([*marks, *ids], GivenMedia(given.items, given.options))
+
+
+class MediaBatch(Batch):
+    """The model must keep no prefixes, or its towers would run only once."""
+
+    def __init__(self, model: Model, given: GivenMedia, size: int, depth: int) -> None:
+        self._model, self._given, self._held = model, given, ExitStack()
+        ids, attachments = joined_prompt(model, given, [0])
+        assert attachments is not None
+        self._media_tokens, self._has_variant = len(ids) - 1, attachments.decoder is not None
+        super().__init__(model.engine, size, depth, self._held.enter_context(attachments.opened()))
+
+    def _prompts(self) -> dict[str, Any]:
+        """Only a prompt with the media gets their decoder."""
+        if not self._has_variant:
+            return super()._prompts()
+        texts = [self._tokens(max(self._depth - self._media_tokens, 1)) for _ in range(self.size)]
+        media = {ARGUMENTS[medium]: [list(items)] * self.size for medium, items in self._given.items.items()}
+        return {"prompt": [joined_prompt(self._model, self._given, text).ids for text in texts], **media}
+
+    def prefill(self, count: int) -> list[float]:
+        """The seconds from the decoded media to their rows, and from those to the first token."""
+        engine, encoding = self.engine, 0.0
+        texts = [self._tokens(count) for _ in range(self.size)]
+        with self._forks() as sequences:
+            started = time.perf_counter()
+            for sequence, text in zip(sequences, texts, strict=True):
+                before = time.perf_counter()
+                ids, attachments = joined_prompt(self._model, self._given, text)
+                assert attachments is not None
+                with attachments.opened() as opened:
+                    rows, stop = opened.embeddings(ids, 0), 0
+                    encoding += time.perf_counter() - before
+                    while (start := stop) < len(ids):
+                        stop = opened.step_end(start, engine.chunk_end(ids, start, engine.prompt_chunk))
+                        left, own = len(ids) - stop, None if rows is None else rows[start:stop]
+                        engine.step(
+                            [SequenceInput(sequence, ids[start:stop], int(not left), left, own, opened.look(start))]
+                        )
+            return [encoding, time.perf_counter() - started - encoding]
+
+    def close(self) -> None:
+        super().close()
+        self._held.close()

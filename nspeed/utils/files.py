@@ -1,0 +1,197 @@
+"""Writes a file so that it appears whole or not at all, whatever stops the process."""
+
+import errno
+import os
+import secrets
+import shutil
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from io import BufferedWriter
+from pathlib import Path
+
+from nspeed.errors import WriteError
+
+
+def size_text(nbytes: int) -> str:
+    """A size in decimal units, such as "278.4 MB"."""
+    if nbytes >= 10**10:
+        return f"{nbytes / 1e9:,.1f} GB"
+    if nbytes >= 10**6:
+        return f"{nbytes / 1e6:,.1f} MB"
+    if nbytes >= 10**4:
+        return f"{nbytes / 1e3:.1f} kB"
+    return "1 byte" if nbytes == 1 else f"{nbytes:,} bytes"
+
+
+def distinct_size_texts(first: int, second: int) -> tuple[str, str]:
+    """Two sizes that a message compares, in bytes if rounding would make them look equal."""
+    if size_text(first) == size_text(second):
+        return f"{first:,} bytes", f"{second:,} bytes"
+    return size_text(first), size_text(second)
+
+
+_TEMPORARY = ".nspeed-{}.partial"
+_SCRATCH = ".scratch"  # The suffix of a folder that lasts as long as the temporary file of its name.
+_FREE_SPACE = "Free some space, or write to another disk."
+_WAYS_OUT = {
+    errno.ENOSPC: _FREE_SPACE,
+    errno.EDQUOT: _FREE_SPACE,
+    errno.EFBIG: "Raise `ulimit -f`, or write to a disk that takes larger files.",
+}
+
+# A writer holds its temporary file, and the system lets go when the writer dies. Unlike a process id in the name,
+# that stays true across containers and reboots.
+if sys.platform == "win32":
+
+    def _hold(descriptor: int, *, wait: bool) -> bool:
+        return True  # Windows itself refuses to delete a file that is open.
+
+else:
+    import fcntl
+
+    def _hold(descriptor: int, *, wait: bool) -> bool:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+        except OSError:  # Held by a live writer, or on a file system without locks, where leftovers have to stay.
+            return False
+        return True
+
+
+@contextmanager
+def atomic_file(path: Path, size: int) -> Iterator[Callable[[bytes | memoryview], None]]:
+    """Give a function that appends bytes. The `size` bytes become `path` only if the block ends without an error."""
+    target = _cleared_target(path, size)
+    with _explained(path):
+        temporary, file = _create_temporary(target.parent)
+
+    def write(data: bytes | memoryview) -> None:
+        with _explained(path):
+            file.write(data)
+
+    try:
+        yield write
+        with _explained(path):
+            file.flush()
+            os.fsync(file.fileno())
+            if sys.platform == "win32":
+                file.close()  # Windows cannot rename an open file. Elsewhere, closing would drop the hold too soon.
+            temporary.replace(target)
+        _sync_folder(target.parent)
+    finally:
+        with suppress(OSError):
+            file.close()
+        with suppress(OSError):
+            temporary.unlink()
+
+
+def check_room(path: Path, size: int, temporary: int = 0) -> None:
+    """Fail now, before long work, if `path` could not take `size` bytes beside `temporary` ones."""
+    with scratch_folder(_cleared_target(path, size, temporary).parent):
+        pass
+
+
+@contextmanager
+def scratch_folder(parent: Path) -> Iterator[Path]:
+    """A folder for the length of the block. If the process is killed, the next write in `parent` removes it."""
+    with _explained(parent):
+        _remove_leftovers(parent)
+        holder, file = _create_temporary(parent)
+    folder = holder.with_suffix(_SCRATCH)
+    try:
+        with _explained(parent):
+            folder.mkdir(0o700)
+        yield folder
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+        file.close()
+        with suppress(OSError):
+            holder.unlink()
+
+
+def move_if_free(file: Path, path: Path) -> bool:
+    """Give a finished file the name `path` on its disk, unless that is taken, even by a run at the same moment."""
+    with _explained(path):
+        try:
+            os.link(file, path)
+        except FileExistsError:
+            return False
+        except OSError:  # FAT and some network file systems have no hard links.
+            if os.path.lexists(path):
+                return False
+            file.rename(path)
+        else:
+            file.unlink()
+    _sync_folder(path.parent)
+    return True
+
+
+@contextmanager
+def _explained(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        way_out = _WAYS_OUT.get(error.errno or 0, "Choose another place or name.")
+        raise WriteError(f"Cannot write {path}: {error.strerror or error}. {way_out}") from None
+
+
+def _cleared_target(path: Path, size: int, temporary: int = 0) -> Path:
+    with _explained(path):
+        target = Path(os.path.realpath(path))  # Write through a link, as open() would.
+        _check_target(path, target)
+        _remove_leftovers(target.parent)
+        _check_space(path, target.parent, size, temporary)
+    return target
+
+
+def _check_target(path: Path, target: Path) -> None:
+    if not target.parent.is_dir():
+        raise WriteError(f"Cannot write {path}: there is no folder {target.parent}. Create it first.")
+    if target.is_dir():
+        raise WriteError(f"Cannot write {path}: it is a folder. Name a file, such as {path / 'model.gguf'}.")
+    if path.exists() and not path.is_file():
+        raise WriteError(f"Cannot write {path}: it is a pipe or a device. Name a file.")
+
+
+def _check_space(path: Path, folder: Path, size: int, temporary: int) -> None:
+    usage = shutil.disk_usage(folder)
+    if usage.total and usage.free < size + temporary:  # Some network file systems report no sizes at all.
+        needed, free = distinct_size_texts(size + temporary, usage.free)
+        needed += f", {size_text(temporary)} of that only while it is made" if temporary else ""
+        raise WriteError(f"Cannot write {path}: it needs {needed}, and the disk has {free} free. {_FREE_SPACE}")
+
+
+def _remove_leftovers(folder: Path) -> None:
+    for leftover in folder.glob(_TEMPORARY.format("*")):
+        with suppress(OSError):
+            if leftover.is_symlink() or not leftover.is_file():
+                continue
+            with leftover.open("r+b") as file:
+                if _hold(file.fileno(), wait=False):
+                    if sys.platform == "win32":
+                        file.close()
+                        leftover.unlink()  # This fails if its writer is alive.
+                    # The folder goes first: nothing would lead to it if this run were stopped in between.
+                    shutil.rmtree(leftover.with_suffix(_SCRATCH), ignore_errors=True)
+                    leftover.unlink()
+
+
+def _create_temporary(folder: Path) -> tuple[Path, BufferedWriter]:
+    while True:
+        temporary = folder / _TEMPORARY.format(secrets.token_hex(8))
+        file = temporary.open("xb")
+        _hold(file.fileno(), wait=True)
+        # Until it was held, another run could take it for a leftover.
+        if temporary.exists():
+            return temporary, file
+        file.close()
+
+
+def _sync_folder(folder: Path) -> None:
+    """Make the rename survive a power cut, where the system can."""
+    with suppress(OSError):
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)

@@ -1,0 +1,247 @@
+"""Snapshots of models and data sets on the hub: which one to read, and a message for each way to fail.
+
+huggingface_hub lists, downloads and retries. It is imported only when the hub is asked.
+"""
+
+import errno
+import functools
+import json
+import logging
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+from nspeed.errors import CheckpointError, Error, InputError
+
+log = logging.getLogger("nspeed")
+
+HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
+PARQUET_BRANCH = "refs/convert/parquet"  # Where the hub keeps a Parquet copy of each public data set.
+_TIMEOUT_S = 10
+
+_shows_bars = ContextVar("shows_bars", default=False)
+_T = TypeVar("_T")
+
+
+@dataclass(frozen=True)
+class RepoKind:
+    """A kind of repository, in the words of the messages."""
+
+    repo_type: str
+    noun: str
+    local: str  # What the same name would be on this machine.
+    login: str
+    error: type[Error]
+
+
+MODEL = RepoKind("model", "model", "folder", "give --token or run `hf auth login`", CheckpointError)
+DATA_SET = RepoKind("dataset", "data set", "file", "run `hf auth login`", InputError)
+
+
+class _IncompleteError(ConnectionError):
+    """In an outage, a cached snapshot lacks what the message names."""
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """A commit's folder in the hub's cache. `download` is None in an outage.
+
+    `files` are all of the commit's if it `is_listed`. A cache may hold no listing, and then they are the folder's.
+    """
+
+    folder: Path
+    files: frozenset[str]
+    is_listed: bool = True
+    download: Callable[[str], None] | None = None
+
+    def fetch(self, *names: str) -> Path:
+        """The folder, with these files in it."""
+        for name in names:
+            if self.download:
+                self.download(name)
+            elif not (self.folder / name).is_file():
+                raise _IncompleteError(name)
+        return self.folder
+
+    def expect(self, is_there: object, what: str) -> None:
+        """Without a listing, something that every such repository has is taken to be not yet downloaded."""
+        if not self.is_listed and not is_there:
+            raise _IncompleteError(what)
+
+
+def read_snapshot(
+    kind: RepoKind, repo: str, revision: str | None, token: str | None, read: Callable[[Snapshot], _T]
+) -> _T:
+    """`read` the revision's snapshot, or in an outage the newest cached one that has all that `read` fetches."""
+    import huggingface_hub as hub
+    from huggingface_hub import constants, errors
+
+    options: dict[str, Any] = {"repo_id": repo, "repo_type": kind.repo_type, "token": token}
+    storage, commit = Path(constants.HF_HUB_CACHE, f"{kind.repo_type}s--{repo.replace('/', '--')}"), ""
+    record_once = functools.cache(lambda: _record_listing(options, revision, commit))
+
+    def download(name: str) -> None:
+        record_once()
+        bar = None if _shows_bars.get() else _hidden_bar()
+        hub.hf_hub_download(filename=name, revision=commit, tqdm_class=bar, **options)
+        # Each attempt has a file of its own, which the library never looks at again if the process was killed.
+        for leftover in storage.glob("blobs/*.incomplete"):
+            if leftover.with_name(leftover.name.partition(".")[0]).exists():
+                with suppress(OSError):
+                    leftover.unlink()
+
+    try:
+        # The library's other ways to look up a revision wait for ever on a network that does not answer.
+        info: Any = hub.repo_info(revision=revision, timeout=_TIMEOUT_S, **options)
+        commit, files = str(info.sha), frozenset(file.rfilename for file in info.siblings or ())
+        return read(Snapshot(storage / "snapshots" / commit, files, download=download))
+    except (errors.RevisionNotFoundError, errors.RemoteEntryNotFoundError):
+        raise
+    except outages() as outage:
+        gaps = []
+        for folder in _cached_folders(storage, revision or "main"):
+            try:
+                found = read(Snapshot(folder, files) if folder.name == commit else _cached_snapshot(kind, repo, folder))
+            except _IncompleteError as gap:
+                gaps.append(gap)
+            else:
+                level = logging.WARNING if gaps or commit not in ("", folder.name) else logging.INFO
+                log.log(level, "The hub is not available for %s, so its cached commit %.8s is used.", repo, folder.name)
+                return found
+        is_refusal = isinstance(outage, errors.RepositoryNotFoundError)  # Its message tells how to log in.
+        raise (gaps[0] if gaps and not is_refusal else outage) from None
+
+
+def _record_listing(options: dict[str, Any], revision: str | None, commit: str) -> None:
+    """Have the cache note the revision's commit and that commit's files, by which it can tell offline what it lacks.
+
+    The files come one by one after this, since Ctrl-C does not stop the threads of `snapshot_download`.
+    """
+    import huggingface_hub as hub
+
+    def drop(record: logging.LogRecord) -> bool:
+        return not record.getMessage().startswith("No files matched")
+
+    hub.resolve_revision(revision=revision, **options)
+    logger = logging.getLogger(hub.snapshot_download.__module__)
+    logger.addFilter(drop)
+    try:
+        with suppress(*outages()):  # A mirror may serve files and no trees.
+            hub.snapshot_download(revision=commit, allow_patterns=[], tqdm_class=_hidden_bar(), **options)
+    finally:
+        logger.removeFilter(drop)
+
+
+def _cached_folders(storage: Path, revision: str) -> list[Path]:
+    """The revision's snapshot. For a default branch, those that no ref names follow, from the newest on."""
+    paths = (path for path in storage.glob("refs/**/*") if path.is_file())
+    refs = {path.relative_to(storage / "refs").as_posix(): path.read_text().strip() for path in paths}
+    folders = sorted(storage.glob("snapshots/*/"), key=lambda folder: folder.stat().st_mtime, reverse=True)
+    own = [folder for folder in folders if folder.name == refs.get(revision, revision)]
+    if revision in refs and revision in ("main", PARQUET_BRANCH):
+        return own + [folder for folder in folders if folder.name not in refs.values()]
+    return own
+
+
+def _cached_snapshot(kind: RepoKind, repo: str, folder: Path) -> Snapshot:
+    import huggingface_hub as hub
+    from huggingface_hub import errors
+
+    try:
+        listed = hub.get_cached_repo_tree(repo, repo_type=kind.repo_type, revision=folder.name)
+    except errors.CachedRepoTreeNotFoundError:
+        found = (path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
+        return Snapshot(folder, frozenset(found), is_listed=False)
+    return Snapshot(folder, frozenset(file.path for file in listed))
+
+
+def cached_files(repo: str) -> Iterator[Path]:
+    """What the hub's cache holds of a model or a data set of that name."""
+    if HUB_ID.fullmatch(repo):
+        from huggingface_hub import constants
+
+        found = Path(constants.HF_HUB_CACHE).glob(f"*--{repo.replace('/', '--')}/snapshots/**/*")
+        yield from (path for path in found if path.is_file())
+
+
+@contextmanager
+def download_bars() -> Iterator[None]:
+    """Lets downloads draw their bars on a terminal. Outside a command they draw none: stderr is the app's."""
+    previous = _shows_bars.set(True)
+    try:
+        yield
+    finally:
+        _shows_bars.reset(previous)
+
+
+def _hidden_bar() -> Any:
+    """The hub's own switch is for the whole process, so it would hide the app's bars too."""
+    from huggingface_hub.utils.tqdm import tqdm
+
+    class Hidden(tqdm):
+        def __init__(self, *args: Any, **kwargs: Any) -> None:
+            super().__init__(*args, **kwargs | {"disable": True})  # type: ignore[no-untyped-call]
+
+    return Hidden
+
+
+def outages() -> tuple[type[Exception], ...]:
+    """The failures after which the cache may answer in the hub's place."""
+    from huggingface_hub import errors
+
+    unreachable = errors.LocalEntryNotFoundError, errors.RevisionResolutionError, ConnectionError, TimeoutError
+    return *unreachable, errors.HTTPError, json.JSONDecodeError  # type: ignore[attr-defined]
+
+
+@contextmanager
+def explained(kind: RepoKind, repo: str, revision: str | None) -> Iterator[None]:
+    from huggingface_hub import errors
+
+    # Large files come through a Rust library, which raises RuntimeError.
+    failures: tuple[type[Exception], ...] = (*outages(), errors.HFValidationError, OSError, RuntimeError)
+    try:
+        yield
+    except failures as error:
+        raise kind.error(f"{repo} {_problem(kind, revision, error)}") from None
+
+
+def _problem(kind: RepoKind, revision: str | None, error: Exception) -> str:
+    from huggingface_hub import constants, errors
+
+    reconnect = "HF_HUB_OFFLINE is set: unset it." if constants.HF_HUB_OFFLINE else "Check the name and the connection."
+    if isinstance(error, _IncompleteError):
+        return (
+            f"is incomplete in the hub's cache, which holds only a part of it and lacks {error}, "
+            f"and the hub is not available. {reconnect}"
+        )
+    if isinstance(error, errors.GatedRepoError):
+        return f"is gated. Accept its terms on its hub page, then {kind.login}."
+    if isinstance(error, errors.RepositoryNotFoundError | errors.HFValidationError):
+        return (
+            f"is neither a {kind.local} here nor a {kind.noun} on the hub. "
+            f"Check the name; for a private {kind.noun}, {kind.login}."
+        )
+    if isinstance(error, errors.RevisionNotFoundError):
+        return f"has no revision {revision!r}. Give a branch, a tag or a commit hash."
+    if isinstance(error, errors.HfHubHTTPError):
+        return (
+            f"is not a {kind.local} here, and the hub answered with status {error.response.status_code}. "
+            "Check the name and the token, or try again later."
+        )
+    if isinstance(error, json.JSONDecodeError):
+        return (
+            f"is not a {kind.local} here, and a web page answered in the hub's place. "
+            "Sign in to the network, or check the proxy and HF_ENDPOINT."
+        )
+    if isinstance(error, outages()):
+        return f"is not a {kind.local} here or whole in the hub's cache, and the hub cannot be reached. {reconnect}"
+    if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT) or "No space left" in str(error):
+        return (
+            f"does not fit on the disk of the hub's cache, {constants.HF_HUB_CACHE}. "
+            "Free some space, or set HF_HUB_CACHE to a folder on another disk."
+        )
+    return f"could not be downloaded: {str(error).rstrip('.')}."

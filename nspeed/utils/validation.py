@@ -1,0 +1,118 @@
+"""Checks the values that a caller passes in, and turns what libraries raise into our errors."""
+
+import functools
+import inspect
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from numbers import Integral, Real
+from typing import Any, ParamSpec, TypeVar
+
+from nspeed.errors import Error, InputError, OptionError
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+def is_integer(value: object) -> bool:
+    return type(value) is int or (isinstance(value, Integral) and not isinstance(value, bool))
+
+
+def whole_number(option: str, value: Any, least: int, most: int | None = None) -> int:
+    if not is_integer(value) or value < least or (most is not None and value > most):
+        allowed = f"of at least {least}" if most is None else f"from {least} to {most}"
+        raise OptionError(f"{option} cannot be {value!r}. Use a whole number {allowed}.")
+    return int(value)
+
+
+def token_list(values: Any, vocab_size: int) -> list[int]:
+    """Token ids from a list, a NumPy array or a tensor."""
+    values = values.tolist() if hasattr(values, "tolist") else values
+    if isinstance(values, str | bytes) or not isinstance(values, Iterable):
+        raise InputError(f"Expected a list of token ids, not {type(values).__name__}.")
+    ids = list(values)
+    # A chat's whole history passes here several times in each turn, so the usual case has no loop in Python.
+    if set(map(type, ids)) == {int} and min(ids) >= 0 and max(ids) < vocab_size:
+        return ids
+    for token in ids:
+        if not is_integer(token):
+            raise InputError(f"Token ids are whole numbers in a flat list, and this one holds {token!r:.40}.")
+        if not 0 <= token < vocab_size:
+            raise InputError(
+                f"Token id {token} is outside the model's vocabulary, which runs from 0 to {vocab_size - 1}."
+            )
+    return [int(token) for token in ids]
+
+
+def refuses_unknown_options(function: Callable[P, R]) -> Callable[P, R]:
+    """Raise OptionError in place of TypeError. A `**options` parameter would hide the mistake from type checkers."""
+    known = list(inspect.signature(function).parameters)
+
+    @functools.wraps(function)
+    def checked(*args: P.args, **kwargs: P.kwargs) -> R:
+        for name in kwargs:
+            if name not in known:
+                raise OptionError(f"{function.__name__} has no option {name!r}. It takes {', '.join(known)}.")
+        return function(*args, **kwargs)
+
+    return checked
+
+
+Name = TypeVar("Name", bound=str)
+
+_SPELLINGS = {
+    **dict.fromkeys(("f32", "float32", "float"), "fp32"),
+    **dict.fromkeys(("f16", "float16", "half"), "fp16"),
+    **dict.fromkeys(("fp8_e4m3", "float8_e4m3", "float8_e4m3fn", "fp8_e8m0"), "fp8"),
+    "float8_e5m2": "fp8_e5m2",
+    "fp4_e2m1": "fp4",
+    "bfloat16": "bf16",
+    "symmetric": "sym",
+    "asymmetric": "asym",
+}
+
+
+def listed(choices: Iterable[object]) -> str:
+    *first, last = map(str, choices)
+    return f"{', '.join(first)} or {last}" if first else last
+
+
+def choose(option: str, value: object, choices: Iterable[Name]) -> Name:
+    """The choice that `value` spells."""
+    by_name: dict[str, Name] = {}
+    for choice in choices:
+        by_name.setdefault(_SPELLINGS.get(choice, choice), choice)
+    name = str(value).lower().replace("-", "_")
+    try:
+        return by_name[_SPELLINGS.get(name, name)]
+    except KeyError:
+        raise OptionError(f"{option} cannot be {value!r}. Use {listed(by_name.values())}.") from None
+
+
+def flag(option: str, value: Any) -> bool:
+    if value not in (True, False):
+        raise OptionError(f"{option} cannot be {value!r:.40}. Use True or False.")
+    return bool(value)
+
+
+def share(option: str, value: Any, other: str = "", least: float = 0) -> float:
+    """A number up to 1, which may come as text."""
+    try:
+        number = float(value) if isinstance(value, Real | str) and not isinstance(value, bool) else -1
+    except (OverflowError, ValueError):
+        number = -1
+    if not least <= number <= 1:
+        raise OptionError(f"{option} cannot be {value!r:.40}. Use a number from {least:g} to 1{other}.")
+    return number
+
+
+@contextmanager
+def failing_as(kind: type[Error], what: str, way_out: str = "") -> Iterator[None]:
+    try:
+        yield
+    except Error:
+        raise
+    except BaseException as error:
+        # They raise plain Exception, and for a Rust panic a BaseException that cannot be imported.
+        if not isinstance(error, Exception) and type(error).__name__ != "PanicException":
+            raise
+        raise kind(f"{what}: {str(error)[:200]!r}. {way_out}".rstrip()) from None

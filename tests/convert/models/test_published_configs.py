@@ -1,0 +1,97 @@
+"""Real configs give a valid graph, and one that leaves a key out gets transformers' default."""
+
+import json
+
+import numpy as np
+import pytest
+import transformers
+
+from nspeed import ir
+from nspeed.convert import build_graph, model_types
+from nspeed.convert.binding import bind
+from nspeed.convert.config import Config
+from nspeed.convert.families import layout_for
+from nspeed.convert.tensor_map import AnyOf, Source
+from nspeed.convert.tensors import CheckpointTensor
+from nspeed.formats.source import ModelSource
+
+# The context length of each.
+CONFIGS = {
+    "baichuan-13b": 4096,
+    "baichuan2-7b": 4096,
+    "chatglm-6b": 2048,
+    "chatglm2-6b": 32768,
+    "chatglm3-6b": 8192,
+    "deepseek-v2": 163840,
+    "deepseek-v3": 163840,
+    "falcon-40b": 2048,
+    "gemma-2-2b": 8192,
+    "gemma-2b": 8192,
+    "genz-70b-gptq": 4096,
+    "glm-4-9b": 8192,
+    "llama-2-70b": 4096,
+    "llama-2-7b": 2048,
+    "llama-3-8b": 8192,
+    "llama-3.1-8b": 131072,
+    "llama-3.2-1b": 131072,
+    "mistral-7b": 32768,
+    "mixtral-8x7b": 32768,
+    "mpt-7b": 2048,
+    "phi-2": 2048,
+    "phi-3-mini-128k": 131072,
+    "qwen-7b": 8192,
+    "qwen2.5-0.5b": 32768,
+    "stablelm-3b": 4096,
+    "wizardcoder-15b-starcoder": 8192,
+    "reduced/baichuan-13b-class": 4096,
+    "reduced/bloom": 4096,
+    "reduced/falcon-7b": 2048,
+    "reduced/gpt-j-6b": 2048,
+    "reduced/gpt-neox-20b": 2048,
+    "reduced/jamba": 262144,
+    "reduced/opt-1.3b": 2048,
+    "reduced/phi-3-mini-4k": 4096,
+    "reduced/starcoder": 8192,
+    "reduced/yuan2": 8192,
+}
+
+
+def sources(declared):
+    if isinstance(declared, AnyOf):
+        return sources(declared.options[0])
+    return (
+        [declared]
+        if isinstance(declared, Source)
+        else [one for part in getattr(declared, "parts", []) for one in sources(part)]
+    )
+
+
+def empty_checkpoint(layout):
+    """The tensors that the layout asks for, with shapes but no values."""
+    shapes = {source.name: source.shape for declared in layout.tensors.values() for source in sources(declared)}
+    if layout.head_names and not layout.tied:
+        shapes[layout.head_names[0]] = layout.tensors["token_embd.weight"].shape
+    return {name: CheckpointTensor(shape, None, None, "F32") for name, shape in shapes.items()}
+
+
+@pytest.mark.parametrize(("name", "context_length"), CONFIGS.items())
+def test_a_published_config_gives_a_valid_graph(shared_data, name, context_length):
+    values = json.loads((shared_data / "configs" / f"{name}.json").read_text())
+    layout = layout_for(Config(values, name))
+    graph = build_graph(ModelSource(layout.metadata, bind(layout, empty_checkpoint(layout))))
+    assert ir.from_json(ir.to_json(graph)).context_length == context_length
+
+
+def test_no_full_size_config_is_left_out(shared_data):
+    names = {path.stem for path in (shared_data / "configs").glob("*.json") if "quantize_config" not in path.name}
+    assert names <= CONFIGS.keys()
+
+
+@pytest.mark.parametrize("model_type", [name for name in model_types() if name in transformers.CONFIG_MAPPING])
+def test_defaults_are_those_of_transformers(model_type):
+    def described(values):
+        layout = layout_for(Config(values, "config.json"))
+        keys = {key: np.asarray(value).tolist() for key, value in layout.metadata.items()}
+        return keys, layout.tied, {name: tensor.shape for name, tensor in empty_checkpoint(layout).items()}
+
+    assert described({"model_type": model_type}) == described(transformers.AutoConfig.for_model(model_type).to_dict())
