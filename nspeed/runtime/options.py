@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from numbers import Real
-from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypedDict
+from typing import Any, Literal, Protocol, TypeAlias, TypedDict
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -16,9 +16,6 @@ from numpy.typing import ArrayLike
 from nspeed.errors import OptionError
 from nspeed.formats.source import Floats
 from nspeed.utils.validation import choose, whole_number
-
-if TYPE_CHECKING:
-    from nspeed.runtime.model import Model
 
 UNTIL_THE_END = -1
 WHOLE_PROMPT = -1
@@ -42,6 +39,12 @@ MODEL_SETTINGS = (
 # Each takes the ids so far, the prompt's included, and the row of logits for the next token or the one just chosen.
 LogitsProcessor: TypeAlias = Callable[[list[int], Floats], ArrayLike | None]
 StoppingCriterion: TypeAlias = Callable[[list[int], Floats], object]
+
+
+class LoadedModel(Protocol):
+    """A model from `nspeed.load`, as the draft model of speculative decoding."""
+
+    def generate(self, *args: Any, **kwargs: Any) -> Any: ...
 
 
 class GenerationOptions(TypedDict, total=False):
@@ -85,7 +88,7 @@ class GenerationOptions(TypedDict, total=False):
     logprobs: bool | None
     prompt_logprobs: bool | None
     keep: int | None
-    draft: "Literal['lookup'] | Model | None"
+    draft: Literal["lookup"] | LoadedModel | None
     batch_size: int | None
     language: str | None
     task: Literal["transcribe", "translate"] | None
@@ -134,7 +137,7 @@ class Options:
     logprobs: bool = False
     prompt_logprobs: bool = False
     keep: int | None = None
-    draft: "Literal['lookup'] | Model | None" = None
+    draft: Literal["lookup"] | LoadedModel | None = None
     # Past this many, a step is bound by arithmetic, so more would add cache memory and no speed.
     batch_size: int = 16
     language: str | None = None
