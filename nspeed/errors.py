@@ -32,6 +32,10 @@ class OutOfMemoryError(Error, MemoryError):
     """A model, a context or a batch does not fit into memory. A loaded model stays usable."""
 
 
+class ClosedError(Error):
+    """The server has been stopped."""
+
+
 class MissingExtraError(Error, ImportError):
     """A feature needs a library that is not installed."""
 

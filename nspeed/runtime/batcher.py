@@ -6,7 +6,7 @@ A thread for each generation would also share steps, but only with those that co
 import threading
 from collections.abc import Callable, Sequence
 
-from nspeed.errors import Error, OutOfMemoryError
+from nspeed.errors import ClosedError, OutOfMemoryError
 from nspeed.runtime.base_engine import SequenceInput
 from nspeed.runtime.cache.kv_cache import pages_for
 from nspeed.runtime.engine import Engine
@@ -89,10 +89,6 @@ class Task:
             error = error or failure
         self.error, self._after, self._ask, self._asked = error, None, StepRequest([]), {}
         self.ended = True
-
-
-class ClosedError(Error):
-    """The server has been stopped."""
 
 
 def _demand(ask: StepRequest) -> int:

@@ -110,6 +110,18 @@ class Model:
             self._attach(file.metadata, prefix_cache)
             self.engine.footprint.reclaim_with(self._prefixes.drop_oldest)
 
+    @classmethod
+    def from_file(cls, path: str | os.PathLike[str], **options: Any) -> Self:
+        return cls(path, **options)
+
+    @property
+    def context_length(self) -> int:
+        return self.engine.context_length
+
+    @property
+    def vocab_size(self) -> int:
+        return self.engine.vocab_size
+
     def _attach(self, metadata: Metadata, prefix_cache: bool | int) -> None:
         """Set up all that does not depend on the kind of engine."""
         self.tokenizer = Tokenizer(metadata)

@@ -27,6 +27,10 @@ class Run:
         self.changed = asyncio.Event()
         self.cancelled = False
 
+    @property
+    def has_all_results(self) -> bool:
+        return all(task.result for task in self.tasks)
+
     def cancel(self) -> None:
         self.cancelled = True
         for task in self.tasks:

@@ -37,7 +37,7 @@ def convert(folder, outtype="f32", **options):
 
 
 def assert_logits_match(folder, lengths=(48,)):
-    with Model(convert(folder), threads=1) as model:
+    with Model.from_file(convert(folder), threads=1) as model:
         for length in lengths:
             expected = reference_logits(folder, TOKENS[:length])
             np.testing.assert_allclose(model.logits(TOKENS[:length]), expected, rtol=0, atol=1e-4)

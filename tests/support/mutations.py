@@ -43,7 +43,7 @@ def stored_metadata(path=TINY_FILE):
 
 
 def model_with(changes, path=TINY_FILE):
-    return nspeed.Model(path, threads=1, complete=lambda source: changes)
+    return nspeed.Model.from_file(path, threads=1, complete=lambda source: changes)
 
 
 def mutated_json(text, random):
