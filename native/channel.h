@@ -1,4 +1,4 @@
-// The collective that joins the ranks of a split model. MPI comes as function pointers, so nothing links against it.
+// The all-gather of tensor parallelism. MPI comes as function pointers, so nothing links against it.
 #pragma once
 
 #include <cstdint>

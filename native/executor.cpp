@@ -22,28 +22,29 @@ int checked_threads(int threads) {
   return threads;
 }
 
-void add_states(Feed& feed, const Request& request, const States& states) {
-  if (request.state >= 0) feed.state = states.at(request.state);
+void add_states(SequenceInput& sequence, const Request& request, const States& states) {
+  if (request.state >= 0) sequence.state = states.at(request.state);
   int done = 0;
-  for (const auto& [tokens, state] : request.saves) {
+  for (const auto& [tokens, state] : request.snapshots) {
     require(tokens > done && state != request.state, "a sequence's states are out of order");
-    feed.saves.push_back({done = tokens, states.at(state)});
+    sequence.snapshots.push_back({done = tokens, states.at(state)});
   }
-  require(done == 0 || done == feed.tokens, "a sequence's last state must follow its last token");
+  require(done == 0 || done == sequence.tokens, "a sequence's last state must follow its last token");
 }
 
-// Neighbouring feeds with one source read its keys and values together.
-void add_source(Step& step, Feed& feed, const Request& request, const KvCache& source) {
+// Neighbouring sequences with one source read its keys and values together.
+void add_source(Step& step, SequenceInput& sequence, const Request& request, const KvCache& source) {
   require(request.source_length > 0 &&
-              request.source_pages.size() * kPageTokens >= static_cast<size_t>(request.source_length),
+              request.source_block_table.size() * kPageTokens >= static_cast<size_t>(request.source_length),
           "a sequence lacks its source");
-  feed.source_length = request.source_length;
-  for (const int page : request.source_pages) feed.source_pages.push_back(source.page(page, false));
-  const Feed* const before = step.source_chunks.empty() ? nullptr : step.source_chunks.back().feed;
-  bool joins = before && before->source_length == feed.source_length && before->source_pages == feed.source_pages;
-  for (int i = 0; i < feed.tokens; ++i, joins = true) {
+  sequence.source_length = request.source_length;
+  for (const int page : request.source_block_table) sequence.source_block_table.push_back(source.page(page, false));
+  const SequenceInput* const before = step.source_chunks.empty() ? nullptr : step.source_chunks.back().sequence;
+  bool joins = before && before->source_length == sequence.source_length &&
+               before->source_block_table == sequence.source_block_table;
+  for (int i = 0; i < sequence.tokens; ++i, joins = true) {
     if (!joins || step.source_chunks.back().tokens == kChunkTokens)
-      step.source_chunks.push_back({&feed, feed.first_row + i, 0, 0});
+      step.source_chunks.push_back({&sequence, sequence.first_row + i, 0, 0});
     ++step.source_chunks.back().tokens;
   }
 }
@@ -74,12 +75,12 @@ void fence_rows(const Memory& buffer, size_t rows, ptrdiff_t stride, int width) 
   for (size_t row = 0; row < rows; ++row) allow(buffer.data<float>() + row * stride, width * sizeof(float));
 }
 
-std::vector<uint8_t*> window_pages(const KvCache& cache, const Request& request) {
+std::vector<uint8_t*> window_block_table(const KvCache& cache, const Request& request) {
   const size_t end = divide_up(request.past + request.tokens.size(), kPageTokens);
-  require(request.window_pages.size() >= end, "a sequence lacks pages");
+  require(request.window_block_table.size() >= end, "a sequence lacks pages");
   std::vector<uint8_t*> pages(end);
   for (size_t i = std::max(0, request.past + 1 - cache.window()) / kPageTokens; i < end; ++i) {
-    pages[i] = cache.page(request.window_pages[i], true);
+    pages[i] = cache.page(request.window_block_table[i], true);
   }
   return pages;
 }
@@ -132,28 +133,30 @@ void Executor::add(std::unique_ptr<Op> op, bool selected_only) {
 
 Step Executor::describe(const std::vector<Request>& requests) const {
   Step step = {kernels_, pool_->threads()};
-  step.feeds.reserve(requests.size());  // The chunks point into it.
+  step.sequences.reserve(requests.size());  // The chunks point into it.
   for (const Request& request : requests) {
     require(step.tokens.size() + request.tokens.size() <= kMaxStepTokens, "a step has too many tokens");
     const int first = static_cast<int>(step.tokens.size()), count = static_cast<int>(request.tokens.size());
     require(count > 0 && request.outputs >= 0 && request.outputs <= count, "a sequence's outputs exceed its tokens");
     require(request.past >= 0 && request.past <= kMaxPosition, "a sequence's length is out of range");
-    require(request.pages.size() * kPageTokens >= static_cast<size_t>(request.past + count), "a sequence lacks pages");
+    require(request.block_table.size() * kPageTokens >= static_cast<size_t>(request.past + count),
+            "a sequence lacks pages");
     const Rows given = request.embeddings;
-    Feed& feed = step.feeds.emplace_back(Feed{first, count, request.past, static_cast<int>(given.stride), {}});
-    for (const int page : request.pages) feed.pages.push_back(cache_.page(page, false));
-    if (cache_.window()) feed.window_pages = window_pages(cache_, request);
-    if (source_ && request.source_length) add_source(step, feed, request, *source_);
-    add_states(feed, request, states_);
+    SequenceInput& sequence =
+        step.sequences.emplace_back(SequenceInput{first, count, request.past, static_cast<int>(given.stride), {}});
+    for (const int page : request.block_table) sequence.block_table.push_back(cache_.page(page, false));
+    if (cache_.window()) sequence.window_block_table = window_block_table(cache_, request);
+    if (source_ && request.source_length) add_source(step, sequence, request, *source_);
+    add_states(sequence, request, states_);
     add_key_ranges(step, request);
     for (int i = 0; i < count; ++i) {
       step.tokens.push_back(request.tokens[i]);
       step.positions.push_back(request.past + i);
-      step.horizons.push_back(request.horizon);
+      step.final_lengths.push_back(request.final_length);
       step.embeddings.push_back(given.data ? given.data + i * given.stride : nullptr);
       if (i >= count - request.outputs) step.selected.push_back(first + i);
       if (i % kChunkTokens == 0) {
-        step.chunks.push_back({&feed, first + i, std::min(kChunkTokens, count - i), request.past + i});
+        step.chunks.push_back({&sequence, first + i, std::min(kChunkTokens, count - i), request.past + i});
       }
     }
   }

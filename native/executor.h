@@ -16,19 +16,19 @@ namespace nspeed {
 // One sequence's part of a step.
 struct Request {
   std::vector<int> tokens;
-  int past, horizon;
-  int outputs;  // How many of the last tokens' results are wanted.
-  std::vector<int> pages;
-  Rows embeddings = {};                // If not null, a row for each token, as wide as their stride.
-  std::vector<int> window_pages = {};  // For layers with a window. Those before it may be -1.
+  int past, final_length;
+  int outputs;                               // How many of the last tokens' results are wanted.
+  std::vector<int> block_table;              // Its pages of the KV cache, in order.
+  Rows embeddings = {};                      // If not null, a row for each token, as wide as their stride.
+  std::vector<int> window_block_table = {};  // For layers with a window. Those before it may be -1.
 
-  int state = -1;                               // What the recurrent layers know of its past.
-  std::vector<std::pair<int, int>> saves = {};  // After how many of its tokens to fill which state.
-  std::vector<int> source_pages = {};           // In the encoder's cache.
+  int state = -1;                                   // The slot of its recurrent state, or -1.
+  std::vector<std::pair<int, int>> snapshots = {};  // Pairs of a token count and the slot to fill.
+  std::vector<int> source_block_table = {};         // In the encoder's cache.
   int source_length = 0;
-  // For each token, or else empty: the positions from `firsts` up to `stops` stand in for causal attention's.
+  // The attention mask: token i attends to the positions [firsts[i], stops[i]). If empty, it is causal.
   std::vector<int> firsts = {}, stops = {};
-  std::vector<std::vector<int>> axes = {};  // Further positions of each token.
+  std::vector<std::vector<int>> axes = {};  // Extra position ids, such as those of 2D positions.
 };
 
 // Not for use from two threads at once.

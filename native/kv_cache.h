@@ -1,6 +1,6 @@
 // The memory of the KV cache: numbered pages that each hold kPageTokens tokens of several layers. Layers with a sliding
 // window have pages of their own, which can be given up while the others are kept.
-// Which sequence uses which page is decided in nspeed/runtime/cache/kv_cache.py.
+// A page is what vLLM calls a block. The block tables are kept in nspeed/runtime/cache/kv_cache.py.
 #pragma once
 
 #include <array>
@@ -18,7 +18,7 @@ class KvCache {
   explicit KvCache(CacheType type) : type_(type) {}
 
   CacheType type() const { return type_; }
-  // Of kPageTokens tokens in all layers.
+  // The bytes of kPageTokens tokens in all layers.
   size_t page_bytes() const { return kinds_[0].layout.bytes() + kinds_[1].layout.bytes(); }
   // The widest window of any layer, or 0.
   int window() const { return window_; }

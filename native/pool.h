@@ -12,7 +12,7 @@
 
 namespace nspeed {
 
-// Spins at first, then lets other threads run: the one that is awaited may need this core.
+// Spins at first and then yields, since the thread that it waits for may need this core.
 class Backoff {
  public:
   void wait() { ++turns_ < kSpins ? cpu_relax() : std::this_thread::yield(); }

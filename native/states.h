@@ -1,4 +1,4 @@
-// The memory of recurrent layers: numbered states, each of which holds what every such layer knows after one token.
+// The memory of recurrent layers: numbered slots, each with the state of all such layers after one token.
 // Which sequence uses which state is decided in nspeed/runtime/cache/recurrent_state.py.
 #pragma once
 

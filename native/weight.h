@@ -19,7 +19,7 @@ struct Coding {
 
 Weight plain_weight(const uint8_t* data, size_t bytes, int rows, int columns, Number number, Compute compute);
 
-// Without its data.
+// A checked description, which does not point to data yet.
 Weight tiled_layout(int rows, int columns, Number scales, Compute compute, const Coding& coding);
 
 Weight tiled_weight(const uint8_t* data, size_t bytes, int rows, int columns, Number scales, Compute compute,

@@ -58,8 +58,9 @@ void bind_operands(nb::module_& m) {
   nb::class_<HeldRequest>(m, "Request")
       .def(
           "__init__",
-          [](HeldRequest* self, std::vector<int> tokens, int past, int horizon, int outputs, std::vector<int> pages,
-             const std::optional<ConstMatrix>& embeddings, std::vector<int> window_pages) {
+          [](HeldRequest* self, std::vector<int> tokens, int past, int final_length, int outputs,
+             std::vector<int> block_table, const std::optional<ConstMatrix>& embeddings,
+             std::vector<int> window_block_table) {
             Rows rows = {};
             if (embeddings) {
               const size_t width = embeddings->shape(1);
@@ -67,20 +68,20 @@ void bind_operands(nb::module_& m) {
                       "the embeddings do not fit the tokens");
               rows = {const_cast<float*>(embeddings->data()), static_cast<ptrdiff_t>(width)};
             }
-            new (self) HeldRequest{
-                {std::move(tokens), past, horizon, outputs, std::move(pages), rows, std::move(window_pages)},
-                embeddings};
+            new (self) HeldRequest{{std::move(tokens), past, final_length, outputs, std::move(block_table), rows,
+                                    std::move(window_block_table)},
+                                   embeddings};
           },
-          nb::arg("tokens"), nb::arg("past"), nb::arg("horizon"), nb::arg("outputs"), nb::arg("pages"),
-          nb::arg("embeddings") = nb::none(), nb::arg("window_pages") = std::vector<int>())
+          nb::arg("tokens"), nb::arg("past"), nb::arg("final_length"), nb::arg("outputs"), nb::arg("block_table"),
+          nb::arg("embeddings") = nb::none(), nb::arg("window_block_table") = std::vector<int>())
       .def("set_states",
-           [](HeldRequest& self, int state, std::vector<std::pair<int, int>> saves) {
+           [](HeldRequest& self, int state, std::vector<std::pair<int, int>> snapshots) {
              self.request.state = state;
-             self.request.saves = std::move(saves);
+             self.request.snapshots = std::move(snapshots);
            })
       .def("set_source",
-           [](HeldRequest& self, std::vector<int> pages, int length) {
-             self.request.source_pages = std::move(pages);
+           [](HeldRequest& self, std::vector<int> block_table, int length) {
+             self.request.source_block_table = std::move(block_table);
              self.request.source_length = length;
            })
       .def("set_key_ranges",

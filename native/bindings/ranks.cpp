@@ -1,4 +1,4 @@
-// What a model that is split over ranks needs: the channel, its ops, and requests that can be sent.
+// Bindings for tensor parallelism: the channel, its ops, and requests that can be sent.
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/tuple.h>
 
@@ -11,10 +11,10 @@ namespace {
 // All but the embeddings. A field that is added to Request does not compile until it is named here.
 template <class R>
 auto plain_fields(R& request) {
-  auto& [tokens, past, horizon, outputs, pages, embeddings, window_pages, state, saves, source_pages, source_length,
-         firsts, stops, axes] = request;
-  return std::tie(tokens, past, horizon, outputs, pages, window_pages, state, saves, source_pages, source_length,
-                  firsts, stops, axes);
+  auto& [tokens, past, final_length, outputs, block_table, embeddings, window_block_table, state, snapshots,
+         source_block_table, source_length, firsts, stops, axes] = request;
+  return std::tie(tokens, past, final_length, outputs, block_table, window_block_table, state, snapshots,
+                  source_block_table, source_length, firsts, stops, axes);
 }
 
 auto plain_values(const Request& request) {

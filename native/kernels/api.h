@@ -32,7 +32,7 @@ __attribute__((always_inline)) constexpr int number_bytes(Number number) {
 __attribute__((always_inline)) constexpr int cached_bytes(CacheType type) {
   return type == CacheType::kF32 ? 4 : type == CacheType::kF16 || type == CacheType::kBF16 ? 2 : 1;
 }
-// Of the scale of one key or value: a float for int8, and a power of two (E8M0) for the floats with 5 exponent bits.
+// The size of a key's or a value's scale: a float for int8, and a power of two (E8M0) for f16 and fp8.
 __attribute__((always_inline)) constexpr int cached_scale_bytes(CacheType type) {
   return type == CacheType::kInt8 ? 4 : type == CacheType::kF16 || type == CacheType::kE5M2 ? 1 : 0;
 }
@@ -45,7 +45,7 @@ struct Transform {
   int hadamard;
 };
 
-// It includes 0.
+// The least and the greatest of some activations, widened to include 0.
 struct Range {
   float low, high;
 };
@@ -77,7 +77,7 @@ struct Weight {
   // Byte positions within a panel, which starts with its scales.
   size_t offsets_at, sub_codes_at, codes_at, panel_bytes;
 
-  // Of the input, for plain weights too. The matmul kernels read neither.
+  // How the input is transformed and rounded, for plain weights too. The matmul kernels read neither.
   Transform transform;
   Rounding rounding;
 };
@@ -134,7 +134,7 @@ struct Rope {
 // One KV head of one sequence. In a page, a head holds keys as [tile][dim][16 tokens], then values as [token][dim].
 // In the types that have scales, one for each key and then one for each value follow.
 struct HeadCache {
-  uint8_t* const* pages;
+  uint8_t* const* block_table;
   size_t offset, head_bytes;
   int key_dim, value_dim;
   int padded_dim;  // value_dim, in whole vectors.
@@ -144,11 +144,11 @@ struct HeadCache {
   bool* has_exponents;
 };
 
-// A query sees the positions from `first` up to `stop`. Its score of each falls by `slope` per step back from the last.
+// One query's row of the attention mask: it attends to the positions [first, stop). `slope` is its ALiBi slope.
 struct KeyRange {
   int first, stop;
   float slope;
-  // If not null, position p adds bias[p - position] to its score. See `Queries::reach`.
+  // A relative position bias. If not null, position p adds bias[p - position] to its score. See `reach`.
   const float* bias = nullptr;
   int position = 0;
 };
@@ -172,7 +172,7 @@ struct Scan {
   float* state;
 };
 
-// A row of attention state is padded_dim unnormalised outputs, then the largest score and the sum of the weights.
+// A row of online-softmax state is padded_dim unnormalised outputs, the largest score, and the sum of the weights.
 constexpr int kStateExtra = kLanes;
 
 // A matmul and the preparation of its input, which agree on the operand's layout.

@@ -1,4 +1,6 @@
-// Attention over the paged cache. Keys are stored transposed, so scores and outputs are both chains of FMAs in a
+// Paged attention with an online softmax, as in FlashAttention.
+//
+// Keys are stored transposed, so scores and outputs are both chains of FMAs in a
 // fixed order, whichever queries share a tile.
 #pragma once
 
@@ -16,7 +18,7 @@ struct Span : Head<Type> {
   int start, count;
   int length;  // Of the sequence.
 
-  // What is read kAheadTokens after the keys or values of the tile `at` positions into the span.
+  // The address to prefetch: kAheadTokens past the keys or values of the tile that is `at` positions into the span.
   const uint8_t* after_keys(int at) const {
     const int next = at + kAheadTokens, tiled = ceil_div(count, kLanes) * kLanes;
     return next < tiled ? this->keys(start + next) : this->values(start + (next - tiled) % tiled);
@@ -63,7 +65,8 @@ inline void score_keys(const Span<Type>& span, const float* queries, float* scor
   }
 }
 
-// Caps, tilts and hides the first `seen` scores of a query, which are those of the positions from `start` on.
+// Applies the soft cap, ALiBi, the relative position bias and the attention mask to a query's first `seen` scores,
+// which are those of the positions from `start` on.
 inline void adjust_scores(float* scores, int start, int seen, KeyRange key_range, float cap, int reach) {
   for (int i = 0; cap != 0 && i < seen; i += kLanes) store(scores + i, softcap(load(scores + i), cap));
   for (int i = 0; key_range.slope != 0 && i < seen; i += kLanes) {
@@ -77,7 +80,8 @@ inline void adjust_scores(float* scores, int start, int seen, KeyRange key_range
   for (int i = 0; i < key_range.first - start; ++i) scores[i] = -INFINITY;
 }
 
-// Turns the first `visible` scores into weights, zeroes them up to `count`, and writes their maximum and sum.
+// The softmax's numerators: exponentiates the first `visible` scores, zeroes them up to `count`, and writes their
+// maximum and sum.
 inline void weigh_scores(float* scores, int visible, int count, float* totals) {
   F32 largest = splat(-INFINITY), sum = splat(0.f);
   for (int i = 0; i < visible; i += kLanes)
@@ -148,7 +152,7 @@ void attend_span_as(Head<Type> head, int start, const Queries& queries, float* s
     with_constant<1, kTileQueries>(queries.count - q, [&](auto tile) NS_LAMBDA {
       constexpr int Q = decltype(tile)::value;
       const KeyRange* const key_ranges = queries.key_ranges + q;
-      // A position keeps its lane, and a hidden one adds an exact zero, so sums do not depend on where a tile begins.
+      // A position keeps its lane, and a masked one adds an exact zero, so sums do not depend on where a tile begins.
       const int first = key_ranges->first > start ? key_ranges->first / kLanes * kLanes : start;
       const Span<Type> span = {head, first, lesser(start + kSpanTokens, key_ranges[Q - 1].stop) - first, length};
       attend_tile<Q>(span, {queries.values + q * head.cache.key_dim, key_ranges, Q, queries.softcap, queries.reach},

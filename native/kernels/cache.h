@@ -11,7 +11,7 @@ struct Head {
   static constexpr int kScaleBytes = cached_scale_bytes(Type);
   const HeadCache& cache;
 
-  uint8_t* page(unsigned position) const { return cache.pages[position / kPageTokens] + cache.offset; }
+  uint8_t* page(unsigned position) const { return cache.block_table[position / kPageTokens] + cache.offset; }
   // Of the tile that holds `position`.
   uint8_t* keys(unsigned position) const {
     return page(position) + position % kPageTokens / kLanes * kLanes * cache.key_dim * kBytes;

@@ -1,4 +1,5 @@
-// Many tokens times full bytes, on a CPU with no dot product for them. It gives the same integer sums as int8_tile.
+// Winograd's inner product, for many tokens times 8-bit codes on a CPU with no int8 dot product. It gives the same
+// integer sums as int8_tile.
 #pragma once
 
 #include "kernels/int8_tile.h"

@@ -25,7 +25,7 @@ struct Unpacked : Packed<8> {
   static constexpr bool kFromMemory = false;
 };
 
-// What to take from a byte of a tile to get the value that it stands for.
+// The bias to subtract from a tile's byte to get the value that it stands for.
 NS_INLINE int code_bias(const Weight& w) { return w.map == CodeMap::kTable ? 128 : w.bias; }
 
 NS_INLINE I32 splat_four(const int8_t* activations) {
@@ -118,7 +118,8 @@ __attribute__((noinline)) void int8_tile(const Int8Block& block, int panel, cons
         dot_units<Codes, 1>(dots, codes, block.table, ahead, inputs);
       } while ((inputs += kLanes) < end);
     }
-    // Each branch hides `out` anew. Otherwise GCC moves the loads before the loop, and then spills what it loaded.
+    // Each branch makes `out` opaque to the compiler again. Otherwise GCC moves the loads before the loop, and then
+    // spills what it loaded.
     if (block.has_offset) {
       add_groups<true>(dots, stats, block.groups + panel, run, opaque(out));
     } else {

@@ -8,7 +8,7 @@ namespace nspeed {
 namespace {
 
 constexpr int kMaxHeadDim = 1024;
-// With fewer tasks per thread than this, each span of a long context becomes a task of its own.
+// With fewer tasks per thread than this, each span of a long context becomes a task (flash decoding).
 constexpr int kTasksPerThread = 4;
 // But only while the spans' states, which wait to be merged, take no more than this.
 constexpr size_t kMostStateBytes = size_t{256} << 20;
@@ -23,11 +23,11 @@ int head_size(View x, int heads) {
   return x.width / heads;
 }
 
-// A task is one chunk of tokens with a group of query heads: those of one KV head, or a part of them if they are very
-// many. Its queries are ordered by token, then head.
+// A task is one chunk of tokens with a group of query heads: those of one KV head (GQA), or a part of them if they
+// are very many. Its queries are ordered by token, then head.
 class Attention : public Op {
  public:
-  // Without K and V it reads the source's.
+  // Without K and V it is cross-attention, and reads the encoder's.
   Attention(View q, std::optional<View> k, std::optional<View> v, const AttentionShape& shape, HeadCache first_head,
             View out)
       : q_(q), out_(out), k_(k), v_(v), shape_(shape), first_head_(first_head) {
@@ -56,9 +56,9 @@ class Attention : public Op {
 
   Work plan(const Step& step, int) override {
     int most_spans = 0, widest = 0;
-    for (const Feed& feed : step.feeds) {
-      require(k_ || feed.source_length > 0, "a sequence lacks its source");
-      require(!shape_.whole_sequences || feed.past == 0, "an encoder takes each sequence in one step");
+    for (const SequenceInput& sequence : step.sequences) {
+      require(k_ || sequence.source_length > 0, "a sequence lacks its source");
+      require(!shape_.whole_sequences || sequence.past == 0, "an encoder takes each sequence in one step");
     }
     for (const Chunk& chunk : chunks(step)) {
       most_spans = std::max(most_spans, end_span(step, chunk) - first_span(step, chunk));
@@ -66,7 +66,7 @@ class Attention : public Op {
     }
     const int tasks = static_cast<int>(chunks(step).size()) * (shape_.heads / group_);
     // A chunk may store its own keys only if no other task of the step reads them.
-    store_first_ = k_ && (step.chunks.size() > step.feeds.size() || groups_per_key_ > 1);
+    store_first_ = k_ && (step.chunks.size() > step.sequences.size() || groups_per_key_ > 1);
     const size_t queries = static_cast<size_t>(widest) * group_;
     task_floats_ = queries * state_floats_;
     const bool lacks_tasks = step.threads > 1 && tasks < kTasksPerThread * step.threads;
@@ -88,10 +88,10 @@ class Attention : public Op {
       const Chunk& chunk = chunks(step)[count - 1 - index % count];
       const int head = index / count;
       HeadCache cache = first_head_;
-      cache.pages = (!k_             ? chunk.feed->source_pages
-                     : shape_.window ? chunk.feed->window_pages
-                                     : chunk.feed->pages)
-                        .data();
+      cache.block_table = (!k_             ? chunk.sequence->source_block_table
+                           : shape_.window ? chunk.sequence->window_block_table
+                                           : chunk.sequence->block_table)
+                              .data();
       cache.offset += head / groups_per_key_ * cache.head_bytes;
       const Task task = {step, worker, chunk, head, cache};
       float* const partials = splits_ > 1 ? part<float>(step.shared, 0) + task_floats_ * index * splits_ : nullptr;
@@ -185,7 +185,7 @@ class Attention : public Op {
   }
 
   KeyRange key_range(const Step& step, const Chunk& chunk, int token) const {
-    if (!k_) return {0, chunk.feed->source_length, 0};
+    if (!k_) return {0, chunk.sequence->source_length, 0};
     const int row = chunk.first_row + token, position = chunk.position + token;
     const int first = shape_.window ? std::max(step.firsts[row], position + 1 - shape_.window) : step.firsts[row];
     return {first, step.stops[row], 0, nullptr, position};
@@ -262,7 +262,7 @@ class Attention : public Op {
   std::vector<float> bias_;
   int reach_ = 0;
 
-  // For the step that was planned last.
+  // Set by `plan` for the current step.
   bool store_first_ = false;
   int splits_ = 1;
   size_t task_floats_ = 0, key_ranges_at_ = 0, states_at_ = 0, span_states_at_ = 0;
@@ -277,7 +277,7 @@ class Store : public Op {
     for (int index = begin; index < end; ++index) {
       const Chunk& chunk = step.chunks[index];
       HeadCache cache = heads_.first;
-      cache.pages = chunk.feed->pages.data();
+      cache.block_table = chunk.sequence->block_table.data();
       for (int head = 0; head < heads_.count; ++head, cache.offset += cache.head_bytes) {
         for (int i = 0, row = chunk.first_row; i < chunk.tokens; ++i, ++row) {
           step.kernels.cache_store(cache, chunk.position + i, step.at(k_, row, head * cache.key_dim).data,

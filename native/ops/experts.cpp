@@ -268,7 +268,7 @@ class Experts : public Op {
   Mixture m_;
   int experts_, used_, inner_;
 
-  // For the step that was planned last.
+  // Set by `plan` for the current step.
   int tokens_ = 0, slots_ = 0, most_runs_ = 0;
   int score_block_ = 0, expand_block_ = 0, contract_block_ = 0, summed_tokens_ = 0;
   size_t logits_at_ = 0, hidden_at_ = 0, row_at_ = 0, spare_at_ = 0, sums_at_ = 0, more_sums_at_ = 0;

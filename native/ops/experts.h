@@ -1,4 +1,4 @@
-// A mixture of gated MLPs: each token goes through the few that its router chooses.
+// A mixture of experts (MoE) of gated MLPs: each token goes through the few that its router chooses.
 #pragma once
 
 #include <memory>

@@ -61,7 +61,7 @@ class Gather : public Op {
   View x_, out_;
   Division division_;
 
-  // For the step that was planned last.
+  // Set by `plan` for the current step.
   int rows_ = 0;
   size_t all_at_ = 0;
 };
@@ -81,8 +81,9 @@ class SplitEmbed : public Op {
   std::vector<View> views() const override { return {out_}; }
 
   Work plan(const Step& step, int rows) override {
-    for (const Feed& feed : step.feeds) {
-      require(feed.embedding_width == 0 || feed.embedding_width == out_.width, "the embeddings have the wrong width");
+    for (const SequenceInput& sequence : step.sequences) {
+      require(sequence.embedding_width == 0 || sequence.embedding_width == out_.width,
+              "the embeddings have the wrong width");
     }
     counts_.assign(channel_->ranks(), 0);
     places_.resize(rows);
@@ -124,7 +125,7 @@ class SplitEmbed : public Op {
   View out_;
   float factor_;
 
-  // For the step that was planned last.
+  // Set by `plan` for the current step.
   std::vector<int> counts_, firsts_;         // How many tokens each rank holds, and those before it.
   std::vector<std::pair<int, int>> places_;  // Each token's rank, and its number among that rank's.
   size_t all_at_ = 0;

@@ -1,4 +1,4 @@
-// The ops through which the ranks of a split model exchange values.
+// The all-gather ops of tensor parallelism, through which the ranks exchange values.
 #pragma once
 
 #include <memory>

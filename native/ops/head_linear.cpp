@@ -52,7 +52,7 @@ class HeadLinear : public Op {
   Stack stack_;
   int heads_, passed_;
 
-  // For the step that was planned last.
+  // Set by `plan` for the current step.
   int rows_ = 0;
   OperandSpace input_;
   size_t sums_at_ = 0;

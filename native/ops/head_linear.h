@@ -1,4 +1,4 @@
-// A matrix of its own for each head.
+// A matmul with a separate matrix for each head, as MLA's absorbed key and value projections need.
 #pragma once
 
 #include <memory>

@@ -19,7 +19,7 @@ constexpr int kLeastTaskRows = 48;
 constexpr int kTileRows = 6;
 constexpr int kTasksPerThread = 16;
 
-// The first two run only where several tokens share their scales.
+// The first two stages run only where several tokens share their scales.
 enum Stage { kMeasure, kMerge, kPrepare, kMultiply };
 
 class Matmul : public Op {
@@ -48,7 +48,7 @@ class Matmul : public Op {
   Work plan(const Step& step, int rows) override {
     rows_ = rows;
     split(step.threads);
-    const size_t sequences = step.feeds.size();
+    const size_t sequences = step.sequences.size();
     is_pooled_ = shares_scales_between_tokens(first_weight()) && rows > 1 && step.tokens.size() > sequences;
     Layout shared, worker;
     input_ = OperandSpace(is_private() ? worker : shared, worker, first_weight(), rows * terms_);
@@ -165,7 +165,7 @@ class Matmul : public Op {
       if (factor.bias.data) step.kernels.combine(factor, count, width);
       result.factor = factor.out;
     }
-    product.curve.set(result);
+    product.activation.set(result);
     result.addend = step.at(product.addend, first, column);
     result.out = step.at(product.out, first, column);
     step.kernels.combine(result, count, width);
@@ -176,7 +176,7 @@ class Matmul : public Op {
   std::vector<Product> products_;
   int terms_;
 
-  // For the step that was planned last.
+  // Set by `plan` for the current step.
   int rows_ = 0, task_rows_ = 0, block_rows_ = 0, blocks_ = 0;
   bool is_pooled_ = false;  // Whether any tokens share their scales.
   OperandSpace input_;

@@ -12,10 +12,10 @@ struct Affine {
   std::vector<float> bias;  // May be empty.
 };
 
-// out = curve(main(x)) * factor(x) + addend
+// out = activation(main(x)) * factor(x) + addend
 struct Product {
   Affine main;
-  Curve curve;
+  ScaledActivation activation;
   std::optional<Affine> factor;
   std::optional<View> addend;
   View out;

@@ -16,44 +16,44 @@ struct View {
   int buffer, offset, width;
 };
 
-// A state to be filled with what the recurrent layers know after the first `tokens` tokens of a feed.
-struct Save {
+// Where to copy the recurrent state after the first `tokens` of a sequence's new tokens.
+struct StateSnapshot {
   int tokens;
   float* state;
 };
 
 // The new tokens of one sequence, which are consecutive rows of the step.
-struct Feed {
+struct SequenceInput {
   int first_row, tokens;
-  int past;             // Tokens already in its cache.
-  int embedding_width;  // 0 unless it brings its own embeddings.
-  std::vector<uint8_t*> pages;
-  std::vector<uint8_t*> window_pages = {};  // Null before the widest window.
-  const float* state = nullptr;             // After its past. Null at a sequence's start.
-  std::vector<Save> saves = {};             // In order. The last one follows its last token.
-  std::vector<uint8_t*> source_pages = {};  // The encoder's, for cross-attention.
+  int past;                                       // Tokens already in its cache.
+  int embedding_width;                            // 0 unless it brings its own embeddings.
+  std::vector<uint8_t*> block_table;              // Its pages of the KV cache, in order.
+  std::vector<uint8_t*> window_block_table = {};  // Null before the widest window.
+  const float* state = nullptr;                   // The recurrent state so far. Null at a sequence's start.
+  std::vector<StateSnapshot> snapshots = {};      // In order. The last one follows its last token.
+  std::vector<uint8_t*> source_block_table = {};  // The encoder's, for cross-attention.
   int source_length = 0;
 };
 
 // Up to a page of one sequence's rows: the unit of attention work.
 struct Chunk {
-  const Feed* feed;
+  const SequenceInput* sequence;
   int first_row, tokens, position;
 };
 
-// The integers that a row has: its token, its position, and then the further axes of position that requests bring.
+// The indices that `embed` can look up for a row: its token, its position, or one of the extra position axes.
 constexpr int kTokenIndex = 0, kPositionIndex = 1, kFirstAxis = 2, kAxes = 2;
 
 struct Step {
   const Kernels& kernels;
   int threads;
-  std::vector<Feed> feeds = {};
+  std::vector<SequenceInput> sequences = {};
   std::vector<Chunk> chunks = {};
-  std::vector<Chunk> source_chunks = {};  // These may span several feeds with the same source, as beams are.
-  std::vector<int> tokens = {}, positions = {}, horizons = {};  // One per row.
-  std::vector<int> firsts = {}, stops = {};                     // One per row: the positions that it attends to.
-  std::vector<int> axes[kAxes] = {};                            // One per row, if every request brings them.
-  std::vector<int> selected = {};                               // The rows whose logits are wanted.
+  std::vector<Chunk> source_chunks = {};  // These may span several sequences with the same source, as beams are.
+  std::vector<int> tokens = {}, positions = {}, final_lengths = {};  // One per row.
+  std::vector<int> firsts = {}, stops = {};                          // The attention mask, as a key range per row.
+  std::vector<int> axes[kAxes] = {};                                 // One per row, if every request brings them.
+  std::vector<int> selected = {};                                    // The rows whose logits are wanted.
   std::vector<const float*> embeddings = {};  // One per row: null, or what stands in for its token's embedding.
   std::vector<Rows> buffers = {};
   Rows hidden = {};           // If not null, it gets the head's input for each selected row.
@@ -91,7 +91,7 @@ class Op {
 };
 
 // activation(x) * scale
-struct Curve {
+struct ScaledActivation {
   Activation activation;
   float limit, scale;
 

@@ -15,16 +15,17 @@ constexpr int kTaskChannels = 128;
 class ByChannel : public Op {
  public:
   Work plan(const Step& step, int) override {
-    for (const Feed& feed : step.feeds) {
-      require(!stateful_ || (!feed.saves.empty() && (feed.state || feed.past == 0)), "a sequence lacks its state");
+    for (const SequenceInput& sequence : step.sequences) {
+      require(!stateful_ || (!sequence.snapshots.empty() && (sequence.state || sequence.past == 0)),
+              "a sequence lacks its state");
     }
-    return {{static_cast<int>(step.feeds.size()) * blocks()}};
+    return {{static_cast<int>(step.sequences.size()) * blocks()}};
   }
 
   void run(const Step& step, int, int begin, int end, const Worker&) const override {
     for (int task = begin; task < end; ++task) {
       const int column = task % blocks() * kTaskChannels;
-      advance(step, step.feeds[task / blocks()], column, std::min(kTaskChannels, channels_ - column));
+      advance(step, step.sequences[task / blocks()], column, std::min(kTaskChannels, channels_ - column));
     }
   }
 
@@ -32,7 +33,7 @@ class ByChannel : public Op {
   ByChannel(int channels, size_t state_floats, States& states)
       : channels_(channels), state_at_(states.claim(state_floats)), stateful_(state_floats > 0) {}
 
-  virtual void advance(const Step& step, const Feed& feed, int column, int width) const = 0;
+  virtual void advance(const Step& step, const SequenceInput& sequence, int column, int width) const = 0;
 
   const int channels_;
   const size_t state_at_;
@@ -62,25 +63,26 @@ class Conv : public ByChannel {
   std::vector<View> views() const override { return {x_, out_}; }
 
  private:
-  void advance(const Step& step, const Feed& feed, int column, int width) const override {
+  void advance(const Step& step, const SequenceInput& sequence, int column, int width) const override {
     static constexpr float kZeros[kTaskChannels] = {};
     const auto kept = [&](int index) { return state_at_ + static_cast<size_t>(index) * channels_ + column; };
     const auto input = [&](int token) -> const float* {
-      if (token >= 0) return step.at(x_, feed.first_row + token, column).data;
-      return feed.state ? feed.state + kept(token + taps_ - 1) : kZeros;
+      if (token >= 0) return step.at(x_, sequence.first_row + token, column).data;
+      return sequence.state ? sequence.state + kept(token + taps_ - 1) : kZeros;
     };
-    for (int token = 0; token < feed.tokens; ++token) {
+    for (int token = 0; token < sequence.tokens; ++token) {
       const float* rows[kMaxTaps];
       for (int tap = 0; tap < taps_; ++tap) rows[tap] = input(token + 1 - taps_ + tap);
-      float* const out = step.at(out_, feed.first_row + token, column).data;
+      float* const out = step.at(out_, sequence.first_row + token, column).data;
       if (weights_.empty()) {
         for (int tap = 0; tap < taps_; ++tap) std::copy_n(rows[tap], width, out + tap * channels_);
       } else {
         step.kernels.convolve(rows, taps_, {const_cast<float*>(weights_.data()) + column, channels_}, width, out);
       }
     }
-    for (const Save& save : feed.saves) {
-      for (int i = 0; i < taps_ - 1; ++i) std::copy_n(input(save.tokens + 1 - taps_ + i), width, save.state + kept(i));
+    for (const StateSnapshot& snapshot : sequence.snapshots) {
+      for (int i = 0; i < taps_ - 1; ++i)
+        std::copy_n(input(snapshot.tokens + 1 - taps_ + i), width, snapshot.state + kept(i));
     }
   }
 
@@ -113,20 +115,20 @@ class SelectiveScan : public ByChannel {
   static size_t floats(int channels, int size) { return static_cast<size_t>(round_up(channels, kLanes)) * size; }
 
   // Each state to be saved starts as a copy of the one before it, and is then advanced in place.
-  void advance(const Step& step, const Feed& feed, int column, int width) const override {
+  void advance(const Step& step, const SequenceInput& sequence, int column, int width) const override {
     const size_t first = floats(column, b_.width), count = floats(width, b_.width);
-    const float* before = feed.state;
+    const float* before = sequence.state;
     int done = 0;
-    for (const Save& save : feed.saves) {
-      float* const state = save.state + state_at_ + first;
+    for (const StateSnapshot& snapshot : sequence.snapshots) {
+      float* const state = snapshot.state + state_at_ + first;
       before ? std::copy_n(before + state_at_ + first, count, state) : std::fill_n(state, count, 0.f);
-      const int row = feed.first_row + done;
+      const int row = sequence.first_row + done;
       const Scan operands = {step.at(x_, row, column), step.at(step_, row, column), step.at(b_, row),
                              step.at(c_, row),         step.at(out_, row, column),  b_.width,
                              rates_.data() + first,    skip_.data() + column,       state};
-      step.kernels.scan(operands, save.tokens - done, width);
-      before = save.state;
-      done = save.tokens;
+      step.kernels.scan(operands, snapshot.tokens - done, width);
+      before = snapshot.state;
+      done = snapshot.tokens;
     }
   }
 

@@ -1,4 +1,4 @@
-// Ops whose result for a token depends on the tokens before it through a state. Each takes its share of `states`.
+// Recurrent ops, which carry a state from token to token. Each reserves its room in `states`.
 #pragma once
 
 #include <memory>

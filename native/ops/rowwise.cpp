@@ -54,8 +54,8 @@ class Embed : public Op {
     for (const int index : indices(step, index_)) {
       require(index >= 0 && index < table_.rows, "a token or position is beyond its embedding");
     }
-    for (const Feed& feed : step.feeds) {
-      require(index_ != kTokenIndex || feed.embedding_width == 0 || feed.embedding_width == out_.width,
+    for (const SequenceInput& sequence : step.sequences) {
+      require(index_ != kTokenIndex || sequence.embedding_width == 0 || sequence.embedding_width == out_.width,
               "the embeddings have the wrong width");
     }
     Layout worker;
@@ -75,7 +75,7 @@ class Embed : public Op {
   }
 
  private:
-  // A table that is also the head may be stored for that one's transformed input.
+  // A tied embedding may be stored with the head's input transform, which a lookup has to undo.
   void look_up(const Kernels& kernels, int row, float* spare, float* out) const {
     if (!has_transform(table_)) return kernels.weight_row(table_, row, out);
     const auto [order, scales, hadamard] = table_.transform;
@@ -95,8 +95,8 @@ class Features : public Op {
   explicit Features(View out) : out_(out) {}
   std::vector<View> views() const override { return {out_}; }
   Work plan(const Step& step, int rows) override {
-    for (const Feed& feed : step.feeds) {
-      require(feed.embedding_width == out_.width, "the features are missing or have the wrong width");
+    for (const SequenceInput& sequence : step.sequences) {
+      require(sequence.embedding_width == out_.width, "the features are missing or have the wrong width");
     }
     return {{rows}};
   }
@@ -162,7 +162,8 @@ class RopeAngles : public Op {
       float* const sines = cosines + out_.width / 2;
       for (int pair = 0; pair < out_.width / 2; ++pair) {
         // The angle is rounded to a float on purpose: models are trained that way.
-        const float angle = static_cast<float>(indices(step, index_)[row]) * frequency(all_, pair, step.horizons[row]);
+        const float angle =
+            static_cast<float>(indices(step, index_)[row]) * frequency(all_, pair, step.final_lengths[row]);
         cosines[pair] = std::cos(angle) * all_.magnitude;
         sines[pair] = std::sin(angle) * all_.magnitude;
       }
@@ -194,13 +195,13 @@ std::unique_ptr<Op> make_norm(View x, NormWeights norm, std::optional<View> adde
   });
 }
 
-std::unique_ptr<Op> make_elementwise(View x, Curve curve, std::optional<View> factor, std::optional<View> addend,
-                                     View out) {
+std::unique_ptr<Op> make_elementwise(View x, ScaledActivation activation, std::optional<View> factor,
+                                     std::optional<View> addend, View out) {
   const std::vector<View> views = {x, factor.value_or(x), addend.value_or(x), out};
   require_same_width(views);
   return rowwise(views, [=](const Step& step, int row) {
     Combine operands = {step.at(x, row), {}, {}, step.at(factor, row), step.at(addend, row), step.at(out, row)};
-    curve.set(operands);
+    activation.set(operands);
     step.kernels.combine(operands, 1, x.width);
   });
 }

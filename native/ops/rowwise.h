@@ -7,7 +7,7 @@
 
 namespace nspeed {
 
-// Looks up one of each row's integers, such as kTokenIndex, in a table.
+// An embedding lookup by one of each row's indices, such as kTokenIndex.
 std::unique_ptr<Op> make_embed(const Weight& table, int index, View out, float factor);
 
 // Copies the rows that every request brings as its embeddings.
@@ -16,9 +16,9 @@ std::unique_ptr<Op> make_features(View out);
 // out = norm(x) + addend
 std::unique_ptr<Op> make_norm(View x, NormWeights norm, std::optional<View> addend, View out);
 
-// out = curve(x) * factor + addend
-std::unique_ptr<Op> make_elementwise(View x, Curve curve, std::optional<View> factor, std::optional<View> addend,
-                                     View out);
+// out = activation(x) * factor + addend
+std::unique_ptr<Op> make_elementwise(View x, ScaledActivation activation, std::optional<View> factor,
+                                     std::optional<View> addend, View out);
 
 // Copies x, after the norm if there is one, to the step's hidden states when those are wanted.
 std::unique_ptr<Op> make_hidden(View x, std::optional<NormWeights> norm);
@@ -32,7 +32,7 @@ std::unique_ptr<Op> make_select(View x, View out);
 struct Frequencies {
   std::vector<float> normal;
   float magnitude;
-  // A sequence longer than `long_after` (if not 0) uses `long_ones`, or without them dynamic NTK scaling.
+  // RoPE. A sequence longer than `long_after` (if not 0) uses `long_ones`, or without them dynamic NTK scaling.
   int long_after;
   std::vector<float> long_ones;
   float dynamic_factor;

@@ -1,4 +1,4 @@
-// The ranges of activations whose scales the tokens of one sequence share. No sequence changes another's.
+// Activation ranges for the modes in which a sequence's tokens share int8 scales. Sequences never share them.
 #pragma once
 
 #include <algorithm>
@@ -15,9 +15,9 @@ class SharedRanges {
     at_ = shared.add<Range>(static_cast<size_t>(rows) * blocks);
     const bool is_all = static_cast<size_t>(rows) == step.tokens.size();
     starts_.clear();
-    for (const Feed& feed : step.feeds) {
-      const auto selected = std::lower_bound(step.selected.begin(), step.selected.end(), feed.first_row);
-      starts_.push_back(is_all ? feed.first_row : static_cast<int>(selected - step.selected.begin()));
+    for (const SequenceInput& sequence : step.sequences) {
+      const auto selected = std::lower_bound(step.selected.begin(), step.selected.end(), sequence.first_row);
+      starts_.push_back(is_all ? sequence.first_row : static_cast<int>(selected - step.selected.begin()));
     }
     starts_.push_back(rows);
   }

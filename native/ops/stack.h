@@ -1,4 +1,4 @@
-// Matrices that lie one below the other in a weight.
+// A stack of matrices in one weight, one below the other: those of the experts, or of the heads.
 #pragma once
 
 #include "ops/operand.h"

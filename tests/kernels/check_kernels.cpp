@@ -116,7 +116,7 @@ Floats attend(const Kernels& kernels, CacheType type, int dim, bool plain) {
   HeadCache head = cache.claim(1, dim, plain ? dim : dim / 2, 0);
   std::vector<uint8_t*> pages;
   while (pages.size() * kPageTokens < kTokens) pages.push_back(cache.page(cache.add_page(false), false));
-  head.pages = pages.data();
+  head.block_table = pages.data();
   Floats rows = random_floats((kTokens + 1) * dim, 2);
   const Floats queries = random_floats(kQueries * dim, 3, 0.3f);
   if (!plain) rows[(kTokens - 10) * dim] = 1e6f;  // Too large for f16, so its key and its value get a scale.
