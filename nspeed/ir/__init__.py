@@ -9,16 +9,21 @@ from nspeed.ir.graph import (
     STATES,
     Attribute,
     Entry,
+    EntryKind,
     Graph,
     Node,
     Role,
     ancestors,
+    find,
+    is_causal,
+    lookups,
     matrix_roles,
     output_heads,
+    table_sizes,
 )
-from nspeed.ir.ops import ACTIVATIONS, Shapes, infer_widths
+from nspeed.ir.ops import ACTIVATIONS, MASK_ATTRIBUTES, OPS, Shapes, Sharding, State, WeightUse
 from nspeed.ir.serialize import GRAPH_KEY, from_json, to_json
-from nspeed.ir.validate import MASK_ATTRIBUTES, RECURRENT_OPS, check_graph
+from nspeed.ir.validate import RECURRENT_OPS, check_graph, infer_widths
 
 __all__ = [
     "ACTIVATIONS",
@@ -27,22 +32,31 @@ __all__ = [
     "GRAPH_KEY",
     "LOGITS",
     "MASK_ATTRIBUTES",
+    "OPS",
     "RECURRENT_OPS",
     "ROWS",
     "STATES",
     "Attribute",
     "Builder",
     "Entry",
+    "EntryKind",
     "Graph",
     "Node",
     "Role",
     "Shapes",
+    "Sharding",
+    "State",
     "Value",
+    "WeightUse",
     "ancestors",
     "check_graph",
+    "find",
     "from_json",
     "infer_widths",
+    "is_causal",
+    "lookups",
     "matrix_roles",
     "output_heads",
+    "table_sizes",
     "to_json",
 ]

@@ -2,14 +2,20 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from enum import Enum
-from typing import Any, TypeAlias
+from enum import Enum, auto
+from typing import TypeAlias
 
+from nspeed.errors import ModelFileError
+from nspeed.ir.ops import INTERNAL_OPS, OPS, Attrs, Op, Shapes, WeightUse
+from nspeed.ir.untrusted import UPGRADE, UnknownError
+
+# The names of entries.
 DECODER = "decoder"
-LOGITS = "logits"
 ENCODER = "encoder"
+# The names of outputs.
+LOGITS = "logits"
 STATES = "states"
-ROWS = "rows"  # The output of a tower.
+ROWS = "rows"
 
 Attribute: TypeAlias = bool | int | float | str | list[float]
 
@@ -21,7 +27,18 @@ class Node:
     op: str
     inputs: tuple[int, ...] = ()
     weights: Mapping[str, str] = field(default_factory=dict)
-    attrs: Mapping[str, Any] = field(default_factory=dict)
+    attrs: Attrs = field(default_factory=dict)
+
+    @property
+    def definition(self) -> Op:
+        if op := OPS.get(self.op) or INTERNAL_OPS.get(self.op):
+            return op
+        raise ModelFileError(f"The model's graph cannot be read: {UnknownError('op', self.op)}. {UPGRADE}")
+
+    @property
+    def weight_uses(self) -> list[tuple[str, WeightUse]]:
+        """The name and the use of each of its weights, in the order of the op's definition."""
+        return [(self.weights[role], use) for role, use in self.definition.weights.items() if role in self.weights]
 
 
 @dataclass(frozen=True)
@@ -32,6 +49,17 @@ class Entry:
     outputs: Mapping[str, int]
 
 
+class EntryKind(Enum):
+    DECODER = auto()  # Maps tokens to logits.
+    ENCODER = auto()  # Gives the states that the decoder's cross-attention reads.
+    TOWER = auto()  # Maps features, such as an image's patches, to rows.
+    MODALITY_DECODER = auto()  # Takes the decoder's place for prompts with images or sounds.
+
+    @property
+    def output(self) -> str:
+        return {EntryKind.ENCODER: STATES, EntryKind.TOWER: ROWS}.get(self, LOGITS)
+
+
 @dataclass(frozen=True)
 class Graph:
     """A model's entry points, and the longest sequence that it was made for."""
@@ -39,13 +67,34 @@ class Graph:
     entries: Mapping[str, Entry]
     context_length: int
 
+    def kind(self, name: str) -> EntryKind | None:
+        """A file states the kind by the names of the entry and its output. None is a kind of some later release."""
+        outputs = self.entries[name].outputs
+        if name == ENCODER:
+            return EntryKind.ENCODER
+        if LOGITS in outputs:
+            return EntryKind.DECODER if name == DECODER else EntryKind.MODALITY_DECODER
+        return EntryKind.TOWER if ROWS in outputs else None
+
+    def of_kind(self, kind: EntryKind) -> dict[str, Entry]:
+        return {name: entry for name, entry in self.entries.items() if self.kind(name) is kind}
+
+    @property
+    def decoder(self) -> Entry | None:
+        return self.of_kind(EntryKind.DECODER).get(DECODER)
+
+    @property
+    def encoder(self) -> Entry | None:
+        return self.entries.get(ENCODER)
+
     @property
     def variants(self) -> dict[str, Entry]:
-        """The entries that take the decoder's place for prompts with images or sounds."""
-        return {name: entry for name, entry in self.entries.items() if name != DECODER and LOGITS in entry.outputs}
+        return self.of_kind(EntryKind.MODALITY_DECODER)
 
 
 class Role(Enum):
+    """The place of a matrix in the model, by which the quantizer picks its format."""
+
     LINEAR = "linear"
     EMBEDDING = "embedding"  # Looked up by token.
     HEAD = "head"  # The last linear map before an output; it may be the embedding too.
@@ -63,6 +112,26 @@ def ancestors(nodes: Sequence[Node], roots: Iterable[int]) -> set[int]:
     return found
 
 
+def find(nodes: Iterable[Node], op: str) -> Node | None:
+    """The first node with this op."""
+    return next((node for node in nodes if node.op == op), None)
+
+
+def is_causal(nodes: Iterable[Node]) -> bool:
+    return all(node.attrs.get("causal", True) for node in nodes)
+
+
+def lookups(nodes: Sequence[Node], index_op: str) -> list[Node]:
+    """The nodes that look up "tokens" or "positions" in a table."""
+    return [node for node in nodes if node.op == "embed" and nodes[node.inputs[0]].op == index_op]
+
+
+def table_sizes(nodes: Sequence[Node], shapes: Shapes, index_op: str, axis: int = 0) -> list[int]:
+    """The rows, or the columns, of each table that "tokens" or "positions" are looked up in."""
+    # Under tensor parallelism the weight is one rank's shard, and "table" names the whole.
+    return [shapes[node.attrs.get("table", node.weights["weight"])][axis] for node in lookups(nodes, index_op)]
+
+
 def output_heads(nodes: Sequence[Node]) -> set[int]:
     """The linear nodes that no other linear node depends on."""
     linears = {index for index, node in enumerate(nodes) if node.op == "linear"}
@@ -72,15 +141,15 @@ def output_heads(nodes: Sequence[Node]) -> set[int]:
 def matrix_roles(graph: Graph) -> dict[str, Role]:
     """The tensors that may be stored in fewer bits: not position tables or routers, which are small and sensitive."""
     roles: dict[str, Role] = {}
-    for entry in graph.entries.values():
-        heads = output_heads(entry.nodes) if LOGITS in entry.outputs else set()
+    for name, entry in graph.entries.items():
+        gives_logits = graph.kind(name) in (EntryKind.DECODER, EntryKind.MODALITY_DECODER)
+        heads = output_heads(entry.nodes) if gives_logits else set()
         for index, node in enumerate(entry.nodes):
-            if index in heads:
-                roles[node.weights["weight"]] = Role.HEAD
-            elif node.op in ("linear", "head_linear", "experts"):
-                for role in ("weight", "gate", "up", "down"):
-                    if role in node.weights:
-                        roles.setdefault(node.weights[role], Role.LINEAR)
-            elif node.op == "embed" and entry.nodes[node.inputs[0]].op == "tokens":
-                roles.setdefault(node.weights["weight"], Role.EMBEDDING)
+            for tensor, use in node.weight_uses:
+                if use.is_linear and index in heads:
+                    roles[tensor] = Role.HEAD
+                elif use.is_linear:
+                    roles.setdefault(tensor, Role.LINEAR)
+                elif use is WeightUse.TABLE and entry.nodes[node.inputs[0]].op == "tokens":
+                    roles.setdefault(tensor, Role.EMBEDDING)
     return roles

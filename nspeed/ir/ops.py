@@ -1,26 +1,121 @@
-"""The closed set of ops: what each one takes, what that must satisfy, and the width of what it gives.
+"""The one definition of each op. The checks, the compiler, the quantizer and tensor parallelism all read `OPS`.
 
-docs/file-format.md states the arithmetic. entries.py has the checks that span many nodes.
+Adding an op:
+
+1. Add an `Op` to `OPS`, with a function that checks its shapes and returns its width. Validation, the choice of the
+   weights to quantize, calibration, row selection and tensor parallelism follow from that.
+2. Add a method to `Builder` in builder.py, and state the arithmetic in docs/file-format.md.
+3. Write the kernel in native/ops/, bind it as a method of `Program`, and add a case to `_Lowering.single` in
+   runtime/lowering.py. Until then, the runtime and calibration refuse the op by name.
+4. To export it, add it to tools/onnx/decoder.py. Until then, the exporter refuses it by name.
+
+A new `WeightUse` also needs its inputs in quantize/calibration/, and a new `Sharding` its rule in
+runtime/parallel/sharding.py. The names of ops, attributes and weights are part of the file format.
 """
 
 import math
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from enum import Enum, auto
+from typing import Any, NamedTuple, TypeAlias
 
 from nspeed import limits
-from nspeed.errors import ModelFileError
-from nspeed.ir.graph import Entry, Node
-from nspeed.ir.serialize import UPGRADE, UnknownError, require_at_most, require_known
+from nspeed.ir.untrusted import require_at_most, require_known
 
+Attrs: TypeAlias = Mapping[str, Any]
 Shapes: TypeAlias = Mapping[str, tuple[int, ...]]
 
 ACTIVATIONS = ("gelu", "gelu_tanh", "quick_gelu", "relu", "relu2", "sigmoid", "silu", "tanh")
+# The attributes that describe the attention mask, which all layers of an entry share.
+MASK_ATTRIBUTES = ("causal", "prefix_before", "restart_after", "prefix_of", "blanks")
 INDICES = 0  # The width of a value that holds one integer per token.
+_LANES = 16  # The native code pads to whole vectors.
+
+
+class WeightUse(Enum):
+    """What an op does with one of its weights."""
+
+    MATRIX = auto()  # Multiplies the op's first input.
+    PER_HEAD = auto()  # A stack of matrices, each of which multiplies the start of one head of the first input.
+    EXPERT_IN = auto()  # A stack with a matrix for each expert, which multiplies the first input.
+    EXPERT_OUT = auto()  # A stack with a matrix for each expert, which multiplies that expert's inner value.
+    ROUTER = auto()  # Multiplies the first input. It is small and sensitive, so it is not quantized.
+    TABLE = auto()  # Its rows are looked up.
+    VECTOR = auto()  # Read as floats at load, as a bias or a norm's weight is.
+
+    @property
+    def is_linear(self) -> bool:
+        """Whether it is the matrix of a linear layer, which may be quantized."""
+        return self not in (WeightUse.ROUTER, WeightUse.TABLE, WeightUse.VECTOR)
+
+
+class State(Enum):
+    """What an op keeps of a sequence from one step to the next."""
+
+    NONE = auto()
+    KV_CACHE = auto()
+    CROSS_KV_CACHE = auto()  # The keys and values of the source, which are stored once.
+    RECURRENT = auto()  # Of a fixed size, whatever the sequence's length.
+
+
+class Sharding(Enum):
+    """How tensor parallelism divides an op among the ranks."""
+
+    REPLICATED = auto()  # Every rank computes all of it from whole inputs, which is right for any op.
+    ELEMENTWISE = auto()  # A column needs only the same column of each input, and there are no weights.
+    WITHIN_HEADS = auto()  # With the attribute head_dim, a head needs only the same head of the first input.
+    VIEW = auto()  # The columns of its input from the attribute start on.
+    MATRIX_ROWS = auto()  # A rank has some rows of each matrix, and those entries of each vector.
+    STACKED_HEADS = auto()  # A rank has some matrices of the stack.
+    ATTENTION_HEADS = auto()  # A rank has some of the heads, and the KV heads that they read.
+    EXPERT_ROWS = auto()  # A rank has some rows of every expert.
+    VOCABULARY = auto()  # A rank has some rows of a token table.
+
+
+class Memory(NamedTuple):
+    """The numbers that a node takes besides its value. A graph that asks for too many is refused."""
+
+    per_token: int = 0  # In the KV cache, or in scratch buffers.
+    copied: int = 0  # Made from its weights at load. Matrices do not count, since they stay in the mapped file.
+
+
+def _bias_memory(_attrs: Attrs, _widths: list[int], shapes: Shapes) -> Memory:
+    return Memory(copied=math.prod(shapes.get("bias", (0,))))
+
+
+@dataclass(frozen=True)
+class Op:
+    """`width` and `memory` take a node's attributes, its inputs' widths, and its weights' shapes by role."""
+
+    width: Callable[[Attrs, list[int], Shapes], int]  # Raises ValueError if they do not fit together.
+    inputs: int | None = 1  # None for any number from 1.
+    weights: Mapping[str, WeightUse] = field(default_factory=dict)  # By role.
+    attrs: Mapping[str, type] = field(default_factory=dict)
+    optional: tuple[str, ...] = ()  # The weights and attributes that a node may leave out.
+    reads_indices: bool = False
+    gives_indices: bool = False
+    state: State = State.NONE
+    sharding: Sharding = Sharding.REPLICATED
+    memory: Callable[[Attrs, list[int], Shapes], Memory] = _bias_memory
+    runs_on_source: bool = False  # Whether it may take the source's rows, on their way to cross-attention.
+    # For SmoothQuant: whether scaling a row of all its weights scales that column of its value,
+    absorbs_scales: bool = False
+    # and the inputs, best first, for which a positive factor on a column comes out on the same column.
+    passes_scales: Callable[[Attrs], tuple[int, ...]] = lambda _attrs: ()
+
+    @property
+    def needs_every_token(self) -> bool:
+        """Whether it must run for tokens whose logits are not wanted: it reads the step's inputs, or has state."""
+        return self.inputs == 0 or self.reads_indices or self.state is not State.NONE
+
+    @property
+    def follows_from_tokens(self) -> bool:
+        """Whether the tokens and their positions give its value, without any weight."""
+        return self.gives_indices or (self.reads_indices and not self.weights)
 
 
 def require(condition: bool, problem: str) -> None:
-    """`infer_widths` adds which node has the problem."""
+    """The caller adds which node has the problem."""
     if not condition:
         raise ValueError(problem)
 
@@ -35,21 +130,21 @@ def _require_heads(width: int, head_dim: int) -> None:
     require(head_dim > 0 and width % head_dim == 0, f"a width of {width} is not whole heads of {head_dim}")
 
 
-def matrix(shapes: Shapes) -> tuple[int, int]:
+def _matrix(shapes: Shapes) -> tuple[int, int]:
     shape = shapes["weight"]
     require(len(shape) == 2 and min(shape) > 0, f"its weight has shape {list(shape)}, which is no matrix")
     require_at_most(shape[0], limits.MAX_ROWS, "rows in its weight")
     return shape[0], shape[1]
 
 
-def linear(_attrs: Mapping[str, Any], widths: list[int], shapes: Shapes) -> int:
-    rows, _ = matrix(shapes)
+def _linear(_attrs: Attrs, widths: list[int], shapes: Shapes) -> int:
+    rows, _ = _matrix(shapes)
     _require_shape(shapes, "weight", (rows, widths[0]))
     _require_shape(shapes, "bias", (rows,))
     return rows
 
 
-def norm(attrs: Mapping[str, Any], widths: list[int], shapes: Shapes) -> int:
+def _norm(attrs: Attrs, widths: list[int], shapes: Shapes) -> int:
     require(attrs["eps"] >= 0, "eps is negative")
     head_dim = attrs.get("head_dim", widths[0])
     _require_heads(widths[0], head_dim)
@@ -59,13 +154,17 @@ def norm(attrs: Mapping[str, Any], widths: list[int], shapes: Shapes) -> int:
     return widths[0]
 
 
-def slice(attrs: Mapping[str, Any], widths: list[int], _shapes: Shapes) -> int:
+def _norm_memory(_attrs: Attrs, widths: list[int], shapes: Shapes) -> Memory:
+    return Memory(copied=widths[0] * len(shapes))
+
+
+def _slice(attrs: Attrs, widths: list[int], _shapes: Shapes) -> int:
     start, stop = attrs["start"], attrs["stop"]
     require(0 <= start < stop <= widths[0], f"columns {start} to {stop} are not inside a width of {widths[0]}")
     return int(stop - start)
 
 
-def rope_angles(attrs: Mapping[str, Any], _widths: list[int], _shapes: Shapes) -> int:
+def _rope_angles(attrs: Attrs, _widths: list[int], _shapes: Shapes) -> int:
     pairs = len(attrs["frequencies"])
     require(pairs > 0, "it has no frequencies")
     require_at_most(pairs, limits.MAX_HEAD_DIM // 2, "frequencies")
@@ -79,14 +178,14 @@ def rope_angles(attrs: Mapping[str, Any], _widths: list[int], _shapes: Shapes) -
     return 2 * pairs
 
 
-def rope(attrs: Mapping[str, Any], widths: list[int], _shapes: Shapes) -> int:
-    head_dim, turned = attrs["head_dim"], widths[1]
+def _rope(attrs: Attrs, widths: list[int], _shapes: Shapes) -> int:
+    head_dim, rotary_dim = attrs["head_dim"], widths[1]
     _require_heads(widths[0], head_dim)
-    require(turned % 2 == 0 and turned <= head_dim, f"it turns {turned} of a head's {head_dim} values")
+    require(rotary_dim % 2 == 0 and rotary_dim <= head_dim, f"it turns {rotary_dim} of a head's {head_dim} values")
     return widths[0]
 
 
-def attention(attrs: Mapping[str, Any], widths: list[int], shapes: Shapes) -> int:
+def _attention(attrs: Attrs, widths: list[int], shapes: Shapes) -> int:
     heads, kv_heads = attrs["heads"], attrs["kv_heads"]
     require(0 < kv_heads <= heads and heads % kv_heads == 0, f"{heads} heads cannot share {kv_heads} KV heads")
     head_dim, value_dim = widths[0] // heads, widths[2] // kv_heads
@@ -108,34 +207,40 @@ def attention(attrs: Mapping[str, Any], widths: list[int], shapes: Shapes) -> in
     return int(heads * value_dim)
 
 
-def features(attrs: Mapping[str, Any], _widths: list[int], _shapes: Shapes) -> int:
+def _attention_memory(attrs: Attrs, widths: list[int], shapes: Shapes) -> Memory:
+    cached = widths[1] + widths[2] + _LANES * attrs["kv_heads"]
+    by_offset = 2 * attrs["heads"] * (len(attrs["buckets"]) + _LANES) if "buckets" in attrs else 0
+    return Memory(cached, by_offset + math.prod(shapes.get("bias", (0,))))
+
+
+def _features(attrs: Attrs, _widths: list[int], _shapes: Shapes) -> int:
     require(attrs["width"] > 0, "its width is not positive")
     return int(attrs["width"])
 
 
-def source(attrs: Mapping[str, Any], _widths: list[int], _shapes: Shapes) -> int:
+def _source(attrs: Attrs, _widths: list[int], _shapes: Shapes) -> int:
     require(attrs["width"] > 0 and attrs.get("start_token", 0) >= 0, "its width or its start token is out of range")
     return int(attrs["width"])
 
 
-def infill_positions(attrs: Mapping[str, Any], _widths: list[int], _shapes: Shapes) -> int:
+def _infill_positions(attrs: Attrs, _widths: list[int], _shapes: Shapes) -> int:
     require(attrs["axis"] in (0, 1) and bool(attrs["blanks"]), "it needs the axis 0 or 1, and a blank")
     require_at_most(len(attrs["blanks"]), limits.MAX_BLANKS, "blanks")
     return INDICES
 
 
-def prefix_positions(attrs: Mapping[str, Any], _widths: list[int], _shapes: Shapes) -> int:
+def _prefix_positions(attrs: Attrs, _widths: list[int], _shapes: Shapes) -> int:
     require(attrs["axis"] in (0, 1), "it needs the axis 0 or 1")
     return INDICES
 
 
-def unfold(attrs: Mapping[str, Any], widths: list[int], _shapes: Shapes) -> int:
+def _unfold(attrs: Attrs, widths: list[int], _shapes: Shapes) -> int:
     require(attrs["taps"] > 0, "it has no taps")
     require_at_most(attrs["taps"], limits.MAX_TAPS, "taps")
     return int(attrs["taps"] * widths[0])
 
 
-def conv(_attrs: Mapping[str, Any], widths: list[int], shapes: Shapes) -> int:
+def _conv(_attrs: Attrs, widths: list[int], shapes: Shapes) -> int:
     taps = math.prod(shapes["weight"][1:])
     require_at_most(taps, limits.MAX_TAPS, "taps")
     if shapes["weight"] != (widths[0],):  # llama.cpp drops the second axis of a single tap.
@@ -144,7 +249,11 @@ def conv(_attrs: Mapping[str, Any], widths: list[int], shapes: Shapes) -> int:
     return widths[0]
 
 
-def scan(_attrs: Mapping[str, Any], widths: list[int], shapes: Shapes) -> int:
+def _conv_memory(_attrs: Attrs, widths: list[int], shapes: Shapes) -> Memory:
+    return Memory(copied=widths[0] + math.prod(shapes["weight"]))
+
+
+def _scan(_attrs: Attrs, widths: list[int], shapes: Shapes) -> int:
     channels, _, size, _ = widths
     require(widths == [channels, channels, size, size], f"its inputs have widths {widths}")
     require_at_most(size, limits.MAX_STATE_SIZE, "numbers in a channel's state")
@@ -153,12 +262,16 @@ def scan(_attrs: Mapping[str, Any], widths: list[int], shapes: Shapes) -> int:
     return channels
 
 
-def limited(attrs: Mapping[str, Any], widths: list[int], _shapes: Shapes) -> int:
+def _scan_memory(_attrs: Attrs, widths: list[int], shapes: Shapes) -> Memory:
+    return Memory(copied=(widths[0] + _LANES) * (shapes["rates"][1] + 1))
+
+
+def _limited(attrs: Attrs, widths: list[int], _shapes: Shapes) -> int:
     require(attrs["limit"] > 0, "limit is not positive")
     return widths[0]
 
 
-def activation(attrs: Mapping[str, Any], widths: list[int], _shapes: Shapes) -> int:
+def _activation(attrs: Attrs, widths: list[int], _shapes: Shapes) -> int:
     require_known("activation", [attrs["kind"]], ACTIVATIONS)
     return widths[0]
 
@@ -173,7 +286,7 @@ def _stack(shapes: Shapes, role: str) -> tuple[int, ...]:
     return (1, *shape)[-3:]
 
 
-def head_linear(_attrs: Mapping[str, Any], widths: list[int], shapes: Shapes) -> int:
+def _head_linear(_attrs: Attrs, widths: list[int], shapes: Shapes) -> int:
     heads, outputs, inputs = _stack(shapes, "weight")
     require_at_most(heads, limits.MAX_HEADS, "heads")
     fits = widths[0] % heads == 0 and widths[0] >= heads * inputs
@@ -181,7 +294,7 @@ def head_linear(_attrs: Mapping[str, Any], widths: list[int], shapes: Shapes) ->
     return widths[0] + heads * (outputs - inputs)
 
 
-def experts(attrs: Mapping[str, Any], widths: list[int], shapes: Shapes) -> int:
+def _experts(attrs: Attrs, widths: list[int], shapes: Shapes) -> int:
     count, outputs, inner = _stack(shapes, "down")
     require_at_most(count, limits.MAX_EXPERTS, "experts")
     require_at_most(attrs["used"], limits.MAX_USED_EXPERTS, "experts for each token")
@@ -192,7 +305,7 @@ def experts(attrs: Mapping[str, Any], widths: list[int], shapes: Shapes) -> int:
     if (1, *shapes["router"]) != (count, widths[0]):  # llama-quantize stores a single row as a vector.
         _require_shape(shapes, "router", (count, widths[0]))
     _require_shape(shapes, "bias", (count,))
-    activation(attrs, widths, shapes)
+    _activation(attrs, widths, shapes)
     require_known("scoring", [attrs["scoring"]], ("softmax", "sigmoid"))
     groups, kept, top = (attrs.get(name, 1) for name in ("groups", "groups_used", "group_top"))
     fits = 0 < kept <= groups and count % groups == 0 and 0 < top <= count // groups
@@ -201,25 +314,26 @@ def experts(attrs: Mapping[str, Any], widths: list[int], shapes: Shapes) -> int:
     return outputs
 
 
-def binary(_attrs: Mapping[str, Any], widths: list[int], _shapes: Shapes) -> int:
+def _experts_memory(attrs: Attrs, widths: list[int], shapes: Shapes) -> Memory:
+    routed = 2 * attrs["used"] * (shapes["down"][-1] + widths[0] + 8 * _LANES) + shapes["router"][0]
+    return Memory(routed, math.prod(shapes.get("bias", (0,))))
+
+
+def _binary(_attrs: Attrs, widths: list[int], _shapes: Shapes) -> int:
     require(widths[0] == widths[1], f"its inputs have widths {widths[0]} and {widths[1]}")
     return widths[0]
 
 
-_LARGEST_FLOAT = 3.4028235e38  # Of the native code's float32.
+def _first(_attrs: Attrs, widths: list[int], _shapes: Shapes) -> int:
+    return widths[0]
 
 
-@dataclass(frozen=True)
-class _Op:
-    # (attributes, input widths, weight shapes by role) -> output width
-    width: Callable[[Mapping[str, Any], list[int], Shapes], int]
-    inputs: int | None = 1  # None for any number from 1.
-    reads_indices: bool = False
-    weights: tuple[str, ...] = ()
-    attrs: Mapping[str, type] = field(default_factory=dict)
-    optional: tuple[str, ...] = ()
+def _elementwise(width: Callable[[Attrs, list[int], Shapes], int], **fields: Any) -> Op:
+    return Op(width, sharding=Sharding.ELEMENTWISE, runs_on_source=True, **fields)
 
 
+_INDEX_INPUT = Op(lambda *_: INDICES, inputs=0, gives_indices=True)
+_VECTORS = {"weight": WeightUse.VECTOR, "bias": WeightUse.VECTOR}
 _HEADS: dict[str, type] = {"heads": int, "kv_heads": int, "scale": float}
 _ATTENTION_OPTIONS: dict[str, type] = {
     "window": int,
@@ -231,130 +345,113 @@ _ATTENTION_OPTIONS: dict[str, type] = {
     "restart_after": int,
     "prefix_of": int,
 }
+_ROPE_SCALING: dict[str, type] = {"long_after": int, "long_frequencies": list, "dynamic_factor": float}
+_EXPERT_GROUPS: dict[str, type] = {"groups": int, "groups_used": int, "group_top": int}
 
-_OPS = {
-    "tokens": _Op(lambda *_: INDICES, inputs=0),
-    "positions": _Op(lambda *_: INDICES, inputs=0),
-    "infill_positions": _Op(infill_positions, inputs=0, attrs={"axis": int, "blanks": list}),
-    "features": _Op(features, inputs=0, attrs={"width": int}),
-    "prefix_positions": _Op(prefix_positions, inputs=0, attrs={"axis": int}),
-    "embed": _Op(
-        lambda _attrs, _widths, shapes: matrix(shapes)[1],
-        reads_indices=True,
-        weights=("weight",),
+OPS = {
+    "tokens": _INDEX_INPUT,
+    "positions": _INDEX_INPUT,
+    "source_reached": _INDEX_INPUT,
+    "infill_positions": Op(_infill_positions, inputs=0, attrs={"axis": int, "blanks": list}, gives_indices=True),
+    "prefix_positions": Op(_prefix_positions, inputs=0, attrs={"axis": int}, gives_indices=True),
+    "features": Op(_features, inputs=0, attrs={"width": int}),
+    "source": Op(_source, inputs=0, attrs={"width": int, "start_token": int}, optional=("start_token",)),
+    "embed": Op(
+        lambda _attrs, _widths, shapes: _matrix(shapes)[1],
+        weights={"weight": WeightUse.TABLE},
         attrs={"factor": float},
         optional=("factor",),
+        reads_indices=True,
+        sharding=Sharding.VOCABULARY,
     ),
-    "linear": _Op(linear, weights=("weight", "bias"), optional=("bias",)),
-    "norm": _Op(
-        norm,
-        weights=("weight", "bias"),
+    "linear": Op(
+        _linear,
+        weights={"weight": WeightUse.MATRIX, "bias": WeightUse.VECTOR},
+        optional=("bias",),
+        sharding=Sharding.MATRIX_ROWS,
+        runs_on_source=True,
+        absorbs_scales=True,
+    ),
+    "head_linear": Op(_head_linear, weights={"weight": WeightUse.PER_HEAD}, sharding=Sharding.STACKED_HEADS),
+    "experts": Op(
+        _experts,
+        weights={
+            "router": WeightUse.ROUTER,
+            "bias": WeightUse.VECTOR,
+            "gate": WeightUse.EXPERT_IN,
+            "up": WeightUse.EXPERT_IN,
+            "down": WeightUse.EXPERT_OUT,
+        },
+        attrs={"kind": str, "used": int, "scoring": str, "normalize": bool, **_EXPERT_GROUPS},
+        optional=("bias", "up", *_EXPERT_GROUPS),
+        sharding=Sharding.EXPERT_ROWS,
+        memory=_experts_memory,
+    ),
+    "norm": Op(
+        _norm,
+        weights=_VECTORS,
         attrs={"eps": float, "center": bool, "head_dim": int},
         optional=("bias", "head_dim"),
+        sharding=Sharding.WITHIN_HEADS,
+        memory=_norm_memory,
+        runs_on_source=True,
+        absorbs_scales=True,
     ),
-    "slice": _Op(slice, attrs={"start": int, "stop": int}),
-    "rope_angles": _Op(
-        rope_angles,
+    "rope_angles": Op(
+        _rope_angles,
+        attrs={"frequencies": list, "magnitude": float, **_ROPE_SCALING},
+        optional=(*_ROPE_SCALING,),
         reads_indices=True,
-        attrs={
-            "frequencies": list,
-            "magnitude": float,
-            "long_after": int,
-            "long_frequencies": list,
-            "dynamic_factor": float,
-        },
-        optional=("long_after", "long_frequencies", "dynamic_factor"),
     ),
-    "rope": _Op(rope, inputs=2, attrs={"head_dim": int, "interleaved": bool}),
-    "attention": _Op(
-        attention,
+    "rope": Op(_rope, inputs=2, attrs={"head_dim": int, "interleaved": bool}, sharding=Sharding.WITHIN_HEADS),
+    "attention": Op(
+        _attention,
         inputs=3,
-        weights=("bias",),
+        weights={"bias": WeightUse.VECTOR},
         attrs=_HEADS | _ATTENTION_OPTIONS,
         optional=("bias", *_ATTENTION_OPTIONS),
+        state=State.KV_CACHE,
+        sharding=Sharding.ATTENTION_HEADS,
+        memory=_attention_memory,
+        # With GQA, one column of V reaches several columns of the value.
+        passes_scales=lambda attrs: (2,) if attrs["heads"] == attrs["kv_heads"] else (),
     ),
-    "source": _Op(source, inputs=0, attrs={"width": int, "start_token": int}, optional=("start_token",)),
-    "source_reached": _Op(lambda *_: INDICES, inputs=0),
-    "cross_attention": _Op(attention, inputs=3, attrs=_HEADS),
-    "unfold": _Op(unfold, attrs={"taps": int}),
-    "conv": _Op(conv, weights=("weight", "bias"), optional=("bias",)),
-    "scan": _Op(scan, inputs=4, weights=("rates", "skip")),
-    "activation": _Op(activation, attrs={"kind": str}),
-    "scale": _Op(lambda _attrs, widths, _shapes: widths[0], attrs={"factor": float}),
-    "softcap": _Op(limited, attrs={"limit": float}),
-    "clamp": _Op(limited, attrs={"limit": float}),
-    "head_linear": _Op(head_linear, weights=("weight",)),
-    "experts": _Op(
-        experts,
-        weights=("router", "bias", "gate", "up", "down"),
-        attrs={
-            "kind": str,
-            "used": int,
-            "scoring": str,
-            "normalize": bool,
-            "groups": int,
-            "groups_used": int,
-            "group_top": int,
-        },
-        optional=("bias", "up", "groups", "groups_used", "group_top"),
+    "cross_attention": Op(
+        _attention,
+        inputs=3,
+        attrs=_HEADS,
+        state=State.CROSS_KV_CACHE,
+        sharding=Sharding.ATTENTION_HEADS,
+        memory=_attention_memory,
     ),
-    "concat": _Op(lambda _attrs, widths, _shapes: sum(widths), inputs=None),
-    "add": _Op(binary, inputs=2),
-    "mul": _Op(binary, inputs=2),
+    "unfold": Op(_unfold, attrs={"taps": int}, state=State.RECURRENT),
+    "conv": Op(_conv, weights=_VECTORS, optional=("bias",), state=State.RECURRENT, memory=_conv_memory),
+    "scan": Op(
+        _scan,
+        inputs=4,
+        weights={"rates": WeightUse.VECTOR, "skip": WeightUse.VECTOR},
+        state=State.RECURRENT,
+        memory=_scan_memory,
+    ),
+    "slice": Op(_slice, attrs={"start": int, "stop": int}, sharding=Sharding.VIEW, runs_on_source=True),
+    "concat": Op(lambda _attrs, widths, _shapes: sum(widths), inputs=None),
+    "activation": _elementwise(
+        _activation, attrs={"kind": str}, passes_scales=lambda attrs: (0,) if attrs["kind"] == "relu" else ()
+    ),
+    "scale": _elementwise(_first, attrs={"factor": float}, passes_scales=lambda _attrs: (0,)),
+    "softcap": _elementwise(_limited, attrs={"limit": float}),
+    "clamp": _elementwise(_limited, attrs={"limit": float}),
+    "add": _elementwise(_binary, inputs=2),
+    # A gated MLP has its up projection last.
+    "mul": _elementwise(_binary, inputs=2, passes_scales=lambda _attrs: (1, 0)),
 }
 
-
-def _has_type(value: Any, kind: type) -> bool:
-    if kind is list:
-        return isinstance(value, list) and all(_has_type(item, float) for item in value)
-    if kind is float and type(value) is float:
-        return abs(value) <= _LARGEST_FLOAT
-    if kind in (int, float):
-        return type(value) is int and abs(value) < 2**31
-    return type(value) is kind
-
-
-def _check_names(kind: str, given: Mapping[str, Any], known: Collection[str], optional: tuple[str, ...]) -> None:
-    require_known(kind, given, known)
-    for name in known:
-        if name not in given and name not in optional:
-            raise ValueError(f"it lacks the {kind} {name!r}")
-
-
-def _node_width(node: Node, earlier: list[int], shapes: Shapes) -> int:
-    require_known("op", [node.op], _OPS)
-    op = _OPS[node.op]
-    # A later release may give a known op more inputs along with a new attribute, so the names go first.
-    _check_names("weight", node.weights, op.weights, op.optional)
-    _check_names("attribute", node.attrs, op.attrs, op.optional)
-    inputs = max(1, len(node.inputs)) if op.inputs is None else op.inputs
-    require(len(node.inputs) == inputs, f"it has {len(node.inputs)} inputs, not {inputs}")
-    precede = not inputs or 0 <= min(node.inputs) <= max(node.inputs) < len(earlier)
-    require(precede, "it reads a node that does not precede it")
-    widths = [earlier[source] for source in node.inputs]
-    require(widths.count(INDICES) == (inputs if op.reads_indices else 0), "it mixes up indices and activations")
-    for name, value in node.attrs.items():
-        if not _has_type(value, op.attrs[name]):
-            raise ValueError(f"its attribute {name!r} is not a valid {op.attrs[name].__name__}")
-    for tensor in node.weights.values():
-        require(tensor in shapes, f"there is no tensor {tensor!r}")
-    width = op.width(node.attrs, widths, {role: shapes[tensor] for role, tensor in node.weights.items()})
-    require_at_most(width, limits.MAX_WIDTH, "columns")
-    return width
-
-
-def infer_widths(entry: Entry, shapes: Shapes) -> list[int]:
-    """Check every node against the tensors' shapes, and return the width of each node's value."""
-    widths: list[int] = []
-    for index, node in enumerate(entry.nodes):
-        try:
-            widths.append(_node_width(node, widths, shapes))
-        except ValueError as problem:
-            where = f"node {index} ({', '.join([node.op, *node.weights.values()]):.300})"
-            if isinstance(problem, UnknownError):
-                raise ModelFileError(f"The model's graph cannot be read at {where}: {problem}. {UPGRADE}") from None
-            raise ModelFileError(f"The model's graph is not valid at {where}: {problem}.") from None
-    for name, source in entry.outputs.items():
-        if not 0 <= source < len(widths) or widths[source] == INDICES:
-            raise ModelFileError(f"The model's graph is not valid: its output {name!r} is no computed value.")
-    return widths
+# The compiler's passes insert these, and no file may have them.
+INTERNAL_OPS = {
+    # Keeps the rows of the tokens whose logits are wanted.
+    "select": Op(_first),
+    # Writes the keys and values of one cross-attention to the cache. It has no value.
+    "store": Op(lambda *_: 1, inputs=2, attrs=_HEADS, state=State.CROSS_KV_CACHE),
+    # The all-gather of tensor parallelism.
+    "gather": Op(lambda attrs, _widths, _shapes: sum(attrs["widths"]), attrs={"widths": list}),
+}

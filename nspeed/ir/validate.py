@@ -1,74 +1,77 @@
-"""Checks that span many nodes: what layers must agree on, how entries fit together, and their memory."""
+"""Checks a graph: each node against its op's definition, then what layers and entries must agree on, and memory."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Any
 
 from nspeed import limits
 from nspeed.errors import ModelFileError
-from nspeed.ir.graph import DECODER, ENCODER, LOGITS, ROWS, STATES, Entry, Graph, Node, ancestors
-from nspeed.ir.ops import Shapes, infer_widths
+from nspeed.ir.graph import DECODER, ENCODER, LOGITS, ROWS, STATES, Entry, EntryKind, Graph, Node, ancestors, find
+from nspeed.ir.ops import INDICES, MASK_ATTRIBUTES, OPS, Shapes, State, require
+from nspeed.ir.untrusted import UPGRADE, UnknownError, require_at_most, require_known
 
-_LANES = 16  # The native code pads to whole vectors.
-
-
-def _running(entry: Entry) -> Iterator[int]:
-    """Each node, and again for each cross-attention those that make its keys and values, as it gets its own."""
-    yield from range(len(entry.nodes))
-    for node in entry.nodes:
-        if node.op == "cross_attention":
-            yield from ancestors(entry.nodes, node.inputs[1:])
-
-
-def _kept(node: Node, widths: Sequence[int], shapes: Shapes) -> int:
-    """The numbers that a token takes beside the node's value: in the cache, or on their way through the experts."""
-    if node.op in ("attention", "cross_attention"):
-        return widths[node.inputs[1]] + widths[node.inputs[2]] + _LANES * int(node.attrs["kv_heads"])
-    if node.op == "experts":
-        inner, inputs = shapes[node.weights["down"]][-1], widths[node.inputs[0]]
-        return 2 * int(node.attrs["used"]) * (inner + inputs + 8 * _LANES) + shapes[node.weights["router"]][0]
-    return 0
-
-
-def _copied(node: Node, width: int, shapes: Shapes) -> int:
-    """The numbers that are made of its weights at load. Matrices are not among them: they stay where they are."""
-    if node.op == "norm":
-        return width * len(node.weights)
-    if node.op == "conv":
-        return width + math.prod(shapes[node.weights["weight"]])
-    if node.op == "scan":
-        return (width + _LANES) * (shapes[node.weights["rates"]][1] + 1)
-    bias = math.prod(shapes[node.weights["bias"]]) if "bias" in node.weights else 0
-    if "buckets" in node.attrs:
-        return bias + 2 * int(node.attrs["heads"]) * (len(node.attrs["buckets"]) + _LANES)
-    return bias
-
-
-def _require_within(count: int, limit: int, what: str) -> None:
-    if count > limit:
-        raise ModelFileError(f"The model's graph is too large: it has more than the limit of {limit:,} {what}.")
-
-
-def check_demands(graph: Graph, widths: Mapping[str, Sequence[int]], shapes: Shapes) -> None:
-    """The nodes have been checked one by one, which gave the `widths` of each entry."""
-    nodes = per_token = copied = 0
-    for name, entry in graph.entries.items():
-        for index in _running(entry):
-            node, width = entry.nodes[index], widths[name][index]
-            _require_within(nodes := nodes + 1, limits.MAX_NODES, "nodes")
-            if node.op != "slice":  # That is a view.
-                per_token += width + _kept(node, widths[name], shapes)
-                copied += _copied(node, width, shapes)
-    allowed = limits.FREE_NUMBERS + sum(map(math.prod, shapes.values()))
-    _require_within(per_token, min(allowed, limits.MAX_NUMBERS_PER_TOKEN), "numbers for each token")
-    _require_within(copied, min(allowed, limits.MAX_COPIED_NUMBERS), "numbers in its norms, biases and other vectors")
-
-
-# These say what a token attends to, which is one thing for all layers.
-MASK_ATTRIBUTES = ("causal", "prefix_before", "restart_after", "prefix_of", "blanks")
+_LARGEST_FLOAT = 3.4028235e38  # Of the native code's float32.
 RECURRENT_OPS = ("unfold", "conv", "scan")
 
-# Each row of their value needs only the same row of their inputs, so they can work on the source's rows too.
-_ROWWISE_OPS = ("linear", "norm", "slice", "activation", "scale", "softcap", "clamp", "add", "mul")
+
+def _has_type(value: Any, kind: type) -> bool:
+    if kind is list:
+        return isinstance(value, list) and all(_has_type(item, float) for item in value)
+    if kind is float and type(value) is float:
+        return abs(value) <= _LARGEST_FLOAT
+    if kind in (int, float):
+        return type(value) is int and abs(value) < 2**31
+    return type(value) is kind
+
+
+def _check_names(kind: str, given: Mapping[str, Any], known: Collection[str], optional: tuple[str, ...]) -> None:
+    require_known(kind, given, known)
+    for name in known:
+        if name not in given and name not in optional:
+            raise ValueError(f"it lacks the {kind} {name!r}")
+
+
+def _shapes_by_role(node: Node, shapes: Shapes) -> Shapes:
+    return {role: shapes[tensor] for role, tensor in node.weights.items()}
+
+
+def _node_width(node: Node, earlier: list[int], shapes: Shapes) -> int:
+    require_known("op", [node.op], OPS)
+    op = OPS[node.op]
+    # A later release may give a known op more inputs along with a new attribute, so the names go first.
+    _check_names("weight", node.weights, op.weights, op.optional)
+    _check_names("attribute", node.attrs, op.attrs, op.optional)
+    inputs = max(1, len(node.inputs)) if op.inputs is None else op.inputs
+    require(len(node.inputs) == inputs, f"it has {len(node.inputs)} inputs, not {inputs}")
+    precede = not inputs or 0 <= min(node.inputs) <= max(node.inputs) < len(earlier)
+    require(precede, "it reads a node that does not precede it")
+    widths = [earlier[source] for source in node.inputs]
+    require(widths.count(INDICES) == (inputs if op.reads_indices else 0), "it mixes up indices and activations")
+    for name, value in node.attrs.items():
+        if not _has_type(value, op.attrs[name]):
+            raise ValueError(f"its attribute {name!r} is not a valid {op.attrs[name].__name__}")
+    for tensor in node.weights.values():
+        require(tensor in shapes, f"there is no tensor {tensor!r}")
+    width = op.width(node.attrs, widths, _shapes_by_role(node, shapes))
+    require_at_most(width, limits.MAX_WIDTH, "columns")
+    return width
+
+
+def infer_widths(entry: Entry, shapes: Shapes) -> list[int]:
+    """Check every node against the tensors' shapes, and return the width of each node's value."""
+    widths: list[int] = []
+    for index, node in enumerate(entry.nodes):
+        try:
+            widths.append(_node_width(node, widths, shapes))
+        except ValueError as problem:
+            where = f"node {index} ({', '.join([node.op, *node.weights.values()]):.300})"
+            if isinstance(problem, UnknownError):
+                raise ModelFileError(f"The model's graph cannot be read at {where}: {problem}. {UPGRADE}") from None
+            raise ModelFileError(f"The model's graph is not valid at {where}: {problem}.") from None
+    for name, source in entry.outputs.items():
+        if not 0 <= source < len(widths) or widths[source] == INDICES:
+            raise ModelFileError(f"The model's graph is not valid: its output {name!r} is no computed value.")
+    return widths
 
 
 def _require(condition: bool, problem: str) -> None:
@@ -76,22 +79,25 @@ def _require(condition: bool, problem: str) -> None:
         raise ModelFileError(f"The model's graph is not valid: {problem}.")
 
 
-def _check_sights(name: str, nodes: Sequence[Node]) -> None:
+def _check_attention_mask(name: str, nodes: Sequence[Node]) -> None:
     attentions = [node.attrs for node in nodes if node.op == "attention"]
     infills = [node.attrs for node in nodes if node.op == "infill_positions"]
     tokens = ("prefix_before", "restart_after", "prefix_of")
     rules = {(one.get("causal", True), *map(one.get, tokens)) for one in attentions}
     _require(len(rules) <= 1, f"the layers of its {name} disagree on what a token attends to")
-    causal, opener, boundary, leader = rules.pop() if rules else (True, None, None, None)
-    _require(leader is None or (name, opener, boundary) == (DECODER, None, None), "prefix_of is for a plain decoder")
-    _require(leader is not None or all(node.op != "prefix_positions" for node in nodes), "it lacks prefix_of")
-    _require(not infills or opener is not None, "infill positions need attention with a prefix")
+    causal, prefix_before, restart_after, prefix_of = rules.pop() if rules else (True, None, None, None)
+    _require(
+        prefix_of is None or (name, prefix_before, restart_after) == (DECODER, None, None),
+        "prefix_of is for a plain decoder",
+    )
+    _require(prefix_of is not None or not find(nodes, "prefix_positions"), "it lacks prefix_of")
+    _require(not infills or prefix_before is not None, "infill positions need attention with a prefix")
     _require(all(one["blanks"] == infills[0]["blanks"] for one in infills), "its infill positions differ in blanks")
     if name == DECODER:
         _require(bool(causal), "its decoder's attention is not causal")
     elif name == ENCODER:
-        has_past = any(node.op in RECURRENT_OPS or "window" in node.attrs for node in nodes)
-        _require(not has_past and opener is None and boundary is None, "its encoder has parts of a decoder")
+        has_past = any(node.definition.state is State.RECURRENT or "window" in node.attrs for node in nodes)
+        _require(not has_past and prefix_before is None and restart_after is None, "its encoder has parts of a decoder")
 
 
 def _check_inputs(name: str, entry: Entry, widths: Sequence[int], shapes: Shapes, context_length: int) -> None:
@@ -103,7 +109,7 @@ def _check_inputs(name: str, entry: Entry, widths: Sequence[int], shapes: Shapes
         source = entry.nodes[node.inputs[0]]
         if source.op == "tokens":
             given.add(widths[index])
-        elif source.op != "positions":  # Those shorten the context.
+        elif source.op != "positions":  # A short table of plain positions only shortens the context.
             is_flag = source.op == "source_reached" or (source.op, source.attrs["axis"]) == ("prefix_positions", 1)
             rows = 2 if is_flag else context_length
             _require(shapes[node.weights["weight"]][0] >= rows, f"the table of node {index} has fewer than {rows} rows")
@@ -121,41 +127,74 @@ def _check_source(entry: Entry, width: int | None) -> None:
         elif node.op == "cross_attention":
             _require(kinds == [False, True, True], f"node {index} does not attend from the tokens to the source")
         elif any(kinds):
-            _require(all(kinds) and node.op in _ROWWISE_OPS, f"node {index} ({node.op}) cannot read the source")
+            _require(all(kinds) and node.definition.runs_on_source, f"node {index} ({node.op}) cannot read the source")
             of_source.add(index)
     _require(of_source.isdisjoint(entry.outputs.values()), "an output has the source's rows")
     _require(width is None or bool(of_source), "its decoder does not read its encoder")
 
 
-def _check_variant(graph: Graph, name: str, widths: Mapping[str, list[int]]) -> None:
-    entry, decoder = graph.entries[name], graph.entries.get(DECODER)
-    if decoder is None or LOGITS not in decoder.outputs:
+def _check_modality_decoder(graph: Graph, name: str, widths: Mapping[str, list[int]]) -> None:
+    entry, decoder = graph.entries[name], graph.decoder
+    if decoder is None:
         return  # Such a graph is refused when it is loaded.
     nodes = (*entry.nodes, *decoder.nodes)
-    is_plain = all(node.op not in RECURRENT_OPS and node.attrs.keys().isdisjoint(MASK_ATTRIBUTES) for node in nodes)
+    is_plain = not any(
+        node.definition.state is State.RECURRENT or node.attrs.keys() & MASK_ATTRIBUTES for node in nodes
+    )
     _require(is_plain and ENCODER not in graph.entries, f"only a plain decoder can have a variant such as {name}")
     logits = widths[name][entry.outputs[LOGITS]]
     _require(logits == widths[DECODER][decoder.outputs[LOGITS]], f"{name} has another vocabulary than its decoder")
-    _check_source(entry, next((node.attrs["width"] for node in entry.nodes if node.op == "source"), None))
+    source = find(entry.nodes, "source")
+    _check_source(entry, source.attrs["width"] if source else None)
+
+
+def _running(entry: Entry) -> Iterator[int]:
+    """The nodes that run. Each cross-attention gets its own copy of those that make its keys and values."""
+    yield from range(len(entry.nodes))
+    for node in entry.nodes:
+        if node.op == "cross_attention":
+            yield from ancestors(entry.nodes, node.inputs[1:])
+
+
+def _require_within(count: int, limit: int, what: str) -> None:
+    if count > limit:
+        raise ModelFileError(f"The model's graph is too large: it has more than the limit of {limit:,} {what}.")
+
+
+def _check_memory(graph: Graph, widths: Mapping[str, Sequence[int]], shapes: Shapes) -> None:
+    """The nodes have been checked one by one, which gave the `widths` of each entry."""
+    nodes = per_token = copied = 0
+    for name, entry in graph.entries.items():
+        for index in _running(entry):
+            node, width = entry.nodes[index], widths[name][index]
+            _require_within(nodes := nodes + 1, limits.MAX_NODES, "nodes")
+            if node.op != "slice":  # That is a view.
+                inputs = [widths[name][source] for source in node.inputs]
+                memory = node.definition.memory(node.attrs, inputs, _shapes_by_role(node, shapes))
+                per_token += width + memory.per_token
+                copied += memory.copied
+    allowed = limits.FREE_NUMBERS + sum(map(math.prod, shapes.values()))
+    _require_within(per_token, min(allowed, limits.MAX_NUMBERS_PER_TOKEN), "numbers for each token")
+    _require_within(copied, min(allowed, limits.MAX_COPIED_NUMBERS), "numbers in its norms, biases and other vectors")
 
 
 def check_graph(graph: Graph, shapes: Shapes) -> dict[str, list[int]]:
     """A graph that passes is safe to plan. Returns the widths of each entry's values."""
     widths = {name: infer_widths(entry, shapes) for name, entry in graph.entries.items()}
-    encoder = graph.entries.get(ENCODER)
+    encoder = graph.encoder
     _require(encoder is None or STATES in encoder.outputs, "its encoder gives no states")
     for name, entry in graph.entries.items():
         _require(len(entry.outputs.keys() & {LOGITS, STATES, ROWS}) <= 1, f"its {name} has outputs of several kinds")
-        _check_sights(name, entry.nodes)
-        # A plan has only the nodes that an output needs, so no other can be what makes them fit.
-        _check_sights(name, [entry.nodes[index] for index in ancestors(entry.nodes, entry.outputs.values())])
+        _check_attention_mask(name, entry.nodes)
+        # A plan drops the nodes that no output needs, so the rest must pass without them.
+        _check_attention_mask(name, [entry.nodes[index] for index in ancestors(entry.nodes, entry.outputs.values())])
         _check_inputs(name, entry, widths[name], shapes, graph.context_length)
-        if name in graph.variants:
-            _check_variant(graph, name, widths)
+        if graph.kind(name) is EntryKind.MODALITY_DECODER:
+            _check_modality_decoder(graph, name, widths)
             continue
         has_start = all("start_token" in node.attrs for node in entry.nodes if node.op == "source")
         _require(has_start, "its source lacks a start token")
-        _require(all(node.op != "source_reached" for node in entry.nodes), "source_reached is for a variant")
+        _require(not find(entry.nodes, "source_reached"), "source_reached is for a variant")
         _check_source(entry, widths[ENCODER][encoder.outputs[STATES]] if encoder and name == DECODER else None)
-    check_demands(graph, widths, shapes)
+    _check_memory(graph, widths, shapes)
     return widths

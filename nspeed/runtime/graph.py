@@ -26,6 +26,10 @@ class Single:
     def writes(self) -> tuple[int, ...]:
         return (self.out,)
 
+    @property
+    def label(self) -> str:
+        return self.node.op
+
 
 @dataclass(frozen=True)
 class Attention(Single):
@@ -73,6 +77,13 @@ class Matmul:
     def writes(self) -> tuple[int, ...]:
         return tuple(product.out for product in self.products)
 
+    @property
+    def label(self) -> str:
+        if self.is_head:
+            return "matmul head"
+        names = [node.weights["weight"] for one in self.products for node in (one.linear, one.factor) if node]
+        return "matmul " + "+".join(name.removesuffix(".weight").rpartition(".")[2] for name in names)
+
 
 Step: TypeAlias = Single | Matmul
 
@@ -93,6 +104,15 @@ class Plan:
     selected: frozenset[int]  # The values that have a row only for each token whose logits are wanted.
     places: Mapping[int, Place]
     buffer_widths: tuple[int, ...]
+
+    @property
+    def fused_ops(self) -> tuple[Step, ...]:
+        return self.steps
+
+    @property
+    def labels(self) -> list[str]:
+        """For each fused op, a name that it has in every layer, such as "matmul attn_q+attn_k+attn_v"."""
+        return [op.label for op in self.fused_ops]
 
     @property
     def head(self) -> Matmul | None:
@@ -173,9 +193,9 @@ class _Fuser:
             self.absorbed.add(add)
         return product
 
-    def matmuls(self) -> list[Step]:
+    def matmuls(self, has_head: bool) -> list[Step]:
         linears = [index for index, node in enumerate(self.nodes) if node.op == "linear"]
-        heads = set() if any(node.op == "store" for node in self.nodes) else output_heads(self.nodes)
+        heads = output_heads(self.nodes) if has_head and not ir.find(self.nodes, "store") else set()
         # Gates go first, so that each finds its up projection still free.
         linears.sort(key=lambda index: self.next_node(index, "activation") is None)
         groups: dict[tuple[Hashable, bool, int | None], list[Product]] = defaultdict(list)
@@ -249,10 +269,10 @@ class _Fuser:
         return Single(replace(node, inputs=(node.inputs[0], self.other_input(add, index))), add)
 
 
-def fuse(nodes: Sequence[Node], operand: Callable[[str], Hashable]) -> list[Step]:
+def fuse(nodes: Sequence[Node], operand: Callable[[str], Hashable], has_head: bool) -> list[Step]:
     """Steps in running order. Weights can share a step if `operand` gives the same for their names."""
     fuser = _Fuser(nodes, operand)
-    steps = fuser.matmuls()
+    steps = fuser.matmuls(has_head)
     steps += (fuser.experts(index) for index, node in enumerate(nodes) if node.op == "experts")
     steps += (fuser.attention(index) for index, node in enumerate(nodes) if node.op == "attention")
     steps += filter(None, (fuser.added_norm(index) for index, node in enumerate(nodes) if node.op == "norm"))
@@ -348,9 +368,14 @@ def compile_plan(entry: ir.Entry, output: str, shapes: ir.Shapes, operand: Calla
 
 
 def plan_nodes(
-    nodes: Sequence[ir.Node], widths: Sequence[int], output: int, operand: Callable[[str], Hashable]
+    nodes: Sequence[ir.Node],
+    widths: Sequence[int],
+    output: int,
+    operand: Callable[[str], Hashable],
+    *,
+    has_head: bool = True,
 ) -> Plan:
     graph = _narrow(nodes, widths, output)
-    steps = fuse(graph.nodes, operand)
+    steps = fuse(graph.nodes, operand, has_head)
     places, buffer_widths = _place(graph.nodes, graph.widths, steps)
     return Plan(tuple(graph.nodes), tuple(steps), frozenset(graph.selected), places, tuple(buffer_widths))

@@ -9,7 +9,7 @@ from fuzz.drafts import Stored
 from nspeed import ir
 from nspeed.formats.gguf.spec import GGML_TYPES
 from nspeed.formats.weights.descriptions import WEIGHTS_KEY
-from nspeed.ir.ops import _OPS
+from nspeed.ir.ops import OPS
 
 _EDGES = [
     0,
@@ -122,8 +122,8 @@ def a_format(rng, document, draft):
 
 @_in_json(ir.GRAPH_KEY)
 def an_attribute(rng, document, _draft):
-    node = rng.choice([node for node in _entry(rng, document)["nodes"] if _OPS[node["op"]].attrs])
-    name, kind = rng.choice(list(_OPS[node["op"]].attrs.items()))
+    node = rng.choice([node for node in _entry(rng, document)["nodes"] if OPS[node["op"]].attrs])
+    name, kind = rng.choice(list(OPS[node["op"]].attrs.items()))
     attrs = node.setdefault("attrs", {})
     if name in attrs and rng.random() < 0.15:
         del attrs[name]

@@ -11,7 +11,7 @@ import pytest
 from fuzz.seed_families import FAMILIES, foreign_model
 
 import nspeed
-from nspeed.ir.ops import _OPS
+from nspeed.ir.ops import OPS
 
 INPUTS = 1200
 
@@ -23,7 +23,7 @@ def test_changed_files_run_or_are_refused_and_reach_every_op():
     assert done.returncode == 0, done.stderr.decode()
     reached = json.loads(done.stdout)["reached"]
     assert reached["ran"] > INPUTS / 4
-    assert reached.keys() >= _OPS.keys()
+    assert reached.keys() >= OPS.keys()
 
 
 @pytest.mark.parametrize("family", FAMILIES)
