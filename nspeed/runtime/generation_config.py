@@ -1,7 +1,6 @@
 """The generation settings that a model's publisher gives, as defaults for a caller's options."""
 
 import logging
-from collections.abc import Mapping
 from typing import Any
 
 from nspeed.errors import ModelFileError, OptionError
@@ -9,20 +8,13 @@ from nspeed.formats.gguf import tokenizer_keys as keys
 from nspeed.formats.gguf.metadata import get_json
 from nspeed.formats.source import Metadata
 from nspeed.runtime.options import (
-    BEAM_SETTINGS,
     MODEL_SETTINGS,
-    SAMPLING_SETTINGS,
     UNSUPPORTED_SETTINGS,
-    Options,
     checked_value,
     named_ids,
 )
 
 log = logging.getLogger("nspeed")
-
-# JSON has to repeat its punctuation and the prompt's keys, and is of no use if it is cut.
-NGRAM_BANS = ("no_repeat_ngram_size", "encoder_no_repeat_ngram_size")
-AGAINST_GRAMMARS = (*NGRAM_BANS, "stop_strings")
 
 _LLAMA_CPP_KEYS = {
     "temperature": "general.sampling.temp",
@@ -31,8 +23,6 @@ _LLAMA_CPP_KEYS = {
     "min_p": "general.sampling.min_p",
     "repetition_penalty": "general.sampling.penalty_repeat",
 }
-# In each pair, the first takes precedence, and a caller who gives either has replaced both.
-_PAIRS = (("max_new_tokens", "max_length"), ("min_new_tokens", "min_length"))
 # transformers 4 wrote this default into configs, and took it for no choice of the publisher's.
 _UNSET_MAX_LENGTH = 20
 
@@ -89,29 +79,4 @@ def _check_size(entries: Any, most: int, longest: int) -> None:
         raise OptionError(f"the limit is {most:,} entries, each with a length of up to {longest:,}.")
 
 
-def defaults_for(given: Mapping[str, Any], settings: Mapping[str, Any]) -> dict[str, Any]:
-    """The model's settings that count beside a caller's checked options. None of them chooses the mode."""
-    unused = {*given, *given.get("ignore_generation_config", ())}
-    for name in UNSUPPORTED_SETTINGS:
-        if settings.get(name) and name not in unused:
-            raise OptionError(
-                f"The model's generation config sets {name}, which changes its text and which nspeed lacks. "
-                f"To generate without it, name it in ignore_generation_config."
-            )
-        unused.add(name)
-    if not given.get("do_sample"):
-        unused.update(SAMPLING_SETTINGS)
-    if given.get("num_beams", Options.num_beams) == 1:
-        unused.update(BEAM_SETTINGS)
-    if given.keys() & {"json_schema", "regex"}:
-        unused.update(AGAINST_GRAMMARS)
-    if given.keys() & {"min_new_tokens", "min_length"}:
-        # The model's limit must not cut a reply below the caller's minimum.
-        least = max(given.get("min_new_tokens", 0) + 1, given.get("min_length", 0))
-        unused.update(name for name in _PAIRS[0] if settings.get(name, least) < least)
-    for first, second in _PAIRS:
-        if given.keys() & {first, second}:
-            unused.update((first, second))
-        elif first in settings and first not in unused:
-            unused.add(second)
-    return {name: value for name, value in settings.items() if name not in unused}
+from nspeed.runtime.options import defaults_for as defaults_for  # noqa

@@ -1,4 +1,7 @@
-"""The options of one call of `generate`. They have transformers' names and meanings."""
+"""The options of one call of `generate`. They have transformers' names and meanings.
+
+To add one, declare it in `Options` and list it in `GenerationOptions`. If it has help, ns-run gets a flag for it.
+"""
 
 import difflib
 import itertools
@@ -7,7 +10,6 @@ import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from numbers import Real
 from typing import Any, Literal, Protocol, TypeAlias, TypedDict
 
 import numpy as np
@@ -15,26 +17,28 @@ from numpy.typing import ArrayLike
 
 from nspeed.errors import OptionError
 from nspeed.formats.source import Floats
-from nspeed.utils.validation import choose, whole_number
+from nspeed.utils.options import declarations, option
+from nspeed.utils.validation import Number, WholeNumber, choose, whole_number
 
 UNTIL_THE_END = -1
 WHOLE_PROMPT = -1
-SPEECH_OPTIONS = ("language", "task", "return_timestamps")
 TASKS = ("transcribe", "translate")
-
-# The options whose defaults a model's generation config replaces. The first two groups count only in their mode.
-SAMPLING_SETTINGS = ("temperature", "top_k", "top_p", "min_p")
-BEAM_SETTINGS = ("length_penalty", "early_stopping")
+# A model's generation config may turn these on, and nspeed lacks them.
 UNSUPPORTED_SETTINGS = ("guidance_scale", "watermarking_config", "token_healing")
-MODEL_SETTINGS = (
-    *UNSUPPORTED_SETTINGS,
-    *SAMPLING_SETTINGS,
-    *BEAM_SETTINGS,
-    *("max_new_tokens", "max_length", "min_new_tokens", "min_length", "stop_strings"),
-    *("repetition_penalty", "no_repeat_ngram_size", "encoder_repetition_penalty", "encoder_no_repeat_ngram_size"),
-    *("sequence_bias", "bad_words_ids", "suppress_tokens", "begin_suppress_tokens"),
-    *("forced_bos_token_id", "forced_eos_token_id", "exponential_decay_length_penalty", "renormalize_logits"),
-)
+# JSON has to repeat its punctuation and the prompt's keys, and is of no use if it is cut.
+NGRAM_BANS = ("no_repeat_ngram_size", "encoder_no_repeat_ngram_size")
+AGAINST_GRAMMARS = (*NGRAM_BANS, "stop_strings")
+
+# In each pair, the first takes precedence, and a caller who gives either has replaced both.
+_LENGTH_PAIRS = (("max_new_tokens", "max_length"), ("min_new_tokens", "min_length"))
+_SAMPLING_TOP_K = 50  # As in transformers.
+_CONTRASTIVE_TOP_K = 4  # Each candidate is run, and the method's paper finds a handful enough.
+_MOST_SEQUENCES = 1024
+
+_COUNT = WholeNumber(0)
+_SEQUENCES = WholeNumber(1, _MOST_SEQUENCES)
+_FRACTION = Number(0, 1)
+_FACTOR = Number(1e-6, 1e6)
 
 # Each takes the ids so far, the prompt's included, and the row of logits for the next token or the one just chosen.
 LogitsProcessor: TypeAlias = Callable[[list[int], Floats], ArrayLike | None]
@@ -48,7 +52,10 @@ class LoadedModel(Protocol):
 
 
 class GenerationOptions(TypedDict, total=False):
-    """The keyword arguments of `Model.generate` and `Model.stream`. None leaves an option at its default."""
+    """The keyword arguments of `Model.generate` and `Model.stream`. None leaves an option at its default.
+
+    This only tells type checkers what a caller may pass. `Options` declares each option.
+    """
 
     max_new_tokens: int | None
     max_length: int | None
@@ -95,84 +102,29 @@ class GenerationOptions(TypedDict, total=False):
     return_timestamps: bool | None
 
 
-@dataclass(frozen=True)
-class Options:
-    """Checked options, with the defaults filled in."""
-
-    max_new_tokens: int = 256
-    max_length: int | None = None  # Takes the place of max_new_tokens.
-    min_new_tokens: int = 0
-    min_length: int = 0
-    stop_strings: tuple[str, ...] = ()
-    stop_token_ids: tuple[tuple[int, ...], ...] = ()
-    eos_token_id: tuple[int, ...] = ()
-    stopping_criteria: tuple[StoppingCriterion, ...] = ()
-    do_sample: bool = False
-    temperature: float = 1.0
-    top_k: int = 0
-    top_p: float = 1.0
-    min_p: float = 0.0
-    seed: int | None = None
-    num_beams: int = 1
-    length_penalty: float = 1.0
-    early_stopping: bool | Literal["never"] = False
-    num_return_sequences: int = 1
-    penalty_alpha: float = 0.0
-    repetition_penalty: float = 1.0
-    no_repeat_ngram_size: int = 0
-    encoder_repetition_penalty: float = 1.0
-    encoder_no_repeat_ngram_size: int = 0
-    sequence_bias: tuple[tuple[tuple[int, ...], float], ...] = ()
-    bad_words_ids: tuple[tuple[int, ...], ...] = ()
-    suppress_tokens: tuple[int, ...] = ()
-    begin_suppress_tokens: tuple[int, ...] = ()
-    forced_bos_token_id: tuple[int, ...] = ()
-    forced_eos_token_id: tuple[int, ...] = ()
-    exponential_decay_length_penalty: tuple[int, float] | tuple[()] = ()
-    renormalize_logits: bool = False
-    ignore_generation_config: tuple[str, ...] = ()
-    logits_processor: tuple[LogitsProcessor, ...] = ()
-    json_schema: str | None = None
-    regex: str | None = None
-    logprobs: bool = False
-    prompt_logprobs: bool = False
-    keep: int | None = None
-    draft: Literal["lookup"] | LoadedModel | None = None
-    # Past this many, a step is bound by arithmetic, so more would add cache memory and no speed.
-    batch_size: int = 16
-    language: str | None = None
-    task: str | None = None
-    return_timestamps: bool | None = None
-
-
-_SAMPLING_TOP_K = 50  # As in transformers.
-_CONTRASTIVE_TOP_K = 4  # Each candidate is run, and the method's paper finds a handful enough.
-_MOST_SEQUENCES = 1024
-
-
 def _several(value: Any) -> tuple[Any, ...]:
     value = value.tolist() if hasattr(value, "tolist") else value
     return tuple(value) if isinstance(value, Iterable) and not isinstance(value, str | bytes) else (value,)
 
 
-def _number(name: str, value: Any, least: float, most: float = math.inf) -> float:
-    if isinstance(value, bool) or not isinstance(value, Real) or not least <= float(value) <= min(most, 1e30):
-        allowed = f"of at least {least}" if most == math.inf else f"from {least} to {most}"
-        raise OptionError(f"{name} cannot be {value!r}. Use a number {allowed}.")
-    return float(value)
-
-
-def _flag(name: str, value: Any) -> bool:
+def _flag(name: str, value: Any, others: str = "") -> bool:
     if not isinstance(value, bool | np.bool_):
-        others = ', or "never"' if name == "early_stopping" else ""
         raise OptionError(f"{name} cannot be {value!r}. Use True or False{others}.")
     return bool(value)
+
+
+def _flag_or_never(name: str, value: Any) -> Any:
+    return value if value == "never" else _flag(name, value, ', or "never"')
 
 
 def _text(name: str, value: Any) -> str:
     if not isinstance(value, str) or not value:
         raise OptionError(f"{name} takes text that is not empty, not {value!r:.60}.")
     return value
+
+
+def _texts(name: str, value: Any) -> tuple[str, ...]:
+    return tuple(_text(name, one) for one in _several(value))
 
 
 def _ids(name: str, value: Any) -> tuple[int, ...]:
@@ -190,7 +142,7 @@ def _biases(name: str, value: Any) -> tuple[tuple[tuple[int, ...], float], ...]:
     pairs = [_several(pair) for pair in _several(value.items() if isinstance(value, Mapping) else value)]
     if not all(len(pair) == 2 for pair in pairs):
         raise OptionError(f"{name} must be a list of pairs of token ids and a number, such as [[[13, 198], -2.5]].")
-    amounts = (-math.inf if amount == -math.inf else _number(name, amount, -1e30) for _, amount in pairs)
+    amounts = (-math.inf if amount == -math.inf else Number(-1e30)(name, amount) for _, amount in pairs)
     return tuple(zip(_id_sequences(name, [ids for ids, _ in pairs]), amounts, strict=True))
 
 
@@ -199,7 +151,7 @@ def _decay(name: str, value: Any) -> tuple[int, float] | tuple[()]:
         return ()
     if len(pair) != 2:
         raise OptionError(f"{name} must be a count of new tokens and a factor, such as (15, 1.2).")
-    return whole_number(name, pair[0], 0), _number(name, pair[1], 1e-6, 1e6)
+    return whole_number(name, pair[0], 0), _FACTOR(name, pair[1])
 
 
 def _setting_names(name: str, value: Any) -> tuple[str, ...]:
@@ -229,74 +181,188 @@ def _schema(name: str, value: Any) -> str:
         raise OptionError(f"{name} must be a JSON object, as a dict or as text: {error}.") from None
 
 
-_CHECKS: dict[str, Callable[[str, Any], Any]] = {
-    "max_new_tokens": partial(whole_number, least=UNTIL_THE_END),
-    "max_length": partial(whole_number, least=1),
-    "min_new_tokens": partial(whole_number, least=0),
-    "min_length": partial(whole_number, least=0),
-    "stop_strings": lambda name, value: tuple(_text(name, one) for one in _several(value)),
-    "stop_token_ids": _id_sequences,
-    "eos_token_id": _ids,
-    "stopping_criteria": _functions,
-    "do_sample": _flag,
-    "temperature": partial(_number, least=0),
-    "top_k": partial(whole_number, least=0),
-    "top_p": partial(_number, least=0, most=1),
-    "min_p": partial(_number, least=0, most=1),
-    "seed": partial(whole_number, least=0),
-    "num_beams": partial(whole_number, least=1, most=_MOST_SEQUENCES),
-    "length_penalty": partial(_number, least=-32, most=32),
-    "early_stopping": lambda name, value: value if value == "never" else _flag(name, value),
-    "num_return_sequences": partial(whole_number, least=1, most=_MOST_SEQUENCES),
-    "penalty_alpha": partial(_number, least=0, most=1),
-    "repetition_penalty": partial(_number, least=1e-6, most=1e6),
-    "no_repeat_ngram_size": partial(whole_number, least=0),
-    "encoder_repetition_penalty": partial(_number, least=1e-6, most=1e6),
-    "encoder_no_repeat_ngram_size": partial(whole_number, least=0),
-    "sequence_bias": _biases,
-    "bad_words_ids": _id_sequences,
-    "suppress_tokens": _ids,
-    "begin_suppress_tokens": _ids,
-    "forced_bos_token_id": _ids,
-    "forced_eos_token_id": _ids,
-    "exponential_decay_length_penalty": _decay,
-    "renormalize_logits": _flag,
-    "ignore_generation_config": _setting_names,
-    "logits_processor": _functions,
-    "json_schema": _schema,
-    "regex": _text,
-    "logprobs": _flag,
-    "prompt_logprobs": _flag,
-    "keep": partial(whole_number, least=WHOLE_PROMPT),
-    "draft": lambda name, value: value,  # The model checks this against itself.
-    "batch_size": partial(whole_number, least=1, most=_MOST_SEQUENCES),
-    "language": _text,
-    "task": lambda name, value: choose(name, value, TASKS),
-    "return_timestamps": _flag,
-}
+@dataclass(frozen=True)
+class Options:
+    """Checked options, with the defaults filled in. ns-run's help lists their flags in this order."""
+
+    # When to stop. max_length takes the place of max_new_tokens.
+    max_new_tokens: int = option(
+        256,
+        WholeNumber(UNTIL_THE_END),
+        "The most new tokens; -1 is until the end.  [default: the model's, or {default}]",
+        from_model=True,
+    )
+    max_length: int | None = option(None, WholeNumber(1), "The most tokens, the prompt's included.", from_model=True)
+    min_new_tokens: int = option(0, _COUNT, "The fewest new tokens before an EOS.", from_model=True)
+    min_length: int = option(0, _COUNT, "The same, with the prompt's tokens included.", from_model=True)
+    stop_strings: tuple[str, ...] = option(
+        (), _texts, "Stop before this text. May be repeated.", flags=["--stop"], metavar="TEXT", from_model=True
+    )
+    stop_token_ids: tuple[tuple[int, ...], ...] = option((), _id_sequences, "Stop at this run of ids.", metavar="N,...")
+    eos_token_id: tuple[int, ...] = option((), _ids, "In place of the model's own.", metavar="N,...")
+    stopping_criteria: tuple[StoppingCriterion, ...] = option((), _functions)
+    keep: int | None = option(
+        None, WholeNumber(WHOLE_PROMPT), "Go on past a full context, keeping its first N tokens; -1 keeps the prompt."
+    )
+
+    # Sampling, beam search and contrastive search.
+    do_sample: bool = option(False, _flag, "Sample. The model's generation config fills in the settings left out.")
+    temperature: float = option(
+        1.0, Number(0), "Divide the logits by this before sampling.", mode="sampling", from_model=True
+    )
+    top_k: int = option(0, _COUNT, "Choose among the N likeliest tokens; 0 is all.", mode="sampling", from_model=True)
+    top_p: float = option(
+        1.0,
+        _FRACTION,
+        "Sample from the fewest tokens that hold this much probability.",
+        mode="sampling",
+        from_model=True,
+    )
+    min_p: float = option(
+        0.0,
+        _FRACTION,
+        "Sample from the tokens at least this likely, relative to the likeliest.",
+        mode="sampling",
+        from_model=True,
+    )
+    seed: int | None = option(
+        None, _COUNT, "The seed for sampling.  [default: -1, a random one]", flags=["-s", "--seed"], mode="sampling"
+    )
+    num_beams: int = option(1, _SEQUENCES, "Beam search with N beams.")
+    length_penalty: float = option(
+        1.0, Number(-32, 32), "Divide a beam's score by its length to this power.", mode="beam", from_model=True
+    )
+    early_stopping: bool | Literal["never"] = option(
+        False, _flag_or_never, "End beam search as soon as N beams have ended.", mode="beam", from_model=True
+    )
+    num_return_sequences: int = option(1, _SEQUENCES, "Outputs per prompt, with --num_beams or --do_sample.")
+    penalty_alpha: float = option(0.0, _FRACTION, "Contrastive search among --top_k candidates, with this weight.")
+
+    # Logits processors and constraints.
+    repetition_penalty: float = option(
+        1.0,
+        _FACTOR,
+        "Above 1, discourage the tokens that have appeared.",
+        flags=["--repetition_penalty", "--repeat_penalty"],
+        from_model=True,
+    )
+    no_repeat_ngram_size: int = option(0, _COUNT, "Never repeat a run of N tokens.", from_model=True)
+    encoder_repetition_penalty: float = option(1.0, _FACTOR, from_model=True)
+    encoder_no_repeat_ngram_size: int = option(0, _COUNT, from_model=True)
+    sequence_bias: tuple[tuple[tuple[int, ...], float], ...] = option((), _biases, from_model=True)
+    bad_words_ids: tuple[tuple[int, ...], ...] = option((), _id_sequences, from_model=True)
+    suppress_tokens: tuple[int, ...] = option((), _ids, from_model=True)
+    begin_suppress_tokens: tuple[int, ...] = option((), _ids, from_model=True)
+    forced_bos_token_id: tuple[int, ...] = option((), _ids, from_model=True)
+    forced_eos_token_id: tuple[int, ...] = option((), _ids, from_model=True)
+    exponential_decay_length_penalty: tuple[int, float] | tuple[()] = option((), _decay, from_model=True)
+    renormalize_logits: bool = option(False, _flag, from_model=True)
+    ignore_generation_config: tuple[str, ...] = option(
+        (),
+        _setting_names,
+        "Turn off the model's own settings, or one such as suppress_tokens. May be repeated.",
+        metavar="all|NAME",
+        choices=["all"],
+    )
+    logits_processor: tuple[LogitsProcessor, ...] = option((), _functions)
+    json_schema: str | None = option(
+        None, _schema, "Write only JSON that fits the schema in this file.", metavar="FILE", is_path=True
+    )
+    regex: str | None = option(None, _text, "Write only text that matches this.", metavar="PATTERN")
+
+    # Speculative decoding. The model checks a draft model against itself.
+    draft: Literal["lookup"] | LoadedModel | None = option(  # noqa: RUF009
+        None,
+        help="Guess ahead with a smaller model, or from the text so far.",
+        metavar="MODEL|lookup",
+        choices=["lookup"],
+        is_path=True,
+    )
+    # Past this many, a step is bound by arithmetic, so more would add cache memory and no speed.
+    batch_size: int = option(16, _SEQUENCES, "Prompts that run at a time.  [default: {default}]")
+    logprobs: bool = option(False, _flag, "With --json: the log-probability of each new token.")
+    prompt_logprobs: bool = option(False, _flag, "With --json: the log-probability of each token of the prompt.")
+
+    language: str | None = option(
+        None, _text, "What is spoken, such as de or german.  [default: detected]", metavar="NAME", mode="speech"
+    )
+    task: str | None = option(
+        None,
+        partial(choose, choices=TASKS),
+        "Write what is spoken, or its English translation.",
+        choices=TASKS,
+        mode="speech",
+    )
+    return_timestamps: bool | None = option(
+        None, _flag, "Give each segment's times.", flags=["--timestamps/--no_timestamps"], mode="speech"
+    )
+
+
+DECLARATIONS = declarations(Options)
+
+
+def _of_mode(mode: str | None) -> tuple[str, ...]:
+    return tuple(name for name, one in DECLARATIONS.items() if one.mode == mode)
+
+
+SPEECH_OPTIONS = _of_mode("speech")
+# The options whose defaults a model's generation config replaces.
+MODEL_SETTINGS = UNSUPPORTED_SETTINGS + tuple(
+    name for mode in ("sampling", "beam", None) for name in _of_mode(mode) if DECLARATIONS[name].from_model
+)
 
 
 def checked_value(name: str, value: Any) -> Any:
-    return _CHECKS[name](name, value)
+    return DECLARATIONS[name].check(name, value)
 
 
 def named_ids(name: str, value: Any) -> Iterable[int]:
     """The token ids in an option's checked value."""
-    if _CHECKS[name] is _biases:
+    check = DECLARATIONS[name].check
+    if check is _biases:
         return itertools.chain(*dict(value))
-    if _CHECKS[name] is _id_sequences:
+    if check is _id_sequences:
         return itertools.chain(*value)
-    return value if _CHECKS[name] is _ids else ()
+    return value if check is _ids else ()
 
 
 def checked_values(given: Mapping[str, Any]) -> dict[str, Any]:
     """The options that are set, each checked alone."""
+    known = GenerationOptions.__annotations__
     for name in given:
-        if name not in _CHECKS:
-            near = difflib.get_close_matches(name, _CHECKS, 1)
+        if name not in known:
+            near = difflib.get_close_matches(name, known, 1)
             hint = f" Did you mean {near[0]}?" if near else ""
-            raise OptionError(f"{name!r} is not a generation option.{hint} The options are {', '.join(_CHECKS)}.")
+            raise OptionError(f"{name!r} is not a generation option.{hint} The options are {', '.join(known)}.")
     return {name: checked_value(name, value) for name, value in given.items() if value is not None}
+
+
+def defaults_for(given: Mapping[str, Any], settings: Mapping[str, Any]) -> dict[str, Any]:
+    """The model's settings that count beside a caller's checked options. None of them chooses the mode."""
+    unused = {*given, *given.get("ignore_generation_config", ())}
+    for name in UNSUPPORTED_SETTINGS:
+        if settings.get(name) and name not in unused:
+            raise OptionError(
+                f"The model's generation config sets {name}, which changes its text and which nspeed lacks. "
+                f"To generate without it, name it in ignore_generation_config."
+            )
+        unused.add(name)
+    if not given.get("do_sample"):
+        unused.update(_of_mode("sampling"))
+    if given.get("num_beams", Options.num_beams) == 1:
+        unused.update(_of_mode("beam"))
+    if given.keys() & {"json_schema", "regex"}:
+        unused.update(AGAINST_GRAMMARS)
+    if given.keys() & {"min_new_tokens", "min_length"}:
+        # The model's limit must not cut a reply below the caller's minimum.
+        least = max(given.get("min_new_tokens", 0) + 1, given.get("min_length", 0))
+        unused.update(name for name in _LENGTH_PAIRS[0] if settings.get(name, least) < least)
+    for first, second in _LENGTH_PAIRS:
+        if given.keys() & {first, second}:
+            unused.update((first, second))
+        elif first in settings and first not in unused:
+            unused.add(second)
+    return {name: value for name, value in settings.items() if name not in unused}
 
 
 def parse_options(given: Mapping[str, Any], eos_token_ids: tuple[int, ...], from_model: Mapping[str, Any]) -> Options:
@@ -317,7 +383,7 @@ def parse_options(given: Mapping[str, Any], eos_token_ids: tuple[int, ...], from
 
 
 def _check_pairs(values: Mapping[str, Any]) -> None:
-    for one, other in (("max_new_tokens", "max_length"), ("min_new_tokens", "min_length"), ("json_schema", "regex")):
+    for one, other in (*_LENGTH_PAIRS, ("json_schema", "regex")):
         if one in values and other in values:
             raise OptionError(f"Give {one} or {other}, not both.")
     for least, most in (("min_new_tokens", "max_new_tokens"), ("min_length", "max_length")):
@@ -341,7 +407,8 @@ def _check_mode(options: Options) -> None:
         refuse(["top_k"], "has no effect without do_sample or penalty_alpha. Add one, or leave it out")
     if not options.do_sample:
         # A temperature of 0 is a common way to ask for what happens without sampling.
-        names = ["top_p", "min_p", "seed"] + ["temperature"] * bool(options.temperature)
+        names = [name for name in _of_mode("sampling") if name not in ("top_k", "temperature")]
+        names += ["temperature"] * bool(options.temperature)
         refuse(names, "has no effect without do_sample. Add that, or leave it out")
     elif not options.temperature:
         raise OptionError("With do_sample, temperature must be above 0. For the likeliest tokens, leave both out.")
@@ -350,6 +417,6 @@ def _check_mode(options: Options) -> None:
         if options.num_return_sequences > options.num_beams:
             raise OptionError(f"num_return_sequences cannot be more than num_beams, which is {options.num_beams}.")
     else:
-        refuse(["length_penalty", "early_stopping"], "has no effect with one beam. Raise num_beams, or leave it out")
+        refuse(_of_mode("beam"), "has no effect with one beam. Raise num_beams, or leave it out")
         if not options.do_sample:
             refuse(["num_return_sequences"], "above 1 needs do_sample or num_beams: the sequences would all be equal")

@@ -3,8 +3,7 @@
 import logging
 from typing import Any
 
-from nspeed.errors import Error, InputError, ModelFileError, OptionError
-from nspeed.runtime.batcher import ClosedError
+from nspeed.errors import ClosedError, Error, InputError, ModelFileError, OptionError
 
 log = logging.getLogger("nspeed")
 

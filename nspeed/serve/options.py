@@ -7,8 +7,7 @@ import numpy as np
 
 from nspeed.errors import OptionError
 from nspeed.formats.source import Floats
-from nspeed.runtime.generation_config import AGAINST_GRAMMARS, NGRAM_BANS
-from nspeed.runtime.options import LogitsProcessor, checked_value
+from nspeed.runtime.options import AGAINST_GRAMMARS, NGRAM_BANS, LogitsProcessor, checked_value
 from nspeed.serve.errors import ApiError
 from nspeed.serve.protocol import Body, ChatBody, ResponseFormat
 

@@ -62,7 +62,7 @@ class RunResponse(Response):
     async def _whole(self) -> Response:
         run = self._run
         try:
-            while not all(task.result for task in run.tasks):
+            while not run.has_all_results:
                 await run.wait()
                 if run.cancelled:
                     return Response(status_code=CLIENT_LEFT)

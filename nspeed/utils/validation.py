@@ -4,13 +4,26 @@ import functools
 import inspect
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import Any, ParamSpec, TypeVar
 
-from nspeed.errors import Error, InputError, OptionError
+from nspeed.errors import Error, InputError, OptionError, OutOfMemoryError
 
 P = ParamSpec("P")
 R = TypeVar("R")
+Name = TypeVar("Name", bound=str)
+
+_SPELLINGS = {
+    **dict.fromkeys(("f32", "float32", "float"), "fp32"),
+    **dict.fromkeys(("f16", "float16", "half"), "fp16"),
+    **dict.fromkeys(("fp8_e4m3", "float8_e4m3", "float8_e4m3fn", "fp8_e8m0"), "fp8"),
+    "float8_e5m2": "fp8_e5m2",
+    "fp4_e2m1": "fp4",
+    "bfloat16": "bf16",
+    "symmetric": "sym",
+    "asymmetric": "asym",
+}
 
 
 def is_integer(value: object) -> bool:
@@ -22,6 +35,30 @@ def whole_number(option: str, value: Any, least: int, most: int | None = None) -
         allowed = f"of at least {least}" if most is None else f"from {least} to {most}"
         raise OptionError(f"{option} cannot be {value!r}. Use a whole number {allowed}.")
     return int(value)
+
+
+@dataclass(frozen=True)
+class Number:
+    """A check whose bounds the server's request bodies and flags can read."""
+
+    least: float
+    most: float | None = None
+
+    def __call__(self, name: str, value: Any) -> float:
+        is_number = isinstance(value, Real) and not isinstance(value, bool)
+        if not is_number or not self.least <= float(value) <= (1e30 if self.most is None else self.most):
+            allowed = f"of at least {self.least}" if self.most is None else f"from {self.least} to {self.most}"
+            raise OptionError(f"{name} cannot be {value!r}. Use a number {allowed}.")
+        return float(value)
+
+
+@dataclass(frozen=True)
+class WholeNumber(Number):
+    least: int
+    most: int | None = None
+
+    def __call__(self, name: str, value: Any) -> int:
+        return whole_number(name, value, self.least, self.most)
 
 
 def token_list(values: Any, vocab_size: int) -> list[int]:
@@ -55,20 +92,6 @@ def refuses_unknown_options(function: Callable[P, R]) -> Callable[P, R]:
         return function(*args, **kwargs)
 
     return checked
-
-
-Name = TypeVar("Name", bound=str)
-
-_SPELLINGS = {
-    **dict.fromkeys(("f32", "float32", "float"), "fp32"),
-    **dict.fromkeys(("f16", "float16", "half"), "fp16"),
-    **dict.fromkeys(("fp8_e4m3", "float8_e4m3", "float8_e4m3fn", "fp8_e8m0"), "fp8"),
-    "float8_e5m2": "fp8_e5m2",
-    "fp4_e2m1": "fp4",
-    "bfloat16": "bf16",
-    "symmetric": "sym",
-    "asymmetric": "asym",
-}
 
 
 def listed(choices: Iterable[object]) -> str:
@@ -107,12 +130,24 @@ def share(option: str, value: Any, other: str = "", least: float = 0) -> float:
 
 @contextmanager
 def failing_as(kind: type[Error], what: str, way_out: str = "") -> Iterator[None]:
+    """Raises `kind` in place of whatever a library raises."""
     try:
         yield
     except Error:
         raise
     except BaseException as error:
-        # They raise plain Exception, and for a Rust panic a BaseException that cannot be imported.
+        # Libraries raise plain Exception, and for a Rust panic a BaseException that cannot be imported.
         if not isinstance(error, Exception) and type(error).__name__ != "PanicException":
             raise
         raise kind(f"{what}: {str(error)[:200]!r}. {way_out}".rstrip()) from None
+
+
+@contextmanager
+def when_out_of_memory(message: str) -> Iterator[None]:
+    """Turns an allocation that fails into our error. It also serves as a decorator."""
+    try:
+        yield
+    except OutOfMemoryError:
+        raise
+    except MemoryError:
+        raise OutOfMemoryError(message) from None
