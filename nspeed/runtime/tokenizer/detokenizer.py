@@ -7,7 +7,6 @@ from typing import Self
 
 from nspeed.errors import OptionError
 from nspeed.runtime.tokenizer.tokenizer import Tokenizer
-from nspeed.runtime.tokenizer.vocabulary import Vocabulary
 
 _REPLACEMENT = "\ufffd"
 
@@ -21,13 +20,13 @@ _LONGEST_PEEK = 256
 class Detokenizer:
     """A new id's text is what it adds to the text of the few ids before it. That works for every kind of decoder."""
 
-    def __init__(self, vocabulary: Vocabulary, prompt_ids: Iterable[int], *, verbatim: bool = False) -> None:
+    def __init__(self, tokenizer: Tokenizer, prompt_ids: Iterable[int], *, verbatim: bool = False) -> None:
         """With `verbatim`, spaces stay as they are even if the tokenizer would clean them up."""
         self._verbatim = verbatim
-        self._vocabulary = vocabulary
-        prompt = vocabulary.with_text(prompt_ids, skip_special_tokens=True)
+        self._tokenizer = tokenizer
+        prompt = tokenizer.with_text(prompt_ids, skip_special_tokens=True)
         run_start = len(prompt)
-        while run_start and vocabulary.is_byte(prompt[run_start - 1]):
+        while run_start and tokenizer.is_byte(prompt[run_start - 1]):
             run_start -= 1
         self._context = prompt[max(0, run_start - _CONTEXT_TOKENS) :]
         # Byte tokens wait for the end of their run, because one bad byte turns the whole run into U+FFFD.
@@ -41,9 +40,9 @@ class Detokenizer:
         return child
 
     def push(self, token_id: int) -> str:
-        ids = self._vocabulary.with_text([token_id], skip_special_tokens=True)
+        ids = self._tokenizer.with_text([token_id], skip_special_tokens=True)
         self._waiting += ids
-        if not ids or self._vocabulary.is_byte(ids[0]):
+        if not ids or self._tokenizer.is_byte(ids[0]):
             return ""
         added = self._added_text()
         self._context = (self._context + self._waiting)[-_CONTEXT_TOKENS:]
@@ -52,9 +51,9 @@ class Detokenizer:
         text = self._unclean + added.removesuffix(_REPLACEMENT)
         if self._verbatim:
             return text
-        settled = self._vocabulary.settled_length(text)
+        settled = self._tokenizer.settled_length(text)
         self._unclean = text[settled:]
-        return self._vocabulary.clean_up(text[:settled])
+        return self._tokenizer.clean_up(text[:settled])
 
     def peek(self) -> str:
         """What `flush` would give now, or nothing inside a very long run of byte tokens."""
@@ -69,11 +68,11 @@ class Detokenizer:
 
     def _rest(self) -> str:
         added = self._added_text() if self._waiting or self._unfinished else ""
-        return added if self._verbatim else self._vocabulary.clean_up(self._unclean + added)
+        return added if self._verbatim else self._tokenizer.clean_up(self._unclean + added)
 
     def _added_text(self) -> str:
-        before = self._vocabulary.raw_text(self._context)
-        after = self._vocabulary.raw_text(self._context + self._waiting)
+        before = self._tokenizer.raw_text(self._context)
+        after = self._tokenizer.raw_text(self._context + self._waiting)
         given = before[:-1] if self._unfinished else before
         if after.startswith(given):
             return after[len(given) :]
@@ -95,8 +94,8 @@ class TextStream:
         for text in self._stops:
             if not isinstance(text, str) or not text:
                 raise OptionError(f"A stop string must be text of one character or more, not {text!r}.")
-        self._detokenizer = Detokenizer(tokenizer.vocabulary, prompt_ids, verbatim=verbatim)
-        self._vocabulary = tokenizer.vocabulary
+        self._detokenizer = Detokenizer(tokenizer, prompt_ids, verbatim=verbatim)
+        self._tokenizer = tokenizer
         self._held = ""  # The start of what may become a stop string.
         self._specials: tuple[tuple[int, str], ...] = ()  # The place of each in the held text, and its spelling.
         self.stopped = False
@@ -156,7 +155,7 @@ class TextStream:
         return text[:end]
 
     def _spelling(self, token_id: int) -> str:
-        added = self._vocabulary.added_tokens.get(token_id)
+        added = self._tokenizer.added_tokens.get(token_id)
         return added.content if added and added.special else ""
 
     def _spelled(self, text: str) -> str:

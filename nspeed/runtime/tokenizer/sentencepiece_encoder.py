@@ -14,7 +14,7 @@ from sentencepiece import SentencePieceProcessor
 from nspeed.formats.gguf import tokenizer_keys as keys
 from nspeed.formats.gguf.metadata import get_json
 from nspeed.formats.source import Metadata
-from nspeed.runtime.tokenizer.limits import check_limit, check_steps
+from nspeed.runtime.tokenizer.limits import check_limit, check_stages
 
 MOST_BYTES = 1 << 25
 MOST_ADDED_CHARACTERS = 1 << 18  # They become one regular expression.
@@ -26,7 +26,7 @@ class SentencePieceEncoder:
         check_limit(model.nbytes, MOST_BYTES, "bytes of a SentencePiece model")
         self._processor = SentencePieceProcessor(model_proto=model.tobytes())
         self._replacements = [(str(plain), str(marked)) for plain, marked in get_json(metadata, keys.REPLACEMENTS, [])]
-        check_steps(
+        check_stages(
             [
                 {"type": "Replace", "pattern": {"String": plain}, "content": marked}
                 for plain, marked in self._replacements

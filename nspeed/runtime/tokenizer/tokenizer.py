@@ -1,52 +1,102 @@
-"""Text to token ids and back, exactly as the checkpoint's own tokenizer does it."""
+"""Text to token ids and back, exactly as the checkpoint's own tokenizer does it.
 
+The tokenizers library does the work. Neither bad input nor a damaged file may escape from it as a Rust error.
+"""
+
+import operator
+import re
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import cached_property
+from itertools import groupby, takewhile
 from typing import Any, TypeAlias
 
 import numpy as np
+import tokenizers
 
-from nspeed.errors import InputError
+from nspeed.errors import InputError, ModelFileError
 from nspeed.formats.gguf import tokenizer_keys as keys
 from nspeed.formats.gguf.metadata import damaged_key, get_bool, get_int, get_ints, get_json, get_str
 from nspeed.formats.source import Metadata
 from nspeed.runtime.chat.control_tokens import ControlTokens
-from nspeed.runtime.tokenizer.limits import check_limit
-from nspeed.runtime.tokenizer.vocabulary import Vocabulary
+from nspeed.runtime.tokenizer.limits import LONGEST_TOKEN, MOST_EOS_IDS, MOST_IDS, check_limit, checked_document
+from nspeed.utils.validation import failing_as
 
 Messages: TypeAlias = Sequence[Mapping[str, Any]]
 
-MOST_EOS_IDS = 1024  # Beam search ranks that many candidates for each beam.
+_BYTE_TOKEN = re.compile(r"<0x[0-9A-Fa-f]{2}>")
+_CONVERT_AGAIN = "Convert the checkpoint again."
+_CANNOT_ENCODE = "The model's tokenizer cannot encode this text"
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+# What transformers' clean_up_tokenization_spaces closes up, in its order.
+_SPACED = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")
+_UNFINISHED_SPACED = "".join({character for text in _SPACED for character in text[:-1]})
 
 
 class Tokenizer:
     """The tokenizer in a model file. It is safe to use from several threads."""
 
-    def __init__(self, metadata: Metadata) -> None:
-        self.vocabulary = Vocabulary(metadata)
+    def __init__(self, metadata: Metadata, *, allow_special_tokens: bool = False) -> None:
+        self.chat_template: str | None = get_str(metadata, keys.CHAT_TEMPLATE, None) or None
+        text = get_str(metadata, keys.TOKENIZER_JSON, None)
+        if text is None:
+            raise ModelFileError(
+                "The model file has no tokenizer.json in it, so another tool must have written it. "
+                "Convert the checkpoint with ns-convert."
+            )
+        with failing_as(ModelFileError, "The model's tokenizer cannot be loaded", _CONVERT_AGAIN):
+            self._backend = tokenizers.Tokenizer.from_str(checked_document(text))
+        # A tokenizer.json keeps whatever its last training run used, and would cut or pad prompts in silence.
+        self._backend.no_truncation()
+        self._backend.no_padding()
+        self._backend.encode_special_tokens = get_bool(metadata, keys.SPLIT_SPECIAL_TOKENS, False)
+        self.added_tokens: dict[int, tokenizers.AddedToken] = self._backend.get_added_tokens_decoder()
+        self._special_ids = frozenset(token_id for token_id, token in self.added_tokens.items() if token.special)
+        self._cleans_up = get_bool(metadata, keys.CLEAN_UP_SPACES, False)
+        self._metadata = metadata
+        self._sentencepiece = None
+        if np.size(metadata.get(keys.SENTENCEPIECE, ())):
+            from nspeed.runtime.tokenizer.sentencepiece_encoder import SentencePieceEncoder  # Few files have one.
+
+            with failing_as(ModelFileError, "The model's SentencePiece model cannot be loaded", _CONVERT_AGAIN):
+                self._sentencepiece = SentencePieceEncoder(metadata, self.added_tokens)
         self._special_tokens = _special_tokens(metadata)
         self.eos_token_ids: tuple[int, ...] = eos_token_ids(metadata)
         self.bos_token_id: int | None = _token_id(metadata, keys.BOS_ID)
         self.pad_token_id: int | None = _token_id(metadata, keys.PAD_ID)
-        self.chat_template: str | None = get_str(metadata, keys.CHAT_TEMPLATE, None) or None
         self._tool_template = get_str(metadata, f"{keys.CHAT_TEMPLATE}.tool_use", None)
         self._chat_adds_tokens = get_bool(metadata, keys.CHAT_ADDS_SPECIAL_TOKENS, False)
         self._chat_starts_with_bos = get_bool(metadata, keys.CHAT_STARTS_WITH_BOS, False)
-        self.allow_special_tokens = False  # Whether the text of messages is trusted to spell them.
+        self.allow_special_tokens = allow_special_tokens  # Whether the text of messages is trusted to spell them.
 
-    def own_token_id(self, role: str) -> int | None:
-        """The id that the tokenizer itself gives a role such as "bos". `bos_token_id` may be the config's."""
-        token = self._special_tokens.get(f"{role}_token")
-        return self.vocabulary.id_of(token) if token else None
+    @property
+    def vocabulary(self) -> "Tokenizer":
+        return self
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         """The ids of `text`. `add_special_tokens` adds those, such as BOS, that the model expects around it."""
-        return self.vocabulary.encode(text, add_special_tokens)
+        if not isinstance(text, str):
+            raise InputError(f"The text to encode must be a string, not {type(text).__name__}.")
+        if found := _SURROGATE.search(text):
+            raise InputError(
+                f"The text is not valid Unicode: character {found.start() + 1} is the lone surrogate "
+                f"U+{ord(found.group()):04X}. Check that its source is UTF-8."
+            )
+        with failing_as(InputError, _CANNOT_ENCODE):
+            if self._sentencepiece:
+                before, after = self._ids_around if add_special_tokens else ([], [])
+                return [*before, *self._sentencepiece.encode(text), *after]
+            # Unlike `encode`, the batch call releases the GIL and skips the offsets.
+            (encoding,) = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+        return list(encoding.ids)
 
-    def decode(self, ids: Iterable[int], skip_special_tokens: bool = False) -> str:
-        """The text of `ids`. A spare row of the embedding, which has no token, adds nothing."""
-        vocabulary = self.vocabulary
-        return vocabulary.clean_up(vocabulary.raw_text(vocabulary.with_text(ids, skip_special_tokens)))
+    @cached_property
+    def _ids_around(self) -> tuple[list[int], list[int]]:
+        """The ids, such as BOS, that `add_special_tokens` puts before and after a text."""
+        with failing_as(InputError, _CANNOT_ENCODE):
+            sample = self._backend.encode("a")
+        before, after = (len(list(takewhile(bool, sample.special_tokens_mask[::step]))) for step in (1, -1))
+        return sample.ids[:before], sample.ids[max(before, len(sample.ids) - after) :]
 
     def encode_chat(self, messages: Messages, add_generation_prompt: bool = True) -> list[int]:
         """The ids of a conversation in the model's chat template, by default up to where the reply starts."""
@@ -68,20 +118,23 @@ class Tokenizer:
         if check:
             check(text)
         # A tokenizer's template writes BOS itself if the model wants one. A processor's may leave that to us.
-        framed = self._chat_adds_tokens and not (bos and text.startswith(bos))
-        ids = self.encode(text, framed)
+        adds_tokens = self._chat_adds_tokens and not (bos and text.startswith(bos))
+        ids = self.encode(text, adds_tokens)
         if not self.allow_special_tokens:
-            marked = [[self._controls.marked(one, placeholders) for one in given] for given in (messages, tools)]
+            marked = [[self._control_tokens.marked(one, placeholders) for one in given] for given in (messages, tools)]
             if marked != [list(messages), list(tools)]:
-                spelled = self._controls.others_spell(messages, placeholders)
-                ids = self._controls.only_templates(ids, render(*marked), framed, spelled)
+                spelled = self._control_tokens.others_spell(messages, placeholders)
+                marked_text, around = render(*marked), self._ids_around if adds_tokens else ([], [])
+                with failing_as(InputError, _CANNOT_ENCODE):
+                    ids = self._control_tokens.keep_only_templates(ids, marked_text, around, spelled)
         if self._chat_starts_with_bos and self.bos_token_id is not None and ids[:1] != [self.bos_token_id]:
             ids.insert(0, self.bos_token_id)
         return ids
 
     @cached_property
-    def _controls(self) -> ControlTokens:
-        return ControlTokens(self.vocabulary, f"{self.chat_template} {self._tool_template}")
+    def _control_tokens(self) -> ControlTokens:
+        encode = self._sentencepiece.encode if self._sentencepiece else None
+        return ControlTokens(self._backend, encode, f"{self.chat_template} {self._tool_template}")
 
     def chat_text(
         self,
@@ -96,6 +149,88 @@ class Tokenizer:
         from nspeed.runtime.chat.messages import render_chat  # Only a chat pays for importing Jinja.
 
         return render_chat(template, messages, self._special_tokens, add_generation_prompt, tools)
+
+    def decode(self, ids: Iterable[int], skip_special_tokens: bool = False) -> str:
+        """The text of `ids`. A spare row of the embedding, which has no token, adds nothing."""
+        return self.clean_up(self.raw_text(self.with_text(ids, skip_special_tokens)))
+
+    def with_text(self, ids: Iterable[int], skip_special_tokens: bool) -> list[int]:
+        """Check the ids and keep those that have text. Embeddings often have spare rows, whose ids have none."""
+        if isinstance(ids, str | bytes) or not isinstance(ids, Iterable):
+            raise InputError(f"Token ids must be a list of whole numbers, not {type(ids).__name__}.")
+        kept = []
+        for token_id in map(_whole_number, ids):
+            if not 0 <= token_id < 2**32 or self._backend.id_to_token(token_id) is None:
+                self._check_spare(token_id)
+            elif not (skip_special_tokens and token_id in self._special_ids):
+                kept.append(token_id)
+        return kept
+
+    def _check_spare(self, token_id: int) -> None:
+        tokens = self._metadata.get(keys.TOKENS)
+        rows = len(tokens) if isinstance(tokens, list) else 0
+        if not 0 <= token_id < rows:
+            size = max(rows, self._backend.get_vocab_size())
+            raise InputError(f"Token id {token_id} is outside the vocabulary, which runs from 0 to {size - 1}.")
+
+    def raw_text(self, ids: list[int]) -> str:
+        """The text, before `clean_up`, of ids that came from `with_text`."""
+        with failing_as(ModelFileError, "The model's tokenizer cannot decode", _CONVERT_AGAIN):
+            if self._added_words.keys().isdisjoint(ids):
+                return str(self._backend.decode(ids, skip_special_tokens=False))
+            return "".join(
+                "".join(map(self._added_words.__getitem__, run))
+                if is_word
+                else self._backend.decode(list(run), skip_special_tokens=False)
+                for is_word, run in groupby(ids, self._added_words.__contains__)
+            )
+
+    @cached_property
+    def _added_words(self) -> dict[int, str]:
+        """Added tokens are plain text, but a byte-level decoder takes their letters, such as \u00f6, for bytes."""
+        decoder, model = self._backend.decoder, self._backend.model
+        if decoder is None or decoder.decode(["\u00c3\u00b6"]) != "\u00f6":
+            return {}
+
+        def is_piece(token_id: int, text: str) -> bool:
+            """Whether merges lead to it too, so that it does stand for bytes."""
+            halves = (text[:cut] for cut in range(1, len(text)))
+            return model.token_to_id(text) == token_id and (
+                len(text) == 1 or any(None not in map(model.token_to_id, (one, text[len(one) :])) for one in halves)
+            )
+
+        words = {i: token.content for i, token in self.added_tokens.items()}
+        return {i: text for i, text in words.items() if decoder.decode([text]) != text and not is_piece(i, text)}
+
+    def is_byte(self, token_id: int) -> bool:
+        """Whether this is one of the tokens with which a SentencePiece model spells out an unknown character."""
+        return _BYTE_TOKEN.fullmatch(self._backend.id_to_token(token_id) or "") is not None
+
+    def clean_up(self, text: str) -> str:
+        if self._cleans_up:
+            for spaced in _SPACED:
+                text = text.replace(spaced, spaced.strip())
+        return text
+
+    def settled_length(self, text: str) -> int:
+        """How much of `text` is cleaned up in the same way whatever follows it."""
+        return len(text.rstrip(_UNFINISHED_SPACED) if self._cleans_up else text)
+
+    def id_of(self, token: str) -> int | None:
+        found: int | None = self._backend.token_to_id(token)
+        return found
+
+    def own_token_id(self, role: str) -> int | None:
+        """The id that the tokenizer itself gives a role such as "bos". `bos_token_id` may be the config's."""
+        token = self._special_tokens.get(f"{role}_token")
+        return self.id_of(token) if token else None
+
+    def to_json(self) -> str:
+        # The library walks through every id up to the highest, and whoever reads the result makes a table of them.
+        vocabulary = self._backend.get_vocab()
+        check_limit(max(vocabulary.values(), default=0), MOST_IDS, "token ids")
+        check_limit(max(map(len, vocabulary), default=0), LONGEST_TOKEN, "characters in a token")
+        return str(self._backend.to_str())
 
 
 def eos_token_ids(metadata: Metadata) -> tuple[int, ...]:
@@ -120,3 +255,12 @@ def _special_tokens(metadata: Metadata) -> dict[str, str]:
     if not all(isinstance(text, str) for text in tokens.values()):
         raise damaged_key(keys.SPECIAL_TOKENS)
     return tokens
+
+
+def _whole_number(value: int) -> int:
+    try:
+        if not isinstance(value, bool):
+            return operator.index(value)
+    except TypeError:
+        pass
+    raise InputError(f"A token id must be a whole number, not {value!r:.60}.")

@@ -94,11 +94,14 @@ PAST_THE_LIMITS = {
         },
         "make of one",
     ),
+    "doubling an added token": (
+        with_parts(normalizer=DOUBLING, added_tokens=[ADDED | {"content": "a", "normalized": True}]),
+        "make of one",
+    ),
     "steps": (with_parts(normalizer=chain({"type": "StripAccents"}, 2000)), "1,024 steps"),
     "pattern": (with_parts(normalizer=replacing(r"\p{L}" * 20000, "", "Regex")), "characters of patterns"),
     "frame": (with_parts(post_processor={"single": [{"Sequence": {"id": "A"}}] * 99}), "around a text"),
     "piece": (with_parts(model={"type": "Unigram", "unk_id": 0, "vocab": [["a" * 300_000, 0]]}), "in a token"),
-    "token": (with_parts(model=DOCUMENT["model"] | {"vocab": {'a"' * 4000: 0}, "merges": []}), "in a token"),
     "added token": (with_parts(added_tokens=[ADDED | {"content": "a" * 5000}]), "in a token"),
     "values": (with_parts(model=[0] * 2**22), "JSON values"),
     "EOS ids": ({keys.EOS_IDS: np.arange(2000)}, "EOS ids"),
@@ -132,6 +135,12 @@ def test_a_huge_id_is_refused_before_a_table_of_all_ids_is_made():
     model = model_with(with_parts(model=DOCUMENT["model"] | {"vocab": vocabulary}))
     with model, pytest.raises(ModelFileError, match="token ids"):
         model.generate("fox", regex="a+")
+
+
+def test_a_huge_token_is_refused_before_a_grammar_indexes_it():
+    tokenizer = Tokenizer(STORED | with_parts(model=DOCUMENT["model"] | {"vocab": {'a"' * 4000: 0}, "merges": []}))
+    with pytest.raises(ModelFileError, match="in a token"):
+        tokenizer.to_json()
 
 
 def test_a_panic_in_the_library_is_an_error():

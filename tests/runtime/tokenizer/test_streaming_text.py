@@ -147,8 +147,8 @@ def test_only_a_possible_stop_is_held_back(pairs, stops, pieces):
 @pytest.mark.parametrize(("kind", "token"), [("byte_bpe", "a"), ("byte_bpe", "ÿ"), ("byte_fallback", "<0x41>")])
 def test_the_work_grows_in_step_with_the_length(pairs, monkeypatch, kind, token):
     ours, original = pairs[kind]
-    decode, decoded = ours.vocabulary.raw_text, []
-    monkeypatch.setattr(ours.vocabulary, "raw_text", lambda ids: decoded.append(len(ids)) or decode(ids))
+    decode, decoded = ours.raw_text, []
+    monkeypatch.setattr(ours, "raw_text", lambda ids: decoded.append(len(ids)) or decode(ids))
     work = []
     for length in (500, 2000):
         decoded.clear()
