@@ -143,7 +143,7 @@ def cache(args: argparse.Namespace) -> None:
             )
             divergence = statistics.mean(float((np.exp(exact) * (exact - found)).sum()) for exact, found in pairs)
             same = np.mean(logits[name].argmax(axis=1) == logits["f32"].argmax(axis=1))
-            megabytes = len(sequence.pages) * engine.pages.program.page_bytes / 1e6
+            megabytes = len(sequence.block_table) * engine.pages.page_bytes / 1e6
             rate = 1 / statistics.median(laps[name])
             rows.append([name, f"{megabytes:.0f}", f"{divergence:.5f}", f"{same:.1%}", f"{rate:.1f}"])
         table(["Cache", "MB", "KL from f32", "Same top token", f"Decode tokens/s at {args.depth}"], rows)

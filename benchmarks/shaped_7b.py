@@ -13,7 +13,8 @@ import numpy as np
 from nspeed import ir
 from nspeed.convert.families import build_graph
 from nspeed.formats.source import MetadataValue, ModelSource, Tensor
-from nspeed.quantize import Settings, quantize
+from nspeed.quantize.config import Settings
+from nspeed.quantize.pipeline import quantize
 from nspeed.utils.system import default_threads
 
 LAYERS, WIDTH, INNER, HEADS, VOCABULARY, CONTEXT = 32, 4096, 11008, 32, 32000, 4096

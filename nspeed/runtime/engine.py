@@ -1,36 +1,201 @@
-"""Runs a model's graph on the native core. A step takes any number of new tokens for any number of sequences."""
+"""Engines run a model's steps. A step is one forward pass, over any number of new tokens of any number of sequences.
 
-from collections.abc import Sequence
+`BaseEngine` is the interface that the scheduler, the prefix cache and `Model` use. `Engine` runs a model file on the
+native core, and onnx/engine.py has the other implementation.
+"""
+
+from abc import ABC, abstractmethod
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from itertools import pairwise
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from nspeed import _native
-from nspeed.errors import InputError, ModelFileError, OptionError, when_out_of_memory
+from nspeed.errors import Error, InputError, ModelFileError, OptionError, OutOfMemoryError, when_out_of_memory
 from nspeed.formats.model_file import ModelFile
 from nspeed.formats.source import Floats
 from nspeed.formats.weights.weight_format import Plain, Tiled
 from nspeed.runtime.attention_mask import AttentionMask
-from nspeed.runtime.base_engine import MAX_STEP_TOKENS, RAN_OUT, BaseEngine, SequenceInput
-from nspeed.runtime.cache.recurrent_state import StatePool
-from nspeed.runtime.cache.tracked_sequence import TrackedSequence
-from nspeed.runtime.footprint import MemoryGuard
-from nspeed.runtime.lowering import NativeWeights, step_label
-from nspeed.runtime.memory import check_weights
+from nspeed.runtime.cache.kv_cache import CachedSequence, PagePool, RopeLengths
+from nspeed.runtime.lowering import NativeWeights
+from nspeed.runtime.memory import MemoryGuard, check_weights
 from nspeed.runtime.parallel.job import current_leader
-from nspeed.runtime.rope_lengths import RopeLengths
-from nspeed.runtime.runner import Encoder, compile_programs
+from nspeed.runtime.programs import TOKEN_TABLE, Encoder, ModalityDecoder, ProgramBuilder
+from nspeed.runtime.runner import MAX_STEP_TOKENS, CrossAttentionContext, Runner, SequenceInput
 from nspeed.utils import system
-from nspeed.utils.validation import choose, whole_number
+from nspeed.utils.validation import choose, token_list, whole_number
 
 CACHE_TYPES = ("f32", "f16", "bf16", "int8", "fp8_e5m2")
 NUMA_MODES = ("off", "interleave")
+DEFAULT_PROMPT_CHUNK = 512
+
+# The call that fails frees its pages, so the model stays usable.
+RAN_OUT = "The system refused more memory while the model ran. Use fewer tokens, or a smaller batch or prompt_chunk."
 
 
-def _cache_type(memory_dtype: object, file: ModelFile) -> str:
-    name = choose("memory_dtype", memory_dtype, ("auto", *CACHE_TYPES))
-    if name == "auto":
-        return "f32" if all(weight.format == Plain("f32") for weight in file.weights.values()) else "f16"
-    return name
+class BaseEngine(ABC):
+    """A subclass gives `step` and the attributes without a value. The defaults are those of a causal decoder alone.
+
+    It is safe to call from several threads, whose steps then take turns.
+    """
+
+    isa: str
+    threads: int
+    memory_dtype: str
+    vocab_size: int
+    known_tokens: int  # The rows of the token table, which may be more or fewer than there are logits.
+    embedding_size: int
+    hidden_size: int
+    ranks = 1
+    rope = RopeLengths()
+    encoder: Encoder | None = None
+    shares_scales = False  # Whether the tokens of a step share activation scales, so that batching changes the logits.
+    scores_text = True  # Whether the logits at each token of a prompt come from the tokens up to it alone.
+    _mask: AttentionMask | None = None
+
+    def __init__(
+        self, pages: PagePool[Any], guard: MemoryGuard, longest: int, context_length: int | None, chunk: int | None
+    ) -> None:
+        """`pages` is the decoder's KV cache, and `longest` the model's own context length."""
+        self.pages, self._guard = pages, guard
+        self.towers: dict[str, Runner] = {}
+        self._modality_decoders: dict[str, ModalityDecoder] = {}
+        self._profile: dict[str, float] | None = None
+        chunk = DEFAULT_PROMPT_CHUNK if chunk is None else chunk
+        self.prompt_chunk = min(whole_number("prompt_chunk", chunk, 1), MAX_STEP_TOKENS)
+        self.context_length = longest if context_length is None else whole_number("context_length", context_length, 1)
+        if self.context_length > longest:
+            raise OptionError(f"A context of {context_length} tokens is more than this model's {longest}.")
+
+    @abstractmethod
+    def step(self, inputs: Sequence[SequenceInput], out: Floats | None = None, hidden: Floats | None = None) -> Floats:
+        """Append each input's tokens to its sequence, and return the wanted logits in order.
+
+        `hidden`, of [wanted rows, hidden_size], gets the head's input for them. An encoder's source wants no logits.
+        """
+
+    def new_sequence(self, source: CachedSequence | None = None, decoder: str | None = None) -> CachedSequence:
+        """An encoder-decoder needs a `source`, which is run before this sequence and released after it.
+
+        `decoder` names the modality decoder that is to run the sequence in place of the text decoder.
+        """
+        return self.modality_decoder(decoder).new_sequence() if decoder else self._new_sequence(source)
+
+    def _new_sequence(self, source: CachedSequence | None) -> CachedSequence:
+        return CachedSequence(self.pages)
+
+    def modality_decoder(self, name: str) -> ModalityDecoder:
+        if name not in self._modality_decoders:
+            raise _lacking(name)
+        return self._modality_decoders[name]
+
+    def prefix_length(self, ids: Sequence[int]) -> int:
+        """How many of a sequence's first tokens attend to each other, and so must run in one step."""
+        return self._mask.prefix_length(ids) if self._mask else 0
+
+    def leading(self, ids: Sequence[int]) -> int:
+        """How many of a sequence's first tokens take no positions, and so do not count against the context."""
+        return self._mask.leading(enumerate(ids)) if self._mask else 0
+
+    def placeholder_ids(self, count: int) -> list[int]:
+        """The ids that stand for this many rows of `inputs_embeds`."""
+        return self.checked([self._mask.placeholder_token() if self._mask else 0] * count)
+
+    def chunk_end(self, ids: Sequence[int], start: int, chunk: int) -> int:
+        """Where the chunk of a chunked prefill that begins at `start` ends, in a sequence of these ids."""
+        return min(len(ids), max(start + chunk, 0 if start else self.prefix_length(ids)))
+
+    def checked(self, token_ids: object, past: int = 0) -> list[int]:
+        """The ids as a list, if the model knows them all and they fit into the context."""
+        ids = token_list(token_ids, self.known_tokens)
+        if not ids:
+            raise InputError("There are no tokens to run: the input is empty.")
+        if past + len(ids) - (0 if past else self.leading(ids)) > self.context_length:
+            raise InputError(
+                f"The input has {past + len(ids)} tokens, and the context holds {self.context_length}. "
+                "Shorten it, or use a longer context if the model has one."
+            )
+        return ids
+
+    def run_tower(self, name: str, features: NDArray[Any]) -> Floats:
+        """A tower's output for one sequence of [tokens, width], or of ids. The steps of other threads wait."""
+        if features.ndim == 1:
+            return self._run_tower(name, features.tolist(), None)
+        return self._run_tower(name, [0] * len(features), np.ascontiguousarray(features, np.float32))
+
+    def token_rows(self, ids: Sequence[int]) -> Floats:
+        """What an input's `embeddings` must hold for these tokens to run as they do without any."""
+        return self._run_tower(TOKEN_TABLE, ids, None)
+
+    @when_out_of_memory(RAN_OUT)
+    def _run_tower(self, name: str, ids: Sequence[int], features: Floats | None) -> Floats:
+        if name not in self.towers:
+            raise _lacking(name)
+        try:
+            return self.towers[name].run_whole([(ids, features)], profile=self._profile)
+        except ValueError as error:
+            raise ModelFileError(
+                f"The model's entry {name!r} does not fit its settings: {error}. Convert the checkpoint again."
+            ) from None
+
+    @when_out_of_memory(RAN_OUT)
+    def extend(
+        self,
+        sequence: CachedSequence,
+        token_ids: Sequence[int],
+        logits: int = 1,
+        cross_attention: CrossAttentionContext | None = None,
+    ) -> Floats:
+        """Append any number of tokens, a chunk per step, and return the logits of the last `logits` of them."""
+        ids = self.checked(token_ids, sequence.position)
+        self._guard.check_logits(whole_number("logits", logits, 0, len(ids)), self.vocab_size)
+        out = np.empty((logits, self.vocab_size), np.float32)
+        unwanted = len(ids) - logits
+        first = min(len(ids), self.prompt_chunk) if sequence.length else self.chunk_end(ids, 0, self.prompt_chunk)
+        for start, stop in pairwise([0, *range(first, len(ids), self.prompt_chunk), len(ids)]):
+            rows = out[max(0, start - unwanted) : max(0, stop - unwanted)]
+            chunk = SequenceInput(sequence, ids[start:stop], len(rows), len(ids) - stop, None, cross_attention)
+            self.step([chunk], rows)
+        return out
+
+    def all_logits(
+        self, ids: Sequence[int], source_ids: Sequence[int] | None = None, source_rows: Floats | None = None
+    ) -> Floats:
+        """The logits of every token of a sequence that is not kept. An encoder reads the source's ids or rows."""
+        source_ids = source_ids if source_rows is None else [0] * len(source_rows)
+        with ExitStack() as stack:
+            source = None
+            if self.encoder and source_ids is not None:
+                source = self.encoder.new_source()
+                stack.callback(source.release)
+                self.step([SequenceInput(source, source_ids, 0, embeddings=source_rows)])
+            sequence = self.new_sequence(source)
+            stack.callback(sequence.release)
+            return self.extend(sequence, ids, logits=len(ids))
+
+    def reclaim_with(self, method: Callable[[], bool]) -> None:
+        """When memory is short, call `method` for as long as it says that it has given up some pages."""
+        self._guard.reclaim_with(method)
+
+    @contextmanager
+    def profile(self) -> Iterator[dict[str, float]]:
+        """Adds up the seconds that each kind of fused op takes."""
+        self._profile = defaultdict(float)
+        try:
+            yield self._profile
+        finally:
+            self._profile = None
+
+    def close(self) -> None:
+        """Ends the threads, and frees the cache and the weights."""
+        self.pages.close()
+        for runner in (*self.towers.values(), *self._modality_decoders.values(), self.encoder):
+            if runner:
+                runner.close()
 
 
 class Engine(BaseEngine):
@@ -61,39 +226,39 @@ class Engine(BaseEngine):
                 check_weights(file, interleave=interleave)
                 file.retile(self.threads)
                 weights = NativeWeights(file.weights, interleave=interleave)
-                programs = compile_programs(file, weights, self.isa, self.threads, self.memory_dtype)
+                programs = ProgramBuilder(file, weights, self.isa, self.threads, self.memory_dtype).compile()
         except OptionError:
             raise
         except ValueError as error:
             raise ModelFileError(f"{file.path} is damaged: {error}.") from None
         except RuntimeError as error:
             raise OptionError(f"The system refused {self.threads} threads: {error}. Use fewer.") from None
+        self.decoder = decoder = programs.decoder
+        plan = decoder.plan
+        # A buffer as wide as the logits is touched only in the rows that want them.
+        token_bytes = 4 * sum(width for width in plan.buffer_widths if width < decoder.width)
         longest = min([file.graph.context_length, *programs.table_sizes("positions")])
-        super().__init__(programs.pages, longest, context_length, prompt_chunk)
-        plan, self.encoder = programs.plan, programs.encoder
-        self.towers, self._variants = programs.towers, programs.variants
+        guard = MemoryGuard(token_bytes, self.memory_dtype)
+        super().__init__(decoder.pages, guard, longest, context_length, prompt_chunk)
+        self.encoder, self.towers = programs.encoder, programs.towers
+        self._modality_decoders = programs.modality_decoders
+        self._decoders = {one.pages: one for one in (decoder, *self._modality_decoders.values())}
+        for one in self._decoders.values():
+            one.guard = guard
         if pin_threads:
             self._pin_threads()
-        self._labels = {self.pages: [step_label(step) for step in plan.steps]}  # By the pages of each decoder.
-        self._labels |= {variant.pages: variant.labels for variant in self._variants.values()}
-        self.states = StatePool(self.pages) if self.pages.program.state_bytes else None
-        self.attention_mask = AttentionMask.of(plan.nodes)
-        self.scores_text = self.encoder is None and (
-            self.attention_mask is None or self.attention_mask.prefix_end_token is None
-        )
-        self.vocab_size = plan.buffer_widths[0]
+        self._mask = decoder.attention_mask
+        self.scores_text = self.encoder is None and (self._mask is None or self._mask.scores_text)
+        self.vocab_size = decoder.width
+        self.known_tokens = min(programs.table_sizes("tokens"), default=self.vocab_size)
         self.embedding_size = min(programs.table_sizes("tokens", axis=1), default=0)
-        self.hidden_size = plan.places[plan.head.x].width if plan.head else 0
+        self.hidden_size = plan.views[plan.head.x].width if plan.head else 0
         self.rope = RopeLengths.of(plan.nodes)
         self.shares_scales = any(
             isinstance(one.format, Tiled) and one.format.shares_scales for one in file.weights.values()
         )
-        self.known_tokens = min(programs.table_sizes("tokens"), default=self.vocab_size)
-        # A buffer as wide as the logits is touched only in the rows that want them.
-        token_bytes = 4 * sum(width for width in plan.buffer_widths if width < self.vocab_size)
-        self.footprint = MemoryGuard(token_bytes, self.memory_dtype)
         if context_length is not None:
-            self.footprint.check_context(self.pages, self.context_length)
+            guard.check_context(self.pages, self.context_length)
 
     def _pin_threads(self) -> None:
         try:
@@ -101,70 +266,79 @@ class Engine(BaseEngine):
         except RuntimeError as error:
             raise OptionError(f"The system refused to pin the threads: {error}. Leave pin_threads out.") from None
 
-    @when_out_of_memory(RAN_OUT)
-    def step(self, feeds: Sequence[SequenceInput], out: Floats | None = None, hidden: Floats | None = None) -> Floats:
-        """One native call."""
-        if self.encoder:
-            feeds = self._encode(self.encoder, feeds)
-        if len({id(feed.sequence) for feed in feeds if feed.sequence.pool in self._labels}) != len(feeds):
-            raise InputError("Each sequence of a step must belong to this model, and appear only once.")
-        pages = feeds[0].sequence.pool if feeds else self.pages
-        if any(feed.sequence.pool is not pages for feed in feeds):
-            return self._step_apart(feeds, out, hidden)
-        with pages.lock:
-            program = pages.program
-            tokens = [self.checked(feed.token_ids, feed.sequence.position) for feed in feeds]
-            if sum(map(len, tokens)) > MAX_STEP_TOKENS:
-                raise InputError(f"A step takes at most {MAX_STEP_TOKENS} tokens.")
-            self.footprint.check_step(pages, feeds)
-            requests = []
-            for feed, ids in zip(feeds, tokens, strict=True):
-                sequence, wanted = feed.sequence, whole_number("logits", feed.logits, 0, len(ids))
-                self.footprint.make_room(sequence, len(ids))
-                horizon = sequence.length + len(ids) + feed.remaining
-                requests.append(
-                    _native.Request(
-                        ids, sequence.length, horizon, wanted, sequence.pages, feed.embeddings, sequence.window_pages
-                    )
-                )
-                if isinstance(sequence, TrackedSequence):
-                    sequence.complete(requests[-1], ids, wanted)
-                if feed.look:
-                    feed.look.describe(requests[-1], len(ids))
-            if out is None:
-                out = np.empty((sum(feed.logits for feed in feeds), self.vocab_size), np.float32)
-            try:
-                seconds = program.run(requests, out, self._profile is not None, hidden)
-            except ValueError as error:  # Such as tokens for a decoder that takes features.
-                raise InputError(f"The model cannot run this input: {error}.") from None
-            for feed, ids in zip(feeds, tokens, strict=True):
-                feed.sequence.length += len(ids)
-            self._record(self._labels[pages], seconds)
-        return out
+    def _new_sequence(self, source: CachedSequence | None) -> CachedSequence:
+        if self.encoder and source is None:
+            raise InputError(
+                "This model is an encoder-decoder: it answers a prompt, and cannot run or score a text by itself. "
+                "Use it to generate."
+            )
+        return self.decoder.new_sequence(source)
 
-    def _step_apart(self, feeds: Sequence[SequenceInput], out: Floats | None, hidden: Floats | None) -> Floats:
-        """A native call for each decoder that the feeds belong to."""
-        counts = [whole_number("logits", feed.logits, 0) for feed in feeds]
+    def step(self, inputs: Sequence[SequenceInput], out: Floats | None = None, hidden: Floats | None = None) -> Floats:
+        """One native call for each entry that the inputs' sequences belong to."""
+        if self.encoder:
+            inputs = self._encode(self.encoder, inputs)
+        if len({id(one.sequence) for one in inputs if one.sequence.pool in self._decoders}) != len(inputs):
+            raise InputError("Each sequence of a step must belong to this model, and appear only once.")
+        for one in inputs:
+            whole_number("logits", one.logits, 0, len(self.checked(one.token_ids, one.sequence.position)))
+        pages = inputs[0].sequence.pool if inputs else self.pages
+        if all(one.sequence.pool is pages for one in inputs):
+            return self._run(self._decoders[pages], inputs, out, hidden)
+        return self._run_by_decoder(inputs, out, hidden)
+
+    def _run(
+        self, runner: Runner, inputs: Sequence[SequenceInput], out: Floats | None = None, hidden: Floats | None = None
+    ) -> Floats:
+        if sum(len(one.token_ids) for one in inputs) > MAX_STEP_TOKENS:
+            raise InputError(f"A step takes at most {MAX_STEP_TOKENS} tokens.")
+        try:
+            return runner.run(inputs, out, hidden, self._profile)
+        except Error:
+            raise
+        except MemoryError:
+            raise OutOfMemoryError(RAN_OUT) from None
+        except ValueError as error:  # Such as tokens for a decoder that takes features.
+            raise InputError(f"The model cannot run this input: {error}.") from None
+
+    @when_out_of_memory(RAN_OUT)
+    def _run_by_decoder(self, inputs: Sequence[SequenceInput], out: Floats | None, hidden: Floats | None) -> Floats:
+        counts = [one.logits for one in inputs]
         out = np.empty((sum(counts), self.vocab_size), np.float32) if out is None else out
-        for pages in self._labels:
-            if own := [feed for feed in feeds if feed.sequence.pool is pages]:
-                rows = np.repeat([feed.sequence.pool is pages for feed in feeds], counts)
+        for pages, decoder in self._decoders.items():
+            if own := [one for one in inputs if one.sequence.pool is pages]:
+                rows = np.repeat([one.sequence.pool is pages for one in inputs], counts)
                 states = None if hidden is None else hidden[rows]
-                out[rows] = self.step(own, hidden=states)
+                out[rows] = self._run(decoder, own, hidden=states)
                 if hidden is not None:
                     hidden[rows] = states
         return out
 
-    def _encode(self, encoder: Encoder, feeds: Sequence[SequenceInput]) -> list[SequenceInput]:
-        """Run the feeds of sources, and return the others."""
-        if sources := [feed for feed in feeds if feed.sequence.pool is encoder.pages]:
-            if encoder.feature_width and any(feed.embeddings is None for feed in sources):
+    def _encode(self, encoder: Encoder, inputs: Sequence[SequenceInput]) -> list[SequenceInput]:
+        """Run the inputs that are the encoder's sources, and return the others."""
+        if sources := [one for one in inputs if one.sequence.pool is encoder.pages]:
+            if encoder.feature_width and any(one.embeddings is None for one in sources):
                 raise InputError("This model transcribes speech, so it needs audio in place of text.")
-            # Rows of features are not bound by the decoder's context.
-            checked = list if encoder.feature_width else self.checked
-            inputs = [(feed.sequence, checked(feed.token_ids), feed.embeddings) for feed in sources]
-            if sum(len(ids) for _, ids, _ in inputs) > MAX_STEP_TOKENS:
-                raise InputError(f"A step takes at most {MAX_STEP_TOKENS} tokens.")
-            with self.pages.lock:
-                self._record(encoder.labels, encoder.run(inputs, self._profile is not None))
-        return [feed for feed in feeds if feed.sequence.pool is not encoder.pages]
+            for one in sources:
+                if not encoder.feature_width:  # Rows of features are not bound by the decoder's context.
+                    self.checked(one.token_ids)
+                one.sequence.release()
+            self._run(encoder, [replace(one, logits=0, remaining=0) for one in sources])
+        return [one for one in inputs if one.sequence.pool is not encoder.pages]
+
+
+def _cache_type(memory_dtype: object, file: ModelFile) -> str:
+    name = choose("memory_dtype", memory_dtype, ("auto", *CACHE_TYPES))
+    if name == "auto":
+        return "f32" if all(weight.format == Plain("f32") for weight in file.weights.values()) else "f16"
+    return name
+
+
+def _lacking(name: str) -> ModelFileError:
+    return ModelFileError(f"The model lacks the entry {name!r}, which it needs. Convert the checkpoint again.")
+
+
+# MOVING
+BaseEngine.footprint = property(lambda self: self)
+BaseEngine.attention_mask = property(lambda self: self._mask)
+BaseEngine.variant = BaseEngine.modality_decoder

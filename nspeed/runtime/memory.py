@@ -1,28 +1,32 @@
 """How much memory the process can still take, and the refusal of what does not fit.
 
-Linux grants almost any request, and kills the process once the pages are used. So only a look beforehand can turn a
-lack of memory into an error. Other systems offer no such figures here, and nothing is refused on them.
+Linux grants almost any request, and kills the process once the pages are used. So only a check beforehand can turn
+a lack of memory into an error. Other systems offer no such figures here, and nothing is refused on them.
 """
 
 import logging
 import os
 import re
 import time
-from collections.abc import Iterator
+import weakref
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from nspeed.errors import OutOfMemoryError
 from nspeed.formats.model_file import ModelFile
 from nspeed.formats.weights.ggml_weights import GgmlWeight
+from nspeed.runtime.cache.kv_cache import PagePool, pages_for
 from nspeed.utils.files import size_text
 from nspeed.utils.system import cgroup_folders, system_text
 
 ROOT = Path("/")
 # Left for Python and the tokenizer, whose Rust code ends the process if an allocation fails.
 RESERVE = 8 * 10**6
-# A look takes a few reads of /proc, so a step takes one only after this much, or a quarter of what was free.
-_MOST_UNSEEN = 256 * 10**6
+# Pages are kept for reuse. So the cache stops early, or it would leave the next call nothing for its logits.
+_CACHE_RESERVE = 4 * RESERVE
+# A check reads several files of /proc, so the next comes only after this much, or a quarter of what was free.
+_MOST_UNCHECKED = 256 * 10**6
 _STALE_S = 1.0  # Other programs take memory too.
 _NO_LIMIT = 1 << 60  # cgroups v1 spells it as nearly 2**63.
 _ZFS_FIGURES = "proc/spl/kstat/zfs/arcstats"
@@ -68,7 +72,7 @@ def _held(folder: Path) -> int:
     return max(0, (_number(folder, "memory.current", "memory.usage_in_bytes") or 0) - cached)
 
 
-def _physical_rooms() -> Iterator[tuple[int, str]]:
+def _physical_budgets() -> Iterator[tuple[int, str]]:
     machine = _numbers(ROOT / "proc/meminfo")
     swap = machine.get("SwapFree", 0)
     if "MemAvailable" in machine:
@@ -84,7 +88,7 @@ def _physical_rooms() -> Iterator[tuple[int, str]]:
         yield free + (swap if may_swap is None else min(swap, may_swap)), f"the container's limit of {size_text(limit)}"
 
 
-def _address_rooms() -> Iterator[tuple[int, str]]:
+def _address_budgets() -> Iterator[tuple[int, str]]:
     limits = system_text(ROOT / "proc/self/limits")
     for title, usage, command in _RLIMITS:
         if limit := re.search(rf"^{title}\s+(\d+)", limits, re.MULTILINE):
@@ -95,26 +99,77 @@ def free_memory(reserve: int = RESERVE, *, physical: bool = False) -> MemoryBudg
     """The tightest limit, if any is known. `physical` leaves out those on addresses, which a mapped file has met."""
     if os.environ.get("NSPEED_MEMORY_CHECK", "").lower() in ("0", "off"):
         return None
-    rooms = [*_physical_rooms(), *(() if physical else _address_rooms())]
-    return min((MemoryBudget(max(0, nbytes - reserve), limit) for nbytes, limit in rooms), default=None)
+    budgets = [*_physical_budgets(), *(() if physical else _address_budgets())]
+    return min((MemoryBudget(max(0, nbytes - reserve), limit) for nbytes, limit in budgets), default=None)
 
 
-class MemoryMonitor:
-    """Tells whether more memory can be had, and looks at the system only now and then."""
+class MemoryGuard:
+    """Refuses a step whose KV pages, buffers or logits would not fit into memory, before any of them is made."""
 
-    def __init__(self) -> None:
-        self._unseen, self._stale_at = 0, 0.0
+    def __init__(self, token_bytes: int, memory_dtype: str) -> None:
+        """`token_bytes` is what the buffers of a step take for each of its tokens."""
+        self.widest_step = 0  # The buffers already hold this many tokens.
+        self._token_bytes = token_bytes
+        self._smaller_cache = "" if memory_dtype in ("int8", "fp8_e5m2") else ", or memory_dtype int8"
+        self._unchecked, self._stale_at = 0, 0.0
+        self._reclaim: Callable[[], Callable[[], bool] | None] = lambda: None
 
-    def shortage(self, nbytes: int, reserve: int = RESERVE) -> MemoryBudget | None:
+    def reclaim_with(self, method: Callable[[], bool]) -> None:
+        """`method` gives up some pages, if it can. Its owner holds the engine, so a weak reference avoids a cycle."""
+        self._reclaim = weakref.WeakMethod(method)
+
+    def reclaim(self) -> bool:
+        """Have the prefix cache give up some pages, and tell whether it had any."""
+        method = self._reclaim()
+        return method is not None and method()
+
+    def check_context(self, pages: PagePool[Any], tokens: int) -> None:
+        """Only a warning: pages are made on demand, and the context may never fill."""
+        nbytes = 0 if pages.window else pages_for(tokens) * pages.program.page_bytes
+        if (room := free_memory()) and nbytes > room.nbytes:
+            _log.warning(
+                "A context of %s tokens is too large for memory: it takes %s when full, and %s. "
+                "A text that outgrows the memory will end with an error. Use a shorter context%s.",
+                f"{tokens:,}",
+                size_text(nbytes),
+                room,
+                self._smaller_cache,
+            )
+
+    def check_logits(self, tokens: int, vocab_size: int) -> None:
+        nbytes = tokens * vocab_size * 4
+        if room := self._shortage(nbytes, RESERVE):
+            raise OutOfMemoryError(
+                f"The logits of {tokens:,} tokens are too large for memory: they need {size_text(nbytes)}, and {room}. "
+                "Ask for fewer at a time."
+            )
+
+    def check_step(self, pages: PagePool[Any], new_pages: int, tokens: int, context: int, sequences: int) -> None:
+        """The step has `tokens` tokens, and its sequences grow to `context` in all. The pool's lock must be held."""
+        buffers = max(0, tokens - self.widest_step) * self._token_bytes
+        while True:
+            cache = max(0, new_pages - pages.spare_pages) * pages.program.page_bytes
+            if (room := self._shortage(cache + buffers, _CACHE_RESERVE if cache else RESERVE)) is None:
+                break
+            if not (cache and self.reclaim()):
+                what = "A context of" if sequences == 1 else f"A batch of {sequences} texts with"
+                smaller = "a smaller prompt_chunk" if buffers > cache else f"fewer tokens{self._smaller_cache}"
+                raise OutOfMemoryError(
+                    f"{what} {context:,} tokens is too large for memory: it needs {size_text(cache + buffers)} more, "
+                    f"and {room}. Use {'a smaller batch, ' * (sequences > 1)}{smaller}."
+                )
+        self.widest_step = max(self.widest_step, tokens)
+
+    def _shortage(self, nbytes: int, reserve: int) -> MemoryBudget | None:
         """The limit that `nbytes` would break. If there is none, they count as taken."""
-        if not nbytes or (nbytes <= self._unseen and time.monotonic() < self._stale_at):
-            self._unseen -= nbytes
+        if not nbytes or (nbytes <= self._unchecked and time.monotonic() < self._stale_at):
+            self._unchecked -= nbytes
             return None
         room, self._stale_at = free_memory(reserve), time.monotonic() + _STALE_S
         if room is not None and nbytes > room.nbytes:
-            self._unseen = 0
+            self._unchecked = 0
             return room
-        self._unseen = _MOST_UNSEEN if room is None else min(_MOST_UNSEEN, (room.nbytes - nbytes) // 4)
+        self._unchecked = _MOST_UNCHECKED if room is None else min(_MOST_UNCHECKED, (room.nbytes - nbytes) // 4)
         return None
 
 

@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 from nspeed.errors import InputError
 from nspeed.formats.source import Floats
-from nspeed.runtime.base_engine import SequenceInput
 from nspeed.runtime.cache.kv_cache import CachedSequence
 from nspeed.runtime.cache.prefix_cache import PrefixCache
 from nspeed.runtime.decoding.sampling import log_total
 from nspeed.runtime.engine import Engine
+from nspeed.runtime.runner import SequenceInput
 from nspeed.runtime.scheduler import Job, Scheduler, StepRequest
 
 # Long inputs fill a step by themselves, so running more of them at once would only cost cache memory.
@@ -45,12 +45,12 @@ def likelihoods(
             engine.checked(ending)
         kept = tuple(engine.checked(context[-room:]))
         # Where rope depends on the length, only continuations of one length see the same context.
-        groups[kept, max(0, len(ending) - 1) if engine.depends_on_length else 0].append(index)
+        groups[kept, max(0, len(ending) - 1) if engine.rope else 0].append(index)
 
     longest = min(engine.context_length, max((len(context) + len(ending) for context, ending in pairs), default=1))
     at_once = max(1, min(batch_size, _CACHED_TOKENS // longest))
     # In sorted order, the context that shares most with the next one is among the latest.
-    prefixes = PrefixCache(engine, 0 if engine.depends_on_length else 2 * longest)
+    prefixes = PrefixCache(engine, 0 if engine.rope else 2 * longest)
     scheduler, rows = Scheduler(engine), max(1, _STEP_ROWS // at_once)
     results = [Likelihood(0.0, True)] * len(pairs)
 

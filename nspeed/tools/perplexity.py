@@ -21,9 +21,9 @@ from nspeed.errors import InputError, OptionError
 from nspeed.formats.source import Floats, Progress
 from nspeed.paths import PathLike
 from nspeed.quantize.calibration.text import framing
-from nspeed.runtime.base_engine import SequenceInput
 from nspeed.runtime.engine import Engine
 from nspeed.runtime.model import Model
+from nspeed.runtime.runner import SequenceInput
 from nspeed.runtime.tokenizer.tokenizer import Tokenizer
 from nspeed.utils.system import thread_count
 from nspeed.utils.validation import refuses_unknown_options, whole_number

@@ -4,11 +4,10 @@ import numpy as np
 from fuzz.seed_graphs import BLANK, BOUNDARY, LEADER, OPENER
 
 import nspeed
+from nspeed import ir
 from nspeed.api.load import open_model_file
-from nspeed.runtime.base_engine import SequenceInput
-from nspeed.runtime.cache.kv_cache import CachedSequence
 from nspeed.runtime.engine import CACHE_TYPES, Engine
-from nspeed.runtime.runner import CrossAttentionContext
+from nspeed.runtime.runner import CrossAttentionContext, SequenceInput
 from nspeed.tools.inspect import graph_lines, inspect_model
 
 # On both sides of what makes a tile, a page and a span.
@@ -17,7 +16,7 @@ _LENGTHS = [1, 2, 3, 5] * 20 + [9] * 10 + [33] * 4 + [49, 260]
 
 def _prompt(rng, engine):
     ids = [rng.randrange(engine.known_tokens) for _ in range(min(rng.choice(_LENGTHS), engine.context_length - 2))]
-    return [LEADER, LEADER, BLANK, BOUNDARY, OPENER, *ids] if engine.attention_mask else ids or [0]
+    return [LEADER, LEADER, BLANK, BOUNDARY, OPENER, *ids] if engine.decoder.attention_mask else ids or [0]
 
 
 def _rows(count, width):
@@ -51,12 +50,12 @@ def _other_entries(engine, graph, ids):
     for name in engine.towers.keys() & graph.entries.keys():
         width = _width(graph.entries[name], "features")
         engine.run_tower(name, _rows(len(ids), width) if width else np.array(ids))
-    for name, entry in graph.variants.items():
-        variant, look = engine.variant(name), None
-        if variant.sources:
-            look = CrossAttentionContext(CachedSequence(variant.sources), 3, True)
-            variant.store(look.source, _rows(3, _width(entry, "source")))
-        engine.step([SequenceInput(CachedSequence(variant.pages), ids, look=look)])
+    for name, entry in graph.of_kind(ir.EntryKind.MODALITY_DECODER).items():
+        decoder, context = engine.modality_decoder(name), None
+        if decoder.sources:
+            context = CrossAttentionContext(decoder.new_source(), 3, True)
+            decoder.store(context.source, _rows(3, _width(entry, "source")))
+        engine.step([SequenceInput(decoder.new_sequence(), ids, cross_attention=context)])
 
 
 def _as_a_user(rng, path, ids):

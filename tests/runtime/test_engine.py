@@ -11,8 +11,8 @@ import pytest
 
 import nspeed
 from nspeed.formats.model_file import ModelFile
-from nspeed.runtime.base_engine import SequenceInput
 from nspeed.runtime.engine import CACHE_TYPES, Engine
+from nspeed.runtime.runner import SequenceInput
 from nspeed.utils.system import pinning_order
 from support.checkpoints import reference_logits
 from support.kernels import ISAS
@@ -177,7 +177,7 @@ def test_copying_part_of_a_page_keeps_its_first_tokens(f32_file, memory_dtype, t
     source, target = engine.new_sequence(), engine.new_sequence()
     engine.extend(source, TOKENS[:tokens])
     engine.extend(target, TOKENS[100 : 100 + tokens])
-    engine.pages.program.copy_page(source.pages[0], target.pages[0], tokens)
+    engine.pages.program.copy_page(source.block_table[0], target.block_table[0], tokens)
     np.testing.assert_array_equal(engine.extend(target, [5]), engine.extend(source, [5]))
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from nspeed import ir
-from nspeed.runtime.base_engine import SequenceInput
+from nspeed.runtime.runner import SequenceInput
 from support.graphs import engine_for
 
 

@@ -11,8 +11,8 @@ from nspeed.formats.save import save_model
 from nspeed.formats.source import ModelSource, Tensor
 from nspeed.formats.weights.ggml_blocks import BLOCK_FORMATS
 from nspeed.formats.weights.weight_format import Tiled
-from nspeed.runtime.base_engine import SequenceInput
 from nspeed.runtime.engine import Engine
+from nspeed.runtime.runner import SequenceInput
 from nspeed.tools.inspect import inspect_model
 from support.graphs import interpret
 from support.transforms import quantized, random_transform

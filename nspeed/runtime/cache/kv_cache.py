@@ -1,14 +1,19 @@
-"""The paged KV cache: which sequence uses which page. A page that is shared is copied before it is written.
+"""The paged KV cache. A *page* is vLLM's block, and a sequence lists its pages in its *block table*.
 
-Layers with a sliding window have pages of their own, which a sequence can give up once the window has passed them.
+Sequences share pages, copy-on-write. Layers with a sliding window have pages of their own, which a sequence can give
+up once the window has passed them.
 """
 
 from __future__ import annotations
 
 import copy
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
 from threading import RLock
+from typing import Any, Generic, Protocol, Self, TypeVar
 
-from nspeed import _native
+from nspeed import _native, ir
 from nspeed.errors import Error
 from nspeed.utils.forks import after_fork, fork_error, is_orphaned
 from nspeed.utils.validation import whole_number
@@ -17,19 +22,36 @@ PAGE_TOKENS = _native.PAGE_TOKENS
 _GONE = -1
 
 
-class PagePool:
-    """Counts each page's users. Pages are made on demand, and kept for reuse until the model is closed.
+class PageStorage(Protocol):
+    """What holds the pages' memory: a native program, or the ONNX engine's arrays."""
+
+    @property
+    def window(self) -> int: ...
+    @property
+    def page_bytes(self) -> int: ...
+    @property
+    def state_bytes(self) -> int: ...
+    def add_page(self, windowed: bool, /) -> int: ...
+    def copy_page(self, source: int, target: int, tokens: int, /) -> None: ...
+
+
+Storage = TypeVar("Storage", bound=PageStorage)
+
+
+class PagePool(Generic[Storage]):
+    """The block allocator. It counts references to pages, makes them on demand, and keeps free ones for reuse.
 
     Ctrl-C can land after any call, and a chat goes on afterwards. So a page is counted before a sequence lists it and
     unlisted before it is given back: at worst, it then stays out of use.
     """
 
-    def __init__(self, program: _native.Program, beside: PagePool | None = None) -> None:
+    def __init__(self, program: Storage, beside: PagePool[Any] | None = None) -> None:
         # Also held while the program runs, so programs that share their threads share it.
         self.lock: RLock = beside.lock if beside else RLock()
-        self._program: _native.Program | None = program
+        self._program: Storage | None = program
         self.window = program.window  # The widest of any layer, or 0.
-        self._whole = 0
+        self.page_bytes = max(1, program.page_bytes)  # Never 0, even without attention, since budgets divide by it.
+        self._whole = 0  # How many pages have been made for the layers without a window.
         self._users: dict[int, int] = {}
         self._windowed: dict[int, bool] = {}
         self._free: dict[bool, list[int]] = {False: [], True: []}
@@ -46,7 +68,7 @@ class PagePool:
         self._fork_cause = cause
 
     @property
-    def program(self) -> _native.Program:
+    def program(self) -> Storage:
         if self._program is None:
             raise Error("The model has been closed. Load it again.")
         if self._fork_cause:
@@ -59,12 +81,12 @@ class PagePool:
 
     @property
     def whole_pages_in_use(self) -> int:
-        """Without those of the layers with a window. Times the program's `page_bytes`, it bounds the memory of both."""
+        """Without the pages of sliding-window layers. Times `page_bytes`, it bounds the memory of both kinds."""
         return self._whole - len(self._free[False])
 
     @property
     def spare_pages(self) -> int:
-        """Those that can be taken without making any."""
+        """How many pages can be taken without making a new one."""
         return len(self._free[False])
 
     def take(self, windowed: bool = False) -> int:
@@ -101,11 +123,11 @@ class PagePool:
 class CachedSequence:
     """The keys and values of one sequence's first `length` tokens. Call `release` when it is done with."""
 
-    def __init__(self, pool: PagePool) -> None:
+    def __init__(self, pool: PagePool[Any]) -> None:
         self.pool = pool
-        self.pages: list[int] = []
-        self._recent: list[int] = []  # The pages of the layers with a window, but for the first `_passed`.
-        self._passed = 0
+        self.block_table: list[int] = []
+        self._window_pages: list[int] = []  # The pages of the sliding-window layers, without the passed ones.
+        self._passed = 0  # How many pages at the start the window has passed and given up.
         self.length = 0
 
     @property
@@ -114,8 +136,8 @@ class CachedSequence:
         return self.length
 
     @property
-    def window_pages(self) -> list[int]:
-        return [_GONE] * self._passed + self._recent
+    def window_block_table(self) -> list[int]:
+        return [_GONE] * self._passed + self._window_pages
 
     def reach(self, length: int) -> int:
         """How many of the first `length` tokens it can go back to: all, or none if `slide` gave up their window."""
@@ -129,9 +151,9 @@ class CachedSequence:
         """A sequence with the same past, or the `reach` of `length`, which shares its pages with this one."""
         with self.pool.lock:
             child = copy.copy(self)
-            child.pages, child._recent = list(self.pages), list(self._recent)
+            child.block_table, child._window_pages = list(self.block_table), list(self._window_pages)
             length = self.length if length is None else whole_number("length", length, 0, self.length)
-            self.pool.share(child.pages + child._recent)
+            self.pool.share(child.block_table + child._window_pages)
             child.truncate(length)
         return child
 
@@ -141,8 +163,8 @@ class CachedSequence:
             self.length = self.reach(whole_number("length", length, 0, self.length))
             kept = pages_for(self.length)
             self._passed = min(self._passed, kept)
-            dropped = self.pages[kept:] + self._recent[kept - self._passed :]
-            self.pages, self._recent = self.pages[:kept], self._recent[: kept - self._passed]
+            dropped = self.block_table[kept:] + self._window_pages[kept - self._passed :]
+            self.block_table, self._window_pages = self.block_table[:kept], self._window_pages[: kept - self._passed]
             self.pool.give_back(dropped)
 
     def release(self) -> None:
@@ -153,11 +175,8 @@ class CachedSequence:
         passed = self._first_needed(self.length - PAGE_TOKENS) - self._passed
         if passed > 0:
             with self.pool.lock:
-                dropped, self._recent, self._passed = (
-                    self._recent[:passed],
-                    self._recent[passed:],
-                    self._passed + passed,
-                )
+                dropped, kept = self._window_pages[:passed], self._window_pages[passed:]
+                self._window_pages, self._passed = kept, self._passed + passed
                 self.pool.give_back(dropped)
 
     def _first_needed(self, length: int) -> int:
@@ -165,9 +184,9 @@ class CachedSequence:
 
     def make_room(self, tokens: int) -> None:
         """Make sure that the next tokens have pages of their own. The caller holds the pool's lock."""
-        self._extend(self.pages, self.length, tokens, windowed=False)
+        self._extend(self.block_table, self.length, tokens, windowed=False)
         if self.pool.window:
-            self._extend(self._recent, self.length - self._passed * PAGE_TOKENS, tokens, windowed=True)
+            self._extend(self._window_pages, self.length - self._passed * PAGE_TOKENS, tokens, windowed=True)
 
     def _extend(self, pages: list[int], length: int, tokens: int, *, windowed: bool) -> None:
         last, filled = divmod(length, PAGE_TOKENS)
@@ -177,5 +196,43 @@ class CachedSequence:
             pages.append(self.pool.take(windowed))
 
 
+@dataclass(frozen=True)
+class RopeLengths:
+    """The lengths past which a model's RoPE changes its frequencies, and so which cached keys suit which sequence.
+
+    LongRoPE has one set of frequencies up to its threshold and another past it, so a sequence that crosses is run
+    again. Dynamic NTK scaling has a new set for every length past its threshold. Running everything again for each
+    token would make the cache useless, so there a token keeps the frequencies of its first run, as in transformers.
+    """
+
+    long: frozenset[int] = frozenset()
+    dynamic: frozenset[int] = frozenset()
+
+    @classmethod
+    def of(cls, nodes: Sequence[ir.Node]) -> Self:
+        scaled = [node.attrs for node in nodes if node.op == "rope_angles" and node.attrs.get("long_after")]
+        return cls(
+            frozenset(attrs["long_after"] for attrs in scaled if attrs.get("long_frequencies")),
+            frozenset(attrs["long_after"] for attrs in scaled if not attrs.get("long_frequencies")),
+        )
+
+    def __bool__(self) -> bool:
+        """Whether the frequencies depend on the length at all."""
+        return bool(self.long or self.dynamic)
+
+    def last_alike(self, length: int) -> float:
+        """The greatest length that has this one's frequencies. Lengths that agree in it can share keys and steps."""
+        return min([self.next_switch(length), *(max(length, threshold) for threshold in self.dynamic)])
+
+    def next_switch(self, length: int) -> float:
+        """How long a sequence of this length can grow before LongRoPE makes it run again."""
+        return min((threshold for threshold in self.long if threshold >= length), default=math.inf)
+
+
 def pages_for(tokens: int) -> int:
     return -(-tokens // PAGE_TOKENS)
+
+
+# MOVING
+CachedSequence.pages = property(lambda self: self.block_table)
+CachedSequence.window_pages = property(lambda self: self.window_block_table)

@@ -1,22 +1,34 @@
-"""Keeps the pages of recent sequences, so that a prompt which begins like one of them skips that part."""
+"""Prefix caching: keeps the pages of recent sequences, so that a prompt which begins like one skips that part."""
 
 import copy
 from collections.abc import Hashable, Sequence
 from threading import Lock
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from nspeed.errors import OptionError
-from nspeed.runtime.cache.kv_cache import CachedSequence, pages_for
+from nspeed.runtime.cache.kv_cache import CachedSequence, PagePool, RopeLengths, pages_for
 from nspeed.runtime.cache.tracked_sequence import TrackedSequence
-from nspeed.runtime.engine import Engine
 from nspeed.utils.forks import after_fork
 from nspeed.utils.validation import is_integer
 
 _DEFAULT_BYTES = 512 * 10**6
 _MOST_ENTRIES = 64  # Each lookup compares the prompt with all of them.
+
+
+class CacheOwner(Protocol):
+    """What the prefix cache needs of an engine."""
+
+    pages: PagePool[Any]
+    rope: RopeLengths
+    context_length: int
+    shares_scales: bool
+
+    @property
+    def encoder(self) -> object: ...
+    def new_sequence(self) -> CachedSequence: ...
 
 
 class _Entry(NamedTuple):
@@ -54,16 +66,16 @@ class _Store:
 class PrefixCache:
     """`budget` is a number of tokens, False for none, or True for the latest sequence and a fixed amount of memory.
 
-    `horizon` is the length of the sequence that keys are made for, on which RoPE may depend.
+    `final_length` is the length of the sequence that keys are made for, on which RoPE may depend.
     """
 
-    def __init__(self, engine: Engine, budget: bool | int) -> None:
+    def __init__(self, engine: CacheOwner, budget: bool | int) -> None:
         self._state_pages = 0.0  # What a recurrent state counts for.
         if budget is True:
-            # Where tokens share scales, reuse changes the output, so it takes a budget.
+            # Where tokens share activation scales, reuse changes the output, so it needs an explicit budget.
             self._longest = 0 if engine.shares_scales else engine.context_length
-            most_pages = _DEFAULT_BYTES // max(1, engine.pages.program.page_bytes)
-            self._state_pages = engine.pages.program.state_bytes / max(1, engine.pages.program.page_bytes)
+            most_pages = _DEFAULT_BYTES // engine.pages.page_bytes
+            self._state_pages = engine.pages.program.state_bytes / engine.pages.page_bytes
         elif budget is False or (is_integer(budget) and budget >= 0):
             self._longest, most_pages = int(budget), pages_for(int(budget))
         else:
@@ -82,19 +94,19 @@ class PrefixCache:
         view._salt = salt
         return view
 
-    def _group(self, horizon: int) -> Hashable:
-        return self._salt, self._engine.rope.last_alike(horizon)
+    def _group(self, final_length: int) -> Hashable:
+        return self._salt, self._engine.rope.last_alike(final_length)
 
-    def find(self, tokens: Sequence[int], horizon: int = 0) -> CachedSequence:
+    def find(self, tokens: Sequence[int], final_length: int = 0) -> CachedSequence:
         """A new sequence that holds as many of the first tokens as are kept, which may be none."""
-        wanted, group = np.array(tokens, np.int64), self._group(horizon)
+        wanted, group = np.array(tokens, np.int64), self._group(final_length)
         with self._pool.lock, self._store.busy:
             own = [entry for entry in self._store.entries if entry.group == group]
             matches = [(entry.sequence.reach(shared_length(entry.tokens, wanted)), entry) for entry in own]
             length, best = max(matches, key=lambda match: match[0], default=(0, None))
             return best.sequence.fork(length) if best and length else self._engine.new_sequence()
 
-    def keep(self, tokens: Sequence[int], sequence: CachedSequence, horizon: int = 0) -> None:
+    def keep(self, tokens: Sequence[int], sequence: CachedSequence, final_length: int = 0) -> None:
         """Remember that the sequence begins with these tokens. It stays the caller's to release."""
         kept = np.array(tokens[: sequence.reach(min(len(tokens), self._longest))], np.int64)
         if not len(kept):
@@ -103,7 +115,7 @@ class PrefixCache:
             # This thread may be inside already: the garbage collector can end a dropped stream at any line.
             if not self._store.busy.locked():
                 with self._store.busy:
-                    self._add(_Entry(self._group(horizon), kept, sequence.fork(len(kept))))
+                    self._add(_Entry(self._group(final_length), kept, sequence.fork(len(kept))))
 
     def _add(self, new: _Entry) -> None:
         entries: list[_Entry] = []
@@ -126,7 +138,7 @@ class PrefixCache:
             entry.sequence.release()
 
     def _fit(self, entries: list[_Entry]) -> bool:
-        pages = {(entry.sequence.pool, page) for entry in entries for page in entry.sequence.pages}
+        pages = {(entry.sequence.pool, page) for entry in entries for page in entry.sequence.block_table}
         tracked = (entry.sequence for entry in entries if isinstance(entry.sequence, TrackedSequence))
         states = {state for sequence in tracked for state in sequence.snapshots.states.values()}
         return len(pages) + len(states) * self._state_pages <= self._store.most_pages

@@ -13,8 +13,8 @@ from dataclasses import dataclass, field
 from nspeed import _native
 from nspeed.runtime.cache.kv_cache import PAGE_TOKENS, PagePool
 
-# A step that wants no more logits than this may be checking guesses, after any of which the sequence may be cut.
-_MOST_GUESSES = 8
+# A step that wants at most this many logits may be speculative decoding, which can cut the sequence after any of them.
+_MOST_DRAFT_TOKENS = 8
 _WIDEST_SPACING = 4096
 
 
@@ -29,12 +29,12 @@ class State:
 
 
 class StatePool:
-    def __init__(self, pages: PagePool) -> None:
+    def __init__(self, pages: PagePool[_native.Program]) -> None:
         self._pages = pages
         self._made = 0
         self._free: list[int] = []
         # At this spacing, the states that are kept for good take no more memory than the pages between them.
-        program: _native.Program = pages.program
+        program = pages.program
         self.spacing = min(PAGE_TOKENS * -(-program.state_bytes // max(1, program.page_bytes)), _WIDEST_SPACING)
 
     @property
@@ -69,7 +69,7 @@ class Snapshots:
         new = {end, *range(past - past % spacing + spacing, end, spacing)}
         if logits == 1 and tokens > 1:
             new.add(bookmark)
-        elif logits <= _MOST_GUESSES:
+        elif logits <= _MOST_DRAFT_TOKENS:
             new.update(range(end + 1 - logits, end))
         kept = {seen: state for seen, state in self.states.items() if seen in (past, bookmark) or seen % spacing == 0}
         return Snapshots(kept | {seen: pool.take() for seen in sorted(new)}, bookmark)

@@ -1,4 +1,4 @@
-"""A sequence of a model that needs more than its own keys and values: states, special tokens or an encoded source."""
+"""A sequence that needs more than its keys and values: recurrent states, an attention mask or an encoded source."""
 
 from collections.abc import Sequence
 
@@ -9,11 +9,11 @@ from nspeed.runtime.cache.recurrent_state import Snapshots, StatePool
 
 
 class TrackedSequence(CachedSequence):
-    """What it adds is replaced and never changed, so forks share it. The source stays its maker's to release."""
+    """Its marks and snapshots are immutable, so forks can share them. Whoever made the source releases it."""
 
     def __init__(
         self,
-        pool: PagePool,
+        pool: PagePool[_native.Program],
         states: StatePool | None,
         attention_mask: AttentionMask | None,
         source: CachedSequence | None,
@@ -40,13 +40,13 @@ class TrackedSequence(CachedSequence):
             self.snapshots = self.snapshots.up_to(self.length)
 
     def complete(self, request: _native.Request, ids: Sequence[int], logits: int) -> None:
-        """Tell a step's request the rest. What this notes about the new tokens counts once the length has grown."""
+        """Add the source, the mask and the states to a request. The new marks and states count once `length` grows."""
         past = self.length
         if self._source:
-            request.set_source(self._source.pages, self._source.length)
+            request.set_source(self._source.block_table, self._source.length)
         if self._attention_mask:
             self._marks = (*(mark for mark in self._marks if mark[0] < past), *self._attention_mask.marks(ids, past))
-            self._attention_mask.describe(request, self._marks, range(past, past + len(ids)))
+            self._attention_mask.apply(request, self._marks, range(past, past + len(ids)))
         if self._states:
             self.snapshots = self.snapshots.up_to(past).after(self._states, past, len(ids), logits)
             states = self.snapshots.states

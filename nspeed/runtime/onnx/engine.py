@@ -10,23 +10,34 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import accumulate
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
-from nspeed import _native
 from nspeed.errors import Error, InputError, ModelFileError, OptionError
 from nspeed.formats.source import Floats, Metadata
-from nspeed.runtime.base_engine import BaseEngine, SequenceInput
-from nspeed.runtime.cache.kv_cache import PAGE_TOKENS, CachedSequence, PagePool, pages_for
+from nspeed.runtime.cache.kv_cache import PAGE_TOKENS, CachedSequence, PagePool, RopeLengths, pages_for
+from nspeed.runtime.engine import BaseEngine
+from nspeed.runtime.memory import MemoryGuard
 from nspeed.runtime.onnx import layout
-from nspeed.runtime.rope_lengths import RopeLengths
+from nspeed.runtime.runner import SequenceInput
 from nspeed.utils.extras import require
 from nspeed.utils.forks import after_fork
 from nspeed.utils.validation import whole_number
 
+log = logging.getLogger("nspeed")
+
+CPU = "CPUExecutionProvider"
+_FATAL_ONLY = 4  # Its errors reach us as exceptions, and would be printed a second time.
+_ERRORS = 3  # But only its log says why a provider did not start.
+_HEAVY_OPS = {"FusedGemm", "FusedMatMul", "Gemm", "MatMul", "MatMulNBits"}
+MOST_CACHED_VALUES = 1 << 23  # For each token. The largest models have 1.3 million.
+MOST_WIDTH = 1 << 22
+
 
 class PageStore:
+    """The KV pages, in NumPy arrays. Each step gathers them into the dense past tensors that the graph takes."""
+
     window = 0  # The graph masks what a window has passed, and the pages stay.
     state_bytes = 0
 
@@ -57,7 +68,7 @@ class PageStore:
         table = np.zeros((len(sequences), pages), np.intp)
         for row, sequence in zip(table, sequences, strict=True):
             used = pages_for(sequence.length)
-            row[:used] = sequence.pages[:used]
+            row[:used] = sequence.block_table[:used]
         past = {}
         for name, array in self._arrays.items():
             heads, _, _, size = array.shape
@@ -68,17 +79,11 @@ class PageStore:
     def append(self, sequences: Sequence[CachedSequence], present: Mapping[str, Floats], count: int) -> None:
         """Store the last `count` places of each tensor after each sequence's length."""
         places = np.array([sequence.length for sequence in sequences])[:, None] + np.arange(count)
-        pages = np.array([np.take(one.pages, row // PAGE_TOKENS) for one, row in zip(sequences, places, strict=True)])
+        pages = np.array(
+            [np.take(one.block_table, row // PAGE_TOKENS) for one, row in zip(sequences, places, strict=True)]
+        )
         for name, array in self._arrays.items():
             array[:, pages, places % PAGE_TOKENS] = present[name][:, :, -count:].swapaxes(0, 1)
-
-
-log = logging.getLogger("nspeed")
-
-CPU = "CPUExecutionProvider"
-_FATAL_ONLY = 4  # Its errors reach us as exceptions, and would be printed a second time.
-_ERRORS = 3  # But only its log says why a provider did not start.
-_HEAVY_OPS = {"FusedGemm", "FusedMatMul", "Gemm", "MatMul", "MatMulNBits"}
 
 
 def open_session(path: Path, provider: object, options: Mapping[str, object] | None, threads: int) -> Any:
@@ -141,12 +146,9 @@ def _check_placement(session: Any, name: str) -> None:
         log.warning("%s does not take these ops, which run on the CPU: %s.", name, ", ".join(heavy))
 
 
-MOST_CACHED_VALUES = 1 << 23  # For each token. The largest models have 1.3 million.
-MOST_WIDTH = 1 << 22
-
-
 class OnnxEngine(BaseEngine):
     memory_dtype = "f32"
+    pages: PagePool[PageStore]
 
     def __init__(
         self,
@@ -176,8 +178,8 @@ class OnnxEngine(BaseEngine):
             self.rope = self._rope_lengths()
         self.embedding_size = layout.size(metadata, layout.EMBEDDING_KEY)
         self.known_tokens = layout.size(metadata, layout.KNOWN_TOKENS_KEY)
-        pages = PagePool(cast(_native.Program, PageStore(shapes)))
-        super().__init__(pages, layout.size(metadata, layout.CONTEXT_KEY), context_length, prompt_chunk)
+        longest, guard = layout.size(metadata, layout.CONTEXT_KEY), MemoryGuard(0, self.memory_dtype)
+        super().__init__(PagePool(PageStore(shapes)), guard, longest, context_length, prompt_chunk)
         after_fork(self._after_fork)
 
     def _after_fork(self) -> None:
@@ -210,53 +212,54 @@ class OnnxEngine(BaseEngine):
     def _misshapen(self) -> ModelFileError:
         return ModelFileError(f"{self._path} lacks the inputs and outputs that ns-export gave it. Export again.")
 
-    def step(self, feeds: Sequence[SequenceInput], out: Floats | None = None, hidden: Floats | None = None) -> Floats:
-        """Feeds with equally many tokens run as one batch."""
-        if len({id(feed.sequence) for feed in feeds if feed.sequence.pool is self.pages}) != len(feeds):
+    def step(self, inputs: Sequence[SequenceInput], out: Floats | None = None, hidden: Floats | None = None) -> Floats:
+        """Inputs with equally many tokens run as one batch."""
+        if len({id(one.sequence) for one in inputs if one.sequence.pool is self.pages}) != len(inputs):
             raise InputError("Each sequence of a step must belong to this model, and appear only once.")
-        if any(feed.embeddings is not None for feed in feeds):
+        if any(one.embeddings is not None for one in inputs):
             raise OptionError("An ONNX export takes only tokens. Run the model file for inputs_embeds.")
         with self.pages.lock:
-            store = cast(PageStore, self.pages.program)
+            store = self.pages.program
             batches: dict[int, list[int]] = defaultdict(list)
-            for index, feed in enumerate(feeds):
-                count = len(self.checked(feed.token_ids, feed.sequence.length))
-                whole_number("logits", feed.logits, 0, count)
+            for index, one in enumerate(inputs):
+                count = len(self.checked(one.token_ids, one.sequence.length))
+                whole_number("logits", one.logits, 0, count)
                 batches[count].append(index)
-            starts = list(accumulate((feed.logits for feed in feeds), initial=0))
+            starts = list(accumulate((one.logits for one in inputs), initial=0))
             out = np.empty((starts[-1], self.vocab_size), np.float32) if out is None else out
             for indices in batches.values():
-                results = self._run(store, [feeds[index] for index in indices])
+                results = self._run(store, [inputs[index] for index in indices])
                 for target, rows in zip((out, hidden), results, strict=True):
                     for index, own in zip(indices, rows, strict=True):
                         if target is not None:
-                            target[starts[index] : starts[index + 1]] = own[len(own) - feeds[index].logits :]
-            for feed in feeds:
-                feed.sequence.length += len(feed.token_ids)
+                            target[starts[index] : starts[index + 1]] = own[len(own) - inputs[index].logits :]
+            for one in inputs:
+                one.sequence.length += len(one.token_ids)
         return out
 
-    def _run(self, store: PageStore, feeds: Sequence[SequenceInput]) -> tuple[Floats, Floats]:
-        sequences, count = [feed.sequence for feed in feeds], len(feeds[0].token_ids)
+    def _run(self, store: PageStore, batch: Sequence[SequenceInput]) -> tuple[Floats, Floats]:
+        sequences, count = [one.sequence for one in batch], len(batch[0].token_ids)
         lengths = np.array([sequence.length for sequence in sequences], np.int64)
         pages = pages_for(int(lengths.max()))
-        mask = np.ones((len(feeds), pages * PAGE_TOKENS + count), np.int64)
+        mask = np.ones((len(batch), pages * PAGE_TOKENS + count), np.int64)
         mask[:, :-count] = np.arange(pages * PAGE_TOKENS) < lengths[:, None]
         inputs: dict[str, Any] = {layout.PAST + name: past for name, past in store.read(sequences, pages).items()}
-        inputs[layout.TOKENS] = np.array([feed.token_ids for feed in feeds], np.int64)
+        inputs[layout.TOKENS] = np.array([one.token_ids for one in batch], np.int64)
         inputs[layout.MASK] = mask
-        inputs[layout.KEPT_ROWS] = np.array([max(1, *(feed.logits for feed in feeds))], np.int64)
+        inputs[layout.KEPT_ROWS] = np.array([max(1, *(one.logits for one in batch))], np.int64)
         if self.rope:
-            inputs[layout.FINAL_LENGTH] = lengths + count + [feed.remaining for feed in feeds]
+            inputs[layout.FINAL_LENGTH] = lengths + count + [one.remaining for one in batch]
         wanted = [layout.LOGITS, layout.HIDDEN, *(layout.PRESENT + name for name in self._cached)]
         started = time.perf_counter()
         with explained(f"{self.isa} failed to run the export"):
             logits, hidden, *present = self._session.run(wanted, inputs)
-        self._record([self.isa], [time.perf_counter() - started])
+        if self._profile is not None:
+            self._profile[self.isa] += time.perf_counter() - started
         # ONNX Runtime does not hold a graph to the shapes that it declares.
         kept = int(inputs[layout.KEPT_ROWS][0])
         pasts = [inputs[layout.PAST + name].shape for name in self._cached]
-        expected: list[tuple[int, ...]] = [(len(feeds), kept, width) for width in (self.vocab_size, self.hidden_size)]
-        expected += [(batch, heads, places + count, size) for batch, heads, places, size in pasts]
+        expected: list[tuple[int, ...]] = [(len(batch), kept, width) for width in (self.vocab_size, self.hidden_size)]
+        expected += [(rows, heads, places + count, size) for rows, heads, places, size in pasts]
         if [getattr(one, "shape", None) for one in (logits, hidden, *present)] != expected:
             raise self._misshapen()
         for sequence in sequences:

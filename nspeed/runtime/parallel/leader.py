@@ -22,7 +22,7 @@ from nspeed.formats.model_file import ModelFile
 from nspeed.runtime.parallel.messages import Drop, Load, Run, fingerprint
 from nspeed.runtime.parallel.process_group import ProcessGroup
 from nspeed.runtime.parallel.rank import Rank
-from nspeed.runtime.runner import Programs
+from nspeed.runtime.programs import Programs
 from nspeed.utils.forks import after_fork, fork_error
 
 

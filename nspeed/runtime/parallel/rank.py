@@ -14,35 +14,33 @@ from nspeed.runtime.lowering import NativeWeights, lower
 from nspeed.runtime.parallel.messages import Drop, Load, Run, fingerprint
 from nspeed.runtime.parallel.process_group import ProcessGroup
 from nspeed.runtime.parallel.sharding import Split
-from nspeed.runtime.runner import ProgramBuilder, Programs, compile_programs
+from nspeed.runtime.programs import ProgramBuilder
 
 
 class Rank(ProgramBuilder):
+    """Compiles this rank's shard of the decoder and the encoder."""
+
     def __init__(
         self, team: ProcessGroup, file: ModelFile, order: Load, new_program: Callable[..., _native.Program]
     ) -> None:
-        self._team, self._file, self._order, self._new_program = team, file, order, new_program
+        self._team, self._new_program = team, new_program
         self._threads = team.thread_count(order.threads)
-        self._weights = dict(file.weights)
+        self._stored = dict(file.weights)  # Planning adds the shards.
+        weights = NativeWeights(self._stored, interleave=order.interleave)
+        super().__init__(file, weights, order.isa, self._threads, order.cache_type)
 
-    def compile(self) -> Programs:
-        order = self._order
-        weights = NativeWeights(self._weights, interleave=order.interleave)
-        return compile_programs(self._file, weights, order.isa, self._threads, order.cache_type, self)
-
-    def plan(
+    def _plan(
         self, nodes: Sequence[ir.Node], widths: Sequence[int], output: int, operand: Callable[[str], Hashable]
     ) -> Plan:
-        shapes = {name: weight.shape for name, weight in self._file.weights.items()}
-        split = Split(nodes, widths, output, shapes, self._team.rank, self._team.ranks)
-        new = {name: share for name, share in split.shares.items() if name not in self._weights}
-        self._weights.update(load_shares(self._file.weights, new, self._threads))
-        return super().plan(split.nodes, split.widths, split.output, operand)
+        split = Split(nodes, widths, output, self._shapes, self._team.rank, self._team.ranks)
+        new = {name: share for name, share in split.shares.items() if name not in self._stored}
+        self._stored.update(load_shares(self._file.weights, new, self._threads))
+        return super()._plan(split.nodes, split.widths, split.output, operand)
 
-    def program(self, plan: Plan, weights: NativeWeights, *arguments: object) -> _native.Program:
+    def _program(self, plan: Plan, *arguments: object) -> _native.Program:
         program = self._new_program(*arguments, plan.buffer_widths)
         program.vote(self._team.channel)
-        return lower(plan, weights, program, self._team.channel)
+        return lower(plan, self._weights, program, self._team.channel)
 
 
 class Follower:

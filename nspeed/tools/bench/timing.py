@@ -11,13 +11,13 @@ from typing import Any
 import numpy as np
 
 from nspeed.formats.source import Floats
-from nspeed.runtime.base_engine import SequenceInput
 from nspeed.runtime.cache.kv_cache import CachedSequence
 from nspeed.runtime.engine import Engine
 from nspeed.runtime.model import Model
 from nspeed.runtime.multimodal.inputs import MultimodalInputs
 from nspeed.runtime.multimodal.options import ARGUMENTS, GivenMedia, check_options
 from nspeed.runtime.multimodal.processor import Joined
+from nspeed.runtime.runner import SequenceInput
 
 
 def _laps(times: list[float]) -> list[float]:
@@ -37,7 +37,7 @@ class Batch:
         self._random = np.random.default_rng()
         self._sequences = [(attachments or engine).new_sequence() for _ in range(size)]
         for sequence in self._sequences if depth else ():
-            engine.extend(sequence, self._tokens(depth), logits=0, look=self._look)
+            engine.extend(sequence, self._tokens(depth), logits=0, cross_attention=self._look)
 
     def _tokens(self, count: int) -> list[int]:
         tokens: list[int] = self._random.integers(self.engine.vocab_size, size=count).tolist()
@@ -70,7 +70,7 @@ class Batch:
             times = [time.perf_counter()]
             for _ in range(count):
                 feeds = [
-                    SequenceInput(sequence, [token], look=self._look)
+                    SequenceInput(sequence, [token], cross_attention=self._look)
                     for sequence, token in zip(sequences, tokens, strict=True)
                 ]
                 tokens = self.engine.step(feeds).argmax(axis=1).tolist()

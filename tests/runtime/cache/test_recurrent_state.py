@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import nspeed
-from nspeed.runtime.base_engine import SequenceInput
+from nspeed.runtime.runner import SequenceInput
 from support.hybrids import write_jamba
 from support.published_passes import write_yuan
 
@@ -24,7 +24,7 @@ def model(path):
     with nspeed.load(path, threads=1) as model:
         yield model
         model.reset_cache()
-        assert model.engine.pages.pages_in_use == model.engine.states.states_in_use == 0
+        assert model.engine.pages.pages_in_use == model.engine.decoder.states.states_in_use == 0
 
 
 @pytest.fixture(scope="module")
@@ -83,7 +83,7 @@ def test_speculation_is_lossless(model, fresh, tmp_path):
 
 def test_a_prefix_is_reused_up_to_its_latest_state(model, fresh):
     first = model.generate(TEXT[:200], **THIRTY)
-    spacing = model.engine.states.spacing
+    spacing = model.engine.decoder.states.spacing
     for prompt, reused in [
         (TEXT[:200] + first.token_ids + TEXT[:5], 229),
         (TEXT[:150] + TEXT[:5], 150 // spacing * spacing),
@@ -107,6 +107,6 @@ def test_states_take_no_more_memory_than_the_pages_between_them(model):
     engine.extend(sequence, TEXT[:200])
     for token in TEXT[200:]:
         engine.extend(sequence, [token])
-    kept_for_good, program = engine.states.states_in_use - 3, engine.pages.program
+    kept_for_good, program = engine.decoder.states.states_in_use - 3, engine.pages.program
     assert kept_for_good * program.state_bytes <= engine.pages.pages_in_use * program.page_bytes
     sequence.release()

@@ -13,7 +13,7 @@ from nspeed.formats.weights.codes import Codes
 from nspeed.formats.weights.quantized import QuantizedTensor
 from nspeed.formats.weights.transforms import InputTransform
 from nspeed.formats.weights.weight_format import Tiled
-from nspeed.runtime.base_engine import SequenceInput
+from nspeed.runtime.runner import SequenceInput
 from support.checkpoints import tiny_checkpoint
 from support.family_cases import TOKENS, all_cases
 

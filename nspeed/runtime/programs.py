@@ -1,0 +1,178 @@
+"""Compiles the entries of a model file, and gives each a runner. All of them share the weights and the threads.
+
+Whatever a decoder computes from the source alone, which is the keys and values of its cross-attention, moves to the
+end of the encoder. That stores them in its own pages, once per prompt, and every beam and sample reads those.
+"""
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from nspeed import _native, ir
+from nspeed.errors import ModelFileError
+from nspeed.formats.model_file import ModelFile
+from nspeed.formats.source import Floats
+from nspeed.runtime.cache.kv_cache import CachedSequence
+from nspeed.runtime.graph import Plan, compile_plan, plan_nodes
+from nspeed.runtime.lowering import NativeWeights, lower
+from nspeed.runtime.runner import Runner, SequenceInput
+
+# Not an entry of the file: the decoder's token table alone, for the text that shares a step with given rows.
+TOKEN_TABLE = "token table"
+_STORED_AT_ONCE = 512
+
+
+def plan_both(
+    graph: ir.Graph, shapes: ir.Shapes, operand: Callable[[str], Hashable], plan: Callable[..., Plan] = plan_nodes
+) -> tuple[Plan, Plan]:
+    """The plans of the encoder and the decoder."""
+    encoder, decoder = graph.entries[ir.ENCODER], graph.entries[ir.DECODER]
+    nodes, widths, states = list(encoder.nodes), ir.infer_widths(encoder, shapes), encoder.outputs[ir.STATES]
+    rest, rest_widths = list(decoder.nodes), ir.infer_widths(decoder, shapes)
+    crossings = [index for index, node in enumerate(rest) if node.op == "cross_attention"]
+    for number, index in enumerate(crossings):
+        q, k, v = rest[index].inputs
+        moved: dict[int, int] = {}
+        for one in sorted(ir.ancestors(decoder.nodes, (k, v))):
+            node = replace(rest[one], inputs=tuple(moved[source] for source in rest[one].inputs))
+            if node.op == "source":
+                # Each layer has a view of its own. Otherwise all would become one matmul, with a buffer for each.
+                node = ir.Node("slice", (states,), attrs={"start": 0, "stop": widths[states]})
+            moved[one] = len(nodes)
+            nodes.append(node)
+            widths.append(rest_widths[one])
+        nodes.append(ir.Node("store", (moved[k], moved[v]), attrs=rest[index].attrs))
+        widths.append(1)
+        rest[index] = replace(rest[index], inputs=(q,), attrs={**rest[index].attrs, "store": number})
+    return plan(nodes, widths, states, operand), plan(rest, rest_widths, decoder.outputs[ir.LOGITS], operand)
+
+
+def plan_towers(graph: ir.Graph, shapes: ir.Shapes, operand: Callable[[str], Hashable]) -> dict[str, Plan]:
+    entries = graph.of_kind(ir.EntryKind.TOWER)
+    lookups = ir.lookups(graph.entries[ir.DECODER].nodes, "tokens")
+    if entries and lookups:
+        table = ir.Node("embed", (0,), lookups[0].weights, lookups[0].attrs)
+        entries[TOKEN_TABLE] = ir.Entry((ir.Node("tokens"), table), {ir.ROWS: 1})
+    return {name: compile_plan(entry, ir.ROWS, shapes, operand) for name, entry in entries.items()}
+
+
+def _input_width(nodes: Sequence[ir.Node], op: str) -> int:
+    node = ir.find(nodes, op)
+    return int(node.attrs["width"]) if node else 0
+
+
+class Encoder(Runner):
+    """Its sequences are *sources*. Each is run once, whole, and then serves any number of decoder sequences."""
+
+    def __init__(self, plan: Plan, program: _native.Program, graph: ir.Graph, shapes: ir.Shapes) -> None:
+        super().__init__(plan, program, name="encoder")
+        source = next(node for node in graph.entries[ir.DECODER].nodes if node.op == "source")
+        self.start_token: int = source.attrs["start_token"]
+        self.feature_width = _input_width(plan.nodes, "features")  # 0 if it takes tokens.
+        self.most_rows = min(ir.table_sizes(plan.nodes, shapes, "positions"), default=0)
+
+    def new_source(self) -> CachedSequence:
+        return self.new_sequence()
+
+
+class ModalityDecoder(Runner):
+    """The decoder for prompts with images or sounds. `store` computes the keys and values of its cross-attention."""
+
+    def __init__(self, plan: Plan, program: _native.Program, beside: Runner, store: Runner | None) -> None:
+        super().__init__(plan, program, beside)
+        self.sources = store.pages if store else None
+        self._store = store
+
+    def new_source(self) -> CachedSequence:
+        assert self._store
+        return self._store.new_sequence()
+
+    def store(self, source: CachedSequence, rows: Floats) -> None:
+        """Append a tower's rows to a source."""
+        assert self._store
+        for start in range(0, len(rows), _STORED_AT_ONCE):
+            part = np.ascontiguousarray(rows[start : start + _STORED_AT_ONCE])
+            self._store.run([SequenceInput(source, [0] * len(part), 0, embeddings=part)])
+
+    def close(self) -> None:
+        super().close()
+        if self._store:
+            self._store.close()
+
+
+@dataclass(frozen=True)
+class Programs:
+    shapes: ir.Shapes
+    decoder: Runner
+    encoder: Encoder | None = None
+    towers: dict[str, Runner] = field(default_factory=dict)
+    modality_decoders: dict[str, ModalityDecoder] = field(default_factory=dict)
+
+    def table_sizes(self, index_op: str, axis: int = 0) -> list[int]:
+        """The sizes of the embedding tables in the entries that read the prompt's tokens."""
+        runners = [self.decoder, *self.modality_decoders.values()]
+        if self.encoder and not self.encoder.feature_width:
+            runners.append(self.encoder)
+        return [size for one in runners for size in ir.table_sizes(one.plan.nodes, self.shapes, index_op, axis)]
+
+
+class ProgramBuilder:
+    """Compiles a file in one process. Under tensor parallelism, `Rank` overrides `_plan` and `_program`."""
+
+    def __init__(self, file: ModelFile, weights: NativeWeights, isa: str, threads: int, cache_type: str) -> None:
+        self._file, self._weights = file, weights
+        self._settings = isa, threads, _native.CacheType[cache_type]
+        self._shapes = {name: weight.shape for name, weight in file.weights.items()}
+
+    def compile(self) -> Programs:
+        graph, shapes = self._file.graph, self._shapes
+        if (entry := graph.decoder) is None:
+            raise ModelFileError(
+                f"{self._file.path} has no decoder that gives logits; a newer nspeed may run it. Upgrade nspeed."
+            )
+        widths = ir.check_graph(graph, shapes)
+        if graph.encoder:
+            first, plan = plan_both(graph, shapes, self._operand, self._plan)
+            encoder = Encoder(first, self._program(first, *self._settings), graph, shapes)
+            return Programs(shapes, Runner(plan, self._program(plan, encoder.pages.program), encoder), encoder)
+        plan = self._plan(entry.nodes, widths[ir.DECODER], entry.outputs[ir.LOGITS], self._operand)
+        decoder = Runner(plan, self._program(plan, *self._settings))
+        towers = {
+            name: Runner(tower, self._local_program(tower, decoder), decoder, name=name)
+            for name, tower in plan_towers(graph, shapes, self._operand).items()
+        }
+        modality_decoders = {
+            name: self._modality_decoder(one, decoder)
+            for name, one in graph.of_kind(ir.EntryKind.MODALITY_DECODER).items()
+        }
+        return Programs(shapes, decoder, None, towers, modality_decoders)
+
+    def _modality_decoder(self, entry: ir.Entry, beside: Runner) -> ModalityDecoder:
+        store = None
+        if width := _input_width(entry.nodes, "source"):
+            # Its encoder only turns given rows into the keys and values of each cross-attention.
+            given = ir.Entry((ir.Node("features", attrs={"width": width}),), {ir.STATES: 0})
+            first, plan = plan_both(ir.Graph({ir.ENCODER: given, ir.DECODER: entry}, 1), self._shapes, self._operand)
+            beside = store = Runner(first, self._local_program(first, beside), beside)
+        else:
+            plan = compile_plan(entry, ir.LOGITS, self._shapes, self._operand)
+        return ModalityDecoder(plan, self._local_program(plan, beside), beside, store)
+
+    def _local_program(self, plan: Plan, beside: Runner) -> _native.Program:
+        """Only the decoder and the encoder are ever sharded."""
+        return lower(plan, self._weights, _native.Program(beside.pages.program, plan.buffer_widths))
+
+    def _operand(self, name: str) -> Hashable:
+        return self._weights.matrix(name).operand
+
+    def _plan(
+        self, nodes: Sequence[ir.Node], widths: Sequence[int], output: int, operand: Callable[[str], Hashable]
+    ) -> Plan:
+        return plan_nodes(nodes, widths, output, operand)
+
+    def _program(self, plan: Plan, *arguments: Any) -> _native.Program:
+        """`arguments` are those of a native program, without the buffers' widths."""
+        every_argument: list[Any] = [*arguments, plan.buffer_widths]
+        return lower(plan, self._weights, _native.Program(*every_argument))
