@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
+from typing import Any
 
 from nspeed import limits
 from nspeed.errors import ModelFileError
-from nspeed.ir.graph import DECODER, ENCODER, LOGITS, ROWS, STATES, Attribute, Entry, Graph, Node
+from nspeed.ir.graph import DECODER, ENCODER, LOGITS, ROWS, STATES, Entry, Graph, Node
+from nspeed.ir.ops import OPS
 
 
 @dataclass(frozen=True)
@@ -38,20 +40,15 @@ class Builder:
         self.tokens = self.emit("tokens", [])
         self.positions = self.emit("positions", [])
 
-    def emit(
-        self,
-        op: str,
-        inputs: Sequence[Value],
-        weight: str | None = None,
-        bias: str | None = None,
-        **attrs: Attribute | None,
-    ) -> Value:
-        """Append a node, leaving out the weights and attributes that are None."""
-        weights = {role: name for role, name in (("weight", weight), ("bias", bias)) if name is not None}
-        given = {name: value for name, value in attrs.items() if value is not None}
-        return self._add(Node(op, tuple(value.node for value in inputs), weights, given))
-
-    def _add(self, node: Node) -> Value:
+    def emit(self, op: str, inputs: Sequence[Value], **named: Any) -> Value:
+        """Append a node. The op's definition sorts `named` into weights and attributes, and None is left out."""
+        definition, weights, attrs = OPS[op], {}, {}
+        for name, value in named.items():
+            if value is not None and name in definition.weights:
+                weights[name] = value
+            elif value is not None:
+                attrs[name] = definition.attrs[name](value)  # NumPy's numbers become those that JSON has.
+        node = Node(op, tuple(value.node for value in inputs), weights, attrs)
         # Another tool's file can ask for any number of heads and layers, so this cannot wait for the finished graph.
         self._count += 1
         self._listed += len(node.inputs) + sum(len(value) for value in node.attrs.values() if isinstance(value, list))
@@ -64,24 +61,24 @@ class Builder:
         return Value(self, len(self._nodes) - 1)
 
     def embed(self, indices: Value, weight: str, *, factor: float | None = None) -> Value:
-        """`factor` multiplies the table's rows. Unlike `scale`, it spares rows that are given in place of tokens."""
-        return self.emit("embed", [indices], weight, factor=None if factor is None else float(factor))
+        """`factor` multiplies the table's rows. Unlike `scale`, it skips embeddings given in place of tokens."""
+        return self.emit("embed", [indices], weight=weight, factor=factor)
 
     def features(self, width: int) -> Value:
         """The row that the caller gives for each token, such as an image's patch or a few frames of sound."""
-        return self.emit("features", [], width=int(width))
+        return self.emit("features", [], width=width)
 
     def linear(self, x: Value, weight: str, bias: str | None = None) -> Value:
-        return self.emit("linear", [x], weight, bias)
+        return self.emit("linear", [x], weight=weight, bias=bias)
 
     def rms_norm(self, x: Value, weight: str, *, eps: float, head_dim: int | None = None) -> Value:
         """With `head_dim`, each head is normalised by itself, and the weight is as wide as one head or as all."""
-        return self.emit("norm", [x], weight, eps=float(eps), center=False, head_dim=head_dim)
+        return self.emit("norm", [x], weight=weight, eps=eps, center=False, head_dim=head_dim)
 
     def layer_norm(
         self, x: Value, weight: str, bias: str | None = None, *, eps: float, head_dim: int | None = None
     ) -> Value:
-        return self.emit("norm", [x], weight, bias, eps=float(eps), center=True, head_dim=head_dim)
+        return self.emit("norm", [x], weight=weight, bias=bias, eps=eps, center=True, head_dim=head_dim)
 
     def split(self, x: Value, widths: Sequence[int]) -> list[Value]:
         """Cut `x` into consecutive runs of columns."""
@@ -92,8 +89,8 @@ class Builder:
         return self.emit("concat", parts)
 
     def head_linear(self, x: Value, weight: str) -> Value:
-        """A weight of [heads, outputs, inputs] multiplies the start of each head, whose rest precedes the product."""
-        return self.emit("head_linear", [x], weight)
+        """For MLA: a weight of [heads, outputs, inputs] multiplies each head's start. The head's rest goes first."""
+        return self.emit("head_linear", [x], weight=weight)
 
     def experts(
         self,
@@ -106,20 +103,14 @@ class Builder:
         scoring: str = "softmax",
         groups: tuple[int, int, int] | None = None,
     ) -> Value:
-        """The sum of the `used` gated MLPs that score best, each times its score.
+        """A mixture of experts (MoE): the sum of the top `used` gated MLPs, each times its score.
 
         `weights` names the router, gate, up and down, and may name a bias. `groups` is how many groups of experts
         there are, how many of them a token may use, and by how many of its best experts a group is judged.
         """
-        limits = dict(zip(("groups", "groups_used", "group_top"), groups, strict=True)) if groups else {}
-        attrs: dict[str, Attribute] = {
-            "kind": activation,
-            "used": int(used),
-            "scoring": scoring,
-            "normalize": normalize,
-            **limits,
-        }
-        return self._add(Node("experts", (x.node,), dict(weights), attrs))
+        attrs = {"kind": activation, "used": used, "scoring": scoring, "normalize": normalize}
+        grouping = dict(zip(("groups", "groups_used", "group_top"), groups, strict=True)) if groups else {}
+        return self.emit("experts", [x], **weights, **attrs, **grouping)
 
     def rope_angles(
         self,
@@ -131,7 +122,7 @@ class Builder:
         dynamic_factor: float | None = None,
         positions: Value | None = None,
     ) -> Value:
-        """The cosines and sines of position x frequency, times `magnitude`; make it once for all layers.
+        """RoPE's cosines and sines of position x frequency, times `magnitude`. Make them once for all layers.
 
         A sequence longer than `long_after` uses `long_frequencies`, or dynamic NTK scaling by `dynamic_factor`.
         """
@@ -139,23 +130,23 @@ class Builder:
             "rope_angles",
             [positions or self.positions],
             frequencies=[float(value) for value in frequencies],
-            magnitude=float(magnitude),
-            long_after=None if long_after is None else int(long_after),
+            magnitude=magnitude,
+            long_after=long_after,
             long_frequencies=None if long_frequencies is None else [float(value) for value in long_frequencies],
-            dynamic_factor=None if dynamic_factor is None else float(dynamic_factor),
+            dynamic_factor=dynamic_factor,
         )
 
     def infill_positions(self, blanks: Sequence[int]) -> list[Value]:
         """For tokens that fill in a blank of the prefix: the position in the text, and the one within the blank."""
-        return [self.emit("infill_positions", [], axis=axis, blanks=list(blanks)) for axis in (0, 1)]
+        return [self.emit("infill_positions", [], axis=axis, blanks=blanks) for axis in (0, 1)]
 
     def prefix_positions(self) -> list[Value]:
         """For attention with `prefix_of`: the position among the tokens after the prefix, and 1 inside it, else 0."""
         return [self.emit("prefix_positions", [], axis=axis) for axis in (0, 1)]
 
     def rope(self, x: Value, angles: Value, *, head_dim: int, interleaved: bool) -> Value:
-        """Turn the first values of each head, in pairs (2i, 2i + 1) if interleaved, else (i, i + pairs)."""
-        return self.emit("rope", [x, angles], head_dim=int(head_dim), interleaved=interleaved)
+        """RoPE on the first values of each head, in pairs (2i, 2i + 1) if interleaved, else (i, i + pairs)."""
+        return self.emit("rope", [x, angles], head_dim=head_dim, interleaved=interleaved)
 
     def attention(
         self,
@@ -176,25 +167,25 @@ class Builder:
         restart_after: int | None = None,
         prefix_of: int | None = None,
     ) -> Value:
-        """Attention over the sequence's cache. The heads of V may have another size than those of Q and K.
+        """Attention over the sequence's KV cache, with GQA. The heads of V may have another size than Q's and K's.
 
-        A query sees `window` positions, itself included. Its scores are scaled, then capped softly, and then fall by
-        its head's `alibi` slope for each position of distance. `buckets` names the row of `bias` to add at each offset.
+        A sliding `window` counts the query's own position. The scaled scores get the soft cap, and then ALiBi with a
+        slope for each head. For T5's relative position bias, `buckets` names the row of `bias` at each offset.
 
-        The tokens before the first `prefix_before` all see each other, and none sees back past a `restart_after`.
-        A run of `prefix_of` at the start all see each other too.
+        The rest set the attention mask, by token ids. The tokens before the first `prefix_before` all see each other,
+        as does a run of `prefix_of` at the start, and no token sees back past a `restart_after`.
         """
         return self.emit(
             "attention",
             [q, k, v],
             bias=bias,
-            heads=int(heads),
-            kv_heads=int(kv_heads),
-            scale=float(scale),
-            window=None if window is None else int(window),
-            softcap=None if softcap is None else float(softcap),
+            heads=heads,
+            kv_heads=kv_heads,
+            scale=scale,
+            window=window,
+            softcap=softcap,
             alibi=None if alibi is None else [float(slope) for slope in alibi],
-            buckets=None if buckets is None else list(buckets),
+            buckets=buckets,
             causal=None if causal else False,
             prefix_before=prefix_before,
             restart_after=restart_after,
@@ -203,30 +194,30 @@ class Builder:
 
     def cross_attention(self, q: Value, k: Value, v: Value, *, heads: int, kv_heads: int, scale: float) -> Value:
         """K and V are made from the value of `encoder`, and each query sees all of their rows."""
-        return self.emit("cross_attention", [q, k, v], heads=int(heads), kv_heads=int(kv_heads), scale=float(scale))
+        return self.emit("cross_attention", [q, k, v], heads=heads, kv_heads=kv_heads, scale=scale)
 
     def unfold(self, x: Value, taps: int) -> Value:
-        """Each token's row after those of the `taps` - 1 before it. A linear map of this is a causal convolution."""
-        return self.emit("unfold", [x], taps=int(taps))
+        """The rows of the last `taps` tokens side by side. A linear map of this is a causal convolution."""
+        return self.emit("unfold", [x], taps=taps)
 
     def conv(self, x: Value, weight: str, bias: str | None = None) -> Value:
-        """A causal convolution of each column by itself."""
-        return self.emit("conv", [x], weight, bias)
+        """A causal depthwise convolution."""
+        return self.emit("conv", [x], weight=weight, bias=bias)
 
-    def scan(self, x: Value, step: Value, b: Value, c: Value, *, rates: str, skip: str) -> Value:
-        """Mamba's selective scan, whose A and D are `rates` and `skip`. `step` is taken before its softplus."""
-        return self._add(Node("scan", (x.node, step.node, b.node, c.node), {"rates": rates, "skip": skip}))
+    def scan(self, x: Value, delta: Value, b: Value, c: Value, *, rates: str, skip: str) -> Value:
+        """Mamba's selective scan, whose A and D are `rates` and `skip`. `delta` is taken before its softplus."""
+        return self.emit("scan", [x, delta, b, c], rates=rates, skip=skip)
 
     def scale(self, x: Value, factor: float) -> Value:
-        return x if factor == 1 else self.emit("scale", [x], factor=float(factor))
+        return x if factor == 1 else self.emit("scale", [x], factor=factor)
 
     def softcap(self, x: Value, cap: float) -> Value:
-        """cap * tanh(x / cap)"""
-        return self.emit("softcap", [x], limit=float(cap))
+        """The soft cap: cap * tanh(x / cap)."""
+        return self.emit("softcap", [x], limit=cap)
 
     def clamp(self, x: Value, limit: float) -> Value:
         """Cut values off at -limit and limit."""
-        return self.emit("clamp", [x], limit=float(limit))
+        return self.emit("clamp", [x], limit=limit)
 
     def activation(self, x: Value, kind: str) -> Value:
         return self.emit("activation", [x], kind=kind)
@@ -240,7 +231,7 @@ class Builder:
         """Finish the encoder, and begin a decoder with tokens of its own. Returns the states as that reads them."""
         self._entries[ENCODER] = Entry(tuple(self._nodes), {STATES: states.node})
         self._begin()
-        return self.emit("source", [], width=int(width), start_token=int(start_token))
+        return self.emit("source", [], width=width, start_token=start_token)
 
     def decoder(self, logits: Value, context_length: int) -> Graph:
         """Finish the graph with the entry point that maps tokens to logits."""

@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import TypeAlias
 
 from nspeed.errors import ModelFileError
 from nspeed.ir.ops import INTERNAL_OPS, OPS, Attrs, Op, Shapes, WeightUse
@@ -16,8 +15,6 @@ ENCODER = "encoder"
 LOGITS = "logits"
 STATES = "states"
 ROWS = "rows"
-
-Attribute: TypeAlias = bool | int | float | str | list[float]
 
 
 @dataclass(frozen=True)

@@ -62,12 +62,12 @@ class Sharding(Enum):
     """How tensor parallelism divides an op among the ranks."""
 
     REPLICATED = auto()  # Every rank computes all of it from whole inputs, which is right for any op.
-    ELEMENTWISE = auto()  # A column needs only the same column of each input, and there are no weights.
+    ELEMENTWISE = auto()  # A column needs only the same column of each input, and that entry of each vector.
     WITHIN_HEADS = auto()  # With the attribute head_dim, a head needs only the same head of the first input.
     VIEW = auto()  # The columns of its input from the attribute start on.
     MATRIX_ROWS = auto()  # A rank has some rows of each matrix, and those entries of each vector.
-    STACKED_HEADS = auto()  # A rank has some matrices of the stack.
-    ATTENTION_HEADS = auto()  # A rank has some of the heads, and the KV heads that they read.
+    STACKED_HEADS = auto()  # A rank has some matrices of the stack "weight".
+    ATTENTION_HEADS = auto()  # A rank has some of the attribute heads, and their kv_heads, of the inputs Q, K and V.
     EXPERT_ROWS = auto()  # A rank has some rows of every expert.
     VOCABULARY = auto()  # A rank has some rows of a token table.
 

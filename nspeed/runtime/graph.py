@@ -6,9 +6,15 @@ from dataclasses import dataclass, field, replace
 from typing import TypeAlias
 
 from nspeed import ir
-from nspeed.ir import Node, Shapes, output_heads
+from nspeed.ir import Node
 
-CURVES = ("activation", "softcap", "clamp")
+# Tells, by a weight's name, the form in which its kernel takes its input. Weights that agree can share a matmul.
+Operand: TypeAlias = Callable[[str], Hashable]
+
+# The ops that the kernels take as a ScaledActivation.
+_ACTIVATION_OPS = ("activation", "softcap", "clamp")
+# Each task of a matmul searches the products for its own, so their number must stay small.
+_MAX_PRODUCTS = 64
 
 
 @dataclass(frozen=True)
@@ -33,9 +39,9 @@ class Single:
 
 @dataclass(frozen=True)
 class Attention(Single):
-    """Attention that normalises and turns Q and K itself. With rope, its node has the angles as a fourth input."""
+    """Attention with the QK norm and RoPE inside. With RoPE, its node has the angles as a fourth input."""
 
-    interleaved: bool | None  # None without rope.
+    interleaved: bool | None  # None without RoPE.
     q_norm: Node | None
     k_norm: Node | None
 
@@ -50,11 +56,11 @@ class Experts(Single):
 
 @dataclass(frozen=True)
 class Product:
-    """out = curve(linear(x)) * scale * factor(x) + addend"""
+    """out = activation(linear(x)) * scale * factor(x) + addend"""
 
     linear: Node
     out: int
-    curve: Node | None = None  # One of CURVES.
+    activation: Node | None = None
     scale: float = 1.0
     factor: Node | None = None
     addend: int | None = None
@@ -85,11 +91,13 @@ class Matmul:
         return "matmul " + "+".join(name.removesuffix(".weight").rpartition(".")[2] for name in names)
 
 
-Step: TypeAlias = Single | Matmul
+FusedOp: TypeAlias = Single | Matmul
 
 
 @dataclass(frozen=True)
-class Place:
+class BufferView:
+    """The columns of a buffer that hold a value."""
+
     buffer: int
     offset: int
     width: int
@@ -100,13 +108,13 @@ class Plan:
     """Values are numbered as `nodes`. Buffer 0 is the output."""
 
     nodes: tuple[Node, ...]
-    steps: tuple[Step, ...]
+    steps: tuple[FusedOp, ...]
     selected: frozenset[int]  # The values that have a row only for each token whose logits are wanted.
-    places: Mapping[int, Place]
+    views: Mapping[int, BufferView]
     buffer_widths: tuple[int, ...]
 
     @property
-    def fused_ops(self) -> tuple[Step, ...]:
+    def fused_ops(self) -> tuple[FusedOp, ...]:
         return self.steps
 
     @property
@@ -117,52 +125,38 @@ class Plan:
     @property
     def head(self) -> Matmul | None:
         """The product that gives the logits. Its input keeps its buffer to the end of the step."""
-        return output_head(self.steps)
-
-    def table_sizes(self, shapes: Shapes, index_op: str, axis: int = 0) -> list[int]:
-        return table_sizes(self.nodes, shapes, index_op, axis)
+        return _output_head(self.fused_ops)
 
 
-def table_sizes(nodes: Sequence[Node], shapes: Shapes, index_op: str, axis: int = 0) -> list[int]:
-    """The rows, or the columns, of each table that tokens or positions are looked up in."""
-    return [
-        shapes[node.attrs.get("table", node.weights["weight"])][axis]  # A rank holds a part of the "table".
-        for node in nodes
-        if node.op == "embed" and nodes[node.inputs[0]].op == index_op
-    ]
-
-
-def output_head(steps: Sequence[Step]) -> Matmul | None:
-    return next((step for step in reversed(steps) if isinstance(step, Matmul) and step.is_head), None)
-
-
-# Inputs of the step, and views: nothing runs for them.
-_FREE_OPS = ("tokens", "positions", "infill_positions", "prefix_positions", "source_reached", "slice")
-# Each task of a matmul searches the products for its own.
-_MOST_PRODUCTS = 64
+def _output_head(fused_ops: Sequence[FusedOp]) -> Matmul | None:
+    return next((op for op in reversed(fused_ops) if isinstance(op, Matmul) and op.is_head), None)
 
 
 class _Fuser:
-    def __init__(self, nodes: Sequence[Node], operand: Callable[[str], Hashable]) -> None:
+    def __init__(self, nodes: Sequence[Node], operand: Operand) -> None:
         self.nodes = nodes
         self.operand = operand
         self.absorbed: set[int] = set()
-        self.users: dict[int, list[int]] = defaultdict(list)
+        self.readers: dict[int, list[int]] = defaultdict(list)
         for index, node in enumerate(nodes):
             for source in node.inputs:
-                self.users[source].append(index)
-        # The values that some reader takes as they are. Matrices can apply a norm on their way.
-        self.needed_whole = {source for node in nodes if node.op not in ("linear", "experts") for source in node.inputs}
+                self.readers[source].append(index)
+        # A matmul or the experts can normalise their input themselves. These values have another kind of reader.
+        self.must_be_stored = {
+            source for node in nodes if node.op not in ("linear", "experts") for source in node.inputs
+        }
 
-    def is_private(self, index: int, op: str) -> bool:
+    def has_one_reader(self, index: int, op: str) -> bool:
         """Whether the node is an `op` that only one other node reads, so that its value need not be stored."""
-        return self.nodes[index].op == op and len(self.users[index]) == 1
+        return self.nodes[index].op == op and len(self.readers[index]) == 1
 
-    def next_node(self, index: int, *ops: str) -> int | None:
-        """The one node that reads this value, if it is one of `ops` and no other step has taken it."""
-        users = self.users[index]
+    def only_reader(self, index: int, *ops: str) -> int | None:
+        """The one node that reads this value, if it is one of `ops` and no other fused op has taken it."""
+        readers = self.readers[index]
         return (
-            users[0] if len(users) == 1 and self.nodes[users[0]].op in ops and users[0] not in self.absorbed else None
+            readers[0]
+            if len(readers) == 1 and self.nodes[readers[0]].op in ops and readers[0] not in self.absorbed
+            else None
         )
 
     def other_input(self, binary: int, known: int) -> int:
@@ -176,28 +170,28 @@ class _Fuser:
         """A linear node, with as much of the work after it as its epilogue can do."""
         product = Product(self.nodes[index], index)
         self.absorbed.add(index)
-        if (curve := self.next_node(index, *CURVES)) is not None:
-            product = replace(product, out=curve, curve=self.nodes[curve])
-            self.absorbed.add(curve)
-        if (scale := self.next_node(product.out, "scale")) is not None:
+        if (activation := self.only_reader(index, *_ACTIVATION_OPS)) is not None:
+            product = replace(product, out=activation, activation=self.nodes[activation])
+            self.absorbed.add(activation)
+        if (scale := self.only_reader(product.out, "scale")) is not None:
             product = replace(product, out=scale, scale=self.nodes[scale].attrs["factor"])
             self.absorbed.add(scale)
-        if (mul := self.next_node(product.out, "mul")) is not None:
+        if (mul := self.only_reader(product.out, "mul")) is not None:
             factor = self.other_input(mul, product.out)
-            is_free = self.is_private(factor, "linear") and factor not in self.absorbed
+            is_free = self.has_one_reader(factor, "linear") and factor not in self.absorbed
             if is_free and self.input_key(self.nodes[factor]) == self.input_key(product.linear):
                 product = replace(product, out=mul, factor=self.nodes[factor])
                 self.absorbed.update((mul, factor))
-        if (add := self.next_node(product.out, "add")) is not None:
+        if (add := self.only_reader(product.out, "add")) is not None:
             product = replace(product, out=add, addend=self.other_input(add, product.out))
             self.absorbed.add(add)
         return product
 
-    def matmuls(self, has_head: bool) -> list[Step]:
+    def matmuls(self, has_head: bool) -> list[FusedOp]:
         linears = [index for index, node in enumerate(self.nodes) if node.op == "linear"]
-        heads = output_heads(self.nodes) if has_head and not ir.find(self.nodes, "store") else set()
+        heads = ir.output_heads(self.nodes) if has_head and not ir.find(self.nodes, "store") else set()
         # Gates go first, so that each finds its up projection still free.
-        linears.sort(key=lambda index: self.next_node(index, "activation") is None)
+        linears.sort(key=lambda index: self.only_reader(index, "activation") is None)
         groups: dict[tuple[Hashable, bool, int | None], list[Product]] = defaultdict(list)
         for index in linears:
             if index not in self.absorbed:
@@ -206,9 +200,9 @@ class _Fuser:
                 alone = None if product.addend is None else index
                 groups[self.input_key(product.linear), index in heads, alone].append(product)
         return [
-            self.matmul(products[start : start + _MOST_PRODUCTS], is_head)
+            self.matmul(products[start : start + _MAX_PRODUCTS], is_head)
             for (_, is_head, _), products in groups.items()
-            for start in range(0, len(products), _MOST_PRODUCTS)
+            for start in range(0, len(products), _MAX_PRODUCTS)
         ]
 
     def matmul(self, products: list[Product], is_head: bool) -> Matmul:
@@ -216,25 +210,25 @@ class _Fuser:
 
     def before_norm(self, x: int) -> tuple[int, Node | None]:
         """The value before a norm, and that norm, if all that read it can apply it; or else the value itself."""
-        if self.nodes[x].op != "norm" or x in self.needed_whole:
+        if self.nodes[x].op != "norm" or x in self.must_be_stored:
             return x, None
         self.absorbed.add(x)
         return self.nodes[x].inputs[0], self.nodes[x]
 
-    def experts(self, index: int) -> Step:
+    def experts(self, index: int) -> FusedOp:
         node, out, factor = self.nodes[index], index, 1.0
         x, norm = self.before_norm(node.inputs[0])
         self.absorbed.add(index)
-        if (scale := self.next_node(out, "scale")) is not None:
+        if (scale := self.only_reader(out, "scale")) is not None:
             out, factor = scale, self.nodes[scale].attrs["factor"]
             self.absorbed.add(scale)
-        if (add := self.next_node(out, "add")) is None:
+        if (add := self.only_reader(out, "add")) is None:
             return Experts(replace(node, inputs=(x,)), out, norm, factor)
         self.absorbed.add(add)
         return Experts(replace(node, inputs=(x, self.other_input(add, out))), add, norm, factor)
 
-    def turned_alike(self, q: int, k: int, head_dim: int) -> bool:
-        if not (self.is_private(q, "rope") and self.is_private(k, "rope")):
+    def have_same_rope(self, q: int, k: int, head_dim: int) -> bool:
+        if not (self.has_one_reader(q, "rope") and self.has_one_reader(k, "rope")):
             return False
         q_rope, k_rope = self.nodes[q], self.nodes[k]
         is_same = q_rope.inputs[1] == k_rope.inputs[1] and q_rope.attrs == k_rope.attrs
@@ -242,17 +236,17 @@ class _Fuser:
 
     def head_norm(self, x: int, head_dim: int) -> tuple[int, Node | None]:
         """The value before a norm of each head, and that norm; or else the value itself."""
-        if not self.is_private(x, "norm") or self.nodes[x].attrs.get("head_dim") != head_dim:
+        if not self.has_one_reader(x, "norm") or self.nodes[x].attrs.get("head_dim") != head_dim:
             return x, None
         self.absorbed.add(x)
         return self.nodes[x].inputs[0], self.nodes[x]
 
-    def attention(self, index: int) -> Step:
-        """Attention with the rope of Q and K inside, if they are turned alike, and the norms before that."""
+    def attention(self, index: int) -> FusedOp:
+        """Attention with RoPE inside, if Q and K have the same RoPE, and with the QK norm before that."""
         node = self.nodes[index]
         (q, k, *rest), head_dim, interleaved = node.inputs, node.attrs["head_dim"], None
         self.absorbed.add(index)
-        if self.turned_alike(q, k, head_dim):
+        if self.have_same_rope(q, k, head_dim):
             self.absorbed.update((q, k))
             interleaved = self.nodes[q].attrs["interleaved"]
             (q, angles), k = self.nodes[q].inputs, self.nodes[k].inputs[0]
@@ -260,44 +254,41 @@ class _Fuser:
         (q, q_norm), (k, k_norm) = self.head_norm(q, head_dim), self.head_norm(k, head_dim)
         return Attention(replace(node, inputs=(q, k, *rest)), index, interleaved, q_norm, k_norm)
 
-    def added_norm(self, index: int) -> Step | None:
-        """A norm whose result goes into the residual."""
-        if (add := self.next_node(index, "add")) is None:
+    def added_norm(self, index: int) -> FusedOp | None:
+        """A norm whose result is added to the residual stream."""
+        if (add := self.only_reader(index, "add")) is None:
             return None
         self.absorbed.update((index, add))
         node = self.nodes[index]
         return Single(replace(node, inputs=(node.inputs[0], self.other_input(add, index))), add)
 
 
-def fuse(nodes: Sequence[Node], operand: Callable[[str], Hashable], has_head: bool) -> list[Step]:
-    """Steps in running order. Weights can share a step if `operand` gives the same for their names."""
+def _fuse(nodes: Sequence[Node], operand: Operand, has_head: bool) -> list[FusedOp]:
+    """The fused ops in running order. A node that fits no pattern runs by itself."""
     fuser = _Fuser(nodes, operand)
-    steps = fuser.matmuls(has_head)
-    steps += (fuser.experts(index) for index, node in enumerate(nodes) if node.op == "experts")
-    steps += (fuser.attention(index) for index, node in enumerate(nodes) if node.op == "attention")
-    steps += filter(None, (fuser.added_norm(index) for index, node in enumerate(nodes) if node.op == "norm"))
-    steps += [
+    fused = fuser.matmuls(has_head)
+    fused += (fuser.experts(index) for index, node in enumerate(nodes) if node.op == "experts")
+    fused += (fuser.attention(index) for index, node in enumerate(nodes) if node.op == "attention")
+    fused += filter(None, (fuser.added_norm(index) for index, node in enumerate(nodes) if node.op == "norm"))
+    # Nothing runs for indices, which come with the request, or for a slice, which is a view.
+    fused += [
         Single(node, index)
         for index, node in enumerate(nodes)
-        if index not in fuser.absorbed and node.op not in _FREE_OPS
+        if index not in fuser.absorbed and not node.definition.gives_indices and node.op != "slice"
     ]
-    return sorted(steps, key=lambda step: min(step.writes))
-
-
-# These need every token: they read the step's inputs, or fill the cache.
-_FOR_ALL_TOKENS = ("embed", "features", "rope_angles", "attention", "cross_attention", "store", *ir.RECURRENT_OPS)
+    return sorted(fused, key=lambda op: min(op.writes))
 
 
 @dataclass
-class _Narrowed:
+class _RowSelection:
     """A copy of the graph in which "select" nodes keep only the rows whose logits are wanted. Its result is last."""
 
-    nodes: list[ir.Node] = field(default_factory=list)
+    nodes: list[Node] = field(default_factory=list)
     widths: list[int] = field(default_factory=list)
     selected: set[int] = field(default_factory=set)
     _selections: dict[int, int] = field(default_factory=dict)
 
-    def add(self, node: ir.Node, width: int, is_selected: bool) -> int:
+    def add(self, node: Node, width: int, is_selected: bool) -> int:
         if is_selected:
             self.selected.add(len(self.nodes))
         self.nodes.append(node)
@@ -306,15 +297,15 @@ class _Narrowed:
 
     def selection(self, value: int) -> int:
         if value not in self.selected and value not in self._selections:
-            self._selections[value] = self.add(ir.Node("select", (value,)), self.widths[value], True)
+            self._selections[value] = self.add(Node("select", (value,)), self.widths[value], True)
         return self._selections.get(value, value)
 
 
-def _narrow(nodes: Sequence[ir.Node], widths: Sequence[int], output: int) -> _Narrowed:
-    """Everything after the last attention, the head above all, runs only for the tokens whose logits are wanted."""
+def _select_rows(nodes: Sequence[Node], widths: Sequence[int], output: int) -> _RowSelection:
+    """What follows the last op with state, above all the head, runs only for the tokens whose logits are wanted."""
     live = ir.ancestors(nodes, [output, *(index for index, node in enumerate(nodes) if node.op == "store")])
-    for_all = ir.ancestors(nodes, (index for index in live if nodes[index].op in _FOR_ALL_TOKENS))
-    graph = _Narrowed()
+    for_all = ir.ancestors(nodes, (index for index in live if nodes[index].definition.needs_every_token))
+    graph = _RowSelection()
     renamed: dict[int, int] = {}
     for index in sorted(live):
         node = nodes[index]
@@ -326,56 +317,56 @@ def _narrow(nodes: Sequence[ir.Node], widths: Sequence[int], output: int) -> _Na
         renamed[index] = graph.add(replace(node, inputs=tuple(inputs)), widths[index], index not in for_all)
     result = graph.selection(renamed[output])
     if graph.nodes[result].op == "slice":  # A view cannot be the output buffer.
-        graph.add(ir.Node("activation", (result,), attrs={"kind": "none"}), widths[output], True)
+        graph.add(Node("activation", (result,), attrs={"kind": "none"}), widths[output], True)
     return graph
 
 
-def _place(
-    nodes: Sequence[ir.Node], widths: Sequence[int], steps: Sequence[Step]
-) -> tuple[dict[int, Place], list[int]]:
-    """Give each value a buffer that is free from the step that writes it to the last that reads it or a slice of it."""
+def _assign_buffers(
+    nodes: Sequence[Node], widths: Sequence[int], fused_ops: Sequence[FusedOp]
+) -> tuple[dict[int, BufferView], list[int]]:
+    """Give each value a buffer, from the fused op that writes it to the last that reads it or a slice of it."""
     owners: list[tuple[int, int]] = []  # (the value that owns the memory, the first column within it)
     for index, node in enumerate(nodes):
         owner, offset = owners[node.inputs[0]] if node.op == "slice" else (index, 0)
         owners.append((owner, offset + node.attrs["start"] if node.op == "slice" else 0))
-    last_reads = {owners[value][0]: at for at, step in enumerate(steps) for value in step.reads}
-    if head := output_head(steps):
-        last_reads[owners[head.x][0]] = len(steps)
+    last_reads = {owners[value][0]: at for at, op in enumerate(fused_ops) for value in op.reads}
+    if head := _output_head(fused_ops):
+        last_reads[owners[head.x][0]] = len(fused_ops)
 
     buffer_widths, buffers = [widths[-1]], {len(nodes) - 1: 0}
     free: dict[int, list[int]] = defaultdict(list)
-    for at, step in enumerate(steps):
-        for value in step.writes:
+    for at, op in enumerate(fused_ops):
+        for value in op.writes:
             if value not in buffers:
                 if not free[widths[value]]:
                     free[widths[value]].append(len(buffer_widths))
                     buffer_widths.append(widths[value])
                 buffers[value] = free[widths[value]].pop()
-        for owner in {owners[value][0] for value in step.reads}:
+        for owner in {owners[value][0] for value in op.reads}:
             if last_reads[owner] == at and owner in buffers:
                 free[widths[owner]].append(buffers[owner])
-    places = {
-        index: Place(buffers[owner], offset, widths[index])
+    views = {
+        index: BufferView(buffers[owner], offset, widths[index])
         for index, (owner, offset) in enumerate(owners)
         if owner in buffers
     }
-    return places, buffer_widths
+    return views, buffer_widths
 
 
-def compile_plan(entry: ir.Entry, output: str, shapes: ir.Shapes, operand: Callable[[str], Hashable]) -> Plan:
-    """Plan one output. `operand` tells, by a weight's name, the form in which its kernel takes its input."""
+def compile_plan(entry: ir.Entry, output: str, shapes: ir.Shapes, operand: Operand) -> Plan:
     return plan_nodes(entry.nodes, ir.infer_widths(entry, shapes), entry.outputs[output], operand)
 
 
 def plan_nodes(
-    nodes: Sequence[ir.Node],
+    nodes: Sequence[Node],
     widths: Sequence[int],
     output: int,
-    operand: Callable[[str], Hashable],
+    operand: Operand,
     *,
     has_head: bool = True,
 ) -> Plan:
-    graph = _narrow(nodes, widths, output)
-    steps = fuse(graph.nodes, operand, has_head)
-    places, buffer_widths = _place(graph.nodes, graph.widths, steps)
-    return Plan(tuple(graph.nodes), tuple(steps), frozenset(graph.selected), places, tuple(buffer_widths))
+    """Without `has_head`, as for a part of a model, the last products are not taken for the output head."""
+    graph = _select_rows(nodes, widths, output)
+    fused_ops = _fuse(graph.nodes, operand, has_head)
+    views, buffer_widths = _assign_buffers(graph.nodes, graph.widths, fused_ops)
+    return Plan(tuple(graph.nodes), tuple(fused_ops), frozenset(graph.selected), views, tuple(buffer_widths))

@@ -1,4 +1,4 @@
-"""Turns the steps of a plan into the ops of a native program."""
+"""Turns the fused ops of a plan into the ops of a native program."""
 
 import math
 from collections.abc import Mapping
@@ -6,13 +6,16 @@ from collections.abc import Mapping
 import numpy as np
 
 from nspeed import _native
-from nspeed.errors import OptionError
+from nspeed.errors import ModelFileError, OptionError
 from nspeed.formats.source import Bytes, Floats, matrix_shape
 from nspeed.formats.weights.stored import Loadable
 from nspeed.formats.weights.transforms import InputTransform
 from nspeed.formats.weights.weight_format import DEFAULT_ACTIVATIONS, Plain
-from nspeed.ir import RECURRENT_OPS, Node
-from nspeed.runtime.graph import Attention, Experts, Matmul, Plan, Product, Single, Step
+from nspeed.ir import Node
+from nspeed.runtime.graph import Attention, Experts, Matmul, Plan, Product, Single
+
+# The row of a request's indices that each op reads, as native/ops/op.h numbers them. An axis counts on from there.
+_INDEX_ROWS = {"tokens": 0, "positions": 1, "infill_positions": 2, "prefix_positions": 2, "source_reached": 2}
 
 
 class NativeWeights:
@@ -72,11 +75,11 @@ def _matrix(weight: Loadable, data: Bytes) -> _native.Weight:
     return matrix
 
 
-# As native/ops/op.h numbers them.
-_INDICES = {"tokens": 0, "positions": 1, "infill_positions": 2, "prefix_positions": 2, "source_reached": 2}
+def _no_kernel(node: Node) -> ModelFileError:
+    return ModelFileError(f"The model has the op {node.op!r}, for which this nspeed has no kernel. Upgrade nspeed.")
 
 
-def _curve(node: Node | None) -> tuple[_native.Activation, float]:
+def _activation(node: Node | None) -> tuple[_native.Activation, float]:
     if node is None:
         return _native.Activation.none, 0.0
     return _native.Activation[node.attrs.get("kind", node.op)], node.attrs.get("limit", 0.0)
@@ -97,18 +100,18 @@ class _Lowering:
         return self._channel
 
     def view(self, value: int) -> _native.View:
-        place = self.plan.places[value]
-        return _native.View(place.buffer, place.offset, place.width)
+        view = self.plan.views[value]
+        return _native.View(view.buffer, view.offset, view.width)
 
     def norm(self, node: Node) -> _native.Norm:
         # A weight that all heads share is repeated for each.
-        width = self.plan.places[node.inputs[0]].width
+        width = self.plan.views[node.inputs[0]].width
         weight, bias = np.resize(self.weights.vector(node.weights["weight"]), width), self.weights.bias(node)
         bias = None if bias is None else np.resize(bias, width)
         return _native.Norm(weight, bias, node.attrs["eps"], node.attrs["center"], node.attrs.get("head_dim", 0))
 
     def product(self, product: Product) -> _native.Product:
-        activation, limit = _curve(product.curve)
+        activation, limit = _activation(product.activation)
         return _native.Product(
             self.weights.matrix(product.linear.weights["weight"]),
             self.weights.bias(product.linear),
@@ -121,49 +124,38 @@ class _Lowering:
             product.scale,
         )
 
-    def attention(self, step: Attention) -> None:
-        q, k, v, *angles = map(self.view, step.node.inputs)
-        attrs, table = step.node.attrs, self.weights.bias(step.node)
+    def attention(self, op: Attention) -> None:
+        q, k, v, *angles = map(self.view, op.node.inputs)
+        attrs, table = op.node.attrs, self.weights.bias(op.node)
         self.program.attention(
             *(q, k, v, attrs["heads"], attrs["kv_heads"], attrs["scale"]),
             angles=angles[0] if angles else None,
-            interleaved=bool(step.interleaved),
-            out=self.view(step.out),
+            interleaved=bool(op.interleaved),
+            out=self.view(op.out),
             window=attrs.get("window", 0),
             softcap=attrs.get("softcap", 0.0),
             alibi=attrs.get("alibi", []),
-            q_norm=self.norm(step.q_norm) if step.q_norm else None,
-            k_norm=self.norm(step.k_norm) if step.k_norm else None,
+            q_norm=self.norm(op.q_norm) if op.q_norm else None,
+            k_norm=self.norm(op.k_norm) if op.k_norm else None,
             bias=None if table is None else table[attrs["buckets"]].T.ravel(),
             whole_sequences=not attrs.get("causal", True),
         )
 
-    def recurrent(self, node: Node, out: _native.View) -> None:
-        x, *others = map(self.view, node.inputs)
-        weights = {role: self.weights.vector(name).ravel() for role, name in node.weights.items()}
-        if node.op == "unfold":
-            self.program.unfold(x, node.attrs["taps"], out)
-        elif node.op == "conv":
-            self.program.conv(x, weights["weight"], weights.get("bias"), out)
-        else:
-            step, b, c = others
-            self.program.scan(x, step, b, c, weights["rates"], weights["skip"], out)
-
-    def matmul(self, step: Matmul, selected: bool) -> None:
-        norm = self.norm(step.norm) if step.norm else None
+    def matmul(self, op: Matmul, selected: bool) -> None:
+        norm = self.norm(op.norm) if op.norm else None
         # The head's input has the largest outliers, and nothing after it to smooth out their rounding.
-        two_terms = step.is_head
-        self.program.matmul(self.view(step.x), norm, [self.product(one) for one in step.products], two_terms, selected)
+        two_terms = op.is_head
+        self.program.matmul(self.view(op.x), norm, [self.product(one) for one in op.products], two_terms, selected)
 
-    def experts(self, step: Experts, selected: bool) -> None:
-        node, attrs = step.node, step.node.attrs
+    def experts(self, op: Experts, selected: bool) -> None:
+        node, attrs = op.node, op.node.attrs
         x, *addend = map(self.view, node.inputs)
         bias = self.weights.bias(node)
         groups = attrs.get("groups", 1), attrs.get("groups_used", 1), attrs.get("group_top", 1)
-        choice = attrs["used"], attrs["scoring"] == "sigmoid", attrs["normalize"], step.scale
+        choice = attrs["used"], attrs["scoring"] == "sigmoid", attrs["normalize"], op.scale
         self.program.experts(
             x,
-            self.norm(step.norm) if step.norm else None,
+            self.norm(op.norm) if op.norm else None,
             self.weights.matrix(node.weights["router"]),
             _native.Routing(*choice, *groups, [] if bias is None else bias.tolist()),
             self.weights.matrix(node.weights["gate"]),
@@ -171,93 +163,89 @@ class _Lowering:
             self.weights.matrix(node.weights["down"]),
             _native.Activation[attrs["kind"]],
             addend[0] if addend else None,
-            self.view(step.out),
+            self.view(op.out),
             selected,
             _native.Division(self.channel, attrs["inner_widths"]) if "inner_widths" in attrs else None,
         )
 
-    def lookup(self, node: Node, out: _native.View) -> None:
-        source = self.plan.nodes[node.inputs[0]]
-        index = _INDICES[source.op] + source.attrs.get("axis", 0)
-        if node.op == "embed":
-            table, factor = self.weights.matrix(node.weights["weight"]), node.attrs.get("factor", 1.0)
-            if "borders" in node.attrs:
-                self.program.split_embed(table, self.channel, node.attrs["borders"], out, factor)
-            else:
-                self.program.embed(table, index, out, factor)
-            return
-        attrs = node.attrs
-        long_rule = attrs.get("long_after", 0), attrs.get("long_frequencies", []), attrs.get("dynamic_factor", 0.0)
-        frequencies = _native.Frequencies(attrs["frequencies"], attrs["magnitude"], *long_rule)
-        self.program.rope_angles(frequencies, index, out)
+    def index_row(self, value: int) -> int:
+        node = self.plan.nodes[value]
+        if node.op not in _INDEX_ROWS:
+            raise _no_kernel(node)
+        return _INDEX_ROWS[node.op] + int(node.attrs.get("axis", 0))
 
-    def single(self, step: Single, selected: bool) -> None:
-        node, out, program = step.node, self.view(step.out), self.program
-        if node.op in ("embed", "rope_angles"):
-            self.lookup(node, out)
-            return
-        if node.op == "features":
-            program.features(out)
-            return
-        x, *others = map(self.view, node.inputs)
-        match node.op:
-            case "select":
-                program.select(x, out)
-            case "gather":
-                program.gather(x, _native.Division(self.channel, node.attrs["widths"]), out, selected)
-            case "store":
-                program.store(x, others[0], node.attrs["kv_heads"])
-            case "cross_attention":
-                program.cross_attention(x, node.attrs["store"], node.attrs["heads"], node.attrs["scale"], out)
-            case op if op in RECURRENT_OPS:
-                self.recurrent(node, out)
-            case "norm":
-                program.norm(x, self.norm(node), out, selected, *others)
-            case "rope":
-                program.rope(x, others[0], node.attrs["head_dim"], node.attrs["interleaved"], out, selected)
-            case "activation" | "softcap" | "clamp":
-                activation, limit = _curve(node)
+    def single(self, op: Single, selected: bool) -> None:
+        node, attrs, out, program = op.node, op.node.attrs, self.view(op.out), self.program
+        views = [] if node.definition.reads_indices else [*map(self.view, node.inputs)]
+        identity = _native.Activation.none
+
+        def matrix() -> _native.Weight:
+            return self.weights.matrix(node.weights["weight"])
+
+        def vector(role: str) -> Floats:
+            return self.weights.vector(node.weights[role]).ravel()
+
+        match node.op, views:
+            case "features", []:
+                program.features(out)
+            case "embed", [] if "borders" in attrs:
+                program.split_embed(matrix(), self.channel, attrs["borders"], out, attrs.get("factor", 1.0))
+            case "embed", []:
+                program.embed(matrix(), self.index_row(node.inputs[0]), out, attrs.get("factor", 1.0))
+            case "rope_angles", []:
+                scaling = attrs.get("long_after", 0), attrs.get("long_frequencies", []), attrs.get("dynamic_factor", 0)
+                frequencies = _native.Frequencies(attrs["frequencies"], attrs["magnitude"], *scaling)
+                program.rope_angles(frequencies, self.index_row(node.inputs[0]), out)
+            case "rope", [x, angles]:
+                program.rope(x, angles, attrs["head_dim"], attrs["interleaved"], out, selected)
+            case "norm", [x, *addend]:
+                program.norm(x, self.norm(node), out, selected, *addend)
+            case "head_linear", [x]:
+                program.head_linear(x, matrix(), self.weights.stacked(node.weights["weight"]), out, selected)
+            case "cross_attention", [q]:
+                program.cross_attention(q, attrs["store"], attrs["heads"], attrs["scale"], out)
+            case "unfold", [x]:
+                program.unfold(x, attrs["taps"], out)
+            case "conv", [x]:
+                program.conv(x, vector("weight"), self.weights.bias(node), out)
+            case "scan", [x, delta, b, c]:
+                program.scan(x, delta, b, c, vector("rates"), vector("skip"), out)
+            case "concat", parts:
+                program.concat(parts, out, selected)
+            case "activation" | "softcap" | "clamp", [x]:
+                activation, limit = _activation(node)
                 program.elementwise(x, activation, None, None, out, selected, limit)
-            case "scale":
-                program.elementwise(x, _native.Activation.none, None, None, out, selected, scale=node.attrs["factor"])
-            case "concat":
-                program.concat([x, *others], out, selected)
-            case "head_linear":
-                name = node.weights["weight"]
-                program.head_linear(x, self.weights.matrix(name), self.weights.stacked(name), out, selected)
-            case "mul":
-                program.elementwise(x, _native.Activation.none, others[0], None, out, selected)
-            case "add":
-                program.elementwise(x, _native.Activation.none, None, others[0], out, selected)
+            case "scale", [x]:
+                program.elementwise(x, identity, None, None, out, selected, scale=attrs["factor"])
+            case "mul", [x, factor]:
+                program.elementwise(x, identity, factor, None, out, selected)
+            case "add", [x, y]:
+                program.elementwise(x, identity, None, y, out, selected)
+            case "select", [x]:
+                program.select(x, out)
+            case "store", [k, v]:
+                program.store(k, v, attrs["kv_heads"])
+            case "gather", [x]:
+                program.gather(x, _native.Division(self.channel, attrs["widths"]), out, selected)
             case _:
-                raise AssertionError(f"no kernel for {node.op}")
+                raise _no_kernel(node)
 
 
 def lower(
     plan: Plan, weights: NativeWeights, program: _native.Program, channel: _native.Channel | None = None
 ) -> _native.Program:
-    """Give an empty program one native op per step of the plan, and a last one that hands out the head's input."""
+    """Give an empty program one native op per fused op of the plan, and a last one that hands out the head's input."""
     lowering = _Lowering(plan, weights, program, channel)
-    for step in plan.steps:
-        selected = step.writes[0] in plan.selected
-        if isinstance(step, Matmul):
-            lowering.matmul(step, selected)
-        elif isinstance(step, Experts):
-            lowering.experts(step, selected)
-        elif isinstance(step, Attention):
-            lowering.attention(step)
+    for op in plan.fused_ops:
+        selected = op.writes[0] in plan.selected
+        if isinstance(op, Matmul):
+            lowering.matmul(op, selected)
+        elif isinstance(op, Experts):
+            lowering.experts(op, selected)
+        elif isinstance(op, Attention):
+            lowering.attention(op)
         else:
-            lowering.single(step, selected)
+            lowering.single(op, selected)
     if head := plan.head:
         program.hidden(lowering.view(head.x), lowering.norm(head.norm) if head.norm else None)
     return program
-
-
-def step_label(step: Step) -> str:
-    """A name that the same step of every layer shares, such as "matmul attn_q+attn_k+attn_v"."""
-    if not isinstance(step, Matmul):
-        return step.node.op
-    if step.is_head:
-        return "matmul head"
-    linears = [node for product in step.products for node in (product.linear, product.factor) if node]
-    return "matmul " + "+".join(node.weights["weight"].removesuffix(".weight").rpartition(".")[2] for node in linears)

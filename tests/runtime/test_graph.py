@@ -6,7 +6,6 @@ import pytest
 from nspeed import ir
 from nspeed.formats.model_file import ModelFile
 from nspeed.runtime.graph import compile_plan
-from nspeed.runtime.lowering import step_label
 from support.graphs import engine_for, interpret
 
 WIDTH = 24
@@ -93,12 +92,12 @@ def plan(f32_file):
         return compile_plan(file.graph.entries[ir.DECODER], ir.LOGITS, shapes, lambda name: None)
 
 
-def test_a_layer_takes_five_steps_and_the_last_runs_on_the_wanted_rows(plan):
+def test_a_layer_takes_five_fused_ops_and_the_last_runs_on_the_wanted_rows(plan):
     attention = ["matmul attn_q+attn_k+attn_v", "attention"]
     rest = ["matmul attn_output", "matmul ffn_gate+ffn_up", "matmul ffn_down"]
-    steps = [step for step in plan.steps if step_label(step) not in ("embed", "rope_angles", "select")]
-    assert [step_label(step) for step in steps] == [*attention, *rest, *attention, *rest, "matmul head"]
-    assert [step.writes[0] in plan.selected for step in steps] == [False] * 7 + [True] * 4
+    fused = [op for op in plan.fused_ops if op.label not in ("embed", "rope_angles", "select")]
+    assert [op.label for op in fused] == [*attention, *rest, *attention, *rest, "matmul head"]
+    assert [op.writes[0] in plan.selected for op in fused] == [False] * 7 + [True] * 4
 
 
 def test_layers_share_their_buffers(plan):

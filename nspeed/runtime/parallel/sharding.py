@@ -1,10 +1,10 @@
-"""The pass that turns a graph into one rank's graph.
+"""Tensor parallelism as a graph pass, which turns a graph into one rank's graph.
 
-Matrices are cut by output rows, so each number is computed by one rank exactly as a lone process would. A value that
-one node reads stays in parts, and that node asks for the columns it needs. Any other value is made whole, by an
-all-gather if it was computed in parts. An op that is not named here gets whole inputs, and runs on every rank.
+Matrices are sharded by output rows, so each number is computed by one rank exactly as a lone process would. A value
+that only one node reads is deferred: it stays sharded, and its reader asks for the columns that it needs. Any other
+value is replicated, by an all-gather if it was computed in shards. Each op's definition names its `Sharding`.
 
-Only the cuts depend on the rank. So all ranks come to the same gathers, in the same order.
+Only the borders of the shards depend on the rank, so all ranks come to the same all-gathers in the same order.
 """
 
 import math
@@ -17,61 +17,57 @@ from typing import TypeAlias
 from nspeed import ir
 from nspeed.formats.weights.sharding import Columns, Rows
 from nspeed.formats.weights.tiles import PANEL_ROWS, ceil_div
+from nspeed.ir import Sharding, WeightUse
 
-# One run for each rank. Neighbours' runs either touch or, where there are more ranks than parts, are the same.
+# One range for each rank. Neighbours' ranges either touch or, where there are more ranks than parts, are the same.
 Spans: TypeAlias = tuple[range, ...]
 
+# Enough for a fused QKV matrix. With many more slices, one all-gather of the whole is cheaper than one for each.
+_MAX_SLICES = 4
+# No model comes near this many deferred nodes in a row. It bounds the recursion.
+_MAX_CHAIN = 32
 
-def dealt(count: int, ranks: int) -> Spans:
-    """As evenly as can be. Rank 0 also picks the tokens, so it never gets more than another."""
+
+def _partition(count: int, ranks: int) -> Spans:
+    """As evenly as can be. Rank 0 also samples, so it never gets more than another."""
     borders = [count * rank // ranks for rank in range(ranks + 1)]
     return tuple(range(start, max(stop, start + 1)) for start, stop in pairwise(borders))
 
 
-def scaled(spans: Spans, factor: int) -> Spans:
+def _scaled(spans: Spans, factor: int) -> Spans:
     return tuple(range(span.start * factor, span.stop * factor) for span in spans)
 
 
-def shifted(spans: Spans, offset: int) -> Spans:
+def _shifted(spans: Spans, offset: int) -> Spans:
     return tuple(range(span.start + offset, span.stop + offset) for span in spans)
 
 
-def in_units(spans: Spans, unit: int) -> Spans | None:
+def _in_units(spans: Spans, unit: int) -> Spans | None:
     """None if a border falls inside a unit."""
     units = tuple(range(span.start // unit, span.stop // unit) for span in spans)
-    return units if scaled(units, unit) == spans else None
+    return units if _scaled(units, unit) == spans else None
 
 
-def by_panels(rows: int, ranks: int) -> Spans | None:
+def _by_panels(rows: int, ranks: int) -> Spans | None:
     """A matrix's rows in whole panels, or None if there are too few for all ranks."""
     panels = ceil_div(rows, PANEL_ROWS)
     if panels < ranks:
         return None
-    return tuple(range(span.start, min(span.stop, rows)) for span in scaled(dealt(panels, ranks), PANEL_ROWS))
+    return tuple(range(span.start, min(span.stop, rows)) for span in _scaled(_partition(panels, ranks), PANEL_ROWS))
 
 
 def by_heads(heads: int, kv_heads: int, ranks: int) -> tuple[Spans, Spans]:
-    """Each rank's query heads and KV heads. With too few KV heads, several ranks keep one and divide its queries."""
-    group, kv_spans = heads // kv_heads, dealt(kv_heads, ranks)
+    """Each rank's query heads and KV heads. If GQA has too few KV heads, ranks replicate one and divide its queries."""
+    group, kv_spans = heads // kv_heads, _partition(kv_heads, ranks)
     if kv_heads >= ranks:
-        return scaled(kv_spans, group), kv_spans
-    queries = (shifted(dealt(group, kv_spans.count(range(kv, kv + 1))), kv * group) for kv in range(kv_heads))
+        return _scaled(kv_spans, group), kv_spans
+    queries = (_shifted(_partition(group, kv_spans.count(range(kv, kv + 1))), kv * group) for kv in range(kv_heads))
     return tuple(span for spans in queries for span in spans), kv_spans
 
 
 def given_widths(spans: Spans) -> list[int]:
     """What each rank gives to an all-gather: nothing, if it repeats the rank before it."""
     return [0 if span == before else len(span) for before, span in zip((None, *spans), spans, strict=False)]
-
-
-_BY_COLUMN = ("activation", "scale", "softcap", "clamp", "add", "mul")
-_BY_HEAD = ("rope", "norm")
-_ATTENTIONS = ("attention", "cross_attention")
-_DIVISIBLE = ("linear", "slice", "experts", "head_linear", *_ATTENTIONS, *_BY_HEAD, *_BY_COLUMN)
-# Enough for a joint matrix of Q, K and V. With many more slices, one gather of the whole is cheaper than one for each.
-_MOST_SLICES = 4
-# No model comes near this many nodes in a row that stay in parts. It bounds the recursion.
-_LONGEST_CHAIN = 32
 
 
 class Split:
@@ -84,73 +80,77 @@ class Split:
         self.nodes: list[ir.Node] = []
         self.widths: list[int] = []
         self.shares: dict[str, Rows | Columns] = {}
-        self._wholes: dict[int, int] = {}
+        self._replicated: dict[int, int] = {}
         live = sorted(ir.ancestors(nodes, [output, *(at for at, node in enumerate(nodes) if node.op == "store")]))
         readers = defaultdict(list)
         for index in live:
             for source in nodes[index].inputs:
                 readers[source].append(nodes[index])
-        self._waiting: dict[int, int] = {}  # Values that are left to their reader, with the length of their chain.
+        self._deferred: dict[int, int] = {}  # Each with the length of the chain of deferred values that ends in it.
         for index in live:
-            chain = 1 + max((self._waiting.get(source, 0) for source in nodes[index].inputs), default=0)
-            if index != output and chain < _LONGEST_CHAIN and _can_wait(nodes[index], readers[index]):
-                self._waiting[index] = chain
+            chain = 1 + max((self._deferred.get(source, 0) for source in nodes[index].inputs), default=0)
+            if index != output and chain < _MAX_CHAIN and _can_defer(nodes[index], readers[index]):
+                self._deferred[index] = chain
             else:
-                self._whole(index)
-        self.output = self._wholes[output]
+                self._replicate(index)
+        self.output = self._replicated[output]
 
     def _add(self, node: ir.Node, width: int) -> int:
         self.nodes.append(node)
         self.widths.append(width)
         return len(self.nodes) - 1
 
-    def _whole(self, index: int) -> int:
-        if index not in self._wholes:
+    def _replicate(self, index: int) -> int:
+        if index not in self._replicated:
             node, width = self._nodes[index], self._widths[index]
             if spans := self._own_spans(index):
-                gather = ir.Node("gather", (self._part(index, spans),), attrs={"widths": given_widths(spans)})
-                self._wholes[index] = self._add(gather, width)
-            elif node.op == "slice" and node.inputs[0] in self._waiting:
-                self._wholes[index] = self._part(index, (range(width),) * self._ranks)
+                gather = ir.Node("gather", (self._shard(index, spans),), attrs={"widths": given_widths(spans)})
+                self._replicated[index] = self._add(gather, width)
+            elif node.definition.sharding is Sharding.VIEW and node.inputs[0] in self._deferred:
+                self._replicated[index] = self._shard(index, (range(width),) * self._ranks)
             else:
-                self._wholes[index] = self._add(self._undivided(node), width)
-        return self._wholes[index]
+                self._replicated[index] = self._add(self._unsharded(node), width)
+        return self._replicated[index]
 
-    def _undivided(self, node: ir.Node) -> ir.Node:
+    def _unsharded(self, node: ir.Node) -> ir.Node:
         if node.op == "store":
             return self._attention(node)
-        node = replace(node, inputs=tuple(map(self._whole, node.inputs)))
-        return self._token_table(node) if node.op == "embed" and self.nodes[node.inputs[0]].op == "tokens" else node
+        node = replace(node, inputs=tuple(map(self._replicate, node.inputs)))
+        is_lookup = node.definition.sharding is Sharding.VOCABULARY
+        return self._token_table(node) if is_lookup and self.nodes[node.inputs[0]].op == "tokens" else node
 
     def _token_table(self, node: ir.Node) -> ir.Node:
-        """A rank has the same rows of it as of the head, so a table that is both is held once."""
+        """A rank has the same rows of the table as of the head, so tied embeddings are held once."""
         table = node.weights["weight"]
-        if not (spans := by_panels(self._shapes[table][0], self._ranks)):
+        if not (spans := _by_panels(self._shapes[table][0], self._ranks)):
             return node
         attrs = {**node.attrs, "table": table, "borders": [0, *(span.stop for span in spans)]}
         return replace(node, weights={"weight": self._rows(table, spans[self._rank])}, attrs=attrs)
 
     def _own_spans(self, index: int) -> Spans | None:
-        """The parts in which a value is best computed, or None if every rank should compute all of it."""
+        """The shards in which a value is best computed, or None if every rank should compute all of it."""
         node, width = self._nodes[index], self._widths[index]
-        if node.op == "linear":
-            return by_panels(width, self._ranks)
-        if node.op == "experts":
-            return self._inner_spans(node) and by_panels(width, self._ranks)
-        if node.op in _ATTENTIONS:
-            heads = node.attrs["heads"]
-            return scaled(by_heads(heads, node.attrs["kv_heads"], self._ranks)[0], width // heads)
-        given = next(filter(None, (self._own_spans(source) for source in node.inputs if source in self._waiting)), None)
-        if node.op == "head_linear":
-            heads = self._stacked(node.weights["weight"])
-            units = in_units(given or (), self._widths[node.inputs[0]] // heads)
-            return scaled(units or dealt(heads, self._ranks), width // heads)
-        if node.op == "slice":
-            return by_panels(width, self._ranks) if given else None
-        return given if node.op in _BY_COLUMN else None
+        of_inputs = filter(None, (self._own_spans(source) for source in node.inputs if source in self._deferred))
+        match node.definition.sharding:
+            case Sharding.MATRIX_ROWS:
+                return _by_panels(width, self._ranks)
+            case Sharding.EXPERT_ROWS:
+                return self._inner_spans(node) and _by_panels(width, self._ranks)
+            case Sharding.ATTENTION_HEADS:
+                heads = node.attrs["heads"]
+                return _scaled(by_heads(heads, node.attrs["kv_heads"], self._ranks)[0], width // heads)
+            case Sharding.STACKED_HEADS:
+                heads = self._stacked(node.weights["weight"])
+                units = _in_units(next(of_inputs, ()), self._widths[node.inputs[0]] // heads)
+                return _scaled(units or _partition(heads, self._ranks), width // heads)
+            case Sharding.VIEW:
+                return next(of_inputs, None) and _by_panels(width, self._ranks)
+            case Sharding.ELEMENTWISE:
+                return next(of_inputs, None)
+        return None
 
     def _inner_spans(self, experts: ir.Node) -> Spans | None:
-        return by_panels(self._shapes[experts.weights["down"]][-1], self._ranks)
+        return _by_panels(self._shapes[experts.weights["down"]][-1], self._ranks)
 
     def _scales_whole_experts(self, node: ir.Node) -> bool:
         """The plan folds such a scale into the routing. A slice between the two would change the last bits."""
@@ -159,41 +159,49 @@ class Split:
 
     def _input(self, index: int, spans: Spans) -> int:
         """This rank's span of a value that a node reads."""
-        return self._part(index, spans) if index in self._waiting else self._cut(index, spans)
+        return self._shard(index, spans) if index in self._deferred else self._slice(index, spans)
 
-    def _cut(self, index: int, spans: Spans) -> int:
-        whole, own = self._whole(index), spans[self._rank]
+    def _slice(self, index: int, spans: Spans) -> int:
+        whole, own = self._replicate(index), spans[self._rank]
         if len(own) == self._widths[index]:
             return whole
         return self._add(ir.Node("slice", (whole,), attrs={"start": own.start, "stop": own.stop}), len(own))
 
-    def _part(self, index: int, spans: Spans) -> int:
-        """Compute only this rank's span of a value, if its op can."""
+    def _shard(self, index: int, spans: Spans) -> int:
+        """Compute only this rank's span of a value. If its op cannot, compute all of it and take a slice."""
         node, width, own = self._nodes[index], self._widths[index], spans[self._rank]
-        if node.op == "slice":
-            return self._input(node.inputs[0], shifted(spans, node.attrs["start"]))
-        if node.op == "linear":
-            weights = {role: self._columns(name, own) for role, name in node.weights.items() if role == "bias"}
-            weights["weight"] = self._rows(node.weights["weight"], own)
-            node = replace(node, inputs=(self._whole(node.inputs[0]),), weights=weights)
-        elif node.op in _BY_COLUMN and not self._scales_whole_experts(node):
-            node = replace(node, inputs=tuple(self._input(source, spans) for source in node.inputs))
-        elif node.op in _BY_HEAD and "head_dim" in node.attrs and in_units(spans, node.attrs["head_dim"]):
-            weights = {
-                role: self._columns(name, own) if math.prod(self._shapes[name]) > node.attrs["head_dim"] else name
-                for role, name in node.weights.items()
-            }
-            x = self._input(node.inputs[0], spans)
-            node = replace(node, inputs=(x, *map(self._whole, node.inputs[1:])), weights=weights)
-        elif node.op in _ATTENTIONS and spans == self._own_spans(index):
-            node = self._attention(node)
-        elif node.op == "experts" and (inner := self._inner_spans(node)):
-            node = self._experts(node, inner, own)
-        elif node.op == "head_linear" and (heads := in_units(spans, width // self._stacked(node.weights["weight"]))):
-            node = self._head_linear(node, heads)
-        else:
-            return self._cut(index, spans)
+        match node.definition.sharding:
+            case Sharding.VIEW:
+                return self._input(node.inputs[0], _shifted(spans, node.attrs["start"]))
+            case Sharding.MATRIX_ROWS:
+                node = replace(
+                    node, inputs=tuple(map(self._replicate, node.inputs)), weights=self._for_columns(node, own)
+                )
+            case Sharding.ELEMENTWISE if not self._scales_whole_experts(node):
+                inputs = tuple(self._input(source, spans) for source in node.inputs)
+                node = replace(node, inputs=inputs, weights=self._for_columns(node, own))
+            case Sharding.WITHIN_HEADS if (head_dim := node.attrs.get("head_dim")) and _in_units(spans, head_dim):
+                inputs = (self._input(node.inputs[0], spans), *map(self._replicate, node.inputs[1:]))
+                node = replace(node, inputs=inputs, weights=self._for_columns(node, own, shared_size=head_dim))
+            case Sharding.ATTENTION_HEADS if spans == self._own_spans(index):
+                node = self._attention(node)
+            case Sharding.EXPERT_ROWS if inner := self._inner_spans(node):
+                node = self._experts(node, inner, own)
+            case Sharding.STACKED_HEADS if heads := _in_units(spans, width // self._stacked(node.weights["weight"])):
+                node = self._head_linear(node, heads)
+            case _:
+                return self._slice(index, spans)
         return self._add(node, len(own))
+
+    def _for_columns(self, node: ir.Node, own: range, shared_size: int = 0) -> dict[str, str]:
+        """The weights that give these columns of a node's value. All heads shard a vector of `shared_size`."""
+        weights = dict(node.weights)
+        for role, name in node.weights.items():
+            if node.definition.weights[role] is not WeightUse.VECTOR:
+                weights[role] = self._rows(name, own)
+            elif math.prod(self._shapes[name]) > shared_size:
+                weights[role] = self._columns(name, own)
+        return weights
 
     def _attention(self, node: ir.Node) -> ir.Node:
         """Attention reads Q, K and V. An encoder's `store` has only K and V, and cross-attention only Q."""
@@ -201,7 +209,7 @@ class Split:
         queries, keys = by_heads(*counts[:2], self._ranks)
         operands = list(zip((queries, keys, keys), counts, strict=True))[node.op == "store" :]
         inputs = tuple(
-            self._input(source, scaled(spans, self._widths[source] // count))
+            self._input(source, _scaled(spans, self._widths[source] // count))
             for source, (spans, count) in zip(node.inputs, operands, strict=False)
         )
         own = queries[self._rank]
@@ -213,10 +221,10 @@ class Split:
 
     def _head_linear(self, node: ir.Node, heads: Spans) -> ir.Node:
         name, own = node.weights["weight"], heads[self._rank]
-        x = self._input(node.inputs[0], scaled(heads, self._widths[node.inputs[0]] // self._stacked(name)))
+        x = self._input(node.inputs[0], _scaled(heads, self._widths[node.inputs[0]] // self._stacked(name)))
         rows, columns = self._shapes[name][-2:]
-        share = Rows(name, scaled((own,), rows), (len(own), rows, columns))
-        return replace(node, inputs=(x,), weights={"weight": self._named(share)})
+        shard = Rows(name, _scaled((own,), rows), (len(own), rows, columns))
+        return replace(node, inputs=(x,), weights={"weight": self._named(shard)})
 
     def _experts(self, node: ir.Node, inner: Spans, own: range) -> ir.Node:
         """Every rank has some rows of every expert, so all have the same work whichever experts are chosen."""
@@ -224,32 +232,39 @@ class Split:
         if "up" in weights:
             weights |= {role: self._rows(weights[role], inner[self._rank]) for role in ("gate", "up")}
         else:
-            weights["gate"] = self._rows(weights["gate"], inner[self._rank], shifted(inner, inner[-1].stop)[self._rank])
+            weights["gate"] = self._rows(
+                weights["gate"], inner[self._rank], _shifted(inner, inner[-1].stop)[self._rank]
+            )
         attrs = {**node.attrs, "inner_widths": given_widths(inner)}
-        return ir.Node(node.op, (self._whole(node.inputs[0]),), weights, attrs)
+        return ir.Node(node.op, (self._replicate(node.inputs[0]),), weights, attrs)
 
     def _stacked(self, name: str) -> int:
         return math.prod(self._shapes[name][:-2])
 
     def _rows(self, name: str, *runs: range) -> str:
-        """The name of a share with these rows of each matrix of a weight."""
+        """The name of a shard with these rows of each matrix of a weight."""
         *stack, rows, columns = self._shapes[name]
-        all_runs = tuple(run for matrix in range(self._stacked(name)) for run in shifted(runs, matrix * rows))
+        all_runs = tuple(run for matrix in range(self._stacked(name)) for run in _shifted(runs, matrix * rows))
         return self._named(Rows(name, all_runs, (*stack, sum(map(len, runs)), columns)))
 
     def _columns(self, name: str, run: range, *, flat: bool = True) -> str:
         return self._named(Columns(name, run, flat))
 
-    def _named(self, share: Rows | Columns) -> str:
-        """A step's label comes from the end of the name."""
-        name = f"{share}.{share.of}"
-        self.shares[name] = share
+    def _named(self, shard: Rows | Columns) -> str:
+        """The weight's own name goes last, since a fused op's label comes from the end."""
+        name = f"{shard}.{shard.of}"
+        self.shares[name] = shard
         return name
 
 
-def _can_wait(node: ir.Node, readers: Sequence[ir.Node]) -> bool:
-    """Whether no column of the value is asked for twice."""
-    if node.op == "linear" and len(readers) <= _MOST_SLICES and all(reader.op == "slice" for reader in readers):
+def _can_defer(node: ir.Node, readers: Sequence[ir.Node]) -> bool:
+    """Whether the op can be sharded, and no column of its value is asked for twice."""
+    sharding = node.definition.sharding
+    if (
+        sharding is Sharding.MATRIX_ROWS
+        and len(readers) <= _MAX_SLICES
+        and all(reader.op == "slice" for reader in readers)
+    ):
         cuts = sorted((reader.attrs["start"], reader.attrs["stop"]) for reader in readers)
         return all(stop <= start for (_, stop), (start, _) in pairwise(cuts))
-    return len(readers) == 1 and node.op in _DIVISIBLE
+    return len(readers) == 1 and sharding not in (Sharding.REPLICATED, Sharding.VOCABULARY)

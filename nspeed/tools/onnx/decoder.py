@@ -1,4 +1,4 @@
-"""Walks a decoder's nodes, and lowers each."""
+"""Lowers a decoder's nodes to ONNX one by one, or refuses it with the names of the ops that have no lowering."""
 
 from collections.abc import Mapping
 
@@ -7,13 +7,11 @@ from nspeed.errors import ModelFileError
 from nspeed.formats.model_file import ModelFile
 from nspeed.formats.source import Floats
 from nspeed.runtime.onnx import layout
-from nspeed.tools.onnx import rowwise
-from nspeed.tools.onnx.attention import Batch
+from nspeed.tools.onnx import ops
 from nspeed.tools.onnx.builder import Builder
-from nspeed.tools.onnx.experts import experts
 from nspeed.tools.onnx.matrices import Matrices
 
-# The attributes and weights that are understood. One that an op gains later is then refused, and not dropped.
+# The attributes and weights that each lowering reads. One that an op gains later is then refused, and not dropped.
 _LOWERED: Mapping[str, str] = {
     "activation": "kind",
     "add": "",
@@ -40,7 +38,7 @@ def _unlowered(node: ir.Node) -> list[str]:
     if node.op not in _LOWERED:
         return [node.op]
     names = [name for name in (*node.attrs, *node.weights) if name not in _LOWERED[node.op].split()]
-    if "kind" in node.attrs and node.attrs["kind"] not in rowwise.ACTIVATIONS:
+    if "kind" in node.attrs and node.attrs["kind"] not in ops.ACTIVATIONS:
         names.append(node.attrs["kind"])
     return [f"{node.op} with {name}" for name in names if (name, node.attrs.get(name)) != ("causal", True)]
 
@@ -49,11 +47,10 @@ class Decoder:
     """Making one adds the whole decoder to the graph."""
 
     def __init__(self, graph: Builder, file: ModelFile, *, int8_inputs: bool) -> None:
-        entry = file.graph.entries.get(ir.DECODER)
-        if entry is None or ir.LOGITS not in entry.outputs:
+        if (entry := file.graph.decoder) is None:
             raise ModelFileError(f"{file.path} has no decoder that gives logits, so there is nothing to export.")
         shapes = {name: weight.shape for name, weight in file.weights.items()}
-        ir.check_graph(file.graph, shapes)
+        self._widths = ir.check_graph(file.graph, shapes)[ir.DECODER]
         last = entry.outputs[ir.LOGITS]
         self._nodes = {index: entry.nodes[index] for index in sorted(ir.ancestors(entry.nodes, [last]))}
         if missing := sorted({name for node in self._nodes.values() for name in _unlowered(node)}):
@@ -61,23 +58,22 @@ class Decoder:
                 f"{file.path} cannot be exported, because these ops cannot be lowered to ONNX: {', '.join(missing)}. "
                 "ns-run runs the file itself."
             )
-        self._graph, self._weights, self._widths = graph, file.weights, ir.infer_widths(entry, shapes)
-        self._batch = Batch(graph)
+        self._graph, self._weights, self._entry = graph, file.weights, entry
+        self._batch = ops.Batch(graph)
         self.matrices = Matrices(graph, file.weights, int8_inputs=int8_inputs)
         self.vocab_size = self._widths[last]
         self._lower_all(last)
 
     def table_sizes(self, index_op: str, axis: int = 0) -> list[int]:
         """The rows, or the columns, of each table that tokens or positions are looked up in."""
-        tables = (node for node in self._nodes.values() if node.op == "embed")
-        names = (node.weights["weight"] for node in tables if self._nodes[node.inputs[0]].op == index_op)
-        return [self._weights[name].shape[axis] for name in names]
+        tables = (node for node in ir.lookups(self._entry.nodes, index_op) if node in self._nodes.values())
+        return [self._weights[node.weights["weight"]].shape[axis] for node in tables]
 
     def _lower_all(self, last: int) -> None:
         """The head, and what follows it, runs only on the rows whose logits are wanted."""
         batch, widths = self._batch, self._widths
         head = last
-        while self._nodes[head].op in ("scale", "softcap", "clamp"):
+        while self._nodes[head].definition.sharding is ir.Sharding.ELEMENTWISE and len(self._nodes[head].inputs) == 1:
             head = self._nodes[head].inputs[0]
         has_head = self._nodes[head].op == "linear"
         cut = self._nodes[head].inputs[0] if has_head else last
@@ -109,19 +105,19 @@ class Decoder:
                 return product if (bias := self._vector(node, "bias")) is None else g("Add", product, bias)
             case "norm":
                 weight = self._weights[node.weights["weight"]].read()
-                return rowwise.norm(g, x, widths[0], weight, self._vector(node, "bias"), attrs)
+                return ops.norm(g, x, widths[0], weight, self._vector(node, "bias"), attrs)
             case "rope_angles":
-                return rowwise.rope_angles(g, x, lambda: batch.final_lengths, attrs)
+                return ops.rope_angles(g, x, lambda: batch.final_lengths, attrs)
             case "rope":
-                return rowwise.rope(g, x, inputs[1], widths, attrs)
+                return ops.rope(g, x, inputs[1], widths, attrs)
             case "attention":
                 return batch.attention(x, inputs[1], inputs[2], widths, attrs)
             case "experts":
-                return experts(g, self.matrices, self._weights, node, x, self._widths[index])
+                return ops.experts(g, self.matrices, self._weights, node, x, self._widths[index])
             case "head_linear":
                 return self._head_linear(x, widths[0], node.weights["weight"])
             case "activation":
-                return rowwise.ACTIVATIONS[attrs["kind"]](g, x)
+                return ops.ACTIVATIONS[attrs["kind"]](g, x)
             case "slice":
                 return g.columns(x, attrs["start"], attrs["stop"])
             case "concat":
@@ -129,10 +125,14 @@ class Decoder:
             case "scale":
                 return g("Mul", x, float(attrs["factor"]))
             case "softcap":
-                return rowwise.softcap(g, x, attrs["limit"])
+                return ops.softcap(g, x, attrs["limit"])
             case "clamp":
                 return g("Clip", x, -float(attrs["limit"]), float(attrs["limit"]))
-        return g({"add": "Add", "mul": "Mul"}[node.op], *inputs)
+            case "add":
+                return g("Add", *inputs)
+            case "mul":
+                return g("Mul", *inputs)
+        raise AssertionError(f"_LOWERED lists {node.op}, which has no case here")
 
     def _head_linear(self, x: str, width: int, name: str) -> str:
         g, (heads, outputs, inputs), parts = self._graph, self._weights[name].shape, []

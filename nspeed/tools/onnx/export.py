@@ -53,7 +53,7 @@ def export_onnx(
 
 
 def data_files(folder: Path) -> list[Path]:
-    """That of the folder's export, and any that a killed run has left."""
+    """The data file of the folder's export, and any that a killed run has left."""
     return [path for path in folder.iterdir() if _DATA_FILE.fullmatch(path.name)]
 
 
@@ -123,7 +123,7 @@ def _write(target: Path, model: bytes, data_file: Path, graph: "Builder", progre
             for path in superseded if _identity(target) != before else [data_file]:
                 path.unlink(missing_ok=True)
             if is_new:
-                folder.rmdir()  # Only an empty one goes.
+                folder.rmdir()  # This fails unless it is empty.
 
 
 def _identity(path: Path) -> int | None:

@@ -1,27 +1,135 @@
-"""Products with a model's matrices, and lookups in them. Each is stored once, however many nodes read it."""
+"""A model's matrices in an ONNX graph. Each is stored once, however many nodes read it, and no value changes.
+
+A quantized matrix is restated as MatMulNBits has it: scale x (code - zero point).
+"""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from nspeed.formats.source import Bytes, Tensor, matrix_shape
+from nspeed.errors import ModelFileError
+from nspeed.formats.source import Bytes, Floats, Tensor, matrix_shape
+from nspeed.formats.weights import tiles
+from nspeed.formats.weights.codes import Codes, code_values
+from nspeed.formats.weights.ggml_blocks import to_codes
+from nspeed.formats.weights.ggml_weights import GgmlWeight
 from nspeed.formats.weights.stored import Weight
 from nspeed.formats.weights.transforms import InputTransform
-from nspeed.formats.weights.weight_format import Plain, numpy_type
+from nspeed.formats.weights.weight_format import Plain, Tiled, numpy_type
+from nspeed.quantize.scales import Scales
 from nspeed.tools.onnx.builder import CONTRIB, FLOAT, Builder
-from nspeed.tools.onnx.packing import Packing
 
 _INT8_INPUTS = 4  # MatMulNBits's accuracy_level.
+_LARGEST_BLOCK = 256
+_CHANNEL_BLOCK = 128  # MatMulNBits has no scale per row, so that is repeated in blocks that every provider takes.
+
+
+@dataclass(frozen=True)
+class _Blocks:
+    """Rows of a packed matrix. `offsets` are added to a block's values, which takes a product of its own."""
+
+    codes: Bytes  # [rows, blocks, bytes]
+    scales: Floats  # [rows, blocks], as are the offsets
+    zero_points: Bytes | None  # [rows, bytes]
+    offsets: Floats | None
+
+
+@dataclass(frozen=True)
+class _Packing:
+    weight: Weight
+    format: Tiled
+    rows: range
+    bits: int
+    # For a table: the byte that stands for each code, with the zero point 128, and what that does to the scale.
+    table: tuple[Bytes, float] | None = None
+
+    @staticmethod
+    def of(weight: Weight, rows: range) -> "_Packing | None":
+        """None if the values are not evenly spaced, or are floats already."""
+        form = weight.format
+        if not isinstance(form, Tiled) or (isinstance(weight, GgmlWeight) and not weight.is_exact):
+            return None
+        if form.map == "linear":
+            packing = _Packing(weight, form, rows, 4 if form.bits <= 4 and form.bias < 16 else 8)
+            may_overflow = packing.bits == 4 and form.offset == "zero_point"
+            if may_overflow and any(np.max(parts.offsets) > 15 for parts in packing._stored()):  # type: ignore[arg-type]
+                return replace(packing, bits=8)
+            return packing
+        for factor in (1, 2) if form.map == "table" and form.offset != "zero_point" else ():
+            values = code_values(form) * factor
+            if np.array_equal(values, values.round().clip(-128, 127)):
+                return _Packing(weight, form, rows, 8, ((values + 128).astype(np.uint8), 1 / factor))
+        return None
+
+    @property
+    def block(self) -> int:
+        return min(self.format.group, _LARGEST_BLOCK) or _CHANNEL_BLOCK
+
+    @property
+    def blocks(self) -> int:
+        return tiles.ceil_div(self.weight.shape[-1], self.block)
+
+    @property
+    def middle(self) -> int:
+        """The zero point where none is given."""
+        return 1 << self.bits - 1
+
+    @property
+    def has_zero_points(self) -> bool:
+        form = self.format
+        return form.offset == "zero_point" or (form.offset == "none" and not self.table and form.bias != self.middle)
+
+    def runs(self) -> Iterator[_Blocks]:
+        return map(self._restated, self._stored())
+
+    def _stored(self) -> Iterator[Codes]:
+        weight, columns = self.weight, self.weight.shape[-1]
+        for first, last in Tensor((len(self.rows), columns), weight.rows).blocks(tiles.PANEL_ROWS):
+            start, stop = self.rows.start + first, self.rows.start + last
+            if isinstance(weight, GgmlWeight):
+                size = weight.kind.nbytes((columns,))
+                yield to_codes(weight.kind.name, weight.file.read(weight.name, start * size, stop * size), columns)
+            else:
+                yield tiles.unpack_rows(self.format, columns, partial(weight.file.read, weight.name), start, stop)
+
+    def _restated(self, parts: Codes) -> _Blocks:
+        form, (rows, columns) = self.format, parts.codes.shape
+        if not all(
+            np.isfinite(some.astype(np.float32)).all() for some in (parts.scales, parts.offsets) if some is not None
+        ):
+            raise ModelFileError(f"{self.weight.file.path} is damaged: {self.weight.name} holds NaN or infinity.")
+        scales, offsets = Scales(parts.scales, parts.offsets, parts.factors).per_group(form)
+        if offsets is None:
+            offsets = np.full_like(scales, form.bias)
+        groups = np.arange(self.blocks) * self.block // (form.group or columns)
+        codes, scales, offsets = parts.codes, scales[:, groups], offsets[:, groups]
+        if self.table:
+            codes, scales = self.table[0][codes], scales * np.float32(self.table[1])
+        elif form.offset == "float":
+            offsets = offsets + scales * np.float32(self.middle - form.bias)
+        codes = np.pad(codes, ((0, 0), (0, -columns % self.block)))
+        return _Blocks(
+            self._packed(codes).reshape(rows, self.blocks, -1),
+            scales,
+            self._packed(offsets.astype(np.uint8)) if self.has_zero_points else None,
+            offsets if form.offset == "float" else None,
+        )
+
+    def _packed(self, codes: Bytes) -> Bytes:
+        if self.bits == 8:
+            return codes
+        codes = np.pad(codes, ((0, 0), (0, codes.shape[1] % 2)))
+        return (codes[:, ::2] | codes[:, 1::2] << 4).astype(np.uint8, copy=False)
 
 
 @dataclass(frozen=True)
 class _Packed:
-    packing: Packing
+    packing: _Packing
     codes: str
     scales: str
     zero_points: str  # Empty for none, as ONNX has it.
@@ -54,19 +162,19 @@ class Matrices:
             product = g("Add", *g.several("Split", 2, product, num_outputs=2))
         if not stored.offsets:
             return product
-        # Its own float zero points cannot hold an offset where the scale is 0, and few providers take them.
+        # MatMulNBits's float zero points cannot hold an offset where the scale is 0, and few providers take them.
         sums = g("ReduceSum", self._in_blocks(x, packing), [2], keepdims=0)
         return g("Add", product, g("Gemm", sums, stored.offsets, transB=1))
 
-    def _in_blocks(self, x: str, packing: Packing) -> str:
+    def _in_blocks(self, x: str, packing: _Packing) -> str:
         g, spare = self._graph, -packing.weight.shape[-1] % packing.block
         return g("Reshape", g("Pad", x, [0, 0, 0, spare]) if spare else x, [-1, packing.blocks, packing.block])
 
-    def _two_terms(self, x: str, packing: Packing) -> str:
-        """The rows of x as int8 holds them, and below those what they lack, which int8 holds on a finer scale."""
+    def _two_terms(self, x: str, packing: _Packing) -> str:
+        """The rows of x rounded to int8, and below them their rounding errors, which int8 holds on a finer scale."""
         g, blocks = self._graph, self._in_blocks(x, packing)
-        step = g("Max", g("Mul", g("ReduceMax", g("Abs", blocks), [2]), 1 / 127), 1e-30)
-        rounded = g("Mul", g("Round", g("Div", blocks, step)), step)
+        scale = g("Max", g("Mul", g("ReduceMax", g("Abs", blocks), [2]), 1 / 127), 1e-30)
+        rounded = g("Mul", g("Round", g("Div", blocks, scale)), scale)
         coarse = g.columns(g("Flatten", rounded), 0, packing.weight.shape[-1])
         return g("Concat", coarse, g("Sub", x, coarse), axis=0)
 
@@ -119,7 +227,7 @@ class Matrices:
         name = weight.name if rows is None else f"{weight.name}.{rows.start}-{rows.stop}"
         rows = range(matrix_shape(weight.shape)[0]) if rows is None else rows
         if (weight.name, rows) not in self._stored:
-            packing = Packing.of(weight, rows)
+            packing = _Packing.of(weight, rows)
             self._stored[weight.name, rows] = self._pack(name, packing) if packing else self._floats(name, weight, rows)
         return self._stored[weight.name, rows]
 
@@ -136,7 +244,7 @@ class Matrices:
         tensor = self._graph.streamed(name, numpy_type(number), shape, chunks)
         return tensor if number == "f32" else self._graph("Cast", tensor, to=FLOAT)
 
-    def _pack(self, name: str, packing: Packing) -> _Packed:
+    def _pack(self, name: str, packing: _Packing) -> _Packed:
         # The small parts wait here while the codes are written, so that the matrix is read once.
         waiting: dict[str, list[NDArray[Any]]] = defaultdict(list)
 
