@@ -2,18 +2,19 @@
 
 import itertools
 import operator
-from collections.abc import Callable
 from typing import Any
 
 import click
+from click import option
 
 from nspeed.cli.common import json_option, print_json, print_table, profile_lines, progress_bar
-from nspeed.cli.ranks import ParallelCommand
-from nspeed.runtime.engine import CACHE_TYPES, NUMA_MODES
+from nspeed.cli.flags import COUNT, PATH, Flag
+from nspeed.cli.loading import ParallelCommand, load_flag
+from nspeed.runtime.engine import NUMA_MODES
 from nspeed.tools.bench.run import benchmark
 from nspeed.tools.bench.sweep import Sweep
 
-# Each half has its own table, so that both fit in 80 columns. A column is a heading, a field and a format.
+# Each phase has its own table, so that it fits in 80 columns. A column is a heading, a field and a format.
 _CASE = (("-t", "threads", "d"), ("Batch", "batch_size", "d"), ("Depth", "depth", "d"))
 _PEAK = ("RSS MB", "peak_rss_mb", ".0f")
 _TABLES = {
@@ -53,7 +54,7 @@ _TABLES = {
 _MEDIA_COLUMNS = {"prefill_spread": ("Media", "media_tokens", "d"), "prefill_gops": ("Encode ms", "encode_ms", ".0f")}
 
 
-def _counts(*names: str, least: int, default: str | None, help: str) -> Callable[[Any], Any]:
+def _counts(*names: str, least: int, default: str | None, help: str) -> Flag:
     """An option that takes a comma list of whole numbers, and may be repeated."""
 
     def parse(ctx: click.Context, param: click.Parameter, values: tuple[str, ...]) -> tuple[int, ...]:
@@ -61,45 +62,41 @@ def _counts(*names: str, least: int, default: str | None, help: str) -> Callable
         return tuple(dict.fromkeys(click.IntRange(min=least)(number, param, ctx) for number in numbers))
 
     defaults = [default] if default else []
-    return click.option(
+    return option(
         *names, metavar="N,...", multiple=True, default=defaults, show_default=bool(default), callback=parse, help=help
     )
 
 
 @click.command("bench", cls=ParallelCommand)
-@click.argument("more_models", metavar="", nargs=-1)
-@click.option("-m", "--model", "models", metavar="MODEL...", multiple=True, help="GGUF files, hub ids or folders.")
+@click.argument("more_models", type=PATH, metavar="", nargs=-1)
+@option("-m", "--model", "models", type=PATH, metavar="MODEL...", multiple=True, help="GGUF files, hub ids or folders.")
 @_counts("-p", "prompt_tokens", least=0, default="512", help="Prompt tokens; 0 skips prefill.")
 @_counts("-n", "new_tokens", least=0, default="64", help="New tokens; 0 skips decode.")
 @_counts("--depth", "depths", least=0, default="0", help="Tokens in the cache when a run starts.")
 @_counts("--batch_size", "batch_sizes", least=1, default="1", help="Sequences at once.")
 @_counts("--num_beams", "beams", least=1, default="1", help="Beams for each sequence.")
 @_counts("-t", "--threads", "threads", least=1, default=None, help="Threads.  [default: the physical cores]")
-@click.option(
-    "--num_iter",
-    "iterations",
-    metavar="N",
-    type=click.IntRange(min=1),
-    default=3,
-    show_default=True,
-    help="Timed runs.",
+@option(
+    "--num_iter", "iterations", metavar="N", type=COUNT, default=Sweep.iterations, show_default=True, help="Timed runs."
 )
-@click.option(
+@option(
     "--num_warmup",
     "warmups",
     metavar="N",
     type=click.IntRange(min=0),
-    default=1,
+    default=Sweep.warmups,
     show_default=True,
     help="Untimed runs.",
 )
-@click.option("--image", "images", metavar="PATH|URL", multiple=True, help="Begin each prompt with this image.")
-@click.option("--image_size", metavar="N", type=click.IntRange(min=1), help="Its longest edge before it is tiled.")
-@click.option("--audio", metavar="FILE", multiple=True, help="Transcribe this recording, or begin each prompt with it.")
-@click.option("--memory_dtype", metavar="auto|" + "|".join(CACHE_TYPES), default="auto", help="The KV cache's type.")
-@click.option("--pin_threads", is_flag=True, help="Keep each thread on one core.")
-@click.option("--numa", type=click.Choice(NUMA_MODES), default="off", help="Spread the weights over the NUMA nodes.")
-@click.option("--profile", is_flag=True, help="Also give the time of each kind of step.")
+@option("--image", "images", type=PATH, metavar="PATH|URL", multiple=True, help="Begin each prompt with this image.")
+@option("--image_size", metavar="N", type=COUNT, help="Its longest edge before it is tiled.")
+@option(
+    "--audio", type=PATH, metavar="FILE", multiple=True, help="Transcribe this recording, or begin each prompt with it."
+)
+@load_flag("memory_dtype", metavar=None, default="auto", help="The KV cache's type.")
+@load_flag("pin_threads")
+@option("--numa", type=click.Choice(NUMA_MODES), default="off", help="Spread the weights over the NUMA nodes.")
+@option("--profile", is_flag=True, help="Also give the time of each kind of step.")
 @json_option
 def command(models: tuple[str, ...], more_models: tuple[str, ...], as_json: bool, **sweep: Any) -> None:
     """Measure prefill and decode speed.
@@ -119,26 +116,26 @@ def command(models: tuple[str, ...], more_models: tuple[str, ...], as_json: bool
     if report["ranks"] > 1:
         print(f"{report['ranks']} ranks. Rates are totals; threads, limits and memory are those of rank 0.")
     print(f"Limits at -t {limits['threads']}: {limits['read_gb_s']:.1f} GB/s read, {limits['int8_gops']:.0f} int8 GOPS")
-    for model, half in itertools.product(dict.fromkeys(models + more_models), _TABLES):
-        _print_half(half, [row for row in report["results"] if row["model"] == model])
+    for model, phase in itertools.product(dict.fromkeys(models + more_models), _TABLES):
+        _print_phase(phase, [row for row in report["results"] if row["model"] == model])
 
 
-def _print_half(half: str, results: list[dict[str, Any]]) -> None:
-    columns = _TABLES[half]
-    if half == "prefill" and "media_tokens" in results[0]:
+def _print_phase(phase: str, results: list[dict[str, Any]]) -> None:
+    columns = _TABLES[phase]
+    if phase == "prefill" and "media_tokens" in results[0]:
         columns = tuple(_MEDIA_COLUMNS.get(column[1], column) for column in columns)
     # A prefill is in one result for each kind of decode, and the other way round. It is shown once.
     case = operator.itemgetter(*(field for _, field, spec in columns if spec == "d"))
-    if ("audio_s" in results[0]) != (half == "speech"):
+    if ("audio_s" in results[0]) != (phase == "speech"):
         return
-    rate = "times_real_time" if half == "speech" else f"{half}_tokens_s"
+    rate = "times_real_time" if phase == "speech" else f"{phase}_tokens_s"
     rows = list({case(row): row for row in results if row[rate] is not None}.values())
     if not rows:
         return
-    units = "; percentiles in ms" if half == "decode" else ""
-    print(f"\n{half.title()}: {rows[0]['model']} ({rows[0]['file_mb']:,.1f} MB){units}")
+    units = "; percentiles in ms" if phase == "decode" else ""
+    print(f"\n{phase.title()}: {rows[0]['model']} ({rows[0]['file_mb']:,.1f} MB){units}")
     cells = [["-" if row[field] is None else format(row[field], spec) for _, field, spec in columns] for row in rows]
     print_table([heading for heading, _, _ in columns], cells, text_columns=0)
     for number, row in enumerate(rows, 1):
         if "profile" in row:
-            print("\n".join([f"\nOne run of row {number}:", *profile_lines(row["profile"][half])]))
+            print("\n".join([f"\nOne run of row {number}:", *profile_lines(row["profile"][phase])]))

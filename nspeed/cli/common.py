@@ -3,6 +3,7 @@
 A command is a function named `command` under `@click.command(cls=Command)`. It raises the library's errors as they are.
 """
 
+import copy
 import io
 import json
 import logging
@@ -15,9 +16,9 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import click
+from click.shell_completion import CompletionItem
 
 from nspeed import __version__
-from nspeed.cli.completion import CompletingCommand
 from nspeed.errors import Error, OptionError
 from nspeed.formats.source import Progress
 from nspeed.utils.hub import download_bars
@@ -66,13 +67,25 @@ def unneeded_option(flag: str, reason: str, **attributes: Any) -> Callable[[Call
     return click.option(flag, expose_value=False, callback=explain, help=f"Not needed: {reason}.", **attributes)
 
 
-class Command(CompletingCommand):
+class Command(click.Command):
     """A command that takes each long flag in either spelling, and fails with one message and no traceback."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.context_settings.update(CONTEXT_SETTINGS)
         version_option(self)
+
+    def get_params(self, ctx: click.Context) -> list[click.Parameter]:
+        # click parses leniently only when it is completing, and then it looks flags up by their exact spelling.
+        params = super().get_params(ctx)
+        return [_in_both_spellings(param) for param in params] if ctx.resilient_parsing else params
+
+    def shell_complete(self, ctx: click.Context, incomplete: str) -> list[CompletionItem]:
+        """Each flag once: as the help spells it, unless the user has begun the other spelling."""
+        once: dict[str, CompletionItem] = {}
+        for item in super().shell_complete(ctx, incomplete):
+            once.setdefault(item.value.replace("-", "_"), item)
+        return list(once.values())
 
     def invoke(self, ctx: click.Context) -> Any:
         if sys.stdout is None:
@@ -99,6 +112,13 @@ class Command(CompletingCommand):
             except OSError:
                 _discard_output()
             ctx.exit(2 if isinstance(error, OptionError) else 1)
+
+
+def _in_both_spellings(original: click.Parameter) -> click.Parameter:
+    param = copy.copy(original)
+    others = [f"--{name[2:].replace(old, new)}" for name in param.opts if name[:2] == "--" for old, new in ("_-", "-_")]
+    param.opts = list(dict.fromkeys([*param.opts, *others]))
+    return param
 
 
 def _describe(error: Exception) -> str:
@@ -203,7 +223,7 @@ def print_table(headers: Sequence[str], rows: Iterable[Sequence[str]], *, text_c
 
 
 def profile_lines(seconds: Mapping[str, float]) -> list[str]:
-    """Each kind of step with its time and share, the slowest first."""
+    """Each kind of fused op with its time and share, the slowest first."""
     total = sum(seconds.values()) or 1.0
     slowest_first = sorted(seconds.items(), key=lambda item: -item[1])
     width = max(map(len, seconds), default=0)

@@ -1,59 +1,58 @@
 """ns-convert."""
 
+from typing import Any
+
 import click
+from click import option
 
 from nspeed.api.convert import convert_and_verify, convert_model
 from nspeed.cli.common import Command, progress_bar, unneeded_option
+from nspeed.cli.flags import FOLDERS, PATH, Words
 from nspeed.convert import model_types
 from nspeed.errors import CheckpointError
 from nspeed.utils.files import size_text
 
 
 @click.command("convert", cls=Command)
-@click.argument("model", required=False)
-@click.option("--outfile", metavar="FILE", help="The file to write.  [default: <model>-<outtype>.gguf]")
-@click.option(
+@click.argument("model", type=PATH, required=False)
+@option("--outfile", type=PATH, metavar="FILE", help="The file to write.  [default: <model>-<outtype>.gguf]")
+@option(
     "--outtype",
-    metavar="f32|f16|bf16",
+    type=Words("f32", "f16", "bf16"),
     help="The weights' type. In a quantized checkpoint it is that of the matrices without codes, and may be int8.  "
     "[default: f32; in a quantized checkpoint, as they are]",
 )
-@click.option(
+@option(
     "--format",
     type=click.Choice(["GGUF"], case_sensitive=False),
     expose_value=False,
     help="GGUF is the only format, whatever the file's suffix.",
 )
-@click.option("--revision", metavar="R", help="A branch, tag or commit on the hub.")
-@click.option("--token", metavar="T", help="A hub access token.  [default: HF_TOKEN or the saved login]")
-@click.option("--config-file", metavar="FILE", help="Use this in place of the checkpoint's config.json.")
-@click.option("--lora", metavar="DIR", help="Merge this PEFT adapter, a folder or a hub id, into the weights.")
-@click.option("--low_precision_checkpoint", metavar="FILE", help="A GPTQ state dict, whose layers replace MODEL's.")
-@click.option(
+@option("--revision", metavar="R", help="A branch, tag or commit on the hub.")
+@option("--token", metavar="T", help="A hub access token.  [default: HF_TOKEN or the saved login]")
+@option("--config-file", type=PATH, metavar="FILE", help="Use this in place of the checkpoint's config.json.")
+@option(
+    "--lora",
+    shell_complete=FOLDERS,
+    metavar="DIR",
+    help="Merge this PEFT adapter, a folder or a hub id, into the weights.",
+)
+@option(
+    "--low_precision_checkpoint", type=PATH, metavar="FILE", help="A GPTQ state dict, whose layers replace MODEL's."
+)
+@option(
     "--compute_dtype",
     "--lowp-mode",
-    "compute_dtype",
+    type=Words("auto", "int8", "bf16", "fp16", "fp32"),
     metavar="DTYPE",
     default="auto",
     show_default=True,
     help="The type that a quantized checkpoint's matmuls run in: int8, bf16, fp16 or fp32. auto is int8 for integers.",
 )
-@click.option("--verify", is_flag=True, help="Keep the file only if its ids and logits match transformers'.")
-@click.option("--list", "list_types", is_flag=True, help="List the supported model types.")
+@option("--verify", is_flag=True, help="Keep the file only if its ids and logits match transformers'.")
+@option("--list", "list_types", is_flag=True, help="List the supported model types.")
 @unneeded_option("--use_quantized_model", "a quantized checkpoint is recognised by its config", is_flag=True)
-def command(
-    model: str | None,
-    outfile: str | None,
-    outtype: str | None,
-    revision: str | None,
-    token: str | None,
-    config_file: str | None,
-    lora: str | None,
-    low_precision_checkpoint: str | None,
-    compute_dtype: str,
-    verify: bool,
-    list_types: bool,
-) -> None:
+def command(model: str | None, verify: bool, list_types: bool, **options: Any) -> None:
     """Convert a Hugging Face checkpoint to a GGUF file.
 
     MODEL is a hub id or a folder. One that GPTQ, AWQ, AutoRound, compressed-tensors or bitsandbytes has quantized
@@ -68,36 +67,16 @@ def command(
         raise click.UsageError("Name a hub id or a folder, such as HuggingFaceTB/SmolLM2-360M-Instruct.")
 
     if verify:
-        if low_precision_checkpoint is not None or compute_dtype.lower() != "auto":
+        if options.pop("low_precision_checkpoint") is not None or options.pop("compute_dtype").lower() != "auto":
             raise click.UsageError(
                 "--verify compares unquantized models, so it takes no --low_precision_checkpoint or --compute_dtype."
             )
         with progress_bar("Converting and verifying") as progress:
-            path, verification = convert_and_verify(
-                model,
-                outfile,
-                outtype=outtype,
-                revision=revision,
-                token=token,
-                config_file=config_file,
-                lora=lora,
-                progress=progress,
-            )
+            path, verification = convert_and_verify(model, progress=progress, **options)
         print("\n".join(verification.lines()), flush=True)
         if not verification.ok:
             raise CheckpointError(f"The converted model does not match transformers, so {path} was not written.")
     else:
         with progress_bar("Converting") as progress:
-            path = convert_model(
-                model,
-                outfile,
-                outtype=outtype,
-                revision=revision,
-                token=token,
-                config_file=config_file,
-                lora=lora,
-                low_precision_checkpoint=low_precision_checkpoint,
-                compute_dtype=compute_dtype,
-                progress=progress,
-            )
+            path = convert_model(model, progress=progress, **options)
     print(f"Wrote {path} ({size_text(path.stat().st_size)})")

@@ -8,34 +8,33 @@ from pathlib import Path
 from typing import Any
 
 import click
+from click import option
 
 from nspeed.api.load import load
 from nspeed.cli.common import encoding_option, json_option, print_json, print_table, progress_bar
-from nspeed.cli.ranks import ParallelCommand
-from nspeed.runtime.engine import CACHE_TYPES
+from nspeed.cli.flags import COUNT, PATH
+from nspeed.cli.loading import MEMORY_DTYPES, ParallelCommand, load_flag, load_flags, take_load_options
 from nspeed.tools.evaluate import evaluate, load_tasks
 
-_COUNT = click.IntRange(min=1)
 _PATH = click.Path(path_type=Path)
 
 
 @click.command("eval", cls=ParallelCommand)
-@click.option("-m", "--model", metavar="MODEL", required=True, help="A GGUF file, hub id, folder or ONNX export.")
-@click.option("--tasks", metavar="NAME,...", multiple=True, help="The harness's tasks, patterns or YAML files.")
-@click.option("--lambada", metavar="FILE", type=_PATH, help="Run LAMBADA on this file's passages.")
+@option("-m", "--model", type=PATH, metavar="MODEL", required=True, help="A GGUF file, hub id, folder or ONNX export.")
+@option("--tasks", metavar="NAME,...", multiple=True, help="The harness's tasks, patterns or YAML files.")
+@option("--lambada", metavar="FILE", type=_PATH, help="Run LAMBADA on this file's passages.")
 @encoding_option
-@click.option("--include_path", metavar="DIR", type=_PATH, multiple=True, help="A folder with tasks of your own.")
-@click.option("--limit", metavar="N", type=_COUNT, help="Only the first N examples of each task.")
-@click.option("--num_fewshot", metavar="N", type=click.IntRange(min=0), help="Solved examples before each question.")
-@click.option("--chat", "--apply_chat_template", "chat", is_flag=True, help="Apply the model's chat template.")
-@click.option("--system", "--system_instruction", "system", metavar="TEXT", help="An instruction before each prompt.")
-@click.option("--confirm_run_unsafe_code", "unsafe_code", is_flag=True, help="Allow tasks that run generated code.")
-@click.option("--batch_size", metavar="N", type=_COUNT, default=16, show_default=True, help="Examples in a step.")
-@click.option("-c", "--ctx_size", metavar="N", type=_COUNT, help="Longer prompts lose their start.  [default: all]")
-@click.option("--memory_dtype", metavar="TYPE", default="auto", help=f"The KV cache: auto, {', '.join(CACHE_TYPES)}.")
-@click.option("-t", "--threads", metavar="N", type=_COUNT, help="Threads.  [default: the physical cores]")
-@click.option("--provider", metavar="NAME", help="For an ONNX export: ONNX Runtime's provider.  [default: cpu]")
-@click.option("--samples", is_flag=True, help="With --json, add each example's prompts, answers and scores.")
+@option("--include_path", metavar="DIR", type=_PATH, multiple=True, help="A folder with tasks of your own.")
+@option("--limit", metavar="N", type=COUNT, help="Only the first N examples of each task.")
+@option("--num_fewshot", metavar="N", type=click.IntRange(min=0), help="Solved examples before each question.")
+@option("--chat", "--apply_chat_template", "chat", is_flag=True, help="Apply the model's chat template.")
+@option("--system", "--system_instruction", "system", metavar="TEXT", help="An instruction before each prompt.")
+@option("--confirm_run_unsafe_code", "unsafe_code", is_flag=True, help="Allow tasks that run generated code.")
+@option("--batch_size", metavar="N", type=COUNT, default=16, show_default=True, help="Examples in a step.")
+@load_flag("context_length", help="Longer prompts lose their start.  [default: all]")
+@load_flag("memory_dtype", help=f"The KV cache: {', '.join(MEMORY_DTYPES)}.")
+@load_flags("threads", "provider")
+@option("--samples", is_flag=True, help="With --json, add each example's prompts, answers and scores.")
 @json_option
 def command(
     model: str,
@@ -43,10 +42,6 @@ def command(
     lambada: Path | None,
     encoding: str | None,
     include_path: tuple[Path, ...],
-    ctx_size: int | None,
-    memory_dtype: str,
-    threads: int | None,
-    provider: str | None,
     as_json: bool,
     **settings: Any,
 ) -> None:
@@ -61,16 +56,9 @@ def command(
     if include_path and not names:
         raise click.UsageError("--include_path needs --tasks, to say which of its tasks to run.")
     # Otherwise the datasets library reports each load to a server, even that of a local file.
-    os.environ.setdefault("HF_UPDATE_DOWNLOAD_COUNTS", "0")
+    os.environ.setdefault("HF_UPDATE_DOWNLOADCOUNTS", "0")
     with progress_bar("Converting") as progress:
-        loaded = load(
-            model,
-            threads=threads,
-            context_length=ctx_size,
-            memory_dtype=memory_dtype,
-            provider=provider,
-            progress=progress,
-        )
+        loaded = load(model, progress=progress, **take_load_options(settings))
     with loaded:
         most = None if settings["num_fewshot"] else settings["limit"]  # Solved examples come from the whole file.
         found = load_tasks(names, lambada=lambada, encoding=encoding, include_paths=include_path, most_passages=most)

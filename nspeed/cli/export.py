@@ -1,18 +1,29 @@
 """ns-export."""
 
 import click
+from click import option
 
 from nspeed.cli.common import Command, progress_bar
+from nspeed.cli.flags import FOLDERS, PATH, Words
 from nspeed.tools.onnx.export import data_files, export_onnx
 from nspeed.utils.files import size_text
 
 
 @click.command("export", cls=Command)
-@click.option("-m", "--model", metavar="MODEL", required=True, help="A GGUF file, a hub id or a checkpoint folder.")
-@click.option("--onnx", "folder", metavar="DIR", required=True, help="The folder for model.onnx and its weights.")
-@click.option(
+@option(
+    "-m", "--model", type=PATH, metavar="MODEL", required=True, help="A GGUF file, a hub id or a checkpoint folder."
+)
+@option(
+    "--onnx",
+    "folder",
+    shell_complete=FOLDERS,
+    metavar="DIR",
+    required=True,
+    help="The folder for model.onnx and its weights.",
+)
+@option(
     "--compute_dtype",
-    metavar="auto|fp32",
+    type=Words("auto", "fp32"),
     default="auto",
     show_default=True,
     help="auto lets a provider compute in int8 where the model file does.",

@@ -1,4 +1,4 @@
-"""The flags that several commands share, and the flags of declared options (`nspeed.utils.options`)."""
+"""The types of flags' values, and the flags that derive from declared options (`nspeed.utils.options`)."""
 
 from collections.abc import Callable
 from dataclasses import fields
@@ -14,6 +14,7 @@ Flag: TypeAlias = Callable[[Any], Any]
 COUNT = click.IntRange(min=1)
 # It checks nothing, since the name may be a hub id or a URL, and the API has better messages for a bad file.
 PATH = click.Path(readable=False)
+FOLDERS = click.Path(file_okay=False).shell_complete
 
 
 class Words(click.ParamType):

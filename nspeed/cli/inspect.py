@@ -10,6 +10,7 @@ import click
 from nspeed import ir
 from nspeed.api.load import model_path
 from nspeed.cli.common import Command, json_option, print_json, print_table, progress_bar
+from nspeed.cli.flags import PATH
 from nspeed.errors import ModelFileError
 from nspeed.tools.inspect import Report, graph_lines, inspect_model
 from nspeed.utils.files import size_text
@@ -18,7 +19,7 @@ _VALUE_WIDTH = 80
 
 
 @click.command("inspect", cls=Command)
-@click.argument("model")
+@click.argument("model", type=PATH)
 @click.option("--graph", "show_graph", is_flag=True, help="Also show the graph's nodes.")
 @json_option
 def command(model: str, show_graph: bool, as_json: bool) -> None:

@@ -5,15 +5,16 @@ from pathlib import Path
 from typing import Any
 
 import click
+from click import option
 
 from nspeed.cli.common import encoding_option, json_option, note, print_json, print_table, progress_bar
-from nspeed.cli.ranks import ParallelCommand
-from nspeed.runtime.engine import CACHE_TYPES
+from nspeed.cli.flags import COUNT, PATH, Words
+from nspeed.cli.loading import MEMORY_DTYPES, ParallelCommand, load_flag
 from nspeed.tools import perplexity_report
 from nspeed.tools.perplexity import PerplexityResult, perplexity
 
 # Heading, field and format.
-COLUMNS = (
+_COLUMNS = (
     ("Model", "model", ""),
     ("Cache", "memory_dtype", ""),
     ("Context", "ctx_size", "d"),
@@ -21,7 +22,7 @@ COLUMNS = (
     ("Perplexity", "perplexity", ".4f"),
     ("Std. error", "stderr", ".4f"),
 )
-REFERENCE_COLUMNS = (
+_REFERENCE_COLUMNS = (
     ("Reference", "reference_perplexity", ".4f"),
     ("KL", "kl", "#.4g"),
     ("Top-1", "top1_agreement", ".2%"),
@@ -56,28 +57,29 @@ def _split_numbers(ctx: click.Context, param: click.Parameter, values: tuple[str
 
 
 @click.command("perplexity", cls=_ListsCommand)
-@click.option(
+@option(
     "-m",
     "--model",
     "--quantized_weight_path",
     "models",
+    type=PATH,
     metavar="MODEL...",
     multiple=True,
     help="GGUF files, hub ids or folders.",
 )
-@click.option(
+@option(
     "--dataset",
     "--dataset_name",
-    "dataset",
+    type=PATH,
     metavar="FILE",
     required=True,
     help="Text, JSON Lines or Parquet, or a hub data set's name.",
 )
-@click.option("--text_field", metavar="NAME", help="The rows' field.  [default: text, or the only one with strings]")
-@click.option("--dataset_config", metavar="NAME", help="A hub data set's config.")
-@click.option("--split", metavar="NAME", help="A hub data set's split.  [default: test, validation or the only one]")
+@option("--text_field", metavar="NAME", help="The rows' field.  [default: text, or the only one with strings]")
+@option("--dataset_config", metavar="NAME", help="A hub data set's config.")
+@option("--split", metavar="NAME", help="A hub data set's split.  [default: test, validation or the only one]")
 @encoding_option
-@click.option(
+@option(
     "-c",
     "--ctx_size",
     "ctx_sizes",
@@ -86,37 +88,30 @@ def _split_numbers(ctx: click.Context, param: click.Parameter, values: tuple[str
     callback=_split_numbers,
     help="Tokens in a window.  [default: 512]",
 )
-@click.option("--chunks", metavar="N", type=click.IntRange(min=1), help="Windows to score.  [default: all]")
-@click.option(
+@option("--chunks", metavar="N", type=COUNT, help="Windows to score.  [default: all]")
+@option(
     "--score",
     type=click.Choice(["all", "second_half"], case_sensitive=False),
     default="all",
     show_default=True,
     help="The tokens of a window that count. llama-perplexity counts the second half.",
 )
-@click.option("--reference", metavar="MODEL", help="Also give KL divergence from this model, and top-1 agreement.")
-@click.option(
+@option("--reference", type=PATH, metavar="MODEL", help="Also give KL divergence from this model, and top-1 agreement.")
+@option(
     "--memory_dtype",
     "memory_dtypes",
+    type=Words(*MEMORY_DTYPES),
     metavar="TYPE...",
     multiple=True,
     default=["auto"],
     show_default=True,
     callback=_split_commas,
-    help=f"The KV cache's types: auto, {', '.join(CACHE_TYPES)}.",
+    help=f"The KV cache's types: {', '.join(MEMORY_DTYPES)}.",
 )
-@click.option("--tokenizer", metavar="SOURCE", help="A hub id, folder or tokenizer.json to replace the models' own.")
-@click.option(
-    "-t",
-    "--threads",
-    "--n_threads",
-    "threads",
-    metavar="N",
-    type=click.IntRange(min=1),
-    help="Threads.  [default: the physical cores]",
-)
-@click.option("--out", metavar="DIR", type=click.Path(path_type=Path), help="Write ppl_data.json and ppl.png there.")
-@click.option("--model_name", hidden=True)
+@load_flag("tokenizer", metavar="SOURCE", help="A hub id, folder or tokenizer.json to replace the models' own.")
+@load_flag("threads", "--n_threads")
+@option("--out", metavar="DIR", type=click.Path(path_type=Path), help="Write ppl_data.json and ppl.png there.")
+@option("--model_name", hidden=True)
 @json_option
 def command(
     models: tuple[str, ...],
@@ -158,7 +153,7 @@ def command(
         if as_json:
             print_json(report)
         else:
-            _print_table(results, COLUMNS if settings["reference"] is None else COLUMNS + REFERENCE_COLUMNS)
+            _print_table(results, _COLUMNS if settings["reference"] is None else _COLUMNS + _REFERENCE_COLUMNS)
     finally:
         if out is not None:
             perplexity_report.save(out, report)

@@ -3,7 +3,6 @@
 import ipaddress
 import math
 import os
-from collections.abc import Callable
 from contextlib import closing
 from pathlib import Path
 from typing import Any
@@ -13,68 +12,63 @@ from click import option
 
 from nspeed.api.load import load
 from nspeed.cli.common import note, progress_bar
-from nspeed.cli.ranks import ParallelCommand
+from nspeed.cli.flags import PATH, declared_flags, with_flags
+from nspeed.cli.loading import ParallelCommand, load_flag, load_flags, take_load_options
 from nspeed.paths import is_checkpoint
-from nspeed.runtime.engine import CACHE_TYPES, NUMA_MODES
-from nspeed.serve.settings import ServerSettings
+from nspeed.serve.settings import MB, ServerSettings
 from nspeed.utils.extras import require
-from nspeed.utils.validation import choose
+from nspeed.utils.options import declarations
+from nspeed.utils.validation import Number, WholeNumber
 
 KEY_VARIABLE = "NSPEED_API_KEY"
 # A step with a chunk in it is a pause in every stream, and larger chunks read a prompt only a little faster.
 _PROMPT_CHUNK = 128
 
-_COUNT = click.IntRange(min=1)
-_POSITIVE = click.FloatRange(min=0, min_open=True)
+
+def _finite(ctx: click.Context, flag: click.Parameter, value: float | None) -> float | None:
+    if value is not None and not math.isfinite(value * MB):
+        raise click.BadParameter("It must be a finite number.")
+    return value
 
 
-def _limit(name: str, kind: click.IntRange | click.FloatRange, meaning: str) -> Callable[..., Any]:
-    def finite(ctx: click.Context, flag: click.Parameter, value: float) -> float:
-        if not math.isfinite(value * 1e6):
-            raise click.BadParameter("It must be a finite number.")
-        return value
+def _range(name: str, bounds: Number) -> dict[str, Any]:
+    """click checks these, and shows their bounds in the help. A size in MB cannot be 0."""
+    kind = click.IntRange if isinstance(bounds, WholeNumber) else click.FloatRange
+    return {"type": kind(bounds.least, bounds.most, min_open=name.endswith("_mb")), "callback": _finite, "metavar": "N"}
 
-    default = getattr(ServerSettings, name)
-    return option(
-        f"--{name}", type=kind, default=default, callback=finite, metavar="N", help=f"{meaning}  [default: {default:g}]"
-    )
+
+_checks = {name: one.check for name, one in declarations(ServerSettings).items()}
+_settings = declared_flags(
+    ServerSettings,
+    host={"default": ServerSettings.host},
+    **{name: _range(name, check) for name, check in _checks.items() if isinstance(check, Number)},
+)
 
 
 @click.command("serve", cls=ParallelCommand)
-@option("-m", "--model", required=True, metavar="MODEL", help="A GGUF file, a hub id or a checkpoint folder.")
-@option("--host", default="127.0.0.1", show_default=True, help="The address to listen on.")
+@option(
+    "-m", "--model", required=True, type=PATH, metavar="MODEL", help="A GGUF file, a hub id or a checkpoint folder."
+)
+@_settings.pop("host")
 @option("--port", type=click.IntRange(0, 65535), default=8000, show_default=True, help="The port; 0 is any free one.")
 @option("--api_key", metavar="KEY", help=f"Demand this key of clients.  [default: ${KEY_VARIABLE}, or none]")
-@option("--allow_origin", multiple=True, metavar="URL", help="Let web pages from this origin in. Repeatable.")
-@option("--allow_host", multiple=True, metavar="NAME", help="Answer to this host name too. Repeatable.")
-@option(
-    "--allow_special_tokens",
-    is_flag=True,
-    help="Let the text of messages spell special tokens. Only for clients that you trust.",
+@_settings.pop("allow_origin")
+@_settings.pop("allow_host")
+@load_flag(
+    "allow_special_tokens", help="Let the text of messages spell special tokens. Only for clients that you trust."
 )
 @option("--served_model_name", metavar="NAME", help="The model's name in the API. Other names are then refused.")
-@_limit("batch_size", click.IntRange(1, 1024), "Sequences that run at a time.")
-@_limit("max_queue", click.IntRange(0, 10**6), "Sequences that may wait beyond those.")
-@_limit("max_body_mb", _POSITIVE, "The largest request body.")
-@_limit("cache_mb", _POSITIVE, "The most memory for the KV cache, kept prefixes included.")
-@_limit("shutdown_seconds", click.FloatRange(min=0), "How long replies may go on after Ctrl-C or SIGTERM.")
-@option("-c", "--ctx_size", type=_COUNT, metavar="N", help="The context in tokens.  [default: the model's]")
-@option("-b", "--prompt_chunk", type=_COUNT, default=_PROMPT_CHUNK, show_default=True, help="Prompt tokens per step.")
-@option("-t", "--threads", type=_COUNT, metavar="N", help="Threads.  [default: the physical cores]")
-@option("--pin_threads", is_flag=True, help="Keep each thread on one core.")
-@option("--numa", metavar="off|interleave", default="off", help="Spread the weights over the memory nodes.")
-@option("--memory_dtype", metavar="TYPE", default="auto", help=f"The KV cache's type: auto, {', '.join(CACHE_TYPES)}.")
-@option("--tokenizer", metavar="NAME", help="A hub id, folder or tokenizer.json, in place of the file's own.")
+@with_flags(*_settings.values())
+@load_flag("context_length")
+@load_flag("prompt_chunk", default=_PROMPT_CHUNK, show_default=True, metavar=None)
+@load_flags("threads", "pin_threads", "numa", "memory_dtype", "tokenizer")
 def command(model: str, host: str, port: int, api_key: str | None, served_model_name: str | None, **flags: Any) -> None:
     """Serve a model over HTTP, with OpenAI's API for text: completions, chat, tool calls and JSON output."""
     key = _checked_key(api_key)
     if not host or served_model_name == "":
         raise click.UsageError("--host and --served_model_name cannot be empty.")
-    as_given = ("prompt_chunk", "threads", "pin_threads", "tokenizer", "allow_special_tokens")
-    loading = {name: flags.pop(name) for name in as_given}
-    loading["context_length"] = flags.pop("ctx_size")
-    loading["memory_dtype"] = choose("memory_dtype", flags.pop("memory_dtype"), ("auto", *CACHE_TYPES))
-    loading["numa"] = choose("numa", flags.pop("numa"), NUMA_MODES)
+    loading = take_load_options(flags)
+    flags = {name: value for name, value in flags.items() if value is not None}
     require("serve", "fastapi", "uvicorn", "llguidance", "prometheus_client")
     from nspeed.serve.access import checked_host, checked_origin
     from nspeed.serve.server import Server, listen, url
@@ -92,7 +86,7 @@ def command(model: str, host: str, port: int, api_key: str | None, served_model_
         with progress_bar("Preparing the model") as progress:
             loaded = load(model, progress=progress, **loading)
         with loaded, closing(Service(loaded, settings)) as service:
-            if service.most_tokens < loaded.engine.context_length:
+            if service.most_tokens < loaded.context_length:
                 note(f"--cache_mb holds {service.most_tokens} tokens, which is less than the model's context.")
             server = Server(service)
             note(f"Serving {name} at {url(listener)}/v1")

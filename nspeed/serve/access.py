@@ -1,17 +1,24 @@
-"""Which web pages and host names may reach the server.
+"""Who may use the server: the API key, and the web pages (CORS) and host names that may reach it.
 
 A browser lets any page send requests to this machine, but names the page in `Origin`. A page can also point its own
 name at this machine (DNS rebinding). Then its origin looks like ours, and only `Host` gives it away.
 """
 
+import hashlib
+import hmac
 import ipaddress
 import re
+from collections.abc import Collection
 
 from starlette.datastructures import Headers
+from starlette.middleware.cors import CORSMiddleware
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from nspeed.errors import OptionError
 from nspeed.serve.errors import ApiError
+from nspeed.serve.service import Service
 from nspeed.serve.settings import ServerSettings
+from nspeed.serve.transport import error_response
 
 _ANY = "*"
 _NAME = r"(?P<name>[a-z0-9_.-]+|\[[0-9a-f:.]+\])"
@@ -20,8 +27,50 @@ _ORIGIN = re.compile(rf"(?P<scheme>[a-z][a-z0-9+.-]*)://{_HOST.pattern}/?")
 _DEFAULT_PORTS = {"http": "80", "https": "443"}
 
 
+class AccessMiddleware:
+    """Checks who is asking before a route is chosen or a body is read, and counts the responses."""
+
+    def __init__(self, app: ASGIApp, service: Service, paths: Collection[str]) -> None:
+        self._app, self._requests, key = app, service.metrics.requests, service.settings.api_key
+        # Digests have one length, so the time that a comparison takes does not tell the key's either.
+        self._digest = None if key is None else hashlib.sha256(key.encode()).digest()
+        self._settings, self._paths = service.settings, paths
+        # Outside the key's check: a preflight has no key, and an allowed page must be able to read a 401.
+        self._with_cors = CORSMiddleware(
+            self._with_key,
+            allow_origins=service.settings.allow_origin,
+            allow_methods=("GET", "HEAD", "POST"),
+            allow_headers=("*",),
+            allow_private_network=True,
+            expose_headers=("Retry-After", "WWW-Authenticate"),
+        )
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def counting(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                path = scope["path"] if scope["path"] in self._paths else "other"
+                self._requests.labels(path, message["status"]).inc()
+            await send(message)
+
+        error = refusal(Headers(scope=scope), self._settings)
+        await (error_response(error) if error else self._with_cors)(scope, receive, counting)
+
+    async def _with_key(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["path"] == "/health" or self._admits(dict(scope["headers"]).get(b"authorization", b"")):
+            await self._app(scope, receive, send)
+        else:
+            message = "The API key is missing or wrong. Send it as 'Authorization: Bearer KEY'."
+            await error_response(ApiError(message, status=401, code="invalid_api_key"))(scope, receive, send)
+
+    def _admits(self, authorization: bytes) -> bool:
+        if self._digest is None:
+            return True
+        scheme, _, key = authorization.partition(b" ")
+        return hmac.compare_digest(hashlib.sha256(key.strip()).digest(), self._digest) and scheme.lower() == b"bearer"
+
+
 def checked_origin(url: str) -> str:
-    """As a browser spells it."""
+    """The origin as a browser spells it."""
     if url in (_ANY, "null"):
         return url
     if not (found := _ORIGIN.fullmatch(url.lower())):
@@ -34,7 +83,7 @@ def checked_origin(url: str) -> str:
 
 
 def checked_host(name: str) -> str:
-    """As it stands in a `Host` header, before the port."""
+    """The name as it stands in a `Host` header, before the port."""
     spelled = f"[{name.lower()}]" if ":" in name and _address(name) else name.lower()
     if name != _ANY and not re.fullmatch(_NAME, spelled):
         raise OptionError(f"--allow_host cannot be {name!r}. Give an ASCII name or an address, with no scheme or port.")
@@ -42,7 +91,7 @@ def checked_host(name: str) -> str:
 
 
 def refusal(headers: Headers, settings: ServerSettings) -> ApiError | None:
-    """A client that sends neither header is no browser. Starlette's host check would not name the way on."""
+    """A client that sends neither header is no browser. Starlette's host check would not say how to allow a host."""
     host = headers.get("host", "").lower()
     if host and not _is_own_host(host, settings):
         message = (

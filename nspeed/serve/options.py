@@ -1,4 +1,4 @@
-"""A request's parameters as generation options."""
+"""Turns a request's sampling parameters into generation options, logits processors and a JSON schema."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -81,7 +81,7 @@ def reply_schema(form: ResponseFormat) -> dict[str, Any] | None:
 
 
 def self_contained(schema: Mapping[str, Any], param: str) -> dict[str, Any]:
-    """llguidance opens nothing as it stands. This does not depend on that, and also keeps its settings ours."""
+    """Refuse a remote $ref, in case llguidance ever follows one, and drop the key that would change its settings."""
     pending: list[Any] = [dict(schema)]
     while pending:
         if isinstance(value := pending.pop(), dict):

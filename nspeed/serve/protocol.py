@@ -7,7 +7,9 @@ from typing import Annotated, Any, Literal, Self, TypeVar
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 from pydantic_core import from_json
 
+from nspeed.runtime.options import DECLARATIONS
 from nspeed.serve.errors import ApiError
+from nspeed.utils.validation import Number
 
 MOST_CHOICES = 128
 MOST_LOGPROBS = 20
@@ -39,6 +41,13 @@ class _Echoed(_Strict):
     """Clients send an earlier reply back with whatever fields their library has added to it."""
 
     model_config = ConfigDict(extra="ignore")
+
+
+def _like(option: str) -> Any:
+    """A field with the bounds of this generation option."""
+    bounds = DECLARATIONS[option].check
+    assert isinstance(bounds, Number)
+    return Field(None, ge=bounds.least, le=bounds.most)
 
 
 def _listed(value: Any) -> Any:
@@ -146,16 +155,16 @@ class Body(_Strict):
         [], max_length=64
     )
     seed: int | None = None
-    temperature: float | None = Field(None, ge=0, le=2)
-    top_p: float | None = Field(None, ge=0, le=1)
+    temperature: float | None = Field(None, ge=0, le=2)  # OpenAI's range is narrower than that of `generate`.
+    top_p: float | None = _like("top_p")
     presence_penalty: float = Field(0, ge=-2, le=2)
     frequency_penalty: float = Field(0, ge=-2, le=2)
     logit_bias: dict[str, Annotated[float, Field(ge=-100, le=100)]] = {}
     response_format: ResponseFormat = ResponseFormat(type="text")
     # Not OpenAI's, but common among other servers.
     top_k: int | None = Field(None, ge=-1)
-    min_p: float | None = Field(None, ge=0, le=1)
-    repetition_penalty: float | None = Field(None, ge=1e-6, le=1e6)
+    min_p: float | None = _like("min_p")
+    repetition_penalty: float | None = _like("repetition_penalty")
     min_tokens: int = Field(0, ge=0)
     ignore_eos: bool = False
     ignore_generation_config: bool | Annotated[list[str], Field(max_length=64)] = False

@@ -13,7 +13,7 @@ from nspeed.errors import Error
 from nspeed.serve.routes import create_app
 from nspeed.serve.service import Service
 
-_LAST_WORDS_S = 2.0  # For clients to read their 503, before their connections are cut.
+_DRAIN_S = 2.0  # For clients to read their 503, before their connections are cut.
 # Longer than clients keep an idle connection, or they would now and then send on one that is being closed.
 _KEEP_ALIVE_S = 75
 
@@ -82,6 +82,6 @@ class Server(uvicorn.Server):
         while time.monotonic() < deadline and not self._hurried:
             await asyncio.sleep(0.05)
         await asyncio.to_thread(self._service.end_replies)
-        await asyncio.sleep(_LAST_WORDS_S)
+        await asyncio.sleep(_DRAIN_S)
         for connection in list(self.server_state.connections):
             connection.transport.abort()

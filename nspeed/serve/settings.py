@@ -1,6 +1,9 @@
-"""The settings of a server, with the defaults of ns-serve."""
+"""The settings of a server. Those with help are flags of ns-serve."""
 
 from dataclasses import dataclass, field
+
+from nspeed.utils.options import option
+from nspeed.utils.validation import Number, WholeNumber
 
 MB = 10**6
 
@@ -10,12 +13,16 @@ class ServerSettings:
     name: str
     any_name: bool = True  # Whether a request for another model gets this one.
     api_key: str | None = field(default=None, repr=False)
-    batch_size: int = 16
-    max_queue: int = 128  # Sequences beyond the batch.
-    max_body_mb: float = 2.0
-    cache_mb: float = 4000.0
-    shutdown_seconds: float = 10.0
-    host: str = "127.0.0.1"  # The name or address that it was told to listen on.
+    host: str = option("127.0.0.1", help="The address to listen on.  [default: {default}]")
     on_loopback: bool = True
-    allow_origin: tuple[str, ...] = ()
-    allow_host: tuple[str, ...] = ()
+    allow_origin: tuple[str, ...] = option((), help="Let web pages from this origin in. Repeatable.", metavar="URL")
+    allow_host: tuple[str, ...] = option((), help="Answer to this host name too. Repeatable.", metavar="NAME")
+    batch_size: int = option(16, WholeNumber(1, 1024), "Sequences that run at a time.  [default: {default}]")
+    max_queue: int = option(128, WholeNumber(0, 10**6), "Sequences that may wait beyond those.  [default: {default}]")
+    max_body_mb: float = option(2, Number(0), "The largest request body.  [default: {default}]")
+    cache_mb: float = option(
+        4000, Number(0), "The most memory for the KV cache, kept prefixes included.  [default: {default}]"
+    )
+    shutdown_seconds: float = option(
+        10, Number(0), "How long replies may go on after Ctrl-C or SIGTERM.  [default: {default}]"
+    )

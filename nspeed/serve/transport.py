@@ -1,16 +1,18 @@
-"""Sends documents and event streams, and ends the work of a client that has hung up."""
+"""Reads a request's body, sends JSON and server-sent events, and cancels the work of a client that has hung up."""
 
 import asyncio
 import json
 from collections.abc import Mapping
 from typing import Any
 
+from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from nspeed.serve.errors import api_error
+from nspeed.serve.errors import ApiError, api_error
 from nspeed.serve.service import Run
 
+BODY_SECONDS = 60
 CLIENT_LEFT = 499  # Nobody receives it, but the metrics count it.
 
 # Without the last, nginx holds the events back.
@@ -19,6 +21,23 @@ _STREAM_HEADERS = [
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),
 ]
+
+
+async def read_body(request: Request, most: int) -> bytes:
+    """A body that comes in chunks states no length, so the bytes are counted too."""
+    too_large = ApiError(f"The body is larger than this server's limit of {most} bytes.", status=413, code="too_large")
+    if int(request.headers.get("content-length", 0)) > most:
+        raise too_large
+    data = bytearray()
+    try:
+        async with asyncio.timeout(BODY_SECONDS):
+            async for chunk in request.stream():
+                data += chunk
+                if len(data) > most:
+                    raise too_large
+    except TimeoutError:
+        raise ApiError(f"The body did not arrive within {BODY_SECONDS} seconds.", status=408) from None
+    return bytes(data)
 
 
 def _encoded(document: Mapping[str, Any]) -> bytes:

@@ -48,7 +48,7 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
             batch_size = int(batch_size) if batch_size.isdecimal() else 16 if batch_size == "auto" else batch_size
         self.batch_size = whole_number("batch_size", batch_size, 1)
         self.model = pretrained if isinstance(pretrained, Model) else load(pretrained, **options)
-        self.max_length = self.model.engine.context_length
+        self.max_length = self.model.context_length
 
     @property
     def eot_token_id(self) -> int | None:

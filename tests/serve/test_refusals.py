@@ -7,7 +7,7 @@ from http.client import HTTPConnection
 import openai
 import pytest
 
-from nspeed.serve import routes
+from nspeed.serve import transport
 from support.serving import HELLO, USES_COMPLETIONS, serving, wait_until, watched_steps
 
 pytestmark = USES_COMPLETIONS
@@ -156,7 +156,7 @@ def test_a_large_or_slow_body_is_refused_before_it_has_all_come(f32_file, monkey
         assert status(("Transfer-Encoding", "chunked"), (b"200\r\n" + b" " * 512 + b"\r\n") * 2) == 413
         assert_error(served.http.post(COMPLETE, content=b" " * 5_000_000), 413)
         assert served.http.post(COMPLETE, content=iter([b'{"prompt": "Hi"}'.ljust(1000)])).status_code == 200
-        monkeypatch.setattr(routes, "BODY_SECONDS", 0.01)
+        monkeypatch.setattr(transport, "BODY_SECONDS", 0.01)
         assert status(("Content-Length", "10"), b"{") == 408
 
 

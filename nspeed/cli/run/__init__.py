@@ -1,4 +1,4 @@
-"""ns-run."""
+"""ns-run: reads the flags and prompts, loads the model, and then generates, chats or transcribes."""
 
 import os
 import sys
@@ -12,14 +12,15 @@ import click
 
 from nspeed.api.load import FALLBACK_MODEL, fallback_path, load
 from nspeed.cli.common import note, print_json, profile_lines, progress_bar
-from nspeed.cli.ranks import ParallelCommand
-from nspeed.cli.run.chat import converse
+from nspeed.cli.loading import ParallelCommand
 from nspeed.cli.run.flags import at_most_one, generation_options, load_options, run_flags
-from nspeed.cli.run.media import prompts_for_media, read_images, sounds_for_prompts, take_recordings, transcribe
+from nspeed.cli.run.interactive import converse
+from nspeed.cli.run.media_inputs import prompts_for_media, read_images, sounds_for_prompts, take_recordings
+from nspeed.cli.run.output import generate, transcribe
 from nspeed.cli.run.prompt_arrays import read_embeddings
 from nspeed.cli.run.prompt_json import UnpaddedIds
 from nspeed.cli.run.prompts import GivenPrompt, Message, gather_prompts
-from nspeed.cli.run.results import Report, generate, note_full_context
+from nspeed.cli.run.report import Report, note_full_context
 from nspeed.formats.source import Progress
 from nspeed.paths import newest_first
 from nspeed.runtime.model import Model
@@ -34,12 +35,12 @@ def command(**flags: Any) -> None:
 
     With no model named, this runs the newest .gguf in the current folder, or else fetches a small chat model.
     """
-    settings, options = load_options(flags), generation_options(flags)
+    loading, options = load_options(flags), generation_options(flags)
     take_recordings(flags)
     images, prompts = read_images(flags), _read_prompts(flags)
     if flags["image_size"] is not None:
         options["image_size"] = flags["image_size"]
-    opening = [] if flags["system"] is None else [{"role": "system", "content": flags["system"]}]
+    system_messages = [] if flags["system"] is None else [{"role": "system", "content": flags["system"]}]
     profiled = os.environ.get("NEURAL_SPEED_VERBOSE") in ("0", "1", "2")
     verbose = flags["verbose"] or profiled
 
@@ -47,7 +48,7 @@ def command(**flags: Any) -> None:
         started = time.perf_counter()
         with progress_bar("Preparing the model") as progress:
             name, is_fallback = _model_name(flags["model"], progress)
-            model = stack.enter_context(load(name, tokenizer=flags["tokenizer"], progress=progress, **settings))
+            model = stack.enter_context(load(name, progress=progress, **loading))
             if options.get("draft", "lookup") != "lookup":
                 draft = load(
                     options["draft"], threads=flags["threads"], tokenizer=flags["tokenizer"], progress=progress
@@ -71,14 +72,14 @@ def command(**flags: Any) -> None:
                 report.add(results)
         elif flags["interactive"]:
             out = sys.stderr if flags["as_json"] else sys.stdout
-            for result in converse(model, prompts, opening, options, out, images, flags["encoding"]):
+            for result in converse(model, prompts, system_messages, options, out, images, flags["encoding"]):
                 report.add([result])
         else:
             media = {"images": images, "audio": sounds_for_prompts(model, flags)}
             if flags["inputs_embeds"] is None:
-                chat = flags["chat"] or is_fallback or bool(opening)
+                chat = flags["chat"] or is_fallback or bool(system_messages)
                 prompts = prompts or prompts_for_media(model, flags)
-                prompts = _for_model(prompts, model, opening if chat else None, flags["pad_token_id"])
+                prompts = _for_model(prompts, model, system_messages if chat else None, flags["pad_token_id"])
                 if flags["allow_special_tokens"] and not (images or flags["audio"] or any(map(_is_chat, prompts))):
                     raise click.UsageError("--allow_special_tokens applies only to chats. Plain text always has them.")
             else:
@@ -158,8 +159,10 @@ def _model_name(name: str | None, progress: Progress | None) -> tuple[str, bool]
     return str(fallback_path(progress)), True
 
 
-def _for_model(prompts: Sequence[Any], model: Model, opening: list[Message] | None, pad_id: int | None) -> list[Any]:
-    """Token ids lose their padding. With an `opening`, which may be empty, text becomes a chat."""
+def _for_model(
+    prompts: Sequence[Any], model: Model, system_messages: list[Message] | None, pad_id: int | None
+) -> list[Any]:
+    """Token ids lose their padding. With `system_messages`, which may be empty, text becomes a chat."""
 
     def may_be_padded(prompt: Any) -> bool:
         return _is_ids(prompt) and (pad_id is not None or not isinstance(prompt, UnpaddedIds))
@@ -169,9 +172,9 @@ def _for_model(prompts: Sequence[Any], model: Model, opening: list[Message] | No
     def prepared(prompt: Any) -> Any:
         if may_be_padded(prompt):
             return next(rows)
-        if opening is None or _is_ids(prompt):
+        if system_messages is None or _is_ids(prompt):
             return prompt
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-        return messages if messages[0]["role"] == "system" else [*opening, *messages]
+        return messages if messages[0]["role"] == "system" else [*system_messages, *messages]
 
     return [prepared(prompt) for prompt in prompts]

@@ -1,4 +1,4 @@
-"""Prompts from flags, files and pipes, in the forms and encodings that people save."""
+"""Reads prompts from flags, files and pipes. The files prompt_*.py beside this one parse the formats."""
 
 import io
 import sys
@@ -9,8 +9,8 @@ from typing import Any, TypeAlias
 import click
 
 from nspeed.cli.run.prompt_arrays import array_prompts
+from nspeed.cli.run.prompt_csv import table_prompts
 from nspeed.cli.run.prompt_json import json_prompts
-from nspeed.cli.run.prompt_tables import table_prompts
 from nspeed.datasets.text import detect_encoding, line_parts, whole_characters, whole_lines
 from nspeed.errors import InputError, OptionError
 

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from nspeed import InputError
 from nspeed.cli.run.prompt_arrays import read_embeddings
-from nspeed.cli.run.prompt_tables import table_prompts
+from nspeed.cli.run.prompt_csv import table_prompts
 from nspeed.cli.run.prompts import read_prompts
 
 TEXTS = ["Grüße, fox", 'Say "hi";\nthen go']

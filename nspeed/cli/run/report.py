@@ -1,16 +1,11 @@
 """What ns-run reports about its results: why they ended, how long they took, and their JSON."""
 
-import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
-from typing import Any, NamedTuple
-
-import click
+from typing import NamedTuple
 
 from nspeed.cli.common import note
 from nspeed.errors import Error, InputError
-from nspeed.runtime.model import Model
-from nspeed.runtime.options import Options
 from nspeed.runtime.results import FinishReason, Result, Timings
 from nspeed.runtime.whisper.transcript import Transcript
 
@@ -34,8 +29,10 @@ class Summary(NamedTuple):
 
 def _summary(result: Result) -> Summary:
     counts = [len(one.token_ids) for one in result.sequences]
-    heard = result.duration if isinstance(result, Transcript) else 0.0
-    return Summary(result.finish_reason, result.timings, len(result.prompt_token_ids), sum(counts), len(counts), heard)
+    seconds = result.duration if isinstance(result, Transcript) else 0.0
+    return Summary(
+        result.finish_reason, result.timings, len(result.prompt_token_ids), sum(counts), len(counts), seconds
+    )
 
 
 def note_full_context(results: Sequence[Result | Summary], context_length: int) -> None:
@@ -53,32 +50,32 @@ class Report:
     embedded_tokens: int = 0  # Prompts that were given as embeddings have no ids to count.
     results: list[Summary] = field(default_factory=list)
     _failed: list[int] = field(default_factory=list)  # The places of the recordings that could not be read.
-    _cuts: list[FinishReason] = field(default_factory=list)
+    _cut_short: list[FinishReason] = field(default_factory=list)
     _for_json: list[dict[str, object]] = field(default_factory=list)
 
-    def add(self, together: Sequence[Result] | InputError) -> None:
+    def add(self, batch: Sequence[Result] | InputError) -> None:
         """The results of one call, or why its recording has none. Their times overlap, and all count from its start."""
-        if isinstance(together, InputError):
-            note(f"Error: {together}")
+        if isinstance(batch, InputError):
+            note(f"Error: {batch}")
             self._failed.append(len(self.results) + len(self._failed))
-            self._for_json.append({"error": str(together)})
+            self._for_json.append({"error": str(batch)})
             return
-        prefill_s = max(result.timings.prefill_s for result in together)
+        prefill_s = max(result.timings.prefill_s for result in batch)
         self.prefill_s += prefill_s
-        self.decode_s += max(result.timings.prefill_s + result.timings.decode_s for result in together) - prefill_s
-        self.results += map(_summary, together)
-        self._cuts += [one.finish_reason for result in together for one in result.sequences if one.cut_short]
+        self.decode_s += max(result.timings.prefill_s + result.timings.decode_s for result in batch) - prefill_s
+        self.results += map(_summary, batch)
+        self._cut_short += [one.finish_reason for result in batch for one in result.sequences if one.cut_short]
         if self.as_json:
-            self._for_json += map(_fields, together)
+            self._for_json += map(_fields, batch)
 
     def check_complete(self) -> None:
         """A script must not take half a JSON document for a whole one. Call this once all is printed."""
         if failed := len(self._failed):
             raise InputError(f"{failed} of {failed + len(self.results)} recordings could not be transcribed.")
-        if self._cuts:
+        if self._cut_short:
             total = sum(result.sequences for result in self.results)
-            which = f"{len(self._cuts)} of {total} outputs did" if total > 1 else "The output did"
-            raise Error(f"{which} not reach the end of the schema or regex, because of {_CUT_BY[self._cuts[0]]}.")
+            which = f"{len(self._cut_short)} of {total} outputs did" if total > 1 else "The output did"
+            raise Error(f"{which} not reach the end of the schema or regex, because of {_CUT_BY[self._cut_short[0]]}.")
 
     @property
     def prompt_tokens(self) -> int:
@@ -110,9 +107,9 @@ class Report:
         if queued:
             phases = [("generate", self.new_tokens, self.prefill_s + self.decode_s)]
         lines = [f"load: {self.load_s:.2f} s"]
-        if heard := sum(result.audio_s for result in self.results):
+        if audio_s := sum(result.audio_s for result in self.results):
             seconds, phases = self.prefill_s + self.decode_s, phases[1:]
-            lines.append(f"audio: {heard:.1f} s in {seconds:.2f} s, {heard / seconds:.1f} times real time")
+            lines.append(f"audio: {audio_s:.1f} s in {seconds:.2f} s, {audio_s / seconds:.1f} times real time")
         for phase, tokens, seconds in phases:
             if tokens > 0 and seconds > 0:
                 lines.append(f"{phase}: {tokens} tokens in {seconds:.2f} s, {tokens / seconds:.1f} tokens/s")
@@ -139,52 +136,3 @@ def _sequence_fields(result: Result) -> dict[str, object]:
     names = ("text", "token_ids", "finish_reason", "score", "logprobs")
     fields = {name: getattr(result, name) for name in names if getattr(result, name) is not None}
     return fields | ({"cut_short": True} if result.cut_short else {})
-
-
-# Results are printed after this many batches' worth of prompts. With fewer, a batch would often run half empty.
-_BATCHES_PER_CALL = 8
-
-
-def generate(
-    model: Model,
-    prompts: Sequence[Any],
-    options: Mapping[str, Any],
-    flags: Mapping[str, Any],
-    media: Mapping[str, list[Any]],
-) -> Iterator[list[Result]]:
-    """Print the outputs, unless they go to JSON, and give the results of each call."""
-
-    def arguments(given: Any, *, batch: bool = False) -> dict[str, Any]:
-        own = {name: [items] * len(given) if batch else items for name, items in media.items()}
-        return {"prompt" if flags["inputs_embeds"] is None else "inputs_embeds": given, **options, **own}
-
-    if len(prompts) == 1 and not flags["as_json"]:
-        with model.stream(**arguments(prompts[0])) as stream:
-            _echo(prompts[0], model, flags)
-            for piece in stream:
-                print(piece, end="", flush=True)
-        assert stream.result is not None
-        print("", *(other.text for other in stream.result.sequences[1:]), sep="\n\n", flush=True)
-        yield [stream.result]
-        return
-    for number, prompt in enumerate(prompts if len(prompts) > 1 else [], 1):
-        try:
-            model.stream(**arguments(prompt)).close()  # This refuses a bad prompt before any work is done.
-        except InputError as error:
-            raise InputError(f"Prompt {number} of {len(prompts)}: {error}") from None
-    count = _BATCHES_PER_CALL * options.get("batch_size", Options.batch_size)
-    for start in range(0, len(prompts), count):
-        results: list[Result] = model.generate(**arguments(prompts[start : start + count], batch=True))
-        for index, result in enumerate([] if flags["as_json"] else results, start):
-            print("\n" if index else "", end="", flush=True)
-            _echo(prompts[index], model, flags)
-            print(*(one.text for one in result.sequences), sep="\n\n", flush=True)
-        yield results
-
-
-def _echo(prompt: object, model: Model, flags: Mapping[str, Any]) -> None:
-    """A person reads the continuation after its prompt. A program gets only what was generated."""
-    if isinstance(prompt, str) and (flags["prompt"] or flags["color"]) and sys.stdout.isatty() and sys.stderr.isatty():
-        # An answer gets a line of its own.
-        color, answers = flags["color"], model.engine.encoder is not None or bool(flags["images"] or flags["audio"])
-        click.secho(prompt, fg="yellow" if color else None, dim=not color, nl=answers, err=True)

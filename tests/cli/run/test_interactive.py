@@ -6,7 +6,7 @@ import pytest
 from transformers import AutoTokenizer
 
 import nspeed
-from nspeed.cli.run.chat import Conversation
+from nspeed.cli.run.interactive import Conversation
 from support.checkpoints import tiny_checkpoint
 from support.commands import assert_refused, ns, ns_json, ns_ok
 

@@ -8,7 +8,7 @@ from typing import Any, TextIO
 
 from nspeed.cli.common import note
 from nspeed.cli.run.prompts import Message, piped_lines
-from nspeed.cli.run.results import note_full_context
+from nspeed.cli.run.report import note_full_context
 from nspeed.errors import InputError
 from nspeed.media.images import read_image
 from nspeed.runtime.model import Model
@@ -21,9 +21,9 @@ _IMAGE_HELP = " /image PATH_OR_URL adds an image to the next message."
 
 
 class Conversation:
-    def __init__(self, model: Model, opening: Sequence[Message], options: Mapping[str, Any]) -> None:
+    def __init__(self, model: Model, system_messages: Sequence[Message], options: Mapping[str, Any]) -> None:
         self._model = model
-        self._opening = list(opening)
+        self._system_messages = list(system_messages)
         self._options = options
         self._turns: list[Message] = []  # The user's messages and the replies, in pairs.
         self.images: list[Any] = []  # For the next message.
@@ -44,7 +44,7 @@ class Conversation:
         question = {"role": "user", "content": [*parts, {"type": "text", "text": text}] if parts else text}
         turns = self._recent_turns(question)
         pieces: list[str] = []
-        with self._model.stream([*self._opening, *turns, question], **self._options) as stream:
+        with self._model.stream([*self._system_messages, *turns, question], **self._options) as stream:
             try:
                 for piece in stream:
                     pieces.append(piece)
@@ -57,12 +57,12 @@ class Conversation:
 
     def _recent_turns(self, question: Message) -> list[Message]:
         """As many of the last turns as leave room for a reply."""
-        context = min(self._model.engine.context_length, self._options.get("max_length", sys.maxsize))
+        context = min(self._model.context_length, self._options.get("max_length", sys.maxsize))
         limit = self._options.get("max_new_tokens", Options.max_new_tokens)
         _, (given,) = split_media(self._options, None)
 
         def length(turns: list[Message]) -> int:
-            return len(self._model.media.join([*self._opening, *turns, question], given).ids)
+            return len(self._model.media.join([*self._system_messages, *turns, question], given).ids)
 
         if length(self._turns) <= context - (context // 4 if limit < 0 else min(limit, context // 4)):
             return self._turns
@@ -83,7 +83,7 @@ class Conversation:
 def converse(
     model: Model,
     first: Sequence[str],
-    opening: Sequence[Message],
+    system_messages: Sequence[Message],
     options: Mapping[str, Any],
     out: TextIO,
     images: Sequence[Any] = (),
@@ -93,7 +93,7 @@ def converse(
     if model.tokenizer.chat_template is None:
         raise InputError("This model has no chat template, which -i needs. Use a chat or instruct model, or -p.")
     typing = sys.stdin is not None and sys.stdin.isatty()
-    conversation = Conversation(model, opening, options)
+    conversation = Conversation(model, system_messages, options)
     conversation.images += images
     hints = HELP + _IMAGE_HELP * ("image" in model.media.settings)
     for text in _messages(first, hints if typing else None, encoding):
@@ -112,7 +112,7 @@ def converse(
                 print(file=out, flush=True)
                 if result.finish_reason == "length":
                     note(f"Stopped after {len(result.token_ids)} tokens. -n sets that limit, and -n -1 lifts it.")
-                note_full_context([result], model.engine.context_length)
+                note_full_context([result], model.context_length)
                 yield result
                 print(file=out, flush=True)
         except KeyboardInterrupt:

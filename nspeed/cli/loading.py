@@ -1,0 +1,100 @@
+"""What the commands that run a model share: the flags of `nspeed.load`, and the split over `mpiexec`'s ranks."""
+
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import click
+
+from nspeed.cli.common import Command, note
+from nspeed.cli.flags import COUNT, PATH, Flag, Words, with_flags
+from nspeed.errors import Error
+from nspeed.runtime.engine import CACHE_TYPES, NUMA_MODES
+from nspeed.runtime.parallel.job import run_parallel
+from nspeed.runtime.parallel.launch import launch
+from nspeed.utils.validation import choose
+
+MEMORY_DTYPES = ("auto", *CACHE_TYPES)
+
+
+def _pairs(ctx: click.Context, flag: click.Parameter, values: tuple[str, ...]) -> dict[str, str]:
+    if not all("=" in value[1:] for value in values):
+        raise click.BadParameter("Give NAME=VALUE, such as device_id=1.")
+    return dict(value.split("=", 1) for value in values)
+
+
+def _flag(*spellings: str, **attributes: Any) -> partial[Flag]:
+    return partial(click.option, *spellings, **attributes)
+
+
+# By the parameter of `load`, which has the default.
+_LOAD_FLAGS = {
+    "context_length": _flag(
+        "-c", "--ctx_size", type=COUNT, metavar="N", help="The context in tokens.  [default: the model's]"
+    ),
+    "prompt_chunk": _flag("-b", "--prompt_chunk", type=COUNT, metavar="N", help="Prompt tokens per step."),
+    "threads": _flag("-t", "--threads", type=COUNT, metavar="N", help="Threads.  [default: the physical cores]"),
+    "pin_threads": _flag("--pin_threads", is_flag=True, help="Keep each thread on one core."),
+    "numa": _flag("--numa", type=Words(*NUMA_MODES), help="Spread the weights over the memory nodes."),
+    "memory_dtype": _flag(
+        "--memory_dtype",
+        type=Words(*MEMORY_DTYPES),
+        metavar="TYPE",
+        help=f"The KV cache's type: {', '.join(MEMORY_DTYPES)}.",
+    ),
+    "tokenizer": _flag(
+        "--tokenizer", type=PATH, metavar="NAME", help="A hub id, folder or tokenizer.json, in place of the file's own."
+    ),
+    "allow_special_tokens": _flag(
+        "--allow_special_tokens",
+        is_flag=True,
+        help="Let the text of messages spell special tokens. Only for text that you trust.",
+    ),
+    "provider": _flag(
+        "--provider", metavar="NAME", help="For an ONNX export: ONNX Runtime's provider.  [default: cpu]"
+    ),
+    "provider_options": _flag(
+        "--provider_option", metavar="NAME=VALUE", multiple=True, callback=_pairs, help="A setting of that provider."
+    ),
+}
+
+
+def load_flag(name: str, *other_spellings: str, **overrides: Any) -> Flag:
+    """The flag for this parameter of `load`. `overrides` are arguments of `click.option`."""
+    return _LOAD_FLAGS[name](*other_spellings, name, **overrides)
+
+
+def load_flags(*names: str) -> Flag:
+    return with_flags(*map(load_flag, names))
+
+
+def take_load_options(flags: dict[str, Any]) -> dict[str, Any]:
+    """Remove the options of `load` from a command's flags, and check them before a model is fetched."""
+    options = {name: value for name in _LOAD_FLAGS if (value := flags.pop(name, None)) is not None}
+    for name, choices in (("memory_dtype", MEMORY_DTYPES), ("numa", NUMA_MODES)):
+        if name in options:
+            options[name] = choose(name, options[name], choices)
+    return options
+
+
+class ParallelCommand(Command):
+    """Only rank 0 reads the flags and stdin, runs the command and prints."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        if launch().rank:
+            return []
+        try:
+            return super().parse_args(ctx, args)
+        except (click.ClickException, click.exceptions.Exit):
+            with suppress(Error):
+                run_parallel(lambda: None)  # The other ranks are waiting to be dismissed.
+            raise
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return run_parallel(partial(super().invoke, ctx))
+        except Error as error:
+            # The ranks could not meet, so each host speaks for itself.
+            if launch().is_first_on_host:
+                note(f"Error: {error}")
+            ctx.exit(1)
