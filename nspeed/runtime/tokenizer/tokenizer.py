@@ -18,6 +18,8 @@ from nspeed.formats.gguf import tokenizer_keys as keys
 from nspeed.formats.gguf.metadata import damaged_key, get_bool, get_int, get_ints, get_json, get_str
 from nspeed.formats.source import Metadata
 from nspeed.runtime.chat.control_tokens import ControlTokens
+from nspeed.runtime.chat.template import render_chat
+from nspeed.runtime.chat.worker import precompile
 from nspeed.runtime.tokenizer.limits import LONGEST_TOKEN, MOST_EOS_IDS, MOST_IDS, check_limit, checked_document
 from nspeed.utils.validation import failing_as
 
@@ -38,6 +40,8 @@ class Tokenizer:
 
     def __init__(self, metadata: Metadata, *, allow_special_tokens: bool = False) -> None:
         self.chat_template: str | None = get_str(metadata, keys.CHAT_TEMPLATE, None) or None
+        if self.chat_template:
+            precompile(self.chat_template)
         text = get_str(metadata, keys.TOKENIZER_JSON, None)
         if text is None:
             raise ModelFileError(
@@ -146,8 +150,6 @@ class Tokenizer:
         template = (self._tool_template if tools else None) or self.chat_template
         if template is None:
             raise InputError("This model has no chat template. Give it plain text, or use a chat or instruct model.")
-        from nspeed.runtime.chat.messages import render_chat  # Only a chat pays for importing Jinja.
-
         return render_chat(template, messages, self._special_tokens, add_generation_prompt, tools)
 
     def decode(self, ids: Iterable[int], skip_special_tokens: bool = False) -> str:

@@ -1,17 +1,14 @@
 """A chat template is a program from the model file. Whatever it does ends soon, and in little memory."""
 
-import itertools
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
-from types import SimpleNamespace
 
 import pytest
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from nspeed.errors import InputError, ModelFileError
-from nspeed.runtime.chat import budget, rewriting
-from nspeed.runtime.chat.messages import render_chat
+from nspeed.errors import Error, InputError, ModelFileError
+from nspeed.runtime.chat import worker
+from nspeed.runtime.chat.template import render_chat
 
 CHAT = [{"role": "user", "content": "Hi <b>\nfox"}, {"role": "assistant", "content": "Würde"}]
 BIG = "{% set big = 'x' * 10**6 %}{% set ns = namespace(a=big) %}"
@@ -26,37 +23,33 @@ def repeated(first, step, last="", times=100_000):
     return f"{{% set ns = namespace(a={first}) %}}{loop}{last}"
 
 
+DOUBLING_ARGUMENTS = (
+    "{% macro m() %}{% set ns.a = varargs %}{% endmacro %}{% for i in range(99) %}{{ m(ns.a, ns.a) }}{% endfor %}"
+)
 GROWING = [
-    *(
-        "'x' * 10**9",
-        "10**9 * [1]",
-        "[big] * 1000",
-        "9 ** (9**9)",
-        "1 | round(10**9, 'ceil')",
-        "(1).to_bytes(10**9, 'big')",
-    ),
+    *("'x' * 10**9", "10**9 * [1]", "[big] * 1000", "(1).to_bytes(10**9, 'big')"),
     *("'x' | center(10**9)", "'x'.ljust(10**9)", "'x'['zfill'](10**9)", "('x' | attr('center'))(10**9)"),
     *("'x'.encode().rjust(10**9)", "'\t'.expandtabs(10**9)", "big.translate({120: 'y' * 999})"),
-    *("('\n' * 999) | indent(big)", "'a\nb' | indent(width=10**9)", "[1] | batch(10**9, 0) | list"),
+    *("('a\n' * 999) | indent(big)", "'a\nb' | indent(width=10**9)", "[1] | batch(10**9, 0) | list"),
     *("big | replace('x', 'y' * 999)", "big.replace('', 'y' * 999)", "['x'] | map('center', 10**9) | list"),
     *("range(999) | join(big)", "big.join(range(999) | map('string'))", "([ns] * 999) | join(attribute='a')"),
     *("([ns] * 999) | sort(attribute='a')", "range(999) | groupby('no', big)", "[[1]] | tojson(indent=10**9)"),
     *("'%999999999d' % 1", "'%*d' % (10**9, 1)", "('%(a)s' * 999) % {'a': big}", "'%.999999999f' | format(1)"),
     *("'%999999999d' is odd", "'{:999999999}'.format(1)", "'{:{}}'.format(1, 10**9)", "('{0.a}' * 999).format(ns)"),
     *("('{a:>999999999}' | safe).format_map({'a': 1})", "([1] * 999) | tojson(separators=(big, ''))"),
-    *("big.strip('y' * 10**6 + 'x')", "big.rfind('xy' + 'x' * 10**5)", "big.encode('punycode')", "big | wordwrap(1)"),
-    *(" ~ ".join(["big"] * 99), "big | list", "strftime_now('%999Y' * 999)", "cycler(*range(9999))"),
+    *(" ~ ".join(["big"] * 99), "big | list", "strftime_now('%999Y' * 9999)", "cycler(*(big * 9))"),
 ]
 GROWING_BLOCKS = [
     "{% for i in range(999) %}{{ big }}{% endfor %}",
     "{% set all %}{% for i in range(999) %}{{ big }}{% endfor %}{% endset %}",
-    "{% filter length %}{% for i in range(999) %}" + "x" * 10**4 + "{% endfor %}{% endfilter %}",
+    "{% filter upper %}{% for i in range(999) %}" + "x" * 10**4 + "{% endfor %}{% endfilter %}",
     "{% macro m() %}{% for i in range(999) %}{{ big + i | string }}{% endfor %}{% endmacro %}{{ m() }}",
-    "{% macro m() %}{% set ns.a = varargs %}{% endmacro %}{% for i in range(99) %}{{ m(ns.a, ns.a) }}{% endfor %}",
+    DOUBLING_ARGUMENTS + "{{ ns.a }}",
     "{% autoescape 'x' * 10**9 %}{{ 1 }}{% endautoescape %}",
-    *(repeated("'x'", step) for step in ("ns.a + ns.a", "ns.a ~ ns.a", "[ns.a, ns.a]", "{1: ns.a, 2: ns.a}")),
-    *(repeated("'\\\\'", "ns.a | tojson"), repeated(3, "ns.a * ns.a")),
-    *(repeated(1, "(ns.a,)", "{{ {ns.a: 1} }}"), repeated("[1]", "ns.a | select")),
+    *(repeated("'x'", step) for step in ("ns.a + ns.a", "ns.a ~ ns.a")),
+    *(repeated("big", step, "{{ ns.a }}", 50) for step in ("[ns.a, ns.a]", "{1: ns.a, 2: ns.a}")),
+    repeated("big", "namespace(a=ns.a, b=ns.a)", "{{ ns }}", 50),
+    repeated("'\\\\'", "ns.a | tojson"),
     *(repeated(1, f"namespace(before=ns.a, text={text})") for text in ("big[i:]", "big | upper")),
 ]
 
@@ -65,12 +58,13 @@ GROWING_BLOCKS = [
     "template", [*(f"{{{{ {one} }}}}" for one in GROWING), *GROWING_BLOCKS], ids=lambda text: text[:70]
 )
 def test_a_template_cannot_take_much_memory(template, monkeypatch):
-    monkeypatch.setattr(budget, "SECONDS", 60)  # Tracing slows it, and it is not the clock that must stop it.
+    monkeypatch.setattr(worker, "SECONDS", 60)  # It is not the clock that must stop it.
+    monkeypatch.setattr(worker, "MEMORY", 32 * 10**6)
     tracemalloc.start()
     try:
-        with pytest.raises(ModelFileError, match=r"chat template (asked|made|took|nested|has) .* stopped"):
+        with pytest.raises(ModelFileError, match=r"chat template (made|took) .* stopped"):
             rendered(BIG + template)
-        assert tracemalloc.get_traced_memory()[1] < 80e6
+        assert tracemalloc.get_traced_memory()[1] < 1e6
     finally:
         tracemalloc.stop()
 
@@ -85,12 +79,15 @@ def test_a_template_cannot_take_much_memory(template, monkeypatch):
         "{{ range(99999) | select('in', [-1] * 99999) | list }}",
         "{{ ([[1]] * 99999) | sum(start=[]) }}",
         "{{ (['x'] * 99999) | rejectattr('0.' * 9999 + '0') | list }}",
+        # Each of these spends its time inside one call into C.
+        *("{{ 9 ** (9**9) }}", "{{ 1 | round(10**9, 'ceil') }}", repeated(3, "ns.a * ns.a")),
+        *("{{ big.strip('y' * 10**6 + 'x') }}", "{{ big.rfind('xy' + 'x' * 10**5) }}", "{{ big | wordwrap(1) }}"),
     ],
 )
 def test_a_template_cannot_run_for_long_in_any_thread(template, monkeypatch):
-    monkeypatch.setattr(budget, "SECONDS", 0.05)
+    monkeypatch.setattr(worker, "SECONDS", 0.05)
     with ThreadPoolExecutor(1) as pool, pytest.raises(ModelFileError, match="ran for more than"):
-        pool.submit(rendered, template).result()
+        pool.submit(rendered, BIG + template).result()
 
 
 def test_recursion_without_end_is_an_error():
@@ -98,16 +95,41 @@ def test_recursion_without_end_is_an_error():
         rendered("{% macro m() %}{{ m() }}{% endmacro %}{{ m() }}")
 
 
-def test_a_namespace_does_not_print_what_it_holds():
-    assert len(rendered(repeated(1, "namespace(a=ns.a, b=ns.a)", "{{ ns }}", 50))) < 100
+@pytest.mark.parametrize(
+    "template",
+    [
+        repeated(1, "(ns.a,)", "{{ {ns.a: 1} }}"),
+        repeated("[1]", "ns.a | select", "{{ ns.a | list }}"),
+        "{% filter length %}{% for i in range(999) %}" + "x" * 10**4 + "{% endfor %}{% endfilter %}",
+    ],
+    ids=["deep tuples", "deep generators", "no text"],
+)
+def test_a_template_that_may_crash_python_is_an_error(template):
+    with pytest.raises(Error, match="chat template"):
+        rendered(template)
+    assert rendered("{{ 1 + 1 }}") == "2"
 
 
-def test_a_template_has_a_limited_size(monkeypatch):
+@pytest.mark.parametrize(
+    ("template", "length"),
+    [
+        ("{{ ('\n' * 999) | indent(big) }}", 999),
+        ("{{ big.encode('punycode') }}", 10**6 + 4),
+        ("{{ cycler(*range(9999)).current }}", 1),
+        (DOUBLING_ARGUMENTS, 0),
+    ],
+)
+def test_a_template_that_only_looks_costly_is_rendered(template, length):
+    assert len(rendered(BIG + template)) == length
+
+
+def test_a_template_has_a_limited_size_and_a_limited_time_to_compile(monkeypatch):
     with pytest.raises(ModelFileError, match="more than 1,048,576 characters"):
         rendered("x" * (2**20 + 1))
-    monkeypatch.setattr(rewriting, "MOST_TOKENS", 100)
-    with pytest.raises(ModelFileError, match="more than 100 names"):
-        rendered("{{ 1 }}" * 34)
+    monkeypatch.setattr(worker, "SECONDS", 0.05)
+    monkeypatch.setattr(worker, "SECONDS_PER_TEMPLATE_CHARACTER", 0)
+    with pytest.raises(ModelFileError, match="ran for more than"):
+        rendered("{{ a }}" * 100_000)
 
 
 def test_the_limits_grow_with_the_chat():
@@ -120,12 +142,13 @@ def test_the_limits_grow_with_the_chat():
 
 
 def test_a_template_may_look_through_all_messages_for_each(monkeypatch):
-    """The clock is a slow machine's, on which each step of the template takes 0.1 ms."""
-    clock = partial(next, itertools.count(0, 1e-4))
-    monkeypatch.setattr(budget, "time", SimpleNamespace(monotonic=clock, thread_time=clock))
+    """Only the time for pairs of messages is left."""
+    for name in ("SECONDS_PER_CHARACTER", "SECONDS_PER_TEMPLATE_CHARACTER"):
+        monkeypatch.setattr(worker, name, 0)
+    monkeypatch.setattr(worker, "SECONDS", 0.01)
     template = "{% for a in messages %}{% for b in messages if b.role == a.role %}.{% endfor %}{% endfor %}"
     assert rendered(template, CHAT * 50) == "." * (100 * 50)
-    monkeypatch.setattr(budget, "MOST_SECONDS_FOR_PAIRS", 0)
+    monkeypatch.setattr(worker, "MOST_SECONDS_FOR_PAIRS", 0)
     with pytest.raises(InputError, match="Shorten the chat"):
         rendered(template, CHAT * 300)
 

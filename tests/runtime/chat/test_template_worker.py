@@ -1,0 +1,145 @@
+"""The process that renders chat templates starts in any host, is replaced if it dies, and ends with its host."""
+
+import errno
+import os
+import select
+import signal
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from nspeed.errors import Error, ModelFileError
+from nspeed.runtime.chat import worker
+
+ECHO = "{{ messages[0] }}"
+ENDLESS = "{% set r = range(99999) %}{% for a in r %}{% for b in r %}{% endfor %}{% endfor %}"
+
+
+def rendered(text, template=ECHO):
+    return worker.render_template(template, {"messages": [text]})
+
+
+def pids():
+    return [one.pid for one in worker._pool._workers if one.pid]
+
+
+@pytest.fixture(autouse=True)
+def own_pool(monkeypatch):
+    monkeypatch.setattr(worker, "_pool", worker._Pool())
+    yield
+    for one in worker._pool._workers:
+        one.stop()
+
+
+def test_the_worker_that_starts_at_load_serves_every_model():
+    worker.precompile(ECHO)
+    started = pids()
+    worker.precompile("other")
+    assert (rendered("a\n\ud83d"), rendered("b", "other")) == ("a\n\ud83d", "other")
+    assert len(started) == 1
+    assert pids() == started
+
+
+def test_a_template_that_ends_the_worker_at_load_fails_no_other(monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(worker, "SECONDS", 0.05)
+        worker.precompile("{{ 9 ** (9**9) }}")
+    assert rendered("a") == "a"
+
+
+def test_each_thread_gets_its_own_text():
+    texts = [str(number) * 40_000 for number in range(40)]
+    with ThreadPoolExecutor(8) as threads:
+        assert list(threads.map(rendered, texts)) == texts
+
+
+def test_a_worker_that_was_killed_is_replaced():
+    rendered("a")
+    os.kill(*pids(), signal.SIGKILL)
+    os.waitpid(*pids(), 0)
+    assert rendered("b") == "b"
+
+
+def test_a_death_during_a_rendering_is_an_error(monkeypatch):
+    rendered("a")
+    poll = select.poll
+    with monkeypatch.context() as patch:
+        patch.setattr(select, "poll", lambda: os.kill(*pids(), signal.SIGKILL) or poll())
+        with pytest.raises(ModelFileError, match="crashed or was killed"):
+            rendered("a", ENDLESS)
+    assert rendered("b") == "b"
+
+
+def test_ctrl_c_ends_the_rendering_and_leaves_no_stale_reply(monkeypatch):
+    rendered("a")
+    assert os.getpgid(*pids()) != os.getpgid(0)
+    with monkeypatch.context() as patch:
+        patch.setattr(select, "poll", lambda: signal.default_int_handler(signal.SIGINT, None))
+        with pytest.raises(KeyboardInterrupt):
+            rendered("b")
+    assert not pids()
+    assert rendered("c") == "c"
+
+
+def test_a_forked_child_has_a_worker_of_its_own():
+    rendered("a")
+    parents = pids()
+    if (child := os.fork()) == 0:
+        try:
+            os._exit(int(rendered("child") != "child" or pids() == parents))
+        finally:
+            os._exit(2)
+    assert os.waitpid(child, 0)[1] == 0
+    assert (rendered("b"), pids()) == ("b", parents)
+
+
+@pytest.mark.parametrize(("name", "value"), [("frozen", True), ("executable", ""), ("executable", "/no/such/python")])
+def test_a_host_without_an_interpreter_has_the_limits_too(monkeypatch, name, value):
+    monkeypatch.setattr(sys, name, value, raising=False)
+    worker.precompile(ECHO)
+    assert not pids()
+    assert rendered("a") == "a"
+    with pytest.raises(ModelFileError, match="took more than"):
+        rendered("a", "{{ 'x' * 10**9 }}")
+    monkeypatch.setattr(worker, "SECONDS", 0.05)
+    with pytest.raises(ModelFileError, match="ran for more than"):
+        rendered("a", ENDLESS)
+
+
+def test_a_system_that_allows_no_process_is_named(monkeypatch):
+    def refuse(*_, **__):
+        raise OSError(errno.EAGAIN, "No more processes")
+
+    monkeypatch.setattr(os, "posix_spawn", refuse)
+    monkeypatch.setattr(os, "fork", refuse)
+    worker.precompile(ECHO)
+    with pytest.raises(Error, match=r"Cannot start .* No more processes"):
+        rendered("a")
+
+
+def test_the_worker_holds_none_of_the_hosts_files():
+    reader, writer = os.pipe()
+    os.set_inheritable(writer, True)
+    rendered("a")
+    os.close(writer)
+    os.set_blocking(reader, False)
+    with os.fdopen(reader, "rb", buffering=0) as pipe:
+        assert pipe.read() == b""
+
+
+def test_the_worker_ends_with_a_host_that_is_killed(tmp_path):
+    """The app has no guard around its main code, and runs once all the same."""
+    (tmp_path / "app.py").write_text(
+        "from nspeed.runtime.chat import worker\n"
+        "print(worker.render_template('text', {'messages': []}), worker._pool._workers[-1].pid, flush=True)\n"
+        "input()\n"
+    )
+    with subprocess.Popen([sys.executable, tmp_path / "app.py"], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as app:
+        text, pid = app.stdout.readline().split()
+        ended = os.pidfd_open(int(pid))
+        app.kill()
+        assert (text, app.stdout.read()) == (b"text", b"")
+    assert select.select([ended], [], [], 60)[0]
+    os.close(ended)
