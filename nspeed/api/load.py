@@ -19,7 +19,13 @@ from nspeed.paths import PathLike, is_checkpoint, model_name
 from nspeed.runtime.engine import CACHE_TYPES
 from nspeed.runtime.model import Model
 from nspeed.runtime.onnx.layout import find_export
+from nspeed.runtime.tokenizer.tokenizer import Tokenizer
 from nspeed.utils.validation import choose, refuses_unknown_options
+
+# Small enough to download and start soon, and at 8 bits it answers as the original does.
+FALLBACK_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+
+log = logging.getLogger("nspeed")
 
 
 def open_model_file(path: PathLike) -> ModelFile:
@@ -43,12 +49,6 @@ def missing_tokenizer_keys(
     from nspeed.convert.tokenizer.ggml_import import tokenizer_from_source
 
     return tokenizer_from_source(given, source, token)
-
-
-# Small enough to download and start soon, and at 8 bits it answers as the original does.
-FALLBACK_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
-
-log = logging.getLogger("nspeed")
 
 
 @refuses_unknown_options
@@ -81,29 +81,24 @@ def load(
     memory_dtype = choose("memory_dtype", memory_dtype, ("auto", *CACHE_TYPES))
     if not isinstance(allow_special_tokens, bool):
         raise OptionError(f"allow_special_tokens must be True or False, not {allow_special_tokens!r:.60}.")
-    loaded: Model
     if export := find_export(model, provider):
-        from nspeed.runtime.onnx.model import OnnxModel, refuse_options
+        from nspeed.runtime.onnx.model import open_export, refuse_options
 
         refuse_options(memory_dtype, pin_threads, numa, tokenizer, revision)
-        loaded = OnnxModel(
-            export,
-            provider="cpu" if provider is None else provider,
-            provider_options=provider_options,
-            threads=threads,
-            context_length=context_length,
-            prompt_chunk=prompt_chunk,
-            prefix_cache=prefix_cache,
+        provider = "cpu" if provider is None else provider
+        engine, metadata = open_export(
+            export, provider, provider_options, threads, context_length=context_length, prompt_chunk=prompt_chunk
         )
-        loaded.tokenizer.allow_special_tokens = allow_special_tokens
-        return loaded
+        return Model(
+            export, engine, Tokenizer(metadata, allow_special_tokens=allow_special_tokens), metadata, prefix_cache
+        )
     if provider is not None or provider_options:
         raise OptionError(f"A provider runs an ONNX export, and {model} is not one. Make it with ns-export --onnx DIR.")
     path = model_path(model, revision=revision, token=token, progress=progress)
     if is_checkpoint(model) and not _is_quantized(path):
         log.info("Running %s unquantized. For a smaller and faster file: ns-quantize %s", model_name(model), model)
     own = FileTokenizer(path)
-    loaded = Model(
+    return Model.from_file(
         path,
         threads=threads,
         context_length=context_length,
@@ -112,10 +107,9 @@ def load(
         pin_threads=pin_threads,
         numa=numa,
         prefix_cache=prefix_cache,
+        allow_special_tokens=allow_special_tokens,
         complete=lambda source: {**graph_keys(source, path), **missing_tokenizer_keys(source, own, tokenizer, token)},
     )
-    loaded.tokenizer.allow_special_tokens = allow_special_tokens
-    return loaded
 
 
 def _is_quantized(path: Path) -> bool:
@@ -140,13 +134,13 @@ def model_path(
 
 def fallback_path(progress: Progress | None = None) -> Path:
     """The chat model that runs when no other is at hand. Once cached, it is used without asking the hub for news."""
-    from nspeed.quantize import Settings
+    from nspeed.quantize.config import Settings
 
     settings = Settings(weight_dtype="int8", group_size=128)
 
     def build(path: Path) -> None:
         from nspeed.convert import open_checkpoint
-        from nspeed.quantize import quantize
+        from nspeed.quantize.pipeline import quantize
 
         log.info("Fetching and quantizing %s, once, into %s.", FALLBACK_MODEL, cache_folder())
         quantize(open_checkpoint(FALLBACK_MODEL), path, settings, progress=progress)

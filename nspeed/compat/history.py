@@ -3,7 +3,7 @@
 from nspeed.errors import InputError, OptionError
 from nspeed.formats.source import Floats
 from nspeed.runtime.cache.kv_cache import CachedSequence
-from nspeed.runtime.engine import Engine
+from nspeed.runtime.engine import BaseEngine
 from nspeed.runtime.options import WHOLE_PROMPT
 
 
@@ -13,7 +13,7 @@ class History:
         self.first_length = 0
         self._cached: CachedSequence | None = None  # Holds the first of `ids`.
 
-    def followed_by(self, new: list[int], engine: Engine, keep: int) -> list[int]:
+    def followed_by(self, new: list[int], engine: BaseEngine, keep: int) -> list[int]:
         """The ids and then the new ones. If those overflow the context, the oldest past the first `keep` go."""
         context = engine.context_length
         new = engine.checked(new)
@@ -34,7 +34,7 @@ class History:
         self.first_length = self.first_length or len(ids)
         self.ids = ids
 
-    def logits(self, ids: list[int], engine: Engine, count: int) -> Floats:
+    def logits(self, ids: list[int], engine: BaseEngine, count: int) -> Floats:
         """Take on ids from `followed_by`, and give the logits of the last `count`."""
         self.become(ids)
         if self._cached is None or self._cached.length > len(ids) - count:

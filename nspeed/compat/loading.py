@@ -10,7 +10,7 @@ from nspeed.api.load import load
 from nspeed.api.quantize import quantize_model
 from nspeed.errors import CheckpointError, InputError
 from nspeed.paths import PathLike
-from nspeed.quantize import Settings
+from nspeed.quantize.config import Settings
 from nspeed.runtime.model import Model
 
 log = logging.getLogger("nspeed")

@@ -127,7 +127,7 @@ class Model:
         rows, prompts = self._prompts(new, model, options, reinit)
         self._switch_to(rows)
         width = max(map(len, given)) if logits_all else 1
-        out = np.full((len(rows), width, model.engine.vocab_size), -np.inf, np.float32)
+        out = np.full((len(rows), width, model.vocab_size), -np.inf, np.float32)
         for index, (row, prompt, ids) in enumerate(zip(rows, prompts, new, strict=True)):
             count = min(len(ids), width)
             start = 0 if given[index][: len(ids)] == ids else width - count
@@ -159,7 +159,7 @@ class Model:
         loaded_as = (path, settings, Path(path).is_file() and Path(path).stat().st_mtime_ns)
         if self._model is None or loaded_as != self._loaded_as:
             previous, self._model, self._loaded_as = self._model, load_for_text(path, **settings), loaded_as
-            self._longest_context = self._model.engine.context_length
+            self._longest_context = self._model.context_length
             for row in self._rows:
                 row.release()
             if previous is not None:

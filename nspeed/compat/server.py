@@ -10,11 +10,11 @@ import nspeed
 from nspeed.compat import options as translate
 from nspeed.compat.loading import limit_context, load_for_text
 from nspeed.compat.tensors import id_rows
-from nspeed.errors import InputError, OptionError
+from nspeed.errors import ClosedError, InputError, OptionError
 from nspeed.paths import PathLike
-from nspeed.runtime.batcher import Batcher, ClosedError, Task
 from nspeed.runtime.generate import Generation
 from nspeed.runtime.options import Options
+from nspeed.runtime.scheduler_thread import SchedulerThread, ServedJob
 from nspeed.utils.validation import whole_number
 
 _DEFAULT_CONTEXT = 512
@@ -51,29 +51,31 @@ class ModelServer:
         if init_cb is not None:
             init_cb()
         self._model = load_for_text(model_path, **translate.load_options(options))
-        limit_context(self._model, self._model.engine.context_length, context, "ctx_size" in options)
-        self._model.prepare(self._options)  # A bad option is refused now, and not with the first query.
+        limit_context(self._model, self._model.context_length, context, "ctx_size" in options)
+        self._model.generator.prepare(self._options)  # A bad option is refused now, and not with the first query.
         # The thread must not refer to the server, or `del` would never stop it.
         self._queries = _Queries(callback, return_prompt, print_log)
-        self._batcher = Batcher(self._model, self._queries.report, max(sizes, default=Options.batch_size))
-        self._stop = weakref.finalize(self, _stop, self._batcher, self._model)
+        self._scheduler_thread = SchedulerThread(
+            self._model, self._queries.report, max(sizes, default=Options.batch_size)
+        )
+        self._stop = weakref.finalize(self, _stop, self._scheduler_thread, self._model)
 
     def issueQuery(self, index: int, token_ids: Any) -> None:
         """Queue one prompt, of the shape [tokens] or [1, tokens]. Its response has `index` as its id."""
-        self._batcher.check_process()
+        self._scheduler_thread.check_process()
         self._queries.raise_failure()
         if not self._stop.alive:
             raise ClosedError("The server has been stopped.")
         rows = id_rows(token_ids, "token_ids")
         if len(rows) > 1:
             raise InputError(f"A query is one prompt, and token_ids has {len(rows)} rows. Issue a query for each.")
-        task = Task(Generation(self._model.prepare(self._options), self._model.engine.checked(rows[0])))
-        self._queries.add(task, whole_number("index", index, 0))
-        self._batcher.submit([task])
+        job = ServedJob(Generation(self._model.generator.prepare(self._options), rows[0]))
+        self._queries.add(job, whole_number("index", index, 0))
+        self._scheduler_thread.submit([job])
 
     def Empty(self) -> bool:
         """Whether the callback has dealt with every query. An error in a query or in the callback is raised here."""
-        self._batcher.check_process()
+        self._scheduler_thread.check_process()
         empty = not self._queries.indices
         self._queries.raise_failure()
         return empty
@@ -89,34 +91,34 @@ class ModelServer:
         self.close()
 
 
-def _stop(batcher: Batcher, model: nspeed.Model) -> None:
-    batcher.close()
+def _stop(thread: SchedulerThread, model: nspeed.Model) -> None:
+    thread.close()
     model.close()
 
 
 class _Queries:
     def __init__(self, callback: Callback, return_prompt: bool, print_log: bool) -> None:
         self._callback, self._return_prompt, self._print_log = callback, return_prompt, print_log
-        self.indices: dict[Task, int] = {}
+        self.indices: dict[ServedJob, int] = {}
         self._failures: list[BaseException] = []
         self._lock = threading.Lock()
 
-    def add(self, task: Task, index: int) -> None:
+    def add(self, job: ServedJob, index: int) -> None:
         with self._lock:
-            self.indices[task] = index
+            self.indices[job] = index
 
     def raise_failure(self) -> None:
         with self._lock:
             if self._failures:
                 raise self._failures.pop(0)
 
-    def report(self, tasks: list[Task]) -> None:
-        ended = [task for task in tasks if task.ended]
-        failures = [task.error for task in ended if task.error and not isinstance(task.error, ClosedError)]
+    def report(self, jobs: list[ServedJob]) -> None:
+        ended = [job for job in jobs if job.ended]
+        failures = [job.error for job in ended if job.error and not isinstance(job.error, ClosedError)]
         responses = [
-            Response(self.indices[task], task.result.prompt_token_ids * self._return_prompt + task.result.token_ids)
-            for task in ended
-            if task.result
+            Response(self.indices[job], job.result.prompt_token_ids * self._return_prompt + job.result.token_ids)
+            for job in ended
+            if job.result
         ]
         try:
             for response in responses if self._print_log else []:
@@ -127,5 +129,5 @@ class _Queries:
             failures.append(error)
         with self._lock:
             self._failures += failures
-            for task in ended:
-                del self.indices[task]
+            for job in ended:
+                del self.indices[job]

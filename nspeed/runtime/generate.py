@@ -1,33 +1,59 @@
-"""Generation for one prompt as a job for the scheduler: the prompt is run, and then one kind of search takes over."""
+"""Text generation. `TextGenerator` checks the options and tokenizes, and `Generation` is the job for one prompt.
+
+A job first runs the prefill, and then one of the searches in `decoding/` chooses the tokens.
+"""
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import closing, nullcontext
 from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from nspeed.errors import InputError, OptionError
-from nspeed.formats.source import Floats
-from nspeed.runtime.base_engine import SequenceInput
+from nspeed.formats.source import Floats, Metadata
 from nspeed.runtime.cache.kv_cache import CachedSequence
 from nspeed.runtime.cache.prefix_cache import PrefixCache
-from nspeed.runtime.decoding.beam import beam_search
-from nspeed.runtime.decoding.constraints import Constraint
-from nspeed.runtime.decoding.context import Context
+from nspeed.runtime.decoding.beam_search import beam_search
+from nspeed.runtime.decoding.constraints import Constraint, Grammars
 from nspeed.runtime.decoding.continuation import Continuation
-from nspeed.runtime.decoding.contrastive import contrastive_search
+from nspeed.runtime.decoding.contrastive_search import contrastive_search
+from nspeed.runtime.decoding.decode_loop import decode_loop
 from nspeed.runtime.decoding.logits_processors import Limits
 from nspeed.runtime.decoding.sampling import log_total
-from nspeed.runtime.decoding.speculative import Drafter
-from nspeed.runtime.decoding.stepwise import DraftCounts, stepwise
+from nspeed.runtime.decoding.speculative import Drafter, DraftModel, PromptLookup
+from nspeed.runtime.engine import BaseEngine
+from nspeed.runtime.generation_config import read_generation_config
 from nspeed.runtime.multimodal.inputs import MultimodalInputs
-from nspeed.runtime.options import UNTIL_THE_END, WHOLE_PROMPT, Options
+from nspeed.runtime.multimodal.options import MEDIA_OPTIONS, GivenMedia, check_options, split_media
+from nspeed.runtime.multimodal.placeholders import chat_media
+from nspeed.runtime.multimodal.processor import MultimodalProcessor
+from nspeed.runtime.options import (
+    SPEECH_OPTIONS,
+    UNTIL_THE_END,
+    WHOLE_PROMPT,
+    Options,
+    checked_values,
+    defaults_for,
+    named_ids,
+    parse_options,
+)
 from nspeed.runtime.results import Result, Timings
-from nspeed.runtime.scheduler import Job, Scheduler, StepOutput, StepRequest
+from nspeed.runtime.runner import SequenceInput
+from nspeed.runtime.scheduler import Job, Scheduler, StepOutput, StepRequest, TokenSequence
+from nspeed.runtime.stream import Stream
 from nspeed.runtime.tokenizer.detokenizer import TextStream
 from nspeed.runtime.tokenizer.tokenizer import Tokenizer
+
+Prompt: TypeAlias = str | Sequence[int] | Sequence[Mapping[str, Any]]
+
+LOGITS_NEED_AUDIO = "The logits of a speech model, and of no other, need audio and the decoder's token_ids."
+
+# Two tokenizers that give this the same ids are as good as equal. Their special tokens may differ at no cost.
+_PROBE = "The 12 naïve foxes didn't zigzag;\n\tdef quota(x): return x ** 0.5  # Привет, 世界"
 
 
 @dataclass(frozen=True)
@@ -44,45 +70,157 @@ class GenerationContext:
     from_model: frozenset[str]  # The options whose values are the model's, not the caller's.
 
 
+class TextGenerator:
+    """The task of a language model. It holds what lasts between calls: the scheduler and the caches."""
+
+    def __init__(self, engine: BaseEngine, metadata: Metadata, tokenizer: Tokenizer, prefix_cache: bool | int) -> None:
+        self._engine, self._tokenizer = engine, tokenizer
+        tokenize = partial(prompt_ids, tokenizer=tokenizer)
+        self.media = MultimodalProcessor(metadata, engine, tokenizer, tokenize, keeps_rows=bool(prefix_cache))
+        self.settings = read_generation_config(metadata, engine.vocab_size, has_encoder=bool(engine.encoder))
+        self.scheduler = Scheduler(engine)
+        self.prefixes = PrefixCache(engine, prefix_cache)
+        self.grammars = Grammars(tokenizer)
+        engine.reclaim_with(self.prefixes.drop_oldest)
+
+    def generate(self, prompt: object, embeddings: object, options: Mapping[str, Any]) -> Result | list[Result]:
+        if embeddings is None:
+            batch = _as_batch(prompt)
+            inputs = [(one, None) for one in batch or [prompt]]
+        else:
+            batch = _as_embedding_batch(embeddings)
+            inputs = [(prompt, one) for one in batch or [embeddings]]
+        media = [GivenMedia()] * len(inputs)
+        if options.keys() & MEDIA_OPTIONS:
+            options, media = split_media(options, len(batch) if batch else None)
+        context, jobs = self.prepare(options), []
+        for index, (one, rows) in enumerate(inputs):
+            try:
+                jobs.append(self._generation(context, one, rows, media[index]).job())
+            except InputError as error:
+                if len(inputs) == 1:
+                    raise
+                raise InputError(f"Prompt {index + 1} of {len(inputs)}: {error}") from None
+        results = self.scheduler.run(self.scheduler.together(jobs, context.options.batch_size))
+        return results if batch else results[0]
+
+    def stream(self, prompt: object, embeddings: object, options: Mapping[str, Any]) -> Stream:
+        options, (media,) = split_media(options, None)
+        generation = self._generation(self.prepare(options), prompt, embeddings, media)
+        return Stream(self.scheduler.steps(generation.job()), generation.output.pieces)
+
+    def logits(self, token_ids: Sequence[int], decoder_input_ids: Sequence[int] | None, audio: object) -> Floats:
+        if audio is not None:
+            raise InputError(LOGITS_NEED_AUDIO)
+        engine, ids = self._engine, self._engine.checked(token_ids)
+        if engine.encoder and decoder_input_ids is None:
+            raise InputError(
+                "This model is an encoder-decoder, so its logits need decoder_input_ids too. "
+                f"Those begin with {engine.encoder.start_token}."
+            )
+        if decoder_input_ids is None:
+            return engine.all_logits(ids)
+        if not engine.encoder:
+            raise OptionError("This model has no encoder. Leave decoder_input_ids out.")
+        return engine.all_logits(decoder_input_ids, source_ids=ids)
+
+    def prepare(self, given: Mapping[str, Any], refused: Collection[str] = SPEECH_OPTIONS) -> GenerationContext:
+        """Check the options of one call, and fill in the model's own defaults."""
+        started, engine = time.perf_counter(), self._engine
+        values = checked_values(given)
+        from_model = defaults_for(values, self.settings)
+        options = parse_options(values, self._tokenizer.eos_token_ids, from_model)
+        for name in refused:
+            if name in values:
+                raise OptionError(f"{name} applies only to a speech model such as Whisper. Leave it out.")
+        for name, value in values.items():
+            if (highest := max(named_ids(name, value), default=0)) >= engine.vocab_size:
+                raise OptionError(f"{name} has {highest}, and the model's ids end at {engine.vocab_size - 1}.")
+        if options.prompt_logprobs and not engine.scores_text:
+            raise OptionError("This model reads its prompt in both directions, so it has no prompt_logprobs.")
+        constraint = self.grammars.compile(options) if values.keys() & {"json_schema", "regex"} else None
+        drafter = None if options.draft is None else self._drafter_factory(options.draft)
+        return GenerationContext(
+            self.scheduler, self.prefixes, self._tokenizer, options, constraint, drafter, started, frozenset(from_model)
+        )
+
+    def _drafter_factory(self, draft: Any) -> Callable[[], Drafter]:
+        if isinstance(draft, str) and draft == "lookup":
+            return PromptLookup
+        if not isinstance(other := getattr(draft, "generator", None), TextGenerator):
+            raise OptionError(f'draft cannot be {draft!r:.60}. Use "lookup", or a model from nspeed.load.')
+        if self._engine.encoder or other._engine.encoder:
+            raise OptionError('An encoder-decoder can neither have nor be a draft model. Use draft="lookup".')
+        if other._tokenizer.encode(_PROBE, False) != self._tokenizer.encode(_PROBE, False):
+            raise OptionError(f"The draft model {draft.path} has another tokenizer. Use one of the same family.")
+        return partial(DraftModel, other.scheduler, other.prefixes, self._engine.vocab_size)
+
+    def _generation(
+        self, context: GenerationContext, prompt: object, embeddings: object, media: GivenMedia
+    ) -> "Generation":
+        if media.options:
+            check_options(media, self.media.settings)
+        if embeddings is None:
+            if media.items or (not isinstance(prompt, str) and chat_media(prompt)):
+                ids, multimodal = self.media.join(prompt, media)
+                return Generation(context, ids, multimodal=multimodal)
+            return Generation(context, prompt_ids(prompt, self._tokenizer))
+        if prompt is not None:
+            raise OptionError("Give a prompt or inputs_embeds, not both.")
+        if media.items:
+            raise OptionError(
+                "Images and sounds need a prompt's tokens to take their places in, which inputs_embeds lacks."
+            )
+        if context.options.prompt_logprobs or context.options.draft not in (None, "lookup"):
+            raise OptionError("prompt_logprobs and a draft model need the prompt's tokens, which inputs_embeds lacks.")
+        rows = _embedding_rows(embeddings, self._engine.embedding_size)
+        return Generation(context, self._engine.placeholder_ids(len(rows)), rows)
+
+
 class Generation:
     """Making one checks that the prompt and the options fit each other. Nothing runs until `job` is driven."""
 
     def __init__(
         self,
-        call: GenerationContext,
-        prompt: list[int],
+        context: GenerationContext,
+        prompt: Sequence[int],
         embeddings: Floats | None = None,
-        attachments: MultimodalInputs | None = None,
+        multimodal: MultimodalInputs | None = None,
     ) -> None:
         """With `embeddings`, the prompt is a placeholder of their length."""
-        options, engine = call.options, call.scheduler.engine
-        self._call, self._tokens, self._embeddings = call, prompt, embeddings
-        self._attachments = attachments
-        leading = engine.leading(prompt)  # Options and results see only the text after these.
-        self._prompt = prompt[leading:] if embeddings is None else []
+        options, engine = context.options, context.scheduler.engine
+        self._context, self._embeddings, self._multimodal = context, embeddings, multimodal
+        self._tokens = ids = engine.checked(prompt)
+        leading = engine.leading(ids)  # Options and results see only the text after these.
+        self._prompt = ids[leading:] if embeddings is None else []
         # After an encoder, the decoder goes on from its start token, and options see that in place of the prompt.
-        start = [engine.encoder.start_token] if engine.encoder else prompt
-        shown = start if engine.encoder else self._prompt
-        # A shift of the context always keeps the start token, and a prefix that sees itself.
-        least = 1 if engine.encoder else engine.attention_mask.first_step(prompt) if engine.attention_mask else 0
+        start = [engine.encoder.start_token] if engine.encoder else ids
+        self._shown = start if engine.encoder else self._prompt
+        # A context shift always keeps the start token, and a prefix whose tokens attend to each other.
+        least = 1 if engine.encoder else engine.prefix_length(ids)
         self._keep = max(least, len(start) if options.keep == WHOLE_PROMPT else options.keep or 0)
         if options.keep is not None and self._keep - leading >= engine.context_length:
             raise OptionError(
                 f"Keeping {self._keep} tokens leaves no room in a context of {engine.context_length}. Lower keep."
             )
-        # Cleaning up spaces would change a value that the grammar has passed.
-        text = TextStream(call.tokenizer, shown, options.stop_strings, verbatim=call.constraint is not None)
-        limits = _limits(options, len(start) - leading, engine.context_length)
-        constraint = call.constraint and call.constraint.fork()
-        self.output = Continuation(shown, options, limits, text, constraint, self._prompt, call.from_model)
+        self._limits = _limits(options, len(start) - leading, engine.context_length)
         self._prompt_logprobs: list[float | None] = [None]
         self._hidden: list[Floats] = []
-        self._counts = DraftCounts()
+        self._drafted = self._accepted = 0
+
+    @cached_property
+    def output(self) -> Continuation:
+        """Made on first use, so that the prompts which wait in a large batch hold no copy of a grammar's state."""
+        context, options = self._context, self._context.options
+        # Cleaning up spaces would change a value that the grammar has passed.
+        text = TextStream(context.tokenizer, self._shown, options.stop_strings, verbatim=context.constraint is not None)
+        constraint = context.constraint and context.constraint.fork()
+        return Continuation(self._shown, options, self._limits, text, constraint, self._prompt, context.from_model)
 
     def job(self) -> Job[Result]:
-        encoder = self._call.scheduler.engine.encoder
+        encoder = self._context.scheduler.engine.encoder
         if encoder is None:
-            with self._attachments.opened() if self._attachments else nullcontext(None) as self._attachments:
+            with self._multimodal.opened() if self._multimodal else nullcontext(None) as self._multimodal:
                 return (yield from self._decode(self._tokens, self._embeddings, None))
         source = encoder.new_source()
         try:
@@ -92,64 +230,65 @@ class Generation:
             source.release()
 
     def _decode(self, tokens: list[int], embeddings: Floats | None, source: CachedSequence | None) -> Job[Result]:
-        call, options = self._call, self._call.options
-        outputs = [self.output] * options.num_return_sequences
-        if self.output.finish_reason and not options.prompt_logprobs:
-            return self._result(outputs, Timings(0.0, 0.0))
+        context, options = self._context, self._context.options
+        if not self._limits.most and not options.prompt_logprobs:
+            return self._result([self.output] * options.num_return_sequences, Timings(0.0, 0.0))
         # The cache has neither logits nor hidden states, so a call that needs the prompt's cannot reuse it.
         every_row = options.prompt_logprobs or bool(options.penalty_alpha)
-        context = Context(call.scheduler, call.prefixes, tokens, embeddings, not every_row, source, self._attachments)
-        with closing(context):
-            reused = context.sequence.length
-            logits = yield from context.prefill(self._read_chunk if every_row else None, bool(options.penalty_alpha))
-            first_at = time.perf_counter()
-            if not self.output.finish_reason:
-                outputs = yield from self._search(context, logits)
-            seconds = (first_at - call.started, time.perf_counter() - first_at)
-        return self._result(outputs, Timings(*seconds, reused, self._counts.drafted, self._counts.accepted))
+        with closing(
+            TokenSequence(
+                context.scheduler, context.prefixes, tokens, embeddings, not every_row, source, self._multimodal
+            )
+        ) as sequence:
+            reused = sequence.cached.length
+            logits = yield from sequence.prefill(self._read_chunk if every_row else None, bool(options.penalty_alpha))
+            outputs, first_at = [self.output] * options.num_return_sequences, time.perf_counter()
+            if self._limits.most:
+                outputs = yield from self._search(sequence, logits)
+            seconds = (first_at - context.started, time.perf_counter() - first_at)
+        return self._result(outputs, Timings(*seconds, reused, self._drafted, self._accepted))
 
-    def _read_chunk(self, start: int, answer: StepOutput) -> None:
-        if self._call.options.penalty_alpha:
-            self._hidden.append(answer.hidden)
-        if self._call.options.prompt_logprobs:
+    def _read_chunk(self, start: int, output: StepOutput) -> None:
+        if self._context.options.penalty_alpha:
+            self._hidden.append(output.hidden)
+        if self._context.options.prompt_logprobs:
             first = max(start, len(self._tokens) - len(self._prompt))
-            followers = zip(answer.logits[first - start :], self._tokens[first + 1 :], strict=False)
+            followers = zip(output.logits[first - start :], self._tokens[first + 1 :], strict=False)
             self._prompt_logprobs += [
                 # A model may read tokens that it has no logits for, such as an image's.
                 float(row[token]) - log_total(row) if token < len(row) else None
                 for row, token in followers
             ]
 
-    def _search(self, context: Context, logits: Floats) -> Job[list[Continuation]]:
-        options = self._call.options
+    def _search(self, sequence: TokenSequence, logits: Floats) -> Job[list[Continuation]]:
+        options = self._context.options
         count = options.num_return_sequences
         if options.num_beams > 1:
-            return (yield from beam_search(context, self.output, logits, self._keep))[:count]
+            return (yield from beam_search(sequence, self.output, logits, self._keep))[:count]
         if count > 1:
-            jobs = [self._sample(context, logits, number) for number in range(count)]
-            samples = yield from self._call.scheduler.together(jobs, Options.batch_size)
+            jobs = [self._sample(sequence, logits, number) for number in range(count)]
+            samples = yield from self._context.scheduler.together(jobs, Options.batch_size)
             return sorted(samples, key=lambda sample: -(sample.score or 0))
         if options.penalty_alpha:
             hidden, self._hidden = np.concatenate(self._hidden), []
-            yield from contrastive_search(context, self.output, logits, hidden)
+            yield from contrastive_search(sequence, self.output, logits, hidden)
         else:
-            yield from self._stepwise(context, self.output, logits, 0)
+            self._drafted, self._accepted = yield from decode_loop(
+                sequence, self.output, logits, self._keep, self._context.new_drafter
+            )
         return [self.output]
 
-    def _sample(self, prompt: Context, logits: Floats, number: int) -> Job[Continuation]:
-        output, context = self.output.fork(), prompt.fork()
+    def _sample(self, prompt: TokenSequence, logits: Floats, number: int) -> Job[Continuation]:
+        output, sequence = self.output.fork(), prompt.fork()
         try:
-            yield from self._stepwise(context, output, logits, number)
+            counts = yield from decode_loop(sequence, output, logits, self._keep, self._context.new_drafter, number)
         finally:
-            context.release()
+            sequence.release()
+        self._drafted, self._accepted = self._drafted + counts[0], self._accepted + counts[1]
         return output
 
-    def _stepwise(self, context: Context, output: Continuation, logits: Floats, number: int) -> Job[None]:
-        drafter = self._call.new_drafter() if self._call.new_drafter else None
-        return stepwise(context, output, logits, number=number, keep=self._keep, drafter=drafter, counts=self._counts)
-
     def _result(self, outputs: list[Continuation], timings: Timings) -> Result:
-        options = self._call.options
+        options = self._context.options
         best, *others = (
             Result(
                 "".join(output.pieces),
@@ -179,3 +318,51 @@ def _limits(options: Options, prompt_length: int, context_length: int) -> Limits
             )
     # The last token is not run, so it needs no place in the cache.
     return Limits(least, most, context_length - prompt_length + 1 if options.keep is None else math.inf)
+
+
+def _items(prompt: object) -> Sequence[Any]:
+    """The items of a list, a NumPy array or a tensor; nothing for anything else."""
+    prompt = prompt.tolist() if hasattr(prompt, "tolist") else prompt
+    return prompt if isinstance(prompt, Sequence) and not isinstance(prompt, str | bytes) else ()
+
+
+def _as_batch(prompt: object) -> Sequence[Any] | None:
+    """The prompts of a list of prompts, or None for a single one."""
+    items = _items(prompt)
+    return items if items and (isinstance(items[0], str | list | tuple) or _items(items[0])) else None
+
+
+def prompt_ids(prompt: object, tokenizer: Tokenizer) -> Sequence[Any]:
+    """The tokens of one prompt. Empty text starts from the BOS token, as in transformers."""
+    if isinstance(prompt, str):
+        ids = tokenizer.encode(prompt)
+        return [tokenizer.bos_token_id] if not ids and tokenizer.bos_token_id is not None else ids
+    if _as_batch(prompt) is not None:
+        raise InputError("Expected one prompt, not a list of prompts.")
+    items = _items(prompt)
+    if not items and not isinstance(prompt, list | tuple):
+        raise InputError(f"A prompt is text, a list of token ids or a list of messages, not {prompt!r:.40}.")
+    return tokenizer.encode_chat(items) if items and isinstance(items[0], Mapping) else items
+
+
+def _as_embedding_batch(embeddings: Any) -> Sequence[Any] | None:
+    """The arrays of a list of them, or of an array [prompts, tokens, width]. None for a single one."""
+    if isinstance(embeddings, list | tuple):
+        return embeddings if embeddings and getattr(embeddings[0], "ndim", 0) > 1 else None
+    return list(embeddings) if getattr(embeddings, "ndim", 0) == 3 else None
+
+
+def _embedding_rows(embeddings: Any, width: int) -> Floats:
+    """A float32 copy of one prompt's embeddings, from a NumPy array or a tensor."""
+    expected = f"inputs_embeds must be an array of numbers with the shape [tokens, {width}]"
+    try:
+        # NumPy can read neither a bfloat16 tensor nor one that tracks gradients.
+        values = embeddings.detach().float().numpy() if hasattr(embeddings, "detach") else embeddings
+        rows = np.array(values, np.float32, order="C")
+    except (TypeError, ValueError) as error:
+        raise InputError(f"{expected}: {error}.") from None
+    if rows.ndim != 2 or rows.shape[1] != width:
+        raise InputError(f"{expected}, not {list(rows.shape)}.")
+    if not np.isfinite(rows).all():
+        raise InputError("inputs_embeds holds a NaN or an infinity.")
+    return rows

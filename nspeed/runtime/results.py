@@ -11,7 +11,7 @@ class Timings:
     prefill_s: float  # From the start of the call to the first token.
     decode_s: float  # From the first token to the last.
     reused_tokens: int = 0  # Prompt tokens that came from a kept prefix.
-    drafted_tokens: int = 0  # Guesses that speculation checked.
+    drafted_tokens: int = 0  # Draft tokens that speculative decoding verified.
     accepted_tokens: int = 0  # Those of them that were right.
 
 

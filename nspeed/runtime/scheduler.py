@@ -1,39 +1,50 @@
-"""Puts the work of many jobs, and of many threads, into shared steps.
+"""Continuous batching: which sequences each step of the engine runs.
 
-A job is a generator: it yields what it needs from the next step, and is sent the answer. It runs in its caller's
-thread, and only while the caller drives it, so a paused stream costs no time and an error reaches the right caller.
+A job is a generator: it yields a `StepRequest`, and is sent the `StepOutput`. It runs only while its caller drives it,
+in that thread, so a paused stream costs no time and an error reaches the right caller.
+
+- `TokenSequence` makes one sequence's requests, with chunked prefill and prefix reuse.
+- `Batch` is the admission policy for many jobs, with preemption. `generate` and the server both drive one.
+- `Scheduler` runs the requests, and joins those of several threads into one step.
 """
 
+import copy
+import math
 import threading
 import time
 from collections import deque
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
-from typing import NamedTuple, TypeAlias, TypeVar
+from typing import Any, Generic, NamedTuple, Self, TypeAlias, TypeVar
 
 import numpy as np
+from numpy.typing import NDArray
 
 from nspeed.errors import OutOfMemoryError
 from nspeed.formats.source import Floats
-from nspeed.runtime.base_engine import MAX_STEP_TOKENS, SequenceInput
-from nspeed.runtime.engine import Engine
+from nspeed.runtime.cache.kv_cache import PAGE_TOKENS, CachedSequence, pages_for
+from nspeed.runtime.cache.prefix_cache import PrefixCache
+from nspeed.runtime.engine import BaseEngine
+from nspeed.runtime.multimodal.inputs import MultimodalInputs
+from nspeed.runtime.runner import MAX_STEP_TOKENS, CrossAttentionContext, SequenceInput
 from nspeed.utils.forks import after_fork
 
 T = TypeVar("T")
 
 # Without a short wait for the threads that are still picking a token, two callers would take turns for ever.
 _PATIENCE_S = 0.002
+_SCORED_CHUNK = 128  # Logits for a whole chunk of a prompt would take hundreds of megabytes.
 
 
 class StepRequest(NamedTuple):
-    feeds: list[SequenceInput]
-    prompt_tokens: int = 0  # These are rationed, so that prompts do not stall the jobs that are decoding.
-    hidden: bool = False  # Whether the head's input is wanted beside the logits.
+    inputs: list[SequenceInput]
+    prompt_tokens: int = 0  # These count against the step's budget.
+    hidden: bool = False  # Whether the last hidden states are wanted beside the logits.
 
 
 class StepOutput(NamedTuple):
-    """One row for each wanted token of the feeds, in order. `hidden` has no columns unless it was asked for."""
+    """One row for each wanted token of the inputs, in order. `hidden` has no columns unless it was requested."""
 
     logits: Floats
     hidden: Floats
@@ -42,29 +53,42 @@ class StepOutput(NamedTuple):
 Job: TypeAlias = Generator[StepRequest, StepOutput, T]
 
 
-def _merge(asks: Sequence[StepRequest]) -> StepRequest:
-    feeds = [feed for ask in asks for feed in ask.feeds]
-    return StepRequest(feeds, sum(ask.prompt_tokens for ask in asks), any(ask.hidden for ask in asks))
+def _merge(requests: Sequence[StepRequest]) -> StepRequest:
+    inputs = [one for request in requests for one in request.inputs]
+    return StepRequest(inputs, sum(one.prompt_tokens for one in requests), any(one.hidden for one in requests))
 
 
-def _split(answer: StepOutput, asks: Sequence[StepRequest]) -> Iterator[StepOutput]:
+def _split(output: StepOutput, requests: Iterable[StepRequest]) -> Iterator[StepOutput]:
     stop = 0
-    for ask in asks:
-        start, stop = stop, stop + sum(feed.logits for feed in ask.feeds)
-        yield StepOutput(answer.logits[start:stop], answer.hidden[start:stop])
+    for request in requests:
+        start, stop = stop, stop + sum(one.logits for one in request.inputs)
+        yield StepOutput(output.logits[start:stop], output.hidden[start:stop])
+
+
+@dataclass
+class _PromptBudget:
+    """Limits the prompt tokens of a step, so that prefill does not stall decoding. The last chunk may overdraw it."""
+
+    left: int
+
+    def admits(self, request: StepRequest) -> bool:
+        if self.left <= 0:
+            return not request.prompt_tokens
+        self.left -= request.prompt_tokens
+        return True
 
 
 @dataclass(eq=False)
 class _Ticket:
-    ask: StepRequest
+    request: StepRequest
     thread: int = field(default_factory=threading.get_ident)
-    answer: StepOutput | OutOfMemoryError | None = None
+    output: StepOutput | OutOfMemoryError | None = None
 
 
 class Scheduler:
     """It has no thread of its own: whichever caller finds the engine idle runs the step for all who wait."""
 
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: BaseEngine) -> None:
         self.engine = engine
         # A step may hold nearly two chunks from each of two callers.
         self.prompt_chunk = min(engine.prompt_chunk, MAX_STEP_TOKENS // 8)
@@ -80,46 +104,26 @@ class Scheduler:
         self._deadline = 0.0
 
     def together(self, jobs: Sequence[Job[T]], most: int) -> Job[list[T]]:
-        """One job that runs up to `most` of these at a time, and starts each when a step has room for its prompt."""
-        waiting = deque(range(len(jobs)))
-        asks: dict[int, StepRequest] = {}
-        results: dict[int, T] = {}
-
-        def advance(index: int, answer: StepOutput | None) -> None:
-            try:
-                asks[index] = next(jobs[index]) if answer is None else jobs[index].send(answer)
-            except StopIteration as end:
-                asks.pop(index, None)
-                results[index] = end.value
-
+        """One job that runs these as a `Batch`, up to `most` at a time. An error in one ends them all."""
+        if len(jobs) == 1:
+            return [(yield from jobs[0])]
+        batch, scheduled = Batch(self, most), [ScheduledJob(job) for job in jobs]
+        batch.waiting += scheduled
         try:
-            while True:
-                room = self.prompt_chunk - sum(ask.prompt_tokens for ask in asks.values())
-                while waiting and len(asks) < most and room > 0:
-                    advance(index := waiting.popleft(), None)
-                    room -= asks[index].prompt_tokens if index in asks else 0
-                if not asks:
-                    return [results[index] for index in range(len(jobs))]
-                # Jobs that are under way may all have to read their tokens again at once, as at long RoPE's threshold.
-                indices, room = [], self.prompt_chunk
-                for index, ask in asks.items():
-                    if room > 0 or not ask.prompt_tokens:
-                        indices.append(index)
-                        room -= ask.prompt_tokens
-                asked = [asks[index] for index in indices]
-                for index, answer in zip(indices, _split((yield _merge(asked)), asked), strict=True):
-                    advance(index, answer)
+            while batch.waiting or batch.running:
+                yield from batch.step()
         finally:
             for job in jobs:
                 job.close()
+        return [job.returned[0] for job in scheduled]
 
     def steps(self, job: Job[T]) -> Generator[None, None, T]:
         """Run a job, and pause after each step. Closing this ends the job, which then frees its pages."""
         with closing(job):
             try:
-                ask = next(job)
+                request = next(job)
                 while True:
-                    ask = job.send(self.step(ask))
+                    request = job.send(self._step(request))
                     yield
             except StopIteration as end:
                 result: T = end.value
@@ -134,24 +138,20 @@ class Scheduler:
                 result: T = end.value
                 return result
 
-    def step_all(self, asks: Sequence[StepRequest]) -> list[StepOutput]:
-        """Run the asks of many jobs in one step."""
-        return list(_split(self.step(_merge(asks)), asks))
-
-    def step(self, ask: StepRequest) -> StepOutput:
-        """Run the feeds, in one step with whatever other threads ask for at about the same time."""
-        ticket = _Ticket(ask)
+    def _step(self, request: StepRequest) -> StepOutput:
+        """Run the request, in one step with whatever other threads request at about the same time."""
+        ticket = _Ticket(request)
         try:
             with self._changed:
                 self._waiting.append(ticket)
                 self._expected.discard(ticket.thread)
                 self._deadline = time.monotonic() + _PATIENCE_S
-            while (answer := self._answer_or_lead(ticket)) is None:
+            while (output := self._wait_or_lead(ticket)) is None:
                 self._serve(self._running)
                 self._hand_over(ticket)
-            if isinstance(answer, OutOfMemoryError):
-                raise answer
-            return answer
+            if isinstance(output, OutOfMemoryError):
+                raise output
+            return output
         except BaseException:
             self._hand_over(ticket)
             with self._changed:
@@ -160,22 +160,19 @@ class Scheduler:
                 self._waiting = [other for other in self._waiting if other is not ticket]
             raise
 
-    def _answer_or_lead(self, ticket: _Ticket) -> StepOutput | OutOfMemoryError | None:
+    def _wait_or_lead(self, ticket: _Ticket) -> StepOutput | OutOfMemoryError | None:
+        """The ticket's output, or None if this thread is to run the next step."""
         with self._changed:
-            while ticket.answer is None:
+            while ticket.output is None:
                 if self._leader is not None:
                     self._changed.wait()
                 elif self._expected and (delay := self._deadline - time.monotonic()) > 0:
                     self._changed.wait(delay)
                 else:
-                    self._leader = ticket
-                    room = self.prompt_chunk
-                    for other in self._waiting:
-                        if room > 0 or not other.ask.prompt_tokens:
-                            self._running.append(other)
-                            room -= other.ask.prompt_tokens
+                    self._leader, budget = ticket, _PromptBudget(self.prompt_chunk)
+                    self._running = [other for other in self._waiting if budget.admits(other.request)]
                     return None
-            return ticket.answer
+            return ticket.output
 
     def _serve(self, tickets: list[_Ticket]) -> None:
         """A step that is too large for memory is run in parts, so that only the caller who asks too much fails."""
@@ -184,34 +181,351 @@ class Scheduler:
             return
         except OutOfMemoryError as error:
             if len(tickets) == 1:
-                tickets[0].answer = error
+                tickets[0].output = error
                 return
         for ticket in tickets:
             self._serve([ticket])
 
     def _run_step(self, tickets: list[_Ticket]) -> None:
-        asks = [ticket.ask for ticket in tickets]
-        feeds, _, wants_hidden = _merge(asks)
-        for feed in feeds:
-            feed.sequence.slide()
-        lengths = [feed.sequence.length for feed in feeds]
+        requests = [ticket.request for ticket in tickets]
+        inputs, _, wants_hidden = _merge(requests)
+        for one in inputs:
+            one.sequence.slide()
+        lengths = [one.sequence.length for one in inputs]
         width = self.engine.hidden_size if wants_hidden else 0
-        hidden = np.empty((sum(feed.logits for feed in feeds), width), np.float32)
+        hidden = np.empty((sum(one.logits for one in inputs), width), np.float32)
         try:
-            logits = self.engine.step(feeds, hidden=hidden) if wants_hidden else self.engine.step(feeds)
+            logits = self.engine.step(inputs, hidden=hidden) if wants_hidden else self.engine.step(inputs)
         except BaseException:
             # Ctrl-C in this thread must not end the others' calls. They stay in the queue, and are run again.
-            for feed, length in zip(feeds, lengths, strict=True):
-                feed.sequence.truncate(length)
+            for one, length in zip(inputs, lengths, strict=True):
+                one.sequence.truncate(length)
             raise
-        for ticket, answer in zip(tickets, _split(StepOutput(logits, hidden), asks), strict=True):
-            ticket.answer = answer
+        for ticket, output in zip(tickets, _split(StepOutput(logits, hidden), requests), strict=True):
+            ticket.output = output
 
     def _hand_over(self, ticket: _Ticket) -> None:
         with self._changed:
             if self._leader is ticket:
-                self._waiting = [other for other in self._waiting if other.answer is None]
-                self._expected = {other.thread for other in self._running if other.answer is not None}
+                self._waiting = [other for other in self._waiting if other.output is None]
+                self._expected = {other.thread for other in self._running if other.output is not None}
                 self._deadline = time.monotonic() + _PATIENCE_S
                 self._changed.notify_all()
                 self._running, self._leader = [], None
+
+
+class ScheduledJob(Generic[T]):
+    """A job's place in a `Batch`."""
+
+    def __init__(self, job: Job[T]) -> None:
+        self.returned: list[T] = []  # Holds the job's result once there is one, which may itself be None.
+        self.ended = False
+        self.last_step = 0
+        self._job = job
+        self._request = StepRequest([])
+        self._preempted_at = 0  # The length that its sequence had, until that has been recomputed.
+        self._history: dict[int, StepRequest] = {}  # Its requests so far, by the sequence's length before each.
+
+    def may_start(self) -> bool:
+        return True
+
+    def token_ids(self) -> NDArray[np.int64]:
+        """The tokens of its only sequence. A job that does not tell them counts for no pages."""
+        return np.empty(0, np.int64)
+
+    def request(self, scheduler: Scheduler, keep_history: bool) -> StepRequest:
+        """What it needs from the next step: the job's own request, or after preemption a chunk to recompute."""
+        if not self._preempted_at:
+            if keep_history:
+                self._history |= {one.sequence.length: self._request for one in self._request.inputs[:1]}
+            return self._request
+        sequence = self._request.inputs[0].sequence
+        if sequence.length in self._history:
+            return self._history[sequence.length]
+        # RoPE may depend on the length, so these tokens are run for the length that the next request has in view.
+        end, following = next(iter(self._history.items()), (self._preempted_at, self._request))
+        final_length = end + len(following.inputs[0].token_ids) + following.inputs[0].remaining
+        ids = self.token_ids()[:end].tolist()
+        start, stop = sequence.length, scheduler.engine.chunk_end(ids, sequence.length, scheduler.prompt_chunk)
+        return StepRequest([SequenceInput(sequence, ids[start:stop], 0, final_length - stop)], stop - start)
+
+    def advance(self, output: StepOutput | None = None) -> None:
+        """Start the job, or give it the output for its `request`."""
+        if self._preempted_at:
+            if self._request.inputs[0].sequence.length == self._preempted_at:
+                self._preempted_at = 0
+            return
+        try:
+            before, self._request = self._request, next(self._job) if output is None else self._job.send(output)
+            if self._history and before.inputs[0].sequence is not self._request.inputs[0].sequence:
+                self._history = {}  # The job has begun again.
+        except StopIteration as stop:
+            self.returned.append(stop.value)
+            self.end()
+
+    def preempt(self) -> None:
+        """Free its pages. Recomputing them gives the same keys and values, so the job notices nothing."""
+        (only,) = self._request.inputs
+        self._preempted_at = self._preempted_at or only.sequence.length
+        only.sequence.release()
+
+    def end(self) -> None:
+        self._request, self._history, self.ended = StepRequest([]), {}, True
+
+
+class Batch:
+    """Jobs that join and leave between steps. Add them to `waiting`, from where they start in order.
+
+    With `most_pages`, each job must be one sequence that fits by itself. When they outgrow the pages together, the
+    `prefixes` are evicted first, and then the youngest job is preempted until an older one ends.
+
+    With `take_turns`, a new prompt starts while others are in prefill, so that a long one delays nobody. Otherwise it
+    waits for them, and can then reuse all that it shares with them.
+    """
+
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        most_running: int,
+        most_pages: int | None = None,
+        prefixes: PrefixCache | None = None,
+        take_turns: bool = False,
+    ) -> None:
+        self._scheduler, self._most_running, self._take_turns = scheduler, most_running, take_turns
+        self._most_pages, self._prefixes, engine = most_pages, prefixes, scheduler.engine
+        # In these models the keys depend on how the tokens were split into steps, so recomputing repeats the steps.
+        self._keep_history = most_pages is not None and bool(engine.rope.dynamic or engine.shares_scales)
+        self.waiting: deque[ScheduledJob[Any]] = deque()
+        self.running: list[ScheduledJob[Any]] = []  # Oldest first, as is `preempted`.
+        self.preempted: list[ScheduledJob[Any]] = []
+        self.scheduled: dict[ScheduledJob[Any], StepRequest] = {}  # Those in the latest step.
+        self.steps = self.preemptions = 0
+
+    def step(self) -> Job[None]:
+        """One step, if any job needs one. Every job that is decoding runs, and prompts share the budget."""
+        self._preempt_or_resume()
+        self._admit()
+        requests, budget = {job: self._request(job) for job in self.running}, self._budget()
+        # The job that has waited longest goes first, and among equals the shortest chunk.
+        order = sorted(requests, key=lambda job: (job.last_step, requests[job].prompt_tokens))
+        self.scheduled = {job: requests[job] for job in order if budget.admits(requests[job])}
+        if not self.scheduled:
+            return
+        self.steps += 1
+        chosen = list(self.scheduled.values())
+        self._evict_prefixes(chosen)
+        for job, output in zip(self.scheduled, _split((yield _merge(chosen)), chosen), strict=True):
+            job.last_step = self.steps
+            job.advance(output)
+        self.running = [job for job in self.running if not job.ended]
+
+    def remove_ended(self) -> None:
+        """Call this after ending jobs from outside."""
+        self.waiting = deque(job for job in self.waiting if not job.ended)
+        self.running = [job for job in self.running if not job.ended]
+        self.preempted = [job for job in self.preempted if not job.ended]
+
+    def _request(self, job: ScheduledJob[Any]) -> StepRequest:
+        return job.request(self._scheduler, self._keep_history)
+
+    def _budget(self) -> _PromptBudget:
+        return _PromptBudget(self._scheduler.prompt_chunk)
+
+    def _fit(self, jobs: list[ScheduledJob[Any]]) -> bool:
+        """Whether there are pages for their tokens so far, even if they share none."""
+        if self._most_pages is None or len(jobs) == 1:
+            return True
+        return sum(pages_for(len(job.token_ids())) for job in jobs) <= self._most_pages
+
+    def _preempt_or_resume(self) -> None:
+        while not self._fit(self.running):
+            self.preempted.insert(0, self.running.pop())
+            self.preempted[0].preempt()
+            self.preemptions += 1
+        while self.preempted and self._fit([*self.running, self.preempted[0]]):
+            self.running.append(self.preempted.pop(0))
+
+    def _admit(self) -> None:
+        """A job looks for a cached prefix as it starts, so one that the step has no room for gains by waiting."""
+        if not self.waiting or self.preempted:
+            return
+        budget = self._budget()
+        for running in () if self._take_turns else self.running:
+            budget.admits(self._request(running))
+        while budget.left > 0 and len(self.running) < self._most_running:
+            job = next((job for job in self.waiting if job.may_start()), None)
+            if job is None or not self._fit([*self.running, job]):
+                return
+            self.waiting.remove(job)
+            job.last_step = self.steps
+            job.advance()
+            if not job.ended:
+                self.running.append(job)
+                budget.admits(self._request(job))
+
+    def _evict_prefixes(self, requests: list[StepRequest]) -> None:
+        if self._most_pages is not None and self._prefixes:
+            # Beside its new pages, a sequence may have to copy a last page that it shares.
+            needed = sum(pages_for(len(one.token_ids)) + 1 for request in requests for one in request.inputs)
+            pool = self._scheduler.engine.pages
+            while pool.whole_pages_in_use > self._most_pages - needed and self._prefixes.drop_oldest():
+                pass
+
+
+class TokenSequence:
+    """`cached` has the KV cache of the first `tokens`, and the rest are yet to run. Call `close` or `release`.
+
+    `embeddings`, if any, stand in for as many of the first tokens. `source` is what an encoder made of the prompt.
+    `multimodal` has the rows that stand in for the tokens of images and sounds.
+    """
+
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        prefixes: PrefixCache,
+        tokens: list[int],
+        embeddings: Floats | None = None,
+        reuse: bool = True,
+        source: CachedSequence | None = None,
+        multimodal: MultimodalInputs | None = None,
+    ) -> None:
+        self.tokens = list(tokens)
+        self._scheduler = scheduler
+        self._embeddings, self._multimodal = embeddings, multimodal
+        self._longest = scheduler.engine.context_length + scheduler.engine.leading(tokens)
+        self._prefixes = prefixes if embeddings is None and source is None else None
+        self._source, self._rope = source, scheduler.engine.rope
+        self._final_length = len(tokens)  # The length whose RoPE frequencies the first keys have.
+        self._reusable: float = math.inf  # How many of the keys have them. Dynamic RoPE gives later ones others.
+        self.cached = self._new_sequence(reuse)
+
+    def _new_sequence(self, reuse: bool) -> CachedSequence:
+        # The last token is always run, because logits are not kept.
+        kept = self._prefixes if reuse else None
+        found = kept.find(self._keys(len(self.tokens) - 1), self._final_length) if kept else None
+        if self._multimodal and not (found and found.length):
+            found = self._multimodal.new_sequence()
+        return found or self._scheduler.engine.new_sequence(self._source)
+
+    @property
+    def room(self) -> int:
+        return self._longest - len(self.tokens)
+
+    @property
+    def step_room(self) -> float:
+        """How many more tokens can join the next step, and leave its RoPE frequencies as they are."""
+        return min(self.room, self._rope.last_alike(len(self.tokens)) - len(self.tokens))
+
+    def is_stale(self, ahead: int = 0) -> bool:
+        """Whether the tokens, with `ahead` more, have crossed long RoPE's threshold. `prefill` then runs them all."""
+        return self._rope.next_switch(len(self.tokens) + ahead) != self._rope.next_switch(self._final_length)
+
+    def fork(self) -> Self:
+        child = copy.copy(self)
+        child.tokens, child.cached = list(self.tokens), self.cached.fork()
+        return child
+
+    def next_input(self, logits: int = 1) -> SequenceInput:
+        """The tokens that are still to be run."""
+        self._note_final_length(len(self.tokens))
+        return SequenceInput(
+            self.cached, self.tokens[self.cached.length :], logits, cross_attention=self._cross_attention()
+        )
+
+    def _note_final_length(self, final_length: int) -> None:
+        if self._rope.last_alike(final_length) != self._rope.last_alike(self._final_length):
+            self._reusable = min(self._reusable, self.cached.length)
+
+    def _cross_attention(self) -> CrossAttentionContext | None:
+        return self._multimodal.cross_attention(self.cached.length) if self._multimodal else None
+
+    def prefill(
+        self, each_chunk: Callable[[int, StepOutput], None] | None = None, hidden: bool = False, ahead: int = 0
+    ) -> Job[Floats]:
+        """Chunked prefill: run the tokens a chunk at a time, and return the last one's logits.
+
+        `each_chunk` gets the position of each chunk, and the rows of all its tokens. RoPE counts `ahead` more in.
+        """
+        chunk = min(self._scheduler.prompt_chunk, _SCORED_CHUNK) if each_chunk else self._scheduler.prompt_chunk
+        if again := self.is_stale(ahead):
+            self._start_again(len(self.tokens) + ahead)
+        self._note_final_length(len(self.tokens) + ahead)
+        while True:
+            if again and not each_chunk:
+                self._skip_cached_prefix()
+            start = self.cached.length
+            rows = None if self._embeddings is None else self._embeddings[start : start + chunk]
+            rows = rows if rows is not None and len(rows) else None
+            stop = self._scheduler.engine.chunk_end(self.tokens, start, chunk) if rows is None else start + len(rows)
+            tokens = self.tokens[start : self._multimodal.step_end(start, stop) if self._multimodal else stop]
+            if self._multimodal:
+                rows = self._multimodal.embeddings(tokens, start)
+            remaining = len(self.tokens) - start - len(tokens)
+            wanted = len(tokens) if each_chunk else int(not remaining)
+            output = yield StepRequest(
+                [SequenceInput(self.cached, tokens, wanted, remaining + ahead, rows, self._cross_attention())],
+                len(tokens),
+                hidden,
+            )
+            if each_chunk:
+                each_chunk(start, output)
+            # Prompts that start while this one runs can share its full pages, which are never copied.
+            if (whole := self.cached.length // PAGE_TOKENS * PAGE_TOKENS) > start:
+                self._remember(whole)
+            if not remaining:
+                last: Floats = output.logits[-1].copy()
+                return last
+
+    def _start_again(self, final_length: int) -> None:
+        self.cached.release()
+        self.cached = self._new_sequence(reuse=False)
+        self._final_length, self._reusable = final_length, math.inf
+
+    def _skip_cached_prefix(self) -> None:
+        """A prompt's beams or samples cross the threshold together, and only the first need run what they share."""
+        found = self._new_sequence(reuse=True)
+        if found.length > self.cached.length:
+            found, self.cached = self.cached, found
+        found.release()
+
+    def truncate(self, length: int) -> None:
+        self.cached.truncate(min(length, self.cached.length))
+        del self.tokens[length:]
+
+    def shift(self, keep: int) -> None:
+        """The context shift: drop the older half of a full context past its first `keep` tokens.
+
+        `prefill` then runs the newer half.
+        """
+        resume = keep + max(1, (self.cached.length - keep) // 2)
+        self.cached.truncate(keep)
+        del self.tokens[keep:resume]
+        if self._embeddings is not None:
+            kept = [row for row in range(len(self._embeddings)) if not keep <= row < resume]
+            self._embeddings = self._embeddings[kept]
+        if self._multimodal:
+            self._multimodal = self._multimodal.without(keep, resume)
+        self._prefixes = None  # No later prompt begins like this.
+        if (
+            self._rope.last_alike(len(self.tokens)) != self._rope.last_alike(self._final_length)
+            or self._reusable < keep
+        ):
+            self._start_again(len(self.tokens))
+
+    def _keys(self, length: int) -> list[int]:
+        tokens = self.tokens[:length]
+        return self._multimodal.cache_keys(tokens) if self._multimodal else tokens
+
+    def _remember(self, length: int) -> None:
+        if self._prefixes:
+            self._prefixes.keep(self._keys(int(min(length, self._reusable))), self.cached, self._final_length)
+
+    def release(self) -> None:
+        self.cached.release()
+
+    def close(self) -> None:
+        """Like `release`, but a later prompt may reuse the pages."""
+        try:
+            self._remember(self.cached.length)
+        finally:
+            self.release()

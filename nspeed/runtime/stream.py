@@ -2,26 +2,21 @@
 
 import threading
 from collections.abc import Generator, Iterator
-from typing import TYPE_CHECKING, Self
+from typing import Self
 
-from nspeed.errors import when_out_of_memory
-from nspeed.runtime.base_engine import RAN_OUT
-from nspeed.runtime.generate import Generation
+from nspeed.runtime.engine import RAN_OUT
 from nspeed.runtime.results import Result
-from nspeed.runtime.scheduler import Scheduler
 from nspeed.utils.forks import after_fork, fork_error, is_orphaned
-
-if TYPE_CHECKING:
-    from nspeed.runtime.whisper.transcription import Transcription
+from nspeed.utils.validation import when_out_of_memory
 
 
 class Stream(Iterator[str]):
     """The model runs only while a piece is awaited. `result` is set once the pieces run out."""
 
-    def __init__(self, scheduler: Scheduler, generation: "Generation | Transcription") -> None:
+    def __init__(self, steps: Generator[None, None, Result], pieces: list[str]) -> None:
+        """`pieces` is the list to which a job appends its text as `steps` are run."""
         self.result: Result | None = None
-        self._pieces = generation.output.pieces
-        self._steps: Generator[None, None, Result] = scheduler.steps(generation.job())
+        self._steps, self._pieces = steps, pieces
         self._outcome: Result | None = None
         self._sent = 0
         self._closed = False

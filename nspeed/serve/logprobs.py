@@ -1,4 +1,4 @@
-"""The log-probabilities of a reply's tokens and of their likeliest rivals, in OpenAI's two layouts."""
+"""The log-probabilities of a reply's tokens and of their top alternatives, in OpenAI's two formats."""
 
 from collections.abc import Callable, Sequence
 from contextlib import closing
@@ -26,13 +26,13 @@ def scoring(generation: Generation, count: int, with_prompt: bool, scored: list[
         scored.append(Scored(int(output.ids[0]), None, []))
     with closing(generation.job()) as job:
         try:
-            ask = next(job)
+            request = next(job)
             while True:
-                answer = yield ask
+                stepped = yield request
                 try:
-                    ask = job.send(answer)
+                    request = job.send(stepped)
                 finally:
-                    for row, token in zip(answer.logits, output.ids[position:].tolist(), strict=False):
+                    for row, token in zip(stepped.logits, output.ids[position:].tolist(), strict=False):
                         total = log_total(row)
                         top = [(int(one), float(row[one]) - total) for one in ranked(row, count)] if count else []
                         scored.append(Scored(token, float(row[token]) - total, top))
@@ -50,7 +50,7 @@ def _name(data: bytes) -> str:
         return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
 
 
-def chat_layout(scored: Sequence[Scored], spell: Spelling) -> dict[str, Any]:
+def chat_logprobs(scored: Sequence[Scored], spell: Spelling) -> dict[str, Any]:
     def entry(token: int, logprob: float | None) -> dict[str, Any]:
         data = spell(token)
         return {"token": _name(data), "logprob": logprob, "bytes": list(data)}
@@ -59,7 +59,7 @@ def chat_layout(scored: Sequence[Scored], spell: Spelling) -> dict[str, Any]:
     return {"content": content, "refusal": None}
 
 
-def completion_layout(scored: Sequence[Scored], offsets: Sequence[int], spell: Spelling) -> dict[str, Any]:
+def completion_logprobs(scored: Sequence[Scored], offsets: Sequence[int], spell: Spelling) -> dict[str, Any]:
     def likeliest(token: int, logprob: float, top: list[tuple[int, float]]) -> dict[str, float]:
         named: dict[str, float] = {}
         for one, value in [*top, (token, logprob)]:

@@ -1,4 +1,4 @@
-"""Checks a request against the model, and makes a task for each of its choices. Nothing here runs the model."""
+"""Checks a request against the model, and makes a job for each of its choices. Nothing here runs the model."""
 
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -7,12 +7,10 @@ from typing import Any
 from llguidance import LLTokenizer
 
 from nspeed.errors import InputError, ModelFileError, OptionError
-from nspeed.runtime.batcher import Task
-from nspeed.runtime.decoding.constraints import Grammars
-from nspeed.runtime.generate import Generation, GenerationContext
+from nspeed.runtime.generate import Generation, GenerationContext, prompt_ids
 from nspeed.runtime.model import Model
 from nspeed.runtime.options import UNTIL_THE_END, checked_value
-from nspeed.runtime.prompts import prompt_ids
+from nspeed.runtime.scheduler_thread import ServedJob
 from nspeed.serve.errors import ApiError
 from nspeed.serve.logprobs import Scored, scoring
 from nspeed.serve.options import biases, choice_seed, generation_options, penalties, reply_schema
@@ -27,7 +25,7 @@ _COMPLETION_TOKENS = 16  # OpenAI's default.
 
 @dataclass
 class Choice:
-    task: Task
+    job: ServedJob
     prompt: list[int]
     reader: CallReader | None
     scored: list[Scored] | None  # The prompt's tokens come first, if it is echoed.
@@ -35,12 +33,12 @@ class Choice:
 
 
 class Planner:
-    """Safe to call from several threads."""
+    """Safe to context from several threads."""
 
     def __init__(self, model: Model, cache_tokens: int) -> None:
-        self._model = model
-        self.most_tokens = min(model.engine.context_length, cache_tokens)
-        self._grammars = Grammars(model.tokenizer.vocabulary)
+        self._model, self._engine = model, model.engine
+        self.most_tokens = min(model.context_length, cache_tokens)
+        self._grammars = model.generator.grammars
         self._conversations = Conversations(model.tokenizer, self.most_tokens)
 
     @cached_property
@@ -60,21 +58,23 @@ class Planner:
         if body.best_of not in (None, body.n):
             raise ApiError("best_of is not supported, unless it equals n. Leave it out.", "best_of")
         scores_prompt = body.echo and body.logprobs is not None
-        if scores_prompt and not self._model.engine.scores_text:
+        if scores_prompt and not self._engine.scores_text:
             raise ApiError("This model reads a prompt in both directions, so echo has no logprobs.", "echo")
-        call = self._constrained(self._call(body, prompt_logprobs=scores_prompt), reply_schema(body.response_format))
+        context = self._constrained(
+            self._context(body, prompt_logprobs=scores_prompt), reply_schema(body.response_format)
+        )
         choices: list[Choice] = []
         for prompt in body.prompt:
             if isinstance(prompt, str):
                 refuse_if_far_too_long(prompt, self._model.tokenizer, self.most_tokens, "prompt")
             try:
-                ids = token_list(prompt_ids(prompt, self._model.tokenizer), self._model.engine.vocab_size)
+                ids = token_list(prompt_ids(prompt, self._model.tokenizer), self._model.vocab_size)
             except InputError as error:
                 raise ApiError(f"prompt: {error}", "prompt") from None
             most = self._most_tokens(body, len(ids), "prompt", "max_tokens", body.max_tokens)
             most = most if body.max_tokens is not None else min(most, max(_COMPLETION_TOKENS, body.min_tokens))
             text = prompt if isinstance(prompt, str) else self._model.tokenizer.decode(ids)
-            for choice in self._choices(body, call, ids, most, body.logprobs):
+            for choice in self._choices(body, context, ids, most, body.logprobs):
                 choice.prompt_text = text
                 choices.append(choice)
         return choices
@@ -91,25 +91,25 @@ class Planner:
         form = self._conversations.call_format(calling, beside_json=calling and schema is not None)
         ids = self._conversations.prompt(body.messages, [tool.function for tool in body.tools if calling], form)
         most = self._most_tokens(body, len(ids), "messages", limit, getattr(body, limit))
-        call, grammar = self._constrained(self._call(body), schema), None
+        context, grammar = self._constrained(self._context(body), schema), None
         if calling:
             self._need_grammars("tools")
-            grammar = call_grammar(body, form, schema, self._grammars, call.options.eos_token_id)
-            call = replace(call, constraint=None)
-        return self._choices(body, call, ids, most, body.top_logprobs if body.logprobs else None, grammar)
+            grammar = call_grammar(body, form, schema, self._grammars, context.options.eos_token_id)
+            context = replace(context, constraint=None)
+        return self._choices(body, context, ids, most, body.top_logprobs if body.logprobs else None, grammar)
 
-    def _call(self, body: Body, **options: Any) -> GenerationContext:
-        options |= {"logits_processor": biases(body, self._model.engine.vocab_size), "max_new_tokens": UNTIL_THE_END}
-        call = self._model.prepare(generation_options(body) | options)
-        return replace(call, prefixes=call.prefixes.salted(body.salt()))
+    def _context(self, body: Body, **options: Any) -> GenerationContext:
+        options |= {"logits_processor": biases(body, self._model.vocab_size), "max_new_tokens": UNTIL_THE_END}
+        context = self._model.generator.prepare(generation_options(body) | options)
+        return replace(context, prefixes=context.prefixes.salted(body.salt()))
 
-    def _constrained(self, call: GenerationContext, schema: dict[str, Any] | None) -> GenerationContext:
+    def _constrained(self, context: GenerationContext, schema: dict[str, Any] | None) -> GenerationContext:
         if schema is None:
-            return call
+            return context
         self._need_grammars("response_format")
         try:
-            options = replace(call.options, json_schema=checked_value("json_schema", schema))
-            return replace(call, constraint=self._grammars.compile(options))
+            options = replace(context.options, json_schema=checked_value("json_schema", schema))
+            return replace(context, constraint=self._grammars.compile(options))
         except OptionError as error:
             raise ApiError(f"response_format: {error}", "response_format") from None
 
@@ -119,7 +119,7 @@ class Planner:
 
     def _most_tokens(self, body: Body, length: int, prompt: str, limit: str, asked: int | None) -> int:
         """The tokens to generate at most. `prompt` and `limit` name the parameters."""
-        engine, total = self._model.engine, self.most_tokens
+        engine, total = self._engine, self.most_tokens
         if not length:
             raise ApiError(f"{prompt} holds no tokens.", prompt)
         room = total - (1 if engine.encoder else length)
@@ -140,35 +140,35 @@ class Planner:
     def _choices(
         self,
         body: Body,
-        call: GenerationContext,
+        context: GenerationContext,
         ids: list[int],
         most: int,
         top: int | None,
         grammar: CallGrammar | None = None,
     ) -> list[Choice]:
-        """Each is a sequence of its own, so that it can stream, end and give up its pages by itself."""
-        ids = self._model.engine.checked(ids)
-        if self._model.engine.leading(ids):
+        """Each is a sequence of its own, so that it can stream, end and be preempted by itself."""
+        ids = self._engine.checked(ids)
+        if self._engine.leading(ids):
             raise ApiError("The prompt begins with the token for an image, and this server takes only text.")
-        shown = [self._model.engine.encoder.start_token] if self._model.engine.encoder else ids
-        processors = (*call.options.logits_processor, *penalties(body, len(shown)))
+        shown = [self._engine.encoder.start_token] if self._engine.encoder else ids
+        processors = (*context.options.logits_processor, *penalties(body, len(shown)))
         if top is not None:
             self.spell(0)  # Indexing the vocabulary takes a moment, which must not be the event loop's.
         choices: list[Choice] = []
         for number in range(body.n):
             options = replace(
-                call.options, max_new_tokens=most, seed=choice_seed(body, number), logits_processor=processors
+                context.options, max_new_tokens=most, seed=choice_seed(body, number), logits_processor=processors
             )
             reader = None
             if grammar:
-                reader = CallReader(grammar, self._grammars.indexed(), call.tokenizer, shown, options.stop_strings)
+                reader = CallReader(grammar, self._grammars.indexed(), context.tokenizer, shown, options.stop_strings)
                 hooks = (*processors, reader.restrict)
                 options = replace(
                     options, logits_processor=hooks, stopping_criteria=(reader.after_token,), stop_strings=()
                 )
-            generation = Generation(replace(call, options=options), ids)
+            generation = Generation(replace(context, options=options), ids)
             scored: list[Scored] = []
-            job = None if top is None else scoring(generation, top, options.prompt_logprobs, scored)
-            task = Task(generation, job, after=choices[0].task if choices else None)
-            choices.append(Choice(task, ids, reader, None if top is None else scored))
+            wrapped = None if top is None else scoring(generation, top, options.prompt_logprobs, scored)
+            job = ServedJob(generation, wrapped, after=choices[0].job if choices else None)
+            choices.append(Choice(job, ids, reader, None if top is None else scored))
         return choices

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from itertools import accumulate
 from typing import Any
 
-from nspeed.serve.logprobs import Scored, Spelling, characters, chat_layout, completion_layout, prompt_offsets
+from nspeed.serve.logprobs import Scored, Spelling, characters, chat_logprobs, completion_logprobs, prompt_offsets
 from nspeed.serve.planner import Choice
 from nspeed.serve.protocol import Body, CompletionBody
 
@@ -14,7 +14,7 @@ Document = dict[str, Any]
 
 
 class _Cursor:
-    """How much of a choice has been sent. The batcher's thread only appends, so reading needs no lock."""
+    """How much of a choice has been sent. The scheduler's thread only appends, so reading needs no lock."""
 
     def __init__(self, choice: Choice, spell: Spelling) -> None:
         self.choice, self._spell = choice, spell
@@ -32,7 +32,7 @@ class _Cursor:
             offsets = prompt_offsets(choice.prompt_text, choice.prompt, self._spell) if echo and first else []
             lengths = (characters(self._spell(one.token)) for one in scored[len(offsets) :])
             *more, self._offset = accumulate(lengths, initial=self._offset)
-            part["logprobs"] = completion_layout(scored, offsets + more, self._spell)
+            part["logprobs"] = completion_logprobs(scored, offsets + more, self._spell)
         return part
 
     def chat(self, key: str) -> Document:
@@ -44,18 +44,18 @@ class _Cursor:
         if reason == "stop" and self._call_pieces:
             reason = "tool_calls"
         # A chat leaves a final EOS out. A completion lists it, since scorers take its last entry to be a new token.
-        ends = self.choice.task.output.options.eos_token_id
+        ends = self.choice.job.output.options.eos_token_id
         logprobs = (
-            None if scored is None else chat_layout([one for one in scored if one.token not in ends], self._spell)
+            None if scored is None else chat_logprobs([one for one in scored if one.token not in ends], self._spell)
         )
         return {key: message, "logprobs": logprobs, "finish_reason": reason}
 
     def _read(self) -> tuple[str | None, str, list[Scored] | None]:
-        choice, result = self.choice, self.choice.task.result
+        choice, result = self.choice, self.choice.job.result
         self.started, self.finished = True, result is not None
         if result and choice.reader:
             choice.reader.finish()
-        pieces = (choice.reader or choice.task.output).pieces[self._pieces :]
+        pieces = (choice.reader or choice.job.output).pieces[self._pieces :]
         self._pieces += len(pieces)
         scored = None if choice.scored is None else choice.scored[self._scored :]
         self._scored += len(scored or ())
@@ -117,8 +117,8 @@ class Reply:
         """A prompt counts once, however many choices it has."""
         firsts = self._choices[:: self._body.n]
         prompt = sum(len(choice.prompt) for choice in firsts)
-        cached = sum(choice.task.result.timings.reused_tokens for choice in firsts if choice.task.result)
-        completion = sum(len(choice.task.output.tokens) for choice in self._choices)
+        cached = sum(choice.job.result.timings.reused_tokens for choice in firsts if choice.job.result)
+        completion = sum(len(choice.job.output.tokens) for choice in self._choices)
         return {
             "prompt_tokens": prompt,
             "completion_tokens": completion,
@@ -128,6 +128,6 @@ class Reply:
 
 
 def _prompt_is_read(choice: Choice) -> bool:
-    if choice.task.result is None and choice.scored is not None and choice.task.output.options.prompt_logprobs:
+    if choice.job.result is None and choice.scored is not None and choice.job.output.options.prompt_logprobs:
         return len(choice.scored) > len(choice.prompt)
-    return choice.task.result is not None or bool(choice.task.output.tokens)
+    return choice.job.result is not None or bool(choice.job.output.tokens)

@@ -1,14 +1,14 @@
-"""Joins the event loop to the batcher's thread: lets requests in, and wakes each when its choices have grown."""
+"""Joins the event loop to the scheduler's thread: lets requests in, and wakes each when its choices have grown."""
 
 import asyncio
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
-from nspeed.errors import InputError, OptionError
-from nspeed.runtime.batcher import Batcher, ClosedError, Task
+from nspeed.errors import ClosedError, InputError, OptionError
 from nspeed.runtime.cache.kv_cache import PAGE_TOKENS
 from nspeed.runtime.model import Model
+from nspeed.runtime.scheduler_thread import SchedulerThread, ServedJob
 from nspeed.serve.errors import ApiError, api_error
 from nspeed.serve.metrics import Metrics
 from nspeed.serve.planner import Choice, Planner
@@ -20,56 +20,59 @@ _PLANNING_THREADS = 4  # So that a long prompt or a large schema does not hold u
 
 
 class Run:
-    """A request whose choices are with the batcher. Call `cancel` when it is done with."""
+    """A request whose choices are with the scheduler. Call `cancel` when it is done with."""
 
-    def __init__(self, body: Body, reply: Reply, tasks: list[Task]) -> None:
-        self.body, self.reply, self.tasks = body, reply, tasks
+    def __init__(self, body: Body, reply: Reply, jobs: list[ServedJob]) -> None:
+        self.body, self.reply, self.jobs = body, reply, jobs
         self.changed = asyncio.Event()
         self.cancelled = False
 
     @property
     def has_all_results(self) -> bool:
-        return all(task.result for task in self.tasks)
+        return all(job.result for job in self.jobs)
 
     def cancel(self) -> None:
         self.cancelled = True
-        for task in self.tasks:
-            task.cancelled = True
+        for job in self.jobs:
+            job.cancelled = True
         self.changed.set()
 
     async def wait(self) -> None:
         """For news, which for a reply that is not streamed is the end of a choice."""
         await self.changed.wait()
         self.changed.clear()
-        for task in self.tasks:
-            if task.error:
-                raise api_error(task.error)
+        for job in self.jobs:
+            if job.error:
+                raise api_error(job.error)
 
 
 class Service:
     def __init__(self, model: Model, settings: ServerSettings) -> None:
-        if model.engine.encoder and model.engine.encoder.feature_width:
+        if model.speech:
             raise InputError("This model transcribes speech, and the server takes only text. Use it with ns-run.")
         self.settings = settings
-        pool, page_bytes = model.engine.pages, max(1, model.engine.pages.program.page_bytes)
+        pool = model.engine.pages
+        page_bytes = pool.page_bytes
         pages = int(settings.cache_mb * MB) // page_bytes
         if not pages:
             raise OptionError(f"--cache_mb must hold at least one page, which takes {page_bytes / MB:.3g} MB.")
         self._planner = Planner(model, pages * PAGE_TOKENS)
         self.most_tokens = self._planner.most_tokens
         self._threads = ThreadPoolExecutor(_PLANNING_THREADS, "nspeed-planner")
-        self._planned: dict[object, int] = {}  # The sequences of each request that is on its way to the batcher.
+        self._planned: dict[object, int] = {}  # The sequences of each request that is on its way to the scheduler.
         self._planned_lock = threading.Lock()
-        self._runs: dict[Task, Run] = {}
+        self._runs: dict[ServedJob, Run] = {}
         self._loop: asyncio.AbstractEventLoop | None = None
-        self._batcher = batcher = Batcher(model, self._report, settings.batch_size, pages)
+        self._scheduler_thread = thread = SchedulerThread(model, self._report, settings.batch_size, pages)
         self.metrics = metrics = Metrics(settings.name)
-        metrics.gauge("nspeed_running_sequences", "Choices in the batch.", lambda: len(batcher.running))
-        metrics.gauge("nspeed_waiting_sequences", "Choices that wait.", lambda: batcher.load - len(batcher.running))
+        metrics.gauge("nspeed_running_sequences", "Choices in the batch.", lambda: len(thread.batch.running))
+        metrics.gauge("nspeed_waiting_sequences", "Choices that wait.", lambda: thread.load - len(thread.batch.running))
         metrics.gauge("nspeed_cache_bytes", "KV cache in use.", lambda: pool.whole_pages_in_use * page_bytes)
         metrics.gauge("nspeed_cache_limit_bytes", "The most KV cache.", lambda: pages * page_bytes)
-        metrics.total("nspeed_steps", "Forward steps.", lambda: batcher.steps)
-        metrics.total("nspeed_pauses", "Times that a choice gave up its pages.", lambda: batcher.pauses)
+        metrics.total("nspeed_steps", "Forward steps.", lambda: thread.batch.steps)
+        metrics.total(
+            "nspeed_pauses", "Preemptions: times that a choice gave up its pages.", lambda: thread.batch.preemptions
+        )
 
     def check_name(self, name: str | None, any_name: bool = False) -> None:
         """A name is only ever compared."""
@@ -79,20 +82,20 @@ class Service:
 
     async def start(self, kind: type[ChatBody] | type[CompletionBody], data: bytes) -> Run:
         """A body waits for a planning thread as bytes, since parsed it may take 30 times as much."""
-        self._batcher.check_process()
+        self._scheduler_thread.check_process()
         self._loop, request = asyncio.get_running_loop(), object()
         try:
             self._reserve(request, 1, is_new=True)
             body, choices = await self._loop.run_in_executor(self._threads, self._plan, request, kind, data)
-            tasks = [one.task for one in choices]
-            run = Run(body, Reply(body, choices, self.settings.name, self._planner.spell), tasks)
+            jobs = [one.job for one in choices]
+            run = Run(body, Reply(body, choices, self.settings.name, self._planner.spell), jobs)
             with self._planned_lock:  # Or a planning thread could count them in both places, and refuse a request.
                 del self._planned[request]
-                self._batcher.submit(tasks)
+                self._scheduler_thread.submit(jobs)
         finally:
             with self._planned_lock:
                 self._planned.pop(request, None)
-        self._runs |= dict.fromkeys(run.tasks, run)
+        self._runs |= dict.fromkeys(run.jobs, run)
         return run
 
     def _reserve(self, request: object, count: int, is_new: bool = False) -> None:
@@ -102,7 +105,7 @@ class Service:
         with self._planned_lock:
             if not is_new and self._planned.pop(request, None) is None:
                 raise ClosedError("The request was given up.")
-            if sum(self._planned.values()) + self._batcher.load + count > most:
+            if sum(self._planned.values()) + self._scheduler_thread.load + count > most:
                 raise ApiError(
                     f"The server is full, at {most} sequences. Try again soon.", status=429, code="queue_full"
                 )
@@ -120,23 +123,23 @@ class Service:
         self._reserve(request, body.n * len(body.prompt))
         return body.for_reply(), self._planner.completion(body)
 
-    def _report(self, tasks: list[Task]) -> None:
-        """One wake-up for all the tasks of a step, after which the batcher's thread soon lets go of the GIL."""
+    def _report(self, jobs: list[ServedJob]) -> None:
+        """One wake-up for all the jobs of a step, after which the scheduler's thread soon lets go of the GIL."""
         assert self._loop is not None
         with suppress(RuntimeError):  # The loop has ended, and nobody is left to tell.
-            self._loop.call_soon_threadsafe(self._wake, [(task, task.ended) for task in tasks])
+            self._loop.call_soon_threadsafe(self._wake, [(job, job.ended) for job in jobs])
 
-    def _wake(self, tasks: list[tuple[Task, bool]]) -> None:
-        for task, ended in tasks:
-            run = self._runs.pop(task) if ended else self._runs[task]
+    def _wake(self, jobs: list[tuple[ServedJob, bool]]) -> None:
+        for job, ended in jobs:
+            run = self._runs.pop(job) if ended else self._runs[job]
             if ended or run.body.stream:
                 run.changed.set()
             if ended:
-                self._count(task)
+                self._count(job)
 
-    def _count(self, task: Task) -> None:
-        metrics, result, tokens = self.metrics, task.result, len(task.output.tokens)
-        metrics.sequences.labels(result.finish_reason if result else "error" if task.error else "cancelled").inc()
+    def _count(self, job: ServedJob) -> None:
+        metrics, result, tokens = self.metrics, job.result, len(job.output.tokens)
+        metrics.sequences.labels(result.finish_reason if result else "error" if job.error else "cancelled").inc()
         metrics.generated_tokens.inc(tokens)
         if result:
             metrics.prompt_tokens.inc(len(result.prompt_token_ids))
@@ -148,9 +151,9 @@ class Service:
 
     def end_replies(self) -> None:
         """Those under way, and any later ones, get a 503. This waits for the step under way."""
-        self._batcher.close()
+        self._scheduler_thread.close()
 
     def close(self) -> None:
         self.end_replies()
-        if not self._batcher.forked:  # A child has none of the threads, and one may have held the pool's lock.
+        if not self._scheduler_thread.forked:  # A child has none of the threads, and one may have held the pool's lock.
             self._threads.shutdown(cancel_futures=True)

@@ -84,11 +84,11 @@ def test_in_the_middle_of_a_step_the_child_must_load_the_model_again(f32_file, t
 
 def test_between_steps_the_child_works_whatever_else_was_held(model):
     def lead(pause):
-        model.engine.step = lambda *feeds: (vars(model.engine).pop("step"), pause(), model.engine.step(*feeds))[-1]
+        model.engine.step = lambda *inputs: (vars(model.engine).pop("step"), pause(), model.engine.step(*inputs))[-1]
         tokens(model)
 
     def lock(pause):
-        with model._scheduler._changed, model.media.recent._lock:
+        with model.generator.scheduler._changed, model.media.recent._lock:
             pause()
 
     expected = tokens(model)
@@ -136,7 +136,7 @@ def test_a_library_that_was_being_imported(tmp_path, monkeypatch):
 
 def test_a_server_stays_with_the_parent(f32_file):
     def lock(pause):
-        with server._batcher._changed, server._queries._lock:
+        with server._scheduler_thread._changed, server._queries._lock:
             pause()
 
     replies = []
@@ -158,7 +158,7 @@ def test_the_child_of_an_http_server_can_use_the_model_and_close_the_service(f32
         with watched_steps(served.model, held=True) as (_, permits):
             body = {"prompt": PROMPT, "max_tokens": 2, "stream": True}
             with served.http.stream("POST", "/v1/completions", json=body) as response:
-                wait_until(lambda: served.model._scheduler._leader)
+                wait_until(lambda: served.model.generator.scheduler._leader)
                 with forked() as is_child:
                     if is_child:
                         served.model.engine.step = step

@@ -27,7 +27,7 @@ LENGTH = 16
 def with_settings(model, settings):
     """The same as a file with these settings gives, without a conversion for each."""
     metadata = {keys.GENERATION_CONFIG: json.dumps(settings)}
-    model._settings = read_generation_config(metadata, VOCAB_SIZE, has_encoder=bool(model.engine.encoder))
+    model.generator.settings = read_generation_config(metadata, VOCAB_SIZE, has_encoder=bool(model.engine.encoder))
     return model
 
 

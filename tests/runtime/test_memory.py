@@ -10,10 +10,10 @@ import pytest
 
 import nspeed
 from nspeed.errors import OutOfMemoryError
-from nspeed.runtime import footprint, memory
-from nspeed.runtime.batcher import Batcher, Task
+from nspeed.runtime import memory
 from nspeed.runtime.cache.kv_cache import PagePool
 from nspeed.runtime.generate import Generation
+from nspeed.runtime.scheduler_thread import SchedulerThread, ServedJob
 from support.checkpoints import tiny_checkpoint
 from support.generation import assert_no_page_is_held
 from support.serving import wait_until
@@ -59,7 +59,7 @@ def system(tmp_path, monkeypatch):
 @pytest.fixture
 def leave(system, monkeypatch):
     """Sets what the machine has free, which each page of the cache then uses up."""
-    monkeypatch.setattr(footprint, "_CACHE_RESERVE", memory.RESERVE)
+    monkeypatch.setattr(memory, "_CACHE_RESERVE", memory.RESERVE)
     free, take = [0], PagePool.take
 
     def leave(nbytes):
@@ -177,7 +177,7 @@ def test_a_stream_explains_an_allocation_that_fails_outside_the_engine(model, mo
 
     with pytest.raises(OutOfMemoryError, match="refused more memory"):
         list(model.stream([5], logits_processor=refuse))
-    monkeypatch.setattr(model.media, "join", refuse)
+    monkeypatch.setattr(model.engine, "checked", refuse)
     with pytest.raises(OutOfMemoryError, match="refused more memory"):
         model.stream([5])
     assert_no_page_is_held(model)
@@ -187,13 +187,13 @@ def test_a_request_that_cannot_fit_fails_alone(f32_file, model, leave):
     expected = model.generate([7], **SHORT).token_ids
     with nspeed.load(f32_file, prompt_chunk=8) as small:
         leave(8 * small.engine.pages.program.page_bytes)
-        tasks = [Task(Generation(small.prepare(SHORT), prompt)) for prompt in ([7], [5] * 400)]
-        batcher = Batcher(small, lambda tasks: None, 2)
-        batcher.submit(tasks)
-        wait_until(lambda: not batcher.load)
-        batcher.close()
-        assert tasks[0].result.token_ids == expected
-        assert isinstance(tasks[1].error, OutOfMemoryError)
+        jobs = [ServedJob(Generation(small.generator.prepare(SHORT), prompt)) for prompt in ([7], [5] * 400)]
+        thread = SchedulerThread(small, lambda jobs: None, 2)
+        thread.submit(jobs)
+        wait_until(lambda: not thread.load)
+        thread.close()
+        assert jobs[0].result.token_ids == expected
+        assert isinstance(jobs[1].error, OutOfMemoryError)
         assert_no_page_is_held(small)
 
 

@@ -9,8 +9,8 @@ import torch
 
 import nspeed
 from nspeed.convert.verify import verify
-from nspeed.runtime.batcher import Batcher, Task
 from nspeed.runtime.generate import Generation
+from nspeed.runtime.scheduler_thread import SchedulerThread, ServedJob
 from support import multimodal, rank_jobs
 from support.checkpoints import SIZES, reference_model, tiny_checkpoint
 from support.conversion import edit_config
@@ -154,19 +154,19 @@ def test_a_window_that_has_passed_the_start(tmp_path):
         windowed.assert_greedy(greedy(model, PROMPT))
 
 
-def test_tasks_that_reuse_a_prefix_and_then_give_up_their_pages(case):
+def test_jobs_that_reuse_a_prefix_and_then_give_up_their_pages(case):
     prompts = [TOKENS[:length] for length in (90, 90, 60, 62, 70, 64)]
     with case.load(prompt_chunk=20) as model:
         expected = [greedy(model, prompt, max_new_tokens=45).logprobs for prompt in prompts]
-        batcher = Batcher(model, lambda tasks: None, 6, most_pages=8)
-        call = model.prepare(REPLY | {"logprobs": True, "max_new_tokens": 45})
-        tasks = [Task(Generation(call, prompt)) for prompt in prompts]
-        batcher.submit(tasks)
-        wait_until(lambda: not batcher.load)
-        batcher.close()
-        assert [task.result.logprobs for task in tasks] == expected
-        assert batcher.pauses > 1
-        assert any(task.result.timings.reused_tokens for task in tasks)
+        thread = SchedulerThread(model, lambda jobs: None, 6, most_pages=8)
+        context = model.generator.prepare(REPLY | {"logprobs": True, "max_new_tokens": 45})
+        jobs = [ServedJob(Generation(context, prompt)) for prompt in prompts]
+        thread.submit(jobs)
+        wait_until(lambda: not thread.load)
+        thread.close()
+        assert [job.result.logprobs for job in jobs] == expected
+        assert thread.batch.preemptions > 1
+        assert any(job.result.timings.reused_tokens for job in jobs)
 
 
 @USES_COMPLETIONS

@@ -35,7 +35,7 @@ def outcome(model, prompt, **options):
 
 def before_each_step(model, monkeypatch, function):
     step = model.engine.step
-    monkeypatch.setattr(model.engine, "step", lambda feeds, **rest: function(feeds) or step(feeds, **rest))
+    monkeypatch.setattr(model.engine, "step", lambda inputs, **rest: function(inputs) or step(inputs, **rest))
 
 
 @pytest.mark.parametrize("mode", MODES)
@@ -48,7 +48,7 @@ def test_a_batch_changes_no_bit(model, mode):
 @pytest.mark.parametrize("size", [1, 3, 20])
 def test_batch_size_is_the_most_prompts_at_once(model, monkeypatch, size):
     widths = []
-    before_each_step(model, monkeypatch, lambda feeds: widths.append(len(feeds)))
+    before_each_step(model, monkeypatch, lambda inputs: widths.append(len(inputs)))
     model.generate([[token] for token in range(25)], batch_size=size, max_new_tokens=4, eos_token_id=[])
     assert max(widths) == size
 
@@ -76,7 +76,7 @@ def in_step_with_each_other(model, monkeypatch, count, call):
 
 def test_threads_share_steps(model, monkeypatch):
     widths = []
-    before_each_step(model, monkeypatch, lambda feeds: widths.append(len(feeds)))
+    before_each_step(model, monkeypatch, lambda inputs: widths.append(len(inputs)))
     options = {"max_new_tokens": 30, "eos_token_id": []}
     call = lambda number, meet: list(model.stream([5 + number], logits_processor=meet, **options))  # noqa: E731
     assert all(future.result() for future in in_step_with_each_other(model, monkeypatch, 3, call))
@@ -86,9 +86,9 @@ def test_threads_share_steps(model, monkeypatch):
 def test_an_interrupt_during_a_shared_step_ends_only_its_own_call(model, monkeypatch):
     expected, step, interrupted = outcome(model, [5]), model.engine.step, []
 
-    def step_then_interrupt(feeds):
-        logits = step(feeds)
-        if len(feeds) == 2 and feeds[0].sequence.length > 3 and not interrupted:
+    def step_then_interrupt(inputs):
+        logits = step(inputs)
+        if len(inputs) == 2 and inputs[0].sequence.length > 3 and not interrupted:
             interrupted.append(True)
             raise KeyboardInterrupt
         return logits
@@ -102,15 +102,15 @@ def test_an_interrupt_during_a_shared_step_ends_only_its_own_call(model, monkeyp
 def test_a_lack_of_memory_in_a_shared_step_ends_only_the_call_that_asks_too_much(model, monkeypatch):
     expected, step, refused = outcome(model, [5]), model.engine.step, []
 
-    def refuse_the_other_call(feeds):
+    def refuse_the_other_call(inputs):
         # It is the one that does not run the step, whose thread the error would not reach by itself.
-        if len(feeds) == 2 and feeds[0].sequence.length > 3 and not refused:
-            refused.extend(one.ask.feeds[0].sequence for one in shared._running if one is not shared._leader)
-        if any(feed.sequence in refused for feed in feeds):
+        if len(inputs) == 2 and inputs[0].sequence.length > 3 and not refused:
+            refused.extend(one.request.inputs[0].sequence for one in shared._running if one is not shared._leader)
+        if any(one.sequence in refused for one in inputs):
             raise nspeed.OutOfMemoryError("No room.")
-        return step(feeds)
+        return step(inputs)
 
-    shared = model.prepare({}).scheduler
+    shared = model.generator.scheduler
     monkeypatch.setattr(model.engine, "step", refuse_the_other_call)
     futures = in_step_with_each_other(model, monkeypatch, 2, lambda _, meet: outcome(model, [5], logits_processor=meet))
     assert [future.result() for future in futures if not future.exception()] == [expected]
@@ -140,7 +140,7 @@ def test_streams_take_turns_and_a_callback_may_call_the_model(model):
 def test_another_thread_can_close_a_stream_in_the_middle_of_a_step(model, monkeypatch):
     stream, steps = model.stream(PROMPTS[4]), []
     with ThreadPoolExecutor(1) as pool:
-        before_each_step(model, monkeypatch, lambda feeds: steps.append(pool.submit(stream.close).result()))
+        before_each_step(model, monkeypatch, lambda inputs: steps.append(pool.submit(stream.close).result()))
         assert list(stream) == []
     assert (len(steps), stream.result) == (1, None)
     assert_no_page_is_held(model)

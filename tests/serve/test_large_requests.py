@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from nspeed.runtime.batcher import Batcher
+from nspeed.runtime.scheduler_thread import SchedulerThread
 from nspeed.serve.service import Service
 from support.mutations import TINY_FILE
 from support.serving import HELLO, serving, wait_until, watched_steps
@@ -22,9 +22,9 @@ LONG = "The quick fox. " * 100_000
 )
 def test_only_the_start_of_a_far_too_long_text_is_encoded(path, body, monkeypatch):
     with serving(TINY_FILE) as served:
-        lengths, encode = [], served.model.tokenizer.vocabulary.encode
+        lengths, encode = [], served.model.tokenizer.encode
         monkeypatch.setattr(
-            served.model.tokenizer.vocabulary,
+            served.model.tokenizer,
             "encode",
             lambda text, add: lengths.append(len(text)) or encode(text, add),
         )
@@ -50,9 +50,9 @@ def test_a_waiting_request_does_not_keep_its_body():
     assert held < 8 * 10_000 * 56 / 4  # An empty list takes 56 bytes.
 
 
-def test_a_request_on_its_way_to_the_batcher_counts_once(monkeypatch):
+def test_a_request_on_its_way_to_the_scheduler_counts_once(monkeypatch):
     """With room for two, one is planned just as the other is handed over."""
-    body, submit = {"prompt": "fox", "max_tokens": 1}, Batcher.submit
+    body, submit = {"prompt": "fox", "max_tokens": 1}, SchedulerThread.submit
     handed_over, reserving = threading.Event(), threading.Event()
     check_name = Service.check_name
 
@@ -62,15 +62,15 @@ def test_a_request_on_its_way_to_the_batcher_counts_once(monkeypatch):
             assert handed_over.wait(60)
         return check_name(*given)
 
-    def submitted(batcher, tasks):
-        submit(batcher, tasks)
+    def submitted(thread, jobs):
+        submit(thread, jobs)
         if not handed_over.is_set():
             handed_over.set()
             time.sleep(0.2)  # The other's turn. Should it miss that, the test still passes.
 
     with serving(TINY_FILE, batch_size=1, max_queue=1) as served, ThreadPoolExecutor(2) as pool:
         monkeypatch.setattr(Service, "check_name", checked)
-        monkeypatch.setattr(Batcher, "submit", submitted)
+        monkeypatch.setattr(SchedulerThread, "submit", submitted)
         with watched_steps(served.model, held=True) as (_, permits):
             try:
                 replies = [pool.submit(served.http.post, COMPLETE, json=body)]

@@ -15,8 +15,8 @@ from fuzz.seed_graphs import BLANK, BOUNDARY, LEADER, OPENER, VOCABULARY, own_mo
 import nspeed
 from nspeed import ir
 from nspeed.formats.gguf.tokenizer_keys import TOKENS
-from nspeed.runtime.batcher import Batcher, Task
 from nspeed.runtime.generate import Generation
+from nspeed.runtime.scheduler_thread import SchedulerThread, ServedJob
 
 THREADS = 4
 LENGTHS = [1, 3, 40, 270]  # The last has two spans of attention.
@@ -33,13 +33,16 @@ def from_many_threads(model, calls):
         return list(callers.map(lambda call: outcome(model.generate(call[0], **call[1], **ALWAYS)), calls))
 
 
-def through_the_batcher(model, prompts):
-    tasks, ended = [Task(Generation(model.prepare(ALWAYS), prompt)) for prompt in prompts], threading.Event()
-    batcher = Batcher(model, lambda _: all(task.ended for task in tasks) and ended.set(), most_running=3)
-    batcher.submit(tasks)
+def through_the_scheduler(model, prompts):
+    jobs, ended = (
+        [ServedJob(Generation(model.generator.prepare(ALWAYS), prompt)) for prompt in prompts],
+        threading.Event(),
+    )
+    thread = SchedulerThread(model, lambda _: all(job.ended for job in jobs) and ended.set(), most_running=3)
+    thread.submit(jobs)
     assert ended.wait(600)
-    batcher.close()
-    return [task.result.token_ids for task in tasks]
+    thread.close()
+    return [job.result.token_ids for job in jobs]
 
 
 def close_under_the_callers(model, prompt):
@@ -60,7 +63,7 @@ def stress(rng, path):
     """Whether it has run. Some of the random models read no text, and some have logits that overflow."""
     try:
         with nspeed.load(path, threads=1, prompt_chunk=64) as alone:
-            start = [LEADER, LEADER, BLANK, BOUNDARY, OPENER] if alone.engine.attention_mask else []
+            start = [LEADER, LEADER, BLANK, BOUNDARY, OPENER] if alone.engine.decoder.attention_mask else []
             prompts = [start + rng.choices(range(LEADER + 1, VOCABULARY), k=length) for length in LENGTHS]
             calls = [(prompt, {}) for prompt in prompts] + [(rng.choice(prompts[:-1]), mode) for mode in MODES]
             expected = [outcome(alone.generate(prompt, **mode, **ALWAYS)) for prompt, mode in calls]
@@ -69,7 +72,7 @@ def stress(rng, path):
     with nspeed.load(path, threads=THREADS, prompt_chunk=64) as model:
         assert from_many_threads(model, calls) == expected, path.name
         time.sleep(0.01)  # The workers fall asleep.
-        assert through_the_batcher(model, prompts[:-1]) == [one[0][0] for one in expected[: len(prompts) - 1]], (
+        assert through_the_scheduler(model, prompts[:-1]) == [one[0][0] for one in expected[: len(prompts) - 1]], (
             path.name
         )
         close_under_the_callers(model, prompts[1])

@@ -1,1 +1,6 @@
-"""The ways to choose tokens. Each is a job for the scheduler, and `runtime.generate` picks among them."""
+"""How tokens are chosen from logits. `runtime.generate` picks a search, which is a job for the scheduler.
+
+- Searches: `decode_loop` (greedy and sampling, with `speculative` decoding), `beam_search` and `contrastive_search`.
+- At each token, `continuation` applies the `logits_processors` and `constraints`, and later the stopping criteria.
+  In between, `sampling` filters and draws.
+"""

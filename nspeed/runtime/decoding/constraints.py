@@ -1,4 +1,4 @@
-"""Holds the output to a JSON schema or a regular expression, through llguidance."""
+"""Constrained decoding, or structured output: holds the text to a JSON schema or a regex, through llguidance."""
 
 import copy
 import json
@@ -15,7 +15,7 @@ from nspeed.formats.source import Floats
 from nspeed.runtime.decoding.json_spelling import FINISHING_BYTES, Spelled, can_go_on, respell
 from nspeed.runtime.decoding.sampling import ranked
 from nspeed.runtime.options import Options
-from nspeed.runtime.tokenizer.vocabulary import Vocabulary
+from nspeed.runtime.tokenizer.tokenizer import Tokenizer
 from nspeed.utils.extras import how_to_install
 from nspeed.utils.validation import failing_as
 
@@ -49,10 +49,10 @@ def _reason(matcher: "LLMatcher") -> str:
 class _Alphabet:
     """llguidance's index of a vocabulary, and the bytes of its tokens."""
 
-    def __init__(self, tokens: "LLTokenizer", vocabulary: Vocabulary) -> None:
+    def __init__(self, tokens: "LLTokenizer", tokenizer: Tokenizer) -> None:
         self.tokens = tokens
         self.size = tokens.eos_token  # The ids from here on are llguidance's own EOS, and spare rows of the head.
-        self._special = {token for token, added in vocabulary.added_tokens.items() if added.special}
+        self._special = {token for token, added in tokenizer.added_tokens.items() if added.special}
         self._of_byte = {data[0]: token for token in range(self.size) if len(data := self.text(token)) == 1}
 
     def text(self, token: int) -> bytes:
@@ -179,8 +179,8 @@ class Constraint:
 class Grammars:
     """Compiles constraints for one model. Indexing the vocabulary takes a moment, so it is done on first use."""
 
-    def __init__(self, vocabulary: Vocabulary) -> None:
-        self._vocabulary = vocabulary
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
         self._alphabet: _Alphabet | None = None
 
     def compile(self, options: Options) -> Constraint | None:
@@ -220,10 +220,10 @@ class Grammars:
         if self._alphabet is None:
             # The EOS ids differ from call to call, and there may be none, so llguidance gets a token of its own.
             with failing_as(ModelFileError, "llguidance cannot read the model's tokenizer"):
-                extended = tokenizers.Tokenizer.from_str(self._vocabulary.to_json())
+                extended = tokenizers.Tokenizer.from_str(self._tokenizer.to_json())
                 extended.add_special_tokens([_END])
                 tokens = LLTokenizer(extended.to_str(), eos_token=extended.token_to_id(_END))
-                self._alphabet = _Alphabet(tokens, self._vocabulary)
+                self._alphabet = _Alphabet(tokens, self._tokenizer)
         return self._alphabet
 
 

@@ -1,23 +1,21 @@
-"""One sequence as it grows: which tokens it may take next, its text, and when it ends."""
+"""One sequence as it grows: which tokens it may take next, its text, and its stopping criteria."""
 
 import copy
 import math
 from collections.abc import Collection, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Self
+from typing import Self
 
 import numpy as np
 
 from nspeed.errors import OptionError
 from nspeed.formats.source import Floats
-from nspeed.runtime.decoding.logits_processors import Limits, Rules
+from nspeed.runtime.decoding.constraints import Constraint
+from nspeed.runtime.decoding.logits_processors import Limits, LogitsProcessors
 from nspeed.runtime.decoding.sampling import Ids, finite_peak, log_total
 from nspeed.runtime.options import Options
 from nspeed.runtime.results import FinishReason
 from nspeed.runtime.tokenizer.detokenizer import TextStream
-
-if TYPE_CHECKING:
-    from nspeed.runtime.decoding.constraints import Constraint
 
 NO_TOKEN_LEFT = (
     "No token is left to choose: logits_processor, json_schema, regex, the options that ban tokens and the minimum "
@@ -32,7 +30,7 @@ class Continuation:
         options: Options,
         limits: Limits,
         text: TextStream,
-        constraint: "Constraint | None",
+        constraint: Constraint | None,
         source: Sequence[int] = (),
         from_model: Collection[str] = (),
     ) -> None:
@@ -49,11 +47,11 @@ class Continuation:
         self._constraint = constraint
         self._written = 0  # The tokens past these may be the start of a stop sequence.
         self.cut_short = constraint is not None  # Until the grammar lets the text end.
-        self._rules = [Rules(options, limits, len(prompt), source)]
+        self._processors = [LogitsProcessors(options, limits, len(prompt), source)]
         if from_model:
             callers = replace(options, **{name: getattr(Options, name) for name in from_model})
             least = limits.least if callers.min_new_tokens or callers.min_length else 0
-            self._rules.append(Rules(callers, replace(limits, least=least), len(prompt), source))
+            self._processors.append(LogitsProcessors(callers, replace(limits, least=least), len(prompt), source))
 
     @property
     def tokens_left(self) -> float:
@@ -69,9 +67,9 @@ class Continuation:
     def scores(self, logits: Floats) -> Floats:
         """A copy of the logits with the penalties applied, and -inf for each token that is ruled out."""
         finite_peak(logits)
-        for rules in self._rules:
+        for built_in in self._processors:
             scores = logits.copy()
-            rules.apply(scores, self.ids)
+            built_in.apply(scores, self.ids)
             for processor in self.options.logits_processor:
                 scores = _processed(scores, processor(self.ids.tolist(), scores))
             if self._constraint:

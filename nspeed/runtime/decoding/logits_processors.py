@@ -1,4 +1,7 @@
-"""transformers' built-in logits processors, in its order: biases, penalties, and tokens that are banned or forced."""
+"""transformers' built-in logits processors, in its order: biases, penalties, and tokens that are banned or forced.
+
+A new one goes into `LogitsProcessors.apply`.
+"""
 
 import math
 from collections import defaultdict
@@ -8,7 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from nspeed.formats.source import Floats
-from nspeed.runtime.decoding.sampling import Ids, ban_ngrams, penalize_repeats
+from nspeed.runtime.decoding.sampling import Ids
 from nspeed.runtime.options import Options
 
 _HIGHEST_SCORE = 1e20  # It outweighs any logit, and stays finite in float32 under the strongest penalties.
@@ -43,7 +46,7 @@ class _Biases:
             scores[tokens] += np.array(amounts, np.float32)
 
 
-class Rules:
+class LogitsProcessors:
     """For the sequences that go on from one prompt.
 
     `prompt_length` counts the ids that come before the new ones. `source` is what the encoder_* options see.
@@ -63,13 +66,13 @@ class Rules:
         options, count = self._options, len(ids) - self._prompt_length
         self._biases.add_to(scores, ids)
         if options.encoder_repetition_penalty != 1:
-            penalize_repeats(scores, self._source, 1 / options.encoder_repetition_penalty)
+            _penalize_repeats(scores, self._source, 1 / options.encoder_repetition_penalty)
         if options.repetition_penalty != 1:
-            penalize_repeats(scores, ids, options.repetition_penalty)
+            _penalize_repeats(scores, ids, options.repetition_penalty)
         if options.no_repeat_ngram_size:
-            ban_ngrams(scores, ids, ids, options.no_repeat_ngram_size)
+            _ban_ngrams(scores, ids, ids, options.no_repeat_ngram_size)
         if options.encoder_no_repeat_ngram_size:
-            ban_ngrams(scores, ids, self._source, options.encoder_no_repeat_ngram_size)
+            _ban_ngrams(scores, ids, self._source, options.encoder_no_repeat_ngram_size)
         self._bad_words.add_to(scores, ids)
         if count < self._limits.least:
             scores[self._eos_ids(scores)] = -np.inf
@@ -92,6 +95,26 @@ class Rules:
             for token in set(self._eos_ids(scores)):
                 if math.isfinite(score := float(scores[token])):
                     scores[token] = _bounded(score + abs(score) * growth)
+
+
+def _penalize_repeats(scores: Floats, ids: Ids, penalty: float) -> None:
+    ids = ids[ids < len(scores)]  # A prompt may hold tokens that have no logits.
+    seen = scores[ids]
+    scores[ids] = np.where(seen < 0, seen * penalty, seen / penalty)
+
+
+def _ban_ngrams(scores: Floats, ids: Ids, seen: Ids, size: int) -> None:
+    """Rule out each token with which `ids` would end in an n-gram of `seen`."""
+    begun = len(ids) - size + 1  # Where the next n-gram starts.
+    if begun < 0 or size > len(seen):
+        return
+    starts = np.arange(len(seen) - size + 1)
+    for offset in range(size - 1):
+        starts = starts[seen[starts + offset] == ids[begun + offset]]
+        if not len(starts):
+            return
+    banned = seen[starts + size - 1]
+    scores[banned[banned < len(scores)]] = -np.inf
 
 
 def _bounded(score: float) -> float:

@@ -1,4 +1,4 @@
-"""Temperature, top-k, top-p and min-p, in transformers' order, and the draw."""
+"""The samplers: temperature, top-k, top-p and min-p, in transformers' order. A new one goes into `survivors`."""
 
 from typing import TypeAlias
 
@@ -11,7 +11,9 @@ from nspeed.runtime.options import Options
 
 Ids: TypeAlias = NDArray[np.int64]
 
+COLDEST = 1e-20  # A lower temperature is no different, and would overflow float32.
 _LANES = 1024
+_SPAN = 256
 
 
 def finite_peak(logits: Floats) -> np.float32:
@@ -22,7 +24,7 @@ def finite_peak(logits: Floats) -> np.float32:
 
 
 def log_total(logits: Floats) -> float:
-    """What to subtract from the logits to get log-probabilities."""
+    """The logsumexp: what to subtract from the logits to get log-probabilities."""
     peak = finite_peak(logits)
     shifted = logits - peak
     return float(peak) + float(np.log(np.exp(shifted, out=shifted).sum()))
@@ -48,30 +50,6 @@ def ranked(scores: Floats, count: int) -> Ids:
     """The ids of up to `count` of the highest scores, best first."""
     ids = highest(scores, count)
     return ids[np.argsort(-scores[ids], kind="stable")[:count]]
-
-
-def penalize_repeats(scores: Floats, ids: Ids, penalty: float) -> None:
-    ids = ids[ids < len(scores)]  # A prompt may hold tokens that have no logits.
-    seen = scores[ids]
-    scores[ids] = np.where(seen < 0, seen * penalty, seen / penalty)
-
-
-def ban_ngrams(scores: Floats, ids: Ids, seen: Ids, size: int) -> None:
-    """Rule out each token with which `ids` would end in an n-gram of `seen`."""
-    begun = len(ids) - size + 1  # Where the next n-gram starts.
-    if begun < 0 or size > len(seen):
-        return
-    starts = np.arange(len(seen) - size + 1)
-    for offset in range(size - 1):
-        starts = starts[seen[starts + offset] == ids[begun + offset]]
-        if not len(starts):
-            return
-    banned = seen[starts + size - 1]
-    scores[banned[banned < len(scores)]] = -np.inf
-
-
-COLDEST = 1e-20  # Colder is no different, and would overflow float32.
-_BLOCK = 256
 
 
 def generator(options: Options, sequence: int = 0) -> np.random.Generator:
@@ -109,9 +87,9 @@ def _nucleus_edge(weights: Floats, top_p: float) -> float:
 
 def draw(scores: Floats, options: Options, random: np.random.Generator) -> int:
     ids, weights = survivors(scores, options)
-    # A running sum is slow, so a block is drawn first, and then a token in it.
-    start = _BLOCK * _pick(np.add.reduceat(weights, np.arange(0, len(weights), _BLOCK)), random)
-    index = start + _pick(weights[start : start + _BLOCK], random)
+    # A running sum is slow, so a span of ids is drawn first, and then a token in it.
+    start = _SPAN * _pick(np.add.reduceat(weights, np.arange(0, len(weights), _SPAN)), random)
+    index = start + _pick(weights[start : start + _SPAN], random)
     return index if ids is None else int(ids[index])
 
 

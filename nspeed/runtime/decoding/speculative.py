@@ -1,14 +1,13 @@
-"""Cheap guesses at the next tokens, which one step of the model then checks all at once."""
+"""Speculative decoding's drafters: cheap guesses at the next tokens, which one step then verifies all at once."""
 
 import math
 from typing import Protocol
 
 from nspeed.runtime.cache.prefix_cache import PrefixCache, shared_length
-from nspeed.runtime.decoding.context import Context
 from nspeed.runtime.decoding.sampling import log_total
-from nspeed.runtime.scheduler import Scheduler
+from nspeed.runtime.scheduler import Scheduler, TokenSequence
 
-# With the token before them that makes 8, up to which a step is bound by reading the weights.
+# With the token before the draft, a step has 8 tokens. Up to that many, it is bound by reading the weights.
 LONGEST_DRAFT = 7
 
 # Length of the match -> tokens to guess. Free text has only short matches, so it wastes little; a copy's match grows.
@@ -26,8 +25,8 @@ class Drafter(Protocol):
         """Forget the tokens so far, and free what was held for them."""
 
 
-class Lookup:
-    """Guesses that the text goes on as it did the last time that its ending came up."""
+class PromptLookup:
+    """N-gram prompt lookup: guesses that the text goes on as it did the last time that its ending came up."""
 
     def __init__(self) -> None:
         self._follower: dict[tuple[int, ...], int] = {}  # An n-gram -> the position after its latest occurrence.
@@ -55,9 +54,9 @@ class DraftModel:
     def __init__(self, scheduler: Scheduler, prefixes: PrefixCache, vocab_size: int) -> None:
         self._scheduler, self._prefixes = scheduler, prefixes
         self._vocab_size = min(vocab_size, scheduler.engine.vocab_size)  # Either model may have spare rows.
-        self._context: Context | None = None
+        self._sequence: TokenSequence | None = None
         self._length = 3
-        self._settled = 0  # The tokens of the last call. The context has its guesses after them.
+        self._settled = 0  # The tokens of the last call. The sequence has its guesses after them.
 
     def guess(self, tokens: list[int], most: int) -> list[int]:
         engine = self._scheduler.engine
@@ -65,29 +64,29 @@ class DraftModel:
         most = int(min(most, min(engine.context_length, engine.rope.next_switch(len(tokens)) + 1) - len(tokens)))
         if most < 1:
             return []
-        context = self._catch_up([token if token < self._vocab_size else 0 for token in tokens[self._settled :]])
+        sequence = self._catch_up([token if token < self._vocab_size else 0 for token in tokens[self._settled :]])
         self._settled = len(tokens)
         confidence = 1.0
         for _ in range(min(most, self._length)):
-            logits = self._scheduler.run(context.prefill())[: self._vocab_size]
-            context.tokens.append(int(logits.argmax()))
-            confidence *= math.exp(logits[context.tokens[-1]] - log_total(logits))
+            logits = self._scheduler.run(sequence.prefill())[: self._vocab_size]
+            sequence.tokens.append(int(logits.argmax()))
+            confidence *= math.exp(logits[sequence.tokens[-1]] - log_total(logits))
             if confidence < _LEAST_CONFIDENCE:
                 break
-        return context.tokens[len(tokens) :]
+        return sequence.tokens[len(tokens) :]
 
-    def _catch_up(self, new: list[int]) -> Context:
-        if self._context is None:
-            self._context = Context(self._scheduler, self._prefixes, new)
-            return self._context
-        guesses = self._context.tokens[self._settled :]
+    def _catch_up(self, new: list[int]) -> TokenSequence:
+        if self._sequence is None:
+            self._sequence = TokenSequence(self._scheduler, self._prefixes, new)
+            return self._sequence
+        guesses = self._sequence.tokens[self._settled :]
         right = shared_length(guesses, new[:-1])
         self._length = min(self._length + 2, LONGEST_DRAFT) if right == len(guesses) else max(self._length - 1, 1)
-        self._context.truncate(self._settled + right)
-        self._context.tokens += new[right:]
-        return self._context
+        self._sequence.truncate(self._settled + right)
+        self._sequence.tokens += new[right:]
+        return self._sequence
 
     def reset(self) -> None:
-        if self._context:
-            self._context.close()
-        self._context, self._settled = None, 0
+        if self._sequence:
+            self._sequence.close()
+        self._sequence, self._settled = None, 0

@@ -1,8 +1,4 @@
-"""Rows that stand in for some of a prompt's tokens, and are computed only when a step needs them.
-
-From its placeholder on, the text sees an image, together with those whose placeholders come right before, until the
-next one. The text before the first placeholder sees all images, with their padding. Those are transformers' rules.
-"""
+"""The embeddings of a prompt's images and sounds, which are computed only when a step needs them."""
 
 from __future__ import annotations
 
@@ -21,7 +17,7 @@ from nspeed.errors import ModelFileError
 from nspeed.formats.source import Floats
 from nspeed.media.kinds import Prepared
 from nspeed.runtime.cache.kv_cache import CachedSequence
-from nspeed.runtime.engine import Engine
+from nspeed.runtime.engine import BaseEngine
 from nspeed.runtime.runner import CrossAttentionContext
 from nspeed.utils.forks import after_fork
 
@@ -31,7 +27,7 @@ _RECENT_BYTES = 128 * 10**6
 class RecentRows:
     """Runs the towers, and keeps their latest results: questions about one image often begin differently."""
 
-    def __init__(self, engine: Engine, keeps: bool) -> None:
+    def __init__(self, engine: BaseEngine, keeps: bool) -> None:
         self.engine = engine
         self._most_bytes = _RECENT_BYTES if keeps else 0
         self._rows: OrderedDict[bytes, Floats] = OrderedDict()
@@ -73,31 +69,36 @@ class MultimodalItem:
 
     @cached_property
     def keys(self) -> NDArray[np.int64]:
-        """A number for each row that no token has as its id, and no other attachment's row as its key."""
+        """A number for each row that no token has as its id, and no other item's row as its key."""
         stream = hashlib.shake_256(self.prepared.key).digest(8 * self.prepared.count)
         return np.frombuffer(stream, np.int64) | np.int64(-(2**63))
 
 
 @dataclass(frozen=True)
 class MultimodalInputs:
-    engine: Engine
+    """Rows that stand in for some of a prompt's tokens."""
+
+    engine: BaseEngine
     # Each has the position of each of its rows, or -1 for those that the context has dropped.
     placed: Sequence[tuple[MultimodalItem, NDArray[np.intp]]]
-    decoder: str | None = None  # The variant that runs this prompt.
+    decoder: str | None = None  # The modality decoder that runs this prompt.
 
     def new_sequence(self) -> CachedSequence:
-        return CachedSequence(self.engine.variant(self.decoder).pages) if self.decoder else self.engine.new_sequence()
+        return self.engine.new_sequence(decoder=self.decoder)
 
     def opened(self) -> AbstractContextManager[MultimodalInputs]:
         """The same, with whatever they must hold while the prompt and its continuations run."""
         return nullcontext(self)
 
-    def look(self, position: int) -> CrossAttentionContext | None:
+    def cross_attention(self, position: int) -> CrossAttentionContext | None:
         """What the token at this position attends to besides its own sequence."""
         return None
 
+    def look(self, position: int) -> CrossAttentionContext | None:
+        return self.cross_attention(position)
+
     def step_end(self, start: int, stop: int) -> int:
-        """Where a feed from `start` on must end, at `stop` or before."""
+        """Where a step's chunk from `start` on must end, at `stop` or before."""
         return stop
 
     def _identity(self) -> bytes:
@@ -107,9 +108,9 @@ class MultimodalInputs:
     def cache_keys(self, tokens: Sequence[int]) -> list[int]:
         """The tokens as the prefix cache must see them: all images have the same token, but not the same keys."""
         keys = np.array(tokens, np.int64)
-        for attachment, positions in self.placed:
+        for item, positions in self.placed:
             inside = (positions >= 0) & (positions < len(keys))
-            keys[positions[inside]] = attachment.keys[inside]
+            keys[positions[inside]] = item.keys[inside]
         if self.decoder and len(keys):
             # Then no prompt shares a prefix with one that another decoder runs.
             first = hashlib.shake_256(self._identity() + keys[:1].tobytes()).digest(8)
@@ -119,59 +120,62 @@ class MultimodalInputs:
     def embeddings(self, tokens: Sequence[int], start: int) -> Floats | None:
         """A row for each of these tokens, the first of which is at `start`. None if they are all text."""
         rows = None
-        for attachment, positions in self.placed:
+        for item, positions in self.placed:
             if (inside := (positions >= start) & (positions < start + len(tokens))).any():
                 rows = self.engine.token_rows(tokens) if rows is None else rows
-                rows[positions[inside] - start] = attachment.rows[inside]
+                rows[positions[inside] - start] = item.rows[inside]
         return rows
 
     def without(self, start: int, stop: int) -> MultimodalInputs:
         """After these positions are cut out of the context."""
         placed = [
-            (attachment, np.where(at < start, at, np.where(at < stop, -1, at - (stop - start))))
-            for attachment, at in self.placed
+            (item, np.where(at < start, at, np.where(at < stop, -1, at - (stop - start)))) for item, at in self.placed
         ]
         return replace(self, placed=placed)
 
 
 @dataclass(frozen=True)
 class CrossAttentionInputs(MultimodalInputs):
+    """Images that the text reaches through cross-attention, with transformers' cross-attention mask.
+
+    From its placeholder to the next, the text attends to an image and to those whose placeholders come right before.
+    The text before the first placeholder attends to all images, with their padding.
+    """
+
     images: Sequence[tuple[MultimodalItem, int]] = ()  # Each with its placeholder's position.
-    looks: Sequence[
-        tuple[int, CrossAttentionContext]
-    ] = ()  # Each from a position on. Only the result of `opened` has them.
+    # Each applies from a position on. Only the result of `opened` has them.
+    contexts: Sequence[tuple[int, CrossAttentionContext]] = ()
 
     @contextmanager
     def opened(self) -> Iterator[MultimodalInputs]:
-        variant = self.engine.variant(self.decoder or "")
-        assert variant.sources
-        looks: list[tuple[int, CrossAttentionContext]] = []
+        decoder = self.engine.modality_decoder(self.decoder or "")
+        contexts: list[tuple[int, CrossAttentionContext]] = []
         with ExitStack() as stack:
             for image, position in self.images:
-                if not looks or position != looks[-1][0] + 1:
-                    source = CachedSequence(variant.sources)
+                if not contexts or position != contexts[-1][0] + 1:
+                    source = decoder.new_source()
                     stack.callback(source.release)
-                variant.store(source, image.rows[: image.prepared.count - image.prepared.padding])
-                looks.append((position, CrossAttentionContext(source, source.length, True)))
-            if looks[0][0]:
+                decoder.store(source, image.rows[: image.prepared.count - image.prepared.padding])
+                contexts.append((position, CrossAttentionContext(source, source.length, True)))
+            if contexts[0][0]:
                 # The order of keys does not matter, so the first source grows into the one with everything.
-                everything = looks[0][1].source
-                for (image, _), (_, look) in zip(self.images, looks, strict=True):
-                    stored = image.prepared.count - image.prepared.padding if look.source is everything else 0
-                    variant.store(everything, image.rows[stored:])
-                looks.insert(0, (0, CrossAttentionContext(everything, everything.length, False)))
-            yield replace(self, looks=looks)
+                everything = contexts[0][1].source
+                for (image, _), (_, context) in zip(self.images, contexts, strict=True):
+                    stored = image.prepared.count - image.prepared.padding if context.source is everything else 0
+                    decoder.store(everything, image.rows[stored:])
+                contexts.insert(0, (0, CrossAttentionContext(everything, everything.length, False)))
+            yield replace(self, contexts=contexts)
 
-    def look(self, position: int) -> CrossAttentionContext:
-        return next(look for start, look in reversed(self.looks) if start <= position)
+    def cross_attention(self, position: int) -> CrossAttentionContext:
+        return next(context for start, context in reversed(self.contexts) if start <= position)
 
     def step_end(self, start: int, stop: int) -> int:
-        return min([stop, *(first for first, _ in self.looks if first > start)])
+        return min([stop, *(first for first, _ in self.contexts if first > start)])
 
     def without(self, start: int, stop: int) -> MultimodalInputs:
-        """An image stays in sight after its placeholder is cut out."""
-        looks = [(at if at < start else max(start, at - (stop - start)), look) for at, look in self.looks]
-        return replace(self, looks=looks)
+        """An image is still attended to after its placeholder is cut out."""
+        contexts = [(at if at < start else max(start, at - (stop - start)), context) for at, context in self.contexts]
+        return replace(self, contexts=contexts)
 
     def _identity(self) -> bytes:
         return super()._identity() + b"".join(b"%d %b" % (at, image.prepared.key) for image, at in self.images)

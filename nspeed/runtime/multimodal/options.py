@@ -13,6 +13,7 @@ from nspeed.utils.validation import whole_number
 ARGUMENTS = {"image": "images", "audio": "audio"}  # By medium.
 NOUNS = {"image": "image", "audio": "sound"}
 _COUNTS = {"image_size": "image"}  # Options that are whole numbers, and the medium of each.
+MEDIA_OPTIONS = frozenset((*ARGUMENTS.values(), *_COUNTS))
 
 
 class MediaOptions(GenerationOptions, total=False):

@@ -40,7 +40,9 @@ def _held(part: Mapping[str, Any], medium: str) -> Any:
     return item
 
 
-def chat_media(chat: Chat) -> list[str]:
+def chat_media(prompt: object) -> list[str]:
+    """The media that a chat has parts for. Any other prompt has none."""
+    chat = prompt if is_chat(prompt) else ()
     return list(dict.fromkeys(filter(None, (_medium(part) for message in chat for part in _parts(message)))))
 
 

@@ -13,7 +13,7 @@ from nspeed.errors import InputError, OptionError
 from nspeed.formats.source import Floats, Metadata
 from nspeed.media.kinds import MEDIA, Prepared, RunTower, kind_of
 from nspeed.media.settings import MediaSettings, media_settings
-from nspeed.runtime.engine import Engine
+from nspeed.runtime.engine import BaseEngine
 from nspeed.runtime.multimodal.inputs import CrossAttentionInputs, MultimodalInputs, MultimodalItem, RecentRows
 from nspeed.runtime.multimodal.options import NOUNS, GivenMedia
 from nspeed.runtime.multimodal.placeholders import (
@@ -27,12 +27,11 @@ from nspeed.runtime.multimodal.placeholders import (
     without_gaps,
 )
 from nspeed.runtime.options import Options
-from nspeed.runtime.prompts import prompt_ids
 from nspeed.runtime.tokenizer.tokenizer import Tokenizer
 from nspeed.utils.validation import token_list
 
 
-def can_be_read_again(items: Sequence[Any]) -> bool:
+def _can_be_read_again(items: Sequence[Any]) -> bool:
     """A pipe or an open file cannot, and a URL should not."""
     return all(
         os.path.isfile(item) if isinstance(item, str | os.PathLike) else not hasattr(item, "read")  # noqa: PTH113 (Path's check fails on an over-long name)
@@ -40,8 +39,8 @@ def can_be_read_again(items: Sequence[Any]) -> bool:
     )
 
 
-def deferred(prepare: Callable[[], list[Prepared]]) -> list[Prepared]:
-    """What `prepare` gives, less the features. A tower costs far more than making those again for it."""
+def _deferred(prepare: Callable[[], list[Prepared]]) -> list[Prepared]:
+    """What `prepare` gives, without the features. Those are made again when needed, which is cheap beside a tower."""
     ready: dict[int, Prepared] = {}
 
     def rows(index: int, key: bytes, run: RunTower) -> Floats:
@@ -57,16 +56,24 @@ def deferred(prepare: Callable[[], list[Prepared]]) -> list[Prepared]:
 
 class Joined(NamedTuple):
     ids: list[int]
-    attachments: MultimodalInputs | None
+    multimodal: MultimodalInputs | None
 
 
 class MultimodalProcessor:
     """What a model takes besides text, which may be nothing."""
 
-    def __init__(self, metadata: Metadata, engine: Engine, tokenizer: Tokenizer, keeps_rows: bool) -> None:
+    def __init__(
+        self,
+        metadata: Metadata,
+        engine: BaseEngine,
+        tokenizer: Tokenizer,
+        tokenize: Callable[[object], Sequence[Any]],
+        keeps_rows: bool,
+    ) -> None:
+        """`tokenize` gives the ids of a prompt that has no media."""
         self.settings = media_settings(metadata)
         self.recent = RecentRows(engine, keeps_rows)
-        self._engine, self._tokenizer = engine, tokenizer
+        self._engine, self._tokenizer, self._tokenize = engine, tokenizer, tokenize
 
     def require(self, medium: str) -> MediaSettings:
         if medium not in self.settings:
@@ -78,19 +85,17 @@ class MultimodalProcessor:
 
     def join(self, prompt: object, given: GivenMedia) -> Joined:
         """The prompt's ids, which the caller checks against the context, and the rows that stand in for some."""
-        media = {
-            medium: self.require(medium) for medium in (*given.items, *(chat_media(prompt) if is_chat(prompt) else ()))
-        }
+        media = {medium: self.require(medium) for medium in (*given.items, *chat_media(prompt))}
         items = media_parts(prompt, given.items) if is_chat(prompt) else given.items
         if not items:
-            return Joined(list(prompt_ids(prompt, self._tokenizer)), None)
+            return Joined(list(self._tokenize(prompt)), None)
         prepared = {medium: self._prepare(items[medium], media[medium], given, tuple(media)) for medium in items}
         ids = token_list(self._with_placeholders(prompt, media, prepared), self._engine.known_tokens)
         # Of several media that each have a decoder, the file's first counts.
         owner = next((one for medium, one in self.settings.items() if medium in media and one.has("decoder")), None)
         decoder = owner.text("decoder") if owner else None
-        if owner and self._engine.variant(owner.text("decoder")).sources:
-            return Joined(ids, self._attended(ids, owner, prepared))
+        if owner and self._engine.modality_decoder(owner.text("decoder")).sources:
+            return Joined(ids, self._cross_attention_inputs(ids, owner, prepared))
         for medium, settings in media.items():
             ids = self._expanded(ids, settings, prepared[medium])
         placed = []
@@ -101,7 +106,7 @@ class MultimodalProcessor:
                 placed.append((MultimodalItem(one, self.recent), positions[end - one.count : end]))
         return Joined(ids, MultimodalInputs(self._engine, placed, decoder))
 
-    def _attended(
+    def _cross_attention_inputs(
         self, ids: list[int], settings: MediaSettings, prepared: Mapping[str, list[Prepared]]
     ) -> CrossAttentionInputs:
         if len(prepared) > 1:
@@ -129,8 +134,10 @@ class MultimodalProcessor:
         key, options = (medium, media, *map(id, items)), {**options, MEDIA: media}
         if key not in given.prepared:
             prepare = functools.partial(kind.prepare, items, settings, options)
-            waits = len(given.prepared) >= Options.batch_size and can_be_read_again(items)
-            found = [replace(one, key=medium.encode() + one.key) for one in (deferred(prepare) if waits else prepare())]
+            waits = len(given.prepared) >= Options.batch_size and _can_be_read_again(items)
+            found = [
+                replace(one, key=medium.encode() + one.key) for one in (_deferred(prepare) if waits else prepare())
+            ]
             given.prepared[key] = items, found  # With the items, so that their ids stay theirs.
         return given.prepared[key][1]
 
@@ -143,7 +150,7 @@ class MultimodalProcessor:
         }
         leading = [tokens[medium] for medium in media if media[medium].flag("leads") for _ in prepared[medium]]
         if leading:
-            ids = list(prompt_ids("" if prompt is None else prompt, tokenizer))
+            ids = list(self._tokenize("" if prompt is None else prompt))
             # The model goes on from the text, so that must not be closed as BERT's tokenizer closes it.
             is_closed = prompt is None or isinstance(prompt, str)
             return [*leading, *(ids[:-1] if is_closed and ids and ids[-1] in tokenizer.eos_token_ids else ids)]
@@ -160,7 +167,7 @@ class MultimodalProcessor:
                 return [*bos, *(tokens[medium] for medium in media for _ in prepared[medium]), *ids[len(bos) :]]
             prompt = [{"role": "user", "content": prompt}]
         if not is_chat(prompt):
-            return prompt_ids(prompt, tokenizer)
+            return self._tokenize(prompt)
         is_numbered = any(settings.has("numbered") for settings in media.values())
 
         def render(messages: Chat, _: object) -> str:
@@ -180,10 +187,10 @@ class MultimodalProcessor:
             if found == sum(one.count for one in prepared):  # As transformers' processors give them.
                 return ids
             raise self._miscounted(found, len(prepared), settings)
-        layouts = (self._layout_ids(one, token, settings) for one in prepared)
-        return [new for old in ids for new in (next(layouts) if old == token else [old])]
+        expansions = (self._expansion(one, token, settings) for one in prepared)
+        return [new for old in ids for new in (next(expansions) if old == token else [old])]
 
-    def _layout_ids(self, prepared: Prepared, token: int, settings: MediaSettings) -> list[int]:
+    def _expansion(self, prepared: Prepared, token: int, settings: MediaSettings) -> list[int]:
         ids: list[int] = []
         for kind, parts in itertools.groupby(prepared.layout, type):
             run: list[Any] = list(parts)

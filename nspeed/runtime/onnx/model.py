@@ -1,13 +1,11 @@
-"""A loaded ONNX export."""
+"""Opens an ONNX export, as the engine and the metadata that a `Model` is made of."""
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import cast
 
 from nspeed.errors import ModelFileError, OptionError
 from nspeed.formats.gguf.metadata import get_int
-from nspeed.runtime.engine import Engine
-from nspeed.runtime.model import Model
+from nspeed.formats.source import Metadata
 from nspeed.runtime.onnx import layout
 from nspeed.runtime.onnx.engine import OnnxEngine, open_session
 from nspeed.runtime.parallel.job import current_leader
@@ -28,30 +26,15 @@ def refuse_options(memory_dtype: str, pin_threads: bool, numa: str, tokenizer: o
         raise OptionError(f"An ONNX export cannot honour {' or '.join(refused)}. Leave it out, or run the model file.")
 
 
-class OnnxModel(Model):
-    """Made by `nspeed.load`. Only its engine differs from that of a model file."""
-
-    def __init__(
-        self,
-        path: Path,
-        *,
-        provider: str,
-        provider_options: Mapping[str, object] | None = None,
-        threads: int | None = None,
-        context_length: int | None = None,
-        prompt_chunk: int | None = None,
-        prefix_cache: bool | int = True,
-    ) -> None:
-        self.path, threads = path, thread_count(threads)
-        session = open_session(path, provider, provider_options, threads)
-        try:
-            metadata = layout.metadata_from_json(session.get_modelmeta().custom_metadata_map[layout.METADATA_KEY])
-        except (KeyError, ValueError):
-            raise ModelFileError(f"{path} has lost its tokenizer and settings. Export the model again.") from None
-        if get_int(metadata, layout.VERSION_KEY) > layout.VERSION:
-            raise ModelFileError(f"A newer nspeed exported {path}. Upgrade, or export the model again.")
-        engine = OnnxEngine(
-            path, session, metadata, threads=threads, context_length=context_length, prompt_chunk=prompt_chunk
-        )
-        self.engine = cast(Engine, engine)  # Whatever runs a model uses only what both have from BaseEngine.
-        self._attach(metadata, prefix_cache)
+def open_export(
+    path: Path, provider: str, provider_options: Mapping[str, object] | None, threads: int | None, **limits: int | None
+) -> tuple[OnnxEngine, Metadata]:
+    threads = thread_count(threads)
+    session = open_session(path, provider, provider_options, threads)
+    try:
+        metadata = layout.metadata_from_json(session.get_modelmeta().custom_metadata_map[layout.METADATA_KEY])
+    except (KeyError, ValueError):
+        raise ModelFileError(f"{path} has lost its tokenizer and settings. Export the model again.") from None
+    if get_int(metadata, layout.VERSION_KEY) > layout.VERSION:
+        raise ModelFileError(f"A newer nspeed exported {path}. Upgrade, or export the model again.")
+    return OnnxEngine(path, session, metadata, threads=threads, **limits), metadata

@@ -1,4 +1,4 @@
-"""A recording's log-mel spectrogram, and the rows that the encoder takes for a window of it."""
+"""A recording's log-mel spectrogram, the rows that the encoder takes for a window of it, and tests for silence."""
 
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
@@ -17,6 +17,11 @@ _HIGHEST_HZ = 8000
 _LEAST_POWER = 1e-10
 _RANGE = 8  # In powers of ten, below the recording's loudest value.
 _BYTES_IN_MEMORY = 1 << 21  # A window's worth. A longer recording's frames wait in a temporary file.
+# Levels are in powers of ten. The dither of a silent 16-bit recording stays below this.
+_INAUDIBLE = -7.5
+# Syllables move the loudness by far more than 6 dB. Hiss and hum do not.
+_STEADY = 0.6
+_SYLLABLE_FRAMES = 10
 
 
 class Spectrogram:
@@ -89,13 +94,6 @@ def encoder_rows(window: Floats, width: int) -> Floats:
     rows[:, : seen.shape[1]] = seen
     rows[0, seen.shape[1] :] = 0
     return rows
-
-
-# Levels are in powers of ten. The dither of a silent 16-bit recording stays below this.
-_INAUDIBLE = -7.5
-# Syllables move the loudness by far more than 6 dB. Hiss and hum do not.
-_STEADY = 0.6
-_SYLLABLE_FRAMES = 10
 
 
 def is_inaudible(levels: Floats) -> bool:

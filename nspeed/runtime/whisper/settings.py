@@ -10,7 +10,7 @@ from nspeed.formats.gguf import tokenizer_keys as keys
 from nspeed.formats.gguf.metadata import get_json
 from nspeed.formats.source import Metadata
 from nspeed.media.mel import LEAST_RATE, MOST_FRAMES_PER_SECOND, MOST_MELS, MOST_RATE
-from nspeed.runtime.engine import Engine
+from nspeed.runtime.engine import BaseEngine
 
 SPEECH_KEY = "nspeed.speech"
 FRAMES_PER_ROW = 2  # The stride of the encoder's second convolution, and so the step of the timestamps.
@@ -44,7 +44,7 @@ class SpeechSettings:
         return {SPEECH_KEY: json.dumps(asdict(self), separators=(",", ":"))}
 
     @classmethod
-    def of(cls, metadata: Metadata, engine: Engine) -> Self:
+    def of(cls, metadata: Metadata, engine: BaseEngine) -> Self:
         try:
             settings = cls(**get_json(metadata, SPEECH_KEY, {}))
             is_valid = settings.is_valid(engine.vocab_size) and settings._fits(engine)
@@ -72,7 +72,7 @@ class SpeechSettings:
             and (not self.languages or (self.task in self.tasks and self.language in (None, *self.languages)))
         )
 
-    def _fits(self, engine: Engine) -> bool:
+    def _fits(self, engine: BaseEngine) -> bool:
         encoder = engine.encoder
         return (
             encoder is not None

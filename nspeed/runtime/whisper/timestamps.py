@@ -8,15 +8,15 @@ from typing import NamedTuple
 import numpy as np
 
 from nspeed.formats.source import Floats
-from nspeed.runtime.tokenizer.vocabulary import Vocabulary
+from nspeed.runtime.tokenizer.tokenizer import Tokenizer
 from nspeed.runtime.whisper.settings import FRAMES_PER_ROW, SpeechSettings
 
 _TIMESTAMP = re.compile(r"<\|\d+\.\d+\|>")
 
 
-def timestamp_ids(settings: SpeechSettings, vocabulary: Vocabulary, vocab_size: int) -> range:
+def timestamp_ids(settings: SpeechSettings, tokenizer: Tokenizer, vocab_size: int) -> range:
     """They end at the first word that a fine-tune added. An older tokenizer lists none, so its words displace them."""
-    zero, added = settings.no_timestamps + 1, vocabulary.added_tokens.items()
+    zero, added = settings.no_timestamps + 1, tokenizer.added_tokens.items()
     words = (token_id for token_id, token in added if token_id >= zero and not _TIMESTAMP.fullmatch(token.content))
     return range(zero, min([vocab_size, *words]))
 

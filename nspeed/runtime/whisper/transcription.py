@@ -11,24 +11,25 @@ from dataclasses import replace
 from nspeed.errors import InputError, OptionError
 from nspeed.formats.source import Floats
 from nspeed.media.audio import Audio
-from nspeed.runtime.base_engine import SequenceInput
 from nspeed.runtime.cache.kv_cache import CachedSequence
-from nspeed.runtime.decoding.beam import beam_search
-from nspeed.runtime.decoding.context import Context
+from nspeed.runtime.decoding.beam_search import beam_search
 from nspeed.runtime.decoding.continuation import Continuation
+from nspeed.runtime.decoding.decode_loop import decode_loop
 from nspeed.runtime.decoding.logits_processors import Limits
 from nspeed.runtime.decoding.sampling import log_total
-from nspeed.runtime.decoding.stepwise import DraftCounts, stepwise
 from nspeed.runtime.generate import GenerationContext
 from nspeed.runtime.options import UNTIL_THE_END
 from nspeed.runtime.results import FinishReason, Timings
-from nspeed.runtime.scheduler import Job, StepRequest
+from nspeed.runtime.runner import SequenceInput
+from nspeed.runtime.scheduler import Job, StepRequest, TokenSequence
 from nspeed.runtime.tokenizer.detokenizer import TextStream
 from nspeed.runtime.tokenizer.tokenizer import Tokenizer
 from nspeed.runtime.whisper.features import Spectrogram, encoder_rows, is_inaudible, is_invented
 from nspeed.runtime.whisper.settings import SpeechSettings, WhisperGeneration
 from nspeed.runtime.whisper.timestamps import Cut, TimestampRules, cut_window
 from nspeed.runtime.whisper.transcript import Segment, Transcript
+
+log = logging.getLogger("nspeed")
 
 
 class _Words(TextStream):
@@ -47,7 +48,7 @@ class _Words(TextStream):
         return ""
 
 
-class Writer:
+class _Writer:
     """`pieces` grows as text becomes final, and joins to the transcript's text."""
 
     def __init__(
@@ -83,7 +84,7 @@ class Writer:
 
     def add(self, found: Continuation, cuts: Sequence[Cut], first_frame: int) -> None:
         self._last, self._windows = found, self._windows + 1
-        if found.finish_reason in ("length", "context"):
+        if found.finish_reason in ("length", "sequence"):
             self._reason = found.finish_reason
         for cut in cuts:
             ids = found.tokens[cut.tokens]
@@ -118,15 +119,12 @@ class Writer:
         )
 
 
-log = logging.getLogger("nspeed")
-
-
 class Transcription:
     """Making one reads the audio and checks the options. The model does not run until `job` is driven."""
 
     def __init__(
         self,
-        call: GenerationContext,
+        context: GenerationContext,
         settings: SpeechSettings,
         generation: WhisperGeneration,
         timestamp_ids: range,
@@ -135,9 +133,9 @@ class Transcription:
         each_segment: Callable[[Segment], None] | None = None,
     ) -> None:
         """`hint` is text that the model takes to come before each window."""
-        engine, options = call.scheduler.engine, call.options
+        engine, options = context.scheduler.engine, context.options
         assert engine.encoder
-        self._call, self._settings, self._encoder = call, settings, engine.encoder
+        self._context, self._settings, self._encoder = context, settings, engine.encoder
         self._language = settings.chosen_language(options.language)
         self._task = settings.task_ids(options.task)
         self._generation, self._timestamp_ids = generation, timestamp_ids
@@ -155,7 +153,7 @@ class Transcription:
             self._timestamps = False
         self._prompt: list[int] = []
         self._decode_s = 0.0
-        self.output = Writer(call.tokenizer, settings, timestamp_ids, self._sound.seconds, each_segment)
+        self.output = _Writer(context.tokenizer, settings, timestamp_ids, self._sound.seconds, each_segment)
 
     def job(self) -> Job[Transcript]:
         with closing(self._sound) as sound:
@@ -173,36 +171,36 @@ class Transcription:
                     first += yield from self._window(source, first, frames)
                 finally:
                     source.release()
-        timings = Timings(time.perf_counter() - self._call.started - self._decode_s, self._decode_s)
-        return self.output.transcript(self._prompt, self._language, timings, self._call.options.logprobs)
+        timings = Timings(time.perf_counter() - self._context.started - self._decode_s, self._decode_s)
+        return self.output.transcript(self._prompt, self._language, timings, self._context.options.logprobs)
 
     def _opening(self) -> list[int]:
         start = self._generation.decoder_start_token_id
         previous = [self._settings.previous, *self._previous] if self._previous else []
         return [*previous, self._encoder.start_token if start is None else start]
 
-    def _context(self, tokens: list[int], source: CachedSequence) -> "closing[Context]":
-        return closing(Context(self._call.scheduler, self._call.prefixes, tokens, source=source))
+    def _sequence(self, tokens: list[int], source: CachedSequence) -> "closing[TokenSequence]":
+        return closing(TokenSequence(self._context.scheduler, self._context.prefixes, tokens, source=source))
 
     def _window(self, source: CachedSequence, first: int, frames: int) -> Job[int]:
         """Write what is said in the window from frame `first` on, and return how many frames are done with."""
         settings, generation, language, opening = self._settings, self._generation, self._language, self._opening()
-        with self._context(opening, source) as context:
-            logits = yield from context.prefill()
+        with self._sequence(opening, source) as sequence:
+            logits = yield from sequence.prefill()
             no_speech = math.exp(logits[settings.no_speech] - log_total(logits))
             if language is None:
                 if len(opening) > 1:  # The hint would sway it.
-                    with self._context(opening[-1:], source) as bare:
+                    with self._sequence(opening[-1:], source) as bare:
                         logits = yield from bare.prefill()
                 language = max(settings.languages, key=lambda code: logits[settings.languages[code]])
-            context.tokens += [settings.languages[language], *self._task] if settings.languages else []
-            context.tokens += [] if self._timestamps else [settings.no_timestamps]
-            prompt = list(context.tokens)
+            sequence.tokens += [settings.languages[language], *self._task] if settings.languages else []
+            sequence.tokens += [] if self._timestamps else [settings.no_timestamps]
+            prompt = list(sequence.tokens)
             if prompt != opening:
-                logits = yield from context.prefill()
+                logits = yield from sequence.prefill()
             is_doubted = no_speech > generation.no_speech_threshold
             started = time.perf_counter()
-            found = yield from self._search(context, logits, is_doubted)
+            found = yield from self._search(sequence, logits, is_doubted)
             self._decode_s += time.perf_counter() - started
         if is_doubted and is_invented(found.logprobs, self._sound.levels(first)[:frames], generation.logprob_threshold):
             return frames
@@ -220,8 +218,8 @@ class Transcription:
             del self._previous[: -self._most_previous]
         return done
 
-    def _search(self, context: Context, logits: Floats, is_doubted: bool) -> Job[Continuation]:
-        given, prompt = self._call.options, list(context.tokens)
+    def _search(self, sequence: TokenSequence, logits: Floats, is_doubted: bool) -> Job[Continuation]:
+        given, prompt = self._context.options, list(sequence.tokens)
         rules = [TimestampRules(self._settings, self._timestamp_ids, len(prompt))] if self._timestamps else []
         options = replace(
             given,
@@ -232,12 +230,12 @@ class Transcription:
         most = math.inf if options.max_new_tokens == UNTIL_THE_END else options.max_new_tokens
         # Otherwise a word may yet be taken back: with its beam, with its unfinished segment or with its window.
         is_final = options.num_beams == 1 and not self._timestamps and not is_doubted
-        limits = Limits(max(options.min_new_tokens, options.min_length - len(prompt)), most, context.room)
+        limits = Limits(max(options.min_new_tokens, options.min_length - len(prompt)), most, sequence.room)
         words = self.output.new_words(is_final)
-        output = Continuation(prompt, options, limits, words, None, from_model=self._call.from_model)
+        output = Continuation(prompt, options, limits, words, None, from_model=self._context.from_model)
         if output.finish_reason:
             return output
         if options.num_beams > 1:
-            return (yield from beam_search(context, output, logits, len(prompt)))[0]
-        yield from stepwise(context, output, logits, number=0, keep=len(prompt), drafter=None, counts=DraftCounts())
+            return (yield from beam_search(sequence, output, logits, len(prompt)))[0]
+        yield from decode_loop(sequence, output, logits, len(prompt))
         return output

@@ -86,8 +86,10 @@ def test_a_full_context_is_said_on_stderr(f32_file):
     [([], "auto"), (["--memory-f16"], "f16"), (["--memory-f32"], "f32"), (["--memory-dtype", "BFloat16"], "bf16")],
 )
 def test_the_cache_type_reaches_the_model(f32_file, monkeypatch, flags, expected):
-    seen, real = [], nspeed.Model
-    monkeypatch.setattr("nspeed.api.load.Model", lambda path, **options: seen.append(options) or real(path, **options))
+    seen, real = [], nspeed.Model.from_file
+    monkeypatch.setattr(
+        nspeed.Model, "from_file", lambda path, **options: seen.append(options) or real(path, **options)
+    )
     ns_ok("run", "-m", f32_file, "-p", PROMPT, "-n", 1, "-t", 1, "-b", 3, "-c", 40, "--pin-threads", *flags)
     wanted = {"threads": 1, "context_length": 40, "prompt_chunk": 3, "memory_dtype": expected, "pin_threads": True}
     assert [{name: options[name] for name in wanted} for options in seen] == [wanted]

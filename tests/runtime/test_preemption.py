@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import nspeed
-from nspeed.runtime.batcher import Batcher, Task
 from nspeed.runtime.generate import Generation
+from nspeed.runtime.scheduler_thread import SchedulerThread, ServedJob
 from support.checkpoints import SIZES, tiny_checkpoint
 from support.encoder_decoders import write_t5
 from support.generation import assert_no_page_is_held
@@ -26,25 +26,27 @@ def write_long_rope(folder):
 
 
 @pytest.mark.parametrize("write", [write_windowed, write_jamba, write_t5, write_long_rope])
-def test_tasks_that_take_turns_in_a_small_cache_give_their_lone_tokens(tmp_path, write):
+def test_jobs_that_take_turns_in_a_small_cache_give_their_lone_tokens(tmp_path, write):
     prompts = [np.random.default_rng(count).integers(8, 256, count).tolist() for count in (3, 30, 17, 40)]
     options = {"max_new_tokens": 80, "eos_token_id": [], "do_sample": True, "seed": 0}
     with nspeed.load(nspeed.convert_model(write(tmp_path), tmp_path / "f32.gguf"), threads=1, prompt_chunk=20) as model:
         expected = [model.generate(prompt, **options).token_ids for prompt in prompts]
         model.reset_cache()
         held = []
-        batcher = Batcher(model, lambda tasks: held.append(model.engine.pages.whole_pages_in_use), 4, most_pages=5)
-        tasks = [Task(Generation(model.prepare(options), prompt)) for prompt in prompts]
-        batcher.submit(tasks)
-        wait_until(lambda: not batcher.load)
-        batcher.close()
-        assert [task.result.token_ids for task in tasks] == expected
-        assert batcher.pauses > 1
+        thread = SchedulerThread(
+            model, lambda jobs: held.append(model.engine.pages.whole_pages_in_use), 4, most_pages=5
+        )
+        jobs = [ServedJob(Generation(model.generator.prepare(options), prompt)) for prompt in prompts]
+        thread.submit(jobs)
+        wait_until(lambda: not thread.load)
+        thread.close()
+        assert [job.result.token_ids for job in jobs] == expected
+        assert thread.batch.preemptions > 1
         assert max(held) <= 5
         assert_no_page_is_held(model)
 
 
-def test_a_task_that_fails_as_it_ends_leaves_the_others_running(tmp_path):
+def test_a_job_that_fails_as_it_ends_leaves_the_others_running(tmp_path):
     def failing(job):
         try:
             yield from job
@@ -52,13 +54,13 @@ def test_a_task_that_fails_as_it_ends_leaves_the_others_running(tmp_path):
             raise MemoryError
 
     with nspeed.load(nspeed.convert_model(tiny_checkpoint(tmp_path), tmp_path / "f32.gguf"), threads=1) as model:
-        call = model.prepare({"max_new_tokens": 4, "eos_token_id": []})
-        first = Generation(call, [5, 6])
-        left, other = Task(first, failing(first.job())), Task(Generation(call, [7, 8]))
-        batcher = Batcher(model, lambda tasks: setattr(left, "cancelled", True), 2)
-        batcher.submit([left, other])
-        wait_until(lambda: not batcher.load)
-        batcher.close()
+        context = model.generator.prepare({"max_new_tokens": 4, "eos_token_id": []})
+        first = Generation(context, [5, 6])
+        left, other = ServedJob(first, failing(first.job())), ServedJob(Generation(context, [7, 8]))
+        thread = SchedulerThread(model, lambda jobs: setattr(left, "cancelled", True), 2)
+        thread.submit([left, other])
+        wait_until(lambda: not thread.load)
+        thread.close()
         assert isinstance(left.error, MemoryError)
         assert len(other.result.token_ids) == 4
         assert_no_page_is_held(model)

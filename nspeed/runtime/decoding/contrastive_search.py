@@ -7,53 +7,52 @@ Of the `top_k` likeliest tokens it takes the one with the highest
 import numpy as np
 
 from nspeed.formats.source import Floats
-from nspeed.runtime.decoding.context import Context
 from nspeed.runtime.decoding.continuation import Continuation
 from nspeed.runtime.decoding.sampling import log_total, ranked
-from nspeed.runtime.scheduler import Job, StepRequest
+from nspeed.runtime.scheduler import Job, StepRequest, TokenSequence
 
 
-def contrastive_search(context: Context, output: Continuation, logits: Floats, hidden: Floats) -> Job[None]:
+def contrastive_search(sequence: TokenSequence, output: Continuation, logits: Floats, hidden: Floats) -> Job[None]:
     """Extend `output` to its end. `hidden` has the hidden state of each token of the context."""
     alpha = output.options.penalty_alpha
     past = _unit_rows(hidden)
     while True:
         scores = output.choices(logits)
         tokens = ranked(scores, output.options.top_k)
-        if not context.room:
+        if not sequence.room:
             # There is no position left at which to run the candidates, so only their probabilities count.
             output.choose(int(tokens[0]), logits, scores)
             return
-        if context.is_stale(ahead=1):
-            past = _unit_rows((yield from _hidden_states_again(context)))
-        trials = [context.fork() for _ in tokens]
+        if sequence.is_stale(ahead=1):
+            past = _unit_rows((yield from _hidden_states_again(sequence)))
+        trials = [sequence.fork() for _ in tokens]
         try:
-            # Left with its pages, the context would make every trial copy one.
-            context.release()
+            # Left with its pages, the sequence would make every trial copy one.
+            sequence.release()
             for trial, token in zip(trials, tokens.tolist(), strict=True):
                 trial.tokens.append(token)
-            answer = yield StepRequest([trial.feed() for trial in trials], hidden=True)
-            states = _unit_rows(answer.hidden)
+            stepped = yield StepRequest([trial.next_input() for trial in trials], hidden=True)
+            states = _unit_rows(stepped.hidden)
             # einsum, because a BLAS product would start threads that compete with ours.
-            likeness = np.einsum("cw,tw->ct", states, past[: len(context.tokens)]).max(axis=1)
+            likeness = np.einsum("cw,tw->ct", states, past[: len(sequence.tokens)]).max(axis=1)
             best = int(((1 - alpha) * np.exp(scores[tokens] - log_total(scores)) - alpha * likeness).argmax())
-            context.tokens, context.sequence = trials[best].tokens, trials[best].sequence.fork()
+            sequence.tokens, sequence.cached = trials[best].tokens, trials[best].cached.fork()
         finally:
             for trial in trials:
                 trial.release()
         output.choose(int(tokens[best]), logits, scores)
         if output.finish_reason:
             return
-        if len(past) < len(context.tokens):
+        if len(past) < len(sequence.tokens):
             past = np.concatenate([past, np.empty_like(past)])
-        past[len(context.tokens) - 1] = states[best]
-        logits = answer.logits[best]
+        past[len(sequence.tokens) - 1] = states[best]
+        logits = stepped.logits[best]
 
 
-def _hidden_states_again(context: Context) -> Job[Floats]:
+def _hidden_states_again(sequence: TokenSequence) -> Job[Floats]:
     """As the candidates see them, which are past long RoPE's threshold."""
     chunks: list[Floats] = []
-    yield from context.prefill(lambda _, answer: chunks.append(answer.hidden), hidden=True, ahead=1)
+    yield from sequence.prefill(lambda _, stepped: chunks.append(stepped.hidden), hidden=True, ahead=1)
     return np.concatenate(chunks)
 
 
