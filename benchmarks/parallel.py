@@ -53,7 +53,7 @@ def footprint(model: str) -> dict[str, Any] | None:
     def one_token() -> int:
         with closing(engine_for(model, 1)) as engine:
             engine.extend(engine.new_sequence(), [0])
-        return leader.team.channel.bytes_sent if (leader := current_leader()) else 0
+        return leader.group.channel.bytes_sent if (leader := current_leader()) else 0
 
     comm = world() if launch().ranks > 1 else None
     reset_peak_rss()
@@ -98,29 +98,29 @@ def memory(args: argparse.Namespace) -> None:
         print(f"| {ranks} | {sizes} | {share:.0%} | {one['sent'] / 1e3:.0f} |")
 
 
-def native_gathers(team: ProcessGroup, widths: list[int], tokens: int, layers: int) -> Callable[[], object]:
+def native_gathers(group: ProcessGroup, widths: list[int], tokens: int, layers: int) -> Callable[[], object]:
     """A program of nothing but the gathers that a split model makes."""
     program = _native.Program(chosen_isa(), 1, _native.CacheType.f32, [1, max(widths), max(widths)])
     for width in widths * layers:
-        part = width // team.ranks
-        division = _native.Division(team.channel, [part] * team.ranks)
-        program.gather(_native.View(1, 0, part), division, _native.View(2, 0, part * team.ranks), False)
+        part = width // group.ranks
+        division = _native.Division(group.channel, [part] * group.ranks)
+        program.gather(_native.View(1, 0, part), division, _native.View(2, 0, part * group.ranks), False)
     pages = [program.add_page() for _ in range(0, tokens, _native.PAGE_TOKENS)]
     return partial(program.run, [_native.Request([0] * tokens, 0, tokens, 0, pages)], np.empty((0, 1), "f"), False)
 
 
-def reductions(team: ProcessGroup, width: int, tokens: int, layers: int) -> Callable[[], object]:
+def reductions(group: ProcessGroup, width: int, tokens: int, layers: int) -> Callable[[], object]:
     """What a split by inputs would need: a sum after attention, and one after the MLP."""
     part, total = np.zeros((2, tokens * width), np.float32)
-    return lambda: [team.comm.Allreduce(part, total) for _ in range(2 * layers)]
+    return lambda: [group.comm.Allreduce(part, total) for _ in range(2 * layers)]
 
 
-def best_seconds(team: ProcessGroup, contenders: list[Callable[[], object]]) -> list[float]:
+def best_seconds(group: ProcessGroup, contenders: list[Callable[[], object]]) -> list[float]:
     """Of many short turns, the best is one in which no rank lost its core."""
     best, deadline = [float("inf")] * len(contenders), time.monotonic() + 2
-    while team.comm.bcast(time.monotonic() < deadline):
+    while group.comm.bcast(time.monotonic() < deadline):
         for number, contender in enumerate(contenders):
-            team.channel.vote(True)
+            group.channel.vote(True)
             started = time.perf_counter()
             contender()
             best[number] = min(best[number], time.perf_counter() - started)
@@ -128,13 +128,13 @@ def best_seconds(team: ProcessGroup, contenders: list[Callable[[], object]]) -> 
 
 
 def collectives(args: argparse.Namespace) -> None:
-    team = ProcessGroup(world())
-    show = partial(print, flush=True) if team.rank == 0 else str
+    group = ProcessGroup(world())
+    show = partial(print, flush=True) if group.rank == 0 else str
     show("| Layer of | Tokens | By rows: 4 all-gathers | By inputs: 2 all-reduces |\n|---|--:|--:|--:|")
     for tokens, layers in ((1, 8), (args.p, 1)):
         for name, (width, inner) in LAYERS.items():
-            gathers = native_gathers(team, [width, width, inner, width], tokens, layers)
-            best = best_seconds(team, [gathers, reductions(team, width, tokens, layers)])
+            gathers = native_gathers(group, [width, width, inner, width], tokens, layers)
+            best = best_seconds(group, [gathers, reductions(group, width, tokens, layers)])
             show(f"| {name} | {tokens} | " + " | ".join(f"{1e6 * one / layers:,.0f} µs" for one in best) + " |")
 
 

@@ -6,7 +6,7 @@ native core, and onnx/engine.py has the other implementation.
 
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from itertools import pairwise
@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from nspeed.errors import Error, InputError, ModelFileError, OptionError, OutOfMemoryError, when_out_of_memory
+from nspeed.errors import Error, InputError, ModelFileError, OptionError
 from nspeed.formats.model_file import ModelFile
 from nspeed.formats.source import Floats
 from nspeed.formats.weights.weight_format import Plain, Tiled
@@ -27,7 +27,7 @@ from nspeed.runtime.parallel.job import current_leader
 from nspeed.runtime.programs import TOKEN_TABLE, Encoder, ModalityDecoder, ProgramBuilder
 from nspeed.runtime.runner import MAX_STEP_TOKENS, CrossAttentionContext, Runner, SequenceInput
 from nspeed.utils import system
-from nspeed.utils.validation import choose, token_list, whole_number
+from nspeed.utils.validation import choose, token_list, when_out_of_memory, whole_number
 
 CACHE_TYPES = ("f32", "f16", "bf16", "int8", "fp8_e5m2")
 NUMA_MODES = ("off", "interleave")
@@ -121,6 +121,12 @@ class BaseEngine(ABC):
             )
         return ids
 
+    def _check_step(self, inputs: Sequence[SequenceInput], own_pools: Container[object]) -> None:
+        if len({id(one.sequence) for one in inputs if one.sequence.pool in own_pools}) != len(inputs):
+            raise InputError("Each sequence of a step must belong to this model, and appear only once.")
+        for one in inputs:
+            whole_number("logits", one.logits, 0, len(self.checked(one.token_ids, one.sequence.position)))
+
     def run_tower(self, name: str, features: NDArray[Any]) -> Floats:
         """A tower's output for one sequence of [tokens, width], or of ids. The steps of other threads wait."""
         if features.ndim == 1:
@@ -199,6 +205,8 @@ class BaseEngine(ABC):
 
 
 class Engine(BaseEngine):
+    """Runs a model file on the native core, with a `Runner` for each entry of its graph."""
+
     def __init__(
         self,
         file: ModelFile,
@@ -213,8 +221,8 @@ class Engine(BaseEngine):
         if numa not in NUMA_MODES:
             raise OptionError(f"numa cannot be {numa!r}. Use {' or '.join(NUMA_MODES)}.")
         leader = current_leader()
-        self.ranks = leader.team.ranks if leader else 1
-        self.threads = leader.team.thread_count(threads) if leader else system.thread_count(threads)
+        self.ranks = leader.group.ranks if leader else 1
+        self.threads = leader.group.thread_count(threads) if leader else system.thread_count(threads)
         self.isa = system.chosen_isa()
         self.memory_dtype = _cache_type(memory_dtype, file)
 
@@ -274,14 +282,12 @@ class Engine(BaseEngine):
             )
         return self.decoder.new_sequence(source)
 
+    @when_out_of_memory(RAN_OUT)
     def step(self, inputs: Sequence[SequenceInput], out: Floats | None = None, hidden: Floats | None = None) -> Floats:
         """One native call for each entry that the inputs' sequences belong to."""
         if self.encoder:
             inputs = self._encode(self.encoder, inputs)
-        if len({id(one.sequence) for one in inputs if one.sequence.pool in self._decoders}) != len(inputs):
-            raise InputError("Each sequence of a step must belong to this model, and appear only once.")
-        for one in inputs:
-            whole_number("logits", one.logits, 0, len(self.checked(one.token_ids, one.sequence.position)))
+        self._check_step(inputs, self._decoders)
         pages = inputs[0].sequence.pool if inputs else self.pages
         if all(one.sequence.pool is pages for one in inputs):
             return self._run(self._decoders[pages], inputs, out, hidden)
@@ -296,12 +302,9 @@ class Engine(BaseEngine):
             return runner.run(inputs, out, hidden, self._profile)
         except Error:
             raise
-        except MemoryError:
-            raise OutOfMemoryError(RAN_OUT) from None
         except ValueError as error:  # Such as tokens for a decoder that takes features.
             raise InputError(f"The model cannot run this input: {error}.") from None
 
-    @when_out_of_memory(RAN_OUT)
     def _run_by_decoder(self, inputs: Sequence[SequenceInput], out: Floats | None, hidden: Floats | None) -> Floats:
         counts = [one.logits for one in inputs]
         out = np.empty((sum(counts), self.vocab_size), np.float32) if out is None else out

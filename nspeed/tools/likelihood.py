@@ -9,7 +9,7 @@ from nspeed.formats.source import Floats
 from nspeed.runtime.cache.kv_cache import CachedSequence
 from nspeed.runtime.cache.prefix_cache import PrefixCache
 from nspeed.runtime.decoding.sampling import log_total
-from nspeed.runtime.engine import Engine
+from nspeed.runtime.engine import BaseEngine
 from nspeed.runtime.runner import SequenceInput
 from nspeed.runtime.scheduler import Job, Scheduler, StepRequest
 
@@ -24,7 +24,7 @@ class Likelihood(NamedTuple):
 
 
 def likelihoods(
-    engine: Engine,
+    engine: BaseEngine,
     pairs: Sequence[tuple[Sequence[int], Sequence[int]]],
     batch_size: int = 16,
     advance: Callable[[int], object] = lambda count: None,
@@ -35,19 +35,20 @@ def likelihoods(
             "This model reads its prompt in both directions, so it gives no log-likelihood of a text. "
             "Use a task that generates."
         )
+    context_length = engine.context_length
     groups: dict[tuple[tuple[int, ...], int], list[int]] = defaultdict(list)
-    for index, (context, ending) in enumerate(pairs):
+    for index, (context, continuation) in enumerate(pairs):
         # The last token is only predicted, so it needs no place in the context.
-        room = engine.context_length + 1 - len(ending)
+        room = context_length + 1 - len(continuation)
         if room < 1:
-            raise InputError(f"A continuation has {len(ending)} tokens, and the context holds {engine.context_length}.")
-        if ending:
-            engine.checked(ending)
+            raise InputError(f"A continuation has {len(continuation)} tokens, and the context holds {context_length}.")
+        if continuation:
+            engine.checked(continuation)
         kept = tuple(engine.checked(context[-room:]))
-        # Where rope depends on the length, only continuations of one length see the same context.
-        groups[kept, max(0, len(ending) - 1) if engine.rope else 0].append(index)
+        # Where RoPE depends on the length, only continuations of one length see the same context.
+        groups[kept, max(0, len(continuation) - 1) if engine.rope else 0].append(index)
 
-    longest = min(engine.context_length, max((len(context) + len(ending) for context, ending in pairs), default=1))
+    longest = min(context_length, max((sum(map(len, pair)) for pair in pairs), default=1))
     at_once = max(1, min(batch_size, _CACHED_TOKENS // longest))
     # In sorted order, the context that shares most with the next one is among the latest.
     prefixes = PrefixCache(engine, 0 if engine.rope else 2 * longest)
@@ -76,22 +77,22 @@ def _prefill(scheduler: Scheduler, sequence: CachedSequence, context: Sequence[i
     while True:
         ids = context[sequence.length : sequence.length + scheduler.prompt_chunk]
         remaining = len(context) - sequence.length - len(ids)
-        answer = yield StepRequest([SequenceInput(sequence, ids, int(not remaining), remaining + ahead)], len(ids))
+        output = yield StepRequest([SequenceInput(sequence, ids, int(not remaining), remaining + ahead)], len(ids))
         if not remaining:
-            last: Floats = answer.logits[0].copy()
+            last: Floats = output.logits[0].copy()
             return last
 
 
-def _score(context: CachedSequence, last: Floats, ending: Sequence[int], rows: int) -> Job[Likelihood]:
-    picks = [_pick(last, token) for token in ending[:1]]
-    sequence, inputs = context.fork(), ending[:-1]
+def _score(context: CachedSequence, last: Floats, continuation: Sequence[int], rows: int) -> Job[Likelihood]:
+    picks = [_pick(last, token) for token in continuation[:1]]
+    sequence, inputs = context.fork(), continuation[:-1]
     try:
         for start in range(0, len(inputs), rows):
             ids = inputs[start : start + rows]
-            answer = yield StepRequest(
+            output = yield StepRequest(
                 [SequenceInput(sequence, ids, len(ids), len(inputs) - start - len(ids))], len(ids)
             )
-            picks += map(_pick, answer.logits, ending[start + 1 : start + 1 + rows])
+            picks += map(_pick, output.logits, continuation[start + 1 : start + 1 + rows])
     finally:
         sequence.release()
     return Likelihood(float(sum(pick.logprob for pick in picks)), all(pick.greedy for pick in picks))

@@ -18,15 +18,26 @@ import numpy as np
 from nspeed.api.load import load, model_path
 from nspeed.datasets import Corpus, Dataset
 from nspeed.errors import InputError, OptionError
-from nspeed.formats.source import Floats, Progress
+from nspeed.formats.source import Progress
 from nspeed.paths import PathLike
 from nspeed.quantize.calibration.text import framing
-from nspeed.runtime.engine import Engine
+from nspeed.runtime.engine import BaseEngine
 from nspeed.runtime.model import Model
 from nspeed.runtime.runner import SequenceInput
 from nspeed.runtime.tokenizer.tokenizer import Tokenizer
 from nspeed.utils.system import thread_count
 from nspeed.utils.validation import refuses_unknown_options, whole_number
+
+DEFAULT_CTX_SIZE = 512
+_USUAL_SPLITS = ("test", "validation")
+# A slice has 64 MB of logits, but at least enough tokens to keep the many-token kernels busy.
+_SLICE_VALUES = 1 << 24
+_SLICE_TOKENS = (64, 256)
+
+_Opener = Callable[..., Model]
+_Run = tuple[Path, str]  # A model file and a cache type.
+
+_log = logging.getLogger("nspeed")
 
 
 @dataclass(frozen=True)
@@ -54,11 +65,8 @@ def tokenize(corpus: Corpus, tokenizer: Tokenizer, size: int, chunks: int | None
     return TokenizedText(array("I", islice(ids, None if chunks is None else chunks * size)), bos, chunks)
 
 
-Opener = Callable[..., Model]
-
-
 @dataclass(frozen=True)
-class Subject:
+class _Subject:
     """A model that is known to load, with its cache types as the engine names them."""
 
     name: str
@@ -69,9 +77,9 @@ class Subject:
     tokenizer: Tokenizer
 
 
-def checked_subject(
-    name: PathLike, memory_dtypes: Sequence[str], open_model: Opener, progress: Progress | None
-) -> Subject:
+def _checked_subject(
+    name: PathLike, memory_dtypes: Sequence[str], open_model: _Opener, progress: Progress | None
+) -> _Subject:
     path, resolved = model_path(name, progress=progress), []
     for memory_dtype in memory_dtypes:
         with open_model(path, memory_dtype=memory_dtype) as model:
@@ -81,10 +89,10 @@ def checked_subject(
         raise InputError(
             f"{os.fspath(name)} reads its prompt in both directions, so it has no perplexity. Name a causal model."
         )
-    return Subject(os.fspath(name), path.resolve(), dtypes, engine.context_length, engine.vocab_size, model.tokenizer)
+    return _Subject(os.fspath(name), path.resolve(), dtypes, engine.context_length, engine.vocab_size, model.tokenizer)
 
 
-def checked_text(subject: Subject, corpus: Corpus, size: int, chunks: int | None) -> TokenizedText:
+def _checked_text(subject: _Subject, corpus: Corpus, size: int, chunks: int | None) -> TokenizedText:
     if size > subject.context_length:
         raise InputError(
             f"A window of {size} tokens does not fit {subject.name}, whose context is {subject.context_length}. "
@@ -99,7 +107,7 @@ def checked_text(subject: Subject, corpus: Corpus, size: int, chunks: int | None
     return text
 
 
-def check_comparable(subject: Subject, reference: Subject, texts: dict[Path, TokenizedText]) -> None:
+def _check_comparable(subject: _Subject, reference: _Subject, texts: dict[Path, TokenizedText]) -> None:
     if subject.vocab_size != reference.vocab_size:
         difference = f"their vocabularies have {subject.vocab_size} and {reference.vocab_size} tokens"
     elif texts[subject.path] != texts[reference.path]:
@@ -112,13 +120,8 @@ def check_comparable(subject: Subject, reference: Subject, texts: dict[Path, Tok
     )
 
 
-# A slice has 64 MB of logits, but at least enough tokens to keep the many-token kernels busy.
-_SLICE_VALUES = 1 << 24
-_SLICE_TOKENS = (64, 256)
-
-
 @dataclass
-class Tally:
+class _Tally:
     """Sums over the scored tokens, in float64."""
 
     tokens: int = 0
@@ -148,58 +151,32 @@ class Tally:
         return self.perplexity * math.sqrt(max(variance, 0.0) / (self.tokens - 1))
 
 
-class _Softmax:
-    """One slice's distributions. It works row by row, so that every pass over a row finds it in the CPU's cache."""
+class _Scorer:
+    """Runs engines side by side over the same windows. Each is compared with the first, which runs only once.
 
-    def __init__(self, rows: int, vocab_size: int) -> None:
-        self.logits: Floats = np.empty((rows, vocab_size), np.float32)
-        self._best = [0] * rows
-        self._log_total = [0.0] * rows
-        self._scratch: Floats = np.empty(vocab_size, np.float32)
+    It works row by row, so that every pass over a row of logits finds it in the CPU's cache.
+    """
 
-    def normalize(self, row: int, exponentials: Floats | None = None) -> None:
-        """Shift the row's logits so that the largest is 0, and find the log of the sum of their exponentials."""
-        logits = self.logits[row]
-        self._best[row] = int(logits.argmax())
-        logits -= logits[self._best[row]]
-        total = np.exp(logits, out=self._scratch if exponentials is None else exponentials).sum(dtype=np.float64)
-        self._log_total[row] = math.log(total)
-
-    def loss(self, row: int, token: int) -> float:
-        return self._log_total[row] - float(self.logits[row, token])
-
-    def agrees(self, row: int, reference: "_Softmax") -> bool:
-        return self._best[row] == reference._best[row]
-
-    def divergence(self, row: int, reference: "_Softmax", exponentials: Floats) -> float:
-        """KL(reference, this). Subtracting the logits first keeps it precise when the two are close."""
-        terms = np.subtract(reference.logits[row], self.logits[row], out=self._scratch)
-        terms *= exponentials
-        expected_gap = float(terms.sum(dtype=np.float64)) * math.exp(-reference._log_total[row])
-        return expected_gap + self._log_total[row] - reference._log_total[row]
-
-
-class Scorer:
-    """Runs engines side by side over the same windows. Each is compared with the first, which runs only once."""
-
-    def __init__(self, engines: Sequence[Engine]) -> None:
+    def __init__(self, engines: Sequence[BaseEngine]) -> None:
         self._engines = engines
-        self.tallies = [Tally() for _ in engines]
+        self.tallies = [_Tally() for _ in engines]
         vocab_size = engines[0].vocab_size
         self._slice = int(np.clip(_SLICE_VALUES // vocab_size, *_SLICE_TOKENS))
-        self._first, self._other = _Softmax(self._slice, vocab_size), _Softmax(self._slice, vocab_size)
-        self._exponentials = np.empty_like(self._first.logits) if len(engines) > 1 else None
+        # The first engine's logits and their exponentials stay while the others run.
+        self._first, self._exponentials, self._other = np.empty((3, self._slice, vocab_size), np.float32)
+        self._first_softmax = [(0, 0.0)] * self._slice
+        self._scratch = np.empty(vocab_size, np.float32)
 
     def score(self, window: Sequence[int], first: int, advance: Callable[[int], None]) -> None:
         """Score the tokens after position `first`. `advance` hears how many tokens each step has run."""
         sequences = [engine.new_sequence() for engine in self._engines]
         try:
-            # The last token is only predicted. It still counts in `remaining`, as rope may depend on the length.
+            # The last token is only predicted. It still counts in `remaining`, as RoPE may depend on the length.
             for start in range(0, len(window) - 1, self._slice):
                 stop = min(start + self._slice, len(window) - 1)
                 targets = window[max(start, first) + 1 : stop + 1]
                 for index, (engine, sequence) in enumerate(zip(self._engines, sequences, strict=True)):
-                    logits = (self._other if index else self._first).logits[: len(targets)]
+                    logits = (self._other if index else self._first)[: len(targets)]
                     engine.step([SequenceInput(sequence, window[start:stop], len(targets), len(window) - stop)], logits)
                     # A damaged model's NaN reaches its result, and is reported there.
                     with np.errstate(all="ignore"):
@@ -210,21 +187,23 @@ class Scorer:
                 sequence.release()
 
     def _tally(self, index: int, targets: Sequence[int]) -> None:
-        first, other, tally = self._first, self._other, self.tallies[index]
         for row, token in enumerate(targets):
-            exponentials = None if self._exponentials is None else self._exponentials[row]
-            if index and exponentials is not None:
-                other.normalize(row)
-                tally.add(other.loss(row, token), other.divergence(row, first, exponentials), other.agrees(row, first))
-            else:
-                first.normalize(row, exponentials)
-                tally.add(first.loss(row, token), 0.0, True)
+            logits = (self._other if index else self._first)[row]
+            best = int(logits.argmax())
+            logits -= logits[best]
+            exponentials = self._exponentials[row] if index == 0 and len(self._engines) > 1 else self._scratch
+            log_total = math.log(np.exp(logits, out=exponentials).sum(dtype=np.float64))
+            if index == 0:
+                self._first_softmax[row] = best, log_total
+            first_best, first_log_total = self._first_softmax[row]
+            divergence = self._expected_gap(row, first_log_total) + log_total - first_log_total if index else 0.0
+            self.tallies[index].add(log_total - float(logits[token]), divergence, best == first_best)
 
-
-DEFAULT_CTX_SIZE = 512
-_USUAL_SPLITS = ("test", "validation")
-
-log = logging.getLogger("nspeed")
+    def _expected_gap(self, row: int, first_log_total: float) -> float:
+        """The main term of the KL divergence. Subtracting the logits first keeps it precise when the two are close."""
+        terms = np.subtract(self._first[row], self._other[row], out=self._scratch)
+        terms *= self._exponentials[row]
+        return float(terms.sum(dtype=np.float64)) * math.exp(-first_log_total)
 
 
 @dataclass(frozen=True)
@@ -241,9 +220,6 @@ class PerplexityResult:
     kl: float | None = None
     top1_agreement: float | None = None
     reference_perplexity: float | None = None
-
-
-_Run = tuple[Path, str]  # A model file and a cache type.
 
 
 @refuses_unknown_options
@@ -284,20 +260,20 @@ def perplexity(
     data = Dataset(dataset, field=text_field, config=dataset_config, split=split, encoding=encoding)
     with Corpus(data, _USUAL_SPLITS) as corpus:
         corpus.text(1)  # A bad data set should not cost a model's download.
-        subjects = [checked_subject(name, dtypes, open_model, progress) for name in names]
-        base = None if reference is None else checked_subject(reference, ["auto"], open_model, progress)
+        subjects = [_checked_subject(name, dtypes, open_model, progress) for name in names]
+        base = None if reference is None else _checked_subject(reference, ["auto"], open_model, progress)
         everyone = [base, *subjects] if base else subjects
         sizes = sizes or [min(DEFAULT_CTX_SIZE, *(subject.context_length for subject in everyone))]
-        texts = {subject.path: checked_text(subject, corpus, max(sizes), chunks) for subject in everyone}
+        texts = {subject.path: _checked_text(subject, corpus, max(sizes), chunks) for subject in everyone}
     for subject in subjects if base else ():
-        check_comparable(subject, everyone[0], texts)
+        _check_comparable(subject, everyone[0], texts)
     fewest = min(text.chunks(max(sizes)) for text in texts.values())
     if chunks and fewest < chunks:
-        log.warning("%s fills only %d of the %d windows of %d tokens.", corpus.name, fewest, chunks, max(sizes))
+        _log.warning("%s fills only %d of the %d windows of %d tokens.", corpus.name, fewest, chunks, max(sizes))
 
     runs = list(dict.fromkeys((subject.path, dtype) for subject in everyone for dtype in subject.memory_dtypes))
     advance = _counter(progress, sum(texts[path].chunks(size) * (size - 1) for path, _ in runs for size in sizes))
-    tallies: dict[tuple[_Run, int], Tally] = {}
+    tallies: dict[tuple[_Run, int], _Tally] = {}
     # The reference's logits are too many to keep, so the models run beside it. Otherwise one is loaded at a time.
     for group in [runs] if base else [[run] for run in runs]:
         tallies |= _measure(group, texts[group[0][0]], sizes, score == "second_half", open_model, advance)
@@ -335,23 +311,23 @@ def _measure(
     text: TokenizedText,
     sizes: list[int],
     second_half: bool,
-    open_model: Opener,
+    open_model: _Opener,
     advance: Callable[[int], None],
-) -> dict[tuple[_Run, int], Tally]:
-    tallies: dict[tuple[_Run, int], Tally] = {}
+) -> dict[tuple[_Run, int], _Tally]:
+    tallies: dict[tuple[_Run, int], _Tally] = {}
     with ExitStack() as stack:
         engines = [stack.enter_context(open_model(path, memory_dtype=dtype)).engine for path, dtype in runs]
         for size in sizes:
-            scorer = Scorer(engines)
+            scorer = _Scorer(engines)
             for window in text.windows(size):
                 scorer.score(window, size // 2 if second_half else 0, advance)
             tallies |= {(run, size): tally for run, tally in zip(runs, scorer.tallies, strict=True)}
     return tallies
 
 
-def _result(setting: tuple[str, str, int, int], tally: Tally, reference: Tally | None) -> PerplexityResult:
+def _result(setting: tuple[str, str, int, int], tally: _Tally, reference: _Tally | None) -> PerplexityResult:
     if not math.isfinite(tally.perplexity):
-        log.warning("%s has no finite perplexity: its weights are damaged, or its values overflow.", setting[0])
+        _log.warning("%s has no finite perplexity: its weights are damaged, or its values overflow.", setting[0])
     common = (*setting, tally.tokens, tally.perplexity, tally.stderr)
     if reference is None:
         return PerplexityResult(*common)

@@ -1,4 +1,4 @@
-"""A forked child has only the thread that forked. What the others held or were doing must not make it wait for ever.
+"""Fork safety. A child has only the thread that forked, and must not wait for ever on a lock that another held.
 
 Nothing is done before a fork, so the parent never waits. The child renews its locks, and refuses to use whatever
 another thread left half changed.

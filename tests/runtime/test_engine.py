@@ -45,14 +45,14 @@ def test_other_sequences_in_a_ragged_step_change_no_bit(int4_file):
     alone = [model.logits(prompt) for prompt in prompts]
     sequences = [engine.new_sequence() for _ in prompts]
     while busy := [i for i, prompt in enumerate(prompts) if sequences[i].length < len(prompt)]:
-        feeds, expected = [], []
+        inputs, expected = [], []
         for i in busy:
             start = sequences[i].length
             stop = min(start + int(rng.choice([1, 1, 5, 40])), len(prompts[i]))
             wanted = int(rng.integers(0, stop - start + 1))
-            feeds.append(SequenceInput(sequences[i], prompts[i][start:stop], wanted))
+            inputs.append(SequenceInput(sequences[i], prompts[i][start:stop], wanted))
             expected.append(alone[i][stop - wanted : stop])
-        np.testing.assert_array_equal(engine.step(feeds), np.concatenate(expected))
+        np.testing.assert_array_equal(engine.step(inputs), np.concatenate(expected))
 
 
 @pytest.mark.parametrize("shared", [5, 32, 70])
@@ -159,11 +159,11 @@ def test_hidden_states_and_given_embeddings_match_transformers(checkpoint, model
         reference = AutoModelForCausalLM.from_pretrained(checkpoint)
         expected = reference(inputs_embeds=torch.tensor(rows)[None], output_hidden_states=True)
     hidden = np.empty((3, engine.hidden_size), np.float32)
-    feeds = [
+    inputs = [
         SequenceInput(engine.new_sequence(), TOKENS[:4]),
         SequenceInput(engine.new_sequence(), [0] * 9, 2, embeddings=rows),
     ]
-    logits = engine.step(feeds, hidden=hidden)
+    logits = engine.step(inputs, hidden=hidden)
     np.testing.assert_array_equal(logits[0], model.logits(TOKENS[:4])[-1])
     np.testing.assert_allclose(logits[1:], expected.logits[0, -2:], atol=2e-4)
     np.testing.assert_allclose(hidden[1:], expected.hidden_states[-1][0, -2:], atol=2e-4)

@@ -135,9 +135,9 @@ def mishaps(path, other):
             found[name] = _message(lambda: action(model)), model.logits(PROMPT)
 
     def interrupt(model):
-        team = current_leader().team
-        tell = team.tell_others
-        with mock.patch.object(team, "tell_others", lambda order: (tell(order), signal.raise_signal(signal.SIGINT))):
+        group = current_leader().group
+        tell = group.broadcast
+        with mock.patch.object(group, "broadcast", lambda message: (tell(message), signal.raise_signal(signal.SIGINT))):
             model.logits(PROMPT)
 
     def refused_step(model):

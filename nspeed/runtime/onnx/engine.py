@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from nspeed.errors import Error, InputError, ModelFileError, OptionError
+from nspeed.errors import Error, ModelFileError, OptionError
 from nspeed.formats.source import Floats, Metadata
 from nspeed.runtime.cache.kv_cache import PAGE_TOKENS, CachedSequence, PagePool, RopeLengths, pages_for
 from nspeed.runtime.engine import BaseEngine
@@ -23,9 +23,8 @@ from nspeed.runtime.onnx import layout
 from nspeed.runtime.runner import SequenceInput
 from nspeed.utils.extras import require
 from nspeed.utils.forks import after_fork
-from nspeed.utils.validation import whole_number
 
-log = logging.getLogger("nspeed")
+_log = logging.getLogger("nspeed")
 
 CPU = "CPUExecutionProvider"
 _FATAL_ONLY = 4  # Its errors reach us as exceptions, and would be printed a second time.
@@ -102,7 +101,7 @@ def open_session(path: Path, provider: object, options: Mapping[str, object] | N
     settings.log_severity_level = _FATAL_ONLY if name == CPU else _ERRORS
     settings.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
     given = {str(key): str(value) for key, value in (options or {}).items()}
-    with explained(f"{name} cannot load {path}"):
+    with _explained(f"{name} cannot load {path}"):
         session = onnxruntime.InferenceSession(str(path), settings, providers=[(name, given)], enable_fallback=False)
     if name not in session.get_providers():
         raise Error(f"{name} did not start. Check its driver and libraries, or use the provider cpu.")
@@ -112,7 +111,7 @@ def open_session(path: Path, provider: object, options: Mapping[str, object] | N
 
 
 @contextmanager
-def explained(failure: str) -> Iterator[None]:
+def _explained(failure: str) -> Iterator[None]:
     """ONNX Runtime's exceptions have no base class of their own."""
     try:
         yield
@@ -122,13 +121,13 @@ def explained(failure: str) -> Iterator[None]:
         raise ModelFileError(f"{failure}: {' '.join(str(error).split())[:400].rstrip('.')}.") from None
 
 
-def short_name(provider: str) -> str:
+def _short_name(provider: str) -> str:
     return provider.lower().removesuffix("executionprovider")
 
 
 def _full_name(provider: object, available: Sequence[str]) -> str:
     for name in available:
-        if isinstance(provider, str) and short_name(provider) == short_name(name):
+        if isinstance(provider, str) and _short_name(provider) == _short_name(name):
             return name
     raise OptionError(
         f"The provider {provider!r} is not available. This ONNX Runtime has {', '.join(available)}. "
@@ -143,7 +142,7 @@ def _check_placement(session: Any, name: str) -> None:
     # Arithmetic on shapes always stays on the CPU, and costs nothing.
     left = Counter(node.op_type for part in parts if part.ep_name == CPU for node in part.get_nodes())
     if heavy := [f"{count} {op}" for op, count in sorted(left.items()) if op in _HEAVY_OPS]:
-        log.warning("%s does not take these ops, which run on the CPU: %s.", name, ", ".join(heavy))
+        _log.warning("%s does not take these ops, which run on the CPU: %s.", name, ", ".join(heavy))
 
 
 class OnnxEngine(BaseEngine):
@@ -168,12 +167,12 @@ class OnnxEngine(BaseEngine):
             shapes = {name: (inputs[layout.PAST + name][1], inputs[layout.PAST + name][3]) for name in self._cached}
             self.vocab_size, self.hidden_size = outputs[layout.LOGITS][2], outputs[layout.HIDDEN][2]
         except (LookupError, ValueError):
-            raise self._misshapen() from None
+            raise self._malformed() from None
         sizes = [self.vocab_size, self.hidden_size, *(size for shape in shapes.values() for size in shape)]
         if not all(isinstance(size, int) and 0 < size <= MOST_WIDTH for size in sizes):
-            raise self._misshapen()
+            raise self._malformed()
         if sum(map(math.prod, shapes.values())) > MOST_CACHED_VALUES:
-            raise self._misshapen()
+            raise self._malformed()
         if layout.FINAL_LENGTH in inputs:
             self.rope = self._rope_lengths()
         self.embedding_size = layout.size(metadata, layout.EMBEDDING_KEY)
@@ -193,7 +192,7 @@ class OnnxEngine(BaseEngine):
         require("onnx", "onnx")
         import onnx
 
-        with explained(f"Cannot read the graph of {self._path}"):
+        with _explained(f"Cannot read the graph of {self._path}"):
             graph = onnx.load(self._path, format="protobuf", load_external_data=False).graph
             constants = {one.name: one for one in graph.initializer if one.data_location == one.DEFAULT}
             limits = {node.output[0]: node.input[1] for node in graph.node if node.op_type == "Greater"}
@@ -209,22 +208,19 @@ class OnnxEngine(BaseEngine):
                     of_length.update(node.output)
         return RopeLengths(frozenset(long), frozenset(dynamic))
 
-    def _misshapen(self) -> ModelFileError:
+    def _malformed(self) -> ModelFileError:
         return ModelFileError(f"{self._path} lacks the inputs and outputs that ns-export gave it. Export again.")
 
     def step(self, inputs: Sequence[SequenceInput], out: Floats | None = None, hidden: Floats | None = None) -> Floats:
         """Inputs with equally many tokens run as one batch."""
-        if len({id(one.sequence) for one in inputs if one.sequence.pool is self.pages}) != len(inputs):
-            raise InputError("Each sequence of a step must belong to this model, and appear only once.")
         if any(one.embeddings is not None for one in inputs):
             raise OptionError("An ONNX export takes only tokens. Run the model file for inputs_embeds.")
+        self._check_step(inputs, [self.pages])
         with self.pages.lock:
             store = self.pages.program
             batches: dict[int, list[int]] = defaultdict(list)
             for index, one in enumerate(inputs):
-                count = len(self.checked(one.token_ids, one.sequence.length))
-                whole_number("logits", one.logits, 0, count)
-                batches[count].append(index)
+                batches[len(one.token_ids)].append(index)
             starts = list(accumulate((one.logits for one in inputs), initial=0))
             out = np.empty((starts[-1], self.vocab_size), np.float32) if out is None else out
             for indices in batches.values():
@@ -251,7 +247,7 @@ class OnnxEngine(BaseEngine):
             inputs[layout.FINAL_LENGTH] = lengths + count + [one.remaining for one in batch]
         wanted = [layout.LOGITS, layout.HIDDEN, *(layout.PRESENT + name for name in self._cached)]
         started = time.perf_counter()
-        with explained(f"{self.isa} failed to run the export"):
+        with _explained(f"{self.isa} failed to run the export"):
             logits, hidden, *present = self._session.run(wanted, inputs)
         if self._profile is not None:
             self._profile[self.isa] += time.perf_counter() - started
@@ -261,7 +257,7 @@ class OnnxEngine(BaseEngine):
         expected: list[tuple[int, ...]] = [(len(batch), kept, width) for width in (self.vocab_size, self.hidden_size)]
         expected += [(rows, heads, places + count, size) for rows, heads, places, size in pasts]
         if [getattr(one, "shape", None) for one in (logits, hidden, *present)] != expected:
-            raise self._misshapen()
+            raise self._malformed()
         for sequence in sequences:
             sequence.make_room(count)
         store.append(sequences, dict(zip(self._cached, present, strict=True)), count)

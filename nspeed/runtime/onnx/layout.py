@@ -1,4 +1,4 @@
-"""What the exporter and the runner agree on: the files, the graph's inputs and outputs, and its metadata."""
+"""What the exporter and the ONNX engine agree on: the files, the graph's inputs and outputs, and its metadata."""
 
 import base64
 import json

@@ -1,1 +1,1 @@
-"""Tensor parallelism: rank 0 runs the model as usual, and every other MPI rank mirrors its native programs."""
+"""Tensor parallelism over MPI."""

@@ -1,4 +1,4 @@
-"""The way into a job of several ranks."""
+"""`run_parallel`, the entry to tensor parallelism: rank 0 runs the program, and the other ranks follow it."""
 
 import os
 import signal
@@ -41,12 +41,12 @@ def run_parallel(main: Callable[[], T], comm: "Intracomm | None" = None) -> T | 
     from nspeed.runtime.parallel.leader import Leader
     from nspeed.runtime.parallel.process_group import ProcessGroup, world
 
-    team, owner = ProcessGroup(world() if comm is None else comm), os.getpid()
+    group, owner = ProcessGroup(world() if comm is None else comm), os.getpid()
     try:
-        if team.rank:
-            _follow(team)
+        if group.rank:
+            _follow(group)
             return None
-        _leader = leader = Leader(team)
+        _leader = leader = Leader(group)
         try:
             return main()
         finally:
@@ -54,21 +54,21 @@ def run_parallel(main: Callable[[], T], comm: "Intracomm | None" = None) -> T | 
             leader.dismiss()
     finally:
         if os.getpid() == owner:
-            team.comm.Free()
+            group.comm.Free()
 
 
-def _follow(team: "ProcessGroup") -> None:
+def _follow(group: "ProcessGroup") -> None:
     from nspeed.runtime.parallel.rank import Follower
 
     # mpiexec passes Ctrl-C and SIGTERM to every rank, and what they mean is for rank 0 to say.
     is_main = threading.current_thread() is threading.main_thread()
     before = {number: signal.signal(number, signal.SIG_IGN) for number in (signal.SIGINT, signal.SIGTERM) if is_main}
     try:
-        Follower(team).follow()
+        Follower(group).follow()
     except BaseException:
         # An ordinary exit would wait for the other ranks, which wait for this one.
-        print(f"Rank {team.rank} cannot go on:", traceback.format_exc(), sep="\n", file=sys.stderr, flush=True)
-        team.comm.Abort(1)
+        print(f"Rank {group.rank} cannot go on:", traceback.format_exc(), sep="\n", file=sys.stderr, flush=True)
+        group.comm.Abort(1)
     finally:
         for number, handler in before.items():
             if handler is not None:

@@ -1,4 +1,4 @@
-"""Rank 0, which alone tokenizes, picks tokens and prints. The other ranks repeat what it does to its native programs.
+"""Rank 0, which alone tokenizes, samples and prints. The other ranks replay its calls to its native programs.
 
 So every kind of decoding works as in one process, and no two ranks can disagree on a token.
 """
@@ -27,8 +27,8 @@ from nspeed.utils.forks import after_fork, fork_error
 
 
 class Leader:
-    def __init__(self, team: ProcessGroup) -> None:
-        self.team = team
+    def __init__(self, group: ProcessGroup) -> None:
+        self.group = group
         self._lock = threading.Lock()
         self._numbers = itertools.count()
         self._dropped: deque[int] = deque()
@@ -36,42 +36,42 @@ class Leader:
         after_fork(self._after_fork)
 
     def _after_fork(self) -> None:
-        """The other ranks could not tell a child's orders from its parent's."""
+        """A child must send nothing, since the other ranks could not tell its messages from its parent's."""
         self._lock = threading.Lock()
         self._dismissed = self.forked = True
 
     def compile(
         self, file: ModelFile, isa: str, threads: int | None, cache_type: str, pin_threads: bool, interleave: bool
     ) -> Programs:
-        """Load the model on all ranks. Its entries other than these two run on rank 0 alone."""
+        """Load the model on all ranks. Only the decoder and the encoder are sharded; the rest runs on rank 0."""
         entries = {name: entry for name, entry in file.graph.entries.items() if name in (ir.DECODER, ir.ENCODER)}
         model = _Model(self, next(self._numbers))
         weakref.finalize(model, self._drop, model.number)
         source = file.path.absolute(), fingerprint(file), ir.to_json(replace(file.graph, entries=entries))
-        order = Load(model.number, *source, isa, threads, cache_type, pin_threads, interleave)
-        with self.ordering(order):
+        message = Load(model.number, *source, isa, threads, cache_type, pin_threads, interleave)
+        with self.sending(message):
             try:
-                programs = Rank(self.team, file, order, model.new_program).compile()
+                programs = Rank(self.group, file, message, model.new_program).compile()
             finally:
-                problem = self.team.first_problem()
+                problem = self.group.first_problem()
         if problem:
             raise problem
         return programs
 
     @contextmanager
-    def ordering(self, order: Load | Run) -> Iterator[None]:
-        """Send an order, and keep the team to this thread while rank 0 does its own part."""
+    def sending(self, message: Load | Run) -> Iterator[None]:
+        """Send a message, and keep other threads from the group while rank 0 does its own part."""
         with self._lock, _signals_deferred():
             if self.forked:
                 raise fork_error("from rank 0, which alone can reach the other ranks' shares of the model")
             if self._dismissed:
                 raise Error("The other ranks have left with their shares of this model. Use it inside run_parallel.")
             self._send_drops()
-            self.team.tell_others(order)
+            self.group.broadcast(message)
             yield
 
     def _drop(self, model: int) -> None:
-        # The garbage collector can call this in the middle of an order. The next one then takes it along.
+        # The garbage collector can call this in the middle of a message. The next one then takes it along.
         self._dropped.append(model)
         if self._lock.acquire(blocking=False):
             try:
@@ -81,18 +81,18 @@ class Leader:
 
     def _send_drops(self) -> None:
         while self._dropped and not self._dismissed:
-            self.team.tell_others(Drop(self._dropped.popleft()))
+            self.group.broadcast(Drop(self._dropped.popleft()))
 
     def dismiss(self) -> None:
         if self.forked:
             return
         with self._lock, _signals_deferred():
             self._dismissed = True
-            self.team.tell_others(None)
+            self.group.broadcast(None)
 
 
 class _Model:
-    """Lives as long as any of a model's programs does."""
+    """Lives as long as any of a model's programs does. When it goes, the other ranks drop their shards."""
 
     def __init__(self, leader: Leader, number: int) -> None:
         self.leader, self.number = leader, number
@@ -132,23 +132,23 @@ class _LeadingProgram(_native.Program):
         timed: bool,
         hidden: NDArray[np.float32] | None = None,
     ) -> list[float]:
-        leader, team = self._model.leader, self._model.leader.team
-        with leader.ordering(Run(self._model.number, self._index, self._calls, list(requests), out.shape)):
+        leader, group = self._model.leader, self._model.leader.group
+        with leader.sending(Run(self._model.number, self._index, self._calls, list(requests), out.shape)):
             self._calls = []
             try:
                 seconds = super().run(requests, out, timed, hidden)
             except Exception:
-                team.channel.vote(False)  # A step fails before its first op, or not at all.
-                team.first_problem()
+                group.channel.vote(False)  # A step fails before its first op, or not at all.
+                group.first_problem()
                 raise
-            if team.channel.vetoed and (problem := team.first_problem()):
+            if group.channel.vetoed and (problem := group.first_problem()):
                 raise problem
-        return seconds[1:]  # The vote is no step of the plan.
+        return seconds[1:]  # The first native op is the vote, which is not in the plan.
 
 
 @contextmanager
 def _signals_deferred() -> Iterator[None]:
-    """Ctrl-C must not raise between an order and rank 0's part in it, for which the others would wait for ever."""
+    """Ctrl-C must not raise between a message and rank 0's part in it, for which the others would wait for ever."""
     numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
     handlers = {number: handler for number in numbers if callable(handler := signal.getsignal(number))}
     caught: list[int] = []

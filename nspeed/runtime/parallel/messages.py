@@ -14,7 +14,7 @@ class Load(NamedTuple):
     model: int
     path: Path
     fingerprint: int
-    graph: str  # Another tool's file has none of its own.
+    graph: str  # Sent along, because another tool's GGUF file holds no graph.
     isa: str
     threads: int | None
     cache_type: str

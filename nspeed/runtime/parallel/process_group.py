@@ -16,9 +16,9 @@ from nspeed.utils.extras import require
 if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm
 
-# Longer than rank 0 takes to pick tokens. After it, a rank looks for work between naps, and so leaves its core idle.
-_ALERT_S = 0.02
-_NAP_S = 0.001
+# A rank spins for longer than rank 0 takes to sample. After that it polls between sleeps, which leaves its core idle.
+_SPIN_S = 0.02
+_SLEEP_S = 0.001
 
 
 def world() -> "Intracomm":
@@ -50,7 +50,7 @@ def _finalize(owner: int) -> None:
 
 
 class ProcessGroup:
-    """All ranks make one together. Not for use from two threads at once."""
+    """Creating one is a collective call, which all ranks must make. It is not for two threads at once."""
 
     def __init__(self, comm: "Intracomm") -> None:
         from mpi4py import MPI
@@ -77,12 +77,12 @@ class ProcessGroup:
         return system.default_threads(sharing=len(self._sharing), on_host=self.hosts.count(self.hosts[self.rank]))
 
     def pinning_order(self, threads: int) -> list[int]:
-        """It starts after the CPUs of the ranks before this one."""
+        """The CPUs to pin this rank's threads to. They start after those of the ranks before it on this host."""
         order = system.pinning_order()
         first = self._sharing.index(self.rank) * threads % len(order)
         return order[first:] + order[:first]
 
-    def tell_others(self, message: object) -> None:
+    def broadcast(self, message: object) -> None:
         for rank in range(1, self.ranks):
             self.comm.send(message, rank)
 
@@ -90,11 +90,11 @@ class ProcessGroup:
         """MPI's own wait would keep a core busy for as long as, say, a person takes to type."""
         started = time.monotonic()
         while (message := self.comm.improbe(source)) is None:
-            time.sleep(0 if time.monotonic() - started < _ALERT_S else _NAP_S)
+            time.sleep(0 if time.monotonic() - started < _SPIN_S else _SLEEP_S)
         return message.recv()
 
     def report(self, problem: BaseException | None) -> None:
-        """Tell rank 0 how the last order went."""
+        """Tell rank 0 whether this rank could do what the last message asked."""
         if isinstance(problem, MemoryError):
             problem = Error("There is not enough memory. Use more hosts, or a smaller model, context or batch.")
         self.comm.send(None if problem is None else str(problem) or type(problem).__name__, 0)

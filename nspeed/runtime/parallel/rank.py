@@ -1,4 +1,4 @@
-"""Compiles one rank's share of a model."""
+"""Compiles one rank's shard of a model, and runs the loop of the ranks other than 0."""
 
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
@@ -21,53 +21,53 @@ class Rank(ProgramBuilder):
     """Compiles this rank's shard of the decoder and the encoder."""
 
     def __init__(
-        self, team: ProcessGroup, file: ModelFile, order: Load, new_program: Callable[..., _native.Program]
+        self, group: ProcessGroup, file: ModelFile, message: Load, new_program: Callable[..., _native.Program]
     ) -> None:
-        self._team, self._new_program = team, new_program
-        self._threads = team.thread_count(order.threads)
+        self._group, self._new_program = group, new_program
+        self._threads = group.thread_count(message.threads)
         self._stored = dict(file.weights)  # Planning adds the shards.
-        weights = NativeWeights(self._stored, interleave=order.interleave)
-        super().__init__(file, weights, order.isa, self._threads, order.cache_type)
+        weights = NativeWeights(self._stored, interleave=message.interleave)
+        super().__init__(file, weights, message.isa, self._threads, message.cache_type)
 
     def _plan(
         self, nodes: Sequence[ir.Node], widths: Sequence[int], output: int, operand: Callable[[str], Hashable]
     ) -> Plan:
-        split = Split(nodes, widths, output, self._shapes, self._team.rank, self._team.ranks)
+        split = Split(nodes, widths, output, self._shapes, self._group.rank, self._group.ranks)
         new = {name: share for name, share in split.shares.items() if name not in self._stored}
         self._stored.update(load_shares(self._file.weights, new, self._threads))
         return super()._plan(split.nodes, split.widths, split.output, operand)
 
     def _program(self, plan: Plan, *arguments: object) -> _native.Program:
         program = self._new_program(*arguments, plan.buffer_widths)
-        program.vote(self._team.channel)
-        return lower(plan, self._weights, program, self._team.channel)
+        program.vote(self._group.channel)
+        return lower(plan, self._weights, program, self._group.channel)
 
 
 class Follower:
-    """It prints nothing. Its errors go to rank 0, which raises them."""
+    """A rank other than 0. It prints nothing: its errors go to rank 0, which raises them."""
 
-    def __init__(self, team: ProcessGroup) -> None:
-        self._team = team
+    def __init__(self, group: ProcessGroup) -> None:
+        self._group = group
         self._models: dict[int, list[_native.Program]] = {}
-        self._owed: dict[tuple[int, int], list[tuple[str, tuple[int, ...]]]] = {}
+        self._pending: dict[tuple[int, int], list[tuple[str, tuple[int, ...]]]] = {}
 
     def follow(self) -> None:
-        while (order := self._team.receive(0)) is not None:
-            if isinstance(order, Run):
-                self._run(order)
-            elif isinstance(order, Drop):
-                self._models.pop(order.model, None)
+        while (message := self._group.receive(0)) is not None:
+            if isinstance(message, Run):
+                self._run(message)
+            elif isinstance(message, Drop):
+                self._models.pop(message.model, None)
             else:
-                self._team.report(self._try_load(order))
+                self._group.report(self._try_load(message))
 
-    def _try_load(self, order: Load) -> Exception | None:
+    def _try_load(self, message: Load) -> Exception | None:
         try:
-            self._models[order.model] = self._load(order)
+            self._models[message.model] = self._load(message)
         except Exception as error:
             return error
         return None
 
-    def _load(self, order: Load) -> list[_native.Program]:
+    def _load(self, message: Load) -> list[_native.Program]:
         programs: list[_native.Program] = []
 
         def new_program(*arguments: Any) -> _native.Program:
@@ -75,28 +75,30 @@ class Follower:
             return programs[-1]
 
         # Instruction sets differ in their last bits, and the ranks could then choose different experts.
-        if order.isa not in (offered := _native.available_isas()):
-            raise Error(f"Its CPU lacks {order.isa}. Set NSPEED_ISA to one that all hosts have: {', '.join(offered)}.")
-        with ModelFile(order.path, lambda _: {ir.GRAPH_KEY: order.graph}) as file:
-            if fingerprint(file) != order.fingerprint:
-                raise ModelFileError(f"Its {order.path}, or its nspeed, is not the same as rank 0's. Copy it again.")
-            Rank(self._team, file, order, new_program).compile()
-        if order.pin_threads:
-            programs[0].pin_threads(self._team.pinning_order(self._team.thread_count(order.threads)))
+        if message.isa not in (offered := _native.available_isas()):
+            raise Error(
+                f"Its CPU lacks {message.isa}. Set NSPEED_ISA to one that all hosts have: {', '.join(offered)}."
+            )
+        with ModelFile(message.path, lambda _: {ir.GRAPH_KEY: message.graph}) as file:
+            if fingerprint(file) != message.fingerprint:
+                raise ModelFileError(f"Its {message.path}, or its nspeed, is not the same as rank 0's. Copy it again.")
+            Rank(self._group, file, message, new_program).compile()
+        if message.pin_threads:
+            programs[0].pin_threads(self._group.pinning_order(self._group.thread_count(message.threads)))
         return programs
 
-    def _run(self, order: Run) -> None:
-        channel, program, problem = self._team.channel, self._models[order.model][order.program], None
+    def _run(self, message: Run) -> None:
+        channel, program, problem = self._group.channel, self._models[message.model][message.program], None
         # A call that fails for want of memory is made again before the next step, so the pages keep their numbers.
-        calls = self._owed.pop((order.model, order.program), []) + order.calls
+        calls = self._pending.pop((message.model, message.program), []) + message.calls
         done = 0
         try:
             for name, arguments in calls:
                 getattr(program, name)(*arguments)
                 done += 1
-            program.run(order.requests, np.empty(order.out_shape, np.float32), False)
+            program.run(message.requests, np.empty(message.out_shape, np.float32), False)
         except Exception as error:
-            self._owed[order.model, order.program], problem = calls[done:], error
+            self._pending[message.model, message.program], problem = calls[done:], error
             channel.vote(False)
         if channel.vetoed:
-            self._team.report(problem)
+            self._group.report(problem)

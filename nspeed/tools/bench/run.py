@@ -12,7 +12,7 @@ from nspeed.errors import InputError
 from nspeed.formats.model_file import ModelFile
 from nspeed.formats.source import Progress
 from nspeed.media.images import read_image
-from nspeed.runtime.engine import Engine
+from nspeed.runtime.engine import BaseEngine, Engine
 from nspeed.runtime.model import Model
 from nspeed.runtime.multimodal.options import GivenMedia
 from nspeed.tools.bench.speech import speech_rows
@@ -43,7 +43,7 @@ def benchmark(models: Sequence[str], sweep: Sweep, progress: Progress | None = N
                 engine, loaded = _load(file, threads, sweep, given)
                 stack.callback(engine.close)
                 common = {"model": model, "file_mb": file.nbytes / 1e6, "threads": engine.threads}
-                if loaded and loaded.speech:
+                if loaded and engine.encoder and engine.encoder.feature_width:
                     rows = speech_rows(loaded, sweep, tick)
                 else:
                     rows = text_rows(engine, loaded, given, traffic(file, engine.memory_dtype), sweep, tick)
@@ -60,7 +60,7 @@ def _media(sweep: Sweep) -> GivenMedia:
     return GivenMedia({medium: some for medium, some in items.items() if some}, options)
 
 
-def _load(file: ModelFile, threads: int | None, sweep: Sweep, given: GivenMedia) -> tuple[Engine, Model | None]:
+def _load(file: ModelFile, threads: int | None, sweep: Sweep, given: GivenMedia) -> tuple[BaseEngine, Model | None]:
     """Only beam search and media need the tokenizer, so a file whose tokenizer is unknown can be measured too."""
     options: dict[str, Any] = {"memory_dtype": sweep.memory_dtype, "pin_threads": sweep.pin_threads, "numa": sweep.numa}
     if max(sweep.beams) > 1 or given.items:
@@ -71,8 +71,8 @@ def _load(file: ModelFile, threads: int | None, sweep: Sweep, given: GivenMedia)
 
 def _check_fits(model: str, path: Path, sweep: Sweep) -> None:
     with open_model_file(path) as file:
-        context, encoder = file.graph.context_length, file.graph.entries.get(ir.ENCODER)
-    if encoder and any(node.op == "features" for node in encoder.nodes):
+        context, encoder = file.graph.context_length, file.graph.encoder
+    if encoder and ir.find(encoder.nodes, "features"):
         if not sweep.audio:
             raise InputError(f"{model} transcribes speech. Give it a recording with --audio.")
         return

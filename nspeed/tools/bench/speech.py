@@ -4,15 +4,11 @@ import logging
 import statistics
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import nullcontext
 from typing import Any
-
-import numpy as np
 
 from nspeed.formats.source import Floats
 from nspeed.runtime.model import Model
-from nspeed.tools.bench.sweep import Sweep, Tick
-from nspeed.tools.bench.timing import peak_rss_mb, reset_peak_rss
+from nspeed.tools.bench.sweep import Sweep, Tick, latency_fields, repeat
 
 
 class _Clock:
@@ -20,7 +16,7 @@ class _Clock:
 
     def __init__(self) -> None:
         self.laps: list[float] = []
-        self.openings: list[float] = []  # When each window's first logits were ready.
+        self.window_starts: list[float] = []  # When each window's first logits were ready.
         self._length, self._last = -1, 0.0
 
     def __call__(self, token_ids: Sequence[int], logits: Floats) -> None:
@@ -29,7 +25,7 @@ class _Clock:
             if len(token_ids) == self._length + 1:
                 self.laps.append(now - self._last)
             else:
-                self.openings.append(now)
+                self.window_starts.append(now)
             self._length, self._last = len(token_ids), now
 
 
@@ -38,7 +34,7 @@ def _run(model: Model, audio: Sequence[Any], beams: int) -> tuple[dict[str, floa
     clock, started = _Clock(), time.perf_counter()
     found = [model.transcribe(one, return_timestamps=None, num_beams=beams, logits_processor=clock) for one in audio]
     seconds, decoding, heard = time.perf_counter() - started, sum(clock.laps), sum(one.duration for one in found)
-    rows = len(clock.openings) * model.engine.encoder.most_rows
+    rows = len(clock.window_starts) * model.engine.encoder.most_rows
     return {
         "audio_s": heard,
         "total_s": seconds,
@@ -46,33 +42,20 @@ def _run(model: Model, audio: Sequence[Any], beams: int) -> tuple[dict[str, floa
         "prompt_tokens": rows,
         "new_tokens": len(clock.laps),
         "prefill_tokens_s": rows / (seconds - decoding) if rows else None,
-        "first_token_ms": 1000 * (clock.openings[0] - started) if rows else None,
+        "first_token_ms": 1000 * (clock.window_starts[0] - started) if rows else None,
         "decode_tokens_s": len(clock.laps) / decoding if decoding else None,
     }, clock.laps
 
 
 def _row(model: Model, beams: int, sweep: Sweep, tick: Tick) -> dict[str, Any]:
-    """Figures are medians, and totals over the recordings."""
-    reset_peak_rss()
-    for _ in range(sweep.warmups):
-        _run(model, sweep.audio, beams)
-        tick()
-    figures, laps = [], []
-    with model.engine.profile() if sweep.profile else nullcontext(None) as seconds:
-        for _ in range(sweep.iterations):
-            one, more = _run(model, sweep.audio, beams)
-            figures.append(one)
-            laps += more
-            tick()
-    row: dict[str, Any] = {"batch_size": 1, "depth": 0, "num_beams": beams, "peak_rss_mb": peak_rss_mb()}
-    for name in figures[0]:
-        values = [value for one in figures if (value := one[name]) is not None]
+    """Each figure is the median over the runs, and a run covers all recordings."""
+    runs = repeat(model.engine, lambda: _run(model, sweep.audio, beams), sweep, tick)
+    row: dict[str, Any] = {"batch_size": 1, "depth": 0, "num_beams": beams, "peak_rss_mb": runs.peak_rss_mb}
+    for name in runs.results[0][0]:
+        values = [value for figures, _ in runs.results if (value := figures[name]) is not None]
         row[name] = statistics.median_low(values) if values else None
-    for rank in (50, 90, 99):
-        row[f"p{rank}_ms"] = 1000 * float(np.percentile(laps, rank)) if laps else None
-    if seconds is not None:
-        row["profile"] = {"speech": {kind: spent / sweep.iterations for kind, spent in seconds.items()}}
-    return row
+    row |= latency_fields([lap for _, laps in runs.results for lap in laps])
+    return row | ({"profile": {"speech": runs.profile}} if sweep.profile else {})
 
 
 def speech_rows(model: Model, sweep: Sweep, tick: Tick) -> Iterator[dict[str, Any]]:

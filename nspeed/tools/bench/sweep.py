@@ -1,17 +1,24 @@
-"""What ns-bench is asked to measure."""
+"""What ns-bench is asked to measure, and how each run is repeated."""
 
+import time
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, Generic, TypeAlias, TypeVar
+
+import numpy as np
 
 from nspeed.errors import OptionError
+from nspeed.runtime.engine import BaseEngine
+from nspeed.tools.bench.timing import peak_rss_mb, reset_peak_rss
 
+T = TypeVar("T")
 Tick: TypeAlias = Callable[[], None]  # Called after each run.
 
 
 @dataclass(frozen=True)
 class Sweep:
-    """Every combination of the lists is measured. A count of 0 prompt or new tokens skips that half."""
+    """Every combination of the lists is measured. A count of 0 prompt or new tokens skips that phase."""
 
     prompt_tokens: Sequence[int] = (512,)
     new_tokens: Sequence[int] = (64,)
@@ -37,5 +44,31 @@ class Sweep:
 
     @property
     def runs_per_engine(self) -> int:
-        halves = len(set(self.prompt_tokens) - {0}) + len(self.beams) * len(set(self.new_tokens) - {0})
-        return len(self.depths) * len(self.batch_sizes) * halves * (self.warmups + self.iterations)
+        phases = len(set(self.prompt_tokens) - {0}) + len(self.beams) * len(set(self.new_tokens) - {0})
+        return len(self.depths) * len(self.batch_sizes) * phases * (self.warmups + self.iterations)
+
+
+@dataclass(frozen=True)
+class Runs(Generic[T]):
+    results: list[T]
+    seconds: float  # This and the profile are the mean of a run.
+    profile: dict[str, float]
+    peak_rss_mb: float | None
+
+
+def repeat(engine: BaseEngine, run: Callable[[], T], sweep: Sweep, tick: Tick) -> Runs[T]:
+    reset_peak_rss()
+    for _ in range(sweep.warmups):
+        run()
+        tick()
+    results, start = [], time.perf_counter()
+    with engine.profile() if sweep.profile else nullcontext({}) as totals:
+        for _ in range(sweep.iterations):
+            results.append(run())
+            tick()
+    seconds = (time.perf_counter() - start) / len(results)
+    return Runs(results, seconds, {kind: spent / len(results) for kind, spent in totals.items()}, peak_rss_mb())
+
+
+def latency_fields(laps: Sequence[float]) -> dict[str, float | None]:
+    return {f"p{rank}_ms": 1000 * float(np.percentile(laps, rank)) if laps else None for rank in (50, 90, 99)}

@@ -1,33 +1,31 @@
-"""The rows of a text model: its timed prefills and decodes, and the figures that come of them."""
+"""The rows of a text model: its timed prefills and decodes, and the figures derived from them."""
 
-import functools
 import itertools
 import math
 import statistics
-import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, closing, nullcontext
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
-
-import numpy as np
 
 from nspeed import ir
 from nspeed.errors import InputError
 from nspeed.formats.model_file import ModelFile
-from nspeed.runtime.engine import Engine
+from nspeed.runtime.engine import BaseEngine
 from nspeed.runtime.model import Model
 from nspeed.runtime.multimodal.options import GivenMedia
-from nspeed.tools.bench.sweep import Sweep, Tick
-from nspeed.tools.bench.timing import Batch, MediaBatch, joined_prompt, peak_rss_mb, reset_peak_rss
+from nspeed.tools.bench.sweep import Runs, Sweep, Tick, latency_fields, repeat
+from nspeed.tools.bench.timing import Batch, MediaBatch, joined_prompt
 
 _CACHE_BYTES = {"f32": 4, "f16": 2, "bf16": 2, "int8": 1, "fp8_e5m2": 1}
-_PRODUCTS = ("linear", "head_linear", "experts")
+
+_Laps = Runs[list[float]]  # For each run, the seconds of each token that it picked.
 
 
 @dataclass(frozen=True)
 class Traffic:
-    weight_bytes: int  # That a decode step reads. Of experts, only one token's count, so a batch reads more.
+    weight_bytes: int  # What a decode step reads. It counts one token's experts, so a batch reads more.
     caches: tuple[tuple[int, int], ...]  # For each attention layer, a token's bytes and the most tokens that it sees.
     prompt_token_operations: int  # In matmuls. A multiply and an add are two.
 
@@ -39,7 +37,7 @@ class Traffic:
 
 def _share(file: ModelFile, node: ir.Node, role: str) -> float:
     """The part of a node's weight that one token goes through."""
-    if node.op != "experts" or role in ("router", "bias"):
+    if node.definition.weights[role] not in (ir.WeightUse.EXPERT_IN, ir.WeightUse.EXPERT_OUT):
         return 1.0
     return int(node.attrs["used"]) / math.prod(file.weights[node.weights[role]].shape[:-2])
 
@@ -50,54 +48,26 @@ def traffic(file: ModelFile, memory_dtype: str) -> Traffic:
     widths = ir.infer_widths(decoder, {name: weight.shape for name, weight in file.weights.items()})
     # A lookup reads one row of its table. A table that is also the output head counts through that use.
     read = {
-        name: _share(file, node, role) for node in nodes if node.op != "embed" for role, name in node.weights.items()
+        name: _share(file, node, role)
+        for node in nodes
+        for role, name in node.weights.items()
+        if node.definition.weights[role] is not ir.WeightUse.TABLE
     }
     context, value_bytes = file.graph.context_length, _CACHE_BYTES[memory_dtype]
     caches = tuple(
         (value_bytes * sum(widths[source] for source in node.inputs[1:]), int(node.attrs.get("window", context)))
         for node in nodes
-        if node.op == "attention"
+        if node.definition.state is ir.State.KV_CACHE
     )
-    # What follows the last layer that remembers tokens runs only for a prompt's last token.
-    remembering = [index for index, node in enumerate(nodes) if node.op in ("attention", *ir.RECURRENT_OPS)]
-    products = [nodes[index] for index in ir.ancestors(nodes, remembering) if nodes[index].op in _PRODUCTS]
-    matrices = [name for node in products for role, name in node.weights.items() if role != "bias"]
+    # What follows the last layer with a state runs only for a prompt's last token.
+    stateful = [at for at, node in enumerate(nodes) if node.definition.state in (ir.State.KV_CACHE, ir.State.RECURRENT)]
+    uses = [pair for at in ir.ancestors(nodes, stateful) for pair in nodes[at].weight_uses]
+    matrices = [name for name, use in uses if use.is_linear or use is ir.WeightUse.ROUTER]
     return Traffic(
         round(sum(file.weights[name].data_bytes * share for name, share in read.items())),
         caches,
         round(sum(2 * math.prod(file.weights[name].shape) * read[name] for name in matrices)),
     )
-
-
-@dataclass(frozen=True)
-class _Half:
-    """The timed runs of one prefill or one decode. `laps` has each run's seconds per token that it picked."""
-
-    tokens: int
-    laps: list[list[float]]
-    peak_rss_mb: float | None
-    profile: dict[str, float]
-
-    @property
-    def rates(self) -> list[float]:
-        return [self.tokens / sum(run) for run in self.laps]
-
-
-def _measure(batch: Batch, run: Callable[[int], list[float]], count: int, sweep: Sweep, tick: Tick) -> _Half:
-    def counted() -> list[float]:
-        laps = run(count)
-        tick()
-        return laps
-
-    reset_peak_rss()
-    for _ in range(sweep.warmups):
-        counted()
-    with batch.engine.profile() if sweep.profile else nullcontext(None) as seconds:
-        start = time.perf_counter()
-        laps = [counted() for _ in range(sweep.iterations)]
-        elapsed = time.perf_counter() - start
-    totals = {**seconds, "between ops": elapsed - sum(seconds.values())} if seconds else {}
-    return _Half(count * batch.size, laps, peak_rss_mb(), {kind: spent / len(laps) for kind, spent in totals.items()})
 
 
 def _media_tokens(model: Model, given: GivenMedia, sweep: Sweep) -> int:
@@ -109,30 +79,32 @@ def _media_tokens(model: Model, given: GivenMedia, sweep: Sweep) -> int:
 
 
 def text_rows(
-    engine: Engine, model: Model | None, given: GivenMedia, costs: Traffic, sweep: Sweep, tick: Tick
+    engine: BaseEngine, model: Model | None, given: GivenMedia, costs: Traffic, sweep: Sweep, tick: Tick
 ) -> Iterator[dict[str, Any]]:
     extra = _media_tokens(model, given, sweep) if model and given.items else 0
+
+    def new_batch(size: int, depth: int) -> closing[Batch]:
+        return closing(MediaBatch(model, given, size, depth) if model and extra else Batch(engine, size, depth))
+
     for depth, batch_size in itertools.product(sweep.depths, sweep.batch_sizes):
         with ExitStack() as stack:
-            batch = MediaBatch(model, given, batch_size, depth) if model and extra else Batch(engine, batch_size, depth)
-            stack.callback(batch.close)
-            prefills = {n: _measure(batch, batch.prefill, n, sweep, tick) for n in set(sweep.prompt_tokens) - {0}}
-            if model and extra:
-                prefills = {n: replace(half, tokens=(n + extra) * batch_size) for n, half in prefills.items()}
+            batch = stack.enter_context(new_batch(batch_size, depth))
+            prefills = {
+                n: repeat(engine, partial(batch.prefill, n), sweep, tick) for n in set(sweep.prompt_tokens) - {0}
+            }
+            if extra:
                 # A step costs the same whatever the cache holds, so random tokens stand in for the media's rows.
                 batch.close()
                 filled = min(depth + extra, engine.context_length - max(sweep.new_tokens))
-                batch = stack.enter_context(
-                    closing(MediaBatch(model, given, batch_size, filled * any(sweep.new_tokens)))
-                )
+                batch = stack.enter_context(new_batch(batch_size, filled * any(sweep.new_tokens)))
             decodes = {}
             for beams, new in itertools.product(sweep.beams, set(sweep.new_tokens) - {0}):
-                run = functools.partial(batch.search, model, beams) if model and beams > 1 else batch.decode
-                decodes[beams, new] = _measure(batch, run, new, sweep, tick)
+                run = partial(batch.search, model, beams) if model and beams > 1 else batch.decode
+                decodes[beams, new] = repeat(engine, partial(run, new), sweep, tick)
         for prompt, new, beams in itertools.product(sweep.prompt_tokens, sweep.new_tokens, sweep.beams):
-            halves = {"prefill": prefills.get(prompt), "decode": decodes.get((beams, new))}
-            measured = {name: half for name, half in halves.items() if half}
-            if not measured:
+            prefill, decode = prefills.get(prompt), decodes.get((beams, new))
+            phases = {name: runs for name, runs in (("prefill", prefill), ("decode", decode)) if runs}
+            if not phases:
                 continue
             # Beams share their prompt's pages, and most of the rest.
             step_bytes = costs.weight_bytes + batch_size * costs.cache_bytes(depth + extra, new)
@@ -142,36 +114,32 @@ def text_rows(
                 "depth": depth,
                 "prompt_tokens": prompt,
                 "new_tokens": new,
-                **_prefill_fields(halves["prefill"], costs.prompt_token_operations),
-                **(_media_fields(halves["prefill"], extra) if extra else {}),
-                **_decode_fields(halves["decode"], step_bytes / batch_size),
-                "peak_rss_mb": max((half.peak_rss_mb for half in measured.values() if half.peak_rss_mb), default=None),
-                **({"profile": {name: half.profile for name, half in measured.items()}} if sweep.profile else {}),
+                **_rate_fields(
+                    "prefill", prefill, (prompt + extra) * batch_size, "gops", costs.prompt_token_operations
+                ),
+                "first_token_ms": prefill and 1000 * statistics.median(map(sum, prefill.results)),
+                **(_media_fields(prefill, extra) if extra else {}),
+                **_rate_fields("decode", decode, new * batch_size, "gb_s", step_bytes / batch_size),
+                **latency_fields([lap for laps in decode.results for lap in laps] if decode else []),
+                "peak_rss_mb": max((runs.peak_rss_mb for runs in phases.values() if runs.peak_rss_mb), default=None),
+                **({"profile": {name: _profile(runs) for name, runs in phases.items()}} if sweep.profile else {}),
             }
 
 
-def _prefill_fields(half: _Half | None, operations_per_token: int) -> dict[str, float | None]:
-    names = ("prefill_tokens_s", "prefill_spread", "prefill_gops", "first_token_ms")
-    if half is None:
+def _rate_fields(phase: str, runs: _Laps | None, tokens: int, unit: str, per_token: float) -> dict[str, float | None]:
+    """The median of tokens per second, its spread, and the same rate in billions of operations or bytes."""
+    names = (f"{phase}_tokens_s", f"{phase}_spread", f"{phase}_{unit}")
+    if runs is None:
         return dict.fromkeys(names)
-    rate = statistics.median(half.rates)
-    first_token_ms = 1000 * statistics.median(sum(run) for run in half.laps)
-    return dict(zip(names, (rate, _spread(half.rates), rate * operations_per_token / 1e9, first_token_ms), strict=True))
+    rates = [tokens / sum(laps) for laps in runs.results]
+    rate = statistics.median(rates)
+    return dict(zip(names, (rate, (max(rates) - min(rates)) / rate, rate * per_token / 1e9), strict=True))
 
 
-def _media_fields(half: _Half | None, tokens: int) -> dict[str, float | None]:
-    encode_ms = 1000 * statistics.median(run[0] for run in half.laps) if half else None
+def _media_fields(runs: _Laps | None, tokens: int) -> dict[str, float | None]:
+    encode_ms = 1000 * statistics.median(laps[0] for laps in runs.results) if runs else None
     return {"media_tokens": tokens, "encode_ms": encode_ms, "prefill_gops": None}  # Operations leave the towers out.
 
 
-def _decode_fields(half: _Half | None, bytes_per_token: float) -> dict[str, float | None]:
-    names = ("decode_tokens_s", "decode_spread", "decode_gb_s", "p50_ms", "p90_ms", "p99_ms")
-    if half is None:
-        return dict.fromkeys(names)
-    rate = statistics.median(half.rates)
-    percentiles = (1000 * np.percentile(half.laps, [50, 90, 99])).tolist()
-    return dict(zip(names, (rate, _spread(half.rates), rate * bytes_per_token / 1e9, *percentiles), strict=True))
-
-
-def _spread(rates: Sequence[float]) -> float:
-    return (max(rates) - min(rates)) / statistics.median(rates)
+def _profile(runs: _Laps) -> dict[str, float]:
+    return {**runs.profile, "between ops": runs.seconds - sum(runs.profile.values())}

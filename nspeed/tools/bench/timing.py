@@ -12,7 +12,7 @@ import numpy as np
 
 from nspeed.formats.source import Floats
 from nspeed.runtime.cache.kv_cache import CachedSequence
-from nspeed.runtime.engine import Engine
+from nspeed.runtime.engine import BaseEngine
 from nspeed.runtime.model import Model
 from nspeed.runtime.multimodal.inputs import MultimodalInputs
 from nspeed.runtime.multimodal.options import ARGUMENTS, GivenMedia, check_options
@@ -30,14 +30,14 @@ class Batch:
     A run returns its seconds for each token that it picked, and leaves the sequences as it found them.
     """
 
-    def __init__(self, engine: Engine, size: int, depth: int, attachments: MultimodalInputs | None = None) -> None:
-        """With `attachments`, which are open, the tokens run as those after their prompt do."""
+    def __init__(self, engine: BaseEngine, size: int, depth: int, media_inputs: MultimodalInputs | None = None) -> None:
+        """With `media_inputs`, which are open, the tokens run as those after their prompt do."""
         self.engine, self.size, self._depth = engine, size, depth
-        self._look = attachments.look(sys.maxsize) if attachments else None
+        self._cross_attention = media_inputs.look(sys.maxsize) if media_inputs else None
         self._random = np.random.default_rng()
-        self._sequences = [(attachments or engine).new_sequence() for _ in range(size)]
+        self._sequences = [(media_inputs or engine).new_sequence() for _ in range(size)]
         for sequence in self._sequences if depth else ():
-            engine.extend(sequence, self._tokens(depth), logits=0, cross_attention=self._look)
+            engine.extend(sequence, self._tokens(depth), logits=0, cross_attention=self._cross_attention)
 
     def _tokens(self, count: int) -> list[int]:
         tokens: list[int] = self._random.integers(self.engine.vocab_size, size=count).tolist()
@@ -69,11 +69,11 @@ class Batch:
         with self._forks() as sequences:
             times = [time.perf_counter()]
             for _ in range(count):
-                feeds = [
-                    SequenceInput(sequence, [token], cross_attention=self._look)
+                inputs = [
+                    SequenceInput(sequence, [token], cross_attention=self._cross_attention)
                     for sequence, token in zip(sequences, tokens, strict=True)
                 ]
-                tokens = self.engine.step(feeds).argmax(axis=1).tolist()
+                tokens = self.engine.step(inputs).argmax(axis=1).tolist()
                 times.append(time.perf_counter())
         return _laps(times)
 
@@ -130,9 +130,9 @@ def joined_prompt(model: Model, given: GivenMedia, text: list[int]) -> Joined:
     check_options(given, media)
     tokens = {medium: settings.whole("token", 0) for medium, settings in media.items()}
     plain = min(set(range(len(tokens) + 1)) - set(tokens.values()))
-    marks = [tokens[medium] for medium in media if not media[medium].flag("leads") for _ in given.items[medium]]
+    placeholders = [tokens[medium] for medium in media if not media[medium].flag("leads") for _ in given.items[medium]]
     ids = [plain if token in tokens.values() else token for token in text]
-    return model.media.join([*marks, *ids], GivenMedia(given.items, given.options))
+    return model.media.join([*placeholders, *ids], GivenMedia(given.items, given.options))
 
 
 class MediaBatch(Batch):
@@ -140,14 +140,14 @@ class MediaBatch(Batch):
 
     def __init__(self, model: Model, given: GivenMedia, size: int, depth: int) -> None:
         self._model, self._given, self._held = model, given, ExitStack()
-        ids, attachments = joined_prompt(model, given, [0])
-        assert attachments is not None
-        self._media_tokens, self._has_variant = len(ids) - 1, attachments.decoder is not None
-        super().__init__(model.engine, size, depth, self._held.enter_context(attachments.opened()))
+        ids, media_inputs = joined_prompt(model, given, [0])
+        assert media_inputs is not None
+        self._media_tokens, self._has_own_decoder = len(ids) - 1, media_inputs.decoder is not None
+        super().__init__(model.engine, size, depth, self._held.enter_context(media_inputs.opened()))
 
     def _prompts(self) -> dict[str, Any]:
         """Only a prompt with the media gets their decoder."""
-        if not self._has_variant:
+        if not self._has_own_decoder:
             return super()._prompts()
         texts = [self._tokens(max(self._depth - self._media_tokens, 1)) for _ in range(self.size)]
         media = {ARGUMENTS[medium]: [list(items)] * self.size for medium, items in self._given.items.items()}
@@ -161,9 +161,9 @@ class MediaBatch(Batch):
             started = time.perf_counter()
             for sequence, text in zip(sequences, texts, strict=True):
                 before = time.perf_counter()
-                ids, attachments = joined_prompt(self._model, self._given, text)
-                assert attachments is not None
-                with attachments.opened() as opened:
+                ids, media_inputs = joined_prompt(self._model, self._given, text)
+                assert media_inputs is not None
+                with media_inputs.opened() as opened:
                     rows, stop = opened.embeddings(ids, 0), 0
                     encoding += time.perf_counter() - before
                     while (start := stop) < len(ids):

@@ -51,13 +51,13 @@ def test_any_mix_of_steps_forks_and_cuts_gives_the_same_logits(model, fresh):
         sequences[other].release()
         sequences[other] = fork
         counts = [int(random.choice([1, 2, 8, 40])) for _ in sequences]
-        feeds = [
+        inputs = [
             SequenceInput(sequence, ids, int(random.integers(len(ids) + 1)))
             for sequence, count in zip(sequences, counts, strict=True)
             if (ids := TEXT[sequence.length : sequence.length + count])
         ]
-        found = engine.step(feeds)
-        rows = [expected[feed.sequence.length - feed.logits : feed.sequence.length] for feed in feeds]
+        found = engine.step(inputs)
+        rows = [expected[one.sequence.length - one.logits : one.sequence.length] for one in inputs]
         np.testing.assert_array_equal(found, np.concatenate(rows))
     for sequence in sequences:
         sequence.release()

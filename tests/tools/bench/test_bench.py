@@ -24,12 +24,12 @@ def model(tmp_path_factory):
 
 @pytest.fixture
 def steps(monkeypatch):
-    """Each step as its feeds' (tokens already cached, new tokens), and the tokens that its logits favour."""
+    """Each step as its inputs' (tokens already cached, new tokens), and the tokens that its logits favour."""
     seen, real_step = [], Engine.step
 
-    def step(engine, feeds, *out, **hidden):
-        fed = [(feed.sequence.length, list(feed.token_ids)) for feed in feeds]
-        logits = real_step(engine, feeds, *out, **hidden)
+    def step(engine, inputs, *out, **hidden):
+        fed = [(one.sequence.length, list(one.token_ids)) for one in inputs]
+        logits = real_step(engine, inputs, *out, **hidden)
         seen.append(SimpleNamespace(fed=fed, best=logits.argmax(axis=1).tolist()))
         return logits
 
