@@ -1,4 +1,4 @@
-"""Matches a checkpoint's tensors with a layout: each must be there, have its shape, and be used."""
+"""Matches a checkpoint's tensors with a tensor map: each must be there, have its shape, and be used."""
 
 import logging
 import re
@@ -28,7 +28,7 @@ class _Unclaimed:
 
     def __init__(
         self,
-        layout: TensorMap,
+        tensor_map: TensorMap,
         stored: Mapping[str, CheckpointTensor],
         why_missing: Callable[[Sequence[str]], str | None],
     ) -> None:
@@ -36,10 +36,10 @@ class _Unclaimed:
         self.tensors = {
             name: tensor
             for name, tensor in stored.items()
-            if not name.endswith(layout.buffers) and not name.startswith(layout.left_out)
+            if not name.endswith(tensor_map.buffers) and not name.startswith(tensor_map.left_out)
         }
         self._all = dict(self.tensors)
-        self._prefixes = _prefixes(layout)
+        self._prefixes = _prefixes(tensor_map)
 
     def find(self, *names: str) -> str | None:
         spellings = (prefix + name for name in names for prefix in self._prefixes)
@@ -87,23 +87,25 @@ class _Unclaimed:
         return arranged if isinstance(arranged, CheckpointTensor | Rearranged) else values_from(arranged, tensor)
 
 
-def _prefixes(layout: TensorMap) -> tuple[str, ...]:
-    return layout.base_prefix, *layout.other_prefixes, ""
+def _prefixes(tensor_map: TensorMap) -> tuple[str, ...]:
+    return tensor_map.base_prefix, *tensor_map.other_prefixes, ""
 
 
-def as_own_model(layout: TensorMap, stored: Mapping[str, CheckpointTensor]) -> dict[str, CheckpointTensor]:
+def as_own_model(tensor_map: TensorMap, stored: Mapping[str, CheckpointTensor]) -> dict[str, CheckpointTensor]:
     """The tensors without the name of the attribute in which a training module held the model."""
-    sources = (source for source in layout.tensors.values() if isinstance(source, Source))
-    return without_outer_prefix(stored, {prefix + source.name for source in sources for prefix in _prefixes(layout)})
+    sources = (source for source in tensor_map.tensors.values() if isinstance(source, Source))
+    return without_outer_prefix(
+        stored, {prefix + source.name for source in sources for prefix in _prefixes(tensor_map)}
+    )
 
 
 def _equal(first: Tensor, second: Tensor) -> bool:
     return all(np.array_equal(first.rows(*block), second.rows(*block)) for block in first.blocks())
 
 
-def _without_copies(layout: TensorMap, source: Source, unclaimed: _Unclaimed) -> Source:
+def _without_copies(tensor_map: TensorMap, source: Source, unclaimed: _Unclaimed) -> Source:
     """The embedding under the first of its names that the checkpoint has. Under the others it must be the same."""
-    names = (source.name, *layout.embedding_copies)
+    names = (source.name, *tensor_map.embedding_copies)
     first, *others = [replace(source, name=name) for name in names if unclaimed.find(name)] or [source]
     for other in others:
         if not _equal(unclaimed.take(first), unclaimed.take(other)):
@@ -113,23 +115,23 @@ def _without_copies(layout: TensorMap, source: Source, unclaimed: _Unclaimed) ->
     return first
 
 
-def _take_vocabulary(layout: TensorMap, source: Source, unclaimed: _Unclaimed) -> dict[str, Tensor]:
+def _take_vocabulary(tensor_map: TensorMap, source: Source, unclaimed: _Unclaimed) -> dict[str, Tensor]:
     """Tie as transformers does: either of a tied pair stands for both, and two that differ are not tied."""
-    head_name = unclaimed.find(*layout.head_names)
+    head_name = unclaimed.find(*tensor_map.head_names)
     if head_name is None:
         embedding = unclaimed.take(source)
-        if not layout.tied:
+        if not tensor_map.tied:
             raise CheckpointError(
-                unclaimed.missing(layout.head_names[0])
-                or f"The checkpoint lacks the output head {layout.head_names[0]}. If the model uses its embedding as "
-                'the head, set "tie_word_embeddings": true in its config.'
+                unclaimed.missing(tensor_map.head_names[0])
+                or f"The checkpoint lacks the output head {tensor_map.head_names[0]}. If the model uses its embedding "
+                'as the head, set "tie_word_embeddings": true in its config.'
             )
         return {_EMBEDDING: embedding}
     head = unclaimed.take(replace(source, name=head_name))
-    if layout.tied and unclaimed.find(source.name) is None:
+    if tensor_map.tied and unclaimed.find(source.name) is None:
         return {_EMBEDDING: head}
     embedding = unclaimed.take(source)
-    if layout.tied:
+    if tensor_map.tied:
         if _equal(embedding, head):
             return {_EMBEDDING: embedding}
         logger.warning("The config ties %s to the embedding, but their values differ, so both are kept.", head_name)
@@ -158,13 +160,13 @@ def _refuse_unused(unused: Mapping[str, CheckpointTensor]) -> NoReturn:
 
 
 def bind(
-    layout: TensorMap,
+    tensor_map: TensorMap,
     stored: Mapping[str, CheckpointTensor],
     why_missing: Callable[[Sequence[str]], str | None] = lambda spellings: None,
 ) -> dict[str, Tensor]:
-    unclaimed = _Unclaimed(layout, stored, why_missing)
+    unclaimed = _Unclaimed(tensor_map, stored, why_missing)
     tensors: dict[str, Tensor] = {}
-    for name, declared in layout.tensors.items():
+    for name, declared in tensor_map.tensors.items():
         source = unclaimed.choose(declared) if isinstance(declared, AnyOf) else declared
         if isinstance(source, Tensor):
             tensors[name] = source
@@ -174,8 +176,8 @@ def bind(
             tensors[name] = _computed(source, unclaimed)
         elif isinstance(source, Join):
             tensors[name] = joined([unclaimed.take(part) for part in source.parts])
-        elif name == _EMBEDDING and _HEAD not in layout.tensors:
-            tensors |= _take_vocabulary(layout, _without_copies(layout, source, unclaimed), unclaimed)
+        elif name == _EMBEDDING and _HEAD not in tensor_map.tensors:
+            tensors |= _take_vocabulary(tensor_map, _without_copies(tensor_map, source, unclaimed), unclaimed)
         else:
             tensors[name] = unclaimed.take(source)
     if unused := {name: tensor for name, tensor in unclaimed.tensors.items() if not tensor.spare}:

@@ -6,7 +6,7 @@ transformers' config classes are not used: importing one loads torch, which take
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from os import PathLike
 from pathlib import Path
@@ -14,9 +14,11 @@ from typing import Any, NoReturn
 
 from nspeed.convert.readers.files import read_json
 from nspeed.errors import CheckpointError
+from nspeed.utils.typed_values import INTEGER, NUMBER, TEXT, T, TypedValues, ValueType
 
 CONFIG_NAME = "config.json"
 
+_OBJECT: ValueType[dict[str, Any]] = ValueType("an object", lambda value: isinstance(value, dict), dict)
 _ACTIVATIONS = {
     "gelu": "gelu",
     "gelu_python": "gelu",
@@ -33,18 +35,9 @@ _ACTIVATIONS = {
 }
 
 
-def _is_number(value: Any) -> bool:
-    """Whether `value` is not negative and fits the float32 that GGUF keeps it in."""
-    return type(value) in (int, float) and 0 <= value < 1e38
-
-
-def _is_positive(value: Any) -> bool:
-    return _is_number(value) and value > 1e-38
-
-
 @dataclass(frozen=True)
-class Config:
-    """A getter gives its default for a key that is absent or null. Without a default, the key is required.
+class Config(TypedValues):
+    """A key that is null counts as absent, so a getter gives its default for it.
 
     With `null_is_off`, a flag that is null is false instead, as it is to a model's code, which tests it with `if`.
     """
@@ -55,47 +48,37 @@ class Config:
     origins: Mapping[str, str] = field(default_factory=dict)  # Where a key stands that came from another section.
     null_is_off: bool = False
 
+    # The bounds are those of the int32 and the float32 that GGUF keeps a value in.
+    _NUMBER = NUMBER.where(lambda value: 0 <= value < 1e38, "a number that is not negative")
+    _POSITIVE = _NUMBER.where(lambda value: value > 1e-38, "a positive number")
+    _COUNT = ValueType("a positive whole number", lambda value: value == int(value) < 2**31, int, wider=_POSITIVE)
+    _TOKEN_ID = INTEGER.where(lambda value: 0 <= value < 2**31, "a token's id")
+    _FLAG = ValueType("true or false", lambda value: value in (True, False), bool)
+    _TEXT = replace(TEXT, expected="a string")
+
     def has(self, key: str) -> bool:
         return self.values.get(key) is not None
 
-    def count(self, key: str, default: int | None = None) -> int:
-        def is_count(value: Any) -> bool:
-            return _is_positive(value) and value == int(value) < 2**31
+    def get(self, key: str, value_type: ValueType[T], default: T | None = None) -> T:
+        if not self.has(key) and default is not None:
+            return value_type.convert(default)
+        if key not in self.values:
+            raise CheckpointError(f"{self.origin} lacks {key}. Give a complete config with --config-file.")
+        if not value_type.accepts(self.values[key]):
+            self.refuse(key, f"it must be {value_type.expected}")
+        return value_type.convert(self.values[key])
 
-        return int(self._get(key, default, is_count, "a positive whole number"))
-
-    def token_id(self, key: str, default: int | None = None) -> int:
-        return int(self._get(key, default, lambda value: type(value) is int and 0 <= value < 2**31, "a token's id"))
-
-    def number(self, key: str, default: float | None = None) -> float:
-        return float(self._get(key, default, _is_number, "a number that is not negative"))
-
-    def positive(self, key: str, default: float | None = None) -> float:
-        return float(self._get(key, default, _is_positive, "a positive number"))
+    def flag(self, key: str, default: bool = False) -> bool:
+        return not self._is_off(key) and super().flag(key, default)
 
     def positives(self, key: str, length: int) -> list[float]:
-        def is_list(value: Any) -> bool:
-            return isinstance(value, list) and len(value) == length and all(map(_is_positive, value))
-
-        return list(self._get(key, None, is_list, f"a list of {length} positive numbers"))
-
-    def flag(self, key: str, default: bool) -> bool:
-        if self._is_off(key):
-            return False
-        return bool(self._get(key, default, lambda value: value in (True, False), "true or false"))
-
-    def text(self, key: str, default: str | None = None) -> str:
-        return str(self._get(key, default, lambda value: isinstance(value, str), "a string"))
+        return self.get(key, self._POSITIVE.list_of(length, "positive numbers"))
 
     def choices(self, key: str, length: int, known: tuple[str, ...]) -> list[str]:
-        def is_list(value: Any) -> bool:
-            return isinstance(value, list) and len(value) == length and all(item in known for item in value)
-
-        return list(self._get(key, None, is_list, f"a list of {length} names from {', '.join(known)}"))
+        return self.get(key, TEXT.where(lambda name: name in known).list_of(length, f"names from {', '.join(known)}"))
 
     def section(self, key: str) -> Config:
-        values = self._get(key, {}, lambda value: isinstance(value, dict), "an object")
-        return Config(values, f"{key} in {self.origin}", null_is_off=self.null_is_off)
+        return Config(self.get(key, _OBJECT, {}), f"{key} in {self.origin}", null_is_off=self.null_is_off)
 
     def activation(self, key: str, default: str) -> str:
         """The graph's name for one of transformers' activation functions."""
@@ -155,17 +138,6 @@ class Config:
             f"{self._setting(key)}, but {reason}. "
             "If the setting is a mistake, give a corrected config with --config-file."
         )
-
-    def _get(self, key: str, default: object, is_valid: Callable[[Any], bool], expected: str) -> Any:
-        if not self.has(key):
-            if default is None and key in self.values:
-                self.refuse(key, f"it must be {expected}")
-            if default is None:
-                raise CheckpointError(f"{self.origin} lacks {key}. Give a complete config with --config-file.")
-            return default
-        if not is_valid(self.values[key]):
-            self.refuse(key, f"it must be {expected}")
-        return self.values[key]
 
     def _is_off(self, key: str) -> bool:
         return self.null_is_off and key in self.values and not self.has(key)

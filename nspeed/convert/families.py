@@ -4,44 +4,26 @@ import functools
 import importlib
 import pkgutil
 from dataclasses import replace
-from typing import Any, Protocol, cast
+from types import ModuleType
 
 from nspeed import ir
-from nspeed.convert import models
 from nspeed.convert.config import Config
-from nspeed.convert.hparams import HParams, Weights
+from nspeed.convert.hparams import TOWERS_KEY, HParams, Weights
 from nspeed.convert.layers import rope
 from nspeed.convert.quantized.methods import quantization_method
 from nspeed.convert.tensor_map import TensorMap
 from nspeed.errors import CheckpointError, ModelFileError
 from nspeed.formats.source import ModelSource
 
-TOWERS_KEY = "nspeed.towers"  # The model type whose module builds the towers.
-
-
-class Family(Protocol):
-    """What a module in `models` holds.
-
-    It may also have `ALIASES`, the other model types that its mapping reads. Where several modules share an
-    architecture, one has `build`. Another may have its own if `claims(shape)` tells which files need it.
-    A family that takes images or sounds has `build_towers`, which is like `build` and ends each entry with `g.tower`.
-    Its `build_variants(decoder, shape, weights)` may give the entries that run such prompts in the decoder's place.
-    """
-
-    ARCHITECTURE: str  # llama.cpp's name for it.
-
-    def mapping(self, config: Config) -> TensorMap:
-        """State the GGUF keys, and where in the checkpoint each GGUF tensor comes from."""
-
-    def build(self, g: ir.Builder, shape: HParams, weights: Weights) -> ir.Value:
-        """Write the forward pass from GGUF keys and tensor names alone, and return the logits."""
+_PACKAGE = "nspeed.convert.models"  # Its docstring says what a family's module holds.
 
 
 @functools.cache
-def _families() -> dict[str, Family]:
-    found: dict[str, Family] = {}
-    for module in pkgutil.iter_modules(models.__path__):
-        family = cast(Family, importlib.import_module(f"{models.__name__}.{module.name}"))
+def _families() -> dict[str, ModuleType]:
+    """By model type. They are loaded as plug-ins, so there is no list to add a family to."""
+    found: dict[str, ModuleType] = {}
+    for module in pkgutil.iter_modules(importlib.import_module(_PACKAGE).__path__):
+        family = importlib.import_module(f"{_PACKAGE}.{module.name}")
         found |= dict.fromkeys((module.name, *getattr(family, "ALIASES", ())), family)
     return found
 
@@ -51,15 +33,8 @@ def model_types() -> list[str]:
     return sorted(_families(), key=str.lower)
 
 
-def _builder(shape: HParams) -> Family:
-    builders = [one for one in _families().values() if shape.architecture == one.ARCHITECTURE and hasattr(one, "build")]
-    special = [one for one in builders if hasattr(one, "claims") and one.claims(shape)]
-    usual = [one for one in builders if not hasattr(one, "claims")]
-    if not special + usual:
-        raise ModelFileError(
-            f"The architecture {shape.architecture!r} is not supported. `ns-convert --list` shows the models that are."
-        )
-    return (special + usual)[0]
+def has_text_only_causal_class(model_type: str) -> bool:
+    return getattr(_families().get(model_type), "TEXT_ONLY_CAUSAL_CLASS", False)
 
 
 def layout_for(config: Config) -> TensorMap:
@@ -73,23 +48,57 @@ def layout_for(config: Config) -> TensorMap:
     # transformers heeds these in every family.
     config.require("is_causal", True)
     config.require("per_layer_config", {})
-    return _families()[model_type].mapping(config)
+    tensor_map: TensorMap = _families()[model_type].mapping(config)
+    return tensor_map
 
 
-def build_graph(source: ModelSource) -> ir.Graph:
-    """Make and check the graph of a model from its GGUF metadata and tensors, whichever tool wrote them."""
-    shape, weights = HParams(source.metadata), Weights(source.tensors)
-    family = _builder(shape)
-    if not shape.flag("attention.causal", True):
+def text_model_map(text: Config, module: str) -> TensorMap:
+    """The tensor map of a decoder of any family, which a multimodal checkpoint holds under the name `module`."""
+    text = text.with_defaults(model_type="llama")
+    tensor_map = layout_for(text)
+    is_decoder = "token_embd.weight" in tensor_map.tensors and not tensor_map.embedding_copies
+    if not is_decoder or TOWERS_KEY in tensor_map.metadata:
+        text.refuse("model_type", "the text model must be a plain decoder")
+    inner = (f"{module}.", f"{module}.model.", f"model.{module}.", f"model.{module}.{tensor_map.base_prefix}")
+    tensor_map.other_prefixes = (*inner, "model.")
+    tensor_map.base_prefix = f"{module}.{tensor_map.base_prefix}"
+    return tensor_map
+
+
+def _decoder_family(hparams: HParams) -> ModuleType:
+    name = hparams.architecture
+    builders = [one for one in _families().values() if hasattr(one, "build") and name == one.ARCHITECTURE]
+    special = [one for one in builders if hasattr(one, "claims") and one.claims(hparams)]
+    usual = [one for one in builders if not hasattr(one, "claims")]
+    if not special + usual:
+        raise ModelFileError(
+            f"The architecture {name!r} is not supported. `ns-convert --list` shows the models that are."
+        )
+    return (special + usual)[0]
+
+
+def _tower_family(name: str) -> ModuleType:
+    for family in _families().values():
+        if getattr(family, "TOWERS", None) == name:
+            return family
+    raise ModelFileError(f"The towers of {name!r} are not supported. Upgrade nspeed.")
+
+
+def build_graph(source: ModelSource, hparams: HParams | None = None) -> ir.Graph:
+    """Make and check the graph of a model from its GGUF metadata and tensors, whichever tool wrote them.
+
+    A caller that wants to know which keys were read passes the source's `hparams`.
+    """
+    hparams, weights = hparams or HParams(source.metadata), Weights(source.tensors)
+    family = _decoder_family(hparams)
+    if not hparams.flag("attention.causal", True):
         raise ModelFileError("The model's attention is not causal, so it cannot generate text.")
-    g, owner = ir.Builder(), None
-    if shape.has(TOWERS_KEY):
-        if not hasattr(owner := _families().get(shape.text(TOWERS_KEY, "")), "build_towers"):
-            raise ModelFileError(f"The towers of {shape.text(TOWERS_KEY, '')!r} are not supported. Upgrade nspeed.")
-        cast(Any, owner).build_towers(g, shape, weights)
-    graph = g.decoder(family.build(g, shape, weights), rope.context_length(shape))
-    if hasattr(owner, "build_variants"):
-        variants = cast(Any, owner).build_variants(graph.entries[ir.DECODER], shape, weights)
+    g = ir.Builder()
+    if towers := _tower_family(hparams.text(TOWERS_KEY)) if hparams.has(TOWERS_KEY) else None:
+        towers.build_towers(g, hparams, weights)
+    graph = g.decoder(family.build(g, hparams, weights), rope.context_length(hparams))
+    if towers and hasattr(towers, "build_variants"):
+        variants = towers.build_variants(graph.entries[ir.DECODER], hparams, weights)
         graph = ir.Graph({**graph.entries, **variants}, graph.context_length)
     used = set(weights.folded)
     ir.check_graph(graph, {name: tensor.shape for name, tensor in source.tensors.items()})
@@ -97,7 +106,7 @@ def build_graph(source: ModelSource) -> ir.Graph:
         used.update(name for node in entry.nodes for name in node.weights.values())
     if unused := sorted(source.tensors.keys() - used):
         raise ModelFileError(
-            f"The model has the tensor {unused[0]}, which nspeed's {shape.architecture} architecture does not use. "
+            f"The model has the tensor {unused[0]}, which nspeed's {hparams.architecture} architecture does not use. "
             "This variant is not supported."
         )
     return graph

@@ -1,7 +1,5 @@
 """Makes the graph of a GGUF file that another tool wrote, and refuses one whose arithmetic would come out wrong."""
 
-from collections.abc import Iterator, Mapping
-
 import numpy as np
 
 from nspeed import ir
@@ -9,7 +7,7 @@ from nspeed.convert.families import build_graph
 from nspeed.convert.hparams import ARCHITECTURE_KEY, HParams
 from nspeed.errors import Error, ModelFileError
 from nspeed.formats.gguf.metadata import get_str
-from nspeed.formats.source import Metadata, MetadataValue, ModelSource
+from nspeed.formats.source import MetadataValue, ModelSource
 
 _NOT_MODELS = {
     "adapter": "is an adapter (LoRA), not a whole model. Merge it into its base model, and use the result.",
@@ -17,19 +15,14 @@ _NOT_MODELS = {
     "mmproj": "is the image or audio projector of a model. Name the language model's file.",
 }
 
-# A build may pass over these: they repeat what the tensors' shapes say, or tune a part that it does not have.
+# Any build may pass over these: they repeat what the tensors' shapes say, or tune a part that it does not have.
+# A key that only one family has is named in its file, with `hparams.skip`.
 _HARMLESS = {
     "vocab_size",
     "feed_forward_length",
-    "ssm.conv_kernel",
     "expert_feed_forward_length",
     "expert_shared_feed_forward_length",
-    "expert_shared_count",
-    "leading_dense_block_count",
-    "attention.q_lora_rank",
-    "attention.value_length_mla",
     "tensor_data_layout",
-    "use_parallel_residual",
     "attention.layer_norm_epsilon",
     "attention.layer_norm_rms_epsilon",
     "rope.scale_linear",
@@ -59,33 +52,12 @@ _SWITCHES = {
 _ROTATION_PREFIX = "prism.hadamard."
 
 
-class _Watched(Mapping[str, MetadataValue]):
-    """Notes which keys a build reads, so that no list of the handled ones has to be kept."""
-
-    def __init__(self, metadata: Metadata) -> None:
-        self._metadata = metadata
-        self.read: set[str] = set()
-
-    def __getitem__(self, key: str) -> MetadataValue:
-        self.read.add(key)
-        return self._metadata[key]
-
-    def __contains__(self, key: object) -> bool:
-        return key in self._metadata
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._metadata)
-
-    def __len__(self) -> int:
-        return len(self._metadata)
-
-
 def foreign_graph(source: ModelSource, file_name: str) -> ir.Graph:
     _check_is_model(source, file_name)
-    metadata = _Watched(source.metadata)
+    hparams = HParams(source.metadata)
     try:
         with np.errstate(all="ignore"):  # The graph's check refuses what is not finite.
-            graph = build_graph(ModelSource(metadata, source.tensors))
+            graph = build_graph(source, hparams)
     except Error:
         raise
     except (ArithmeticError, LookupError, ValueError) as error:  # A build computes with whatever the file says.
@@ -93,12 +65,12 @@ def foreign_graph(source: ModelSource, file_name: str) -> ir.Graph:
             f"{file_name} is damaged: its settings and the shapes of its tensors make no model ({error}). "
             "Download it again."
         ) from error
-    shape = HParams(source.metadata)
-    for key in (key for key in source.metadata if key not in metadata.read):
-        name = key.removeprefix(f"{shape.architecture}.")
-        if key.startswith(_ROTATION_PREFIX) or (name != key and _matters(name, source.metadata[key], shape, graph)):
+    # The build notes the keys that it reads, so no list of the handled ones has to be kept.
+    for key in [key for key in source.metadata if key not in hparams.read]:
+        name = key.removeprefix(f"{hparams.architecture}.")
+        if key.startswith(_ROTATION_PREFIX) or (name != key and _matters(name, source.metadata[key], hparams, graph)):
             raise ModelFileError(
-                f"{file_name} sets {key}, which nspeed's {shape.architecture} architecture does not follow, "
+                f"{file_name} sets {key}, which nspeed's {hparams.architecture} architecture does not follow, "
                 "so its output could be wrong. This variant is not supported."
             )
     return graph
@@ -115,7 +87,7 @@ def _check_is_model(source: ModelSource, file_name: str) -> None:
         raise ModelFileError(f"{file_name} names no architecture, so it is not a language model.")
 
 
-def _matters(name: str, value: MetadataValue, shape: HParams, graph: ir.Graph) -> bool:
+def _matters(name: str, value: MetadataValue, hparams: HParams, graph: ir.Graph) -> bool:
     if name in _HARMLESS or name in _IGNORED:
         return False
     if not isinstance(value, np.number):
@@ -123,7 +95,7 @@ def _matters(name: str, value: MetadataValue, shape: HParams, graph: ir.Graph) -
     if name == "attention.sliding_window":
         return 0 < float(value) < graph.context_length
     if name == "attention.value_length":
-        return bool(value != shape.number("attention.kv_lora_rank", shape.head_dim))
+        return bool(value != hparams.number("attention.kv_lora_rank", hparams.head_dim))
     if name == "expert_count":
-        return bool(value != 0) and all(node.op != "experts" for node in graph.entries[ir.DECODER].nodes)
+        return bool(value != 0) and not ir.find(graph.entries[ir.DECODER].nodes, "experts")
     return name not in _SWITCHES or bool(value != 0)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from itertools import takewhile
@@ -12,10 +11,12 @@ import numpy as np
 
 from nspeed import limits
 from nspeed.errors import ModelFileError
-from nspeed.formats.gguf.metadata import get_bool, get_float, get_int, get_str
+from nspeed.formats.gguf.metadata import get_str, get_value
 from nspeed.formats.source import Floats, Metadata, Tensor
+from nspeed.utils.typed_values import T, TypedValues, ValueType
 
 ARCHITECTURE_KEY = "general.architecture"
+TOWERS_KEY = "nspeed.towers"  # The `TOWERS` of the family that builds the model's image and audio encoders.
 # By the end of a key's name.
 _LIMITS = {
     "block_count": limits.MAX_BLOCKS,
@@ -31,55 +32,54 @@ def full_key(architecture: str, key: str) -> str:
     return key if key.startswith("nspeed.") else f"{architecture}.{key}"
 
 
-def _word(metadata: Metadata, key: str) -> str:
+def _checked_name(key: str, value: str) -> str:
     """Such a text ends up in messages, so it must be short and printable."""
-    value = get_str(metadata, key)
     if len(value) > limits.MAX_WORD_LENGTH or not value.isprintable():
         raise ModelFileError(f"The model's {key} is {value!r:.80}, which is not valid as a name.")
     return value
 
 
-class HParams:
-    """The keys, named without their architecture. An absent key has the value that llama.cpp gives it."""
+class HParams(TypedValues):
+    """A model's GGUF keys, named without their architecture. An absent key has the value that llama.cpp gives it.
+
+    `read` gathers the full names of the keys that a build has taken into account.
+    """
 
     def __init__(self, metadata: Metadata) -> None:
         self._metadata = metadata
-        self.architecture = _word(metadata, ARCHITECTURE_KEY)
+        self.read: set[str] = set()
+        self.architecture = _checked_name(ARCHITECTURE_KEY, get_str(metadata, ARCHITECTURE_KEY))
 
     def has(self, key: str) -> bool:
         return self._key(key) in self._metadata
 
+    def skip(self, *keys: str) -> None:
+        """Let the model have keys that only repeat what its tensors show."""
+        self.read.update(map(self._key, keys))
+
+    def get(self, key: str, value_type: ValueType[T], default: T | None = None) -> T:
+        stored_type = value_type
+        while stored_type.wider:
+            stored_type = stored_type.wider
+        name = self._key(key)
+        value = get_value(self._stored(key), name, stored_type) if default is None or self.has(key) else default
+        if unmet := value_type.unmet(value):
+            raise ModelFileError(f"The model's {name} is {value:g}, and it must be {unmet.expected}.")
+        return value
+
     def count(self, key: str, default: int | None = None) -> int:
-        value = self._whole_number(key) if default is None or self.has(key) else default
-        if value <= 0:
-            raise ModelFileError(f"The model's {self._key(key)} is {value}, and it must be positive.")
+        value = super().count(key, default)
         for ending, limit in _LIMITS.items():
             if key.endswith(ending) and value > limit:
                 raise ModelFileError(f"The model's {self._key(key)} is {value}, and the limit is {limit}.")
         return value
 
-    def token_id(self, key: str, default: int | None = None) -> int:
-        return get_int(self._metadata, self._key(key)) if default is None or self.has(key) else default
-
-    def number(self, key: str, default: float | None = None) -> float:
-        value = get_float(self._metadata, self._key(key)) if default is None or self.has(key) else default
-        if not math.isfinite(value):
-            raise ModelFileError(f"The model's {self._key(key)} is {value}, and it must be finite.")
-        return value
-
-    def positive(self, key: str, default: float) -> float:
-        if (value := self.number(key, default)) <= 0:
-            raise ModelFileError(f"The model's {self._key(key)} is {value:g}, and it must be positive.")
-        return value
-
-    def flag(self, key: str, default: bool) -> bool:
-        return get_bool(self._metadata, self._key(key), default)
-
-    def text(self, key: str, default: str) -> str:
-        return _word(self._metadata, self._key(key)) if self.has(key) else default
+    def text(self, key: str, default: str | None = None) -> str:
+        return _checked_name(self._key(key), super().text(key, default))
 
     def block_flags(self, key: str) -> list[bool] | None:
         """None unless the key is a list."""
+        self.read.add(self._key(key))
         value = self._metadata.get(self._key(key))
         if not isinstance(value, np.ndarray):
             return None
@@ -107,14 +107,14 @@ class HParams:
     def head_dim(self) -> int:
         return self.count("attention.key_length", self.width // self.heads)
 
-    def _whole_number(self, key: str) -> int:
+    def _stored(self, key: str) -> Metadata:
         """llama.cpp takes some counts as a list with one for each block, which will do if they are all the same."""
-        name = self._key(key)
+        self.read.add(name := self._key(key))
         if key in _PER_BLOCK and isinstance(listed := self._metadata.get(name), np.ndarray):
             distinct = np.unique(listed)
             if listed.shape == (self.block_count,) and len(distinct) == 1:
-                return get_int({name: distinct[0]}, name)
-        return get_int(self._metadata, name)
+                return {name: distinct[0]}
+        return self._metadata
 
     def _key(self, key: str) -> str:
         return full_key(self.architecture, key)

@@ -18,15 +18,15 @@ HALF_COLORS = {"image_mean": 0.5, "image_std": 0.5}
 _BICUBIC = 3
 
 
-def media_metadata(layout: TensorMap, folder: Path) -> Metadata:
+def media_metadata(tensor_map: TensorMap, folder: Path) -> Metadata:
     """These go after the tokenizer's keys: the processor's chat template is the one that knows of images."""
-    if layout.media is None:
+    if tensor_map.media is None:
         return {}
     processor = read_settings(folder / "processor_config.json")
     # transformers 5 keeps the parts' settings in the processor's file, and transformers 4 beside it.
     if older := read_settings(folder / "preprocessor_config.json"):
         processor = {"image_processor": older, "feature_extractor": older, **processor}
-    media = layout.media(Config(processor, f"the processor's config in {folder}"))
+    media = tensor_map.media(Config(processor, f"the processor's config in {folder}"))
     templates = template_keys(processor_templates(folder))
     return {MEDIA_KEY: json.dumps(media), keys.CHAT_ADDS_SPECIAL_TOKENS: True, **templates}
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -60,13 +60,28 @@ class Computed:
     combine: Callable[..., Floats]
 
 
+_Declared: TypeAlias = Source | Stack | AnyOf | Join | Computed | Tensor
+
+
 @dataclass
 class Layers:
-    """Declares layers by GGUF name and checkpoint name, each under a prefix and without ".weight" or ".bias"."""
+    """Declares tensors by GGUF name and checkpoint name, each under a prefix, such as that of one block.
 
-    tensors: dict[str, Source | Stack | AnyOf | Join | Computed | Tensor] = field(default_factory=dict)
+    `linear`, `norm` and `layer` add ".weight" and ".bias" to the names. `layers[name] = ...` declares any other tensor.
+    """
+
+    tensors: dict[str, _Declared] = field(default_factory=dict)
     gguf_prefix: str = ""
     source_prefix: str = ""
+
+    def __setitem__(self, name: str, declared: _Declared) -> None:
+        self.tensors[self.gguf_prefix + name] = declared
+
+    def source(self, name: str, shape: tuple[int, ...], arrange: Arrangement = as_stored) -> Source:
+        return Source(self.source_prefix + name, shape, arrange)
+
+    def stack(self, sources: Iterable[str], shape: tuple[int, ...]) -> Stack:
+        return Stack(tuple(self.source(f"{source}.weight", shape) for source in sources))
 
     def linear(
         self, name: str, source: str, inputs: int, outputs: int, *, bias: bool, arrange: Arrangement = as_stored
@@ -76,10 +91,6 @@ class Layers:
     def norm(self, name: str, source: str, width: int, *, bias: bool) -> None:
         self.layer(name, source, (width,), width if bias else None)
 
-    def stack(self, name: str, sources: Iterable[str], shape: tuple[int, ...]) -> None:
-        parts = tuple(Source(f"{self.source_prefix}{source}.weight", shape) for source in sources)
-        self.tensors[f"{self.gguf_prefix}{name}.weight"] = Stack(parts)
-
     def layer(
         self,
         name: str,
@@ -88,14 +99,13 @@ class Layers:
         bias_length: int | None = None,
         arrange: Arrangement = as_stored,
     ) -> None:
-        name, source = self.gguf_prefix + name, self.source_prefix + source
-        self.tensors[f"{name}.weight"] = Source(f"{source}.weight", shape, arrange)
+        self[f"{name}.weight"] = self.source(f"{source}.weight", shape, arrange)
         if bias_length is not None:
-            self.tensors[f"{name}.bias"] = Source(f"{source}.bias", (bias_length,), arrange)
+            self[f"{name}.bias"] = self.source(f"{source}.bias", (bias_length,), arrange)
 
 
 class TensorMap(Layers):
-    """A whole model, made from its config alone.
+    """The GGUF keys and tensors of a whole model, made from its config alone.
 
     Checkpoint names match with or without `base_prefix`, or one of `other_prefixes`. Those that end in one of `buffers`
     hold no weights, and those that start with one of `left_out` belong to a part that text does not pass through.
@@ -124,7 +134,7 @@ class TensorMap(Layers):
             self.metadata[full_key(self.architecture, key)] = np.float32(value) if isinstance(value, float) else value
 
     def vocabulary(self, embedding: str, heads: tuple[str, ...], size: int, width: int, *, tied: bool) -> None:
-        """Declare the token embedding and the output head, which may go by any name in `heads`."""
+        """Declare the token embedding and the LM head, which may go by any name in `heads`."""
         self.layer("token_embd", embedding, (size, width))
         self.head_names = tuple(f"{head}.weight" for head in heads)
         self.tied = tied

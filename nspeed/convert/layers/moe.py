@@ -1,5 +1,6 @@
-"""Mixtures of experts: their GGUF keys, the ways in which checkpoints store them, and their part of the graph."""
+"""Mixture of experts (MoE): its GGUF keys, the ways in which checkpoints store it, and its part of the graph."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from nspeed.convert.config import Config
@@ -10,6 +11,8 @@ from nspeed.errors import CheckpointError
 from nspeed.ir import Builder, Value
 
 _ROLES = ("gate", "up", "down")
+_SEPARATE = tuple(f"mlp.experts.{{}}.{role}_proj" for role in _ROLES)
+_FUSED = (("mlp.experts.gate_up_proj", "mlp.experts.down_proj"),)
 _MAX_EXPERTS = 4096  # Far beyond any model, and it keeps a mistyped count from filling memory.
 
 
@@ -20,56 +23,45 @@ class Experts:
     inner: int
 
 
-def map_experts(layout: TensorMap, config: Config, count: int, used: int, width: int, inner: int) -> Experts:
+def set_keys(tensor_map: TensorMap, config: Config, count: int, used: int, width: int, inner: int) -> Experts:
     if count > _MAX_EXPERTS:
         raise CheckpointError(f"The config asks for {count} experts, and the limit is {_MAX_EXPERTS}.")
     if used > count:
         config.refuse("num_experts_per_tok", f"the model has only {count} experts")
-    layout.set_keys({"expert_count": count, "expert_used_count": used})
+    tensor_map.set_keys({"expert_count": count, "expert_used_count": used})
     return Experts(count, width, inner)
 
 
-def router_layer(block: Layers, experts: Experts, *sources: str) -> None:
+def map_router(block: Layers, experts: Experts, *sources: str) -> None:
     """The router, which may go by any name in `sources`."""
-    options = (Source(f"{block.source_prefix}{name}.weight", (experts.count, experts.width)) for name in sources)
-    block.tensors[f"{block.gguf_prefix}ffn_gate_inp.weight"] = AnyOf(tuple(options))
+    options = (block.source(f"{name}.weight", (experts.count, experts.width)) for name in sources)
+    block["ffn_gate_inp.weight"] = AnyOf(tuple(options))
 
 
-def expert_layers(
-    block: Layers,
-    experts: Experts,
-    *,
-    separate: tuple[str, str, str] | None = (
-        "mlp.experts.{}.gate_proj",
-        "mlp.experts.{}.up_proj",
-        "mlp.experts.{}.down_proj",
-    ),
-    joint: tuple[tuple[str, str], ...] = (("mlp.experts.gate_up_proj", "mlp.experts.down_proj"),),
+def map_experts(
+    block: Layers, experts: Experts, *, separate: Sequence[str] = _SEPARATE, fused: Sequence[tuple[str, str]] = _FUSED
 ) -> None:
     """The gate, up and down matrices of all experts.
 
-    Publishers mostly save them as `separate` layers, with the expert's number for {}. transformers 5 keeps two `joint`
+    Publishers mostly save them as `separate` layers, with the expert's number for {}. transformers 5 keeps two `fused`
     tensors, the first of which has each expert's gate rows and then its up rows.
     """
-    count, width, inner, prefix = experts.count, experts.width, experts.inner, block.source_prefix
+    count, width, inner = experts.count, experts.width, experts.inner
     for index, role in enumerate(_ROLES):
+        shape = (width, inner) if role == "down" else (inner, width)
         options: list[Source | Stack] = []
         if separate:
-            shape = (width, inner) if role == "down" else (inner, width)
-            options.append(
-                Stack(tuple(Source(f"{prefix}{separate[index].format(n)}.weight", shape) for n in range(count)))
-            )
-        for gate_up, down in joint:
+            options.append(block.stack((separate[index].format(number) for number in range(count)), shape))
+        for gate_up, down in fused:
             if role == "down":
-                options.append(Source(prefix + down, (count, width, inner)))
+                options.append(block.source(down, (count, *shape)))
             else:
-                options.append(
-                    Source(prefix + gate_up, (count, 2 * inner, width), rows_of_each(count, index * inner, inner))
-                )
-        block.tensors[f"{block.gguf_prefix}ffn_{role}_exps.weight"] = AnyOf(tuple(options))
+                half = rows_of_each(count, index * inner, inner)
+                options.append(block.source(gate_up, (count, 2 * inner, width), half))
+        block[f"ffn_{role}_exps.weight"] = AnyOf(tuple(options))
 
 
-def shared_expert_layers(block: Layers, source: str, width: int, inner: int, *, bias: bool = False) -> None:
+def map_shared_expert(block: Layers, source: str, width: int, inner: int, *, bias: bool = False) -> None:
     """An MLP that every token goes through, beside its chosen experts."""
     block.linear("ffn_gate_shexp", f"{source}.gate_proj", width, inner, bias=bias)
     block.linear("ffn_up_shexp", f"{source}.up_proj", width, inner, bias=bias)
@@ -84,9 +76,7 @@ def expert_weights(block: Weights, kind: str = "exps", router: str = "ffn_gate_i
     return {role: block[name].weight for role, name in {"router": router, **names}.items()}
 
 
-def routed_mlp(g: Builder, x: Value, block: Weights, shape: HParams, *, normalize: bool) -> Value:
-    """The experts that a softmax scores best. With `normalize`, their scores are made to add up to 1."""
-    activation = shape.text("nspeed.activation", "silu")
-    return g.experts(
-        x, expert_weights(block), activation=activation, used=shape.count("expert_used_count"), normalize=normalize
-    )
+def routed_mlp(g: Builder, x: Value, block: Weights, hparams: HParams, *, normalize: bool) -> Value:
+    """Top-k routing over softmax scores. With `normalize`, the chosen experts' scores add up to 1."""
+    activation, names = hparams.text("nspeed.activation", "silu"), expert_weights(block)
+    return g.experts(x, names, activation=activation, used=hparams.count("expert_used_count"), normalize=normalize)

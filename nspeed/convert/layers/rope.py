@@ -7,20 +7,31 @@ import functools
 import logging
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
 from nspeed.convert.config import Config
 from nspeed.convert.hparams import HParams, Weights
+from nspeed.convert.layers.attention import Qkv
 from nspeed.convert.tensor_map import TensorMap
 from nspeed.convert.tensors import constant
 from nspeed.errors import CheckpointError, ModelFileError
 from nspeed.formats.source import Floats
 from nspeed.ir import Builder, Value
 
+logger = logging.getLogger("nspeed")
+
 DEFAULT_BASE = 10000.0
 ORIGINAL_LENGTH_KEY = "rope.scaling.original_context_length"
+_SECTIONS = ("rope_parameters", "rope_scaling")
+_PARTIAL = "partial_rotary_factor"
+_ORIGINAL_LENGTH = "original_max_position_embeddings"
+_KNOWN_KEYS = {
+    *("rope_type", "rope_theta", _PARTIAL, "factor", _ORIGINAL_LENGTH),
+    *("low_freq_factor", "high_freq_factor", "short_factor", "long_factor", "attention_factor"),
+    *("beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate", "finetuned"),
+}
 
 
 def base_powers(base: float, dims: int) -> Floats:
@@ -34,109 +45,8 @@ def yarn_magnitude(factor: float, strength: float = 1.0) -> float:
     return 1 + 0.1 * strength * math.log(max(factor, 1.0))
 
 
-def _kind(shape: HParams) -> str:
-    return shape.text("rope.scaling.type", "linear")
-
-
-def scaling_factor(shape: HParams) -> float:
-    if _kind(shape) == "none":
-        return 1.0
-    return shape.number("rope.scaling.factor", shape.number("rope.scale_linear", 1.0)) or 1.0
-
-
-def _original_length(shape: HParams) -> int:
-    return shape.count(ORIGINAL_LENGTH_KEY if shape.number(ORIGINAL_LENGTH_KEY, 0) else "context_length")
-
-
-def _yarn_frequencies(shape: HParams, base: float, dims: int) -> Floats:
-    """Fast pairs keep their frequency, slow ones are stretched, and those between get a blend."""
-
-    def pair_that_turns(times: float) -> float:
-        return dims * math.log(_original_length(shape) / (times * 2 * math.pi)) / (2 * math.log(base))
-
-    first = pair_that_turns(shape.positive("rope.scaling.yarn_beta_fast", 32.0))
-    last = pair_that_turns(shape.positive("rope.scaling.yarn_beta_slow", 1.0))
-    if shape.flag("rope.scaling.yarn_truncate", True):
-        first, last = math.floor(first), math.ceil(last)
-    first, last = max(first, 0), min(last, dims - 1)
-    powers = base_powers(base, dims)
-    kept = 1 - np.clip((np.arange(len(powers), dtype=np.float32) - first) / (last - first or 0.001), 0, 1)
-    blend: Floats = 1 / (scaling_factor(shape) * powers) * (1 - kept) + 1 / powers * kept
-    return blend
-
-
-def _divisors(weights: Weights, name: str, powers: Floats) -> Floats:
-    values = weights.fold(name, len(powers))
-    if not (values > 0).all():
-        raise ModelFileError(f"The tensor {name}.weight holds {values.min():g}, and rope's factors must be positive.")
-    return values
-
-
-def rotary_dims(shape: HParams) -> int:
-    dims = shape.count("rope.dimension_count", shape.head_dim)
-    if dims > shape.head_dim:
-        raise ModelFileError(f"The model's rope.dimension_count is {dims}, and its heads are {shape.head_dim} wide.")
-    return dims
-
-
-def rope_magnitude(shape: HParams) -> float:
-    """What multiplies the cosines and sines. As in llama.cpp, `attn_factor` comes on top of YaRN's own."""
-    usual = yarn_magnitude(scaling_factor(shape)) if _kind(shape) == "yarn" else 1.0
-    return shape.number("rope.scaling.attn_factor", 1.0) * usual
-
-
-def rope_angles(
-    g: Builder, shape: HParams, weights: Weights, *, base: float | None = None, magnitude: float | None = None
-) -> Value:
-    """`base` and `magnitude` stand in for those of the file's keys."""
-    kind, dims = _kind(shape), rotary_dims(shape)
-    base = shape.positive("rope.freq_base", DEFAULT_BASE) if base is None else base
-    magnitude = rope_magnitude(shape) if magnitude is None else magnitude
-    powers = base_powers(base, dims)
-    if kind == "longrope" or "rope_factors_long" in weights:
-        short, long = (
-            1 / (_divisors(weights, f"rope_factors_{name}", powers) * powers) / scaling_factor(shape)
-            for name in ("short", "long")
-        )
-        return g.rope_angles(
-            short.tolist(), magnitude=magnitude, long_after=_original_length(shape), long_frequencies=long.tolist()
-        )
-    if kind == "yarn":
-        frequencies = _yarn_frequencies(shape, base, dims)
-    elif kind in ("none", "linear"):
-        frequencies = np.divide(1 / powers, scaling_factor(shape), dtype=np.float32)
-    else:
-        raise ModelFileError(f"The model's rope scaling, {kind!r}, is not supported.")
-    if "rope_freqs" in weights:
-        frequencies = frequencies / _divisors(weights, "rope_freqs", powers)
-    if shape.has("nspeed.rope.dynamic_factor"):
-        factor, length = shape.number("nspeed.rope.dynamic_factor"), shape.count("context_length")
-        return g.rope_angles(frequencies.tolist(), magnitude=magnitude, long_after=length, dynamic_factor=factor)
-    return g.rope_angles(frequencies.tolist(), magnitude=magnitude)
-
-
-def context_length(shape: HParams) -> int:
-    """The longest sequence: the stated one, or more if the file says which length its RoPE stretches."""
-    stretch = shape.number(
-        "nspeed.rope.dynamic_factor", scaling_factor(shape) if shape.number(ORIGINAL_LENGTH_KEY, 0) else 1
-    )
-    return min(max(shape.count("context_length"), round(_original_length(shape) * stretch)), 2**31 - 1)
-
-
-logger = logging.getLogger("nspeed")
-
-_SECTIONS = ("rope_parameters", "rope_scaling")
-_SHARE = "partial_rotary_factor"
-_ORIGINAL_LENGTH = "original_max_position_embeddings"
-_KNOWN_KEYS = {
-    *("rope_type", "rope_theta", _SHARE, "factor", _ORIGINAL_LENGTH),
-    *("low_freq_factor", "high_freq_factor", "short_factor", "long_factor", "attention_factor"),
-    *("beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate", "finetuned"),
-}
-
-
 @dataclass(frozen=True)
-class _Rope:
+class _RopeConfig:
     settings: Config
     base: float
     dims: int
@@ -151,30 +61,30 @@ class _Rope:
         return self.settings.positive("factor", self.length / self.original_length)
 
 
-def _linear(layout: TensorMap, rope: _Rope) -> None:
-    layout.set_keys({"rope.scaling.type": "linear", "rope.scaling.factor": rope.settings.positive("factor")})
-    layout.set_keys({ORIGINAL_LENGTH_KEY: rope.length})
+def _linear(tensor_map: TensorMap, rope: _RopeConfig) -> None:
+    tensor_map.set_keys({"rope.scaling.type": "linear", "rope.scaling.factor": rope.settings.positive("factor")})
+    tensor_map.set_keys({ORIGINAL_LENGTH_KEY: rope.length})
 
 
-def _dynamic(layout: TensorMap, rope: _Rope) -> None:
+def _dynamic(tensor_map: TensorMap, rope: _RopeConfig) -> None:
     if rope.dims % 2 or rope.dims == 2:
         rope.settings.refuse("rope_type", f"that must turn an even number of values above 2, not {rope.dims}")
-    layout.set_keys({"nspeed.rope.dynamic_factor": rope.settings.positive("factor")})
+    tensor_map.set_keys({"nspeed.rope.dynamic_factor": rope.settings.positive("factor")})
 
 
-def _llama3(layout: TensorMap, rope: _Rope) -> None:
-    """Pairs that turn few times in the original length are slowed by the whole factor, and fast ones not at all."""
+def _llama3(tensor_map: TensorMap, rope: _RopeConfig) -> None:
+    """Llama 3 divides the low frequencies by the whole factor, keeps the high ones, and blends those between."""
     factor, few, many = map(rope.settings.positive, ("factor", "low_freq_factor", "high_freq_factor"))
     if many < few:
         rope.settings.refuse("high_freq_factor", "it must not be below low_freq_factor")
     turns = rope.original_length / (2 * math.pi * base_powers(rope.base, rope.dims))
     kept = np.clip((turns - few) / (many - few), 0, 1) if many > few else (turns > few).astype(np.float32)
-    layout.tensors["rope_freqs.weight"] = constant(1 / ((1 - kept) / factor + kept))
+    tensor_map["rope_freqs.weight"] = constant(1 / ((1 - kept) / factor + kept))
 
 
-def _yarn(layout: TensorMap, rope: _Rope) -> None:
+def _yarn(tensor_map: TensorMap, rope: _RopeConfig) -> None:
     settings, usual = rope.settings, yarn_magnitude(rope.stretch)
-    layout.set_keys(
+    tensor_map.set_keys(
         {
             "rope.scaling.type": "yarn",
             "rope.scaling.factor": rope.stretch,
@@ -183,19 +93,19 @@ def _yarn(layout: TensorMap, rope: _Rope) -> None:
     )
     for name in ("beta_fast", "beta_slow"):
         if turns := settings.number(name, 0):
-            layout.set_keys({f"rope.scaling.yarn_{name}": turns})
+            tensor_map.set_keys({f"rope.scaling.yarn_{name}": turns})
     if "truncate" in settings.values:
-        layout.set_keys({"rope.scaling.yarn_truncate": settings.flag("truncate", True)})
+        tensor_map.set_keys({"rope.scaling.yarn_truncate": settings.flag("truncate", True)})
     above, below = settings.number("mscale", 0), settings.number("mscale_all_dim", 0)
     implied = yarn_magnitude(rope.stretch, above) / yarn_magnitude(rope.stretch, below) if above and below else usual
     magnitude = settings.positive("attention_factor", implied)
     if magnitude != usual:
-        layout.set_keys({"rope.scaling.attn_factor": magnitude / usual})
+        tensor_map.set_keys({"rope.scaling.attn_factor": magnitude / usual})
 
 
-def _longrope(layout: TensorMap, rope: _Rope) -> None:
+def _longrope(tensor_map: TensorMap, rope: _RopeConfig) -> None:
     implied = math.sqrt(1 + math.log(max(rope.stretch, 1), max(rope.original_length, 2)))
-    layout.set_keys(
+    tensor_map.set_keys(
         {
             "rope.scaling.type": "longrope",
             ORIGINAL_LENGTH_KEY: rope.original_length,
@@ -204,11 +114,11 @@ def _longrope(layout: TensorMap, rope: _Rope) -> None:
     )
     for name in ("long", "short"):
         factors = rope.settings.positives(f"{name}_factor", (rope.dims + 1) // 2)
-        layout.tensors[f"rope_factors_{name}.weight"] = constant(factors)
+        tensor_map[f"rope_factors_{name}.weight"] = constant(factors)
 
 
-_SCALINGS: dict[str, Callable[[TensorMap, _Rope], None]] = {
-    "default": lambda _layout, _rope: None,
+_SCALINGS: dict[str, Callable[[TensorMap, _RopeConfig], None]] = {
+    "default": lambda _tensor_map, _rope: None,
     "linear": _linear,
     "dynamic": _dynamic,
     "llama3": _llama3,
@@ -217,8 +127,8 @@ _SCALINGS: dict[str, Callable[[TensorMap, _Rope], None]] = {
 }
 
 
-def _section(config: Config, key: str, layer_type: str | None, synonyms: Mapping[str, str]) -> Config:
-    """A section with its type under `rope_type` alone. Beside that, a `type` that names no scaling is left over."""
+def _section(config: Config, key: str, layer_type: str | None) -> Config:
+    """One of `_SECTIONS`, with its type under `rope_type`. A `type` beside that is dropped if it names no scaling."""
     section = config.section(key) if config.values.get(key) else config.only()
     nested = [kind for kind in ("full_attention", "sliding_attention") if section.has(kind)]
     if nested and not layer_type:
@@ -227,8 +137,7 @@ def _section(config: Config, key: str, layer_type: str | None, synonyms: Mapping
     if layer_type and (nested or (key, layer_type) != ("rope_scaling", "full_attention")):
         section = section.section(layer_type)
     names = {name: section.text(name) for name in ("rope_type", "type") if section.has(name)}
-    section = replace(section, values={**section.values, **{k: synonyms.get(v, v) for k, v in names.items()}})
-    if section.has("rope_type") and section.values.get("type") not in _SCALINGS:
+    if "rope_type" in names and names.get("type") not in _SCALINGS:
         return section.without("type")
     return section.merged(section.only("type").with_aliases(type="rope_type")).without("type")
 
@@ -239,7 +148,7 @@ def _merged(parameters: Config, scaling: Config, outside: Config, defaults: Mapp
         parameters = parameters.without("rope_type")  # transformers 5 writes it wherever there is no scaling.
     first, *others = [section for section in (scaling, parameters) if section.values] or [outside.only()]
     settings = functools.reduce(Config.merged, others, first)
-    # Tools write a default outside the section without looking into it, so that is no second opinion.
+    # Tools write the default outside the section whatever is inside it, so that does not count as a conflict.
     stale = [key for key, value in defaults.items() if settings.has(key) and outside.values.get(key) == value]
     if settings.values.get("rope_type") not in ("llama3", "yarn", "longrope"):
         stale.append(_ORIGINAL_LENGTH)
@@ -247,53 +156,146 @@ def _merged(parameters: Config, scaling: Config, outside: Config, defaults: Mapp
     return (settings if settings.has("rope_theta") else settings.without("rope_theta")).with_defaults(**defaults)
 
 
-def rope_settings(
+def read_settings(
     config: Config,
     *,
     base_key: str = "rope_theta",
-    share_key: str = _SHARE,
+    partial_key: str = _PARTIAL,
     base: float = DEFAULT_BASE,
-    share: float = 1.0,
+    partial: float = 1.0,
     layer_type: str | None = None,
-    synonyms: Mapping[str, str] | None = None,
 ) -> Config:
-    """Gather the settings in transformers 5's spelling. `base` and `share` are the family's defaults.
+    """Gather the settings in transformers 5's spelling. `base` and `partial` are the family's defaults.
 
-    `layer_type` picks one of a family's two RoPEs, and `synonyms` are its other names for RoPE types.
+    `layer_type` picks one of two RoPEs, in a family that has another for its sliding-window layers.
     """
-    parameters, scaling = (_section(config, key, layer_type, synonyms or {}) for key in _SECTIONS)
-    outside = config.only(base_key, share_key, _ORIGINAL_LENGTH)
+    parameters, scaling = (_section(config, key, layer_type) for key in _SECTIONS)
+    outside = config.only(base_key, partial_key, _ORIGINAL_LENGTH)
     if base_key != "rope_theta":
-        outside = outside.with_aliases(**{base_key: "rope_theta", share_key: _SHARE})
-    return _merged(parameters, scaling, outside, {"rope_theta": base, _SHARE: share})
+        outside = outside.with_aliases(**{base_key: "rope_theta", partial_key: _PARTIAL})
+    return _merged(parameters, scaling, outside, {"rope_theta": base, _PARTIAL: partial})
 
 
-def whole_head_rope(config: Config, *, base: float = DEFAULT_BASE, layer_type: str | None = None) -> Config:
-    """The settings, for a family whose code turns every value of a head."""
-    settings = rope_settings(config, base=base, layer_type=layer_type)
-    # Without scaling, transformers ignores the share. With it, it fails, and a checkpoint's own code may heed it.
+def whole_head_settings(config: Config, *, base: float = DEFAULT_BASE, layer_type: str | None = None) -> Config:
+    """The settings, for a family whose code rotates every dimension of a head."""
+    settings = read_settings(config, base=base, layer_type=layer_type)
+    # Without scaling, transformers ignores partial_rotary_factor. With scaling it fails, and remote code may use it.
     if settings.text("rope_type", "default") != "default" or config.has("auto_map"):
-        settings.require(_SHARE, 1.0)
-    return settings.without(_SHARE)
+        settings.require(_PARTIAL, 1.0)
+    return settings.without(_PARTIAL)
 
 
-def fixed_rope(config: Config, dims: int, head_dim: int) -> Config:
-    """The settings, for a family whose config gives only the number of values to turn."""
-    # Half a value more, since the share is multiplied out again and rounded down.
-    return Config({"rope_theta": DEFAULT_BASE, _SHARE: (dims + 0.5) / head_dim}, config.origin)
+def fixed_settings(config: Config, dims: int, head_dim: int) -> Config:
+    """The settings, for a family whose config gives only the number of rotary dimensions."""
+    # Half a dimension more, since the factor is multiplied out again and rounded down.
+    return Config({"rope_theta": DEFAULT_BASE, _PARTIAL: (dims + 0.5) / head_dim}, config.origin)
 
 
-def map_rope(layout: TensorMap, settings: Config, head_dim: int, length: int) -> None:
-    """Write the context length and everything about rope. `settings` comes from `rope_settings`."""
+def map_rope(tensor_map: TensorMap, settings: Config, head_dim: int, length: int) -> None:
+    """Write the context length and everything about RoPE. `settings` comes from `read_settings`."""
     kind = settings.text("rope_type", "default")
     if kind not in _SCALINGS:
         settings.refuse("rope_type", f"nspeed has the rope types {', '.join(_SCALINGS)}")
     if unknown := [key for key in settings.values if key not in _KNOWN_KEYS and settings.has(key)]:
         logger.warning("transformers ignores the RoPE settings %.200s, and so does nspeed.", unknown)
-    base, dims = settings.positive("rope_theta"), int(head_dim * settings.positive(_SHARE, 1.0))
+    base, dims = settings.positive("rope_theta"), int(head_dim * settings.positive(_PARTIAL, 1.0))
     if base <= 1:
         settings.refuse("rope_theta", "it must be above 1")
     if not 0 < dims + dims % 2 <= head_dim:
         raise CheckpointError(f"{settings.origin} is not valid: rope cannot turn {dims} of a head's {head_dim} values.")
-    layout.set_keys({"context_length": length, "rope.freq_base": base, "rope.dimension_count": dims})
-    _SCALINGS[kind](layout, _Rope(settings, base, dims, length))
+    tensor_map.set_keys({"context_length": length, "rope.freq_base": base, "rope.dimension_count": dims})
+    _SCALINGS[kind](tensor_map, _RopeConfig(settings, base, dims, length))
+
+
+def _kind(hparams: HParams) -> str:
+    return hparams.text("rope.scaling.type", "linear")
+
+
+def scaling_factor(hparams: HParams) -> float:
+    if _kind(hparams) == "none":
+        return 1.0
+    return hparams.number("rope.scaling.factor", hparams.number("rope.scale_linear", 1.0)) or 1.0
+
+
+def _original_length(hparams: HParams) -> int:
+    return hparams.count(ORIGINAL_LENGTH_KEY if hparams.number(ORIGINAL_LENGTH_KEY, 0) else "context_length")
+
+
+def _yarn_frequencies(hparams: HParams, base: float, dims: int) -> Floats:
+    """YaRN keeps the high frequencies, interpolates the low ones, and blends those between."""
+
+    def correction_dim(rotations: float) -> float:
+        return dims * math.log(_original_length(hparams) / (rotations * 2 * math.pi)) / (2 * math.log(base))
+
+    first = correction_dim(hparams.positive("rope.scaling.yarn_beta_fast", 32.0))
+    last = correction_dim(hparams.positive("rope.scaling.yarn_beta_slow", 1.0))
+    if hparams.flag("rope.scaling.yarn_truncate", True):
+        first, last = math.floor(first), math.ceil(last)
+    first, last = max(first, 0), min(last, dims - 1)
+    powers = base_powers(base, dims)
+    kept = 1 - np.clip((np.arange(len(powers), dtype=np.float32) - first) / (last - first or 0.001), 0, 1)
+    blend: Floats = 1 / (scaling_factor(hparams) * powers) * (1 - kept) + 1 / powers * kept
+    return blend
+
+
+def _divisors(weights: Weights, name: str, powers: Floats) -> Floats:
+    values = weights.fold(name, len(powers))
+    if not (values > 0).all():
+        raise ModelFileError(f"The tensor {name}.weight holds {values.min():g}, and rope's factors must be positive.")
+    return values
+
+
+def rotary_dims(hparams: HParams) -> int:
+    dims = hparams.count("rope.dimension_count", hparams.head_dim)
+    if dims > hparams.head_dim:
+        raise ModelFileError(f"The model's rope.dimension_count is {dims}, and its heads are {hparams.head_dim} wide.")
+    return dims
+
+
+def rope_magnitude(hparams: HParams) -> float:
+    """What multiplies the cosines and sines. As in llama.cpp, `attn_factor` comes on top of YaRN's own."""
+    usual = yarn_magnitude(scaling_factor(hparams)) if _kind(hparams) == "yarn" else 1.0
+    return hparams.number("rope.scaling.attn_factor", 1.0) * usual
+
+
+def rope_angles(
+    g: Builder, hparams: HParams, weights: Weights, *, base: float | None = None, magnitude: float | None = None
+) -> Value:
+    """`base` and `magnitude` stand in for those of the file's keys."""
+    kind, dims = _kind(hparams), rotary_dims(hparams)
+    base = hparams.positive("rope.freq_base", DEFAULT_BASE) if base is None else base
+    magnitude = rope_magnitude(hparams) if magnitude is None else magnitude
+    powers = base_powers(base, dims)
+    if kind == "longrope" or "rope_factors_long" in weights:
+        short, long = (
+            1 / (_divisors(weights, f"rope_factors_{name}", powers) * powers) / scaling_factor(hparams)
+            for name in ("short", "long")
+        )
+        return g.rope_angles(
+            short.tolist(), magnitude=magnitude, long_after=_original_length(hparams), long_frequencies=long.tolist()
+        )
+    if kind == "yarn":
+        frequencies = _yarn_frequencies(hparams, base, dims)
+    elif kind in ("none", "linear"):
+        frequencies = np.divide(1 / powers, scaling_factor(hparams), dtype=np.float32)
+    else:
+        raise ModelFileError(f"The model's rope scaling, {kind!r}, is not supported.")
+    if "rope_freqs" in weights:
+        frequencies = frequencies / _divisors(weights, "rope_freqs", powers)
+    if hparams.has("nspeed.rope.dynamic_factor"):
+        factor, length = hparams.number("nspeed.rope.dynamic_factor"), hparams.count("context_length")
+        return g.rope_angles(frequencies.tolist(), magnitude=magnitude, long_after=length, dynamic_factor=factor)
+    return g.rope_angles(frequencies.tolist(), magnitude=magnitude)
+
+
+def apply(g: Builder, qkv: Qkv, angles: Value, hparams: HParams, *, interleaved: bool) -> Qkv:
+    """Rotate Q and K, in neighbouring pairs if `interleaved` (GPT-J's style), or else in halves (NeoX's)."""
+    q, k = (g.rope(x, angles, head_dim=hparams.head_dim, interleaved=interleaved) for x in (qkv.q, qkv.k))
+    return Qkv(q, k, qkv.v)
+
+
+def context_length(hparams: HParams) -> int:
+    """The longest sequence: the stated one, or more if the file says which length its RoPE stretches."""
+    factor = scaling_factor(hparams) if hparams.number(ORIGINAL_LENGTH_KEY, 0) else 1
+    stretch = hparams.number("nspeed.rope.dynamic_factor", factor)
+    return min(max(hparams.count("context_length"), round(_original_length(hparams) * stretch)), 2**31 - 1)

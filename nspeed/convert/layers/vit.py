@@ -1,43 +1,30 @@
-"""What the families that see or hear share: a text model of any family inside, and vision transformers.
+"""Vision transformers (CLIP, SigLIP and their like), and the projectors from a tower to a text model."""
 
-Each head of Q and of K gets one more value, from two columns of the features. Their product is the mask.
-"""
-
-import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from nspeed.convert.config import Config
-from nspeed.convert.families import TOWERS_KEY, layout_for
-from nspeed.convert.hparams import HParams, Weights
-from nspeed.convert.layers.blocks import joint_gated_mlp, mlp
-from nspeed.convert.tensor_map import AnyOf, Computed, Layers, Source, TensorMap
+from nspeed.convert.hparams import TOWERS_KEY, HParams, Weights
+from nspeed.convert.layers import attention, mlp
+from nspeed.convert.tensor_map import AnyOf, Computed, Source, TensorMap
 from nspeed.convert.tensors import Arrangement, CheckpointTensor
 from nspeed.formats.source import Floats, Tensor
 from nspeed.ir import Builder, Value
+
+_Mlp = Callable[[Builder, Value, Weights, str], Value]
 
 VISION_SIZES = {"hidden_size": 768, "intermediate_size": 3072, "num_hidden_layers": 12, "num_attention_heads": 12}
 CLIP = {**VISION_SIZES, "image_size": 224, "patch_size": 32, "hidden_act": "quick_gelu", "layer_norm_eps": 1e-5}
 SIGLIP = {**CLIP, "patch_size": 16, "hidden_act": "gelu_pytorch_tanh", "layer_norm_eps": 1e-6}
 
 
-def text_layout(family: str, text: Config, module: str) -> TensorMap:
-    """The layout of the text model that a checkpoint holds as `module`. `family` builds the towers."""
-    text = text.with_defaults(model_type="llama")
-    layout = layout_for(text)
-    if "token_embd.weight" not in layout.tensors or layout.embedding_copies or TOWERS_KEY in layout.metadata:
-        text.refuse("model_type", "the text model must be a plain decoder")
-    inner = (f"{module}.", f"{module}.model.", f"model.{module}.", f"model.{module}.{layout.base_prefix}")
-    layout.other_prefixes = (*inner, "model.")
-    layout.base_prefix = f"{module}.{layout.base_prefix}"
-    return with_towers(layout, family)
-
-
-def with_towers(layout: TensorMap, family: str) -> TensorMap:
-    layout.buffers += ("embeddings.position_ids",)
-    layout.set_keys({TOWERS_KEY: family})
-    return layout
+def with_towers(tensor_map: TensorMap, towers: str) -> TensorMap:
+    """Note in the file which family builds its towers. `towers` is that family's `TOWERS`."""
+    tensor_map.buffers += ("embeddings.position_ids",)
+    tensor_map.set_keys({TOWERS_KEY: towers})
+    return tensor_map
 
 
 def reshaped(*shape: int) -> Arrangement:
@@ -52,7 +39,7 @@ class Vit:
     """A vision transformer's config, and the names that it may have in a checkpoint."""
 
     config: Config
-    layout: TensorMap
+    tensor_map: TensorMap
     prefixes: tuple[str, ...]
 
     @property
@@ -71,13 +58,13 @@ class Vit:
         return AnyOf(tuple(Source(prefix + name, shape) for prefix in self.prefixes))
 
     def layer(self, name: str, source: str, *shape: int, bias: bool = True) -> None:
-        self.layout.tensors[f"v.{name}.weight"] = self.source(f"{source}.weight", *shape)
+        self.tensor_map[f"v.{name}.weight"] = self.source(f"{source}.weight", *shape)
         if bias:
-            self.layout.tensors[f"v.{name}.bias"] = self.source(f"{source}.bias", shape[0])
+            self.tensor_map[f"v.{name}.bias"] = self.source(f"{source}.bias", shape[0])
 
     def leave_out(self, *names: str) -> None:
-        starts = (base + prefix for base in ("", "model.", self.layout.base_prefix) for prefix in self.prefixes)
-        self.layout.left_out += tuple(start + name for start in starts for name in names)
+        starts = (base + prefix for base in ("", "model.", self.tensor_map.base_prefix) for prefix in self.prefixes)
+        self.tensor_map.left_out += tuple(start + name for start in starts for name in names)
 
     def begin(self, patches: str, blocks: str, used: int, *, bias: bool) -> None:
         """Declare the sizes and the patches' convolution, as a matrix. The blocks after `used` are left out."""
@@ -91,9 +78,9 @@ class Vit:
         self.layer("patch_embd", patches, width, bias=bias)
         ways = self.source(f"{patches}.weight", width, 3, patch, patch).options
         flat = [replace(way, arrange=reshaped(width, 3 * patch**2)) for way in ways if isinstance(way, Source)]
-        self.layout.tensors["v.patch_embd.weight"] = AnyOf(tuple(flat))
+        self.tensor_map["v.patch_embd.weight"] = AnyOf(tuple(flat))
         self.leave_out(*(f"{blocks}.{index}." for index in range(used, self.depth)))
-        self.layout.set_keys(
+        self.tensor_map.set_keys(
             {
                 "nspeed.vision.head_count": config.count("num_attention_heads"),
                 "nspeed.vision.layer_norm_epsilon": config.number("layer_norm_eps"),
@@ -102,7 +89,7 @@ class Vit:
         )
 
     def class_positions(self, table: AnyOf, token: AnyOf, *bias: AnyOf) -> None:
-        """The class token is a patch of zeros, whose position's row makes up the rest."""
+        """The class token goes in as a patch of zeros, so its embedding is folded into the first position's row."""
 
         def combine(rows: Floats, vector: Floats, offset: Floats | float = 0) -> Floats:
             rows = rows.reshape(-1, self.width).copy()
@@ -110,11 +97,21 @@ class Vit:
             return rows
 
         shape = (self.patches + 1, self.width)
-        self.layout.tensors["v.position_embd.weight"] = Computed((table, token, *bias), shape, combine)
+        self.tensor_map["v.position_embd.weight"] = Computed((table, token, *bias), shape, combine)
+
+    def block(self, name: str, source: str, norms: tuple[str, str], output: str, *, qkv_bias: bool) -> None:
+        """`norms` and `output` are the checkpoint's names for the two norms and for the output projection."""
+        width, inner = self.width, self.config.count("intermediate_size")
+        self.layer(f"{name}.attn_norm", f"{source}.{norms[0]}", width)
+        for ours, theirs in (("q", "q"), ("k", "k"), ("v", "v"), ("output", output)):
+            self.layer(f"{name}.attn_{ours}", f"{source}.self_attn.{theirs}_proj", width, width, bias=qkv_bias)
+        self.layer(f"{name}.ffn_norm", f"{source}.{norms[1]}", width)
+        self.layer(f"{name}.ffn_up", f"{source}.mlp.fc1", inner, width)
+        self.layer(f"{name}.ffn_down", f"{source}.mlp.fc2", width, inner)
 
     def clip_layers(self, used: int, *, has_class: bool, final_norm: bool) -> None:
-        """CLIP's, or without a class token SigLIP's."""
-        width, inner = self.width, self.config.count("intermediate_size")
+        """Declare the first `used` blocks of a CLIP tower, or of a SigLIP tower if it has no class token."""
+        width = self.width
         self.begin("embeddings.patch_embedding", "encoder.layers", used, bias=not has_class)
         if has_class:
             table = self.source("embeddings.position_embedding.weight", self.patches + 1, width)
@@ -123,13 +120,7 @@ class Vit:
         else:
             self.layer("position_embd", "embeddings.position_embedding", self.patches, width, bias=False)
         for index in range(used):
-            name, source = f"blk.{index}", f"encoder.layers.{index}"
-            self.layer(f"{name}.attn_norm", f"{source}.layer_norm1", width)
-            for ours, theirs in (("q", "q"), ("k", "k"), ("v", "v"), ("output", "out")):
-                self.layer(f"{name}.attn_{ours}", f"{source}.self_attn.{theirs}_proj", width, width)
-            self.layer(f"{name}.ffn_norm", f"{source}.layer_norm2", width)
-            self.layer(f"{name}.ffn_up", f"{source}.mlp.fc1", inner, width)
-            self.layer(f"{name}.ffn_down", f"{source}.mlp.fc2", width, inner)
+            self.block(f"blk.{index}", f"encoder.layers.{index}", ("layer_norm1", "layer_norm2"), "out", qkv_bias=True)
         if final_norm:
             self.layer("post_ln", "post_layernorm", width)
         else:
@@ -137,44 +128,40 @@ class Vit:
         self.leave_out("head.")
 
 
-def projector_layers(layout: TensorMap, sources: list[str], inputs: int, *, bias: bool) -> None:
-    """Linear layers from the tower's width to that of the token table."""
-    table = layout.tensors["token_embd.weight"]
+def projector_layers(tensor_map: TensorMap, sources: list[str], inputs: int, *, bias: bool) -> None:
+    """Linear layers from the tower's width to that of the token embedding."""
+    table = tensor_map.tensors["token_embd.weight"]
     assert isinstance(table, Source)
     for index, source in enumerate(sources):
-        Layers(layout.tensors).linear(
-            f"mm.{index}", source, table.shape[1] if index else inputs, table.shape[1], bias=bias
-        )
+        tensor_map.linear(f"mm.{index}", source, table.shape[1] if index else inputs, table.shape[1], bias=bias)
 
 
-def vision_norm(g: Builder, x: Value, weights: Weights, name: str, shape: HParams) -> Value:
+def vision_norm(g: Builder, x: Value, weights: Weights, name: str, hparams: HParams) -> Value:
     """The norm of this name, if the model has it."""
     if name not in weights:
         return x
-    return g.layer_norm(x, *weights[name], eps=shape.number("nspeed.vision.layer_norm_epsilon"))
+    return g.layer_norm(x, *weights[name], eps=hparams.number("nspeed.vision.layer_norm_epsilon"))
 
 
-def vision_states(g: Builder, shape: HParams, weights: Weights) -> list[Value]:
-    """What a vision transformer makes of the rows of patches, before its first block and after each."""
-    heads, activation = shape.count("nspeed.vision.head_count"), shape.text("nspeed.vision.activation", "gelu")
+def vision_states(g: Builder, hparams: HParams, weights: Weights, feed_forward: _Mlp = mlp.plain) -> list[Value]:
+    """A vision transformer's hidden states for the patches of an image: before its first block, and after each."""
+    heads = hparams.count("nspeed.vision.head_count")
     width, inputs = weights.tensors[weights["v.patch_embd"].weight].shape
     positions = g.embed(g.positions, weights["v.position_embd"].weight)
     x = g.linear(g.features(inputs), *weights["v.patch_embd"]) + positions
-    states = [x := vision_norm(g, x, weights, "v.pre_ln", shape)]
+    states = [x := vision_norm(g, x, weights, "v.pre_ln", hparams)]
     for block in weights.blocks_with("attn_q", "v.blk"):
-        normed = vision_norm(g, x, block, "attn_norm", shape)
-        q, k, v = (g.linear(normed, *block[f"attn_{part}"]) for part in "qkv")
-        mixed = g.attention(q, k, v, heads=heads, kv_heads=heads, scale=(width // heads) ** -0.5, causal=False)
+        qkv = attention.project_separately(g, vision_norm(g, x, block, "attn_norm", hparams), block)
+        mixed = g.attention(*qkv, heads=heads, kv_heads=heads, scale=(width // heads) ** -0.5, causal=False)
         x = x + g.linear(mixed, *block["attn_output"])
-        feed_forward = joint_gated_mlp if shape.flag("nspeed.vision.gated", False) else mlp
-        states.append(x := x + feed_forward(g, vision_norm(g, x, block, "ffn_norm", shape), block, activation))
+        states.append(x := x + vision_mlp(g, x, block, hparams, feed_forward))
     return states
 
 
-def project(g: Builder, x: Value, shape: HParams, weights: Weights) -> Value:
+def project(g: Builder, x: Value, hparams: HParams, weights: Weights) -> Value:
     x, index = g.linear(x, *weights["mm.0"]), 1
     while f"mm.{index}" in weights:
-        x = g.linear(g.activation(x, shape.text("nspeed.projector.activation", "gelu")), *weights[f"mm.{index}"])
+        x = g.linear(g.activation(x, hparams.text("nspeed.projector.activation", "gelu")), *weights[f"mm.{index}"])
         index += 1
     return x
 
@@ -188,22 +175,25 @@ def chosen_layers(config: Config, default: int, count: int) -> list[int]:
     return [int(layer) for layer in np.mod(layers, count)]
 
 
-def gate(weights: Weights, name: str) -> float:
-    """The factor that a learned gate gives, or 1 if there is none."""
-    return math.tanh(weights.fold(name, 1)[0]) if name in weights else 1.0
+def masked_attention(g: Builder, x: Value, masks: list[Value], block: Weights, hparams: HParams) -> Value:
+    """Bidirectional attention with a padding mask, from its norm to its output projection.
 
-
-def masked_block(g: Builder, x: Value, masks: list[Value], block: Weights, shape: HParams) -> Value:
-    heads = shape.count("nspeed.vision.head_count")
+    The attention op takes no mask. So each head of Q and of K gets one more dimension, from the two columns in `masks`,
+    and their product adds the mask to the scores.
+    """
+    heads = hparams.count("nspeed.vision.head_count")
     head_dim = block.outputs("attn_q") // heads
 
     def with_mask(value: Value, mask: Value) -> Value:
         return g.concat([part for head in g.split(value, [head_dim] * heads) for part in (head, mask)])
 
-    normed = vision_norm(g, x, block, "attn_norm", shape)
-    q, k, v = (g.linear(normed, *block[f"attn_{part}"]) for part in "qkv")
+    q, k, v = attention.project_separately(g, vision_norm(g, x, block, "attn_norm", hparams), block)
     q, k = with_mask(q, masks[0]), with_mask(k, masks[1])
     mixed = g.attention(q, k, v, heads=heads, kv_heads=heads, scale=head_dim**-0.5, causal=False)
-    x = x + g.scale(g.linear(mixed, *block["attn_output"]), gate(block, "attn_opening"))
-    fed = mlp(g, vision_norm(g, x, block, "ffn_norm", shape), block, shape.text("nspeed.vision.activation", "gelu"))
-    return x + g.scale(fed, gate(block, "ffn_opening"))
+    return g.linear(mixed, *block["attn_output"])
+
+
+def vision_mlp(g: Builder, x: Value, block: Weights, hparams: HParams, kind: _Mlp = mlp.plain) -> Value:
+    """A block's MLP, with the norm before it."""
+    activation = hparams.text("nspeed.vision.activation", "gelu")
+    return kind(g, vision_norm(g, x, block, "ffn_norm", hparams), block, activation)

@@ -1,1 +1,14 @@
-"""One module per `model_type`, named after it. `nspeed.convert.families.Family` says what each one holds."""
+"""One module for each family, named after its `model_type`. nspeed.convert.families finds them here.
+
+A module has these names, and docs/adding-a-model.md has an example.
+
+- `mapping(config)` returns a `TensorMap`: the GGUF keys, and where in the checkpoint each GGUF tensor comes from.
+- `ALIASES`, if any, are the other model types that the mapping reads.
+- `ARCHITECTURE` is llama.cpp's name for it. A family that wraps any text model has none.
+- `build(g, hparams, weights)` writes the forward pass from GGUF keys and tensor names alone, and returns the logits.
+  One module of each architecture has it. Another may too, if its `claims(hparams)` tells which files need it.
+- `build_towers(g, hparams, weights)` writes the image and audio encoders, and ends each with `g.tower`. Files name it
+  by `TOWERS`, which therefore never changes.
+- `build_variants(decoder, hparams, weights)` may give the entries that run prompts with media in the decoder's place.
+- `TEXT_ONLY_CAUSAL_CLASS` is true if transformers' causal class for the family leaves out the towers.
+"""

@@ -1,4 +1,4 @@
-"""Baichuan 1 and 2: Llamas with packed Q, K and V. The 13B models have ALiBi for rope, and version 2 a unit head.
+"""Baichuan 1 and 2: Llamas with a fused QKV. The 13B models use ALiBi, and version 2 normalises its LM head's rows.
 
 All four share a model_type and no key tells them apart, so `alibi` and `norm_head` default to what the sizes imply.
 """
@@ -7,17 +7,7 @@ import numpy as np
 
 from nspeed.convert.config import Config
 from nspeed.convert.hparams import HParams, Weights
-from nspeed.convert.layers.blocks import (
-    alibi_slopes,
-    attend,
-    embed_tokens,
-    gated_mlp,
-    output_head,
-    project_qkv,
-    rms_norm,
-    rotate,
-)
-from nspeed.convert.layers.rope import map_rope, rope_angles, rope_settings
+from nspeed.convert.layers import attention, decoder, embeddings, mlp, norms, rope
 from nspeed.convert.tensor_map import TensorMap
 from nspeed.convert.tensors import Arrangement, CheckpointTensor, as_stored, pick_rows
 from nspeed.formats.source import Floats, Tensor
@@ -31,7 +21,7 @@ _ALIBI_BIAS = 8.0
 
 
 def _third(index: int, head_dim: int) -> Arrangement:
-    """Q, K or V. llama.cpp makes rope's partners neighbours in Q and K, under ALiBi too, where it changes nothing."""
+    """Q, K or V. llama.cpp makes RoPE's partners neighbours in Q and K, under ALiBi too, where it changes nothing."""
     halves = 2 if index < 2 else 1
     return pick_rows(lambda rows: rows.reshape(3, -1, halves, head_dim // halves)[index].swapaxes(1, 2).ravel())
 
@@ -58,8 +48,11 @@ def mapping(config: Config) -> TensorMap:
     config.require("tie_word_embeddings", False)
     config.require("rope_scaling", None)
 
-    layout = TensorMap(ARCHITECTURE, base_prefix="model.", buffers=("rotary_emb.inv_freq",))
-    layout.set_keys(
+    length = config.count("model_max_length" if alibi else "max_position_embeddings", 4096)
+    layers = config.count("num_hidden_layers", 32)
+    sizes = decoder.Sizes(vocab, length, width, inner, layers, heads, kv_heads=heads, head_dim=width // heads)
+    tensor_map = TensorMap(ARCHITECTURE, base_prefix="model.", buffers=("rotary_emb.inv_freq",))
+    tensor_map.set_keys(
         {
             "embedding_length": width,
             "feed_forward_length": inner,
@@ -70,36 +63,34 @@ def mapping(config: Config) -> TensorMap:
         }
     )
     if alibi:
-        layout.set_keys({"context_length": config.count("model_max_length", 4096)})
+        tensor_map.set_keys({"context_length": length})
     else:
-        map_rope(layout, rope_settings(config), width // heads, config.count("max_position_embeddings", 4096))
-    layout.layer("token_embd", "embed_tokens", (vocab, width))
-    for block in layout.blocks("layers", config.count("num_hidden_layers", 32)):
+        rope.map_rope(tensor_map, rope.read_settings(config), sizes.head_dim, length)
+    tensor_map.layer("token_embd", "embed_tokens", (vocab, width))
+    for block in tensor_map.blocks("layers", layers):
         block.norm("attn_norm", "input_layernorm", width, bias=False)
         for index, name in enumerate(("attn_q", "attn_k", "attn_v")):
-            block.linear(name, "self_attn.W_pack", width, 3 * width, bias=False, arrange=_third(index, width // heads))
-        block.linear("attn_output", "self_attn.o_proj", width, width, bias=False)
+            block.linear(name, "self_attn.W_pack", width, 3 * width, bias=False, arrange=_third(index, sizes.head_dim))
+        attention.map_output(block, sizes, "self_attn.o_proj", bias=False)
         block.norm("ffn_norm", "post_attention_layernorm", width, bias=False)
-        block.linear("ffn_gate", "mlp.gate_proj", width, inner, bias=False)
-        block.linear("ffn_up", "mlp.up_proj", width, inner, bias=False)
-        block.linear("ffn_down", "mlp.down_proj", inner, width, bias=False)
-    layout.norm("output_norm", "norm", width, bias=False)
-    layout.linear("output", "lm_head", width, vocab, bias=False, arrange=_unit_rows if norm_head else as_stored)
-    return layout
+        mlp.map_gated(block, sizes)
+    tensor_map.norm("output_norm", "norm", width, bias=False)
+    tensor_map.linear("output", "lm_head", width, vocab, bias=False, arrange=_unit_rows if norm_head else as_stored)
+    return tensor_map
 
 
-def build(g: Builder, shape: HParams, weights: Weights) -> Value:
-    activation = shape.text("nspeed.activation", "silu")
+def build(g: Builder, hparams: HParams, weights: Weights) -> Value:
+    activation = hparams.text("nspeed.activation", "silu")
     # llama.cpp's files have no key for it: it knows the 13B model by its depth.
-    bias = shape.number("attention.max_alibi_bias", _ALIBI_BIAS if shape.block_count == _BLOCKS_13B else 0.0)
-    shape.count("rope.dimension_count", shape.head_dim)  # Read under ALiBi too, for which those files also set it.
-    angles = None if bias else rope_angles(g, shape, weights)
-    x = embed_tokens(g, weights)
-    for block in weights.blocks(shape.block_count):
-        qkv = project_qkv(g, rms_norm(g, x, block["attn_norm"], shape), block, shape)
+    bias = hparams.number("attention.max_alibi_bias", _ALIBI_BIAS if hparams.block_count == _BLOCKS_13B else 0.0)
+    hparams.count("rope.dimension_count", hparams.head_dim)  # Those files set it under ALiBi too.
+    angles = None if bias else rope.rope_angles(g, hparams, weights)
+    x = embeddings.embed_tokens(g, weights)
+    for block in weights.blocks(hparams.block_count):
+        qkv = attention.project_qkv(g, norms.rms_norm(g, x, block["attn_norm"], hparams), block, hparams)
         if angles is None:
-            x = x + attend(g, qkv, block, shape, alibi=alibi_slopes(shape.heads, bias))
+            x = x + attention.attend(g, qkv, block, hparams, alibi=attention.alibi_slopes(hparams.heads, bias))
         else:
-            x = x + attend(g, rotate(g, qkv, angles, shape, interleaved=True), block, shape)
-        x = x + gated_mlp(g, rms_norm(g, x, block["ffn_norm"], shape), block, activation)
-    return output_head(g, rms_norm(g, x, weights["output_norm"], shape), weights)
+            x = x + attention.attend(g, rope.apply(g, qkv, angles, hparams, interleaved=True), block, hparams)
+        x = x + mlp.gated(g, norms.rms_norm(g, x, block["ffn_norm"], hparams), block, activation)
+    return embeddings.lm_head(g, norms.rms_norm(g, x, weights["output_norm"], hparams), weights)

@@ -11,11 +11,11 @@ def mapping(config: Config) -> TensorMap:
     text = config.section("text_config")
     # transformers' multimodal class would pass over it.
     text.require("final_logit_softcapping", None)
-    layout = gemma3_text.mapping(text)
-    layout.tied = config.flag("tie_word_embeddings", True)
-    layout.base_prefix = "language_model.model."
-    layout.other_prefixes = ("language_model.", "model.language_model.")
-    layout.left_out = tuple(
+    tensor_map = gemma3_text.mapping(text)
+    tensor_map.tied = config.flag("tie_word_embeddings", True)
+    tensor_map.base_prefix = "language_model.model."
+    tensor_map.other_prefixes = ("language_model.", "model.language_model.")
+    tensor_map.left_out = tuple(
         f"{base}{part}." for base in ("", "model.") for part in ("vision_tower", "multi_modal_projector")
     )
-    return layout
+    return tensor_map

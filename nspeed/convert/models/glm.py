@@ -9,4 +9,4 @@ ARCHITECTURE = "chatglm"
 
 def mapping(config: Config) -> TensorMap:
     config.require("hidden_act", "silu")
-    return glm4.glm_layout(ARCHITECTURE, config)
+    return glm4.glm_map(ARCHITECTURE, config)

@@ -1,18 +1,8 @@
-"""GLM-4-0414 and GLM-Z1: rope turns half of each head, and a norm follows attention and the MLP."""
+"""GLM-4-0414 and GLM-Z1: RoPE rotates half of each head, and a norm follows attention and the MLP."""
 
 from nspeed.convert.config import Config
 from nspeed.convert.hparams import HParams, Weights
-from nspeed.convert.layers.blocks import (
-    attend,
-    embed_tokens,
-    joint_gated_mlp,
-    output_head,
-    project_qkv,
-    rms_norm,
-    rotate,
-)
-from nspeed.convert.layers.parts import attention_layers, joint_gated_mlp_layers, llama_layout, norm_layers, read_sizes
-from nspeed.convert.layers.rope import map_rope, rope_angles, rope_settings
+from nspeed.convert.layers import attention, decoder, embeddings, mlp, norms, rope
 from nspeed.convert.tensor_map import TensorMap
 from nspeed.ir import Builder, Value
 
@@ -20,36 +10,36 @@ ARCHITECTURE = "glm4"
 
 
 def mapping(config: Config) -> TensorMap:
-    layout = glm_layout(ARCHITECTURE, config)
-    shape = HParams(layout.metadata)
-    for block in layout.blocks("layers", shape.block_count):
-        block.norm("post_attention_norm", "post_self_attn_layernorm", shape.width, bias=False)
-        block.norm("post_ffw_norm", "post_mlp_layernorm", shape.width, bias=False)
-    return layout
+    tensor_map = glm_map(ARCHITECTURE, config)
+    hparams = HParams(tensor_map.metadata)
+    for block in tensor_map.blocks("layers", hparams.block_count):
+        block.norm("post_attention_norm", "post_self_attn_layernorm", hparams.width, bias=False)
+        block.norm("post_ffw_norm", "post_mlp_layernorm", hparams.width, bias=False)
+    return tensor_map
 
 
-def glm_layout(architecture: str, config: Config) -> TensorMap:
+def glm_map(architecture: str, config: Config) -> TensorMap:
     """All but the norms that follow attention and the MLP."""
-    sizes = read_sizes(
+    sizes = decoder.read_sizes(
         config, vocab=151552, length=131072, width=4096, inner=13696, layers=40, heads=32, kv_heads=2, head_dim=128
     )
-    layout = llama_layout(architecture, config.with_defaults(rms_norm_eps=1.5625e-7), sizes)
-    map_rope(layout, rope_settings(config, share=0.5), sizes.head_dim, sizes.length)
-    for block in layout.blocks("layers", sizes.layers):
-        norm_layers(block, sizes)
-        attention_layers(block, sizes, qkv_bias=config.flag("attention_bias", True), output_bias=False)
-        joint_gated_mlp_layers(block, sizes)
-    return layout
+    tensor_map = decoder.llama_map(architecture, config.with_defaults(rms_norm_eps=1.5625e-7), sizes)
+    rope.map_rope(tensor_map, rope.read_settings(config, partial=0.5), sizes.head_dim, sizes.length)
+    for block in tensor_map.blocks("layers", sizes.layers):
+        norms.map_block_norms(block, sizes)
+        attention.map_projections(block, sizes, qkv_bias=config.flag("attention_bias", True), output_bias=False)
+        mlp.map_fused_gated(block, sizes)
+    return tensor_map
 
 
-def build(g: Builder, shape: HParams, weights: Weights) -> Value:
-    activation = shape.text("nspeed.activation", "silu")
-    angles = rope_angles(g, shape, weights)
-    x = embed_tokens(g, weights)
-    for block in weights.blocks(shape.block_count):
-        qkv = project_qkv(g, rms_norm(g, x, block["attn_norm"], shape), block, shape)
-        attended = attend(g, rotate(g, qkv, angles, shape, interleaved=True), block, shape)
-        x = x + rms_norm(g, attended, block["post_attention_norm"], shape)
-        mixed = joint_gated_mlp(g, rms_norm(g, x, block["ffn_norm"], shape), block, activation)
-        x = x + rms_norm(g, mixed, block["post_ffw_norm"], shape)
-    return output_head(g, rms_norm(g, x, weights["output_norm"], shape), weights)
+def build(g: Builder, hparams: HParams, weights: Weights) -> Value:
+    activation = hparams.text("nspeed.activation", "silu")
+    angles = rope.rope_angles(g, hparams, weights)
+    x = embeddings.embed_tokens(g, weights)
+    for block in weights.blocks(hparams.block_count):
+        qkv = attention.project_qkv(g, norms.rms_norm(g, x, block["attn_norm"], hparams), block, hparams)
+        attended = attention.attend(g, rope.apply(g, qkv, angles, hparams, interleaved=True), block, hparams)
+        x = x + norms.rms_norm(g, attended, block["post_attention_norm"], hparams)
+        mixed = mlp.fused_gated(g, norms.rms_norm(g, x, block["ffn_norm"], hparams), block, activation)
+        x = x + norms.rms_norm(g, mixed, block["post_ffw_norm"], hparams)
+    return embeddings.lm_head(g, norms.rms_norm(g, x, weights["output_norm"], hparams), weights)

@@ -4,27 +4,26 @@ from collections.abc import Callable
 
 from nspeed.convert.config import Config
 from nspeed.convert.hparams import HParams, Weights
-from nspeed.convert.layers.blocks import attend, embed_tokens, gated_mlp, output_head, project_qkv, rms_norm, rotate
-from nspeed.convert.layers.parts import read_sizes
-from nspeed.convert.layers.rope import rope_angles
+from nspeed.convert.layers import attention, decoder, embeddings, mlp, norms, rope
 from nspeed.convert.models import llama
 from nspeed.convert.tensor_map import TensorMap
 from nspeed.errors import ModelFileError
 from nspeed.ir import Builder, Value
 
 ARCHITECTURE = "granite"
+_FeedForward = Callable[[Value, Weights], Value]
 
 
 def mapping(config: Config) -> TensorMap:
-    layout = llama.dense_layout(ARCHITECTURE, config, read_sizes(config, **llama.SIZES))
-    map_multipliers(layout, config)
-    return layout
+    tensor_map = llama.dense_map(ARCHITECTURE, config, decoder.read_sizes(config, **llama.SIZES))
+    map_multipliers(tensor_map, config)
+    return tensor_map
 
 
-def map_multipliers(layout: TensorMap, config: Config) -> None:
+def map_multipliers(tensor_map: TensorMap, config: Config) -> None:
     # A null leaves the scale to PyTorch's attention, which takes the usual one.
-    config, usual = config.with_defaults(attention_multiplier=1.0), HParams(layout.metadata).head_dim ** -0.5
-    layout.set_keys(
+    config, usual = config.with_defaults(attention_multiplier=1.0), HParams(tensor_map.metadata).head_dim ** -0.5
+    tensor_map.set_keys(
         {
             "embedding_scale": config.positive("embedding_multiplier", 1.0),
             "attention.scale": config.positive("attention_multiplier", usual),
@@ -34,23 +33,22 @@ def map_multipliers(layout: TensorMap, config: Config) -> None:
     )
 
 
-def build(g: Builder, shape: HParams, weights: Weights) -> Value:
-    activation = shape.text("nspeed.activation", "silu")
-    return scaled_decoder(g, shape, weights, lambda x, block: gated_mlp(g, x, block, activation))
+def build(g: Builder, hparams: HParams, weights: Weights) -> Value:
+    activation = hparams.text("nspeed.activation", "silu")
+    return scaled_decoder(g, hparams, weights, lambda x, block: mlp.gated(g, x, block, activation))
 
 
-def scaled_decoder(
-    g: Builder, shape: HParams, weights: Weights, feed_forward: Callable[[Value, Weights], Value]
-) -> Value:
-    if not shape.flag("rope.scaling.finetuned", True):  # llama.cpp's way to say so, for Granite alone.
+def scaled_decoder(g: Builder, hparams: HParams, weights: Weights, feed_forward: _FeedForward) -> Value:
+    if not hparams.flag("rope.scaling.finetuned", True):  # llama.cpp's way to say so, for Granite alone.
         raise ModelFileError("The model is a Granite without rope. This variant is not supported.")
     # In llama.cpp, 0 turns each of these off.
-    branch, scale = shape.number("residual_scale", 0.0) or 1.0, shape.number("attention.scale", 0.0) or None
-    angles = rope_angles(g, shape, weights)
-    x = g.scale(embed_tokens(g, weights), shape.number("embedding_scale", 0.0) or 1.0)
-    for block in weights.blocks(shape.block_count):
-        qkv = project_qkv(g, rms_norm(g, x, block["attn_norm"], shape), block, shape)
-        x = x + g.scale(attend(g, rotate(g, qkv, angles, shape, interleaved=True), block, shape, scale), branch)
-        x = x + g.scale(feed_forward(rms_norm(g, x, block["ffn_norm"], shape), block), branch)
-    logits = output_head(g, rms_norm(g, x, weights["output_norm"], shape), weights)
-    return g.scale(logits, 1 / shape.positive("logit_scale", 1.0))
+    branch, scale = hparams.number("residual_scale", 0.0) or 1.0, hparams.number("attention.scale", 0.0) or None
+    angles = rope.rope_angles(g, hparams, weights)
+    x = g.scale(embeddings.embed_tokens(g, weights), hparams.number("embedding_scale", 0.0) or 1.0)
+    for block in weights.blocks(hparams.block_count):
+        qkv = attention.project_qkv(g, norms.rms_norm(g, x, block["attn_norm"], hparams), block, hparams)
+        qkv = rope.apply(g, qkv, angles, hparams, interleaved=True)
+        x = x + g.scale(attention.attend(g, qkv, block, hparams, scale), branch)
+        x = x + g.scale(feed_forward(norms.rms_norm(g, x, block["ffn_norm"], hparams), block), branch)
+    logits = embeddings.lm_head(g, norms.rms_norm(g, x, weights["output_norm"], hparams), weights)
+    return g.scale(logits, 1 / hparams.positive("logit_scale", 1.0))

@@ -3,15 +3,16 @@
 from typing import Any
 
 from nspeed.convert.config import Config
+from nspeed.convert.families import text_model_map
 from nspeed.convert.hparams import HParams, Weights
-from nspeed.convert.layers.vit import SIGLIP, Vit, project, projector_layers, text_layout, vision_norm, vision_states
+from nspeed.convert.layers.vit import SIGLIP, Vit, project, projector_layers, vision_norm, vision_states, with_towers
 from nspeed.convert.processors import HALF_COLORS, image_processor, patch_settings
 from nspeed.convert.tensor_map import TensorMap
 from nspeed.errors import CheckpointError
 from nspeed.ir import Builder
 from nspeed.media.pixels import PROJECTOR, TOWER
 
-ARCHITECTURE = "idefics3"  # A file has that of its text model.
+TOWERS = "idefics3"
 ALIASES = ("smolvlm",)
 
 _VISION = {**SIGLIP, "hidden_size": 1152, "num_attention_heads": 16, "patch_size": 32}
@@ -28,17 +29,16 @@ _LANCZOS = 1
 
 def mapping(config: Config) -> TensorMap:
     text = config.section("text_config") if config.has("text_config") else Config({"rms_norm_eps": 1e-5}, config.origin)
-    layout = text_layout("idefics3", text, "text_model")
-    layout.base_prefix = "model.text_model."
-    layout.tied = config.flag("tie_word_embeddings", False)
-    vit = Vit(
-        config.section("vision_config").with_defaults(**_VISION), layout, ("model.vision_model.", "vision_model.")
-    )
+    tensor_map = with_towers(text_model_map(text, "text_model"), TOWERS)
+    tensor_map.base_prefix = "model.text_model."
+    tensor_map.tied = config.flag("tie_word_embeddings", False)
+    vision = config.section("vision_config").with_defaults(**_VISION)
+    vit = Vit(vision, tensor_map, ("model.vision_model.", "vision_model."))
     vit.clip_layers(vit.depth, has_class=False, final_norm=True)
     merge = config.count("scale_factor", 2)
-    projector_layers(layout, ["connector.modality_projection.proj"], vit.width * merge**2, bias=False)
-    layout.media = lambda processor: {"image": _settings(config, vit.config, processor)}
-    return layout
+    projector_layers(tensor_map, ["connector.modality_projection.proj"], vit.width * merge**2, bias=False)
+    tensor_map.media = lambda processor: {"image": _settings(config, vit.config, processor)}
+    return tensor_map
 
 
 def _settings(config: Config, vision: Config, processor: Config) -> dict[str, Any]:
@@ -61,6 +61,6 @@ def _settings(config: Config, vision: Config, processor: Config) -> dict[str, An
     }
 
 
-def build_towers(g: Builder, shape: HParams, weights: Weights) -> None:
-    g.tower(TOWER, vision_norm(g, vision_states(g, shape, weights)[-1], weights, "v.post_ln", shape))
-    g.tower(PROJECTOR, project(g, g.features(weights.tensors["mm.0.weight"].shape[1]), shape, weights))
+def build_towers(g: Builder, hparams: HParams, weights: Weights) -> None:
+    g.tower(TOWER, vision_norm(g, vision_states(g, hparams, weights)[-1], weights, "v.post_ln", hparams))
+    g.tower(PROJECTOR, project(g, g.features(weights.tensors["mm.0.weight"].shape[1]), hparams, weights))

@@ -6,19 +6,18 @@ import numpy as np
 
 from nspeed.convert.config import Config
 from nspeed.convert.hparams import HParams, Weights
-from nspeed.convert.layers.blocks import embed_tokens, gated_mlp, output_head, rms_norm
-from nspeed.convert.layers.moe import expert_layers, map_experts, routed_mlp, router_layer
-from nspeed.convert.layers.parts import attention_layers, llama_layout, mlp_layers, read_sizes
-from nspeed.convert.tensor_map import Layers, Source, TensorMap
+from nspeed.convert.layers import attention, decoder, embeddings, mlp, moe, norms
+from nspeed.convert.tensor_map import Layers, TensorMap
 from nspeed.convert.tensors import CheckpointTensor
 from nspeed.formats.source import Tensor
 from nspeed.ir import Builder, Value
 
 ARCHITECTURE = "jamba"
+_SIZES = {"vocab": 65536, "length": 262144, "width": 4096, "inner": 14336, "layers": 32, "heads": 32, "kv_heads": 8}
 
-_EXPERTS = "feed_forward.experts"
-_SEPARATE = (f"{_EXPERTS}.{{}}.gate_proj", f"{_EXPERTS}.{{}}.up_proj", f"{_EXPERTS}.{{}}.down_proj")
-_JOINT = ((f"{_EXPERTS}.gate_up_proj", f"{_EXPERTS}.down_proj"),)
+_MLP = ("feed_forward.gate_proj", "feed_forward.up_proj", "feed_forward.down_proj")
+_SEPARATE = tuple(f"feed_forward.experts.{{}}.{role}_proj" for role in ("gate", "up", "down"))
+_FUSED = (("feed_forward.experts.gate_up_proj", "feed_forward.experts.down_proj"),)
 
 
 def _without_middle_axis(tensor: CheckpointTensor) -> Tensor:
@@ -36,11 +35,11 @@ def _every(config: Config, kind: str, period: int, offset: int, layers: int) -> 
     return [index % period == first for index in range(layers)]
 
 
-def _mamba_layers(layout: TensorMap, block: Layers, config: Config, width: int) -> None:
+def _mamba_layers(tensor_map: TensorMap, block: Layers, config: Config, width: int) -> None:
     inner, taps = config.count("mamba_expand", 2) * width, config.count("mamba_d_conv", 4)
     size, bias = config.count("mamba_d_state", 16), config.flag("mamba_proj_bias", False)
     rank = -(-width // 16) if config.values.get("mamba_dt_rank", "auto") == "auto" else config.count("mamba_dt_rank")
-    layout.set_keys(
+    tensor_map.set_keys(
         {"ssm.inner_size": inner, "ssm.conv_kernel": taps, "ssm.state_size": size, "ssm.time_step_rank": rank}
     )
     block.linear("ssm_in", "mamba.in_proj", width, 2 * inner, bias=bias)
@@ -50,67 +49,67 @@ def _mamba_layers(layout: TensorMap, block: Layers, config: Config, width: int) 
     for part, part_width in (("dt", rank), ("b", size), ("c", size)):
         block.norm(f"ssm_{part}_norm", f"mamba.{part}_layernorm", part_width, bias=False)
     block.linear("ssm_dt", "mamba.dt_proj", rank, inner, bias=True)
-    block.tensors[f"{block.gguf_prefix}ssm_a"] = Source(f"{block.source_prefix}mamba.A_log", (inner, size), _rates)
-    block.tensors[f"{block.gguf_prefix}ssm_d"] = Source(f"{block.source_prefix}mamba.D", (inner,))
+    block["ssm_a"] = block.source("mamba.A_log", (inner, size), _rates)
+    block["ssm_d"] = block.source("mamba.D", (inner,))
     block.linear("ssm_out", "mamba.out_proj", inner, width, bias=bias)
 
 
 def mapping(config: Config) -> TensorMap:
-    sizes = read_sizes(config, vocab=65536, length=262144, width=4096, inner=14336, layers=32, heads=32, kv_heads=8)
+    sizes = decoder.read_sizes(config, **_SIZES)
     config.require("sliding_window", None)
     count = config.with_aliases(num_local_experts="num_experts").count("num_experts", 16)
-    layout = llama_layout(ARCHITECTURE, config, sizes)
-    blocks = layout.blocks("layers", sizes.layers)
+    tensor_map = decoder.llama_map(ARCHITECTURE, config, sizes)
+    blocks = tensor_map.blocks("layers", sizes.layers)
     attending, routing = _every(config, "attn", 8, 4, sizes.layers), _every(config, "expert", 2, 1, sizes.layers)
-    layout.set_keys({"attention.head_count_kv": np.array(attending, np.int32) * sizes.kv_heads})
+    tensor_map.set_keys({"attention.head_count_kv": np.array(attending, np.int32) * sizes.kv_heads})
     used = config.count("num_experts_per_tok", 2) if count > 1 else 1
-    experts = map_experts(layout, config, count, used, sizes.width, sizes.inner)
+    experts = moe.set_keys(tensor_map, config, count, used, sizes.width, sizes.inner)
     for block, attends, routes in zip(blocks, attending, routing, strict=True):
         block.norm("attn_norm", "input_layernorm", sizes.width, bias=False)
         if attends:
-            attention_layers(block, sizes, qkv_bias=False, output_bias=False)
+            attention.map_projections(block, sizes, qkv_bias=False, output_bias=False)
         else:
-            _mamba_layers(layout, block, config, sizes.width)
+            _mamba_layers(tensor_map, block, config, sizes.width)
         block.norm("ffn_norm", "pre_ff_layernorm", sizes.width, bias=False)
         if routes and count > 1:
-            router_layer(block, experts, "feed_forward.router")
-            expert_layers(block, experts, separate=_SEPARATE, joint=_JOINT)
+            moe.map_router(block, experts, "feed_forward.router")
+            moe.map_experts(block, experts, separate=_SEPARATE, fused=_FUSED)
         else:
-            block.linear("ffn_gate", "feed_forward.gate_proj", sizes.width, sizes.inner, bias=False)
-            mlp_layers(block, sizes, "feed_forward.up_proj", "feed_forward.down_proj", bias=False)
-    layout.norm("output_norm", "final_layernorm", sizes.width, bias=False)
-    return layout
+            mlp.map_gated(block, sizes, sources=_MLP)
+    tensor_map.norm("output_norm", "final_layernorm", sizes.width, bias=False)
+    return tensor_map
 
 
-def _mamba(g: Builder, x: Value, block: Weights, shape: HParams, activation: str) -> Value:
-    inner, size, rank = (shape.count(f"ssm.{key}") for key in ("inner_size", "state_size", "time_step_rank"))
+def _mamba(g: Builder, x: Value, block: Weights, hparams: HParams, activation: str) -> Value:
+    inner, size, rank = (hparams.count(f"ssm.{key}") for key in ("inner_size", "state_size", "time_step_rank"))
     x, gate = g.split(g.linear(x, *block["ssm_in"]), [inner, inner])
     x = g.activation(g.conv(x, *block["ssm_conv1d"]), activation)
     parts = zip(("dt", "b", "c"), g.split(g.linear(x, *block["ssm_x"]), [rank, size, size]), strict=True)
-    step, b, c = (rms_norm(g, part, block[f"ssm_{name}_norm"], shape) for name, part in parts)
-    y = g.scan(x, g.linear(step, *block["ssm_dt"]), b, c, rates=f"{block.prefix}ssm_a", skip=f"{block.prefix}ssm_d")
+    dt, b, c = (norms.rms_norm(g, part, block[f"ssm_{name}_norm"], hparams) for name, part in parts)
+    y = g.scan(x, g.linear(dt, *block["ssm_dt"]), b, c, rates=f"{block.prefix}ssm_a", skip=f"{block.prefix}ssm_d")
     return g.linear(y * g.activation(gate, "silu"), *block["ssm_out"])
 
 
-def _attention(g: Builder, x: Value, block: Weights, shape: HParams) -> Value:
-    q, k, v = (g.linear(x, *block[f"attn_{part}"]) for part in "qkv")
-    kv_heads = block.outputs("attn_k") // shape.head_dim
-    mixed = g.attention(q, k, v, heads=shape.heads, kv_heads=kv_heads, scale=1 / math.sqrt(shape.head_dim))
+def _attention(g: Builder, x: Value, block: Weights, hparams: HParams) -> Value:
+    qkv = attention.project_separately(g, x, block)
+    kv_heads = block.outputs("attn_k") // hparams.head_dim
+    mixed = g.attention(*qkv, heads=hparams.heads, kv_heads=kv_heads, scale=1 / math.sqrt(hparams.head_dim))
     return g.linear(mixed, *block["attn_output"])
 
 
-def build(g: Builder, shape: HParams, weights: Weights) -> Value:
-    activation = shape.text("nspeed.activation", "silu")
-    attending = shape.block_flags("attention.head_count_kv") or [True] * shape.block_count
+def build(g: Builder, hparams: HParams, weights: Weights) -> Value:
+    activation = hparams.text("nspeed.activation", "silu")
+    attending = hparams.block_flags("attention.head_count_kv") or [True] * hparams.block_count
+    hparams.skip("ssm.conv_kernel")
     # A model with one expert has plain MLPs.
-    has_experts = max(shape.number(key, 0) for key in ("expert_count", "expert_used_count")) > 1
-    x = embed_tokens(g, weights)
-    for block, attends in zip(weights.blocks(shape.block_count), attending, strict=True):
-        normed = rms_norm(g, x, block["attn_norm"], shape)
-        x = x + (_attention(g, normed, block, shape) if attends else _mamba(g, normed, block, shape, activation))
-        normed = rms_norm(g, x, block["ffn_norm"], shape)
+    has_experts = max(hparams.number(key, 0) for key in ("expert_count", "expert_used_count")) > 1
+    x = embeddings.embed_tokens(g, weights)
+    for block, attends in zip(weights.blocks(hparams.block_count), attending, strict=True):
+        normed = norms.rms_norm(g, x, block["attn_norm"], hparams)
+        x = x + (_attention(g, normed, block, hparams) if attends else _mamba(g, normed, block, hparams, activation))
+        normed = norms.rms_norm(g, x, block["ffn_norm"], hparams)
         if has_experts and "ffn_gate_inp" in block:
-            x = x + routed_mlp(g, normed, block, shape, normalize=False)
+            x = x + moe.routed_mlp(g, normed, block, hparams, normalize=False)
         else:
-            x = x + gated_mlp(g, normed, block, activation)
-    return output_head(g, rms_norm(g, x, weights["output_norm"], shape), weights)
+            x = x + mlp.gated(g, normed, block, activation)
+    return embeddings.lm_head(g, norms.rms_norm(g, x, weights["output_norm"], hparams), weights)

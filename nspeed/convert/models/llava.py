@@ -3,6 +3,7 @@
 from typing import Any
 
 from nspeed.convert.config import Config
+from nspeed.convert.families import text_model_map
 from nspeed.convert.hparams import HParams, Weights
 from nspeed.convert.layers.vit import (
     CLIP,
@@ -11,17 +12,17 @@ from nspeed.convert.layers.vit import (
     chosen_layers,
     project,
     projector_layers,
-    text_layout,
     vision_states,
+    with_towers,
 )
 from nspeed.convert.processors import square_settings
 from nspeed.convert.tensor_map import TensorMap
 from nspeed.ir import Builder
 from nspeed.media.pixels import TOWER
 
-ARCHITECTURE = "llava"  # A file has that of its text model.
+TOWERS = "llava"
 
-_TOWERS = {"clip_vision_model": CLIP, "siglip_vision_model": SIGLIP}
+_VISION_MODELS = {"clip_vision_model": CLIP, "siglip_vision_model": SIGLIP}
 _CLIP_LARGE = {
     "hidden_size": 1024,
     "intermediate_size": 4096,
@@ -33,31 +34,33 @@ _CLIP_LARGE = {
 
 
 def mapping(config: Config) -> TensorMap:
-    layout = language_model("llava", config)
+    tensor_map = language_model(TOWERS, config)
     vision = config.section("vision_config") if config.has("vision_config") else Config(_CLIP_LARGE, config.origin)
-    if (tower := vision.text("model_type", "clip_vision_model")) not in _TOWERS:
-        vision.refuse("model_type", f"nspeed has the towers {' and '.join(_TOWERS)}")
+    if (tower := vision.text("model_type", "clip_vision_model")) not in _VISION_MODELS:
+        vision.refuse("model_type", f"nspeed has the towers {' and '.join(_VISION_MODELS)}")
     is_clip = tower == "clip_vision_model"
-    vit = Vit(vision.with_defaults(**_TOWERS[tower]), layout, ("vision_tower.vision_model.", "vision_tower."))
+    vit = Vit(
+        vision.with_defaults(**_VISION_MODELS[tower]), tensor_map, ("vision_tower.vision_model.", "vision_tower.")
+    )
     layers = chosen_layers(config, -2, vit.depth + 1)
     vit.clip_layers(max(layers), has_class=is_clip, final_norm=False)
     sources = [f"multi_modal_projector.linear_{number}" for number in (1, 2)]
-    projector_layers(layout, sources, vit.width * len(layers), bias=config.flag("multimodal_projector_bias", True))
-    layout.set_keys({"nspeed.vision.feature_layers": " ".join(map(str, layers))})
+    projector_layers(tensor_map, sources, vit.width * len(layers), bias=config.flag("multimodal_projector_bias", True))
+    tensor_map.set_keys({"nspeed.vision.feature_layers": " ".join(map(str, layers))})
     rows = row_settings(config, has_class=is_clip)
     usual = "CLIP" if is_clip else "Siglip"
-    layout.media = lambda processor: {"image": rows | square_settings(processor, vit.config, usual)}
-    return layout
+    tensor_map.media = lambda processor: {"image": rows | square_settings(processor, vit.config, usual)}
+    return tensor_map
 
 
-def language_model(family: str, config: Config) -> TensorMap:
+def language_model(towers: str, config: Config) -> TensorMap:
     text = config.section("text_config")
     # transformers' LLaVA puts a plain head on the text model, whatever that family's own head does.
     text = Config({**text.values, "final_logit_softcapping": None, "logits_scaling": None}, text.origin)
-    layout = text_layout(family, text, "language_model")
-    layout.tied |= config.flag("tie_word_embeddings", False)
-    layout.set_keys({"nspeed.projector.activation": config.activation("projector_hidden_act", "gelu")})
-    return layout
+    tensor_map = with_towers(text_model_map(text, "language_model"), towers)
+    tensor_map.tied |= config.flag("tie_word_embeddings", False)
+    tensor_map.set_keys({"nspeed.projector.activation": config.activation("projector_hidden_act", "gelu")})
+    return tensor_map
 
 
 def row_settings(config: Config, *, has_class: bool) -> dict[str, Any]:
@@ -67,7 +70,7 @@ def row_settings(config: Config, *, has_class: bool) -> dict[str, Any]:
     return {"kind": "square", "token": token, "class_rows": int(has_class), "dropped_rows": int(strategy == "default")}
 
 
-def build_towers(g: Builder, shape: HParams, weights: Weights) -> None:
-    states = vision_states(g, shape, weights)
-    chosen = [states[int(layer)] for layer in shape.text("nspeed.vision.feature_layers", "-1").split()]
-    g.tower(TOWER, project(g, g.concat(chosen) if len(chosen) > 1 else chosen[0], shape, weights))
+def build_towers(g: Builder, hparams: HParams, weights: Weights) -> None:
+    states = vision_states(g, hparams, weights)
+    chosen = [states[int(layer)] for layer in hparams.text("nspeed.vision.feature_layers", "-1").split()]
+    g.tower(TOWER, project(g, g.concat(chosen) if len(chosen) > 1 else chosen[0], hparams, weights))

@@ -4,6 +4,7 @@ from typing import Any
 
 from nspeed.convert.config import Config
 from nspeed.convert.hparams import HParams, Weights
+from nspeed.convert.layers import mlp
 from nspeed.convert.layers.vit import (
     VISION_SIZES,
     Vit,
@@ -20,17 +21,17 @@ from nspeed.formats.source import Floats
 from nspeed.ir import Builder
 from nspeed.media.pixels import TOWER
 
-ARCHITECTURE = "maira2"  # A file has that of its text model.
+TOWERS = "maira2"
 
 _DINO = {**VISION_SIZES, "image_size": 224, "patch_size": 14, "layer_norm_eps": 1e-6, "reshape_hidden_states": True}
 
 
 def mapping(config: Config) -> TensorMap:
-    layout = llava.language_model("maira2", config)
+    tensor_map = llava.language_model(TOWERS, config)
     vision = config.section("vision_config").with_defaults(**_DINO)
     vision.require("model_type", "dinov2")
     vision.require("reshape_hidden_states", False)
-    vit = Vit(vision, layout, ("vision_tower.",))
+    vit = Vit(vision, tensor_map, ("vision_tower.",))
     stages = _stages(vision, vit.depth)
     layer, *others = chosen_layers(config, -2, len(stages))
     if others:
@@ -39,18 +40,17 @@ def mapping(config: Config) -> TensorMap:
     if (count := config.count("projector_n_layers", 4)) > 64:
         config.refuse("projector_n_layers", "the limit is 64")
     sources = [f"multi_modal_projector.layers.{2 * index}" for index in range(count)]
-    projector_layers(layout, sources, vit.width, bias=True)
+    projector_layers(tensor_map, sources, vit.width, bias=True)
     rows = llava.row_settings(config, has_class=True)
 
     def media(processor: Config) -> dict[str, Any]:
         # MAIRA-2's own processor first spreads an X-ray's grey levels over the whole range.
         names = (one.text("processor_class", "") for one in (processor, processor.section("image_processor")))
-        return {
-            "image": rows | square_settings(processor, vision, "Bit") | {"stretch_grey": "Maira2Processor" in names}
-        }
+        stretch = {"stretch_grey": "Maira2Processor" in names}
+        return {"image": rows | square_settings(processor, vision, "Bit") | stretch}
 
-    layout.media = media
-    return layout
+    tensor_map.media = media
+    return tensor_map
 
 
 def _stages(vision: Config, depth: int) -> list[int]:
@@ -69,7 +69,7 @@ def _scaled(values: Floats, factors: Floats) -> Floats:
 
 
 def _backbone_layers(vit: Vit, used: int) -> None:
-    vision, width, tensors = vit.config, vit.width, vit.layout.tensors
+    vision, width, tensors = vit.config, vit.width, vit.tensor_map.tensors
     patches, inner = "embeddings.patch_embeddings.projection", int(width * vision.positive("mlp_ratio", 4))
     vit.begin(patches, "encoder.layer", used, bias=True)
     table = vit.source("embeddings.position_embeddings", 1, vit.patches + 1, width)
@@ -77,7 +77,7 @@ def _backbone_layers(vit: Vit, used: int) -> None:
     vit.leave_out("embeddings.mask_token")
     if gated := vision.flag("use_swiglu_ffn", False):
         inner = -(-int(inner * 2 / 3) // 8) * 8
-        vit.layout.set_keys({"nspeed.vision.gated": True, "nspeed.vision.activation": "silu"})
+        vit.tensor_map.set_keys({"nspeed.vision.gated": True, "nspeed.vision.activation": "silu"})
     up, down = ("weights_in", "weights_out") if gated else ("fc1", "fc2")
     for index in range(used):
         name, source = f"blk.{index}", f"encoder.layer.{index}"
@@ -87,7 +87,7 @@ def _backbone_layers(vit: Vit, used: int) -> None:
             vit.layer(f"{name}.attn_{part[0]}", f"{source}.attention.attention.{part}", width, width, bias=bias)
         vit.layer(f"{name}.ffn_norm", f"{source}.norm2", width)
         vit.layer(f"{name}.ffn_up", f"{source}.mlp.{up}", 2 * inner if gated else inner, width)
-        # Each branch ends in a factor per column, which goes into the layer before it.
+        # Each branch ends in a LayerScale, which is folded into the layer before it.
         ends = (("attn_output", "attention.output.dense", width), ("ffn_down", f"mlp.{down}", inner))
         for number, (ours, theirs, inputs) in enumerate(ends, 1):
             factors = vit.source(f"{source}.layer_scale{number}.lambda1", width)
@@ -100,6 +100,7 @@ def _backbone_layers(vit: Vit, used: int) -> None:
         vit.leave_out("layernorm.")
 
 
-def build_towers(g: Builder, shape: HParams, weights: Weights) -> None:
-    states = vision_norm(g, vision_states(g, shape, weights)[-1], weights, "v.post_ln", shape)
-    g.tower(TOWER, project(g, states, shape, weights))
+def build_towers(g: Builder, hparams: HParams, weights: Weights) -> None:
+    feed_forward = mlp.fused_gated if hparams.flag("nspeed.vision.gated", False) else mlp.plain
+    states = vision_norm(g, vision_states(g, hparams, weights, feed_forward)[-1], weights, "v.post_ln", hparams)
+    g.tower(TOWER, project(g, states, hparams, weights))

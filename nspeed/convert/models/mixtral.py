@@ -2,14 +2,9 @@
 
 from nspeed.convert.config import Config
 from nspeed.convert.hparams import HParams, Weights
-from nspeed.convert.layers.blocks import attend, embed_tokens, output_head, project_qkv, rms_norm, rotate
-from nspeed.convert.layers.moe import expert_layers, map_experts, routed_mlp, router_layer
-from nspeed.convert.layers.parts import attention_layers, llama_layout, norm_layers, read_sizes
-from nspeed.convert.layers.rope import map_rope, rope_angles, whole_head_rope
-from nspeed.convert.layers.sliding_window import map_one_window, windowed_blocks
-from nspeed.convert.models import llama
+from nspeed.convert.layers import attention, decoder, embeddings, moe, norms, rope, sliding_window
+from nspeed.convert.models import llama, mistral
 from nspeed.convert.tensor_map import TensorMap
-from nspeed.convert.tensors import halves_to_pairs
 from nspeed.ir import Builder, Value
 
 ARCHITECTURE = llama.ARCHITECTURE
@@ -18,29 +13,30 @@ _EXPERT = "block_sparse_moe.experts.{}"
 
 def mapping(config: Config) -> TensorMap:
     config = config.with_aliases(num_experts="num_local_experts").with_defaults(rms_norm_eps=1e-5)
-    sizes = read_sizes(config, vocab=32000, length=131072, width=4096, inner=14336, layers=32, heads=32, kv_heads=8)
-    layout = llama_layout(ARCHITECTURE, config, sizes)
-    map_rope(layout, whole_head_rope(config, base=1e6), sizes.head_dim, sizes.length)
+    sizes = decoder.read_sizes(config, **mistral.SIZES)
+    tensor_map = decoder.llama_map(ARCHITECTURE, config, sizes)
+    rope.map_rope(tensor_map, rope.whole_head_settings(config, base=1e6), sizes.head_dim, sizes.length)
     count, used = config.count("num_local_experts", 8), config.count("num_experts_per_tok", 2)
-    experts = map_experts(layout, config, count, used, sizes.width, sizes.inner)
-    for block in layout.blocks("layers", sizes.layers):
-        norm_layers(block, sizes)
-        attention_layers(block, sizes, qkv_bias=False, output_bias=False, arrange=halves_to_pairs(sizes.head_dim))
-        router_layer(block, experts, "block_sparse_moe.gate", "mlp.gate")
-        expert_layers(block, experts, separate=(f"{_EXPERT}.w1", f"{_EXPERT}.w3", f"{_EXPERT}.w2"))
-    map_one_window(layout, config)
-    return layout
+    experts = moe.set_keys(tensor_map, config, count, used, sizes.width, sizes.inner)
+    for block in tensor_map.blocks("layers", sizes.layers):
+        norms.map_block_norms(block, sizes)
+        attention.map_projections(block, sizes, qkv_bias=False, output_bias=False, interleave=True)
+        moe.map_router(block, experts, "block_sparse_moe.gate", "mlp.gate")
+        moe.map_experts(block, experts, separate=(f"{_EXPERT}.w1", f"{_EXPERT}.w3", f"{_EXPERT}.w2"))
+    sliding_window.set_uniform_keys(tensor_map, config)
+    return tensor_map
 
 
-def claims(shape: HParams) -> bool:
-    return shape.number("expert_count", 0) > 0
+def claims(hparams: HParams) -> bool:
+    return hparams.number("expert_count", 0) > 0
 
 
-def build(g: Builder, shape: HParams, weights: Weights) -> Value:
-    angles = rope_angles(g, shape, weights)
-    x = embed_tokens(g, weights)
-    for block, window in windowed_blocks(shape, weights):
-        qkv = project_qkv(g, rms_norm(g, x, block["attn_norm"], shape), block, shape)
-        x = x + attend(g, rotate(g, qkv, angles, shape, interleaved=True), block, shape, window=window)
-        x = x + routed_mlp(g, rms_norm(g, x, block["ffn_norm"], shape), block, shape, normalize=True)
-    return output_head(g, rms_norm(g, x, weights["output_norm"], shape), weights)
+def build(g: Builder, hparams: HParams, weights: Weights) -> Value:
+    angles = rope.rope_angles(g, hparams, weights)
+    x = embeddings.embed_tokens(g, weights)
+    for block, window in sliding_window.blocks(hparams, weights):
+        qkv = attention.project_qkv(g, norms.rms_norm(g, x, block["attn_norm"], hparams), block, hparams)
+        qkv = rope.apply(g, qkv, angles, hparams, interleaved=True)
+        x = x + attention.attend(g, qkv, block, hparams, window=window)
+        x = x + moe.routed_mlp(g, norms.rms_norm(g, x, block["ffn_norm"], hparams), block, hparams, normalize=True)
+    return embeddings.lm_head(g, norms.rms_norm(g, x, weights["output_norm"], hparams), weights)

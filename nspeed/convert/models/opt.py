@@ -1,29 +1,23 @@
-"""OPT (Galactica): learned positions and a ReLU MLP. The 350m has norms after each sum, and a narrower embedding."""
+"""OPT (Galactica): learned positions and a ReLU MLP. The 350m is post-norm, with a narrower embedding."""
+
+from dataclasses import replace
 
 import numpy as np
 
 from nspeed.convert.config import Config
 from nspeed.convert.hparams import HParams, Weights
-from nspeed.convert.layers.blocks import (
-    attend,
-    embed_positions,
-    embed_tokens,
-    layer_norm,
-    mlp,
-    output_head,
-    project_qkv,
-)
-from nspeed.convert.layers.parts import gpt_layout, mlp_layers, qkv_layers, read_gpt_sizes
+from nspeed.convert.layers import attention, decoder, embeddings, mlp, norms
 from nspeed.convert.tensor_map import Layers, TensorMap
 from nspeed.convert.tensors import constant, pick_rows
 from nspeed.ir import Builder, Value
 
 ARCHITECTURE = "opt"
-_UNUSED_POSITIONS = 2  # The table starts with rows for padding.
+_SIZES = {"vocab": 50272, "length": 2048, "width": 768, "inner": 3072, "layers": 12, "heads": 12}
+_OFFSET = 2  # The position embedding starts with rows for padding.
 
 
 def mapping(config: Config) -> TensorMap:
-    sizes = read_gpt_sizes(config, "ffn_dim", vocab=50272, length=2048, width=768, inner=3072, layers=12, heads=12)
+    sizes = decoder.read_gpt_sizes(config, "ffn_dim", **_SIZES)
     narrow, bias = config.count("word_embed_proj_dim", sizes.width), config.flag("enable_bias", True)
     norm_first, activation = config.flag("do_layer_norm_before", True), config.activation("activation_function", "relu")
 
@@ -31,44 +25,46 @@ def mapping(config: Config) -> TensorMap:
         if config.flag("layer_norm_elementwise_affine", True):
             layers.norm(name, source, sizes.width, bias=True)
         else:
-            layers.tensors[f"{layers.gguf_prefix}{name}.weight"] = constant(np.ones(sizes.width))
+            layers[f"{name}.weight"] = constant(np.ones(sizes.width))
 
-    layout = gpt_layout(ARCHITECTURE, sizes, base_prefix="model.decoder.", eps=1e-5, activation=activation)
-    layout.other_prefixes = ("decoder.",)
-    layout.buffers += ("decoder.version",)
-    layout.set_keys({"nspeed.norm_first": norm_first})
-    layout.vocabulary("embed_tokens", ("lm_head",), sizes.vocab, narrow, tied=config.flag("tie_word_embeddings", True))
-    positions = pick_rows(lambda rows: rows[_UNUSED_POSITIONS:])
-    layout.layer("position_embd", "embed_positions", (sizes.length + _UNUSED_POSITIONS, sizes.width), None, positions)
+    tensor_map = decoder.gpt_map(ARCHITECTURE, sizes, base_prefix="model.decoder.", eps=1e-5, activation=activation)
+    tensor_map.other_prefixes = ("decoder.",)
+    tensor_map.buffers += ("decoder.version",)
+    tensor_map.set_keys({"nspeed.norm_first": norm_first})
+    embeddings.map_embedding(tensor_map, config, replace(sizes, width=narrow), "embed_tokens", tied=True)
+    positions = pick_rows(lambda rows: rows[_OFFSET:])
+    tensor_map.layer("position_embd", "embed_positions", (sizes.length + _OFFSET, sizes.width), None, positions)
     if narrow != sizes.width:
-        layout.linear("project_in", "project_in", narrow, sizes.width, bias=False)
-        layout.linear("project_out", "project_out", sizes.width, narrow, bias=False)
-    for block in layout.blocks("layers", sizes.layers):
+        tensor_map.linear("project_in", "project_in", narrow, sizes.width, bias=False)
+        tensor_map.linear("project_out", "project_out", sizes.width, narrow, bias=False)
+    for block in tensor_map.blocks("layers", sizes.layers):
         norm(block, "attn_norm", "self_attn_layer_norm")
-        qkv_layers(block, sizes, bias=bias)
-        block.linear("attn_output", "self_attn.out_proj", sizes.q_width, sizes.width, bias=bias)
+        attention.map_qkv(block, sizes, bias=bias)
+        attention.map_output(block, sizes, "self_attn.out_proj", bias=bias)
         norm(block, "ffn_norm", "final_layer_norm")
-        mlp_layers(block, sizes, "fc1", "fc2", bias=bias)
+        mlp.map_plain(block, sizes, "fc1", "fc2", bias=bias)
     if norm_first and not config.flag("_remove_final_layer_norm", False):
-        norm(layout, "output_norm", "final_layer_norm")
-    return layout
+        norm(tensor_map, "output_norm", "final_layer_norm")
+    return tensor_map
 
 
-def build(g: Builder, shape: HParams, weights: Weights) -> Value:
-    activation, norm_first = shape.text("nspeed.activation", "relu"), shape.flag("nspeed.norm_first", True)
-    x = embed_tokens(g, weights)
+def build(g: Builder, hparams: HParams, weights: Weights) -> Value:
+    activation, norm_first = hparams.text("nspeed.activation", "relu"), hparams.flag("nspeed.norm_first", True)
+    x = embeddings.embed_tokens(g, weights)
     if "project_in" in weights:
         x = g.linear(x, *weights["project_in"])
-    x = x + embed_positions(g, weights)
-    for block in weights.blocks(shape.block_count):
+    x = x + embeddings.embed_positions(g, weights)
+    for block in weights.blocks(hparams.block_count):
         if norm_first:
-            x = x + attend(g, project_qkv(g, layer_norm(g, x, block["attn_norm"], shape), block, shape), block, shape)
-            x = x + mlp(g, layer_norm(g, x, block["ffn_norm"], shape), block, activation)
+            qkv = attention.project_qkv(g, norms.layer_norm(g, x, block["attn_norm"], hparams), block, hparams)
+            x = x + attention.attend(g, qkv, block, hparams)
+            x = x + mlp.plain(g, norms.layer_norm(g, x, block["ffn_norm"], hparams), block, activation)
         else:
-            x = layer_norm(g, x + attend(g, project_qkv(g, x, block, shape), block, shape), block["attn_norm"], shape)
-            x = layer_norm(g, x + mlp(g, x, block, activation), block["ffn_norm"], shape)
+            x = x + attention.attend(g, attention.project_qkv(g, x, block, hparams), block, hparams)
+            x = norms.layer_norm(g, x, block["attn_norm"], hparams)
+            x = norms.layer_norm(g, x + mlp.plain(g, x, block, activation), block["ffn_norm"], hparams)
     if "output_norm" in weights:
-        x = layer_norm(g, x, weights["output_norm"], shape)
+        x = norms.layer_norm(g, x, weights["output_norm"], hparams)
     if "project_out" in weights:
         x = g.linear(x, *weights["project_out"])
-    return output_head(g, x, weights)
+    return embeddings.lm_head(g, x, weights)

@@ -1,46 +1,48 @@
-"""Phi-3, 3.5 and 4: a Llama with Q, K and V in one matrix, the gate and the MLP's input in another, and long rope."""
+"""Phi-3, 3.5 and 4: a Llama with a fused QKV, a fused gate and up projection, and LongRoPE."""
+
+from dataclasses import replace
 
 from nspeed.convert.config import Config
 from nspeed.convert.hparams import HParams, Weights
-from nspeed.convert.layers.blocks import (
-    attend,
-    embed_tokens,
-    joint_gated_mlp,
-    output_head,
-    project_qkv,
-    rms_norm,
-    rotate,
-)
-from nspeed.convert.layers.parts import joint_gated_mlp_layers, llama_layout, norm_layers, read_sizes
-from nspeed.convert.layers.rope import map_rope, rope_angles, rope_settings
-from nspeed.convert.layers.sliding_window import map_one_window, windowed_blocks
+from nspeed.convert.layers import attention, decoder, embeddings, mlp, norms, rope, sliding_window
 from nspeed.convert.tensor_map import TensorMap
 from nspeed.ir import Builder, Value
 
 ARCHITECTURE = "phi3"
 
 
+def _with_longrope_named(config: Config) -> Config:
+    """The first configs call LongRoPE "su" or "yarn"."""
+    values = dict(config.values)
+    for key in ("rope_parameters", "rope_scaling"):
+        if isinstance(section := values.get(key), dict):
+            old = (name for name in ("rope_type", "type") if section.get(name) in ("su", "yarn"))
+            values[key] = section | dict.fromkeys(old, "longrope")
+    return replace(config, values=values)
+
+
 def mapping(config: Config) -> TensorMap:
     config = config.with_defaults(rms_norm_eps=1e-5)
-    sizes = read_sizes(config, vocab=32064, length=4096, width=3072, inner=8192, layers=32, heads=32)
-    layout = llama_layout(ARCHITECTURE, config, sizes)
-    rope = rope_settings(config, synonyms={"su": "longrope", "yarn": "longrope"})  # Long rope's first names.
-    map_rope(layout, rope.with_defaults(original_max_position_embeddings=4096), sizes.head_dim, sizes.length)
-    for block in layout.blocks("layers", sizes.layers):
-        norm_layers(block, sizes)
-        block.linear("attn_qkv", "self_attn.qkv_proj", sizes.width, sizes.qkv_width, bias=False)
-        block.linear("attn_output", "self_attn.o_proj", sizes.q_width, sizes.width, bias=False)
-        joint_gated_mlp_layers(block, sizes)
-    map_one_window(layout, config)
-    return layout
+    sizes = decoder.read_sizes(config, vocab=32064, length=4096, width=3072, inner=8192, layers=32, heads=32)
+    tensor_map = decoder.llama_map(ARCHITECTURE, config, sizes)
+    settings = rope.read_settings(_with_longrope_named(config)).with_defaults(original_max_position_embeddings=4096)
+    rope.map_rope(tensor_map, settings, sizes.head_dim, sizes.length)
+    for block in tensor_map.blocks("layers", sizes.layers):
+        norms.map_block_norms(block, sizes)
+        attention.map_fused_qkv(block, sizes, "self_attn.qkv_proj", bias=False)
+        attention.map_output(block, sizes, "self_attn.o_proj", bias=False)
+        mlp.map_fused_gated(block, sizes)
+    sliding_window.set_uniform_keys(tensor_map, config)
+    return tensor_map
 
 
-def build(g: Builder, shape: HParams, weights: Weights) -> Value:
-    activation = shape.text("nspeed.activation", "silu")
-    angles = rope_angles(g, shape, weights)
-    x = embed_tokens(g, weights)
-    for block, window in windowed_blocks(shape, weights):
-        qkv = project_qkv(g, rms_norm(g, x, block["attn_norm"], shape), block, shape)
-        x = x + attend(g, rotate(g, qkv, angles, shape, interleaved=False), block, shape, window=window)
-        x = x + joint_gated_mlp(g, rms_norm(g, x, block["ffn_norm"], shape), block, activation)
-    return output_head(g, rms_norm(g, x, weights["output_norm"], shape), weights)
+def build(g: Builder, hparams: HParams, weights: Weights) -> Value:
+    activation = hparams.text("nspeed.activation", "silu")
+    angles = rope.rope_angles(g, hparams, weights)
+    x = embeddings.embed_tokens(g, weights)
+    for block, window in sliding_window.blocks(hparams, weights):
+        qkv = attention.project_qkv(g, norms.rms_norm(g, x, block["attn_norm"], hparams), block, hparams)
+        qkv = rope.apply(g, qkv, angles, hparams, interleaved=False)
+        x = x + attention.attend(g, qkv, block, hparams, window=window)
+        x = x + mlp.fused_gated(g, norms.rms_norm(g, x, block["ffn_norm"], hparams), block, activation)
+    return embeddings.lm_head(g, norms.rms_norm(g, x, weights["output_norm"], hparams), weights)

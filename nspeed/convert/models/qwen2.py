@@ -2,10 +2,7 @@
 
 from nspeed.convert.config import Config
 from nspeed.convert.hparams import HParams, Weights
-from nspeed.convert.layers.blocks import attend, embed_tokens, gated_mlp, output_head, project_qkv, rms_norm, rotate
-from nspeed.convert.layers.parts import Sizes, attention_layers, gated_mlp_layers, llama_layout, norm_layers, read_sizes
-from nspeed.convert.layers.rope import map_rope, rope_angles, whole_head_rope
-from nspeed.convert.layers.sliding_window import map_windows, windowed_blocks
+from nspeed.convert.layers import attention, decoder, embeddings, mlp, norms, rope, sliding_window
 from nspeed.convert.tensor_map import TensorMap
 from nspeed.ir import Builder, Value
 
@@ -14,29 +11,31 @@ SIZES = {"vocab": 151936, "length": 32768, "width": 4096, "inner": 22016, "layer
 
 
 def mapping(config: Config) -> TensorMap:
-    sizes = read_sizes(config, **SIZES)
-    layout = llama_layout(ARCHITECTURE, config, sizes)
-    map_rope(layout, whole_head_rope(config), sizes.head_dim, sizes.length)
-    for block in layout.blocks("layers", sizes.layers):
-        norm_layers(block, sizes)
-        attention_layers(block, sizes, qkv_bias=True, output_bias=False)
-        gated_mlp_layers(block, sizes)
-    map_late_windows(layout, config, sizes)
-    return layout
+    sizes = decoder.read_sizes(config, **SIZES)
+    tensor_map = decoder.llama_map(ARCHITECTURE, config, sizes)
+    rope.map_rope(tensor_map, rope.whole_head_settings(config), sizes.head_dim, sizes.length)
+    for block in tensor_map.blocks("layers", sizes.layers):
+        norms.map_block_norms(block, sizes)
+        attention.map_projections(block, sizes, qkv_bias=True, output_bias=False)
+        mlp.map_gated(block, sizes)
+    map_late_windows(tensor_map, config, sizes)
+    return tensor_map
 
 
-def map_late_windows(layout: TensorMap, config: Config, sizes: Sizes) -> None:
+def map_late_windows(tensor_map: TensorMap, config: Config, sizes: decoder.Sizes) -> None:
     if config.flag("use_sliding_window", False):
         first = config.number("max_window_layers", 28)
-        map_windows(layout, config.with_defaults(sliding_window=4096), [n >= first for n in range(sizes.layers)])
+        sliding = [index >= first for index in range(sizes.layers)]
+        sliding_window.set_keys(tensor_map, config.with_defaults(sliding_window=4096), sliding)
 
 
-def build(g: Builder, shape: HParams, weights: Weights) -> Value:
-    activation = shape.text("nspeed.activation", "silu")
-    angles = rope_angles(g, shape, weights)
-    x = embed_tokens(g, weights)
-    for block, window in windowed_blocks(shape, weights):
-        qkv = project_qkv(g, rms_norm(g, x, block["attn_norm"], shape), block, shape)
-        x = x + attend(g, rotate(g, qkv, angles, shape, interleaved=False), block, shape, window=window)
-        x = x + gated_mlp(g, rms_norm(g, x, block["ffn_norm"], shape), block, activation)
-    return output_head(g, rms_norm(g, x, weights["output_norm"], shape), weights)
+def build(g: Builder, hparams: HParams, weights: Weights) -> Value:
+    activation = hparams.text("nspeed.activation", "silu")
+    angles = rope.rope_angles(g, hparams, weights)
+    x = embeddings.embed_tokens(g, weights)
+    for block, window in sliding_window.blocks(hparams, weights):
+        qkv = attention.project_qkv(g, norms.rms_norm(g, x, block["attn_norm"], hparams), block, hparams)
+        qkv = rope.apply(g, qkv, angles, hparams, interleaved=False)
+        x = x + attention.attend(g, qkv, block, hparams, window=window)
+        x = x + mlp.gated(g, norms.rms_norm(g, x, block["ffn_norm"], hparams), block, activation)
+    return embeddings.lm_head(g, norms.rms_norm(g, x, weights["output_norm"], hparams), weights)

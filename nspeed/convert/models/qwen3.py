@@ -1,27 +1,8 @@
-"""Qwen3: Qwen2 with a norm on each head of Q and K, in place of the biases."""
+"""Qwen3: Qwen2 with QK norm in place of the biases."""
 
 from nspeed.convert.config import Config
 from nspeed.convert.hparams import HParams, Weights
-from nspeed.convert.layers.blocks import (
-    attend,
-    embed_tokens,
-    gated_mlp,
-    output_head,
-    project_qkv,
-    rms_norm,
-    rms_norm_heads,
-    rotate,
-)
-from nspeed.convert.layers.parts import (
-    attention_layers,
-    gated_mlp_layers,
-    head_norm_layers,
-    llama_layout,
-    norm_layers,
-    read_sizes,
-)
-from nspeed.convert.layers.rope import map_rope, rope_angles, whole_head_rope
-from nspeed.convert.layers.sliding_window import windowed_blocks
+from nspeed.convert.layers import attention, decoder, embeddings, mlp, norms, rope, sliding_window
 from nspeed.convert.models import qwen2
 from nspeed.convert.tensor_map import TensorMap
 from nspeed.ir import Builder, Value
@@ -30,26 +11,26 @@ ARCHITECTURE = "qwen3"
 
 
 def mapping(config: Config) -> TensorMap:
-    sizes = read_sizes(config, **qwen2.SIZES, head_dim=128)
+    sizes = decoder.read_sizes(config, **qwen2.SIZES, head_dim=128)
     bias = config.flag("attention_bias", False)
-    layout = llama_layout(ARCHITECTURE, config, sizes)
-    map_rope(layout, whole_head_rope(config), sizes.head_dim, sizes.length)
-    for block in layout.blocks("layers", sizes.layers):
-        norm_layers(block, sizes)
-        attention_layers(block, sizes, qkv_bias=bias, output_bias=bias)
-        head_norm_layers(block, sizes)
-        gated_mlp_layers(block, sizes)
-    qwen2.map_late_windows(layout, config, sizes)
-    return layout
+    tensor_map = decoder.llama_map(ARCHITECTURE, config, sizes)
+    rope.map_rope(tensor_map, rope.whole_head_settings(config), sizes.head_dim, sizes.length)
+    for block in tensor_map.blocks("layers", sizes.layers):
+        norms.map_block_norms(block, sizes)
+        attention.map_projections(block, sizes, qkv_bias=bias, output_bias=bias)
+        attention.map_qk_norms(block, sizes)
+        mlp.map_gated(block, sizes)
+    qwen2.map_late_windows(tensor_map, config, sizes)
+    return tensor_map
 
 
-def build(g: Builder, shape: HParams, weights: Weights) -> Value:
-    activation = shape.text("nspeed.activation", "silu")
-    angles = rope_angles(g, shape, weights)
-    x = embed_tokens(g, weights)
-    for block, window in windowed_blocks(shape, weights):
-        qkv = project_qkv(g, rms_norm(g, x, block["attn_norm"], shape), block, shape)
-        qkv = rotate(g, rms_norm_heads(g, qkv, block, shape), angles, shape, interleaved=False)
-        x = x + attend(g, qkv, block, shape, window=window)
-        x = x + gated_mlp(g, rms_norm(g, x, block["ffn_norm"], shape), block, activation)
-    return output_head(g, rms_norm(g, x, weights["output_norm"], shape), weights)
+def build(g: Builder, hparams: HParams, weights: Weights) -> Value:
+    activation = hparams.text("nspeed.activation", "silu")
+    angles = rope.rope_angles(g, hparams, weights)
+    x = embeddings.embed_tokens(g, weights)
+    for block, window in sliding_window.blocks(hparams, weights):
+        qkv = attention.project_qkv(g, norms.rms_norm(g, x, block["attn_norm"], hparams), block, hparams)
+        qkv = rope.apply(g, attention.qk_rms_norm(g, qkv, block, hparams), angles, hparams, interleaved=False)
+        x = x + attention.attend(g, qkv, block, hparams, window=window)
+        x = x + mlp.gated(g, norms.rms_norm(g, x, block["ffn_norm"], hparams), block, activation)
+    return embeddings.lm_head(g, norms.rms_norm(g, x, weights["output_norm"], hparams), weights)

@@ -1,39 +1,38 @@
-"""StarCoder2: rope and a sliding window, with layer norms, biases and a plain MLP."""
+"""StarCoder2: RoPE and a sliding window, with layer norms, biases and a plain MLP."""
 
 from nspeed.convert.config import Config
 from nspeed.convert.hparams import HParams, Weights
-from nspeed.convert.layers.blocks import attend, embed_tokens, layer_norm, mlp, output_head, project_qkv, rotate
-from nspeed.convert.layers.parts import attention_layers, gpt_layout, mlp_layers, norm_layers, read_sizes
-from nspeed.convert.layers.rope import map_rope, rope_angles, whole_head_rope
-from nspeed.convert.layers.sliding_window import map_one_window, windowed_blocks
+from nspeed.convert.layers import attention, decoder, embeddings, mlp, norms, rope, sliding_window
 from nspeed.convert.tensor_map import TensorMap
 from nspeed.ir import Builder, Value
 
 ARCHITECTURE = "starcoder2"
+_SIZES = {"vocab": 49152, "length": 4096, "width": 3072, "inner": 12288, "layers": 30, "heads": 24, "kv_heads": 2}
 
 
 def mapping(config: Config) -> TensorMap:
-    sizes = read_sizes(config, vocab=49152, length=4096, width=3072, inner=12288, layers=30, heads=24, kv_heads=2)
+    sizes = decoder.read_sizes(config, **_SIZES)
     eps, activation = config.number("norm_epsilon", 1e-5), config.activation("hidden_act", "gelu_pytorch_tanh")
-    bias, tied = config.flag("use_bias", True), config.flag("tie_word_embeddings", True)
-    layout = gpt_layout(ARCHITECTURE, sizes, base_prefix="model.", eps=eps, activation=activation)
-    map_rope(layout, whole_head_rope(config), sizes.head_dim, sizes.length)
-    layout.vocabulary("embed_tokens", ("lm_head",), sizes.vocab, sizes.width, tied=tied)
-    for block in layout.blocks("layers", sizes.layers):
-        norm_layers(block, sizes, bias=True)
-        attention_layers(block, sizes, qkv_bias=bias, output_bias=bias)
-        mlp_layers(block, sizes, "mlp.c_fc", "mlp.c_proj", bias=bias)
-    layout.norm("output_norm", "norm", sizes.width, bias=True)
-    map_one_window(layout, config)
-    return layout
+    bias = config.flag("use_bias", True)
+    tensor_map = decoder.gpt_map(ARCHITECTURE, sizes, base_prefix="model.", eps=eps, activation=activation)
+    rope.map_rope(tensor_map, rope.whole_head_settings(config), sizes.head_dim, sizes.length)
+    embeddings.map_embedding(tensor_map, config, sizes, "embed_tokens", tied=True)
+    for block in tensor_map.blocks("layers", sizes.layers):
+        norms.map_block_norms(block, sizes, bias=True)
+        attention.map_projections(block, sizes, qkv_bias=bias, output_bias=bias)
+        mlp.map_plain(block, sizes, "mlp.c_fc", "mlp.c_proj", bias=bias)
+    tensor_map.norm("output_norm", "norm", sizes.width, bias=True)
+    sliding_window.set_uniform_keys(tensor_map, config)
+    return tensor_map
 
 
-def build(g: Builder, shape: HParams, weights: Weights) -> Value:
-    activation = shape.text("nspeed.activation", "gelu_tanh")
-    angles = rope_angles(g, shape, weights)
-    x = embed_tokens(g, weights)
-    for block, window in windowed_blocks(shape, weights):
-        qkv = project_qkv(g, layer_norm(g, x, block["attn_norm"], shape), block, shape)
-        x = x + attend(g, rotate(g, qkv, angles, shape, interleaved=False), block, shape, window=window)
-        x = x + mlp(g, layer_norm(g, x, block["ffn_norm"], shape), block, activation)
-    return output_head(g, layer_norm(g, x, weights["output_norm"], shape), weights)
+def build(g: Builder, hparams: HParams, weights: Weights) -> Value:
+    activation = hparams.text("nspeed.activation", "gelu_tanh")
+    angles = rope.rope_angles(g, hparams, weights)
+    x = embeddings.embed_tokens(g, weights)
+    for block, window in sliding_window.blocks(hparams, weights):
+        qkv = attention.project_qkv(g, norms.layer_norm(g, x, block["attn_norm"], hparams), block, hparams)
+        qkv = rope.apply(g, qkv, angles, hparams, interleaved=False)
+        x = x + attention.attend(g, qkv, block, hparams, window=window)
+        x = x + mlp.plain(g, norms.layer_norm(g, x, block["ffn_norm"], hparams), block, activation)
+    return embeddings.lm_head(g, norms.layer_norm(g, x, weights["output_norm"], hparams), weights)

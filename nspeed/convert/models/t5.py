@@ -6,7 +6,7 @@ import numpy as np
 
 from nspeed.convert.config import Config
 from nspeed.convert.hparams import HParams, Weights
-from nspeed.convert.layers.blocks import embed_tokens, gated_mlp, mlp, output_head, project_qkv, rms_norm
+from nspeed.convert.layers import attention, embeddings, mlp, norms
 from nspeed.convert.tensor_map import Layers, TensorMap
 from nspeed.errors import ModelFileError
 from nspeed.ir import Builder, Value
@@ -35,31 +35,31 @@ def mapping(config: Config) -> TensorMap:
     activation = config.with_defaults(dense_act_fn=implied).activation("dense_act_fn", implied)
 
     # Some checkpoints hold a bias for cross-attention, which no implementation reads.
-    layout = TensorMap(ARCHITECTURE, base_prefix="", buffers=("EncDecAttention.relative_attention_bias.weight",))
-    layout.vocabulary("shared", ("lm_head",), config.count("vocab_size", 32128), width, tied=tied)
-    layout.embedding_copies = ("encoder.embed_tokens.weight", "decoder.embed_tokens.weight")
+    tensor_map = TensorMap(ARCHITECTURE, base_prefix="", buffers=("EncDecAttention.relative_attention_bias.weight",))
+    tensor_map.vocabulary("shared", ("lm_head",), config.count("vocab_size", 32128), width, tied=tied)
+    tensor_map.embedding_copies = ("encoder.embed_tokens.weight", "decoder.embed_tokens.weight")
 
-    def attention(block: Layers, name: str, source: str, module: str) -> None:
+    def map_attention(block: Layers, name: str, source: str, module: str) -> None:
         block.norm(f"{name}_norm", f"{source}.layer_norm", width, bias=False)
         for part in "qkv":
             block.linear(f"{name}_{part}", f"{source}.{module}.{part}", width, heads * head_dim, bias=False)
         block.linear(f"{name}_o", f"{source}.{module}.o", heads * head_dim, width, bias=False)
 
     for side, stack, count in (("dec", "decoder", decoder_layers), ("enc", "encoder", layers)):
-        for depth, block in enumerate(layout.blocks(f"{stack}.block", count)):
+        for depth, block in enumerate(tensor_map.blocks(f"{stack}.block", count)):
             block.gguf_prefix = f"{side}.{block.gguf_prefix}"
-            attention(block, "attn", "layer.0", "SelfAttention")
+            map_attention(block, "attn", "layer.0", "SelfAttention")
             if depth == 0:
                 block.layer("attn_rel_b", "layer.0.SelfAttention.relative_attention_bias", (buckets, heads))
             if side == "dec":
-                attention(block, "cross_attn", "layer.1", "EncDecAttention")
+                map_attention(block, "cross_attn", "layer.1", "EncDecAttention")
             last = "layer.2" if side == "dec" else "layer.1"
             block.norm("ffn_norm", f"{last}.layer_norm", width, bias=False)
             for name, source in ({"ffn_gate": "wi_0", "ffn_up": "wi_1"} if gated else {"ffn_up": "wi"}).items():
                 block.linear(name, f"{last}.DenseReluDense.{source}", width, inner, bias=False)
             block.linear("ffn_down", f"{last}.DenseReluDense.wo", inner, width, bias=False)
-        layout.norm(f"{side}.output_norm", f"{stack}.final_layer_norm", width, bias=False)
-    layout.set_keys(
+        tensor_map.norm(f"{side}.output_norm", f"{stack}.final_layer_norm", width, bias=False)
+    tensor_map.set_keys(
         {
             "context_length": max(config.count("n_positions", 512), _LEAST_CONTEXT),
             "embedding_length": width,
@@ -77,7 +77,7 @@ def mapping(config: Config) -> TensorMap:
             "nspeed.scale_output": config.flag("scale_decoder_outputs", tied),
         }
     )
-    return layout
+    return tensor_map
 
 
 def relative_buckets(count: int, reach: int, *, causal: bool) -> list[int]:
@@ -94,34 +94,35 @@ def relative_buckets(count: int, reach: int, *, causal: bool) -> list[int]:
     return [int(bucket) for bucket in np.where(distances < exact, distances, far) + ahead]
 
 
-def _stack(g: Builder, shape: HParams, weights: Weights, side: str, count: int, source: Value | None) -> Value:
-    heads, causal = shape.heads, source is not None
-    reach = shape.count("nspeed.attention.relative_max_distance", 128)
-    buckets = relative_buckets(shape.count("attention.relative_buckets_count"), reach, causal=causal)
+def _stack(g: Builder, hparams: HParams, weights: Weights, side: str, count: int, source: Value | None) -> Value:
+    heads, causal = hparams.heads, source is not None
+    reach = hparams.count("nspeed.attention.relative_max_distance", 128)
+    buckets = relative_buckets(hparams.count("attention.relative_buckets_count"), reach, causal=causal)
     table = weights[f"{side}.blk.0.attn_rel_b"].weight
-    x = embed_tokens(g, weights)
+    x = embeddings.embed_tokens(g, weights)
     for block in weights.blocks(count, f"{side}.blk"):
         table = block["attn_rel_b"].weight if "attn_rel_b" in block else table
-        qkv = project_qkv(g, rms_norm(g, x, block["attn_norm"], shape), block, shape)
+        qkv = attention.project_qkv(g, norms.rms_norm(g, x, block["attn_norm"], hparams), block, hparams)
         mixed = g.attention(*qkv, heads=heads, kv_heads=heads, scale=1, causal=causal, bias=table, buckets=buckets)
         x = x + g.linear(mixed, *block["attn_o"])
         if source is not None:
-            q = g.linear(rms_norm(g, x, block["cross_attn_norm"], shape), *block["cross_attn_q"])
+            q = g.linear(norms.rms_norm(g, x, block["cross_attn_norm"], hparams), *block["cross_attn_q"])
             k, v = (g.linear(source, *block[name]) for name in ("cross_attn_k", "cross_attn_v"))
             x = x + g.linear(g.cross_attention(q, k, v, heads=heads, kv_heads=heads, scale=1), *block["cross_attn_o"])
-        feed_forward, usual = (gated_mlp, "gelu_tanh") if "ffn_gate" in block else (mlp, "relu")
-        x = x + feed_forward(g, rms_norm(g, x, block["ffn_norm"], shape), block, shape.text("nspeed.activation", usual))
-    return rms_norm(g, x, weights[f"{side}.output_norm"], shape)
+        feed_forward, usual = (mlp.gated, "gelu_tanh") if "ffn_gate" in block else (mlp.plain, "relu")
+        normed = norms.rms_norm(g, x, block["ffn_norm"], hparams)
+        x = x + feed_forward(g, normed, block, hparams.text("nspeed.activation", usual))
+    return norms.rms_norm(g, x, weights[f"{side}.output_norm"], hparams)
 
 
-def build(g: Builder, shape: HParams, weights: Weights) -> Value:
-    width = shape.width
-    if weights.outputs("enc.blk.0.attn_q") != shape.heads * shape.head_dim:
-        raise ModelFileError(f"The model's queries are not {shape.heads} heads of {shape.head_dim} values.")
+def build(g: Builder, hparams: HParams, weights: Weights) -> Value:
+    width = hparams.width
+    if weights.outputs("enc.blk.0.attn_q") != hparams.heads * hparams.head_dim:
+        raise ModelFileError(f"The model's queries are not {hparams.heads} heads of {hparams.head_dim} values.")
     weights.skip("dec.blk.0.cross_attn_rel_b")
-    encoded = _stack(g, shape, weights, "enc", shape.block_count, None)
-    source = g.encoder(encoded, width=width, start_token=shape.token_id("decoder_start_token_id", 0))
-    x = _stack(g, shape, weights, "dec", shape.count("decoder_block_count", shape.block_count), source)
-    if shape.flag("nspeed.scale_output", "output" not in weights):
+    encoded = _stack(g, hparams, weights, "enc", hparams.block_count, None)
+    source = g.encoder(encoded, width=width, start_token=hparams.token_id("decoder_start_token_id", 0))
+    x = _stack(g, hparams, weights, "dec", hparams.count("decoder_block_count", hparams.block_count), source)
+    if hparams.flag("nspeed.scale_output", "output" not in weights):
         x = g.scale(x, width**-0.5)
-    return output_head(g, x, weights)
+    return embeddings.lm_head(g, x, weights)

@@ -1,18 +1,19 @@
 """Llama 3.2's vision tower: all tiles of an image in one sequence, through plain blocks and then gated ones."""
 
+import math
 from typing import Any
 
 import numpy as np
 
 from nspeed.convert.config import Config
 from nspeed.convert.hparams import HParams, Weights
-from nspeed.convert.layers.vit import Vit, gate, masked_block
+from nspeed.convert.layers.vit import Vit, masked_attention, vision_mlp
 from nspeed.convert.processors import HALF_COLORS, image_processor, patch_settings
 from nspeed.convert.tensor_map import Computed, Source, TensorMap
 from nspeed.convert.tensors import Arrangement, CheckpointTensor, values_from
 from nspeed.errors import CheckpointError
 from nspeed.formats.source import Floats, Tensor
-from nspeed.ir import Builder
+from nspeed.ir import Builder, Value
 from nspeed.media.kinds import canvas
 from nspeed.media.pixels import TOWER
 
@@ -54,7 +55,7 @@ def _rows_of(width: int) -> Arrangement:
 
 
 def _layer_by_layer(width: int) -> Arrangement:
-    """After the last states, the projector's inputs have the chosen layers' interleaved. The graph joins them whole."""
+    """The projector's inputs interleave the intermediate layers' states. The graph concatenates them instead."""
 
     def arrange(tensor: CheckpointTensor) -> Tensor:
         order = np.concatenate([np.arange(width), np.arange(width, tensor.shape[1]).reshape(width, -1).T.ravel()])
@@ -64,21 +65,15 @@ def _layer_by_layer(width: int) -> Arrangement:
 
 
 def _blocks(vit: Vit, name: str, source: str, count: int, *, gated: bool) -> None:
-    width, inner = vit.width, vit.config.count("intermediate_size")
     for index in range(count):
         block, layer = f"{name}.{index}", f"{source}.layers.{index}"
-        vit.layer(f"{block}.attn_norm", f"{layer}.input_layernorm", width)
-        for ours, theirs in (("q", "q"), ("k", "k"), ("v", "v"), ("output", "o")):
-            vit.layer(f"{block}.attn_{ours}", f"{layer}.self_attn.{theirs}_proj", width, width, bias=False)
-        vit.layer(f"{block}.ffn_norm", f"{layer}.post_attention_layernorm", width)
-        vit.layer(f"{block}.ffn_up", f"{layer}.mlp.fc1", inner, width)
-        vit.layer(f"{block}.ffn_down", f"{layer}.mlp.fc2", width, inner)
+        vit.block(block, layer, ("input_layernorm", "post_attention_layernorm"), "o", qkv_bias=False)
         for part in ("attn", "ffn") if gated else ():
-            vit.layout.tensors[f"v.{block}.{part}_opening.weight"] = vit.source(f"{layer}.gate_{part}", 1)
+            vit.tensor_map[f"v.{block}.{part}_opening.weight"] = vit.source(f"{layer}.gate_{part}", 1)
 
 
 def _positions(vit: Vit) -> None:
-    config, tensors, width = vit.config, vit.layout.tensors, vit.width
+    config, tensors, width = vit.config, vit.tensor_map.tensors, vit.width
     if (tiles := config.count("max_num_tiles")) > canvas.MOST_TILES:
         config.refuse("max_num_tiles", f"the limit is {canvas.MOST_TILES}")
     grids = [list(grid) for grid in canvas.grids(tiles)]
@@ -102,10 +97,10 @@ def _positions(vit: Vit) -> None:
     tensors["v.position_embd.weight"] = Computed((*parts, vit.source("class_embedding", width)), shape, with_class)
 
 
-def map_tower(layout: TensorMap, config: Config, outputs: int) -> Config:
+def map_tower(tensor_map: TensorMap, config: Config, outputs: int) -> Config:
     """Declare the tower and its projector. Returns the tower's config with its defaults."""
     config = config.with_old_names(attention_heads="num_attention_heads").with_aliases(norm_eps="layer_norm_eps")
-    vit = Vit(config.with_defaults(**_DEFAULTS), layout, (_PREFIX,))
+    vit = Vit(config.with_defaults(**_DEFAULTS), tensor_map, (_PREFIX,))
     vit.begin("patch_embedding", "transformer.layers", vit.depth, bias=False)
     if (gated := vit.config.count("num_global_layers")) > 1024:
         config.refuse("num_global_layers", "the limit is 1024")
@@ -116,10 +111,10 @@ def map_tower(layout: TensorMap, config: Config, outputs: int) -> Config:
     _blocks(vit, "global", "global_transformer", gated, gated=True)
     layers = layer_numbers(config, "intermediate_layers_indices", [3, 7, 15, 23, 30], vit.depth)
     # Each layer's output, as in transformers 5. Meta's code takes its input: see docs/multimodal.md.
-    layout.set_keys({"nspeed.vision.feature_layers": " ".join(str(layer + 1) for layer in layers)})
+    tensor_map.set_keys({"nspeed.vision.feature_layers": " ".join(str(layer + 1) for layer in layers)})
     shape = (outputs, vit.width * (1 + len(layers)))
-    layout.tensors["mm.0.weight"] = Source("multi_modal_projector.weight", shape, _layer_by_layer(vit.width))
-    layout.tensors["mm.0.bias"] = Source("multi_modal_projector.bias", (outputs,))
+    tensor_map["mm.0.weight"] = Source("multi_modal_projector.weight", shape, _layer_by_layer(vit.width))
+    tensor_map["mm.0.bias"] = Source("multi_modal_projector.bias", (outputs,))
     return vit.config
 
 
@@ -135,7 +130,17 @@ def tower_settings(processor: Config, vision: Config) -> dict[str, Any]:
     return {"kind": "canvas", "tiles": tiles, **patch_settings(images, vision)}
 
 
-def build_towers(g: Builder, shape: HParams, weights: Weights) -> None:
+def gate(weights: Weights, name: str) -> float:
+    """The factor that a learned tanh gate gives, or 1 if there is none."""
+    return math.tanh(weights.fold(name, 1)[0]) if name in weights else 1.0
+
+
+def _gated_block(g: Builder, x: Value, masks: list[Value], block: Weights, hparams: HParams) -> Value:
+    x = x + g.scale(masked_attention(g, x, masks, block, hparams), gate(block, "attn_opening"))
+    return x + g.scale(vision_mlp(g, x, block, hparams), gate(block, "ffn_opening"))
+
+
+def build_towers(g: Builder, hparams: HParams, weights: Weights) -> None:
     tables = {name: (weights[f"v.{name}_embd"].weight, gate(weights, f"v.{name}_opening")) for name in canvas.TABLES}
     for name, (table, factor) in tables.items():
         g.tower(canvas.TABLES[name], g.embed(g.tokens, table, factor=factor))
@@ -148,9 +153,9 @@ def build_towers(g: Builder, shape: HParams, weights: Weights) -> None:
     x, of_tile, *masks = g.split(g.features(2 * width + 2), [width, width, 1, 1])
     states = [x]
     for block in weights.blocks_with("attn_q", "v.blk"):
-        states.append(masked_block(g, states[-1], masks, block, shape))
+        states.append(_gated_block(g, states[-1], masks, block, hparams))
     x = g.layer_norm(states[-1], *weights["v.post_ln"], eps=_OUTER_EPS) + of_tile
     for block in weights.blocks_with("attn_q", "v.global"):
-        x = masked_block(g, x, masks, block, shape)
-    chosen = [states[int(layer)] for layer in shape.text("nspeed.vision.feature_layers", "").split()]
+        x = _gated_block(g, x, masks, block, hparams)
+    chosen = [states[int(layer)] for layer in hparams.text("nspeed.vision.feature_layers", "").split()]
     g.tower(TOWER, g.linear(g.concat([x, *chosen]), *weights["mm.0"]))

@@ -4,7 +4,7 @@ from typing import Any
 
 from nspeed.convert.config import Config
 from nspeed.convert.hparams import HParams, Weights
-from nspeed.convert.layers.vit import SIGLIP, Vit, masked_block, reshaped, with_towers
+from nspeed.convert.layers.vit import SIGLIP, Vit, masked_attention, reshaped, vision_mlp, with_towers
 from nspeed.convert.lora.builtin_lora import adapted, has_adapter, map_inner_adapters
 from nspeed.convert.models import phi3
 from nspeed.convert.models.phi4_multimodal.audio import build_conformer, conformer_settings, map_conformer
@@ -14,7 +14,7 @@ from nspeed.ir import Builder, Entry
 from nspeed.media.kinds import crops, filterbank
 from nspeed.media.pixels import PROJECTOR, TOWER
 
-ARCHITECTURE = "phi4_multimodal"  # A file has that of its text model.
+TOWERS = "phi4_multimodal"
 ALIASES = ("phi4mm",)  # Microsoft's own checkpoint, which has the adapters among its tensors.
 
 _TEXT = {"vocab_size": 200064, "max_position_embeddings": 131072, "num_key_value_heads": 8}
@@ -57,8 +57,8 @@ def _original_sections(config: Config) -> tuple[Config, Config]:
     )
 
 
-def _map_vision(layout: TensorMap, config: Config, *, original_names: bool) -> Config:
-    vit = Vit(config.with_defaults(**_VISION), layout, (f"{_IMAGE}img_processor.",))
+def _map_vision(tensor_map: TensorMap, config: Config, *, original_names: bool) -> Config:
+    vit = Vit(config.with_defaults(**_VISION), tensor_map, (f"{_IMAGE}img_processor.",))
     config.require("crop_size", vit.config.count("image_size"))
     layer = config.values["feature_layer"] if config.has("feature_layer") else -2
     if type(layer) is not int or not -vit.depth <= layer <= vit.depth:
@@ -67,13 +67,13 @@ def _map_vision(layout: TensorMap, config: Config, *, original_names: bool) -> C
     names = ("sub_GN", "glb_GN") if original_names else ("sub_img_feature_extensor", "global_img_feature_extensor")
     shapes, row = ((1, 1, 1, vit.width), (1, 1, vit.width)), reshaped(1, vit.width)
     parts = (Source(_IMAGE + name, shape, row) for name, shape in zip(names, shapes, strict=True))
-    layout.tensors["v.separator_embd.weight"] = Join(tuple(parts))
+    tensor_map["v.separator_embd.weight"] = Join(tuple(parts))
     return vit.config
 
 
 def mapping(config: Config) -> TensorMap:
     config, is_original = config.with_defaults(**_TEXT), config.text("model_type") in ALIASES
-    layout = with_towers(phi3.mapping(config), "phi4_multimodal")
+    tensor_map = with_towers(phi3.mapping(config), TOWERS)
     if is_original:
         vision, audio = _original_sections(config)
         inner = {medium: (name, config.section(f"{name}_lora")) for medium, name in _ADAPTERS.items()}
@@ -82,23 +82,24 @@ def mapping(config: Config) -> TensorMap:
             for medium, (name, lora) in inner.items()
             if lora.values
         }
-        map_inner_adapters(layout, sizes)
+        map_inner_adapters(tensor_map, sizes)
     else:
         vision, audio = config.section("vision_config"), config.section("audio_config")
-        layout.adapter_folders = {medium: f"{name}-lora" for medium, name in _ADAPTERS.items()}
-    vision = _map_vision(layout, vision, original_names=is_original)
-    audio = map_conformer(layout, audio, original_names=is_original)
-    shape = HParams(layout.metadata)
+        tensor_map.adapter_folders = {medium: f"{name}-lora" for medium, name in _ADAPTERS.items()}
+    vision = _map_vision(tensor_map, vision, original_names=is_original)
+    audio = map_conformer(tensor_map, audio, original_names=is_original)
+    hparams = HParams(tensor_map.metadata)
     for entry, sources in _PROJECTORS.items():
         up, down = map(sources[is_original].format, ("0", "2") if is_original else ("up", "down"))
-        layers, inputs = Layers(layout.tensors, f"{entry}."), (vision if entry == PROJECTOR else audio)
-        layers.linear("up", up, inputs.count("hidden_size"), shape.width, bias=True)
-        layers.linear("down", down, shape.width, shape.width, bias=True)
-    layout.media = lambda processor: _settings(layout, processor, vision, audio, shape.count("context_length"))
-    return layout
+        layers, inputs = Layers(tensor_map.tensors, f"{entry}."), (vision if entry == PROJECTOR else audio)
+        layers.linear("up", up, inputs.count("hidden_size"), hparams.width, bias=True)
+        layers.linear("down", down, hparams.width, hparams.width, bias=True)
+    context = hparams.count("context_length")
+    tensor_map.media = lambda processor: _settings(tensor_map, processor, vision, audio, context)
+    return tensor_map
 
 
-def _settings(layout: TensorMap, processor: Config, vision: Config, audio: Config, context: int) -> dict[str, Any]:
+def _settings(tensor_map: TensorMap, processor: Config, vision: Config, audio: Config, context: int) -> dict[str, Any]:
     images, edge = image_processor(processor).with_defaults(**HALF_COLORS), vision.count("image_size")
     for side in ("height", "width"):
         images.section("size").require(side, edge)
@@ -112,27 +113,28 @@ def _settings(layout: TensorMap, processor: Config, vision: Config, audio: Confi
     }
     for medium, settings in media.items():
         settings["numbered"] = f"<|{medium}_{{n}}|>"
-        if has_adapter(layout, medium):
+        if has_adapter(tensor_map, medium):
             settings["decoder"] = f"{medium}_decoder"
     return media
 
 
-def build_towers(g: Builder, shape: HParams, weights: Weights) -> None:
+def build_towers(g: Builder, hparams: HParams, weights: Weights) -> None:
     g.tower(crops.POSITIONS, g.embed(g.tokens, weights["v.position_embd"].weight))
     g.tower(crops.SEPARATORS, g.embed(g.tokens, weights["v.separator_embd"].weight))
     width, inputs = weights.tensors[weights["v.patch_embd"].weight].shape
     patches, positions, *masks = g.split(g.features(inputs + width + 2), [inputs, width, 1, 1])
     x = g.linear(patches, *weights["v.patch_embd"]) + positions
     for block in weights.blocks_with("attn_q", "v.blk"):
-        x = masked_block(g, x, masks, block, shape)
+        x = x + masked_attention(g, x, masks, block, hparams)
+        x = x + vision_mlp(g, x, block, hparams)
     g.tower(TOWER, x)
-    build_conformer(g, shape, weights)
+    build_conformer(g, hparams, weights)
     for entry in _PROJECTORS:
         up = weights[f"{entry}.up"]
         x = g.linear(g.features(weights.tensors[up.weight].shape[1]), *up)
         g.tower(entry, g.linear(g.activation(x, "gelu"), *weights[f"{entry}.down"]))
 
 
-def build_variants(decoder: Entry, _shape: HParams, weights: Weights) -> dict[str, Entry]:
+def build_variants(decoder: Entry, _hparams: HParams, weights: Weights) -> dict[str, Entry]:
     media = [medium for medium in _ADAPTERS if has_adapter(weights, medium)]
     return {f"{medium}_decoder": adapted(decoder, weights, medium) for medium in media}

@@ -1,4 +1,4 @@
-"""Phi-4-multimodal's audio tower: convolutions that shorten the spectrogram, and then conformer blocks."""
+"""Phi-4-multimodal's audio tower: convolutions that subsample the spectrogram, and then conformer blocks."""
 
 import math
 from typing import Any
@@ -7,7 +7,7 @@ import numpy as np
 
 from nspeed.convert.config import Config
 from nspeed.convert.hparams import HParams, Weights
-from nspeed.convert.layers.blocks import gated_mlp
+from nspeed.convert.layers import attention, mlp
 from nspeed.convert.layers.vit import reshaped
 from nspeed.convert.tensor_map import Computed, Layers, Source, TensorMap
 from nspeed.convert.tensors import pick_rows
@@ -51,25 +51,22 @@ def _halvings(config: Config) -> int:
 
 def _as_matrix(layers: Layers, name: str, source: str, *shape: int) -> None:
     layers.layer(name, source, shape, shape[0])
-    arrange = reshaped(shape[0], math.prod(shape[1:]))
-    layers.tensors[f"{layers.gguf_prefix}{name}.weight"] = Source(
-        f"{layers.source_prefix}{source}.weight", shape, arrange
-    )
+    layers[f"{name}.weight"] = layers.source(f"{source}.weight", shape, reshaped(shape[0], math.prod(shape[1:])))
 
 
-def _map_shortening(layout: TensorMap, config: Config) -> None:
+def _map_subsampling(tensor_map: TensorMap, config: Config) -> None:
     mels, channels = config.count("input_size"), config.count("nemo_conv_channels")
     mean, scale = (Source(f"{_ENCODER}encoder_embedding.global_{name}", (mels,)) for name in ("mean", "invstd"))
-    layout.tensors["a.standard.weight"] = scale
-    layout.tensors["a.standard.bias"] = Computed((mean, scale), (mels,), lambda mean, scale: -mean * scale)
-    layers = Layers(layout.tensors, "a.", f"{_ENCODER}embed.")
+    tensor_map["a.standard.weight"] = scale
+    tensor_map["a.standard.bias"] = Computed((mean, scale), (mels,), lambda mean, scale: -mean * scale)
+    layers = Layers(tensor_map.tensors, "a.", f"{_ENCODER}embed.")
     _as_matrix(layers, "stage.0.mix", "conv.0", channels, 1, 3, 3)
     for stage in range(1, _halvings(config)):
-        # Factors for the neighbours side by side, which the graph then adds up.
+        # The depthwise kernel becomes a factor for each of 9 neighbours side by side, which the graph then adds up.
         name, source, flat = f"a.stage.{stage}.taps", f"{layers.source_prefix}conv.{3 * stage - 1}", (_TAPS * channels,)
         kernels, bias = Source(f"{source}.weight", (channels, 1, 3, 3)), Source(f"{source}.bias", (channels,))
-        layout.tensors[f"{name}.weight"] = Computed((kernels,), flat, lambda taps: taps.reshape(-1, _TAPS).T.ravel())
-        layout.tensors[f"{name}.bias"] = Computed((bias,), flat, lambda one: np.pad(one, (0, (_TAPS - 1) * channels)))
+        tensor_map[f"{name}.weight"] = Computed((kernels,), flat, lambda taps: taps.reshape(-1, _TAPS).T.ravel())
+        tensor_map[f"{name}.bias"] = Computed((bias,), flat, lambda one: np.pad(one, (0, (_TAPS - 1) * channels)))
         _as_matrix(layers, f"stage.{stage}.mix", f"conv.{3 * stage}", channels, channels, 1, 1)
     bands = -(-mels // config.count("time_reduction"))
     layers.linear("embd", "out", channels * bands, config.count("hidden_size"), bias=True)
@@ -77,23 +74,22 @@ def _map_shortening(layout: TensorMap, config: Config) -> None:
 
 def _map_convolution(block: Layers, width: int, taps: int) -> None:
     block.norm("conv_norm", "conv.layer_norm", width, bias=True)
-    glu = f"{block.source_prefix}conv.glu"
-    weight = Source(f"{glu}.ext_pw_conv_1d.weight", (2 * width, width, 1))
-    bias = Source(f"{glu}.ext_pw_conv_1d.bias", (2 * width,))
-    for half, name in enumerate((f"{block.gguf_prefix}conv_up", f"{block.gguf_prefix}conv_gate")):
+    weight = block.source("conv.glu.ext_pw_conv_1d.weight", (2 * width, width, 1))
+    bias = block.source("conv.glu.ext_pw_conv_1d.bias", (2 * width,))
+    for half, name in enumerate(("conv_up", "conv_gate")):
 
         def part(both: Floats, more: Floats | None = None, half: int = half) -> Floats:
             own: Floats = np.split(both, 2)[half]
             return own.reshape(width, width) if more is None else own + more.ravel()
 
-        block.tensors[f"{name}.weight"] = Computed((weight,), (width, width), part)
-        block.tensors[f"{name}.bias"] = Computed((bias, Source(f"{glu}.b{half + 1}", (1, width, 1))), (width,), part)
+        block[f"{name}.weight"] = Computed((weight,), (width, width), part)
+        block[f"{name}.bias"] = Computed((bias, block.source(f"conv.glu.b{half + 1}", (1, width, 1))), (width,), part)
     _as_matrix(block, "conv_taps", "conv.dw_sep_conv_1d.dw_conv", width, 1, taps)
     _as_matrix(block, "conv_mix", "conv.dw_sep_conv_1d.pw_conv", width, width, 1)
     _as_matrix(block, "conv_output", "conv.ext_pw_conv_1d", width, width, 1)
 
 
-def map_conformer(layout: TensorMap, config: Config, *, original_names: bool) -> Config:
+def map_conformer(tensor_map: TensorMap, config: Config, *, original_names: bool) -> Config:
     """Returns the config with its defaults. `original_names` are Microsoft's, and not those of transformers."""
     config = config.with_defaults(**_DEFAULTS)
     for key, value in _FIXED.items():
@@ -104,20 +100,17 @@ def map_conformer(layout: TensorMap, config: Config, *, original_names: bool) ->
         config.refuse("bias_max_distance" if reach > 65536 else "num_blocks", "that is too many")
     width, inner, heads = map(config.count, ("hidden_size", "intermediate_size", "num_attention_heads"))
     config.require_multiple("hidden_size", width, of=heads)
-    _map_shortening(layout, config)
-    layout.layer("a.attn_rel_b", f"{_ENCODER}relative_attention_bias_layer.bias_values", (2 * reach, heads))
+    _map_subsampling(tensor_map, config)
+    tensor_map.layer("a.attn_rel_b", f"{_ENCODER}relative_attention_bias_layer.bias_values", (2 * reach, heads))
     up, down = ("net.0.linear", "net.2") if original_names else ("gate_up_proj", "down_proj")
+    halves = {"up": pick_rows(lambda rows: rows[:inner]), "gate": pick_rows(lambda rows: rows[inner:])}
     for index in range(config.count("num_blocks")):
-        block = Layers(layout.tensors, f"a.blk.{index}.", f"{_ENCODER}encoders.{index}.")
+        block = Layers(tensor_map.tensors, f"a.blk.{index}.", f"{_ENCODER}encoders.{index}.")
         for side in ("in", "out"):
             block.norm(f"ffn_norm_{side}", f"feed_forward_{side}.layer_norm", width, bias=True)
-            for name, half in (
-                ("up", pick_rows(lambda rows: rows[:inner])),
-                ("gate", pick_rows(lambda rows: rows[inner:])),
-            ):
-                block.linear(
-                    f"ffn_{name}_{side}", f"feed_forward_{side}.{up}", width, 2 * inner, bias=True, arrange=half
-                )
+            source = f"feed_forward_{side}.{up}"
+            for name, half in halves.items():
+                block.linear(f"ffn_{name}_{side}", source, width, 2 * inner, bias=True, arrange=half)
             block.linear(f"ffn_down_{side}", f"feed_forward_{side}.{down}", inner, width, bias=True)
         block.norm("attn_norm", "layer_norm_att", width, bias=True)
         for name in ("q", "k", "v", "output"):
@@ -125,7 +118,7 @@ def map_conformer(layout: TensorMap, config: Config, *, original_names: bool) ->
             block.linear(f"attn_{name}", f"self_attn.{source}", width, width, bias=True)
         _map_convolution(block, width, config.count("kernel_size"))
         block.norm("output_norm", "layer_norm", width, bias=True)
-    layout.set_keys({f"nspeed.audio.{key}": config.activation(key, usual) for key, usual in _ACTIVATIONS.items()})
+    tensor_map.set_keys({f"nspeed.audio.{key}": config.activation(key, usual) for key, usual in _ACTIVATIONS.items()})
     return config
 
 
@@ -153,21 +146,21 @@ def conformer_settings(extractor: Config, config: Config, context: int) -> dict[
     }
 
 
-def _block(g: Builder, x: Value, block: Weights, shape: HParams, table: str) -> Value:
+def _block(g: Builder, x: Value, block: Weights, hparams: HParams, table: str) -> Value:
     def normed(x: Value, name: str) -> Value:
         return g.layer_norm(x, *block[name], eps=_EPS)
 
     def activation(key: str) -> str:
-        return shape.text(f"nspeed.audio.{key}", "silu")
+        return hparams.text(f"nspeed.audio.{key}", "silu")
 
     def with_half_mlp(x: Value, side: str) -> Value:
-        return x + g.scale(gated_mlp(g, normed(x, f"ffn_norm{side}"), block, activation("activation"), side), 0.5)
+        return x + g.scale(mlp.gated(g, normed(x, f"ffn_norm{side}"), block, activation("activation"), side), 0.5)
 
     rows, heads = block.tensors[table].shape
     before = normed(x := with_half_mlp(x, "_in"), "attn_norm")
-    q, k, v = (g.linear(before, *block[f"attn_{part}"]) for part in "qkv")
+    qkv = attention.project_separately(g, before, block)
     scale, buckets = (block.outputs("attn_q") // heads) ** -0.5, [*range(rows), rows - 1]
-    mixed = g.attention(q, k, v, heads=heads, kv_heads=heads, scale=scale, causal=False, bias=table, buckets=buckets)
+    mixed = g.attention(*qkv, heads=heads, kv_heads=heads, scale=scale, causal=False, bias=table, buckets=buckets)
     before = normed(x := x + g.linear(mixed, *block["attn_output"]), "conv_norm")
     gate = g.activation(g.linear(before, *block["conv_gate"]), activation("conv_glu_type"))
     mixed = g.linear(g.conv(gate * g.linear(before, *block["conv_up"]), *block["conv_taps"]), *block["conv_mix"])
@@ -175,7 +168,7 @@ def _block(g: Builder, x: Value, block: Weights, shape: HParams, table: str) -> 
     return normed(with_half_mlp(x, "_out"), "output_norm")
 
 
-def build_conformer(g: Builder, shape: HParams, weights: Weights) -> None:
+def build_conformer(g: Builder, hparams: HParams, weights: Weights) -> None:
     # A convolution of one tap is a factor and an offset for each column.
     g.tower(filterbank.STANDARD, g.conv(g.features(weights.outputs("a.standard")), *weights["a.standard"]))
     for number, stage in enumerate(weights.blocks_with("mix", "a.stage")):
@@ -183,11 +176,11 @@ def build_conformer(g: Builder, shape: HParams, weights: Weights) -> None:
         if number:
             first, *others = g.split(g.conv(x, *stage["taps"]), [stage.outputs("mix")] * _TAPS)
             x = sum(others, first)
-        x = g.activation(g.linear(x, *stage["mix"]), shape.text("nspeed.audio.nemo_activation", "relu"))
+        x = g.activation(g.linear(x, *stage["mix"]), hparams.text("nspeed.audio.nemo_activation", "relu"))
         g.tower(f"{filterbank.STAGE}{number}", x)
     width, inputs = weights.tensors[weights["a.embd"].weight].shape
     g.tower(filterbank.EMBEDDING, g.linear(g.features(inputs), *weights["a.embd"]))
     x = g.features(width)
     for block in weights.blocks_with("attn_q", "a.blk"):
-        x = _block(g, x, block, shape, weights["a.attn_rel_b"].weight)
+        x = _block(g, x, block, hparams, weights["a.attn_rel_b"].weight)
     g.tower(filterbank.TOWER, x)

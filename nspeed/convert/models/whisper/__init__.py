@@ -4,7 +4,7 @@ import functools
 
 from nspeed.convert.config import Config
 from nspeed.convert.hparams import HParams, Weights
-from nspeed.convert.layers.blocks import embed_tokens, layer_norm, mlp, output_head
+from nspeed.convert.layers import attention, embeddings, mlp, norms
 from nspeed.convert.models.whisper.settings import speech_metadata
 from nspeed.convert.tensor_map import Layers, TensorMap
 from nspeed.convert.tensors import CheckpointTensor
@@ -32,14 +32,14 @@ def mapping(config: Config) -> TensorMap:
     )
     width, mels = config.count("d_model", 384), config.count("num_mel_bins", 80)
     context = config.count("max_target_positions", 448)
-    layout = TensorMap(ARCHITECTURE, base_prefix="model.")
-    layout.speech = functools.partial(speech_metadata, config)
+    tensor_map = TensorMap(ARCHITECTURE, base_prefix="model.")
+    tensor_map.speech = functools.partial(speech_metadata, config)
     tied = config.flag("tie_word_embeddings", True)
-    layout.vocabulary("decoder.embed_tokens", ("proj_out",), config.count("vocab_size", 51865), width, tied=tied)
-    layout.layer("enc.conv1", "encoder.conv1", (width, mels, _TAPS), width, _tap_by_tap)
-    layout.layer("enc.conv2", "encoder.conv2", (width, width, _TAPS), width, _tap_by_tap)
+    tensor_map.vocabulary("decoder.embed_tokens", ("proj_out",), config.count("vocab_size", 51865), width, tied=tied)
+    tensor_map.layer("enc.conv1", "encoder.conv1", (width, mels, _TAPS), width, _tap_by_tap)
+    tensor_map.layer("enc.conv2", "encoder.conv2", (width, width, _TAPS), width, _tap_by_tap)
 
-    def attention(block: Layers, name: str, source: str) -> None:
+    def map_attention(block: Layers, name: str, source: str) -> None:
         block.norm(f"{name}_norm", f"{source}_layer_norm", width, bias=True)
         for part, projection in (("q", "q"), ("k", "k"), ("v", "v"), ("o", "out")):
             block.linear(f"{name}_{part}", f"{source}.{projection}_proj", width, width, bias=part != "k")
@@ -49,19 +49,19 @@ def mapping(config: Config) -> TensorMap:
         heads, inner = config.count(f"{stack}_attention_heads", 6), config.count(f"{stack}_ffn_dim", 1536)
         layers = config.count(f"{stack}_layers", 4)
         config.require_multiple("d_model", width, of=heads)
-        layout.layer(f"{side}.position_embd", f"{stack}.embed_positions", (positions, width))
-        for block in layout.blocks(f"{stack}.layers", layers):
+        tensor_map.layer(f"{side}.position_embd", f"{stack}.embed_positions", (positions, width))
+        for block in tensor_map.blocks(f"{stack}.layers", layers):
             block.gguf_prefix = f"{side}.{block.gguf_prefix}"
-            attention(block, "attn", "self_attn")
+            map_attention(block, "attn", "self_attn")
             if side == "dec":
-                attention(block, "cross_attn", "encoder_attn")
+                map_attention(block, "cross_attn", "encoder_attn")
             block.norm("ffn_norm", "final_layer_norm", width, bias=True)
             block.linear("ffn_up", "fc1", width, inner, bias=True)
             block.linear("ffn_down", "fc2", inner, width, bias=True)
-        layout.norm(f"{side}.output_norm", f"{stack}.layer_norm", width, bias=True)
+        tensor_map.norm(f"{side}.output_norm", f"{stack}.layer_norm", width, bias=True)
         prefix = "decoder_" if side == "dec" else ""
-        layout.set_keys({f"{prefix}block_count": layers, f"attention.{prefix}head_count": heads})
-    layout.set_keys(
+        tensor_map.set_keys({f"{prefix}block_count": layers, f"attention.{prefix}head_count": heads})
+    tensor_map.set_keys(
         {
             "context_length": context,
             "embedding_length": width,
@@ -71,39 +71,39 @@ def mapping(config: Config) -> TensorMap:
             "nspeed.activation": config.activation("activation_function", "gelu"),
         }
     )
-    return layout
+    return tensor_map
 
 
-def _stem(g: Builder, shape: HParams, weights: Weights) -> Value:
+def _stem(g: Builder, hparams: HParams, weights: Weights) -> Value:
     """A row has the 5 frames that its output depends on. The second convolution pads with zeros, hence the mask."""
-    mels = shape.count("mel_count")
-    frames, mask = g.split(g.features(5 * mels + shape.width), [5 * mels, shape.width])
+    mels = hparams.count("mel_count")
+    frames, mask = g.split(g.features(5 * mels + hparams.width), [5 * mels, hparams.width])
     taps = (g.emit("slice", [frames], start=tap * mels, stop=(tap + _TAPS) * mels) for tap in range(_TAPS))
     before, *others = (g.activation(g.linear(tap, *weights["enc.conv1"]), "gelu") for tap in taps)
     return g.activation(g.linear(g.concat([before * mask, *others]), *weights["enc.conv2"]), "gelu")
 
 
-def _stack(g: Builder, shape: HParams, weights: Weights, x: Value, source: Value | None) -> Value:
+def _stack(g: Builder, hparams: HParams, weights: Weights, x: Value, source: Value | None) -> Value:
     side, prefix = ("enc", "") if source is None else ("dec", "decoder_")
-    heads = shape.count(f"attention.{prefix}head_count")
-    scale = (shape.width / heads) ** -0.5
+    heads = hparams.count(f"attention.{prefix}head_count")
+    scale = (hparams.width / heads) ** -0.5
     x = x + g.embed(g.positions, weights[f"{side}.position_embd"].weight)
-    for block in weights.blocks(shape.count(f"{prefix}block_count"), f"{side}.blk"):
-        normed = layer_norm(g, x, block["attn_norm"], shape)
-        qkv = (g.linear(normed, *block[f"attn_{part}"]) for part in "qkv")
+    for block in weights.blocks(hparams.count(f"{prefix}block_count"), f"{side}.blk"):
+        qkv = attention.project_separately(g, norms.layer_norm(g, x, block["attn_norm"], hparams), block)
         mixed = g.attention(*qkv, heads=heads, kv_heads=heads, scale=scale, causal=source is not None)
         x = x + g.linear(mixed, *block["attn_o"])
         if source is not None:
-            q = g.linear(layer_norm(g, x, block["cross_attn_norm"], shape), *block["cross_attn_q"])
+            q = g.linear(norms.layer_norm(g, x, block["cross_attn_norm"], hparams), *block["cross_attn_q"])
             k, v = (g.linear(source, *block[f"cross_attn_{part}"]) for part in "kv")
             mixed = g.cross_attention(q, k, v, heads=heads, kv_heads=heads, scale=scale)
             x = x + g.linear(mixed, *block["cross_attn_o"])
-        x = x + mlp(g, layer_norm(g, x, block["ffn_norm"], shape), block, shape.text("nspeed.activation", "gelu"))
-    return layer_norm(g, x, weights[f"{side}.output_norm"], shape)
+        normed = norms.layer_norm(g, x, block["ffn_norm"], hparams)
+        x = x + mlp.plain(g, normed, block, hparams.text("nspeed.activation", "gelu"))
+    return norms.layer_norm(g, x, weights[f"{side}.output_norm"], hparams)
 
 
-def build(g: Builder, shape: HParams, weights: Weights) -> Value:
-    encoded = _stack(g, shape, weights, _stem(g, shape, weights), None)
-    source = g.encoder(encoded, width=shape.width, start_token=shape.token_id("decoder_start_token_id"))
-    x = embed_tokens(g, weights)
-    return output_head(g, _stack(g, shape, weights, x, source), weights)
+def build(g: Builder, hparams: HParams, weights: Weights) -> Value:
+    encoded = _stack(g, hparams, weights, _stem(g, hparams, weights), None)
+    source = g.encoder(encoded, width=hparams.width, start_token=hparams.token_id("decoder_start_token_id"))
+    x = embeddings.embed_tokens(g, weights)
+    return embeddings.lm_head(g, _stack(g, hparams, weights, x, source), weights)
