@@ -22,7 +22,7 @@ from nspeed.ir.graph import (
 )
 from nspeed.ir.ops import ACTIVATIONS, MASK_ATTRIBUTES, OPS, Shapes, Sharding, State, WeightUse
 from nspeed.ir.serialize import GRAPH_KEY, from_json, to_json
-from nspeed.ir.validate import RECURRENT_OPS, check_graph, infer_widths
+from nspeed.ir.validate import check_graph, infer_widths
 
 __all__ = [
     "ACTIVATIONS",
@@ -32,7 +32,6 @@ __all__ = [
     "LOGITS",
     "MASK_ATTRIBUTES",
     "OPS",
-    "RECURRENT_OPS",
     "ROWS",
     "STATES",
     "Builder",

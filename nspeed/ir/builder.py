@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from typing import Any
 
+import numpy as np
+
 from nspeed import limits
 from nspeed.errors import ModelFileError
 from nspeed.ir.graph import DECODER, ENCODER, LOGITS, ROWS, STATES, Entry, Graph, Node
@@ -27,6 +29,11 @@ class Value:
         return self.builder.emit("mul", [self, other])
 
 
+def _as_json(value: Any, kind: type) -> Any:
+    """Callers often hold NumPy's numbers, which the json module cannot write."""
+    return np.asarray(value).tolist() if kind is list else kind(value)
+
+
 class Builder:
     """Collects nodes. Weights are given by tensor name, and a bias may be None."""
 
@@ -41,13 +48,12 @@ class Builder:
         self.positions = self.emit("positions", [])
 
     def emit(self, op: str, inputs: Sequence[Value], **named: Any) -> Value:
-        """Append a node. The op's definition sorts `named` into weights and attributes, and None is left out."""
-        definition, weights, attrs = OPS[op], {}, {}
-        for name, value in named.items():
-            if value is not None and name in definition.weights:
-                weights[name] = value
-            elif value is not None:
-                attrs[name] = definition.attrs[name](value)  # NumPy's numbers become those that JSON has.
+        """Append a node. `named` has the weights and attributes of the op's definition, and None is left out."""
+        given = {name: value for name, value in named.items() if value is not None}
+        weights = {name: given.pop(name) for name in list(given) if name in OPS[op].weights}
+        attrs = {name: _as_json(given.pop(name), kind) for name, kind in OPS[op].attrs.items() if name in given}
+        if given:
+            raise TypeError(f"The op {op} has no weight or attribute {', '.join(given)}.")
         node = Node(op, tuple(value.node for value in inputs), weights, attrs)
         # Another tool's file can ask for any number of heads and layers, so this cannot wait for the finished graph.
         self._count += 1
@@ -113,28 +119,14 @@ class Builder:
         return self.emit("experts", [x], **weights, **attrs, **grouping)
 
     def rope_angles(
-        self,
-        frequencies: Sequence[float],
-        *,
-        magnitude: float = 1.0,
-        long_after: int | None = None,
-        long_frequencies: Sequence[float] | None = None,
-        dynamic_factor: float | None = None,
-        positions: Value | None = None,
+        self, frequencies: Sequence[float], *, magnitude: float = 1.0, positions: Value | None = None, **scaling: Any
     ) -> Value:
         """RoPE's cosines and sines of position x frequency, times `magnitude`. Make them once for all layers.
 
         A sequence longer than `long_after` uses `long_frequencies`, or dynamic NTK scaling by `dynamic_factor`.
         """
-        return self.emit(
-            "rope_angles",
-            [positions or self.positions],
-            frequencies=[float(value) for value in frequencies],
-            magnitude=magnitude,
-            long_after=long_after,
-            long_frequencies=None if long_frequencies is None else [float(value) for value in long_frequencies],
-            dynamic_factor=dynamic_factor,
-        )
+        inputs = [positions or self.positions]
+        return self.emit("rope_angles", inputs, frequencies=frequencies, magnitude=magnitude, **scaling)
 
     def infill_positions(self, blanks: Sequence[int]) -> list[Value]:
         """For tokens that fill in a blank of the prefix: the position in the text, and the one within the blank."""
@@ -149,48 +141,19 @@ class Builder:
         return self.emit("rope", [x, angles], head_dim=head_dim, interleaved=interleaved)
 
     def attention(
-        self,
-        q: Value,
-        k: Value,
-        v: Value,
-        *,
-        heads: int,
-        kv_heads: int,
-        scale: float,
-        window: int | None = None,
-        softcap: float | None = None,
-        alibi: Sequence[float] | None = None,
-        bias: str | None = None,
-        buckets: Sequence[int] | None = None,
-        causal: bool = True,
-        prefix_before: int | None = None,
-        restart_after: int | None = None,
-        prefix_of: int | None = None,
+        self, q: Value, k: Value, v: Value, *, heads: int, kv_heads: int, scale: float, **options: Any
     ) -> Value:
         """Attention over the sequence's KV cache, with GQA. The heads of V may have another size than Q's and K's.
 
-        A sliding `window` counts the query's own position. The scaled scores get the soft cap, and then ALiBi with a
-        slope for each head. For T5's relative position bias, `buckets` names the row of `bias` at each offset.
+        A sliding `window` counts the query's own position. The scaled scores get the `softcap`, and then ALiBi with
+        the slopes `alibi`. For T5's relative position bias, `buckets` names the row of `bias` at each offset.
 
-        The rest set the attention mask, by token ids. The tokens before the first `prefix_before` all see each other,
-        as does a run of `prefix_of` at the start, and no token sees back past a `restart_after`.
+        `causal=False` lifts the attention mask, and token ids can shape it: the tokens before the first `prefix_before`
+        all see each other, as does a run of `prefix_of` at the start, and no token sees back past a `restart_after`.
         """
-        return self.emit(
-            "attention",
-            [q, k, v],
-            bias=bias,
-            heads=heads,
-            kv_heads=kv_heads,
-            scale=scale,
-            window=window,
-            softcap=softcap,
-            alibi=None if alibi is None else [float(slope) for slope in alibi],
-            buckets=buckets,
-            causal=None if causal else False,
-            prefix_before=prefix_before,
-            restart_after=restart_after,
-            prefix_of=prefix_of,
-        )
+        if options.get("causal"):
+            del options["causal"]  # A file states only the exception.
+        return self.emit("attention", [q, k, v], heads=heads, kv_heads=kv_heads, scale=scale, **options)
 
     def cross_attention(self, q: Value, k: Value, v: Value, *, heads: int, kv_heads: int, scale: float) -> Value:
         """K and V are made from the value of `encoder`, and each query sees all of their rows."""

@@ -11,7 +11,6 @@ from nspeed.ir.ops import INDICES, MASK_ATTRIBUTES, OPS, Shapes, State, require
 from nspeed.ir.untrusted import UPGRADE, UnknownError, require_at_most, require_known
 
 _LARGEST_FLOAT = 3.4028235e38  # Of the native code's float32.
-RECURRENT_OPS = ("unfold", "conv", "scan")
 
 
 def _has_type(value: Any, kind: type) -> bool:

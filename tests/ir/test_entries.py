@@ -34,6 +34,14 @@ def test_an_encoder_has_no_output_head():
     assert ir.matrix_roles(graph) == {"table": ir.Role.HEAD, "keys": ir.Role.LINEAR}
 
 
+def test_an_entrys_kind_follows_from_its_name_and_its_output():
+    outputs = {"decoder": "logits", "encoder": "states", "eyes": "rows", "seeing": "logits", "later": "scores"}
+    graph = ir.Graph({name: ir.Entry((), {output: 0}) for name, output in outputs.items()}, 8)
+    kinds = ir.EntryKind
+    assert [*map(graph.kind, outputs)] == [kinds.DECODER, kinds.ENCODER, kinds.TOWER, kinds.MODALITY_DECODER, None]
+    assert ir.Graph({"decoder": graph.entries["later"]}, 8).decoder is None
+
+
 @pytest.mark.parametrize(
     ("graph", "words"),
     [
