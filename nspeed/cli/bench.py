@@ -8,7 +8,7 @@ import click
 from click import option
 
 from nspeed.cli.common import json_option, print_json, print_table, profile_lines, progress_bar
-from nspeed.cli.flags import COUNT, PATH, Flag
+from nspeed.cli.flags import COUNT, PATH, Flag, comma_list
 from nspeed.cli.loading import ParallelCommand, load_flag
 from nspeed.runtime.engine import NUMA_MODES
 from nspeed.tools.bench.run import benchmark
@@ -55,10 +55,10 @@ _MEDIA_COLUMNS = {"prefill_spread": ("Media", "media_tokens", "d"), "prefill_gop
 
 
 def _counts(*names: str, least: int, default: str | None, help: str) -> Flag:
-    """An option that takes a comma list of whole numbers, and may be repeated."""
+    """A flag that takes a comma list of whole numbers, and may be repeated."""
 
     def parse(ctx: click.Context, param: click.Parameter, values: tuple[str, ...]) -> tuple[int, ...]:
-        numbers = [click.INT(item, param, ctx) for value in values for item in value.split(",")]
+        numbers = comma_list(click.INT)(ctx, param, values)
         return tuple(dict.fromkeys(click.IntRange(min=least)(number, param, ctx) for number in numbers))
 
     defaults = [default] if default else []

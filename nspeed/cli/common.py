@@ -4,6 +4,7 @@ A command is a function named `command` under `@click.command(cls=Command)`. It 
 """
 
 import copy
+import functools
 import io
 import json
 import logging
@@ -179,25 +180,18 @@ def progress_bar(description: str) -> Iterator[Progress | None]:
         yield None
         return
     with ExitStack() as stack:
-        draw: Progress | None = None
 
-        def update(done: int, total: int) -> None:
-            nonlocal draw
-            draw = draw or stack.enter_context(_rich_bar(description))
-            draw(done, total)
+        @functools.cache
+        def start() -> Progress:
+            from rich.console import Console
+            from rich.markup import escape
+            from rich.progress import Progress as Bars
 
-        yield update
+            bars = stack.enter_context(Bars(console=Console(stderr=True), transient=True, redirect_stdout=False))
+            task = bars.add_task(escape(description), total=None)
+            return lambda done, total: bars.update(task, completed=done, total=total)
 
-
-@contextmanager
-def _rich_bar(description: str) -> Iterator[Progress]:
-    from rich.console import Console
-    from rich.markup import escape
-    from rich.progress import Progress as Bars
-
-    with Bars(console=Console(stderr=True), transient=True, redirect_stdout=False) as bars:
-        task = bars.add_task(escape(description), total=None)
-        yield lambda done, total: bars.update(task, completed=done, total=total)
+        yield lambda done, total: start()(done, total)
 
 
 def print_json(document: object) -> None:

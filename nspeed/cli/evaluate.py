@@ -12,7 +12,7 @@ from click import option
 
 from nspeed.api.load import load
 from nspeed.cli.common import encoding_option, json_option, print_json, print_table, progress_bar
-from nspeed.cli.flags import COUNT, PATH
+from nspeed.cli.flags import COUNT, PATH, comma_list
 from nspeed.cli.loading import MEMORY_DTYPES, ParallelCommand, load_flag, load_flags, take_load_options
 from nspeed.tools.evaluate import evaluate, load_tasks
 
@@ -21,7 +21,13 @@ _PATH = click.Path(path_type=Path)
 
 @click.command("eval", cls=ParallelCommand)
 @option("-m", "--model", type=PATH, metavar="MODEL", required=True, help="A GGUF file, hub id, folder or ONNX export.")
-@option("--tasks", metavar="NAME,...", multiple=True, help="The harness's tasks, patterns or YAML files.")
+@option(
+    "--tasks",
+    metavar="NAME,...",
+    multiple=True,
+    callback=comma_list(click.STRING),
+    help="The harness's tasks, patterns or YAML files.",
+)
 @option("--lambada", metavar="FILE", type=_PATH, help="Run LAMBADA on this file's passages.")
 @encoding_option
 @option("--include_path", metavar="DIR", type=_PATH, multiple=True, help="A folder with tasks of your own.")
@@ -46,7 +52,7 @@ def command(
     **settings: Any,
 ) -> None:
     """Measure accuracy with lm-evaluation-harness."""
-    names = [name.strip() for value in tasks for name in value.split(",") if name.strip()]
+    names = [name for name in tasks if name]
     if not names and lambada is None:
         raise click.UsageError("Say what to measure: --tasks NAME,... or --lambada FILE.")
     if settings["samples"] and not as_json:

@@ -1,6 +1,6 @@
 """The types of flags' values, and the flags that derive from declared options (`nspeed.utils.options`)."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import fields
 from typing import Any, TypeAlias, get_args, get_origin
 
@@ -70,3 +70,14 @@ def with_flags(*flags: Flag) -> Flag:
         return command
 
     return decorate
+
+
+def at_most_one(flags: Mapping[str, Any], *names: str) -> None:
+    given = [name for name in names if flags[name] not in (None, ()) and flags[name] is not False]
+    if len(given) > 1:
+        raise click.UsageError(f"Give --{given[0]} or --{given[1]}, not both.")
+
+
+def comma_list(kind: click.ParamType) -> Callable[..., tuple[Any, ...]]:
+    """The callback of a flag that may be repeated, and whose values may also have commas between them."""
+    return lambda ctx, flag, values: tuple(kind(item.strip(), flag, ctx) for one in values for item in one.split(","))

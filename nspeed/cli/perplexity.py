@@ -8,7 +8,7 @@ import click
 from click import option
 
 from nspeed.cli.common import encoding_option, json_option, note, print_json, print_table, progress_bar
-from nspeed.cli.flags import COUNT, PATH, Words
+from nspeed.cli.flags import COUNT, PATH, Words, comma_list
 from nspeed.cli.loading import MEMORY_DTYPES, ParallelCommand, load_flag
 from nspeed.tools import perplexity_report
 from nspeed.tools.perplexity import PerplexityResult, perplexity
@@ -48,14 +48,6 @@ class _ListsCommand(ParallelCommand):
         return super().parse_args(ctx, spelled)
 
 
-def _split_commas(ctx: click.Context, param: click.Parameter, values: tuple[str, ...]) -> list[str]:
-    return [item.strip() for value in values for item in value.split(",")]
-
-
-def _split_numbers(ctx: click.Context, param: click.Parameter, values: tuple[str, ...]) -> list[int]:
-    return [click.INT(item, param, ctx) for item in _split_commas(ctx, param, values)]
-
-
 @click.command("perplexity", cls=_ListsCommand)
 @option(
     "-m",
@@ -82,10 +74,9 @@ def _split_numbers(ctx: click.Context, param: click.Parameter, values: tuple[str
 @option(
     "-c",
     "--ctx_size",
-    "ctx_sizes",
     metavar="N...",
     multiple=True,
-    callback=_split_numbers,
+    callback=comma_list(click.INT),
     help="Tokens in a window.  [default: 512]",
 )
 @option("--chunks", metavar="N", type=COUNT, help="Windows to score.  [default: all]")
@@ -99,13 +90,12 @@ def _split_numbers(ctx: click.Context, param: click.Parameter, values: tuple[str
 @option("--reference", type=PATH, metavar="MODEL", help="Also give KL divergence from this model, and top-1 agreement.")
 @option(
     "--memory_dtype",
-    "memory_dtypes",
     type=Words(*MEMORY_DTYPES),
     metavar="TYPE...",
     multiple=True,
     default=["auto"],
     show_default=True,
-    callback=_split_commas,
+    callback=comma_list(click.STRING),
     help=f"The KV cache's types: {', '.join(MEMORY_DTYPES)}.",
 )
 @load_flag("tokenizer", metavar="SOURCE", help="A hub id, folder or tokenizer.json to replace the models' own.")
@@ -113,17 +103,7 @@ def _split_numbers(ctx: click.Context, param: click.Parameter, values: tuple[str
 @option("--out", metavar="DIR", type=click.Path(path_type=Path), help="Write ppl_data.json and ppl.png there.")
 @option("--model_name", hidden=True)
 @json_option
-def command(
-    models: tuple[str, ...],
-    ctx_sizes: list[int],
-    chunks: int | None,
-    memory_dtypes: list[str],
-    threads: int | None,
-    out: Path | None,
-    model_name: str | None,
-    as_json: bool,
-    **settings: Any,
-) -> None:
+def command(models: tuple[str, ...], out: Path | None, model_name: str | None, as_json: bool, **options: Any) -> None:
     """Measure perplexity, and the distance from a reference model.
 
     Every combination of model, cache type and context size is measured.
@@ -135,25 +115,18 @@ def command(
     if not models:
         raise click.UsageError("Name the models to measure: -m MODEL...")
     if out is not None:
-        perplexity_report.check_folder(out, settings["dataset"])
+        perplexity_report.check_folder(out, options["dataset"])
     with progress_bar("Measuring") as progress:
-        results = perplexity(
-            models,
-            ctx_size=ctx_sizes,
-            chunks=chunks,
-            memory_dtype=memory_dtypes,
-            threads=threads,
-            progress=progress,
-            **settings,
-        )
+        results = perplexity(models, progress=progress, **options)
 
-    report = perplexity_report.document(results, dict(sorted(settings.items())))
+    left_out = {"ctx_size", "chunks", "memory_dtype", "threads"}  # Each result shows these, or does not depend on them.
+    report = perplexity_report.document(results, {name: options[name] for name in sorted(options.keys() - left_out)})
     # A long run's results reach whichever of the two places can take them.
     try:
         if as_json:
             print_json(report)
         else:
-            _print_table(results, _COLUMNS if settings["reference"] is None else _COLUMNS + _REFERENCE_COLUMNS)
+            _print_table(results, _COLUMNS if options["reference"] is None else _COLUMNS + _REFERENCE_COLUMNS)
     finally:
         if out is not None:
             perplexity_report.save(out, report)

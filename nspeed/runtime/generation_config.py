@@ -77,6 +77,3 @@ def _checked(name: str, stored: Any, vocab_size: int) -> Any:
 def _check_size(entries: Any, most: int, longest: int) -> None:
     if len(entries) > most or any(len(entry) > longest for entry in entries):
         raise OptionError(f"the limit is {most:,} entries, each with a length of up to {longest:,}.")
-
-
-from nspeed.runtime.options import defaults_for as defaults_for  # noqa

@@ -3,11 +3,12 @@ import dataclasses
 import pytest
 
 import nspeed
-from nspeed.runtime.options import GenerationOptions, Options
+from nspeed.runtime.options import DECLARATIONS, GenerationOptions, Options
 
 
 def test_every_typed_option_is_accepted_and_none_means_its_default(model):
     assert set(GenerationOptions.__annotations__) == {field.name for field in dataclasses.fields(Options)}
+    assert GenerationOptions.__annotations__.keys() == DECLARATIONS.keys()
     options = dict.fromkeys(GenerationOptions.__annotations__) | {"max_new_tokens": 5}
     assert model.generate("Hi", **options).token_ids == model.generate("Hi", max_new_tokens=5).token_ids
 

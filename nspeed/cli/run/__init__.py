@@ -3,7 +3,6 @@
 import os
 import sys
 import time
-from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -13,19 +12,15 @@ import click
 from nspeed.api.load import FALLBACK_MODEL, fallback_path, load
 from nspeed.cli.common import note, print_json, profile_lines, progress_bar
 from nspeed.cli.loading import ParallelCommand
-from nspeed.cli.run.flags import at_most_one, generation_options, load_options, run_flags
+from nspeed.cli.run.flags import generation_options, load_options, run_flags
 from nspeed.cli.run.interactive import converse
 from nspeed.cli.run.media_inputs import prompts_for_media, read_images, sounds_for_prompts, take_recordings
 from nspeed.cli.run.output import generate, transcribe
-from nspeed.cli.run.prompt_arrays import read_embeddings
-from nspeed.cli.run.prompt_json import UnpaddedIds
-from nspeed.cli.run.prompts import GivenPrompt, Message, gather_prompts
+from nspeed.cli.run.prompts import is_chat, prepare_prompts, prompts_from_flags
 from nspeed.cli.run.report import Report, note_full_context
 from nspeed.formats.source import Progress
 from nspeed.paths import newest_first
-from nspeed.runtime.model import Model
 from nspeed.runtime.options import Options
-from nspeed.runtime.padding import without_padding
 
 
 @click.command("run", cls=ParallelCommand)
@@ -37,7 +32,7 @@ def command(**flags: Any) -> None:
     """
     loading, options = load_options(flags), generation_options(flags)
     take_recordings(flags)
-    images, prompts = read_images(flags), _read_prompts(flags)
+    images, prompts = read_images(flags), prompts_from_flags(flags)
     if flags["image_size"] is not None:
         options["image_size"] = flags["image_size"]
     system_messages = [] if flags["system"] is None else [{"role": "system", "content": flags["system"]}]
@@ -79,8 +74,8 @@ def command(**flags: Any) -> None:
             if flags["inputs_embeds"] is None:
                 chat = flags["chat"] or is_fallback or bool(system_messages)
                 prompts = prompts or prompts_for_media(model, flags)
-                prompts = _for_model(prompts, model, system_messages if chat else None, flags["pad_token_id"])
-                if flags["allow_special_tokens"] and not (images or flags["audio"] or any(map(_is_chat, prompts))):
+                prompts = prepare_prompts(prompts, model, system_messages if chat else None, flags["pad_token_id"])
+                if flags["allow_special_tokens"] and not (images or flags["audio"] or any(map(is_chat, prompts))):
                     raise click.UsageError("--allow_special_tokens applies only to chats. Plain text always has them.")
             else:
                 report.embedded_tokens = sum(map(len, prompts))
@@ -96,58 +91,6 @@ def command(**flags: Any) -> None:
     report.check_complete()
 
 
-def _read_prompts(flags: Mapping[str, Any]) -> Sequence[Any]:
-    at_most_one(flags, "prompt", "file", "inputs_embeds")
-    for other in ("chat", "system", "interactive", "pad_token_id", "prompt_logprobs", "allow_special_tokens"):
-        at_most_one(flags, "inputs_embeds", other)
-    for other in ("num_return_sequences", "batch_size", "pad_token_id"):
-        at_most_one(flags, "interactive", other)
-    _check_file_flags(flags)
-    if flags["inputs_embeds"] is not None:
-        return read_embeddings(Path(flags["inputs_embeds"]))
-    prompts: Sequence[GivenPrompt] = []
-    if flags["prompt"] or flags["file"] is not None or not (flags["interactive"] or flags["audio"]):
-        prompts = gather_prompts(
-            flags["prompt"],
-            flags["file"],
-            required=not flags["images"],
-            encoding=flags["encoding"],
-            field=flags["prompt_field"],
-            header=flags["header"],
-        )
-    has_ids = any(map(_is_ids, prompts))
-    if flags["interactive"] and not all(isinstance(prompt, str) for prompt in prompts):
-        raise click.UsageError(f"-i takes its first messages as plain text, which {flags['file']} does not hold.")
-    if has_ids and (flags["chat"] or flags["system"] is not None):
-        raise click.UsageError(
-            f"A chat template takes text, and {flags['file']} holds token ids. They run as they are."
-        )
-    if not has_ids and flags["pad_token_id"] is not None:
-        raise click.UsageError("--pad_token_id applies only to a file of token ids. Leave it out.")
-    return prompts
-
-
-def _check_file_flags(flags: Mapping[str, Any]) -> None:
-    if flags["file"] is None and (flags["prompt_field"] is not None or flags["header"] is not None):
-        raise click.UsageError("--prompt_field, --header and --no_header apply only to a file of prompts. Add -f.")
-    if flags["prompt_field"] is not None and not flags["prompt_field"].strip():
-        raise click.UsageError("--prompt_field needs the name of a column or a field.")
-    if flags["prompt_field"] is not None and flags["header"] is False:
-        raise click.UsageError("Give --prompt_field or --no_header, not both.")
-    given = flags["inputs_embeds"] is not None or (flags["prompt"] and not flags["interactive"])
-    piped = not given and sys.stdin is not None and not sys.stdin.isatty()
-    if flags["encoding"] is not None and flags["file"] is None and not piped:
-        raise click.UsageError("--encoding applies only to prompts from -f or a pipe. Leave it out.")
-
-
-def _is_ids(prompt: GivenPrompt) -> bool:
-    return isinstance(prompt, list) and isinstance(prompt[0], int)
-
-
-def _is_chat(prompt: GivenPrompt) -> bool:
-    return isinstance(prompt, list) and isinstance(prompt[0], dict)
-
-
 def _model_name(name: str | None, progress: Progress | None) -> tuple[str, bool]:
     """The model to run, and whether it is the fallback chat model."""
     if name is not None:
@@ -157,24 +100,3 @@ def _model_name(name: str | None, progress: Progress | None) -> tuple[str, bool]
         return str(files[0]), False
     note(f"Using {FALLBACK_MODEL} as a chat, since this folder has no .gguf file. -m names another model.")
     return str(fallback_path(progress)), True
-
-
-def _for_model(
-    prompts: Sequence[Any], model: Model, system_messages: list[Message] | None, pad_id: int | None
-) -> list[Any]:
-    """Token ids lose their padding. With `system_messages`, which may be empty, text becomes a chat."""
-
-    def may_be_padded(prompt: Any) -> bool:
-        return _is_ids(prompt) and (pad_id is not None or not isinstance(prompt, UnpaddedIds))
-
-    rows = iter(without_padding(list(filter(may_be_padded, prompts)), model, pad_id))
-
-    def prepared(prompt: Any) -> Any:
-        if may_be_padded(prompt):
-            return next(rows)
-        if system_messages is None or _is_ids(prompt):
-            return prompt
-        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-        return messages if messages[0]["role"] == "system" else [*system_messages, *messages]
-
-    return [prepared(prompt) for prompt in prompts]

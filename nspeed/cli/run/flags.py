@@ -9,7 +9,7 @@ import click
 from click import option
 
 from nspeed.cli.common import encoding_option, json_option, note, unneeded_option
-from nspeed.cli.flags import COUNT, PATH, declared_flags, with_flags
+from nspeed.cli.flags import COUNT, PATH, at_most_one, declared_flags, with_flags
 from nspeed.cli.loading import load_flag, load_flags, take_load_options
 from nspeed.cli.run.prompts import read_lines
 from nspeed.errors import InputError, OptionError
@@ -107,12 +107,6 @@ run_flags = with_flags(
     _switch("--shift-roped-k", help="The same as --keep 0, unless that is given."),
     unneeded_option("--model_name", "a model file describes its own architecture", metavar="NAME"),
 )
-
-
-def at_most_one(flags: Mapping[str, Any], *names: str) -> None:
-    given = [name for name in names if flags[name] not in (None, ()) and flags[name] is not False]
-    if len(given) > 1:
-        raise click.UsageError(f"Give --{given[0]} or --{given[1]}, not both.")
 
 
 def load_options(flags: Mapping[str, Any]) -> dict[str, Any]:

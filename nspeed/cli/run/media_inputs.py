@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from nspeed.cli.common import note
-from nspeed.cli.run.prompts import GivenPrompt, gather_prompts
+from nspeed.cli.run.prompts import GivenPrompt, piped_prompt
 from nspeed.errors import InputError, OptionError
 from nspeed.media.images import read_image
 from nspeed.media.sources import name_of, read_bytes
@@ -63,7 +63,7 @@ def read_images(flags: Mapping[str, Any]) -> list[Any]:
 
 
 def sounds_for_prompts(model: Model, flags: Mapping[str, Any]) -> list[Any]:
-    """For a model that is not a speech model. Every prompt reads them, so what comes from a pipe is kept."""
+    """The audio for a multimodal model. Every prompt reads it, so what comes from a pipe is kept in memory."""
     if flags["audio"]:
         model.media.require("audio")
     if flags["output_format"] in SUBTITLES:
@@ -75,8 +75,8 @@ def sounds_for_prompts(model: Model, flags: Mapping[str, Any]) -> list[Any]:
 
 
 def prompts_for_media(model: Model, flags: Mapping[str, Any]) -> Sequence[GivenPrompt]:
-    """When no flag gives one. Beside audio a pipe is read only now, since a speech model leaves it alone."""
-    if flags["audio"] and (piped := gather_prompts((), None, required=False, encoding=flags["encoding"])):
+    """The prompt if no flag gives one. Beside audio a pipe is read only now, since a speech model ignores it."""
+    if flags["audio"] and (piped := piped_prompt(flags["encoding"])):
         return piped
     # A captioning model needs none, and a sound beside an image is the question about it.
     if flags["images"] and (flags["audio"] or model.media.require("image").flag("leads")):

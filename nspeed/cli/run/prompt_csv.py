@@ -1,6 +1,7 @@
 """Prompts from a CSV file: a named column, or with no header, one prompt in each row.
 
 Whether a row is the header decides what runs, so a file that leaves it open is refused, and a flag settles it.
+`csv.Sniffer` cannot take this over: it fails on a lone column, and misses a header above cells of text.
 """
 
 import csv
@@ -64,7 +65,7 @@ class Table(NamedTuple):
                 'Put the whole cell in quotes, and write each quote inside it as "".'
             ) from None
 
-    def top(self) -> list[Row]:
+    def first_rows(self) -> list[Row]:
         """The rows among which a header may be. The delimiter may be the wrong one, so any quoting passes."""
         return list(islice(self.rows(strict=False), _HEADER_ROWS))
 
@@ -82,17 +83,18 @@ def table_prompts(
     if lines and (hint := re.fullmatch(r'"?sep=([^"])"?[;,]*', lines[0], re.IGNORECASE)):  # Excel's way to name it.
         lines, delimiters = ["", *lines[1:]], hint[1]
     tables = [Table(lines, delimiter, origin) for delimiter in delimiters]
-    if not all(table.top() for table in tables):
+    if not all(table.first_rows() for table in tables):
         return []
     wanted = (*TEXT_FIELDS, *ID_FIELDS) if field is None else (field_name(field),)
-    found = [(row, table) for table in tables for row in table.top() if set(row.names) & set(wanted)]
+    found = [(row, table) for table in tables for row in table.first_rows() if set(row.names) & set(wanted)]
     if found and header is not False:
         row, table = min(found, key=lambda pair: (pair[0].line, -len(pair[0].cells)))
         name = next(name for name in wanted if name in row.names)
-        _check_header(table, row, name, certain=field is not None or bool(header))
-        return _column(table, row, name, certain=field is not None or bool(header))
+        certain = field is not None or bool(header)
+        _check_header(table, row, name, certain=certain)
+        return _column(table, row, name, certain=certain)
 
-    table = max(tables, key=lambda table: sum(len(row.cells) > 1 for row in table.top()))
+    table = max(tables, key=lambda table: sum(len(row.cells) > 1 for row in table.first_rows()))
     if field is not None:
         raise InputError(f"{origin} has no column {field!r}: {_columns(table)}. Name one with --prompt_field.")
     if (ids := _rows_of_ids(table, header)) is not None:
@@ -106,14 +108,14 @@ def _listed(row: Row) -> str:
 
 def _columns(table: Table) -> str:
     """The first row, and the first of several cells if that is another, since a title may stand above the header."""
-    top = table.top()
+    top = table.first_rows()
     wide = next((row for row in top if len(row.filled) > 1), top[0])
     return "; ".join(f"line {row.line} has {_listed(row)}" for row in ([wide] if wide is top[0] else [top[0], wide]))
 
 
 def _check_header(table: Table, header: Row, name: str, *, certain: bool) -> None:
     """A data cell may say "text" too. `certain` is for a name or a header that the user vouches for."""
-    above = [row for row in table.top() if row.line < header.line]
+    above = [row for row in table.first_rows() if row.line < header.line]
     if any(len(row.filled) > 1 for row in above):
         raise InputError(
             f"{table.origin} has no column {name!r}: {_columns(table)}. Name one with "
@@ -146,7 +148,7 @@ def _check_header(table: Table, header: Row, name: str, *, certain: bool) -> Non
 def _check_not_title(table: Table, header: Row) -> None:
     """A title may say "Questions" too, and then the real header would run as a prompt."""
     for delimiter in _DELIMITERS:
-        below = table._replace(delimiter=delimiter).top()[1:]
+        below = table._replace(delimiter=delimiter).first_rows()[1:]
         widths = {len(row.cells) for row in below}
         if len(below) > 1 and below[0].line > header.line + 1 and len(widths) == 1 and widths != {1}:
             raise InputError(
@@ -191,7 +193,7 @@ def _column(table: Table, header: Row, name: str, *, certain: bool) -> list[str]
 
 
 def _only_column(table: Table, header: bool | None) -> list[str] | list[list[int]]:
-    top = table.top()
+    top = table.first_rows()
     if header is not False and len(top[0].filled) == 1:
         named = field_name(top[0].filled[0])
         if header or named in _LONE_HEADERS:
@@ -221,7 +223,7 @@ def _starts_with_a_prompt(top: Sequence[Row]) -> bool:
 
 def _rows_of_ids(table: Table, header: bool | None) -> list[list[int]] | None:
     """None if this is no table of numbers."""
-    if all(len(row.cells) == 1 for row in table.top()):
+    if all(len(row.cells) == 1 for row in table.first_rows()):
         table = table._replace(delimiter=" ")
     rows = list(table.rows(strict=False))
     first = rows[0]
@@ -256,7 +258,7 @@ def _rows_of_ids(table: Table, header: bool | None) -> list[list[int]] | None:
     texts = [table.delimiter.join(row.cells) for row in rows]
     cells = [_words(text) if text.startswith("[") else row.cells for row, text in zip(rows, texts, strict=True)]
     prompts = [_ids(one, table.place(row.line)) for row, one in zip(rows, cells, strict=True)]
-    return [_joined(table, rows, prompts)] if _is_one_prompt(prompts) else prompts
+    return [_as_one_prompt(table, rows, prompts)] if _is_one_prompt(prompts) else prompts
 
 
 def _column_of_ids(table: Table, rows: Sequence[Row], column: int, mask_column: int | None) -> list[list[int]]:
@@ -267,7 +269,7 @@ def _column_of_ids(table: Table, rows: Sequence[Row], column: int, mask_column: 
     masks: Sequence[list[int] | None] = [None] * len(rows) if mask_column is None else read(mask_column)
     if _is_one_prompt(prompts):
         mask = None if mask_column is None else [attended for one in masks for attended in one or ()]
-        return [unmasked(_joined(table, rows, prompts), mask, table.origin)]
+        return [unmasked(_as_one_prompt(table, rows, prompts), mask, table.origin)]
     return [unmasked(ids, mask, table.place(row.line)) for row, ids, mask in zip(rows, prompts, masks, strict=True)]
 
 
@@ -296,7 +298,7 @@ def _is_one_prompt(prompts: Sequence[list[int]]) -> bool:
     return len(prompts) > 1 and all(len(prompt) == 1 for prompt in prompts)
 
 
-def _joined(table: Table, rows: Sequence[Row], prompts: Sequence[list[int]]) -> list[int]:
+def _as_one_prompt(table: Table, rows: Sequence[Row], prompts: Sequence[list[int]]) -> list[int]:
     for before, row in pairwise(rows):
         if row.line > before.line + 1:
             raise InputError(

@@ -2,17 +2,20 @@
 
 import io
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
 
 import click
 
-from nspeed.cli.run.prompt_arrays import array_prompts
+from nspeed.cli.flags import at_most_one
+from nspeed.cli.run.prompt_arrays import array_prompts, read_embeddings
 from nspeed.cli.run.prompt_csv import table_prompts
-from nspeed.cli.run.prompt_json import json_prompts
+from nspeed.cli.run.prompt_json import UnpaddedIds, json_prompts
 from nspeed.datasets.text import detect_encoding, line_parts, whole_characters, whole_lines
 from nspeed.errors import InputError, OptionError
+from nspeed.runtime.model import Model
+from nspeed.runtime.padding import without_padding
 
 Message: TypeAlias = dict[str, Any]
 GivenPrompt: TypeAlias = str | list[int] | list[Message]
@@ -22,26 +25,86 @@ _TABLE_SUFFIXES = (".csv", ".tsv")
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 
 
-def gather_prompts(
-    typed: Sequence[str],
-    file: str | None,
-    required: bool = True,
-    *,
-    encoding: str | None = None,
-    field: str | None = None,
-    header: bool | None = None,
-) -> Sequence[GivenPrompt]:
-    if typed:
-        return typed
-    if file is not None:
-        return read_prompts(Path(file), encoding=encoding, field=field, header=header)
-    if sys.stdin is not None and not sys.stdin.isatty():
-        piped = _one_prompt(_lines(sys.stdin.buffer.read(), encoding, "The piped prompt"))
-        if piped:
-            return [piped]
-    if not required:
+def prompts_from_flags(flags: Mapping[str, Any]) -> Sequence[Any]:
+    at_most_one(flags, "prompt", "file", "inputs_embeds")
+    for other in ("chat", "system", "interactive", "pad_token_id", "prompt_logprobs", "allow_special_tokens"):
+        at_most_one(flags, "inputs_embeds", other)
+    for other in ("num_return_sequences", "batch_size", "pad_token_id"):
+        at_most_one(flags, "interactive", other)
+    _check_file_flags(flags)
+    if flags["inputs_embeds"] is not None:
+        return read_embeddings(Path(flags["inputs_embeds"]))
+    prompts: Sequence[GivenPrompt] = []
+    if flags["prompt"]:
+        prompts = flags["prompt"]
+    elif flags["file"] is not None:
+        path, field = Path(flags["file"]), flags["prompt_field"]
+        prompts = read_prompts(path, encoding=flags["encoding"], field=field, header=flags["header"])
+    elif not (flags["interactive"] or flags["audio"]):
+        prompts = piped_prompt(flags["encoding"])
+        if not (prompts or flags["images"]):
+            raise click.UsageError(
+                'Give a prompt: -p "some text", -f prompt.txt, or through a pipe. For a chat, use -i.'
+            )
+    has_ids = any(map(_is_ids, prompts))
+    if flags["interactive"] and not all(isinstance(prompt, str) for prompt in prompts):
+        raise click.UsageError(f"-i takes its first messages as plain text, which {flags['file']} does not hold.")
+    if has_ids and (flags["chat"] or flags["system"] is not None):
+        raise click.UsageError(
+            f"A chat template takes text, and {flags['file']} holds token ids. They run as they are."
+        )
+    if not has_ids and flags["pad_token_id"] is not None:
+        raise click.UsageError("--pad_token_id applies only to a file of token ids. Leave it out.")
+    return prompts
+
+
+def _check_file_flags(flags: Mapping[str, Any]) -> None:
+    if flags["file"] is None and (flags["prompt_field"] is not None or flags["header"] is not None):
+        raise click.UsageError("--prompt_field, --header and --no_header apply only to a file of prompts. Add -f.")
+    if flags["prompt_field"] is not None and not flags["prompt_field"].strip():
+        raise click.UsageError("--prompt_field needs the name of a column or a field.")
+    if flags["prompt_field"] is not None and flags["header"] is False:
+        raise click.UsageError("Give --prompt_field or --no_header, not both.")
+    given = flags["inputs_embeds"] is not None or (flags["prompt"] and not flags["interactive"])
+    piped = not given and sys.stdin is not None and not sys.stdin.isatty()
+    if flags["encoding"] is not None and flags["file"] is None and not piped:
+        raise click.UsageError("--encoding applies only to prompts from -f or a pipe. Leave it out.")
+
+
+def _is_ids(prompt: GivenPrompt) -> bool:
+    return isinstance(prompt, list) and isinstance(prompt[0], int)
+
+
+def is_chat(prompt: GivenPrompt) -> bool:
+    return isinstance(prompt, list) and isinstance(prompt[0], dict)
+
+
+def prepare_prompts(
+    prompts: Sequence[Any], model: Model, system_messages: list[Message] | None, pad_id: int | None
+) -> list[Any]:
+    """Token ids lose their padding. With `system_messages`, which may be empty, text becomes a chat."""
+
+    def may_be_padded(prompt: Any) -> bool:
+        return _is_ids(prompt) and (pad_id is not None or not isinstance(prompt, UnpaddedIds))
+
+    rows = iter(without_padding(list(filter(may_be_padded, prompts)), model, pad_id))
+
+    def prepared(prompt: Any) -> Any:
+        if may_be_padded(prompt):
+            return next(rows)
+        if system_messages is None or _is_ids(prompt):
+            return prompt
+        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        return messages if messages[0]["role"] == "system" else [*system_messages, *messages]
+
+    return [prepared(prompt) for prompt in prompts]
+
+
+def piped_prompt(encoding: str | None) -> list[str]:
+    """The one prompt on stdin, or none."""
+    if sys.stdin is None or sys.stdin.isatty():
         return []
-    raise click.UsageError('Give a prompt: -p "some text", -f prompt.txt, or through a pipe. For a chat, use -i.')
+    return _one_prompt(_lines(sys.stdin.buffer.read(), encoding, "The piped prompt"))
 
 
 def read_prompts(
@@ -63,8 +126,7 @@ def read_prompts(
     elif suffix in _JSON_SUFFIXES:
         prompts = json_prompts(read_lines(path, encoding), str(path), field)
     elif suffix in _TEXT_SUFFIXES:
-        text = _one_prompt(read_lines(path, encoding))
-        prompts = [text] if text else []
+        prompts = _one_prompt(read_lines(path, encoding))
     else:
         raise InputError(f"-f cannot read {suffix} files such as {path}. Save it as .txt, .jsonl, .csv or .npy.")
     if not prompts:
@@ -88,8 +150,8 @@ def _lines(data: bytes, encoding: str | None, origin: str) -> list[str]:
     return list(whole_lines(line_parts(io.BytesIO(data), encoding or detect_encoding(data, origin), origin)))
 
 
-def _one_prompt(lines: list[str]) -> str:
+def _one_prompt(lines: list[str]) -> list[str]:
     """Editors and `echo` add line ends unasked, and the model would take them as the end of a paragraph."""
     while lines and not lines[-1].strip():
         lines.pop()
-    return "\n".join(lines)
+    return ["\n".join(lines)] if lines else []
