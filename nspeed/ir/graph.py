@@ -52,10 +52,6 @@ class EntryKind(Enum):
     TOWER = auto()  # Maps features, such as an image's patches, to rows.
     MODALITY_DECODER = auto()  # Takes the decoder's place for prompts with images or sounds.
 
-    @property
-    def output(self) -> str:
-        return {EntryKind.ENCODER: STATES, EntryKind.TOWER: ROWS}.get(self, LOGITS)
-
 
 @dataclass(frozen=True)
 class Graph:
@@ -83,10 +79,6 @@ class Graph:
     @property
     def encoder(self) -> Entry | None:
         return self.entries.get(ENCODER)
-
-    @property
-    def variants(self) -> dict[str, Entry]:
-        return self.of_kind(EntryKind.MODALITY_DECODER)
 
 
 class Role(Enum):

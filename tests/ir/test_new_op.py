@@ -12,7 +12,7 @@ from nspeed.formats.save import save_model
 from nspeed.formats.source import ModelSource, Tensor
 from nspeed.ir.ops import Memory, Op, require
 from nspeed.runtime.graph import compile_plan
-from nspeed.runtime.parallel.sharding import Split
+from nspeed.runtime.parallel.sharding import ShardedGraph
 from support.checkpoints import tiny_checkpoint
 from support.quantizing import formats_of
 
@@ -97,14 +97,14 @@ def test_tensor_parallelism_shards_it_as_defined(model, define, sharding, rows):
     define(sharding=sharding)
     nodes, widths = graph.decoder.nodes, ir.infer_widths(graph.decoder, shapes)
     for rank, count in enumerate(rows):
-        sharded = Split(nodes, widths, len(nodes) - 1, shapes, rank, 2)
+        sharded = ShardedGraph(nodes, widths, len(nodes) - 1, shapes, rank, 2)
         mixer = ir.find(sharded.nodes, "mixer")
         assert sharded.widths[sharded.nodes.index(mixer)] == count
         if sharding is ir.Sharding.REPLICATED:
             assert mixer.weights == nodes[-2].weights
         else:
-            assert sharded.shares[mixer.weights["mix"]].shape == (count, WIDTH)
-            assert len(sharded.shares[mixer.weights["gain"]].run) == count
+            assert sharded.shards[mixer.weights["mix"]].shape == (count, WIDTH)
+            assert len(sharded.shards[mixer.weights["gain"]].run) == count
 
 
 def test_the_quantizer_rounds_its_matrix_and_not_its_vector(path, tmp_path):

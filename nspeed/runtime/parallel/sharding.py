@@ -70,8 +70,8 @@ def given_widths(spans: Spans) -> list[int]:
     return [0 if span == before else len(span) for before, span in zip((None, *spans), spans, strict=False)]
 
 
-class Split:
-    """`nodes`, `widths` and `output` are the rank's graph, which reads the weights in `shares` beside the file's."""
+class ShardedGraph:
+    """`nodes`, `widths` and `output` are the rank's graph, which reads the weights in `shards` beside the file's."""
 
     def __init__(
         self, nodes: Sequence[ir.Node], widths: Sequence[int], output: int, shapes: ir.Shapes, rank: int, ranks: int
@@ -79,7 +79,8 @@ class Split:
         self._nodes, self._widths, self._shapes, self._rank, self._ranks = nodes, widths, shapes, rank, ranks
         self.nodes: list[ir.Node] = []
         self.widths: list[int] = []
-        self.shares: dict[str, Rows | Columns] = {}
+        self.shards: dict[str, Rows | Columns] = {}
+        self.shares = self.shards
         self._replicated: dict[int, int] = {}
         live = sorted(ir.ancestors(nodes, [output, *(at for at, node in enumerate(nodes) if node.op == "store")]))
         readers = defaultdict(list)
@@ -253,7 +254,7 @@ class Split:
     def _named(self, shard: Rows | Columns) -> str:
         """The weight's own name goes last, since a fused op's label comes from the end."""
         name = f"{shard}.{shard.of}"
-        self.shares[name] = shard
+        self.shards[name] = shard
         return name
 
 
@@ -268,3 +269,6 @@ def _can_defer(node: ir.Node, readers: Sequence[ir.Node]) -> bool:
         cuts = sorted((reader.attrs["start"], reader.attrs["stop"]) for reader in readers)
         return all(stop <= start for (_, stop), (start, _) in pairwise(cuts))
     return len(readers) == 1 and sharding not in (Sharding.REPLICATED, Sharding.VOCABULARY)
+
+
+Split = ShardedGraph

@@ -42,7 +42,12 @@ def test_llama_3_2_vision_11b(published_names):
         shapes = {name.replace(held, published) if published_names else name: one for name, one in shapes.items()}
     shapes = {name.removeprefix("model.") if published_names else name: one for name, one in shapes.items()}
     graph = graph_of({"model_type": "mllama", "vision_config": {"attention_heads": 16, "image_size": 448}}, shapes)
-    assert sum(node.op == "cross_attention" for node in graph.variants["image_decoder"].nodes) == 8
+    assert (
+        sum(
+            node.op == "cross_attention" for node in graph.of_kind(ir.EntryKind.MODALITY_DECODER)["image_decoder"].nodes
+        )
+        == 8
+    )
 
 
 def test_phi_4_multimodal_as_microsoft_publishes_it():
@@ -55,4 +60,4 @@ def test_phi_4_multimodal_as_microsoft_publishes_it():
             shapes[name.replace("base_layer", f"lora_B.{adapter}")] = shape[0], rank
     loras = {f"{adapter}_lora": {"r": rank, "lora_alpha": 2 * rank} for adapter, rank in RANKS.items()}
     graph = graph_of({"model_type": "phi4mm", "audio_processor": {"config": CONFORMER}, **PHI, **loras}, shapes)
-    assert list(graph.variants) == ["image_decoder", "audio_decoder"]
+    assert list(graph.of_kind(ir.EntryKind.MODALITY_DECODER)) == ["image_decoder", "audio_decoder"]

@@ -6,7 +6,7 @@ import pytest
 from nspeed import ir
 from nspeed.formats.model_file import ModelFile
 from nspeed.formats.weights.sharding import Rows
-from nspeed.runtime.parallel.sharding import Split, by_heads, given_widths
+from nspeed.runtime.parallel.sharding import ShardedGraph, by_heads, given_widths
 from nspeed.utils import system
 
 
@@ -24,10 +24,10 @@ def test_a_layer_takes_four_gathers_and_no_whole_matrix(f32_file):
     with ModelFile(f32_file) as file:
         entry, shapes = file.graph.entries[ir.DECODER], {name: weight.shape for name, weight in file.weights.items()}
     for rank in range(2):
-        split = Split(entry.nodes, ir.infer_widths(entry, shapes), entry.outputs[ir.LOGITS], shapes, rank, 2)
-        assert [node.op for node in split.nodes].count("gather") == 4 * 2 + 1
-        matrices = [node.weights["weight"] for node in split.nodes if node.op in ("linear", "embed")]
-        assert all(isinstance(split.shares[name], Rows) for name in matrices)
+        sharded = ShardedGraph(entry.nodes, ir.infer_widths(entry, shapes), entry.outputs[ir.LOGITS], shapes, rank, 2)
+        assert [node.op for node in sharded.nodes].count("gather") == 4 * 2 + 1
+        matrices = [node.weights["weight"] for node in sharded.nodes if node.op in ("linear", "embed")]
+        assert all(isinstance(sharded.shards[name], Rows) for name in matrices)
 
 
 @pytest.mark.parametrize(("sharing", "on_host", "expected"), [(2, 2, 4), (3, 3, 2), (1, 4, 3), (9, 9, 1)])
