@@ -17,10 +17,8 @@ PATH = click.Path(readable=False)
 FOLDERS = click.Path(file_okay=False).shell_complete
 
 
-class Words(click.ParamType):
+class Words(click.types.StringParamType):
     """Like `click.Choice` for the shell, but any text passes: the API checks it, and knows its other spellings."""
-
-    name = "text"
 
     def __init__(self, *words: str, or_path: bool = False) -> None:
         self._words, self._or_path = words, or_path
@@ -78,6 +76,6 @@ def at_most_one(flags: Mapping[str, Any], *names: str) -> None:
         raise click.UsageError(f"Give --{given[0]} or --{given[1]}, not both.")
 
 
-def comma_list(kind: click.ParamType) -> Callable[..., tuple[Any, ...]]:
+def comma_list(kind: Callable[..., Any]) -> Callable[..., tuple[Any, ...]]:
     """The callback of a flag that may be repeated, and whose values may also have commas between them."""
     return lambda ctx, flag, values: tuple(kind(item.strip(), flag, ctx) for one in values for item in one.split(","))

@@ -33,7 +33,7 @@ def _finite(ctx: click.Context, flag: click.Parameter, value: float | None) -> f
 
 def _range(name: str, bounds: Number) -> dict[str, Any]:
     """click checks these, and shows their bounds in the help. A size in MB cannot be 0."""
-    kind = click.IntRange if isinstance(bounds, WholeNumber) else click.FloatRange
+    kind: Any = click.IntRange if isinstance(bounds, WholeNumber) else click.FloatRange
     return {"type": kind(bounds.least, bounds.most, min_open=name.endswith("_mb")), "callback": _finite, "metavar": "N"}
 
 
