@@ -5,14 +5,15 @@ import math
 import os
 from collections import Counter
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal, TypeAlias, get_args
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias, get_args
 
 import numpy as np
 
-from nspeed.convert.quantized.keep import METHOD_KEY, origins
+from nspeed.convert.quantized.keep_codes import METHOD_KEY, origins
 from nspeed.convert.tensors import CheckpointTensor, Rearranged
-from nspeed.errors import OptionError, when_out_of_memory
+from nspeed.errors import OptionError
 from nspeed.formats.gguf.metadata import get_str
 from nspeed.formats.save import float_formats, matrix_roles, save_model
 from nspeed.formats.source import ModelSource, Progress, Tensor
@@ -24,13 +25,18 @@ from nspeed.quantize import weight_types
 from nspeed.quantize.rtn import save_rounded
 from nspeed.utils.files import scratch_folder
 from nspeed.utils.system import default_threads
-from nspeed.utils.validation import choose, refuses_unknown_options
+from nspeed.utils.validation import choose, refuses_unknown_options, when_out_of_memory
 
 if TYPE_CHECKING:
     from nspeed.convert.verify import Verification
 
+log = logging.getLogger("nspeed")
+
 _FloatType: TypeAlias = Literal["f32", "f16", "bf16"]
 _FLOAT_TYPES: tuple[_FloatType, ...] = ("f32", "f16", "bf16")
+_FLOATS = {"f32": Plain("f32"), "f16": Plain("f16"), "bf16": Plain("bf16")}
+_COMPUTES: dict[str, Compute] = {name: name for name in get_args(Compute)}
+_INT8_MAX = 127
 
 
 @refuses_unknown_options
@@ -59,10 +65,10 @@ def convert_model(
     """
     from nspeed.convert import open_checkpoint
 
-    choices = Import.of(outtype, compute_dtype)
+    options = _ImportOptions.of(outtype, compute_dtype)
     inputs = model, config_file, lora, low_precision_checkpoint
     _check_lora(lora)
-    checked_output(f"{model_name(model)}-{choices.outtype or 'f32'}.gguf" if outfile is None else outfile, *inputs)
+    checked_output(f"{model_name(model)}-{options.outtype or 'f32'}.gguf" if outfile is None else outfile, *inputs)
     source = open_checkpoint(
         model,
         revision=revision,
@@ -72,17 +78,15 @@ def convert_model(
         low_precision_checkpoint=low_precision_checkpoint,
         allow_quantized=True,
     )
-    if is_imported(source):
-        path = checked_output(choices.file_name(source, model_name(model)) if outfile is None else outfile, *inputs)
-        return write_output(path, lambda file: choices.save(source, file, progress), is_default=outfile is None)[0]
-    choices.refuse_for_floats(model)
-    float_type, path = _conversion_target(model, outfile, outtype, config_file, lora)
-    formats = float_formats(source, float_type)
-    return write_output(
-        path,
-        lambda file: save_model(file, source, formats, threads=default_threads(), progress=progress),
-        is_default=outfile is None,
-    )[0]
+    if METHOD_KEY in source.metadata:
+        path = checked_output(options.file_name(source, model_name(model)) if outfile is None else outfile, *inputs)
+        save = partial(options.save, source=source, progress=progress)
+    else:
+        options.refuse_for_floats(model)
+        float_type, path = _conversion_target(model, outfile, outtype, config_file, lora)
+        formats = float_formats(source, float_type)
+        save = partial(save_model, source=source, formats=formats, threads=default_threads(), progress=progress)
+    return write_output(path, save, is_default=outfile is None)[0]
 
 
 def convert_and_verify(
@@ -105,18 +109,10 @@ def convert_and_verify(
     checkpoint = checkpoint_folder(model, revision=revision, token=token, config_file=config_file)
     require_reference(checkpoint, config_file, with_adapter=lora is not None)
     target = path if outfile is None else path.resolve()
+    origin: dict[str, Any] = {"revision": revision, "token": token, "config_file": config_file, "lora": lora}
     with scratch_folder(target.parent) as folder:
-        candidate = convert_model(
-            model,
-            folder / path.name,
-            outtype=outtype,
-            revision=revision,
-            token=token,
-            config_file=config_file,
-            lora=lora,
-            progress=progress,
-        )
-        verification = verify(candidate, model, revision=revision, token=token, config_file=config_file, lora=lora)
+        candidate = convert_model(model, folder / path.name, outtype=outtype, progress=progress, **origin)
+        verification = verify(candidate, model, **origin)
         if verification.ok and outfile is None:
             path = keep_under_default_name(candidate, path)
         elif verification.ok:
@@ -139,28 +135,17 @@ def _conversion_target(
     return float_type, checked_output(default if outfile is None else outfile, model, config_file, lora)
 
 
-log = logging.getLogger("nspeed")
-
-_FLOATS = {"f32": Plain("f32"), "f16": Plain("f16"), "bf16": Plain("bf16")}
-_COMPUTES: dict[str, Compute] = {name: name for name in get_args(Compute)}
-_LARGEST_BYTE = 127
-
-
-def is_imported(source: ModelSource) -> bool:
-    return METHOD_KEY in source.metadata
-
-
 @dataclass(frozen=True)
-class Import:
-    """`outtype` is for the matrices that have no codes. Where a choice is None, no weight changes its value."""
+class _ImportOptions:
+    """How to write a quantized checkpoint. `outtype` is for its float matrices, and None changes no weight."""
 
     outtype: str | None
     compute: Compute | None
 
     @staticmethod
-    def of(outtype: str | None, compute_dtype: str) -> "Import":
+    def of(outtype: str | None, compute_dtype: str) -> "_ImportOptions":
         compute = choose("compute_dtype", compute_dtype, ("auto", *_COMPUTES))
-        return Import(
+        return _ImportOptions(
             None if outtype is None else choose("outtype", outtype, (*_FLOATS, "int8")), _COMPUTES.get(compute)
         )
 
@@ -177,22 +162,21 @@ class Import:
         for tensor in source.tensors.values():
             if isinstance(tensor, QuantizedTensor):
                 form = tensor.format
-                counts[f"{form.name}-{'pc' if form.group == PER_CHANNEL else f'g{form.group}'}"] += math.prod(
-                    tensor.shape
-                )
+                group = "pc" if form.group == PER_CHANNEL else f"g{form.group}"
+                counts[f"{form.name}-{group}"] += math.prod(tensor.shape)
         words = [model] if method in model.lower() else [model, method]
         words.append(counts.most_common(1)[0][0] if counts else "decoded")
         words += (f"{word}_{value}" for word, value in (("rest", self.outtype), ("compute", self.compute)) if value)
         return "-".join(words) + ".gguf"
 
-    def save(self, source: ModelSource, path: Path, progress: Progress | None) -> None:
+    def save(self, path: Path, source: ModelSource, progress: Progress | None) -> None:
         tensors = dict(source.tensors)
         formats: dict[str, Format] = {}
         for name in matrix_roles(source):
             if isinstance(tensor := tensors[name], QuantizedTensor):
                 tensors[name] = _computed_in(tensor, self.compute)
             else:
-                formats[name] = self._leftover_format(tensor)
+                formats[name] = self._unquantized_format(tensor)
         source = ModelSource(source.metadata, tensors)
         save_rounded(path, source, formats, threads=default_threads(), progress=progress)
         kept = [tensor.format for tensor in tensors.values() if isinstance(tensor, QuantizedTensor)]
@@ -203,7 +187,7 @@ class Import:
             types = " and ".join(sorted({form.label for form in formats.values()}))
             log.info("The other matrices stay %s. --outtype int8 makes the file smaller and faster.", types)
 
-    def _leftover_format(self, tensor: Tensor) -> Format:
+    def _unquantized_format(self, tensor: Tensor) -> Format:
         if self.outtype == "int8":
             return weight_types.describe("int8", weight_types.VOCABULARY_GROUP, False, "f16", self.compute or "int8")
         if self.outtype:
@@ -222,7 +206,7 @@ def _computed_in(tensor: QuantizedTensor, compute: Compute | None) -> QuantizedT
         return replace(tensor, format=form)
     if form.map != "table":
         raise OptionError(f"compute_dtype int8 cannot hold {form.name} weights. Use bf16, fp16 or fp32.")
-    step = np.float32(max(map(abs, form.table)) / _LARGEST_BYTE or 1)
+    step = np.float32(max(map(abs, form.table)) / _INT8_MAX or 1)
 
     def codes(start: int, stop: int) -> Codes:
         parts = tensor.codes(start, stop)

@@ -14,8 +14,8 @@ from nspeed.convert.lora.adapter import ADAPTER_CONFIG, Adapter, holds_adapter, 
 from nspeed.convert.lora.builtin_lora import add_adapter_folders
 from nspeed.convert.lora.merge import merge_adapter, with_adapter_vocabulary
 from nspeed.convert.processors import media_metadata
-from nspeed.convert.quantized.keep import keep_codes
-from nspeed.convert.quantized.weights import CheckpointWeights
+from nspeed.convert.quantized.keep_codes import keep_codes
+from nspeed.convert.quantized.methods import quantization_method, state_dict_method, unpacked_weights
 from nspeed.convert.readers.shards import explain_missing, weight_files
 from nspeed.convert.side_files import side_files
 from nspeed.errors import CheckpointError
@@ -47,41 +47,45 @@ def open_checkpoint(
     config = read_config(folder, config_file)
     _check_adapter_beside(model, folder, config, adapter)
     if adapter:
-        config = with_adapter_vocabulary(config, adapter)
-    layout = families.layout_for(config)
+        config = with_adapter_vocabulary(config, families.layout_for(config), adapter)
+    tensor_map = families.layout_for(config)
     if config.has("auto_map"):
         logger.warning(
             "The checkpoint's own code is never run: it is read as a standard %s model.", config.text("model_type")
         )
-    weights = CheckpointWeights.of(folder, config, low_precision_checkpoint)
-    if weights.method and not allow_quantized:
+    method = quantization_method(config, folder)
+    if low_precision_checkpoint is not None:
+        if method:
+            raise CheckpointError(f"{folder} is quantized itself. With a state dict, name the model that it came from.")
+        method = state_dict_method(Path(low_precision_checkpoint), config, tensor_map.base_prefix)
+    if method and not allow_quantized:
         raise CheckpointError(
-            f"{model} is already quantized, by {weights.method}, and rounding it again would add to its error. "
+            f"{model} is already quantized, by {method.name}, and rounding it again would add to its error. "
             "Import it as it is with ns-convert, or name the unquantized checkpoint."
         )
-    if weights.method and adapter:
+    if method and adapter:
         raise CheckpointError(
-            f"An adapter cannot be merged into {weights.method} weights without rounding them again. "
+            f"An adapter cannot be merged into {method.name} weights without rounding them again. "
             "Merge it into the unquantized checkpoint, then use ns-quantize."
         )
-    stored = as_own_model(layout, weights.read(layout.base_prefix))
-    add_adapter_folders(layout, folder)
-    merged = merge_adapter(adapter, layout, stored) if adapter else stored
-    tensors = bind(layout, merged, partial(explain_missing, folder, config))
-    metadata = {**layout.metadata, "general.name": Path(model).resolve().name}
+    stored = as_own_model(tensor_map, unpacked_weights(folder, config, method))
+    add_adapter_folders(tensor_map, folder)
+    merged = merge_adapter(adapter, tensor_map, stored) if adapter else stored
+    tensors = bind(tensor_map, merged, partial(explain_missing, folder, config))
+    metadata = {**tensor_map.metadata, "general.name": Path(model).resolve().name}
     metadata[ir.GRAPH_KEY] = ir.to_json(families.build_graph(ModelSource(metadata, tensors)))
     rows = tensors["token_embd.weight"].shape[0]
     with side_files(folder, config, adapter.folder if adapter else None) as beside:
         metadata.update(tokenizer_metadata(beside, rows))
-        metadata.update(media_metadata(layout, beside))
-        if layout.speech:
-            metadata.update(layout.speech(beside, metadata))
+        metadata.update(media_metadata(tensor_map, beside))
+        if tensor_map.speech:
+            metadata.update(tensor_map.speech(beside, metadata))
     source = ModelSource(metadata, tensors)
-    return keep_codes(source, weights.method) if weights.method else source
+    return keep_codes(source, method.name) if method else source
 
 
 def _check_adapter_beside(model: str | PathLike[str], folder: Path, config: Config, given: Adapter | None) -> None:
-    """transformers would apply it, but a merged model is often saved beside the adapter that it already contains."""
+    """Refuse an adapter in the model's folder. transformers would apply it, but the weights may contain it already."""
     if holds_adapter(folder) and not (given and given.folder.samefile(folder)):
         weight_files(folder, config)  # A folder with no other weights has an error of its own.
         alone = (

@@ -1,22 +1,12 @@
-"""A checkpoint's generation settings and EOS ids, wherever its configs keep them, and llama.cpp's keys for them."""
+"""A checkpoint's generation settings and EOS ids, wherever its configs keep them."""
 
-import logging
-from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
-
-import numpy as np
 
 from nspeed.convert.config import CONFIG_NAME, Config
 from nspeed.convert.readers.files import read_json, read_settings
-from nspeed.convert.tokenizer.ggml_vocabulary import ENDINGS
 from nspeed.errors import CheckpointError
-from nspeed.formats.gguf import tokenizer_keys as keys
-from nspeed.formats.source import MetadataValue
 
-_log = logging.getLogger("nspeed")
-
-GENERATION_CONFIG_NAME = "generation_config.json"
+_FILE_NAME = "generation_config.json"
 
 _DECODER_SECTIONS = ("decoder", "generator", "text_config")
 # The fields of transformers' GenerationConfig that bear on which tokens are chosen. Importing the class loads torch.
@@ -31,19 +21,18 @@ _SETTINGS = (
     *("penalty_alpha", "dola_layers"),
     *("bos_token_id", "eos_token_id", "pad_token_id", "decoder_start_token_id"),
 )
-_LLAMA_CPP_FLOATS = {"temperature": "temp", "top_p": "top_p", "min_p": "min_p", "repetition_penalty": "penalty_repeat"}
 
 
 def read_generation_config(folder: Path, config: Config | None = None) -> Config:
-    """As in transformers, generation_config.json is the whole of it, and config.json counts only without that file.
+    """As in transformers, generation_config.json holds all the settings. config.json counts only without that file.
 
     `config` stands in for the folder's config.json.
     """
-    if (path := folder / GENERATION_CONFIG_NAME).exists():
+    if (path := folder / _FILE_NAME).exists():
         return Config(read_json(path), str(path))
     if config is None:
         config = Config(read_settings(folder / CONFIG_NAME), str(folder / CONFIG_NAME))
-    parts = (decoder_config(config), config)  # The outer one has the last word.
+    parts = (decoder_config(config), config)  # The outer config takes precedence.
     return Config({name: part.values[name] for part in parts for name in _SETTINGS if part.has(name)}, config.origin)
 
 
@@ -67,27 +56,3 @@ def listed_eos_ids(*configs: Config) -> list[int]:
             )
         found += ids
     return found
-
-
-def llama_cpp_eos_keys(eos_ids: Sequence[int], first: int | None, tokens: Sequence[str]) -> dict[str, MetadataValue]:
-    """GGUF has three keys for ids that end a reply. llama.cpp knows some more by their text, so those come last."""
-    ranked = sorted(eos_ids, key=lambda token_id: (token_id != first, tokens[token_id] in ENDINGS))
-    names = (keys.EOS_ID, keys.EOT_ID, keys.EOM_ID)
-    if missed := [tokens[token_id] for token_id in ranked[len(names) :] if tokens[token_id] not in ENDINGS]:
-        _log.info(f"GGUF has no room for all of the EOS ids, so llama.cpp will not stop at {missed!r:.200}.")
-    return dict(zip(names, ranked, strict=False))
-
-
-def llama_cpp_sampling_keys(settings: Mapping[str, Any], rows: int) -> dict[str, MetadataValue]:
-    """A value that is not a fit number is left out here, and reported when the model runs."""
-    metadata: dict[str, MetadataValue] = {
-        f"general.sampling.{theirs}": float(value)
-        for ours, theirs in _LLAMA_CPP_FLOATS.items()
-        if type(value := settings.get(ours, "")) in (int, float) and 0 <= value < 1e38
-    }
-    if type(top_k := settings.get("top_k")) is int and -1 <= top_k < 2**31:
-        metadata["general.sampling.top_k"] = np.int32(top_k)
-    listed = settings.get("suppress_tokens")
-    if isinstance(listed, list) and (ids := [one for one in listed if type(one) is int and 0 <= one < rows]):
-        metadata[keys.SUPPRESSED_IDS] = np.array(ids, np.int32)
-    return metadata

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from nspeed.convert.config import read_config
-from nspeed.convert.families import model_types
+from nspeed.convert.families import has_text_only_causal_class, layout_for, model_types
 from nspeed.convert.lora.adapter import read_adapter
 from nspeed.convert.lora.merge import with_adapter_vocabulary
 from nspeed.convert.quantized.methods import quantization_method
@@ -26,25 +26,14 @@ from nspeed.media.images import read_image
 from nspeed.runtime.model import Model
 from nspeed.runtime.whisper.settings import SpeechSettings
 
+_QUESTION = "What is in this picture?"
+
 
 def probe_sound(settings: SpeechSettings) -> Floats:
     """A rising tone that pulses, over a little noise, so that every mel has something to show."""
     time = np.arange(settings.window_frames * settings.hop_length // 8) / settings.sampling_rate
     tone = np.sin(2 * np.pi * (100 + 600 * time) * time) * np.sin(2 * np.pi * 2 * time) ** 2
     return np.asarray(0.3 * tone + np.random.default_rng(0).normal(0, 0.01, len(time)), np.float32)
-
-
-def heard_logits(torch: Any, model: Any, folder: Path, sound: Floats, token_ids: Sequence[int]) -> Floats:
-    extractor_class = importlib.import_module("transformers").WhisperFeatureExtractor
-    try:
-        extractor = extractor_class.from_pretrained(folder)
-    except OSError:  # The checkpoint has none, and conversion took the defaults too.
-        extractor = extractor_class(model.config.num_mel_bins)
-    length = 2 * model.config.max_source_positions * extractor.hop_length
-    heard = extractor(sound, sampling_rate=extractor.sampling_rate, max_length=length, return_tensors="pt")
-    with torch.no_grad():
-        logits: Floats = model(heard.input_features, decoder_input_ids=torch.tensor([token_ids])).logits[0].numpy()
-    return logits
 
 
 class Reference:
@@ -101,9 +90,18 @@ class Reference:
             return math.inf
         return int(rope.get("original_max_position_embeddings") or config.original_max_position_embeddings)
 
-    def heard_logits(self, sound: Floats, token_ids: Sequence[int]) -> Floats:
+    def speech_logits(self, sound: Floats, token_ids: Sequence[int]) -> Floats:
         """A speech model's logits after each of its decoder's tokens."""
-        return heard_logits(self._torch, self._model, self.folder, sound, token_ids)
+        extractor_class = importlib.import_module("transformers").WhisperFeatureExtractor
+        try:
+            extractor = extractor_class.from_pretrained(self.folder)
+        except OSError:  # The checkpoint has none, and conversion took the defaults too.
+            extractor = extractor_class(self._model.config.num_mel_bins)
+        length = 2 * self._model.config.max_source_positions * extractor.hop_length
+        features = extractor(sound, sampling_rate=extractor.sampling_rate, max_length=length, return_tensors="pt")
+        with self._torch.no_grad():
+            output = self._model(features.input_features, decoder_input_ids=self._torch.tensor([token_ids]))
+        return np.asarray(output.logits[0])
 
     def last_logits(self, inputs: dict[str, Any]) -> Floats:
         """After the prompt that a processor made."""
@@ -170,20 +168,19 @@ def open_reference(
     require_reference(folder, config_file, with_adapter=adapter is not None)
     torch, transformers = import_torch("--verify"), importlib.import_module("transformers")
     ours = read_config(folder, config_file)
-    adapted = with_adapter_vocabulary(ours, read_adapter(adapter)) if adapter else ours
+    adapted = with_adapter_vocabulary(ours, layout_for(ours), read_adapter(adapter)) if adapter else ours
     with _quiet(transformers.logging), side_files(folder, ours, adapter) as beside:
         try:
             config = transformers.AutoConfig.from_pretrained(beside, trust_remote_code=False)
             options = {"config": config, "trust_remote_code": False}
             tokenizer = load_tokenizer(beside, ours)
             if getattr(config, "attn_logit_softcapping", None):
-                options["attn_implementation"] = "eager"  # The default attention passes over the cap.
+                options["attn_implementation"] = "eager"  # The default attention ignores the soft cap.
             kind = (
                 transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
             )
-            # Mllama's causal class is its text model alone.
-            is_causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and config.model_type != "mllama"
-            if not is_causal and hasattr(config, "vision_config"):
+            is_causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+            if (not is_causal or has_text_only_causal_class(config.model_type)) and hasattr(config, "vision_config"):
                 kind = transformers.AutoModelForImageTextToText
             if type(config) in transformers.MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING:
                 kind = transformers.AutoModelForSpeechSeq2Seq
@@ -193,14 +190,11 @@ def open_reference(
         except Exception as error:  # transformers has no base class for its errors.
             cause = " ".join(str(error).split())
             raise CheckpointError(f"transformers cannot load {folder}, so nothing was verified: {cause}") from error
-        if missing := sorted(loading["missing_keys"]):  # It has made them up at random.
+        if missing := sorted(loading["missing_keys"]):  # transformers has initialized them at random.
             raise CheckpointError(
                 f"transformers finds no {missing[0]} in {folder}, so nothing was verified. Convert it without --verify."
             )
         yield Reference(torch, model.eval(), tokenizer, beside)
-
-
-_QUESTION = "What is in this picture?"
 
 
 def _picture() -> Any:
@@ -210,7 +204,7 @@ def _picture() -> Any:
 
 
 class ImageCase:
-    """Raises whatever transformers does, if the checkpoint has no processor that it can load."""
+    """A prompt with an image, run both ways. It raises transformers' own error if that cannot load the processor."""
 
     def __init__(self, model: Model, reference: Reference) -> None:
         settings, self._model, self._reference = model.media.require("image"), model, reference

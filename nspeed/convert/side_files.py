@@ -14,43 +14,43 @@ from pathlib import Path
 from typing import Any
 
 from nspeed.convert.config import CONFIG_NAME, Config
-from nspeed.convert.readers.files import open_file, read_settings
+from nspeed.convert.readers.files import read_bytes, read_settings
 from nspeed.convert.tokenizer.chat_templates import DEFAULT, processor_templates, tokenizer_templates
-from nspeed.convert.tokenizer.files import OWN_VOCABULARIES, TOKENIZER_PATTERNS, has_vocabulary
+from nspeed.convert.tokenizer.files import (
+    OWN_VOCABULARIES,
+    PROCESSORS,
+    TEMPLATES,
+    TOKENIZER_PATTERNS,
+    TOKENIZER_SETTINGS,
+    VOCABULARIES,
+    has_vocabulary,
+)
 from nspeed.errors import CheckpointError
 
 logger = logging.getLogger("nspeed")
 
 _TOKENIZER_CONFIG, _ROLES = "tokenizer_config.json", "special_tokens_map.json"
 _PROCESSOR_CONFIG, _PREPROCESSOR_CONFIG = "processor_config.json", "preprocessor_config.json"
-_TOKENIZER_SETTINGS = (_TOKENIZER_CONFIG, _ROLES, "added_tokens.json")
-_TEMPLATES = ("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja")
-PROCESSOR_FILES = (_PROCESSOR_CONFIG, _PREPROCESSOR_CONFIG, "video_preprocessor_config.json", "chat_template.json")
-VOCABULARIES = tuple(
-    pattern
-    for pattern in TOKENIZER_PATTERNS
-    if pattern not in (*_TOKENIZER_SETTINGS, *_TEMPLATES, *PROCESSOR_FILES, "generation_config.json")
-)
+PROCESSOR_FILES = (*PROCESSORS, "chat_template.json")
 
 
 @contextmanager
 def side_files(folder: Path, config: Config, adapter: Path | None = None) -> Iterator[Path]:
-    """A folder with the files that count. An error about one of them names the file that it was copied from."""
+    """A folder with the files to use. An error about one of them names the file that it was copied from."""
     trained = _found(adapter) if adapter and not adapter.samefile(folder) else {}
-    if not trained and _holds_plainly(folder / CONFIG_NAME, config):
+    if not trained and _is_utf8_copy(folder / CONFIG_NAME, config):
         yield folder
         return
     origins, edited = _found(folder), {CONFIG_NAME: dict(config.values)}
     if adapter and trained:
         logger.info("These files that were saved with the adapter are used: %s.", ", ".join(sorted(trained)))
-        origins, changes = _laid_over(folder, origins, adapter, trained)
+        origins, changes = _overlay(folder, origins, adapter, trained)
         edited |= changes
     with tempfile.TemporaryDirectory() as scratch:
         copy = Path(scratch)
         for name, path in origins.items():
             (copy / name).parent.mkdir(exist_ok=True)
-            with open_file(path) as file:
-                (copy / name).write_bytes(file.readall())
+            (copy / name).write_bytes(read_bytes(path))
         for name, settings in edited.items():
             (copy / name).write_text(json.dumps(settings))
         try:
@@ -68,8 +68,8 @@ def _found(folder: Path) -> dict[str, Path]:
     return {path.relative_to(folder).as_posix(): path for path in paths if path.exists()}
 
 
-def _holds_plainly(path: Path, config: Config) -> bool:
-    """transformers does not read every encoding that we do."""
+def _is_utf8_copy(path: Path, config: Config) -> bool:
+    """Whether the file is this config in plain UTF-8. transformers does not read every encoding that we do."""
     try:
         return bool(json.loads(path.read_text(encoding="utf-8")) == config.values)
     except (OSError, ValueError):
@@ -84,14 +84,14 @@ def _without(files: dict[str, Path], patterns: tuple[str, ...]) -> dict[str, Pat
     return {name: path for name, path in files.items() if not any(fnmatchcase(name, one) for one in patterns)}
 
 
-def _laid_over(
+def _overlay(
     base: Path, inherited: dict[str, Path], adapter: Path, trained: dict[str, Path]
 ) -> tuple[dict[str, Path], dict[str, dict[str, Any]]]:
     """The files to copy, and the settings to write over some. No file of the base's may outrank the adapter's."""
     is_whole = _has_vocabulary(adapter) and _TOKENIZER_CONFIG in trained
     if _has_vocabulary(adapter):
-        inherited = _without(inherited, (*VOCABULARIES, *(_TOKENIZER_SETTINGS if is_whole else ())))
-    files = inherited | _without(trained, _TEMPLATES)
+        inherited = _without(inherited, (*VOCABULARIES, *(TOKENIZER_SETTINGS if is_whole else ())))
+    files = inherited | _without(trained, TEMPLATES)
     edited = {name: read_settings(files[name]) for name in (_ROLES, _PROCESSOR_CONFIG) if name in files}
 
     own, stated = read_settings(adapter / _TOKENIZER_CONFIG), read_settings(base / _TOKENIZER_CONFIG)
@@ -104,7 +104,7 @@ def _laid_over(
             processor.pop(part, None)
 
     templates = tokenizer_templates(adapter) | processor_templates(adapter)
-    # A tokenizer is saved with a copy of its template, which is no reason to drop the one that knows of images.
+    # A tokenizer is saved with a copy of its template, which must not displace the processor's template for images.
     if not templates or templates == tokenizer_templates(base):
         settings["chat_template"] = stated.get("chat_template")
         return files, edited
@@ -112,4 +112,4 @@ def _laid_over(
         templates = tokenizer_templates(base) | processor_templates(base) | templates
     settings["chat_template"] = [{"name": name, "template": text} for name, text in templates.items()]
     processor.pop("chat_template", None)
-    return _without(files, _TEMPLATES), edited
+    return _without(files, TEMPLATES), edited

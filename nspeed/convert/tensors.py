@@ -12,9 +12,12 @@ from nspeed.formats.source import Floats, Tensor
 
 FLOAT_TYPES = ("F32", "F16", "BF16", "F64")
 FP8 = "F8_E4M3"  # It can be read too, but means nothing without its scales.
-_WHOLE_TYPES = (FP8, "U8", "I8", "I32", "I64")  # What else `whole` reads. The rest are masks, which hold no weights.
-_STEPS = {"F64": 0.0, "F32": 2.0**-23, "F16": 2.0**-10, "BF16": 2.0**-7}  # Between neighbouring values, as a share.
+_CODE_TYPES = (FP8, "U8", "I8", "I32", "I64")  # Only `whole` reads these. Any other type is a mask, not a weight.
+_EPSILONS = {"F64": 0.0, "F32": 2.0**-23, "F16": 2.0**-10, "BF16": 2.0**-7}
 _LEAST_F16 = 2.0**-24
+
+Arrangement: TypeAlias = Callable[["CheckpointTensor"], Tensor]
+Indices: TypeAlias = NDArray[np.intp]
 
 
 @dataclass(frozen=True)
@@ -37,26 +40,22 @@ def same_values(first: CheckpointTensor, second: CheckpointTensor) -> bool:
     if first.shape != second.shape:
         return False
     if not first.shape or not {first.dtype, second.dtype} <= {*FLOAT_TYPES}:
-        readable = {first.dtype, second.dtype} <= {*FLOAT_TYPES, *_WHOLE_TYPES}
+        readable = {first.dtype, second.dtype} <= {*FLOAT_TYPES, *_CODE_TYPES}
         return not readable or bool(np.array_equal(first.whole(), second.whole()))
     exact = first.dtype == second.dtype
-    step, least = (0, 0) if exact else (max(_STEPS[first.dtype], _STEPS[second.dtype]), _LEAST_F16)
+    rtol, atol = (0, 0) if exact else (max(_EPSILONS[first.dtype], _EPSILONS[second.dtype]), _LEAST_F16)
     ours, theirs = first.matrix(), second.matrix()
     return all(
-        np.allclose(ours.rows(*block), theirs.rows(*block), rtol=step, atol=least, equal_nan=True)
+        np.allclose(ours.rows(*block), theirs.rows(*block), rtol=rtol, atol=atol, equal_nan=True)
         for block in ours.blocks()
     )
-
-
-Arrangement: TypeAlias = Callable[[CheckpointTensor], Tensor]
-Indices: TypeAlias = NDArray[np.intp]
 
 
 @dataclass(frozen=True)
 class Rearranged(Tensor):
     """A tensor that knows where its values were, so that a quantized checkpoint's codes can follow them.
 
-    With `keeps_rows`, its matrix is that of each part in turn, or the rows of those that `choose` picks.
+    With `keeps_rows`, its rows are those of its parts in turn: all of each part's rows, or those that `choose` picks.
     """
 
     parts: tuple[Tensor, ...]
@@ -64,7 +63,7 @@ class Rearranged(Tensor):
     keeps_rows: bool = True
 
 
-def rows_from(tensor: Tensor, parts: Sequence[Tensor], choose: Callable[[Indices], Indices] | None = None) -> Tensor:
+def _rows_from(tensor: Tensor, parts: Sequence[Tensor], choose: Callable[[Indices], Indices] | None = None) -> Tensor:
     return Rearranged(tensor.shape, tensor.rows, tuple(parts), choose, matrix_rows=tensor.matrix_rows)
 
 
@@ -89,19 +88,8 @@ def transposed(tensor: CheckpointTensor) -> Tensor:
 def stacked(parts: Sequence[Tensor]) -> Tensor:
     shape = (len(parts), *parts[0].shape)
     if len(shape) == 3:
-        return rows_from(_in_turn(lambda n, start, stop: parts[n].rows(start, stop), shape), parts)
+        return _rows_from(Tensor.from_matrix(shape, joined(parts).rows), parts)
     return Tensor(shape, lambda start, stop: np.stack([part.read() for part in parts[start:stop]]))
-
-
-def _in_turn(read: Callable[[int, int, int], Floats], shape: tuple[int, int, int]) -> Tensor:
-    """A stack of matrices, of which `read(matrix, start, stop)` gives rows."""
-    each = shape[1]
-
-    def rows(start: int, stop: int) -> Floats:
-        matrices = range(start // each, -(-stop // each))
-        return np.concatenate([read(n, max(start - n * each, 0), min(stop - n * each, each)) for n in matrices])
-
-    return Tensor.from_matrix(shape, rows)
 
 
 def rows_of_each(count: int, first: int, rows: int) -> Arrangement:
@@ -109,12 +97,13 @@ def rows_of_each(count: int, first: int, rows: int) -> Arrangement:
 
     def arrange(tensor: CheckpointTensor) -> Tensor:
         whole = tensor.matrix()
-        each = whole.shape[0] // count
-        stack = _in_turn(
-            lambda n, start, stop: whole.rows(n * each + first + start, n * each + first + stop),
-            (count, rows, whole.shape[1]),
-        )
-        return rows_from(stack, [tensor], lambda every: every.reshape(count, -1)[:, first : first + rows].ravel())
+        height, width = whole.shape
+
+        def window(at: int) -> Tensor:
+            return Tensor((rows, width), lambda start, stop: whole.rows(at + start, at + stop))
+
+        stack = stacked([window(at) for at in range(first, height, height // count)])
+        return _rows_from(stack, [tensor], lambda every: every.reshape(count, -1)[:, first : first + rows].ravel())
 
     return arrange
 
@@ -129,7 +118,7 @@ def joined(parts: Sequence[Tensor]) -> Tensor:
         )
         return np.concatenate([part.rows(first, last) for part, first, last in spans if first < last])
 
-    return rows_from(Tensor((starts[-1], *parts[0].shape[1:]), rows), parts)
+    return _rows_from(Tensor((starts[-1], *parts[0].shape[1:]), rows), parts)
 
 
 def pick_rows(choose: Callable[[Indices], Indices]) -> Arrangement:
@@ -141,28 +130,28 @@ def pick_rows(choose: Callable[[Indices], Indices]) -> Arrangement:
             spans = np.split(wanted, np.flatnonzero(np.diff(wanted) > 1) + 1)
             return np.concatenate([tensor.rows(int(span[0]), int(span[-1]) + 1) for span in spans])[places]
 
-        return rows_from(Tensor((len(choose(np.arange(tensor.shape[0]))), *tensor.shape[1:]), rows), [tensor], choose)
+        return _rows_from(Tensor((len(choose(np.arange(tensor.shape[0]))), *tensor.shape[1:]), rows), [tensor], choose)
 
     return arrange
 
 
-def regroup_rows(first: int, second: int, run: int) -> Arrangement:
+def _regroup_rows(first: int, second: int, run: int) -> Arrangement:
     """See the rows as [any, first, second, run] and put them in the order [any, second, first, run]."""
     return pick_rows(lambda rows: rows.reshape(-1, first, second, run).swapaxes(1, 2).ravel())
 
 
 def halves_to_pairs(head_dim: int) -> Arrangement:
-    """Rope partners, which transformers keeps half a head apart, become neighbours."""
-    return regroup_rows(2, head_dim // 2, 1)
+    """Permute Q or K for RoPE: the two elements of a pair, half a head apart in transformers, become neighbours."""
+    return _regroup_rows(2, head_dim // 2, 1)
 
 
 def heads_to_qkv(heads: int, head_dim: int) -> Arrangement:
-    """A joint projection with Q, K and V head by head becomes all of Q, then all of K, then all of V."""
-    return regroup_rows(heads, 3, head_dim)
+    """A fused QKV projection with Q, K and V head by head becomes all of Q, then all of K, then all of V."""
+    return _regroup_rows(heads, 3, head_dim)
 
 
 def groups_to_qkv(kv_heads: int, head_dim: int) -> Arrangement:
-    """The same for a projection in which each key and value follow the queries that share them."""
+    """The same for GQA, where each key and value head follows the queries that share them."""
 
     def choose(rows: Indices) -> Indices:
         groups = rows.reshape(kv_heads, -1, head_dim)

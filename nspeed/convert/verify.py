@@ -1,6 +1,6 @@
 """Compares a converted file with the checkpoint's tokenizer.json and with what transformers makes of its weights."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
@@ -30,7 +30,7 @@ _CHAT = (
     {"role": "user", "content": "Name a colour."},
 )
 _NEW_TOKENS = 16
-# As a share of the largest logit. Sums in another order stay well below it, and a wrong weight or rope is far above.
+# As a fraction of the largest logit. Sums in another order stay well below it, and a wrong weight or RoPE is far above.
 _FLOAT_ROUNDING = 1e-4
 # A 16-bit file may differ by this many times what transformers itself does when its weights are rounded alike.
 _ROUNDING_MARGIN = 2
@@ -72,7 +72,10 @@ def verify(
         labels = {weight.format.label for weight in file.weights.values()}
     folder = checkpoint_folder(checkpoint, revision=revision, token=token, config_file=config_file)
     adapter = None if lora is None else adapter_folder(lora, token)
-    with open_reference(folder, config_file, adapter) as reference, Model(model_file, memory_dtype="f32") as model:
+    with (
+        open_reference(folder, config_file, adapter) as reference,
+        Model.from_file(model_file, memory_dtype="f32") as model,
+    ):
         narrow_types = [torch_type for label, torch_type in _TORCH_TYPES.items() if label in labels]
         # transformers makes crops only with torchvision, and its model then lacks their adapter.
         if "image" in model.media.settings and model.media.settings["image"].text("kind") != "crops":
@@ -102,34 +105,32 @@ def _check_tokenizer(tokenizer: Tokenizer, reference: Reference, case: ImageCase
 
 
 def _check_model(model: Model, reference: Reference, narrow_types: Sequence[str]) -> list[_Check]:
-    vocab_size, context = model.engine.vocab_size, model.engine.context_length
+    vocab_size, context = model.vocab_size, model.context_length
     if vocab_size != reference.vocab_size:
         return [_Check("Logits", False, f"{vocab_size} per token, and {reference.vocab_size} in transformers")]
     # A tokenizer may have more ids than the embedding has rows.
     prompt = [token % vocab_size for token in reference.encode(_PROMPT)][: max(1, context // 2)]
     if model.speech:
-        return [_check_hearing(model, reference, prompt, probe_sound(model.speech.settings), narrow_types)]
+        sound = probe_sound(model.speech.settings)
+        expected, tolerance = _expected(lambda: [reference.speech_logits(sound, prompt)], reference, narrow_types)
+        return [_check_logits(model.logits(prompt, audio=sound), expected[0], tolerance)]
     generated = model.generate(prompt, max_new_tokens=_NEW_TOKENS, ignore_generation_config=True).token_ids
-    expected, expected_steps = reference.logits(prompt, generated[:-1])
-    tolerance = _FLOAT_ROUNDING * float(np.abs(expected).max())
-    for torch_type in narrow_types:
-        reference.round_matrices(torch_type)
-        rounded, rounded_steps = reference.logits(prompt, generated[:-1])
-        tolerance += _ROUNDING_MARGIN * max(_distance(rounded, expected), _distance(rounded_steps, expected_steps))
-    answer = [model.engine.encoder.start_token, *generated[:-1]] if model.engine.encoder else None
-    found = model.logits(prompt, decoder_input_ids=answer)
-    return [_check_logits(found, expected, tolerance), _check_greedy(generated, expected_steps, tolerance)]
+    expected, tolerance = _expected(lambda: reference.logits(prompt, generated[:-1]), reference, narrow_types)
+    decoder_ids = [model.engine.encoder.start_token, *generated[:-1]] if model.engine.encoder else None
+    found = model.logits(prompt, decoder_input_ids=decoder_ids)
+    return [_check_logits(found, expected[0], tolerance), _check_greedy(generated, expected[1], tolerance)]
 
 
-def _check_hearing(
-    model: Model, reference: Reference, ids: list[int], sound: Floats, narrow_types: Sequence[str]
-) -> _Check:
-    expected = reference.heard_logits(sound, ids)
-    tolerance = _FLOAT_ROUNDING * float(np.abs(expected).max())
+def _expected(
+    run: Callable[[], Sequence[Floats]], reference: Reference, narrow_types: Sequence[str]
+) -> tuple[Sequence[Floats], float]:
+    """The logits that `run` gets from transformers, and their tolerance. This leaves the reference rounded."""
+    expected = run()
+    tolerance = _FLOAT_ROUNDING * float(np.abs(expected[0]).max())
     for torch_type in narrow_types:
         reference.round_matrices(torch_type)
-        tolerance += _ROUNDING_MARGIN * _distance(reference.heard_logits(sound, ids), expected)
-    return _check_logits(model.logits(ids, audio=sound), expected, tolerance)
+        tolerance += _ROUNDING_MARGIN * max(map(_distance, run(), expected))
+    return expected, tolerance
 
 
 def _check_logits(found: Floats, expected: Floats, tolerance: float) -> _Check:

@@ -25,15 +25,15 @@ _TENSOR_NAME = re.compile(
     r"|\.token_adapter\.(?P<tokens>trainable_tokens_delta|base_layer))?"
     r"(?:\.(?P<leaf>weight|bias))?"
 )
-# The others, such as PiSSA, OLoRA and LoftQ, begin by changing the base model's weights.
-_PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
-_OTHER_ARITHMETIC = (
+# Other initializations, such as PiSSA, OLoRA and LoftQ, begin by changing the base model's weights.
+_PLAIN_INITS = (True, False, "gaussian", "eva", "orthogonal")
+_UNMERGEABLE_VARIANTS = (
     *("alora_invocation_tokens", "arrow_config", "kasa_config", "layer_replication"),
     *("use_bdlora", "use_qalora"),
 )
 
 
-class AdapterConfig(Config):
+class _AdapterConfig(Config):
     """--config-file, which Config's messages offer, does not replace an adapter's config."""
 
     def refuse(self, key: str, reason: str) -> NoReturn:
@@ -77,7 +77,7 @@ class Adapter:
         for pattern, value in self.config.section(patterns_key).values.items():
             try:
                 if any(re.fullmatch(rf"(.*\.)?({pattern})", name) for name in names):
-                    return AdapterConfig({key: value}, f"{patterns_key} in {self.config.origin}")
+                    return _AdapterConfig({key: value}, f"{patterns_key} in {self.config.origin}")
             except re.error:
                 self.config.refuse(patterns_key, f"{pattern!r:.60} is not a regular expression")
         return self.config
@@ -87,7 +87,7 @@ def read_adapter(folder: Path) -> Adapter:
     path = folder / ADAPTER_CONFIG
     if not path.is_file():
         raise CheckpointError(f"{folder} has no {ADAPTER_CONFIG}. Give --lora the folder in which PEFT saved it.")
-    adapter = Adapter(folder, AdapterConfig(read_json(path), str(path)))
+    adapter = Adapter(folder, _AdapterConfig(read_json(path), str(path)))
     _check_kind(adapter.config)
     files = _weight_files(folder)
     if not files:
@@ -126,8 +126,8 @@ def holds_adapter(folder: Path) -> bool:
 def _check_kind(config: Config) -> None:
     if config.text("peft_type", "LORA") != "LORA":
         config.refuse("peft_type", f"nspeed merges only LORA. {MERGE_IN_PEFT[:-1]}")
-    if config.has("init_lora_weights") and config.values["init_lora_weights"] not in _PLAIN_STARTS:
+    if config.has("init_lora_weights") and config.values["init_lora_weights"] not in _PLAIN_INITS:
         config.refuse("init_lora_weights", f"such an adapter may belong to altered base weights. {MERGE_IN_PEFT[:-1]}")
-    for key in _OTHER_ARITHMETIC:
+    for key in _UNMERGEABLE_VARIANTS:
         if config.values.get(key):
             config.refuse(key, f"nspeed does not merge this variant of LoRA. {MERGE_IN_PEFT[:-1]}")

@@ -27,36 +27,36 @@ def _times(scale: float) -> Arrangement:
     return arrange
 
 
-def _block_matrices(layout: TensorMap) -> dict[str, Source]:
+def _block_matrices(tensor_map: TensorMap) -> dict[str, Source]:
     return {
         name: source
-        for name, source in layout.tensors.items()
+        for name, source in tensor_map.tensors.items()
         if name.startswith("blk.") and isinstance(source, Source) and len(source.shape) == 2
     }
 
 
-def map_inner_adapters(layout: TensorMap, adapters: dict[str, tuple[str, int, float]]) -> None:
-    """For a checkpoint that was saved with them on each matrix of its blocks. Each is a name, a rank and an alpha."""
-    for matrix, source in _block_matrices(layout).items():
+def map_inner_adapters(tensor_map: TensorMap, adapters: dict[str, tuple[str, int, float]]) -> None:
+    """Map adapters that the checkpoint holds among its own tensors. Each medium has a name, a rank and an alpha."""
+    for matrix, source in _block_matrices(tensor_map).items():
         module, (outputs, inputs) = source.name.removesuffix(".weight"), source.shape
-        layout.tensors[matrix] = AnyOf((replace(source, name=f"{module}.base_layer.weight"), source))
+        tensor_map.tensors[matrix] = AnyOf((replace(source, name=f"{module}.base_layer.weight"), source))
         for medium, (name, rank, alpha) in adapters.items():
             a, b = _names(medium, matrix)
-            layout.tensors[a] = Source(f"{module}.lora_A.{name}.weight", (rank, inputs))
-            layout.tensors[b] = Source(f"{module}.lora_B.{name}.weight", (outputs, rank), _times(alpha / rank))
+            tensor_map.tensors[a] = Source(f"{module}.lora_A.{name}.weight", (rank, inputs))
+            tensor_map.tensors[b] = Source(f"{module}.lora_B.{name}.weight", (outputs, rank), _times(alpha / rank))
 
 
-def add_adapter_folders(layout: TensorMap, checkpoint: Path) -> None:
-    """Add the tensors of the layout's `adapter_folders`."""
-    matrices = {source.name: (name, source.shape) for name, source in _block_matrices(layout).items()}
-    for medium, name in layout.adapter_folders.items():
+def add_adapter_folders(tensor_map: TensorMap, checkpoint: Path) -> None:
+    """Add the tensors of the map's `adapter_folders`."""
+    matrices = {source.name: (name, source.shape) for name, source in _block_matrices(tensor_map).items()}
+    for medium, name in tensor_map.adapter_folders.items():
         if not (checkpoint / name / ADAPTER_CONFIG).exists():
             logger.warning("The checkpoint has no adapter in %s/, so prompts with %s run without one.", name, medium)
             continue
         adapter = read_adapter(checkpoint / name)
         for module, parts in adapter.modules.items():
             rank = adapter.rank(module)
-            matrix, shape = matrices.get(f"{module.removeprefix(layout.base_prefix)}.weight", ("", (0, 0)))
+            matrix, shape = matrices.get(f"{module.removeprefix(tensor_map.base_prefix)}.weight", ("", (0, 0)))
             shapes = {role: tensor.shape for role, tensor in parts.items()}
             if not matrix or shapes != {"lora_A": (rank, shape[1]), "lora_B": (shape[0], rank)}:
                 raise CheckpointError(
@@ -64,11 +64,14 @@ def add_adapter_folders(layout: TensorMap, checkpoint: Path) -> None:
                     "matrix of the text model's blocks. Check that it belongs to this checkpoint."
                 )
             a, b = _names(medium, matrix)
-            layout.tensors[a], layout.tensors[b] = parts["lora_A"], _times(adapter.scale(module))(parts["lora_B"])
+            tensor_map.tensors[a], tensor_map.tensors[b] = (
+                parts["lora_A"],
+                _times(adapter.scale(module))(parts["lora_B"]),
+            )
 
 
-def has_adapter(layout: TensorMap | Weights, medium: str) -> bool:
-    return any(name.startswith(f"lora.{medium}.") for name in layout.tensors)
+def has_adapter(tensor_map: TensorMap | Weights, medium: str) -> bool:
+    return any(name.startswith(f"lora.{medium}.") for name in tensor_map.tensors)
 
 
 def adapted(decoder: Entry, weights: Weights, medium: str) -> Entry:

@@ -7,32 +7,39 @@ from dataclasses import replace
 import numpy as np
 
 from nspeed.convert.config import Config
-from nspeed.convert.families import layout_for
 from nspeed.convert.lora.adapter import MERGE_IN_PEFT, Adapter
 from nspeed.convert.tensor_map import AnyOf, Source, Stack, TensorMap
 from nspeed.convert.tensors import CheckpointTensor, transposed
 from nspeed.errors import CheckpointError
 from nspeed.formats.source import Floats, Tensor
 
-ADVICE = "Check that the adapter was trained on this model."
+_ADVICE = "Check that the adapter was trained on this model."
+# The parts of an adapter's module that replace a tensor outright, and the suffix of that tensor's name.
+_REPLACEMENTS = {
+    "weight": ".weight",
+    "base_layer": ".weight",
+    "bias": ".bias",
+    "base_layer.bias": ".bias",
+    "parameter": "",
+}
 
 
-def check_shape(name: str, tensor: CheckpointTensor, shape: tuple[int, ...]) -> None:
+def _check_shape(name: str, tensor: CheckpointTensor, shape: tuple[int, ...]) -> None:
     if tensor.shape != shape:
         raise CheckpointError(
             f"The adapter's {name} has shape {list(tensor.shape)}, but the model and the adapter's config give "
-            f"{list(shape)}. {ADVICE}"
+            f"{list(shape)}. {_ADVICE}"
         )
 
 
-def _flipped(tensor: CheckpointTensor) -> CheckpointTensor:
+def _transposed(tensor: CheckpointTensor) -> CheckpointTensor:
     return replace(tensor, shape=tensor.shape[::-1], rows=tensor.columns, columns=tensor.rows)
 
 
-def merge_layer(
-    adapter: Adapter, module: str, base: CheckpointTensor, parts: dict[str, CheckpointTensor], flip: bool
+def _merge_layer(
+    adapter: Adapter, module: str, base: CheckpointTensor, parts: dict[str, CheckpointTensor], transpose: bool
 ) -> CheckpointTensor:
-    """W + scale B A, with W as [outputs, inputs]. DoRA then gives each output's row a length of its own."""
+    """W + scale B A, with W as [outputs, inputs]. DoRA then scales each row to its trained magnitude."""
     kind = "lora_embedding" if "lora_embedding_A" in parts else "lora"
     expected = [f"{kind}_A", f"{kind}_B", *["lora_magnitude_vector"] * adapter.config.flag("use_dora", False)]
     if sorted(parts) != sorted(expected):
@@ -42,11 +49,11 @@ def merge_layer(
         )
     if len(base.shape) != 2:
         raise CheckpointError(f"The adapter changes {module}, which is not a matrix. {MERGE_IN_PEFT}")
-    flip = flip or kind == "lora_embedding"
-    weight = _flipped(base) if flip else base
+    transpose = transpose or kind == "lora_embedding"
+    weight = _transposed(base) if transpose else base
     (outputs, inputs), rank, scale = weight.shape, adapter.rank(module), np.float32(adapter.scale(module))
     for role, shape in zip(expected, ((rank, inputs), (outputs, rank), (outputs,)), strict=False):
-        check_shape(f"{module}.{role}", parts[role], shape)
+        _check_shape(f"{module}.{role}", parts[role], shape)
     a, b = parts[expected[0]], parts[expected[1]]
 
     def rows(start: int, stop: int) -> Floats:
@@ -57,18 +64,20 @@ def merge_layer(
 
     merged = replace(weight, rows=rows, columns=columns)
     if "lora_magnitude_vector" in parts:
-        merged = _with_lengths(merged, parts["lora_magnitude_vector"], stored_as_columns=flip)
-    return _flipped(merged) if flip else merged
+        merged = _with_magnitudes(merged, parts["lora_magnitude_vector"], stored_as_columns=transpose)
+    return _transposed(merged) if transpose else merged
 
 
-def _with_lengths(weight: CheckpointTensor, lengths: CheckpointTensor, *, stored_as_columns: bool) -> CheckpointTensor:
+def _with_magnitudes(
+    weight: CheckpointTensor, magnitudes: CheckpointTensor, *, stored_as_columns: bool
+) -> CheckpointTensor:
     @functools.cache
     def factors() -> Floats:
-        stored = _flipped(weight) if stored_as_columns else weight  # One more pass, in the order of the file.
+        stored = _transposed(weight) if stored_as_columns else weight  # One more pass, in the order of the file.
         blocks = (np.square(stored.rows(*block), dtype=np.float64) for block in stored.blocks())
         sums = [block.sum(axis=0 if stored_as_columns else 1) for block in blocks]
         squares = np.sum(sums, axis=0) if stored_as_columns else np.concatenate(sums)
-        return np.asarray(lengths.read() / np.sqrt(squares), np.float32)
+        return np.asarray(magnitudes.read() / np.sqrt(squares), np.float32)
 
     return replace(
         weight,
@@ -77,16 +86,16 @@ def _with_lengths(weight: CheckpointTensor, lengths: CheckpointTensor, *, stored
     )
 
 
-def add_bias(adapter: Adapter, module: str, base: CheckpointTensor, bias: CheckpointTensor) -> CheckpointTensor:
-    check_shape(f"{module}.lora_B.bias", bias, base.shape)
+def _add_bias(adapter: Adapter, module: str, base: CheckpointTensor, bias: CheckpointTensor) -> CheckpointTensor:
+    _check_shape(f"{module}.lora_B.bias", bias, base.shape)
     scale = np.float32(adapter.scale(module))
     return replace(base, rows=lambda start, stop: base.rows(start, stop) + scale * bias.rows(start, stop))
 
 
-def replace_rows(module: str, base: CheckpointTensor, ids: list[int], new: CheckpointTensor) -> CheckpointTensor:
-    check_shape(f"{module}.trainable_tokens_delta", new, (len(ids), *base.shape[1:]))
+def _replace_rows(module: str, base: CheckpointTensor, ids: list[int], new: CheckpointTensor) -> CheckpointTensor:
+    _check_shape(f"{module}.trainable_tokens_delta", new, (len(ids), *base.shape[1:]))
     if not all(0 <= token_id < base.shape[0] for token_id in ids):
-        raise CheckpointError(f"The adapter trains tokens beyond the {base.shape[0]} of {module}. {ADVICE}")
+        raise CheckpointError(f"The adapter trains tokens beyond the {base.shape[0]} of {module}. {_ADVICE}")
     places = np.array(ids, np.int64)
 
     def rows(start: int, stop: int) -> Floats:
@@ -102,22 +111,24 @@ def replace_rows(module: str, base: CheckpointTensor, ids: list[int], new: Check
     return replace(base, rows=rows, columns=columns)
 
 
-def merge_experts(
+def _merge_experts(
     adapter: Adapter,
     module: str,
     parts: dict[str, CheckpointTensor],
-    layout: TensorMap,
+    tensor_map: TensorMap,
     tensors: dict[str, CheckpointTensor],
     find: Callable[[str], str | None],
 ) -> bool:
     """Change `tensors` if `module` holds fused experts, and say whether it does. `find` gives a name in `tensors`."""
     owner = module.replace(".base_layer", "")  # PEFT wraps the module once for each parameter.
     fused = [
-        (name, ways, way)
-        for name, ways in layout.tensors.items()
-        if isinstance(ways, AnyOf)
-        for way in ways.options
-        if isinstance(way, Source) and len(way.shape) == 3 and f".{owner}".endswith(f".{way.name.rpartition('.')[0]}")
+        (name, any_of, option)
+        for name, any_of in tensor_map.tensors.items()
+        if isinstance(any_of, AnyOf)
+        for option in any_of.options
+        if isinstance(option, Source)
+        and len(option.shape) == 3
+        and f".{owner}".endswith(f".{option.name.rpartition('.')[0]}")
     ]
     if not fused:
         return False
@@ -125,15 +136,17 @@ def merge_experts(
         raise CheckpointError(f"The adapter has {', '.join(sorted(parts))} for {module}. {MERGE_IN_PEFT}")
     a, b = parts["lora_A"], parts["lora_B"]
     # The adapter does not name the parameter, but no two have the same shape.
-    fused = [(name, ways, way) for name, ways, way in fused if way.shape[1:] == (*b.shape[:1], *a.shape[1:])]
+    fused = [
+        (name, any_of, option) for name, any_of, option in fused if option.shape[1:] == (*b.shape[:1], *a.shape[1:])
+    ]
     if not fused:
-        raise CheckpointError(f"The shapes of the adapter's {module} fit none of the experts' matrices. {ADVICE}")
+        raise CheckpointError(f"The shapes of the adapter's {module} fit none of the experts' matrices. {_ADVICE}")
     joint = fused[0][2]
     count, outputs, inputs = joint.shape
     parameter = f"{owner}.{joint.name.rpartition('.')[2]}"
     rank, scale = adapter.rank(parameter), np.float32(adapter.scale(parameter))
-    check_shape(f"{module}.lora_A", a, (count * rank, inputs))
-    check_shape(f"{module}.lora_B", b, (outputs, rank * count))
+    _check_shape(f"{module}.lora_A", a, (count * rank, inputs))
+    _check_shape(f"{module}.lora_B", b, (outputs, rank * count))
 
     def change(start: int, stop: int) -> Floats:
         """Rows of all experts in turn. A's rows are [expert, rank], and B's columns are [rank, expert]."""
@@ -150,36 +163,33 @@ def merge_experts(
             tensors[name] = replace(base, rows=merged.rows, matrix_rows=merged.matrix_rows)
 
     add(find(joint.name), joint.shape, 0)
-    for name, ways, _ in fused:
-        for stack in (way for way in ways.options if isinstance(way, Stack)):
+    for name, any_of, _ in fused:
+        for stack in (option for option in any_of.options if isinstance(option, Stack)):
             first = outputs // 2 if "ffn_up" in name else 0
             for expert, part in enumerate(stack.parts):
                 add(find(part.name), part.shape, expert * outputs + first)
     return True
 
 
-_WHOLE = {"weight": ".weight", "base_layer": ".weight", "bias": ".bias", "base_layer.bias": ".bias", "parameter": ""}
-
-
 class _Names:
     """Finds the checkpoint's name for one of the adapter's: either may lack the base model's prefix."""
 
-    def __init__(self, layout: TensorMap, stored: Mapping[str, CheckpointTensor]) -> None:
-        self._layout = layout
+    def __init__(self, tensor_map: TensorMap, stored: Mapping[str, CheckpointTensor]) -> None:
+        self._bare = functools.partial(_without_prefix, tensor_map=tensor_map)
         self._stored = {self._bare(name): name for name in stored}
-        sources = {name: source for name, source in layout.tensors.items() if isinstance(source, Source)}
+        sources = {name: source for name, source in tensor_map.tensors.items() if isinstance(source, Source)}
         # PEFT decides fan_in_fan_out by each layer's class, whatever its config says.
         self._transposed = {self._bare(source.name) for source in sources.values() if source.arrange is transposed}
-        self._heads = [self._bare(name) for name in layout.head_names]
+        self._heads = [self._bare(name) for name in tensor_map.head_names]
         self.embedding = self.find(sources["token_embd.weight"].name)
         self.head = next((self._stored[name] for name in self._heads if name in self._stored), None)
-        if layout.tied and self._heads:  # One tensor may stand for both, and the adapter may name either.
+        if tensor_map.tied and self._heads:  # One tensor may stand for both, and the adapter may name either.
             self.embedding = self.embedding or sources["token_embd.weight"].name
-            self.head = self.head or layout.head_names[0]
+            self.head = self.head or tensor_map.head_names[0]
             self._stored[self._bare(self.embedding)] = self.embedding
-        for ways in (one for one in layout.tensors.values() if isinstance(one, AnyOf)):
+        for any_of in (one for one in tensor_map.tensors.values() if isinstance(one, AnyOf)):
             # transformers may hold a tensor under another name than it saves it by.
-            spellings = [self._bare(way.name) for way in ways.options if isinstance(way, Source)]
+            spellings = [self._bare(option.name) for option in any_of.options if isinstance(option, Source)]
             if found := next(filter(None, map(self.find, spellings)), None):
                 self._stored |= dict.fromkeys(spellings, found)
         if self.head:
@@ -191,63 +201,59 @@ class _Names:
     def is_transposed(self, name: str) -> bool:
         return self._bare(name) in self._transposed
 
-    def _bare(self, name: str) -> str:
-        return _without_prefix(name, self._layout)
 
-
-def _without_prefix(name: str, layout: TensorMap) -> str:
-    found = [prefix for prefix in (layout.base_prefix, *layout.other_prefixes) if name.startswith(prefix)]
+def _without_prefix(name: str, tensor_map: TensorMap) -> str:
+    found = [prefix for prefix in (tensor_map.base_prefix, *tensor_map.other_prefixes) if name.startswith(prefix)]
     return name.removeprefix(max(found, key=len, default=""))
 
 
-def with_adapter_vocabulary(config: Config, adapter: Adapter) -> Config:
+def with_adapter_vocabulary(config: Config, tensor_map: TensorMap, adapter: Adapter) -> Config:
     """An adapter that brings its own embedding may have been trained with added tokens."""
-    layout = layout_for(config)
-    source = layout.tensors["token_embd.weight"]
-    name = _without_prefix(source.name, layout) if isinstance(source, Source) else None
+    source = tensor_map.tensors["token_embd.weight"]
+    name = _without_prefix(source.name, tensor_map) if isinstance(source, Source) else None
     for module, parts in adapter.modules.items():
         whole = parts.get("weight") or parts.get("base_layer")
-        if whole and len(whole.shape) == 2 and _without_prefix(f"{module}.weight", layout) == name:
+        if whole and len(whole.shape) == 2 and _without_prefix(f"{module}.weight", tensor_map) == name:
             sizes = {key: whole.shape[0] for key in ("vocab_size", "padded_vocab_size") if config.has(key)}
             return replace(config, values={**config.values, **sizes})
     return config
 
 
 def merge_adapter(
-    adapter: Adapter, layout: TensorMap, stored: Mapping[str, CheckpointTensor]
+    adapter: Adapter, tensor_map: TensorMap, stored: Mapping[str, CheckpointTensor]
 ) -> dict[str, CheckpointTensor]:
-    names, tensors = _Names(layout, stored), dict(stored)
-    modules = {name: parts for name, parts in adapter.modules.items() if not name.startswith(layout.left_out)}
+    names, tensors = _Names(tensor_map, stored), dict(stored)
+    modules = {name: parts for name, parts in adapter.modules.items() if not name.startswith(tensor_map.left_out)}
 
     def target(name: str) -> str:
         if (found := names.find(name)) is None or found not in tensors:
-            raise CheckpointError(f"The adapter changes {name}, and the checkpoint has no such tensor. {ADVICE}")
+            raise CheckpointError(f"The adapter changes {name}, and the checkpoint has no such tensor. {_ADVICE}")
         return found
 
-    pair = [name for name in (names.embedding, names.head) if name and layout.tied]
+    pair = [name for name in (names.embedding, names.head) if name and tensor_map.tied]
     shared = next((tensors[name] for name in pair if name in tensors), None)
     if shared:
         tensors |= {name: shared for name in pair if name not in tensors}
 
     for module, parts in modules.items():
-        for role in parts.keys() & _WHOLE.keys():
-            name = target(module + _WHOLE[role])
+        for role in parts.keys() & _REPLACEMENTS.keys():
+            name = target(module + _REPLACEMENTS[role])
             # A wrapped layer's weight is still the tied one, while a module that was saved whole is a copy.
             for tied in pair if role == "base_layer" and name in pair else ():
                 tensors[tied] = parts[role] if tensors[tied] is shared else tensors[tied]
             tensors[name] = parts[role]
     for module, parts in modules.items():
-        left = {role: tensor for role, tensor in parts.items() if role not in _WHOLE}
+        left = {role: tensor for role, tensor in parts.items() if role not in _REPLACEMENTS}
         if "lora_B.bias" in left:
             name = target(f"{module}.bias")
-            tensors[name] = add_bias(adapter, module, tensors[name], left.pop("lora_B.bias"))
+            tensors[name] = _add_bias(adapter, module, tensors[name], left.pop("lora_B.bias"))
         if "trainable_tokens_delta" in left:
             name, rows = target(f"{module}.weight"), left.pop("trainable_tokens_delta")
             for tied in pair if name in pair else [name]:
-                tensors[tied] = replace_rows(module, tensors[tied], adapter.trained_tokens(module), rows)
-        if left and not merge_experts(adapter, module, left, layout, tensors, names.find):
+                tensors[tied] = _replace_rows(module, tensors[tied], adapter.trained_tokens(module), rows)
+        if left and not _merge_experts(adapter, module, left, tensor_map, tensors, names.find):
             name = target(f"{module}.weight")
-            tensors[name] = merge_layer(adapter, module, tensors[name], left, names.is_transposed(name))
+            tensors[name] = _merge_layer(adapter, module, tensors[name], left, names.is_transposed(name))
 
     if len(pair) == 2 and tensors.get(pair[0]) is tensors.get(pair[1]):
         tensors.pop(pair[1], None)

@@ -6,7 +6,7 @@ from functools import partial
 
 from nspeed.convert.config import Config
 from nspeed.convert.quantized import awq, gptq
-from nspeed.convert.quantized.packed import Tensors, exceptions, one_of, read_choices, refuse_any
+from nspeed.convert.quantized.packed import Tensors, layer_overrides, one_of, read_choices, refuse_any
 
 logger = logging.getLogger("nspeed")
 
@@ -21,7 +21,7 @@ _AWQ = ("auto_round:auto_awq", "auto_round:awq")
 
 
 def reader(settings: Config) -> Callable[[Tensors], None]:
-    for one in (settings, *exceptions(settings)):
+    for one in (settings, *layer_overrides(settings)):
         one_of(one, "data_type", ("int", "int_sym", "int_asym"))
     refuse_any(settings, ("rotation_config", "spinquant_config"), "nspeed does not apply these rotations")
     if settings.count("act_bits", 16) < 16:

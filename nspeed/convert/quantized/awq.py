@@ -1,6 +1,7 @@
 """AWQ's GEMM layout: 4-bit codes and zero points, both packed along the outputs."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -9,7 +10,6 @@ from numpy.typing import NDArray
 
 from nspeed.convert.config import Config
 from nspeed.convert.quantized.packed import (
-    WORDS,
     Choices,
     Packed,
     QuantizedLayer,
@@ -18,9 +18,7 @@ from nspeed.convert.quantized.packed import (
     integer_format,
     layers_with,
     one_of,
-    packed,
     read_choices,
-    with_input_scales,
 )
 from nspeed.convert.tensors import Indices
 from nspeed.formats.source import Bytes
@@ -54,15 +52,11 @@ def _outputs(words: NDArray[Any], rows: Indices) -> Bytes:
 
 
 def _read_layer(layer: QuantizedLayer, choices: Choices) -> None:
-    qweight, qzeros, scales = (
-        layer.take("qweight", WORDS, 2),
-        layer.take("qzeros", WORDS, 2),
-        layer.take("scales", axes=2),
-    )
+    qweight, qzeros, scales = layer.take_qweight()
     (inputs, words), (count, outputs) = qweight.shape, scales.shape
     group = choices.group(inputs, count)
     if group is None or outputs != 8 * words or qzeros.shape != (count, words):
-        layer.misfit(qweight=qweight, qzeros=qzeros, scales=scales)
+        layer.refuse_shapes(qweight=qweight, qzeros=qzeros, scales=scales)
     symmetric = bool((qzeros.whole().view(np.uint32) == 0x88888888).all())
 
     def load() -> RowReader:
@@ -70,7 +64,7 @@ def _read_layer(layer: QuantizedLayer, choices: Choices) -> None:
         return lambda rows: Codes(_outputs(codes, rows), factors[rows], None if symmetric else _outputs(points, rows))
 
     form = integer_format(4, group, inputs, scales, symmetric=symmetric)
-    layer.put(packed((outputs, inputs), form, layer.loader.reader(load)))
+    layer.put((outputs, inputs), form, load)
 
 
 def _read_activation(activation: QuantizedLayer) -> None:
@@ -85,4 +79,10 @@ def _read_activation(activation: QuantizedLayer) -> None:
     if len(readers) != 1 or not (divisors > 1e-30).all():
         activation.refuse("its scales must be positive, and fit the inputs of one quantized layer beside it")
     name, tensor = readers.popitem()
-    activation.tensors[name] = with_input_scales(tensor, np.reciprocal(divisors))
+    scales = np.reciprocal(divisors)
+    activation.tensors[name] = replace(
+        tensor,
+        rows=lambda start, stop: tensor.rows(start, stop) * scales,
+        columns=lambda start, stop: tensor.columns(start, stop) * scales[start:stop, None],
+        input_scales=scales,
+    )

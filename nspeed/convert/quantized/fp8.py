@@ -8,6 +8,7 @@ from nspeed.convert.config import Config
 from nspeed.convert.tensors import FLOAT_TYPES, FP8, CheckpointTensor
 from nspeed.errors import CheckpointError
 from nspeed.formats.source import Floats, Tensor
+from nspeed.formats.weights.tiles import ceil_div
 
 _SCALES_SUFFIX = "_scale_inv"  # The inverse of what the publisher multiplied by, so the values are multiplied by it.
 
@@ -19,8 +20,6 @@ def is_block_fp8(config: Config) -> bool:
 def with_scales_applied(config: Config, stored: Mapping[str, CheckpointTensor]) -> dict[str, CheckpointTensor]:
     """The tensors as floats, without those that hold the scales."""
     tensors = dict(stored)
-    if not is_block_fp8(config):
-        return tensors
     settings = config.section("quantization_config").with_defaults(weight_block_size=[128, 128])
     height, width = (int(size) for size in settings.positives("weight_block_size", 2))
     if min(height, width) < 1:
@@ -29,10 +28,7 @@ def with_scales_applied(config: Config, stored: Mapping[str, CheckpointTensor]) 
         if codes.dtype != FP8:
             continue
         scales = tensors.pop(name + _SCALES_SUFFIX, None)
-        blocks = (
-            *codes.shape[:-2],
-            *(-(-size // step) for size, step in zip(codes.shape[-2:], (height, width), strict=False)),
-        )
+        blocks = (*codes.shape[:-2], *map(ceil_div, codes.shape[-2:], (height, width)))
         if scales is None or scales.dtype not in FLOAT_TYPES or scales.shape != blocks or len(blocks) < 2:
             raise CheckpointError(
                 f"The fp8 tensor {name} needs {name}{_SCALES_SUFFIX}, of floats with shape {list(blocks)}. "

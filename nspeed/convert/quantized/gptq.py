@@ -10,8 +10,8 @@ import numpy as np
 
 from nspeed.convert.config import Config
 from nspeed.convert.quantized.packed import (
-    WHOLE_NUMBERS,
-    WORDS,
+    INT32,
+    INTEGERS,
     Choices,
     QuantizedLayer,
     RowReader,
@@ -20,13 +20,11 @@ from nspeed.convert.quantized.packed import (
     integer_format,
     layers_with,
     one_of,
-    packed,
     read_choices,
     refuse_any,
     unpack_dense,
 )
-from nspeed.convert.readers.safetensors_file import read_safetensors
-from nspeed.convert.readers.torch_file import read_torch_file
+from nspeed.convert.readers.shards import read_tensors
 from nspeed.convert.tensors import CheckpointTensor
 from nspeed.errors import CheckpointError
 from nspeed.formats.source import Bytes
@@ -35,6 +33,7 @@ from nspeed.formats.weights.codes import Codes
 logger = logging.getLogger("nspeed")
 
 BITS = (2, 3, 4, 8)
+_CHOICES = Choices((4, 8, 2, 3), tuple(1 << shift for shift in range(3, 16)))  # A state dict has no settings.
 
 
 class Zeros(Enum):
@@ -78,12 +77,8 @@ def _zero_points(qzeros: CheckpointTensor, bits: int, outputs: int, zeros: Zeros
 
 def _read_layer(layer: QuantizedLayer, choices: Choices, zeros: Zeros) -> bool:
     """Returns whether a zero point is 0."""
-    qweight, qzeros, scales = (
-        layer.take("qweight", WORDS, 2),
-        layer.take("qzeros", WORDS, 2),
-        layer.take("scales", axes=2),
-    )
-    g_idx = layer.take("g_idx", WHOLE_NUMBERS, 1) if layer.has("g_idx") else None
+    qweight, qzeros, scales = layer.take_qweight()
+    g_idx = layer.take("g_idx", INTEGERS, 1) if layer.has("g_idx") else None
     count, outputs = scales.shape
     for bits in choices.bits:
         inputs = g_idx.shape[0] if g_idx else qweight.shape[0] * 32 // bits
@@ -91,8 +86,8 @@ def _read_layer(layer: QuantizedLayer, choices: Choices, zeros: Zeros) -> bool:
         if (qweight.shape, qzeros.shape) == shapes and (group := choices.group(inputs, count)):
             break
     else:
-        layer.misfit(qweight=qweight, qzeros=qzeros, scales=scales)
-    # The `sym` setting is not asked: single layers may depart from it.
+        layer.refuse_shapes(qweight=qweight, qzeros=qzeros, scales=scales)
+    # The `sym` setting is not used: single layers may depart from it.
     found = _zero_points(qzeros, bits, outputs, zeros)
     symmetric = bool((found == 1 << (bits - 1)).all())
 
@@ -105,15 +100,12 @@ def _read_layer(layer: QuantizedLayer, choices: Choices, zeros: Zeros) -> bool:
 
     form = integer_format(bits, group, inputs, scales, symmetric=symmetric)
     order = layer.order(g_idx.whole(), group, inputs) if g_idx else None
-    layer.put(packed((outputs, inputs), form, layer.loader.reader(load), order))
+    layer.put((outputs, inputs), form, load, order)
     return not found.all()
 
 
-_CHOICES = Choices((4, 8, 2, 3), tuple(1 << shift for shift in range(3, 16)))  # No settings come with the file.
-
-
 def read_state_dict(path: Path) -> Tensors:
-    tensors = read_safetensors(path) if path.suffix == ".safetensors" else read_torch_file(path)
+    tensors = read_tensors(path)
     legacy = layers_with(tensors, "packed_weight")
     if not legacy and not layers_with(tensors, "qweight"):
         raise CheckpointError(f"{path} is not a GPTQ state dict: none of its keys ends in qweight or packed_weight.")
@@ -123,22 +115,16 @@ def read_state_dict(path: Path) -> Tensors:
     return tensors
 
 
-def over_base(state: Tensors, base: Tensors, prefix: str) -> Tensors:
-    """The state dict, and what it lacks from the base model. Either may leave out the base model's prefix."""
-    given = {name.removeprefix(prefix) for name in state}
-    return {name: tensor for name, tensor in base.items() if name.removeprefix(prefix) not in given} | state
-
-
 def _read_legacy_layer(layer: QuantizedLayer) -> None:
     """Four bits, one row for each output. Zero points are stored as they are; without them the codes are signed."""
-    weight, scales = layer.take("packed_weight", WORDS, 2), layer.take("scale", axes=2)
-    zeros = layer.take("packed_zp", WORDS, 2) if layer.has("packed_zp") else None
+    weight, scales = layer.take("packed_weight", INT32, 2), layer.take("scale", axes=2)
+    zeros = layer.take("packed_zp", INT32, 2) if layer.has("packed_zp") else None
     (outputs, count), inputs = scales.shape, 8 * weight.shape[1]
     group = _CHOICES.group(inputs, count)
     if group is None or weight.shape[0] != outputs:
-        layer.misfit(packed_weight=weight, scale=scales)
+        layer.refuse_shapes(packed_weight=weight, scale=scales)
     if zeros and zeros.shape != (outputs, dense_words(count, 4)):
-        layer.misfit(packed_zp=zeros, scale=scales)
+        layer.refuse_shapes(packed_zp=zeros, scale=scales)
 
     def load() -> RowReader:
         words, factors = weight.whole(), layer.scales(scales)
@@ -149,9 +135,9 @@ def _read_legacy_layer(layer: QuantizedLayer) -> None:
 
     order = None
     if layer.has("g_idx"):
-        groups = layer.take("g_idx", WHOLE_NUMBERS, 1).whole()
+        groups = layer.take("g_idx", INTEGERS, 1).whole()
         # The writer of this layout lists the inputs in the order in which it rounded them, not their groups.
         is_permutation = np.array_equal(np.sort(groups), np.arange(inputs))
         order = layer.order(np.argsort(groups) // group if is_permutation else groups, group, inputs)
     form = integer_format(4, group, inputs, scales, symmetric=zeros is None)
-    layer.put(packed((outputs, inputs), form, layer.loader.reader(load), order))
+    layer.put((outputs, inputs), form, load, order)

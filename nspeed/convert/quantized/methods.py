@@ -1,22 +1,24 @@
-"""Tells from a checkpoint's settings which tool quantized it."""
+"""Tells from a checkpoint's settings which tool quantized it, and reads each quantized layer as one weight."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
 from nspeed.convert.config import Config
-from nspeed.convert.quantized import auto_round, awq, bnb, compressed, gptq
-from nspeed.convert.quantized.fp8 import is_block_fp8
-from nspeed.convert.quantized.packed import Tensors
+from nspeed.convert.quantized import auto_round, awq, bitsandbytes, compressed_tensors, gptq
+from nspeed.convert.quantized.fp8 import is_block_fp8, with_scales_applied
+from nspeed.convert.quantized.packed import Packed, Tensors
 from nspeed.convert.readers.files import read_json
-from nspeed.convert.readers.shards import SETTINGS_FILES
+from nspeed.convert.readers.shards import SETTINGS_FILES, read_weights
+from nspeed.convert.readers.tensor_names import plain_tensors
+from nspeed.errors import CheckpointError
 
 _READERS = {
     "gptq": gptq.reader,
     "awq": awq.reader,
     "auto-round": auto_round.reader,
-    "compressed-tensors": compressed.reader,
-    "bitsandbytes": bnb.reader,
+    "compressed-tensors": compressed_tensors.reader,
+    "bitsandbytes": bitsandbytes.reader,
 }
 _OLD_NAMES = {"intel/auto-round": "auto-round", "auto_round": "auto-round"}
 
@@ -43,3 +45,33 @@ def quantization_method(config: Config, folder: Path | None = None) -> Method | 
     if name not in _READERS:
         settings.refuse("quant_method", f"nspeed reads only {', '.join(_READERS)} and fp8")
     return Method(name, _READERS[name](settings))
+
+
+def unpacked_weights(folder: Path, config: Config, method: Method | None) -> Tensors:
+    """The checkpoint's tensors, with a `Packed` weight in the place of each layer that `method` quantized."""
+    tensors = read_weights(folder, config)
+    if is_block_fp8(config):
+        tensors = with_scales_applied(config, tensors)
+    if method:
+        method.unpack(tensors)
+        if not any(isinstance(tensor, Packed) for tensor in tensors.values()):
+            raise CheckpointError(
+                f"The settings of {folder} say that {method.name} quantized it, but no layer is stored in "
+                "that way. If the weights are floats, remove those settings."
+            )
+    return tensors
+
+
+def state_dict_method(path: Path, config: Config, base_prefix: str) -> Method:
+    """Lays a GPTQ state dict over a float model's tensors. Either may leave out the base model's prefix."""
+    if path.is_dir():
+        raise CheckpointError(f"{path} is a folder. Name a state dict's file, or give the folder as MODEL.")
+
+    def unpack(tensors: Tensors) -> None:
+        state = plain_tensors(gptq.read_state_dict(path), config)
+        given = {name.removeprefix(base_prefix) for name in state}
+        for name in [name for name in tensors if name.removeprefix(base_prefix) in given]:
+            del tensors[name]
+        tensors.update(state)
+
+    return Method("gptq", unpack)

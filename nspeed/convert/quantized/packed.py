@@ -1,6 +1,7 @@
-"""One quantized matrix of a checkpoint, in the terms of our weight formats.
+"""What all quantization tools share: a layer's packed tensors, its settings, and the unpacking of bit fields.
 
-Each tool has its own rules for matching patterns with layers, and the shapes make all of those unnecessary.
+Each tool has its own patterns for which layer gets which settings. We need none of them, because the shapes of a
+layer's tensors tell which of the settings it has.
 """
 
 import threading
@@ -24,16 +25,17 @@ from nspeed.utils.validation import listed
 Tensors: TypeAlias = dict[str, CheckpointTensor]
 RowReader: TypeAlias = Callable[[Indices], Codes]  # Gives those rows, with their columns in the checkpoint's order.
 
-WORDS = ("I32",)
-WHOLE_NUMBERS = ("I32", "I64")
+INT32 = ("I32",)
+INTEGERS = ("I32", "I64")
 _SCALE_TYPES: dict[str, Number] = {"F16": "f16", "BF16": "bf16"}
+_UNQUANTIZED_BITS = 16
 
 
 @dataclass(frozen=True)
 class Packed(CheckpointTensor):
-    """Its shape is [outputs, inputs] however the layer stores it, and as a tensor it gives the decoded values.
+    """A quantized weight of [outputs, inputs], however the layer stores it. Read as a tensor, it is dequantized.
 
-    `codes` has its columns in `order`, in which each group is one run. The format's group may be of any size.
+    The columns of `codes` are in `order` (GPTQ's act-order), in which each group is contiguous. Groups have any size.
     """
 
     form: Tiled
@@ -42,65 +44,30 @@ class Packed(CheckpointTensor):
     input_scales: Floats | None = field(default=None, compare=False)  # They multiply the inputs, in stored order.
 
 
-class Loader:
-    """Holds the last matrices that were read, still packed: most layouts spread one row over all of a tensor."""
-
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._load = lru_cache(maxsize=2)(lambda load: load())
-
-    def reader(self, load: Callable[[], RowReader]) -> RowReader:
-        def read(rows: Indices) -> Codes:
-            with self._lock:
-                loaded: RowReader = self._load(load)
-            return loaded(rows)
-
-        return read
-
-
-def packed(shape: tuple[int, int], form: Tiled, read: RowReader, order: Indices | None = None) -> Packed:
-    def codes(rows: Indices) -> Codes:
-        parts = read(rows)
-        return parts if order is None else replace(parts, codes=parts.codes.take(order, axis=1))
-
-    def values(start: int, stop: int) -> Floats:
-        decoded = decode(form, codes(np.arange(start, stop)))
-        return decoded if order is None else decoded.take(np.argsort(order), axis=1)
-
-    return Packed(shape, values, lambda start, stop: values(0, shape[0]).T[start:stop], "F32", form, codes, order)
-
-
-def with_input_scales(tensor: Packed, scales: Floats) -> Packed:
-    return replace(
-        tensor,
-        rows=lambda start, stop: tensor.rows(start, stop) * scales,
-        columns=lambda start, stop: tensor.columns(start, stop) * scales[start:stop, None],
-        input_scales=scales,
-    )
-
-
 def integer_format(bits: int, group: int, inputs: int, scales: CheckpointTensor, *, symmetric: bool) -> Tiled:
     return Tiled(
         f"int{bits}",
         bits,
         group if group < inputs else PER_CHANNEL,
         bias=1 << (bits - 1),
-        scale=scale_type(scales),
+        scale=_scale_type(scales),
         offset="none" if symmetric else "zero_point",
     )
 
 
-def scale_type(scales: CheckpointTensor) -> Number:
+def _scale_type(scales: CheckpointTensor) -> Number:
     return _SCALE_TYPES.get(scales.dtype, "f32")
 
 
 @dataclass(frozen=True)
 class QuantizedLayer:
-    """The tensors whose names start with `name`. Those that are taken leave the checkpoint."""
+    """The tensors whose names start with `name`. `take` removes one from the checkpoint's tensors."""
 
     name: str
     tensors: Tensors
-    loader: Loader
+    # Keeps the last two matrices in memory, still packed, since most layouts spread one row over a whole tensor.
+    cached: Callable[[Callable[[], RowReader]], RowReader]
+    lock: threading.Lock
 
     def has(self, part: str) -> bool:
         return f"{self.name}.{part}" in self.tensors
@@ -116,7 +83,7 @@ class QuantizedLayer:
         return tensor
 
     def scales(self, tensor: CheckpointTensor) -> NDArray[Any]:
-        values = tensor.whole().astype(numpy_type(scale_type(tensor)), copy=False)
+        values = tensor.whole().astype(numpy_type(_scale_type(tensor)), copy=False)
         if not np.isfinite(values).all():
             self.refuse("its scales hold NaN or infinity")
         return values
@@ -128,7 +95,11 @@ class QuantizedLayer:
             self.refuse(f"its g_idx does not put {inputs} inputs into groups of {group}")
         return None if np.array_equal(groups, runs) else order
 
-    def misfit(self, **tensors: CheckpointTensor) -> NoReturn:
+    def take_qweight(self) -> tuple[CheckpointTensor, CheckpointTensor, CheckpointTensor]:
+        """The codes, zero points and scales, under the names that GPTQ and AWQ share."""
+        return self.take("qweight", INT32, 2), self.take("qzeros", INT32, 2), self.take("scales", axes=2)
+
+    def refuse_shapes(self, **tensors: CheckpointTensor) -> NoReturn:
         shapes = ", ".join(f"{part} {list(tensor.shape)}" for part, tensor in tensors.items())
         self.refuse(f"no width and group size of its quantization settings gives the shapes {shapes}")
 
@@ -138,7 +109,22 @@ class QuantizedLayer:
             "Check that the config belongs to these weights, or download them again."
         )
 
-    def put(self, weight: Packed) -> None:
+    def put(
+        self, shape: tuple[int, int], form: Tiled, load: Callable[[], RowReader], order: Indices | None = None
+    ) -> None:
+        """Give the checkpoint this layer's weight. `load` reads the packed tensors when a row is first needed."""
+
+        def codes(rows: Indices) -> Codes:
+            with self.lock:
+                read = self.cached(load)
+            parts = read(rows)
+            return parts if order is None else replace(parts, codes=parts.codes.take(order, axis=1))
+
+        def values(start: int, stop: int) -> Floats:
+            decoded = decode(form, codes(np.arange(start, stop)))
+            return decoded if order is None else decoded.take(np.argsort(order), axis=1)
+
+        weight = Packed(shape, values, lambda start, stop: values(0, shape[0]).T[start:stop], "F32", form, codes, order)
         self.tensors[f"{self.name}.weight"] = weight
         # Several tools give every layer a bias, of zeros where the model has none.
         bias = self.tensors.get(f"{self.name}.bias")
@@ -148,16 +134,15 @@ class QuantizedLayer:
 
 def layers_with(tensors: Tensors, *parts: str) -> list[QuantizedLayer]:
     """The layers that have one of these tensors."""
-    loader = Loader()
+    cached, lock = lru_cache(maxsize=2)(lambda load: load()), threading.Lock()
     names = (name.removesuffix(f".{part}") for name in tensors for part in parts if name.endswith(f".{part}"))
-    return [QuantizedLayer(name, tensors, loader) for name in dict.fromkeys(names)]
-
-
-_UNQUANTIZED_BITS = 16
+    return [QuantizedLayer(name, tensors, cached, lock) for name in dict.fromkeys(names)]
 
 
 @dataclass(frozen=True)
 class Choices:
+    """The bit widths and group sizes that the settings name for any layer."""
+
     bits: tuple[int, ...]
     groups: tuple[int, ...]
 
@@ -166,7 +151,7 @@ class Choices:
         return next((size for size in (inputs, *self.groups) if ceil_div(inputs, size) == count), None)
 
 
-def exceptions(settings: Config) -> list[Config]:
+def layer_overrides(settings: Config) -> list[Config]:
     """The settings of single layers that are quantized: GPTQModel's `dynamic` and AutoRound's `extra_config`."""
     sections = (settings.section(key) for key in ("dynamic", "extra_config"))
     layers = (section.section(name) for section in sections for name, value in section.values.items() if value)
@@ -175,7 +160,7 @@ def exceptions(settings: Config) -> list[Config]:
 
 def read_choices(settings: Config, known_bits: tuple[int, ...]) -> Choices:
     bits, groups = [], []
-    for one in (settings, *exceptions(settings)):
+    for one in (settings, *layer_overrides(settings)):
         if one is settings or one.has("bits"):
             bits.append(one.count("bits"))
             if bits[-1] not in known_bits:

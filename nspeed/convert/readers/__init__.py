@@ -1,1 +1,1 @@
-"""Reads the files of a checkpoint."""
+"""Reads a checkpoint's weights from safetensors and PyTorch files, whole or in shards."""

@@ -9,18 +9,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nspeed.convert.readers.files import open_file, read_json
-from nspeed.convert.readers.safetensors_file import read_safetensors
-from nspeed.convert.readers.torch_file import read_torch_file
+from nspeed.convert.readers.shards import read_tensors
 from nspeed.convert.tensors import FLOAT_TYPES
 from nspeed.errors import InputError
 from nspeed.utils.validation import listed
 
-_TORCH = (".pt", ".pth", ".bin")
-_SUFFIXES = (".safetensors", ".npz", ".json", *_TORCH)
+_SUFFIXES = (".safetensors", ".npz", ".json", ".pt", ".pth", ".bin")
 
 
 def read_arrays(path: Path) -> dict[str, NDArray[Any]]:
-    """As floats. Nothing in the file is run."""
+    """The arrays as floats. No code in the file is run."""
     suffix = path.suffix.lower()
     if suffix not in _SUFFIXES:
         raise InputError(f"Cannot tell what kind of file {path} is. Use {listed(_SUFFIXES)}.")
@@ -34,5 +32,5 @@ def read_arrays(path: Path) -> dict[str, NDArray[Any]]:
                 return {name: np.asarray(arrays[name], np.float64) for name in arrays}
     except (EOFError, MemoryError, OverflowError, TypeError, ValueError, zipfile.BadZipFile, zlib.error) as error:
         raise InputError(f"{path} is damaged, or holds something other than lists of numbers: {error}.") from None
-    tensors = read_torch_file(path) if suffix in _TORCH else read_safetensors(path)
+    tensors = read_tensors(path)
     return {name: tensor.read() for name, tensor in tensors.items() if tensor.shape and tensor.dtype in FLOAT_TYPES}

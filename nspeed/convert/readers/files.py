@@ -32,9 +32,13 @@ def open_file(path: Path) -> Iterator[FileIO]:
         raise CheckpointError(f"{path} cannot be read: {error.strerror or error}.") from None
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def read_bytes(path: Path) -> bytes:
     with open_file(path) as file:
-        content = file.readall()
+        return file.readall()
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    content = read_bytes(path)
     try:
         document = json.loads(content)  # Given bytes, it also takes a BOM and UTF-16.
     except (ValueError, RecursionError) as error:

@@ -1,10 +1,13 @@
-"""Reads a safetensors file with plain reads: the safetensors package maps it, and resident memory would grow."""
+"""Reads a safetensors file a block of rows at a time.
+
+The safetensors package (0.8) cannot do that in flat memory: a mapped file becomes resident, and its `pread` backend
+reads the whole tensor for each slice. Nor can it give fp8 without torch.
+"""
 
 import json
 import math
 import os
-from dataclasses import dataclass, replace
-from io import FileIO
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +17,7 @@ from numpy.typing import NDArray
 from nspeed.convert.readers.files import open_file
 from nspeed.convert.tensors import FP8, CheckpointTensor
 from nspeed.errors import CheckpointError
-from nspeed.formats.source import Floats, matrix_shape
+from nspeed.formats.source import Floats, Tensor
 from nspeed.formats.weights.weight_format import numpy_type
 
 _LENGTH_BYTES = 8
@@ -24,60 +27,48 @@ _DTYPES: dict[str, Any] = {"F32": np.float32, "F16": np.float16, "BF16": np.uint
 _DTYPES |= {"U8": np.uint8, "I8": np.int8, "I32": np.int32, "I64": np.int64}
 
 
-@dataclass(frozen=True)
-class _Entry:
-    path: Path
-    dtype: str
-    shape: tuple[int, ...]
-    start: int
-    stop: int
-
-    def rows(self, start: int, stop: int) -> Floats:
-        block = np.empty((stop - start, *self.shape[1:]), _DTYPES[self.dtype])
-        with open_file(self.path) as file:
-            self._fill(file, block, start * math.prod(self.shape[1:]))
-        return self._widen(block)
-
-    def stored(self) -> NDArray[Any]:
-        block = np.empty(self.shape, _DTYPES[self.dtype])
-        with open_file(self.path) as file:
-            self._fill(file, block, 0)
-        return block.view(numpy_type("bf16")) if self.dtype == "BF16" else block
-
-    def matrix_rows(self, start: int, stop: int) -> Floats:
-        return replace(self, shape=matrix_shape(self.shape)).rows(start, stop)
-
-    def columns(self, start: int, stop: int) -> Floats:
-        block = np.empty((self.shape[0], stop - start), _DTYPES[self.dtype])
-        with open_file(self.path) as file:
-            for index, row in enumerate(block):
-                self._fill(file, row, index * self.shape[1] + start)
-        return self._widen(np.ascontiguousarray(block.T))
-
-    def _widen(self, block: NDArray[Any]) -> Floats:
-        if self.dtype == FP8:  # A table is several times faster than converting each value.
-            block = np.arange(256, dtype=np.uint8).view(numpy_type("e4m3")).astype(np.float32)[block]
-        if self.dtype == "BF16":
-            block = np.left_shift(block, 16, dtype=np.uint32).view(np.float32)
-        return block.astype(np.float32, copy=False)
-
-    def _fill(self, file: FileIO, target: NDArray[Any], first_value: int) -> None:
-        file.seek(self.start + first_value * target.itemsize)
-        remaining = target.reshape(-1).view(np.uint8).data
-        while remaining:
-            count = file.readinto(remaining)
-            if not count:
-                raise CheckpointError(f"{self.path} was cut short while it was being read. Download it again.")
-            remaining = remaining[count:]
+def _widen(block: NDArray[Any], dtype: str) -> Floats:
+    if dtype == FP8:  # A table is several times faster than converting each value.
+        block = np.arange(256, dtype=np.uint8).view(numpy_type("e4m3")).astype(np.float32)[block]
+    if dtype == "BF16":
+        block = np.left_shift(block, 16, dtype=np.uint32).view(np.float32)
+    return block.astype(np.float32, copy=False)
 
 
-def _entry(path: Path, fields: dict[str, Any], data_start: int) -> _Entry:
-    dtype, shape, (start, stop) = str(fields["dtype"]), tuple(fields["shape"]), fields["data_offsets"]
-    if not all(type(number) is int and number >= 0 for number in (*shape, start, stop)):
+def _lazy(path: Path, fields: dict[str, Any], data_start: int) -> CheckpointTensor:
+    dtype, shape, (begin, end) = str(fields["dtype"]), tuple(fields["shape"]), fields["data_offsets"]
+    if not all(type(number) is int and number >= 0 for number in (*shape, begin, end)):
         raise ValueError("a size or offset is not a whole number")
-    if dtype in _DTYPES and stop - start != math.prod(shape) * np.dtype(_DTYPES[dtype]).itemsize:
+    if dtype in _DTYPES and end - begin != math.prod(shape) * np.dtype(_DTYPES[dtype]).itemsize:
         raise ValueError("a tensor's size does not match its shape")
-    return _Entry(path, dtype, shape, data_start + start, data_start + stop)
+
+    def read(firsts: Sequence[int], count: int) -> NDArray[Any]:
+        """A row of `count` values from each of these places in the flattened tensor."""
+        block = np.empty((len(firsts), count), _DTYPES[dtype])
+        with open_file(path) as file:
+            for first, row in zip(firsts, block, strict=True):
+                file.seek(data_start + begin + first * block.itemsize)
+                remaining = row.view(np.uint8).data
+                while remaining:
+                    if not (done := file.readinto(remaining)):
+                        raise CheckpointError(f"{path} was cut short while it was being read. Download it again.")
+                    remaining = remaining[done:]
+        return block
+
+    def rows(start: int, stop: int) -> Floats:
+        width = shape[-1] if len(shape) > 1 else 1
+        return _widen(read([start * width], (stop - start) * width), dtype).reshape(stop - start, *shape[1:][-1:])
+
+    def columns(start: int, stop: int) -> Floats:
+        return _widen(np.ascontiguousarray(read(range(start, math.prod(shape), shape[1]), stop - start).T), dtype)
+
+    def stored() -> NDArray[Any]:
+        block = read([0], math.prod(shape)).reshape(shape)
+        return block.view(numpy_type("bf16")) if dtype == "BF16" else block
+
+    return CheckpointTensor(
+        shape, Tensor.from_matrix(shape, rows).rows, columns, dtype, matrix_rows=rows, read_stored=stored
+    )
 
 
 def _check_size(path: Path, size: int, needed: int) -> None:
@@ -95,14 +86,9 @@ def read_safetensors(path: Path) -> dict[str, CheckpointTensor]:
         _check_size(path, size, data_start)
         header = file.read(header_bytes)
     try:
-        listed = json.loads(header).items()
-        entries = {name: _entry(path, fields, data_start) for name, fields in listed if name != "__metadata__"}
+        entries = {name: fields for name, fields in json.loads(header).items() if name != "__metadata__"}
+        tensors = {name: _lazy(path, fields, data_start) for name, fields in entries.items()}
     except (AttributeError, KeyError, TypeError, ValueError, RecursionError) as error:
         raise CheckpointError(f"{path} has a damaged header ({error}). Download it again.") from None
-    _check_size(path, size, max((entry.stop for entry in entries.values()), default=0))
-    return {
-        name: CheckpointTensor(
-            entry.shape, entry.rows, entry.columns, entry.dtype, matrix_rows=entry.matrix_rows, read_stored=entry.stored
-        )
-        for name, entry in entries.items()
-    }
+    _check_size(path, size, data_start + max((fields["data_offsets"][1] for fields in entries.values()), default=0))
+    return tensors

@@ -85,7 +85,7 @@ def shard_names(folder: Path, entry: str) -> list[str]:
 
 
 def rival_files(names: Iterable[str], entry: str, shards: Collection[str], config: Config) -> list[str]:
-    """The files that could as well hold the weights. An index rules out the other shards of its format."""
+    """Other files that may hold a second set of weights. An index rules out unlisted shards of its own format."""
     if config.has(_NAMED_BY):
         return []
     own = Path(entry.removesuffix(_INDEX_SUFFIX))
@@ -111,7 +111,7 @@ def weight_files(folder: Path, config: Config) -> list[Path]:
 
 
 def read_tensors(path: Path) -> dict[str, CheckpointTensor]:
-    tensors = read_safetensors(path) if path.suffix == ".safetensors" else read_torch_file(path)
+    tensors = read_safetensors(path) if path.suffix.lower() == ".safetensors" else read_torch_file(path)
     return {name: replace(tensor, origin=str(path)) for name, tensor in tensors.items()}
 
 
@@ -126,7 +126,7 @@ def read_weights(folder: Path, config: Config) -> dict[str, CheckpointTensor]:
 
 
 def _gathered(folder: Path, index: Path, shards: list[Path]) -> dict[str, CheckpointTensor]:
-    """Of a tensor that several shards hold, the index names the one."""
+    """The tensors of all shards. If several shards hold a tensor, the index decides which one counts."""
     places, contents = _weight_map(index), {path: read_tensors(path) for path in shards}
     placed = {name: contents[folder / file][name] for name, file in places.items() if name in contents[folder / file]}
     unplaced: dict[str, CheckpointTensor] = {}
@@ -150,8 +150,8 @@ def check_same_weights(entry: Path, tensors: Mapping[str, CheckpointTensor], riv
     ours = {unwrapped(name): tensor for name, tensor in tensors.items()}
     # DeepSpeed's ZeRO-3 saves empty stand-ins, and the real weights are gathered from its own files afterwards.
     theirs = {unwrapped(name): tensor for name, tensor in theirs.items() if 0 not in tensor.shape}
-    ways = [(ours, theirs), (_without_first_part(ours), theirs), (ours, _without_first_part(theirs))]
-    ours, theirs = max(ways, key=lambda way: len(way[0].keys() & way[1].keys()))
+    pairings = [(ours, theirs), (_without_first_part(ours), theirs), (ours, _without_first_part(theirs))]
+    ours, theirs = max(pairings, key=lambda pair: len(pair[0].keys() & pair[1].keys()))
     shared = [name for name in theirs if name in ours and not plays_no_part(name)]
     different = (name for name in shared if not same_values(ours[name], theirs[name])) if shared else iter(theirs)
     if name := next(different, None):

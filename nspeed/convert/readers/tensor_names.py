@@ -19,7 +19,7 @@ _PEFT_LAYERS = re.compile(r"\.(?:base_layer|modules_to_save\.default)(?=\.)")
 _UNUSED = re.compile(
     # Transformer Engine's fp8 statistics, and buffers that the model computes from its config.
     r"(?:^|\.)(?:_extra_state\d*|position_ids|masked_bias|rotary_emb\.(?:(?:original_)?inv_freq|cos_cached|sin_cached))$"
-    # Heads that only read the last hidden state: for values, for multiple choice, and for speculative decoding.
+    # Heads that only read the last hidden state: for values, for multiple choice, and for speculative decoding (MTP).
     r"|^(?:model\.)?(?:v_head|value_head|multiple_choice_head|medusa_head|mtp|mtp_layers)\."
 )
 _CLASSIFIER = re.compile(r"(?:score|classifier)\.")
@@ -35,7 +35,7 @@ def plays_no_part(name: str) -> bool:
 
 
 def renamed(tensors: Mapping[str, CheckpointTensor], rename: Callable[[str], str]) -> dict[str, CheckpointTensor]:
-    """Two tensors that come to share a name must be equal."""
+    """The tensors under their new names. Two that get the same name must be equal."""
     old_names: dict[str, str] = {}
     for name, tensor in tensors.items():
         first = old_names.setdefault(rename(name), name)
@@ -65,7 +65,7 @@ def plain_tensors(stored: Mapping[str, CheckpointTensor], config: Config) -> dic
 def without_outer_prefix(
     tensors: Mapping[str, CheckpointTensor], known: Collection[str]
 ) -> dict[str, CheckpointTensor]:
-    """Drop what every name starts with if only that makes one `known`, as when a training module held the model."""
+    """Drop a prefix that all names share if none is `known` with it, as when a training module wrapped the model."""
     names, prefix = [name for name, tensor in tensors.items() if not tensor.spare], ""
     while not any(name.removeprefix(prefix) in known for name in names):
         starts = {name.removeprefix(prefix).partition(".")[:2] for name in names}

@@ -1,1 +1,5 @@
-"""Tokenizers, from a checkpoint into GGUF keys and from llama.cpp's keys back."""
+"""Converts tokenizers, in both directions.
+
+to_gguf.py turns a checkpoint's tokenizer into GGUF keys. It loads it with hf_tokenizer.py, or with remote_code/ if the
+publisher defines it only in Python. from_gguf.py rebuilds a tokenizer.json from llama.cpp's keys.
+"""

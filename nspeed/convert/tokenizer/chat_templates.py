@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 from typing import TypeAlias
 
-from nspeed.convert.readers.files import open_file, read_settings
+from nspeed.convert.readers.files import read_bytes, read_settings
 from nspeed.errors import CheckpointError
 from nspeed.formats.gguf import tokenizer_keys as keys
 from nspeed.formats.source import MetadataValue
@@ -32,10 +32,8 @@ def _in_files(folder: Path) -> Templates:
 
 
 def _read_text(path: Path) -> str:
-    with open_file(path) as file:
-        content = file.readall()
     try:
-        return content.decode("utf-8-sig").replace("\r\n", "\n")
+        return read_bytes(path).decode("utf-8-sig").replace("\r\n", "\n")
     except UnicodeDecodeError:
         raise CheckpointError(f"{path} is not UTF-8 text. Save it as UTF-8, or download it again.") from None
 

@@ -10,12 +10,12 @@ import logging
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from nspeed.convert.config import Config
 from nspeed.convert.readers.files import open_file, read_settings
-from nspeed.convert.tokenizer.remote_code.pieces import is_tiktoken
 from nspeed.errors import CheckpointError
 
 SENTENCEPIECE_FILES = ("tokenizer.model", "spiece.model", "sentencepiece.bpe.model", "sentencepiece.model", "spm.model")
@@ -24,24 +24,13 @@ OWN_VOCABULARIES = ("ice_text.model", "qwen.tiktoken")
 _PUBLISHED = ("tokenizer.json", "tokenizer.*.json")  # `fast_tokenizer_files` may name one for each transformers.
 _WHOLE_VOCABULARIES = (*SENTENCEPIECE_FILES, "tekken.json", "tiktoken.model")
 _LISTED_VOCABULARIES = (("vocab.json", "merges.txt"), ("vocab.txt",))
-# Globs, relative to a checkpoint's folder, for every file that has a say in its tokenizer, chats and generation.
-TOKENIZER_PATTERNS = (
-    "generation_config.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "chat_template.jinja",
-    "chat_template.json",
-    "additional_chat_templates/*.jinja",
-    "processor_config.json",
-    "preprocessor_config.json",
-    "video_preprocessor_config.json",
-    *_PUBLISHED,
-    *_WHOLE_VOCABULARIES,
-    *(name for names in _LISTED_VOCABULARIES for name in names),
-    *OWN_VOCABULARIES,
-    CHATGLM_CODE,
-)
+# Globs, relative to a checkpoint's folder.
+VOCABULARIES = (*_PUBLISHED, *_WHOLE_VOCABULARIES, *chain(*_LISTED_VOCABULARIES), *OWN_VOCABULARIES, CHATGLM_CODE)
+TOKENIZER_SETTINGS = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
+TEMPLATES = ("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja")
+PROCESSORS = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
+# Every file that affects the checkpoint's tokenizer, chats and generation.
+TOKENIZER_PATTERNS = ("generation_config.json", *TOKENIZER_SETTINGS, *TEMPLATES, *PROCESSORS, *VOCABULARIES)
 # The classes that took their BOS rule from tokenizer_config.json when most models were published.
 _CONFIGURED_BOS = ("LlamaTokenizer", "CodeLlamaTokenizer", "GemmaTokenizer", "CohereTokenizer")
 _COPY_WITH_JSON = "Use a copy of the model that has a tokenizer.json."
@@ -54,6 +43,12 @@ def _has_all(folder: Path, names: tuple[str, ...]) -> bool:
 def has_vocabulary(folder: Path) -> bool:
     single = (path for pattern in (*_PUBLISHED, *_WHOLE_VOCABULARIES) for path in folder.glob(pattern))
     return any(map(Path.is_file, single)) or any(_has_all(folder, names) for names in _LISTED_VOCABULARIES)
+
+
+def is_tiktoken(path: Path) -> bool:
+    """A SentencePiece model starts with the tag of its first piece, which is a line feed."""
+    with open_file(path) as file:
+        return file.read(1) != b"\n"
 
 
 def load_tokenizer(folder: Path, config: Config) -> Any:
@@ -123,7 +118,7 @@ def _choose_vocabulary(folder: Path, settings: dict[str, Any]) -> dict[str, str]
             )
         # A tiktoken file does not hold the pattern that splits text, and transformers would take Llama 3's.
         if "auto_map" in settings and path.suffix == ".model" and is_tiktoken(path):
-            raise _needs_own_code(folder)
+            raise _needs_remote_code(folder)
     return {"vocab_file": str(found[0])} if found else {}
 
 
@@ -154,7 +149,7 @@ def _load_published(folder: Path, settings: dict[str, Any], config: Config, opti
         tokenizer = PreTrainedTokenizerFast.from_pretrained(folder, **options)
         if by_class is not None:
             _take_default_roles(tokenizer, by_class.special_tokens_map)
-    _follow_configured_frame(tokenizer, str(settings.get("tokenizer_class")).removesuffix("Fast"), settings)
+    _follow_configured_bos_eos(tokenizer, str(settings.get("tokenizer_class")).removesuffix("Fast"), settings)
     return tokenizer
 
 
@@ -170,7 +165,7 @@ def _take_default_roles(tokenizer: Any, roles: dict[str, str]) -> None:
             tokenizer.add_special_tokens({role: text})
 
 
-def _follow_configured_frame(tokenizer: Any, class_name: str, settings: dict[str, Any]) -> None:
+def _follow_configured_bos_eos(tokenizer: Any, class_name: str, settings: dict[str, Any]) -> None:
     """The two cases in which tokenizer_config.json, not tokenizer.json, says which tokens go around a text."""
     if class_name == "GPTNeoXTokenizer" and settings.keys() & {"add_bos_token", "add_eos_token"}:
         # OLMo's tokenizer.json ends every text with EOS, as for training, and its config turns that off.
@@ -180,7 +175,7 @@ def _follow_configured_frame(tokenizer: Any, class_name: str, settings: dict[str
         tokenizer.add_bos_token = True  # DeepSeek's tokenizer.json has no rule at all.
 
 
-def _needs_own_code(folder: Path) -> CheckpointError:
+def _needs_remote_code(folder: Path) -> CheckpointError:
     way_on = _COPY_WITH_JSON
     if (folder / "tokenizer.json").is_file():
         way_on = "If that code adds nothing to tokenizer.json, remove auto_map from tokenizer_config.json."
@@ -200,7 +195,7 @@ def _explained(folder: Path, settings: dict[str, Any]) -> Iterator[None]:
             for path in folder.glob(pattern):
                 read_settings(path)  # This names the broken file, which transformers does not.
         if "auto_map" in settings:
-            raise _needs_own_code(folder) from None
+            raise _needs_remote_code(folder) from None
         reason = " ".join(str(error).split())[:300]
         raise CheckpointError(
             f"Cannot load the tokenizer in {folder}: {reason!r}. Download or copy its files again."

@@ -1,20 +1,26 @@
-"""The keys that the runtime's tokenizer reads, for a GGUF file that has only llama.cpp's vocabulary."""
+"""GGUF to tokenizer.json: rebuilds the tokenizer of a file that has only llama.cpp's vocabulary."""
 
+import base64
 import json
 import re
-from os import PathLike
+from collections.abc import Container, Sequence
+from operator import methodcaller
+from typing import Any, TypeAlias
 
 import numpy as np
 
-from nspeed.convert.hparams import Weights
-from nspeed.convert.tokenizer.ggml_vocabulary import OFFER_TOKENIZER, StoredVocabulary
-from nspeed.convert.tokenizer.override import check_same_tokens, read_tokenizer, with_file_bos
-from nspeed.convert.tokenizer.tokenizer_json import BUILDERS
-from nspeed.errors import ModelFileError, OptionError
+from nspeed.convert.tokenizer.ggml_vocabulary import OFFER_TOKENIZER, SPACE_MARK, StoredVocabulary, TokenType, damaged
+from nspeed.convert.tokenizer.pre_tokenizers import BY_NAME
+from nspeed.errors import ModelFileError
 from nspeed.formats.gguf import tokenizer_keys as keys
-from nspeed.formats.gguf.metadata import get_ints, get_str
-from nspeed.formats.source import Metadata, MetadataValue, ModelSource
+from nspeed.formats.gguf.metadata import get_bool, get_ints, get_str
+from nspeed.formats.source import Metadata, MetadataValue
+from nspeed.runtime.tokenizer.limits import check_limit
 
+Document: TypeAlias = dict[str, Any]
+
+_LOWEST_SCORE = -1e9
+_MAX_SQUARED_LENGTHS = 1 << 28  # Trying every split of a piece costs the square of its length.
 _TOOL_TEMPLATE = f"{keys.CHAT_TEMPLATE}.tool_use"
 _CHATML = (
     "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}"
@@ -33,51 +39,22 @@ def tokenizer_from_vocabulary(metadata: Metadata) -> dict[str, MetadataValue]:
         )
     vocabulary = StoredVocabulary(metadata)
     document = json.dumps(BUILDERS[model](vocabulary), ensure_ascii=False, separators=(",", ":"))
-    return {keys.TOKENIZER_JSON: document, **_marker_keys(vocabulary), **_reply_keys(vocabulary)}
+    return {keys.TOKENIZER_JSON: document, **special_token_keys(vocabulary), **chat_keys(vocabulary)}
 
 
-def tokenizer_from_source(
-    tokenizer: str | PathLike[str], model: ModelSource, token: str | None = None
-) -> dict[str, MetadataValue]:
-    """Take the tokenizer from a hub id, a checkpoint's folder or a tokenizer.json. Lay the result over the file's keys.
-
-    A fine-tuned model often shares its base's tokens, so the file keeps its own chat template and EOS ids.
-    """
-    if not isinstance(tokenizer, str | PathLike) or tokenizer == "":
-        raise OptionError(f"The tokenizer must be a hub id, a folder or a tokenizer.json, not {tokenizer!r:.60}.")
-    metadata = model.metadata
-    if keys.TOKENS not in metadata:
-        embedding = model.tensors[Weights(model.tensors)["token_embd"].weight]
-        return read_tokenizer(tokenizer, embedding.shape[0], token).keys
-    vocabulary = StoredVocabulary(metadata)
-    source = read_tokenizer(tokenizer, len(vocabulary.tokens), token)
-    check_same_tokens(source, vocabulary)
-    own = _marker_keys(vocabulary)
-    merged = own | source.keys
-    if keys.SPECIAL_TOKENS not in source.keys:  # A tokenizer.json alone, without the settings that go beside it.
-        merged[keys.TOKENIZER_JSON] = with_file_bos(source, vocabulary)
-    if keys.CHAT_TEMPLATE in metadata:
-        merged = {key: value for key, value in merged.items() if not key.startswith(keys.CHAT_TEMPLATE)}
-        merged[keys.SPECIAL_TOKENS] = own[keys.SPECIAL_TOKENS]
-    if keys.TOKENIZER_JSON not in metadata:
-        merged |= _reply_keys(vocabulary)
-    eos_ids = [token_id for part in (metadata, own, source.keys) for token_id in get_ints(part, keys.EOS_IDS, [])]
-    return merged | {keys.EOS_IDS: np.array(list(dict.fromkeys(eos_ids)), np.uint32)}
-
-
-def _marker_keys(vocabulary: StoredVocabulary) -> dict[str, MetadataValue]:
-    markers: dict[str, MetadataValue] = {
+def special_token_keys(vocabulary: StoredVocabulary) -> dict[str, MetadataValue]:
+    found: dict[str, MetadataValue] = {
         keys.SPECIAL_TOKENS: json.dumps(vocabulary.special_tokens(), ensure_ascii=False),
         keys.EOS_IDS: np.array(vocabulary.eos_ids, np.uint32),
     }
     for role, key in (("bos", keys.BOS_ID), ("pad", keys.PAD_ID)):
         if role in vocabulary.roles:
-            markers[key] = vocabulary.roles[role]
-    return markers
+            found[key] = vocabulary.roles[role]
+    return found
 
 
-def _reply_keys(vocabulary: StoredVocabulary) -> dict[str, MetadataValue]:
-    """What llama.cpp makes of another tool's file when it chats and generates."""
+def chat_keys(vocabulary: StoredVocabulary) -> dict[str, MetadataValue]:
+    """The chat template and generation settings that llama.cpp would use for another tool's file."""
     metadata = vocabulary.metadata
     found: dict[str, MetadataValue] = {}
     if template := _chat_template(metadata):
@@ -97,3 +74,200 @@ def _chat_template(metadata: Metadata) -> str:
         cause = f"The model file only names its chat format, {template}. Convert the checkpoint with ns-convert."
         return f"{{{{ raise_exception('{cause}') }}}}"
     return template
+
+
+def _byte_level_bpe(vocabulary: StoredVocabulary) -> Document:
+    metadata = vocabulary.metadata
+    name = get_str(metadata, keys.PRE_TOKENIZER, "")
+    if name in ("", "default"):
+        raise ModelFileError(f"The model file does not name its pre-tokenizer, which splits text. {OFFER_TOKENIZER}")
+    if name not in BY_NAME:
+        raise ModelFileError(f"The model file's pre-tokenizer {name!r:.60} is unknown to nspeed. {OFFER_TOKENIZER}")
+    pre_tokenizer = BY_NAME[name]
+    merges = vocabulary.texts(keys.MERGES, OFFER_TOKENIZER)
+    if not _all_join(merges, vocabulary.ids):
+        bad = next(merge for merge in merges if not _all_join([merge], vocabulary.ids))
+        raise damaged(f"the merge {bad!r:.60} does not join two of its tokens into a third", OFFER_TOKENIZER)
+    return {
+        "added_tokens": _added_tokens(vocabulary),
+        "normalizer": {"type": "NFC"} if get_bool(metadata, keys.NFC, pre_tokenizer.nfc) else None,
+        "pre_tokenizer": {"type": "Sequence", "pretokenizers": pre_tokenizer.steps},
+        "post_processor": post_processor(vocabulary),
+        "decoder": {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False},
+        "model": {
+            "type": "BPE",
+            "ignore_merges": pre_tokenizer.ignore_merges,
+            "vocab": vocabulary.ids,
+            "merges": merges,
+        },
+    }
+
+
+def _all_join(merges: list[str], ids: dict[str, int]) -> bool:
+    """The tokenizers library would panic on some bad merges. These passes run in C, as there are up to 500,000."""
+    return (
+        set(map(methodcaller("count", " "), merges)) == {1}
+        and all(map(ids.__contains__, " ".join(merges).split(" ")))
+        and all(map(ids.__contains__, map(methodcaller("replace", " ", ""), merges)))
+    )
+
+
+def _sentencepiece_bpe(vocabulary: StoredVocabulary) -> Document:
+    """As in SentencePiece, each stretch of text between special tokens gets the space in front, if there is one."""
+    prefix = get_bool(vocabulary.metadata, keys.ADD_SPACE_PREFIX, True)
+    normalizers = [*_squeeze_spaces(vocabulary), replace_step(" ", SPACE_MARK)]
+    if prefix:
+        normalizers.append({"type": "Prepend", "prepend": SPACE_MARK})
+    unknown = vocabulary.special_tokens().get("unk_token")
+    return {
+        "added_tokens": _added_tokens(vocabulary, _rstrip_tokens(vocabulary)),
+        "normalizer": {"type": "Sequence", "normalizers": normalizers},
+        "post_processor": post_processor(vocabulary),
+        "decoder": _sentencepiece_decoder(prefix),
+        "model": {
+            "type": "BPE",
+            "unk_token": unknown if unknown in vocabulary.ids else None,
+            "fuse_unk": True,
+            "byte_fallback": True,
+            "vocab": vocabulary.ids,
+            "merges": _merges_from_scores(vocabulary),
+        },
+    }
+
+
+def _merges_from_scores(vocabulary: StoredVocabulary) -> list[str]:
+    """SentencePiece joins whichever neighbours make the best-scored piece, so every split of a piece is a merge."""
+    scores = vocabulary.numbers(keys.SCORES, OFFER_TOKENIZER).astype(np.float64)
+    lengths = np.fromiter(map(len, vocabulary.tokens), np.int64)
+    squares = float(np.square(lengths, dtype=np.float64).sum())
+    check_limit(squares, _MAX_SQUARED_LENGTHS, "for the sum of its tokens' squared lengths")
+    # Of equal scores it takes the leftmost. They occur among runs of spaces, where that is the longest.
+    order = np.lexsort((-lengths, -scores))
+    order = order[np.isin(vocabulary.types[order], (TokenType.NORMAL, TokenType.USER_DEFINED))]
+    pieces = [piece for piece in map(vocabulary.tokens.__getitem__, order.tolist()) if " " not in piece]
+    known = set(pieces)
+    return [
+        f"{left} {right}"
+        for piece in pieces
+        for cut in range(len(piece) - 1, 0, -1)
+        if (left := piece[:cut]) in known and (right := piece[cut:]) in known
+    ]
+
+
+def _rstrip_tokens(vocabulary: StoredVocabulary) -> set[str]:
+    """Phi-3's role found swallow the line break after them, which GGUF has no key for."""
+    family, name = (get_str(vocabulary.metadata, f"general.{key}", "").lower() for key in ("architecture", "name"))
+    if family not in ("phi3", "phimoe") and "phi-3" not in name and "phi3" not in name:  # Some are recast as Llamas.
+        return set()
+    marked = {
+        vocabulary.tokens[token_id] for token_id in vocabulary.with_type(TokenType.CONTROL, TokenType.USER_DEFINED)
+    }
+    return marked - {"<unk>", "<s>", "<|endoftext|>"}
+
+
+def _unigram(vocabulary: StoredVocabulary) -> Document:
+    metadata = vocabulary.metadata
+    prefix = get_bool(metadata, keys.ADD_SPACE_PREFIX, False)
+    normalizers = _squeeze_spaces(vocabulary)
+    if (table := metadata.get(keys.CHARACTER_MAP)) is not None:
+        normalizers.insert(0, {"type": "Precompiled", "precompiled_charsmap": _character_map(table)})
+    scores = np.maximum(vocabulary.numbers(keys.SCORES, OFFER_TOKENIZER), _LOWEST_SCORE).tolist()
+    # This model's ids cannot have gaps, so a spare row before the last token is a piece with no text.
+    pieces = [("", 0.0)] * (max(vocabulary.ids.values(), default=0) + 1)
+    for text, token_id in vocabulary.ids.items():
+        pieces[token_id] = (text, scores[token_id])
+    unknown = vocabulary.ids.get(vocabulary.special_tokens().get("unk_token", ""))
+    scheme = "always" if prefix else "never"
+    return {
+        "added_tokens": _added_tokens(vocabulary),
+        "normalizer": {"type": "Sequence", "normalizers": normalizers},
+        "pre_tokenizer": {"type": "Metaspace", "replacement": SPACE_MARK, "prepend_scheme": scheme},
+        "post_processor": post_processor(vocabulary),
+        "decoder": _sentencepiece_decoder(prefix),
+        "model": {
+            "type": "Unigram",
+            "unk_id": unknown,
+            "vocab": pieces,
+            "byte_fallback": TokenType.BYTE in vocabulary.types,
+        },
+    }
+
+
+def _character_map(table: object) -> str:
+    """SentencePiece's normalisation rules: the size of a trie, the trie, and then the replacements."""
+    data = table.tobytes() if isinstance(table, np.ndarray) and table.itemsize == 1 else b""
+    trie_end = 4 + int.from_bytes(data[:4], "little")
+    replacements = data[trie_end:]
+    if (
+        trie_end == 4
+        or trie_end % 4
+        or not replacements
+        or replacements.decode(errors="ignore").encode() != replacements
+    ):
+        raise damaged(f"{keys.CHARACTER_MAP} is not a table of SentencePiece's", OFFER_TOKENIZER)
+    return base64.b64encode(data).decode()
+
+
+def replace_step(old: str, new: str, kind: str = "String") -> Document:
+    return {"type": "Replace", "pattern": {kind: old}, "content": new}
+
+
+def _squeeze_spaces(vocabulary: StoredVocabulary) -> list[Document]:
+    if not get_bool(vocabulary.metadata, keys.REMOVE_EXTRA_SPACES, False):
+        return []
+    return [replace_step(" {2,}", " ", "Regex"), replace_step(r"\A | \z", "", "Regex")]
+
+
+def _sentencepiece_decoder(prefix: bool) -> Document:
+    decoders = [replace_step(SPACE_MARK, " "), {"type": "ByteFallback"}, {"type": "Fuse"}]
+    if prefix:
+        decoders.append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
+    return {"type": "Sequence", "decoders": decoders}
+
+
+def _added_tokens(vocabulary: StoredVocabulary, rstrip: Container[str] = ()) -> list[Document]:
+    """The tokens that are looked for in the raw text, before anything else."""
+    return [
+        {
+            "id": token_id,
+            "content": vocabulary.tokens[token_id],
+            "special": bool(vocabulary.types[token_id] != TokenType.USER_DEFINED),
+            "normalized": False,
+            "single_word": vocabulary.tokens[token_id] in ("sop", "eop"),  # ChatGLM's, and not those in "people".
+            "lstrip": False,
+            "rstrip": vocabulary.tokens[token_id] in rstrip,
+        }
+        for token_id in vocabulary.with_type(TokenType.UNKNOWN, TokenType.CONTROL, TokenType.USER_DEFINED)
+    ]
+
+
+def post_processor(vocabulary: StoredVocabulary) -> Document:
+    """Puts BOS and EOS around a text as the file asks."""
+
+    def side(role: str, is_added: bool) -> list[tuple[str, int, str]]:
+        if not is_added:
+            return []
+        if role not in vocabulary.roles:
+            raise damaged(f"every text is to get the {role.upper()} token, and it names none", OFFER_TOKENIZER)
+        return [(role, vocabulary.roles[role], vocabulary.tokens[vocabulary.roles[role]])]
+
+    adds_eos = get_bool(vocabulary.metadata, keys.ADD_EOS, get_str(vocabulary.metadata, keys.MODEL, "") == "t5")
+    return template_processor(side("bos", vocabulary.adds_bos()), side("eos", adds_eos))
+
+
+def template_processor(before: Sequence[tuple[str, int, str]], after: Sequence[tuple[str, int, str]]) -> Document:
+    """A post-processor that puts special tokens around each text. Each is given as a name, its id and its text."""
+    prefix, suffix = ([{"SpecialToken": {"id": name, "type_id": 0}} for name, _, _ in side] for side in (before, after))
+    single = [*prefix, {"Sequence": {"id": "A", "type_id": 0}}, *suffix]
+    pair = [*single, {"Sequence": {"id": "B", "type_id": 0}}]
+    special = {name: {"id": name, "ids": [token_id], "tokens": [text]} for name, token_id, text in (*before, *after)}
+    return {"type": "TemplateProcessing", "single": single, "pair": pair, "special_tokens": special}
+
+
+BUILDERS = {"gpt2": _byte_level_bpe, "llama": _sentencepiece_bpe, "t5": _unigram}  # By tokenizer.ggml.model.
+
+
+def tokenizer_from_source(*given: Any) -> dict[str, MetadataValue]:  # Until api/load.py has moved.
+    from nspeed.convert import tokenizer_override
+
+    return tokenizer_override.tokenizer_from_source(*given)

@@ -1,4 +1,4 @@
-"""Reads and checks the tokenizer.ggml.* keys: the tokens, their kinds, and those that start and end a text."""
+"""Reads and checks the tokenizer.ggml.* keys: the tokens, their types, and those that start and end a text."""
 
 import logging
 from collections import Counter
@@ -84,7 +84,7 @@ class TokenType(IntEnum):
 
 
 def spare_text(token_id: int) -> str:
-    """What stands in for a row of the embedding that has no token."""
+    """The placeholder token for a spare row: a row of the embedding that has no token."""
     return f"[PAD{token_id}]"
 
 
@@ -93,19 +93,19 @@ def damaged(cause: str, way_out: str = _FETCH_AGAIN) -> ModelFileError:
 
 
 class StoredVocabulary:
-    """`tokens` and `kinds` have an entry for every id, and `ids` leaves out the spare rows."""
+    """`tokens` and `types` have an entry for every id, and `ids` leaves out the spare rows."""
 
     def __init__(self, metadata: Metadata) -> None:
         self.metadata = metadata
         self.tokens = self.texts(keys.TOKENS)
-        self.kinds = self._kinds()
+        self.types = self._types()
         self.ids = self._ids()
         self.roles = self._roles()
         self.eos_ids = self._eos_ids()
         for token_id in (*self.eos_ids, *map(self.roles.get, ("bos", *_INFILL_ROLES))):
             # Old converters wrote these as text. A byte or a spare row stays what it is.
-            if token_id is not None and self.kinds[token_id] in (TokenType.NORMAL, TokenType.USER_DEFINED):
-                self.kinds[token_id] = TokenType.CONTROL
+            if token_id is not None and self.types[token_id] in (TokenType.NORMAL, TokenType.USER_DEFINED):
+                self.types[token_id] = TokenType.CONTROL
 
     def texts(self, key: str, way_out: str = _FETCH_AGAIN) -> list[str]:
         values = self.metadata.get(key)
@@ -126,8 +126,8 @@ class StoredVocabulary:
             raise damaged(f"{key} has {values.size:,} entries for {len(self.tokens):,} tokens", way_out)
         return values
 
-    def with_kind(self, *kinds: TokenType) -> list[int]:
-        return list(np.flatnonzero(np.isin(self.kinds, kinds)).tolist())
+    def with_type(self, *types: TokenType) -> list[int]:
+        return list(np.flatnonzero(np.isin(self.types, types)).tolist())
 
     def special_tokens(self) -> dict[str, str]:
         """The strings that a chat template may ask for, such as bos_token."""
@@ -136,32 +136,32 @@ class StoredVocabulary:
     def adds_bos(self) -> bool:
         """Whether every text starts with BOS. Where the file does not say, that goes by the kind of tokenizer."""
         model = get_str(self.metadata, keys.MODEL, "")
-        splitting = BY_NAME.get(get_str(self.metadata, keys.PRE_TOKENIZER, "")) if model == "gpt2" else None
-        return get_bool(self.metadata, keys.ADD_BOS, splitting.add_bos if splitting else model == "llama")
+        pre_tokenizer = BY_NAME.get(get_str(self.metadata, keys.PRE_TOKENIZER, "")) if model == "gpt2" else None
+        return get_bool(self.metadata, keys.ADD_BOS, pre_tokenizer.add_bos if pre_tokenizer else model == "llama")
 
-    def _kinds(self) -> NDArray[np.int32]:
+    def _types(self) -> NDArray[np.int32]:
         if keys.TOKEN_KINDS not in self.metadata:
             return np.full(len(self.tokens), TokenType.NORMAL, np.int32)
         stored = self.numbers(keys.TOKEN_KINDS)
         if (odd := np.flatnonzero(~np.isin(stored, [0, *TokenType]))).size:
             raise damaged(f"token {odd[0]} has the unknown type {stored[odd[0]]}")
-        kinds = np.maximum(stored, TokenType.NORMAL).astype(np.int32)  # 0 is "undefined".
-        for token_id in np.flatnonzero(kinds != TokenType.NORMAL).tolist():
-            if self.tokens[token_id] == spare_text(token_id):  # Old converters gave these any kind.
-                kinds[token_id] = TokenType.UNUSED
-        return np.asarray(kinds, np.int32)
+        types = np.maximum(stored, TokenType.NORMAL).astype(np.int32)  # 0 is "undefined".
+        for token_id in np.flatnonzero(types != TokenType.NORMAL).tolist():
+            if self.tokens[token_id] == spare_text(token_id):  # Old converters gave these any type.
+                types[token_id] = TokenType.UNUSED
+        return np.asarray(types, np.int32)
 
     def _ids(self) -> dict[str, int]:
         ids = dict(zip(self.tokens, range(len(self.tokens)), strict=True))
         if "" in ids:
-            self.kinds[[not text for text in self.tokens]] = TokenType.UNUSED
-        spare = self.with_kind(TokenType.UNUSED)
+            self.types[[not text for text in self.tokens]] = TokenType.UNUSED
+        spare = self.with_type(TokenType.UNUSED)
         if len(ids) == len(self.tokens):
             for token_id in spare:
                 del ids[self.tokens[token_id]]
             return ids
         # Only spare rows may share their text.
-        used = np.flatnonzero(self.kinds != TokenType.UNUSED).tolist()
+        used = np.flatnonzero(self.types != TokenType.UNUSED).tolist()
         for text, count in Counter(self.tokens[token_id] for token_id in used).most_common(1):
             if count > 1:
                 raise damaged(f"the token {text!r:.60} is in it {count} times")
@@ -172,7 +172,7 @@ class StoredVocabulary:
         roles = {role: one for role, one in _DEFAULT_IDS.get(model, {}).items() if one < len(self.tokens)}
         # In most such vocabularies that id is a comma, which neither starts nor ends a text.
         is_marker = len(self.tokens) > _FALCON_EOS and (
-            self.kinds[_FALCON_EOS] == TokenType.CONTROL or self.tokens[_FALCON_EOS] in ENDINGS
+            self.types[_FALCON_EOS] == TokenType.CONTROL or self.tokens[_FALCON_EOS] in ENDINGS
         )
         if model == "gpt2" and is_marker:
             roles = {"bos": _FALCON_EOS, "eos": _FALCON_EOS}
@@ -200,10 +200,10 @@ class StoredVocabulary:
 
     def _eos_ids(self) -> list[int]:
         named = {text: self.ids[text] for text in (*ENDINGS, _CONTROL_ENDING) if text in self.ids}
-        # In OpenAI's Harmony format and in Solar's, <|end|> only parts the messages of one turn.
+        # In OpenAI's Harmony format and in Solar's, <|end|> only separates the messages of one turn.
         if "<|return|>" in named or "<|flush|>" in named:
             named.pop("<|end|>", None)
         found = [self.roles[role] for role in _ENDING_ROLES if role in self.roles]
-        found += [index for text, index in named.items() if text in ENDINGS or self.kinds[index] == TokenType.CONTROL]
+        found += [index for text, index in named.items() if text in ENDINGS or self.types[index] == TokenType.CONTROL]
         found += [self.roles[role] for role in _INFILL_ENDINGS if role in self.roles]
         return list(dict.fromkeys(found))

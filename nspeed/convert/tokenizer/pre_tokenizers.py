@@ -1,4 +1,4 @@
-"""llama.cpp's names for the ways that a byte-level BPE tokenizer splits text, as steps of tokenizer.json."""
+"""llama.cpp's names for the pre-tokenizers of byte-level BPE (tokenizer.ggml.pre), as steps of tokenizer.json."""
 
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -7,8 +7,8 @@ Step: TypeAlias = dict[str, Any]
 
 
 @dataclass(frozen=True)
-class Splitting:
-    """What a GGUF file leaves unsaid when it gives only a name. It follows the family's published tokenizer."""
+class PreTokenizer:
+    """What a name in a GGUF file stands for, taken from the family's published tokenizer."""
 
     names: tuple[str, ...]  # We write the first.
     steps: tuple[Step, ...]
@@ -70,29 +70,29 @@ _DEEPSEEK_V3 = (
     r"|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*|" + _SPACES,
 )
 
-SPLITTINGS = (
-    Splitting(("gpt-2", "phi-2"), (_WORDS,)),
-    Splitting(("olmo", "mpt"), (_WORDS,), nfc=True),
-    Splitting(("smollm", "starcoder", "refact"), (_EACH_DIGIT, _WORDS)),
-    Splitting(("command-r",), (_EACH_DIGIT, _WORDS), nfc=True),
-    Splitting(("llama-bpe", "llama3", "llama-v3"), _by_letters(_THREE_DIGITS), ignore_merges=True, add_bos=True),
-    Splitting(("glm4", "chatglm-bpe"), _by_letters(_THREE_DIGITS), ignore_merges=True),
-    Splitting(("dbrx", "smaug-bpe"), _by_letters(_THREE_DIGITS)),
-    Splitting(("qwen2", "deepseek-r1-qwen"), _by_letters(r"\p{N}"), nfc=True),
-    Splitting(("stablelm2",), _by_letters(r"\p{N}")),
-    Splitting(("qwen35",), _by_letters(r"\p{N}", marks=r"\p{M}"), nfc=True),
-    Splitting(("tekken", "pixtral"), _by_case(r"\p{N}"), ignore_merges=True, add_bos=True),
-    Splitting(("gpt-4o",), _by_case(_THREE_DIGITS, ending=f"{_CONTRACTION}?")),
-    Splitting(("falcon",), (_PUNCTUATION, _WORDS, _NUMBERS, _split("[0-9][0-9][0-9]"))),
-    Splitting(("bloom",), (_split(r" ?[^(\s|.,!?…。，、।۔،)]+"), _BYTES)),  # noqa: RUF001
-    Splitting(("deepseek-llm",), (*map(_split, _DEEPSEEK_LLM), _EACH_DIGIT, _BYTES)),
-    Splitting(("deepseek-coder",), (*map(_split, _DEEPSEEK_CODER), _EACH_DIGIT, _BYTES)),
-    Splitting(("deepseek-v3",), (*map(_split, _DEEPSEEK_V3), _BYTES)),
+_PRE_TOKENIZERS = (
+    PreTokenizer(("gpt-2", "phi-2"), (_WORDS,)),
+    PreTokenizer(("olmo", "mpt"), (_WORDS,), nfc=True),
+    PreTokenizer(("smollm", "starcoder", "refact"), (_EACH_DIGIT, _WORDS)),
+    PreTokenizer(("command-r",), (_EACH_DIGIT, _WORDS), nfc=True),
+    PreTokenizer(("llama-bpe", "llama3", "llama-v3"), _by_letters(_THREE_DIGITS), ignore_merges=True, add_bos=True),
+    PreTokenizer(("glm4", "chatglm-bpe"), _by_letters(_THREE_DIGITS), ignore_merges=True),
+    PreTokenizer(("dbrx", "smaug-bpe"), _by_letters(_THREE_DIGITS)),
+    PreTokenizer(("qwen2", "deepseek-r1-qwen"), _by_letters(r"\p{N}"), nfc=True),
+    PreTokenizer(("stablelm2",), _by_letters(r"\p{N}")),
+    PreTokenizer(("qwen35",), _by_letters(r"\p{N}", marks=r"\p{M}"), nfc=True),
+    PreTokenizer(("tekken", "pixtral"), _by_case(r"\p{N}"), ignore_merges=True, add_bos=True),
+    PreTokenizer(("gpt-4o",), _by_case(_THREE_DIGITS, ending=f"{_CONTRACTION}?")),
+    PreTokenizer(("falcon",), (_PUNCTUATION, _WORDS, _NUMBERS, _split("[0-9][0-9][0-9]"))),
+    PreTokenizer(("bloom",), (_split(r" ?[^(\s|.,!?…。，、।۔،)]+"), _BYTES)),  # noqa: RUF001
+    PreTokenizer(("deepseek-llm",), (*map(_split, _DEEPSEEK_LLM), _EACH_DIGIT, _BYTES)),
+    PreTokenizer(("deepseek-coder",), (*map(_split, _DEEPSEEK_CODER), _EACH_DIGIT, _BYTES)),
+    PreTokenizer(("deepseek-v3",), (*map(_split, _DEEPSEEK_V3), _BYTES)),
 )
-BY_NAME = {name: splitting for splitting in SPLITTINGS for name in splitting.names}
+BY_NAME = {name: entry for entry in _PRE_TOKENIZERS for name in entry.names}
 
 
-def recognise(document: dict[str, Any]) -> Splitting | None:
+def recognise(document: dict[str, Any]) -> PreTokenizer | None:
     """The entry that splits text as this tokenizer.json does, and of those the one that is otherwise most like it."""
     normalizers = [step.get("type") for step in steps(document.get("normalizer"), "normalizers")]
     if normalizers not in ([], ["NFC"]):
@@ -100,8 +100,8 @@ def recognise(document: dict[str, Any]) -> Splitting | None:
     splits = [_canonical(step) for step in steps(document.get("pre_tokenizer"), "pretokenizers")]
     ignore_merges = bool(document["model"].get("ignore_merges"))
     return max(
-        (splitting for splitting in SPLITTINGS if list(splitting.steps) == splits),
-        key=lambda splitting: (splitting.ignore_merges == ignore_merges, splitting.nfc == bool(normalizers)),
+        (entry for entry in _PRE_TOKENIZERS if list(entry.steps) == splits),
+        key=lambda entry: (entry.ignore_merges == ignore_merges, entry.nfc == bool(normalizers)),
         default=None,
     )
 

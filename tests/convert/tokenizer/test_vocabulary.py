@@ -8,7 +8,8 @@ import transformers
 
 import nspeed
 from nspeed.convert.tokenizer.export import tokenizer_metadata
-from nspeed.convert.tokenizer.ggml_import import tokenizer_from_source, tokenizer_from_vocabulary
+from nspeed.convert.tokenizer.ggml_import import tokenizer_from_vocabulary
+from nspeed.convert.tokenizer_override import tokenizer_from_source
 from nspeed.formats.gguf import tokenizer_keys as keys
 from nspeed.formats.gguf.reader import GgufFile
 from nspeed.formats.source import ModelSource, Tensor

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from nspeed.convert.readers.files import open_file
+from nspeed.convert.readers.files import read_bytes
 from nspeed.convert.tokenizer.ggml_vocabulary import TokenType
 from nspeed.errors import CheckpointError
 from nspeed.formats.gguf import tokenizer_keys as keys
@@ -26,21 +26,21 @@ class Pieces:
 
     path: Path
     tokens: list[str]
-    kinds: list[TokenType]
+    types: list[TokenType]
     settings: dict[str, MetadataValue]
     scores: list[float] = field(default_factory=list)
 
-    def mark(self, *texts: str) -> None:
+    def add_special(self, *texts: str) -> None:
         """Make these tokens special. Each that is new takes the next id."""
         ids = {text: token_id for token_id, text in enumerate(self.tokens)}
         for text in texts:
             self.put(ids.get(text, len(self.tokens)), text, TokenType.CONTROL)
 
-    def put(self, token_id: int, text: str, kind: TokenType) -> None:
+    def put(self, token_id: int, text: str, token_type: TokenType) -> None:
         gap = token_id + 1 - len(self.tokens)
         self.tokens += [""] * gap
-        self.kinds += [TokenType.UNUSED] * gap
-        self.tokens[token_id], self.kinds[token_id] = text, kind
+        self.types += [TokenType.UNUSED] * gap
+        self.tokens[token_id], self.types[token_id] = text, token_type
 
     def id_of(self, text: str) -> int:
         if text not in self.tokens:
@@ -48,22 +48,11 @@ class Pieces:
         return self.tokens.index(text)
 
 
-def _content(path: Path) -> bytes:
-    with open_file(path) as file:
-        return file.readall()
-
-
-def is_tiktoken(path: Path) -> bool:
-    """A SentencePiece model starts with the tag of its first piece, which is a line feed."""
-    with open_file(path) as file:
-        return file.read(1) != b"\n"
-
-
 def read_sentencepiece(path: Path, image_tokens: int = 0) -> Pieces:
     """`image_tokens` ids come before those of the file."""
     from sentencepiece import SentencePieceProcessor, sentencepiece_model_pb2
 
-    content = _content(path)
+    content = read_bytes(path)
     model: Any = sentencepiece_model_pb2.ModelProto()  # type: ignore[attr-defined]
     try:
         SentencePieceProcessor(model_proto=content)
@@ -87,15 +76,15 @@ def read_sentencepiece(path: Path, image_tokens: int = 0) -> Pieces:
         keys.SENTENCEPIECE: np.frombuffer(model.SerializeToString(), np.uint8),
     }
     # SentencePiece finds its user-defined pieces inside a stretch of text, so they must not part it as ours do.
-    kinds = [
+    types = [
         TokenType.NORMAL if piece.type == TokenType.USER_DEFINED else TokenType(piece.type) for piece in model.pieces
     ]
-    return Pieces(path, [piece.piece for piece in model.pieces], kinds, settings, [p.score for p in model.pieces])
+    return Pieces(path, [piece.piece for piece in model.pieces], types, settings, [p.score for p in model.pieces])
 
 
 def read_tiktoken(path: Path, pre_tokenizer: str) -> Pieces:
     try:
-        lines = (line.split() for line in _content(path).removeprefix(b"\xef\xbb\xbf").splitlines() if line.strip())
+        lines = (line.split() for line in read_bytes(path).removeprefix(b"\xef\xbb\xbf").splitlines() if line.strip())
         ranks = {_visible(base64.b64decode(token, validate=True)): int(rank) for token, rank in lines}
     except ValueError:
         raise CheckpointError(f"{path} is not a tiktoken vocabulary. Download it again.") from None

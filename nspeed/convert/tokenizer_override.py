@@ -2,21 +2,21 @@
 
 import json
 import os
-from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
 
 import numpy as np
-import tokenizers
+from tokenizers import Tokenizer
 
 from nspeed.convert import hub
+from nspeed.convert.hparams import Weights
 from nspeed.convert.tokenizer.export import tokenizer_metadata
+from nspeed.convert.tokenizer.ggml_import import chat_keys, post_processor, special_token_keys
 from nspeed.convert.tokenizer.ggml_vocabulary import OFFER_TOKENIZER, SPACE_MARK, StoredVocabulary, TokenType
-from nspeed.convert.tokenizer.tokenizer_json import post_processor
-from nspeed.errors import CheckpointError
+from nspeed.errors import CheckpointError, OptionError
 from nspeed.formats.gguf import tokenizer_keys as keys
-from nspeed.formats.gguf.metadata import get_str
-from nspeed.formats.source import MetadataValue
+from nspeed.formats.gguf.metadata import get_ints, get_str
+from nspeed.formats.source import MetadataValue, ModelSource
 from nspeed.utils.validation import failing_as
 
 _RUNTIME_KEYS = (
@@ -33,14 +33,40 @@ _RUNTIME_KEYS = (
 )
 
 
-@dataclass(frozen=True)
-class SourceTokenizer:
-    name: str
-    backend: tokenizers.Tokenizer
-    keys: dict[str, MetadataValue]
+def tokenizer_from_source(
+    tokenizer: str | PathLike[str], model: ModelSource, token: str | None = None
+) -> dict[str, MetadataValue]:
+    """Take the tokenizer from a hub id, a checkpoint's folder or a tokenizer.json. Lay the result over the file's keys.
+
+    A fine-tuned model often shares its base's tokens, so the file keeps its own chat template and EOS ids.
+    """
+    if not isinstance(tokenizer, str | PathLike) or tokenizer == "":
+        raise OptionError(f"The tokenizer must be a hub id, a folder or a tokenizer.json, not {tokenizer!r:.60}.")
+    metadata = model.metadata
+    if keys.TOKENS not in metadata:
+        embedding = model.tensors[Weights(model.tensors)["token_embd"].weight]
+        return _read_tokenizer(tokenizer, embedding.shape[0], token)[0]
+    vocabulary = StoredVocabulary(metadata)
+    given, backend = _read_tokenizer(tokenizer, len(vocabulary.tokens), token)
+    _check_same_tokens(os.fspath(tokenizer), backend, vocabulary)
+    own = special_token_keys(vocabulary)
+    merged = own | given
+    # A tokenizer.json that comes alone may have left its BOS rule to tokenizer_config.json, so the file's rule counts.
+    if keys.SPECIAL_TOKENS not in given and not backend.num_special_tokens_to_add(False) and vocabulary.adds_bos():
+        document = json.loads(get_str(given, keys.TOKENIZER_JSON)) | {"post_processor": post_processor(vocabulary)}
+        merged[keys.TOKENIZER_JSON] = json.dumps(document, ensure_ascii=False)
+    if keys.CHAT_TEMPLATE in metadata:
+        merged = {key: value for key, value in merged.items() if not key.startswith(keys.CHAT_TEMPLATE)}
+        merged[keys.SPECIAL_TOKENS] = own[keys.SPECIAL_TOKENS]
+    if keys.TOKENIZER_JSON not in metadata:
+        merged |= chat_keys(vocabulary)
+    eos_ids = [token_id for part in (metadata, own, given) for token_id in get_ints(part, keys.EOS_IDS, [])]
+    return merged | {keys.EOS_IDS: np.array(list(dict.fromkeys(eos_ids)), np.uint32)}
 
 
-def read_tokenizer(source: str | PathLike[str], rows: int, token: str | None) -> SourceTokenizer:
+def _read_tokenizer(
+    source: str | PathLike[str], rows: int, token: str | None
+) -> tuple[dict[str, MetadataValue], Tokenizer]:
     """The tokenizer in a file, a folder or a hub model, for an embedding with this many rows."""
     found: dict[str, MetadataValue]
     if os.path.isfile(source):  # noqa: PTH113 (Path's check raises for an over-long name.)
@@ -49,10 +75,8 @@ def read_tokenizer(source: str | PathLike[str], rows: int, token: str | None) ->
         metadata = tokenizer_metadata(_folder(source, token), rows)
         found = {key: metadata[key] for key in _RUNTIME_KEYS if key in metadata}
     found.setdefault(keys.SENTENCEPIECE, np.empty(0, np.uint8))  # Or the file's own would still do the encoding.
-    name = os.fspath(source)
-    with failing_as(CheckpointError, f"{name} is not a tokenizer.json", OFFER_TOKENIZER):
-        backend = tokenizers.Tokenizer.from_str(get_str(found, keys.TOKENIZER_JSON))
-    return SourceTokenizer(name, backend, found)
+    with failing_as(CheckpointError, f"{source} is not a tokenizer.json", OFFER_TOKENIZER):
+        return found, Tokenizer.from_str(get_str(found, keys.TOKENIZER_JSON))
 
 
 def _read_json_text(path: Path) -> str:
@@ -77,30 +101,22 @@ def _folder(source: str | PathLike[str], token: str | None) -> Path:
     return folder
 
 
-def check_same_tokens(source: SourceTokenizer, vocabulary: StoredVocabulary) -> None:
+def _check_same_tokens(name: str, backend: Tokenizer, vocabulary: StoredVocabulary) -> None:
     """Every token of the file must be the source's. Only added tokens may fill its spare rows or lie beyond them."""
-    theirs = {token_id: text for text, token_id in source.backend.get_vocab().items()}
+    theirs = {token_id: text for text, token_id in backend.get_vocab().items()}
     ours = {token_id: text for text, token_id in vocabulary.ids.items()}
-    added = source.backend.get_added_tokens_decoder()
+    added = backend.get_added_tokens_decoder()
 
     def agree(token_id: int) -> bool:
         if token_id not in ours:
             return token_id in added or vocabulary.tokens[token_id : token_id + 1] == [theirs[token_id]]
-        if vocabulary.kinds[token_id] == TokenType.USER_DEFINED:  # GGUF spells these with plain spaces.
+        if vocabulary.types[token_id] == TokenType.USER_DEFINED:  # GGUF spells these with plain spaces.
             return ours[token_id].replace(SPACE_MARK, " ") == theirs.get(token_id, "").replace(SPACE_MARK, " ")
         return False
 
     if different := sorted({token_id for token_id, _ in ours.items() ^ theirs.items() if not agree(token_id)}):
         there, here = (f"{side[different[0]]!r:.60}" if different[0] in side else "no token" for side in (theirs, ours))
         raise CheckpointError(
-            f"The tokenizer {source.name} does not match the model file at {len(different):,} of its ids: "
+            f"The tokenizer {name} does not match the model file at {len(different):,} of its ids: "
             f"id {different[0]} is {there} there and {here} in the file. {OFFER_TOKENIZER}"
         )
-
-
-def with_file_bos(source: SourceTokenizer, vocabulary: StoredVocabulary) -> str:
-    """The tokenizer.json, made to add BOS if the file asks for it. Some leave that to tokenizer_config.json."""
-    text = get_str(source.keys, keys.TOKENIZER_JSON)
-    if source.backend.num_special_tokens_to_add(False) or not vocabulary.adds_bos():
-        return text
-    return json.dumps(json.loads(text) | {"post_processor": post_processor(vocabulary)}, ensure_ascii=False)

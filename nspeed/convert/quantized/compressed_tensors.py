@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 
 from nspeed.convert.config import Config
 from nspeed.convert.quantized.packed import (
-    WHOLE_NUMBERS,
-    WORDS,
+    INT32,
+    INTEGERS,
     QuantizedLayer,
     RowReader,
     Tensors,
@@ -20,7 +20,6 @@ from nspeed.convert.quantized.packed import (
     integer_format,
     layers_with,
     one_of,
-    packed,
     padded_words,
     refuse_any,
     unpack_dense,
@@ -102,16 +101,16 @@ def _zero_points(
 ) -> Bytes | None:
     """None if they are all 0, which the codes' bias stands for."""
     values, bits = stored.whole(), scheme.bits
-    if scheme.is_float or stored.dtype not in (*WORDS, "I8"):
+    if scheme.is_float or stored.dtype not in (*INT32, "I8"):
         if values.any():
             layer.refuse("it has zero points that are floats")
         return None
     if stored.dtype == "I8" and values.size == blocks[0] * blocks[1]:
         points = _unsigned(layer, values.reshape(blocks), bits)
-    elif stored.dtype in WORDS and values.shape[1:] == blocks[1:] and _fills(len(values), blocks[0], bits):
+    elif stored.dtype in INT32 and values.shape[1:] == blocks[1:] and _fills(len(values), blocks[0], bits):
         points = _unpack(values.T, bits, blocks[0]).T
     else:
-        layer.misfit(weight_zero_point=stored)
+        layer.refuse_shapes(weight_zero_point=stored)
     return None if (points == 1 << (bits - 1)).all() else points
 
 
@@ -119,7 +118,7 @@ def _take_weight(layer: QuantizedLayer) -> tuple[CheckpointTensor, int, int]:
     if not layer.has("weight_packed"):
         weight = layer.take("weight", ("I8", FP8), 2)
         return weight, weight.shape[0], weight.shape[1]
-    weight, shape = layer.take("weight_packed", WORDS, 2), layer.take("weight_shape", WHOLE_NUMBERS, 1).whole().tolist()
+    weight, shape = layer.take("weight_packed", INT32, 2), layer.take("weight_shape", INTEGERS, 1).whole().tolist()
     if len(shape) != 2 or shape[0] != weight.shape[0]:
         layer.refuse(f"its weight_shape does not fit a weight_packed of {list(weight.shape)}")
     return weight, shape[0], shape[1]
@@ -133,20 +132,20 @@ def _read_layer(layer: QuantizedLayer, schemes: list[_Scheme]) -> None:
         for one in schemes
         if one.is_float == (weight.dtype == FP8)
         and (ceil_div(outputs, one.height), ceil_div(inputs, one.width)) == blocks
-        and (weight.dtype not in WORDS or _fills(weight.shape[1], inputs, one.bits))
+        and (weight.dtype not in INT32 or _fills(weight.shape[1], inputs, one.bits))
     ]
     if not fitting:
-        layer.misfit(weight=weight, weight_scale=scales)
-    if weight.dtype in WORDS and len({one.bits for one in fitting}) > 1:
+        layer.refuse_shapes(weight=weight, weight_scale=scales)
+    if weight.dtype in INT32 and len({one.bits for one in fitting}) > 1:
         layer.refuse("its shapes fit config groups of several widths")
     scheme = max(fitting, key=lambda one: one.bits)  # A byte's value does not depend on the width.
     zeros = (
-        layer.take("weight_zero_point", (*WORDS, "I8", FP8, *FLOAT_TYPES)) if layer.has("weight_zero_point") else None
+        layer.take("weight_zero_point", (*INT32, "I8", FP8, *FLOAT_TYPES)) if layer.has("weight_zero_point") else None
     )
     symmetric = zeros is None or _zero_points(layer, zeros, scheme, blocks) is None
 
     def codes(stored: NDArray[Any]) -> Bytes:
-        if weight.dtype in WORDS:
+        if weight.dtype in INT32:
             return _unpack(stored, scheme.bits, inputs)
         if weight.dtype == FP8 and ((stored & 0x7F) == 0x7F).any():
             layer.refuse("it holds NaN")
@@ -165,7 +164,7 @@ def _read_layer(layer: QuantizedLayer, schemes: list[_Scheme]) -> None:
     form = integer_format(scheme.bits, scheme.width, inputs, scales, symmetric=symmetric)
     if scheme.is_float:
         form = replace(form, name="fp8", map="e4m3", bias=0, compute="f32")
-    g_idx = layer.take("weight_g_idx", WHOLE_NUMBERS, 1).whole() if layer.has("weight_g_idx") else None
+    g_idx = layer.take("weight_g_idx", INTEGERS, 1).whole() if layer.has("weight_g_idx") else None
     # Until calibration fills it in, g_idx holds -1.
     order = None if g_idx is None or (g_idx == -1).all() else layer.order(g_idx, scheme.width, inputs)
-    layer.put(packed((outputs, inputs), form, layer.loader.reader(load), order))
+    layer.put((outputs, inputs), form, load, order)

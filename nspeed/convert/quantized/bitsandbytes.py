@@ -7,7 +7,7 @@ from collections.abc import Callable
 import numpy as np
 
 from nspeed.convert.config import Config
-from nspeed.convert.quantized.packed import QuantizedLayer, RowReader, Tensors, layers_with, packed, refuse_any
+from nspeed.convert.quantized.packed import QuantizedLayer, RowReader, Tensors, layers_with, refuse_any
 from nspeed.convert.tensors import FLOAT_TYPES, Indices
 from nspeed.formats.source import Floats
 from nspeed.formats.weights.codes import Codes
@@ -43,13 +43,13 @@ def _take_scales(layer: QuantizedLayer, state: Config, count: int) -> Callable[[
     nested = layer.has("weight.nested_absmax")
     absmax = layer.take("weight.absmax", _BYTES if nested else FLOAT_TYPES)
     if absmax.shape != (count,):
-        layer.misfit(absmax=absmax)
+        layer.refuse_shapes(absmax=absmax)
     if not nested:
         return lambda: layer.scales(absmax).astype(np.float32)
     outer, table = layer.take("weight.nested_absmax"), layer.take("weight.nested_quant_map")
     block, mean = state.count("nested_blocksize"), np.float32(state.number("nested_offset"))
     if (outer.shape, table.shape) != ((ceil_div(count, block),), (256,)):
-        layer.misfit(nested_absmax=outer, nested_quant_map=table)
+        layer.refuse_shapes(nested_absmax=outer, nested_quant_map=table)
 
     def scales() -> Floats:
         steps = layer.scales(table).astype(np.float32)[absmax.whole()]
@@ -66,7 +66,7 @@ def _read_layer(layer: QuantizedLayer, kind: str) -> None:
     sizes = {"U8": 1, "I8": 1, "F16": 2, "BF16": 2, "F32": 4}
     weight, table = layer.take("weight", tuple(sizes)), layer.take("weight.quant_map")
     if math.prod(weight.shape) * sizes[weight.dtype] != ceil_div(outputs * inputs, 2) or table.shape != (16,):
-        layer.misfit(weight=weight, quant_map=table)
+        layer.refuse_shapes(weight=weight, quant_map=table)
     scales = _take_scales(layer, state, ceil_div(outputs * inputs, block))
     group = math.gcd(inputs, block)  # Blocks run on from row to row, and a run of this length never lies in two.
 
@@ -87,4 +87,4 @@ def _read_layer(layer: QuantizedLayer, kind: str) -> None:
 
     values = tuple(map(float, layer.scales(table)))
     form = Tiled(kind, 4, group, "table", table=values, scale="f32", compute="f32")
-    layer.put(packed((outputs, inputs), form, layer.loader.reader(load)))
+    layer.put((outputs, inputs), form, load)

@@ -29,7 +29,7 @@ _LARGEST_GROUP = 1 << 15
 
 
 class _NotKeptError(Exception):
-    """Says why."""
+    """Its message says why a tensor's codes cannot be kept."""
 
 
 def keep_codes(source: ModelSource, method: str) -> ModelSource:

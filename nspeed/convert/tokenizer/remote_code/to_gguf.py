@@ -10,27 +10,27 @@ import numpy as np
 from nspeed.convert.config import Config
 from nspeed.convert.readers.files import read_settings
 from nspeed.convert.tokenizer.chat_templates import DEFAULT, Templates
+from nspeed.convert.tokenizer.ggml_import import BUILDERS, replace_step, template_processor
 from nspeed.convert.tokenizer.ggml_vocabulary import StoredVocabulary, TokenType, spare_text
-from nspeed.convert.tokenizer.remote_code.conventions import KNOWN, Conventions, Files
 from nspeed.convert.tokenizer.remote_code.pieces import Pieces
-from nspeed.convert.tokenizer.tokenizer_json import BUILDERS, replace_step
+from nspeed.convert.tokenizer.remote_code.publishers import KNOWN, Conventions, Files, with_chatglm3_mended
 from nspeed.errors import CheckpointError
 from nspeed.formats.gguf import tokenizer_keys as keys
 from nspeed.formats.source import MetadataValue
 
 _ADDED_SCORE = -1000.0
-_MOST_TOKENS = 2**21  # Far beyond any vocabulary, and it keeps a mistyped id from filling memory.
+_MAX_TOKENS = 2**21  # Far beyond any vocabulary, and it keeps a mistyped id from filling memory.
 
 
 @dataclass(frozen=True)
-class OwnTokenizer:
+class RemoteCodeTokenizer:
     metadata: dict[str, MetadataValue]
     chat_templates: Templates
     eos_ids: list[int]
     ids_beyond_rows: int
 
 
-def read_own_tokenizer(folder: Path, rows: int, published: Templates) -> OwnTokenizer | None:
+def read_remote_code_tokenizer(folder: Path, rows: int, published: Templates) -> RemoteCodeTokenizer | None:
     """None unless the folder has one of the tokenizers that transformers lacks. `published` are its templates."""
     paths = (folder / f"{name}config.json" for name in ("", "tokenizer_", "generation_"))
     model, settings, generation = (Config(read_settings(path), str(path)) for path in paths)
@@ -40,11 +40,12 @@ def read_own_tokenizer(folder: Path, rows: int, published: Templates) -> OwnToke
             conventions = read(Files(folder / file_name, model, settings, generation))
             pieces = conventions.pieces
             _add_listed_tokens(pieces, folder, settings)
-            return OwnTokenizer(
-                _describe(conventions, rows),
-                _templates(published, conventions),
+            template = published.get(DEFAULT) or conventions.chat_template
+            return RemoteCodeTokenizer(
+                _metadata(conventions, rows),
+                published | {DEFAULT: with_chatglm3_mended(template)} if template else published,
                 [pieces.id_of(text) for text in conventions.endings],
-                sum(kind != TokenType.UNUSED for kind in pieces.kinds[rows:]),
+                sum(token_type != TokenType.UNUSED for token_type in pieces.types[rows:]),
             )
     return None
 
@@ -55,7 +56,7 @@ def _add_listed_tokens(pieces: Pieces, folder: Path, settings: Config) -> None:
         listed = {int(number): (text, False) for text, number in read_settings(folder / "added_tokens.json").items()}
         for number, token in settings.section("added_tokens_decoder").values.items():
             listed[int(number)] = (token["content"], bool(token.get("special")))
-        if not all(0 <= number < _MOST_TOKENS and isinstance(text, str) for number, (text, _) in listed.items()):
+        if not all(0 <= number < _MAX_TOKENS and isinstance(text, str) for number, (text, _) in listed.items()):
             raise ValueError("an id or a text is not valid")
     except (KeyError, TypeError, ValueError):
         raise CheckpointError(
@@ -63,45 +64,37 @@ def _add_listed_tokens(pieces: Pieces, folder: Path, settings: Config) -> None:
         ) from None
     ids = {text: token_id for token_id, text in enumerate(pieces.tokens)}
     for token_id, (text, special) in sorted(listed.items()):
-        taken = token_id < len(pieces.tokens) and pieces.kinds[token_id] != TokenType.UNUSED
+        taken = token_id < len(pieces.tokens) and pieces.types[token_id] != TokenType.UNUSED
         if not taken and (first := ids.setdefault(text, token_id)) != token_id:
             raise CheckpointError(
                 f"The tokenizer in {folder} gives {text!r:.60} the ids {first} and {token_id}. "
                 "Correct added_tokens.json or tokenizer_config.json."
             )
-        if not taken or (pieces.tokens[token_id], pieces.kinds[token_id]) == (text, TokenType.NORMAL):
+        if not taken or (pieces.tokens[token_id], pieces.types[token_id]) == (text, TokenType.NORMAL):
             pieces.put(token_id, text, TokenType.CONTROL if special else TokenType.USER_DEFINED)
 
 
-def _templates(published: Templates, conventions: Conventions) -> Templates:
-    template = published.get(DEFAULT) or conventions.chat_template
-    if template and "[gMASK]sop" in template:
-        # ChatGLM 3's. Its first version has a space after the role that the publisher's own chat does not.
-        template = template.replace("[gMASK]sop", "[gMASK]<sop>").replace("|> \n ", "|>\n ")
-    return published | {DEFAULT: template} if template else published
-
-
-def _describe(conventions: Conventions, rows: int) -> dict[str, MetadataValue]:
+def _metadata(conventions: Conventions, rows: int) -> dict[str, MetadataValue]:
     pieces = conventions.pieces
     spare = max(0, rows - len(pieces.tokens))
     tokens = [text or spare_text(token_id) for token_id, text in enumerate(pieces.tokens + [""] * spare)]
     per_token: dict[str, Any] = {
         keys.TOKENS: tokens,
-        keys.TOKEN_KINDS: np.array(pieces.kinds + [TokenType.UNUSED] * spare, np.int32),
+        keys.TOKEN_KINDS: np.array(pieces.types + [TokenType.UNUSED] * spare, np.int32),
     }
     if pieces.scores:
         per_token[keys.SCORES] = np.array(pieces.scores + [_ADDED_SCORE] * len(tokens), np.float32)[: len(tokens)]
     metadata: dict[str, MetadataValue] = {
         **pieces.settings,
         keys.EOS_ID: pieces.id_of(conventions.endings[0]),
-        # llama.cpp can add one token at each end, and leaves a longer frame to the prompt.
+        # llama.cpp can add one token at each end, and leaves any more to the prompt.
         keys.ADD_BOS: conventions.before == (conventions.bos,),
         keys.ADD_EOS: conventions.after == conventions.endings[:1],
     }
     if conventions.bos:
         metadata[keys.BOS_ID] = pieces.id_of(conventions.bos)
-    if TokenType.UNKNOWN in pieces.kinds:
-        metadata["tokenizer.ggml.unknown_token_id"] = pieces.kinds.index(TokenType.UNKNOWN)
+    if TokenType.UNKNOWN in pieces.types:
+        metadata["tokenizer.ggml.unknown_token_id"] = pieces.types.index(TokenType.UNKNOWN)
     if conventions.replacements:
         metadata[keys.REPLACEMENTS] = json.dumps(conventions.replacements)
     vocabulary = StoredVocabulary(metadata | per_token)
@@ -109,30 +102,20 @@ def _describe(conventions: Conventions, rows: int) -> dict[str, MetadataValue]:
     return {
         **metadata,
         **{key: values[:rows] for key, values in per_token.items()},
-        keys.TOKENIZER_JSON: json.dumps(_document(conventions, vocabulary), ensure_ascii=False, separators=(",", ":")),
+        keys.TOKENIZER_JSON: json.dumps(
+            _tokenizer_json(conventions, vocabulary), ensure_ascii=False, separators=(",", ":")
+        ),
         keys.SPECIAL_TOKENS: json.dumps({role: text for role, text in roles.items() if text}),
     }
 
 
-def _document(conventions: Conventions, vocabulary: StoredVocabulary) -> dict[str, Any]:
+def _tokenizer_json(conventions: Conventions, vocabulary: StoredVocabulary) -> dict[str, Any]:
     document = BUILDERS[str(conventions.pieces.settings[keys.MODEL])](vocabulary)
     if keys.MERGES in conventions.pieces.settings:
         document["model"]["ignore_merges"] = True  # tiktoken first looks the whole word up.
     for plain, marked in reversed(conventions.replacements):
         document["normalizer"]["normalizers"].insert(0, replace_step(plain, marked))
         document["decoder"]["decoders"].append(replace_step(marked, plain))
-    before, after = (
-        [{"SpecialToken": {"id": text, "type_id": 0}} for text in side]
-        for side in (conventions.before, conventions.after)
-    )
-    single = [*before, {"Sequence": {"id": "A", "type_id": 0}}, *after]
-    document["post_processor"] = {
-        "type": "TemplateProcessing",
-        "single": single,
-        "pair": [*single, {"Sequence": {"id": "B", "type_id": 0}}],
-        "special_tokens": {
-            text: {"id": text, "ids": [conventions.pieces.id_of(text)], "tokens": [text]}
-            for text in (*conventions.before, *conventions.after)
-        },
-    }
-    return document
+    sides = (conventions.before, conventions.after)
+    before, after = ([(text, conventions.pieces.id_of(text), text) for text in side] for side in sides)
+    return document | {"post_processor": template_processor(before, after)}
