@@ -30,7 +30,7 @@ _FILE_TYPE_KEY = "general.file_type"
 _FILE_TYPES = {"f32": 0, "f16": 1, "bf16": 32}
 _BLOCK_VERSION_KEY = "general.quantization_version"
 _BLOCK_VERSION = 2
-# Each thread holds a few blocks of temporaries, and beyond this many the disk sets the pace.
+# Each thread holds a few blocks of temporaries, and beyond this many the disk is the bottleneck.
 MAX_THREADS = 16
 # f16 has fewer bits for a smaller number than bf16 has.
 _SMALLEST_F16 = 2.0**-17
@@ -113,12 +113,8 @@ def _in_order(pool: Executor, ahead: int, jobs: Iterable[Callable[[], NDArray[An
         yield pending.popleft().result()
 
 
-def _next_blocks(blocks: Iterator[NDArray[Any]], count: int) -> Iterator[NDArray[Any]]:
-    return islice(blocks, count)
-
-
 def _describe(name: str, tensor: Tensor, form: Format, transforms: TransformTensors) -> descriptions.Description | None:
-    """None if the tensor's GGUF type says it all."""
+    """None if the tensor's GGUF type fully describes it."""
     transform = input_range = None
     if isinstance(tensor, QuantizedTensor):
         transform, input_range = transforms.add(name, tensor.shape[-1], tensor.transform), tensor.input_range
@@ -155,6 +151,7 @@ def _metadata(
 
 
 def with_kept(source: ModelSource, formats: Mapping[str, Format]) -> dict[str, Format]:
+    """`formats`, except that a tensor that is quantized already keeps its own."""
     kept = {name: tensor.format for name, tensor in source.tensors.items() if isinstance(tensor, QuantizedTensor)}
     return {**formats, **kept}
 
@@ -204,5 +201,5 @@ def save_model(
     with ThreadPoolExecutor(threads) as pool:
         # One queue serves all tensors, since many have too few blocks to occupy every thread.
         blocks = _in_order(pool, threads + 1, chain.from_iterable(jobs.values()))
-        stored = [_stored(source, formats, name, partial(_next_blocks, blocks, len(jobs[name]))) for name in jobs]
+        stored = [_stored(source, formats, name, partial(islice, blocks, len(jobs[name]))) for name in jobs]
         write_gguf(path, metadata, [*stored, *transforms.tensors()], progress)

@@ -7,7 +7,7 @@ import os
 import shutil
 import tempfile
 from collections.abc import Callable, Generator, Iterable, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing
 from itertools import groupby
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any, TypeAlias
@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 from nspeed.errors import InputError
 from nspeed.formats.source import Floats
 from nspeed.media.mel import LEAST_RATE
-from nspeed.media.sources import is_data_url, is_web_url, name_of, read_bytes
+from nspeed.media.sources import is_data_url, is_web_url, name_of, read_bytes, reading
 from nspeed.utils import extras
 
 if TYPE_CHECKING:
@@ -38,16 +38,6 @@ _LOUDEST = 64
 _QUIETEST = 2**-15  # One step of 16-bit PCM.
 # The power of the channels' sum over the sum of their powers is 1 if they are unrelated, and 0 if they cancel.
 _CANCELLING = 0.6
-
-
-@contextmanager
-def _reading(name: str) -> Iterator[None]:
-    try:
-        yield
-    except InputError:
-        raise
-    except (OSError, ValueError) as error:
-        raise InputError(f"{name} cannot be read: {getattr(error, 'strerror', None) or error}.") from None
 
 
 def _is_file(audio: object) -> bool:
@@ -74,7 +64,7 @@ def _file_pieces(audio: object, name: str, warn: Callable[[str], None]) -> Gener
 
     if is_web_url(audio):
         raise InputError(f"{name} is a web address, and audio is not fetched. Download the file first.")
-    with _reading(name), ExitStack() as stack:
+    with reading(name), ExitStack() as stack:
         file = _seekable(read_bytes(audio, name) if is_data_url(audio) else audio, stack)
         if not file.read(1):
             raise InputError(f"{name} is empty.")
@@ -151,7 +141,7 @@ def _mono(table: Floats) -> Floats:
     return mono
 
 
-def _spoken(seconds: float) -> str:
+def _duration_text(seconds: float) -> str:
     return f"{seconds / 3600:.3g} hours" if seconds >= 7200 else f"{seconds:.0f} s"
 
 
@@ -169,8 +159,8 @@ def _mono_pieces(
             seconds += len(table) / own_rate
             if round(seconds, 6) > max_seconds:
                 raise InputError(
-                    f"{name} is too long: it lasts {_spoken(seconds)} or more, and the limit is "
-                    f"{_spoken(max_seconds)}. Cut it into parts."
+                    f"{name} is too long: it lasts {_duration_text(seconds)} or more, and the limit is "
+                    f"{_duration_text(max_seconds)}. Cut it into parts."
                 )
             for at in range(0, len(table), step := min(own_rate, _BLOCK_VALUES)):
                 mono = _mono(_at_full_scale(table[at : at + step], name))
@@ -205,7 +195,7 @@ def read(audio: Audio, rate: int, max_seconds: float = MAX_SECONDS) -> Floats:
 def checked(audio: Any, rate: int, stack: ExitStack) -> Any:
     """Read the sound through, and return it in a form that can be read again. A pipe's copy lasts as `stack` does."""
     is_path = isinstance(audio, str | os.PathLike) and not is_data_url(audio)
-    with _reading(name_of(audio, "The audio")):
+    with reading(name_of(audio, "The audio")):
         if hasattr(audio, "read") or (is_path and Path(audio).is_fifo()):
             audio = _seekable(audio, stack)
     for _ in _mono_pieces(audio, rate, MAX_SECONDS, warn=lambda _: None):  # The second reading warns.

@@ -25,15 +25,6 @@ MAX_PIXELS = 120 * 10**6
 # Pillow knows more, but it reads some of those, such as EPS, by running another program.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "JPEG2000", "PPM")
 _ORIENTATION = 0x0112
-_TURNS = {
-    2: "FLIP_LEFT_RIGHT",
-    3: "ROTATE_180",
-    4: "FLIP_TOP_BOTTOM",
-    5: "TRANSPOSE",
-    6: "ROTATE_270",
-    7: "TRANSVERSE",
-    8: "ROTATE_90",
-}
 _WHITES = (255, 1023, 4095, 65535)
 _ARRAYS = "An image's array has the shape [height, width] or [height, width, 1 to 4 channels]"
 
@@ -140,10 +131,9 @@ def _through_profile(image: Image) -> Image:
 
 
 def _upright(image: Image, original: Image) -> Image:
-    from PIL.Image import Transpose
+    from PIL import ImageOps
 
-    try:
-        turn = _TURNS.get(original.getexif().get(_ORIENTATION, 1))
-    except Exception:  # Viewers show a photo whose EXIF is damaged, too.
-        turn = None
-    return image.transpose(Transpose[turn]) if turn else image
+    with suppress(Exception):  # Viewers show a photo whose EXIF is damaged, too.
+        image.getexif()[_ORIENTATION] = original.getexif().get(_ORIENTATION, 1)
+        ImageOps.exif_transpose(image, in_place=True)
+    return image

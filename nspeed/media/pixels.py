@@ -76,7 +76,7 @@ def normalized(pixels: Bytes, settings: MediaSettings) -> Floats:
 
 
 def mask_columns(queries: NDArray[np.bool_], keys: NDArray[np.bool_]) -> Floats:
-    """Two features for each row, with which a tower keeps these queries from seeing these keys."""
+    """A tower's attention mask, as two more features for each row: these queries do not attend to these keys."""
     return np.stack([queries * _MASKED, keys], axis=1).astype(np.float32)
 
 

@@ -3,6 +3,8 @@
 import base64
 import os
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 from urllib.parse import unquote_to_bytes
@@ -10,7 +12,7 @@ from urllib.parse import unquote_to_bytes
 from nspeed.errors import InputError
 
 MAX_BYTES = 200 * 10**6
-SILENCE_S = 15.0  # For a server's every answer.
+SILENCE_S = 15.0  # How long a server may send nothing.
 DOWNLOAD_S = 120.0
 _BLOCK_BYTES = 1 << 20
 
@@ -35,9 +37,19 @@ def name_of(source: object, otherwise: str) -> str:
     return name[:300] if name.isprintable() and name else ascii(name[:300])
 
 
+@contextmanager
+def reading(name: str) -> Iterator[None]:
+    try:
+        yield
+    except InputError:
+        raise
+    except (OSError, ValueError) as error:
+        raise InputError(f"{name} cannot be read: {getattr(error, 'strerror', None) or error}.") from None
+
+
 def read_bytes(source: Any, name: str) -> bytes:
     """`source` is a path, an http, https or data URL, bytes, or a file that is open."""
-    try:
+    with reading(name):
         if isinstance(source, bytes | bytearray | memoryview):
             data = bytes(source)
         elif is_data_url(source):
@@ -52,10 +64,6 @@ def read_bytes(source: Any, name: str) -> bytes:
                 data = _read(file, name)
         else:
             data = _read(source, name)
-    except InputError:
-        raise
-    except (OSError, ValueError) as error:
-        raise InputError(f"{name} cannot be read: {getattr(error, 'strerror', None) or error}.") from None
     _check_size(len(data), name)
     if not data:
         raise InputError(f"{name} is empty.")

@@ -20,6 +20,11 @@ from nspeed.formats.gguf.metadata import get_int
 from nspeed.formats.source import Bytes
 from nspeed.utils.files import size_text
 
+SPLIT_KEYS = _INDEX, _COUNT, _TENSORS = "split.no", "split.count", "split.tensors.count"
+PART_SUFFIX = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)", re.ASCII | re.IGNORECASE)
+
+_AGAIN = "Fetch all the parts again, from one place."
+
 
 class GgufFile:
     def __init__(self, path: str | os.PathLike[str]) -> None:
@@ -111,12 +116,6 @@ def _map(file: BufferedReader, path: Path) -> mmap.mmap:
         with suppress(OSError):
             data.madvise(mmap.MADV_HUGEPAGE)
     return data
-
-
-SPLIT_KEYS = _INDEX, _COUNT, _TENSORS = "split.no", "split.count", "split.tensors.count"
-PART_SUFFIX = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)", re.ASCII | re.IGNORECASE)
-
-_AGAIN = "Fetch all the parts again, from one place."
 
 
 def part_path(path: Path, index: int) -> Path:

@@ -22,7 +22,7 @@ from nspeed.formats.source import Metadata, MetadataValue, Progress
 from nspeed.utils.files import atomic_file
 
 # GGUF's default, left unstated: llama-quantize copies a stated alignment into its output, but always pads to 32.
-ALIGNMENT = 32
+_ALIGNMENT = 32
 
 Chunks: TypeAlias = Callable[[], Iterable[NDArray[Any]]]
 
@@ -62,7 +62,7 @@ def write_gguf(
                     done += len(chunk)
                     if progress:
                         progress(done, total)
-                write(bytes(-tensor.nbytes % ALIGNMENT))
+                write(bytes(-tensor.nbytes % _ALIGNMENT))
     except _UnwritableError as error:
         raise ModelFileError(f"Cannot write {path}: {error}.") from None
 
@@ -76,7 +76,7 @@ def gguf_bytes(metadata: Metadata, tensors: Sequence[StoredTensor]) -> int:
 
 def _header_and_size(metadata: Metadata, tensors: Sequence[StoredTensor]) -> tuple[bytes, int]:
     header = _header({key: metadata[key] for key in metadata if key != spec.ALIGNMENT_KEY}, tensors)
-    return header, len(header) + sum(spec.aligned(tensor.nbytes, ALIGNMENT) for tensor in tensors)
+    return header, len(header) + sum(spec.aligned(tensor.nbytes, _ALIGNMENT) for tensor in tensors)
 
 
 def _counted_chunks(tensor: StoredTensor) -> Iterator[memoryview]:
@@ -107,10 +107,10 @@ def _header(metadata: Metadata, tensors: Sequence[StoredTensor]) -> bytes:
             raise _UnwritableError(f"there are two tensors named {tensor.name}")
         names.add(tensor.name)
         parts.append(_tensor_entry(tensor, offset))
-        offset += spec.aligned(tensor.nbytes, ALIGNMENT)
+        offset += spec.aligned(tensor.nbytes, _ALIGNMENT)
     length = sum(map(len, parts))
     _check_count(length, limits.MAX_HEADER_BYTES, "bytes of header")
-    return b"".join([*parts, bytes(-length % ALIGNMENT)])
+    return b"".join([*parts, bytes(-length % _ALIGNMENT)])
 
 
 def _tensor_entry(tensor: StoredTensor, offset: int) -> bytes:

@@ -1,1 +1,10 @@
-"""Weight formats as descriptions, each with a NumPy decoder that is the reference for the kernels."""
+"""Weight formats. A format is a description (`Tiled` in weight_format.py), and the kernels know none by name.
+
+To add a weight format:
+
+- One of ggml's block types: list its size in gguf/spec.py, and add a `BlockLayout` to ggml_blocks.py, which says where
+  a block keeps its bits. Files of that type then load. quantize/ needs a rounding rule only if we are to write it.
+- One that `Tiled` can describe (2 to 8 bits, a table, groups, zero points): name it in quantize/weight_types.py.
+- New arithmetic: add a field or a value to `Tiled`, accept it in descriptions.py, decode it in codes.py, which is the
+  kernels' reference, and place its bytes in tiles.py. Then teach native/weight.h and native/kernels/ to read it.
+"""

@@ -1,4 +1,4 @@
-"""The metadata that describes each weight whose GGUF type does not say it all."""
+"""The metadata key for each weight that its GGUF type does not fully describe."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -19,7 +19,7 @@ from nspeed.formats.weights.weight_format import (
     Plain,
     Tiled,
 )
-from nspeed.ir.serialize import UPGRADE, UnknownError, checked_name, parse, require_at_most, require_known
+from nspeed.ir.untrusted import UPGRADE, UnknownError, checked_name, parse, require_at_most, require_known
 
 WEIGHTS_KEY = "nspeed.weights"
 # A reader from before input transforms skips what it does not know of a tensor, but refuses this field of a format.
@@ -52,7 +52,7 @@ class StoredTransform:
 
 @dataclass(frozen=True)
 class Description:
-    format: Format | None  # None for ggml's blocks, whose GGUF type says it.
+    format: Format | None  # None for ggml's blocks, which their GGUF type describes.
     shape: tuple[int, ...]
     transform: StoredTransform | None = None
     input_range: InputRange | None = None

@@ -1,4 +1,7 @@
-"""ggml's block types as format descriptions, and the packing of codes into their blocks and back."""
+"""ggml's block types as format descriptions, and the packing of codes into their blocks and back.
+
+A type that has no `BlockLayout` here is dequantized by the gguf package, and runs as int8.
+"""
 
 import functools
 from collections.abc import Mapping
@@ -13,9 +16,11 @@ from nspeed.formats.source import Bytes, Floats
 from nspeed.formats.weights.codes import Codes
 from nspeed.formats.weights.weight_format import NUMBER_BYTES, SUPER_GROUP, Format, Tiled, numpy_type
 
+_INT8_GROUP, _INT8_BIAS = 32, 128  # Of the types that have no layout.
 
-class GgmlFormat(Tiled):
-    """A format whose name says it all."""
+
+class _GgmlFormat(Tiled):
+    """A format that is labelled with ggml's name alone."""
 
     @property
     def label(self) -> str:
@@ -105,12 +110,12 @@ def _nibbles(at: int, count: int = 32, run: int = 16) -> Field:
 
 
 def _with_minimum(name: str, bits: int, group: int = 32, sub_bits: int = 0) -> Tiled:
-    return GgmlFormat(name, bits, group, offset="float", sub_bits=sub_bits)
+    return _GgmlFormat(name, bits, group, offset="float", sub_bits=sub_bits)
 
 
 _IQ4_TABLE = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 _MXFP4_TABLE = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)
-_IQ4 = GgmlFormat("IQ4_NL", 4, 32, "table", table=tuple(map(float, _IQ4_TABLE)))
+_IQ4 = _GgmlFormat("IQ4_NL", 4, 32, "table", table=tuple(map(float, _IQ4_TABLE)))
 
 # Sixteen 6-bit factors in 12 bytes: four of each kind are whole, and the others fill the gaps.
 _K_FACTORS = _bits(
@@ -123,11 +128,11 @@ _K_FACTORS = _bits(
 )
 
 _LAYOUTS = (
-    BlockLayout(GgmlFormat("Q4_0", 4, 32, bias=8), _bits(_nibbles(2))),
+    BlockLayout(_GgmlFormat("Q4_0", 4, 32, bias=8), _bits(_nibbles(2))),
     BlockLayout(_with_minimum("Q4_1", 4), _bits(_nibbles(4)), offset_at=2),
-    BlockLayout(GgmlFormat("Q5_0", 5, 32, bias=16), _bits(_nibbles(6), Field(2, 32, 1, 1, low=4))),
+    BlockLayout(_GgmlFormat("Q5_0", 5, 32, bias=16), _bits(_nibbles(6), Field(2, 32, 1, 1, low=4))),
     BlockLayout(_with_minimum("Q5_1", 5), _bits(_nibbles(8), Field(4, 32, 1, 1, low=4)), offset_at=2),
-    BlockLayout(GgmlFormat("Q8_0", 8, 32, bias=128), _bits(Field(2, 32, 8, 32), flip=128)),
+    BlockLayout(_GgmlFormat("Q8_0", 8, 32, bias=128), _bits(Field(2, 32, 8, 32), flip=128)),
     BlockLayout(
         _with_minimum("Q2_K", 2, 16, sub_bits=4),
         _bits(Field(16, 256, 2, 32)),
@@ -136,7 +141,7 @@ _LAYOUTS = (
         factors=_bits(_nibbles(0)),
     ),
     BlockLayout(
-        GgmlFormat("Q3_K", 3, 16, bias=4, sub_bits=6, sub_bias=32),
+        _GgmlFormat("Q3_K", 3, 16, bias=4, sub_bits=6, sub_bias=32),
         _bits(Field(32, 256, 2, 32), Field(0, 256, 1, 32, low=2)),
         scale_at=108,
         factors=_bits(_nibbles(96, 16, 8), Field(104, 16, 2, 4, low=4)),
@@ -149,7 +154,7 @@ _LAYOUTS = (
         factors=_K_FACTORS,
     ),
     BlockLayout(
-        GgmlFormat("Q6_K", 6, 16, bias=32, sub_bits=8, sub_bias=128),
+        _GgmlFormat("Q6_K", 6, 16, bias=32, sub_bits=8, sub_bias=128),
         _bits(_nibbles(0, 256, 64), Field(128, 256, 2, 32, low=4)),
         scale_at=208,
         factors=_bits(Field(192, 16, 8, 16), flip=128),
@@ -161,7 +166,7 @@ _LAYOUTS = (
         factors=_bits(_nibbles(4, 8, 1), Field(2, 8, 2, 1, low=4)),
     ),
     BlockLayout(
-        GgmlFormat("MXFP4", 4, 32, "table", table=tuple(map(float, _MXFP4_TABLE)), scale="e8m0"), _bits(_nibbles(1))
+        _GgmlFormat("MXFP4", 4, 32, "table", table=tuple(map(float, _MXFP4_TABLE)), scale="e8m0"), _bits(_nibbles(1))
     ),
 )
 
@@ -222,12 +227,8 @@ def _put_integers(blocks: Bytes, integers: Integers, values: Bytes) -> None:
             target |= (by_slot[:, :, slot] * np.uint8(1 << field.shift + slot * field.width)).reshape(target.shape)
 
 
-_GROUP = 32
-_BIAS = 128
-
-
-def int8_format(kind: GgmlType) -> GgmlFormat:
-    return GgmlFormat(kind.name, 8, _GROUP, bias=_BIAS, scale="f32")
+def int8_format(kind: GgmlType) -> Tiled:
+    return _GgmlFormat(kind.name, 8, _INT8_GROUP, bias=_INT8_BIAS, scale="f32")
 
 
 def dequantize(kind: GgmlType, data: Bytes) -> Floats:
@@ -245,11 +246,11 @@ def is_decodable(kind: GgmlType) -> bool:
         dequantize(kind, np.zeros(kind.block_bytes, np.uint8))
     except (NotImplementedError, ValueError):
         return False
-    return kind.block_values % _GROUP == 0
+    return kind.block_values % _INT8_GROUP == 0
 
 
 def to_int8(values: Floats) -> Codes:
-    groups = values.reshape(len(values), -1, _GROUP)
+    groups = values.reshape(len(values), -1, _INT8_GROUP)
     scales = np.abs(groups).max(axis=-1) / np.float32(127)
     steps = np.maximum(scales, np.finfo(np.float32).tiny)[..., None]
-    return Codes((np.rint(groups / steps) + _BIAS).astype(np.uint8).reshape(values.shape), scales)
+    return Codes((np.rint(groups / steps) + _INT8_BIAS).astype(np.uint8).reshape(values.shape), scales)

@@ -1,12 +1,10 @@
 """Tensors that a file holds as ggml blocks. The kernels cannot read them from the map, so they are re-tiled at load."""
 
-from __future__ import annotations
-
 import functools
 import logging
 import math
 import mmap
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -20,13 +18,19 @@ from nspeed import _native
 from nspeed.errors import ModelFileError
 from nspeed.formats.gguf.reader import GgufFile
 from nspeed.formats.gguf.spec import GGML_TYPES, GgmlType, aligned
-from nspeed.formats.source import Bytes, Floats, Tensor, matrix_shape
+from nspeed.formats.source import Bytes, Floats, matrix_shape
 from nspeed.formats.weights import ggml_blocks, tiles
 from nspeed.formats.weights.codes import decode
 from nspeed.formats.weights.ggml_blocks import BLOCK_FORMATS, BLOCK_LAYOUTS, BlockLayout, Integers, to_codes
 from nspeed.formats.weights.stored import Weight
 from nspeed.formats.weights.weight_format import Tiled
 from nspeed.utils.files import size_text
+
+_CACHE_LINE = 64
+# Each thread holds a few megabytes of temporaries, and beyond this many reading is the bottleneck.
+_MAX_THREADS = 16
+
+_log = logging.getLogger("nspeed")
 
 
 @functools.cache
@@ -44,8 +48,8 @@ def _place_numbers(numbers: NDArray[Any], out: Bytes) -> None:
     by_row[...] = numbers.reshape(by_row.shape)
 
 
-def retile(layout: BlockLayout, rows: Bytes, panels: Bytes) -> None:
-    """Fills zeroed `panels` from [rows, bytes per row], as `tiles.pack` of `to_codes` would, but far sooner."""
+def _retile(layout: BlockLayout, rows: Bytes, panels: Bytes) -> None:
+    """Fills zeroed `panels` from [rows, bytes per row], as `tiles.pack` of `to_codes` would, but much faster."""
     kind, form = layout.kind, layout.format
     if missing := -len(rows) % tiles.PANEL_ROWS:
         rows = np.pad(rows, ((0, missing), (0, 0)))
@@ -57,13 +61,6 @@ def retile(layout: BlockLayout, rows: Bytes, panels: Bytes) -> None:
     if layout.factors:
         _retiler(layout.factors, kind.block_bytes, form.sub_bits).run(rows, panels, places.factors_at)
     _retiler(layout.codes, kind.block_bytes, form.bits).run(rows, panels, places.codes_at)
-
-
-CACHE_LINE = 64
-# Each thread holds a few megabytes of temporaries, and beyond this many the reads set the pace.
-MAX_THREADS = 16
-
-_log = logging.getLogger("nspeed")
 
 
 @dataclass(frozen=True)
@@ -111,7 +108,7 @@ class GgmlWeight(Weight):
         assert self.panels is not None
         panels = self.panels[start // tiles.PANEL_ROWS : tiles.ceil_div(stop, tiles.PANEL_ROWS)]
         if self.is_exact:
-            retile(BLOCK_LAYOUTS[self.kind.name], self._stored_rows(start, stop), panels)
+            _retile(BLOCK_LAYOUTS[self.kind.name], self._stored_rows(start, stop), panels)
             numbers = panels[:, : tiles.panel_layout(self.format, self.shape[-1]).offsets_end]
             # An f16 whose exponent is all ones is NaN or infinite.
             finite = self.format.scale != "f16" or (numbers.view(np.uint16) & 0x7C00).max() < 0x7C00
@@ -132,7 +129,7 @@ def open_ggml_weight(file: GgufFile, name: str) -> GgmlWeight:
     return GgmlWeight(file, name, info.shape, BLOCK_FORMATS.get(kind.name) or ggml_blocks.int8_format(kind), kind)
 
 
-def zeroed_pages(nbytes: int) -> Bytes:
+def _zeroed_pages(nbytes: int) -> Bytes:
     try:
         # Private, since shared anonymous memory rarely gets huge pages.
         memory = mmap.mmap(-1, nbytes, access=mmap.ACCESS_COPY)
@@ -146,6 +143,20 @@ def zeroed_pages(nbytes: int) -> Bytes:
     return np.frombuffer(memory, np.uint8)
 
 
+def one_buffer(shapes: Sequence[tuple[int, int]]) -> list[Bytes]:
+    """Zeroed arrays of these shapes, in one allocation so that small ones get huge pages too."""
+    *starts, total = accumulate((aligned(math.prod(shape), _CACHE_LINE) for shape in shapes), initial=0)
+    buffer = _zeroed_pages(max(total, 1))
+    return [buffer[at : at + math.prod(shape)].reshape(shape) for at, shape in zip(starts, shapes, strict=True)]
+
+
+def fill_in_parallel(fills: Sequence[tuple[Weight, Callable[[int, int], None]]], threads: int) -> None:
+    """Call each weight's function for every block of its rows."""
+    with ThreadPoolExecutor(min(threads, _MAX_THREADS)) as pool:
+        jobs = [(fill, *rows) for weight, fill in fills for rows in weight.tensor().matrix().blocks(tiles.PANEL_ROWS)]
+        list(pool.map(lambda job: job[0](job[1], job[2]), jobs))
+
+
 def retiled(matrices: Sequence[GgmlWeight], threads: int) -> list[GgmlWeight]:
     """The matrices with their panels, in one buffer. Plain reads fill it, so the file's pages never become resident."""
     if not matrices:
@@ -156,13 +167,7 @@ def retiled(matrices: Sequence[GgmlWeight], threads: int) -> list[GgmlWeight]:
             "Q2_K to Q6_K and IQ4_XS run as they are stored.",
             ", ".join(rounded),
         )
-    *starts, total = accumulate((aligned(matrix.data_bytes, CACHE_LINE) for matrix in matrices), initial=0)
-    buffer = zeroed_pages(total)
-    placed = [
-        replace(one, panels=buffer[at : at + one.data_bytes].reshape(one.tiled_shape))
-        for one, at in zip(matrices, starts, strict=True)
-    ]
-    runs = [(one, *run) for one in placed for run in Tensor(matrix_shape(one.shape), one.rows).blocks(tiles.PANEL_ROWS)]
-    with ThreadPoolExecutor(min(threads, MAX_THREADS)) as pool:
-        list(pool.map(lambda run: GgmlWeight.fill(*run), runs))
+    buffers = one_buffer([matrix.tiled_shape for matrix in matrices])
+    placed = [replace(matrix, panels=panels) for matrix, panels in zip(matrices, buffers, strict=True)]
+    fill_in_parallel([(matrix, matrix.fill) for matrix in placed], threads)
     return placed

@@ -59,7 +59,7 @@ class Weight:
         return self.file.mapped(self.name)
 
     def rows(self, start: int, stop: int) -> Floats:
-        """Of a stack, these are the rows of all its matrices in turn. They multiply the untransformed input."""
+        """Dequantized rows, with any input transform undone. A stack's rows are those of its matrices in turn."""
         stored = self.stored_values(start, stop)
         return self.transform.restore(stored) if self.transform else stored
 
@@ -82,11 +82,9 @@ class Weight:
 
 def stored_as(form: Format, shape: tuple[int, ...]) -> tuple[int, tuple[int, ...]]:
     """The GGUF type and shape that hold a tensor of this format."""
-    return (
-        (PLAIN_TYPES[form.number], shape)
-        if isinstance(form, Plain)
-        else (I8, tiles.tiled_shape(form, *matrix_shape(shape)))
-    )
+    if isinstance(form, Plain):
+        return PLAIN_TYPES[form.number], shape
+    return I8, tiles.tiled_shape(form, *matrix_shape(shape))
 
 
 def open_weight(file: GgufFile, name: str, description: Description | None) -> Weight:

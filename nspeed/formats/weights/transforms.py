@@ -18,6 +18,10 @@ from nspeed.formats.weights.descriptions import Description, StoredTransform
 HADAMARD_SIZES = (16, 32, 64, 128, 256)
 # Up to this size a matrix product beats NumPy's passes of sums and differences.
 _PRODUCT_SIZE = 64
+_TYPES: dict[str, dict[str, type[np.generic]]] = {
+    "order": {"I16": np.int16, "I32": np.int32},
+    "scales": {"F16": np.float16, "F32": np.float32},
+}
 
 
 @dataclass(frozen=True, eq=False)
@@ -95,15 +99,15 @@ def _floats(x: NDArray[Any]) -> NDArray[Any]:
 
 
 @functools.cache
-def _signs(size: int) -> NDArray[Any]:
-    return np.ones((1, 1)) if size == 1 else np.kron([[1.0, 1.0], [1.0, -1.0]], _signs(size // 2))
+def _hadamard_matrix(size: int) -> NDArray[Any]:
+    return np.ones((1, 1)) if size == 1 else np.kron([[1.0, 1.0], [1.0, -1.0]], _hadamard_matrix(size // 2))
 
 
 def _rotated(x: NDArray[Any], size: int) -> NDArray[Any]:
     if not size:
         return x
     run = min(size, _PRODUCT_SIZE)
-    result: NDArray[Any] = x.reshape(-1, run) @ (_signs(run) / np.sqrt(size)).astype(x.dtype)
+    result: NDArray[Any] = x.reshape(-1, run) @ (_hadamard_matrix(run) / np.sqrt(size)).astype(x.dtype)
     while run < size:
         first, second = result.reshape(-1, 2, run).transpose(1, 0, 2)
         difference = first - second
@@ -111,12 +115,6 @@ def _rotated(x: NDArray[Any], size: int) -> NDArray[Any]:
         second[...] = difference
         run *= 2
     return result.reshape(x.shape)
-
-
-_TYPES: dict[str, dict[str, type[np.generic]]] = {
-    "order": {"I16": np.int16, "I32": np.int32},
-    "scales": {"F16": np.float16, "F32": np.float32},
-}
 
 
 class TransformTensors:

@@ -90,7 +90,7 @@ class Tiled:
 
     @property
     def shares_scales(self) -> bool:
-        """Whether a token's activations are rounded with scales that other tokens have a say in."""
+        """Whether a token's activations are rounded with scales that depend on other tokens."""
         return self.activations.startswith(("per_tensor", "per_ic_block"))
 
     @property

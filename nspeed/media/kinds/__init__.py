@@ -1,8 +1,10 @@
-"""The ways in which media become rows of a prompt. Each is a module here, which a model file names as its `kind`."""
+"""Image and audio processors: each turns a prompt's media into embeddings, by way of the model's towers.
+
+To add one, write a module with what `Preprocessor` lists, and give it a name in `_MODULES`.
+"""
 
 import hashlib
 import importlib
-import pkgutil
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeAlias, cast
@@ -17,25 +19,34 @@ from nspeed.media.settings import MediaSettings
 # (an entry's name, a row of features or an id for each token) -> its rows
 RunTower: TypeAlias = Callable[[str, NDArray[Any]], Floats]
 
-MOST_ROWS = 1 << 20  # Of one image or sound.
+# The `kind` in a model file -> its module here, which is imported on first use. The keys are part of the file format.
+_MODULES = {
+    "square": "square",  # LLaVA, MAIRA-2
+    "frames": "frames",  # GIT
+    "tiles": "tiles",  # Idefics 3, SmolVLM
+    "canvas": "canvas",  # Llama 3.2 Vision
+    "crops": "crops",  # Phi-4-multimodal's images
+    "filterbank": "filterbank",  # Phi-4-multimodal's audio
+}
+_MAX_ROWS = 1 << 20  # Of one image or sound.
 MEDIA = "media"  # Among the options of `prepare`: all media that the prompt has.
-_FOR_ANY_KIND = ("kind", "token", "leads", "decoder", "numbered", "before_bos")
+_COMMON_SETTINGS = ("kind", "token", "leads", "decoder", "numbered", "before_bos")
 
 
 @dataclass(frozen=True)
 class Prepared:
     """An image or a sound that is ready for the towers. They run only if its rows are not cached."""
 
-    layout: Sequence[int | str]  # What takes its place in the prompt: so many of its rows, or text, in turn.
-    key: bytes  # Differs whenever the rows may.
+    layout: Sequence[int | str]  # What replaces its placeholder: counts of embedding rows, and text between them.
+    key: bytes  # A hash of its input, under which its rows are cached.
     compute: Callable[[RunTower], Floats]
-    padding: int = 0  # How many of its last rows show nothing. Only a decoder that attends to them tells those apart.
+    padding: int = 0  # How many of its last rows are padding. Only cross-attention masks them.
 
     def __post_init__(self) -> None:
-        if not 0 < self.count <= MOST_ROWS:
+        if not 0 < self.count <= _MAX_ROWS:
             raise ModelFileError(
                 f"The model's settings make {self.count:,} rows of this image or sound, and the limits are 1 and "
-                f"{MOST_ROWS:,}. Give a smaller one, or convert the checkpoint again."
+                f"{_MAX_ROWS:,}. Give a smaller one, or convert the checkpoint again."
             )
 
     def rows(self, run: RunTower) -> Floats:
@@ -55,20 +66,20 @@ class Prepared:
 
 class Preprocessor(Protocol):
     SETTINGS: tuple[str, ...]  # All that it reads. A file with another is refused, since that may change the result.
-    OPTIONS: tuple[str, ...]  # The options of `generate` that it heeds.
+    OPTIONS: tuple[str, ...]  # The options of `generate` that it uses.
 
     def prepare(self, items: Sequence[Any], settings: MediaSettings, options: Mapping[str, Any]) -> list[Prepared]:
-        """One for each of a prompt's items, which are as the caller gave them. Or any number, if they `lead` it."""
+        """One result for each of a prompt's images or sounds, or any number if the setting `leads` puts them first."""
 
 
 def kind_of(settings: MediaSettings) -> Preprocessor:
     name = settings.text("kind")
-    if name not in {module.name for module in pkgutil.iter_modules(__path__)}:
+    if name not in _MODULES:
         raise ModelFileError(f"The model's way to prepare its {settings.medium}, {name!r:.60}, needs a newer nspeed.")
-    kind = cast(Preprocessor, importlib.import_module(f"{__name__}.{name}"))
-    if unknown := sorted(settings.values.keys() - {*_FOR_ANY_KIND, *kind.SETTINGS}):
+    processor = cast(Preprocessor, importlib.import_module(f"{__name__}.{_MODULES[name]}"))
+    if unknown := sorted(settings.values.keys() - {*_COMMON_SETTINGS, *processor.SETTINGS}):
         raise ModelFileError(f"The model's {settings.medium} setting {unknown[0]!r:.60} needs a newer nspeed.")
-    return kind
+    return processor
 
 
 def digest(*arrays: NDArray[Any]) -> bytes:

@@ -1,4 +1,4 @@
-"""Each image is fitted into a canvas of a few tiles. The decoder attends to its rows, which take no positions."""
+"""Each image is fitted into a canvas of a few tiles. The decoder reads its rows through cross-attention."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Each image is padded to a grid of crops, which a small copy of the whole follows. 2 x 2 patches give a row."""
+"""Each image is padded to a grid of crops, followed by a thumbnail of the whole. 2 x 2 patches give a row."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Each sound becomes log mel energies as Kaldi has them. Strided convolutions shorten those for a conformer."""
+"""Each sound becomes log mel energies as Kaldi has them. Strided convolutions subsample those for a conformer."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -44,19 +44,19 @@ def energies(sound: Any, settings: MediaSettings) -> Floats:
         raise settings.damaged("max_seconds")
     hop = settings.whole("hop", -(-rate // MOST_FRAMES_PER_SECOND), frame)
     for frames in framed(audio.blocks(sound, rate, min(seconds, audio.MAX_SECONDS)), frame, hop):
-        stressed = (frames - emphasis * np.hstack([frames[:, :1], frames[:, :-1]])) * _FULL_SCALE
-        parts.append(np.log(np.maximum(bank.powers(stressed), 1)))
+        emphasized = (frames - emphasis * np.hstack([frames[:, :1], frames[:, :-1]])) * _FULL_SCALE
+        parts.append(np.log(np.maximum(bank.powers(emphasized), 1)))
     if not parts:
         raise InputError(f"The sound is too short: this model needs at least {1000 * frame / rate:g} ms.")
     return np.concatenate(parts)
 
 
-def _shortened(run: RunTower, frames: Floats, halvings: int, start: int, stop: int) -> Floats:
-    """These steps of [time, bands, channels], after that many convolutions of 3 x 3 with a stride of 2."""
+def _subsampled(run: RunTower, frames: Floats, halvings: int, start: int, stop: int) -> Floats:
+    """These frames of [time, bands, channels], after that many convolutions of 3 x 3 with a stride of 2."""
     if not halvings:
         return run(STANDARD, frames[start:stop])[:, :, None]
     first, last = 2 * start - 1, min(2 * stop, -(-len(frames) // 2 ** (halvings - 1)))
-    below = _shortened(run, frames, halvings - 1, max(first, 0), last)
+    below = _subsampled(run, frames, halvings - 1, max(first, 0), last)
     below = np.pad(below, ((int(first < 0), 2 * stop - last), (1, 1), (0, 0)))
     taps = sliding_window_view(below, (3, 3), axis=(0, 1))[::2, ::2].transpose(0, 1, 3, 4, 2)
     found = run(f"{STAGE}{halvings - 1}", taps.reshape(-1, 9 * below.shape[2]))
@@ -74,7 +74,7 @@ def _prepared(frames: Floats, projector: str, settings: MediaSettings) -> Prepar
 
     def embedded(run: RunTower, start: int, stop: int) -> Floats:
         firsts = range(start, stop, _ROWS_AT_ONCE)
-        parts = [_shortened(run, frames, halvings, at, min(at + _ROWS_AT_ONCE, stop)) for at in firsts]
+        parts = [_subsampled(run, frames, halvings, at, min(at + _ROWS_AT_ONCE, stop)) for at in firsts]
         return run(EMBEDDING, np.concatenate(parts).swapaxes(1, 2).reshape(stop - start, -1))
 
     def of_window(run: RunTower, start: int) -> Floats:

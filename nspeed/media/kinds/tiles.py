@@ -1,4 +1,4 @@
-"""Each image is cut into a grid of squares, which a small copy of the whole follows. Blocks of patches give rows."""
+"""Each image is cut into a grid of tiles, followed by a thumbnail. A pixel shuffle merges patches into rows."""
 
 from __future__ import annotations
 
