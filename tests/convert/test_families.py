@@ -1,17 +1,21 @@
+import re
 import subprocess
 import sys
+from pathlib import Path
+from types import ModuleType
 
 import gguf
 import numpy as np
 import pytest
 
 from nspeed import ir
-from nspeed.convert import build_graph, open_checkpoint
+from nspeed.convert import build_graph, families, open_checkpoint
 from nspeed.convert.config import Config
 from nspeed.convert.families import layout_for
 from nspeed.convert.tensors import constant
 from nspeed.errors import ModelFileError
 from nspeed.formats.source import ModelSource
+from support import vision
 from support.checkpoints import SIZES, tiny_checkpoint
 from support.conversion import assert_logits_match
 
@@ -43,11 +47,11 @@ def test_logits_equal_transformers(tmp_path, model_type, config):
 
 @pytest.mark.parametrize("model_type", SIZES)
 def test_tensor_names_are_those_of_the_gguf_package(model_type):
-    layout = layout_for(Config({"model_type": model_type}, "config.json"))
-    architecture = {name: member for member, name in gguf.MODEL_ARCH_NAMES.items()}[layout.architecture]
+    tensor_map = layout_for(Config({"model_type": model_type}, "config.json"))
+    architecture = {name: member for member, name in gguf.MODEL_ARCH_NAMES.items()}[tensor_map.architecture]
     names = gguf.get_tensor_name_map(architecture, 64)
-    for name, source in layout.tensors.items():
-        assert names.get_name(layout.base_prefix + source.name, try_suffixes=(".weight", ".bias")) == name
+    for name, source in tensor_map.tensors.items():
+        assert names.get_name(tensor_map.base_prefix + source.name, try_suffixes=(".weight", ".bias")) == name
 
 
 def test_without_our_keys_the_build_does_what_llama_cpp_does(tmp_path):
@@ -66,6 +70,7 @@ def test_without_our_keys_the_build_does_what_llama_cpp_does(tmp_path):
         ({"llama.attention.head_count_kv": 4}, {}, "graph is not valid"),
         ({"llama.attention.causal": False}, {}, "not causal"),
         ({"llama.rope.scaling.type": "spiral"}, {}, "'spiral', is not supported"),
+        ({"nspeed.towers": "llama"}, {}, "towers of 'llama' are not supported"),
         ({}, {"blk.0.attn_q_norm.weight": constant(np.ones(16))}, "attn_q_norm.weight, which .* does not use"),
         ({}, {"rope_freqs.weight": constant(np.ones(3))}, r"has shape \[3\], not \[8\]"),
     ],
@@ -74,6 +79,23 @@ def test_a_file_that_the_build_does_not_cover_is_refused(tmp_path, metadata, ten
     source = open_checkpoint(tiny_checkpoint(tmp_path))
     with pytest.raises(ModelFileError, match=message):
         build_graph(ModelSource({**source.metadata, **metadata}, {**source.tensors, **tensors}))
+
+
+def test_the_example_in_the_guide_is_a_whole_family(tmp_path, monkeypatch):
+    guide = (Path(__file__).parents[2] / "docs" / "adding-a-model.md").read_text()
+    family = ModuleType("qwen2")
+    exec(re.search(r"```python\n(.*?)```", guide, re.DOTALL)[1], vars(family))
+    monkeypatch.setattr(families, "_families", lambda: {"qwen2": family})
+    assert_logits_match(tiny_checkpoint(tmp_path, "qwen2", **SIZES["llama"]))
+
+
+def test_a_file_finds_its_towers_whatever_their_module_is_called(tmp_path, monkeypatch):
+    vision.llava(tmp_path)
+    source = open_checkpoint(tmp_path)
+    assert source.metadata["nspeed.towers"] == "llava"
+    renamed = {f"renamed_{name}": family for name, family in families._families().items()}
+    monkeypatch.setattr(families, "_families", lambda: renamed)
+    assert ir.to_json(build_graph(source)) == source.metadata[ir.GRAPH_KEY]
 
 
 def test_building_a_graph_imports_no_heavy_package():

@@ -108,9 +108,9 @@ def test_maira2s_config_gives_a_valid_graph(shared_data):
     from convert.models.test_published_configs import empty_checkpoint
 
     config = Config(json.loads((shared_data / "configs" / "reduced" / "maira2.json").read_text()), "maira2")
-    layout = layout_for(config)
-    graph = build_graph(ModelSource(layout.metadata, bind(layout, empty_checkpoint(layout))))
+    tensor_map = layout_for(config)
+    graph = build_graph(ModelSource(tensor_map.metadata, bind(tensor_map, empty_checkpoint(tensor_map))))
     assert graph.entries.keys() == {"image", ir.DECODER}
     assert sum(node.op == "attention" for node in graph.entries["image"].nodes) == 12
     processor = Config({"image_processor": {"size": 518, "crop_size": 518}}, "its processor")
-    assert layout.media(processor)["image"]["size"] == 518
+    assert tensor_map.media(processor)["image"]["size"] == 518

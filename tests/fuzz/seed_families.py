@@ -58,14 +58,14 @@ def _shape(declared):
 
 
 @functools.cache
-def _layout(family):
+def _tensor_map(family):
     sizes = {name: size for names, size in _SIZES.items() for name in names.split()}
-    layout = layout_for(Config({"model_type": family, **sizes, **FAMILIES[family]}, family))
-    return layout.metadata, {name: _shape(declared) for name, declared in layout.tensors.items()}
+    tensor_map = layout_for(Config({"model_type": family, **sizes, **FAMILIES[family]}, family))
+    return tensor_map.metadata, {name: _shape(declared) for name, declared in tensor_map.tensors.items()}
 
 
 def foreign_model(rng, family=None):
-    metadata, shapes = _layout(family or rng.choice(list(FAMILIES)))
+    metadata, shapes = _tensor_map(family or rng.choice(list(FAMILIES)))
     draft, kind = Draft(TOKENIZER | metadata), rng.choice([0, 1, 1, 30, 2, 8])
     for name, shape in shapes.items():
         is_matrix = len(shape) > 1 and shape[-1] % 32 == 0

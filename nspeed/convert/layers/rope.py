@@ -85,11 +85,7 @@ def _llama3(tensor_map: TensorMap, rope: _RopeConfig) -> None:
 def _yarn(tensor_map: TensorMap, rope: _RopeConfig) -> None:
     settings, usual = rope.settings, yarn_magnitude(rope.stretch)
     tensor_map.set_keys(
-        {
-            "rope.scaling.type": "yarn",
-            "rope.scaling.factor": rope.stretch,
-            ORIGINAL_LENGTH_KEY: rope.original_length,
-        }
+        {"rope.scaling.type": "yarn", "rope.scaling.factor": rope.stretch, ORIGINAL_LENGTH_KEY: rope.original_length}
     )
     for name in ("beta_fast", "beta_slow"):
         if turns := settings.number(name, 0):
@@ -195,14 +191,14 @@ def map_rope(tensor_map: TensorMap, settings: Config, head_dim: int, length: int
     """Write the context length and everything about RoPE. `settings` comes from `read_settings`."""
     kind = settings.text("rope_type", "default")
     if kind not in _SCALINGS:
-        settings.refuse("rope_type", f"nspeed has the rope types {', '.join(_SCALINGS)}")
+        settings.refuse("rope_type", f"nspeed has the RoPE types {', '.join(_SCALINGS)}")
     if unknown := [key for key in settings.values if key not in _KNOWN_KEYS and settings.has(key)]:
         logger.warning("transformers ignores the RoPE settings %.200s, and so does nspeed.", unknown)
     base, dims = settings.positive("rope_theta"), int(head_dim * settings.positive(_PARTIAL, 1.0))
     if base <= 1:
         settings.refuse("rope_theta", "it must be above 1")
     if not 0 < dims + dims % 2 <= head_dim:
-        raise CheckpointError(f"{settings.origin} is not valid: rope cannot turn {dims} of a head's {head_dim} values.")
+        raise CheckpointError(f"{settings.origin} is not valid: RoPE cannot turn {dims} of a head's {head_dim} values.")
     tensor_map.set_keys({"context_length": length, "rope.freq_base": base, "rope.dimension_count": dims})
     _SCALINGS[kind](tensor_map, _RopeConfig(settings, base, dims, length))
 
@@ -241,7 +237,7 @@ def _yarn_frequencies(hparams: HParams, base: float, dims: int) -> Floats:
 def _divisors(weights: Weights, name: str, powers: Floats) -> Floats:
     values = weights.fold(name, len(powers))
     if not (values > 0).all():
-        raise ModelFileError(f"The tensor {name}.weight holds {values.min():g}, and rope's factors must be positive.")
+        raise ModelFileError(f"The tensor {name}.weight holds {values.min():g}, and RoPE's factors must be positive.")
     return values
 
 
@@ -279,7 +275,7 @@ def rope_angles(
     elif kind in ("none", "linear"):
         frequencies = np.divide(1 / powers, scaling_factor(hparams), dtype=np.float32)
     else:
-        raise ModelFileError(f"The model's rope scaling, {kind!r}, is not supported.")
+        raise ModelFileError(f"The model's RoPE scaling, {kind!r}, is not supported.")
     if "rope_freqs" in weights:
         frequencies = frequencies / _divisors(weights, "rope_freqs", powers)
     if hparams.has("nspeed.rope.dynamic_factor"):

@@ -3,8 +3,6 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-import numpy as np
-
 from nspeed.convert.config import Config
 from nspeed.convert.hparams import TOWERS_KEY, HParams, Weights
 from nspeed.convert.layers import attention, mlp
@@ -99,17 +97,17 @@ class Vit:
         shape = (self.patches + 1, self.width)
         self.tensor_map["v.position_embd.weight"] = Computed((table, token, *bias), shape, combine)
 
-    def block(self, name: str, source: str, norms: tuple[str, str], output: str, *, qkv_bias: bool) -> None:
+    def block(self, name: str, source: str, norms: tuple[str, str], output: str, *, attn_bias: bool) -> None:
         """`norms` and `output` are the checkpoint's names for the two norms and for the output projection."""
         width, inner = self.width, self.config.count("intermediate_size")
         self.layer(f"{name}.attn_norm", f"{source}.{norms[0]}", width)
         for ours, theirs in (("q", "q"), ("k", "k"), ("v", "v"), ("output", output)):
-            self.layer(f"{name}.attn_{ours}", f"{source}.self_attn.{theirs}_proj", width, width, bias=qkv_bias)
+            self.layer(f"{name}.attn_{ours}", f"{source}.self_attn.{theirs}_proj", width, width, bias=attn_bias)
         self.layer(f"{name}.ffn_norm", f"{source}.{norms[1]}", width)
         self.layer(f"{name}.ffn_up", f"{source}.mlp.fc1", inner, width)
         self.layer(f"{name}.ffn_down", f"{source}.mlp.fc2", width, inner)
 
-    def clip_layers(self, used: int, *, has_class: bool, final_norm: bool) -> None:
+    def map_clip(self, used: int, *, has_class: bool, final_norm: bool) -> None:
         """Declare the first `used` blocks of a CLIP tower, or of a SigLIP tower if it has no class token."""
         width = self.width
         self.begin("embeddings.patch_embedding", "encoder.layers", used, bias=not has_class)
@@ -120,7 +118,7 @@ class Vit:
         else:
             self.layer("position_embd", "embeddings.position_embedding", self.patches, width, bias=False)
         for index in range(used):
-            self.block(f"blk.{index}", f"encoder.layers.{index}", ("layer_norm1", "layer_norm2"), "out", qkv_bias=True)
+            self.block(f"blk.{index}", f"encoder.layers.{index}", ("layer_norm1", "layer_norm2"), "out", attn_bias=True)
         if final_norm:
             self.layer("post_ln", "post_layernorm", width)
         else:
@@ -128,7 +126,7 @@ class Vit:
         self.leave_out("head.")
 
 
-def projector_layers(tensor_map: TensorMap, sources: list[str], inputs: int, *, bias: bool) -> None:
+def map_projector(tensor_map: TensorMap, sources: list[str], inputs: int, *, bias: bool) -> None:
     """Linear layers from the tower's width to that of the token embedding."""
     table = tensor_map.tensors["token_embd.weight"]
     assert isinstance(table, Source)
@@ -164,15 +162,6 @@ def project(g: Builder, x: Value, hparams: HParams, weights: Weights) -> Value:
         x = g.linear(g.activation(x, hparams.text("nspeed.projector.activation", "gelu")), *weights[f"mm.{index}"])
         index += 1
     return x
-
-
-def chosen_layers(config: Config, default: int, count: int) -> list[int]:
-    """`vision_feature_layer` as numbers from 0 among `count` states."""
-    given = config.values["vision_feature_layer"] if config.has("vision_feature_layer") else default
-    layers = given if isinstance(given, list) else [given]
-    if not layers or not all(type(layer) is int and -count <= layer < count for layer in layers):
-        config.refuse("vision_feature_layer", f"the tower has {count} states to choose from")
-    return [int(layer) for layer in np.mod(layers, count)]
 
 
 def masked_attention(g: Builder, x: Value, masks: list[Value], block: Weights, hparams: HParams) -> Value:

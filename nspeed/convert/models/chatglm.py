@@ -33,7 +33,7 @@ def _read_sizes(config: Config, grouped: bool) -> decoder.Sizes:
 def _map_rope(tensor_map: TensorMap, config: Config, sizes: decoder.Sizes) -> None:
     """`rope_ratio` divides the positions in ChatGLM 2, and multiplies the base in later models. No key says which."""
     if sizes.head_dim % 4:
-        config.refuse("kv_channels", "rope turns half of each head in pairs, so it must be a multiple of 4")
+        config.refuse("kv_channels", "RoPE rotates half of each head in pairs, so it must be a multiple of 4")
     ratio = config.positive("rope_ratio", 1.0)
     name = config.text("_name_or_path", "").lower()
     tensor_map.set_keys({"rope.dimension_count": sizes.head_dim // 2})

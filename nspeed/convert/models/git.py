@@ -5,7 +5,7 @@ import numpy as np
 from nspeed.convert.config import Config
 from nspeed.convert.hparams import HParams, Weights
 from nspeed.convert.layers import attention, decoder, embeddings, mlp, norms
-from nspeed.convert.layers.vit import CLIP, Vit, projector_layers, vision_norm, vision_states, with_towers
+from nspeed.convert.layers.vit import CLIP, Vit, map_projector, vision_norm, vision_states, with_towers
 from nspeed.convert.processors import square_settings
 from nspeed.convert.tensor_map import AnyOf, Computed, Source, TensorMap
 from nspeed.convert.tensors import constant
@@ -42,15 +42,15 @@ def mapping(config: Config) -> TensorMap:
             "nspeed.prefix_token_id": token,
         }
     )
-    _vision_layers(config, tensor_map, width, token)
+    _map_vision(config, tensor_map, width, token)
     return tensor_map
 
 
-def _vision_layers(config: Config, tensor_map: TensorMap, width: int, token: int) -> None:
+def _map_vision(config: Config, tensor_map: TensorMap, width: int, token: int) -> None:
     vision = config.section("vision_config").with_defaults(**CLIP | {"patch_size": 16})
     vit = Vit(vision, tensor_map, ("image_encoder.vision_model.", "image_encoder."))
-    vit.clip_layers(vit.depth, has_class=True, final_norm=True)
-    projector_layers(tensor_map, ["visual_projection.visual_projection.0"], vit.width, bias=True)
+    vit.map_clip(vit.depth, has_class=True, final_norm=True)
+    map_projector(tensor_map, ["visual_projection.visual_projection.0"], vit.width, bias=True)
     tensor_map.norm("mm.norm", "visual_projection.visual_projection.1", width, bias=True)
     if (frames := config.count("num_image_with_embedding", 1)) > 256:
         config.refuse("num_image_with_embedding", "the limit is 256")

@@ -40,7 +40,7 @@ def build(g: Builder, hparams: HParams, weights: Weights) -> Value:
 
 def scaled_decoder(g: Builder, hparams: HParams, weights: Weights, feed_forward: _FeedForward) -> Value:
     if not hparams.flag("rope.scaling.finetuned", True):  # llama.cpp's way to say so, for Granite alone.
-        raise ModelFileError("The model is a Granite without rope. This variant is not supported.")
+        raise ModelFileError("The model is a Granite without RoPE. This variant is not supported.")
     # In llama.cpp, 0 turns each of these off.
     branch, scale = hparams.number("residual_scale", 0.0) or 1.0, hparams.number("attention.scale", 0.0) or None
     angles = rope.rope_angles(g, hparams, weights)

@@ -5,7 +5,7 @@ from typing import Any
 from nspeed.convert.config import Config
 from nspeed.convert.families import text_model_map
 from nspeed.convert.hparams import HParams, Weights
-from nspeed.convert.layers.vit import SIGLIP, Vit, project, projector_layers, vision_norm, vision_states, with_towers
+from nspeed.convert.layers.vit import SIGLIP, Vit, map_projector, project, vision_norm, vision_states, with_towers
 from nspeed.convert.processors import HALF_COLORS, image_processor, patch_settings
 from nspeed.convert.tensor_map import TensorMap
 from nspeed.errors import CheckpointError
@@ -34,9 +34,9 @@ def mapping(config: Config) -> TensorMap:
     tensor_map.tied = config.flag("tie_word_embeddings", False)
     vision = config.section("vision_config").with_defaults(**_VISION)
     vit = Vit(vision, tensor_map, ("model.vision_model.", "vision_model."))
-    vit.clip_layers(vit.depth, has_class=False, final_norm=True)
+    vit.map_clip(vit.depth, has_class=False, final_norm=True)
     merge = config.count("scale_factor", 2)
-    projector_layers(tensor_map, ["connector.modality_projection.proj"], vit.width * merge**2, bias=False)
+    map_projector(tensor_map, ["connector.modality_projection.proj"], vit.width * merge**2, bias=False)
     tensor_map.media = lambda processor: {"image": _settings(config, vit.config, processor)}
     return tensor_map
 

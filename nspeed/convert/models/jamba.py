@@ -35,7 +35,7 @@ def _every(config: Config, kind: str, period: int, offset: int, layers: int) -> 
     return [index % period == first for index in range(layers)]
 
 
-def _mamba_layers(tensor_map: TensorMap, block: Layers, config: Config, width: int) -> None:
+def _map_mamba(tensor_map: TensorMap, block: Layers, config: Config, width: int) -> None:
     inner, taps = config.count("mamba_expand", 2) * width, config.count("mamba_d_conv", 4)
     size, bias = config.count("mamba_d_state", 16), config.flag("mamba_proj_bias", False)
     rank = -(-width // 16) if config.values.get("mamba_dt_rank", "auto") == "auto" else config.count("mamba_dt_rank")
@@ -69,7 +69,7 @@ def mapping(config: Config) -> TensorMap:
         if attends:
             attention.map_projections(block, sizes, qkv_bias=False, output_bias=False)
         else:
-            _mamba_layers(tensor_map, block, config, sizes.width)
+            _map_mamba(tensor_map, block, config, sizes.width)
         block.norm("ffn_norm", "pre_ff_layernorm", sizes.width, bias=False)
         if routes and count > 1:
             moe.map_router(block, experts, "feed_forward.router")

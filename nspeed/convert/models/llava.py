@@ -5,16 +5,7 @@ from typing import Any
 from nspeed.convert.config import Config
 from nspeed.convert.families import text_model_map
 from nspeed.convert.hparams import HParams, Weights
-from nspeed.convert.layers.vit import (
-    CLIP,
-    SIGLIP,
-    Vit,
-    chosen_layers,
-    project,
-    projector_layers,
-    vision_states,
-    with_towers,
-)
+from nspeed.convert.layers.vit import CLIP, SIGLIP, Vit, map_projector, project, vision_states, with_towers
 from nspeed.convert.processors import square_settings
 from nspeed.convert.tensor_map import TensorMap
 from nspeed.ir import Builder
@@ -39,17 +30,16 @@ def mapping(config: Config) -> TensorMap:
     if (tower := vision.text("model_type", "clip_vision_model")) not in _VISION_MODELS:
         vision.refuse("model_type", f"nspeed has the towers {' and '.join(_VISION_MODELS)}")
     is_clip = tower == "clip_vision_model"
-    vit = Vit(
-        vision.with_defaults(**_VISION_MODELS[tower]), tensor_map, ("vision_tower.vision_model.", "vision_tower.")
-    )
+    vision = vision.with_defaults(**_VISION_MODELS[tower])
+    vit = Vit(vision, tensor_map, ("vision_tower.vision_model.", "vision_tower."))
     layers = chosen_layers(config, -2, vit.depth + 1)
-    vit.clip_layers(max(layers), has_class=is_clip, final_norm=False)
+    vit.map_clip(max(layers), has_class=is_clip, final_norm=False)
     sources = [f"multi_modal_projector.linear_{number}" for number in (1, 2)]
-    projector_layers(tensor_map, sources, vit.width * len(layers), bias=config.flag("multimodal_projector_bias", True))
+    map_projector(tensor_map, sources, vit.width * len(layers), bias=config.flag("multimodal_projector_bias", True))
     tensor_map.set_keys({"nspeed.vision.feature_layers": " ".join(map(str, layers))})
     rows = row_settings(config, has_class=is_clip)
     usual = "CLIP" if is_clip else "Siglip"
-    tensor_map.media = lambda processor: {"image": rows | square_settings(processor, vit.config, usual)}
+    tensor_map.media = lambda processor: {"image": rows | square_settings(processor, vision, usual)}
     return tensor_map
 
 
@@ -61,6 +51,15 @@ def language_model(towers: str, config: Config) -> TensorMap:
     tensor_map.tied |= config.flag("tie_word_embeddings", False)
     tensor_map.set_keys({"nspeed.projector.activation": config.activation("projector_hidden_act", "gelu")})
     return tensor_map
+
+
+def chosen_layers(config: Config, default: int, count: int) -> list[int]:
+    """`vision_feature_layer` as numbers from 0 among `count` states."""
+    given = config.values["vision_feature_layer"] if config.has("vision_feature_layer") else default
+    layers = given if isinstance(given, list) else [given]
+    if not layers or not all(type(layer) is int and -count <= layer < count for layer in layers):
+        config.refuse("vision_feature_layer", f"the tower has {count} states to choose from")
+    return [layer % count for layer in layers]
 
 
 def row_settings(config: Config, *, has_class: bool) -> dict[str, Any]:

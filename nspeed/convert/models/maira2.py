@@ -5,15 +5,7 @@ from typing import Any
 from nspeed.convert.config import Config
 from nspeed.convert.hparams import HParams, Weights
 from nspeed.convert.layers import mlp
-from nspeed.convert.layers.vit import (
-    VISION_SIZES,
-    Vit,
-    chosen_layers,
-    project,
-    projector_layers,
-    vision_norm,
-    vision_states,
-)
+from nspeed.convert.layers.vit import VISION_SIZES, Vit, map_projector, project, vision_norm, vision_states
 from nspeed.convert.models import llava
 from nspeed.convert.processors import square_settings
 from nspeed.convert.tensor_map import Computed, TensorMap
@@ -33,14 +25,14 @@ def mapping(config: Config) -> TensorMap:
     vision.require("reshape_hidden_states", False)
     vit = Vit(vision, tensor_map, ("vision_tower.",))
     stages = _stages(vision, vit.depth)
-    layer, *others = chosen_layers(config, -2, len(stages))
+    layer, *others = llava.chosen_layers(config, -2, len(stages))
     if others:
         config.refuse("vision_feature_layer", "this model takes one layer")
-    _backbone_layers(vit, stages[layer])
+    _map_backbone(vit, stages[layer])
     if (count := config.count("projector_n_layers", 4)) > 64:
         config.refuse("projector_n_layers", "the limit is 64")
     sources = [f"multi_modal_projector.layers.{2 * index}" for index in range(count)]
-    projector_layers(tensor_map, sources, vit.width, bias=True)
+    map_projector(tensor_map, sources, vit.width, bias=True)
     rows = llava.row_settings(config, has_class=True)
 
     def media(processor: Config) -> dict[str, Any]:
@@ -68,7 +60,7 @@ def _scaled(values: Floats, factors: Floats) -> Floats:
     return (values.T * factors).T
 
 
-def _backbone_layers(vit: Vit, used: int) -> None:
+def _map_backbone(vit: Vit, used: int) -> None:
     vision, width, tensors = vit.config, vit.width, vit.tensor_map.tensors
     patches, inner = "embeddings.patch_embeddings.projection", int(width * vision.positive("mlp_ratio", 4))
     vit.begin(patches, "encoder.layer", used, bias=True)

@@ -63,8 +63,8 @@ def test_a_window_is_followed_as_other_tools_write_it(tmp_path):
 
 def test_gemma_2_27b_has_its_published_scale_without_our_key():
     keys = {"block_count": 46, "embedding_length": 4608, "attention.head_count": 32, "attention.key_length": 128}
-    shape = HParams({"general.architecture": "gemma2"} | {f"gemma2.{key}": value for key, value in keys.items()})
-    assert score_scale(shape, 46) == pytest.approx(1 / math.sqrt(144))
+    hparams = HParams({"general.architecture": "gemma2"} | {f"gemma2.{key}": value for key, value in keys.items()})
+    assert score_scale(hparams, 46) == pytest.approx(1 / math.sqrt(144))
 
 
 @pytest.mark.parametrize("name", ["gemma", "granite", "opt-350m", "bloom-6-heads"])

@@ -116,9 +116,9 @@ def test_t5_reads_nulls_and_other_names(tmp_path, changes):
 
 
 def described(values):
-    layout = layout_for(Config(values, "config.json"))
-    keys = {key: np.asarray(value).tolist() for key, value in layout.metadata.items()}
-    return keys, {name: getattr(tensor, "shape", None) for name, tensor in layout.tensors.items()}
+    tensor_map = layout_for(Config(values, "config.json"))
+    keys = {key: np.asarray(value).tolist() for key, value in tensor_map.metadata.items()}
+    return keys, {name: getattr(tensor, "shape", None) for name, tensor in tensor_map.tensors.items()}
 
 
 @pytest.mark.parametrize("model_type", [*FAMILIES, "t5"])

@@ -18,7 +18,7 @@ from nspeed.errors import CheckpointError
 from nspeed.formats.source import ModelSource
 
 
-def layout_of(model_type, **values):
+def tensor_map_of(model_type, **values):
     return layout_for(Config({"model_type": model_type, **values}, "config.json"))
 
 
@@ -31,9 +31,9 @@ def layout_of(model_type, **values):
     ],
 )
 def test_baichuan_is_known_by_its_sizes_unless_told(values, alibi, norm_head):
-    layout = layout_of("baichuan", **values)
-    assert bool(layout.metadata["baichuan.attention.max_alibi_bias"]) == alibi
-    assert (layout.tensors["output.weight"].arrange is not as_stored) == norm_head
+    tensor_map = tensor_map_of("baichuan", **values)
+    assert bool(tensor_map.metadata["baichuan.attention.max_alibi_bias"]) == alibi
+    assert (tensor_map.tensors["output.weight"].arrange is not as_stored) == norm_head
 
 
 def test_baichuan_13b_from_llama_cpp_gets_alibi_by_its_depth(tmp_path):
@@ -47,15 +47,15 @@ def test_baichuan_13b_from_llama_cpp_gets_alibi_by_its_depth(tmp_path):
 @pytest.mark.parametrize(("ntk", "logn", "length"), [(True, False, 2048), (False, True, 2048), (False, False, 8192)])
 def test_qwen_stops_where_its_length_extensions_begin_and_says_so(caplog, ntk, logn, length):
     with caplog.at_level(logging.INFO, "nspeed"):
-        layout = layout_of("qwen", seq_length=2048, use_dynamic_ntk=ntk, use_logn_attn=logn)
-    assert context_length(HParams(layout.metadata)) == length
+        tensor_map = tensor_map_of("qwen", seq_length=2048, use_dynamic_ntk=ntk, use_logn_attn=logn)
+    assert context_length(HParams(tensor_map.metadata)) == length
     assert ("limited to seq_length" in caplog.text) == (length == 2048)
 
 
 @pytest.mark.parametrize(("name", "base"), [("THUDM/chatglm2-6b-32k", 1e4), ("THUDM/chatglm3-6b-32k", 16e4)])
 def test_rope_ratio_has_the_meaning_of_its_version_and_keeps_the_context(name, base):
-    shape = HParams(layout_of("chatglm", rope_ratio=16, seq_length=32768, _name_or_path=name).metadata)
-    assert (shape.number("rope.freq_base"), context_length(shape)) == (base, 32768)
+    hparams = HParams(tensor_map_of("chatglm", rope_ratio=16, seq_length=32768, _name_or_path=name).metadata)
+    assert (hparams.number("rope.freq_base"), context_length(hparams)) == (base, 32768)
 
 
 @pytest.mark.parametrize(
@@ -71,4 +71,4 @@ def test_rope_ratio_has_the_meaning_of_its_version_and_keeps_the_context(name, b
 )
 def test_a_setting_that_is_not_followed_is_refused(model_type, key, value):
     with pytest.raises(CheckpointError, match=f"sets {key}"):
-        layout_of(model_type, **{key: value})
+        tensor_map_of(model_type, **{key: value})

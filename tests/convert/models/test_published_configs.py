@@ -66,19 +66,19 @@ def sources(declared):
     )
 
 
-def empty_checkpoint(layout):
-    """The tensors that the layout asks for, with shapes but no values."""
-    shapes = {source.name: source.shape for declared in layout.tensors.values() for source in sources(declared)}
-    if layout.head_names and not layout.tied:
-        shapes[layout.head_names[0]] = layout.tensors["token_embd.weight"].shape
+def empty_checkpoint(tensor_map):
+    """The tensors that the tensor map asks for, with shapes but no values."""
+    shapes = {source.name: source.shape for declared in tensor_map.tensors.values() for source in sources(declared)}
+    if tensor_map.head_names and not tensor_map.tied:
+        shapes[tensor_map.head_names[0]] = tensor_map.tensors["token_embd.weight"].shape
     return {name: CheckpointTensor(shape, None, None, "F32") for name, shape in shapes.items()}
 
 
 @pytest.mark.parametrize(("name", "context_length"), CONFIGS.items())
 def test_a_published_config_gives_a_valid_graph(shared_data, name, context_length):
     values = json.loads((shared_data / "configs" / f"{name}.json").read_text())
-    layout = layout_for(Config(values, name))
-    graph = build_graph(ModelSource(layout.metadata, bind(layout, empty_checkpoint(layout))))
+    tensor_map = layout_for(Config(values, name))
+    graph = build_graph(ModelSource(tensor_map.metadata, bind(tensor_map, empty_checkpoint(tensor_map))))
     assert ir.from_json(ir.to_json(graph)).context_length == context_length
 
 
@@ -90,8 +90,8 @@ def test_no_full_size_config_is_left_out(shared_data):
 @pytest.mark.parametrize("model_type", [name for name in model_types() if name in transformers.CONFIG_MAPPING])
 def test_defaults_are_those_of_transformers(model_type):
     def described(values):
-        layout = layout_for(Config(values, "config.json"))
-        keys = {key: np.asarray(value).tolist() for key, value in layout.metadata.items()}
-        return keys, layout.tied, {name: tensor.shape for name, tensor in empty_checkpoint(layout).items()}
+        tensor_map = layout_for(Config(values, "config.json"))
+        keys = {key: np.asarray(value).tolist() for key, value in tensor_map.metadata.items()}
+        return keys, tensor_map.tied, {name: tensor.shape for name, tensor in empty_checkpoint(tensor_map).items()}
 
     assert described({"model_type": model_type}) == described(transformers.AutoConfig.for_model(model_type).to_dict())

@@ -67,7 +67,7 @@ def _layer_by_layer(width: int) -> Arrangement:
 def _blocks(vit: Vit, name: str, source: str, count: int, *, gated: bool) -> None:
     for index in range(count):
         block, layer = f"{name}.{index}", f"{source}.layers.{index}"
-        vit.block(block, layer, ("input_layernorm", "post_attention_layernorm"), "o", qkv_bias=False)
+        vit.block(block, layer, ("input_layernorm", "post_attention_layernorm"), "o", attn_bias=False)
         for part in ("attn", "ffn") if gated else ():
             vit.tensor_map[f"v.{block}.{part}_opening.weight"] = vit.source(f"{layer}.gate_{part}", 1)
 

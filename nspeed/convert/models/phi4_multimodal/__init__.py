@@ -63,7 +63,7 @@ def _map_vision(tensor_map: TensorMap, config: Config, *, original_names: bool) 
     layer = config.values["feature_layer"] if config.has("feature_layer") else -2
     if type(layer) is not int or not -vit.depth <= layer <= vit.depth:
         config.refuse("feature_layer", f"the tower has {vit.depth} layers")
-    vit.clip_layers(layer % (vit.depth + 1), has_class=False, final_norm=False)
+    vit.map_clip(layer % (vit.depth + 1), has_class=False, final_norm=False)
     names = ("sub_GN", "glb_GN") if original_names else ("sub_img_feature_extensor", "global_img_feature_extensor")
     shapes, row = ((1, 1, 1, vit.width), (1, 1, vit.width)), reshaped(1, vit.width)
     parts = (Source(_IMAGE + name, shape, row) for name, shape in zip(names, shapes, strict=True))
