@@ -19,7 +19,8 @@ from peers import finished
 
 import nspeed
 from nspeed.api.load import open_model_file
-from nspeed.quantize.calibration.text import USUAL_LENGTH, CalibrationText, read_windows
+from nspeed.quantize.calibration.text import read_windows
+from nspeed.quantize.options import USUAL_LENGTH, QuantizeOptions
 from nspeed.runtime.tokenizer.tokenizer import Tokenizer
 
 PEER, BEST, GPTQ = "llama.cpp with an importance matrix", "nspeed, method best", "nspeed, method gptq"
@@ -43,7 +44,8 @@ def importance_matrix(args: argparse.Namespace) -> Path:
         with open_model_file(args.model) as file:
             tokenizer = Tokenizer(file.metadata)
         # Joining the windows can merge tokens, so one more makes sure that the last one is whole.
-        windows = read_windows(CalibrationText(args.calib, args.calib_iters), tokenizer, USUAL_LENGTH)
+        options = QuantizeOptions().updated({"calib": args.calib, "calib_iters": args.calib_iters})
+        windows = read_windows(options, tokenizer, USUAL_LENGTH)
         text.write_text("".join(map(tokenizer.decode, [*windows, windows[0]])))
         flags = ["-c", USUAL_LENGTH, "--chunks", args.calib_iters, "-t", args.threads, "--no-ppl", "-o", path]
         finished([str(word) for word in (args.llama_cpp / "llama-imatrix", "-m", args.model, "-f", text, *flags)])
@@ -93,7 +95,7 @@ def main() -> None:
     parser.add_argument("model", type=lambda name: Path(name).resolve(), help="an unquantized GGUF file")
     parser.add_argument("--llama_cpp", type=Path, required=True, help="has llama-imatrix and llama-quantize")
     parser.add_argument("--calib", required=True)
-    parser.add_argument("--calib_iters", type=int, default=CalibrationText().calib_iters)
+    parser.add_argument("--calib_iters", type=int, default=QuantizeOptions.calib_iters)
     parser.add_argument("--types", nargs="*", default=[])
     parser.add_argument("--gptq", nargs="*", default=[])
     parser.add_argument("--dataset", nargs="*", default=[], help="the first is plotted")

@@ -1,19 +1,8 @@
-"""Stores a model's matrices in fewer bits. It reads the graph, so it serves every architecture."""
+"""Stores a model's matrices in fewer bits. It reads the graph, so it serves every architecture.
 
-from typing import TYPE_CHECKING
-
-from nspeed.quantize.config import Settings
-from nspeed.quantize.weight_types import PRECISIONS
-
-__all__ = ["PRECISIONS", "Settings", "quantize"]
-
-if TYPE_CHECKING:
-    from nspeed.quantize.pipeline import quantize
-else:
-    # Loading a model needs the settings, and should not pay for importing calibration.
-    def __getattr__(name):
-        if name == "quantize":
-            from nspeed.quantize.pipeline import quantize
-
-            return quantize
-        raise AttributeError(f"module 'nspeed.quantize' has no attribute {name!r}")
+`pipeline.quantize` is the entry point. To add
+- an option, declare it in options.py;
+- a weight type, add it to `weight_types.WEIGHT_TYPES`. Unless its codes are linear, a table or fp8, it also needs a
+  decoder in formats/weights/, a kernel, and a way to pick codes in rtn.py;
+- a method, name it in `options.METHODS`, state what it accepts in config.py, and give it a case in `pipeline.quantize`.
+"""

@@ -1,121 +1,129 @@
-"""Rounds a model's matrices in running order, each for the inputs that the rounded ones before it give."""
+"""Layer-wise quantization: rounds matrices in running order, each for the inputs that the rounded ones before it give.
+
+gptq.py has the arithmetic for one matrix, and calibration/hessian.py the Hessian of its inputs.
+"""
 
 import logging
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
 
 import numpy as np
 
+from nspeed import ir
 from nspeed.formats.source import Floats, Progress, Tensor
 from nspeed.formats.weights.codes import Codes
 from nspeed.formats.weights.transforms import InputTransform
-from nspeed.formats.weights.weight_format import Tiled
-from nspeed.quantize.calibration.hessian import energies, hessian_of, variety
-from nspeed.quantize.calibration.input_groups import InputGroup, find_sites, site_inputs
-from nspeed.quantize.calibration.runner import LayerwiseRunner
-from nspeed.quantize.calibration.session import Session
+from nspeed.formats.weights.weight_format import Format, Tiled
+from nspeed.quantize.calibration.hessian import hessian_diagonal, hessian_of
+from nspeed.quantize.calibration.input_groups import InputGroup, group_inputs, row_runs
+from nspeed.quantize.calibration.session import FloatModel, Session
 from nspeed.quantize.calibration.store import Store
-from nspeed.quantize.config import Method
-from nspeed.quantize.gptq import CHUNK_ROWS, HessianFactor, plan_feedback, round_with_feedback
+from nspeed.quantize.gptq import CHUNK_ROWS, HessianFactor, factor_hessian, round_gptq
 from nspeed.quantize.input_transforms import balancing_transform
 from nspeed.quantize.recipe import Choice
-from nspeed.quantize.rounding import round_to_nearest
-from nspeed.quantize.rtn import format_in_range
+from nspeed.quantize.rtn import round_to_nearest
+from nspeed.quantize.scales import format_in_range
 
-_NOTES = 10
+_PROGRESS_NOTES = 10
 
 _log = logging.getLogger("nspeed")
 
 
-class Inputs:
-    """What some matrices of a site read, after their transform."""
+def gptq_choices(model: FloatModel, formats: Mapping[str, Format]) -> dict[str, Choice]:
+    """Error feedback for each matrix that text reaches. An 8-bit head has nothing to gain, and is the largest."""
+    names = [
+        name
+        for name, form in formats.items()
+        if isinstance(form, Tiled) and (model.roles[name] is ir.Role.LINEAR or form.bits < 8)
+    ]
+    multiplied = {name for group in model.input_groups(names) if group.use.is_linear for name in group.names}
+    return {name: Choice(form, error_feedback=name in multiplied) for name, form in formats.items()}
 
-    def __init__(
-        self, rows: Sequence[Floats], variety: float, matrices: Mapping[str, Tensor], wanted: Choice, method: Method
-    ) -> None:
-        self.rows, self.names, self._variety, self._method = rows, list(matrices), variety, method
-        self._energies: list[Floats] = []
+
+class GroupInputs:
+    """What the matrices `names` of an input group read, and their input transform.
+
+    `rows` has an array for each matrix of a stack if their inputs differ, one if they do not, and none for a table.
+    """
+
+    def __init__(self, session: Session, rows: Sequence[Floats], names: Sequence[str], choice: Choice) -> None:
+        self.rows, self.names, self._session = rows, names, session
         self.transform: InputTransform | None = None
-        if wanted.has_transform:
-            self._energies = [energies(one, variety) for one in rows]
-            pooled = np.mean(self._energies, axis=0)
-            self.transform = balancing_transform(pooled, matrices, wanted.channel_scales, wanted.hadamard)
+        if choice.has_transform:
+            columns = [session.model.column_squares(name) for name in names if choice.channel_scales]
+            self.transform = balancing_transform(np.mean(self._diagonals, axis=0), columns, choice.hadamard)
         self._latest: dict[tuple[int, int], HessianFactor] = {}
 
-    def feedback(self, span: int, part: int = 0) -> HessianFactor:
+    @cached_property
+    def _diagonals(self) -> list[Floats]:
+        return [hessian_diagonal(rows, self._session.variety) for rows in self.rows]
+
+    def hessian_factor(self, span: int, part: int) -> HessianFactor:
         if (span, part) not in self._latest:
             self._latest = {}  # A wide one takes hundreds of megabytes.
-            moments = hessian_of(self.rows[part], self._variety, self._energies[part] if self._energies else None)
+            hessian = hessian_of(self.rows[part], self._session.variety, self._diagonals[part])
             if self.transform:
-                moments = self.transform.inputs(np.ascontiguousarray(self.transform.inputs(moments).T))
-            self._latest[span, part] = plan_feedback(moments, span, self._method.damp, self._method.act_order)
+                hessian = self.transform.inputs(np.ascontiguousarray(self.transform.inputs(hessian).T))
+            options = self._session.options
+            self._latest[span, part] = factor_hessian(hessian, span, options.damp, options.act_order)
         return self._latest[span, part]
 
 
-class Rounder:
-    """Fills `store`."""
+class LayerwiseQuantizer:
+    """Puts the rounded matrices in `store`."""
 
-    def __init__(
-        self, session: Session, store: Store, choices: Mapping[str, Choice], method: Method, *, widen: bool = True
-    ) -> None:
-        self._session, self._store, self._method = session, store, method
-        self._tensors, self._variety = session.source.tensors, variety(session.windows)
-        self._choices, self._widen = choices, widen
+    def __init__(self, session: Session, store: Store, choices: Mapping[str, Choice], *, widen: bool = True) -> None:
+        self._session, self._store, self._choices, self._widen = session, store, choices, widen
+        self._formats = {name: one.format for name, one in choices.items() if isinstance(one.format, Tiled)}
+        self._tensors, self._runner = session.model.tensors, session.runner(store)
 
     def run(self, progress: Progress) -> None:
-        names = {name for name, choice in self._choices.items() if isinstance(choice.format, Tiled)}
-        sites, walk = find_sites(self._session.route, names), self._session.walk(self._store)
-        sizes = [sum(math.prod(self._tensors[name].shape) for name in site.names) for site in sites]
-        for number, site in enumerate(sites):
-            self._round_site(site, walk)
-            progress(sum(sizes[: number + 1]), sum(sizes))
-            if len(sites) > 2 * _NOTES and (number + 1) % -(-len(sites) // _NOTES) == 0:
-                _log.info("Rounded up to %s.", site.names[-1].removesuffix(".weight"))
+        groups = self._session.model.input_groups(self._formats)
+        sizes = [sum(math.prod(self._tensors[name].shape) for name in group.names) for group in groups]
+        for done, group in enumerate(groups, 1):
+            for inputs in self.round_group(group):
+                del inputs  # Their rows and Hessian must be freed before the model runs on.
+            progress(sum(sizes[:done]), sum(sizes))
+            if len(groups) > 2 * _PROGRESS_NOTES and done % -(-len(groups) // _PROGRESS_NOTES) == 0:
+                _log.info("Rounded up to %s.", group.names[-1].removesuffix(".weight"))
 
-    def _round_site(self, site: InputGroup, walk: LayerwiseRunner) -> None:
-        """A call of its own, so that one site's inputs and moments are freed before the walk to the next."""
-        for inputs in self.inputs_at(site, walk):
-            self.round(inputs)
-
-    def inputs_at(self, site: InputGroup, walk: LayerwiseRunner) -> Iterator[Inputs]:
-        """Walk to the site. Matrices that want the same kind of transform share one."""
-        rows = site_inputs(site, walk, self._tensors)
+    def round_group(self, group: InputGroup) -> Iterator[GroupInputs]:
+        """Runs the model up to the group, and rounds it. Matrices that want one kind of transform share it."""
+        rows = group_inputs(group, self._runner, self._tensors)
         sharing: dict[tuple[bool, int], list[str]] = defaultdict(list)
-        for name in site.names:
+        for name in group.names:
             sharing[self._choices[name].channel_scales, self._choices[name].hadamard].append(name)
         for names in sharing.values():
-            matrices = {name: self._tensors[name] for name in names}
-            yield Inputs(rows, self._variety, matrices, self._choices[names[0]], self._method)
+            inputs = GroupInputs(self._session, rows, names, self._choices[names[0]])
+            for name in names:
+                self._round(name, inputs)
+            yield inputs
 
-    def round(self, inputs: Inputs) -> None:
-        for name in inputs.names:
-            matrix = _transformed(self._tensors[name].matrix(), inputs.transform)
-            form = format_in_range(name, matrix, self._format(name), widen=self._widen)
-            self._store.put(name, form, self._codes(name, form, matrix, inputs), inputs.transform)
-
-    def _format(self, name: str) -> Tiled:
-        form = self._choices[name].format
-        assert isinstance(form, Tiled)
-        return form
-
-    def _codes(self, name: str, form: Tiled, matrix: Tensor, inputs: Inputs) -> Iterator[Codes]:
-        span = form.scale_span(matrix.shape[1])
+    def _round(self, name: str, inputs: GroupInputs) -> None:
+        matrix = self._tensors[name].matrix()
         each = matrix.shape[0] // max(1, len(inputs.rows))
-        # Even chunks, since a small last one would pay the full price per input.
-        step = -(-each // -(-each // CHUNK_ROWS))
-        for part in range(matrix.shape[0] // each):
-            for start in range(part * each, (part + 1) * each, step):
-                with np.errstate(over="ignore"):
-                    rows = matrix.rows(start, min(start + step, (part + 1) * each))
-                    if self._choices[name].feedback:
-                        codes = round_with_feedback(form, rows, inputs.feedback(span, part))
-                    else:
-                        codes = round_to_nearest(form, rows)
-                yield codes
+        # The runs are even, since a short last one would pay the full price per input.
+        runs = row_runs(matrix.shape[0], each, -(-each // -(-each // CHUNK_ROWS)))
+        if inputs.transform:
+            matrix = _transformed(matrix, inputs.transform, keep=len(runs) == 1)
+        form = format_in_range(name, matrix, self._formats[name], widen=self._widen)
+
+        def codes(part: int, start: int, stop: int) -> Codes:
+            with np.errstate(over="ignore"):
+                rows = matrix.rows(start, stop)
+                if self._choices[name].error_feedback:
+                    return round_gptq(form, rows, inputs.hessian_factor(form.scale_span(matrix.shape[1]), part))
+                return round_to_nearest(form, rows)
+
+        self._store.put(name, form, (codes(*run) for run in runs), inputs.transform)
 
 
-def _transformed(matrix: Tensor, transform: InputTransform | None) -> Tensor:
-    if transform is None:
-        return matrix
-    return Tensor(matrix.shape, lambda start, stop: transform.weights(matrix.rows(start, stop)))
+def _transformed(matrix: Tensor, transform: InputTransform, *, keep: bool) -> Tensor:
+    """The range check and the rounding both read it. `keep` transforms it only once, at the price of holding it."""
+    if not keep:
+        return Tensor(matrix.shape, lambda start, stop: transform.weights(matrix.rows(start, stop)))
+    with np.errstate(over="ignore"):
+        whole = transform.weights(matrix.read())
+    return Tensor(matrix.shape, lambda start, stop: whole[start:stop])

@@ -1,31 +1,57 @@
-"""Takes a model through the choice of formats, calibration and rounding into a new file."""
+"""Takes a model through the choice of formats, calibration and rounding into a new file.
+
+A method only fills in a recipe, which has a `Choice` for each matrix. What the recipe holds then decides what runs.
+"""
 
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from numpy.typing import NDArray
 
 from nspeed.errors import OptionError
-from nspeed.formats.save import matrix_roles
+from nspeed.formats.save import file_bytes
 from nspeed.formats.source import ModelSource, Progress
-from nspeed.formats.weights.weight_format import Format, Tiled
-from nspeed.ir import Role
-from nspeed.paths import PathLike
+from nspeed.formats.weights.weight_format import DEFAULT_ACTIVATIONS, Tiled
+from nspeed.quantize.best.bit_allocation import stored_bytes
 from nspeed.quantize.best.method import Best
-from nspeed.quantize.calibration.disk import check_disk
-from nspeed.quantize.calibration.input_groups import find_sites
-from nspeed.quantize.calibration.session import Phases, TokenizerKeys, calibrating, route_of
-from nspeed.quantize.config import FEEDBACK_OPTIONS, Method, Settings, parse_method
-from nspeed.quantize.layerwise import Rounder
+from nspeed.quantize.calibration.session import FloatModel, Phases, TokenizerKeys, calibrating
+from nspeed.quantize.config import Settings, parse_method
+from nspeed.quantize.layerwise import LayerwiseQuantizer, gptq_choices
+from nspeed.quantize.options import QuantizeOptions, checked, of_mode
 from nspeed.quantize.policy import choose_formats, file_type
 from nspeed.quantize.recipe import Choice, Recipe
-from nspeed.quantize.rtn import formats_in_range, save_rounded
-from nspeed.quantize.smoothquant.method import smooth, smoothing_choices
-from nspeed.quantize.smoothquant.options import SMOOTHING_OPTIONS
+from nspeed.quantize.rtn import save_rounded
+from nspeed.quantize.scales import formats_in_range
+from nspeed.quantize.smoothquant.method import Smoother, smoothing_choices
+from nspeed.utils.files import check_room
 from nspeed.utils.system import thread_count
+
+
+@dataclass(frozen=True)
+class Job:
+    """What the keywords of `quantize_model` ask for, checked without a look at the model."""
+
+    formats: Settings | Recipe
+    options: QuantizeOptions
+    suffix: str  # For the file's default name.
+
+    @staticmethod
+    def of(keywords: Mapping[str, Any], *, is_speech: bool = False) -> "Job":
+        given = {name: value for name, value in keywords.items() if value is not None}
+        if "recipe" not in given:
+            settings, options = parse_method(given, is_speech=is_speech)
+            suffix = settings.suffix if options.method == "rtn" else f"{settings.suffix}-{options.method}"
+            return Job(settings, options, f"best-{options.target_size / 1e6:g}MB" if options.target_size else suffix)
+        path = Path(checked("recipe", given["recipe"]))
+        others = of_mode(given, None, "smoothquant", "search").keys() - {"recipe", "save_recipe", "act_scales"}
+        if Settings(**of_mode(given, "format")).named or others:
+            raise OptionError("A recipe sets every matrix's format and method. Leave those options out, or edit it.")
+        recipe = Recipe.read(path).with_calibration(of_mode(given, "text", "gptq", "smoothquant"), given["recipe"])
+        return Job(recipe, recipe.options, path.stem)
 
 
 def quantize(
@@ -33,126 +59,76 @@ def quantize(
     path: str | os.PathLike[str],
     settings: Settings | Recipe,
     *,
-    method: Method | None = None,
+    options: QuantizeOptions | None = None,
     threads: int | None = None,
     progress: Progress | None = None,
     act_scales: Mapping[str, NDArray[Any]] | None = None,
     tokenizer: TokenizerKeys = dict,
 ) -> Recipe:
-    """Returns what was chosen for each matrix. A recipe has its own method.
+    """Returns what was chosen for each matrix. A recipe has its own options.
 
-    `act_scales` is what the file that the method names holds.
+    `act_scales` is what the file of that option holds.
     """
     # Temporary data goes beside the file, on the disk that a link leads to.
     path = Path(os.path.realpath(path) if os.path.islink(path) else path)  # noqa: PTH114 (Path's check can raise)
-    threads, best = thread_count(threads), None
+    model, threads, best = FloatModel(source), thread_count(threads), None
     if isinstance(settings, Recipe):
-        recipe = settings
-        recipe.check(source)
+        recipe, options = settings, settings.options
+        recipe.check(model)
     else:
-        method, formats = method or Method(), choose_formats(source, settings)
-        best = Best(source, formats, settings, method) if method.name == "best" else None
-        choices = best.choices if best else _choices(source, formats, method)
-        recipe = Recipe(choices, method, file_type(settings, formats), settings.widens_scales)
-    if recipe.is_calibrated:
-        check_disk(source, path, recipe, *((best.growth, best.probe_bytes) if best else ()))
-    if recipe.is_calibrated and not best:
+        options, formats = options or QuantizeOptions(), choose_formats(model.roles, model.tensors, settings)
+        choices = {name: Choice(form) for name, form in formats.items()}
+        # Static activation scales are measured as SmoothQuant's are, but with no alpha.
+        if options.method == "smoothquant" or any(choice.is_static for choice in choices.values()):
+            choices = smoothing_choices(model, formats, options)
+        elif options.method == "gptq":
+            choices = gptq_choices(model, formats)
+        elif options.method == "best":
+            best = Best(model, formats, settings, options.target_size)
+            choices = best.choices
+        recipe = Recipe(choices, options, file_type(settings, formats), settings.widens_scales)
+
+    def save(recipe: Recipe, source: ModelSource, progress: Progress | None) -> Recipe:
+        kind, widen = None if recipe.is_smoothed else recipe.file_type, recipe.widens_scales
+        return recipe.with_formats(
+            save_rounded(path, source, recipe.formats, widen=widen, file_type=kind, threads=threads, progress=progress)
+        )
+
+    if not recipe.is_calibrated:
+        return save(recipe, source, progress)
+    _check_disk(model, path, recipe, best)
+    if not best:
         # A refusal then comes before the long work, and SmoothQuant's search tries scales that hold the weights.
         formats = formats_in_range(source.tensors, recipe.formats, widen=recipe.widens_scales, threads=threads)
         recipe = recipe.with_formats(formats)
+    start_session = partial(calibrating, model, options, tokenizer, path.parent, threads)
     if recipe.is_smoothed:
-        return smooth(source, tokenizer, path, recipe, act_scales, threads, progress)
-    if recipe.is_calibrated:
-        return _calibrate(source, tokenizer, path, recipe, best, threads, progress)
-    return _save(source, path, recipe, threads, progress)
-
-
-def _choices(source: ModelSource, formats: Mapping[str, Format], method: Method) -> dict[str, Choice]:
-    if method.name == "smoothquant" or any(Choice(form).is_static for form in formats.values()):
-        return smoothing_choices(source, formats, method)
-    fed: set[str] = set()
-    if method.name == "gptq":
-        roles = matrix_roles(source)
-        # An 8-bit head has nothing to gain, and is the largest matrix.
-        names = [
-            name
-            for name, form in formats.items()
-            if isinstance(form, Tiled) and (roles[name] is Role.LINEAR or form.bits < 8)
-        ]
-        fed = {name for site in find_sites(route_of(source), names) if site.kind != "embed" for name in site.names}
-    return {name: Choice(form, name in fed) for name, form in formats.items()}
-
-
-def _calibrate(
-    source: ModelSource,
-    tokenizer: TokenizerKeys,
-    path: Path,
-    recipe: Recipe,
-    best: Best | None,
-    threads: int,
-    progress: Progress | None,
-) -> Recipe:
-    method = recipe.method
-    phases = Phases(progress, writing=0 if method.text.calib else 20, probing=10 if best else 0, rounding=20, saving=1)
-    with (
-        calibrating(source, tokenizer, method.text, path.parent, threads, phases("writing")) as session,
-        session.store() as store,
-    ):
+        smoother = Smoother(model, recipe.choices, widen=recipe.widens_scales)
+        saving = smoother.calibrate(options, act_scales, start_session, progress)
+        return save(replace(recipe, choices=smoother.choices), smoother.smoothed(), saving)
+    phases = Phases(progress, writing=0 if options.calib else 20, probing=10 if best else 0, rounding=20, saving=1)
+    with start_session(phases("writing")) as session, session.store() as store:
         if best:
             recipe = replace(recipe, choices=best.choose(session, phases("probing")))
-        Rounder(session, store, recipe.choices, method, widen=recipe.widens_scales).run(phases("rounding"))
-        return _save(
-            ModelSource(source.metadata, {**source.tensors, **store.rounded}), path, recipe, threads, phases("saving")
-        )
+        LayerwiseQuantizer(session, store, recipe.choices, widen=recipe.widens_scales).run(phases("rounding"))
+        return save(recipe, ModelSource(source.metadata, {**source.tensors, **store.rounded}), phases("saving"))
 
 
-def _save(source: ModelSource, path: Path, recipe: Recipe, threads: int, progress: Progress | None) -> Recipe:
-    written = save_rounded(
-        path,
-        source,
-        recipe.formats,
-        widen=recipe.widens_scales,
-        file_type=recipe.file_type,
-        threads=threads,
-        progress=progress,
-    )
-    return recipe.with_formats(written)
-
-
-@dataclass(frozen=True)
-class Job:
-    formats: Settings | Recipe
-    method: Method
-    suffix: str  # For the file's name.
-
-    @staticmethod
-    def of(
-        settings: Settings, method: str | None, target_size: object, recipe: PathLike | None, **options: Any
-    ) -> "Job":
-        """`options` are those of calibration. One that is None is not given."""
-        given = {name: value for name, value in options.items() if value is not None}
-        if recipe is None:
-            parsed = parse_method(settings, method, target_size, **given)
-            return Job(settings, parsed, _suffix(settings, parsed))
-        if not isinstance(recipe, str | os.PathLike):
-            raise OptionError(f"recipe must be a file, not {recipe!r:.60}.")
-        alphas = given.keys() & set(SMOOTHING_OPTIONS) - {"act_scales"}
-        if settings.is_given or method is not None or target_size is not None or alphas:
-            raise OptionError("A recipe sets every matrix's format and method. Leave those options out, or edit it.")
-        read = Recipe.read(Path(recipe))
-        if given and not read.is_calibrated:
-            raise OptionError(f"{next(iter(given))} applies only to calibration, and {recipe} asks for none.")
-        if "act_scales" in given and not read.is_smoothed:
-            raise OptionError(f"act_scales applies only to smoothing, and {recipe} asks for none.")
-        if (unused := given.keys() & set(FEEDBACK_OPTIONS)) and not any(one.feedback for one in read.choices.values()):
-            raise OptionError(f"{min(unused)} applies only to gptq rounding, and {recipe} asks for none.")
-        if "calib" in given:  # The recipe's field, config, split and encoding belong to its own data set.
-            given = dict.fromkeys(("calib_field", "calib_config", "calib_split", "encoding")) | given
-        read = replace(read, method=read.method.with_calibration(**given))
-        return Job(read, read.method, Path(recipe).stem)
-
-
-def _suffix(settings: Settings, method: Method) -> str:
-    if method.target_size:
-        return f"best-{method.target_size / 1e6:g}MB"
-    return settings.suffix if method.name == "rtn" else f"{settings.suffix}-{method.name}"
+def _check_disk(model: FloatModel, path: Path, recipe: Recipe, best: Best | None) -> None:
+    """A calibrated run writes its file only after most of the work, so it asks for the room first."""
+    growth, probes = (best.growth, best.probe_bytes) if best else (0, 0)
+    # Static scales have no ranges yet, and take next to no room.
+    tiled = {
+        name: replace(form, activations=DEFAULT_ACTIVATIONS)
+        for name, form in recipe.formats.items()
+        if isinstance(form, Tiled)
+    }
+    size = file_bytes(model.source, recipe.formats | tiled) + growth
+    temporary = 0
+    if not recipe.is_smoothed:  # The rounded matrices wait in a file until the last one is done.
+        names = (name for group in model.input_groups(tiled) for name in group.names)
+        temporary = growth + sum(stored_bytes(tiled[name], model.tensors[name].shape) for name in names)
+    has_text = recipe.options.calib or recipe.options.act_scales
+    writer = 0 if has_text else file_bytes(model.source, model.writer_formats)
+    # The copy that writes the text, and then the probes, are gone before rounding starts.
+    check_room(path, size, max(temporary, writer - size, probes - size))

@@ -1,28 +1,53 @@
-"""Which format each matrix gets."""
+"""Which format each matrix gets. For ggml's types, the head, the q4_k_m mix and the fallbacks follow llama-quantize."""
 
 import logging
 import re
 from collections import Counter
 from collections.abc import Mapping
+from dataclasses import replace
+from typing import TypeGuard
 
 from nspeed.errors import OptionError
-from nspeed.formats.save import matrix_roles
-from nspeed.formats.source import ModelSource
-from nspeed.formats.weights.ggml_blocks import is_ggml_block
-from nspeed.formats.weights.weight_format import Format, Plain, Tiled
+from nspeed.formats.source import Tensor
+from nspeed.formats.weights.ggml_blocks import BLOCK_FORMATS, is_ggml_block
+from nspeed.formats.weights.weight_format import DEFAULT_ACTIVATIONS, Activations, Format, Plain, Tiled
 from nspeed.ir import Role
 from nspeed.quantize import weight_types
 from nspeed.quantize.config import Settings
-from nspeed.quantize.ggml_policy import FILE_TYPES, fitted, ggml_formats, main_format
-from nspeed.quantize.scheme import GgmlScheme, Override, with_mode
+from nspeed.quantize.scheme import GgmlScheme, Override
+
+# The values of `general.file_type`. llama.cpp has none for Q4_K and Q5_K alone; its "S" mixes come closest.
+FILE_TYPES = {
+    "q4_0": 2,
+    "q4_1": 3,
+    "q8_0": 7,
+    "q5_0": 8,
+    "q5_1": 9,
+    "q4_k": 14,
+    "q4_k_m": 15,
+    "q5_k": 16,
+    "q6_k": 18,
+    "iq4_nl": 25,
+}
+
+_SMALL_BLOCK_TYPES = {"Q4_K": "Q5_0", "Q5_K": "Q5_1", "Q6_K": "Q8_0"}
+_SENSITIVE = re.compile(
+    r"(?P<stack>(?:\w+\.)?)blk\.(?P<layer>\d+)\.(?:(?:cross_)?attn_v|attn_qkv|ffn_down(?:_exps|_shexp)?)\.weight"
+)
+# Each expert gets other tokens in each step, so a stack's tokens have scales of their own.
+_PER_TOKEN: dict[Activations, Activations] = {
+    "per_tensor": "per_batch",
+    "per_tensor_sym": "per_batch_sym",
+    "per_ic_block": "per_batch_ic_block",
+    "per_ic_block_sym": "per_batch_ic_block_sym",
+}
 
 _log = logging.getLogger("nspeed")
 
 
-def choose_formats(source: ModelSource, settings: Settings) -> dict[str, Format]:
-    roles = matrix_roles(source)
+def choose_formats(roles: Mapping[str, Role], tensors: Mapping[str, Tensor], settings: Settings) -> dict[str, Format]:
     if isinstance(settings.scheme, GgmlScheme):
-        formats = ggml_formats(settings.scheme.name, roles)
+        formats = _ggml_formats(settings.scheme, roles)
     else:
         formats = {name: _for_role(role, settings.format) for name, role in roles.items()}
     for override in settings.overrides:
@@ -33,7 +58,7 @@ def choose_formats(source: ModelSource, settings: Settings) -> dict[str, Format]
             ours[0] if len(ours) == 1 else f"{ours[0]} and {len(ours) - 1} more",
             formats[ours[0]].label,
         )
-    return _with_whole_blocks(with_mode(formats, settings.activations, roles, source.tensors), source)
+    return _with_whole_blocks(_with_activation_mode(formats, settings.activations, roles, tensors), tensors)
 
 
 def file_type(settings: Settings, formats: Mapping[str, Format]) -> int | None:
@@ -54,7 +79,7 @@ def _overridden(override: Override, roles: Mapping[str, Role]) -> dict[str, Form
     formats: dict[str, Format] = {}
     for name in filter(override.matches, roles):
         scheme = override.scheme if roles[name] is Role.LINEAR else override.vocabulary_scheme
-        formats[name] = main_format(scheme.name) if isinstance(scheme, GgmlScheme) else scheme.format
+        formats[name] = scheme.format
     if not formats:
         kinds = dict.fromkeys(re.sub(r"\.\d+\.", ".*.", name) for name in roles)
         raise OptionError(f"The override {override.pattern!r} matches no matrix. This model has {', '.join(kinds)}.")
@@ -65,10 +90,10 @@ def _in_own_formats(formats: Mapping[str, Format]) -> list[str]:
     return [name for name, form in formats.items() if isinstance(form, Tiled) and not is_ggml_block(form)]
 
 
-def _with_whole_blocks(formats: Mapping[str, Format], source: ModelSource) -> dict[str, Format]:
+def _with_whole_blocks(formats: Mapping[str, Format], tensors: Mapping[str, Tensor]) -> dict[str, Format]:
     fitting, changes = dict(formats), Counter[tuple[str, int, str]]()
     for name, form in formats.items():
-        columns = source.tensors[name].shape[-1]
+        columns = tensors[name].shape[-1]
         if is_ggml_block(form) and (other := fitted(form, columns)) != form:
             fitting[name] = other
             changes[form.name, columns, other.name if isinstance(other, Tiled) else other.label] += 1
@@ -76,3 +101,51 @@ def _with_whole_blocks(formats: Mapping[str, Format], source: ModelSource) -> di
         matrices = "1 matrix is" if count == 1 else f"{count} matrices are"
         _log.info("Rows of %d values are not whole %s blocks, so %s stored as %s.", columns, wanted, matrices, taken)
     return fitting
+
+
+def _ggml_formats(scheme: GgmlScheme, roles: Mapping[str, Role]) -> dict[str, Format]:
+    formats: dict[str, Format] = dict.fromkeys(roles, scheme.format)
+    finer = [name for name, role in roles.items() if role is Role.HEAD and scheme.name != "q8_0"]
+    if scheme.name == "q4_k_m":
+        # An encoder and a decoder each count their own layers.
+        stacks: dict[str, dict[str, int]] = {}
+        for match in filter(None, map(_SENSITIVE.fullmatch, roles)):
+            stacks.setdefault(match["stack"], {})[match.string] = int(match["layer"])
+        for layers in stacks.values():
+            finer += [name for name, layer in layers.items() if _is_favoured(layer, max(layers.values()) + 1)]
+    return formats | dict.fromkeys(finer, BLOCK_FORMATS["Q6_K"])
+
+
+def _is_favoured(layer: int, layers: int) -> bool:
+    """The first and the last eighth of the layers, and every third one between."""
+    between = range(layers // 8, 7 * layers // 8)
+    return layer not in between or layer in between[2::3]
+
+
+def fitted(form: Tiled, columns: int) -> Format:
+    """A row of a ggml type is whole blocks. If it is not, this gives a type with smaller blocks and no fewer bits."""
+    if columns % form.scale_span(columns) == 0:
+        return form
+    if form.name in _SMALL_BLOCK_TYPES:
+        return fitted(BLOCK_FORMATS[_SMALL_BLOCK_TYPES[form.name]], columns)
+    return Plain("f16")
+
+
+def takes_activation_modes(form: Format) -> TypeGuard[Tiled]:
+    return isinstance(form, Tiled) and form.compute == "int8" and not is_ggml_block(form)
+
+
+def _with_activation_mode(
+    formats: Mapping[str, Format], mode: Activations, roles: Mapping[str, Role], tensors: Mapping[str, Tensor]
+) -> dict[str, Format]:
+    """The head keeps the usual mode: its input has the largest outliers, and no later layer averages out its errors."""
+    changed, stacks = dict(formats), 0
+    for name, form in formats.items():
+        if mode != DEFAULT_ACTIVATIONS and roles[name] is Role.LINEAR and takes_activation_modes(form):
+            own = _PER_TOKEN.get(mode, mode) if len(tensors[name].shape) > 2 else mode
+            changed[name], stacks = replace(form, activations=own), stacks + (own != mode)
+    if stacks:
+        _log.info(
+            "Tokens cannot share scales in the %d stacks of experts or heads: they use %s.", stacks, _PER_TOKEN[mode]
+        )
+    return changed

@@ -6,29 +6,32 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from nspeed.errors import InputError
-from nspeed.formats.save import matrix_roles
-from nspeed.formats.source import ModelSource
+from nspeed.errors import InputError, OptionError
 from nspeed.formats.weights import descriptions
 from nspeed.formats.weights.ggml_blocks import is_ggml_block
 from nspeed.formats.weights.transforms import HADAMARD_SIZES
 from nspeed.formats.weights.weight_format import DEFAULT_ACTIVATIONS, Format, Plain, Tiled
 from nspeed.quantize import weight_types
-from nspeed.quantize.calibration.input_groups import find_sites
-from nspeed.quantize.calibration.session import route_of
-from nspeed.quantize.config import FEEDBACK_OPTIONS, TEXT_OPTIONS, Method
-from nspeed.quantize.ggml_policy import FILE_TYPES, fitted, main_format
-from nspeed.quantize.scheme import own_scheme
+from nspeed.quantize.calibration.session import FloatModel
+from nspeed.quantize.options import DECLARED, QuantizeOptions, of_mode
+from nspeed.quantize.policy import FILE_TYPES, fitted
+from nspeed.quantize.scheme import GgmlScheme, own_scheme
 from nspeed.utils.files import atomic_file
 from nspeed.utils.validation import share
+
+_VERSION = 1
+_LARGEST_FILE = 64 << 20
+_ROUNDINGS = ("nearest", "gptq")
 
 
 @dataclass(frozen=True)
 class Choice:
+    """How one matrix is quantized."""
+
     format: Format
-    feedback: bool = False  # GPTQ, or else the nearest code.
+    error_feedback: bool = False  # GPTQ, or else RTN.
     channel_scales: bool = False
-    hadamard: int = 0
+    hadamard: int = 0  # The size of the rotated blocks.
     alpha: float | None = None  # SmoothQuant's.
 
     @property
@@ -41,18 +44,13 @@ class Choice:
 
     @property
     def is_calibrated(self) -> bool:
-        return self.feedback or self.has_transform or self.is_static or self.alpha is not None
-
-
-_VERSION = 1
-_LARGEST_FILE = 64 << 20
-_ROUNDINGS = ("nearest", "gptq")
+        return self.error_feedback or self.has_transform or self.is_static or self.alpha is not None
 
 
 @dataclass(frozen=True)
 class Recipe:
     choices: Mapping[str, Choice]
-    method: Method  # Only its calibration counts.
+    options: QuantizeOptions  # Its file holds only those of calibration.
     file_type: int | None = None
     widens_scales: bool = False  # As in `Settings`. A recipe's file names the type of every scale.
 
@@ -72,6 +70,18 @@ class Recipe:
         """Whether it needs the extremes of the inputs."""
         return any(choice.alpha is not None or choice.is_static for choice in self.choices.values())
 
+    def with_calibration(self, given: Mapping[str, Any], origin: str) -> "Recipe":
+        """The user's options of calibration take the place of its own. One that it would not use is an error."""
+        if given and not self.is_calibrated:
+            raise OptionError(f"{next(iter(given))} applies only to calibration, and {origin} asks for none.")
+        if "act_scales" in given and not self.is_smoothed:
+            raise OptionError(f"act_scales applies only to smoothing, and {origin} asks for none.")
+        if (unused := of_mode(given, "gptq")) and not any(one.error_feedback for one in self.choices.values()):
+            raise OptionError(f"{min(unused)} applies only to gptq rounding, and {origin} asks for none.")
+        if "calib" in given:  # The recipe's field, config, split and encoding belong to its own data set.
+            given = {**dict.fromkeys(("calib_field", "calib_config", "calib_split", "encoding")), **given}
+        return replace(self, options=self.options.updated(given))
+
     def save(self, path: Path) -> None:
         labels: dict[Format, str] = {}
         for choice in self.choices.values():
@@ -79,10 +89,9 @@ class Recipe:
             labels.setdefault(choice.format, f"{label} ({len(labels)})" if label in labels.values() else label)
         document: dict[str, Any] = {"version": _VERSION}
         if self.is_calibrated:
-            feedback = {name: getattr(self.method, name) for name in FEEDBACK_OPTIONS}
-            document["calibration"] = asdict(self.method.text) | feedback
-            if self.method.smoothing.act_scales:
-                document["calibration"]["act_scales"] = self.method.smoothing.act_scales
+            document["calibration"] = of_mode(vars(self.options), "text", "gptq")
+            if self.options.act_scales:
+                document["calibration"]["act_scales"] = self.options.act_scales
         if self.file_type is not None:
             document["ggml_file_type"] = self.file_type
         document["formats"] = {label: asdict(form) for form, label in labels.items()}
@@ -102,31 +111,31 @@ class Recipe:
             problem = f"it lacks {error}" if isinstance(error, KeyError) else str(error).rstrip(".")
             raise InputError(f"{path} is not a valid recipe: {problem}. --save_recipe writes one.") from None
 
-    def check(self, source: ModelSource) -> None:
-        roles = matrix_roles(source)
+    def check(self, model: FloatModel) -> None:
+        roles = model.roles
         if others := sorted(roles.keys() ^ self.choices.keys()):
             holder = "model" if others[0] in roles else "recipe"
             raise InputError(f"The recipe is for another model: only the {holder} has the matrix {others[0]}.")
-        sites = find_sites(route_of(source), roles) if self.is_calibrated else []
-        by_name = {name: site for site in sites for name in site.names}
+        groups = model.input_groups(roles) if self.is_calibrated else []
+        by_name = {name: group for group in groups for name in group.names}
         for name, choice in self.choices.items():
-            form, width, site = choice.format, source.tensors[name].shape[-1], by_name.get(name)
+            form, width, group = choice.format, model.tensors[name].shape[-1], by_name.get(name)
             if (is_ggml_block(form) and fitted(form, width) != form) or width % (choice.hadamard or 1):
                 raise InputError(f"The recipe's blocks for {name} do not divide its {width} inputs.")
-            if choice.is_calibrated and (site is None or site.kind == "embed" or isinstance(form, Plain)):
+            if choice.is_calibrated and (group is None or not group.use.is_linear or isinstance(form, Plain)):
                 raise InputError(f"The recipe calibrates {name}, which can only be rounded to its nearest values.")
-            if choice.has_transform and site and not site.takes_transform:
+            if choice.has_transform and group and not group.takes_transform:
                 raise InputError(f"The recipe gives {name} an input transform, which its op cannot apply.")
-            if len(source.tensors[name].shape) > 2 and isinstance(form, Tiled) and form.shares_scales:
+            if len(model.tensors[name].shape) > 2 and isinstance(form, Tiled) and form.shares_scales:
                 raise InputError(f"The recipe has tokens share scales in {name}, which a stack of matrices cannot do.")
-        if self.is_smoothed and any(choice.feedback or choice.has_transform for choice in self.choices.values()):
+        if self.is_smoothed and any(choice.error_feedback or choice.has_transform for choice in self.choices.values()):
             raise InputError(
                 "A recipe with an alpha or static scales cannot also have gptq, channel_scales or hadamard."
             )
 
 
 def _entry(choice: Choice, label: str) -> dict[str, Any]:
-    entry: dict[str, Any] = {"format": label, "rounding": _ROUNDINGS[choice.feedback]}
+    entry: dict[str, Any] = {"format": label, "rounding": _ROUNDINGS[choice.error_feedback]}
     entry |= {} if choice.alpha is None else {"alpha": choice.alpha}
     return entry | {name: value for name in ("channel_scales", "hadamard") if (value := getattr(choice, name))}
 
@@ -139,18 +148,18 @@ def _parse(document: Any) -> Recipe:
     file_type, calibration = document.get("ggml_file_type"), document.get("calibration", {})
     if file_type is not None and (type(file_type) is not int or file_type not in FILE_TYPES.values()):
         raise ValueError(f"ggml_file_type is {file_type!r:.20}")
-    _only(calibration, *TEXT_OPTIONS, *FEEDBACK_OPTIONS, "act_scales")
+    _only(calibration, *of_mode(DECLARED, "text", "gptq"), "act_scales")
     choices = {name: _choice(name, entry, formats) for name, entry in document["tensors"].items()}
-    return Recipe(choices, Method().with_calibration(**calibration), file_type)
+    return Recipe(choices, QuantizeOptions().updated(calibration), file_type)
 
 
 def _writable(form: Format | None) -> Format:
     """A file can describe more formats than the quantizer can find codes for."""
     if isinstance(form, Plain):
         return form
-    if form and form.name.lower() in FILE_TYPES and asdict(main_format(form.name)) == asdict(form):
-        return main_format(form.name)
-    if form and form.name in weight_types.WEIGHT_DTYPES:
+    if form and form.name.lower() in FILE_TYPES and asdict(block := GgmlScheme(form.name).format) == asdict(form):
+        return block
+    if form and form.name in weight_types.WEIGHT_TYPES:
         usual = weight_types.describe(form.name, form.group, form.offset != "none", form.scale, form.compute)
         flags = {"weight_dtype": form.name, "alg": "sym" if form.offset == "none" else "asym"}
         own_scheme(flags | ({"compute_dtype": "int8"} if form.compute == "int8" else {}))

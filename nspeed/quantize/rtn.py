@@ -1,126 +1,55 @@
-"""Round to nearest (RTN): writes a model, and rounds each matrix that has no codes yet, with scales that can hold it.
+"""Round to nearest (RTN): each weight takes its closest code. `save_rounded` writes a whole model in that way."""
 
-fp16 scales span about twelve powers of ten, and a model that was trained in bf16 may have weights outside them. bf16
-scales have the range of f32 in the same two bytes, so putting them in place of fp16 changes no file size.
-"""
-
-import logging
 import os
 from collections.abc import Mapping
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from nspeed.errors import ModelFileError
-from nspeed.formats.save import MAX_THREADS, check_finite, encode_plain, pack, save_model, with_kept
-from nspeed.formats.source import Floats, ModelSource, Progress, Tensor
+from nspeed.formats.save import encode_plain, pack, save_model, with_kept
+from nspeed.formats.source import Bytes, Floats, ModelSource, Progress
+from nspeed.formats.weights.codes import Codes, code_values
 from nspeed.formats.weights.ggml_blocks import is_ggml_block
-from nspeed.formats.weights.quantized import QuantizedTensor
-from nspeed.formats.weights.weight_format import Format, Plain, Tiled
-from nspeed.quantize import scales as ggml_rule
-from nspeed.quantize.rounding import in_groups, round_to_nearest
-from nspeed.quantize.scales import largest_scale, reach
-
-# Four times the smallest fp16 number. Below it, rounding a scale can make the codes' steps a quarter coarser.
-_SMALLEST_SCALE = 2.0**-22
-# Error feedback moves weights after this check.
-_HEADROOM = 2
-# The search for a ggml type's scale may put a group's extreme this far short of the last code.
-_SEARCHED_SHARE = 0.85
-
-_log = logging.getLogger("nspeed")
+from nspeed.formats.weights.weight_format import Format, Plain, Tiled, numpy_type
+from nspeed.quantize import scales
+from nspeed.quantize.scales import divisors, formats_in_range, is_well_in_range, reach
 
 
-def formats_in_range(
-    tensors: Mapping[str, Tensor], formats: Mapping[str, Format], *, widen: bool, threads: int
-) -> dict[str, Format]:
-    """`format_in_range` for each matrix that is still to be rounded. One that has its codes keeps its format."""
-
-    def checked(name: str) -> Format:
-        tensor, form = tensors[name], formats[name]
-        if isinstance(tensor, QuantizedTensor):
-            return tensor.format
-        return format_in_range(name, tensor, form, widen=widen) if isinstance(form, Tiled) else form
-
-    with ThreadPoolExecutor(min(threads, MAX_THREADS)) as pool:
-        return dict(zip(formats, pool.map(checked, formats), strict=True))
+def round_to_nearest(form: Tiled, matrix: Floats) -> Codes:
+    rows, columns = matrix.shape
+    groups = scales.in_groups(form, matrix)
+    if scales.follows_ggml_rule(form):
+        codes, found = scales.round_by_ggml_rule(form, groups)
+    else:
+        found = scales.search_scales(form, groups) if is_ggml_block(form) else scales.scales_from_extremes(form, groups)
+        scale, offset = found.per_group(form)
+        codes = pick_codes(form, groups, scale[:, :, None], None if offset is None else offset[:, :, None])
+    return Codes(codes.reshape(rows, -1)[:, :columns], found.scales, found.offsets, found.factors)
 
 
-def format_in_range(name: str, tensor: Tensor, form: Tiled, *, widen: bool) -> Tiled:
-    """`form`, or with `widen` the same with bf16 scales if any group is too large or too small for fp16 ones.
-
-    Scales that cannot be widened are refused if they would cut a weight off, or if the whole matrix is too small for
-    them. Single groups may be, since many ordinary models have unused rows whose weights have decayed to nearly zero.
-    """
-    may_widen = _may_widen(form, widen)
-    least = _smallest_extreme(form)
-    matrix, peak, has_tiny_group = tensor.matrix(), 0.0, False
-    for start, stop in matrix.blocks():
-        with np.errstate(over="ignore"):
-            rows = matrix.rows(start, stop)
-        extremes = np.array([rows.min(), rows.max()])
-        check_finite(name, extremes)
-        peak = max(peak, float(np.abs(extremes).max()))
-        has_tiny_group = has_tiny_group or (may_widen and _has_tiny_group(form, rows, least))
-    if may_widen and (has_tiny_group or peak * _HEADROOM > _largest_weight(form)):
-        _log.debug("%s has bf16 scales, since its weights are outside the range of fp16 ones.", name)
-        form, least = replace(form, scale="bf16"), 0
-    if peak > _largest_weight(form) or 0 < peak < least:
-        raise ModelFileError(
-            f"The largest weight of {name} is {peak:.3g}, which is too {'small' if peak < least else 'large'} for "
-            + _scales_and_way_on(name, form)
-        )
-    return form
+def pick_codes(form: Tiled, values: Floats, scale: Floats, offset: Floats | None = None) -> Bytes:
+    """The closest code to each value. `scale` and `offset` are from `Scales.per_group`, shaped to broadcast."""
+    if form.offset == "float" and offset is not None:
+        return nearest_codes(form, (values - offset) / divisors(scale))
+    return nearest_codes(form, values / divisors(scale), offset)
 
 
-def is_well_in_range(form: Tiled, rows: Floats, *, widen: bool) -> bool:
-    """If this holds for each block of a finite matrix, `format_in_range` would leave its format as it is."""
-    least, peak = _smallest_extreme(form), max(float(rows.max()), -float(rows.min()))
-    if peak * _HEADROOM > _largest_weight(form) or 0 < peak < least:
-        return False
-    return not (_may_widen(form, widen) and _has_tiny_group(form, rows, least))
-
-
-def _may_widen(form: Tiled, widen: bool) -> bool:
-    return widen and form.scale == "f16" and not is_ggml_block(form)
-
-
-def _has_tiny_group(form: Tiled, rows: Floats, least: float) -> bool:
-    groups = in_groups(form, rows)
-    suspects = groups[np.abs(groups[:, :, 0]) < least]  # One value of each group clears nearly all of them.
-    peaks = np.abs(suspects).max(axis=1)
-    return bool(((peaks > 0) & (peaks < least)).any())
-
-
-def _smallest_extreme(form: Tiled) -> float:
-    """The least that a group's extreme can be without a loss from its scale's underflow."""
-    if form.scale != "f16":
-        return 0
-    # fp8 codes have exponents of their own, so they lose nothing until the weights are as small as 8-bit integers'.
-    steps = min(reach(form), 127)
-    # ggml picks the codes before it rounds the scale, so that must be about as exact as they are.
-    return _SMALLEST_SCALE * steps * (max(1, steps / 8) if ggml_rule.applies(form) else 1)
-
-
-def _largest_weight(form: Tiled) -> float:
-    if form.offset == "float":  # An offset has the type of a scale, and must reach the group's least weight alone.
-        return largest_scale(form) * max(1, (1 << form.sub_bits) - 1)
-    is_searched = is_ggml_block(form) and not ggml_rule.applies(form)
-    return largest_scale(form) * reach(form) * (form.sub_bias or 1) * (_SEARCHED_SHARE if is_searched else 1)
-
-
-def _scales_and_way_on(name: str, form: Tiled) -> str:
-    override = f"--override '{name.removesuffix('.weight')}="
-    if form.scale != "f16":
-        return f"any scale. If the model is not damaged, add {override}f32'."
-    if is_ggml_block(form):
-        return f"the fp16 scales of {form.name}. Add {override}bf16', or use a type that is not ggml's."
-    return "fp16 scales. Leave scale_dtype out, or give it bf16 scales."
+def nearest_codes(form: Tiled, steps: Floats, zero: Floats | None = None) -> Bytes:
+    """The closest code to each value, which is given in units of its scale. `steps` is overwritten."""
+    if form.map == "linear":
+        np.rint(steps, out=steps)
+        steps += np.float32(form.bias) if zero is None else zero
+        return np.clip(steps, 0, (1 << form.bits) - 1, out=steps).astype(np.uint8)
+    if form.map != "table":
+        return np.clip(steps, -reach(form), reach(form), out=steps).astype(numpy_type(form.map)).view(np.uint8)
+    values, codes = np.unique(code_values(form), return_index=True)
+    rank = np.zeros(steps.shape, np.uint8)
+    for border in (values[:-1] + values[1:]) / 2:
+        rank += (steps > border).view(np.uint8)
+    return codes.astype(np.uint8).take(rank)
 
 
 class _RangeInDoubtError(Exception):
@@ -140,7 +69,7 @@ def save_rounded(
     """Returns the formats that were written. `widen` lets bf16 scales replace fp16 ones that cannot hold a matrix.
 
     The formats stand before the weights in a file, but most models need no change to them. So the weights are checked
-    as they are written, and only a doubt about some makes it check all matrices and start again.
+    as they are written, and only if some may be out of range does it check every matrix and start again.
     """
 
     def encode_if_in_range(name: str, form: Format, rows: Floats) -> NDArray[Any]:

@@ -1,25 +1,51 @@
-"""A matrix's scales, and the ways to find them: from each group's extremes, by ggml's rule, or by a search.
+"""A matrix's scales: how they are found, and whether their type can hold them.
 
-It differs from ours in the last bit: codes come from the scale before it is rounded to f16, and ties go up.
+They come from each group's extremes, from ggml's rule for its older types, or from a search for its newer ones.
 
-Arrays here are [values of a group, groups], so that a sum over each group is a few additions of long vectors.
+fp16 scales span about twelve powers of ten, and a model that was trained in bf16 may have weights outside them. bf16
+scales have the range of f32 in the same two bytes, so putting them in place of fp16 changes no file size.
 """
 
+import logging
 import math
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
 from itertools import repeat
 from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from nspeed.formats.source import Bytes, Floats
+from nspeed.errors import ModelFileError
+from nspeed.formats.save import MAX_THREADS, check_finite
+from nspeed.formats.source import Bytes, Floats, Tensor
 from nspeed.formats.weights.codes import code_values
 from nspeed.formats.weights.ggml_blocks import is_ggml_block
-from nspeed.formats.weights.weight_format import SUPER_GROUP, Tiled, numpy_type
+from nspeed.formats.weights.quantized import QuantizedTensor
+from nspeed.formats.weights.weight_format import SUPER_GROUP, Format, Tiled, numpy_type
+
+Array: TypeAlias = NDArray[Any]
+Snap: TypeAlias = Callable[[Array], Array]  # Values in units of their scale -> the closest that a code has.
+
+# The search makes about a hundred passes over a few arrays of this size, so they should stay in the L2 cache.
+_CHUNK_VALUES = 1 << 16
+# Beyond what any f16 scale reaches, and far below where a difference would overflow.
+_LIMIT = 1e12
+_SMALLEST_SCALE = 2.0**-24
+_TINY = np.float32(1e-30)
+# How the search stretches and shifts the codes over a group's range, in steps.
+_GRIDS = [(stretch, shift) for stretch in (-0.8, -0.4, 0, 0.4, 0.8, 1.2) for shift in (-0.25, 0, 0.25)]
 
 _FLOAT16_MAX = 65504.0
+# Four times the smallest fp16 number. Below it, rounding a scale can make the codes' steps a quarter coarser.
+_LEAST_EXACT_SCALE = 2.0**-22
+# Error feedback moves weights after this check.
+_HEADROOM = 2
+# The search for a ggml type's scale may put a group's extreme this far short of the last code.
+_SEARCHED_SHARE = 0.85
+
+_log = logging.getLogger("nspeed")
 
 
 @dataclass(frozen=True)
@@ -42,21 +68,29 @@ class Scales:
         return (scales[:, :, None] * (factors[:, :, 0] - form.sub_bias)).reshape(len(scales), -1), offsets
 
 
+def in_groups(form: Tiled, matrix: Floats) -> Floats:
+    """[rows, groups, values]. A short last group is padded with zeros."""
+    rows, columns = matrix.shape
+    size = min(form.group or columns, columns)
+    padded = np.pad(matrix, ((0, 0), (0, -columns % size))) if columns % size else matrix
+    return padded.reshape(rows, -1, size)
+
+
 def reach(form: Tiled) -> float:
     """The largest value of a code."""
     values = code_values(form)
     return float(values[np.isfinite(values)].max())
 
 
-def largest_scale(form: Tiled) -> float:
+def _largest_scale(form: Tiled) -> float:
     """The largest scale that its type holds, and that leaves every decoded value finite."""
     top = float(1 << form.bits) if form.map == "linear" else reach(form)
     return _FLOAT16_MAX if form.scale == "f16" else 2.0 ** (127 - math.ceil(math.log2(top)))
 
 
-def stored_scales(form: Tiled, wanted: Floats) -> NDArray[Any]:
+def _stored_scales(form: Tiled, wanted: Floats) -> NDArray[Any]:
     """Scales as the file holds them. Where their type is coarse they round up, so that no value is cut off."""
-    size = np.minimum(np.abs(wanted), np.float32(largest_scale(form)))
+    size = np.minimum(np.abs(wanted), np.float32(_largest_scale(form)))
     if form.scale == "e8m0":
         fraction, exponent = np.frexp(np.maximum(size, np.float32(2.0**-126)))
         size = np.ldexp(np.float32(1), exponent - (fraction == 0.5))
@@ -70,7 +104,7 @@ def stored_scales(form: Tiled, wanted: Floats) -> NDArray[Any]:
 def scales_from_extremes(form: Tiled, groups: Floats) -> Scales:
     # The range takes in zero, so padding changes nothing and zero stays exact.
     low, high = groups.min(axis=2, initial=0), groups.max(axis=2, initial=0)
-    scales = stored_scales(form, _wanted_scales(form, low, high))
+    scales = _stored_scales(form, _wanted_scales(form, low, high))
     if form.offset == "none":
         return Scales(scales)
     zero = np.rint(-low / divisors(scales.astype(np.float32)))
@@ -91,20 +125,16 @@ def _wanted_scales(form: Tiled, low: Floats, high: Floats) -> NDArray[Any]:
     half = np.float32(form.bias)
     if form.scale == "e8m0":  # It has no sign.
         return np.where(high / (half - 1) > -low / half, high / (half - 1), np.abs(low) / half)
-    # The extreme goes to the lowest code, which has no positive twin; the scale's sign takes it there.
+    # The extreme goes to the lowest code, which is one step larger than the highest. The sign takes it there.
     return np.where(high > -low, high, low) / -half
 
 
-def applies(form: Tiled) -> bool:
+def follows_ggml_rule(form: Tiled) -> bool:
+    """That rule differs from ours in the last bit: codes come from the scale before it is rounded, and ties go up."""
     return is_ggml_block(form) and form.map == "linear" and not form.sub_bits
 
 
-def scales(form: Tiled, groups: Floats) -> Scales:
-    scale, offset = _exact_scales(form, groups)
-    return Scales(scale[:, :, 0].astype(np.float16), None if offset is None else offset[:, :, 0].astype(np.float16))
-
-
-def codes(form: Tiled, groups: Floats) -> Bytes:
+def round_by_ggml_rule(form: Tiled, groups: Floats) -> tuple[Bytes, Scales]:
     scale, offset = _exact_scales(form, groups)
     # The inverse of a subnormal scale would be infinite, and f16 stores such a scale as zero anyway.
     inverse = 1 / divisors(np.where(np.abs(scale) < np.finfo(np.float32).tiny, np.float32(0), scale))
@@ -114,12 +144,12 @@ def codes(form: Tiled, groups: Floats) -> Bytes:
         steps = np.trunc(steps + np.copysign(np.nextafter(np.float32(0.5), np.float32(0)), steps)) + form.bias
     else:
         steps += np.float32(form.bias + 0.5)
-    picked: Bytes = np.clip(steps, 0, (1 << form.bits) - 1, out=steps).astype(np.uint8)
-    return picked
+    stored = Scales(scale[:, :, 0].astype(np.float16), None if offset is None else offset[:, :, 0].astype(np.float16))
+    return np.clip(steps, 0, (1 << form.bits) - 1, out=steps).astype(np.uint8), stored
 
 
 def _exact_scales(form: Tiled, groups: Floats) -> tuple[NDArray[Any], NDArray[Any] | None]:
-    limit = largest_scale(form)
+    limit = _largest_scale(form)
     if form.offset == "float":
         low = np.clip(_at(groups, groups.argmin(axis=2)), -limit, limit)
         return np.clip((_at(groups, groups.argmax(axis=2)) - low) / ((1 << form.bits) - 1), 0, limit), low
@@ -131,19 +161,11 @@ def _at(groups: Floats, index: NDArray[np.intp]) -> Floats:
     return np.take_along_axis(groups, index[:, :, None], axis=2)
 
 
-Array: TypeAlias = NDArray[Any]
-Snap: TypeAlias = Callable[[Array], Array]  # Values in units of their scale -> the closest that a code has.
-
-# The search makes about a hundred passes over a few arrays of this size, so they should stay in the L2 cache.
-_CHUNK_VALUES = 1 << 16
-# Beyond what any f16 scale reaches, and far below where a difference would overflow.
-_LIMIT = 1e12
-_SMALLEST_SCALE = 2.0**-24
-_TINY = np.float32(1e-30)
-
-
 def search_scales(form: Tiled, groups: Floats, costs: Floats | None = None) -> Scales:
-    """`costs` says how much each value's error counts, if calibration has measured that."""
+    """`costs` says how much each value's error counts, if calibration has measured that.
+
+    The search's arrays are [values of a group, groups], so that a sum over each group adds a few long vectors.
+    """
     rows = len(groups)
     weights = repeat(None) if costs is None else _chunks(costs)
     found = [_search(form, *chunk) for chunk in zip(_chunks(groups), weights, strict=False)]
@@ -173,7 +195,7 @@ def _search(form: Tiled, values: Array, costs: Array | None) -> Scales:
         scale = _fit_scale(form, units, _importance(units) if costs is None else costs) * extreme
         if not form.sub_bits:
             # IQ4_NL has no code for zero, so a group that is smaller than any scale would grow.
-            return Scales(stored_scales(form, np.where(np.abs(extreme) < _SMALLEST_SCALE / 2, np.float32(0), scale)))
+            return Scales(_stored_scales(form, np.where(np.abs(extreme) < _SMALLEST_SCALE / 2, np.float32(0), scale)))
         shared, factors = _two_levels(form, scale, -form.sub_bias)
         return Scales(shared, None, _factor_bytes(form, factors, form.sub_bias)[:, None])
     low = np.minimum(low, 0)  # The offsets of a block share one sign.
@@ -182,7 +204,7 @@ def _search(form: Tiled, values: Array, costs: Array | None) -> Scales:
     scale, offset = _fit_scale_and_offset(form, (values - low) / span, weights)
     scale, offset = scale * (high - low), np.minimum(offset * (high - low) + low, 0)
     if not form.sub_bits:
-        return Scales(stored_scales(form, scale), stored_scales(form, offset))
+        return Scales(_stored_scales(form, scale), _stored_scales(form, offset))
     top = (1 << form.sub_bits) - 1
     (shared, factors), (shared_offset, offset_factors) = _two_levels(form, scale, top), _two_levels(form, offset, top)
     return Scales(shared, shared_offset, _factor_bytes(form, np.stack([factors, offset_factors], axis=1), 0))
@@ -225,9 +247,6 @@ def _fit_scale_and_offset(form: Tiled, units: Array, weights: Array) -> tuple[Ar
     return _best(gain, scale), _best(gain, mean - scale * mean_level)
 
 
-_GRIDS = [(stretch, shift) for stretch in (-0.8, -0.4, 0, 0.4, 0.8, 1.2) for shift in (-0.25, 0, 0.25)]
-
-
 def _targets(form: Tiled) -> Array:
     """Where to try a group's extreme, in units of the scale."""
     lowest = code_values(form).min()
@@ -252,7 +271,7 @@ def _two_levels(form: Tiled, wanted: Array, last_factor: int) -> tuple[Array, Ar
     """One f16 per block, which puts its extreme at `last_factor`, and the multiple of it that each group wants."""
     by_block = wanted.reshape(-1, SUPER_GROUP // form.group)
     extreme = np.take_along_axis(by_block, np.abs(by_block).argmax(axis=1)[:, None], axis=1)
-    shared = stored_scales(form, extreme / last_factor)
+    shared = _stored_scales(form, extreme / last_factor)
     return shared[:, 0], by_block / divisors(shared.astype(np.float32))
 
 
@@ -269,3 +288,90 @@ def _dot(first: Array, second: Array) -> Array:
 def _best(gain: Array, candidates: Array) -> Array:
     best: Array = np.take_along_axis(candidates, gain.argmax(axis=0)[None], axis=0)[0]
     return best
+
+
+def formats_in_range(
+    tensors: Mapping[str, Tensor], formats: Mapping[str, Format], *, widen: bool, threads: int
+) -> dict[str, Format]:
+    """`format_in_range` for each matrix that is still to be rounded. One that has its codes keeps its format."""
+
+    def checked(name: str) -> Format:
+        tensor, form = tensors[name], formats[name]
+        if isinstance(tensor, QuantizedTensor):
+            return tensor.format
+        return format_in_range(name, tensor, form, widen=widen) if isinstance(form, Tiled) else form
+
+    with ThreadPoolExecutor(min(threads, MAX_THREADS)) as pool:
+        return dict(zip(formats, pool.map(checked, formats), strict=True))
+
+
+def format_in_range(name: str, tensor: Tensor, form: Tiled, *, widen: bool) -> Tiled:
+    """`form`, or with `widen` the same with bf16 scales if any group is too large or too small for fp16 ones.
+
+    Scales that cannot be widened are refused if they would cut a weight off, or if the whole matrix is too small for
+    them. Single groups may be, since many ordinary models have unused rows whose weights have decayed to nearly zero.
+    """
+    may_widen = _may_widen(form, widen)
+    least = _smallest_extreme(form)
+    matrix, peak, has_tiny_group = tensor.matrix(), 0.0, False
+    for start, stop in matrix.blocks():
+        with np.errstate(over="ignore"):
+            rows = matrix.rows(start, stop)
+        extremes = np.array([rows.min(), rows.max()])
+        check_finite(name, extremes)
+        peak = max(peak, float(np.abs(extremes).max()))
+        has_tiny_group = has_tiny_group or (may_widen and _has_tiny_group(form, rows, least))
+    if may_widen and (has_tiny_group or peak * _HEADROOM > _largest_weight(form)):
+        _log.debug("%s has bf16 scales, since its weights are outside the range of fp16 ones.", name)
+        form, least = replace(form, scale="bf16"), 0
+    if peak > _largest_weight(form) or 0 < peak < least:
+        raise ModelFileError(
+            f"The largest weight of {name} is {peak:.3g}, which is too {'small' if peak < least else 'large'} for "
+            + _scales_and_way_on(name, form)
+        )
+    return form
+
+
+def is_well_in_range(form: Tiled, rows: Floats, *, widen: bool) -> bool:
+    """If this holds for each block of a finite matrix, `format_in_range` would leave its format as it is."""
+    least, peak = _smallest_extreme(form), max(float(rows.max()), -float(rows.min()))
+    if peak * _HEADROOM > _largest_weight(form) or 0 < peak < least:
+        return False
+    return not (_may_widen(form, widen) and _has_tiny_group(form, rows, least))
+
+
+def _may_widen(form: Tiled, widen: bool) -> bool:
+    return widen and form.scale == "f16" and not is_ggml_block(form)
+
+
+def _has_tiny_group(form: Tiled, rows: Floats, least: float) -> bool:
+    groups = in_groups(form, rows)
+    suspects = groups[np.abs(groups[:, :, 0]) < least]  # One value of each group clears nearly all of them.
+    peaks = np.abs(suspects).max(axis=1)
+    return bool(((peaks > 0) & (peaks < least)).any())
+
+
+def _smallest_extreme(form: Tiled) -> float:
+    """The least that a group's extreme can be without a loss from its scale's underflow."""
+    if form.scale != "f16":
+        return 0
+    # fp8 codes have exponents of their own, so they lose nothing until the weights are as small as 8-bit integers'.
+    steps = min(reach(form), 127)
+    # ggml picks the codes before it rounds the scale, so that must be about as exact as they are.
+    return _LEAST_EXACT_SCALE * steps * (max(1, steps / 8) if follows_ggml_rule(form) else 1)
+
+
+def _largest_weight(form: Tiled) -> float:
+    if form.offset == "float":  # An offset has the type of a scale, and must reach the group's least weight alone.
+        return _largest_scale(form) * max(1, (1 << form.sub_bits) - 1)
+    is_searched = is_ggml_block(form) and not follows_ggml_rule(form)
+    return _largest_scale(form) * reach(form) * (form.sub_bias or 1) * (_SEARCHED_SHARE if is_searched else 1)
+
+
+def _scales_and_way_on(name: str, form: Tiled) -> str:
+    override = f"--override '{name.removesuffix('.weight')}="
+    if form.scale != "f16":
+        return f"any scale. If the model is not damaged, add {override}f32'."
+    if is_ggml_block(form):
+        return f"the fp16 scales of {form.name}. Add {override}bf16', or use a type that is not ggml's."
+    return "fp16 scales. Leave scale_dtype out, or give it bf16 scales."

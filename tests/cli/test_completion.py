@@ -4,7 +4,7 @@ import pytest
 from click.testing import CliRunner
 
 from nspeed.cli.main import COMMANDS, main
-from nspeed.quantize import Settings
+from nspeed.quantize.config import Settings
 from support.commands import ns_ok
 
 PROGRAMS = ["nspeed", *(f"ns-{name}" for name in COMMANDS)]

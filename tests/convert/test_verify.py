@@ -9,7 +9,8 @@ from nspeed.convert import open_checkpoint
 from nspeed.convert.verify import verify
 from nspeed.errors import CheckpointError, OptionError
 from nspeed.formats.gguf.reader import GgufFile
-from nspeed.quantize import Settings, quantize
+from nspeed.quantize.config import Settings
+from nspeed.quantize.pipeline import quantize
 from support.checkpoints import SIZES, tiny_checkpoint
 from support.conversion import convert, edit_config
 

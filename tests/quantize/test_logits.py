@@ -3,7 +3,7 @@
 import pytest
 
 import nspeed
-from nspeed.quantize import PRECISIONS
+from nspeed.quantize.weight_types import PRECISIONS
 from support.checkpoints import tiny_checkpoint
 from support.conversion import TOKENS
 from support.quantizing import flags, label, relative_error

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 import nspeed
-from nspeed.quantize import Settings
+from nspeed.quantize.config import Settings
+from nspeed.quantize.options import DECLARED, QuantizeKeywords
 from support.conversion import TOKENS
 from support.quantizing import decoded, flags, formats_of, relative_error, stored_types
 
@@ -35,6 +36,7 @@ def test_defaults_and_spellings(short, whole):
         ({"group_size": 48}, "16, 32, 64, 128, 256 or -1"),
         ({"group_size": "32"}, "16, 32, 64, 128, 256 or -1"),
         ({"scale_dtype": "int8"}, "fp32, fp16, bf16 or fp8"),
+        ({"groupsize": 32}, "no option 'groupsize'. It takes model, .*group_size, .*act_scales, threads"),
         ({"use_ggml": "no"}, "True or False"),
         ({"precision": "q4"}, "q4_j_i8_g128, .*q4_k_m"),
         ({"weight_dtype": "fp8", "compute_dtype": "int8"}, "cannot hold fp8 weights. Use bf16, fp16 or fp32"),
@@ -59,6 +61,17 @@ def test_impossible_options_are_refused_with_the_valid_choices(odd_f32, out, opt
     with pytest.raises(nspeed.OptionError, match=message):
         nspeed.quantize_model(odd_f32, out, **options)
     assert not list(out.parent.iterdir())
+
+
+def test_type_checkers_know_every_option():
+    assert list(QuantizeKeywords.__annotations__) == list(DECLARED)
+
+
+def test_the_text_that_keys_cached_files_stays():
+    assert repr(Settings(weight_dtype="int8", group_size=128)) == (
+        "Settings(scheme=Scheme(weight_dtype='int8', group_size=128, alg='sym', scale_dtype='fp16', "
+        "compute_dtype='int8'), overrides=(), activations='per_batch_ic_block_sym')"
+    )
 
 
 def test_settings_that_differ_have_different_default_names():

@@ -5,7 +5,7 @@ import scipy.linalg
 
 from nspeed.formats.weights.quantized import QuantizedTensor
 from nspeed.formats.weights.transforms import InputTransform
-from nspeed.quantize.rounding import round_to_nearest
+from nspeed.quantize.rtn import round_to_nearest
 
 
 def random_transform(width, rng, *, order=True, scales=True, hadamard=0):

@@ -1,1 +1,1 @@
-"""The method `best`."""
+"""The method best: GPTQ after input transforms, with mixed precision by each matrix's measured sensitivity."""

@@ -1,8 +1,8 @@
-"""The method "best": channel scales, rotation and error feedback, and bits by each matrix's measured sensitivity."""
+"""Chooses each matrix's transform and bits for the method best, within a budget of bytes."""
 
 import logging
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import NoReturn
 
@@ -15,13 +15,13 @@ from nspeed.formats.weights.quantized import QuantizedTensor
 from nspeed.formats.weights.transforms import InputTransform
 from nspeed.formats.weights.weight_format import Format, Tiled
 from nspeed.quantize import weight_types
-from nspeed.quantize.best.bit_allocation import share_bytes, stored_bytes
-from nspeed.quantize.best.sensitivity import ProbeNoise, blurred_bytes, measure_sensitivity, probe_windows
-from nspeed.quantize.calibration.input_groups import find_sites
-from nspeed.quantize.calibration.session import Session, route_of
-from nspeed.quantize.config import Method, Settings
+from nspeed.quantize.best.bit_allocation import allocate_bits, stored_bytes
+from nspeed.quantize.best.sensitivity import NOISY, ProbeNoise, list_probes, measure_sensitivity, probe_windows
+from nspeed.quantize.calibration.input_groups import InputGroup
+from nspeed.quantize.calibration.session import FloatModel, Session
+from nspeed.quantize.config import Settings
 from nspeed.quantize.input_transforms import rotation_size
-from nspeed.quantize.layerwise import Rounder
+from nspeed.quantize.layerwise import LayerwiseQuantizer
 from nspeed.quantize.recipe import Choice
 from nspeed.quantize.scheme import Scheme
 from nspeed.utils.files import distinct_size_texts
@@ -37,43 +37,46 @@ _log = logging.getLogger("nspeed")
 class Best:
     """The budget is `target_size`, or else the size of the file that `formats` would give."""
 
-    def __init__(self, source: ModelSource, formats: Mapping[str, Format], settings: Settings, method: Method) -> None:
+    def __init__(
+        self, model: FloatModel, formats: Mapping[str, Format], settings: Settings, target_size: int | None
+    ) -> None:
         assert isinstance(settings.scheme, Scheme)
-        self._method, self._ladder = method, _ladder(settings.scheme)
-        self._sites = find_sites(route_of(source), [name for name, form in formats.items() if isinstance(form, Tiled)])
+        self._ladder = _ladder(settings.scheme)
+        groups = model.input_groups([name for name, form in formats.items() if isinstance(form, Tiled)])
         self.choices = {name: Choice(form) for name, form in formats.items()}
-        self._free = []
-        for site in self._sites:
-            for name in site.names:
-                is_fixed = any(override.matches(name) for override in settings.overrides)
-                self._free += [] if is_fixed else [name]
-                form, turned = formats[name] if is_fixed else self._ladder[0], site.takes_transform
-                hadamard = rotation_size(source.tensors[name].shape[-1]) if turned else 0
-                self.choices[name] = Choice(form, site.kind != "embed", turned, hadamard)
-        least = self._least_bytes(source)
-        target = method.target_size or max(least, file_bytes(source, formats))
+        self._shapes: dict[str, tuple[int, ...]] = {}  # Of the matrices whose bits no override has fixed.
+        for group in groups:
+            for name in group.names:
+                form, shape = formats[name], model.tensors[name].shape
+                if not any(override.matches(name) for override in settings.overrides):
+                    form, self._shapes[name] = self._ladder[0], shape
+                hadamard = rotation_size(shape[-1]) if group.takes_transform else 0
+                self.choices[name] = Choice(form, group.use.is_linear, group.takes_transform, hadamard)
+        least = self._least_bytes(model.source, groups)
+        target = target_size or max(least, file_bytes(model.source, formats))
         if target < least:
             asked, needed = distinct_size_texts(target, least)
             raise OptionError(f"target_size {asked} is too small: at 2 bits, this model takes {needed}.")
-        self._shapes = {name: source.tensors[name].shape for name in self._free}
-        smallest, largest = self._stored(self._ladder[0]), self._stored(self._ladder[-1])
+        smallest, largest = (self._stored(form, self._shapes) for form in (self._ladder[0], self._ladder[-1]))
         self._nbytes = min(target - least + smallest, largest)
         self.growth = self._nbytes - smallest  # The most that `choose` adds to the file that `choices` give.
-        route, self.probe_bytes = route_of(source), 0
-        if self._free:
-            self.probe_bytes = self._stored(_FINE) + blurred_bytes(route, find_sites(route, self._free), self._shapes)
+        self._groups = model.input_groups(self._shapes)
+        self._probes = list_probes(model.calibration_graph, self._groups) if self._groups else []
+        noisy = max((self._stored(NOISY, probe.names) for probe in self._probes), default=0)
+        self.probe_bytes = self._stored(_FINE, self._shapes) + noisy  # The most that the probes keep on the disk.
 
-    def _stored(self, form: Tiled) -> int:
-        return sum(stored_bytes(form, shape) for shape in self._shapes.values())
+    def _stored(self, form: Tiled, names: Iterable[str]) -> int:
+        return sum(stored_bytes(form, self._shapes[name]) for name in names)
 
-    def _least_bytes(self, source: ModelSource) -> int:
+    def _least_bytes(self, source: ModelSource, groups: Sequence[InputGroup]) -> int:
+        """The size of the file with the smallest formats, and with its transforms."""
         tensors, random = dict(source.tensors), np.random.default_rng(0)
-        for site in self._sites:
-            shape = tensors[site.names[0]].shape
+        for group in groups:
+            shape = tensors[group.names[0]].shape
             # Only its size counts, and that it differs from the others.
             scales = (1 + random.random(shape[-1])).astype(np.float16).astype(np.float32)
             transform = InputTransform(scales=scales, hadamard=rotation_size(shape[-1]))
-            for name in site.names if site.takes_transform else ():
+            for name in group.names if group.takes_transform else ():
                 form = self.choices[name].format
                 assert isinstance(form, Tiled)
                 tensors[name] = QuantizedTensor.of(tensors[name].shape, form, _unread, transform)
@@ -84,29 +87,27 @@ class Best:
     def choose(self, session: Session, progress: Progress) -> dict[str, Choice]:
         """`choices`, with the bits that fill the budget."""
         losses: Mapping[str, float] = {name: math.prod(shape) for name, shape in self._shapes.items()}
-        if self._free and (windows := probe_windows(session.windows)):
+        if self._shapes and (windows := probe_windows(session.windows)):
             _log.info("Measuring how sensitive each matrix is.")
             losses = self._probe(replace(session, windows=windows), progress)
-        elif self._free:
+        elif self._shapes:
             _log.warning("The calibration text is too poor to show which matrices need more bits, so all get the same.")
-        formats = share_bytes(self._nbytes, self._ladder, self._shapes, losses)
+        formats = allocate_bits(self._nbytes, self._ladder, self._shapes, losses)
         return self.choices | {name: replace(self.choices[name], format=form) for name, form in formats.items()}
 
     def _probe(self, session: Session, progress: Progress) -> dict[str, float]:
-        plain = {name: replace(self.choices[name], format=_FINE, feedback=False) for name in self._free}
-        sites = find_sites(session.route, self._free)
-        blurs: dict[str, ProbeNoise] = {}
+        plain = {name: replace(self.choices[name], format=_FINE, error_feedback=False) for name in self._shapes}
+        noise: dict[str, ProbeNoise] = {}
         with session.store() as fine:
-            rounder, walk = Rounder(session, fine, plain, self._method), session.walk(fine)
-            for site in sites:
-                for inputs in rounder.inputs_at(site, walk):
-                    rounder.round(inputs)
-                    blurs |= dict.fromkeys(inputs.names, ProbeNoise(inputs.rows, inputs.transform))
-            return measure_sensitivity(session, fine, sites, blurs, progress)
+            quantizer = LayerwiseQuantizer(session, fine, plain)
+            for group in self._groups:
+                for inputs in quantizer.round_group(group):
+                    noise |= dict.fromkeys(inputs.names, ProbeNoise(inputs.rows, inputs.transform))
+            return measure_sensitivity(session, fine, self._probes, noise, progress)
 
 
 def _ladder(scheme: Scheme) -> Sequence[Tiled]:
-    """Whole numbers, since they run fastest. A table that the user names takes the place of int4."""
+    """The formats to mix are integers, since they run fastest. A table that the user names replaces int4."""
     table = scheme.weight_dtype if scheme.weight_dtype in weight_types.TABLES else None
     formats = [
         replace(scheme, weight_dtype=table if table and one == "int4" else one).format for one in weight_types.INTEGERS

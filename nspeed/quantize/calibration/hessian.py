@@ -1,4 +1,4 @@
-"""What calibration keeps of a matrix's inputs."""
+"""The Hessian of a matrix's output error, estimated from its calibration inputs."""
 
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
@@ -7,7 +7,7 @@ import numpy as np
 
 from nspeed.formats.source import Floats
 
-# A sequence's first token can be a thousand times larger than the others, and would drown them.
+# A sequence's first token can be an outlier that is a thousand times larger than the others, and would drown them.
 # So no token counts for more than this many ordinary ones.
 _HEAVIEST_TOKEN = 16
 _CHUNK_TOKENS = 1024
@@ -25,13 +25,13 @@ def clip_outlier_tokens(inputs: Floats) -> Iterator[Floats]:
         yield inputs[start : start + _CHUNK_TOKENS] * factors[start : start + _CHUNK_TOKENS, None]
 
 
-def variety(windows: Sequence[Sequence[int]]) -> float:
-    """The share of tokens that tell something new, taken as those that have not yet followed the token before them."""
+def text_variety(windows: Sequence[Sequence[int]]) -> float:
+    """The number of distinct bigrams per token. Repetitive text says less about a Hessian than its length suggests."""
     return len({pair for window in windows for pair in pairwise([-1, *window])}) / sum(map(len, windows))
 
 
-def energies(inputs: Floats, variety: float) -> Floats:
-    """Each input's mean square, up to a factor. The less the text tells, the closer they are to being equal."""
+def hessian_diagonal(inputs: Floats, variety: float) -> Floats:
+    """Each input's mean square, up to a factor. With little text, they shrink towards being equal."""
     tokens, width = inputs.shape
     total = np.full(width, width / (width + 50 * tokens * variety), np.float32)
     for rows in clip_outlier_tokens(inputs):
@@ -40,10 +40,10 @@ def energies(inputs: Floats, variety: float) -> Floats:
 
 
 def hessian_of(inputs: Floats, variety: float, diagonal: Floats | None = None) -> Floats:
-    """The mean of x xT over the tokens, up to a factor: an error e in a row of weights costs e H eT.
+    """The mean of x x^T over the tokens, up to a factor: an error e in a row of weights costs e H e^T.
 
-    Few tokens show correlations that are only chance, and other text has other ones. So they are trusted only in part.
-    `diagonal` is their `energies`, if those are at hand.
+    Few tokens show correlations that are only chance, and other text has other ones. So the entries off the diagonal
+    are shrunk. `diagonal` is the result of `hessian_diagonal`, if that is at hand.
     """
     from scipy.linalg.blas import ssyrk
 
@@ -51,12 +51,12 @@ def hessian_of(inputs: Floats, variety: float, diagonal: Floats | None = None) -
     upper = np.zeros((width, width), np.float32, order="F")
     for rows in clip_outlier_tokens(inputs):
         ssyrk(1.0, rows.T, 1.0, upper, overwrite_c=True)
-    moments: Floats = upper + upper.T
-    moments *= np.float32(trust(tokens * variety, width))
-    np.fill_diagonal(moments, energies(inputs, variety) if diagonal is None else diagonal)
-    return np.ascontiguousarray(moments.T)
+    hessian: Floats = upper + upper.T
+    hessian *= np.float32(_kept_correlation(tokens * variety, width))
+    np.fill_diagonal(hessian, hessian_diagonal(inputs, variety) if diagonal is None else diagonal)
+    return np.ascontiguousarray(hessian.T)
 
 
-def trust(tokens: float, width: int) -> float:
+def _kept_correlation(tokens: float, width: int) -> float:
     """On held-out text, 0.8 did as well as any share on the same kind of text, and better than 0.9 on another kind."""
     return 0.8 * tokens / (tokens + 0.5 * width)

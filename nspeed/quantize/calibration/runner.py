@@ -1,9 +1,8 @@
-"""All calibration windows on their way through a model. Only the values that later nodes read are held."""
+"""Runs all calibration windows through a model, a few nodes at a time, and keeps only what later nodes read."""
 
 import copy
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from itertools import pairwise
 
 import numpy as np
 
@@ -11,13 +10,10 @@ from nspeed import _native, ir
 from nspeed.errors import ModelFileError
 from nspeed.formats.source import Floats
 from nspeed.formats.weights.stored import Loadable
-from nspeed.quantize.calibration.graph import FROM_TOKENS, CalibrationGraph
-from nspeed.runtime.attention_mask import AttentionMask
-from nspeed.runtime.cache.kv_cache import PagePool
-from nspeed.runtime.cache.recurrent_state import StatePool
-from nspeed.runtime.cache.tracked_sequence import TrackedSequence
-from nspeed.runtime.graph import Matmul, plan_nodes
+from nspeed.quantize.calibration.graph import CalibrationGraph
+from nspeed.runtime.graph import plan_nodes
 from nspeed.runtime.lowering import NativeWeights, lower
+from nspeed.runtime.runner import Runner
 from nspeed.utils import system
 
 
@@ -39,30 +35,17 @@ class Subgraph:
         self._outputs = _side_by_side(outputs, widths)
         own, own_widths = _cut_out(nodes, widths, reached, _side_by_side(self.inputs, widths), outputs)
         native = NativeWeights(weights)
-        plan = plan_nodes(own, own_widths, len(own) - 1, lambda name: native.matrix(name).operand)
-        # The planner takes the last products for the output head, which costs twice as much.
-        steps = tuple(replace(step, is_head=False) if isinstance(step, Matmul) else step for step in plan.steps)
+        plan = plan_nodes(own, own_widths, len(own) - 1, lambda name: native.matrix(name).operand, has_head=False)
         program = _native.Program(system.chosen_isa(), threads, _native.CacheType["f32"], plan.buffer_widths)
-        self._pages = PagePool(lower(replace(plan, steps=steps), native, program))
-        self._states = StatePool(self._pages) if program.state_bytes else None
-        self._attention_mask = AttentionMask.of(nodes)
-        self._causal = all(node.attrs.get("causal", True) for node in own)
-        self._width = own_widths[-1]
+        self._runner = Runner(plan, lower(plan, native, program), mask_nodes=nodes)
 
     def run(self, windows: Sequence[Sequence[int]], values: Mapping[int, Floats]) -> dict[int, Floats]:
-        """Each value has the rows of all windows in turn."""
-        out, start = np.empty((sum(map(len, windows)), self._width), np.float32), 0
+        """Each value has the rows of all windows in turn. They run one by one, which keeps the buffers small."""
+        out, start = np.empty((sum(map(len, windows)), self._runner.width), np.float32), 0
         for window in windows:
-            ids, rows = list(window), slice(start, start + len(window))
+            rows = slice(start, start + len(window))
             features = np.concatenate([values[index][rows] for index in self.inputs], axis=1) if self.inputs else None
-            sequence = TrackedSequence(self._pages, self._states, self._attention_mask, None)
-            sequence.make_room(len(ids))
-            request = _native.Request(ids, 0, len(ids), len(ids), sequence.pages, features, sequence.window_pages)
-            sequence.complete(request, ids, 0)
-            if not self._causal:
-                request.set_key_ranges([0] * len(ids), [len(ids)] * len(ids))
-            self._pages.program.run([request], out[rows], False)
-            sequence.release()
+            self._runner.run_whole([(window, features)], out[rows])
             start = rows.stop
         return {index: out[:, columns] for index, columns in self._outputs.items()}
 
@@ -98,39 +81,43 @@ class LayerwiseRunner:
     """Nodes run with whatever `weights` holds at that time, so each layer can see what the quantized ones give."""
 
     def __init__(
-        self, route: CalibrationGraph, windows: Sequence[Sequence[int]], weights: Mapping[str, Loadable], threads: int
+        self, graph: CalibrationGraph, windows: Sequence[Sequence[int]], weights: Mapping[str, Loadable], threads: int
     ) -> None:
-        self.route, self.windows, self.weights, self.threads = route, windows, weights, threads
+        self.graph, self.windows, self.weights, self.threads = graph, windows, weights, threads
         self.position = 0  # The first node that has not run.
         self.values: dict[int, Floats] = {}  # [tokens of all windows, width]
 
-    def fork(self, weights: Mapping[str, Loadable]) -> "LayerwiseRunner":
-        """A walk that goes on from here with other weights."""
+    def fork(self, changed: Mapping[str, Loadable]) -> "LayerwiseRunner":
+        """A runner that goes on from here with some weights changed."""
         other = copy.copy(self)
-        other.weights = weights
+        other.weights = {**self.weights, **changed}
         return other
 
     def advance(self, stop: int) -> None:
         """Run the nodes before `stop`."""
-        cuts = [cut for cut in self.route.cuts if self.position < cut < stop]
-        for start, end in pairwise([self.position, *cuts, stop]):
-            self._run(start, end)
+        for end in [*(cut for cut in self.graph.cuts if self.position < cut < stop), stop]:
+            self._run(end)
 
     def logits(self) -> Floats:
-        self.advance(len(self.route.nodes))
-        return self.values[self.route.logits]
+        self.advance(len(self.graph.nodes))
+        return self.values[self.graph.logits]
 
-    def _run(self, start: int, stop: int) -> None:
-        route = self.route
-        live = [index for index in range(stop) if route.last_reads.get(index, -1) >= stop]
-        wanted = [index for index in live if index >= start and route.nodes[index].op not in FROM_TOKENS]
-        made: dict[int, Floats] = {}
-        if wanted:
-            segment = Subgraph(route.nodes, route.widths, self.values, wanted, self.weights, self.threads)
-            made = segment.run([route.tokens_at(start, window) for window in self.windows], self.values)
+    def compute(self, wanted: Sequence[int]) -> dict[int, Floats]:
+        """The values of these nodes, with no cut before them. The runner stays where it is."""
+        subgraph = Subgraph(self.graph.nodes, self.graph.widths, self.values, wanted, self.weights, self.threads)
+        return subgraph.run([self.graph.tokens_at(self.position, window) for window in self.windows], self.values)
+
+    def _run(self, stop: int) -> None:
+        graph = self.graph
+        live = [index for index in range(stop) if graph.last_reads.get(index, -1) >= stop]
+        # A value that follows from the tokens alone is made anew wherever it is read.
+        wanted = [
+            index for index in live if index >= self.position and not graph.nodes[index].definition.follows_from_tokens
+        ]
+        made = self.compute(wanted) if wanted else {}
         for index, rows in made.items():
             if not (np.isfinite(rows.min()) and np.isfinite(rows.max())):
-                near = next(name for node in route.nodes[index::-1] for name in node.weights.values())
+                near = next(name for node in graph.nodes[index::-1] for name in node.weights.values())
                 raise ModelFileError(f"The model gives NaN or infinity after {near}, so it is damaged. Fetch it again.")
         self.values = {index: self.values[index] for index in live if index in self.values} | made
         self.position = stop

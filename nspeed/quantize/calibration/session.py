@@ -1,28 +1,37 @@
-"""What every calibrated method works with: the model's route, the text's windows, threads, and a folder to spill to."""
+"""What every calibrated method works with: the model, the text's windows, threads, and a folder to spill to."""
 
-import functools
 import logging
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import starmap
 from pathlib import Path
 from typing import TypeAlias
 
+import numpy as np
+from numpy.typing import NDArray
+
 from nspeed import ir
+from nspeed.errors import OptionError
 from nspeed.formats.gguf.metadata import get_str
+from nspeed.formats.save import check_finite
 from nspeed.formats.source import Metadata, ModelSource, Progress
-from nspeed.formats.weights.stored import Loadable
 from nspeed.formats.weights.weight_format import Format
 from nspeed.quantize.calibration.graph import CalibrationGraph
+from nspeed.quantize.calibration.hessian import text_variety
+from nspeed.quantize.calibration.input_groups import InputGroup, find_input_groups
 from nspeed.quantize.calibration.runner import LayerwiseRunner
 from nspeed.quantize.calibration.store import Store
 from nspeed.quantize.calibration.synthetic_text import write_windows
-from nspeed.quantize.calibration.text import CalibrationText, read_windows
+from nspeed.quantize.calibration.text import read_windows
 from nspeed.quantize.config import Settings
+from nspeed.quantize.options import USUAL_LENGTH, QuantizeOptions
 from nspeed.quantize.policy import choose_formats
 from nspeed.quantize.rtn import save_rounded
 from nspeed.runtime.tokenizer.tokenizer import Tokenizer
 from nspeed.utils.files import scratch_folder
+from nspeed.utils.validation import token_list
 
 # Gives the keys that another tool's file lacks for reading text. They do not go into the output.
 TokenizerKeys: TypeAlias = Callable[[], Metadata]
@@ -47,56 +56,81 @@ class Phases:
         return update
 
 
-def route_of(source: ModelSource) -> CalibrationGraph:
-    shapes = tuple((name, tensor.shape) for name, tensor in source.tensors.items())
-    return _route(get_str(source.metadata, ir.GRAPH_KEY), shapes)
+class FloatModel:
+    """The model that is being quantized. Its graph is checked once, and what several stages need of it is kept."""
 
+    def __init__(self, source: ModelSource) -> None:
+        self.source, self.tensors = source, source.tensors
+        self.graph = ir.from_json(get_str(source.metadata, ir.GRAPH_KEY))
+        self._shapes = {name: tensor.shape for name, tensor in source.tensors.items()}
+        self._widths = ir.check_graph(self.graph, self._shapes)
+        self.roles = ir.matrix_roles(self.graph)
+        self._column_squares: dict[str, NDArray[np.float64]] = {}
 
-# Each stage of a run asks for the route, and making one checks the whole graph.
-@functools.lru_cache(maxsize=1)
-def _route(graph: str, shapes: tuple[tuple[str, tuple[int, ...]], ...]) -> CalibrationGraph:
-    return CalibrationGraph.of(ir.from_json(graph), dict(shapes))
+    @cached_property
+    def calibration_graph(self) -> CalibrationGraph:
+        return CalibrationGraph.of(self.graph, self._shapes, self._widths)
 
+    @cached_property
+    def writer_formats(self) -> dict[str, Format]:
+        """The formats of the copy that writes the model's own calibration text."""
+        return choose_formats(self.roles, self.tensors, Settings(weight_dtype="int8", group_size=128))
 
-def writer_formats(source: ModelSource) -> dict[str, Format]:
-    """Those of the copy that writes the model's own text."""
-    return choose_formats(source, Settings("int8", 128))
+    def input_groups(self, names: Collection[str]) -> list[InputGroup]:
+        return find_input_groups(self.calibration_graph, names)
+
+    def column_squares(self, name: str) -> NDArray[np.float64]:
+        """The squared norm of each column of a matrix."""
+        if name not in self._column_squares:
+            matrix = self.tensors[name].matrix()
+            total = self._column_squares[name] = np.zeros(matrix.shape[1])
+            for rows in starmap(matrix.rows, matrix.blocks()):
+                check_finite(name, rows)
+                total += np.einsum("ij,ij->j", rows, rows, dtype=np.float64)
+        return self._column_squares[name]
 
 
 @dataclass(frozen=True)
 class Session:
-    source: ModelSource
-    route: CalibrationGraph
+    model: FloatModel
+    options: QuantizeOptions
     windows: list[list[int]]
     folder: Path
     threads: int
 
-    def store(self) -> Store:
-        return Store(self.source.tensors, self.folder)
+    @cached_property
+    def variety(self) -> float:
+        return text_variety(self.windows)
 
-    def walk(self, weights: Mapping[str, Loadable]) -> LayerwiseRunner:
-        return LayerwiseRunner(self.route, self.windows, weights, self.threads)
+    def store(self) -> Store:
+        return Store(self.model.tensors, self.folder)
+
+    def runner(self, store: Store) -> LayerwiseRunner:
+        return LayerwiseRunner(self.model.calibration_graph, self.windows, store.weights, self.threads)
 
 
 @contextmanager
 def calibrating(
-    source: ModelSource, tokenizer: TokenizerKeys, text: CalibrationText, folder: Path, threads: int, writing: Progress
+    model: FloatModel, options: QuantizeOptions, tokenizer: TokenizerKeys, folder: Path, threads: int, writing: Progress
 ) -> Iterator[Session]:
-    """`writing` hears of the model writing its own text. Inside the block, BLAS keeps to `threads` too."""
+    """`writing` is the progress of the model's own text. Inside the block, BLAS keeps to `threads` too."""
     import scipy.linalg  # noqa: F401  # Its BLAS must be loaded before it can be limited.
     from threadpoolctl import threadpool_limits
 
-    route = route_of(source)
-    length = text.length(route.context_length)
-    source = ModelSource({**source.metadata, **tokenizer()}, source.tensors)
-    if text.calib is None:
+    context = model.calibration_graph.context_length
+    length = options.calib_len or min(USUAL_LENGTH, context)
+    if length > context:
+        raise OptionError(f"calib_len {length} is more than this model's context of {context}.")
+    source = ModelSource({**model.source.metadata, **tokenizer()}, model.tensors)
+    if options.calib is None:
         _log.info("The model is writing its own calibration text. To use yours: --calib FILE")
         with scratch_folder(folder) as temporary:
             writer = temporary / "writer.gguf"
-            save_rounded(writer, source, writer_formats(source), threads=threads)
-            windows = write_windows(writer, text, length, threads, writing)
+            save_rounded(writer, source, model.writer_formats, threads=threads)
+            windows = write_windows(writer, options, length, threads, writing)
     else:
-        windows = read_windows(text, Tokenizer(source.metadata), length)
-    route.check_tokens(windows)
+        windows = read_windows(options, Tokenizer(source.metadata), length)
+    for window in windows:
+        token_list(window, model.calibration_graph.vocab_size)
     with threadpool_limits(threads):
-        yield Session(source, route, windows, folder, threads)
+        yield Session(model, options, windows, folder, threads)

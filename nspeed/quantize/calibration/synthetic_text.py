@@ -5,7 +5,8 @@ from itertools import cycle, islice
 from pathlib import Path
 
 from nspeed.formats.source import Progress
-from nspeed.quantize.calibration.text import CalibrationText, framing
+from nspeed.quantize.calibration.text import framing
+from nspeed.quantize.options import QuantizeOptions
 from nspeed.runtime.model import Model
 
 # Each leads into another kind of text. Any few in a row differ widely, so that a small count is varied too.
@@ -39,18 +40,17 @@ _REQUESTS = ("Explain", "Write", "What", "Give")
 
 
 def write_windows(
-    path: Path, text: CalibrationText, length: int, threads: int, progress: Progress | None
+    path: Path, options: QuantizeOptions, length: int, threads: int, progress: Progress
 ) -> list[list[int]]:
     """Sample from the model in `path`, with nothing cut from its distribution but the far tail."""
-    with Model(path, threads=threads, prefix_cache=False) as model:
-        prompts = [_prompt(model, opening, length) for opening in islice(cycle(_OPENINGS), text.calib_iters)]
+    with Model.from_file(path, threads=threads, prefix_cache=False) as model:
+        prompts = [_prompt(model, opening, length) for opening in islice(cycle(_OPENINGS), options.calib_iters)]
         total, done = sum(length - len(prompt) for prompt in prompts), 0
 
         def count(*_: object) -> bool:
             nonlocal done
             done += 1
-            if progress:
-                progress(min(done, total), total)
+            progress(done, total)
             return False
 
         windows = []
@@ -62,7 +62,7 @@ def write_windows(
                 temperature=1.0,
                 top_k=200,
                 top_p=1.0,
-                seed=text.calib_seed + round_,
+                seed=options.calib_seed + round_,
                 max_length=length,
                 eos_token_id=[],
                 batch_size=len(batch),

@@ -1,7 +1,6 @@
-"""`alpha="auto"`: tries each alpha on the real kernels, and measures how far the result is from the float model's."""
+"""SmoothQuant's scales for an alpha, and the search that tries each alpha on the real kernels against floats."""
 
 import re
-from collections import ChainMap
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -16,27 +15,31 @@ from nspeed.formats.weights.stored import Loadable
 from nspeed.formats.weights.transforms import InputTransform
 from nspeed.formats.weights.weight_format import InputRange, Tiled
 from nspeed.quantize.calibration.input_groups import InputGroup
-from nspeed.quantize.calibration.runner import LayerwiseRunner, Subgraph
 from nspeed.quantize.calibration.session import Session
 from nspeed.quantize.calibration.store import HeldWeight, Store
-from nspeed.quantize.rounding import round_to_nearest
-from nspeed.quantize.smoothquant.options import Search
+from nspeed.quantize.options import QuantizeOptions
+from nspeed.quantize.rtn import round_to_nearest
 
 # A channel that the text never uses, or that has no weights, counts as this share of a usual one.
 _FLOOR = 0.02
 _WIDEST_SCALE = 1e3
+# Every alpha of every matrix runs over these, and a mean error needs far fewer tokens than the extremes do.
+_SEARCH_TOKENS = 1024
+_BLOCK_NAME = re.compile(r".*?\.\d+\.")
 
 
 @dataclass(frozen=True)
 class SmoothingGroup:
-    site: InputGroup
+    """Matrices that share their input and their alpha."""
+
+    inputs: InputGroup
     tensors: Mapping[str, Tensor]
     extremes: Floats  # [2, inputs]: each channel's least and greatest value.
 
     @cached_property
     def _weight_peaks(self) -> Floats:
         peaks = np.zeros(self.extremes.shape[1], np.float32)
-        for name in self.site.names:
+        for name in self.inputs.names:
             matrix = self.tensors[name].matrix()
             for start, stop in matrix.blocks():
                 np.maximum(peaks, np.abs(matrix.rows(start, stop)).max(axis=0), out=peaks)
@@ -63,98 +66,87 @@ def _relative(peaks: Floats) -> Floats:
     return np.maximum(peaks.astype(np.float64) / usual, _FLOOR)
 
 
-# Every alpha of every matrix runs over these, and a mean error needs far fewer tokens than the extremes do.
-_SEARCH_TOKENS = 1024
-_BLOCK_NAME = re.compile(r".*?\.\d+\.")
-
-
 def trial_windows(windows: list[list[int]]) -> list[list[int]]:
     """The first ones, which alphas are tried on. At least as many others are left to measure extremes on."""
     ends = accumulate(map(len, windows[: max(0, len(windows) // 2 - 1)]))
     return windows[: 1 + sum(1 for _ in takewhile(lambda end: end < _SEARCH_TOKENS, ends))]
 
 
-class AlphaSearch:
-    def __init__(self, session: Session, floats: Store, formats: Mapping[str, Tiled], search: Search) -> None:
-        self._walk = replace(session, windows=trial_windows(session.windows)).walk(floats)
-        self._formats, self._search = formats, search
+def candidate_alphas(options: QuantizeOptions) -> list[float]:
+    """Those closest to the start come first, and so win a tie."""
+    steps, start = int((options.alpha_max - options.alpha_min) / options.alpha_step + 1e-6), options.first_alpha
+    grid = {round(options.alpha_min + step * options.alpha_step, 6) for step in range(steps + 1)}
+    return sorted(grid | {start}, key=lambda alpha: (abs(alpha - start), alpha))
 
-    def run(self, layers: Sequence[SmoothingGroup], progress: Progress) -> list[float]:
-        """The alpha of each layer. They come in running order."""
+
+class AlphaSearch:
+    def __init__(self, session: Session, floats: Store, formats: Mapping[str, Tiled]) -> None:
+        self._runner = replace(session, windows=trial_windows(session.windows)).runner(floats)
+        self._formats, self._options, self._candidates = formats, session.options, candidate_alphas(session.options)
+
+    def run(self, groups: Sequence[SmoothingGroup], progress: Progress) -> list[float]:
+        """The alpha of each group. They come in running order."""
         alphas = []
-        for number, layer in enumerate(layers):
-            self._walk.advance(layer.site.at)
-            if self._search.enable_blockwise_loss:
-                losses = self._block_losses(layer, [one for one in layers[number:] if _block(one) == _block(layer)])
+        for number, group in enumerate(groups):
+            self._runner.advance(group.inputs.at)
+            if self._options.enable_blockwise_loss:
+                losses = self._block_losses(group, [one for one in groups[number:] if _block(one) == _block(group)])
             else:
-                losses = self._layer_losses(layer)
-            best = np.argmin(losses, axis=0)
-            alphas.append(self._search.shared([self._search.candidates[index] for index in best]))
-            progress(number + 1, len(layers))
+                losses = self._layer_losses(group)
+            best = [self._candidates[index] for index in np.argmin(losses, axis=0)]
+            shared = {"min": min(best), "mean": round(sum(best) / len(best), 6), "max": max(best)}
+            alphas.append(shared[self._options.shared_criterion])
+            progress(number + 1, len(groups))
         return alphas
 
-    def _layer_losses(self, layer: SmoothingGroup) -> list[list[float]]:
+    def _layer_losses(self, group: SmoothingGroup) -> list[list[float]]:
         """[alpha][matrix]: the error of that matrix's own output."""
-        walk, nodes = self._walk, [self._node(layer, name) for name in layer.site.names]
-        windows = [walk.route.tokens_at(layer.site.at, window) for window in walk.windows]
+        nodes = [self._node(group, name) for name in group.inputs.names]
+        wanted = sorted(set(nodes))
+        exact = self._runner.compute(wanted)
+        tried = (self._runner.fork(self._rounded(group, alpha)).compute(wanted) for alpha in self._candidates)
+        return [[_error(found[node], exact[node]) for node in nodes] for found in tried]
 
-        def outputs(weights: Mapping[str, Loadable]) -> dict[int, Floats]:
-            wanted = sorted(set(nodes))
-            segment = Subgraph(walk.route.nodes, walk.route.widths, walk.values, wanted, weights, walk.threads)
-            return segment.run(windows, walk.values)
-
-        exact, losses = outputs(walk.weights), []
-        for alpha in self._search.candidates:
-            found = outputs(self._over_floats(self._rounded(layer, alpha)))
-            losses.append([_error(found[node], exact[node]) for node in nodes])
-        return losses
-
-    def _block_losses(self, layer: SmoothingGroup, rest: Sequence[SmoothingGroup]) -> list[list[float]]:
-        """[alpha][matrix]: the error of the block's output, while its other matrices from here on have the start."""
-        nodes = self._walk.route.nodes
-        last = max(self._node(one, name) for one in rest for name in one.site.names)
+    def _block_losses(self, group: SmoothingGroup, rest: Sequence[SmoothingGroup]) -> list[list[float]]:
+        """[alpha][matrix]: the error of the block's output, with its later matrices at the first alpha."""
+        nodes = self._runner.graph.nodes
+        last = max(self._node(one, name) for one in rest for name in one.inputs.names)
         # A block ends where the weights of the next begin, which is after its last sum with the residual.
         stop = next((index for index in range(last + 1, len(nodes)) if nodes[index].weights), len(nodes))
 
         def outputs(weights: Mapping[str, Loadable]) -> Floats:
-            walk: LayerwiseRunner = self._walk.fork(weights)
-            walk.advance(stop)
-            return np.hstack([rows for index, rows in sorted(walk.values.items()) if index >= layer.site.at])
+            runner = self._runner.fork(weights)
+            runner.advance(stop)
+            return np.hstack([rows for index, rows in sorted(runner.values.items()) if index >= group.inputs.at])
 
-        others = {name: held for one in rest for name, held in self._rounded(one, self._search.init_alpha).items()}
-        exact = outputs(self._walk.weights)
+        others = {name: held for one in rest for name, held in self._rounded(one, self._options.first_alpha).items()}
+        exact = outputs({})
         return [
-            [
-                _error(outputs(self._over_floats(others | {name: held})), exact)
-                for name, held in self._rounded(layer, alpha).items()
-            ]
-            for alpha in self._search.candidates
+            [_error(outputs(others | {name: held}), exact) for name, held in self._rounded(group, alpha).items()]
+            for alpha in self._candidates
         ]
 
-    def _node(self, layer: SmoothingGroup, name: str) -> int:
-        nodes = self._walk.route.nodes
-        return next(index for index in range(layer.site.at, len(nodes)) if name in nodes[index].weights.values())
+    def _node(self, group: SmoothingGroup, name: str) -> int:
+        nodes = self._runner.graph.nodes
+        return next(index for index in range(group.inputs.at, len(nodes)) if name in nodes[index].weights.values())
 
-    def _over_floats(self, rounded: Mapping[str, Loadable]) -> Mapping[str, Loadable]:
-        return ChainMap(rounded, self._walk.weights)  # type: ignore[arg-type]  # It is only read.
-
-    def _rounded(self, layer: SmoothingGroup, alpha: float) -> dict[str, HeldWeight]:
-        scales = layer.scales(alpha)
+    def _rounded(self, group: SmoothingGroup, alpha: float) -> dict[str, HeldWeight]:
+        scales = group.scales(alpha)
         transform = InputTransform(scales=scales)
 
         def held(name: str) -> HeldWeight:
-            tensor, form = layer.tensors[name], self._formats[name]
+            tensor, form = group.tensors[name], self._formats[name]
             matrix = tensor.matrix()
             blocks = (transform.weights(matrix.rows(*run)) for run in matrix.blocks(tiles.PANEL_ROWS))
             data = np.concatenate([tiles.pack(form, round_to_nearest(form, rows)) for rows in blocks]).reshape(-1)
-            return HeldWeight(tensor.shape, form, lambda: data, tensor.read, transform, layer.input_range(scales))
+            return HeldWeight(tensor.shape, form, lambda: data, tensor.read, transform, group.input_range(scales))
 
         with np.errstate(over="ignore"):
-            return {name: held(name) for name in layer.site.names}
+            return {name: held(name) for name in group.inputs.names}
 
 
-def _block(layer: SmoothingGroup) -> str:
-    name = layer.site.names[0]
+def _block(group: SmoothingGroup) -> str:
+    name = group.inputs.names[0]
     return match[0] if (match := _BLOCK_NAME.match(name)) else name
 
 

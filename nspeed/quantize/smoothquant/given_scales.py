@@ -14,32 +14,32 @@ from nspeed.quantize.calibration.input_groups import InputGroup
 
 _NUMBER = "{bid}"
 _NUMBERED = re.compile(r"(.*?\.|)(\d{1,6})\.(.+)")
-# OPT's, which llama.cpp does not run.
+# The gguf package lacks these names of OPT's, since llama.cpp does not run it.
 _OTHER_NAMES = {"self_attn.out_proj": "attn_output", "fc1": "ffn_up", "fc2": "ffn_down"}
 
 
-def site_peaks(
-    arrays: Mapping[str, NDArray[Any]], origin: str, sites: Sequence[InputGroup], tensors: Mapping[str, Tensor]
+def group_peaks(
+    arrays: Mapping[str, NDArray[Any]], origin: str, groups: Sequence[InputGroup], tensors: Mapping[str, Tensor]
 ) -> dict[InputGroup, Floats]:
-    """For the sites that `arrays` has anything for. Names of other layers, such as the head, are passed over."""
-    by_name = {name.removesuffix(".weight"): site for site in sites for name in site.names}
+    """For the groups that `arrays` has anything for. Names of other layers, such as the head, are passed over."""
+    by_name = {name.removesuffix(".weight"): group for group in groups for name in group.names}
     templates = _templates()
     peaks: dict[InputGroup, Floats] = {}
     for key, values in arrays.items():
         named = [by_name[name] for name in _gguf_names(key.removesuffix(".weight"), templates) if name in by_name]
         if not named:
             continue
-        widths = {site: tensors[site.names[0]].shape[-1] for site in named}
-        site = next((site for site in named if values.shape == (widths[site],)), None)
-        if site is None:
+        widths = {group: tensors[group.names[0]].shape[-1] for group in named}
+        group = next((group for group in named if values.shape == (widths[group],)), None)
+        if group is None:
             raise InputError(
                 f"{origin} is for another model: {key} has the shape {values.shape}, and that layer has "
                 f"{widths[named[0]]} inputs."
             )
         if not ((values >= 0) & (values < 1e25)).all():
             raise InputError(f"{key} in {origin} holds a negative, huge or missing number. It must hold magnitudes.")
-        peaks[site] = np.maximum(peaks.get(site, 0), values.astype(np.float32))
-    if sites and not peaks:
+        peaks[group] = np.maximum(peaks.get(group, 0), values.astype(np.float32))
+    if groups and not peaks:
         raise InputError(
             f"{origin} names no layer of this model. Use the checkpoint's names, or ones like {next(iter(by_name))}."
         )

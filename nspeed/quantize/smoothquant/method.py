@@ -1,118 +1,131 @@
-"""Takes a model through SmoothQuant, or only through the measuring of static activation scales, into a new file."""
+"""Measures the extremes of each input group, and makes a model with SmoothQuant's or static activation scales."""
 
 import logging
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from nspeed import ir
-from nspeed.formats.gguf.metadata import get_str
-from nspeed.formats.save import matrix_roles
 from nspeed.formats.source import Floats, ModelSource, Progress, Tensor
 from nspeed.formats.weights.codes import Codes
 from nspeed.formats.weights.quantized import QuantizedTensor
 from nspeed.formats.weights.transforms import InputTransform
 from nspeed.formats.weights.weight_format import DEFAULT_ACTIVATIONS, Format, InputRange, Tiled
 from nspeed.ir import Role
-from nspeed.quantize.calibration.input_groups import InputGroup, find_sites, site_inputs
-from nspeed.quantize.calibration.session import Phases, Session, TokenizerKeys, calibrating, route_of
-from nspeed.quantize.calibration.text import CalibrationText
-from nspeed.quantize.config import Method
-from nspeed.quantize.recipe import Choice, Recipe
-from nspeed.quantize.rounding import round_to_nearest
-from nspeed.quantize.rtn import format_in_range, save_rounded
-from nspeed.quantize.scheme import takes_modes
-from nspeed.quantize.smoothquant.alpha import AlphaSearch, SmoothingGroup, trial_windows
+from nspeed.quantize.calibration.input_groups import InputGroup, group_inputs
+from nspeed.quantize.calibration.session import FloatModel, Phases, Session
+from nspeed.quantize.calibration.store import Store
+from nspeed.quantize.options import QuantizeOptions, of_mode
+from nspeed.quantize.policy import takes_activation_modes
+from nspeed.quantize.recipe import Choice
+from nspeed.quantize.rtn import round_to_nearest
+from nspeed.quantize.scales import format_in_range
+from nspeed.quantize.smoothquant.alpha import AlphaSearch, SmoothingGroup, candidate_alphas, trial_windows
 from nspeed.quantize.smoothquant.folding import ScaleFuser, with_divided_columns, with_scaled_rows
-from nspeed.quantize.smoothquant.given_scales import site_peaks
-from nspeed.quantize.smoothquant.options import Search
+from nspeed.quantize.smoothquant.given_scales import group_peaks
 
 _log = logging.getLogger("nspeed")
 
 
-def folder_of(source: ModelSource) -> ScaleFuser:
-    return ScaleFuser(ir.from_json(get_str(source.metadata, ir.GRAPH_KEY)), route_of(source), source.tensors)
-
-
-def _extremes(parts: Sequence[Floats]) -> Floats:
+def _extremes_of(parts: Sequence[Floats]) -> Floats:
     return np.stack([np.min([x.min(axis=0) for x in parts], axis=0), np.max([x.max(axis=0) for x in parts], axis=0)])
 
 
 class Smoother:
     """Serves the matrices that have an alpha or static activation scales. `choices` ends up with the alphas found."""
 
-    def __init__(self, source: ModelSource, choices: Mapping[str, Choice], *, widen: bool = True) -> None:
-        self._source, self.choices, self._widen = source, dict(choices), widen
+    def __init__(self, model: FloatModel, choices: Mapping[str, Choice], *, widen: bool = True) -> None:
+        self._model, self.choices, self._widen = model, dict(choices), widen
         self._formats = {
             name: choice.format
             for name, choice in choices.items()
             if isinstance(choice.format, Tiled) and (choice.alpha is not None or choice.is_static)
         }
-        self.sites = find_sites(route_of(source), self._formats)
-        self.extremes: dict[InputGroup, Floats] = {}
-        # Without the tokens that a search runs on. On its own tokens no input is ever cut off, so the highest alpha,
-        # which leaves no channel any room, would look far better than it is.
-        self._other_extremes: dict[InputGroup, Floats] = {}
+        self._groups = model.input_groups(self._formats)
+        self._extremes: dict[InputGroup, Floats] = {}
+        # These leave out the tokens that a search runs on. Otherwise none of its inputs would ever be clipped, and the
+        # highest alpha, which leaves no channel any room, would look far better than it is.
+        self._held_out_extremes: dict[InputGroup, Floats] = {}
+
+    def calibrate(
+        self,
+        options: QuantizeOptions,
+        act_scales: Mapping[str, NDArray[Any]] | None,
+        start_session: Callable[[Progress], AbstractContextManager[Session]],
+        progress: Progress | None,
+    ) -> Progress:
+        """Reads text only if `act_scales` lacks an input, or for a search. Returns the progress left for saving."""
+        if act_scales is not None:
+            self.supply(act_scales, str(options.act_scales))
+        measures, searches = bool(self._unmeasured), options.alpha == "auto"
+        writes = (measures or searches) and not options.calib
+        phases = Phases(progress, writing=20 * writes, measuring=10 * measures, searching=10 * searches, saving=1)
+        if measures or searches:
+            with start_session(phases("writing")) as session, session.store() as floats:
+                self._measure(session, floats, phases("measuring"))
+                if searches:
+                    self._search(session, floats, phases("searching"))
+        elif of_mode(vars(options), "text") != of_mode(vars(QuantizeOptions()), "text"):
+            _log.warning("%s covers every layer, so no calibration text is read.", options.act_scales)
+        return phases("saving")
 
     def supply(self, arrays: Mapping[str, NDArray[Any]], origin: str) -> None:
-        for site, peaks in site_peaks(arrays, origin, self.sites, self._source.tensors).items():
-            self.extremes[site] = np.stack([-peaks, peaks])
-        if missing := self.unmeasured:
+        for group, peaks in group_peaks(arrays, origin, self._groups, self._model.tensors).items():
+            self._extremes[group] = np.stack([-peaks, peaks])
+        if missing := self._unmeasured:
             _log.info("%s lacks %d inputs, such as that of %s.", origin, len(missing), missing[0].names[0])
 
     @property
-    def unmeasured(self) -> list[InputGroup]:
-        return [site for site in self.sites if site not in self.extremes]
+    def _unmeasured(self) -> list[InputGroup]:
+        return [group for group in self._groups if group not in self._extremes]
 
-    def measure(self, session: Session, progress: Progress) -> None:
-        sites = self.unmeasured
+    def _measure(self, session: Session, floats: Store, progress: Progress) -> None:
+        groups, runner = self._unmeasured, session.runner(floats)
         tried = sum(map(len, trial_windows(session.windows))) / sum(map(len, session.windows))
-        with session.store() as floats:
-            walk = session.walk(floats)
-            for number, site in enumerate(sites):
-                parts = site_inputs(site, walk, self._source.tensors)
-                # A single window keeps its first half, which has the outliers of a sequence's start.
-                others = [x[int(len(x) * tried) :] if tried < 1 else x[: (len(x) + 1) // 2] for x in parts]
-                self.extremes[site], self._other_extremes[site] = _extremes(parts), _extremes(others)
-                progress(number + 1, len(sites))
+        for done, group in enumerate(groups, 1):
+            parts = group_inputs(group, runner, self._model.tensors)
+            # A single window keeps its first half, which has the outliers of a sequence's start.
+            others = [x[int(len(x) * tried) :] if tried < 1 else x[: (len(x) + 1) // 2] for x in parts]
+            self._extremes[group], self._held_out_extremes[group] = _extremes_of(parts), _extremes_of(others)
+            progress(done, len(groups))
 
-    def search(self, session: Session, search: Search, progress: Progress) -> None:
-        _log.info("Trying %d values of alpha for each layer.", len(search.candidates))
-        layers = [layer for layer, alpha in self._layers(self.extremes | self._other_extremes) if alpha is not None]
-        with session.store() as floats:
-            alphas = AlphaSearch(session, floats, self._formats, search).run(layers, progress)
-        for layer, alpha in zip(layers, alphas, strict=True):
-            self.choices |= {name: replace(self.choices[name], alpha=alpha) for name in layer.site.names}
+    def _search(self, session: Session, floats: Store, progress: Progress) -> None:
+        _log.info("Trying %d values of alpha for each layer.", len(candidate_alphas(session.options)))
+        groups = [
+            group for group, alpha in self._by_alpha(self._extremes | self._held_out_extremes) if alpha is not None
+        ]
+        alphas = AlphaSearch(session, floats, self._formats).run(groups, progress)
+        for group, alpha in zip(groups, alphas, strict=True):
+            self.choices |= {name: replace(self.choices[name], alpha=alpha) for name in group.inputs.names}
 
     def smoothed(self) -> ModelSource:
-        tensors, folder = dict(self._source.tensors), folder_of(self._source)
+        tensors, fuser = dict(self._model.tensors), ScaleFuser(self._model)
         inputs: dict[str, tuple[InputTransform | None, InputRange]] = {}
-        for layer, alpha in self._layers(self.extremes):
-            scales, fold = layer.scales(alpha), None if alpha is None else folder.fold(layer.site)
+        for group, alpha in self._by_alpha(self._extremes):
+            scales, fold = group.scales(alpha), None if alpha is None else fuser.fold(group.inputs)
             transform = None if fold or alpha is None else InputTransform(scales=scales)
-            inputs |= dict.fromkeys(layer.site.names, (transform, layer.input_range(scales)))
-            for name in (*layer.site.names, *(fold.routers if fold else ())):
+            inputs |= dict.fromkeys(group.inputs.names, (transform, group.input_range(scales)))
+            for name in (*group.inputs.names, *(fold.routers if fold else ())):
                 tensors[name] = with_divided_columns(tensors[name], scales)
             if fold:
-                tensors |= {name: with_scaled_rows(tensors[name], fold.first_row, scales) for name in fold.makers}
-        # Only now, since a later layer may have scaled the rows of an earlier one.
+                tensors |= {name: with_scaled_rows(tensors[name], fold.first_row, scales) for name in fold.producers}
+        # Only now, since a later group may have scaled the rows of an earlier one.
         tensors |= {name: self._rounded(name, tensors[name], *given) for name, given in inputs.items()}
-        return ModelSource(self._source.metadata, tensors)
+        return ModelSource(self._model.source.metadata, tensors)
 
-    def _layers(self, extremes: Mapping[InputGroup, Floats]) -> list[tuple[SmoothingGroup, float | None]]:
-        """A recipe may give several alphas to the matrices of one site."""
+    def _by_alpha(self, extremes: Mapping[InputGroup, Floats]) -> list[tuple[SmoothingGroup, float | None]]:
+        """A recipe may give several alphas to the matrices of one group."""
         names: dict[tuple[InputGroup, float | None], list[str]] = defaultdict(list)
-        for site in self.sites:
-            for name in site.names:
-                names[site, self.choices[name].alpha].append(name)
+        for group in self._groups:
+            for name in group.names:
+                names[group, self.choices[name].alpha].append(name)
         return [
-            (SmoothingGroup(replace(site, names=tuple(some)), self._source.tensors, extremes[site]), alpha)
-            for (site, alpha), some in names.items()
+            (SmoothingGroup(replace(group, names=tuple(some)), self._model.tensors, extremes[group]), alpha)
+            for (group, alpha), some in names.items()
         ]
 
     def _rounded(self, name: str, stored: Tensor, transform: InputTransform | None, covered: InputRange) -> Tensor:
@@ -125,15 +138,15 @@ class Smoother:
         return QuantizedTensor.of(stored.shape, form, codes, transform, input_range=covered)
 
 
-def smoothing_choices(source: ModelSource, formats: Mapping[str, Format], method: Method) -> dict[str, Choice]:
+def smoothing_choices(model: FloatModel, formats: Mapping[str, Format], options: QuantizeOptions) -> dict[str, Choice]:
     """The head is left alone, and so is a tower that text does not pass through."""
-    roles, folder = matrix_roles(source), folder_of(source)
+    roles, fuser = model.roles, ScaleFuser(model)
     choices: dict[str, Choice] = {}
-    names = [name for name, form in formats.items() if roles[name] is Role.LINEAR and takes_modes(form)]
-    for site in find_sites(route_of(source), names):
-        is_smoothed = method.name == "smoothquant" and (not method.smoothing.folding or folder.fold(site))
+    names = [name for name, form in formats.items() if roles[name] is Role.LINEAR and takes_activation_modes(form)]
+    for group in model.input_groups(names):
+        is_smoothed = options.method == "smoothquant" and (not options.folding or fuser.fold(group))
         choices |= {
-            name: Choice(formats[name], alpha=method.smoothing.alpha if is_smoothed else None) for name in site.names
+            name: Choice(formats[name], alpha=options.first_alpha if is_smoothed else None) for name in group.names
         }
     if unreached := [name for name in names if name not in choices]:
         _log.info(
@@ -144,43 +157,3 @@ def smoothing_choices(source: ModelSource, formats: Mapping[str, Format], method
 
 def _dynamic(form: Format) -> Format:
     return replace(form, activations=DEFAULT_ACTIVATIONS) if isinstance(form, Tiled) and form.is_static else form
-
-
-def smooth(
-    source: ModelSource,
-    tokenizer: TokenizerKeys,
-    path: Path,
-    recipe: Recipe,
-    act_scales: Mapping[str, NDArray[Any]] | None,
-    threads: int,
-    progress: Progress | None,
-) -> Recipe:
-    """Returns the recipe with the alphas that were found."""
-    text, options = recipe.method.text, recipe.method.smoothing
-    smoother = Smoother(source, recipe.choices, widen=recipe.widens_scales)
-    if act_scales is not None:
-        smoother.supply(act_scales, str(options.act_scales))
-    runs = bool(smoother.unmeasured or options.search)
-    phases = Phases(
-        progress,
-        writing=20 * (runs and not text.calib),
-        measuring=10 * bool(smoother.unmeasured),
-        searching=10 * bool(options.search),
-        saving=1,
-    )
-    if runs:
-        with calibrating(source, tokenizer, text, path.parent, threads, phases("writing")) as session:
-            smoother.measure(session, phases("measuring"))
-            if options.search:
-                smoother.search(session, options.search, phases("searching"))
-    elif text != CalibrationText():
-        _log.warning("%s covers every layer, so no calibration text is read.", options.act_scales)
-    written = save_rounded(
-        path,
-        smoother.smoothed(),
-        recipe.formats,
-        widen=recipe.widens_scales,
-        threads=threads,
-        progress=phases("saving"),
-    )
-    return replace(recipe, choices=smoother.choices).with_formats(written)

@@ -8,11 +8,11 @@ import pytest
 from nspeed.formats.weights.codes import Codes, decode
 from nspeed.formats.weights.quantized import QuantizedTensor
 from nspeed.quantize import weight_types
-from nspeed.quantize.best.bit_allocation import share_bytes, stored_bytes
-from nspeed.quantize.best.sensitivity import BLURRED, ProbeNoise
+from nspeed.quantize.best.bit_allocation import allocate_bits, stored_bytes
+from nspeed.quantize.best.sensitivity import NOISY, ProbeNoise
 from nspeed.quantize.calibration.hessian import hessian_of
-from nspeed.quantize.gptq import plan_feedback, round_with_feedback
-from nspeed.quantize.rounding import round_to_nearest
+from nspeed.quantize.gptq import factor_hessian, round_gptq
+from nspeed.quantize.rtn import round_to_nearest
 
 WIDTH = 512
 LADDER = [weight_types.integers(bits, 128, scale="f16") for bits in range(2, 9)]
@@ -24,9 +24,9 @@ def held(matrix, shape=None):
     return QuantizedTensor.of(shape or matrix.shape, INT8, lambda start, stop: codes.rows(slice(start, stop)))
 
 
-def blur_errors(tensor, inputs):
-    blurred = decode(BLURRED, Codes.stacked(list(ProbeNoise(inputs, None).codes(tensor))))
-    return blurred - tensor.read().reshape(blurred.shape)
+def probe_errors(tensor, inputs):
+    noisy = decode(NOISY, Codes.stacked(list(ProbeNoise(inputs, None).codes(tensor))))
+    return noisy - tensor.read().reshape(noisy.shape)
 
 
 def plain_errors(tensor):
@@ -39,35 +39,35 @@ def energy(errors, rows):
 
 
 @pytest.mark.parametrize("size", [0.3, 100], ids=["tiny", "huge"])
-def test_a_blur_spares_what_error_feedback_does(size):
+def test_probe_noise_spares_what_error_feedback_does(size):
     """Tokens share a mean, and every 128th is one that the others attend to."""
     random = np.random.default_rng(0)
     mean, sink = random.standard_normal((2, WIDTH), np.float32)
     inputs = random.standard_normal((8192, WIDTH), np.float32) + mean
     inputs[::128] = size * (sink + mean)
     tensor = held(random.standard_normal((256, WIDTH), np.float32))
-    feedback = plan_feedback(hessian_of(inputs, 1.0), 128, 0.01, True)
-    real = decode(INT3, round_with_feedback(INT3, tensor.read(), feedback)) - tensor.read()
-    blurred, plain = blur_errors(tensor, [inputs[:256]]), plain_errors(tensor)
+    factor = factor_hessian(hessian_of(inputs, 1.0), 128, 0.01, True)
+    real = decode(INT3, round_gptq(INT3, tensor.read(), factor)) - tensor.read()
+    noisy, plain = probe_errors(tensor, [inputs[:256]]), plain_errors(tensor)
 
-    assert max(energy(real, mean), energy(blurred, mean)) < 0.05 * energy(plain, mean)
-    assert energy(blurred, inputs[0]) < energy(real, inputs[0]) < 0.5 * energy(plain, inputs[0])
-    assert energy(blurred, inputs[1:128] - mean) == pytest.approx(energy(real, inputs[1:128] - mean), rel=0.35)
+    assert max(energy(real, mean), energy(noisy, mean)) < 0.05 * energy(plain, mean)
+    assert energy(noisy, inputs[0]) < energy(real, inputs[0]) < 0.5 * energy(plain, inputs[0])
+    assert energy(noisy, inputs[1:128] - mean) == pytest.approx(energy(real, inputs[1:128] - mean), rel=0.35)
 
 
-def test_each_matrix_of_a_stack_is_blurred_for_its_own_inputs():
+def test_each_matrix_of_a_stack_gets_noise_for_its_own_inputs():
     random = np.random.default_rng(1)
     means = random.standard_normal((3, WIDTH), np.float32)
     tensor = held(random.standard_normal((3 * 40, WIDTH), np.float32), (3, 40, WIDTH))
-    errors = blur_errors(tensor, [random.standard_normal((256, WIDTH), np.float32) + mean for mean in means])
+    errors = probe_errors(tensor, [random.standard_normal((256, WIDTH), np.float32) + mean for mean in means])
     losses = np.array([[energy(part, mean) for mean in means] for part in errors.reshape(3, 40, WIDTH)])
     assert losses.diagonal().max() < 0.05 * losses[~np.eye(3, dtype=bool)].min()
 
 
 @pytest.mark.parametrize("inputs", [[], [np.zeros((64, WIDTH), np.float32)], [np.ones((7, WIDTH), np.float32)]])
-def test_a_blur_is_plain_rounding_where_the_inputs_tell_nothing(inputs):
+def test_probe_noise_is_plain_rounding_where_the_inputs_tell_nothing(inputs):
     tensor = held(np.random.default_rng(2).standard_normal((16, WIDTH), np.float32))
-    np.testing.assert_allclose(blur_errors(tensor, inputs), plain_errors(tensor), atol=0.03)
+    np.testing.assert_allclose(probe_errors(tensor, inputs), plain_errors(tensor), atol=0.03)
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -77,10 +77,8 @@ def test_no_other_mix_of_that_size_loses_less(seed):
         random.standard_normal(shape, np.float32),
         dict(zip("abcd", 4 ** random.uniform(0, 4, 4), strict=True)),
     )
-    no_feedback = plan_feedback(np.eye(WIDTH, dtype=np.float32), 128, 0.0, False)
-    errors = {
-        form: np.square(decode(form, round_with_feedback(form, matrix, no_feedback)) - matrix).mean() for form in LADDER
-    }
+    no_feedback = factor_hessian(np.eye(WIDTH, dtype=np.float32), 128, 0.0, False)
+    errors = {form: np.square(decode(form, round_gptq(form, matrix, no_feedback)) - matrix).mean() for form in LADDER}
     nbytes = int(4 * stored_bytes(INT8, shape) * random.uniform(0.3, 1))
 
     def total(mix):
@@ -89,6 +87,6 @@ def test_no_other_mix_of_that_size_loses_less(seed):
     fitting = [
         mix for mix in itertools.product(LADDER, repeat=4) if sum(stored_bytes(form, shape) for form in mix) <= nbytes
     ]
-    chosen = tuple(share_bytes(nbytes, LADDER, dict.fromkeys(losses, shape), losses).values())
+    chosen = tuple(allocate_bits(nbytes, LADDER, dict.fromkeys(losses, shape), losses).values())
     assert chosen in fitting
     assert total(chosen) == pytest.approx(min(map(total, fitting)), rel=0.02)

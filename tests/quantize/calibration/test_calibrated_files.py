@@ -268,7 +268,7 @@ def test_a_speech_model_hears_nothing_of_calibration(tmp_path):
 
 
 def test_running_a_model_imports_no_calibration():
-    script = "import sys, nspeed.cli.run; sys.exit('nspeed.quantize.calibration' in sys.modules)"
+    script = "import sys, nspeed.cli.run, nspeed.compat.loading; sys.exit('nspeed.quantize.calibration' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", script], check=False).returncode == 0
 
 

@@ -5,9 +5,9 @@ import pytest
 
 import nspeed
 from nspeed.api.load import open_model_file
-from nspeed.quantize.calibration.input_groups import find_sites, site_inputs
+from nspeed.quantize.calibration.input_groups import group_inputs
 from nspeed.quantize.calibration.runner import LayerwiseRunner
-from nspeed.quantize.calibration.session import route_of
+from nspeed.quantize.calibration.session import FloatModel
 from nspeed.quantize.calibration.store import Store
 from support.family_cases import TOKENS, all_cases
 from support.quantizing import relative_error
@@ -30,15 +30,15 @@ def logits(path):
         return model.logits(TOKENS, decoder_input_ids=[encoder.start_token, *TOKENS[:-1]] if encoder else None)
 
 
-def test_a_walk_from_site_to_site_gives_the_models_logits(f32, tmp_path):
+def test_running_from_one_input_group_to_the_next_gives_the_models_logits(f32, tmp_path):
     expected = logits(f32)
     with open_model_file(f32) as file, Store(file.source().tensors, tmp_path) as store:
-        source = file.source()
-        walk = LayerwiseRunner(route_of(source), [TOKENS[:30], TOKENS], store, 1)
-        for site in find_sites(walk.route, nspeed.ir.matrix_roles(file.graph)):
-            for rows in site_inputs(site, walk, source.tensors):
-                assert rows.shape[1] == source.tensors[site.names[0]].shape[-1]
-        np.testing.assert_allclose(walk.logits()[-len(TOKENS) :], expected, atol=1e-4 * np.abs(expected).max())
+        model = FloatModel(file.source())
+        runner = LayerwiseRunner(model.calibration_graph, [TOKENS[:30], TOKENS], store.weights, 1)
+        for group in model.input_groups(model.roles):
+            for rows in group_inputs(group, runner, model.tensors):
+                assert rows.shape[1] == model.tensors[group.names[0]].shape[-1]
+        np.testing.assert_allclose(runner.logits()[-len(TOKENS) :], expected, atol=1e-4 * np.abs(expected).max())
 
 
 # The tokenizer of the test checkpoint of ChatGLM 1 lacks the mask tokens that a text needs.

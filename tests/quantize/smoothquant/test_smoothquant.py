@@ -13,6 +13,7 @@ from nspeed import ir
 from nspeed.formats.model_file import ModelFile
 from nspeed.formats.source import ModelSource, Tensor
 from nspeed.formats.weights.weight_format import Tiled
+from nspeed.quantize.calibration.session import FloatModel
 from nspeed.quantize.recipe import Choice
 from nspeed.quantize.smoothquant.method import Smoother
 from support.checkpoints import TRAINING_TEXT, reference_model, tiny_checkpoint
@@ -129,7 +130,7 @@ def test_every_fold_keeps_the_function():
     values = {name: rng.normal(0, 0.4, shape).astype(np.float32) for name, shape in shapes.items()}
     tensors = {name: Tensor(x.shape, lambda start, stop, x=x: x[start:stop]) for name, x in values.items()}
     smoother = Smoother(
-        ModelSource({ir.GRAPH_KEY: ir.to_json(graph)}, tensors),
+        FloatModel(ModelSource({ir.GRAPH_KEY: ir.to_json(graph)}, tensors)),
         dict.fromkeys(matrices, Choice(replace(INT8, group=16), alpha=0.5)),
     )
     smoother.supply({name: rng.uniform(0.3, 3, 16) for name in matrices}, "scales")
