@@ -4,6 +4,7 @@ The sandbox keeps a template away from Python's internals, but not from looping 
 imports nothing of nspeed, so that the worker starts quickly. Requests and replies are lines of JSON.
 """
 
+# ruff: noqa: PTH123, PTH208 (Importing pathlib would slow the start.)
 import json
 import os
 import resource
@@ -11,7 +12,6 @@ import signal
 from contextlib import suppress
 from datetime import datetime
 from functools import lru_cache
-from pathlib import Path
 from typing import Any, NoReturn
 
 from jinja2 import Template, nodes
@@ -30,7 +30,7 @@ class _RefusalError(Exception):
 def serve() -> None:
     """Answer requests on standard input until it closes, which it does when the host ends in any way."""
     with suppress(OSError):  # The host's files and sockets must close when the host closes them.
-        os.closerange(3, max(int(path.name) for path in Path("/dev/fd").iterdir()) + 1)
+        os.closerange(3, max(map(int, os.listdir("/dev/fd"))) + 1)
     # The timer's signal ends the process even inside a call into C, where no Python handler would run.
     signal.signal(signal.SIGPROF, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
@@ -52,7 +52,8 @@ def serve() -> None:
 def _address_space() -> int:
     """The bytes that this process has mapped. A forked worker begins with all of the host's."""
     try:
-        return int(Path("/proc/self/statm").read_bytes().split()[0]) * resource.getpagesize()
+        with open("/proc/self/statm", "rb") as sizes:
+            return int(sizes.read().split()[0]) * resource.getpagesize()
     except OSError:
         return 0
 
