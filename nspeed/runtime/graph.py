@@ -108,14 +108,10 @@ class Plan:
     """Values are numbered as `nodes`. Buffer 0 is the output."""
 
     nodes: tuple[Node, ...]
-    steps: tuple[FusedOp, ...]
+    fused_ops: tuple[FusedOp, ...]
     selected: frozenset[int]  # The values that have a row only for each token whose logits are wanted.
     views: Mapping[int, BufferView]
     buffer_widths: tuple[int, ...]
-
-    @property
-    def fused_ops(self) -> tuple[FusedOp, ...]:
-        return self.steps
 
     @property
     def labels(self) -> list[str]:

@@ -120,10 +120,14 @@ def test_the_runtime_refuses_it_without_a_kernel(path, define, state):
         nspeed.load(path, threads=1)
 
 
-def test_calibration_refuses_it_without_a_kernel(path, tmp_path):
+@pytest.mark.parametrize(
+    ("use", "words"), [(ir.WeightUse.MATRIX, "op 'mixer'.*no kernel"), (ir.WeightUse.EXPERT_OUT, "inputs .* op mixer")]
+)
+def test_calibration_refuses_it_without_a_kernel_or_known_inputs(path, define, tmp_path, use, words):
+    define(weights={**MIXER.weights, "mix": use})
     (tmp_path / "text.txt").write_text("The cat sat on the mat, and the dog ran off. " * 50)
     options = {"weight_dtype": "int4", "method": "gptq", "calib_iters": 2, "calib_len": 16, "threads": 1}
-    with pytest.raises(nspeed.ModelFileError, match=r"op 'mixer'.*no kernel"):
+    with pytest.raises(nspeed.Error, match=words):
         nspeed.quantize_model(path, tmp_path / "gptq.gguf", calib=tmp_path / "text.txt", **options)
 
 

@@ -4,6 +4,7 @@ import pytest
 import torch
 import transformers
 
+from nspeed import ir
 from nspeed.convert import build_graph
 from nspeed.convert.binding import bind
 from nspeed.convert.config import Config
