@@ -8,7 +8,7 @@ import click
 from click import option
 
 from nspeed.cli.common import json_option, print_json, print_table, profile_lines, progress_bar
-from nspeed.cli.flags import COUNT, PATH, Flag, comma_list
+from nspeed.cli.flags import PATH, Flag, comma_list, count_option, file_option, model_option, switch
 from nspeed.cli.loading import ParallelCommand, load_flag
 from nspeed.runtime.engine import NUMA_MODES
 from nspeed.tools.bench.run import benchmark
@@ -69,34 +69,29 @@ def _counts(*names: str, least: int, default: str | None, help: str) -> Flag:
 
 @click.command("bench", cls=ParallelCommand)
 @click.argument("more_models", type=PATH, metavar="", nargs=-1)
-@option("-m", "--model", "models", type=PATH, metavar="MODEL...", multiple=True, help="GGUF files, hub ids or folders.")
+@model_option("models", metavar="MODEL...", multiple=True, help="GGUF files, hub ids or folders.")
 @_counts("-p", "prompt_tokens", least=0, default="512", help="Prompt tokens; 0 skips prefill.")
 @_counts("-n", "new_tokens", least=0, default="64", help="New tokens; 0 skips decode.")
 @_counts("--depth", "depths", least=0, default="0", help="Tokens in the cache when a run starts.")
 @_counts("--batch_size", "batch_sizes", least=1, default="1", help="Sequences at once.")
 @_counts("--num_beams", "beams", least=1, default="1", help="Beams for each sequence.")
 @_counts("-t", "--threads", "threads", least=1, default=None, help="Threads.  [default: the physical cores]")
-@option(
-    "--num_iter", "iterations", metavar="N", type=COUNT, default=Sweep.iterations, show_default=True, help="Timed runs."
-)
-@option(
+@count_option("--num_iter", "iterations", default=Sweep.iterations, show_default=True, help="Timed runs.")
+@count_option(
     "--num_warmup",
     "warmups",
-    metavar="N",
     type=click.IntRange(min=0),
     default=Sweep.warmups,
     show_default=True,
     help="Untimed runs.",
 )
 @option("--image", "images", type=PATH, metavar="PATH|URL", multiple=True, help="Begin each prompt with this image.")
-@option("--image_size", metavar="N", type=COUNT, help="Its longest edge before it is tiled.")
-@option(
-    "--audio", type=PATH, metavar="FILE", multiple=True, help="Transcribe this recording, or begin each prompt with it."
-)
+@count_option("--image_size", help="Its longest edge before it is tiled.")
+@file_option("--audio", multiple=True, help="Transcribe this recording, or begin each prompt with it.")
 @load_flag("memory_dtype", metavar=None, default="auto", help="The KV cache's type.")
 @load_flag("pin_threads")
 @option("--numa", type=click.Choice(NUMA_MODES), default="off", help="Spread the weights over the NUMA nodes.")
-@option("--profile", is_flag=True, help="Also give the time of each kind of step.")
+@switch("--profile", help="Also give the time of each kind of step.")
 @json_option
 def command(models: tuple[str, ...], more_models: tuple[str, ...], as_json: bool, **sweep: Any) -> None:
     """Measure prefill and decode speed.

@@ -7,7 +7,7 @@ from click import option
 
 from nspeed.api.convert import convert_and_verify, convert_model
 from nspeed.cli.common import Command, progress_bar, unneeded_option
-from nspeed.cli.flags import FOLDERS, PATH, Words
+from nspeed.cli.flags import PATH, Words, file_option, folder_option, switch
 from nspeed.convert import model_types
 from nspeed.errors import CheckpointError
 from nspeed.utils.files import size_text
@@ -15,7 +15,7 @@ from nspeed.utils.files import size_text
 
 @click.command("convert", cls=Command)
 @click.argument("model", type=PATH, required=False)
-@option("--outfile", type=PATH, metavar="FILE", help="The file to write.  [default: <model>-<outtype>.gguf]")
+@file_option("--outfile", help="The file to write.  [default: <model>-<outtype>.gguf]")
 @option(
     "--outtype",
     type=Words("f32", "f16", "bf16"),
@@ -30,16 +30,9 @@ from nspeed.utils.files import size_text
 )
 @option("--revision", metavar="R", help="A branch, tag or commit on the hub.")
 @option("--token", metavar="T", help="A hub access token.  [default: HF_TOKEN or the saved login]")
-@option("--config-file", type=PATH, metavar="FILE", help="Use this in place of the checkpoint's config.json.")
-@option(
-    "--lora",
-    shell_complete=FOLDERS,
-    metavar="DIR",
-    help="Merge this PEFT adapter, a folder or a hub id, into the weights.",
-)
-@option(
-    "--low_precision_checkpoint", type=PATH, metavar="FILE", help="A GPTQ state dict, whose layers replace MODEL's."
-)
+@file_option("--config-file", help="Use this in place of the checkpoint's config.json.")
+@folder_option("--lora", help="Merge this PEFT adapter, a folder or a hub id, into the weights.")
+@file_option("--low_precision_checkpoint", help="A GPTQ state dict, whose layers replace MODEL's.")
 @option(
     "--compute_dtype",
     "--lowp-mode",
@@ -49,8 +42,8 @@ from nspeed.utils.files import size_text
     show_default=True,
     help="The type that a quantized checkpoint's matmuls run in: int8, bf16, fp16 or fp32. auto is int8 for integers.",
 )
-@option("--verify", is_flag=True, help="Keep the file only if its ids and logits match transformers'.")
-@option("--list", "list_types", is_flag=True, help="List the supported model types.")
+@switch("--verify", help="Keep the file only if its ids and logits match transformers'.")
+@switch("--list", "list_types", help="List the supported model types.")
 @unneeded_option("--use_quantized_model", "a quantized checkpoint is recognised by its config", is_flag=True)
 def command(model: str | None, verify: bool, list_types: bool, **options: Any) -> None:
     """Convert a Hugging Face checkpoint to a GGUF file.

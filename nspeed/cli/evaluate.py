@@ -12,7 +12,7 @@ from click import option
 
 from nspeed.api.load import load
 from nspeed.cli.common import encoding_option, json_option, print_json, print_table, progress_bar
-from nspeed.cli.flags import COUNT, PATH, comma_list
+from nspeed.cli.flags import comma_list, count_option, model_option, switch
 from nspeed.cli.loading import MEMORY_DTYPES, ParallelCommand, load_flag, load_flags, take_load_options
 from nspeed.tools.evaluate import evaluate, load_tasks
 
@@ -20,7 +20,7 @@ _PATH = click.Path(path_type=Path)
 
 
 @click.command("eval", cls=ParallelCommand)
-@option("-m", "--model", type=PATH, metavar="MODEL", required=True, help="A GGUF file, hub id, folder or ONNX export.")
+@model_option(required=True, help="A GGUF file, hub id, folder or ONNX export.")
 @option(
     "--tasks",
     metavar="NAME,...",
@@ -31,16 +31,16 @@ _PATH = click.Path(path_type=Path)
 @option("--lambada", metavar="FILE", type=_PATH, help="Run LAMBADA on this file's passages.")
 @encoding_option
 @option("--include_path", metavar="DIR", type=_PATH, multiple=True, help="A folder with tasks of your own.")
-@option("--limit", metavar="N", type=COUNT, help="Only the first N examples of each task.")
-@option("--num_fewshot", metavar="N", type=click.IntRange(min=0), help="Solved examples before each question.")
-@option("--chat", "--apply_chat_template", "chat", is_flag=True, help="Apply the model's chat template.")
+@count_option("--limit", help="Only the first N examples of each task.")
+@count_option("--num_fewshot", type=click.IntRange(min=0), help="Solved examples before each question.")
+@switch("--chat", "--apply_chat_template", "chat", help="Apply the model's chat template.")
 @option("--system", "--system_instruction", "system", metavar="TEXT", help="An instruction before each prompt.")
-@option("--confirm_run_unsafe_code", "unsafe_code", is_flag=True, help="Allow tasks that run generated code.")
-@option("--batch_size", metavar="N", type=COUNT, default=16, show_default=True, help="Examples in a step.")
+@switch("--confirm_run_unsafe_code", "unsafe_code", help="Allow tasks that run generated code.")
+@count_option("--batch_size", default=16, show_default=True, help="Examples in a step.")
 @load_flag("context_length", help="Longer prompts lose their start.  [default: all]")
 @load_flag("memory_dtype", help=f"The KV cache: {', '.join(MEMORY_DTYPES)}.")
 @load_flags("threads", "provider")
-@option("--samples", is_flag=True, help="With --json, add each example's prompts, answers and scores.")
+@switch("--samples", help="With --json, add each example's prompts, answers and scores.")
 @json_option
 def command(
     model: str,

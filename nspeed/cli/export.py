@@ -4,23 +4,14 @@ import click
 from click import option
 
 from nspeed.cli.common import Command, progress_bar
-from nspeed.cli.flags import FOLDERS, PATH, Words
+from nspeed.cli.flags import Words, folder_option, model_option
 from nspeed.tools.onnx.export import data_files, export_onnx
 from nspeed.utils.files import size_text
 
 
 @click.command("export", cls=Command)
-@option(
-    "-m", "--model", type=PATH, metavar="MODEL", required=True, help="A GGUF file, a hub id or a checkpoint folder."
-)
-@option(
-    "--onnx",
-    "folder",
-    shell_complete=FOLDERS,
-    metavar="DIR",
-    required=True,
-    help="The folder for model.onnx and its weights.",
-)
+@model_option(required=True, help="A GGUF file, a hub id or a checkpoint folder.")
+@folder_option("--onnx", "folder", required=True, help="The folder for model.onnx and its weights.")
 @option(
     "--compute_dtype",
     type=Words("auto", "fp32"),

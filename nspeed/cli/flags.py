@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import fields
+from functools import partial
 from typing import Any, TypeAlias, get_args, get_origin
 
 import click
@@ -14,7 +15,12 @@ Flag: TypeAlias = Callable[[Any], Any]
 COUNT = click.IntRange(min=1)
 # It checks nothing, since the name may be a hub id or a URL, and the API has better messages for a bad file.
 PATH = click.Path(readable=False)
-FOLDERS = click.Path(file_okay=False).shell_complete
+
+count_option = partial(click.option, type=COUNT, metavar="N")
+file_option = partial(click.option, type=PATH, metavar="FILE")
+folder_option = partial(click.option, shell_complete=click.Path(file_okay=False).shell_complete, metavar="DIR")
+model_option = partial(click.option, "-m", "--model", type=PATH, metavar="MODEL")
+switch = partial(click.option, is_flag=True)
 
 
 class Words(click.types.StringParamType):

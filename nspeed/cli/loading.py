@@ -5,9 +5,10 @@ from functools import partial
 from typing import Any
 
 import click
+from click import option
 
 from nspeed.cli.common import Command, note
-from nspeed.cli.flags import COUNT, PATH, Flag, Words, with_flags
+from nspeed.cli.flags import PATH, Flag, Words, count_option, switch, with_flags
 from nspeed.errors import Error
 from nspeed.runtime.engine import CACHE_TYPES, NUMA_MODES
 from nspeed.runtime.parallel.job import run_parallel
@@ -23,38 +24,42 @@ def _pairs(ctx: click.Context, flag: click.Parameter, values: tuple[str, ...]) -
     return dict(value.split("=", 1) for value in values)
 
 
-def _flag(*spellings: str, **attributes: Any) -> partial[Flag]:
-    return partial(click.option, *spellings, **attributes)
-
-
 # By the parameter of `load`, which has the default.
-_LOAD_FLAGS = {
-    "context_length": _flag(
-        "-c", "--ctx_size", type=COUNT, metavar="N", help="The context in tokens.  [default: the model's]"
-    ),
-    "prompt_chunk": _flag("-b", "--prompt_chunk", type=COUNT, metavar="N", help="Prompt tokens per step."),
-    "threads": _flag("-t", "--threads", type=COUNT, metavar="N", help="Threads.  [default: the physical cores]"),
-    "pin_threads": _flag("--pin_threads", is_flag=True, help="Keep each thread on one core."),
-    "numa": _flag("--numa", type=Words(*NUMA_MODES), help="Spread the weights over the memory nodes."),
-    "memory_dtype": _flag(
+_LOAD_FLAGS: dict[str, partial[Flag]] = {
+    "context_length": partial(count_option, "-c", "--ctx_size", help="The context in tokens.  [default: the model's]"),
+    "prompt_chunk": partial(count_option, "-b", "--prompt_chunk", help="Prompt tokens per step."),
+    "threads": partial(count_option, "-t", "--threads", help="Threads.  [default: the physical cores]"),
+    "pin_threads": partial(switch, "--pin_threads", help="Keep each thread on one core."),
+    "numa": partial(option, "--numa", type=Words(*NUMA_MODES), help="Spread the weights over the memory nodes."),
+    "memory_dtype": partial(
+        option,
         "--memory_dtype",
         type=Words(*MEMORY_DTYPES),
         metavar="TYPE",
         help=f"The KV cache's type: {', '.join(MEMORY_DTYPES)}.",
     ),
-    "tokenizer": _flag(
-        "--tokenizer", type=PATH, metavar="NAME", help="A hub id, folder or tokenizer.json, in place of the file's own."
+    "tokenizer": partial(
+        option,
+        "--tokenizer",
+        type=PATH,
+        metavar="NAME",
+        help="A hub id, folder or tokenizer.json, in place of the file's own.",
     ),
-    "allow_special_tokens": _flag(
+    "allow_special_tokens": partial(
+        switch,
         "--allow_special_tokens",
-        is_flag=True,
         help="Let the text of messages spell special tokens. Only for text that you trust.",
     ),
-    "provider": _flag(
-        "--provider", metavar="NAME", help="For an ONNX export: ONNX Runtime's provider.  [default: cpu]"
+    "provider": partial(
+        option, "--provider", metavar="NAME", help="For an ONNX export: ONNX Runtime's provider.  [default: cpu]"
     ),
-    "provider_options": _flag(
-        "--provider_option", metavar="NAME=VALUE", multiple=True, callback=_pairs, help="A setting of that provider."
+    "provider_options": partial(
+        option,
+        "--provider_option",
+        metavar="NAME=VALUE",
+        multiple=True,
+        callback=_pairs,
+        help="A setting of that provider.",
     ),
 }
 

@@ -8,7 +8,7 @@ import click
 from click import option
 
 from nspeed.cli.common import encoding_option, json_option, note, print_json, print_table, progress_bar
-from nspeed.cli.flags import COUNT, PATH, Words, comma_list
+from nspeed.cli.flags import PATH, Words, comma_list, count_option, file_option, model_option
 from nspeed.cli.loading import MEMORY_DTYPES, ParallelCommand, load_flag
 from nspeed.tools import perplexity_report
 from nspeed.tools.perplexity import PerplexityResult, perplexity
@@ -49,23 +49,11 @@ class _ListsCommand(ParallelCommand):
 
 
 @click.command("perplexity", cls=_ListsCommand)
-@option(
-    "-m",
-    "--model",
-    "--quantized_weight_path",
-    "models",
-    type=PATH,
-    metavar="MODEL...",
-    multiple=True,
-    help="GGUF files, hub ids or folders.",
+@model_option(
+    "--quantized_weight_path", "models", metavar="MODEL...", multiple=True, help="GGUF files, hub ids or folders."
 )
-@option(
-    "--dataset",
-    "--dataset_name",
-    type=PATH,
-    metavar="FILE",
-    required=True,
-    help="Text, JSON Lines or Parquet, or a hub data set's name.",
+@file_option(
+    "--dataset", "--dataset_name", required=True, help="Text, JSON Lines or Parquet, or a hub data set's name."
 )
 @option("--text_field", metavar="NAME", help="The rows' field.  [default: text, or the only one with strings]")
 @option("--dataset_config", metavar="NAME", help="A hub data set's config.")
@@ -79,7 +67,7 @@ class _ListsCommand(ParallelCommand):
     callback=comma_list(click.INT),
     help="Tokens in a window.  [default: 512]",
 )
-@option("--chunks", metavar="N", type=COUNT, help="Windows to score.  [default: all]")
+@count_option("--chunks", help="Windows to score.  [default: all]")
 @option(
     "--score",
     type=click.Choice(["all", "second_half"], case_sensitive=False),

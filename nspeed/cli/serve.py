@@ -12,7 +12,7 @@ from click import option
 
 from nspeed.api.load import load
 from nspeed.cli.common import note, progress_bar
-from nspeed.cli.flags import PATH, declared_flags, with_flags
+from nspeed.cli.flags import declared_flags, model_option, with_flags
 from nspeed.cli.loading import ParallelCommand, load_flag, load_flags, take_load_options
 from nspeed.paths import is_checkpoint
 from nspeed.serve.settings import MB, ServerSettings
@@ -46,9 +46,7 @@ _settings = declared_flags(
 
 
 @click.command("serve", cls=ParallelCommand)
-@option(
-    "-m", "--model", required=True, type=PATH, metavar="MODEL", help="A GGUF file, a hub id or a checkpoint folder."
-)
+@model_option(required=True, help="A GGUF file, a hub id or a checkpoint folder.")
 @_settings.pop("host")
 @option("--port", type=click.IntRange(0, 65535), default=8000, show_default=True, help="The port; 0 is any free one.")
 @option("--api_key", metavar="KEY", help=f"Demand this key of clients.  [default: ${KEY_VARIABLE}, or none]")

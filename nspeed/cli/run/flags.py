@@ -1,7 +1,6 @@
 """The flags of ns-run, and the options of `load` and `generate` that they stand for."""
 
 from collections.abc import Mapping
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +8,16 @@ import click
 from click import option
 
 from nspeed.cli.common import encoding_option, json_option, note, unneeded_option
-from nspeed.cli.flags import COUNT, PATH, at_most_one, declared_flags, with_flags
+from nspeed.cli.flags import (
+    PATH,
+    at_most_one,
+    count_option,
+    declared_flags,
+    file_option,
+    model_option,
+    switch,
+    with_flags,
+)
 from nspeed.cli.loading import load_flag, load_flags, take_load_options
 from nspeed.cli.run.prompts import read_lines
 from nspeed.errors import InputError, OptionError
@@ -25,8 +33,6 @@ def _id_lists(ctx: click.Context, flag: click.Parameter, values: tuple[str, ...]
         raise click.BadParameter("Give token ids with commas between them, such as 198,198.") from None
 
 
-_switch = partial(option, is_flag=True)
-
 # Some of these stand beside related flags below, and the rest follow in the order of their declarations.
 _generation = declared_flags(
     Options,
@@ -39,15 +45,9 @@ _logprobs = [_generation.pop("logprobs"), _generation.pop("prompt_logprobs")]
 _N_PREDICT_HELP = DECLARATIONS["max_new_tokens"].help.format(default=Options.max_new_tokens)
 
 run_flags = with_flags(
-    option("-m", "--model", type=PATH, metavar="MODEL", help="A GGUF file, hub id, checkpoint folder or ONNX export."),
+    model_option(help="A GGUF file, hub id, checkpoint folder or ONNX export."),
     option("-p", "--prompt", metavar="TEXT", multiple=True, help="A prompt. Repeat it for several."),
-    option(
-        "-f",
-        "--file",
-        type=PATH,
-        metavar="FILE",
-        help="A prompt (.txt), many (.jsonl, .csv), token ids (.npy), or audio.",
-    ),
+    file_option("-f", "--file", help="A prompt (.txt), many (.jsonl, .csv), token ids (.npy), or audio."),
     option("--prompt_field", metavar="NAME", help="The column or field of -f.  [default: prompt or text]"),
     option("--header/--no_header", default=None, help="Whether a .csv file's first row is a header, if that is open."),
     encoding_option,
@@ -60,39 +60,27 @@ run_flags = with_flags(
         multiple=True,
         help="An image for each prompt. May be repeated.",
     ),
-    option(
-        "--image_size",
-        type=COUNT,
-        metavar="N",
-        help="The longest edge of an image before it is cut into tiles. Less is faster.",
-    ),
-    option(
-        "--audio",
-        type=PATH,
-        metavar="FILE",
-        multiple=True,
-        help="A recording, or - for one from a pipe. May be repeated.",
-    ),
-    option(
+    count_option("--image_size", help="The longest edge of an image before it is cut into tiles. Less is faster."),
+    file_option("--audio", multiple=True, help="A recording, or - for one from a pipe. May be repeated."),
+    count_option(
         "--pad_token_id",
         type=int,
-        metavar="N",
         help="The id that pads the rows of -f.  [default: the model's, EOS or a negative one]",
     ),
-    _switch("--chat", help="Send the prompt as a user's message, in the model's chat template."),
-    _switch("-i", "--interactive", help="Hold a conversation."),
+    switch("--chat", help="Send the prompt as a user's message, in the model's chat template."),
+    switch("-i", "--interactive", help="Hold a conversation."),
     option("--system", metavar="TEXT", help="A system message. Implies --chat."),
     load_flag("allow_special_tokens"),
     # For a speech model.
     _generation.pop("language"),
     _generation.pop("task"),
-    _switch("--translate", help="The same as --task translate."),
+    switch("--translate", help="The same as --task translate."),
     _generation.pop("return_timestamps"),
     option(
         "--output_format", type=click.Choice(["txt", "srt", "vtt"], case_sensitive=False), help="Text or subtitles."
     ),
     # Generation and loading.
-    option("-n", "--n_predict", type=_OR_MINUS_ONE, metavar="N", help=_N_PREDICT_HELP),
+    count_option("-n", "--n_predict", type=_OR_MINUS_ONE, help=_N_PREDICT_HELP),
     *_generation.values(),
     load_flag("context_length"),
     load_flag("prompt_chunk", "--batch_size_truncate"),
@@ -100,11 +88,11 @@ run_flags = with_flags(
     # Output.
     json_option,
     *_logprobs,
-    _switch("--color", help="Show the prompt in colour on a terminal."),
-    _switch("-v", "--verbose", help="Print the settings in use and the timings on stderr."),
+    switch("--color", help="Show the prompt in colour on a terminal."),
+    switch("-v", "--verbose", help="Print the settings in use and the timings on stderr."),
     # From neural-speed.
-    *(_switch(f"--memory-{kind}", help=f"The same as --memory_dtype {kind}.") for kind in ("f16", "f32", "auto")),
-    _switch("--shift-roped-k", help="The same as --keep 0, unless that is given."),
+    *(switch(f"--memory-{kind}", help=f"The same as --memory_dtype {kind}.") for kind in ("f16", "f32", "auto")),
+    switch("--shift-roped-k", help="The same as --keep 0, unless that is given."),
     unneeded_option("--model_name", "a model file describes its own architecture", metavar="NAME"),
 )
 
