@@ -11,15 +11,60 @@ import numpy as np
 import nspeed
 from nspeed.api.load import model_path as model_path_of
 from nspeed.compat import options as translate
-from nspeed.compat.history import History
 from nspeed.compat.hooks import Hooks
 from nspeed.compat.loading import imported_file, limit_context, load_for_text, quantized_file
 from nspeed.compat.tensors import id_rows, pad_id, unpadded
 from nspeed.errors import Error, InputError, OptionError
 from nspeed.formats.source import Floats
 from nspeed.paths import PathLike, is_checkpoint
+from nspeed.runtime.cache.kv_cache import CachedSequence
+from nspeed.runtime.engine import BaseEngine
 from nspeed.runtime.options import WHOLE_PROMPT
 from nspeed.utils.validation import whole_number
+
+
+class _History:
+    """What one row of a batch has seen since the last reset."""
+
+    def __init__(self) -> None:
+        self.ids: list[int] = []
+        self.first_length = 0
+        self._cached: CachedSequence | None = None  # Holds the first of `ids`.
+
+    def followed_by(self, new: list[int], engine: BaseEngine, keep: int) -> list[int]:
+        """The ids and then the new ones. If those overflow the context, the oldest past the first `keep` go."""
+        context = engine.context_length
+        new = engine.checked(new)
+        if len(self.ids) + len(new) <= context:
+            return self.ids + new
+        keep = min(len(self.ids), self.first_length if keep == WHOLE_PROMPT else keep)
+        if keep >= context:
+            raise OptionError(f"n_keep leaves no room in a context of {context} tokens. Lower it, or raise ctx_size.")
+        if keep + len(new) > context:
+            raise InputError(f"{len(new)} new tokens and the {keep} of n_keep do not fit in a ctx_size of {context}.")
+        # What is left has to be read anew. Freeing half of the room makes that rare.
+        recent = min((context - keep - len(new)) // 2, len(self.ids) - keep)
+        return self.ids[:keep] + self.ids[len(self.ids) - recent :] + new
+
+    def become(self, ids: list[int]) -> None:
+        if ids[: len(self.ids)] != self.ids:
+            self.release()
+        self.first_length = self.first_length or len(ids)
+        self.ids = ids
+
+    def logits(self, ids: list[int], engine: BaseEngine, count: int) -> Floats:
+        """Take on ids from `followed_by`, and give the logits of the last `count`."""
+        self.become(ids)
+        if self._cached is None or self._cached.length > len(ids) - count:
+            self.release()
+            self._cached = engine.new_sequence()
+        return engine.extend(self._cached, ids[self._cached.length :], count)
+
+    def release(self) -> None:
+        """Free the cache, and keep the ids."""
+        if self._cached is not None:
+            self._cached.release()
+        self._cached = None
 
 
 class Model:
@@ -33,7 +78,7 @@ class Model:
         self._model: nspeed.Model | None = None
         self._loaded_as: object = None
         self._longest_context = 0
-        self._rows: list[History] = []
+        self._rows: list[_History] = []
         self._ended = False
 
     def init(
@@ -169,15 +214,15 @@ class Model:
 
     def _prompts(
         self, new: list[list[int]], model: nspeed.Model, options: Mapping[str, Any], restart: bool
-    ) -> tuple[list[History], list[list[int]]]:
+    ) -> tuple[list[_History], list[list[int]]]:
         """The histories that the new ids go on from, and all that the model is to read for each."""
-        rows = [History() for _ in new] if restart or not self._rows else self._rows
+        rows = [_History() for _ in new] if restart or not self._rows else self._rows
         if len(rows) != len(new):
             raise InputError(f"The earlier calls had {len(rows)} rows, and this has {len(new)}. Call reset_kv_cache.")
         keep = whole_number("n_keep", options.get("n_keep", 0), WHOLE_PROMPT)
         return rows, [row.followed_by(ids, model.engine, keep) for row, ids in zip(rows, new, strict=True)]
 
-    def _switch_to(self, rows: list[History]) -> None:
+    def _switch_to(self, rows: list[_History]) -> None:
         if rows is not self._rows:
             for row in self._rows:
                 row.release()

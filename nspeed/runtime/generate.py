@@ -5,8 +5,8 @@ A job first runs the prefill, and then one of the searches in `decoding/` choose
 
 import math
 import time
-from collections.abc import Callable, Collection, Mapping, Sequence
-from contextlib import closing, nullcontext
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any, TypeAlias
@@ -41,10 +41,9 @@ from nspeed.runtime.options import (
     named_ids,
     parse_options,
 )
-from nspeed.runtime.results import Result, Timings
+from nspeed.runtime.results import Result, Stream, Timings
 from nspeed.runtime.runner import SequenceInput
 from nspeed.runtime.scheduler import Job, Scheduler, StepOutput, StepRequest, TokenSequence
-from nspeed.runtime.stream import Stream
 from nspeed.runtime.tokenizer.detokenizer import TextStream
 from nspeed.runtime.tokenizer.tokenizer import Tokenizer
 
@@ -95,12 +94,8 @@ class TextGenerator:
             options, media = split_media(options, len(batch) if batch else None)
         context, jobs = self.prepare(options), []
         for index, (one, rows) in enumerate(inputs):
-            try:
+            with blaming("Prompt", index + 1, len(inputs)) if len(inputs) > 1 else nullcontext():
                 jobs.append(self._generation(context, one, rows, media[index]).job())
-            except InputError as error:
-                if len(inputs) == 1:
-                    raise
-                raise InputError(f"Prompt {index + 1} of {len(inputs)}: {error}") from None
         results = self.scheduler.run(self.scheduler.together(jobs, context.options.batch_size))
         return results if batch else results[0]
 
@@ -304,6 +299,15 @@ class Generation:
             for output in outputs
         )
         return replace(best, _runners_up=tuple(others))
+
+
+@contextmanager
+def blaming(noun: str, number: int, count: int) -> Iterator[None]:
+    """Says in an error which input of a batch is at fault."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{noun} {number} of {count}: {error}") from None
 
 
 def _limits(options: Options, prompt_length: int, context_length: int) -> Limits:

@@ -12,8 +12,7 @@ from nspeed.runtime.engine import RAN_OUT, BaseEngine, Engine
 from nspeed.runtime.generate import Prompt, TextGenerator
 from nspeed.runtime.multimodal.options import MediaOptions
 from nspeed.runtime.options import GenerationOptions
-from nspeed.runtime.results import Result
-from nspeed.runtime.stream import Stream
+from nspeed.runtime.results import Result, Stream
 from nspeed.runtime.tokenizer.tokenizer import Tokenizer
 from nspeed.utils.validation import when_out_of_memory
 

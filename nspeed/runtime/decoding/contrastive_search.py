@@ -25,21 +25,21 @@ def contrastive_search(sequence: TokenSequence, output: Continuation, logits: Fl
             return
         if sequence.is_stale(ahead=1):
             past = _unit_rows((yield from _hidden_states_again(sequence)))
-        trials = [sequence.fork() for _ in tokens]
+        candidates = [sequence.fork() for _ in tokens]
         try:
-            # Left with its pages, the sequence would make every trial copy one.
+            # Left with its pages, the sequence would make every candidate copy one.
             sequence.release()
-            for trial, token in zip(trials, tokens.tolist(), strict=True):
-                trial.tokens.append(token)
-            stepped = yield StepRequest([trial.next_input() for trial in trials], hidden=True)
+            for candidate, token in zip(candidates, tokens.tolist(), strict=True):
+                candidate.tokens.append(token)
+            stepped = yield StepRequest([candidate.next_input() for candidate in candidates], hidden=True)
             states = _unit_rows(stepped.hidden)
             # einsum, because a BLAS product would start threads that compete with ours.
-            likeness = np.einsum("cw,tw->ct", states, past[: len(sequence.tokens)]).max(axis=1)
-            best = int(((1 - alpha) * np.exp(scores[tokens] - log_total(scores)) - alpha * likeness).argmax())
-            sequence.tokens, sequence.cached = trials[best].tokens, trials[best].cached.fork()
+            similarity = np.einsum("cw,tw->ct", states, past[: len(sequence.tokens)]).max(axis=1)
+            best = int(((1 - alpha) * np.exp(scores[tokens] - log_total(scores)) - alpha * similarity).argmax())
+            sequence.tokens, sequence.cached = candidates[best].tokens, candidates[best].cached.fork()
         finally:
-            for trial in trials:
-                trial.release()
+            for candidate in candidates:
+                candidate.release()
         output.choose(int(tokens[best]), logits, scores)
         if output.finish_reason:
             return
@@ -50,7 +50,7 @@ def contrastive_search(sequence: TokenSequence, output: Continuation, logits: Fl
 
 
 def _hidden_states_again(sequence: TokenSequence) -> Job[Floats]:
-    """As the candidates see them, which are past long RoPE's threshold."""
+    """Recompute the hidden states with the frequencies of the candidates, which are past long RoPE's threshold."""
     chunks: list[Floats] = []
     yield from sequence.prefill(lambda _, stepped: chunks.append(stepped.hidden), hidden=True, ahead=1)
     return np.concatenate(chunks)

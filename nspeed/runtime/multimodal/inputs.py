@@ -94,9 +94,6 @@ class MultimodalInputs:
         """What the token at this position attends to besides its own sequence."""
         return None
 
-    def look(self, position: int) -> CrossAttentionContext | None:
-        return self.cross_attention(position)
-
     def step_end(self, start: int, stop: int) -> int:
         """Where a step's chunk from `start` on must end, at `stop` or before."""
         return stop

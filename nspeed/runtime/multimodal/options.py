@@ -33,7 +33,7 @@ class GivenMedia:
 
 
 def is_list(value: object) -> bool:
-    """Whether it holds images or sounds, and is not itself one. Samples, and (samples, rate), end in a number."""
+    """Whether it is a list of images or sounds. One sound, as samples or as (samples, rate), ends in a number."""
     if isinstance(value, list | tuple):
         return not (value and isinstance(value[-1], Real))
     return getattr(value, "ndim", 0) == 4

@@ -114,7 +114,7 @@ def unnumbered(prompt: object, spelling: str, placeholder: str) -> object:
 
 
 def without_gaps(chat: Chat, placeholders: Collection[str]) -> Chat:
-    """Parts of text would be joined by line breaks, which such a model has never seen after a placeholder."""
+    """Join each message's parts by line breaks, except after a placeholder, where the model has never seen one."""
 
     def joined(message: Any) -> Any:
         parts = message.get("content") if isinstance(message, Mapping) else None

@@ -15,7 +15,10 @@ _TIMESTAMP = re.compile(r"<\|\d+\.\d+\|>")
 
 
 def timestamp_ids(settings: SpeechSettings, tokenizer: Tokenizer, vocab_size: int) -> range:
-    """They end at the first word that a fine-tune added. An older tokenizer lists none, so its words displace them."""
+    """The ids of the timestamp tokens. They end at the first word that a fine-tune added.
+
+    An older tokenizer does not list the timestamps, so added words take their ids.
+    """
     zero, added = settings.no_timestamps + 1, tokenizer.added_tokens.items()
     words = (token_id for token_id, token in added if token_id >= zero and not _TIMESTAMP.fullmatch(token.content))
     return range(zero, min([vocab_size, *words]))

@@ -1,19 +1,18 @@
 """The tasks of a speech model: `generate`, `stream`, `logits` and `transcribe`."""
 
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack, closing
 from dataclasses import fields, replace
 from typing import Any
 
 from nspeed.errors import InputError, OptionError
 from nspeed.formats.source import Floats, Metadata
 from nspeed.media.audio import checked
-from nspeed.runtime.generate import LOGITS_NEED_AUDIO, GenerationContext, TextGenerator
+from nspeed.runtime.generate import LOGITS_NEED_AUDIO, GenerationContext, TextGenerator, blaming
 from nspeed.runtime.multimodal.options import check_options, is_list, split_media
 from nspeed.runtime.options import MODEL_SETTINGS, UNTIL_THE_END, Options, checked_values
-from nspeed.runtime.results import Result
-from nspeed.runtime.stream import Stream
+from nspeed.runtime.results import Result, Stream
 from nspeed.runtime.whisper.features import Spectrogram, encoder_rows
 from nspeed.runtime.whisper.settings import SpeechSettings, WhisperGeneration
 from nspeed.runtime.whisper.timestamps import timestamp_ids
@@ -32,14 +31,6 @@ _OPTIONS = (
 def _recordings(audio: Any) -> list[Any] | None:
     """The items of a list of recordings, or None for a single one."""
     return list(audio) if is_list(audio) and len(audio) else None
-
-
-@contextmanager
-def _blaming(number: int, count: int) -> Iterator[None]:
-    try:
-        yield
-    except InputError as error:
-        raise InputError(f"Recording {number} of {count}: {error}") from None
 
 
 class Transcriber:
@@ -111,10 +102,10 @@ class Transcriber:
         transcripts: list[Result] = []
         with ExitStack() as stack:
             for index in range(len(several)):
-                with _blaming(index + 1, len(several)):
+                with blaming("Recording", index + 1, len(several)):
                     several[index] = checked(several[index], self.settings.sampling_rate, stack)
             for number, one in enumerate(several, 1):
-                with _blaming(number, len(several)):
+                with blaming("Recording", number, len(several)):
                     transcription = self._transcription(replace(context, started=time.perf_counter()), prompt, one)
                 transcripts.append(self._scheduler.run(transcription.job()))
         return transcripts

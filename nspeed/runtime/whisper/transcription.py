@@ -189,7 +189,7 @@ class Transcription:
             logits = yield from sequence.prefill()
             no_speech = math.exp(logits[settings.no_speech] - log_total(logits))
             if language is None:
-                if len(opening) > 1:  # The hint would sway it.
+                if len(opening) > 1:  # The hint would bias language detection.
                     with self._sequence(opening[-1:], source) as bare:
                         logits = yield from bare.prefill()
                 language = max(settings.languages, key=lambda code: logits[settings.languages[code]])
@@ -228,7 +228,7 @@ class Transcription:
             logits_processor=(*rules, *given.logits_processor),
         )
         most = math.inf if options.max_new_tokens == UNTIL_THE_END else options.max_new_tokens
-        # Otherwise a word may yet be taken back: with its beam, with its unfinished segment or with its window.
+        # Text is not final if its beam, its unfinished segment or its whole window may yet be dropped.
         is_final = options.num_beams == 1 and not self._timestamps and not is_doubted
         limits = Limits(max(options.min_new_tokens, options.min_length - len(prompt)), most, sequence.room)
         words = self.output.new_words(is_final)
