@@ -157,9 +157,3 @@ def attention_mask_of(nodes: Sequence[ir.Node], whole_graph: Sequence[ir.Node] |
     if "restart_after" in attrs:
         return PackedDocuments(attrs)
     return ImagePrefix(attrs) if "prefix_of" in attrs else None
-
-
-# MOVING
-AttentionMask.of = staticmethod(lambda nodes: attention_mask_of([], nodes))
-AttentionMask.first_step = lambda self, ids: self.prefix_length(ids)
-AttentionMask.prefix_end_token = property(lambda self: self._attrs.get("prefix_before"))

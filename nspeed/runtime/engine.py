@@ -339,9 +339,3 @@ def _cache_type(memory_dtype: object, file: ModelFile) -> str:
 
 def _lacking(name: str) -> ModelFileError:
     return ModelFileError(f"The model lacks the entry {name!r}, which it needs. Convert the checkpoint again.")
-
-
-# MOVING
-BaseEngine.footprint = property(lambda self: self)
-BaseEngine.attention_mask = property(lambda self: self._mask)
-BaseEngine.variant = BaseEngine.modality_decoder

@@ -4,7 +4,7 @@ Whatever a decoder computes from the source alone, which is the keys and values 
 end of the encoder. That stores them in its own pages, once per prompt, and every beam and sample reads those.
 """
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -23,12 +23,11 @@ from nspeed.runtime.runner import Runner, SequenceInput
 TOKEN_TABLE = "token table"
 _STORED_AT_ONCE = 512
 
+_Part = tuple[Sequence[ir.Node], Sequence[int], int]  # Nodes, their widths, and the output's index.
 
-def plan_both(
-    graph: ir.Graph, shapes: ir.Shapes, operand: Callable[[str], Hashable], plan: Callable[..., Plan] = plan_nodes
-) -> tuple[Plan, Plan]:
-    """The plans of the encoder and the decoder."""
-    encoder, decoder = graph.entries[ir.ENCODER], graph.entries[ir.DECODER]
+
+def _move_cross_attention(encoder: ir.Entry, decoder: ir.Entry, shapes: ir.Shapes) -> tuple[_Part, _Part]:
+    """The encoder with the keys and values of every cross-attention at its end, and the decoder without them."""
     nodes, widths, states = list(encoder.nodes), ir.infer_widths(encoder, shapes), encoder.outputs[ir.STATES]
     rest, rest_widths = list(decoder.nodes), ir.infer_widths(decoder, shapes)
     crossings = [index for index, node in enumerate(rest) if node.op == "cross_attention"]
@@ -46,16 +45,16 @@ def plan_both(
         nodes.append(ir.Node("store", (moved[k], moved[v]), attrs=rest[index].attrs))
         widths.append(1)
         rest[index] = replace(rest[index], inputs=(q,), attrs={**rest[index].attrs, "store": number})
-    return plan(nodes, widths, states, operand), plan(rest, rest_widths, decoder.outputs[ir.LOGITS], operand)
+    return (nodes, widths, states), (rest, rest_widths, decoder.outputs[ir.LOGITS])
 
 
-def plan_towers(graph: ir.Graph, shapes: ir.Shapes, operand: Callable[[str], Hashable]) -> dict[str, Plan]:
+def _tower_entries(graph: ir.Graph) -> dict[str, ir.Entry]:
     entries = graph.of_kind(ir.EntryKind.TOWER)
     lookups = ir.lookups(graph.entries[ir.DECODER].nodes, "tokens")
     if entries and lookups:
         table = ir.Node("embed", (0,), lookups[0].weights, lookups[0].attrs)
         entries[TOKEN_TABLE] = ir.Entry((ir.Node("tokens"), table), {ir.ROWS: 1})
-    return {name: compile_plan(entry, ir.ROWS, shapes, operand) for name, entry in entries.items()}
+    return entries
 
 
 def _input_width(nodes: Sequence[ir.Node], op: str) -> int:
@@ -134,27 +133,27 @@ class ProgramBuilder:
             )
         widths = ir.check_graph(graph, shapes)
         if graph.encoder:
-            first, plan = plan_both(graph, shapes, self._operand, self._plan)
+            first, plan = (self._plan(*part) for part in _move_cross_attention(graph.encoder, entry, shapes))
             encoder = Encoder(first, self._program(first, *self._settings), graph, shapes)
             return Programs(shapes, Runner(plan, self._program(plan, encoder.pages.program), encoder), encoder)
-        plan = self._plan(entry.nodes, widths[ir.DECODER], entry.outputs[ir.LOGITS], self._operand)
+        plan = self._plan(entry.nodes, widths[ir.DECODER], entry.outputs[ir.LOGITS])
         decoder = Runner(plan, self._program(plan, *self._settings))
-        towers = {
-            name: Runner(tower, self._local_program(tower, decoder), decoder, name=name)
-            for name, tower in plan_towers(graph, shapes, self._operand).items()
-        }
-        modality_decoders = {
-            name: self._modality_decoder(one, decoder)
-            for name, one in graph.of_kind(ir.EntryKind.MODALITY_DECODER).items()
-        }
-        return Programs(shapes, decoder, None, towers, modality_decoders)
+        programs = Programs(shapes, decoder)
+        for name, entry in _tower_entries(graph).items():
+            plan = compile_plan(entry, ir.ROWS, shapes, self._operand)
+            programs.towers[name] = Runner(plan, self._local_program(plan, decoder), decoder, name=name)
+        for name, entry in graph.of_kind(ir.EntryKind.MODALITY_DECODER).items():
+            programs.modality_decoders[name] = self._modality_decoder(entry, decoder)
+        return programs
 
     def _modality_decoder(self, entry: ir.Entry, beside: Runner) -> ModalityDecoder:
         store = None
         if width := _input_width(entry.nodes, "source"):
             # Its encoder only turns given rows into the keys and values of each cross-attention.
             given = ir.Entry((ir.Node("features", attrs={"width": width}),), {ir.STATES: 0})
-            first, plan = plan_both(ir.Graph({ir.ENCODER: given, ir.DECODER: entry}, 1), self._shapes, self._operand)
+            first, plan = (
+                plan_nodes(*part, self._operand) for part in _move_cross_attention(given, entry, self._shapes)
+            )
             beside = store = Runner(first, self._local_program(first, beside), beside)
         else:
             plan = compile_plan(entry, ir.LOGITS, self._shapes, self._operand)
@@ -167,10 +166,8 @@ class ProgramBuilder:
     def _operand(self, name: str) -> Hashable:
         return self._weights.matrix(name).operand
 
-    def _plan(
-        self, nodes: Sequence[ir.Node], widths: Sequence[int], output: int, operand: Callable[[str], Hashable]
-    ) -> Plan:
-        return plan_nodes(nodes, widths, output, operand)
+    def _plan(self, nodes: Sequence[ir.Node], widths: Sequence[int], output: int) -> Plan:
+        return plan_nodes(nodes, widths, output, self._operand)
 
     def _program(self, plan: Plan, *arguments: Any) -> _native.Program:
         """`arguments` are those of a native program, without the buffers' widths."""

@@ -146,10 +146,3 @@ class Runner:
 
     def close(self) -> None:
         self.pages.close()
-
-
-# MOVING
-_init = SequenceInput.__init__
-SequenceInput.__init__ = lambda self, *a, **k: _init(
-    self, *a, **{n.replace("look", "cross_attention"): k[n] for n in k}
-)

@@ -231,8 +231,3 @@ class RopeLengths:
 
 def pages_for(tokens: int) -> int:
     return -(-tokens // PAGE_TOKENS)
-
-
-# MOVING
-CachedSequence.pages = property(lambda self: self.block_table)
-CachedSequence.window_pages = property(lambda self: self.window_block_table)

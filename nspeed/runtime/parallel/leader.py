@@ -19,9 +19,8 @@ from numpy.typing import NDArray
 from nspeed import _native, ir
 from nspeed.errors import Error
 from nspeed.formats.model_file import ModelFile
-from nspeed.runtime.parallel.messages import Drop, Load, Run, fingerprint
 from nspeed.runtime.parallel.process_group import ProcessGroup
-from nspeed.runtime.parallel.rank import Rank
+from nspeed.runtime.parallel.rank import Drop, Load, Rank, Run, fingerprint
 from nspeed.runtime.programs import Programs
 from nspeed.utils.forks import after_fork, fork_error
 

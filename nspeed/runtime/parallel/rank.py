@@ -1,20 +1,56 @@
-"""Compiles one rank's shard of a model, and runs the loop of the ranks other than 0."""
+"""What a rank does on rank 0's messages: `Load` a shard of a model, `Run` a step, `Drop` the shard. `None` ends it."""
 
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+import zlib
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from nspeed import _native, ir
+from nspeed import __version__, _native, ir
 from nspeed.errors import Error, ModelFileError
 from nspeed.formats.model_file import ModelFile
 from nspeed.formats.weights.sharding import load_shares
 from nspeed.runtime.graph import Plan
 from nspeed.runtime.lowering import NativeWeights, lower
-from nspeed.runtime.parallel.messages import Drop, Load, Run, fingerprint
 from nspeed.runtime.parallel.process_group import ProcessGroup
-from nspeed.runtime.parallel.sharding import Split
+from nspeed.runtime.parallel.sharding import ShardedGraph
 from nspeed.runtime.programs import ProgramBuilder
+
+_SAMPLED_BYTES = 64
+
+
+class Load(NamedTuple):
+    model: int
+    path: Path
+    fingerprint: int
+    graph: str  # Sent along, because another tool's GGUF file holds no graph.
+    isa: str
+    threads: int | None
+    cache_type: str
+    pin_threads: bool
+    interleave: bool
+
+
+class Run(NamedTuple):
+    model: int
+    program: int
+    calls: list[tuple[str, tuple[int, ...]]]  # Those that have changed the program's cache since its last step.
+    requests: list[_native.Request]
+    out_shape: tuple[int, ...]
+
+
+class Drop(NamedTuple):
+    model: int
+
+
+def fingerprint(file: ModelFile) -> int:
+    """Enough to tell another model or another quantization under the same name, without reading it all."""
+    value = zlib.crc32(__version__.encode())
+    for name, weight in file.weights.items():
+        value = zlib.crc32(f"{name} {weight.shape} {weight.format}".encode(), value)
+        value = zlib.crc32(weight.file.read(name, 0, min(weight.nbytes, _SAMPLED_BYTES)).data, value)
+    return value
 
 
 class Rank(ProgramBuilder):
@@ -29,13 +65,11 @@ class Rank(ProgramBuilder):
         weights = NativeWeights(self._stored, interleave=message.interleave)
         super().__init__(file, weights, message.isa, self._threads, message.cache_type)
 
-    def _plan(
-        self, nodes: Sequence[ir.Node], widths: Sequence[int], output: int, operand: Callable[[str], Hashable]
-    ) -> Plan:
-        split = Split(nodes, widths, output, self._shapes, self._group.rank, self._group.ranks)
-        new = {name: share for name, share in split.shares.items() if name not in self._stored}
+    def _plan(self, nodes: Sequence[ir.Node], widths: Sequence[int], output: int) -> Plan:
+        sharded = ShardedGraph(nodes, widths, output, self._shapes, self._group.rank, self._group.ranks)
+        new = {name: shard for name, shard in sharded.shards.items() if name not in self._stored}
         self._stored.update(load_shares(self._file.weights, new, self._threads))
-        return super()._plan(split.nodes, split.widths, split.output, operand)
+        return super()._plan(sharded.nodes, sharded.widths, sharded.output)
 
     def _program(self, plan: Plan, *arguments: object) -> _native.Program:
         program = self._new_program(*arguments, plan.buffer_widths)

@@ -33,7 +33,7 @@ class Batch:
     def __init__(self, engine: BaseEngine, size: int, depth: int, media_inputs: MultimodalInputs | None = None) -> None:
         """With `media_inputs`, which are open, the tokens run as those after their prompt do."""
         self.engine, self.size, self._depth = engine, size, depth
-        self._cross_attention = media_inputs.look(sys.maxsize) if media_inputs else None
+        self._cross_attention = media_inputs.cross_attention(sys.maxsize) if media_inputs else None
         self._random = np.random.default_rng()
         self._sequences = [(media_inputs or engine).new_sequence() for _ in range(size)]
         for sequence in self._sequences if depth else ():
@@ -170,7 +170,11 @@ class MediaBatch(Batch):
                         stop = opened.step_end(start, engine.chunk_end(ids, start, engine.prompt_chunk))
                         left, own = len(ids) - stop, None if rows is None else rows[start:stop]
                         engine.step(
-                            [SequenceInput(sequence, ids[start:stop], int(not left), left, own, opened.look(start))]
+                            [
+                                SequenceInput(
+                                    sequence, ids[start:stop], int(not left), left, own, opened.cross_attention(start)
+                                )
+                            ]
                         )
             return [encoding, time.perf_counter() - started - encoding]
 
