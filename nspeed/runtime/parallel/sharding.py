@@ -80,7 +80,6 @@ class ShardedGraph:
         self.nodes: list[ir.Node] = []
         self.widths: list[int] = []
         self.shards: dict[str, Rows | Columns] = {}
-        self.shares = self.shards
         self._replicated: dict[int, int] = {}
         live = sorted(ir.ancestors(nodes, [output, *(at for at, node in enumerate(nodes) if node.op == "store")]))
         readers = defaultdict(list)
@@ -269,6 +268,3 @@ def _can_defer(node: ir.Node, readers: Sequence[ir.Node]) -> bool:
         cuts = sorted((reader.attrs["start"], reader.attrs["stop"]) for reader in readers)
         return all(stop <= start for (_, stop), (start, _) in pairwise(cuts))
     return len(readers) == 1 and sharding not in (Sharding.REPLICATED, Sharding.VOCABULARY)
-
-
-Split = ShardedGraph
