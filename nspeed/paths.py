@@ -21,7 +21,7 @@ _T = TypeVar("_T")
 ADAPTER_FILES = "*-lora/adapter_*"  # A multimodal checkpoint's own adapters.
 _FILE_SUFFIXES = (".gguf", ".ggml", ".bin", ".safetensors")
 
-_log = logging.getLogger("nspeed")
+log = logging.getLogger("nspeed")
 
 
 def _as_path(name: PathLike, expected: str = "The model must be a file, a folder or a hub id") -> Path:
@@ -31,7 +31,7 @@ def _as_path(name: PathLike, expected: str = "The model must be a file, a folder
 
 
 @contextmanager
-def _explained(name: PathLike) -> Iterator[None]:
+def _path_errors(name: PathLike) -> Iterator[None]:
     """Even asking whether a path exists fails for a name that is too long, or inside a closed folder."""
     try:
         yield
@@ -41,7 +41,7 @@ def _explained(name: PathLike) -> Iterator[None]:
 
 def is_checkpoint(model: PathLike, revision: str | None = None) -> bool:
     """True for a folder or a hub id, and False for a file. A name that can only be a missing file is an error."""
-    with _explained(model):
+    with _path_errors(model):
         if _as_path(model).exists():
             if revision is not None and not Path(model).is_dir():
                 raise OptionError(f"A revision applies only to a hub id, and {model} is a file.")
@@ -54,7 +54,7 @@ def is_checkpoint(model: PathLike, revision: str | None = None) -> bool:
 def model_name(model: PathLike) -> str:
     """The name that outputs start with: `a/b`, `b/` and `b-f32.gguf` all give `b`, and `b-f32~2.gguf` `b~2`."""
     path = Path(os.path.abspath(_as_path(model)))  # noqa: PTH100 (following links would lose the typed name)
-    with _explained(model):
+    with _path_errors(model):
         if not path.is_file():
             return path.name or "model"
     name = PART_SUFFIX.sub("", path.name)
@@ -66,7 +66,7 @@ def checked_output(output: PathLike, *inputs: PathLike | None) -> Path:
     """Refuse, before any work is done, an output that cannot be written or that would replace one of the inputs."""
     path = _as_path(output, "The output must be a file's name")
     sources = [_as_path(given, "An input must be a path") for given in inputs if given is not None]
-    with _explained(output):
+    with _path_errors(output):
         return _writable(path, output, sources)
 
 
@@ -113,23 +113,23 @@ def write_output(path: Path, write: Callable[[Path], _T], *, is_default: bool) -
 def keep_under_default_name(draft: Path, default: Path) -> Path:
     """Move a finished file to `default`, or to the first free name like `model-f32~2.gguf` if that holds another.
 
-    Only the bytes tell whether a file is the same. So this needs no record of a source in the file, where it would
-    travel with it, and it holds for every source and option, and for files that other programs wrote.
+    Files are compared byte by byte. So a file needs no record of its source, which would be published with it, and
+    the comparison holds for every source and option, and for files that other programs wrote.
     """
     numbered = re.compile(rf"{re.escape(default.stem)}(~\d+)?{re.escape(default.suffix)}")
-    with _explained(default):
+    with _path_errors(default):
         earlier = sorted(one for one in default.parent.iterdir() if numbered.fullmatch(one.name))
     path = next((one for one in earlier if _renewed_if_same(one, draft)), None)
     if path is None:
         others = (default.with_stem(f"{default.stem}~{number}") for number in itertools.count(2))
         path = next(one for one in itertools.chain([default], others) if move_if_free(draft, one))
     if path != default and os.path.lexists(default):
-        _log.warning("%s holds something else and is kept, so this model is %s.", default, path)
+        log.warning("%s holds something else and is kept, so this model is %s.", default, path)
     return path
 
 
 def _renewed_if_same(earlier: Path, draft: Path) -> bool:
-    """The commands that take no model look for the newest file, which this one must therefore become."""
+    """Touch `earlier` if it equals `draft`, because a command that is given no model takes the newest file."""
     try:
         if is_same := filecmp.cmp(earlier, draft, shallow=False):
             os.utime(earlier)

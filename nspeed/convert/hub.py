@@ -17,13 +17,13 @@ from nspeed.convert.families import layout_for
 from nspeed.convert.lora.adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from nspeed.convert.readers import shards
 from nspeed.convert.readers.files import open_file
-from nspeed.convert.side_files import PROCESSOR_FILES, VOCABULARIES
-from nspeed.convert.tokenizer.files import OWN_VOCABULARIES, TOKENIZER_PATTERNS
+from nspeed.convert.side_files import PROCESSOR_FILES
+from nspeed.convert.tokenizer.files import OWN_VOCABULARIES, TOKENIZER_PATTERNS, VOCABULARIES
 from nspeed.errors import CheckpointError, OptionError
 from nspeed.paths import ADAPTER_FILES, model_name
-from nspeed.utils.hub import HUB_ID, MODEL, Snapshot, explained, read_snapshot
+from nspeed.utils.hub import HUB_ID, MODEL, Snapshot, hub_errors, read_snapshot
 
-logger = logging.getLogger("nspeed")
+log = logging.getLogger("nspeed")
 
 _T = TypeVar("_T")
 
@@ -71,7 +71,7 @@ def tokenizer_folder(source: str | PathLike[str], token: str | None) -> Path | N
 
 
 def _from_hub(repo: object, revision: str | None, token: str | None, read: Callable[[Snapshot], _T]) -> _T:
-    with explained(MODEL, str(repo), revision):
+    with hub_errors(MODEL, str(repo), revision):
         return read_snapshot(MODEL, str(repo), revision, token, read)
 
 
@@ -82,14 +82,14 @@ def _fetch_checkpoint(repo: object, config_file: str | PathLike[str] | None, sna
     if config_file is None and CONFIG_NAME not in files:
         raise CheckpointError(f"{repo} has no {CONFIG_NAME}, so it is no transformers checkpoint. Name one that is.")
     config = read_config(snapshot.fetch(*files & {CONFIG_NAME}), config_file)
-    layout = layout_for(config)  # Refuse what is not supported before fetching gigabytes.
+    tensor_map = layout_for(config)  # Refuse what is not supported before fetching gigabytes.
     snapshot.expect(_matching(files, VOCABULARIES), "the tokenizer")
-    takes_media = layout.media or layout.speech
+    takes_media = tensor_map.media or tensor_map.speech
     snapshot.expect(not takes_media or _matching(files, ["*processor_config.json"]), "the processor's config")
     snapshot.fetch(*_side_files(snapshot, () if takes_media else PROCESSOR_FILES))
     snapshot.fetch(*files.intersection(shards.SETTINGS_FILES))
     snapshot.fetch(*_adapter_files(snapshot, ""))
-    for name in layout.adapter_folders.values():
+    for name in tensor_map.adapter_folders.values():
         snapshot.expect(_matching(files, [f"{name}/adapter_model.*"]), f"the adapter in {name}/")
         snapshot.fetch(*_adapter_files(snapshot, f"{name}/"))
     try:
@@ -101,15 +101,17 @@ def _fetch_checkpoint(repo: object, config_file: str | PathLike[str] | None, sna
     if missing := sorted(set(names) - files):
         snapshot.expect(False, missing[0])
         raise CheckpointError(f"{repo} lacks {missing[0]}, which its {entry} names. Try another revision.")
-    # A copy in the other format is how the hub serves older programs. One in the same format may be another save.
+    # Weights in the other format are a copy for older programs. Those in the same format may be a different model.
     others = shards.rival_files(files, entry, names, config)
     if skipped := [name for name in others if Path(name).suffix != Path(names[0]).suffix]:
-        logger.info("%s also has weights in %s. As in transformers, those of %s are used.", repo, skipped[0], entry)
+        log.info("%s also has weights in %s. As in transformers, those of %s are used.", repo, skipped[0], entry)
     return snapshot.fetch(*names, *(name for name in others if name not in skipped))
 
 
 def _side_files(snapshot: Snapshot, unread: Iterable[str] = ()) -> list[str]:
-    """In an outage, those that have no say and that transformers does not fetch may be missing."""
+    """The tokenizer's and the processor's files. In an outage, the cache may lack those that conversion does not read
+    and that transformers does not download.
+    """
     if snapshot.download:
         return _matching(snapshot.files, TOKENIZER_PATTERNS)
     spare = {*unread, *(VOCABULARIES if "tokenizer.json" in snapshot.files else ())}
@@ -180,7 +182,7 @@ def checkpoint_identity(model: str | PathLike[str], *, revision: str | None = No
 
 
 def _fetched_state(repo: object, snapshot: Snapshot) -> tuple[str, str]:
-    """The identity and the commit. A commit stands for its files only if no more of them can arrive."""
+    """The identity and the commit. The commit serves as the identity only once all its files are downloaded."""
     folder = _fetch_checkpoint(repo, None, snapshot)
     is_whole = snapshot.is_listed and all((folder / n).is_file() for n in _matching(snapshot.files, TOKENIZER_PATTERNS))
     return folder.name if is_whole else _folder_identity(folder), folder.name

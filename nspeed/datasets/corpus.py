@@ -15,10 +15,10 @@ from nspeed.errors import InputError, OptionError
 
 Encode: TypeAlias = Callable[[str], list[int]]
 
-# All in characters.
+# These are counts of characters.
 PART = 32768
 _MARGIN = 256  # Far more than a token. At the edge of a word, text further off than this does not change the ids.
-_SEARCHED = 2048
+_SEARCHED = 2048  # How far from the end of a part a place to cut is looked for.
 
 _WORD_EDGE = re.compile(r"\b")
 _TRIES = 16
@@ -26,7 +26,7 @@ _TRIES = 16
 
 def encoded_parts(pieces: Iterable[str], encode: Encode) -> Iterator[list[int]]:
     """Lists that join to the ids of the whole text. `encode` must add no special token at the end."""
-    # Each part begins with the end of the last, whose ids are skipped: tokenizers treat the start of a text apart.
+    # Each part begins with the end of the last, whose ids are skipped: a text's start is encoded differently.
     held: list[str] = []
     length, skipped, enough = 0, 0, PART
     for piece in pieces:

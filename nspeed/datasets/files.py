@@ -1,4 +1,4 @@
-"""Tells a file's kind, and gives its text piece by piece."""
+"""Reads the text of a plain, JSON Lines or Parquet file piece by piece, and tells which of those a file is."""
 
 import gzip
 import io
@@ -16,17 +16,90 @@ from nspeed.errors import InputError, OptionError
 
 log = logging.getLogger("nspeed")
 
+# As in the transformers guide to perplexity, which most published figures follow.
+ROW_SEPARATOR = "\n\n"
+
+_HEAD_BYTES = 4096
+_SAMPLE_BYTES = 2**18  # The encoding is that of this much, since a data set may be too large to read whole.
+_HEAD_LINES = 5
 _BATCH_ROWS = 256
+_JSON_SUFFIXES = {".json", ".jsonl", ".ndjson"}
+_KINDS = "plain text, JSON Lines or Parquet"
 
 
-def is_json_object(line: str) -> bool:
+class _Content(NamedTuple):
+    items: Iterator[str]
+    has_rows: bool  # Otherwise the items are the `line_parts` of plain text.
+
+
+def file_text(path: Path, field: str | None, encoding: str | None, origin: str) -> Iterator[str]:
+    """Pieces that join to the text, which has no final line end. `origin` is what messages call the file."""
+    with _opened(path, field, encoding, origin) as (items, has_rows):
+        separator = ""
+        for item in items:
+            yield separator + (item if has_rows else item.removesuffix("\n"))
+            separator = ROW_SEPARATOR if has_rows else "\n" * item.endswith("\n")
+
+
+def file_rows(path: Path, encoding: str | None = None) -> Generator[str, None, None]:
+    """The text of each row, or each line of plain text."""
+    with _opened(path, None, encoding, str(path)) as (items, has_rows):
+        yield from items if has_rows else whole_lines(items)
+
+
+@contextmanager
+def _opened(path: Path, field: str | None, encoding: str | None, origin: str) -> Iterator[_Content]:
+    try:
+        with ExitStack() as stack:
+            file = stack.enter_context(path.open("rb"))
+            head = file.peek(_HEAD_BYTES)
+            if head.startswith(b"PAR1") or path.suffix.lower() == ".parquet":
+                if encoding is not None:
+                    raise OptionError(f"{origin} is Parquet, whose text is always UTF-8. Leave --encoding out.")
+                yield _Content(_parquet_rows(file, field, origin), True)
+                return
+            unpacked = stack.enter_context(gzip.GzipFile(fileobj=file)) if head.startswith(b"\x1f\x8b") else file
+            # Over a buffered file, a peek waits for the whole sample, even from a pipe.
+            buffered = io.BufferedReader(cast(io.RawIOBase, unpacked), _SAMPLE_BYTES)
+            sample = buffered.peek()
+            sample = whole_characters(sample) if len(sample) == _SAMPLE_BYTES else sample
+            parts = line_parts(buffered, encoding or detect_encoding(sample, origin), origin)
+            yield _text_or_json(parts, {suffix.lower() for suffix in path.suffixes[-2:]}, field, origin)
+    except FileNotFoundError:
+        raise InputError(f"{origin} does not exist. Name a file of {_KINDS}, or a hub data set.") from None
+    except (gzip.BadGzipFile, EOFError, zlib.error):
+        raise InputError(f"{origin} is a gzip file that is damaged or cut short. Copy it again.") from None
+    except OSError as error:
+        raise InputError(f"Cannot read {origin}: {error.strerror or error}. Name a file of {_KINDS}.") from None
+
+
+def _text_or_json(parts: Iterator[str], suffixes: set[str], field: str | None, origin: str) -> _Content:
+    if suffixes & {".csv", ".tsv"}:
+        raise InputError(f"{origin} is a table, whose other columns would count as text. Save its text as {_KINDS}.")
+    parts, ahead = itertools.tee(parts)
+    if suffixes & _JSON_SUFFIXES or _starts_with_objects(ahead):
+        return _Content(_json_rows(whole_lines(parts), field, origin), True)
+    if field is not None:
+        raise OptionError(f"{origin} is plain text, which has no field {field!r}. Leave --text_field out.")
+    return _Content(parts, False)
+
+
+def _starts_with_objects(parts: Iterator[str]) -> bool:
+    first = list(itertools.islice(parts, _HEAD_LINES))
+    if not "".join(first).lstrip().startswith("{"):  # Then a long line need not be read to its end.
+        return False
+    lines = itertools.islice(whole_lines(itertools.chain(first, parts)), _HEAD_LINES)
+    return all(_is_json_object(line) for line in lines if line.strip())
+
+
+def _is_json_object(line: str) -> bool:
     try:
         return isinstance(json.loads(line), dict)
     except (ValueError, RecursionError):
         return False
 
 
-def json_rows(lines: Iterator[str], field: str | None, origin: str) -> Iterator[str]:
+def _json_rows(lines: Iterator[str], field: str | None, origin: str) -> Iterator[str]:
     """From JSON Lines, or from one JSON list. A row is an object, or the text itself."""
     for place, row in json_values(lines, origin):
         if isinstance(row, dict):
@@ -71,7 +144,7 @@ def _encodable(text: str, place: str) -> str:
     return text
 
 
-def parquet_rows(file: IO[bytes], field: str | None, origin: str) -> Iterator[str]:
+def _parquet_rows(file: IO[bytes], field: str | None, origin: str) -> Iterator[str]:
     import pyarrow as pa
     import pyarrow.parquet as pq
 
@@ -111,78 +184,3 @@ def _text_field(names: Collection[str], strings: list[str], wanted: str | None, 
         f"{place} has no field {target!r}; it has {', '.join(map(repr, names)) or 'none'}. "
         "Every row needs its text in the same field, which --text_field can name."
     )
-
-
-# As in the transformers guide to perplexity, which most published figures follow.
-ROW_SEPARATOR = "\n\n"
-
-_HEAD_BYTES = 4096
-_SAMPLE_BYTES = 2**18  # The encoding is that of this much, since a data set may be too large to read whole.
-_HEAD_LINES = 5
-_JSON_SUFFIXES = {".json", ".jsonl", ".ndjson"}
-_KINDS = "plain text, JSON Lines or Parquet"
-
-
-class _Content(NamedTuple):
-    items: Iterator[str]
-    has_rows: bool  # Otherwise the items are the `line_parts` of plain text.
-
-
-def file_text(path: Path, field: str | None, encoding: str | None, origin: str) -> Iterator[str]:
-    """Pieces that join to the text, which has no final line end. `origin` is what messages call the file."""
-    with _opened(path, field, encoding, origin) as (items, has_rows):
-        separator = ""
-        for item in items:
-            yield separator + (item if has_rows else item.removesuffix("\n"))
-            separator = ROW_SEPARATOR if has_rows else "\n" * item.endswith("\n")
-
-
-def file_rows(path: Path, encoding: str | None = None) -> Generator[str, None, None]:
-    """The text of each row, or each line of plain text."""
-    with _opened(path, None, encoding, str(path)) as (items, has_rows):
-        yield from items if has_rows else whole_lines(items)
-
-
-@contextmanager
-def _opened(path: Path, field: str | None, encoding: str | None, origin: str) -> Iterator[_Content]:
-    try:
-        with ExitStack() as stack:
-            file = stack.enter_context(path.open("rb"))
-            head = file.peek(_HEAD_BYTES)
-            if head.startswith(b"PAR1") or path.suffix.lower() == ".parquet":
-                if encoding is not None:
-                    raise OptionError(f"{origin} is Parquet, whose text is always UTF-8. Leave --encoding out.")
-                yield _Content(parquet_rows(file, field, origin), True)
-                return
-            unpacked = stack.enter_context(gzip.GzipFile(fileobj=file)) if head.startswith(b"\x1f\x8b") else file
-            # Over a buffered file, a peek waits for the whole sample, even from a pipe.
-            buffered = io.BufferedReader(cast(io.RawIOBase, unpacked), _SAMPLE_BYTES)
-            sample = buffered.peek()
-            sample = whole_characters(sample) if len(sample) == _SAMPLE_BYTES else sample
-            parts = line_parts(buffered, encoding or detect_encoding(sample, origin), origin)
-            yield _text_or_json(parts, {suffix.lower() for suffix in path.suffixes[-2:]}, field, origin)
-    except FileNotFoundError:
-        raise InputError(f"{origin} does not exist. Name a file of {_KINDS}, or a hub data set.") from None
-    except (gzip.BadGzipFile, EOFError, zlib.error):
-        raise InputError(f"{origin} is a gzip file that is damaged or cut short. Copy it again.") from None
-    except OSError as error:
-        raise InputError(f"Cannot read {origin}: {error.strerror or error}. Name a file of {_KINDS}.") from None
-
-
-def _text_or_json(parts: Iterator[str], suffixes: set[str], field: str | None, origin: str) -> _Content:
-    if suffixes & {".csv", ".tsv"}:
-        raise InputError(f"{origin} is a table, whose other columns would count as text. Save its text as {_KINDS}.")
-    parts, ahead = itertools.tee(parts)
-    if suffixes & _JSON_SUFFIXES or _starts_with_objects(ahead):
-        return _Content(json_rows(whole_lines(parts), field, origin), True)
-    if field is not None:
-        raise OptionError(f"{origin} is plain text, which has no field {field!r}. Leave --text_field out.")
-    return _Content(parts, False)
-
-
-def _starts_with_objects(parts: Iterator[str]) -> bool:
-    first = list(itertools.islice(parts, _HEAD_LINES))
-    if not "".join(first).lstrip().startswith("{"):  # Then a long line need not be read to its end.
-        return False
-    lines = itertools.islice(whole_lines(itertools.chain(first, parts)), _HEAD_LINES)
-    return all(is_json_object(line) for line in lines if line.strip())

@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 
 from nspeed.errors import InputError
-from nspeed.utils.hub import DATA_SET, HUB_ID, PARQUET_BRANCH, Snapshot, explained, outages, read_snapshot
+from nspeed.utils.hub import DATA_SET, HUB_ID, PARQUET_BRANCH, Snapshot, hub_errors, outages, read_snapshot
 
 log = logging.getLogger("nspeed")
 
@@ -43,7 +43,7 @@ def split_files(repo: str, config: str | None, split: str | None, usual_splits: 
             return None
         holder = repo if snapshot.is_listed else f"The cached part of {repo}"
         chosen = _choose(configs, config, ("default",), True, holder, "config", "--dataset_config")
-        # What was not downloaded may be the split that comes first.
+        # Without a listing, the preferred split may exist and not be downloaded, so no other may stand in for it.
         usual = usual_splits if snapshot.is_listed else usual_splits[:1]
         part = _choose(configs[chosen], split, usual, snapshot.is_listed, holder, "split", "--split")
         snapshot.fetch(configs[chosen][part][0])
@@ -51,7 +51,7 @@ def split_files(repo: str, config: str | None, split: str | None, usual_splits: 
         return snapshot, configs[chosen][part]
 
     failures = []
-    with explained(DATA_SET, repo, None):
+    with hub_errors(DATA_SET, repo, None):
         for branch, pattern in _BRANCHES.items():
             try:
                 if found := read_snapshot(DATA_SET, repo, branch, None, partial(find, pattern)):

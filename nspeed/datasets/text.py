@@ -71,7 +71,7 @@ def line_parts(file: IO[bytes], encoding: str, origin: str) -> Iterator[str]:
                 number += at_start
                 if _UNDECODED.search(part):
                     raise InputError(f"{origin} is not {encoding} text: see line {number}. {_WAY_ON}.")
-                # Files that were joined end to end keep their marks.
+                # Files that were joined end to end have a byte-order mark at the start of each.
                 yield part.removeprefix("\ufeff") if at_start else part
                 at_start = part.endswith("\n")
         except UnicodeError:

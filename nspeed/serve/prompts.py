@@ -17,8 +17,19 @@ from nspeed.serve.tool_calls.format import TAGGED, CallFormat, native_format, ta
 _CHARACTERS_PER_TOKEN = 16  # Usual texts have 3 or 4, so one that fits is seldom encoded twice.
 _LEAST_PART = 1 << 16
 
+_INSTRUCTIONS = """You can call these functions:
+<tools>
+{tools}
+</tools>
+
+To call one, write this, and wait for its result:
+<tool_call>
+{{"name": "<the function's name>", "arguments": <a JSON object>}}
+</tool_call>"""
+
 
 def refuse_if_far_too_long(text: str, tokenizer: Tokenizer, most_tokens: int, param: str) -> None:
+    """Encode only the start of a huge text, so that refusing it is cheap."""
     length = max(_LEAST_PART, _CHARACTERS_PER_TOKEN * most_tokens)
     while length < len(text):
         # What follows can change only the last few tokens of a part.
@@ -32,18 +43,9 @@ def refuse_if_far_too_long(text: str, tokenizer: Tokenizer, most_tokens: int, pa
         length *= 4
 
 
-_INSTRUCTIONS = """You can call these functions:
-<tools>
-{tools}
-</tools>
-
-To call one, write this, and wait for its result:
-<tool_call>
-{{"name": "<the function's name>", "arguments": <a JSON object>}}
-</tool_call>"""
-
-
 class Conversations:
+    """Builds the prompts of chat completions for one model."""
+
     def __init__(self, tokenizer: Tokenizer, most_tokens: int) -> None:
         self._tokenizer, self._most_tokens = tokenizer, most_tokens
         self._native = cache(partial(native_format, tokenizer))
@@ -53,7 +55,7 @@ class Conversations:
         return takes_system(self._tokenizer)
 
     def call_format(self, with_tools: bool, beside_json: bool) -> CallFormat:
-        """A bare call could not be told from a reply in JSON."""
+        """The template's own format if it has one. Beside a reply in JSON, a call needs a tag that tells it apart."""
         native = self._native(with_tools)
         return TAGGED if native is None or (beside_json and native.is_bare) else native
 

@@ -40,20 +40,20 @@ _WAYS_OUT = {
     errno.EFBIG: "Raise `ulimit -f`, or write to a disk that takes larger files.",
 }
 
-# A writer holds its temporary file, and the system lets go when the writer dies. Unlike a process id in the name,
-# that stays true across containers and reboots.
+# A writer locks its temporary file, and the system unlocks it when the writer dies. Unlike a process id in the
+# name, that stays true across containers and reboots.
 if sys.platform == "win32":
 
-    def _hold(descriptor: int, *, wait: bool) -> bool:
+    def _lock(descriptor: int, *, wait: bool) -> bool:
         return True  # Windows itself refuses to delete a file that is open.
 
 else:
     import fcntl
 
-    def _hold(descriptor: int, *, wait: bool) -> bool:
+    def _lock(descriptor: int, *, wait: bool) -> bool:
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
-        except OSError:  # Held by a live writer, or on a file system without locks, where leftovers have to stay.
+        except OSError:  # Locked by a live writer, or on a file system without locks, where leftovers have to stay.
             return False
         return True
 
@@ -62,20 +62,20 @@ else:
 def atomic_file(path: Path, size: int) -> Iterator[Callable[[bytes | memoryview], None]]:
     """Give a function that appends bytes. The `size` bytes become `path` only if the block ends without an error."""
     target = _cleared_target(path, size)
-    with _explained(path):
+    with _write_errors(path):
         temporary, file = _create_temporary(target.parent)
 
     def write(data: bytes | memoryview) -> None:
-        with _explained(path):
+        with _write_errors(path):
             file.write(data)
 
     try:
         yield write
-        with _explained(path):
+        with _write_errors(path):
             file.flush()
             os.fsync(file.fileno())
             if sys.platform == "win32":
-                file.close()  # Windows cannot rename an open file. Elsewhere, closing would drop the hold too soon.
+                file.close()  # Windows cannot rename an open file. Elsewhere, closing would drop the lock too soon.
             temporary.replace(target)
         _sync_folder(target.parent)
     finally:
@@ -94,12 +94,12 @@ def check_room(path: Path, size: int, temporary: int = 0) -> None:
 @contextmanager
 def scratch_folder(parent: Path) -> Iterator[Path]:
     """A folder for the length of the block. If the process is killed, the next write in `parent` removes it."""
-    with _explained(parent):
+    with _write_errors(parent):
         _remove_leftovers(parent)
         holder, file = _create_temporary(parent)
     folder = holder.with_suffix(_SCRATCH)
     try:
-        with _explained(parent):
+        with _write_errors(parent):
             folder.mkdir(0o700)
         yield folder
     finally:
@@ -111,7 +111,7 @@ def scratch_folder(parent: Path) -> Iterator[Path]:
 
 def move_if_free(file: Path, path: Path) -> bool:
     """Give a finished file the name `path` on its disk, unless that is taken, even by a run at the same moment."""
-    with _explained(path):
+    with _write_errors(path):
         try:
             os.link(file, path)
         except FileExistsError:
@@ -127,7 +127,7 @@ def move_if_free(file: Path, path: Path) -> bool:
 
 
 @contextmanager
-def _explained(path: Path) -> Iterator[None]:
+def _write_errors(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
@@ -136,7 +136,7 @@ def _explained(path: Path) -> Iterator[None]:
 
 
 def _cleared_target(path: Path, size: int, temporary: int = 0) -> Path:
-    with _explained(path):
+    with _write_errors(path):
         target = Path(os.path.realpath(path))  # Write through a link, as open() would.
         _check_target(path, target)
         _remove_leftovers(target.parent)
@@ -167,7 +167,7 @@ def _remove_leftovers(folder: Path) -> None:
             if leftover.is_symlink() or not leftover.is_file():
                 continue
             with leftover.open("r+b") as file:
-                if _hold(file.fileno(), wait=False):
+                if _lock(file.fileno(), wait=False):
                     if sys.platform == "win32":
                         file.close()
                         leftover.unlink()  # This fails if its writer is alive.
@@ -180,8 +180,8 @@ def _create_temporary(folder: Path) -> tuple[Path, BufferedWriter]:
     while True:
         temporary = folder / _TEMPORARY.format(secrets.token_hex(8))
         file = temporary.open("xb")
-        _hold(file.fileno(), wait=True)
-        # Until it was held, another run could take it for a leftover.
+        _lock(file.fileno(), wait=True)
+        # Until it was locked, another run could take it for a leftover.
         if temporary.exists():
             return temporary, file
         file.close()

@@ -1,4 +1,4 @@
-"""Snapshots of models and data sets on the hub: which one to read, and a message for each way to fail.
+"""Snapshots of models and data sets on the Hugging Face Hub: which one to read, and a message for each way to fail.
 
 huggingface_hub lists, downloads and retries. It is imported only when the hub is asked.
 """
@@ -29,7 +29,7 @@ _T = TypeVar("_T")
 
 @dataclass(frozen=True)
 class RepoKind:
-    """A kind of repository, in the words of the messages."""
+    """Models or data sets, with the words that error messages use for them."""
 
     repo_type: str
     noun: str
@@ -50,7 +50,8 @@ class _IncompleteError(ConnectionError):
 class Snapshot:
     """A commit's folder in the hub's cache. `download` is None in an outage.
 
-    `files` are all of the commit's if it `is_listed`. A cache may hold no listing, and then they are the folder's.
+    If `is_listed`, `files` names every file of the commit. A cache may have no listing, and then it names those in
+    the folder.
     """
 
     folder: Path
@@ -68,7 +69,7 @@ class Snapshot:
         return self.folder
 
     def expect(self, is_there: object, what: str) -> None:
-        """Without a listing, something that every such repository has is taken to be not yet downloaded."""
+        """Check for something that every such repository has. Without a listing, its absence means a partial cache."""
         if not self.is_listed and not is_there:
             raise _IncompleteError(what)
 
@@ -88,7 +89,7 @@ def read_snapshot(
         record_once()
         bar = None if _shows_bars.get() else _hidden_bar()
         hub.hf_hub_download(filename=name, revision=commit, tqdm_class=bar, **options)
-        # Each attempt has a file of its own, which the library never looks at again if the process was killed.
+        # The library gives each attempt a temporary file of its own, and never removes that of a killed process.
         for leftover in storage.glob("blobs/*.incomplete"):
             if leftover.with_name(leftover.name.partition(".")[0]).exists():
                 with suppress(OSError):
@@ -117,9 +118,9 @@ def read_snapshot(
 
 
 def _record_listing(options: dict[str, Any], revision: str | None, commit: str) -> None:
-    """Have the cache note the revision's commit and that commit's files, by which it can tell offline what it lacks.
+    """Store the revision's commit and its list of files in the cache, so that a partial download is known offline.
 
-    The files come one by one after this, since Ctrl-C does not stop the threads of `snapshot_download`.
+    The files are then downloaded one by one, since Ctrl-C does not stop the threads of `snapshot_download`.
     """
     import huggingface_hub as hub
 
@@ -137,7 +138,7 @@ def _record_listing(options: dict[str, Any], revision: str | None, commit: str) 
 
 
 def _cached_folders(storage: Path, revision: str) -> list[Path]:
-    """The revision's snapshot. For a default branch, those that no ref names follow, from the newest on."""
+    """The revision's snapshot. For a default branch, its earlier snapshots (with no ref) follow, newest first."""
     paths = (path for path in storage.glob("refs/**/*") if path.is_file())
     refs = {path.relative_to(storage / "refs").as_posix(): path.read_text().strip() for path in paths}
     folders = sorted(storage.glob("snapshots/*/"), key=lambda folder: folder.stat().st_mtime, reverse=True)
@@ -179,7 +180,7 @@ def download_bars() -> Iterator[None]:
 
 
 def _hidden_bar() -> Any:
-    """The hub's own switch is for the whole process, so it would hide the app's bars too."""
+    """A progress bar that draws nothing. The library's switch is process-wide, and would hide the app's bars too."""
     from huggingface_hub.utils.tqdm import tqdm
 
     class Hidden(tqdm):
@@ -198,7 +199,8 @@ def outages() -> tuple[type[Exception], ...]:
 
 
 @contextmanager
-def explained(kind: RepoKind, repo: str, revision: str | None) -> Iterator[None]:
+def hub_errors(kind: RepoKind, repo: str, revision: str | None) -> Iterator[None]:
+    """Turn the library's failures into errors that name the way on."""
     from huggingface_hub import errors
 
     # Large files come through a Rust library, which raises RuntimeError.

@@ -60,14 +60,14 @@ class ControlTokens:
             )
             return found[0] + _MARK if is_start else found[0]
 
-        def walk(value: Any) -> Any:
+        def visit(value: Any) -> Any:
             if isinstance(value, str):
                 return places.sub(mark, value)
             if isinstance(value, Mapping):
-                return {walk(key): walk(inner) for key, inner in value.items()}
-            return [walk(inner) for inner in value] if isinstance(value, list | tuple) else value
+                return {visit(key): visit(inner) for key, inner in value.items()}
+            return [visit(inner) for inner in value] if isinstance(value, list | tuple) else value
 
-        return walk(item)
+        return visit(item)
 
     def others_spell(self, messages: Iterable[Mapping[str, Any]], placeholders: Collection[str]) -> bool:
         """Whether a user's or a tool's message spells a control token."""

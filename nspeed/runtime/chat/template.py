@@ -9,7 +9,7 @@ from nspeed.errors import InputError
 from nspeed.runtime.chat.worker import render_template
 
 _EXAMPLE = '{"role": "user", "content": "Hi"}'
-_PROBE = "Words of a part"
+_PROBE = "Words of a part"  # Rendered to find out which form of content a template reads.
 _REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 
 

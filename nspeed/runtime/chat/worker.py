@@ -27,8 +27,8 @@ SECONDS_PER_PAIR, MOST_SECONDS_FOR_PAIRS = 2e-4, 60.0
 MEMORY, MEMORY_PER_CHARACTER = 256 * 10**6, 256
 OUTPUT, OUTPUT_PER_CHARACTER = 1 << 21, 16
 
-_MOST_WORKERS = 4  # Further ones start only while chats overlap, so that a slow one does not hold up the others.
-# From here on, a sound template that compares all messages with all may run out.
+_MOST_WORKERS = 4  # All but the first start only if chats overlap, so that a slow chat holds up no other.
+# In a longer chat, even a sound template may pass a limit, so the error blames the chat and not the file.
 _LONG_CHAT_CHARACTERS, _LONG_CHAT_MESSAGES = 100_000, 500
 _WAY_OUT = "Give it plain text."
 # Unlike multiprocessing, this neither imports the app's __main__ again nor opens a socket.
@@ -60,7 +60,7 @@ def render_template(source: str, variables: Mapping[str, Any]) -> str:
     except (TypeError, ValueError) as error:
         raise InputError(f"The chat's tools must hold only JSON data: {error}.") from None
     limits = _limits(source, len(chat), messages)
-    outcome, text = _pool.ask(_request(source, chat, limits))
+    outcome, text = _pool.run(_request(source, chat, limits))
     # The words of a reason come from the file, so repr makes their control characters harmless.
     match outcome:
         case "text":
@@ -146,7 +146,7 @@ class _Worker:
         self._send(_request(source, "null", _limits(source)))
         self._is_starting = True
 
-    def ask(self, request: bytes) -> tuple[str, str]:
+    def run(self, request: bytes) -> tuple[str, str]:
         """The outcome and the text, as `sandbox.py` gives them, or "time" or "died" if the process ended."""
         try:
             self._make_ready()
@@ -236,10 +236,10 @@ class _Pool:
             finally:
                 self._idle.put(worker)
 
-    def ask(self, request: bytes) -> tuple[str, str]:
+    def run(self, request: bytes) -> tuple[str, str]:
         worker = self._idle.get()
         try:
-            return worker.ask(request)
+            return worker.run(request)
         finally:
             self._idle.put(worker)
 

@@ -1,4 +1,4 @@
-"""Turns ids into text one at a time, giving out only text that no later id can change."""
+"""Incremental detokenization and stop strings: gives out, id by id, only text that no later id can change."""
 
 import copy
 import itertools
@@ -124,7 +124,7 @@ class TextStream:
         spelled = self._spelled(text)
         begun = min(_partial_match(spelled, stop) for stop in self._stops)
         certain = min(self._place(begun), *(_partial_match(text, stop) for stop in self._stops))
-        # Those at the edge stay only if a stop string may begin with them, or a run of them would be held for ever.
+        # Special tokens before the held text stay only if they may begin a stop string. Otherwise they would pile up.
         ends = itertools.accumulate(len(spelling) for _, spelling in self._specials)
         self._specials = tuple(
             (place - certain, spelling)

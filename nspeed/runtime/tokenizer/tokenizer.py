@@ -71,11 +71,7 @@ class Tokenizer:
         self._tool_template = get_str(metadata, f"{keys.CHAT_TEMPLATE}.tool_use", None)
         self._chat_adds_tokens = get_bool(metadata, keys.CHAT_ADDS_SPECIAL_TOKENS, False)
         self._chat_starts_with_bos = get_bool(metadata, keys.CHAT_STARTS_WITH_BOS, False)
-        self.allow_special_tokens = allow_special_tokens  # Whether the text of messages is trusted to spell them.
-
-    @property
-    def vocabulary(self) -> "Tokenizer":
-        return self
+        self.allow_special_tokens = allow_special_tokens  # Whether the text of messages may spell them.
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         """The ids of `text`. `add_special_tokens` adds those, such as BOS, that the model expects around it."""
@@ -121,7 +117,7 @@ class Tokenizer:
         text, bos = render(messages, tools), self._special_tokens.get("bos_token")
         if check:
             check(text)
-        # A tokenizer's template writes BOS itself if the model wants one. A processor's may leave that to us.
+        # A tokenizer's chat template writes BOS itself if the model wants one. A processor's may leave that to us.
         adds_tokens = self._chat_adds_tokens and not (bos and text.startswith(bos))
         ids = self.encode(text, adds_tokens)
         if not self.allow_special_tokens:

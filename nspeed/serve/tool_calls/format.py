@@ -1,4 +1,4 @@
-"""How a model writes a tool call. Its chat template is shown some calls, so no list of model families is needed."""
+"""How a model writes a tool call. It is learned by rendering sample calls, so no list of model families is needed."""
 
 import json
 import re
@@ -37,7 +37,7 @@ class CallFormat:
 
     @property
     def is_bare(self) -> bool:
-        """Whether a call begins as any JSON might."""
+        """Whether a call has no tag before it, and so begins as any JSON might."""
         return self.opening.startswith(("{", "[{"))
 
     def text(self, calls: list[tuple[str, Any]]) -> str:
@@ -45,7 +45,7 @@ class CallFormat:
         return self.opening + (self.between or "").join(written) + self.closing
 
 
-# For templates that have no format. It is the one that most open models have met in training.
+# The Hermes format, for templates that have none of their own. Most open models have met it in training.
 TAGGED = CallFormat(
     '<tool_call>\n{"name": "', '", "arguments": ', '}\n</tool_call>\n<tool_call>\n{"name": "', "}\n</tool_call>"
 )

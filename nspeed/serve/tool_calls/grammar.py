@@ -58,7 +58,7 @@ def call_grammar(
 
 
 def _arguments(function: Function) -> tuple[dict[str, Any], bool]:
-    """Left open, as JSON Schema has it, an object lets a small model make up arguments without end."""
+    """The schema, closed to further properties: JSON Schema's default lets a small model invent them without end."""
     schema = self_contained(function.parameters, "tools")
     if schema.setdefault("type", "object") != "object":
         raise ApiError(f'The parameters of {function.name}, in tools, must have the type "object".', "tools")

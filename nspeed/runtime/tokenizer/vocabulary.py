@@ -1,3 +1,0 @@
-from nspeed.runtime.tokenizer.tokenizer import Tokenizer as Vocabulary
-
-__all__ = ["Vocabulary"]
