@@ -8,6 +8,7 @@ Adding an op:
 3. Write the kernel in native/ops/, bind it as a method of `Program`, and add a case to `_Lowering.single` in
    runtime/lowering.py. Until then, the runtime and calibration refuse the op by name.
 4. To export it, add it to tools/onnx/decoder.py. Until then, the exporter refuses it by name.
+5. Test the kernel against NumPy, and use the op in tests/fuzz/seed_graphs.py, since the fuzzer must reach every op.
 
 A new `WeightUse` also needs its inputs in quantize/calibration/, and a new `Sharding` its rule in
 runtime/parallel/sharding.py. The names of ops, attributes and weights are part of the file format.
