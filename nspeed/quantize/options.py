@@ -77,7 +77,11 @@ def _one_of(choices: Iterable[str], default: Any, help: str, **details: Any) -> 
 
 
 # An option's mode says which runs have a use for it.
+_format = partial(option, mode="format")
+_format_of = partial(_one_of, mode="format")
 _text = partial(option, mode="text")
+_gptq = partial(option, mode="gptq")
+_smoothquant = partial(option, mode="smoothquant")
 _search = partial(option, metavar="A", mode="search")
 
 
@@ -85,59 +89,44 @@ _search = partial(option, metavar="A", mode="search")
 class QuantizeOptions:
     """Checked values, in the order of ns-quantize's help. `config.Settings` resolves those of the mode "format"."""
 
-    weight_dtype: str | None = _one_of(
-        WEIGHT_TYPES,
-        None,
-        f"{', '.join(WEIGHT_TYPES)}.  [default: int4; for speech, fp16]",
-        metavar="DTYPE",
-        mode="format",
+    weight_dtype: str | None = _format_of(
+        WEIGHT_TYPES, None, f"{', '.join(WEIGHT_TYPES)}.  [default: int4; for speech, fp16]", metavar="DTYPE"
     )
-    group_size: int = option(
+    group_size: int = _format(
         0,
         _group_size,
         "Weights per scale. -1 is per channel; 0 is per channel for 8 bits and 128 below.  [default: {default}]",
-        mode="format",
     )
-    alg: str | None = _one_of(("sym", "asym"), None, "asym adds a zero point per group.  [default: sym]", mode="format")
-    scale_dtype: str | None = _one_of(
+    alg: str | None = _format_of(("sym", "asym"), None, "asym adds a zero point per group.  [default: sym]")
+    scale_dtype: str | None = _format_of(
         SCALE_DTYPES,
         None,
         "fp32, fp16, bf16 or fp8.  [default: fp16, or bf16 where that lacks the range]",
         metavar="DTYPE",
-        mode="format",
     )
-    compute_dtype: str = _one_of(
+    compute_dtype: str = _format_of(
         ("auto", *COMPUTE_DTYPES),
         "auto",
         "The type that matmuls run in: int8, bf16, fp16 or fp32. auto is int8 where the weights allow it.  "
         "[default: {default}]",
         flags=("--compute_dtype", "--lowp-mode"),
         metavar="DTYPE",
-        mode="format",
     )
-    use_ggml: bool = option(
-        False, flag, "Write the ggml type that the other flags describe, for llama.cpp too.", mode="format"
+    use_ggml: bool = _format(False, flag, "Write the ggml type that the other flags describe, for llama.cpp too.")
+    precision: str | None = _format_of(
+        ALL_PRECISIONS, None, f"A name for a set of these flags: {', '.join(ALL_PRECISIONS)}.", metavar="NAME"
     )
-    precision: str | None = _one_of(
-        ALL_PRECISIONS,
-        None,
-        f"A name for a set of these flags: {', '.join(ALL_PRECISIONS)}.",
-        metavar="NAME",
-        mode="format",
-    )
-    override: Overrides = option(
+    override: Overrides = _format(
         None,
         help="Another weight type, f32 or precision for some matrices, such as '*.ffn_down=int8'. The last match wins.",
         metavar="GLOB=DTYPE",
-        mode="format",
     )
-    act_quant_mode: Activations | None = _one_of(
+    act_quant_mode: Activations | None = _format_of(
         get_args(Activations),
         None,
         "Which int8 activations share a scale: PER_TENSOR, PER_IC_BLOCK, PER_BATCH, PER_BATCH_IC_BLOCK or STATIC, "
         "each also with _SYM.  [default: PER_BATCH_IC_BLOCK_SYM]",
         metavar="MODE",
-        mode="format",
     )
 
     method: str = _one_of(
@@ -174,19 +163,11 @@ class QuantizeOptions:
     calib_split: str | None = _text(None, _name, "A hub data set's split.  [default: train]", metavar="NAME")
     encoding: str | None = _text(None, _encoding)  # Its flag is the one that several commands share.
 
-    damp: float = option(
-        0.01,
-        share,
-        "GPTQ's damping, as a share of the mean input energy.  [default: {default}]",
-        metavar="D",
-        mode="gptq",
+    damp: float = _gptq(
+        0.01, share, "GPTQ's damping, as a share of the mean input energy.  [default: {default}]", metavar="D"
     )
-    act_order: bool = option(
-        True,
-        flag,
-        "GPTQ rounds the strongest inputs first.  [default: on]",
-        flags=("--act_order/--no_act_order",),
-        mode="gptq",
+    act_order: bool = _gptq(
+        True, flag, "GPTQ rounds the strongest inputs first.  [default: on]", flags=("--act_order/--no_act_order",)
     )
 
     recipe: str | None = option(
@@ -197,13 +178,12 @@ class QuantizeOptions:
     )
 
     # SmoothQuant's options have IPEX's names.
-    alpha: float | str = option(
+    alpha: float | str = _smoothquant(
         USUAL_ALPHA,
         _alpha,
         "How much of the inputs' spread smoothquant moves to the weights, from 0 to 1.  [default: {default}]",
         metavar="A|auto",
         choices=("auto",),
-        mode="smoothquant",
     )
     init_alpha: float | None = _search(None, share, f"Where auto starts.  [default: {USUAL_ALPHA}]")
     alpha_min: float = _search(0.0, share, "The least that auto tries.  [default: {default:g}]")
@@ -218,14 +198,9 @@ class QuantizeOptions:
     enable_blockwise_loss: bool = option(
         False, flag, "auto judges by each block's output, not the layer's.", mode="search"
     )
-    folding: bool = option(False, flag, "Smooth only where the scales fold into the op before.", mode="smoothquant")
-    act_scales: str | None = option(
-        None,
-        _file,
-        "Each layer's largest inputs, as .safetensors, .npz, .json or .pt.",
-        metavar="FILE",
-        is_path=True,
-        mode="smoothquant",
+    folding: bool = _smoothquant(False, flag, "Smooth only where the scales fold into the op before.")
+    act_scales: str | None = _smoothquant(
+        None, _file, "Each layer's largest inputs, as .safetensors, .npz, .json or .pt.", metavar="FILE", is_path=True
     )
 
     @property

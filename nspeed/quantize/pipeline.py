@@ -18,7 +18,7 @@ from nspeed.formats.source import ModelSource, Progress
 from nspeed.formats.weights.weight_format import DEFAULT_ACTIVATIONS, Tiled
 from nspeed.quantize.best.bit_allocation import stored_bytes
 from nspeed.quantize.best.method import Best
-from nspeed.quantize.calibration.session import FloatModel, Phases, TokenizerKeys, calibrating
+from nspeed.quantize.calibration.session import FloatModel, TokenizerKeys, calibrating, split_progress
 from nspeed.quantize.config import Settings, parse_method
 from nspeed.quantize.layerwise import LayerwiseQuantizer, gptq_choices
 from nspeed.quantize.options import QuantizeOptions, checked, of_mode
@@ -106,12 +106,12 @@ def quantize(
         smoother = Smoother(model, recipe.choices, widen=recipe.widens_scales)
         saving = smoother.calibrate(options, act_scales, start_session, progress)
         return save(replace(recipe, choices=smoother.choices), smoother.smoothed(), saving)
-    phases = Phases(progress, writing=0 if options.calib else 20, probing=10 if best else 0, rounding=20, saving=1)
-    with start_session(phases("writing")) as session, session.store() as store:
+    writing, probing, rounding, saving = split_progress(progress, 0 if options.calib else 20, 10 if best else 0, 20, 1)
+    with start_session(writing) as session, session.store() as store:
         if best:
-            recipe = replace(recipe, choices=best.choose(session, phases("probing")))
-        LayerwiseQuantizer(session, store, recipe.choices, widen=recipe.widens_scales).run(phases("rounding"))
-        return save(recipe, ModelSource(source.metadata, {**source.tensors, **store.rounded}), phases("saving"))
+            recipe = replace(recipe, choices=best.choose(session, probing))
+        LayerwiseQuantizer(session, store, recipe.choices, widen=recipe.widens_scales).run(rounding)
+        return save(recipe, ModelSource(source.metadata, {**source.tensors, **store.rounded}), saving)
 
 
 def _check_disk(model: FloatModel, path: Path, recipe: Recipe, best: Best | None) -> None:

@@ -13,8 +13,7 @@ from nspeed.formats.weights.ggml_blocks import BLOCK_FORMATS, is_ggml_block
 from nspeed.formats.weights.weight_format import DEFAULT_ACTIVATIONS, Activations, Format, Plain, Tiled
 from nspeed.ir import Role
 from nspeed.quantize import weight_types
-from nspeed.quantize.config import Settings
-from nspeed.quantize.scheme import GgmlScheme, Override
+from nspeed.quantize.config import GgmlScheme, Override, Settings
 
 # The values of `general.file_type`. llama.cpp has none for Q4_K and Q5_K alone; its "S" mixes come closest.
 FILE_TYPES = {

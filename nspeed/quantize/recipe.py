@@ -13,9 +13,9 @@ from nspeed.formats.weights.transforms import HADAMARD_SIZES
 from nspeed.formats.weights.weight_format import DEFAULT_ACTIVATIONS, Format, Plain, Tiled
 from nspeed.quantize import weight_types
 from nspeed.quantize.calibration.session import FloatModel
+from nspeed.quantize.config import GgmlScheme, own_scheme
 from nspeed.quantize.options import DECLARED, QuantizeOptions, of_mode
 from nspeed.quantize.policy import FILE_TYPES, fitted
-from nspeed.quantize.scheme import GgmlScheme, own_scheme
 from nspeed.utils.files import atomic_file
 from nspeed.utils.validation import share
 

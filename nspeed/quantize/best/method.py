@@ -19,11 +19,10 @@ from nspeed.quantize.best.bit_allocation import allocate_bits, stored_bytes
 from nspeed.quantize.best.sensitivity import NOISY, ProbeNoise, list_probes, measure_sensitivity, probe_windows
 from nspeed.quantize.calibration.input_groups import InputGroup
 from nspeed.quantize.calibration.session import FloatModel, Session
-from nspeed.quantize.config import Settings
+from nspeed.quantize.config import Scheme, Settings
 from nspeed.quantize.input_transforms import rotation_size
 from nspeed.quantize.layerwise import LayerwiseQuantizer
 from nspeed.quantize.recipe import Choice
-from nspeed.quantize.scheme import Scheme
 from nspeed.utils.files import distinct_size_texts
 
 # The probes start from a copy that is close to the model, and runs fast.

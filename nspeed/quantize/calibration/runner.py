@@ -18,7 +18,7 @@ from nspeed.utils import system
 
 
 class Subgraph:
-    """Computes the values `outputs` from those of `given` that they depend on, which are its `inputs`."""
+    """Computes the values `outputs` from those of `given` that they depend on."""
 
     def __init__(
         self,
@@ -31,9 +31,9 @@ class Subgraph:
     ) -> None:
         given = set(given)
         reached = sorted(ir.ancestors([ir.Node("") if at in given else node for at, node in enumerate(nodes)], outputs))
-        self.inputs = [index for index in reached if index in given]
+        self._inputs = [index for index in reached if index in given]
         self._outputs = _side_by_side(outputs, widths)
-        own, own_widths = _cut_out(nodes, widths, reached, _side_by_side(self.inputs, widths), outputs)
+        own, own_widths = _cut_out(nodes, widths, reached, _side_by_side(self._inputs, widths), outputs)
         native = NativeWeights(weights)
         plan = plan_nodes(own, own_widths, len(own) - 1, lambda name: native.matrix(name).operand, has_head=False)
         program = _native.Program(system.chosen_isa(), threads, _native.CacheType["f32"], plan.buffer_widths)
@@ -44,7 +44,7 @@ class Subgraph:
         out, start = np.empty((sum(map(len, windows)), self._runner.width), np.float32), 0
         for window in windows:
             rows = slice(start, start + len(window))
-            features = np.concatenate([values[index][rows] for index in self.inputs], axis=1) if self.inputs else None
+            features = np.concatenate([values[index][rows] for index in self._inputs], axis=1) if self._inputs else None
             self._runner.run_whole([(window, features)], out[rows])
             start = rows.stop
         return {index: out[:, columns] for index, columns in self._outputs.items()}
@@ -110,10 +110,9 @@ class LayerwiseRunner:
     def _run(self, stop: int) -> None:
         graph = self.graph
         live = [index for index in range(stop) if graph.last_reads.get(index, -1) >= stop]
+        new = (index for index in live if index >= self.position)
         # A value that follows from the tokens alone is made anew wherever it is read.
-        wanted = [
-            index for index in live if index >= self.position and not graph.nodes[index].definition.follows_from_tokens
-        ]
+        wanted = [index for index in new if not graph.nodes[index].definition.follows_from_tokens]
         made = self.compute(wanted) if wanted else {}
         for index, rows in made.items():
             if not (np.isfinite(rows.min()) and np.isfinite(rows.max())):

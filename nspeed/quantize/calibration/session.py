@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import starmap
 from pathlib import Path
 from typing import TypeAlias
@@ -39,21 +39,15 @@ TokenizerKeys: TypeAlias = Callable[[], Metadata]
 _log = logging.getLogger("nspeed")
 
 
-class Phases:
-    """One progress count for phases that run in turn, each with a weight."""
+def split_progress(progress: Progress | None, *weights: int) -> list[Progress]:
+    """A callback for each of some phases that run in turn, which reports its weight's share of the whole."""
 
-    def __init__(self, progress: Progress | None, **weights: int) -> None:
-        self._progress, self._weights = progress, weights
+    def update(phase: int, done: int, total: int) -> None:
+        if progress:
+            own = 1000 * weights[phase] * min(done, total) // max(1, total)
+            progress(1000 * sum(weights[:phase]) + own, 1000 * sum(weights))
 
-    def __call__(self, name: str) -> Progress:
-        names, weights = list(self._weights), [1000 * weight for weight in self._weights.values()]
-        before, own = sum(weights[: names.index(name)]), weights[names.index(name)]
-
-        def update(done: int, total: int) -> None:
-            if self._progress:
-                self._progress(before + own * min(done, total) // max(1, total), sum(weights))
-
-        return update
+    return [partial(update, phase) for phase in range(len(weights))]
 
 
 class FloatModel:

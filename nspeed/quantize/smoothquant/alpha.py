@@ -51,7 +51,7 @@ class SmoothingGroup:
         if alpha is None:
             return np.ones(self.extremes.shape[1], np.float32)
         wanted = _relative(self._weight_peaks) ** (1 - alpha) / _relative(np.abs(self.extremes).max(axis=0)) ** alpha
-        # Numbers that 16 bits hold, so that a transform takes half the room.
+        # The scales are rounded to fp16, so that a transform takes half the room.
         scales: Floats = wanted.clip(1 / _WIDEST_SCALE, _WIDEST_SCALE).astype(np.float16).astype(np.float32)
         return scales
 
@@ -61,13 +61,13 @@ class SmoothingGroup:
 
 
 def _relative(peaks: Floats) -> Floats:
-    """A common factor changes no rounding, and without it the weights' scales stay within the reach of fp16."""
+    """Dividing by the median changes no rounding, and keeps the weights' scales within the range of fp16."""
     usual = np.median(peaks[peaks > 0]) if peaks.any() else 1.0
     return np.maximum(peaks.astype(np.float64) / usual, _FLOOR)
 
 
 def trial_windows(windows: list[list[int]]) -> list[list[int]]:
-    """The first ones, which alphas are tried on. At least as many others are left to measure extremes on."""
+    """The first windows, which alphas are tried on. At least as many others are left to measure extremes on."""
     ends = accumulate(map(len, windows[: max(0, len(windows) // 2 - 1)]))
     return windows[: 1 + sum(1 for _ in takewhile(lambda end: end < _SEARCH_TOKENS, ends))]
 
@@ -151,7 +151,7 @@ def _block(group: SmoothingGroup) -> str:
 
 
 def _error(found: Floats, exact: Floats) -> float:
-    """Each token's squared error counts relative to its own size, or the huge first token would decide alone."""
+    """Each token's squared error counts relative to its own size, or one outlier token would decide alone."""
     errors, sizes = (np.einsum("ij,ij->i", rows, rows, dtype=np.float64) for rows in (found - exact, exact))
     error = float(np.divide(errors, sizes, out=np.zeros_like(errors), where=sizes > 0).mean())
     return error if np.isfinite(error) else np.inf

@@ -17,7 +17,7 @@ from nspeed.formats.weights.transforms import InputTransform
 from nspeed.formats.weights.weight_format import DEFAULT_ACTIVATIONS, Format, InputRange, Tiled
 from nspeed.ir import Role
 from nspeed.quantize.calibration.input_groups import InputGroup, group_inputs
-from nspeed.quantize.calibration.session import FloatModel, Phases, Session
+from nspeed.quantize.calibration.session import FloatModel, Session, split_progress
 from nspeed.quantize.calibration.store import Store
 from nspeed.quantize.options import QuantizeOptions, of_mode
 from nspeed.quantize.policy import takes_activation_modes
@@ -36,7 +36,7 @@ def _extremes_of(parts: Sequence[Floats]) -> Floats:
 
 
 class Smoother:
-    """Serves the matrices that have an alpha or static activation scales. `choices` ends up with the alphas found."""
+    """Quantizes the matrices that have an alpha or static activation scales. A search updates `choices`."""
 
     def __init__(self, model: FloatModel, choices: Mapping[str, Choice], *, widen: bool = True) -> None:
         self._model, self.choices, self._widen = model, dict(choices), widen
@@ -63,15 +63,15 @@ class Smoother:
             self.supply(act_scales, str(options.act_scales))
         measures, searches = bool(self._unmeasured), options.alpha == "auto"
         writes = (measures or searches) and not options.calib
-        phases = Phases(progress, writing=20 * writes, measuring=10 * measures, searching=10 * searches, saving=1)
+        writing, measuring, searching, saving = split_progress(progress, 20 * writes, 10 * measures, 10 * searches, 1)
         if measures or searches:
-            with start_session(phases("writing")) as session, session.store() as floats:
-                self._measure(session, floats, phases("measuring"))
+            with start_session(writing) as session, session.store() as floats:
+                self._measure(session, floats, measuring)
                 if searches:
-                    self._search(session, floats, phases("searching"))
+                    self._search(session, floats, searching)
         elif of_mode(vars(options), "text") != of_mode(vars(QuantizeOptions()), "text"):
             _log.warning("%s covers every layer, so no calibration text is read.", options.act_scales)
-        return phases("saving")
+        return saving
 
     def supply(self, arrays: Mapping[str, NDArray[Any]], origin: str) -> None:
         for group, peaks in group_peaks(arrays, origin, self._groups, self._model.tensors).items():
@@ -95,9 +95,8 @@ class Smoother:
 
     def _search(self, session: Session, floats: Store, progress: Progress) -> None:
         _log.info("Trying %d values of alpha for each layer.", len(candidate_alphas(session.options)))
-        groups = [
-            group for group, alpha in self._by_alpha(self._extremes | self._held_out_extremes) if alpha is not None
-        ]
+        held_out = self._by_alpha(self._extremes | self._held_out_extremes)
+        groups = [group for group, alpha in held_out if alpha is not None]
         alphas = AlphaSearch(session, floats, self._formats).run(groups, progress)
         for group, alpha in zip(groups, alphas, strict=True):
             self.choices |= {name: replace(self.choices[name], alpha=alpha) for name in group.inputs.names}
@@ -113,7 +112,7 @@ class Smoother:
                 tensors[name] = with_divided_columns(tensors[name], scales)
             if fold:
                 tensors |= {name: with_scaled_rows(tensors[name], fold.first_row, scales) for name in fold.producers}
-        # Only now, since a later group may have scaled the rows of an earlier one.
+        # Rounding comes last, since a later group may fold its scales into the rows of an earlier one.
         tensors |= {name: self._rounded(name, tensors[name], *given) for name, given in inputs.items()}
         return ModelSource(self._model.source.metadata, tensors)
 

@@ -4,7 +4,10 @@ import numpy as np
 import pytest
 
 import nspeed
+from nspeed import ir
 from nspeed.api.load import open_model_file
+from nspeed.formats.source import ModelSource, Tensor
+from nspeed.ir.ops import Op
 from nspeed.quantize.calibration.input_groups import group_inputs
 from nspeed.quantize.calibration.runner import LayerwiseRunner
 from nspeed.quantize.calibration.session import FloatModel
@@ -49,3 +52,21 @@ def test_best_is_closer_than_plain_rounding(f32, tmp_path):
     best = nspeed.quantize_model(f32, tmp_path / "best.gguf", weight_dtype="int6", **options)
     expected = logits(f32)
     assert relative_error(logits(best), expected) < relative_error(logits(plain), expected)
+
+
+@pytest.mark.parametrize("use", [ir.WeightUse.MATRIX, ir.WeightUse.EXPERT_OUT])
+def test_a_new_ops_inputs_follow_its_definition_or_it_is_refused_by_name(monkeypatch, tmp_path, use):
+    monkeypatch.setitem(ir.OPS, "mixer", Op(lambda _attrs, widths, _shapes: widths[0], weights={"mix": use}))
+    g = ir.Builder()
+    graph = g.decoder(g.linear(g.emit("mixer", [g.embed(g.tokens, "table")], mix="mix"), "table"), 8)
+    table = np.random.default_rng(0).standard_normal((16, 16), np.float32)
+    tensors = dict.fromkeys(["table", "mix"], Tensor(table.shape, lambda start, stop: table[start:stop]))
+    model = FloatModel(ModelSource({ir.GRAPH_KEY: ir.to_json(graph)}, tensors))
+    (group,) = model.input_groups(["mix"])
+    with Store(tensors, tmp_path) as store:
+        runner = LayerwiseRunner(model.calibration_graph, [[3, 5]], store.weights, 1)
+        if use is ir.WeightUse.MATRIX:
+            np.testing.assert_array_equal(group_inputs(group, runner, tensors), [table[[3, 5]]])
+        else:
+            with pytest.raises(nspeed.OptionError, match=r"op mixer\. Use method rtn"):
+                group_inputs(group, runner, tensors)
