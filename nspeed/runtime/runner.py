@@ -58,7 +58,7 @@ class Runner:
         """
         self.plan, self.name = plan, name
         self.width = plan.buffer_widths[0]  # Of an output row.
-        self.pages = PagePool(program, beside.pages if beside else None)
+        self.pages: PagePool[_native.Program] = PagePool(program, beside.pages if beside else None)
         self.states = StatePool(self.pages) if program.state_bytes else None
         self.attention_mask = attention_mask_of(plan.nodes, mask_nodes)
         self.guard: MemoryGuard | None = None

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any, Generic, TypeAlias, TypeVar
 
@@ -62,7 +62,8 @@ def repeat(engine: BaseEngine, run: Callable[[], T], sweep: Sweep, tick: Tick) -
         run()
         tick()
     results, start = [], time.perf_counter()
-    with engine.profile() if sweep.profile else nullcontext({}) as totals:
+    with ExitStack() as stack:
+        totals = stack.enter_context(engine.profile()) if sweep.profile else {}
         for _ in range(sweep.iterations):
             results.append(run())
             tick()
