@@ -1,8 +1,5 @@
 """The errors that a user can cause. Each message names the cause and, where there is one, the way out."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-
 
 class Error(Exception):
     """The base of every error that nspeed raises on purpose."""
@@ -38,14 +35,3 @@ class ClosedError(Error):
 
 class MissingExtraError(Error, ImportError):
     """A feature needs a library that is not installed."""
-
-
-@contextmanager
-def when_out_of_memory(message: str) -> Iterator[None]:
-    """Turns an allocation that fails into our error. It also serves as a decorator."""
-    try:
-        yield
-    except OutOfMemoryError:
-        raise
-    except MemoryError:
-        raise OutOfMemoryError(message) from None

@@ -1,6 +1,6 @@
 """Loads a model from a file, a folder or the hub, and supplies what another tool's file lacks.
 
-`nspeed.convert` and calibration are imported only when they are used, so that running our files never pays for them.
+Conversion and quantization are imported only when they are used, so that running our files never pays for them.
 """
 
 import logging
@@ -8,7 +8,6 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from nspeed import ir
-from nspeed.api.convert import convert_model
 from nspeed.api.tokenizer_cache import FileTokenizer
 from nspeed.cache import cache_folder, cached_file
 from nspeed.errors import OptionError
@@ -46,7 +45,7 @@ def missing_tokenizer_keys(
 ) -> Metadata:
     if given is None:
         return {} if tokenizer_keys.TOKENIZER_JSON in source.metadata else own.keys(source.metadata)
-    from nspeed.convert.tokenizer.ggml_import import tokenizer_from_source
+    from nspeed.convert.tokenizer_override import tokenizer_from_source
 
     return tokenizer_from_source(given, source, token)
 
@@ -123,6 +122,7 @@ def model_path(
     """The model file that `model` stands for: itself, or the cached conversion of a hub id or folder."""
     if not is_checkpoint(model, revision):
         return Path(model)
+    from nspeed.api.convert import convert_model
     from nspeed.convert.hub import cached_conversion
 
     def build(path: Path, commit: str | None) -> None:

@@ -67,7 +67,8 @@ def tokens(model):
 @pytest.mark.parametrize("threads", [1, 2])
 def test_in_the_middle_of_a_step_the_child_must_load_the_model_again(f32_file, threads):
     def step(pause):
-        model.engine._record = pause
+        request = model.engine.decoder._request
+        model.engine.decoder._request = lambda one: (pause(), request(one))[-1]
         found.append(tokens(model))
 
     with nspeed.load(f32_file, threads=threads) as model:

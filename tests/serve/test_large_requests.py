@@ -94,5 +94,5 @@ def test_a_template_past_its_limits_fails_only_its_request(caplog):
     with serving(TINY_FILE, template="{{ 'x' * 10**10 }}") as served:
         assert served.http.post(CHAT, json={"messages": HELLO}).status_code == 500
         assert served.http.post(COMPLETE, json={"prompt": "fox", "max_tokens": 1}).status_code == 200
-    assert "chat template asked for" in caplog.text
+    assert "chat template took more than" in caplog.text
     assert "Traceback" not in caplog.text

@@ -1,7 +1,7 @@
 """What a speech model's file says about its features, its special tokens and its decoding."""
 
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from typing import Any, Self
 
@@ -11,6 +11,7 @@ from nspeed.formats.gguf.metadata import get_json
 from nspeed.formats.source import Metadata
 from nspeed.media.mel import LEAST_RATE, MOST_FRAMES_PER_SECOND, MOST_MELS, MOST_RATE
 from nspeed.runtime.engine import BaseEngine
+from nspeed.utils.typed_values import FLAG, INTEGER, NUMBER, ValueType
 
 SPEECH_KEY = "nspeed.speech"
 FRAMES_PER_ROW = 2  # The stride of the encoder's second convolution, and so the step of the timestamps.
@@ -122,13 +123,13 @@ class WhisperGeneration:
             stored = get_json(metadata, keys.GENERATION_CONFIG, {})
         except ModelFileError:  # The model has warned of it.
             return cls()
-        checks: dict[str, Callable[[Any], bool]] = {
-            "decoder_start_token_id": lambda value: type(value) is int and 0 <= value < vocab_size,
-            "max_new_tokens": lambda value: type(value) is int and value > 0,
-            "max_length": lambda value: type(value) is int and value > 1 and value != _UNSET_MAX_LENGTH,
-            "return_timestamps": lambda value: type(value) is bool,
-            "condition_on_prev_tokens": lambda value: type(value) is bool,
-            "no_speech_threshold": lambda value: type(value) in (int, float) and 0 <= value <= 1,
-            "logprob_threshold": lambda value: type(value) in (int, float) and -1e30 < value <= 0,
+        types: dict[str, ValueType[Any]] = {
+            "decoder_start_token_id": INTEGER.where(lambda value: 0 <= value < vocab_size),
+            "max_new_tokens": INTEGER.where(lambda value: value > 0),
+            "max_length": INTEGER.where(lambda value: value > 1 and value != _UNSET_MAX_LENGTH),
+            "return_timestamps": FLAG,
+            "condition_on_prev_tokens": FLAG,
+            "no_speech_threshold": NUMBER.where(lambda value: 0 <= value <= 1),
+            "logprob_threshold": NUMBER.where(lambda value: -1e30 < value <= 0),
         }
-        return cls(**{name: stored[name] for name, is_valid in checks.items() if is_valid(stored.get(name))})
+        return cls(**{name: stored[name] for name, value_type in types.items() if value_type.accepts(stored.get(name))})

@@ -193,7 +193,7 @@ def test_the_fallback_chats_at_int8_and_then_starts_without_the_hub(checkpoint, 
     first, _ = run_and_list_imports("run", "-p", "Hello", "-n", 8, env=env)
     shutil.rmtree(tmp_path / "hub")
     second, imported = run_and_list_imports("run", "-p", "Hello", "-n", 8, env=env)
-    assert imported & SLOW_IMPORTS == {"jinja2"}
+    assert not imported & SLOW_IMPORTS
     assert not list(Path().glob("*.gguf"))
     int8 = nspeed.quantize_model(checkpoint, weight_dtype="int8", group_size=128)
     assert first == second == ns_ok("run", "-m", int8, "--chat", "-p", "Hello", "-n", 8).stdout
