@@ -87,8 +87,6 @@ def _stored_as(form: Format, shape: tuple[int, ...]) -> tuple[int, tuple[int, ..
 
 def _encode_block(encode: Encoder, name: str, form: Format, tensor: Tensor, start: int, stop: int) -> NDArray[Any]:
     if isinstance(tensor, QuantizedTensor):
-        if tensor.packed:
-            return tensor.packed(start, stop)
         parts = tensor.codes(start, stop)
         check_finite(name, *(some.astype(np.float32) for some in (parts.scales, parts.offsets) if some is not None))
         return pack(tensor.format, parts)

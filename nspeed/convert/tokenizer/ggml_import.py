@@ -265,9 +265,3 @@ def template_processor(before: Sequence[tuple[str, int, str]], after: Sequence[t
 
 
 BUILDERS = {"gpt2": _byte_level_bpe, "llama": _sentencepiece_bpe, "t5": _unigram}  # By tokenizer.ggml.model.
-
-
-def tokenizer_from_source(*given: Any) -> dict[str, MetadataValue]:  # Until api/load.py has moved.
-    from nspeed.convert import tokenizer_override
-
-    return tokenizer_override.tokenizer_from_source(*given)

@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import fields, replace
+from functools import partial
 
 import gguf
 import numpy as np
@@ -11,8 +12,9 @@ from nspeed.errors import ModelFileError
 from nspeed.formats.gguf.reader import GgufFile
 from nspeed.formats.gguf.writer import StoredTensor, write_gguf
 from nspeed.formats.model_file import ModelFile
-from nspeed.formats.save import pack, save_model
+from nspeed.formats.save import save_model
 from nspeed.formats.source import ModelSource
+from nspeed.formats.weights import tiles
 from nspeed.formats.weights.descriptions import WEIGHTS_KEY
 from nspeed.formats.weights.ggml_blocks import BLOCK_FORMATS
 from nspeed.formats.weights.quantized import QuantizedTensor
@@ -51,7 +53,8 @@ def test_a_transform_is_its_dense_matrix(rng, hadamard, order, scales):
 def test_codes_and_packed_bytes_are_written_as_they_are(tmp_path, rng, form, shape):
     values, transform = rng.normal(size=shape), random_transform(256, rng, hadamard=64)
     tensor = quantized(values, form, transform)
-    spilled = QuantizedTensor.of(shape, form, None, transform, packed=lambda *run: pack(form, tensor.codes(*run)))
+    data = tiles.pack(form, tensor.codes(0, tensor.matrix().shape[0])).ravel()
+    spilled = QuantizedTensor.of(shape, form, partial(tiles.unpack_rows, form, 256, lambda i, j: data[i:j]), transform)
     path = saved(tmp_path / "codes.gguf", w=tensor)
     assert saved(tmp_path / "packed.gguf", w=spilled).read_bytes() == path.read_bytes()
     np.testing.assert_allclose(spilled.matrix().rows(5, 19), tensor.matrix().rows(5, 19), atol=1e-5)

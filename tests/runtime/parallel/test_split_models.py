@@ -10,8 +10,9 @@ from scipy.special import log_softmax
 import nspeed
 from nspeed import ir
 from nspeed.formats.model_file import ModelFile
-from nspeed.formats.save import pack, save_model
+from nspeed.formats.save import save_model
 from nspeed.formats.source import ModelSource
+from nspeed.formats.weights.codes import Codes
 from nspeed.formats.weights.ggml_blocks import BLOCK_FORMATS
 from nspeed.formats.weights.quantized import QuantizedTensor
 from nspeed.formats.weights.weight_format import Tiled
@@ -112,11 +113,10 @@ def wide_model(path, form):
     nodes += [ir.Node("linear", (at,), {"weight": name}) for at, name in enumerate([*names, "table"], 1)]
     graph = ir.Graph({ir.DECODER: ir.Entry(tuple(nodes), {ir.LOGITS: len(nodes) - 1})}, 32)
     shapes = dict.fromkeys(names, (width, width)) | {"table": (64 * width, width)}
-    panel = quantized(np.zeros((16, width)), form)
-    packed = pack(form, panel.codes(0, 16))
+    panel = quantized(np.zeros((16, width)), form).codes(0, 16)
 
     def zeros(shape):
-        return QuantizedTensor.of(shape, form, packed=lambda start, stop: np.tile(packed, ((stop - start) // 16, 1)))
+        return QuantizedTensor.of(shape, form, lambda start, stop: Codes.stacked([panel] * ((stop - start) // 16)))
 
     save_model(path, ModelSource({ir.GRAPH_KEY: ir.to_json(graph)}, {n: zeros(s) for n, s in shapes.items()}), {})
     return path
