@@ -53,6 +53,11 @@ def test_batch_size_is_the_most_prompts_at_once(model, monkeypatch, size):
     assert max(widths) == size
 
 
+def test_a_prompt_of_a_batch_waits_for_the_prefill_that_it_can_reuse(model):
+    results = model.generate([[7] * 100 + [last] for last in (8, 9, 10)], max_new_tokens=1)
+    assert [result.timings.reused_tokens for result in results] == [0, 96, 96]
+
+
 def test_threads_in_different_modes_change_no_bit(model):
     calls = list(zip(PROMPTS * 3, MODES + MODES[::-1] + MODES, strict=True))
     with ThreadPoolExecutor(6) as pool:
