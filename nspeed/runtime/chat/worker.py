@@ -28,6 +28,7 @@ MEMORY, MEMORY_PER_CHARACTER = 256 * 10**6, 256
 OUTPUT, OUTPUT_PER_CHARACTER = 1 << 21, 16
 
 _MOST_WORKERS = 4  # All but the first start only if chats overlap, so that a slow chat holds up no other.
+_LONGEST_PRECOMPILED = 1 << 15  # A longer template could fill the pipe, and the load would wait for the worker.
 # In a longer chat, even a sound template may pass a limit, so the error blames the chat and not the file.
 _LONG_CHAT_CHARACTERS, _LONG_CHAT_MESSAGES = 100_000, 500
 _WAY_OUT = "Give it plain text."
@@ -43,8 +44,7 @@ class _Limits(NamedTuple):
 
 def precompile(source: str) -> None:
     """Start the first worker without waiting for it. It imports Jinja and compiles `source` while the model loads."""
-    if len(source) <= MOST_TEMPLATE_CHARACTERS:
-        _pool.warm_up(source)
+    _pool.warm_up(source if len(source) <= _LONGEST_PRECOMPILED else "")
 
 
 def render_template(source: str, variables: Mapping[str, Any]) -> str:
