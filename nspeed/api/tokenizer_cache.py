@@ -32,11 +32,11 @@ class FileTokenizer:
     def keys(self, metadata: Metadata) -> Metadata:
         @functools.cache
         def rebuilt() -> Metadata:
-            from nspeed.convert.tokenizer.ggml_import import tokenizer_from_vocabulary
+            from nspeed.convert.tokenizer.from_gguf import tokenizer_from_vocabulary
 
             return tokenizer_from_vocabulary(metadata)
 
-        kinds = metadata.get(tokenizer_keys.TOKEN_KINDS)  # Unlike the tokens, they need no unpacking.
+        kinds = metadata.get(tokenizer_keys.TOKEN_TYPES)  # Unlike the tokens, they need no unpacking.
         if not self._state or not isinstance(kinds, np.ndarray) or kinds.size < _LEAST_CACHED_TOKENS:
             return rebuilt()
         name, key = f"{model_name(self._path)}-tokenizer", [str(self._path.resolve()), "tokenizer"]

@@ -40,15 +40,15 @@ def open_checkpoint(
     quantized, or whose layers `low_precision_checkpoint` replaces, needs `allow_quantized` and keeps its codes.
     """
     # Imported here because `build_graph` shares this package and must load quickly.
-    from nspeed.convert.tokenizer.export import tokenizer_metadata
+    from nspeed.convert.tokenizer.to_gguf import tokenizer_metadata
 
     adapter = None if lora is None else read_adapter(adapter_folder(lora, token))
     folder = checkpoint_folder(model, revision=revision, token=token, config_file=config_file)
     config = read_config(folder, config_file)
     _check_adapter_beside(model, folder, config, adapter)
     if adapter:
-        config = with_adapter_vocabulary(config, families.layout_for(config), adapter)
-    tensor_map = families.layout_for(config)
+        config = with_adapter_vocabulary(config, families.tensor_map_for(config), adapter)
+    tensor_map = families.tensor_map_for(config)
     if config.has("auto_map"):
         logger.warning(
             "The checkpoint's own code is never run: it is read as a standard %s model.", config.text("model_type")

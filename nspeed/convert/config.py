@@ -12,7 +12,7 @@ from os import PathLike
 from pathlib import Path
 from typing import Any, NoReturn
 
-from nspeed.convert.readers.files import read_json
+from nspeed.convert.files import read_json
 from nspeed.errors import CheckpointError
 from nspeed.utils.typed_values import INTEGER, NUMBER, TEXT, T, TypedValues, ValueType
 

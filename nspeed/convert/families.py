@@ -37,7 +37,7 @@ def has_text_only_causal_class(model_type: str) -> bool:
     return getattr(_families().get(model_type), "TEXT_ONLY_CAUSAL_CLASS", False)
 
 
-def layout_for(config: Config) -> TensorMap:
+def tensor_map_for(config: Config) -> TensorMap:
     model_type = config.text("model_type")
     if model_type not in _families():
         raise CheckpointError(
@@ -55,7 +55,7 @@ def layout_for(config: Config) -> TensorMap:
 def text_model_map(text: Config, module: str) -> TensorMap:
     """The tensor map of a decoder of any family, which a multimodal checkpoint holds under the name `module`."""
     text = text.with_defaults(model_type="llama")
-    tensor_map = layout_for(text)
+    tensor_map = tensor_map_for(text)
     is_decoder = "token_embd.weight" in tensor_map.tensors and not tensor_map.embedding_copies
     if not is_decoder or TOWERS_KEY in tensor_map.metadata:
         text.refuse("model_type", "the text model must be a plain decoder")

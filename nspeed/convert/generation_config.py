@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from nspeed.convert.config import CONFIG_NAME, Config
-from nspeed.convert.readers.files import read_json, read_settings
+from nspeed.convert.files import read_json, read_settings
 from nspeed.errors import CheckpointError
 
 _FILE_NAME = "generation_config.json"

@@ -13,12 +13,12 @@ from typing import TypeVar
 
 from nspeed import cache
 from nspeed.convert.config import CONFIG_NAME, read_config
-from nspeed.convert.families import layout_for
+from nspeed.convert.families import tensor_map_for
+from nspeed.convert.files import open_file
 from nspeed.convert.lora.adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from nspeed.convert.readers import shards
-from nspeed.convert.readers.files import open_file
 from nspeed.convert.side_files import PROCESSOR_FILES
-from nspeed.convert.tokenizer.files import OWN_VOCABULARIES, TOKENIZER_PATTERNS, VOCABULARIES
+from nspeed.convert.tokenizer.hf_tokenizer import OWN_VOCABULARIES, TOKENIZER_PATTERNS, VOCABULARIES
 from nspeed.errors import CheckpointError, OptionError
 from nspeed.paths import ADAPTER_FILES, model_name
 from nspeed.utils.hub import HUB_ID, MODEL, Snapshot, hub_errors, read_snapshot
@@ -82,7 +82,7 @@ def _fetch_checkpoint(repo: object, config_file: str | PathLike[str] | None, sna
     if config_file is None and CONFIG_NAME not in files:
         raise CheckpointError(f"{repo} has no {CONFIG_NAME}, so it is no transformers checkpoint. Name one that is.")
     config = read_config(snapshot.fetch(*files & {CONFIG_NAME}), config_file)
-    tensor_map = layout_for(config)  # Refuse what is not supported before fetching gigabytes.
+    tensor_map = tensor_map_for(config)  # Refuse what is not supported before fetching gigabytes.
     snapshot.expect(_matching(files, VOCABULARIES), "the tokenizer")
     takes_media = tensor_map.media or tensor_map.speech
     snapshot.expect(not takes_media or _matching(files, ["*processor_config.json"]), "the processor's config")

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from nspeed.convert.config import Config
-from nspeed.convert.readers.files import read_settings
+from nspeed.convert.files import read_settings
 from nspeed.convert.tensor_map import TensorMap
 from nspeed.convert.tokenizer.chat_templates import processor_templates, template_keys
 from nspeed.errors import CheckpointError

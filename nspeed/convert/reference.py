@@ -13,13 +13,13 @@ from typing import Any
 import numpy as np
 
 from nspeed.convert.config import read_config
-from nspeed.convert.families import has_text_only_causal_class, layout_for, model_types
+from nspeed.convert.families import has_text_only_causal_class, model_types, tensor_map_for
 from nspeed.convert.lora.adapter import read_adapter
 from nspeed.convert.lora.merge import with_adapter_vocabulary
 from nspeed.convert.quantized.methods import quantization_method
 from nspeed.convert.readers.torch_file import import_torch
 from nspeed.convert.side_files import side_files
-from nspeed.convert.tokenizer.files import load_tokenizer
+from nspeed.convert.tokenizer.hf_tokenizer import load_tokenizer
 from nspeed.errors import CheckpointError
 from nspeed.formats.source import Floats
 from nspeed.media.images import read_image
@@ -168,7 +168,7 @@ def open_reference(
     require_reference(folder, config_file, with_adapter=adapter is not None)
     torch, transformers = import_torch("--verify"), importlib.import_module("transformers")
     ours = read_config(folder, config_file)
-    adapted = with_adapter_vocabulary(ours, layout_for(ours), read_adapter(adapter)) if adapter else ours
+    adapted = with_adapter_vocabulary(ours, tensor_map_for(ours), read_adapter(adapter)) if adapter else ours
     with _quiet(transformers.logging), side_files(folder, ours, adapter) as beside:
         try:
             config = transformers.AutoConfig.from_pretrained(beside, trust_remote_code=False)

@@ -14,9 +14,9 @@ from pathlib import Path
 from typing import Any
 
 from nspeed.convert.config import CONFIG_NAME, Config
-from nspeed.convert.readers.files import read_bytes, read_settings
+from nspeed.convert.files import read_bytes, read_settings
 from nspeed.convert.tokenizer.chat_templates import DEFAULT, processor_templates, tokenizer_templates
-from nspeed.convert.tokenizer.files import (
+from nspeed.convert.tokenizer.hf_tokenizer import (
     OWN_VOCABULARIES,
     PROCESSORS,
     TEMPLATES,

@@ -10,9 +10,9 @@ from tokenizers import Tokenizer
 
 from nspeed.convert import hub
 from nspeed.convert.hparams import Weights
-from nspeed.convert.tokenizer.export import tokenizer_metadata
-from nspeed.convert.tokenizer.ggml_import import chat_keys, post_processor, special_token_keys
+from nspeed.convert.tokenizer.from_gguf import chat_keys, post_processor, special_token_keys
 from nspeed.convert.tokenizer.ggml_vocabulary import OFFER_TOKENIZER, SPACE_MARK, StoredVocabulary, TokenType
+from nspeed.convert.tokenizer.to_gguf import tokenizer_metadata
 from nspeed.errors import CheckpointError, OptionError
 from nspeed.formats.gguf import tokenizer_keys as keys
 from nspeed.formats.gguf.metadata import get_ints, get_str

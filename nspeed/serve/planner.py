@@ -14,10 +14,10 @@ from nspeed.runtime.scheduler_thread import ServedJob
 from nspeed.serve.errors import ApiError
 from nspeed.serve.logprobs import Scored, scoring
 from nspeed.serve.options import biases, choice_seed, generation_options, penalties, reply_schema
-from nspeed.serve.prompts import Conversations, refuse_if_far_too_long
+from nspeed.serve.prompts import ChatPromptBuilder, refuse_if_far_too_long
 from nspeed.serve.protocol import Body, ChatBody, CompletionBody
-from nspeed.serve.tool_calls.grammar import CallGrammar, call_grammar, offered
-from nspeed.serve.tool_calls.parser import CallReader
+from nspeed.serve.tool_calls.grammar import ToolCallGrammar, call_grammar, offered
+from nspeed.serve.tool_calls.parser import ToolCallParser
 from nspeed.utils.validation import token_list
 
 _COMPLETION_TOKENS = 16  # OpenAI's default.
@@ -27,7 +27,7 @@ _COMPLETION_TOKENS = 16  # OpenAI's default.
 class Choice:
     job: ServedJob
     prompt: list[int]
-    reader: CallReader | None
+    reader: ToolCallParser | None
     scored: list[Scored] | None  # The prompt's tokens come first, if it is echoed.
     prompt_text: str = field(default="", init=False)
 
@@ -39,7 +39,7 @@ class Planner:
         self._model, self._engine = model, model.engine
         self.most_tokens = min(model.context_length, cache_tokens)
         self._grammars = model.generator.grammars
-        self._conversations = Conversations(model.tokenizer, self.most_tokens)
+        self._conversations = ChatPromptBuilder(model.tokenizer, self.most_tokens)
 
     @cached_property
     def _tokens(self) -> LLTokenizer | None:
@@ -144,7 +144,7 @@ class Planner:
         ids: list[int],
         most: int,
         top: int | None,
-        grammar: CallGrammar | None = None,
+        grammar: ToolCallGrammar | None = None,
     ) -> list[Choice]:
         """Each is a sequence of its own, so that it can stream, end and be preempted by itself."""
         ids = self._engine.checked(ids)
@@ -161,7 +161,9 @@ class Planner:
             )
             reader = None
             if grammar:
-                reader = CallReader(grammar, self._grammars.indexed(), context.tokenizer, shown, options.stop_strings)
+                reader = ToolCallParser(
+                    grammar, self._grammars.indexed(), context.tokenizer, shown, options.stop_strings
+                )
                 hooks = (*processors, reader.restrict)
                 options = replace(
                     options, logits_processor=hooks, stopping_criteria=(reader.after_token,), stop_strings=()

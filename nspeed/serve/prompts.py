@@ -12,7 +12,7 @@ from nspeed.errors import InputError
 from nspeed.runtime.tokenizer.tokenizer import Tokenizer
 from nspeed.serve.errors import ApiError
 from nspeed.serve.protocol import Function, Message, ToolCall
-from nspeed.serve.tool_calls.format import TAGGED, CallFormat, native_format, takes_system
+from nspeed.serve.tool_calls.format import HERMES_FORMAT, ToolCallFormat, native_format, takes_system
 
 _CHARACTERS_PER_TOKEN = 16  # Usual texts have 3 or 4, so one that fits is seldom encoded twice.
 _LEAST_PART = 1 << 16
@@ -43,7 +43,7 @@ def refuse_if_far_too_long(text: str, tokenizer: Tokenizer, most_tokens: int, pa
         length *= 4
 
 
-class Conversations:
+class ChatPromptBuilder:
     """Builds the prompts of chat completions for one model."""
 
     def __init__(self, tokenizer: Tokenizer, most_tokens: int) -> None:
@@ -54,14 +54,14 @@ class Conversations:
     def _takes_system(self) -> bool:
         return takes_system(self._tokenizer)
 
-    def call_format(self, with_tools: bool, beside_json: bool) -> CallFormat:
+    def call_format(self, with_tools: bool, beside_json: bool) -> ToolCallFormat:
         """The template's own format if it has one. Beside a reply in JSON, a call needs a tag that tells it apart."""
         native = self._native(with_tools)
-        return TAGGED if native is None or (beside_json and native.is_bare) else native
+        return HERMES_FORMAT if native is None or (beside_json and native.is_bare) else native
 
-    def prompt(self, messages: list[Message], functions: list[Function], form: CallFormat) -> list[int]:
+    def prompt(self, messages: list[Message], functions: list[Function], form: ToolCallFormat) -> list[int]:
         def render(plain: list[dict[str, Any]], tools: list[dict[str, Any]]) -> str:
-            if form is TAGGED:
+            if form is HERMES_FORMAT:
                 plain, tools = _as_text(plain, tools), []
             if not self._takes_system:
                 plain = _merged([one | {"role": "user"} if one["role"] == "system" else one for one in plain])
@@ -120,7 +120,7 @@ def _as_text(messages: list[dict[str, Any]], tools: list[dict[str, Any]]) -> lis
         if calls := [
             (call["function"]["name"], call["function"]["arguments"]) for call in message.pop("tool_calls", [])
         ]:
-            message["content"] = f"{message['content']}\n{TAGGED.text(calls)}".lstrip()
+            message["content"] = f"{message['content']}\n{HERMES_FORMAT.text(calls)}".lstrip()
         if message["role"] == "tool":
             message = {"role": "user", "content": f"<tool_response>\n{message['content']}\n</tool_response>"}
         written.append(message)

@@ -11,7 +11,7 @@ import numpy as np
 
 from nspeed import ir
 from nspeed.api.load import open_model_file
-from nspeed.convert.tokenizer.ggml_import import tokenizer_from_vocabulary
+from nspeed.convert.tokenizer.from_gguf import tokenizer_from_vocabulary
 from nspeed.errors import ModelFileError
 from nspeed.formats.gguf import tokenizer_keys
 from nspeed.formats.gguf.metadata import get_int, get_str

@@ -14,7 +14,7 @@ def is_web_page(head: bytes) -> bool:
     return head.removeprefix(b"\xef\xbb\xbf").lstrip().lower().startswith((b"<!doctype", b"<html", b"<head", b"<?xml"))
 
 
-def describe_foreign(head: bytes) -> str:
+def describe_non_gguf(head: bytes) -> str:
     """What a file that starts with `head` is and what to do about it, in words that follow its name."""
     if older := _OLDER_FORMATS.get(head[:4]):
         return (

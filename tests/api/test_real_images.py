@@ -9,7 +9,7 @@ import transformers
 from PIL import Image
 
 import nspeed
-from nspeed.media.kinds import kind_of
+from nspeed.media.processors import processor_for
 from support.vision import Original
 
 pytestmark = pytest.mark.large
@@ -45,7 +45,7 @@ def test_tiles_and_ids_are_the_processors(shared_data, original, f32, photo):
     with nspeed.load(f32) as model:
         assert model.generate(CHAT, images=path, max_new_tokens=0).prompt_token_ids == inputs["input_ids"][0].tolist()
         settings = model.media.require("image")
-    (prepared,) = kind_of(settings).prepare([path], settings, {})
+    (prepared,) = processor_for(settings).prepare([path], settings, {})
     prepared.rows(lambda entry, features: seen.append(features) or features)
     patches = torch.nn.functional.unfold(inputs["pixel_values"][0], 16, stride=16).transpose(1, 2)
     np.testing.assert_array_equal(seen[::2], patches)

@@ -3,7 +3,7 @@ import transformers
 
 import nspeed
 from nspeed.api import tokenizer_cache
-from nspeed.convert.tokenizer import ggml_import
+from nspeed.convert.tokenizer import from_gguf
 from support.checkpoints import TRAINING_TEXT, tiny_checkpoint
 from support.foreign_files import foreign_file
 
@@ -15,10 +15,10 @@ def checkpoint(tmp_path_factory):
 
 @pytest.fixture
 def rebuilds(tmp_path, monkeypatch):
-    calls, rebuild = [], ggml_import.tokenizer_from_vocabulary
+    calls, rebuild = [], from_gguf.tokenizer_from_vocabulary
     monkeypatch.setenv("NSPEED_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(tokenizer_cache, "_LEAST_CACHED_TOKENS", 100)
-    monkeypatch.setattr(ggml_import, "tokenizer_from_vocabulary", lambda keys: calls.append(1) or rebuild(keys))
+    monkeypatch.setattr(from_gguf, "tokenizer_from_vocabulary", lambda keys: calls.append(1) or rebuild(keys))
     return calls
 
 

@@ -6,7 +6,7 @@ import pytest
 
 from nspeed.convert import open_checkpoint
 from nspeed.convert.config import Config
-from nspeed.convert.families import layout_for
+from nspeed.convert.families import tensor_map_for
 from nspeed.errors import CheckpointError
 from nspeed.runtime.tokenizer.tokenizer import Tokenizer
 from support.checkpoints import tiny_checkpoint
@@ -46,7 +46,7 @@ from support.conversion import assert_logits_match, edit_config
 )
 def test_a_config_that_cannot_be_followed_is_refused(values, message):
     with pytest.raises(CheckpointError, match=message):
-        layout_for(Config({"model_type": "llama", **values}, "config.json"))
+        tensor_map_for(Config({"model_type": "llama", **values}, "config.json"))
 
 
 @pytest.mark.parametrize(

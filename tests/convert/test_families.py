@@ -11,7 +11,7 @@ import pytest
 from nspeed import ir
 from nspeed.convert import build_graph, families, open_checkpoint
 from nspeed.convert.config import Config
-from nspeed.convert.families import layout_for
+from nspeed.convert.families import tensor_map_for
 from nspeed.convert.tensors import constant
 from nspeed.errors import ModelFileError
 from nspeed.formats.source import ModelSource
@@ -47,7 +47,7 @@ def test_logits_equal_transformers(tmp_path, model_type, config):
 
 @pytest.mark.parametrize("model_type", SIZES)
 def test_tensor_names_are_those_of_the_gguf_package(model_type):
-    tensor_map = layout_for(Config({"model_type": model_type}, "config.json"))
+    tensor_map = tensor_map_for(Config({"model_type": model_type}, "config.json"))
     architecture = {name: member for member, name in gguf.MODEL_ARCH_NAMES.items()}[tensor_map.architecture]
     names = gguf.get_tensor_name_map(architecture, 64)
     for name, source in tensor_map.tensors.items():

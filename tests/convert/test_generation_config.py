@@ -7,7 +7,7 @@ import gguf
 import pytest
 import transformers
 
-from nspeed.convert.tokenizer.export import tokenizer_metadata
+from nspeed.convert.tokenizer.to_gguf import tokenizer_metadata
 from nspeed.formats.gguf import tokenizer_keys as keys
 from nspeed.formats.gguf.writer import write_gguf
 from nspeed.runtime.tokenizer.tokenizer import Tokenizer

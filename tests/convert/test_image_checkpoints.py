@@ -11,7 +11,7 @@ from nspeed import ir
 from nspeed.convert import build_graph, open_checkpoint
 from nspeed.convert.binding import bind
 from nspeed.convert.config import Config
-from nspeed.convert.families import layout_for
+from nspeed.convert.families import tensor_map_for
 from nspeed.convert.verify import verify
 from nspeed.errors import CheckpointError
 from nspeed.formats.source import ModelSource
@@ -108,7 +108,7 @@ def test_maira2s_config_gives_a_valid_graph(shared_data):
     from convert.models.test_published_configs import empty_checkpoint
 
     config = Config(json.loads((shared_data / "configs" / "reduced" / "maira2.json").read_text()), "maira2")
-    tensor_map = layout_for(config)
+    tensor_map = tensor_map_for(config)
     graph = build_graph(ModelSource(tensor_map.metadata, bind(tensor_map, empty_checkpoint(tensor_map))))
     assert graph.entries.keys() == {"image", ir.DECODER}
     assert sum(node.op == "attention" for node in graph.entries["image"].nodes) == 12

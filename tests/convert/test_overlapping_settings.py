@@ -9,7 +9,7 @@ import pytest
 import nspeed
 from nspeed.convert import open_checkpoint
 from nspeed.convert.config import Config
-from nspeed.convert.families import layout_for
+from nspeed.convert.families import tensor_map_for
 from support.checkpoints import SIZES, reference_logits, tiny_checkpoint
 from support.conversion import TOKENS, assert_logits_match, convert, edit_config
 
@@ -85,7 +85,7 @@ def test_settings_in_two_places_are_merged(tmp_path, model_type, meant, written)
 )
 def test_settings_that_disagree_are_named_with_their_places(values, message):
     with pytest.raises(nspeed.CheckpointError, match=message):
-        layout_for(Config({"model_type": "llama", **values}, "config.json"))
+        tensor_map_for(Config({"model_type": "llama", **values}, "config.json"))
 
 
 @pytest.mark.parametrize(
@@ -121,7 +121,8 @@ def test_the_text_models_settings_are_those_of_text_config():
     text = {"rope_theta": 500.0, "sliding_window": 8}
     outer = {"rope_theta": 30.0, "rope_scaling": LINEAR, "sliding_window": 4, "hidden_size": 8}
     found, expected = (
-        layout_for(Config({"model_type": "gemma3", "text_config": text, **more}, "config.json")) for more in (outer, {})
+        tensor_map_for(Config({"model_type": "gemma3", "text_config": text, **more}, "config.json"))
+        for more in (outer, {})
     )
     assert found.metadata == expected.metadata
     assert found.metadata["gemma3.rope.freq_base"] == 500

@@ -7,7 +7,7 @@ import transformers
 
 from nspeed.convert import open_checkpoint
 from nspeed.convert.config import Config
-from nspeed.convert.readers.files import read_settings
+from nspeed.convert.files import read_settings
 from nspeed.convert.side_files import side_files
 from nspeed.convert.tokenizer.chat_templates import processor_templates, tokenizer_templates
 from support.checkpoints import tiny_checkpoint

@@ -4,8 +4,8 @@ import random
 
 import pytest
 
-from nspeed.convert.tokenizer.export import tokenizer_metadata
-from nspeed.convert.tokenizer.ggml_import import tokenizer_from_vocabulary
+from nspeed.convert.tokenizer.from_gguf import tokenizer_from_vocabulary
+from nspeed.convert.tokenizer.to_gguf import tokenizer_metadata
 from nspeed.datasets import Corpus, Dataset
 from nspeed.datasets import corpus as seams
 from nspeed.formats.gguf.reader import GgufFile

@@ -7,7 +7,7 @@ from fuzz.drafts import TOKENIZER, Draft, Stored
 from fuzz.seed_graphs import CONTEXT, VOCABULARY
 
 from nspeed.convert.config import Config
-from nspeed.convert.families import layout_for
+from nspeed.convert.families import tensor_map_for
 from nspeed.convert.tensor_map import AnyOf, Join, Source
 from nspeed.convert.tensors import CheckpointTensor
 
@@ -60,7 +60,7 @@ def _shape(declared):
 @functools.cache
 def _tensor_map(family):
     sizes = {name: size for names, size in _SIZES.items() for name in names.split()}
-    tensor_map = layout_for(Config({"model_type": family, **sizes, **FAMILIES[family]}, family))
+    tensor_map = tensor_map_for(Config({"model_type": family, **sizes, **FAMILIES[family]}, family))
     return tensor_map.metadata, {name: _shape(declared) for name, declared in tensor_map.tensors.items()}
 
 

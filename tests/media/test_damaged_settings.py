@@ -9,7 +9,7 @@ import pytest
 
 import nspeed
 from nspeed.errors import ModelFileError
-from nspeed.media.kinds import Prepared
+from nspeed.media.processors import Prepared
 from nspeed.media.settings import MEDIA_KEY
 from nspeed.runtime.whisper.settings import SPEECH_KEY
 from support import multimodal, speech, vision

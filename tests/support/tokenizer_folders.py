@@ -6,7 +6,7 @@ import json
 import transformers
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 
-from nspeed.convert.tokenizer.export import tokenizer_metadata
+from nspeed.convert.tokenizer.to_gguf import tokenizer_metadata
 from nspeed.runtime.tokenizer.tokenizer import Tokenizer as OurTokenizer
 
 KINDS = ("byte_bpe", "byte_fallback", "unigram", "word_piece")

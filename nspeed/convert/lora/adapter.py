@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from nspeed.convert.config import Config
-from nspeed.convert.readers.files import read_json
+from nspeed.convert.files import read_json
 from nspeed.convert.readers.shards import check_same_weights, read_tensors
 from nspeed.convert.readers.tensor_names import plays_no_part, renamed, unwrapped
 from nspeed.convert.tensors import FLOAT_TYPES, CheckpointTensor

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from nspeed.convert.config import Config
+from nspeed.convert.files import read_json
 from nspeed.convert.quantized import auto_round, awq, bitsandbytes, compressed_tensors, gptq
 from nspeed.convert.quantized.fp8 import is_block_fp8, with_scales_applied
 from nspeed.convert.quantized.packed import Packed, Tensors
-from nspeed.convert.readers.files import read_json
 from nspeed.convert.readers.shards import SETTINGS_FILES, read_weights
 from nspeed.convert.readers.tensor_names import plain_tensors
 from nspeed.errors import CheckpointError

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from nspeed.convert.readers.files import open_file, read_json
+from nspeed.convert.files import open_file, read_json
 from nspeed.convert.readers.shards import read_tensors
 from nspeed.convert.tensors import FLOAT_TYPES
 from nspeed.errors import InputError

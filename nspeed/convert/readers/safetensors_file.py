@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from nspeed.convert.readers.files import open_file
+from nspeed.convert.files import open_file
 from nspeed.convert.tensors import FP8, CheckpointTensor
 from nspeed.errors import CheckpointError
 from nspeed.formats.source import Floats, Tensor

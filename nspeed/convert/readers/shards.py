@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path, PurePosixPath
 
 from nspeed.convert.config import Config
-from nspeed.convert.readers.files import read_json
+from nspeed.convert.files import read_json
 from nspeed.convert.readers.safetensors_file import read_safetensors
 from nspeed.convert.readers.tensor_names import plain_tensors, plays_no_part, unwrapped
 from nspeed.convert.readers.torch_file import read_torch_file

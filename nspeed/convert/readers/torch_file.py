@@ -9,7 +9,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from nspeed.convert.readers.files import open_file
+from nspeed.convert.files import open_file
 from nspeed.convert.tensors import CheckpointTensor
 from nspeed.errors import CheckpointError
 from nspeed.formats.source import Floats

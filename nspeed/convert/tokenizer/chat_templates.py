@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 from typing import TypeAlias
 
-from nspeed.convert.readers.files import read_bytes, read_settings
+from nspeed.convert.files import read_bytes, read_settings
 from nspeed.errors import CheckpointError
 from nspeed.formats.gguf import tokenizer_keys as keys
 from nspeed.formats.source import MetadataValue

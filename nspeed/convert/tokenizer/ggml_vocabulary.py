@@ -140,9 +140,9 @@ class StoredVocabulary:
         return get_bool(self.metadata, keys.ADD_BOS, pre_tokenizer.add_bos if pre_tokenizer else model == "llama")
 
     def _types(self) -> NDArray[np.int32]:
-        if keys.TOKEN_KINDS not in self.metadata:
+        if keys.TOKEN_TYPES not in self.metadata:
             return np.full(len(self.tokens), TokenType.NORMAL, np.int32)
-        stored = self.numbers(keys.TOKEN_KINDS)
+        stored = self.numbers(keys.TOKEN_TYPES)
         if (odd := np.flatnonzero(~np.isin(stored, [0, *TokenType]))).size:
             raise damaged(f"token {odd[0]} has the unknown type {stored[odd[0]]}")
         types = np.maximum(stored, TokenType.NORMAL).astype(np.int32)  # 0 is "undefined".

@@ -14,7 +14,7 @@ from nspeed.errors import ModelFileError
 from nspeed.formats.gguf import spec
 from nspeed.formats.gguf.spec import GGML_TYPES, TensorInfo
 from nspeed.formats.source import Metadata, MetadataValue
-from nspeed.utils.file_magic import HEAD_BYTES, describe_foreign
+from nspeed.utils.file_magic import HEAD_BYTES, describe_non_gguf
 from nspeed.utils.files import distinct_size_texts, size_text
 
 _DEFAULT_ALIGNMENT = 32
@@ -141,7 +141,7 @@ class _Cursor:
 def _check_format(cursor: _Cursor) -> None:
     head = cursor.data[:HEAD_BYTES]
     if not spec.MAGIC.startswith(head[:4]):
-        raise cursor.error(describe_foreign(head))
+        raise cursor.error(describe_non_gguf(head))
     cursor.take(len(spec.MAGIC))
     version = cursor.integer(4)
     if version == 0:

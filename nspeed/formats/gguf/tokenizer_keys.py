@@ -14,7 +14,7 @@ SUPPRESSED_IDS = "tokenizer.ggml.suppress_tokens"
 # llama.cpp's description of a tokenizer, from which one is rebuilt for a file that has no tokenizer.json.
 MODEL = "tokenizer.ggml.model"
 PRE_TOKENIZER = "tokenizer.ggml.pre"
-TOKEN_KINDS = "tokenizer.ggml.token_type"
+TOKEN_TYPES = "tokenizer.ggml.token_type"
 MERGES = "tokenizer.ggml.merges"
 SCORES = "tokenizer.ggml.scores"
 ADD_BOS = "tokenizer.ggml.add_bos_token"

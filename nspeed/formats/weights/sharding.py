@@ -112,7 +112,7 @@ def _copied(weights: Mapping[str, Weight], shards: list[Rows], threads: int) -> 
     return copies
 
 
-def load_shares(weights: Mapping[str, Weight], shards: Mapping[str, Rows | Columns], threads: int) -> dict[str, Weight]:
+def load_shards(weights: Mapping[str, Weight], shards: Mapping[str, Rows | Columns], threads: int) -> dict[str, Weight]:
     """Weights for the kernels, under the shards' names. Only the shards' own bytes of a matrix are read."""
     loaded: dict[str, Weight] = {}
     blocks: dict[str, GgmlWeight] = {}

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from nspeed.errors import ModelFileError
 from nspeed.formats.source import Floats
-from nspeed.media.kinds import Prepared
+from nspeed.media.processors import Prepared
 from nspeed.runtime.cache.kv_cache import CachedSequence
 from nspeed.runtime.engine import BaseEngine
 from nspeed.runtime.runner import CrossAttentionContext

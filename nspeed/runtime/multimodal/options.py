@@ -6,7 +6,7 @@ from numbers import Real
 from typing import Any
 
 from nspeed.errors import InputError, OptionError
-from nspeed.media.kinds import Prepared
+from nspeed.media.processors import Prepared
 from nspeed.runtime.options import GenerationOptions
 from nspeed.utils.validation import whole_number
 

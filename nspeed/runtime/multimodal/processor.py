@@ -11,7 +11,7 @@ import numpy as np
 
 from nspeed.errors import InputError, OptionError
 from nspeed.formats.source import Floats, Metadata
-from nspeed.media.kinds import MEDIA, Prepared, RunTower, kind_of
+from nspeed.media.processors import MEDIA, Prepared, RunTower, processor_for
 from nspeed.media.settings import MediaSettings, media_settings
 from nspeed.runtime.engine import BaseEngine
 from nspeed.runtime.multimodal.inputs import CrossAttentionInputs, MultimodalInputs, MultimodalItem, RecentRows
@@ -54,7 +54,7 @@ def _deferred(prepare: Callable[[], list[Prepared]]) -> list[Prepared]:
     return [replace(one, compute=functools.partial(rows, index, one.key)) for index, one in enumerate(prepare())]
 
 
-class Joined(NamedTuple):
+class ProcessedPrompt(NamedTuple):
     ids: list[int]
     multimodal: MultimodalInputs | None
 
@@ -83,19 +83,19 @@ class MultimodalProcessor:
             )
         return self.settings[medium]
 
-    def join(self, prompt: object, given: GivenMedia) -> Joined:
+    def join(self, prompt: object, given: GivenMedia) -> ProcessedPrompt:
         """The prompt's ids, which the caller checks against the context, and the rows that stand in for some."""
         media = {medium: self.require(medium) for medium in (*given.items, *chat_media(prompt))}
         items = media_parts(prompt, given.items) if is_chat(prompt) else given.items
         if not items:
-            return Joined(list(self._tokenize(prompt)), None)
+            return ProcessedPrompt(list(self._tokenize(prompt)), None)
         prepared = {medium: self._prepare(items[medium], media[medium], given, tuple(media)) for medium in items}
         ids = token_list(self._with_placeholders(prompt, media, prepared), self._engine.known_tokens)
         # Of several media that each have a decoder, the file's first counts.
         owner = next((one for medium, one in self.settings.items() if medium in media and one.has("decoder")), None)
         decoder = owner.text("decoder") if owner else None
         if owner and self._engine.modality_decoder(owner.text("decoder")).sources:
-            return Joined(ids, self._cross_attention_inputs(ids, owner, prepared))
+            return ProcessedPrompt(ids, self._cross_attention_inputs(ids, owner, prepared))
         for medium, settings in media.items():
             ids = self._expanded(ids, settings, prepared[medium])
         placed = []
@@ -104,7 +104,7 @@ class MultimodalProcessor:
             ends = itertools.accumulate(one.count for one in prepared[medium])
             for one, end in zip(prepared[medium], ends, strict=True):
                 placed.append((MultimodalItem(one, self.recent), positions[end - one.count : end]))
-        return Joined(ids, MultimodalInputs(self._engine, placed, decoder))
+        return ProcessedPrompt(ids, MultimodalInputs(self._engine, placed, decoder))
 
     def _cross_attention_inputs(
         self, ids: list[int], settings: MediaSettings, prepared: Mapping[str, list[Prepared]]
@@ -127,7 +127,7 @@ class MultimodalProcessor:
     def _prepare(
         self, items: Sequence[Any], settings: MediaSettings, given: GivenMedia, media: tuple[str, ...]
     ) -> list[Prepared]:
-        kind, medium = kind_of(settings), settings.medium
+        kind, medium = processor_for(settings), settings.medium
         options = {name: value for name, value in given.options.items() if name.startswith(medium)}
         if unheeded := sorted(options.keys() - set(kind.OPTIONS)):
             raise OptionError(f"This model prepares every {NOUNS[medium]} in one way. Leave {unheeded[0]} out.")

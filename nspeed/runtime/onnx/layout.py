@@ -28,7 +28,7 @@ EMBEDDING_KEY = "export.embedding_size"
 MOST_CHARACTERS, MOST_VALUES = 1 << 27, 1 << 23  # Of the metadata.
 
 _KEPT_PREFIXES = ("tokenizer.", "nspeed.tokenizer.", "general.sampling.", keys.EOS_IDS, keys.GENERATION_CONFIG)
-_IN_TOKENIZER_JSON = (keys.MERGES, keys.SCORES, keys.TOKEN_KINDS, keys.CHARACTER_MAP)
+_IN_TOKENIZER_JSON = (keys.MERGES, keys.SCORES, keys.TOKEN_TYPES, keys.CHARACTER_MAP)
 
 
 def is_ours(model_file: Path) -> bool:

@@ -10,7 +10,7 @@ import numpy as np
 from nspeed import __version__, _native, ir
 from nspeed.errors import Error, ModelFileError
 from nspeed.formats.model_file import ModelFile
-from nspeed.formats.weights.sharding import load_shares
+from nspeed.formats.weights.sharding import load_shards
 from nspeed.runtime.graph import Plan
 from nspeed.runtime.lowering import NativeWeights, lower
 from nspeed.runtime.parallel.process_group import ProcessGroup
@@ -68,7 +68,7 @@ class Rank(ProgramBuilder):
     def _plan(self, nodes: Sequence[ir.Node], widths: Sequence[int], output: int) -> Plan:
         sharded = ShardedGraph(nodes, widths, output, self._shapes, self._group.rank, self._group.ranks)
         new = {name: shard for name, shard in sharded.shards.items() if name not in self._stored}
-        self._stored.update(load_shares(self._file.weights, new, self._threads))
+        self._stored.update(load_shards(self._file.weights, new, self._threads))
         return super()._plan(sharded.nodes, sharded.widths, sharded.output)
 
     def _program(self, plan: Plan, *arguments: object) -> _native.Program:

@@ -21,7 +21,7 @@ _TAG = re.compile(r"<[^<>\s]+>|\[[A-Z_]+\]")
 
 
 @dataclass(frozen=True)
-class CallFormat:
+class ToolCallFormat:
     """Calls read: opening, name, middle, arguments as JSON, then `between` and the next name, or the closing."""
 
     opening: str
@@ -46,12 +46,12 @@ class CallFormat:
 
 
 # The Hermes format, for templates that have none of their own. Most open models have met it in training.
-TAGGED = CallFormat(
+HERMES_FORMAT = ToolCallFormat(
     '<tool_call>\n{"name": "', '", "arguments": ', '}\n</tool_call>\n<tool_call>\n{"name": "', "}\n</tool_call>"
 )
 
 
-def native_format(tokenizer: Tokenizer, with_tools: bool) -> CallFormat | None:
+def native_format(tokenizer: Tokenizer, with_tools: bool) -> ToolCallFormat | None:
     """None unless the template shows the tools, calls with their arguments as JSON, and results.
 
     A chat that offers no tools can still hold earlier calls, and may go through another template.
@@ -81,7 +81,7 @@ def native_format(tokenizer: Tokenizer, with_tools: bool) -> CallFormat | None:
         closing = closing.partition(tokenizer.decode([token]) or "\0")[0]
     two = parts(2)
     between = two[2] if two and two[:2] == (opening, middle) and two[3] == middle else None
-    return CallFormat(opening, middle, between, closing.rstrip())
+    return ToolCallFormat(opening, middle, between, closing.rstrip())
 
 
 def takes_system(tokenizer: Tokenizer) -> bool:

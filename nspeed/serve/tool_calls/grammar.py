@@ -12,15 +12,15 @@ from nspeed.runtime.decoding.constraints import JSON_LAYOUT, Constraint, Grammar
 from nspeed.serve.errors import ApiError
 from nspeed.serve.options import self_contained
 from nspeed.serve.protocol import ChatBody, Function
-from nspeed.serve.tool_calls.format import CallFormat
+from nspeed.serve.tool_calls.format import ToolCallFormat
 
 _MAYBE_SPECIAL = re.compile(r"(<[^<>]+>|\[[^\[\]]+\])")
 _MORE_PROPERTIES = {"additionalProperties", "patternProperties", "allOf", "anyOf", "oneOf", "$ref"}
 
 
 @dataclass(frozen=True)
-class CallGrammar:
-    form: CallFormat
+class ToolCallGrammar:
+    form: ToolCallFormat
     constraint: Constraint
     free: bool  # Any text may come first, and the constraint begins after the format's trigger.
 
@@ -37,8 +37,8 @@ def offered(body: ChatBody) -> list[Function]:
 
 
 def call_grammar(
-    body: ChatBody, form: CallFormat, reply_schema: dict[str, Any] | None, grammars: Grammars, eos: tuple[int, ...]
-) -> CallGrammar:
+    body: ChatBody, form: ToolCallFormat, reply_schema: dict[str, Any] | None, grammars: Grammars, eos: tuple[int, ...]
+) -> ToolCallGrammar:
     tokens, optional = grammars.indexed(), body.tool_choice.mode == "auto"
     free = optional and reply_schema is None
     several = form.between is not None and body.parallel_tool_calls and body.tool_choice.name is None
@@ -52,7 +52,7 @@ def call_grammar(
     )
     in_string = free and form.trigger.count('"') % 2 == 1
     try:
-        return CallGrammar(form, grammars.constraint(grammar, "schema of one of the tools", eos, in_string), free)
+        return ToolCallGrammar(form, grammars.constraint(grammar, "schema of one of the tools", eos, in_string), free)
     except OptionError as error:
         raise ApiError(str(error), "tools") from None
 

@@ -9,7 +9,7 @@ from llguidance import LLTokenizer
 from nspeed.formats.source import Floats
 from nspeed.runtime.tokenizer.detokenizer import TextStream
 from nspeed.runtime.tokenizer.tokenizer import Tokenizer
-from nspeed.serve.tool_calls.grammar import CallGrammar
+from nspeed.serve.tool_calls.grammar import ToolCallGrammar
 
 
 @dataclass
@@ -18,14 +18,19 @@ class ToolCall:
     pieces: list[str] = field(default_factory=list)  # Of its arguments.
 
 
-class CallReader:
+class ToolCallParser:
     """`restrict` is a logits processor and `after_token` a stopping criterion. `pieces` and `calls` only grow.
 
     It reads the tokens' bytes, because a format's special tokens add nothing to the text. Stop strings end only text.
     """
 
     def __init__(
-        self, grammar: CallGrammar, tokens: LLTokenizer, tokenizer: Tokenizer, prompt: list[int], stop: Sequence[str]
+        self,
+        grammar: ToolCallGrammar,
+        tokens: LLTokenizer,
+        tokenizer: Tokenizer,
+        prompt: list[int],
+        stop: Sequence[str],
     ) -> None:
         self.pieces: list[str] = []
         self.calls: list[ToolCall] = []

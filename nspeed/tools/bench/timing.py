@@ -16,7 +16,7 @@ from nspeed.runtime.engine import BaseEngine
 from nspeed.runtime.model import Model
 from nspeed.runtime.multimodal.inputs import MultimodalInputs
 from nspeed.runtime.multimodal.options import ARGUMENTS, GivenMedia, check_options
-from nspeed.runtime.multimodal.processor import Joined
+from nspeed.runtime.multimodal.processor import ProcessedPrompt
 from nspeed.runtime.runner import SequenceInput
 
 
@@ -124,7 +124,7 @@ def peak_rss_mb() -> float | None:
     return None
 
 
-def joined_prompt(model: Model, given: GivenMedia, text: list[int]) -> Joined:
+def joined_prompt(model: Model, given: GivenMedia, text: list[int]) -> ProcessedPrompt:
     """The media, prepared anew, and then these tokens, less any that would be taken for a placeholder."""
     media = {medium: model.media.require(medium) for medium in given.items}
     check_options(given, media)

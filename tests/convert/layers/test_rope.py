@@ -8,7 +8,7 @@ from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 from nspeed import ir
 from nspeed.convert import open_checkpoint
 from nspeed.convert.config import Config
-from nspeed.convert.families import layout_for
+from nspeed.convert.families import tensor_map_for
 from nspeed.convert.hparams import HParams, Weights
 from nspeed.convert.layers.rope import rope_angles
 from support.checkpoints import tiny_checkpoint
@@ -87,7 +87,7 @@ def test_full_size_frequencies_agree_to_float32_rounding(settings, head_dim):
     rope = {"rope_theta": 500000.0, "original_max_position_embeddings": 8192, **settings}
     values = {"head_dim": head_dim, "max_position_embeddings": 131072, "rope_parameters": rope}
     expected = LlamaRotaryEmbedding(transformers.LlamaConfig(**copy.deepcopy(values))).inv_freq.numpy()
-    tensor_map, g = layout_for(Config({"model_type": "llama", **values}, "config.json")), ir.Builder()
+    tensor_map, g = tensor_map_for(Config({"model_type": "llama", **values}, "config.json")), ir.Builder()
     angles = rope_angles(g, HParams(tensor_map.metadata), Weights(tensor_map.tensors))
     found = g.decoder(angles, 1).entries[ir.DECODER].nodes[angles.node].attrs["frequencies"]
     np.testing.assert_array_max_ulp(np.float32(found), expected, maxulp=4)

@@ -10,7 +10,7 @@ import nspeed
 from nspeed import ir
 from nspeed.convert import build_graph, open_checkpoint
 from nspeed.convert.config import Config
-from nspeed.convert.families import layout_for
+from nspeed.convert.families import tensor_map_for
 from nspeed.convert.hparams import HParams
 from nspeed.convert.models.gemma2 import score_scale
 from nspeed.formats.source import ModelSource
@@ -43,7 +43,7 @@ CASES = {case.name: case for case in all_cases()}
 )
 def test_a_setting_that_cannot_be_followed_is_refused(model_type, values, message):
     with pytest.raises(nspeed.CheckpointError, match=message):
-        layout_for(Config({"model_type": model_type, **values}, "config.json"))
+        tensor_map_for(Config({"model_type": model_type, **values}, "config.json"))
 
 
 def test_a_window_is_followed_as_other_tools_write_it(tmp_path):

@@ -6,8 +6,8 @@ import torch
 
 import nspeed
 from nspeed.errors import InputError
-from nspeed.media.kinds import canvas
 from nspeed.media.pixels import normalized
+from nspeed.media.processors import canvas
 from support import multimodal
 from support.vision import picture
 

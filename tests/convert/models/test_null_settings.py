@@ -12,7 +12,7 @@ from huggingface_hub.errors import StrictDataclassError
 import nspeed
 from nspeed.convert import model_types
 from nspeed.convert.config import Config
-from nspeed.convert.families import layout_for
+from nspeed.convert.families import tensor_map_for
 from support.checkpoints import SIZES, tiny_checkpoint
 from support.conversion import TOKENS, assert_logits_match, convert, edit_config
 from support.encoder_decoders import Seq2SeqOracle, write_t5
@@ -99,7 +99,7 @@ def test_a_null_rotary_share_turns_whole_heads(tmp_path, model_type):
 def test_a_null_window_leaves_each_gemma_layer_its_rope(tmp_path, model_type):
     sizes = FAMILIES[model_type] | {"max_position_embeddings": 8192, "sliding_window": 8192}
     folder = tiny_checkpoint(tmp_path, model_type, **sizes)
-    expected = layout_for(Config(transformers.AutoConfig.from_pretrained(folder).to_dict(), "config.json")).metadata
+    expected = tensor_map_for(Config(transformers.AutoConfig.from_pretrained(folder).to_dict(), "config.json")).metadata
     found = nspeed.convert.open_checkpoint(edit_config(folder, sliding_window=None)).metadata
     assert {key: found[key] for key in expected} == expected
 
@@ -116,7 +116,7 @@ def test_t5_reads_nulls_and_other_names(tmp_path, changes):
 
 
 def described(values):
-    tensor_map = layout_for(Config(values, "config.json"))
+    tensor_map = tensor_map_for(Config(values, "config.json"))
     keys = {key: np.asarray(value).tolist() for key, value in tensor_map.metadata.items()}
     return keys, {name: getattr(tensor, "shape", None) for name, tensor in tensor_map.tensors.items()}
 

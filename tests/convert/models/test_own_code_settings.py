@@ -9,7 +9,7 @@ from convert.models.cases import own_code
 from nspeed import ir
 from nspeed.convert import open_checkpoint
 from nspeed.convert.config import Config
-from nspeed.convert.families import layout_for
+from nspeed.convert.families import tensor_map_for
 from nspeed.convert.gguf_import import foreign_graph
 from nspeed.convert.hparams import HParams
 from nspeed.convert.layers.rope import context_length
@@ -19,7 +19,7 @@ from nspeed.formats.source import ModelSource
 
 
 def tensor_map_of(model_type, **values):
-    return layout_for(Config({"model_type": model_type, **values}, "config.json"))
+    return tensor_map_for(Config({"model_type": model_type, **values}, "config.json"))
 
 
 @pytest.mark.parametrize(

@@ -10,8 +10,8 @@ import transformers
 
 import nspeed
 from nspeed.errors import CheckpointError, InputError
-from nspeed.media.kinds import crops, filterbank
 from nspeed.media.pixels import normalized
+from nspeed.media.processors import crops, filterbank
 from support import multimodal
 from support.commands import ns_json
 from support.multimodal import CROP, IMAGE, SOUND, sound

@@ -10,7 +10,7 @@ from nspeed import ir
 from nspeed.convert import build_graph, model_types
 from nspeed.convert.binding import bind
 from nspeed.convert.config import Config
-from nspeed.convert.families import layout_for
+from nspeed.convert.families import tensor_map_for
 from nspeed.convert.tensor_map import AnyOf, Source
 from nspeed.convert.tensors import CheckpointTensor
 from nspeed.formats.source import ModelSource
@@ -77,7 +77,7 @@ def empty_checkpoint(tensor_map):
 @pytest.mark.parametrize(("name", "context_length"), CONFIGS.items())
 def test_a_published_config_gives_a_valid_graph(shared_data, name, context_length):
     values = json.loads((shared_data / "configs" / f"{name}.json").read_text())
-    tensor_map = layout_for(Config(values, name))
+    tensor_map = tensor_map_for(Config(values, name))
     graph = build_graph(ModelSource(tensor_map.metadata, bind(tensor_map, empty_checkpoint(tensor_map))))
     assert ir.from_json(ir.to_json(graph)).context_length == context_length
 
@@ -90,7 +90,7 @@ def test_no_full_size_config_is_left_out(shared_data):
 @pytest.mark.parametrize("model_type", [name for name in model_types() if name in transformers.CONFIG_MAPPING])
 def test_defaults_are_those_of_transformers(model_type):
     def described(values):
-        tensor_map = layout_for(Config(values, "config.json"))
+        tensor_map = tensor_map_for(Config(values, "config.json"))
         keys = {key: np.asarray(value).tolist() for key, value in tensor_map.metadata.items()}
         return keys, tensor_map.tied, {name: tensor.shape for name, tensor in empty_checkpoint(tensor_map).items()}
 

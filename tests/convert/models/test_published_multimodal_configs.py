@@ -8,7 +8,7 @@ from nspeed import ir
 from nspeed.convert import build_graph
 from nspeed.convert.binding import bind
 from nspeed.convert.config import Config
-from nspeed.convert.families import layout_for
+from nspeed.convert.families import tensor_map_for
 from nspeed.convert.tensors import CheckpointTensor
 from nspeed.formats.source import ModelSource
 from support.multimodal import microsoft_name
@@ -28,7 +28,7 @@ def shapes_of(kind, config):
 
 
 def graph_of(values, shapes):
-    layout = layout_for(Config(values, "config.json"))
+    layout = tensor_map_for(Config(values, "config.json"))
     stored = {
         name: CheckpointTensor(shape, lambda start, stop: torch.ones(stop - start).numpy(), None, "F32")
         for name, shape in shapes.items()

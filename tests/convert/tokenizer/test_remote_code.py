@@ -7,7 +7,7 @@ import pytest
 from sentencepiece import SentencePieceProcessor, sentencepiece_model_pb2
 
 import nspeed
-from nspeed.convert.tokenizer.export import tokenizer_metadata
+from nspeed.convert.tokenizer.to_gguf import tokenizer_metadata
 from nspeed.errors import CheckpointError, InputError, ModelFileError
 from nspeed.formats.gguf import tokenizer_keys as keys
 from nspeed.runtime.tokenizer.tokenizer import Tokenizer

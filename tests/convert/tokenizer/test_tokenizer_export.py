@@ -8,7 +8,7 @@ from tokenizers import Regex, normalizers, pre_tokenizers
 from transformers import Qwen2Tokenizer
 from transformers.convert_slow_tokenizer import TikTokenConverter
 
-from nspeed.convert.tokenizer.export import tokenizer_metadata
+from nspeed.convert.tokenizer.to_gguf import tokenizer_metadata
 from nspeed.errors import CheckpointError
 from nspeed.formats.gguf.reader import GgufFile
 from nspeed.runtime.tokenizer.tokenizer import Tokenizer

@@ -13,8 +13,8 @@ from tokenizers import normalizers, pre_tokenizers, processors
 from transformers.convert_slow_tokenizer import TikTokenConverter
 
 from nspeed.convert.tokenizer.chat_templates import processor_templates
-from nspeed.convert.tokenizer.export import tokenizer_metadata
-from nspeed.convert.tokenizer.files import TOKENIZER_PATTERNS
+from nspeed.convert.tokenizer.hf_tokenizer import TOKENIZER_PATTERNS
+from nspeed.convert.tokenizer.to_gguf import tokenizer_metadata
 from nspeed.errors import CheckpointError
 from nspeed.runtime.tokenizer.tokenizer import Tokenizer
 from support.tokenizer_folders import TEXT, tokenizer_folder

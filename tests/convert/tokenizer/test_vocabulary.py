@@ -7,8 +7,8 @@ import pytest
 import transformers
 
 import nspeed
-from nspeed.convert.tokenizer.export import tokenizer_metadata
-from nspeed.convert.tokenizer.ggml_import import tokenizer_from_vocabulary
+from nspeed.convert.tokenizer.from_gguf import tokenizer_from_vocabulary
+from nspeed.convert.tokenizer.to_gguf import tokenizer_metadata
 from nspeed.convert.tokenizer_override import tokenizer_from_source
 from nspeed.formats.gguf import tokenizer_keys as keys
 from nspeed.formats.gguf.reader import GgufFile
@@ -21,7 +21,7 @@ TINY = {
     keys.MODEL: "gpt2",
     keys.PRE_TOKENIZER: "gpt-2",
     keys.TOKENS: TOKENS,
-    keys.TOKEN_KINDS: np.array([3, 3, 1, 1, 1, 1, 5], np.int32),
+    keys.TOKEN_TYPES: np.array([3, 3, 1, 1, 1, 1, 5], np.int32),
     keys.MERGES: ["a b"],
     keys.BOS_ID: 0,
     keys.EOS_ID: 1,
@@ -63,7 +63,7 @@ def test_unigram_takes_the_best_scored_pieces():
     metadata = {
         keys.MODEL: "t5",
         keys.TOKENS: ["<pad>", "</s>", "<unk>", "▁", "▁a", "a", "b", "ab", "▁ab"],
-        keys.TOKEN_KINDS: np.array([3, 3, 2, 1, 1, 1, 1, 1, 1], np.int32),
+        keys.TOKEN_TYPES: np.array([3, 3, 2, 1, 1, 1, 1, 1, 1], np.int32),
         keys.SCORES: np.array([0, 0, 0, -2, -1, -3, -1, -5, -4], np.float32),
         keys.ADD_SPACE_PREFIX: True,
         keys.REMOVE_EXTRA_SPACES: True,
@@ -131,8 +131,8 @@ def test_the_name_of_a_chat_format_never_becomes_the_prompt():
 
 def with_tokens(*texts):
     """They are of the normal kind, and take the ids from 7 on."""
-    kinds = np.append(TINY[keys.TOKEN_KINDS], np.ones(len(texts), np.int32))
-    return TINY | {keys.TOKENS: [*TOKENS, *texts], keys.TOKEN_KINDS: kinds}
+    kinds = np.append(TINY[keys.TOKEN_TYPES], np.ones(len(texts), np.int32))
+    return TINY | {keys.TOKENS: [*TOKENS, *texts], keys.TOKEN_TYPES: kinds}
 
 
 @pytest.mark.parametrize(
@@ -180,7 +180,7 @@ def test_the_files_suppressed_tokens_become_a_generation_setting():
         ({keys.TOKENS: [*TOKENS, "c"]}, "7 entries for 8 tokens"),
         ({keys.TOKENS: ["a", *TOKENS[1:]]}, "'a' is in it 2 times"),
         ({keys.TOKENS: ["\udc80", *TOKENS[1:]]}, "not UTF-8"),
-        ({keys.TOKEN_KINDS: np.full(7, 9, np.int32)}, "unknown type 9"),
+        ({keys.TOKEN_TYPES: np.full(7, 9, np.int32)}, "unknown type 9"),
         ({keys.EOS_ID: 7}, "eos_token_id is 7"),
     ],
 )

@@ -9,7 +9,7 @@ from sentencepiece import SentencePieceProcessor
 from tokenizers import AddedToken, Tokenizer
 
 import nspeed
-from nspeed.convert.tokenizer.export import tokenizer_metadata
+from nspeed.convert.tokenizer.to_gguf import tokenizer_metadata
 from nspeed.runtime.tokenizer.tokenizer import Tokenizer as OurTokenizer
 from support.checkpoints import tiny_checkpoint
 from support.own_tokenizers import sentencepiece_model, write_files

@@ -12,7 +12,7 @@ from nspeed.convert import open_checkpoint
 from nspeed.errors import InputError, ModelFileError, OptionError
 from nspeed.formats.save import save_model
 from nspeed.formats.source import ModelSource
-from nspeed.media.kinds import kind_of
+from nspeed.media.processors import processor_for
 from nspeed.media.settings import MEDIA_KEY
 from support import vision
 from support.vision import picture
@@ -109,7 +109,7 @@ def test_caches_batches_and_threads_change_no_bit(made, name):
 
 
 def test_a_long_list_of_prompts_holds_the_pixels_of_few_images(llava, monkeypatch):
-    kind, alive, counts = kind_of(llava.media.settings["image"]), weakref.WeakSet(), []
+    kind, alive, counts = processor_for(llava.media.settings["image"]), weakref.WeakSet(), []
     prepare = kind.prepare
 
     def watched(*args):

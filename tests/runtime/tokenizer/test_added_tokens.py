@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from nspeed.convert.tokenizer.export import tokenizer_metadata
+from nspeed.convert.tokenizer.to_gguf import tokenizer_metadata
 from nspeed.formats.gguf import tokenizer_keys as keys
 from nspeed.runtime.tokenizer.detokenizer import TextStream
 from nspeed.runtime.tokenizer.tokenizer import Tokenizer

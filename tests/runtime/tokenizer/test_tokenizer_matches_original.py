@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from nspeed.convert.tokenizer.export import tokenizer_metadata
+from nspeed.convert.tokenizer.to_gguf import tokenizer_metadata
 from nspeed.errors import InputError, ModelFileError
 from nspeed.formats.gguf import tokenizer_keys as keys
 from nspeed.formats.gguf.writer import write_gguf

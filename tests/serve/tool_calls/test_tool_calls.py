@@ -4,7 +4,7 @@ import jsonschema
 import pytest
 
 from nspeed.serve import planner
-from nspeed.serve.tool_calls.format import TAGGED, native_format
+from nspeed.serve.tool_calls.format import HERMES_FORMAT, native_format
 from support.serving import HELLO, serving
 
 WEATHER = {"type": "object", "properties": {"city": {"enum": ["Oslo", "Köln"]}}, "required": ["city"]}
@@ -168,7 +168,7 @@ def test_a_reply_is_a_call_or_fits_the_response_format(calling, wish):
     options = {"tools": TOOLS, "response_format": {"type": "json_object"}}
     wish('{"name": "<tool_call>"}')
     assert served.chat(**options).choices[0].message.content == '{"name": "<tool_call>"}'
-    wish(TAGGED.text(meant) if text.startswith("{") else text)
+    wish(HERMES_FORMAT.text(meant) if text.startswith("{") else text)
     assert called(served.chat(**options).choices[0].message) == meant
 
 

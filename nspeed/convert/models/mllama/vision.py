@@ -14,8 +14,8 @@ from nspeed.convert.tensors import Arrangement, CheckpointTensor, values_from
 from nspeed.errors import CheckpointError
 from nspeed.formats.source import Floats, Tensor
 from nspeed.ir import Builder, Value
-from nspeed.media.kinds import canvas
 from nspeed.media.pixels import TOWER
+from nspeed.media.processors import canvas
 
 _DEFAULTS = {
     "hidden_size": 1280,

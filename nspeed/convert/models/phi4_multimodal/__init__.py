@@ -11,8 +11,8 @@ from nspeed.convert.models.phi4_multimodal.audio import build_conformer, conform
 from nspeed.convert.processors import HALF_COLORS, image_processor, patch_settings
 from nspeed.convert.tensor_map import Join, Layers, Source, TensorMap
 from nspeed.ir import Builder, Entry
-from nspeed.media.kinds import crops, filterbank
 from nspeed.media.pixels import PROJECTOR, TOWER
+from nspeed.media.processors import crops, filterbank
 
 TOWERS = "phi4_multimodal"
 ALIASES = ("phi4mm",)  # Microsoft's own checkpoint, which has the adapters among its tensors.

@@ -13,7 +13,7 @@ from nspeed.convert.tensor_map import Computed, Layers, Source, TensorMap
 from nspeed.convert.tensors import pick_rows
 from nspeed.formats.source import Floats
 from nspeed.ir import Builder, Value
-from nspeed.media.kinds import filterbank
+from nspeed.media.processors import filterbank
 
 _DEFAULTS = {
     "hidden_size": 1024,

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from nspeed.convert.config import Config
+from nspeed.convert.files import read_settings
 from nspeed.convert.generation_config import read_generation_config
-from nspeed.convert.readers.files import read_settings
 from nspeed.errors import CheckpointError
 from nspeed.formats.gguf import tokenizer_keys as keys
 from nspeed.formats.gguf.metadata import get_ints, get_str

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from nspeed.convert.readers.files import read_bytes
+from nspeed.convert.files import read_bytes
 from nspeed.convert.tokenizer.ggml_vocabulary import TokenType
 from nspeed.errors import CheckpointError
 from nspeed.formats.gguf import tokenizer_keys as keys

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from nspeed.convert.config import Config
-from nspeed.convert.readers.files import read_bytes
-from nspeed.convert.tokenizer.files import CHATGLM_CODE, is_tiktoken
+from nspeed.convert.files import read_bytes
+from nspeed.convert.tokenizer.hf_tokenizer import CHATGLM_CODE, is_tiktoken
 from nspeed.convert.tokenizer.remote_code.pieces import Pieces, read_sentencepiece, read_tiktoken
 
 

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from nspeed.convert.config import Config
-from nspeed.convert.readers.files import read_settings
+from nspeed.convert.files import read_settings
 from nspeed.convert.tokenizer.chat_templates import DEFAULT, Templates
-from nspeed.convert.tokenizer.ggml_import import BUILDERS, replace_step, template_processor
+from nspeed.convert.tokenizer.from_gguf import BUILDERS, replace_step, template_processor
 from nspeed.convert.tokenizer.ggml_vocabulary import StoredVocabulary, TokenType, spare_text
 from nspeed.convert.tokenizer.remote_code.pieces import Pieces
 from nspeed.convert.tokenizer.remote_code.publishers import KNOWN, Conventions, Files, with_chatglm3_mended
@@ -80,7 +80,7 @@ def _metadata(conventions: Conventions, rows: int) -> dict[str, MetadataValue]:
     tokens = [text or spare_text(token_id) for token_id, text in enumerate(pieces.tokens + [""] * spare)]
     per_token: dict[str, Any] = {
         keys.TOKENS: tokens,
-        keys.TOKEN_KINDS: np.array(pieces.types + [TokenType.UNUSED] * spare, np.int32),
+        keys.TOKEN_TYPES: np.array(pieces.types + [TokenType.UNUSED] * spare, np.int32),
     }
     if pieces.scores:
         per_token[keys.SCORES] = np.array(pieces.scores + [_ADDED_SCORE] * len(tokens), np.float32)[: len(tokens)]

@@ -9,8 +9,8 @@ from numpy.lib.stride_tricks import sliding_window_view
 from nspeed.errors import InputError
 from nspeed.formats.source import Floats
 from nspeed.media import audio
-from nspeed.media.kinds import MEDIA, Prepared, RunTower, digest
 from nspeed.media.mel import LEAST_RATE, MOST_FRAMES_PER_SECOND, MOST_MELS, MOST_RATE, MelBank, framed
+from nspeed.media.processors import MEDIA, Prepared, RunTower, digest
 from nspeed.media.settings import MediaSettings
 
 _OF_FEATURES = ("rate", "hop", "frame", "fft", "mels", "lowest_hz", "highest_hz", "preemphasis")

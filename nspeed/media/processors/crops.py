@@ -11,7 +11,6 @@ from numpy.typing import NDArray
 from nspeed.errors import InputError
 from nspeed.formats.source import Bytes, Floats
 from nspeed.media.images import read_image
-from nspeed.media.kinds import Prepared, RunTower, digest
 from nspeed.media.pixels import (
     MAX_EDGE,
     PATCH_SETTINGS,
@@ -22,6 +21,7 @@ from nspeed.media.pixels import (
     patches_per_side,
     resized,
 )
+from nspeed.media.processors import Prepared, RunTower, digest
 from nspeed.media.settings import MediaSettings
 
 if TYPE_CHECKING:

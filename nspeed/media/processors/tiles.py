@@ -11,8 +11,8 @@ import numpy as np
 from nspeed.errors import InputError, OptionError
 from nspeed.formats.source import Bytes, Floats
 from nspeed.media.images import read_image
-from nspeed.media.kinds import Prepared, RunTower, digest
 from nspeed.media.pixels import MAX_EDGE, PATCH_SETTINGS, PROJECTOR, TOWER, patch_rows, patches_per_side, resized
+from nspeed.media.processors import Prepared, RunTower, digest
 from nspeed.media.settings import MediaSettings
 
 if TYPE_CHECKING:

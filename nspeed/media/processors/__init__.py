@@ -72,7 +72,7 @@ class Preprocessor(Protocol):
         """One result for each of a prompt's images or sounds, or any number if the setting `leads` puts them first."""
 
 
-def kind_of(settings: MediaSettings) -> Preprocessor:
+def processor_for(settings: MediaSettings) -> Preprocessor:
     name = settings.text("kind")
     if name not in _MODULES:
         raise ModelFileError(f"The model's way to prepare its {settings.medium}, {name!r:.60}, needs a newer nspeed.")

@@ -13,11 +13,11 @@ from typing import Any, cast
 import numpy as np
 
 from nspeed.convert.config import CONFIG_NAME, Config
+from nspeed.convert.files import read_settings
 from nspeed.convert.generation_config import decoder_config, listed_eos_ids, read_generation_config
-from nspeed.convert.readers.files import read_settings
 from nspeed.convert.tokenizer.chat_templates import DEFAULT, processor_templates, template_keys, tokenizer_templates
-from nspeed.convert.tokenizer.files import SENTENCEPIECE_FILES, load_tokenizer
 from nspeed.convert.tokenizer.ggml_vocabulary import ENDINGS, ROLES, SPACE_MARK, TokenType, spare_text
+from nspeed.convert.tokenizer.hf_tokenizer import SENTENCEPIECE_FILES, load_tokenizer
 from nspeed.convert.tokenizer.pre_tokenizers import recognise, steps
 from nspeed.convert.tokenizer.remote_code.to_gguf import read_remote_code_tokenizer
 from nspeed.formats.gguf import tokenizer_keys as keys

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from nspeed.convert.config import Config
-from nspeed.convert.readers.files import open_file, read_settings
+from nspeed.convert.files import open_file, read_settings
 from nspeed.errors import CheckpointError
 
 SENTENCEPIECE_FILES = ("tokenizer.model", "spiece.model", "sentencepiece.bpe.model", "sentencepiece.model", "spm.model")

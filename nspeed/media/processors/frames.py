@@ -8,8 +8,8 @@ import numpy as np
 from nspeed.errors import InputError
 from nspeed.formats.source import Floats
 from nspeed.media.images import read_image
-from nspeed.media.kinds import Prepared, RunTower, digest
 from nspeed.media.pixels import FIT_SETTINGS, PATCH_SETTINGS, PROJECTOR, TOWER, fitted, patch_rows, patches_per_side
+from nspeed.media.processors import Prepared, RunTower, digest
 from nspeed.media.settings import MediaSettings
 
 SETTINGS = (*PATCH_SETTINGS, *FIT_SETTINGS, "class_rows", "frames")

@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from nspeed.media.images import read_image
-from nspeed.media.kinds import Prepared, digest
 from nspeed.media.pixels import FIT_SETTINGS, PATCH_SETTINGS, TOWER, fitted, patch_rows, patches_per_side
+from nspeed.media.processors import Prepared, digest
 from nspeed.media.settings import MediaSettings
 
 SETTINGS = (*PATCH_SETTINGS, *FIT_SETTINGS, "class_rows", "dropped_rows")
