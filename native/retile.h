@@ -1,4 +1,4 @@
-// Moves the integers of ggml's blocks into tile order. formats/weights/ggml_blocks.py and formats/weights/tiles.py are
+// Moves the integers of ggml's blocks into tile order. formats/weights/ggml_blocks.py and formats/weights/codes.py are
 // the reference.
 #pragma once
 

@@ -134,3 +134,10 @@ def test_links_and_anchors_resolve(page):
 def test_every_page_is_linked_from_another():
     linked = {(page.parent / path).resolve() for page in PAGES for path, _ in links(PAGES[page]) if path}
     assert set(DOCS.glob("*.md")) - linked == set()
+
+
+@each_page
+def test_the_source_files_that_a_page_names_exist(page):
+    known = [path.as_posix() for path in ROOT.glob("[nbte]*/**/*.py")]
+    named = {span for span in SPAN.findall(prose(page)) if re.fullmatch(r"[\w/]+/\w+\.py", span)}
+    assert {name for name in named if not any(path.endswith(f"/{name}") for path in known)} == set()

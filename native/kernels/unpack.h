@@ -1,4 +1,4 @@
-// Reads the codes and scales of a tiled weight. nspeed/formats/weights/tiles.py writes them.
+// Reads the codes and scales of a tiled weight. nspeed/formats/weights/codes.py writes them.
 #pragma once
 
 #include "kernels/support.h"

@@ -15,10 +15,9 @@ from nspeed.convert.quantized.keep_codes import METHOD_KEY, origins
 from nspeed.convert.tensors import CheckpointTensor, Rearranged
 from nspeed.errors import OptionError
 from nspeed.formats.gguf.metadata import get_str
-from nspeed.formats.save import float_formats, matrix_roles, save_model
+from nspeed.formats.save import QuantizedTensor, float_formats, matrix_roles, save_model
 from nspeed.formats.source import ModelSource, Progress, Tensor
 from nspeed.formats.weights.codes import Codes
-from nspeed.formats.weights.quantized import QuantizedTensor
 from nspeed.formats.weights.weight_format import PER_CHANNEL, Compute, Format, Plain
 from nspeed.paths import PathLike, checked_output, keep_under_default_name, model_name, write_output
 from nspeed.quantize import weight_types
@@ -102,8 +101,7 @@ def convert_and_verify(
 ) -> tuple[Path, "Verification"]:
     """Like `convert_model`, but the file takes its place only if it agrees with transformers."""
     from nspeed.convert.hub import checkpoint_folder
-    from nspeed.convert.reference import require_reference
-    from nspeed.convert.verify import verify
+    from nspeed.convert.verify import require_reference, verify
 
     _, path = _conversion_target(model, outfile, outtype, config_file, lora)
     checkpoint = checkpoint_folder(model, revision=revision, token=token, config_file=config_file)

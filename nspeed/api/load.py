@@ -81,7 +81,7 @@ def load(
     if not isinstance(allow_special_tokens, bool):
         raise OptionError(f"allow_special_tokens must be True or False, not {allow_special_tokens!r:.60}.")
     if export := find_export(model, provider):
-        from nspeed.runtime.onnx.model import open_export, refuse_options
+        from nspeed.runtime.onnx.engine import open_export, refuse_options
 
         refuse_options(memory_dtype, pin_threads, numa, tokenizer, revision)
         provider = "cpu" if provider is None else provider

@@ -1,4 +1,4 @@
-"""The types of flags' values, and the flags that derive from declared options (`nspeed.utils.options`)."""
+"""The types of flags' values, and the flags that derive from declared options (`nspeed.utils.validation`)."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import fields
@@ -8,7 +8,7 @@ from typing import Any, TypeAlias, get_args, get_origin
 import click
 from click.shell_completion import CompletionItem
 
-from nspeed.utils.options import declarations
+from nspeed.utils.validation import declarations
 
 Flag: TypeAlias = Callable[[Any], Any]
 

@@ -10,7 +10,7 @@ from click import option
 from nspeed.cli.common import encoding_option, json_option, note, print_json, print_table, progress_bar
 from nspeed.cli.flags import PATH, Words, comma_list, count_option, file_option, model_option
 from nspeed.cli.loading import MEMORY_DTYPES, ParallelCommand, load_flag
-from nspeed.tools import perplexity_report
+from nspeed.tools import perplexity as perplexity_report
 from nspeed.tools.perplexity import PerplexityResult, perplexity
 
 # Heading, field and format.

@@ -17,8 +17,7 @@ from nspeed.cli.loading import ParallelCommand, load_flag, load_flags, take_load
 from nspeed.paths import is_checkpoint
 from nspeed.serve.settings import MB, ServerSettings
 from nspeed.utils.extras import require
-from nspeed.utils.options import declarations
-from nspeed.utils.validation import Number, WholeNumber
+from nspeed.utils.validation import Number, WholeNumber, declarations
 
 KEY_VARIABLE = "NSPEED_API_KEY"
 # A step with a chunk in it is a pause in every stream, and larger chunks read a prompt only a little faster.

@@ -11,9 +11,8 @@ import numpy as np
 import nspeed
 from nspeed.api.load import model_path as model_path_of
 from nspeed.compat import options as translate
-from nspeed.compat.hooks import Hooks
 from nspeed.compat.loading import imported_file, limit_context, load_for_text, quantized_file
-from nspeed.compat.tensors import id_rows, pad_id, unpadded
+from nspeed.compat.tensors import Hooks, id_rows, pad_id, unpadded
 from nspeed.errors import Error, InputError, OptionError
 from nspeed.formats.source import Floats
 from nspeed.paths import PathLike, is_checkpoint

@@ -4,6 +4,7 @@ import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from dataclasses import dataclass
 from functools import partial
 from itertools import chain, islice
 from typing import Any, Literal, TypeAlias
@@ -16,13 +17,51 @@ from nspeed.errors import ModelFileError
 from nspeed.formats.gguf.metadata import get_str
 from nspeed.formats.gguf.writer import Chunks, StoredTensor, gguf_bytes, write_gguf
 from nspeed.formats.source import Bytes, Floats, MetadataValue, ModelSource, Progress, Tensor
-from nspeed.formats.weights import descriptions, tiles
-from nspeed.formats.weights.codes import Codes
+from nspeed.formats.weights import codes as tiles
+from nspeed.formats.weights import descriptions
+from nspeed.formats.weights.codes import Codes, decode
 from nspeed.formats.weights.ggml_blocks import BLOCK_LAYOUTS, from_codes, is_ggml_block
-from nspeed.formats.weights.quantized import QuantizedTensor
 from nspeed.formats.weights.stored import stored_as
-from nspeed.formats.weights.transforms import TransformTensors
-from nspeed.formats.weights.weight_format import Format, Plain, Tiled, numpy_type
+from nspeed.formats.weights.transforms import InputTransform, TransformTensors
+from nspeed.formats.weights.weight_format import Format, InputRange, Plain, Tiled, numpy_type
+
+
+@dataclass(frozen=True, kw_only=True)
+class QuantizedTensor(Tensor):
+    """`rows` gives the floats that it stands for, with its transform undone.
+
+    `codes` takes a run of the rows of `matrix()`, and must be safe to call from several threads.
+    """
+
+    format: Tiled
+    codes: Callable[[int, int], Codes]
+    transform: InputTransform | None = None
+    input_range: InputRange | None = None  # Of the transformed input, for static activation scales.
+
+    @staticmethod
+    def of(
+        shape: tuple[int, ...],
+        format: Tiled,
+        codes: Callable[[int, int], Codes],
+        transform: InputTransform | None = None,
+        *,
+        input_range: InputRange | None = None,
+    ) -> "QuantizedTensor":
+        def rows(start: int, stop: int) -> Floats:
+            stored = decode(format, codes(start, stop))
+            return transform.restore(stored) if transform else stored
+
+        floats = Tensor.from_matrix(shape, rows)
+        return QuantizedTensor(
+            shape,
+            floats.rows,
+            matrix_rows=floats.matrix_rows,
+            format=format,
+            codes=codes,
+            transform=transform,
+            input_range=input_range,
+        )
+
 
 Encoder: TypeAlias = Callable[[str, Format, Floats], NDArray[Any]]  # (tensor name, format, rows) -> their bytes
 

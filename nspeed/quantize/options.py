@@ -18,8 +18,7 @@ from nspeed.formats.weights.weight_format import Activations
 from nspeed.paths import PathLike
 from nspeed.quantize.weight_types import ALL_PRECISIONS, COMPUTE_DTYPES, SCALE_DTYPES, WEIGHT_TYPES
 from nspeed.runtime.runner import MAX_STEP_TOKENS
-from nspeed.utils.options import declarations, option
-from nspeed.utils.validation import WholeNumber, choose, flag, is_integer, share
+from nspeed.utils.validation import WholeNumber, choose, declarations, flag, is_integer, option, share
 
 Overrides: TypeAlias = Mapping[str, str] | Iterable[str] | str | None
 

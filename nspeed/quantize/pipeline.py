@@ -16,8 +16,7 @@ from nspeed.errors import OptionError
 from nspeed.formats.save import file_bytes
 from nspeed.formats.source import ModelSource, Progress
 from nspeed.formats.weights.weight_format import DEFAULT_ACTIVATIONS, Tiled
-from nspeed.quantize.best.bit_allocation import stored_bytes
-from nspeed.quantize.best.method import Best
+from nspeed.quantize.best.method import Best, stored_bytes
 from nspeed.quantize.calibration.session import FloatModel, TokenizerKeys, calibrating, split_progress
 from nspeed.quantize.config import Settings, parse_method
 from nspeed.quantize.layerwise import LayerwiseQuantizer, gptq_choices

@@ -18,11 +18,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nspeed.errors import ModelFileError
-from nspeed.formats.save import MAX_THREADS, check_finite
+from nspeed.formats.save import MAX_THREADS, QuantizedTensor, check_finite
 from nspeed.formats.source import Bytes, Floats, Tensor
 from nspeed.formats.weights.codes import code_values
 from nspeed.formats.weights.ggml_blocks import is_ggml_block
-from nspeed.formats.weights.quantized import QuantizedTensor
 from nspeed.formats.weights.weight_format import SUPER_GROUP, Format, Tiled, numpy_type
 
 Array: TypeAlias = NDArray[Any]

@@ -45,7 +45,7 @@ def _tasks(generator: TextGenerator, metadata: Metadata) -> tuple[GenerationTask
     encoder = generator.scheduler.engine.encoder
     if not (encoder and encoder.feature_width):
         return generator, None
-    from nspeed.runtime.whisper.transcriber import Transcriber  # Only a speech model pays for the import.
+    from nspeed.runtime.whisper.transcription import Transcriber  # Only a speech model pays for the import.
 
     transcriber = Transcriber(generator, metadata)
     return transcriber, transcriber

@@ -17,8 +17,7 @@ from numpy.typing import ArrayLike
 
 from nspeed.errors import OptionError
 from nspeed.formats.source import Floats
-from nspeed.utils.options import declarations, option
-from nspeed.utils.validation import Number, WholeNumber, choose, whole_number
+from nspeed.utils.validation import Number, WholeNumber, choose, declarations, option, whole_number
 
 UNTIL_THE_END = -1
 WHOLE_PROMPT = -1

@@ -15,7 +15,7 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from nspeed.errors import OptionError
-from nspeed.serve.errors import ApiError
+from nspeed.serve.protocol import ApiError
 from nspeed.serve.service import Service
 from nspeed.serve.settings import ServerSettings
 from nspeed.serve.transport import error_response

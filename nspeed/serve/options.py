@@ -8,8 +8,7 @@ import numpy as np
 from nspeed.errors import OptionError
 from nspeed.formats.source import Floats
 from nspeed.runtime.options import AGAINST_GRAMMARS, NGRAM_BANS, LogitsProcessor, checked_value
-from nspeed.serve.errors import ApiError
-from nspeed.serve.protocol import Body, ChatBody, ResponseFormat
+from nspeed.serve.protocol import ApiError, Body, ChatBody, ResponseFormat
 
 _SEEDS = 2**64
 

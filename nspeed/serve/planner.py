@@ -11,13 +11,11 @@ from nspeed.runtime.generate import Generation, GenerationContext, prompt_ids
 from nspeed.runtime.model import Model
 from nspeed.runtime.options import UNTIL_THE_END, checked_value
 from nspeed.runtime.scheduler_thread import ServedJob
-from nspeed.serve.errors import ApiError
 from nspeed.serve.logprobs import Scored, scoring
 from nspeed.serve.options import biases, choice_seed, generation_options, penalties, reply_schema
 from nspeed.serve.prompts import ChatPromptBuilder, refuse_if_far_too_long
-from nspeed.serve.protocol import Body, ChatBody, CompletionBody
-from nspeed.serve.tool_calls.grammar import ToolCallGrammar, call_grammar, offered
-from nspeed.serve.tool_calls.parser import ToolCallParser
+from nspeed.serve.protocol import ApiError, Body, ChatBody, CompletionBody
+from nspeed.serve.tool_calls import ToolCallGrammar, ToolCallParser, call_grammar, offered
 from nspeed.utils.validation import token_list
 
 _COMPLETION_TOKENS = 16  # OpenAI's default.

@@ -10,9 +10,8 @@ from pydantic_core import from_json
 
 from nspeed.errors import InputError
 from nspeed.runtime.tokenizer.tokenizer import Tokenizer
-from nspeed.serve.errors import ApiError
-from nspeed.serve.protocol import Function, Message, ToolCall
-from nspeed.serve.tool_calls.format import HERMES_FORMAT, ToolCallFormat, native_format, takes_system
+from nspeed.serve.protocol import ApiError, Function, Message, ToolCall
+from nspeed.serve.tool_calls import HERMES_FORMAT, ToolCallFormat, native_format, takes_system
 
 _CHARACTERS_PER_TOKEN = 16  # Usual texts have 3 or 4, so one that fits is seldom encoded twice.
 _LEAST_PART = 1 << 16

@@ -10,8 +10,7 @@ from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp
 
 from nspeed.serve.access import AccessMiddleware
-from nspeed.serve.errors import ApiError
-from nspeed.serve.protocol import ChatBody, CompletionBody
+from nspeed.serve.protocol import ApiError, ChatBody, CompletionBody
 from nspeed.serve.service import Service
 from nspeed.serve.settings import MB
 from nspeed.serve.transport import CLIENT_LEFT, RunResponse, error_response, json_response, read_body

@@ -9,10 +9,9 @@ from nspeed.errors import ClosedError, InputError, OptionError
 from nspeed.runtime.cache.kv_cache import PAGE_TOKENS
 from nspeed.runtime.model import Model
 from nspeed.runtime.scheduler_thread import SchedulerThread, ServedJob
-from nspeed.serve.errors import ApiError, api_error
 from nspeed.serve.metrics import Metrics
 from nspeed.serve.planner import Choice, Planner
-from nspeed.serve.protocol import Body, ChatBody, CompletionBody, parse_body
+from nspeed.serve.protocol import ApiError, Body, ChatBody, CompletionBody, api_error, parse_body
 from nspeed.serve.replies import Reply
 from nspeed.serve.settings import MB, ServerSettings
 

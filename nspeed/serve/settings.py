@@ -2,8 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from nspeed.utils.options import option
-from nspeed.utils.validation import Number, WholeNumber
+from nspeed.utils.validation import Number, WholeNumber, option
 
 MB = 10**6
 

@@ -9,7 +9,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from nspeed.serve.errors import ApiError, api_error
+from nspeed.serve.protocol import ApiError, api_error
 from nspeed.serve.service import Run
 
 BODY_SECONDS = 60

@@ -1,12 +1,14 @@
 """Measures how well models predict a text, and how far their predictions are from a reference model's."""
 
+import dataclasses
 import functools
 import itertools
+import json
 import logging
 import math
 import os
 from array import array
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from itertools import chain, islice
@@ -19,12 +21,13 @@ from nspeed.api.load import load, model_path
 from nspeed.datasets import Corpus, Dataset
 from nspeed.errors import InputError, OptionError
 from nspeed.formats.source import Progress
-from nspeed.paths import PathLike
+from nspeed.paths import PathLike, checked_output
 from nspeed.quantize.calibration.text import framing
 from nspeed.runtime.engine import BaseEngine
 from nspeed.runtime.model import Model
 from nspeed.runtime.runner import SequenceInput
 from nspeed.runtime.tokenizer.tokenizer import Tokenizer
+from nspeed.utils.files import atomic_file
 from nspeed.utils.system import thread_count
 from nspeed.utils.validation import refuses_unknown_options, whole_number
 
@@ -334,3 +337,41 @@ def _result(setting: tuple[str, str, int, int], tally: _Tally, reference: _Tally
     # Rounding can leave the divergence of two nearly equal models a hair below 0.
     kl = max(tally.divergence / tally.tokens, 0.0)
     return PerplexityResult(*common, kl, tally.agreements / tally.tokens, reference.perplexity)
+
+
+DATA_NAME = "ppl_data.json"
+PLOT_NAME = "ppl.png"
+
+
+def document(results: Sequence[PerplexityResult], settings: Mapping[str, str | None]) -> dict[str, Any]:
+    """What `ns-perplexity --json` prints. JSON has no NaN or infinity, so those become null."""
+    rows = [
+        {key: None if isinstance(value, float) and not math.isfinite(value) else value for key, value in row.items()}
+        for row in map(dataclasses.asdict, results)
+    ]
+    return {**settings, "results": rows}
+
+
+def check_folder(folder: Path, dataset: PathLike) -> None:
+    """Refuse, before any work is done and without creating it, a folder that cannot take the files."""
+    nearest = next(path for path in (folder, *folder.absolute().parents) if os.path.lexists(path))
+    if not nearest.is_dir():
+        raise InputError(f"Cannot write into {folder}: {nearest} is not a folder. Give --out a folder's name.")
+    if not os.access(nearest, os.W_OK | os.X_OK):
+        raise InputError(f"Cannot write into {folder}: {nearest} is read-only. Choose another folder.")
+    if nearest == folder:
+        for name in (DATA_NAME, PLOT_NAME):
+            checked_output(folder / name, dataset)
+
+
+def save(folder: Path, report: dict[str, Any]) -> None:
+    from nspeed.tools.perplexity_plot import png  # Only a plot pays for importing matplotlib.
+
+    folder.mkdir(parents=True, exist_ok=True)
+    _write(folder / DATA_NAME, (json.dumps(report, indent=2) + "\n").encode())
+    _write(folder / PLOT_NAME, png(report))
+
+
+def _write(path: Path, data: bytes) -> None:
+    with atomic_file(path, len(data)) as write:
+        write(data)

@@ -2,11 +2,11 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field, fields
 from numbers import Integral, Real
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeAlias, TypeVar
 
 from nspeed.errors import Error, InputError, OptionError, OutOfMemoryError
 
@@ -151,3 +151,32 @@ def when_out_of_memory(message: str) -> Iterator[None]:
         raise
     except MemoryError:
         raise OutOfMemoryError(message) from None
+
+
+T = TypeVar("T")
+
+# It takes the option's name and a caller's value, and returns the value to keep or raises OptionError.
+# `nspeed.utils.validation` has the common ones.
+Check: TypeAlias = Callable[[str, Any], Any]
+
+
+@dataclass(frozen=True)
+class Declaration:
+    check: Check
+    help: str  # The flag's, where {default} stands for the default. An option without help has no flag.
+    flags: Sequence[str] = ()  # The flag's spellings, if they are not just --<name>.
+    metavar: str | None = None  # By default N for an int, X for a float, or else the choices.
+    choices: Sequence[str] = ()  # The words that a shell offers on Tab.
+    is_path: bool = False  # Whether a shell offers files.
+    mode: str | None = None  # The option counts only in this mode, such as sampling.
+    from_model: bool = False  # Whether the model's own settings may replace the default.
+
+
+def option(default: T, check: Check = lambda name, value: value, help: str = "", **details: Any) -> T:
+    """A dataclass field. `details` are the other fields of `Declaration`."""
+    return field(default=default, metadata={Declaration: Declaration(check, help, **details)})
+
+
+def declarations(options: Any) -> dict[str, Declaration]:
+    """Those of a dataclass, by name and in its order."""
+    return {one.name: one.metadata[Declaration] for one in fields(options) if Declaration in one.metadata}

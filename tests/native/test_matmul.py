@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from nspeed import _native
-from nspeed.formats.weights import tiles
+from nspeed.formats.weights import codes as tiles
 from nspeed.formats.weights.codes import Codes, decode
 from nspeed.formats.weights.weight_format import Plain, Tiled
 from nspeed.quantize.weight_types import describe

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import numpy as np
 
 from nspeed import _native
-from nspeed.formats.weights import tiles
+from nspeed.formats.weights import codes
 from nspeed.formats.weights.codes import Codes, code_values, decode
 from nspeed.formats.weights.weight_format import SUPER_GROUP, Plain, numpy_type
 from nspeed.runtime.lowering import NativeWeights
@@ -22,7 +22,7 @@ def native_weight(form, shape, data, transform=None, input_range=None):
 
 def random_codes(form, rows, columns, rng):
     usable = np.flatnonzero(np.isfinite(code_values(form)))
-    spans = tiles.panel_layout(form, columns).spans
+    spans = codes.panel_layout(form, columns).spans
 
     def numbers():
         sizes = rng.uniform(0.01, 0.1, (rows, spans))
@@ -45,7 +45,7 @@ def random_weight(form, rows, columns, rng, **inputs):
         stored = rng.normal(size=(rows, columns)).astype(numpy_type(form.number))
         return native_weight(form, (rows, columns), stored, **inputs), stored.astype(np.float32)
     parts = random_codes(form, rows, columns, rng)
-    return native_weight(form, (rows, columns), tiles.pack(form, parts), **inputs), decode(form, parts)
+    return native_weight(form, (rows, columns), codes.pack(form, parts), **inputs), decode(form, parts)
 
 
 def run_op(isa, add_op, inputs, width, *, threads=1, cache="f32", chunks=None):

@@ -3,7 +3,7 @@
 import numpy as np
 import scipy.linalg
 
-from nspeed.formats.weights.quantized import QuantizedTensor
+from nspeed.formats.save import QuantizedTensor
 from nspeed.formats.weights.transforms import InputTransform
 from nspeed.quantize.rtn import round_to_nearest
 

@@ -15,9 +15,8 @@ from nspeed.cli.loading import ParallelCommand
 from nspeed.cli.run.flags import generation_options, load_options, run_flags
 from nspeed.cli.run.interactive import converse
 from nspeed.cli.run.media_inputs import prompts_for_media, read_images, sounds_for_prompts, take_recordings
-from nspeed.cli.run.output import generate, transcribe
+from nspeed.cli.run.output import Report, generate, note_full_context, transcribe
 from nspeed.cli.run.prompts import is_chat, prepare_prompts, prompts_from_flags
-from nspeed.cli.run.report import Report, note_full_context
 from nspeed.formats.source import Progress
 from nspeed.paths import newest_first
 from nspeed.runtime.options import Options

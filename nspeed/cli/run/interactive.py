@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TextIO
 
 from nspeed.cli.common import note
+from nspeed.cli.run.output import note_full_context
 from nspeed.cli.run.prompts import Message, piped_lines
-from nspeed.cli.run.report import note_full_context
 from nspeed.errors import InputError
 from nspeed.media.images import read_image
 from nspeed.runtime.model import Model

@@ -10,8 +10,7 @@ from nspeed.convert.config import Config
 from nspeed.convert.quantized.packed import QuantizedLayer, RowReader, Tensors, layers_with, refuse_any
 from nspeed.convert.tensors import FLOAT_TYPES, Indices
 from nspeed.formats.source import Floats
-from nspeed.formats.weights.codes import Codes
-from nspeed.formats.weights.tiles import ceil_div
+from nspeed.formats.weights.codes import Codes, ceil_div
 from nspeed.formats.weights.weight_format import Tiled
 
 _STATE = "weight.quant_state.bitsandbytes__"

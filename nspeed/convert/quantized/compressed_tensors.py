@@ -27,8 +27,7 @@ from nspeed.convert.quantized.packed import (
 )
 from nspeed.convert.tensors import FLOAT_TYPES, FP8, CheckpointTensor, Indices
 from nspeed.formats.source import Bytes
-from nspeed.formats.weights.codes import Codes
-from nspeed.formats.weights.tiles import ceil_div
+from nspeed.formats.weights.codes import Codes, ceil_div
 
 logger = logging.getLogger("nspeed")
 

@@ -8,7 +8,7 @@ from nspeed.convert.config import Config
 from nspeed.convert.tensors import FLOAT_TYPES, FP8, CheckpointTensor
 from nspeed.errors import CheckpointError
 from nspeed.formats.source import Floats, Tensor
-from nspeed.formats.weights.tiles import ceil_div
+from nspeed.formats.weights.codes import ceil_div
 
 _SCALES_SUFFIX = "_scale_inv"  # The inverse of what the publisher multiplied by, so the values are multiplied by it.
 

@@ -12,11 +12,9 @@ from numpy.typing import NDArray
 
 from nspeed.convert.quantized.packed import Packed
 from nspeed.convert.tensors import Indices, Rearranged
-from nspeed.formats.save import matrix_roles
+from nspeed.formats.save import QuantizedTensor, matrix_roles
 from nspeed.formats.source import ModelSource, Tensor, matrix_shape
-from nspeed.formats.weights.codes import Codes
-from nspeed.formats.weights.quantized import QuantizedTensor
-from nspeed.formats.weights.tiles import UNIT_COLUMNS, ceil_div
+from nspeed.formats.weights.codes import UNIT_COLUMNS, Codes, ceil_div
 from nspeed.formats.weights.transforms import InputTransform
 from nspeed.formats.weights.weight_format import PER_CHANNEL, Tiled, numpy_type
 from nspeed.ir import Role

@@ -1,22 +1,52 @@
 """Tells from a checkpoint's settings which tool quantized it, and reads each quantized layer as one weight."""
 
+import logging
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from nspeed.convert.config import Config
 from nspeed.convert.files import read_json
-from nspeed.convert.quantized import auto_round, awq, bitsandbytes, compressed_tensors, gptq
+from nspeed.convert.quantized import awq, bitsandbytes, compressed_tensors, gptq
 from nspeed.convert.quantized.fp8 import is_block_fp8, with_scales_applied
-from nspeed.convert.quantized.packed import Packed, Tensors
+from nspeed.convert.quantized.packed import Packed, Tensors, layer_overrides, one_of, read_choices, refuse_any
 from nspeed.convert.readers.shards import SETTINGS_FILES, read_weights
 from nspeed.convert.readers.tensor_names import plain_tensors
 from nspeed.errors import CheckpointError
 
+logger = logging.getLogger("nspeed")
+
+_GPTQ = {
+    "auto_round:auto_gptq": gptq.Zeros.BORROWED,
+    "auto_round:gptq": gptq.Zeros.BORROWED,
+    "auto": gptq.Zeros.BORROWED,
+    "auto_round": gptq.Zeros.PLAIN,
+    "auto_round:gptqmodel": gptq.Zeros.PLAIN,
+}
+_AWQ = ("auto_round:auto_awq", "auto_round:awq")
+
+
+def reader(settings: Config) -> Callable[[Tensors], None]:
+    for one in (settings, *layer_overrides(settings)):
+        one_of(one, "data_type", ("int", "int_sym", "int_asym"))
+    refuse_any(settings, ("rotation_config", "spinquant_config"), "nspeed does not apply these rotations")
+    if settings.count("act_bits", 16) < 16:
+        logger.info("Activations are rounded in nspeed's way, not to the checkpoint's act_bits.")
+    # Older releases name the packing in `backend`, followed by a GPU kernel.
+    settings = settings.with_old_names(backend="packing_format")
+    packing = settings.text("packing_format", "auto").replace("gptq:exllamav2", "gptq").replace("gptq:tritonv2", "gptq")
+    if packing in _AWQ:
+        return partial(awq.read_layers, choices=read_choices(settings, awq.BITS))
+    if packing not in _GPTQ:
+        settings.refuse("packing_format", f"nspeed reads only {', '.join((*_GPTQ, *_AWQ))}")
+    return partial(gptq.read_layers, choices=read_choices(settings, gptq.BITS), zeros=_GPTQ[packing])
+
+
 _READERS = {
     "gptq": gptq.reader,
     "awq": awq.reader,
-    "auto-round": auto_round.reader,
+    "auto-round": reader,
     "compressed-tensors": compressed_tensors.reader,
     "bitsandbytes": bitsandbytes.reader,
 }

@@ -17,8 +17,7 @@ from nspeed.convert.config import Config
 from nspeed.convert.tensors import FLOAT_TYPES, CheckpointTensor, Indices
 from nspeed.errors import CheckpointError
 from nspeed.formats.source import Bytes, Floats
-from nspeed.formats.weights.codes import Codes, decode
-from nspeed.formats.weights.tiles import ceil_div
+from nspeed.formats.weights.codes import Codes, ceil_div, decode
 from nspeed.formats.weights.weight_format import PER_CHANNEL, Number, Tiled, numpy_type
 from nspeed.utils.validation import listed
 

@@ -1,6 +1,6 @@
-"""A quantized matrix with one byte per code, and what its numbers mean. This decoder is the kernels' reference."""
+"""A quantized matrix as one byte per code, its reference decoder, and its packing into the kernels' tile order."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nspeed.formats.source import Bytes, Floats
-from nspeed.formats.weights.weight_format import Tiled, numpy_type
+from nspeed.formats.weights.weight_format import NUMBER_BYTES, SUPER_GROUP, Tiled, numpy_type
 
 
 @dataclass(frozen=True)
@@ -59,3 +59,135 @@ def decode(form: Tiled, parts: Codes) -> Floats:
     if form.offset == "zero_point":
         return (values + (np.float32(form.bias) - per_input(offsets))) * per_input(scales)
     return values * per_input(scales) + per_input(offsets)
+
+
+PANEL_ROWS = 16
+UNIT_COLUMNS = 16
+_PLANES = (8, 4, 2, 1)
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+@dataclass(frozen=True)
+class PanelLayout:
+    """Where the parts of a panel of 16 rows start, in bytes. The scales come first."""
+
+    spans: int
+    factors: int
+    offsets_at: int
+    offsets_end: int
+    factors_at: int
+    codes_at: int
+    nbytes: int
+
+
+def panel_layout(form: Tiled, columns: int) -> PanelLayout:
+    def packed_bytes(count: int, bits: int) -> int:
+        return ceil_div(count, UNIT_COLUMNS) * 32 * bits
+
+    spans = ceil_div(columns, form.scale_span(columns))
+    factors = spans * (SUPER_GROUP // form.group) * (1 if form.offset == "none" else 2) if form.sub_bits else 0
+    offset_bytes = {"none": 0, "zero_point": 1, "float": NUMBER_BYTES[form.scale]}[form.offset]
+    offsets_at = spans * PANEL_ROWS * NUMBER_BYTES[form.scale]
+    offsets_end = offsets_at + spans * PANEL_ROWS * offset_bytes
+    factors_at = ceil_div(offsets_end, 32) * 32
+    codes_at = factors_at + packed_bytes(factors, form.sub_bits)
+    nbytes = codes_at + packed_bytes(columns, form.bits)
+    return PanelLayout(spans, factors, offsets_at, offsets_end, factors_at, codes_at, nbytes)
+
+
+def tiled_shape(form: Tiled, rows: int, columns: int) -> tuple[int, int]:
+    """The shape of the bytes: one row per panel."""
+    return ceil_div(rows, PANEL_ROWS), panel_layout(form, columns).nbytes
+
+
+def _padded(matrix: NDArray[Any], column_multiple: int = 1) -> NDArray[Any]:
+    rows, columns = matrix.shape
+    extra = ((0, -rows % PANEL_ROWS), (0, -columns % column_multiple))
+    return np.pad(matrix, extra) if extra[0][1] or extra[1][1] else np.ascontiguousarray(matrix)
+
+
+def _byte_mask(width: int) -> np.uint32:
+    return np.uint32(0x01010101 * ((1 << width) - 1))
+
+
+def _pack_codes(codes: Bytes, bits: int) -> Bytes:
+    # A word holds the four inputs of one row of a tile, so the bytes move four at a time.
+    words = _padded(codes, UNIT_COLUMNS).view(np.uint32)
+    panels = len(words) // PANEL_ROWS
+    tiles = np.ascontiguousarray(words.reshape(panels, PANEL_ROWS, -1, 4).transpose(3, 0, 2, 1))  # [4, panel, unit, 16]
+    vectors, low = [], 0
+    for width in (width for width in _PLANES if bits & width):
+        fields = tiles >> low & _byte_mask(width)
+        per_vector = min(4, 8 // width)
+        for first in range(0, 4, per_vector):
+            vector = np.bitwise_or.reduce([fields[first + i] << (i * width) for i in range(per_vector)])
+            vectors.append(vector[..., :8] | vector[..., 8:] << 4 if width == 1 else vector)
+        low += width
+    return np.concatenate(vectors, axis=-1).reshape(panels, -1).view(np.uint8)
+
+
+def _unpack_codes(packed: Bytes, bits: int) -> Bytes:
+    panels = len(packed)
+    words = np.ascontiguousarray(packed).view(np.uint32).reshape(panels, -1, 8 * bits)
+    tiles = np.zeros((4, *words.shape[:2], PANEL_ROWS), np.uint32)
+    low = 0
+    for width in (width for width in _PLANES if bits & width):
+        plane = words[..., 8 * low : 8 * (low + width)]
+        if width == 1:
+            plane = np.concatenate([plane, plane >> 4], axis=-1)
+        for tile in range(4):
+            vector, shift = divmod(tile * width, 8)
+            tiles[tile] |= (plane[..., 16 * vector : 16 * vector + 16] >> shift & _byte_mask(width)) << low
+        low += width
+    return np.ascontiguousarray(tiles.transpose(1, 3, 2, 0)).reshape(panels * PANEL_ROWS, -1).view(np.uint8)
+
+
+def _pack_numbers(numbers: NDArray[Any]) -> Bytes:
+    raw = _padded(numbers.view(f"u{numbers.itemsize}"))
+    by_span = raw.reshape(-1, PANEL_ROWS, raw.shape[1]).transpose(0, 2, 1)
+    return np.ascontiguousarray(by_span).reshape(len(by_span), -1).view(np.uint8)
+
+
+def _unpack_numbers(packed: Bytes, dtype: np.dtype[Any]) -> NDArray[Any]:
+    by_span = np.ascontiguousarray(packed).view(dtype).reshape(len(packed), -1, PANEL_ROWS)
+    return by_span.transpose(0, 2, 1).reshape(len(packed) * PANEL_ROWS, -1)
+
+
+def pack(form: Tiled, parts: Codes) -> Bytes:
+    """Returns [panels, bytes per panel]. A short last panel or unit is padded with zero bytes."""
+    rows, columns = parts.codes.shape
+    layout = panel_layout(form, columns)
+    panels = np.zeros(tiled_shape(form, rows, columns), np.uint8)
+    panels[:, : layout.offsets_at] = _pack_numbers(parts.scales)
+    if parts.offsets is not None:
+        panels[:, layout.offsets_at : layout.offsets_end] = _pack_numbers(parts.offsets)
+    if parts.factors is not None:
+        panels[:, layout.factors_at : layout.codes_at] = _pack_codes(parts.factors.reshape(rows, -1), form.sub_bits)
+    panels[:, layout.codes_at :] = _pack_codes(parts.codes, form.bits)
+    return panels
+
+
+def unpack(form: Tiled, data: Bytes, rows: int, columns: int) -> Codes:
+    """Reads the first `rows` rows of whole panels."""
+    layout = panel_layout(form, columns)
+    panels = data.reshape(-1, layout.nbytes)
+    scale_type = numpy_type(form.scale)
+    offsets = factors = None
+    if form.offset != "none":
+        offset_type = scale_type if form.offset == "float" else np.dtype(np.uint8)
+        offsets = _unpack_numbers(panels[:, layout.offsets_at : layout.offsets_end], offset_type)[:rows]
+    if form.sub_bits:
+        listed = _unpack_codes(panels[:, layout.factors_at : layout.codes_at], form.sub_bits)
+        factors = listed[:rows, : layout.factors].reshape(rows, layout.spans, -1, SUPER_GROUP // form.group)
+    codes = _unpack_codes(panels[:, layout.codes_at :], form.bits)[:rows, :columns]
+    return Codes(codes, _unpack_numbers(panels[:, : layout.offsets_at], scale_type)[:rows], offsets, factors)
+
+
+def unpack_rows(form: Tiled, columns: int, read: Callable[[int, int], Bytes], start: int, stop: int) -> Codes:
+    """Any run of rows. `read` gives a run of the matrix's bytes."""
+    size, (first, skipped) = panel_layout(form, columns).nbytes, divmod(start, PANEL_ROWS)
+    data = read(first * size, ceil_div(stop, PANEL_ROWS) * size)
+    return unpack(form, data, skipped + stop - start, columns).rows(slice(skipped, None))

@@ -19,7 +19,7 @@ from nspeed.errors import ModelFileError
 from nspeed.formats.gguf.reader import GgufFile
 from nspeed.formats.gguf.spec import GGML_TYPES, GgmlType, aligned
 from nspeed.formats.source import Bytes, Floats, matrix_shape
-from nspeed.formats.weights import ggml_blocks, tiles
+from nspeed.formats.weights import codes, ggml_blocks
 from nspeed.formats.weights.codes import decode
 from nspeed.formats.weights.ggml_blocks import BLOCK_FORMATS, BLOCK_LAYOUTS, BlockLayout, Integers, to_codes
 from nspeed.formats.weights.stored import Weight
@@ -44,17 +44,17 @@ def _retiler(integers: Integers, block_bytes: int, bits: int) -> _native.Retiler
 
 
 def _place_numbers(numbers: NDArray[Any], out: Bytes) -> None:
-    by_row = out.view(numbers.dtype).reshape(len(out), -1, tiles.PANEL_ROWS).transpose(0, 2, 1)
+    by_row = out.view(numbers.dtype).reshape(len(out), -1, codes.PANEL_ROWS).transpose(0, 2, 1)
     by_row[...] = numbers.reshape(by_row.shape)
 
 
 def _retile(layout: BlockLayout, rows: Bytes, panels: Bytes) -> None:
     """Fills zeroed `panels` from [rows, bytes per row], as `tiles.pack` of `to_codes` would, but much faster."""
     kind, form = layout.kind, layout.format
-    if missing := -len(rows) % tiles.PANEL_ROWS:
+    if missing := -len(rows) % codes.PANEL_ROWS:
         rows = np.pad(rows, ((0, missing), (0, 0)))
     blocks = rows.reshape(len(rows), -1, kind.block_bytes)
-    places = tiles.panel_layout(form, blocks.shape[1] * kind.block_values)
+    places = codes.panel_layout(form, blocks.shape[1] * kind.block_values)
     _place_numbers(layout.scales(blocks), panels[:, : places.offsets_at])
     if (offsets := layout.offsets(blocks)) is not None:
         _place_numbers(offsets, panels[:, places.offsets_at : places.offsets_end])
@@ -76,7 +76,7 @@ class GgmlWeight(Weight):
 
     @property
     def tiled_shape(self) -> tuple[int, int]:
-        return tiles.tiled_shape(self.format, *matrix_shape(self.shape))
+        return codes.tiled_shape(self.format, *matrix_shape(self.shape))
 
     @property
     def data_bytes(self) -> int:
@@ -106,14 +106,14 @@ class GgmlWeight(Weight):
     def fill(self, start: int, stop: int) -> None:
         """Writes the panels of these rows."""
         assert self.panels is not None
-        panels = self.panels[start // tiles.PANEL_ROWS : tiles.ceil_div(stop, tiles.PANEL_ROWS)]
+        panels = self.panels[start // codes.PANEL_ROWS : codes.ceil_div(stop, codes.PANEL_ROWS)]
         if self.is_exact:
             _retile(BLOCK_LAYOUTS[self.kind.name], self._stored_rows(start, stop), panels)
-            numbers = panels[:, : tiles.panel_layout(self.format, self.shape[-1]).offsets_end]
+            numbers = panels[:, : codes.panel_layout(self.format, self.shape[-1]).offsets_end]
             # An f16 whose exponent is all ones is NaN or infinite.
             finite = self.format.scale != "f16" or (numbers.view(np.uint16) & 0x7C00).max() < 0x7C00
         elif finite := bool(np.isfinite(values := self._matrix_rows(start, stop)).all()):
-            panels[...] = tiles.pack(self.format, ggml_blocks.to_int8(values))
+            panels[...] = codes.pack(self.format, ggml_blocks.to_int8(values))
         if not finite:
             raise ModelFileError(f"{self.file.path} is damaged: {self.name} holds NaN or infinity. Fetch it again.")
 
@@ -153,7 +153,7 @@ def one_buffer(shapes: Sequence[tuple[int, int]]) -> list[Bytes]:
 def fill_in_parallel(fills: Sequence[tuple[Weight, Callable[[int, int], None]]], threads: int) -> None:
     """Call each weight's function for every block of its rows."""
     with ThreadPoolExecutor(min(threads, _MAX_THREADS)) as pool:
-        jobs = [(fill, *rows) for weight, fill in fills for rows in weight.tensor().matrix().blocks(tiles.PANEL_ROWS)]
+        jobs = [(fill, *rows) for weight, fill in fills for rows in weight.tensor().matrix().blocks(codes.PANEL_ROWS)]
         list(pool.map(lambda job: job[0](job[1], job[2]), jobs))
 
 

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from nspeed.formats.source import Bytes, Floats, matrix_shape
-from nspeed.formats.weights import tiles
+from nspeed.formats.weights import codes as tiles
 from nspeed.formats.weights.codes import Codes
 from nspeed.formats.weights.ggml_weights import GgmlWeight, fill_in_parallel, one_buffer, retiled
 from nspeed.formats.weights.stored import Weight

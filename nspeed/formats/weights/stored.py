@@ -11,7 +11,7 @@ from nspeed.errors import ModelFileError
 from nspeed.formats.gguf.reader import GgufFile
 from nspeed.formats.gguf.spec import BF16, F16, F32, I8
 from nspeed.formats.source import Bytes, Floats, Tensor, matrix_shape
-from nspeed.formats.weights import tiles
+from nspeed.formats.weights import codes
 from nspeed.formats.weights.codes import decode
 from nspeed.formats.weights.descriptions import Description
 from nspeed.formats.weights.transforms import InputTransform
@@ -71,7 +71,7 @@ class Weight:
             data = self.file.read(self.name, start * row_bytes, stop * row_bytes)
             return data.view(numpy_type(self.format.number)).astype(np.float32, copy=False).reshape(-1, *row_shape)
         read = partial(self.file.read, self.name)
-        return decode(self.format, tiles.unpack_rows(self.format, self.shape[-1], read, start, stop))
+        return decode(self.format, codes.unpack_rows(self.format, self.shape[-1], read, start, stop))
 
     def tensor(self) -> Tensor:
         return Tensor.from_matrix(self.shape, self.rows)
@@ -84,7 +84,7 @@ def stored_as(form: Format, shape: tuple[int, ...]) -> tuple[int, tuple[int, ...
     """The GGUF type and shape that hold a tensor of this format."""
     if isinstance(form, Plain):
         return PLAIN_TYPES[form.number], shape
-    return I8, tiles.tiled_shape(form, *matrix_shape(shape))
+    return I8, codes.tiled_shape(form, *matrix_shape(shape))
 
 
 def open_weight(file: GgufFile, name: str, description: Description | None) -> Weight:

@@ -1,5 +1,7 @@
 """Chooses each matrix's transform and bits for the method best, within a budget of bytes."""
 
+import functools
+import heapq
 import logging
 import math
 from collections.abc import Iterable, Mapping, Sequence
@@ -9,21 +11,66 @@ from typing import NoReturn
 import numpy as np
 
 from nspeed.errors import OptionError
-from nspeed.formats.save import file_bytes
-from nspeed.formats.source import ModelSource, Progress
-from nspeed.formats.weights.quantized import QuantizedTensor
+from nspeed.formats.save import QuantizedTensor, file_bytes
+from nspeed.formats.source import ModelSource, Progress, matrix_shape
+from nspeed.formats.weights import codes
+from nspeed.formats.weights.codes import decode
 from nspeed.formats.weights.transforms import InputTransform
 from nspeed.formats.weights.weight_format import Format, Tiled
 from nspeed.quantize import weight_types
-from nspeed.quantize.best.bit_allocation import allocate_bits, stored_bytes
 from nspeed.quantize.best.sensitivity import NOISY, ProbeNoise, list_probes, measure_sensitivity, probe_windows
 from nspeed.quantize.calibration.input_groups import InputGroup
 from nspeed.quantize.calibration.session import FloatModel, Session
 from nspeed.quantize.config import Scheme, Settings
+from nspeed.quantize.gptq import factor_hessian, round_gptq
 from nspeed.quantize.input_transforms import rotation_size
 from nspeed.quantize.layerwise import LayerwiseQuantizer
 from nspeed.quantize.recipe import Choice
 from nspeed.utils.files import distinct_size_texts
+
+
+def stored_bytes(form: Tiled, shape: tuple[int, ...]) -> int:
+    return math.prod(codes.tiled_shape(form, *matrix_shape(shape)))
+
+
+@functools.cache
+def _distortion(form: Tiled) -> float:
+    """The squared error on normal values, which is what rotated weights are."""
+    width = form.group or 256
+    values = np.random.default_rng(0).standard_normal((256, width), np.float32)
+    no_feedback = factor_hessian(np.eye(width, dtype=np.float32), width, 0.0, False)
+    return float(np.square(values - decode(form, round_gptq(form, values, no_feedback))).mean())
+
+
+def allocate_bits(
+    nbytes: int, ladder: Sequence[Tiled], shapes: Mapping[str, tuple[int, ...]], losses: Mapping[str, float]
+) -> dict[str, Tiled]:
+    """Greedily takes the upgrade that saves the most per byte.
+
+    `losses` are what equally coarse codes cost each matrix. `ladder` has the formats to choose from, the smallest
+    first. All matrices must fit in that one.
+    """
+    sizes = {name: [stored_bytes(form, shape) for form in ladder] for name, shape in shapes.items()}
+    savings = -np.diff([_distortion(form) for form in ladder])
+    rungs = dict.fromkeys(shapes, 0)
+    left = nbytes - sum(one[0] for one in sizes.values())
+
+    def next_upgrade(name: str) -> list[tuple[float, int, str]]:
+        if (rung := rungs[name]) == len(savings):
+            return []
+        extra = sizes[name][rung + 1] - sizes[name][rung]
+        return [(-losses[name] * savings[rung] / extra, extra, name)]
+
+    upgrades = sorted(one for name in rungs for one in next_upgrade(name))
+    while upgrades:
+        _, extra, name = heapq.heappop(upgrades)
+        if extra <= left:
+            left -= extra
+            rungs[name] += 1
+            for upgrade in next_upgrade(name):
+                heapq.heappush(upgrades, upgrade)
+    return {name: ladder[rung] for name, rung in rungs.items()}
+
 
 # The probes start from a copy that is close to the model, and runs fast.
 _FINE = weight_types.integers(5, 128)

@@ -17,9 +17,9 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
+from nspeed.formats.save import QuantizedTensor
 from nspeed.formats.source import Floats, Progress, matrix_shape
 from nspeed.formats.weights.codes import Codes, decode
-from nspeed.formats.weights.quantized import QuantizedTensor
 from nspeed.formats.weights.transforms import InputTransform
 from nspeed.quantize import weight_types
 from nspeed.quantize.calibration.graph import CalibrationGraph

@@ -9,8 +9,7 @@ from nspeed import ir
 from nspeed.errors import OptionError
 from nspeed.formats.save import check_finite
 from nspeed.formats.source import Floats, Tensor
-from nspeed.quantize.calibration.graph import CalibrationGraph
-from nspeed.quantize.calibration.runner import LayerwiseRunner, Subgraph
+from nspeed.quantize.calibration.graph import CalibrationGraph, LayerwiseRunner, Subgraph
 
 _LEAST_EXPERT_TOKENS = 256
 

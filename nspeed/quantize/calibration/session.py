@@ -18,13 +18,11 @@ from nspeed.formats.gguf.metadata import get_str
 from nspeed.formats.save import check_finite
 from nspeed.formats.source import Metadata, ModelSource, Progress
 from nspeed.formats.weights.weight_format import Format
-from nspeed.quantize.calibration.graph import CalibrationGraph
+from nspeed.quantize.calibration.graph import CalibrationGraph, LayerwiseRunner
 from nspeed.quantize.calibration.hessian import text_variety
 from nspeed.quantize.calibration.input_groups import InputGroup, find_input_groups
-from nspeed.quantize.calibration.runner import LayerwiseRunner
 from nspeed.quantize.calibration.store import Store
-from nspeed.quantize.calibration.synthetic_text import write_windows
-from nspeed.quantize.calibration.text import read_windows
+from nspeed.quantize.calibration.text import read_windows, write_windows
 from nspeed.quantize.config import Settings
 from nspeed.quantize.options import USUAL_LENGTH, QuantizeOptions
 from nspeed.quantize.policy import choose_formats

@@ -12,11 +12,10 @@ from typing import Self
 import numpy as np
 
 from nspeed.errors import ModelFileError
-from nspeed.formats.save import check_finite
+from nspeed.formats.save import QuantizedTensor, check_finite
 from nspeed.formats.source import Bytes, Floats, Tensor
-from nspeed.formats.weights import tiles
+from nspeed.formats.weights import codes as tiles
 from nspeed.formats.weights.codes import Codes
-from nspeed.formats.weights.quantized import QuantizedTensor
 from nspeed.formats.weights.transforms import InputTransform
 from nspeed.formats.weights.weight_format import Format, InputRange, Plain, Tiled
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from nspeed.formats.save import check_finite
 from nspeed.formats.source import Floats, Progress, Tensor
-from nspeed.formats.weights import tiles
+from nspeed.formats.weights import codes
 from nspeed.formats.weights.stored import Loadable
 from nspeed.formats.weights.transforms import InputTransform
 from nspeed.formats.weights.weight_format import InputRange, Tiled
@@ -137,8 +137,8 @@ class AlphaSearch:
         def held(name: str) -> HeldWeight:
             tensor, form = group.tensors[name], self._formats[name]
             matrix = tensor.matrix()
-            blocks = (transform.weights(matrix.rows(*run)) for run in matrix.blocks(tiles.PANEL_ROWS))
-            data = np.concatenate([tiles.pack(form, round_to_nearest(form, rows)) for rows in blocks]).reshape(-1)
+            blocks = (transform.weights(matrix.rows(*run)) for run in matrix.blocks(codes.PANEL_ROWS))
+            data = np.concatenate([codes.pack(form, round_to_nearest(form, rows)) for rows in blocks]).reshape(-1)
             return HeldWeight(tensor.shape, form, lambda: data, tensor.read, transform, group.input_range(scales))
 
         with np.errstate(over="ignore"):

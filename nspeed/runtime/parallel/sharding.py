@@ -15,8 +15,8 @@ from itertools import pairwise
 from typing import TypeAlias
 
 from nspeed import ir
+from nspeed.formats.weights.codes import PANEL_ROWS, ceil_div
 from nspeed.formats.weights.sharding import Columns, Rows
-from nspeed.formats.weights.tiles import PANEL_ROWS, ceil_div
 from nspeed.ir import Sharding, WeightUse
 
 # One range for each rank. Neighbours' ranges either touch or, where there are more ranks than parts, are the same.

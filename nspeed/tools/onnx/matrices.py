@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from nspeed.errors import ModelFileError
 from nspeed.formats.source import Bytes, Floats, Tensor, matrix_shape
-from nspeed.formats.weights import tiles
+from nspeed.formats.weights import codes as tiles
 from nspeed.formats.weights.codes import Codes, code_values
 from nspeed.formats.weights.ggml_blocks import to_codes
 from nspeed.formats.weights.ggml_weights import GgmlWeight

@@ -11,9 +11,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from nspeed import InputError
-from nspeed.cli.run.prompt_arrays import read_embeddings
-from nspeed.cli.run.prompt_csv import table_prompts
-from nspeed.cli.run.prompts import read_prompts
+from nspeed.cli.run.prompt_tables import table_prompts
+from nspeed.cli.run.prompts import read_embeddings, read_prompts
 
 TEXTS = ["Grüße, fox", 'Say "hi";\nthen go']
 IDS = [[5, 6, 7], [8, 9]]

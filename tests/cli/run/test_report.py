@@ -1,6 +1,6 @@
 import weakref
 
-from nspeed.cli.run.report import Report
+from nspeed.cli.run.output import Report
 from nspeed.runtime.results import Result, Timings
 
 

@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 
 import nspeed
 from nspeed.convert import open_checkpoint
-from nspeed.formats.weights.quantized import QuantizedTensor
+from nspeed.formats.save import QuantizedTensor
 from support.checkpoints import reference_logits, tiny_checkpoint
 from support.conversion import TOKENS, edited_tensors, read_all
 from support.family_cases import all_cases

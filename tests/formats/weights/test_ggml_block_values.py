@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from nspeed.formats.weights import tiles
+from nspeed.formats.weights import codes
 from nspeed.formats.weights.codes import decode
 from nspeed.formats.weights.ggml_blocks import BLOCK_FORMATS, to_codes
 from support.ggml_data import dequantized, random_blocks
@@ -16,7 +16,7 @@ def test_random_blocks_have_the_values_that_the_gguf_package_gives(name):
 @pytest.mark.parametrize("name", BLOCK_FORMATS)
 def test_tiles_take_as_many_bytes_as_blocks(name):
     data = random_blocks(name, 32, 512)
-    assert tiles.pack(BLOCK_FORMATS[name], to_codes(name, data, 512)).nbytes == data.nbytes
+    assert codes.pack(BLOCK_FORMATS[name], to_codes(name, data, 512)).nbytes == data.nbytes
 
 
 def test_mxfp4_is_exact_at_every_scale_but_the_smallest():

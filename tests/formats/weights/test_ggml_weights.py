@@ -9,7 +9,7 @@ import pytest
 
 from nspeed.errors import ModelFileError
 from nspeed.formats.model_file import ModelFile
-from nspeed.formats.weights import tiles
+from nspeed.formats.weights import codes
 from nspeed.formats.weights.ggml_blocks import to_codes
 from nspeed.runtime.lowering import NativeWeights
 from support.ggml_data import dequantized, random_blocks
@@ -48,7 +48,7 @@ def test_panels_equal_the_numpy_packing(tmp_path, name, rows, blocks):
     data = random_blocks(name, rows, columns)
     weight = retiled(tmp_path, name, data)
     padded = np.pad(data, ((0, -rows % 16), (0, 0)))
-    np.testing.assert_array_equal(weight.data(), tiles.pack(weight.format, to_codes(name, padded, columns)).ravel())
+    np.testing.assert_array_equal(weight.data(), codes.pack(weight.format, to_codes(name, padded, columns)).ravel())
 
 
 @pytest.mark.parametrize("isa", ISAS)

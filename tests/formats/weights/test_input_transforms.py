@@ -12,12 +12,11 @@ from nspeed.errors import ModelFileError
 from nspeed.formats.gguf.reader import GgufFile
 from nspeed.formats.gguf.writer import StoredTensor, write_gguf
 from nspeed.formats.model_file import ModelFile
-from nspeed.formats.save import save_model
+from nspeed.formats.save import QuantizedTensor, save_model
 from nspeed.formats.source import ModelSource
-from nspeed.formats.weights import tiles
+from nspeed.formats.weights import codes
 from nspeed.formats.weights.descriptions import WEIGHTS_KEY
 from nspeed.formats.weights.ggml_blocks import BLOCK_FORMATS
-from nspeed.formats.weights.quantized import QuantizedTensor
 from nspeed.formats.weights.transforms import InputTransform
 from nspeed.formats.weights.weight_format import Plain, Tiled
 from support.transforms import dense, quantized, random_transform
@@ -53,8 +52,8 @@ def test_a_transform_is_its_dense_matrix(rng, hadamard, order, scales):
 def test_codes_and_packed_bytes_are_written_as_they_are(tmp_path, rng, form, shape):
     values, transform = rng.normal(size=shape), random_transform(256, rng, hadamard=64)
     tensor = quantized(values, form, transform)
-    data = tiles.pack(form, tensor.codes(0, tensor.matrix().shape[0])).ravel()
-    spilled = QuantizedTensor.of(shape, form, partial(tiles.unpack_rows, form, 256, lambda i, j: data[i:j]), transform)
+    data = codes.pack(form, tensor.codes(0, tensor.matrix().shape[0])).ravel()
+    spilled = QuantizedTensor.of(shape, form, partial(codes.unpack_rows, form, 256, lambda i, j: data[i:j]), transform)
     path = saved(tmp_path / "codes.gguf", w=tensor)
     assert saved(tmp_path / "packed.gguf", w=spilled).read_bytes() == path.read_bytes()
     np.testing.assert_allclose(spilled.matrix().rows(5, 19), tensor.matrix().rows(5, 19), atol=1e-5)

@@ -2,7 +2,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from nspeed.formats.weights import tiles
+from nspeed.formats.weights import codes as tiles
 from nspeed.formats.weights.codes import Codes
 from nspeed.formats.weights.weight_format import Tiled
 from support.kernels import random_codes

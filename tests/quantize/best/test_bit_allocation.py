@@ -5,10 +5,10 @@ import itertools
 import numpy as np
 import pytest
 
+from nspeed.formats.save import QuantizedTensor
 from nspeed.formats.weights.codes import Codes, decode
-from nspeed.formats.weights.quantized import QuantizedTensor
 from nspeed.quantize import weight_types
-from nspeed.quantize.best.bit_allocation import allocate_bits, stored_bytes
+from nspeed.quantize.best.method import allocate_bits, stored_bytes
 from nspeed.quantize.best.sensitivity import NOISY, ProbeNoise
 from nspeed.quantize.calibration.hessian import hessian_of
 from nspeed.quantize.gptq import factor_hessian, round_gptq

@@ -8,8 +8,8 @@ from nspeed import ir
 from nspeed.api.load import open_model_file
 from nspeed.formats.source import ModelSource, Tensor
 from nspeed.ir.ops import Op
+from nspeed.quantize.calibration.graph import LayerwiseRunner
 from nspeed.quantize.calibration.input_groups import group_inputs
-from nspeed.quantize.calibration.runner import LayerwiseRunner
 from nspeed.quantize.calibration.session import FloatModel
 from nspeed.quantize.calibration.store import Store
 from support.family_cases import TOKENS, all_cases

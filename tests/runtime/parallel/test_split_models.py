@@ -10,11 +10,10 @@ from scipy.special import log_softmax
 import nspeed
 from nspeed import ir
 from nspeed.formats.model_file import ModelFile
-from nspeed.formats.save import save_model
+from nspeed.formats.save import QuantizedTensor, save_model
 from nspeed.formats.source import ModelSource
 from nspeed.formats.weights.codes import Codes
 from nspeed.formats.weights.ggml_blocks import BLOCK_FORMATS
-from nspeed.formats.weights.quantized import QuantizedTensor
 from nspeed.formats.weights.weight_format import Tiled
 from support import rank_jobs, vision
 from support.checkpoints import tiny_checkpoint

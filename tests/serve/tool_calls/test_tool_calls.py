@@ -4,7 +4,7 @@ import jsonschema
 import pytest
 
 from nspeed.serve import planner
-from nspeed.serve.tool_calls.format import HERMES_FORMAT, native_format
+from nspeed.serve.tool_calls import HERMES_FORMAT, native_format
 from support.serving import HELLO, serving
 
 WEATHER = {"type": "object", "properties": {"city": {"enum": ["Oslo", "Köln"]}}, "required": ["city"]}

@@ -7,10 +7,9 @@ from onnx.numpy_helper import to_array
 
 import nspeed
 from nspeed.formats.model_file import ModelFile
-from nspeed.formats.save import matrix_roles, save_model
+from nspeed.formats.save import QuantizedTensor, matrix_roles, save_model
 from nspeed.formats.source import ModelSource
 from nspeed.formats.weights.codes import Codes
-from nspeed.formats.weights.quantized import QuantizedTensor
 from nspeed.formats.weights.transforms import InputTransform
 from nspeed.formats.weights.weight_format import Tiled
 from nspeed.runtime.runner import SequenceInput

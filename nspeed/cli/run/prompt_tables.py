@@ -1,20 +1,93 @@
-"""Prompts from a CSV file: a named column, or with no header, one prompt in each row.
+"""Prompts from a file of rows: CSV, JSON Lines or a JSON list. A prompt is text, token ids or a list of messages.
 
 Whether a row is the header decides what runs, so a file that leaves it open is refused, and a flag settles it.
 `csv.Sniffer` cannot take this over: it fails on a lone column, and misses a header above cells of text.
 """
 
 import csv
+import json
 import logging
 import re
 from collections.abc import Iterator, Sequence
 from itertools import islice, pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from nspeed.cli.run.prompt_json import ID_FIELDS, TEXT_FIELDS, field_name, unmasked
+from nspeed.datasets.files import json_values, parse_json
 from nspeed.errors import InputError
 
 log = logging.getLogger("nspeed")
+
+TEXT_FIELDS = ("prompt", "text")
+ID_FIELDS = ("input_ids", "prompt_token_ids", "token_ids")
+_FIELDS = (*TEXT_FIELDS, "messages", *ID_FIELDS)
+
+
+class UnpaddedIds(list[int]):
+    """Token ids whose attention mask has said what is padding, so that nothing more is taken for it."""
+
+
+def field_name(name: str) -> str:
+    return re.sub(r"[\s-]+", "_", name.strip().casefold())
+
+
+def json_prompts(lines: Sequence[str], origin: str, named: str | None = None) -> list[Any]:
+    """`named` is the field that holds each row's prompt, if the user has named one."""
+    prompts, field = [], None if named is None else field_name(named)
+    rows = _rows(lines, origin)
+    if named is None and _is_one_prompt(whole := [row for _, row in rows]):
+        rows = [(origin, whole)] if whole else []
+    for place, row in rows:
+        if row is None or (isinstance(row, dict) and all(value in (None, "") for value in row.values())):
+            continue
+        if isinstance(row, dict):
+            fields = {field_name(name): value for name, value in row.items()}
+            # The first row settles the field, so that a row which lacks it is not read from another.
+            field = field or next((name for name in _FIELDS if name in fields), None)
+            if field is None and len(fields) == 1 and all(isinstance(value, str | list) for value in row.values()):
+                (field,) = fields
+            if field is None or field not in fields:
+                wanted = "prompt or text" if field is None else repr(field)
+                raise InputError(
+                    f"{place} has no field {wanted}; it has {', '.join(map(repr, row))}. "
+                    "Every row needs its prompt in the same field, which --prompt_field can name."
+                )
+            if sum(field_name(name) == field for name in row) > 1:
+                raise InputError(f"{place} has several fields named {field!r}. Rename all but one.")
+            row = unmasked(fields[field], fields.get("attention_mask"), place)
+        elif named is not None:
+            raise InputError(f"{place} is no object, so it has no field {named!r}. Leave --prompt_field out.")
+        if row is None or not (row.strip() if isinstance(row, str) else row != []):
+            log.warning("%s has no prompt, and is left out.", place)
+        elif isinstance(row, str) or _is_one_prompt(row):
+            prompts.append(row)
+        else:
+            raise InputError(f"{place} has {json.dumps(row):.40} in place of text, token ids or messages. Correct it.")
+    return prompts
+
+
+def _rows(lines: Sequence[str], origin: str) -> list[tuple[str, Any]]:
+    filled = [(number, line.strip()) for number, line in enumerate(lines, 1) if line.strip()]
+    if len(filled) > 1 and filled[0][1].startswith("[") and filled[0][1].endswith("]"):
+        return [(f"Line {number} of {origin}", parse_json(line, number, origin)) for number, line in filled]
+    return list(json_values(iter(lines), origin))
+
+
+def _is_one_prompt(items: object) -> bool:
+    return isinstance(items, list) and (
+        all(type(item) is int for item in items)
+        or all(isinstance(item, dict) and {"role", "content"} <= item.keys() for item in items)
+    )
+
+
+def unmasked(prompt: Any, mask: Any, place: str) -> Any:
+    if mask is None or not isinstance(prompt, list) or not all(type(item) is int for item in prompt):
+        return prompt
+    if not isinstance(mask, list) or len(mask) != len(prompt) or any(one not in (0, 1) for one in mask):
+        raise InputError(f"{place} has an attention_mask that is not a 0 or a 1 for each token id. Correct it.")
+    if not any(mask):
+        raise InputError(f"{place} has an attention_mask that leaves no token. Correct it, or remove that row.")
+    return UnpaddedIds(token for token, attended in zip(prompt, mask, strict=True) if attended)
+
 
 # What else people call a file's only column.
 _LONE_HEADERS = ("prompts", "texts", "question", "questions", "input", "inputs", "instruction", "query", "sentence")
@@ -258,7 +331,7 @@ def _rows_of_ids(table: Table, header: bool | None) -> list[list[int]] | None:
     texts = [table.delimiter.join(row.cells) for row in rows]
     cells = [_words(text) if text.startswith("[") else row.cells for row, text in zip(rows, texts, strict=True)]
     prompts = [_ids(one, table.place(row.line)) for row, one in zip(rows, cells, strict=True)]
-    return [_as_one_prompt(table, rows, prompts)] if _is_one_prompt(prompts) else prompts
+    return [_as_one_prompt(table, rows, prompts)] if _has_one_id_per_row(prompts) else prompts
 
 
 def _column_of_ids(table: Table, rows: Sequence[Row], column: int, mask_column: int | None) -> list[list[int]]:
@@ -267,7 +340,7 @@ def _column_of_ids(table: Table, rows: Sequence[Row], column: int, mask_column: 
 
     prompts = read(column)
     masks: Sequence[list[int] | None] = [None] * len(rows) if mask_column is None else read(mask_column)
-    if _is_one_prompt(prompts):
+    if _has_one_id_per_row(prompts):
         mask = None if mask_column is None else [attended for one in masks for attended in one or ()]
         return [unmasked(_as_one_prompt(table, rows, prompts), mask, table.origin)]
     return [unmasked(ids, mask, table.place(row.line)) for row, ids, mask in zip(rows, prompts, masks, strict=True)]
@@ -294,7 +367,7 @@ def _ids(cells: Sequence[str], place: str) -> list[int]:
     return [int(float(word)) for word in words]
 
 
-def _is_one_prompt(prompts: Sequence[list[int]]) -> bool:
+def _has_one_id_per_row(prompts: Sequence[list[int]]) -> bool:
     return len(prompts) > 1 and all(len(prompt) == 1 for prompt in prompts)
 
 

@@ -1,1 +1,0 @@
-"""Tool calls: their format, their grammar and their parser."""
