@@ -15,14 +15,14 @@ target_include_directories(settings INTERFACE ${native} ${CMAKE_CURRENT_BINARY_D
 target_compile_options(settings INTERFACE -ffp-contract=off -fno-math-errno -Wall -Wextra
                                           $<$<BOOL:${NSPEED_WERROR}>:-Werror>)
 
-set(sources channel dispatch executor kv_cache ops/attention ops/experts ops/gather ops/head_linear ops/matmul
-            ops/recurrent ops/routing ops/rowwise pool probe retile system weight)
+set(sources collectives dispatch executor kv_cache ops/all_gather ops/attention ops/experts ops/head_linear
+            ops/matmul ops/recurrent ops/routing ops/rowwise pool probe retile system weight)
 list(TRANSFORM sources REPLACE ".+" "${native}/\\0.cpp")
 add_library(core STATIC ${sources})
 target_link_libraries(core PUBLIC settings Threads::Threads)
 
-# Compiles files of tables/ over the vector layer isa/<LAYER>.h: all the usual ones, or the TABLES that replace those
-# of BASE. The first instruction set added that a CPU can run is its default.
+# Compiles files of kernel_sets/ over the vector layer isa/<LAYER>.h: all the usual ones, or the TABLES that replace
+# those of BASE. The first instruction set added that a CPU can run is its default.
 function(add_kernels isa)
   cmake_parse_arguments(PARSE_ARGV 1 arg "" "LAYER;BASE" "TABLES;FLAGS")
   if(NSPEED_ISAS AND NOT isa IN_LIST NSPEED_ISAS)
@@ -34,10 +34,10 @@ function(add_kernels isa)
   if(NOT arg_BASE)
     set(arg_TABLES attention floats inputs int8 rows)
   endif()
-  list(TRANSFORM arg_TABLES REPLACE ".+" "${native}/tables/\\0.cpp" OUTPUT_VARIABLE files)
+  list(TRANSFORM arg_TABLES REPLACE ".+" "${native}/kernel_sets/\\0.cpp" OUTPUT_VARIABLE files)
   list(TRANSFORM arg_TABLES REPLACE ".+" "X(\\0)" OUTPUT_VARIABLE calls)
   list(JOIN calls "" calls)
-  add_library(kernels_${isa} OBJECT ${files} ${native}/tables/kernels.cpp)
+  add_library(kernels_${isa} OBJECT ${files} ${native}/kernel_sets/kernels.cpp)
   target_compile_definitions(kernels_${isa} PRIVATE NS_ISA=${isa} NS_ISA_HEADER="isa/${arg_LAYER}.h" NS_TABLES=${calls}
                                                     $<$<BOOL:${arg_BASE}>:NS_BASE=${arg_BASE}>)
   target_compile_options(kernels_${isa} PRIVATE ${arg_FLAGS})

@@ -9,7 +9,7 @@
 #include "kv_cache.h"
 #include "ops/op.h"
 #include "pool.h"
-#include "states.h"
+#include "recurrent_states.h"
 
 namespace nspeed {
 

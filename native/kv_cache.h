@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "kernels/api.h"
-#include "layout.h"
+#include "memory_layout.h"
 
 namespace nspeed {
 

@@ -1,5 +1,5 @@
 // The Python bindings. nspeed/_native.pyi states the same interface with types.
-#include "bindings/held.h"
+#include "bindings/keep_alive.h"
 #include "dispatch.h"
 #include "probe.h"
 #include "retile.h"

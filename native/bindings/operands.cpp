@@ -1,5 +1,5 @@
 // The values that ops and steps are described with.
-#include "bindings/held.h"
+#include "bindings/keep_alive.h"
 #include "dispatch.h"
 #include "ops/rowwise.h"
 

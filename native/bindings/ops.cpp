@@ -1,5 +1,5 @@
 // The methods that add an op to a program.
-#include "bindings/held.h"
+#include "bindings/keep_alive.h"
 #include "ops/experts.h"
 #include "ops/head_linear.h"
 #include "ops/recurrent.h"

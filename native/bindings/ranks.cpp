@@ -2,8 +2,8 @@
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/tuple.h>
 
-#include "bindings/held.h"
-#include "ops/gather.h"
+#include "bindings/keep_alive.h"
+#include "ops/all_gather.h"
 
 namespace nspeed::bindings {
 namespace {

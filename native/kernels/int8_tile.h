@@ -1,7 +1,7 @@
 // The inner loop of the int8 matmul. Sums stay integer within a group, then take one float step.
 #pragma once
 
-#include "kernels/lookahead.h"
+#include "kernels/prefetch.h"
 #include "kernels/unpack.h"
 
 namespace nspeed::NS_ISA {

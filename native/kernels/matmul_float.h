@@ -3,8 +3,8 @@
 // Every output is one chain of FMAs over the inputs in order, so the shape of a tile cannot change its bits.
 #pragma once
 
-#include "kernels/decode.h"
-#include "kernels/one_token.h"
+#include "kernels/dequantize.h"
+#include "kernels/matvec_float.h"
 
 namespace nspeed::NS_ISA {
 

@@ -3,7 +3,7 @@
 
 #include <memory>
 
-#include "ops/gather.h"
+#include "ops/all_gather.h"
 #include "ops/routing.h"
 #include "ops/stack.h"
 

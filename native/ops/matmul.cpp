@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <utility>
 
+#include "ops/activation_ranges.h"
 #include "ops/operand.h"
-#include "ops/shared_ranges.h"
 
 namespace nspeed {
 namespace {

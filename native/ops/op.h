@@ -7,7 +7,7 @@
 
 #include "check.h"
 #include "kernels/api.h"
-#include "layout.h"
+#include "memory_layout.h"
 
 namespace nspeed {
 

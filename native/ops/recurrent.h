@@ -4,7 +4,7 @@
 #include <memory>
 
 #include "ops/op.h"
-#include "states.h"
+#include "recurrent_states.h"
 
 namespace nspeed {
 

@@ -1,4 +1,4 @@
-#include "kernels/rounding.h"
+#include "kernels/quantize_activations.h"
 #include "kernels/transform.h"
 
 namespace nspeed::NS_ISA {

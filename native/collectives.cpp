@@ -1,4 +1,4 @@
-#include "channel.h"
+#include "collectives.h"
 
 #include <algorithm>
 #include <thread>

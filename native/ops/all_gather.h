@@ -3,7 +3,7 @@
 
 #include <memory>
 
-#include "channel.h"
+#include "collectives.h"
 #include "ops/op.h"
 
 namespace nspeed {

@@ -1,4 +1,4 @@
-#include "ops/gather.h"
+#include "ops/all_gather.h"
 
 #include <algorithm>
 #include <climits>

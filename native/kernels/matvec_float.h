@@ -2,7 +2,7 @@
 // bits.
 #pragma once
 
-#include "kernels/decode.h"
+#include "kernels/dequantize.h"
 
 namespace nspeed::NS_ISA {
 

@@ -1,8 +1,8 @@
 // Decodes a run of a panel's inputs to floats, as out[input][16 rows].
 #pragma once
 
-#include "kernels/lookahead.h"
 #include "kernels/math.h"
+#include "kernels/prefetch.h"
 #include "kernels/unpack.h"
 
 namespace nspeed::NS_ISA {

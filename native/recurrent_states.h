@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "check.h"
-#include "layout.h"
+#include "memory_layout.h"
 
 namespace nspeed {
 
