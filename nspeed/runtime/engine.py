@@ -6,7 +6,7 @@ native core, and onnx/engine.py has the other implementation.
 
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from itertools import pairwise
@@ -24,7 +24,7 @@ from nspeed.runtime.cache.kv_cache import CachedSequence, PagePool, RopeLengths
 from nspeed.runtime.lowering import NativeWeights
 from nspeed.runtime.memory import MemoryGuard, check_weights
 from nspeed.runtime.parallel.job import current_leader
-from nspeed.runtime.programs import TOKEN_TABLE, Encoder, ModalityDecoder, ProgramBuilder
+from nspeed.runtime.programs import Encoder, Programs
 from nspeed.runtime.runner import MAX_STEP_TOKENS, CrossAttentionContext, Runner, SequenceInput
 from nspeed.utils import system
 from nspeed.utils.validation import choose, token_list, when_out_of_memory, whole_number
@@ -61,9 +61,11 @@ class BaseEngine(ABC):
         self, pages: PagePool[Any], guard: MemoryGuard, longest: int, context_length: int | None, chunk: int | None
     ) -> None:
         """`pages` is the decoder's KV cache, and `longest` the model's own context length."""
-        self.pages, self._guard = pages, guard
+        self.pages, self.guard = pages, guard
         self.towers: dict[str, Runner] = {}
-        self._modality_decoders: dict[str, ModalityDecoder] = {}
+        self._modality_decoders: dict[str, Runner] = {}
+        # For each modality decoder with cross-attention, the runner that stores an image's keys and values.
+        self.cross_kv_runners: dict[str, Runner] = {}
         self._profile: dict[str, float] | None = None
         chunk = DEFAULT_PROMPT_CHUNK if chunk is None else chunk
         self.prompt_chunk = min(whole_number("prompt_chunk", chunk, 1), MAX_STEP_TOKENS)
@@ -78,17 +80,12 @@ class BaseEngine(ABC):
         `hidden`, of [wanted rows, hidden_size], gets the head's input for them. An encoder's source wants no logits.
         """
 
-    def new_sequence(self, source: CachedSequence | None = None, decoder: str | None = None) -> CachedSequence:
-        """An encoder-decoder needs a `source`, which is run before this sequence and released after it.
-
-        `decoder` names the modality decoder that is to run the sequence in place of the text decoder.
-        """
-        return self.modality_decoder(decoder).new_sequence() if decoder else self._new_sequence(source)
-
-    def _new_sequence(self, source: CachedSequence | None) -> CachedSequence:
+    def new_sequence(self, source: CachedSequence | None = None) -> CachedSequence:
+        """An encoder-decoder needs a `source`, which is run before this sequence and released after it."""
         return CachedSequence(self.pages)
 
-    def modality_decoder(self, name: str) -> ModalityDecoder:
+    def modality_decoder(self, name: str) -> Runner:
+        """A decoder that takes the text decoder's place for prompts with images or sounds."""
         if name not in self._modality_decoders:
             raise _lacking(name)
         return self._modality_decoders[name]
@@ -98,7 +95,7 @@ class BaseEngine(ABC):
         return self._mask.prefix_length(ids) if self._mask else 0
 
     def leading(self, ids: Sequence[int]) -> int:
-        """How many of a sequence's first tokens take no positions, and so do not count against the context."""
+        """How many of the first tokens are an image prefix, which has no positions and so takes none of the context."""
         return self._mask.leading(enumerate(ids)) if self._mask else 0
 
     def placeholder_ids(self, count: int) -> list[int]:
@@ -127,22 +124,15 @@ class BaseEngine(ABC):
         for one in inputs:
             whole_number("logits", one.logits, 0, len(self.checked(one.token_ids, one.sequence.position)))
 
+    @when_out_of_memory(RAN_OUT)
     def run_tower(self, name: str, features: NDArray[Any]) -> Floats:
         """A tower's output for one sequence of [tokens, width], or of ids. The steps of other threads wait."""
-        if features.ndim == 1:
-            return self._run_tower(name, features.tolist(), None)
-        return self._run_tower(name, [0] * len(features), np.ascontiguousarray(features, np.float32))
-
-    def token_rows(self, ids: Sequence[int]) -> Floats:
-        """What an input's `embeddings` must hold for these tokens to run as they do without any."""
-        return self._run_tower(TOKEN_TABLE, ids, None)
-
-    @when_out_of_memory(RAN_OUT)
-    def _run_tower(self, name: str, ids: Sequence[int], features: Floats | None) -> Floats:
         if name not in self.towers:
             raise _lacking(name)
+        rows = None if features.ndim == 1 else np.ascontiguousarray(features, np.float32)
+        ids = features.tolist() if rows is None else [0] * len(rows)
         try:
-            return self.towers[name].run_whole([(ids, features)], profile=self._profile)
+            return self.towers[name].run_whole([(ids, rows)], profile=self._profile)
         except ValueError as error:
             raise ModelFileError(
                 f"The model's entry {name!r} does not fit its settings: {error}. Convert the checkpoint again."
@@ -158,7 +148,7 @@ class BaseEngine(ABC):
     ) -> Floats:
         """Append any number of tokens, a chunk per step, and return the logits of the last `logits` of them."""
         ids = self.checked(token_ids, sequence.position)
-        self._guard.check_logits(whole_number("logits", logits, 0, len(ids)), self.vocab_size)
+        self.guard.check_logits(whole_number("logits", logits, 0, len(ids)), self.vocab_size)
         out = np.empty((logits, self.vocab_size), np.float32)
         unwanted = len(ids) - logits
         first = min(len(ids), self.prompt_chunk) if sequence.length else self.chunk_end(ids, 0, self.prompt_chunk)
@@ -176,16 +166,9 @@ class BaseEngine(ABC):
         with ExitStack() as stack:
             source = None
             if self.encoder and source_ids is not None:
-                source = self.encoder.new_source()
-                stack.callback(source.release)
+                source = stack.enter_context(self.encoder.new_sequence())
                 self.step([SequenceInput(source, source_ids, 0, embeddings=source_rows)])
-            sequence = self.new_sequence(source)
-            stack.callback(sequence.release)
-            return self.extend(sequence, ids, logits=len(ids))
-
-    def reclaim_with(self, method: Callable[[], bool]) -> None:
-        """When memory is short, call `method` for as long as it says that it has given up some pages."""
-        self._guard.reclaim_with(method)
+            return self.extend(stack.enter_context(self.new_sequence(source)), ids, logits=len(ids))
 
     @contextmanager
     def profile(self) -> Iterator[dict[str, float]]:
@@ -199,9 +182,9 @@ class BaseEngine(ABC):
     def close(self) -> None:
         """Ends the threads, and frees the cache and the weights."""
         self.pages.close()
-        for runner in (*self.towers.values(), *self._modality_decoders.values(), self.encoder):
-            if runner:
-                runner.close()
+        others = (self.towers, self._modality_decoders, self.cross_kv_runners)
+        for runner in filter(None, (self.encoder, *(one for named in others for one in named.values()))):
+            runner.pages.close()
 
 
 class Engine(BaseEngine):
@@ -234,7 +217,7 @@ class Engine(BaseEngine):
                 check_weights(file, interleave=interleave)
                 file.retile(self.threads)
                 weights = NativeWeights(file.weights, interleave=interleave)
-                programs = ProgramBuilder(file, weights, self.isa, self.threads, self.memory_dtype).compile()
+                programs = Programs(file, weights, self.isa, self.threads, self.memory_dtype)
         except OptionError:
             raise
         except ValueError as error:
@@ -249,12 +232,15 @@ class Engine(BaseEngine):
         guard = MemoryGuard(token_bytes, self.memory_dtype)
         super().__init__(decoder.pages, guard, longest, context_length, prompt_chunk)
         self.encoder, self.towers = programs.encoder, programs.towers
-        self._modality_decoders = programs.modality_decoders
+        self._modality_decoders, self.cross_kv_runners = programs.modality_decoders, programs.cross_kv_runners
         self._decoders = {one.pages: one for one in (decoder, *self._modality_decoders.values())}
         for one in self._decoders.values():
             one.guard = guard
         if pin_threads:
-            self._pin_threads()
+            try:
+                self.pages.program.pin_threads(system.pinning_order())
+            except RuntimeError as error:
+                raise OptionError(f"The system refused to pin the threads: {error}. Leave pin_threads out.") from None
         self._mask = decoder.attention_mask
         self.scores_text = self.encoder is None and (self._mask is None or self._mask.scores_text)
         self.vocab_size = decoder.width
@@ -268,13 +254,7 @@ class Engine(BaseEngine):
         if context_length is not None:
             guard.check_context(self.pages, self.context_length)
 
-    def _pin_threads(self) -> None:
-        try:
-            self.pages.program.pin_threads(system.pinning_order())
-        except RuntimeError as error:
-            raise OptionError(f"The system refused to pin the threads: {error}. Leave pin_threads out.") from None
-
-    def _new_sequence(self, source: CachedSequence | None) -> CachedSequence:
+    def new_sequence(self, source: CachedSequence | None = None) -> CachedSequence:
         if self.encoder and source is None:
             raise InputError(
                 "This model is an encoder-decoder: it answers a prompt, and cannot run or score a text by itself. "

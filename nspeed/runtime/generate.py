@@ -80,7 +80,7 @@ class TextGenerator:
         self.scheduler = Scheduler(engine)
         self.prefixes = PrefixCache(engine, prefix_cache)
         self.grammars = Grammars(tokenizer)
-        engine.reclaim_with(self.prefixes.drop_oldest)
+        engine.guard.reclaim_with(self.prefixes.drop_oldest)
 
     def generate(self, prompt: object, embeddings: object, options: Mapping[str, Any]) -> Result | list[Result]:
         if embeddings is None:
@@ -94,7 +94,7 @@ class TextGenerator:
             options, media = split_media(options, len(batch) if batch else None)
         context, jobs = self.prepare(options), []
         for index, (one, rows) in enumerate(inputs):
-            with blaming("Prompt", index + 1, len(inputs)) if len(inputs) > 1 else nullcontext():
+            with numbered_errors("Prompt", index + 1, len(inputs)) if len(inputs) > 1 else nullcontext():
                 jobs.append(self._generation(context, one, rows, media[index]).job())
         results = self.scheduler.run(self.scheduler.together(jobs, context.options.batch_size))
         return results if batch else results[0]
@@ -117,7 +117,7 @@ class TextGenerator:
             return engine.all_logits(ids)
         if not engine.encoder:
             raise OptionError("This model has no encoder. Leave decoder_input_ids out.")
-        return engine.all_logits(decoder_input_ids, source_ids=ids)
+        return engine.all_logits(engine.checked(decoder_input_ids), source_ids=ids)
 
     def prepare(self, given: Mapping[str, Any], refused: Collection[str] = SPEECH_OPTIONS) -> GenerationContext:
         """Check the options of one call, and fill in the model's own defaults."""
@@ -217,12 +217,9 @@ class Generation:
         if encoder is None:
             with self._multimodal.opened() if self._multimodal else nullcontext(None) as self._multimodal:
                 return (yield from self._decode(self._tokens, self._embeddings, None))
-        source = encoder.new_source()
-        try:
+        with encoder.new_sequence() as source:
             yield StepRequest([SequenceInput(source, self._tokens, 0, embeddings=self._embeddings)], len(self._tokens))
             return (yield from self._decode([encoder.start_token], None, source))
-        finally:
-            source.release()
 
     def _decode(self, tokens: list[int], embeddings: Floats | None, source: CachedSequence | None) -> Job[Result]:
         context, options = self._context, self._context.options
@@ -302,7 +299,7 @@ class Generation:
 
 
 @contextmanager
-def blaming(noun: str, number: int, count: int) -> Iterator[None]:
+def numbered_errors(noun: str, number: int, count: int) -> Iterator[None]:
     """Says in an error which input of a batch is at fault."""
     try:
         yield

@@ -149,11 +149,14 @@ class _Fuser:
     def only_reader(self, index: int, *ops: str) -> int | None:
         """The one node that reads this value, if it is one of `ops` and no other fused op has taken it."""
         readers = self.readers[index]
-        return (
-            readers[0]
-            if len(readers) == 1 and self.nodes[readers[0]].op in ops and readers[0] not in self.absorbed
-            else None
-        )
+        is_free = len(readers) == 1 and self.nodes[readers[0]].op in ops and readers[0] not in self.absorbed
+        return readers[0] if is_free else None
+
+    def absorb_reader(self, index: int, *ops: str) -> int | None:
+        """Like `only_reader`, and takes that node into the fused op under way."""
+        if (reader := self.only_reader(index, *ops)) is not None:
+            self.absorbed.add(reader)
+        return reader
 
     def other_input(self, binary: int, known: int) -> int:
         first, second = self.nodes[binary].inputs
@@ -166,21 +169,18 @@ class _Fuser:
         """A linear node, with as much of the work after it as its epilogue can do."""
         product = Product(self.nodes[index], index)
         self.absorbed.add(index)
-        if (activation := self.only_reader(index, *_ACTIVATION_OPS)) is not None:
+        if (activation := self.absorb_reader(index, *_ACTIVATION_OPS)) is not None:
             product = replace(product, out=activation, activation=self.nodes[activation])
-            self.absorbed.add(activation)
-        if (scale := self.only_reader(product.out, "scale")) is not None:
+        if (scale := self.absorb_reader(product.out, "scale")) is not None:
             product = replace(product, out=scale, scale=self.nodes[scale].attrs["factor"])
-            self.absorbed.add(scale)
         if (mul := self.only_reader(product.out, "mul")) is not None:
             factor = self.other_input(mul, product.out)
             is_free = self.has_one_reader(factor, "linear") and factor not in self.absorbed
             if is_free and self.input_key(self.nodes[factor]) == self.input_key(product.linear):
                 product = replace(product, out=mul, factor=self.nodes[factor])
                 self.absorbed.update((mul, factor))
-        if (add := self.only_reader(product.out, "add")) is not None:
+        if (add := self.absorb_reader(product.out, "add")) is not None:
             product = replace(product, out=add, addend=self.other_input(add, product.out))
-            self.absorbed.add(add)
         return product
 
     def matmuls(self, has_head: bool) -> list[FusedOp]:
@@ -196,13 +196,10 @@ class _Fuser:
                 alone = None if product.addend is None else index
                 groups[self.input_key(product.linear), index in heads, alone].append(product)
         return [
-            self.matmul(products[start : start + _MAX_PRODUCTS], is_head)
+            Matmul(*self.before_norm(products[0].linear.inputs[0]), tuple(products[at : at + _MAX_PRODUCTS]), is_head)
             for (_, is_head, _), products in groups.items()
-            for start in range(0, len(products), _MAX_PRODUCTS)
+            for at in range(0, len(products), _MAX_PRODUCTS)
         ]
-
-    def matmul(self, products: list[Product], is_head: bool) -> Matmul:
-        return Matmul(*self.before_norm(products[0].linear.inputs[0]), tuple(products), is_head)
 
     def before_norm(self, x: int) -> tuple[int, Node | None]:
         """The value before a norm, and that norm, if all that read it can apply it; or else the value itself."""
@@ -215,12 +212,10 @@ class _Fuser:
         node, out, factor = self.nodes[index], index, 1.0
         x, norm = self.before_norm(node.inputs[0])
         self.absorbed.add(index)
-        if (scale := self.only_reader(out, "scale")) is not None:
+        if (scale := self.absorb_reader(out, "scale")) is not None:
             out, factor = scale, self.nodes[scale].attrs["factor"]
-            self.absorbed.add(scale)
-        if (add := self.only_reader(out, "add")) is None:
+        if (add := self.absorb_reader(out, "add")) is None:
             return Experts(replace(node, inputs=(x,)), out, norm, factor)
-        self.absorbed.add(add)
         return Experts(replace(node, inputs=(x, self.other_input(add, out))), add, norm, factor)
 
     def have_same_rope(self, q: int, k: int, head_dim: int) -> bool:
@@ -252,9 +247,9 @@ class _Fuser:
 
     def added_norm(self, index: int) -> FusedOp | None:
         """A norm whose result is added to the residual stream."""
-        if (add := self.only_reader(index, "add")) is None:
+        if (add := self.absorb_reader(index, "add")) is None:
             return None
-        self.absorbed.update((index, add))
+        self.absorbed.add(index)
         node = self.nodes[index]
         return Single(replace(node, inputs=(node.inputs[0], self.other_input(add, index))), add)
 

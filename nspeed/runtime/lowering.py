@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -85,14 +86,12 @@ def _activation(node: Node | None) -> tuple[_native.Activation, float]:
     return _native.Activation[node.attrs.get("kind", node.op)], node.attrs.get("limit", 0.0)
 
 
+@dataclass
 class _Lowering:
-    def __init__(
-        self, plan: Plan, weights: NativeWeights, program: _native.Program, channel: _native.Channel | None
-    ) -> None:
-        self.plan = plan
-        self.weights = weights
-        self.program = program
-        self._channel = channel
+    plan: Plan
+    weights: NativeWeights
+    program: _native.Program
+    _channel: _native.Channel | None
 
     @property
     def channel(self) -> _native.Channel:

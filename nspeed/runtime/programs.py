@@ -5,23 +5,18 @@ end of the encoder. That stores them in its own pages, once per prompt, and ever
 """
 
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import Any
-
-import numpy as np
 
 from nspeed import _native, ir
 from nspeed.errors import ModelFileError
 from nspeed.formats.model_file import ModelFile
-from nspeed.formats.source import Floats
-from nspeed.runtime.cache.kv_cache import CachedSequence
 from nspeed.runtime.graph import Plan, compile_plan, plan_nodes
 from nspeed.runtime.lowering import NativeWeights, lower
-from nspeed.runtime.runner import Runner, SequenceInput
+from nspeed.runtime.runner import Runner
 
 # Not an entry of the file: the decoder's token table alone, for the text that shares a step with given rows.
 TOKEN_TABLE = "token table"
-_STORED_AT_ONCE = 512
 
 _Part = tuple[Sequence[ir.Node], Sequence[int], int]  # Nodes, their widths, and the output's index.
 
@@ -72,96 +67,58 @@ class Encoder(Runner):
         self.feature_width = _input_width(plan.nodes, "features")  # 0 if it takes tokens.
         self.most_rows = min(ir.table_sizes(plan.nodes, shapes, "positions"), default=0)
 
-    def new_source(self) -> CachedSequence:
-        return self.new_sequence()
 
-
-class ModalityDecoder(Runner):
-    """The decoder for prompts with images or sounds. `store` computes the keys and values of its cross-attention."""
-
-    def __init__(self, plan: Plan, program: _native.Program, beside: Runner, store: Runner | None) -> None:
-        super().__init__(plan, program, beside)
-        self.sources = store.pages if store else None
-        self._store = store
-
-    def new_source(self) -> CachedSequence:
-        assert self._store
-        return self._store.new_sequence()
-
-    def store(self, source: CachedSequence, rows: Floats) -> None:
-        """Append a tower's rows to a source."""
-        assert self._store
-        for start in range(0, len(rows), _STORED_AT_ONCE):
-            part = np.ascontiguousarray(rows[start : start + _STORED_AT_ONCE])
-            self._store.run([SequenceInput(source, [0] * len(part), 0, embeddings=part)])
-
-    def close(self) -> None:
-        super().close()
-        if self._store:
-            self._store.close()
-
-
-@dataclass(frozen=True)
 class Programs:
-    shapes: ir.Shapes
-    decoder: Runner
-    encoder: Encoder | None = None
-    towers: dict[str, Runner] = field(default_factory=dict)
-    modality_decoders: dict[str, ModalityDecoder] = field(default_factory=dict)
+    """Compiles a file in one process. Under tensor parallelism, `Rank` overrides `_plan` and `_program`."""
+
+    def __init__(self, file: ModelFile, weights: NativeWeights, isa: str, threads: int, cache_type: str) -> None:
+        graph, settings = file.graph, (isa, threads, _native.CacheType[cache_type])
+        self._file, self._weights = file, weights
+        self._shapes = shapes = {name: weight.shape for name, weight in file.weights.items()}
+        self.encoder: Encoder | None = None
+        self.towers: dict[str, Runner] = {}
+        self.modality_decoders: dict[str, Runner] = {}
+        self.cross_kv_runners: dict[str, Runner] = {}
+        if (entry := graph.decoder) is None:
+            raise ModelFileError(
+                f"{file.path} has no decoder that gives logits; a newer nspeed may run it. Upgrade nspeed."
+            )
+        widths = ir.check_graph(graph, shapes)
+        if graph.encoder:
+            first, plan = (self._plan(*part) for part in _move_cross_attention(graph.encoder, entry, shapes))
+            self.encoder = Encoder(first, self._program(first, *settings), graph, shapes)
+            self.decoder = Runner(plan, self._program(plan, self.encoder.pages.program), self.encoder)
+            return
+        plan = self._plan(entry.nodes, widths[ir.DECODER], entry.outputs[ir.LOGITS])
+        self.decoder = Runner(plan, self._program(plan, *settings))
+        for name, entry in _tower_entries(graph).items():
+            self.towers[name] = self._unsharded(compile_plan(entry, ir.ROWS, shapes, self._operand), self.decoder, name)
+        for name, entry in graph.of_kind(ir.EntryKind.MODALITY_DECODER).items():
+            self._add_modality_decoder(name, entry)
 
     def table_sizes(self, index_op: str, axis: int = 0) -> list[int]:
         """The sizes of the embedding tables in the entries that read the prompt's tokens."""
         runners = [self.decoder, *self.modality_decoders.values()]
         if self.encoder and not self.encoder.feature_width:
             runners.append(self.encoder)
-        return [size for one in runners for size in ir.table_sizes(one.plan.nodes, self.shapes, index_op, axis)]
+        return [size for one in runners for size in ir.table_sizes(one.plan.nodes, self._shapes, index_op, axis)]
 
-
-class ProgramBuilder:
-    """Compiles a file in one process. Under tensor parallelism, `Rank` overrides `_plan` and `_program`."""
-
-    def __init__(self, file: ModelFile, weights: NativeWeights, isa: str, threads: int, cache_type: str) -> None:
-        self._file, self._weights = file, weights
-        self._settings = isa, threads, _native.CacheType[cache_type]
-        self._shapes = {name: weight.shape for name, weight in file.weights.items()}
-
-    def compile(self) -> Programs:
-        graph, shapes = self._file.graph, self._shapes
-        if (entry := graph.decoder) is None:
-            raise ModelFileError(
-                f"{self._file.path} has no decoder that gives logits; a newer nspeed may run it. Upgrade nspeed."
-            )
-        widths = ir.check_graph(graph, shapes)
-        if graph.encoder:
-            first, plan = (self._plan(*part) for part in _move_cross_attention(graph.encoder, entry, shapes))
-            encoder = Encoder(first, self._program(first, *self._settings), graph, shapes)
-            return Programs(shapes, Runner(plan, self._program(plan, encoder.pages.program), encoder), encoder)
-        plan = self._plan(entry.nodes, widths[ir.DECODER], entry.outputs[ir.LOGITS])
-        decoder = Runner(plan, self._program(plan, *self._settings))
-        programs = Programs(shapes, decoder)
-        for name, entry in _tower_entries(graph).items():
-            plan = compile_plan(entry, ir.ROWS, shapes, self._operand)
-            programs.towers[name] = Runner(plan, self._local_program(plan, decoder), decoder, name=name)
-        for name, entry in graph.of_kind(ir.EntryKind.MODALITY_DECODER).items():
-            programs.modality_decoders[name] = self._modality_decoder(entry, decoder)
-        return programs
-
-    def _modality_decoder(self, entry: ir.Entry, beside: Runner) -> ModalityDecoder:
-        store = None
+    def _add_modality_decoder(self, name: str, entry: ir.Entry) -> None:
+        beside = self.decoder
         if width := _input_width(entry.nodes, "source"):
             # Its encoder only turns given rows into the keys and values of each cross-attention.
             given = ir.Entry((ir.Node("features", attrs={"width": width}),), {ir.STATES: 0})
-            first, plan = (
-                plan_nodes(*part, self._operand) for part in _move_cross_attention(given, entry, self._shapes)
-            )
-            beside = store = Runner(first, self._local_program(first, beside), beside)
+            parts = _move_cross_attention(given, entry, self._shapes)
+            first, plan = (plan_nodes(*part, self._operand) for part in parts)
+            beside = self.cross_kv_runners[name] = self._unsharded(first, beside)
         else:
             plan = compile_plan(entry, ir.LOGITS, self._shapes, self._operand)
-        return ModalityDecoder(plan, self._local_program(plan, beside), beside, store)
+        self.modality_decoders[name] = self._unsharded(plan, beside)
 
-    def _local_program(self, plan: Plan, beside: Runner) -> _native.Program:
+    def _unsharded(self, plan: Plan, beside: Runner, name: str = "") -> Runner:
         """Only the decoder and the encoder are ever sharded."""
-        return lower(plan, self._weights, _native.Program(beside.pages.program, plan.buffer_widths))
+        program = lower(plan, self._weights, _native.Program(beside.pages.program, plan.buffer_widths))
+        return Runner(plan, program, beside, name=name)
 
     def _operand(self, name: str) -> Hashable:
         return self._weights.matrix(name).operand

@@ -143,6 +143,3 @@ class Runner:
             except MemoryError:
                 if not (self.guard and self.guard.reclaim()):
                     raise
-
-    def close(self) -> None:
-        self.pages.close()

@@ -16,7 +16,7 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
-from typing import Any, Generic, NamedTuple, Self, TypeAlias, TypeVar
+from typing import Any, Generic, NamedTuple, Self, TypeAlias, TypeVar, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -32,9 +32,10 @@ from nspeed.utils.forks import after_fork
 
 T = TypeVar("T")
 
-# Without a short wait for the threads that are still picking a token, two callers would take turns for ever.
-_PATIENCE_S = 0.002
+# A step waits this long for threads that are still sampling. Otherwise two callers would alternate, and never batch.
+_BATCHING_DELAY_S = 0.002
 _SCORED_CHUNK = 128  # Logits for a whole chunk of a prompt would take hundreds of megabytes.
+_NO_TOKENS = np.empty(0, np.int64)
 
 
 class StepRequest(NamedTuple):
@@ -65,21 +66,20 @@ def _split(output: StepOutput, requests: Iterable[StepRequest]) -> Iterator[Step
         yield StepOutput(output.logits[start:stop], output.hidden[start:stop])
 
 
-@dataclass
-class _PromptBudget:
-    """Limits the prompt tokens of a step, so that prefill does not stall decoding. The last chunk may overdraw it."""
-
-    left: int
-
-    def admits(self, request: StepRequest) -> bool:
-        if self.left <= 0:
-            return not request.prompt_tokens
-        self.left -= request.prompt_tokens
-        return True
+def _within_budget(requests: Iterable[tuple[T, StepRequest]], budget: int) -> dict[T, StepRequest]:
+    """Limit the prompt tokens of a step, so that prefill does not stall decoding. The last chunk may overdraw."""
+    chosen = {}
+    for owner, request in requests:
+        if budget > 0 or not request.prompt_tokens:
+            chosen[owner] = request
+            budget -= request.prompt_tokens
+    return chosen
 
 
 @dataclass(eq=False)
 class _Ticket:
+    """One thread's request, while it waits for a step."""
+
     request: StepRequest
     thread: int = field(default_factory=threading.get_ident)
     output: StepOutput | OutOfMemoryError | None = None
@@ -99,7 +99,7 @@ class Scheduler:
         self._changed = threading.Condition()
         self._waiting: list[_Ticket] = []
         self._running: list[_Ticket] = []
-        self._leader: _Ticket | None = None
+        self._leader: _Ticket | None = None  # That of the thread which runs the step.
         self._expected: set[int] = set()  # The threads of the last step that have not come back yet.
         self._deadline = 0.0
 
@@ -115,7 +115,7 @@ class Scheduler:
         finally:
             for job in jobs:
                 job.close()
-        return [job.returned[0] for job in scheduled]
+        return [cast(T, job.result) for job in scheduled]
 
     def steps(self, job: Job[T]) -> Generator[None, None, T]:
         """Run a job, and pause after each step. Closing this ends the job, which then frees its pages."""
@@ -145,7 +145,7 @@ class Scheduler:
             with self._changed:
                 self._waiting.append(ticket)
                 self._expected.discard(ticket.thread)
-                self._deadline = time.monotonic() + _PATIENCE_S
+                self._deadline = time.monotonic() + _BATCHING_DELAY_S
             while (output := self._wait_or_lead(ticket)) is None:
                 self._serve(self._running)
                 self._hand_over(ticket)
@@ -169,8 +169,8 @@ class Scheduler:
                 elif self._expected and (delay := self._deadline - time.monotonic()) > 0:
                     self._changed.wait(delay)
                 else:
-                    self._leader, budget = ticket, _PromptBudget(self.prompt_chunk)
-                    self._running = [other for other in self._waiting if budget.admits(other.request)]
+                    self._leader, requests = ticket, ((other, other.request) for other in self._waiting)
+                    self._running = list(_within_budget(requests, self.prompt_chunk))
                     return None
             return ticket.output
 
@@ -209,7 +209,7 @@ class Scheduler:
             if self._leader is ticket:
                 self._waiting = [other for other in self._waiting if other.output is None]
                 self._expected = {other.thread for other in self._running if other.output is not None}
-                self._deadline = time.monotonic() + _PATIENCE_S
+                self._deadline = time.monotonic() + _BATCHING_DELAY_S
                 self._changed.notify_all()
                 self._running, self._leader = [], None
 
@@ -218,20 +218,20 @@ class ScheduledJob(Generic[T]):
     """A job's place in a `Batch`."""
 
     def __init__(self, job: Job[T]) -> None:
-        self.returned: list[T] = []  # Holds the job's result once there is one, which may itself be None.
+        self.result: T | None = None
         self.ended = False
         self.last_step = 0
         self._job = job
         self._request = StepRequest([])
-        self._preempted_at = 0  # The length that its sequence had, until that has been recomputed.
+        self._preempted_at = 0  # Its sequence's length at preemption, or 0 once that much is recomputed.
         self._history: dict[int, StepRequest] = {}  # Its requests so far, by the sequence's length before each.
 
     def may_start(self) -> bool:
         return True
 
     def token_ids(self) -> NDArray[np.int64]:
-        """The tokens of its only sequence. A job that does not tell them counts for no pages."""
-        return np.empty(0, np.int64)
+        """The tokens of its only sequence. They matter only where a `Batch` has a limit of pages."""
+        return _NO_TOKENS
 
     def request(self, scheduler: Scheduler, keep_history: bool) -> StepRequest:
         """What it needs from the next step: the job's own request, or after preemption a chunk to recompute."""
@@ -242,7 +242,7 @@ class ScheduledJob(Generic[T]):
         sequence = self._request.inputs[0].sequence
         if sequence.length in self._history:
             return self._history[sequence.length]
-        # RoPE may depend on the length, so these tokens are run for the length that the next request has in view.
+        # RoPE may depend on the final length, so these tokens get that of the request which followed them.
         end, following = next(iter(self._history.items()), (self._preempted_at, self._request))
         final_length = end + len(following.inputs[0].token_ids) + following.inputs[0].remaining
         ids = self.token_ids()[:end].tolist()
@@ -260,7 +260,7 @@ class ScheduledJob(Generic[T]):
             if self._history and before.inputs[0].sequence is not self._request.inputs[0].sequence:
                 self._history = {}  # The job has begun again.
         except StopIteration as stop:
-            self.returned.append(stop.value)
+            self.result = stop.value
             self.end()
 
     def preempt(self) -> None:
@@ -305,10 +305,9 @@ class Batch:
         """One step, if any job needs one. Every job that is decoding runs, and prompts share the budget."""
         self._preempt_or_resume()
         self._admit()
-        requests, budget = {job: self._request(job) for job in self.running}, self._budget()
-        # The job that has waited longest goes first, and among equals the shortest chunk.
-        order = sorted(requests, key=lambda job: (job.last_step, requests[job].prompt_tokens))
-        self.scheduled = {job: requests[job] for job in order if budget.admits(requests[job])}
+        # The job that has waited longest goes first, and among equals the shortest prompt.
+        order = sorted(self.running, key=lambda job: (job.last_step, len(job.token_ids())))
+        self.scheduled = _within_budget(((job, self._request(job)) for job in order), self._scheduler.prompt_chunk)
         if not self.scheduled:
             return
         self.steps += 1
@@ -328,9 +327,6 @@ class Batch:
     def _request(self, job: ScheduledJob[Any]) -> StepRequest:
         return job.request(self._scheduler, self._keep_history)
 
-    def _budget(self) -> _PromptBudget:
-        return _PromptBudget(self._scheduler.prompt_chunk)
-
     def _fit(self, jobs: list[ScheduledJob[Any]]) -> bool:
         """Whether there are pages for their tokens so far, even if they share none."""
         if self._most_pages is None or len(jobs) == 1:
@@ -349,10 +345,10 @@ class Batch:
         """A job looks for a cached prefix as it starts, so one that the step has no room for gains by waiting."""
         if not self.waiting or self.preempted:
             return
-        budget = self._budget()
-        for running in () if self._take_turns else self.running:
-            budget.admits(self._request(running))
-        while budget.left > 0 and len(self.running) < self._most_running:
+        budget = self._scheduler.prompt_chunk
+        if not self._take_turns:
+            budget -= sum(self._request(job).prompt_tokens for job in self.running)
+        while budget > 0 and len(self.running) < self._most_running:
             job = next((job for job in self.waiting if job.may_start()), None)
             if job is None or not self._fit([*self.running, job]):
                 return
@@ -361,7 +357,7 @@ class Batch:
             job.advance()
             if not job.ended:
                 self.running.append(job)
-                budget.admits(self._request(job))
+                budget -= self._request(job).prompt_tokens
 
     def _evict_prefixes(self, requests: list[StepRequest]) -> None:
         if self._most_pages is not None and self._prefixes:
@@ -414,10 +410,10 @@ class TokenSequence:
     @property
     def step_room(self) -> float:
         """How many more tokens can join the next step, and leave its RoPE frequencies as they are."""
-        return min(self.room, self._rope.last_alike(len(self.tokens)) - len(self.tokens))
+        return min(self.room, self._rope.valid_until(len(self.tokens)) - len(self.tokens))
 
     def is_stale(self, ahead: int = 0) -> bool:
-        """Whether the tokens, with `ahead` more, have crossed long RoPE's threshold. `prefill` then runs them all."""
+        """Whether the tokens, with `ahead` more, have crossed LongRoPE's threshold. `prefill` then runs them all."""
         return self._rope.next_switch(len(self.tokens) + ahead) != self._rope.next_switch(self._final_length)
 
     def fork(self) -> Self:
@@ -428,12 +424,14 @@ class TokenSequence:
     def next_input(self, logits: int = 1) -> SequenceInput:
         """The tokens that are still to be run."""
         self._note_final_length(len(self.tokens))
-        return SequenceInput(
-            self.cached, self.tokens[self.cached.length :], logits, cross_attention=self._cross_attention()
-        )
+        ids = self.tokens[self.cached.length :]
+        return SequenceInput(self.cached, ids, logits, cross_attention=self._cross_attention())
+
+    def _changes_rope(self, final_length: int) -> bool:
+        return self._rope.valid_until(final_length) != self._rope.valid_until(self._final_length)
 
     def _note_final_length(self, final_length: int) -> None:
-        if self._rope.last_alike(final_length) != self._rope.last_alike(self._final_length):
+        if self._changes_rope(final_length):
             self._reusable = min(self._reusable, self.cached.length)
 
     def _cross_attention(self) -> CrossAttentionContext | None:
@@ -444,7 +442,8 @@ class TokenSequence:
     ) -> Job[Floats]:
         """Chunked prefill: run the tokens a chunk at a time, and return the last one's logits.
 
-        `each_chunk` gets the position of each chunk, and the rows of all its tokens. RoPE counts `ahead` more in.
+        `each_chunk` gets the position of each chunk, and the output for all its tokens. RoPE's frequencies are those
+        for a sequence that is `ahead` tokens longer.
         """
         chunk = min(self._scheduler.prompt_chunk, _SCORED_CHUNK) if each_chunk else self._scheduler.prompt_chunk
         if again := self.is_stale(ahead):
@@ -471,7 +470,7 @@ class TokenSequence:
                 each_chunk(start, output)
             # Prompts that start while this one runs can share its full pages, which are never copied.
             if (whole := self.cached.length // PAGE_TOKENS * PAGE_TOKENS) > start:
-                self._remember(whole)
+                self._cache_prefix(whole)
             if not remaining:
                 last: Floats = output.logits[-1].copy()
                 return last
@@ -506,17 +505,14 @@ class TokenSequence:
         if self._multimodal:
             self._multimodal = self._multimodal.without(keep, resume)
         self._prefixes = None  # No later prompt begins like this.
-        if (
-            self._rope.last_alike(len(self.tokens)) != self._rope.last_alike(self._final_length)
-            or self._reusable < keep
-        ):
+        if self._changes_rope(len(self.tokens)) or self._reusable < keep:
             self._start_again(len(self.tokens))
 
     def _keys(self, length: int) -> list[int]:
         tokens = self.tokens[:length]
         return self._multimodal.cache_keys(tokens) if self._multimodal else tokens
 
-    def _remember(self, length: int) -> None:
+    def _cache_prefix(self, length: int) -> None:
         if self._prefixes:
             self._prefixes.keep(self._keys(int(min(length, self._reusable))), self.cached, self._final_length)
 
@@ -526,6 +522,6 @@ class TokenSequence:
     def close(self) -> None:
         """Like `release`, but a later prompt may reuse the pages."""
         try:
-            self._remember(self.cached.length)
+            self._cache_prefix(self.cached.length)
         finally:
             self.release()

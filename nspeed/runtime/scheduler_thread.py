@@ -1,6 +1,6 @@
 """The thread that drives a server's `Batch`.
 
-A thread for each generation would also share steps, but only with those that come back within the scheduler's patience.
+With a thread for each generation, steps would be shared only by those that come back within the batching delay.
 """
 
 import threading
@@ -27,10 +27,6 @@ class ServedJob(ScheduledJob[Result]):
         self.output, self._after = generation.output, after
         self.error: BaseException | None = None
         self.cancelled = False
-
-    @property
-    def result(self) -> Result | None:
-        return self.returned[0] if self.returned else None
 
     def may_start(self) -> bool:
         return self._after is None or self._after.ended or bool(self._after.output.tokens)

@@ -26,7 +26,7 @@ def _rows(count, width):
 def _source(engine, ids):
     if not engine.encoder:
         return None
-    source, width = engine.encoder.new_source(), engine.encoder.feature_width
+    source, width = engine.encoder.new_sequence(), engine.encoder.feature_width
     ids = ids[: engine.encoder.most_rows or None]
     engine.step([SequenceInput(source, ids, 0, embeddings=_rows(len(ids), width) if width else None)])
     return source
@@ -52,9 +52,9 @@ def _other_entries(engine, graph, ids):
         engine.run_tower(name, _rows(len(ids), width) if width else np.array(ids))
     for name, entry in graph.of_kind(ir.EntryKind.MODALITY_DECODER).items():
         decoder, context = engine.modality_decoder(name), None
-        if decoder.sources:
-            context = CrossAttentionContext(decoder.new_source(), 3, True)
-            decoder.store(context.source, _rows(3, _width(entry, "source")))
+        if runner := engine.cross_kv_runners.get(name):
+            context = CrossAttentionContext(runner.new_sequence(), 3, True)
+            runner.run([SequenceInput(context.source, [0] * 3, 0, embeddings=_rows(3, _width(entry, "source")))])
         engine.step([SequenceInput(decoder.new_sequence(), ids, cross_attention=context)])
 
 

@@ -122,6 +122,7 @@ def test_the_prompt_and_the_answer_each_have_the_whole_context(path):
     ("call", "words"),
     [
         (lambda model: model.logits(PROMPT), "decoder_input_ids"),
+        (lambda model: model.logits(PROMPT, decoder_input_ids=5), "Expected a list of token ids"),
         (lambda model: model.generate(PROMPT, prompt_logprobs=True), "no prompt_logprobs"),
         (lambda model: model.generate(PROMPT, draft=model), "draft model"),
         (lambda model: nspeed.load(model.path, prefix_cache=100), "cannot reuse a prefix"),

@@ -67,8 +67,8 @@ def test_threads_in_different_modes_change_no_bit(model):
 
 
 def in_step_with_each_other(model, monkeypatch, count, call):
-    """The scheduler's patience is long and the threads meet at their first token, so a busy machine changes nothing."""
-    monkeypatch.setattr(scheduler, "_PATIENCE_S", 0.25)
+    """The batching delay is long and the threads meet at their first token, so a busy machine changes nothing."""
+    monkeypatch.setattr(scheduler, "_BATCHING_DELAY_S", 0.25)
     barrier = threading.Barrier(count)
 
     def meet(ids, logits):

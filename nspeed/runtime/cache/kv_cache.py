@@ -121,7 +121,7 @@ class PagePool(Generic[Storage]):
 
 
 class CachedSequence:
-    """The keys and values of one sequence's first `length` tokens. Call `release` when it is done with."""
+    """The keys and values of one sequence's first `length` tokens. Call `release`, or use a `with` block."""
 
     def __init__(self, pool: PagePool[Any]) -> None:
         self.pool = pool
@@ -140,7 +140,7 @@ class CachedSequence:
         return [_GONE] * self._passed + self._window_pages
 
     def reach(self, length: int) -> int:
-        """How many of the first `length` tokens it can go back to: all, or none if `slide` gave up their window."""
+        """The length that truncating to `length` leaves: that, or 0 if `slide` freed the sliding window there."""
         return length if self._first_needed(length) >= self._passed else 0
 
     def slid_past(self, other: CachedSequence) -> bool:
@@ -148,7 +148,7 @@ class CachedSequence:
         return self._passed > other._passed
 
     def fork(self, length: int | None = None) -> CachedSequence:
-        """A sequence with the same past, or the `reach` of `length`, which shares its pages with this one."""
+        """A copy that shares this sequence's pages, truncated to `length` if that is given."""
         with self.pool.lock:
             child = copy.copy(self)
             child.block_table, child._window_pages = list(self.block_table), list(self._window_pages)
@@ -158,7 +158,7 @@ class CachedSequence:
         return child
 
     def truncate(self, length: int) -> None:
-        """Go back to the `reach` of `length`."""
+        """Cut it back to `length` tokens, or further if it cannot resume from there. `reach` tells how far."""
         with self.pool.lock:
             self.length = self.reach(whole_number("length", length, 0, self.length))
             kept = pages_for(self.length)
@@ -169,6 +169,12 @@ class CachedSequence:
 
     def release(self) -> None:
         self.truncate(0)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.release()
 
     def slide(self) -> None:
         """Give up the pages that the window has passed. A page's worth of tokens can still be taken back."""
@@ -220,7 +226,7 @@ class RopeLengths:
         """Whether the frequencies depend on the length at all."""
         return bool(self.long or self.dynamic)
 
-    def last_alike(self, length: int) -> float:
+    def valid_until(self, length: int) -> float:
         """The greatest length that has this one's frequencies. Lengths that agree in it can share keys and steps."""
         return min([self.next_switch(length), *(max(length, threshold) for threshold in self.dynamic)])
 

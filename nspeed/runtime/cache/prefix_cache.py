@@ -45,13 +45,13 @@ def shared_length(first: ArrayLike, second: ArrayLike) -> int:
     return int(differences[0]) if len(differences) else length
 
 
-def _stands_in(longer: _Entry, shorter: _Entry, shared: int) -> bool:
+def _supersedes(longer: _Entry, shorter: _Entry, shared: int) -> bool:
     """Whether the longer entry serves every prompt that the shorter one does."""
     return longer.sequence.reach(shared) == len(shorter.tokens) and not longer.sequence.slid_past(shorter.sequence)
 
 
 class _Store:
-    """The entries of every salt, which have one budget."""
+    """What the `salted` views of a cache share: the entries, and their budget."""
 
     def __init__(self, most_pages: int) -> None:
         self.most_pages = most_pages
@@ -95,7 +95,7 @@ class PrefixCache:
         return view
 
     def _group(self, final_length: int) -> Hashable:
-        return self._salt, self._engine.rope.last_alike(final_length)
+        return self._salt, self._engine.rope.valid_until(final_length)
 
     def find(self, tokens: Sequence[int], final_length: int = 0) -> CachedSequence:
         """A new sequence that holds as many of the first tokens as are kept, which may be none."""
@@ -125,11 +125,11 @@ class PrefixCache:
                 entries.append(entry)
                 continue
             shared = shared_length(entry.tokens, new.tokens)
-            if _stands_in(entry, new, shared):
+            if _supersedes(entry, new, shared):
                 dropped.append(new)
                 new = entry
             else:
-                (dropped if _stands_in(new, entry, shared) else entries).append(entry)
+                (dropped if _supersedes(new, entry, shared) else entries).append(entry)
         entries.append(new)
         while len(entries) > _MOST_ENTRIES or (len(entries) > 1 and not self._fit(entries)):
             dropped.append(entries.pop(0))
@@ -157,5 +157,5 @@ class PrefixCache:
 
     def clear(self) -> None:
         with self._pool.lock:
-            while self._store.entries:
-                self._store.entries.pop().sequence.release()
+            while self.drop_oldest():
+                pass

@@ -50,7 +50,7 @@ def contrastive_search(sequence: TokenSequence, output: Continuation, logits: Fl
 
 
 def _hidden_states_again(sequence: TokenSequence) -> Job[Floats]:
-    """Recompute the hidden states with the frequencies of the candidates, which are past long RoPE's threshold."""
+    """Recompute the hidden states with the frequencies of the candidates, which are past LongRoPE's threshold."""
     chunks: list[Floats] = []
     yield from sequence.prefill(lambda _, stepped: chunks.append(stepped.hidden), hidden=True, ahead=1)
     return np.concatenate(chunks)

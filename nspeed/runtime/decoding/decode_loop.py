@@ -20,7 +20,7 @@ def decode_loop(
     """Extend `output` to its end, and return how many tokens were drafted and accepted.
 
     `logits` follow the sequence, a context shift spares `keep` tokens, and `number` tells a prompt's samples apart.
-    A guess never takes part in the choice. It only makes the next logits ready early, if the choice falls on it, so
+    There is no rejection sampling: each token is chosen as usual, and a draft token is accepted if it is the same. So
     speculative decoding gives the very tokens that would come without it, also when sampling.
     """
     drafter, drafted, accepted = new_drafter() if new_drafter else None, 0, 0

@@ -5,7 +5,7 @@ A new one goes into `LogitsProcessors.apply`.
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -27,7 +27,7 @@ class Limits:
 
 
 class _Biases:
-    """Amounts for the last token of each sequence, which count where the ids end in the rest of it."""
+    """`sequence_bias`: a sequence's last token gets its bias when the text ends in the tokens before that."""
 
     def __init__(self, biases: Iterable[tuple[tuple[int, ...], float]]) -> None:
         after: dict[tuple[int, ...], dict[int, float]] = defaultdict(dict)
@@ -36,14 +36,11 @@ class _Biases:
         self._after = {start: (list(ends), list(ends.values())) for start, ends in after.items()}
         self._lengths = sorted(set(map(len, after)))
 
-    def _matches(self, ids: Ids) -> Iterator[tuple[list[int], list[float]]]:
+    def add_to(self, scores: Floats, ids: Ids) -> None:
         for length in self._lengths:
             if length <= len(ids) and (found := self._after.get(tuple(ids[len(ids) - length :].tolist()))):
-                yield found
-
-    def add_to(self, scores: Floats, ids: Ids) -> None:
-        for tokens, amounts in self._matches(ids):
-            scores[tokens] += np.array(amounts, np.float32)
+                tokens, amounts = found
+                scores[tokens] += np.array(amounts, np.float32)
 
 
 class LogitsProcessors:

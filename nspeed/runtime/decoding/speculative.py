@@ -60,7 +60,7 @@ class DraftModel:
 
     def guess(self, tokens: list[int], most: int) -> list[int]:
         engine = self._scheduler.engine
-        # A wrong guess past long RoPE's threshold would cost two runs of the whole context.
+        # A wrong guess past LongRoPE's threshold would cost two runs of the whole context.
         most = int(min(most, min(engine.context_length, engine.rope.next_switch(len(tokens)) + 1) - len(tokens)))
         if most < 1:
             return []

@@ -18,14 +18,16 @@ from nspeed.formats.source import Floats
 from nspeed.media.processors import Prepared
 from nspeed.runtime.cache.kv_cache import CachedSequence
 from nspeed.runtime.engine import BaseEngine
-from nspeed.runtime.runner import CrossAttentionContext
+from nspeed.runtime.programs import TOKEN_TABLE
+from nspeed.runtime.runner import CrossAttentionContext, Runner, SequenceInput
 from nspeed.utils.forks import after_fork
 
 _RECENT_BYTES = 128 * 10**6
+_STORED_AT_ONCE = 512
 
 
 class RecentRows:
-    """Runs the towers, and keeps their latest results: questions about one image often begin differently."""
+    """The encoder cache. It keeps the towers' latest outputs, as prompts about one image may share no prefix."""
 
     def __init__(self, engine: BaseEngine, keeps: bool) -> None:
         self.engine = engine
@@ -84,7 +86,7 @@ class MultimodalInputs:
     decoder: str | None = None  # The modality decoder that runs this prompt.
 
     def new_sequence(self) -> CachedSequence:
-        return self.engine.new_sequence(decoder=self.decoder)
+        return (self.engine.modality_decoder(self.decoder) if self.decoder else self.engine).new_sequence()
 
     def opened(self) -> AbstractContextManager[MultimodalInputs]:
         """The same, with whatever they must hold while the prompt and its continuations run."""
@@ -119,7 +121,7 @@ class MultimodalInputs:
         rows = None
         for item, positions in self.placed:
             if (inside := (positions >= start) & (positions < start + len(tokens))).any():
-                rows = self.engine.token_rows(tokens) if rows is None else rows
+                rows = self.engine.run_tower(TOKEN_TABLE, np.array(tokens)) if rows is None else rows
                 rows[positions[inside] - start] = item.rows[inside]
         return rows
 
@@ -145,21 +147,20 @@ class CrossAttentionInputs(MultimodalInputs):
 
     @contextmanager
     def opened(self) -> Iterator[MultimodalInputs]:
-        decoder = self.engine.modality_decoder(self.decoder or "")
+        runner = self.engine.cross_kv_runners[self.decoder or ""]
         contexts: list[tuple[int, CrossAttentionContext]] = []
         with ExitStack() as stack:
             for image, position in self.images:
                 if not contexts or position != contexts[-1][0] + 1:
-                    source = decoder.new_source()
-                    stack.callback(source.release)
-                decoder.store(source, image.rows[: image.prepared.count - image.prepared.padding])
+                    source = stack.enter_context(runner.new_sequence())
+                _store(runner, source, image.rows[: image.prepared.count - image.prepared.padding])
                 contexts.append((position, CrossAttentionContext(source, source.length, True)))
             if contexts[0][0]:
                 # The order of keys does not matter, so the first source grows into the one with everything.
                 everything = contexts[0][1].source
                 for (image, _), (_, context) in zip(self.images, contexts, strict=True):
                     stored = image.prepared.count - image.prepared.padding if context.source is everything else 0
-                    decoder.store(everything, image.rows[stored:])
+                    _store(runner, everything, image.rows[stored:])
                 contexts.insert(0, (0, CrossAttentionContext(everything, everything.length, False)))
             yield replace(self, contexts=contexts)
 
@@ -176,3 +177,10 @@ class CrossAttentionInputs(MultimodalInputs):
 
     def _identity(self) -> bytes:
         return super()._identity() + b"".join(b"%d %b" % (at, image.prepared.key) for image, at in self.images)
+
+
+def _store(runner: Runner, source: CachedSequence, rows: Floats) -> None:
+    """Append the keys and values of a tower's rows to a source."""
+    for start in range(0, len(rows), _STORED_AT_ONCE):
+        part = np.ascontiguousarray(rows[start : start + _STORED_AT_ONCE])
+        runner.run([SequenceInput(source, [0] * len(part), 0, embeddings=part)])

@@ -94,7 +94,7 @@ class MultimodalProcessor:
         # Of several media that each have a decoder, the file's first counts.
         owner = next((one for medium, one in self.settings.items() if medium in media and one.has("decoder")), None)
         decoder = owner.text("decoder") if owner else None
-        if owner and self._engine.modality_decoder(owner.text("decoder")).sources:
+        if owner and decoder in self._engine.cross_kv_runners:
             return ProcessedPrompt(ids, self._cross_attention_inputs(ids, owner, prepared))
         for medium, settings in media.items():
             ids = self._expanded(ids, settings, prepared[medium])

@@ -1,4 +1,8 @@
-"""An engine whose steps run in ONNX Runtime."""
+"""The engine for an ONNX export, which `open_export` makes.
+
+The graph takes the KV cache as dense tensors, so `PageStore` holds the pages and gathers them for each step. The
+functions at the end start the ONNX Runtime session on an execution provider.
+"""
 
 import ctypes
 import logging
@@ -38,7 +42,7 @@ MOST_WIDTH = 1 << 22
 
 
 class PageStore:
-    """The KV pages, in NumPy arrays. Each step gathers them into the dense past tensors that the graph takes."""
+    """The KV pages, in NumPy arrays."""
 
     window = 0  # The graph masks what a window has passed, and the pages stay.
     state_bytes = 0
@@ -86,66 +90,6 @@ class PageStore:
         )
         for name, array in self._arrays.items():
             array[:, pages, places % PAGE_TOKENS] = present[name][:, :, -count:].swapaxes(0, 1)
-
-
-def open_session(path: Path, provider: object, options: Mapping[str, object] | None, threads: int) -> Any:
-    require("onnx", "onnxruntime")
-    # Running a model sends nothing anywhere, unless the user has set this otherwise.
-    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
-    import onnxruntime
-
-    name = _full_name(provider, onnxruntime.get_available_providers())
-    if options is not None and not isinstance(options, Mapping):
-        raise OptionError(f"provider_options must map names to values, and cannot be {options!r:.60}.")
-    if options and name == CPU:
-        raise OptionError(f"{CPU} takes no options. Leave out {', '.join(map(str, options))}.")
-    settings = onnxruntime.SessionOptions()
-    settings.intra_op_num_threads = threads
-    settings.log_severity_level = _FATAL_ONLY if name == CPU else _ERRORS
-    settings.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
-    given = {str(key): str(value) for key, value in (options or {}).items()}
-    with _explained(f"{name} cannot load {path}"):
-        session = onnxruntime.InferenceSession(str(path), settings, providers=[(name, given)], enable_fallback=False)
-    if name not in session.get_providers():
-        raise Error(f"{name} did not start. Check its driver and libraries, or use the provider cpu.")
-    if name != CPU:
-        _check_placement(session, name)
-    return session
-
-
-@contextmanager
-def _explained(failure: str) -> Iterator[None]:
-    """ONNX Runtime's exceptions have no base class of their own."""
-    try:
-        yield
-    except MemoryError:
-        raise
-    except Exception as error:
-        raise ModelFileError(f"{failure}: {' '.join(str(error).split())[:400].rstrip('.')}.") from None
-
-
-def _short_name(provider: str) -> str:
-    return provider.lower().removesuffix("executionprovider")
-
-
-def _full_name(provider: object, available: Sequence[str]) -> str:
-    for name in available:
-        if isinstance(provider, str) and _short_name(provider) == _short_name(name):
-            return name
-    raise OptionError(
-        f"The provider {provider!r} is not available. This ONNX Runtime has {', '.join(available)}. "
-        "Others come with their own builds of it, such as onnxruntime-gpu."
-    )
-
-
-def _check_placement(session: Any, name: str) -> None:
-    parts = session.get_provider_graph_assignment_info()
-    if not any(part.ep_name == name for part in parts):
-        raise Error(f"{name} takes none of this model's ops, so all would run on the CPU. Use another provider.")
-    # Arithmetic on shapes always stays on the CPU, and costs nothing.
-    left = Counter(node.op_type for part in parts if part.ep_name == CPU for node in part.get_nodes())
-    if heavy := [f"{count} {op}" for op, count in sorted(left.items()) if op in _HEAVY_OPS]:
-        _log.warning("%s does not take these ops, which run on the CPU: %s.", name, ", ".join(heavy))
 
 
 class OnnxEngine(BaseEngine):
@@ -290,7 +234,7 @@ def open_export(
     path: Path, provider: str, provider_options: Mapping[str, object] | None, threads: int | None, **limits: int | None
 ) -> tuple[OnnxEngine, Metadata]:
     threads = thread_count(threads)
-    session = open_session(path, provider, provider_options, threads)
+    session = _open_session(path, provider, provider_options, threads)
     try:
         metadata = layout.metadata_from_json(session.get_modelmeta().custom_metadata_map[layout.METADATA_KEY])
     except (KeyError, ValueError):
@@ -298,3 +242,63 @@ def open_export(
     if get_int(metadata, layout.VERSION_KEY) > layout.VERSION:
         raise ModelFileError(f"A newer nspeed exported {path}. Upgrade, or export the model again.")
     return OnnxEngine(path, session, metadata, threads=threads, **limits), metadata
+
+
+def _open_session(path: Path, provider: object, options: Mapping[str, object] | None, threads: int) -> Any:
+    require("onnx", "onnxruntime")
+    # Running a model sends nothing anywhere, unless the user has set this otherwise.
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+    import onnxruntime
+
+    name = _full_name(provider, onnxruntime.get_available_providers())
+    if options is not None and not isinstance(options, Mapping):
+        raise OptionError(f"provider_options must map names to values, and cannot be {options!r:.60}.")
+    if options and name == CPU:
+        raise OptionError(f"{CPU} takes no options. Leave out {', '.join(map(str, options))}.")
+    settings = onnxruntime.SessionOptions()
+    settings.intra_op_num_threads = threads
+    settings.log_severity_level = _FATAL_ONLY if name == CPU else _ERRORS
+    settings.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
+    given = {str(key): str(value) for key, value in (options or {}).items()}
+    with _explained(f"{name} cannot load {path}"):
+        session = onnxruntime.InferenceSession(str(path), settings, providers=[(name, given)], enable_fallback=False)
+    if name not in session.get_providers():
+        raise Error(f"{name} did not start. Check its driver and libraries, or use the provider cpu.")
+    if name != CPU:
+        _check_placement(session, name)
+    return session
+
+
+@contextmanager
+def _explained(failure: str) -> Iterator[None]:
+    """ONNX Runtime's exceptions have no base class of their own."""
+    try:
+        yield
+    except MemoryError:
+        raise
+    except Exception as error:
+        raise ModelFileError(f"{failure}: {' '.join(str(error).split())[:400].rstrip('.')}.") from None
+
+
+def _short_name(provider: str) -> str:
+    return provider.lower().removesuffix("executionprovider")
+
+
+def _full_name(provider: object, available: Sequence[str]) -> str:
+    for name in available:
+        if isinstance(provider, str) and _short_name(provider) == _short_name(name):
+            return name
+    raise OptionError(
+        f"The provider {provider!r} is not available. This ONNX Runtime has {', '.join(available)}. "
+        "Others come with their own builds of it, such as onnxruntime-gpu."
+    )
+
+
+def _check_placement(session: Any, name: str) -> None:
+    parts = session.get_provider_graph_assignment_info()
+    if not any(part.ep_name == name for part in parts):
+        raise Error(f"{name} takes none of this model's ops, so all would run on the CPU. Use another provider.")
+    # Arithmetic on shapes always stays on the CPU, and costs nothing.
+    left = Counter(node.op_type for part in parts if part.ep_name == CPU for node in part.get_nodes())
+    if heavy := [f"{count} {op}" for op, count in sorted(left.items()) if op in _HEAVY_OPS]:
+        _log.warning("%s does not take these ops, which run on the CPU: %s.", name, ", ".join(heavy))

@@ -50,7 +50,7 @@ class Leader:
         message = Load(model.number, *source, isa, threads, cache_type, pin_threads, interleave)
         with self.sending(message):
             try:
-                programs = Rank(self.group, file, message, model.new_program).compile()
+                programs = Rank(self.group, file, message, model.new_program)
             finally:
                 problem = self.group.first_problem()
         if problem:

@@ -15,7 +15,7 @@ from nspeed.runtime.graph import Plan
 from nspeed.runtime.lowering import NativeWeights, lower
 from nspeed.runtime.parallel.process_group import ProcessGroup
 from nspeed.runtime.parallel.sharding import ShardedGraph
-from nspeed.runtime.programs import ProgramBuilder
+from nspeed.runtime.programs import Programs
 
 _SAMPLED_BYTES = 64
 
@@ -53,7 +53,7 @@ def fingerprint(file: ModelFile) -> int:
     return value
 
 
-class Rank(ProgramBuilder):
+class Rank(Programs):
     """Compiles this rank's shard of the decoder and the encoder."""
 
     def __init__(
@@ -116,7 +116,7 @@ class Follower:
         with ModelFile(message.path, lambda _: {ir.GRAPH_KEY: message.graph}) as file:
             if fingerprint(file) != message.fingerprint:
                 raise ModelFileError(f"Its {message.path}, or its nspeed, is not the same as rank 0's. Copy it again.")
-            Rank(self._group, file, message, new_program).compile()
+            Rank(self._group, file, message, new_program)
         if message.pin_threads:
             programs[0].pin_threads(self._group.pinning_order(self._group.thread_count(message.threads)))
         return programs

@@ -194,7 +194,7 @@ class ShardedGraph:
         return self._add(node, len(own))
 
     def _for_columns(self, node: ir.Node, own: range, shared_size: int = 0) -> dict[str, str]:
-        """The weights that give these columns of a node's value. All heads shard a vector of `shared_size`."""
+        """The weights that give these columns of a node's value. All heads share a vector of `shared_size`."""
         weights = dict(node.weights)
         for role, name in node.weights.items():
             if node.definition.weights[role] is not WeightUse.VECTOR:

@@ -101,8 +101,8 @@ def is_inaudible(levels: Floats) -> bool:
     return bool(levels.max() < _INAUDIBLE)
 
 
-def is_invented(logprobs: Sequence[float], levels: Floats, logprob_threshold: float) -> bool:
-    """For a window that the model doubts has speech: whether it is unsure of the words too, or the sound is steady."""
+def is_hallucinated(logprobs: Sequence[float], levels: Floats, logprob_threshold: float) -> bool:
+    """For a window with a high no-speech probability: whether its tokens are unlikely too, or the sound is steady."""
     if sum(logprobs) < logprob_threshold * len(logprobs):
         return True
     whole = levels[: len(levels) // _SYLLABLE_FRAMES * _SYLLABLE_FRAMES]

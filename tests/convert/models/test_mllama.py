@@ -94,7 +94,7 @@ def test_images_stay_in_sight_when_the_context_shifts_and_are_then_given_up(made
         assert one.logprobs[-1] != other.logprobs[-1]
         with short.stream("<|image|>the", images=WIDE) as stream:
             next(iter(stream))
-        assert short.engine.modality_decoder("image_decoder").sources.pages_in_use == 0
+        assert short.engine.cross_kv_runners["image_decoder"].pages.pages_in_use == 0
 
 
 def test_each_image_needs_its_placeholder(model):

@@ -176,3 +176,8 @@ def test_the_default_format_is_fp16(base, tmp_path):
     f32 = nspeed.convert_model(base, tmp_path / "f32.gguf")
     assert made("a.gguf", f32) == made("b.gguf", base) == made("c.gguf", f32, weight_dtype="fp16")
     assert made("d.gguf", f32, group_size=32) == made("e.gguf", f32, weight_dtype="int8", group_size=32)
+
+
+def test_a_window_that_fills_the_context_says_so(base):
+    with loaded(base) as model:
+        assert model.generate(audio=babble(0.9), min_new_tokens=100).finish_reason == "context"
