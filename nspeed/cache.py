@@ -27,8 +27,6 @@ log = logging.getLogger("nspeed")
 def cache_folder() -> Path:
     if chosen := os.environ.get("NSPEED_CACHE"):
         return Path(chosen).expanduser()
-    if sys.platform == "win32":
-        return Path(os.environ.get("LOCALAPPDATA") or Path.home() / "AppData" / "Local") / "nspeed" / "Cache"
     if sys.platform == "darwin":
         return Path.home() / "Library" / "Caches" / "nspeed"
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "nspeed"
@@ -109,5 +107,5 @@ def _fill(path: Path, build: Callable[[Path], object]) -> None:
     except WriteError as error:
         raise WriteError(f"{error} NSPEED_CACHE sets the cache's folder.") from None
     for outdated in set(path.parent.glob("*.gguf")) - {path}:
-        with suppress(OSError):  # Windows keeps a file that is in use.
+        with suppress(OSError):  # The new file is whole, so one that stays behind is no reason to fail.
             outdated.unlink()

@@ -91,7 +91,7 @@ def _counts(*names: str, least: int, default: str | None, help: str) -> Flag:
 @load_flag("memory_dtype", metavar=None, default="auto", help="The KV cache's type.")
 @load_flag("pin_threads")
 @option("--numa", type=click.Choice(NUMA_MODES), default="off", help="Spread the weights over the NUMA nodes.")
-@switch("--profile", help="Also give the time of each kind of step.")
+@switch("--profile", help="Also give the time of each kind of fused op.")
 @json_option
 def command(models: tuple[str, ...], more_models: tuple[str, ...], as_json: bool, **sweep: Any) -> None:
     """Measure prefill and decode speed.

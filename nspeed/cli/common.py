@@ -95,7 +95,7 @@ class Command(click.Command):
             # A model can write any character, whatever the terminal's encoding holds.
             sys.stdout.reconfigure(errors="replace")
         try:
-            with _notes_on_stderr(), _clean_up_when_terminated(), download_bars():
+            with _process_settings(), download_bars():
                 result = super().invoke(ctx)
                 sys.stdout.flush()
                 return result
@@ -143,29 +143,18 @@ class _NoteHandler(logging.Handler):
 
 
 @contextmanager
-def _notes_on_stderr() -> Iterator[None]:
+def _process_settings() -> Iterator[None]:
+    """Print the library's log on stderr, and turn SIGTERM into an exception, so that a half-written file is removed."""
     logger, handler = logging.getLogger("nspeed"), _NoteHandler()
-    level = logger.level
-    logger.addHandler(handler)
-    logger.setLevel(logging.INFO)
-    try:
+    with ExitStack() as undo:
+        undo.callback(logger.setLevel, logger.level)
+        undo.callback(logger.removeHandler, handler)
+        logger.addHandler(handler)
+        logger.setLevel(logging.INFO)
+        if threading.current_thread() is threading.main_thread():
+            previous = signal.signal(signal.SIGTERM, lambda *_: sys.exit(EXIT_TERMINATED))
+            undo.callback(signal.signal, signal.SIGTERM, previous)
         yield
-    finally:
-        logger.removeHandler(handler)
-        logger.setLevel(level)
-
-
-@contextmanager
-def _clean_up_when_terminated() -> Iterator[None]:
-    """Turn SIGTERM into an exception, so that a half-written file is removed on the way out."""
-    if threading.current_thread() is not threading.main_thread():
-        yield
-        return
-    previous = signal.signal(signal.SIGTERM, lambda *_: sys.exit(EXIT_TERMINATED))
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGTERM, previous)
 
 
 def note(message: str) -> None:

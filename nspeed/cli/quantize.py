@@ -10,7 +10,7 @@ from nspeed.api.convert import convert_model
 from nspeed.api.load import open_model_file
 from nspeed.api.quantize import quantize_model
 from nspeed.cli.common import Command, encoding_option, note, progress_bar, unneeded_option
-from nspeed.cli.flags import COUNT, PATH, declared_flags, with_flags
+from nspeed.cli.flags import PATH, count_option, declared_flags, file_option, with_flags
 from nspeed.errors import ModelFileError
 from nspeed.formats.gguf.reader import GgufParts
 from nspeed.formats.model_file import ModelFile
@@ -31,17 +31,10 @@ _FLAGS_FOR_IMPORTING = {"model", "model_file", "out_file", "compute_dtype", "low
 @click.command("quantize", cls=Command)
 @click.argument("model", type=PATH, required=False)
 @click.option("--model_file", type=PATH, metavar="MODEL", help="Another way to give MODEL.")
-@click.option(
-    "--out_file", type=PATH, metavar="FILE", help="The file to write.  [default: like <model>-int4-g128.gguf]"
-)
-@click.option("--nthread", type=COUNT, metavar="N", help="Threads.  [default: the physical cores]")
+@file_option("--out_file", help="The file to write.  [default: like <model>-int4-g128.gguf]")
+@count_option("--nthread", help="Threads.  [default: the physical cores]")
 @with_flags(*(_FLAGS[name] for name, one in DECLARED.items() if one.mode == "format"))
-@click.option(
-    "--low_precision_checkpoint",
-    type=PATH,
-    metavar="FILE",
-    help="A GPTQ state dict for MODEL, whose codes are kept as they are.",
-)
+@file_option("--low_precision_checkpoint", help="A GPTQ state dict for MODEL, whose codes are kept as they are.")
 @unneeded_option("--model_name", "a model file describes its own architecture", metavar="NAME")
 @with_flags(*(_FLAGS[name] for name, one in DECLARED.items() if one.mode != "format"))
 def command(

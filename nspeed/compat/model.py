@@ -12,7 +12,7 @@ import nspeed
 from nspeed.api.load import model_path as model_path_of
 from nspeed.compat import options as translate
 from nspeed.compat.loading import imported_file, limit_context, load_for_text, quantized_file
-from nspeed.compat.tensors import Hooks, id_rows, pad_id, unpadded
+from nspeed.compat.tensors import generate_with_hooks, id_rows, pad_id, unpadded
 from nspeed.errors import Error, InputError, OptionError
 from nspeed.formats.source import Floats
 from nspeed.paths import PathLike, is_checkpoint
@@ -145,8 +145,14 @@ class Model:
         shown = [[] if ignore_prompt or row.ids else ids for row, ids in zip(rows, given, strict=True)]
         if generation.get("keep") == WHOLE_PROMPT:
             generation["keep"] = max(row.first_length or len(ids) for row, ids in zip(rows, prompts, strict=True))
-        hooks = Hooks(streamer, stopping_criteria, generation.pop("logits_processor", None))
-        results = hooks.generate(model, prompts, shown, generation)
+        if streamer is not None or stopping_criteria or generation.get("logits_processor"):
+            # A hook is not told which row of a batch it is called for, so the rows take turns.
+            results = [
+                generate_with_hooks(model, prompt, start, streamer, stopping_criteria, generation)
+                for prompt, start in zip(prompts, shown, strict=True)
+            ]
+        else:
+            results = model.generate(prompts, **generation)
 
         self._switch_to(rows)
         for row, prompt, result in zip(rows, prompts, results, strict=True):

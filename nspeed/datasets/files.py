@@ -9,7 +9,7 @@ import zlib
 from collections.abc import Collection, Generator, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import IO, Any, NamedTuple, cast
+from typing import IO, Any, cast
 
 from nspeed.datasets.text import detect_encoding, line_parts, whole_characters, whole_lines
 from nspeed.errors import InputError, OptionError
@@ -25,11 +25,6 @@ _HEAD_LINES = 5
 _BATCH_ROWS = 256
 _JSON_SUFFIXES = {".json", ".jsonl", ".ndjson"}
 _KINDS = "plain text, JSON Lines or Parquet"
-
-
-class _Content(NamedTuple):
-    items: Iterator[str]
-    has_rows: bool  # Otherwise the items are the `line_parts` of plain text.
 
 
 def file_text(path: Path, field: str | None, encoding: str | None, origin: str) -> Iterator[str]:
@@ -48,7 +43,8 @@ def file_rows(path: Path, encoding: str | None = None) -> Generator[str, None, N
 
 
 @contextmanager
-def _opened(path: Path, field: str | None, encoding: str | None, origin: str) -> Iterator[_Content]:
+def _opened(path: Path, field: str | None, encoding: str | None, origin: str) -> Iterator[tuple[Iterator[str], bool]]:
+    """The items, and whether they are rows. Otherwise they are the `line_parts` of plain text."""
     try:
         with ExitStack() as stack:
             file = stack.enter_context(path.open("rb"))
@@ -56,7 +52,7 @@ def _opened(path: Path, field: str | None, encoding: str | None, origin: str) ->
             if head.startswith(b"PAR1") or path.suffix.lower() == ".parquet":
                 if encoding is not None:
                     raise OptionError(f"{origin} is Parquet, whose text is always UTF-8. Leave --encoding out.")
-                yield _Content(_parquet_rows(file, field, origin), True)
+                yield _parquet_rows(file, field, origin), True
                 return
             unpacked = stack.enter_context(gzip.GzipFile(fileobj=file)) if head.startswith(b"\x1f\x8b") else file
             # Over a buffered file, a peek waits for the whole sample, even from a pipe.
@@ -73,15 +69,17 @@ def _opened(path: Path, field: str | None, encoding: str | None, origin: str) ->
         raise InputError(f"Cannot read {origin}: {error.strerror or error}. Name a file of {_KINDS}.") from None
 
 
-def _text_or_json(parts: Iterator[str], suffixes: set[str], field: str | None, origin: str) -> _Content:
+def _text_or_json(
+    parts: Iterator[str], suffixes: set[str], field: str | None, origin: str
+) -> tuple[Iterator[str], bool]:
     if suffixes & {".csv", ".tsv"}:
         raise InputError(f"{origin} is a table, whose other columns would count as text. Save its text as {_KINDS}.")
     parts, ahead = itertools.tee(parts)
     if suffixes & _JSON_SUFFIXES or _starts_with_objects(ahead):
-        return _Content(_json_rows(whole_lines(parts), field, origin), True)
+        return _json_rows(whole_lines(parts), field, origin), True
     if field is not None:
         raise OptionError(f"{origin} is plain text, which has no field {field!r}. Leave --text_field out.")
-    return _Content(parts, False)
+    return parts, False
 
 
 def _starts_with_objects(parts: Iterator[str]) -> bool:

@@ -272,7 +272,7 @@ class Options:
     # Speculative decoding. The model checks a draft model against itself.
     draft: Literal["lookup"] | LoadedModel | None = option(  # noqa: RUF009
         None,
-        help="Guess ahead with a smaller model, or from the text so far.",
+        help="Speculative decoding, with a draft model or by prompt lookup.",
         metavar="MODEL|lookup",
         choices=["lookup"],
         is_path=True,

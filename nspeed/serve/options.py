@@ -51,8 +51,8 @@ def biases(body: Body, vocab_size: int) -> list[LogitsProcessor]:
             raise ApiError(f"logit_bias has {key!r:.40}, and token ids run from 0 to {vocab_size - 1}.", "logit_bias")
     tokens, amounts = np.array([*map(int, body.logit_bias)]), np.array([*body.logit_bias.values()], np.float32)
 
-    def add(ids: list[int], scores: Floats) -> None:
-        scores[tokens] += amounts
+    def add(ids: list[int], logits: Floats) -> None:
+        logits[tokens] += amounts
 
     return [add] if body.logit_bias else []
 
@@ -62,9 +62,9 @@ def penalties(body: Body, prompt_length: int) -> list[LogitsProcessor]:
 
     presence, frequency = body.presence_penalty, body.frequency_penalty  # The body itself is not kept.
 
-    def subtract(ids: list[int], scores: Floats) -> None:
+    def subtract(ids: list[int], logits: Floats) -> None:
         seen, counts = np.unique(np.array(ids[prompt_length:], np.int64), return_counts=True)
-        scores[seen] -= presence + frequency * counts
+        logits[seen] -= presence + frequency * counts
 
     return [subtract] if presence or frequency else []
 

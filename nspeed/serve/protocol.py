@@ -14,18 +14,29 @@ from nspeed.utils.validation import Number
 
 log = logging.getLogger("nspeed")
 
-_TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error", 503: "server_error"}
-_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
+MOST_CHOICES = 128
+MOST_LOGPROBS = 20
+_MOST_FIELDS = 1000
+
+_TEXT_ONLY = "this server takes and gives only text"
+_WHY_UNSUPPORTED = {
+    "audio": _TEXT_ONLY,
+    "function_call": "use tool_choice and tool_calls",
+    "functions": "use tools",
+    "suffix": "this server only continues a prompt",
+}
+_ERROR_TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error", 503: "server_error"}
+_ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 
 
 class ApiError(Error):
     def __init__(self, message: str, param: str | None = None, *, status: int = 400, code: str | None = None) -> None:
         super().__init__(message)
         self.param, self.status, self.code = param, status, code
-        self.headers = dict(_HEADERS.get(status, {}))
+        self.headers = dict(_ERROR_HEADERS.get(status, {}))
 
     def document(self) -> dict[str, Any]:
-        kind = _TYPES.get(self.status, "invalid_request_error")
+        kind = _ERROR_TYPES.get(self.status, "invalid_request_error")
         return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
 
 
@@ -43,19 +54,6 @@ def api_error(error: BaseException) -> ApiError:
     trace = None if isinstance(error, ModelFileError) else error  # That message says it all.
     log.error("A request failed with %s: %s", type(error).__name__, error, exc_info=trace)
     return ApiError("The server failed on this request. Its log has the cause.", status=500)
-
-
-MOST_CHOICES = 128
-MOST_LOGPROBS = 20
-_MOST_FIELDS = 1000
-
-_TEXT_ONLY = "this server takes and gives only text"
-_REASONS = {
-    "audio": _TEXT_ONLY,
-    "function_call": "use tool_choice and tool_calls",
-    "functions": "use tools",
-    "suffix": "this server only continues a prompt",
-}
 
 
 class _Strict(BaseModel):
@@ -256,7 +254,7 @@ def parse_body(kind: type[B], data: bytes) -> B:
     except ValidationError as failure:
         first = failure.errors(include_url=False, include_input=False)[0]
     param = "".join(f"[{part}]" if isinstance(part, int) else f".{part:.60}" for part in first["loc"])[1:]
-    reason = _REASONS.get(str(first["loc"][-1])) if first["loc"] else None
+    reason = _WHY_UNSUPPORTED.get(str(first["loc"][-1])) if first["loc"] else None
     if reason or first["type"] == "extra_forbidden":
         raise ApiError(f"{param} is not supported: {reason or 'leave it out'}.", param, code="unsupported_parameter")
     if first["type"] == "missing":

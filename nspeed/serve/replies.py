@@ -7,7 +7,7 @@ from itertools import accumulate
 from typing import Any
 
 from nspeed.serve.logprobs import Scored, Spelling, characters, chat_logprobs, completion_logprobs, prompt_offsets
-from nspeed.serve.planner import Choice
+from nspeed.serve.preprocess import Choice
 from nspeed.serve.protocol import Body, CompletionBody
 
 Document = dict[str, Any]
@@ -44,18 +44,18 @@ class _Cursor:
         if reason == "stop" and self._call_pieces:
             reason = "tool_calls"
         # A chat leaves a final EOS out. A completion lists it, since scorers take its last entry to be a new token.
-        ends = self.choice.job.output.options.eos_token_id
+        eos_ids = self.choice.job.output.options.eos_token_id
         logprobs = (
-            None if scored is None else chat_logprobs([one for one in scored if one.token not in ends], self._spell)
+            None if scored is None else chat_logprobs([one for one in scored if one.token not in eos_ids], self._spell)
         )
         return {key: message, "logprobs": logprobs, "finish_reason": reason}
 
     def _read(self) -> tuple[str | None, str, list[Scored] | None]:
         choice, result = self.choice, self.choice.job.result
         self.started, self.finished = True, result is not None
-        if result and choice.reader:
-            choice.reader.finish()
-        pieces = (choice.reader or choice.job.output).pieces[self._pieces :]
+        if result and choice.tool_parser:
+            choice.tool_parser.finish()
+        pieces = (choice.tool_parser or choice.job.output).pieces[self._pieces :]
         self._pieces += len(pieces)
         scored = None if choice.scored is None else choice.scored[self._scored :]
         self._scored += len(scored or ())
@@ -63,7 +63,7 @@ class _Cursor:
         return reason, "".join(pieces), scored
 
     def _calls(self, indexed: bool) -> Iterator[Document]:
-        for index, call in enumerate(self.choice.reader.calls[:] if self.choice.reader else []):
+        for index, call in enumerate(self.choice.tool_parser.calls[:] if self.choice.tool_parser else []):
             delta: Document = {"index": index} if indexed else {}
             if new := index == len(self._call_pieces):
                 self._call_pieces.append(0)

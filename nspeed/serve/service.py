@@ -10,12 +10,12 @@ from nspeed.runtime.cache.kv_cache import PAGE_TOKENS
 from nspeed.runtime.model import Model
 from nspeed.runtime.scheduler_thread import SchedulerThread, ServedJob
 from nspeed.serve.metrics import Metrics
-from nspeed.serve.planner import Choice, Planner
+from nspeed.serve.preprocess import Choice, Preprocessor
 from nspeed.serve.protocol import ApiError, Body, ChatBody, CompletionBody, api_error, parse_body
 from nspeed.serve.replies import Reply
 from nspeed.serve.settings import MB, ServerSettings
 
-_PLANNING_THREADS = 4  # So that a long prompt or a large schema does not hold up the next request.
+_PREPROCESSING_THREADS = 4  # So that a long prompt or a large schema does not hold up the next request.
 
 
 class Run:
@@ -37,7 +37,7 @@ class Run:
         self.changed.set()
 
     async def wait(self) -> None:
-        """For news, which for a reply that is not streamed is the end of a choice."""
+        """Wait until a choice has ended or, if the reply is streamed, has a new token."""
         await self.changed.wait()
         self.changed.clear()
         for job in self.jobs:
@@ -55,11 +55,11 @@ class Service:
         pages = int(settings.cache_mb * MB) // page_bytes
         if not pages:
             raise OptionError(f"--cache_mb must hold at least one page, which takes {page_bytes / MB:.3g} MB.")
-        self._planner = Planner(model, pages * PAGE_TOKENS)
-        self.most_tokens = self._planner.most_tokens
-        self._threads = ThreadPoolExecutor(_PLANNING_THREADS, "nspeed-planner")
-        self._planned: dict[object, int] = {}  # The sequences of each request that is on its way to the scheduler.
-        self._planned_lock = threading.Lock()
+        self._preprocessor = Preprocessor(model, pages * PAGE_TOKENS)
+        self.most_tokens = self._preprocessor.most_tokens
+        self._threads = ThreadPoolExecutor(_PREPROCESSING_THREADS, "nspeed-preprocess")
+        self._reserved: dict[object, int] = {}  # The sequences of each request that is on its way to the scheduler.
+        self._reserved_lock = threading.Lock()
         self._runs: dict[ServedJob, Run] = {}
         self._loop: asyncio.AbstractEventLoop | None = None
         self._scheduler_thread = thread = SchedulerThread(model, self._report, settings.batch_size, pages)
@@ -74,53 +74,54 @@ class Service:
         )
 
     def check_name(self, name: str | None, any_name: bool = False) -> None:
-        """A name is only ever compared."""
+        """Refuse a request for another model. Its name is never used as a path."""
         if not any_name and name not in (None, self.settings.name):
             message = f"The model {name!r:.80} is not served here. This server has {self.settings.name!r}."
             raise ApiError(message, "model", status=404, code="model_not_found")
 
     async def start(self, kind: type[ChatBody] | type[CompletionBody], data: bytes) -> Run:
-        """A body waits for a planning thread as bytes, since parsed it may take 30 times as much."""
+        """A body waits for a preprocessing thread as bytes, since parsed it may take 30 times as much."""
         self._scheduler_thread.check_process()
         self._loop, request = asyncio.get_running_loop(), object()
         try:
             self._reserve(request, 1, is_new=True)
-            body, choices = await self._loop.run_in_executor(self._threads, self._plan, request, kind, data)
+            body, choices = await self._loop.run_in_executor(self._threads, self._preprocess, request, kind, data)
             jobs = [one.job for one in choices]
-            run = Run(body, Reply(body, choices, self.settings.name, self._planner.spell), jobs)
-            with self._planned_lock:  # Or a planning thread could count them in both places, and refuse a request.
-                del self._planned[request]
+            run = Run(body, Reply(body, choices, self.settings.name, self._preprocessor.spell), jobs)
+            with self._reserved_lock:  # Or another thread could count them in both places, and refuse a request.
+                del self._reserved[request]
                 self._scheduler_thread.submit(jobs)
         finally:
-            with self._planned_lock:
-                self._planned.pop(request, None)
+            with self._reserved_lock:
+                self._reserved.pop(request, None)
         self._runs |= dict.fromkeys(run.jobs, run)
         return run
 
     def _reserve(self, request: object, count: int, is_new: bool = False) -> None:
+        """Hold places in the queue for a request's sequences, or refuse it if the queue is full."""
         most = self.settings.batch_size + self.settings.max_queue
         if count > most:
             raise ApiError(f"n times the prompts is {count}, and this server takes {most} sequences at a time.", "n")
-        with self._planned_lock:
-            if not is_new and self._planned.pop(request, None) is None:
+        with self._reserved_lock:
+            if not is_new and self._reserved.pop(request, None) is None:
                 raise ClosedError("The request was given up.")
-            if sum(self._planned.values()) + self._scheduler_thread.load + count > most:
+            if sum(self._reserved.values()) + self._scheduler_thread.load + count > most:
                 raise ApiError(
                     f"The server is full, at {most} sequences. Try again soon.", status=429, code="queue_full"
                 )
-            self._planned[request] = count
+            self._reserved[request] = count
 
-    def _plan(
+    def _preprocess(
         self, request: object, kind: type[ChatBody] | type[CompletionBody], data: bytes
     ) -> tuple[Body, list[Choice]]:
         body = parse_body(kind, data)
         self.check_name(body.model, self.settings.any_name)
         if isinstance(body, ChatBody):
             self._reserve(request, body.n)
-            return body.for_reply(), self._planner.chat(body)
+            return body.for_reply(), self._preprocessor.chat(body)
         assert isinstance(body, CompletionBody)
         self._reserve(request, body.n * len(body.prompt))
-        return body.for_reply(), self._planner.completion(body)
+        return body.for_reply(), self._preprocessor.completion(body)
 
     def _report(self, jobs: list[ServedJob]) -> None:
         """One wake-up for all the jobs of a step, after which the scheduler's thread soon lets go of the GIL."""
@@ -149,7 +150,7 @@ class Service:
                 metrics.between_tokens.observe(result.timings.decode_s / (tokens - 1))
 
     def end_replies(self) -> None:
-        """Those under way, and any later ones, get a 503. This waits for the step under way."""
+        """Replies under way, and any later ones, get a 503. This waits for the step under way."""
         self._scheduler_thread.close()
 
     def close(self) -> None:

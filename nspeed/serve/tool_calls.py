@@ -17,6 +17,7 @@ from nspeed.runtime.tokenizer.tokenizer import Tokenizer
 from nspeed.serve.options import self_contained
 from nspeed.serve.protocol import ApiError, ChatBody, Function
 
+# A made-up chat, which is rendered to find out how a template writes tools, calls and results.
 _WORDS, _OUTCOME, _PURPOSE = "Words of a reply", "Outcome of a call", "Purpose of a tool"
 _NAMES = ("first_probe", "second_probe")
 _ARGUMENTS = {"probe_key": "probe value"}
@@ -26,12 +27,15 @@ _TOOLS = [
     {"type": "function", "function": {"name": name, "description": _PURPOSE, "parameters": _PARAMETERS}}
     for name in _NAMES
 ]
+
 _TAG = re.compile(r"<[^<>\s]+>|\[[A-Z_]+\]")
+_MAYBE_SPECIAL = re.compile(r"(<[^<>]+>|\[[^\[\]]+\])")
+_MORE_PROPERTIES = {"additionalProperties", "patternProperties", "allOf", "anyOf", "oneOf", "$ref"}
 
 
 @dataclass(frozen=True)
 class ToolCallFormat:
-    """Calls read: opening, name, middle, arguments as JSON, then `between` and the next name, or the closing."""
+    """A call is `opening`, its name, `middle`, its arguments as JSON, and `closing`. `between` leads to a next name."""
 
     opening: str
     middle: str
@@ -108,10 +112,6 @@ def _calling(count: int) -> dict[str, Any]:
     return {"role": "assistant", "content": "", "tool_calls": calls}
 
 
-_MAYBE_SPECIAL = re.compile(r"(<[^<>]+>|\[[^\[\]]+\])")
-_MORE_PROPERTIES = {"additionalProperties", "patternProperties", "allOf", "anyOf", "oneOf", "$ref"}
-
-
 @dataclass(frozen=True)
 class ToolCallGrammar:
     form: ToolCallFormat
@@ -181,7 +181,7 @@ def _literal(text: str, tokens: LLTokenizer) -> str:
 
 
 @dataclass
-class ToolCall:
+class ParsedCall:
     name: str
     pieces: list[str] = field(default_factory=list)  # Of its arguments.
 
@@ -201,7 +201,7 @@ class ToolCallParser:
         stop: Sequence[str],
     ) -> None:
         self.pieces: list[str] = []
-        self.calls: list[ToolCall] = []
+        self.calls: list[ParsedCall] = []
         self._form, self._free, self._tokens = grammar.form, grammar.free, tokens
         self._constraint = grammar.constraint.fork()
         # A bare call must begin the reply, or any JSON in the text would be taken for one.
@@ -216,11 +216,11 @@ class ToolCallParser:
         self._depth, self._in_string, self._escaped = 0, False, False
         self._in_arguments = False
 
-    def restrict(self, ids: list[int], scores: Floats) -> None:
+    def restrict(self, ids: list[int], logits: Floats) -> None:
         if self._calling or not self._free:
-            self._constraint.restrict(scores)
+            self._constraint.restrict(logits)
 
-    def after_token(self, ids: list[int], scores: Floats) -> bool:
+    def after_token(self, ids: list[int], logits: Floats) -> bool:
         token = ids[-1]
         complete = (self._calling or not self._free) and self._constraint.completed_by(token)
         if token < self._tokens.eos_token:
@@ -265,7 +265,7 @@ class ToolCallParser:
             return False
         name, found, after = self._unread[len(self._lead) :].partition(self._form.middle)
         if found:
-            self.calls.append(ToolCall(name))
+            self.calls.append(ParsedCall(name))
             self._unread, self._lead, self._in_arguments = after, self._form.between or "", True
         return bool(found)
 

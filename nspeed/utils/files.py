@@ -1,35 +1,16 @@
-"""Writes a file so that it appears whole or not at all, whatever stops the process."""
+"""Writes a file so that it appears whole or not at all, whatever stops the process, and words files' sizes."""
 
 import errno
+import fcntl
 import os
 import secrets
 import shutil
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from io import BufferedWriter
 from pathlib import Path
 
 from nspeed.errors import WriteError
-
-
-def size_text(nbytes: int) -> str:
-    """A size in decimal units, such as "278.4 MB"."""
-    if nbytes >= 10**10:
-        return f"{nbytes / 1e9:,.1f} GB"
-    if nbytes >= 10**6:
-        return f"{nbytes / 1e6:,.1f} MB"
-    if nbytes >= 10**4:
-        return f"{nbytes / 1e3:.1f} kB"
-    return "1 byte" if nbytes == 1 else f"{nbytes:,} bytes"
-
-
-def distinct_size_texts(first: int, second: int) -> tuple[str, str]:
-    """Two sizes that a message compares, in bytes if rounding would make them look equal."""
-    if size_text(first) == size_text(second):
-        return f"{first:,} bytes", f"{second:,} bytes"
-    return size_text(first), size_text(second)
-
 
 _TEMPORARY = ".nspeed-{}.partial"
 _SCRATCH = ".scratch"  # The suffix of a folder that lasts as long as the temporary file of its name.
@@ -40,49 +21,18 @@ _WAYS_OUT = {
     errno.EFBIG: "Raise `ulimit -f`, or write to a disk that takes larger files.",
 }
 
-# A writer locks its temporary file, and the system unlocks it when the writer dies. Unlike a process id in the
-# name, that stays true across containers and reboots.
-if sys.platform == "win32":
-
-    def _lock(descriptor: int, *, wait: bool) -> bool:
-        return True  # Windows itself refuses to delete a file that is open.
-
-else:
-    import fcntl
-
-    def _lock(descriptor: int, *, wait: bool) -> bool:
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
-        except OSError:  # Locked by a live writer, or on a file system without locks, where leftovers have to stay.
-            return False
-        return True
-
 
 @contextmanager
-def atomic_file(path: Path, size: int) -> Iterator[Callable[[bytes | memoryview], None]]:
+def atomic_file(path: Path, size: int) -> Iterator[Callable[[bytes | memoryview], object]]:
     """Give a function that appends bytes. The `size` bytes become `path` only if the block ends without an error."""
     target = _cleared_target(path, size)
-    with _write_errors(path):
-        temporary, file = _create_temporary(target.parent)
-
-    def write(data: bytes | memoryview) -> None:
-        with _write_errors(path):
-            file.write(data)
-
-    try:
-        yield write
+    with _temporary_file(target.parent, path) as (temporary, file):
+        yield _write_errors(path)(file.write)
         with _write_errors(path):
             file.flush()
             os.fsync(file.fileno())
-            if sys.platform == "win32":
-                file.close()  # Windows cannot rename an open file. Elsewhere, closing would drop the lock too soon.
-            temporary.replace(target)
+            temporary.replace(target)  # Closing it first would drop the lock too soon.
         _sync_folder(target.parent)
-    finally:
-        with suppress(OSError):
-            file.close()
-        with suppress(OSError):
-            temporary.unlink()
 
 
 def check_room(path: Path, size: int, temporary: int = 0) -> None:
@@ -96,17 +46,14 @@ def scratch_folder(parent: Path) -> Iterator[Path]:
     """A folder for the length of the block. If the process is killed, the next write in `parent` removes it."""
     with _write_errors(parent):
         _remove_leftovers(parent)
-        holder, file = _create_temporary(parent)
-    folder = holder.with_suffix(_SCRATCH)
-    try:
-        with _write_errors(parent):
-            folder.mkdir(0o700)
-        yield folder
-    finally:
-        shutil.rmtree(folder, ignore_errors=True)
-        file.close()
-        with suppress(OSError):
-            holder.unlink()
+    with _temporary_file(parent, parent) as (holder, _):
+        folder = holder.with_suffix(_SCRATCH)
+        try:
+            with _write_errors(parent):
+                folder.mkdir(0o700)
+            yield folder
+        finally:
+            shutil.rmtree(folder, ignore_errors=True)
 
 
 def move_if_free(file: Path, path: Path) -> bool:
@@ -136,6 +83,7 @@ def _write_errors(path: Path) -> Iterator[None]:
 
 
 def _cleared_target(path: Path, size: int, temporary: int = 0) -> Path:
+    """The real path, once the leftovers of killed runs are removed and the disk is known to have room."""
     with _write_errors(path):
         target = Path(os.path.realpath(path))  # Write through a link, as open() would.
         _check_target(path, target)
@@ -168,23 +116,38 @@ def _remove_leftovers(folder: Path) -> None:
                 continue
             with leftover.open("r+b") as file:
                 if _lock(file.fileno(), wait=False):
-                    if sys.platform == "win32":
-                        file.close()
-                        leftover.unlink()  # This fails if its writer is alive.
                     # The folder goes first: nothing would lead to it if this run were stopped in between.
                     shutil.rmtree(leftover.with_suffix(_SCRATCH), ignore_errors=True)
                     leftover.unlink()
 
 
-def _create_temporary(folder: Path) -> tuple[Path, BufferedWriter]:
-    while True:
-        temporary = folder / _TEMPORARY.format(secrets.token_hex(8))
-        file = temporary.open("xb")
-        _lock(file.fileno(), wait=True)
-        # Until it was locked, another run could take it for a leftover.
-        if temporary.exists():
-            return temporary, file
-        file.close()
+@contextmanager
+def _temporary_file(folder: Path, destination: Path) -> Iterator[tuple[Path, BufferedWriter]]:
+    """A new, locked file that is removed when the block ends. Errors name `destination`."""
+    with _write_errors(destination):
+        while True:
+            temporary = folder / _TEMPORARY.format(secrets.token_hex(8))
+            file = temporary.open("xb")
+            _lock(file.fileno(), wait=True)
+            if temporary.exists():  # Until it was locked, another run could take it for a leftover.
+                break
+            file.close()
+    try:
+        yield temporary, file
+    finally:
+        with suppress(OSError):
+            file.close()
+        with suppress(OSError):
+            temporary.unlink()
+
+
+def _lock(descriptor: int, *, wait: bool) -> bool:
+    """The system unlocks a dead writer's file. Unlike a process id, that stays true across containers and reboots."""
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+    except OSError:  # Locked by a live writer, or on a file system without locks, where leftovers have to stay.
+        return False
+    return True
 
 
 def _sync_folder(folder: Path) -> None:
@@ -195,3 +158,21 @@ def _sync_folder(folder: Path) -> None:
             os.fsync(descriptor)
         finally:
             os.close(descriptor)
+
+
+def size_text(nbytes: int) -> str:
+    """A size in decimal units, such as "278.4 MB"."""
+    if nbytes >= 10**10:
+        return f"{nbytes / 1e9:,.1f} GB"
+    if nbytes >= 10**6:
+        return f"{nbytes / 1e6:,.1f} MB"
+    if nbytes >= 10**4:
+        return f"{nbytes / 1e3:.1f} kB"
+    return "1 byte" if nbytes == 1 else f"{nbytes:,} bytes"
+
+
+def distinct_size_texts(first: int, second: int) -> tuple[str, str]:
+    """Two sizes that a message compares, in bytes if rounding would make them look equal."""
+    if size_text(first) == size_text(second):
+        return f"{first:,} bytes", f"{second:,} bytes"
+    return size_text(first), size_text(second)

@@ -65,5 +65,4 @@ def _in_child() -> None:
     _refuse_orphaned_imports()
 
 
-if sys.platform != "win32":
-    os.register_at_fork(after_in_child=_in_child)
+os.register_at_fork(after_in_child=_in_child)

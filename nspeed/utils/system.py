@@ -39,7 +39,7 @@ def pinning_order(root: Path = Path("/")) -> list[int]:
 
 
 def cgroup_folders(root: Path, controller: str) -> Iterator[Path]:
-    """Those of this process's cgroup and of each above it, in cgroups v2 and v1."""
+    """The folders of this process's cgroup and of each above it, in cgroups v2 and v1."""
     for line in system_text(root / "proc/self/cgroup").splitlines():
         _, controllers, group = line.split(":", 2)
         if not controllers or controller in controllers.split(","):

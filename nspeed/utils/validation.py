@@ -1,4 +1,4 @@
-"""Checks the values that a caller passes in, and turns what libraries raise into our errors."""
+"""Declares options and checks the values that a caller gives them. Also turns what libraries raise into our errors."""
 
 import functools
 import inspect
@@ -14,6 +14,9 @@ P = ParamSpec("P")
 R = TypeVar("R")
 Name = TypeVar("Name", bound=str)
 
+# A check takes the option's name and a caller's value, and returns the value to keep or raises OptionError.
+Check: TypeAlias = Callable[[str, Any], Any]
+
 _SPELLINGS = {
     **dict.fromkeys(("f32", "float32", "float"), "fp32"),
     **dict.fromkeys(("f16", "float16", "half"), "fp16"),
@@ -24,6 +27,30 @@ _SPELLINGS = {
     "symmetric": "sym",
     "asymmetric": "asym",
 }
+
+
+@dataclass(frozen=True)
+class Declaration:
+    """All that is said about an option. `nspeed.cli.flags` makes its flag from this."""
+
+    check: Check
+    help: str  # The flag's, where {default} stands for the default. An option without help has no flag.
+    flags: Sequence[str] = ()  # The flag's spellings, if they are not just --<name>.
+    metavar: str | None = None  # By default N for an int, X for a float, or else the choices.
+    choices: Sequence[str] = ()  # The words that a shell offers on Tab.
+    is_path: bool = False  # Whether a shell offers files.
+    mode: str | None = None  # The option counts only in this mode, such as sampling.
+    from_model: bool = False  # Whether the model's own settings may replace the default.
+
+
+def option(default: R, check: Check = lambda name, value: value, help: str = "", **details: Any) -> R:
+    """A dataclass field. `details` are the other fields of `Declaration`."""
+    return field(default=default, metadata={Declaration: Declaration(check, help, **details)})
+
+
+def declarations(options: Any) -> dict[str, Declaration]:
+    """The declarations of a dataclass's fields, by name and in their order."""
+    return {one.name: one.metadata[Declaration] for one in fields(options) if Declaration in one.metadata}
 
 
 def is_integer(value: object) -> bool:
@@ -151,32 +178,3 @@ def when_out_of_memory(message: str) -> Iterator[None]:
         raise
     except MemoryError:
         raise OutOfMemoryError(message) from None
-
-
-T = TypeVar("T")
-
-# It takes the option's name and a caller's value, and returns the value to keep or raises OptionError.
-# `nspeed.utils.validation` has the common ones.
-Check: TypeAlias = Callable[[str, Any], Any]
-
-
-@dataclass(frozen=True)
-class Declaration:
-    check: Check
-    help: str  # The flag's, where {default} stands for the default. An option without help has no flag.
-    flags: Sequence[str] = ()  # The flag's spellings, if they are not just --<name>.
-    metavar: str | None = None  # By default N for an int, X for a float, or else the choices.
-    choices: Sequence[str] = ()  # The words that a shell offers on Tab.
-    is_path: bool = False  # Whether a shell offers files.
-    mode: str | None = None  # The option counts only in this mode, such as sampling.
-    from_model: bool = False  # Whether the model's own settings may replace the default.
-
-
-def option(default: T, check: Check = lambda name, value: value, help: str = "", **details: Any) -> T:
-    """A dataclass field. `details` are the other fields of `Declaration`."""
-    return field(default=default, metadata={Declaration: Declaration(check, help, **details)})
-
-
-def declarations(options: Any) -> dict[str, Declaration]:
-    """Those of a dataclass, by name and in its order."""
-    return {one.name: one.metadata[Declaration] for one in fields(options) if Declaration in one.metadata}

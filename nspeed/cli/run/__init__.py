@@ -77,10 +77,10 @@ def command(**flags: Any) -> None:
                 if flags["allow_special_tokens"] and not (images or flags["audio"] or any(map(is_chat, prompts))):
                     raise click.UsageError("--allow_special_tokens applies only to chats. Plain text always has them.")
             else:
-                report.embedded_tokens = sum(map(len, prompts))
+                report.prompt_tokens = sum(map(len, prompts))  # Embeddings have no ids for it to count.
             for results in generate(model, prompts, options, flags, media):
                 report.add(results)
-            note_full_context(report.results, engine.context_length)
+            note_full_context(report.finish_reasons, engine.context_length)
 
     if flags["as_json"]:
         print_json(report.document())

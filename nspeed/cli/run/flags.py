@@ -49,7 +49,7 @@ run_flags = with_flags(
     option("-p", "--prompt", metavar="TEXT", multiple=True, help="A prompt. Repeat it for several."),
     file_option("-f", "--file", help="A prompt (.txt), many (.jsonl, .csv), token ids (.npy), or audio."),
     option("--prompt_field", metavar="NAME", help="The column or field of -f.  [default: prompt or text]"),
-    option("--header/--no_header", default=None, help="Whether a .csv file's first row is a header, if that is open."),
+    option("--header/--no_header", default=None, help="Say whether a .csv file's first row is a header."),
     encoding_option,
     option("--inputs_embeds", type=PATH, help="Embeddings as prompts: a .npy or .pt file, or a folder of them."),
     option(

@@ -112,7 +112,7 @@ def converse(
                 print(file=out, flush=True)
                 if result.finish_reason == "length":
                     note(f"Stopped after {len(result.token_ids)} tokens. -n sets that limit, and -n -1 lifts it.")
-                note_full_context([result], model.context_length)
+                note_full_context([result.finish_reason], model.context_length)
                 yield result
                 print(file=out, flush=True)
         except KeyboardInterrupt:

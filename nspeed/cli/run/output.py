@@ -4,7 +4,7 @@ import sys
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from itertools import count
-from typing import Any, NamedTuple
+from typing import Any
 
 import click
 
@@ -18,6 +18,12 @@ from nspeed.runtime.whisper.transcript import VTT_HEADER, Segment, Transcript
 
 # Results are printed after this many batches' worth of prompts. With fewer, a batch would often run half empty.
 _BATCHES_PER_CALL = 8
+# What ended an output before its schema or regex was complete, by its finish reason.
+_CUT_BY = {
+    "length": "the length limit. Raise -n, or lift it with -n -1",
+    "context": "the end of the context. Raise -c, or shorten the prompt",
+    "stop": "--stop or --stop_token_ids. Leave that out",
+}
 
 
 def generate(
@@ -122,47 +128,26 @@ def _print_transcript(
     return result
 
 
-_CUT_BY = {
-    "length": "the length limit. Raise -n, or lift it with -n -1",
-    "context": "the end of the context. Raise -c, or shorten the prompt",
-    "stop": "--stop or --stop_token_ids. Leave that out",
-}
-
-
-class Summary(NamedTuple):
-    """A result without its ids. Each turn of a chat has those of all earlier turns, so they are too many to keep."""
-
-    finish_reason: FinishReason
-    timings: Timings
-    prompt_tokens: int
-    new_tokens: int
-    sequences: int
-    audio_s: float
-
-
-def _summary(result: Result) -> Summary:
-    counts = [len(one.token_ids) for one in result.sequences]
-    seconds = result.duration if isinstance(result, Transcript) else 0.0
-    return Summary(
-        result.finish_reason, result.timings, len(result.prompt_token_ids), sum(counts), len(counts), seconds
-    )
-
-
-def note_full_context(results: Sequence[Result | Summary], context_length: int) -> None:
-    if full := sum(result.finish_reason == "context" for result in results):
-        which = f" {full} of {len(results)} outputs" if len(results) > 1 else ""
+def note_full_context(reasons: Sequence[FinishReason], context_length: int) -> None:
+    if full := reasons.count("context"):
+        which = f" {full} of {len(reasons)} outputs" if len(reasons) > 1 else ""
         note(f"Stopped{which} because the context of {context_length} tokens is full. --keep N goes on past that.")
 
 
 @dataclass
 class Report:
+    """Totals over a run. Only JSON keeps the results, since each turn of a chat has the ids of all earlier turns."""
+
     load_s: float
     as_json: bool
     prefill_s: float = 0.0
     decode_s: float = 0.0
-    embedded_tokens: int = 0  # Prompts that were given as embeddings have no ids to count.
-    results: list[Summary] = field(default_factory=list)
-    _failed: list[int] = field(default_factory=list)  # The places of the recordings that could not be read.
+    audio_s: float = 0.0
+    prompt_tokens: int = 0
+    new_tokens: int = 0
+    sequences: int = 0
+    finish_reasons: list[FinishReason] = field(default_factory=list)
+    _timings: list[Timings | None] = field(default_factory=list)  # None for a recording that could not be read.
     _cut_short: list[FinishReason] = field(default_factory=list)
     _for_json: list[dict[str, object]] = field(default_factory=list)
 
@@ -170,57 +155,53 @@ class Report:
         """The results of one call, or why its recording has none. Their times overlap, and all count from its start."""
         if isinstance(batch, InputError):
             note(f"Error: {batch}")
-            self._failed.append(len(self.results) + len(self._failed))
+            self._timings.append(None)
             self._for_json.append({"error": str(batch)})
             return
         prefill_s = max(result.timings.prefill_s for result in batch)
         self.prefill_s += prefill_s
         self.decode_s += max(result.timings.prefill_s + result.timings.decode_s for result in batch) - prefill_s
-        self.results += map(_summary, batch)
-        self._cut_short += [one.finish_reason for result in batch for one in result.sequences if one.cut_short]
+        for result in batch:
+            self.audio_s += result.duration if isinstance(result, Transcript) else 0.0
+            self.prompt_tokens += len(result.prompt_token_ids)
+            self.new_tokens += sum(len(one.token_ids) for one in result.sequences)
+            self.sequences += len(result.sequences)
+            self.finish_reasons.append(result.finish_reason)
+            self._timings.append(result.timings)
+            self._cut_short += [one.finish_reason for one in result.sequences if one.cut_short]
         if self.as_json:
             self._for_json += map(_fields, batch)
 
     def check_complete(self) -> None:
         """A script must not take half a JSON document for a whole one. Call this once all is printed."""
-        if failed := len(self._failed):
-            raise InputError(f"{failed} of {failed + len(self.results)} recordings could not be transcribed.")
+        if failed := self._timings.count(None):
+            raise InputError(f"{failed} of {len(self._timings)} recordings could not be transcribed.")
         if self._cut_short:
-            total = sum(result.sequences for result in self.results)
-            which = f"{len(self._cut_short)} of {total} outputs did" if total > 1 else "The output did"
+            which = (
+                f"{len(self._cut_short)} of {self.sequences} outputs did" if self.sequences > 1 else "The output did"
+            )
             raise Error(f"{which} not reach the end of the schema or regex, because of {_CUT_BY[self._cut_short[0]]}.")
-
-    @property
-    def prompt_tokens(self) -> int:
-        return self.embedded_tokens + sum(result.prompt_tokens for result in self.results)
-
-    @property
-    def new_tokens(self) -> int:
-        return sum(result.new_tokens for result in self.results)
 
     def document(self) -> dict[str, object]:
         """Times stay out of `results`, so that those of two runs can be compared."""
         totals = ("load_s", "prefill_s", "decode_s", "prompt_tokens", "new_tokens")
-        by_prompt: list[object] = [asdict(result.timings) for result in self.results]
-        for place in self._failed:
-            by_prompt.insert(place, None)
         return {
             "results": self._for_json,
             "timings": {name: getattr(self, name) for name in totals},
-            "timings_by_prompt": by_prompt,
+            "timings_by_prompt": [one and asdict(one) for one in self._timings],
         }
 
     def lines(self, queued: bool) -> list[str]:
         """If prompts were `queued`, some were read while others were continued, so the phases have no rates."""
-        timings = [result.timings for result in self.results]
+        timings = [one for one in self._timings if one]
         reused = sum(one.reused_tokens for one in timings)
         # Each sequence's first new token comes out of its prefill.
-        decoded = self.new_tokens - sum(result.sequences for result in self.results)
+        decoded = self.new_tokens - self.sequences
         phases = [("prefill", self.prompt_tokens - reused, self.prefill_s), ("decode", decoded, self.decode_s)]
         if queued:
             phases = [("generate", self.new_tokens, self.prefill_s + self.decode_s)]
         lines = [f"load: {self.load_s:.2f} s"]
-        if audio_s := sum(result.audio_s for result in self.results):
+        if audio_s := self.audio_s:
             seconds, phases = self.prefill_s + self.decode_s, phases[1:]
             lines.append(f"audio: {audio_s:.1f} s in {seconds:.2f} s, {audio_s / seconds:.1f} times real time")
         for phase, tokens, seconds in phases:

@@ -1,6 +1,6 @@
 """Prompts from a file of rows: CSV, JSON Lines or a JSON list. A prompt is text, token ids or a list of messages.
 
-Whether a row is the header decides what runs, so a file that leaves it open is refused, and a flag settles it.
+Whether a row is the header decides what runs, so a file that leaves it unclear is refused, and a flag settles it.
 `csv.Sniffer` cannot take this over: it fails on a lone column, and misses a header above cells of text.
 """
 
@@ -17,78 +17,9 @@ from nspeed.errors import InputError
 
 log = logging.getLogger("nspeed")
 
-TEXT_FIELDS = ("prompt", "text")
-ID_FIELDS = ("input_ids", "prompt_token_ids", "token_ids")
-_FIELDS = (*TEXT_FIELDS, "messages", *ID_FIELDS)
-
-
-class UnpaddedIds(list[int]):
-    """Token ids whose attention mask has said what is padding, so that nothing more is taken for it."""
-
-
-def field_name(name: str) -> str:
-    return re.sub(r"[\s-]+", "_", name.strip().casefold())
-
-
-def json_prompts(lines: Sequence[str], origin: str, named: str | None = None) -> list[Any]:
-    """`named` is the field that holds each row's prompt, if the user has named one."""
-    prompts, field = [], None if named is None else field_name(named)
-    rows = _rows(lines, origin)
-    if named is None and _is_one_prompt(whole := [row for _, row in rows]):
-        rows = [(origin, whole)] if whole else []
-    for place, row in rows:
-        if row is None or (isinstance(row, dict) and all(value in (None, "") for value in row.values())):
-            continue
-        if isinstance(row, dict):
-            fields = {field_name(name): value for name, value in row.items()}
-            # The first row settles the field, so that a row which lacks it is not read from another.
-            field = field or next((name for name in _FIELDS if name in fields), None)
-            if field is None and len(fields) == 1 and all(isinstance(value, str | list) for value in row.values()):
-                (field,) = fields
-            if field is None or field not in fields:
-                wanted = "prompt or text" if field is None else repr(field)
-                raise InputError(
-                    f"{place} has no field {wanted}; it has {', '.join(map(repr, row))}. "
-                    "Every row needs its prompt in the same field, which --prompt_field can name."
-                )
-            if sum(field_name(name) == field for name in row) > 1:
-                raise InputError(f"{place} has several fields named {field!r}. Rename all but one.")
-            row = unmasked(fields[field], fields.get("attention_mask"), place)
-        elif named is not None:
-            raise InputError(f"{place} is no object, so it has no field {named!r}. Leave --prompt_field out.")
-        if row is None or not (row.strip() if isinstance(row, str) else row != []):
-            log.warning("%s has no prompt, and is left out.", place)
-        elif isinstance(row, str) or _is_one_prompt(row):
-            prompts.append(row)
-        else:
-            raise InputError(f"{place} has {json.dumps(row):.40} in place of text, token ids or messages. Correct it.")
-    return prompts
-
-
-def _rows(lines: Sequence[str], origin: str) -> list[tuple[str, Any]]:
-    filled = [(number, line.strip()) for number, line in enumerate(lines, 1) if line.strip()]
-    if len(filled) > 1 and filled[0][1].startswith("[") and filled[0][1].endswith("]"):
-        return [(f"Line {number} of {origin}", parse_json(line, number, origin)) for number, line in filled]
-    return list(json_values(iter(lines), origin))
-
-
-def _is_one_prompt(items: object) -> bool:
-    return isinstance(items, list) and (
-        all(type(item) is int for item in items)
-        or all(isinstance(item, dict) and {"role", "content"} <= item.keys() for item in items)
-    )
-
-
-def unmasked(prompt: Any, mask: Any, place: str) -> Any:
-    if mask is None or not isinstance(prompt, list) or not all(type(item) is int for item in prompt):
-        return prompt
-    if not isinstance(mask, list) or len(mask) != len(prompt) or any(one not in (0, 1) for one in mask):
-        raise InputError(f"{place} has an attention_mask that is not a 0 or a 1 for each token id. Correct it.")
-    if not any(mask):
-        raise InputError(f"{place} has an attention_mask that leaves no token. Correct it, or remove that row.")
-    return UnpaddedIds(token for token, attended in zip(prompt, mask, strict=True) if attended)
-
-
+_TEXT_FIELDS = ("prompt", "text")
+_ID_FIELDS = ("input_ids", "prompt_token_ids", "token_ids")
+_JSON_FIELDS = (*_TEXT_FIELDS, "messages", *_ID_FIELDS)
 # What else people call a file's only column.
 _LONE_HEADERS = ("prompts", "texts", "question", "questions", "input", "inputs", "instruction", "query", "sentence")
 _SPREADSHEET_DELIMITERS = ";\t,"
@@ -104,13 +35,31 @@ _NUMBER_OR_SENTENCE = re.compile(rf"[-+]?\d[\d.,:/ -]*|{_SENTENCE.pattern}", re.
 csv.field_size_limit(2**31 - 1)  # A long prompt is over the default of 128 kB.
 
 
+class UnpaddedIds(list[int]):
+    """Token ids whose attention mask has said what is padding, so that nothing more is taken for it."""
+
+
+def _field_name(name: str) -> str:
+    return re.sub(r"[\s-]+", "_", name.strip().casefold())
+
+
+def _unmasked(prompt: Any, mask: Any, place: str) -> Any:
+    if mask is None or not isinstance(prompt, list) or not all(type(item) is int for item in prompt):
+        return prompt
+    if not isinstance(mask, list) or len(mask) != len(prompt) or any(one not in (0, 1) for one in mask):
+        raise InputError(f"{place} has an attention_mask that is not a 0 or a 1 for each token id. Correct it.")
+    if not any(mask):
+        raise InputError(f"{place} has an attention_mask that leaves no token. Correct it, or remove that row.")
+    return UnpaddedIds(token for token, attended in zip(prompt, mask, strict=True) if attended)
+
+
 class Row(NamedTuple):
     line: int
     cells: list[str]
 
     @property
     def names(self) -> list[str]:
-        return [field_name(cell) for cell in self.cells]
+        return [_field_name(cell) for cell in self.cells]
 
     @property
     def filled(self) -> list[str]:
@@ -158,7 +107,7 @@ def table_prompts(
     tables = [Table(lines, delimiter, origin) for delimiter in delimiters]
     if not all(table.first_rows() for table in tables):
         return []
-    wanted = (*TEXT_FIELDS, *ID_FIELDS) if field is None else (field_name(field),)
+    wanted = (*_TEXT_FIELDS, *_ID_FIELDS) if field is None else (_field_name(field),)
     found = [(row, table) for table in tables for row in table.first_rows() if set(row.names) & set(wanted)]
     if found and header is not False:
         row, table = min(found, key=lambda pair: (pair[0].line, -len(pair[0].cells)))
@@ -236,7 +185,7 @@ def _column(table: Table, header: Row, name: str, *, certain: bool) -> list[str]
     # A prompt may start with a space, unless the header shows that one follows each delimiter.
     spaced = len(names) > 1 and f"{table.delimiter} " in table.lines[header.line - 1]
     if len(names) == 1:
-        if not certain and name not in ID_FIELDS:
+        if not certain and name not in _ID_FIELDS:
             _check_not_title(table, header)
         table = table._replace(delimiter=_UNSPLIT)
     rows = []
@@ -253,14 +202,14 @@ def _column(table: Table, header: Row, name: str, *, certain: bool) -> list[str]
             )
         elif row.cells[column].strip():
             rows.append(row)
-        elif name in ID_FIELDS:
+        elif name in _ID_FIELDS:
             raise InputError(f"{place} has an empty cell in place of token ids. Fill it in, or delete the row.")
         else:
             log.warning("%s has no %s, and is left out.", place, name)
-    if name in ID_FIELDS:
+    if name in _ID_FIELDS:
         return _column_of_ids(table, rows, column, names.index("attention_mask") if "attention_mask" in names else None)
     texts = [row.cells[column] for row in rows]
-    if name not in TEXT_FIELDS and texts and all(_LIST_OF_IDS.fullmatch(text.strip()) for text in texts):
+    if name not in _TEXT_FIELDS and texts and all(_LIST_OF_IDS.fullmatch(text.strip()) for text in texts):
         raise InputError(f"The column {name!r} of {table.origin} may hold token ids. Rename it input_ids or prompt.")
     return texts
 
@@ -268,7 +217,7 @@ def _column(table: Table, header: Row, name: str, *, certain: bool) -> list[str]
 def _only_column(table: Table, header: bool | None) -> list[str] | list[list[int]]:
     top = table.first_rows()
     if header is not False and len(top[0].filled) == 1:
-        named = field_name(top[0].filled[0])
+        named = _field_name(top[0].filled[0])
         if header or named in _LONE_HEADERS:
             return _column(table, top[0], named, certain=bool(header))
     several = 2 * sum(len(row.filled) > 1 for row in top) > len(top)
@@ -342,8 +291,8 @@ def _column_of_ids(table: Table, rows: Sequence[Row], column: int, mask_column: 
     masks: Sequence[list[int] | None] = [None] * len(rows) if mask_column is None else read(mask_column)
     if _has_one_id_per_row(prompts):
         mask = None if mask_column is None else [attended for one in masks for attended in one or ()]
-        return [unmasked(_as_one_prompt(table, rows, prompts), mask, table.origin)]
-    return [unmasked(ids, mask, table.place(row.line)) for row, ids, mask in zip(rows, prompts, masks, strict=True)]
+        return [_unmasked(_as_one_prompt(table, rows, prompts), mask, table.origin)]
+    return [_unmasked(ids, mask, table.place(row.line)) for row, ids, mask in zip(rows, prompts, masks, strict=True)]
 
 
 def _words(text: str) -> list[str]:
@@ -380,3 +329,52 @@ def _as_one_prompt(table: Table, rows: Sequence[Row], prompts: Sequence[list[int
             )
     log.info("%s has one token id on each line, so they are taken as one prompt.", table.origin)
     return [token for (token,) in prompts]
+
+
+def json_prompts(lines: Sequence[str], origin: str, named: str | None = None) -> list[Any]:
+    """`named` is the field that holds each row's prompt, if the user has named one."""
+    prompts, field = [], None if named is None else _field_name(named)
+    rows = _json_rows(lines, origin)
+    if named is None and _is_one_prompt(whole := [row for _, row in rows]):
+        rows = [(origin, whole)] if whole else []
+    for place, row in rows:
+        if row is None or (isinstance(row, dict) and all(value in (None, "") for value in row.values())):
+            continue
+        if isinstance(row, dict):
+            fields = {_field_name(name): value for name, value in row.items()}
+            # The first row settles the field, so that a row which lacks it is not read from another.
+            field = field or next((name for name in _JSON_FIELDS if name in fields), None)
+            if field is None and len(fields) == 1 and all(isinstance(value, str | list) for value in row.values()):
+                (field,) = fields
+            if field is None or field not in fields:
+                wanted = "prompt or text" if field is None else repr(field)
+                raise InputError(
+                    f"{place} has no field {wanted}; it has {', '.join(map(repr, row))}. "
+                    "Every row needs its prompt in the same field, which --prompt_field can name."
+                )
+            if sum(_field_name(name) == field for name in row) > 1:
+                raise InputError(f"{place} has several fields named {field!r}. Rename all but one.")
+            row = _unmasked(fields[field], fields.get("attention_mask"), place)
+        elif named is not None:
+            raise InputError(f"{place} is no object, so it has no field {named!r}. Leave --prompt_field out.")
+        if row is None or not (row.strip() if isinstance(row, str) else row != []):
+            log.warning("%s has no prompt, and is left out.", place)
+        elif isinstance(row, str) or _is_one_prompt(row):
+            prompts.append(row)
+        else:
+            raise InputError(f"{place} has {json.dumps(row):.40} in place of text, token ids or messages. Correct it.")
+    return prompts
+
+
+def _json_rows(lines: Sequence[str], origin: str) -> list[tuple[str, Any]]:
+    filled = [(number, line.strip()) for number, line in enumerate(lines, 1) if line.strip()]
+    if len(filled) > 1 and filled[0][1].startswith("[") and filled[0][1].endswith("]"):
+        return [(f"Line {number} of {origin}", parse_json(line, number, origin)) for number, line in filled]
+    return list(json_values(iter(lines), origin))
+
+
+def _is_one_prompt(items: object) -> bool:
+    return isinstance(items, list) and (
+        all(type(item) is int for item in items)
+        or all(isinstance(item, dict) and {"role", "content"} <= item.keys() for item in items)
+    )

@@ -1,9 +1,8 @@
 """Applies a chat template: checks the messages, and gives them to the template in the form that it reads."""
 
 import json
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeAlias
 
 from nspeed.errors import InputError
 from nspeed.runtime.chat.worker import render_template
@@ -11,6 +10,8 @@ from nspeed.runtime.chat.worker import render_template
 _EXAMPLE = '{"role": "user", "content": "Hi"}'
 _PROBE = "Words of a part"  # Rendered to find out which form of content a template reads.
 _REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
+
+_Render: TypeAlias = Callable[[list[dict[str, Any]]], str]
 
 
 def render_chat(
@@ -23,29 +24,35 @@ def render_chat(
     if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
         raise InputError(f"A chat must be a list of one or more messages, such as [{_EXAMPLE}].")
     plain = [_plain_message(message, number) for number, message in enumerate(messages, 1)]
-    if any(isinstance(one.get("content"), list) for one in plain) and not _reads_parts(template, special_tokens):
+
+    def render(chat: list[dict[str, Any]], **variables: Any) -> str:
+        defaults = {"messages": chat, "add_generation_prompt": False, "tools": None, "documents": None}
+        return render_template(template, {**special_tokens, **defaults, **variables})
+
+    if any(isinstance(one.get("content"), list) for one in plain) and not _reads_parts(render):
         plain = [_parts_joined(message, number) for number, message in enumerate(plain, 1)]
-    elif "image" in template and _needs_parts(template, special_tokens):
+    elif "image" in template and _needs_parts(render):
         plain = [_text_as_part(message) for message in plain]
-    return _render(template, plain, special_tokens, add_generation_prompt, tools)
+    return render(plain, add_generation_prompt=add_generation_prompt, tools=tools)
 
 
-def _reads_parts(template: str, special_tokens: Mapping[str, str]) -> bool:
+def _probe(render: _Render, content: object) -> str:
+    try:
+        return render([{"role": "user", "content": content}])
+    except InputError:
+        return ""
+
+
+def _reads_parts(render: _Render) -> bool:
     """Given a list of parts, a template that expects text fails, skips it, or prints it as Python would."""
     parts = [{"type": "text", "text": _PROBE}]
-    try:
-        text = _render(template, [{"role": "user", "content": parts}], special_tokens, False)
-    except InputError:
-        return False
+    text = _probe(render, parts)
     return _PROBE in text and str(parts) not in text
 
 
-def _needs_parts(template: str, special_tokens: Mapping[str, str]) -> bool:
+def _needs_parts(render: _Render) -> bool:
     """Some templates that were written for images skip a message's text unless it is in a list of parts."""
-    with suppress(InputError):
-        if _PROBE in _render(template, [{"role": "user", "content": _PROBE}], special_tokens, False):
-            return False
-    return _reads_parts(template, special_tokens)
+    return _PROBE not in _probe(render, _PROBE) and _reads_parts(render)
 
 
 def _text_as_part(message: dict[str, Any]) -> dict[str, Any]:
@@ -63,23 +70,6 @@ def _parts_joined(message: dict[str, Any], number: int) -> dict[str, Any]:
             "text. Leave that part out."
         )
     return message | {"content": "\n".join(map(str, texts))}
-
-
-def _render(
-    template: str,
-    messages: list[dict[str, Any]],
-    special_tokens: Mapping[str, str],
-    add_generation_prompt: bool,
-    tools: list[dict[str, Any]] | None = None,
-) -> str:
-    variables = {
-        **special_tokens,
-        "messages": messages,
-        "add_generation_prompt": add_generation_prompt,
-        "tools": tools,
-        "documents": None,
-    }
-    return render_template(template, variables)
 
 
 def _plain_message(message: object, number: int) -> dict[str, Any]:

@@ -7,6 +7,7 @@ All models share the workers.
 import gc
 import json
 import os
+import re
 import select
 import signal
 import sys
@@ -18,6 +19,7 @@ from typing import Any, NamedTuple
 
 from nspeed.errors import Error, InputError, ModelFileError
 from nspeed.utils.forks import after_fork
+from nspeed.utils.system import system_text
 
 MOST_TEMPLATE_CHARACTERS = 1 << 20
 # The limits of one rendering grow with the chat. Compiling takes time by the template's length.
@@ -29,6 +31,7 @@ OUTPUT, OUTPUT_PER_CHARACTER = 1 << 21, 16
 
 _MOST_WORKERS = 4  # All but the first start only if chats overlap, so that a slow chat holds up no other.
 _LONGEST_PRECOMPILED = 1 << 15  # A longer template could fill the pipe, and the load would wait for the worker.
+_LARGEST_FORKED = 256 * 10**6  # A fork takes time by the process's memory, and may come to hold a copy of it all.
 # In a longer chat, even a sound template may pass a limit, so the error blames the chat and not the file.
 _LONG_CHAT_CHARACTERS, _LONG_CHAT_MESSAGES = 100_000, 500
 _WAY_OUT = "Give it plain text."
@@ -44,7 +47,8 @@ class _Limits(NamedTuple):
 
 def precompile(source: str) -> None:
     """Start the first worker without waiting for it. It imports Jinja and compiles `source` while the model loads."""
-    _pool.warm_up(source if len(source) <= _LONGEST_PRECOMPILED else "")
+    if not _has_one_cpu():  # There it would only hold up the load, even for a caller who never chats.
+        _pool.warm_up(source if len(source) <= _LONGEST_PRECOMPILED else "")
 
 
 def render_template(source: str, variables: Mapping[str, Any]) -> str:
@@ -96,6 +100,17 @@ def _request(source: str, chat: str, limits: _Limits) -> bytes:
     return f"[{json.dumps(source)}, {chat}, {json.dumps(limits)}]\n".encode(errors="surrogatepass")
 
 
+def _has_one_cpu() -> bool:
+    return hasattr(os, "sched_getaffinity") and len(os.sched_getaffinity(0)) == 1
+
+
+def _prefers_fork() -> bool:
+    """On one CPU, the first token would wait for a new Python to start. A fork is safe if no other thread runs."""
+    status = dict(re.findall(r"(\w+):\s+(\d+)", system_text(Path("/proc/self/status"))))
+    is_small = 0 < 1024 * int(status.get("RssAnon", 0)) < _LARGEST_FORKED
+    return _has_one_cpu() and status.get("Threads") == "1" and is_small
+
+
 def _spawn(stdin: int, stdout: int) -> int:
     """Start a new Python, in a process group of its own so that Ctrl-C reaches only the host."""
     if getattr(sys, "frozen", False) or not Path(sys.executable or "").name.lower().startswith("python"):
@@ -108,14 +123,17 @@ def _spawn(stdin: int, stdout: int) -> int:
 
 
 def _fork(stdin: int, stdout: int) -> int:
-    """A frozen or embedded Python has no interpreter to start, so its worker is a copy of the process."""
+    """Make the worker a copy of this process. That also serves a frozen Python, which has no interpreter to start."""
     from nspeed.runtime.chat import sandbox
 
     if pid := os.fork():
         return pid
     try:
-        gc.freeze()  # The finalizers of the host's garbage are for the host to run.
         os.setpgid(0, 0)
+        gc.freeze()  # The finalizers of the host's garbage are for the host to run.
+        for number in signal.valid_signals():
+            if callable(signal.getsignal(number)):  # So are its signal handlers.
+                signal.signal(number, signal.SIG_DFL)
         for descriptor, standard in ((stdin, 0), (stdout, 1), (os.open(os.devnull, os.O_WRONLY), 2)):
             os.dup2(descriptor, standard)
         sandbox.serve()
@@ -130,7 +148,7 @@ class _Worker:
         self.pid = 0
         self._pipes: list[int] = []  # This side's ends, for requests and for replies.
         self._is_idle = False  # Whether it has answered every request.
-        self._is_starting = False  # Whether it has its whole first request, and owes the reply.
+        self._is_starting = False  # Whether the reply to the request in `start` has yet to be read.
         self._was_timed_out = False
 
     def start(self, launch: Callable[[int, int], int], source: str = "") -> None:
@@ -166,6 +184,7 @@ class _Worker:
         self.disown()
 
     def disown(self) -> None:
+        """Forget the process, without ending it."""
         self.pid = 0
         while self._pipes:
             os.close(self._pipes.pop())
@@ -174,7 +193,7 @@ class _Worker:
         if self._is_alive() and (self._is_idle or (self._is_starting and self._receive())):
             return
         cause = "it ended at once"
-        for launch in (_spawn, _fork):
+        for launch in (_fork, _spawn) if _prefers_fork() else (_spawn, _fork):
             try:
                 self.start(launch)
                 if self._receive():

@@ -28,6 +28,7 @@ def pids():
 @pytest.fixture(autouse=True)
 def own_pool(monkeypatch):
     monkeypatch.setattr(worker, "_pool", worker._Pool())
+    monkeypatch.setattr(worker, "_has_one_cpu", lambda: False)
     yield
     for one in worker._pool._workers:
         one.stop()
@@ -106,6 +107,27 @@ def test_a_host_without_an_interpreter_has_the_limits_too(monkeypatch, name, val
     monkeypatch.setattr(worker, "SECONDS", 0.05)
     with pytest.raises(ModelFileError, match="ran for more than"):
         rendered("a", ENDLESS)
+
+
+def test_on_one_cpu_the_first_chat_forks_a_host_that_has_no_other_thread():
+    program = """
+import os, signal, threading
+os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+from nspeed.runtime.chat import worker
+signal.signal(signal.SIGTERM, lambda *_: None)
+first = worker._pool._workers[-1]
+def is_a_fork():
+    assert worker.render_template("text", {"messages": []}) == "text"
+    return open(f"/proc/{first.pid}/cmdline").read() == open("/proc/self/cmdline").read()
+worker.precompile("text")
+assert not first.pid
+assert is_a_fork()
+os.kill(first.pid, signal.SIGTERM)
+assert os.waitpid(first.pid, 0)[1] == signal.SIGTERM
+threading.Thread(target=threading.Event().wait, daemon=True).start()
+assert not is_a_fork()
+"""
+    subprocess.run([sys.executable, "-c", program], check=True, timeout=60)
 
 
 def test_a_system_that_allows_no_process_is_named(monkeypatch):

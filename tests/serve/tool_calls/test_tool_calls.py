@@ -3,7 +3,7 @@ import json
 import jsonschema
 import pytest
 
-from nspeed.serve import planner
+from nspeed.serve import preprocess
 from nspeed.serve.tool_calls import HERMES_FORMAT, native_format
 from support.serving import HELLO, serving
 
@@ -78,7 +78,7 @@ def wish(calling, monkeypatch):
 
             return [favour]
 
-        monkeypatch.setattr(planner, "biases", biases)
+        monkeypatch.setattr(preprocess, "biases", biases)
 
     return wish
 

@@ -23,24 +23,26 @@ _COMPLETION_TOKENS = 16  # OpenAI's default.
 
 @dataclass
 class Choice:
+    """One of the sequences that a request asks for, which OpenAI calls choices."""
+
     job: ServedJob
     prompt: list[int]
-    reader: ToolCallParser | None
+    tool_parser: ToolCallParser | None
     scored: list[Scored] | None  # The prompt's tokens come first, if it is echoed.
     prompt_text: str = field(default="", init=False)
 
 
-class Planner:
-    """Safe to context from several threads."""
+class Preprocessor:
+    """Safe to call from several threads."""
 
     def __init__(self, model: Model, cache_tokens: int) -> None:
         self._model, self._engine = model, model.engine
         self.most_tokens = min(model.context_length, cache_tokens)
         self._grammars = model.generator.grammars
-        self._conversations = ChatPromptBuilder(model.tokenizer, self.most_tokens)
+        self._chat_prompts = ChatPromptBuilder(model.tokenizer, self.most_tokens)
 
     @cached_property
-    def _tokens(self) -> LLTokenizer | None:
+    def _ll_tokenizer(self) -> LLTokenizer | None:
         try:
             return self._grammars.indexed()
         except ModelFileError:
@@ -48,9 +50,9 @@ class Planner:
 
     def spell(self, token: int) -> bytes:
         """A token's own bytes, which may be part of a character."""
-        if self._tokens is None or token >= self._tokens.eos_token:
+        if self._ll_tokenizer is None or token >= self._ll_tokenizer.eos_token:
             return self._model.tokenizer.decode([token]).encode()
-        return self._tokens.decode_bytes([token])
+        return self._ll_tokenizer.decode_bytes([token])
 
     def completion(self, body: CompletionBody) -> list[Choice]:
         if body.best_of not in (None, body.n):
@@ -85,12 +87,12 @@ class Planner:
         limit = "max_tokens" if body.max_completion_tokens is None else "max_completion_tokens"
         if body.max_tokens not in (None, getattr(body, limit)):
             raise ApiError("max_tokens and max_completion_tokens differ. Give only one.", "max_tokens")
-        schema, calling = reply_schema(body.response_format), bool(offered(body))
-        form = self._conversations.call_format(calling, beside_json=calling and schema is not None)
-        ids = self._conversations.prompt(body.messages, [tool.function for tool in body.tools if calling], form)
+        schema, with_tools = reply_schema(body.response_format), bool(offered(body))
+        form = self._chat_prompts.call_format(with_tools, beside_json=with_tools and schema is not None)
+        ids = self._chat_prompts.prompt(body.messages, [tool.function for tool in body.tools if with_tools], form)
         most = self._most_tokens(body, len(ids), "messages", limit, getattr(body, limit))
         context, grammar = self._constrained(self._context(body), schema), None
-        if calling:
+        if with_tools:
             self._need_grammars("tools")
             grammar = call_grammar(body, form, schema, self._grammars, context.options.eos_token_id)
             context = replace(context, constraint=None)
@@ -112,7 +114,7 @@ class Planner:
             raise ApiError(f"response_format: {error}", "response_format") from None
 
     def _need_grammars(self, param: str) -> None:
-        if self._tokens is None:
+        if self._ll_tokenizer is None:
             raise ApiError(f"{param} is not supported with this model: llguidance cannot read its tokenizer.", param)
 
     def _most_tokens(self, body: Body, length: int, prompt: str, limit: str, asked: int | None) -> int:
@@ -141,34 +143,37 @@ class Planner:
         context: GenerationContext,
         ids: list[int],
         most: int,
-        top: int | None,
+        top_logprobs: int | None,
         grammar: ToolCallGrammar | None = None,
     ) -> list[Choice]:
         """Each is a sequence of its own, so that it can stream, end and be preempted by itself."""
         ids = self._engine.checked(ids)
         if self._engine.leading(ids):
             raise ApiError("The prompt begins with the token for an image, and this server takes only text.")
-        shown = [self._engine.encoder.start_token] if self._engine.encoder else ids
-        processors = (*context.options.logits_processor, *penalties(body, len(shown)))
-        if top is not None:
+        # An encoder-decoder's logits processors see the decoder's ids, and not the prompt.
+        decoder_ids = [self._engine.encoder.start_token] if self._engine.encoder else ids
+        processors = (*context.options.logits_processor, *penalties(body, len(decoder_ids)))
+        if top_logprobs is not None:
             self.spell(0)  # Indexing the vocabulary takes a moment, which must not be the event loop's.
         choices: list[Choice] = []
         for number in range(body.n):
             options = replace(
                 context.options, max_new_tokens=most, seed=choice_seed(body, number), logits_processor=processors
             )
-            reader = None
+            tool_parser = None
             if grammar:
-                reader = ToolCallParser(
-                    grammar, self._grammars.indexed(), context.tokenizer, shown, options.stop_strings
+                tool_parser = ToolCallParser(
+                    grammar, self._grammars.indexed(), context.tokenizer, decoder_ids, options.stop_strings
                 )
-                hooks = (*processors, reader.restrict)
+                hooks = (*processors, tool_parser.restrict)
                 options = replace(
-                    options, logits_processor=hooks, stopping_criteria=(reader.after_token,), stop_strings=()
+                    options, logits_processor=hooks, stopping_criteria=(tool_parser.after_token,), stop_strings=()
                 )
             generation = Generation(replace(context, options=options), ids)
             scored: list[Scored] = []
-            wrapped = None if top is None else scoring(generation, top, options.prompt_logprobs, scored)
+            wrapped = (
+                None if top_logprobs is None else scoring(generation, top_logprobs, options.prompt_logprobs, scored)
+            )
             job = ServedJob(generation, wrapped, after=choices[0].job if choices else None)
-            choices.append(Choice(job, ids, reader, None if top is None else scored))
+            choices.append(Choice(job, ids, tool_parser, None if top_logprobs is None else scored))
         return choices
