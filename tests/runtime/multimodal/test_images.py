@@ -14,6 +14,7 @@ from nspeed.formats.save import save_model
 from nspeed.formats.source import ModelSource
 from nspeed.media.processors import processor_for
 from nspeed.media.settings import MEDIA_KEY
+from nspeed.runtime.programs import TOKEN_TABLE
 from support import vision
 from support.vision import picture
 
@@ -135,7 +136,13 @@ def test_an_image_that_changes_while_its_prompt_waits_is_noticed(llava, tmp_path
 
 def test_the_tower_sees_an_image_once(llava, monkeypatch):
     run, calls = llava.engine.run_tower, []
-    monkeypatch.setattr(llava.engine, "run_tower", lambda *arguments: calls.append(arguments) or run(*arguments))
+
+    def counted(name, features):
+        if name != TOKEN_TABLE:
+            calls.append(name)
+        return run(name, features)
+
+    monkeypatch.setattr(llava.engine, "run_tower", counted)
     llava.generate(["one <image>", "two <image>"], images=A, **SHORT)
     llava.generate("three <image>", images=np.asarray(A), num_beams=2, max_new_tokens=2)
     assert len(calls) == 1
