@@ -29,7 +29,7 @@ from nspeed.runtime.engine import Engine
 from nspeed.runtime.parallel.job import current_leader
 from nspeed.runtime.parallel.launch import launch
 from nspeed.runtime.parallel.process_group import ProcessGroup, world
-from nspeed.tools.bench.timing import Batch, peak_rss_mb, reset_peak_rss
+from nspeed.tools.bench.timing import RandomBatch, peak_rss_mb, reset_peak_rss
 from nspeed.utils.system import chosen_isa, cpu_name
 
 # The widths of a layer's residual and of its MLP.
@@ -42,7 +42,7 @@ def engine_for(model: str, threads: int) -> Engine:
 
 
 def rates(args: argparse.Namespace) -> dict[str, float]:
-    with closing(engine_for(args.model, args.threads)) as engine, closing(Batch(engine, 1, 0)) as batch:
+    with closing(engine_for(args.model, args.threads)) as engine, closing(RandomBatch(engine, 1, 0)) as batch:
         batch.decode(4)
         return {"prefill": args.p / sum(batch.prefill(args.p)), "decode": args.n / sum(batch.decode(args.n))}
 

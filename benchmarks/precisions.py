@@ -20,8 +20,7 @@ import nspeed
 from nspeed.cli.common import Command, note, progress_bar
 from nspeed.paths import checked_output, model_name
 from nspeed.quantize.weight_types import GGML_PRECISIONS, PRECISIONS
-from nspeed.tools.bench.run import benchmark
-from nspeed.tools.bench.sweep import Sweep
+from nspeed.tools.bench.run import Sweep, benchmark
 from nspeed.tools.inspect import inspect_model
 from nspeed.utils.files import atomic_file
 from nspeed.utils.system import chosen_isa, cpu_name, thread_count

@@ -3,8 +3,9 @@
 import os
 from collections import ChainMap
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import replace
-from typing import Self, TypeAlias
+from typing import TypeAlias
 
 from nspeed import ir, limits
 from nspeed.errors import ModelFileError
@@ -13,7 +14,7 @@ from nspeed.formats.gguf.reader import SPLIT_KEYS, GgufFile, GgufParts
 from nspeed.formats.source import Metadata, ModelSource, Tensor, matrix_shape
 from nspeed.formats.weights import descriptions
 from nspeed.formats.weights.ggml_weights import GgmlWeight, open_ggml_weight, retiled
-from nspeed.formats.weights.stored import PLAIN_TYPES, Weight, open_weight
+from nspeed.formats.weights.stored import PLAIN_FORMATS, Weight, stored_as
 from nspeed.formats.weights.transforms import read_transforms
 from nspeed.formats.weights.weight_format import Plain
 
@@ -24,7 +25,7 @@ Completion: TypeAlias = Callable[[ModelSource], Metadata]
 _STORAGE_KEYS = (descriptions.WEIGHTS_KEY, *SPLIT_KEYS)
 
 
-class ModelFile:
+class ModelFile(AbstractContextManager["ModelFile"]):
     """`nspeed.api.load.open_model_file` supplies the completion that another tool's file needs."""
 
     def __init__(self, path: str | os.PathLike[str], complete: Completion | None = None) -> None:
@@ -73,9 +74,6 @@ class ModelFile:
     def close(self) -> None:
         self._parts.close()
 
-    def __enter__(self) -> Self:
-        return self
-
     def __exit__(self, *exception: object) -> None:
         self.close()
 
@@ -97,9 +95,13 @@ def _open_all(holders: Mapping[str, GgufFile], described: Mapping[str, descripti
 
 
 def _open(file: GgufFile, name: str, description: descriptions.Description | None) -> Weight:
-    weight: Weight
-    if (description and description.format) or file.tensors[name].ggml_type in PLAIN_TYPES.values():
-        weight = open_weight(file, name, description)
+    info = file.tensors[name]
+    if description and description.format:
+        if stored_as(description.format, description.shape) != (info.ggml_type, info.shape):
+            raise ModelFileError(f"{file.path} is damaged: {name} does not have the size of its format.")
+        weight = Weight(file, name, description.shape, description.format, input_range=description.input_range)
+    elif info.ggml_type in PLAIN_FORMATS:
+        weight = Weight(file, name, info.shape, PLAIN_FORMATS[info.ggml_type])
     else:
         weight = open_ggml_weight(file, name)
     # Weights are read a few rows at a time, and re-tiled before the graph is checked.

@@ -7,7 +7,7 @@ from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain, islice
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, Self, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,16 +19,25 @@ from nspeed.formats.gguf.writer import Chunks, StoredTensor, gguf_bytes, write_g
 from nspeed.formats.source import Bytes, Floats, MetadataValue, ModelSource, Progress, Tensor
 from nspeed.formats.weights import codes as tiles
 from nspeed.formats.weights import descriptions
-from nspeed.formats.weights.codes import Codes, decode
+from nspeed.formats.weights.codes import PANEL_ROWS, Codes, decode
 from nspeed.formats.weights.ggml_blocks import BLOCK_LAYOUTS, from_codes, is_ggml_block
-from nspeed.formats.weights.stored import stored_as
+from nspeed.formats.weights.stored import MAX_IO_THREADS, stored_as
 from nspeed.formats.weights.transforms import InputTransform, TransformTensors
 from nspeed.formats.weights.weight_format import Format, InputRange, Plain, Tiled, numpy_type
+
+Encoder: TypeAlias = Callable[[str, Format, Floats], NDArray[Any]]  # (tensor name, format, rows) -> their bytes
+
+_FILE_TYPE_KEY = "general.file_type"
+_FILE_TYPES = {"f32": 0, "f16": 1, "bf16": 32}
+_BLOCK_VERSION_KEY = "general.quantization_version"
+_BLOCK_VERSION = 2
+# f16 has fewer bits for a smaller number than bf16 has.
+_SMALLEST_F16 = 2.0**-17
 
 
 @dataclass(frozen=True, kw_only=True)
 class QuantizedTensor(Tensor):
-    """`rows` gives the floats that it stands for, with its transform undone.
+    """A tensor that has its codes already. `rows` gives the floats that they stand for, with its transform undone.
 
     `codes` takes a run of the rows of `matrix()`, and must be safe to call from several threads.
     """
@@ -38,41 +47,22 @@ class QuantizedTensor(Tensor):
     transform: InputTransform | None = None
     input_range: InputRange | None = None  # Of the transformed input, for static activation scales.
 
-    @staticmethod
+    @classmethod
     def of(
+        cls,
         shape: tuple[int, ...],
         format: Tiled,
         codes: Callable[[int, int], Codes],
         transform: InputTransform | None = None,
         *,
         input_range: InputRange | None = None,
-    ) -> "QuantizedTensor":
+    ) -> Self:
         def rows(start: int, stop: int) -> Floats:
             stored = decode(format, codes(start, stop))
             return transform.restore(stored) if transform else stored
 
-        floats = Tensor.from_matrix(shape, rows)
-        return QuantizedTensor(
-            shape,
-            floats.rows,
-            matrix_rows=floats.matrix_rows,
-            format=format,
-            codes=codes,
-            transform=transform,
-            input_range=input_range,
-        )
-
-
-Encoder: TypeAlias = Callable[[str, Format, Floats], NDArray[Any]]  # (tensor name, format, rows) -> their bytes
-
-_FILE_TYPE_KEY = "general.file_type"
-_FILE_TYPES = {"f32": 0, "f16": 1, "bf16": 32}
-_BLOCK_VERSION_KEY = "general.quantization_version"
-_BLOCK_VERSION = 2
-# Each thread holds a few blocks of temporaries, and beyond this many the disk is the bottleneck.
-MAX_THREADS = 16
-# f16 has fewer bits for a smaller number than bf16 has.
-_SMALLEST_F16 = 2.0**-17
+        floats = vars(Tensor.from_matrix(shape, rows))
+        return cls(**floats, format=format, codes=codes, transform=transform, input_range=input_range)
 
 
 def matrix_roles(source: ModelSource) -> dict[str, ir.Role]:
@@ -120,14 +110,10 @@ def pack(form: Tiled, parts: Codes) -> Bytes:
     return from_codes(form.name, parts) if is_ggml_block(form) else tiles.pack(form, parts)
 
 
-def _stored_as(form: Format, shape: tuple[int, ...]) -> tuple[int, tuple[int, ...]]:
-    return (BLOCK_LAYOUTS[form.name].kind.id, shape) if is_ggml_block(form) else stored_as(form, shape)
-
-
 def _encode_block(encode: Encoder, name: str, form: Format, tensor: Tensor, start: int, stop: int) -> NDArray[Any]:
     if isinstance(tensor, QuantizedTensor):
         parts = tensor.codes(start, stop)
-        check_finite(name, *(some.astype(np.float32) for some in (parts.scales, parts.offsets) if some is not None))
+        check_finite(name, *parts.as_floats())
         return pack(tensor.format, parts)
     rows = tensor.matrix().rows(start, stop)
     check_finite(name, rows)
@@ -135,8 +121,8 @@ def _encode_block(encode: Encoder, name: str, form: Format, tensor: Tensor, star
         return encode(name, form, rows)
 
 
-def check_finite(name: str, *arrays: Floats) -> None:
-    if not all(np.isfinite(array).all() for array in arrays):
+def check_finite(name: str, *arrays: Floats | None) -> None:
+    if not all(np.isfinite(array).all() for array in arrays if array is not None):
         raise ModelFileError(f"The tensor {name} holds NaN or infinity, so the model is damaged. Fetch it again.")
 
 
@@ -193,8 +179,8 @@ def with_kept(source: ModelSource, formats: Mapping[str, Format]) -> dict[str, F
     return {**formats, **kept}
 
 
-def _stored(source: ModelSource, formats: Mapping[str, Format], name: str, chunks: Chunks) -> StoredTensor:
-    ggml_type, shape = _stored_as(formats.get(name, Plain("f32")), source.tensors[name].shape)
+def _stored(name: str, form: Format, shape: tuple[int, ...], chunks: Chunks) -> StoredTensor:
+    ggml_type, shape = (BLOCK_LAYOUTS[form.name].kind.id, shape) if is_ggml_block(form) else stored_as(form, shape)
     return StoredTensor(name, shape, ggml_type, chunks)
 
 
@@ -202,9 +188,8 @@ def file_bytes(source: ModelSource, formats: Mapping[str, Format]) -> int:
     """The size of the file that `save_model` would write. No weight is read."""
     formats, transforms = with_kept(source, formats), TransformTensors()
     metadata = _metadata(source, formats, None, transforms)
-    return gguf_bytes(
-        metadata, [*(_stored(source, formats, name, tuple) for name in source.tensors), *transforms.tensors()]
-    )
+    stored = [_stored(name, formats.get(name, Plain("f32")), one.shape, tuple) for name, one in source.tensors.items()]
+    return gguf_bytes(metadata, [*stored, *transforms.tensors()])
 
 
 def save_model(
@@ -221,7 +206,7 @@ def save_model(
 
     A `QuantizedTensor` keeps its format and codes. `file_type` is llama.cpp's number for a choice of ggml block types.
     """
-    threads = min(threads, MAX_THREADS)
+    threads = min(threads, MAX_IO_THREADS)
     formats, transforms = with_kept(source, formats), TransformTensors()
     metadata = _metadata(source, formats, file_type, transforms)
     forms = {name: formats.get(name, Plain("f32")) for name in source.tensors}
@@ -231,12 +216,15 @@ def save_model(
     jobs = {
         name: [
             partial(_encode_block, encode, name, forms[name], tensor, start, stop)
-            for start, stop in tensor.matrix().blocks(tiles.PANEL_ROWS)
+            for start, stop in tensor.matrix().blocks(PANEL_ROWS)
         ]
         for name, tensor in source.tensors.items()
     }
     with ThreadPoolExecutor(threads) as pool:
         # One queue serves all tensors, since many have too few blocks to occupy every thread.
         blocks = _in_order(pool, threads + 1, chain.from_iterable(jobs.values()))
-        stored = [_stored(source, formats, name, partial(islice, blocks, len(jobs[name]))) for name in jobs]
+        stored = [
+            _stored(name, forms[name], tensor.shape, partial(islice, blocks, len(jobs[name])))
+            for name, tensor in source.tensors.items()
+        ]
         write_gguf(path, metadata, [*stored, *transforms.tensors()], progress)

@@ -20,6 +20,19 @@ Progress: TypeAlias = Callable[[int, int], None]  # (work done, work in all)
 BLOCK_VALUES = 1 << 20  # 4 MB of floats: memory stays flat, and the passes over a block stay in cache.
 
 
+def progress_counter(progress: Progress | None, total: int) -> Callable[[int], None]:
+    """A function that adds some work to that done so far, and reports the sum."""
+    done = 0
+
+    def advance(work: int) -> None:
+        nonlocal done
+        done += work
+        if progress:
+            progress(done, total)
+
+    return advance
+
+
 def matrix_shape(shape: tuple[int, ...]) -> tuple[int, int]:
     """A stack of matrices is stored and run as one, with each below the last."""
     return math.prod(shape[:-1]), shape[-1]
@@ -61,7 +74,7 @@ class Tensor:
 
     def blocks(self, multiple: int = 1) -> Iterator[tuple[int, int]]:
         """Cut the first axis into runs of a few megabytes, each but the last a multiple of `multiple` rows."""
-        row_values = max(1, int(np.prod(self.shape[1:])))
+        row_values = max(1, math.prod(self.shape[1:]))
         step = max(1, BLOCK_VALUES // (row_values * multiple)) * multiple
         for start in range(0, self.shape[0], step):
             yield start, min(start + step, self.shape[0])

@@ -7,25 +7,25 @@ D[j] (e U)[j]^2. So each weight is rounded after the errors before it, times its
 
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from nspeed.formats.source import Bytes, Floats
-from nspeed.formats.weights.codes import Codes, code_values
+from nspeed.formats.weights.codes import Codes, Scales, code_values
 from nspeed.formats.weights.ggml_blocks import is_ggml_block
 from nspeed.formats.weights.weight_format import Tiled
 from nspeed.quantize.rtn import nearest_codes, pick_codes
-from nspeed.quantize.scales import Scales, divisors, in_groups, scales_from_extremes, search_scales
+from nspeed.quantize.scales import divisors, in_groups, scales_from_extremes, search_scales
 
-# Errors reach later inputs through one large product per block, a smaller one per run, and a vector product within it.
+# GPTQ's lazy batch updates, on two levels: errors reach later inputs through one large product per block, a smaller one
+# per run, and a vector product within it.
 _BLOCK, _RUN = 128, 16
 # Enough to hide Python's cost per input, and few enough that a run stays in the L2 cache.
 CHUNK_ROWS = 4096
 _LEAST_DAMPING = 1e-6
-# By the codes' bits: the smallest share of a group's range that is worth trying, and how many shares to try.
-_SHARES = {2: (0.4, 8), 3: (0.55, 12), 4: (0.74, 14), 5: (0.82, 10), 6: (0.9, 6)}
+# By the codes' bits: the smallest clipping ratio of a group's range that is worth trying, and how many ratios to try.
+_CLIP_RATIOS = {2: (0.4, 8), 3: (0.55, 12), 4: (0.74, 14), 5: (0.82, 10), 6: (0.9, 6)}
 _CHUNK_VALUES = 1 << 16
 
 
@@ -40,7 +40,7 @@ class HessianFactor:
 
 
 def factor_hessian(hessian: Floats, span: int, damping: float, act_order: bool) -> HessianFactor:
-    """In activation order, the inputs with the largest Hessian diagonal go first, so most others can make up for them.
+    """With act-order, the inputs with the largest Hessian diagonal go first, so most others can make up for them.
 
     The order is among spans and within each, so the file needs no permutation and scales can follow the updates.
     """
@@ -73,9 +73,8 @@ def round_gptq(form: Tiled, matrix: Floats, factor: HessianFactor) -> Codes:
     for start, stop in pairwise(factor.borders):
         scales[factor.order[start:stop].min()] = loop.round_span(start, stop)
     # The spans go back into the order of the file.
-    parts = zip(*(vars(scales[first]).values() for first in sorted(scales)), strict=True)
-    joined: list[Any] = [None if part[0] is None else np.concatenate(part, axis=1) for part in parts]
-    return Codes(np.ascontiguousarray(loop.codes[np.argsort(factor.order)].T), *joined)
+    found = Scales.stacked([scales[first] for first in sorted(scales)], axis=1)
+    return Codes(np.ascontiguousarray(loop.codes[np.argsort(factor.order)].T), **vars(found))
 
 
 class _ErrorFeedback:
@@ -141,7 +140,7 @@ def _weighted_scales(form: Tiled, weights: Floats, costs: Floats) -> Scales:
     if is_ggml_block(form) and (form.sub_bits or form.offset != "none" or form.map != "linear"):
         groups = in_groups(form, np.ascontiguousarray(weights.T))
         return search_scales(form, groups, np.broadcast_to(costs.reshape(groups.shape[1:]), groups.shape))
-    least, count = _SHARES.get(form.bits, (1.0, 1))
+    least, count = _CLIP_RATIOS.get(form.bits, (1.0, 1))
     extremes = np.stack([weights.min(axis=0), weights.max(axis=0)], axis=1)[:, None]
     tried = scales_from_extremes(form, extremes * np.linspace(1, least, count, dtype=np.float32)[:, None])
     if count == 1:
@@ -152,9 +151,9 @@ def _weighted_scales(form: Tiled, weights: Floats, costs: Floats) -> Scales:
     for start in range(0, len(scale), step):
         rows = slice(start, start + step)
         chunk = np.ascontiguousarray(weights[:, rows])
-        for share in range(count):
-            losses[rows, share] = _loss(
-                form, chunk, costs, scale[rows, share], None if zero is None else zero[rows, share]
+        for ratio in range(count):
+            losses[rows, ratio] = _loss(
+                form, chunk, costs, scale[rows, ratio], None if zero is None else zero[rows, ratio]
             )
     best = losses.argmin(axis=1)[:, None]
     return Scales(

@@ -1,6 +1,7 @@
 """Layer-wise quantization: rounds matrices in running order, each for the inputs that the rounded ones before it give.
 
-gptq.py has the arithmetic for one matrix, and calibration/hessian.py the Hessian of its inputs.
+An input transform may first make a matrix easier to round, by channel scales and a Hadamard rotation of blocks of
+inputs. gptq.py has the arithmetic for one matrix, and calibration/hessian.py the Hessian of its inputs.
 """
 
 import logging
@@ -8,8 +9,10 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from nspeed import ir
 from nspeed.formats.source import Floats, Progress, Tensor
@@ -21,12 +24,16 @@ from nspeed.quantize.calibration.input_groups import InputGroup, group_inputs, r
 from nspeed.quantize.calibration.session import FloatModel, Session
 from nspeed.quantize.calibration.store import Store
 from nspeed.quantize.gptq import CHUNK_ROWS, HessianFactor, factor_hessian, round_gptq
-from nspeed.quantize.input_transforms import balancing_transform
 from nspeed.quantize.recipe import Choice
 from nspeed.quantize.rtn import round_to_nearest
 from nspeed.quantize.scales import format_in_range
 
 _PROGRESS_NOTES = 10
+# A larger block spreads an outlier further, but one group of activations gains nothing from more than its own size.
+_ROTATIONS = (128, 64, 32, 16)
+# Keeps an input that the calibration text never uses, or one with no weights, within this ratio of the median.
+_FLOOR = 0.02
+_WIDEST_SCALE = 256
 
 _log = logging.getLogger("nspeed")
 
@@ -42,6 +49,34 @@ def gptq_choices(model: FloatModel, formats: Mapping[str, Format]) -> dict[str, 
     return {name: Choice(form, error_feedback=name in multiplied) for name, form in formats.items()}
 
 
+def rotation_size(width: int) -> int:
+    return next((size for size in _ROTATIONS if width % size == 0), 0)
+
+
+def _balancing_transform(diagonal: Floats, columns: Sequence[NDArray[Any]], hadamard: int) -> InputTransform:
+    """`diagonal` is the Hessian's. `columns` has each matrix's squared column norms, or nothing for no channel scales.
+
+    Once a block is rotated, its loss goes with the mean square of its weights times that of its inputs. Perfect error
+    feedback would want only the weights' columns made equal, and RTN each column equal to its input. The powers here
+    lie between those, and did best on held-out text. Random signs keep the channels' common mean from ending up in one.
+    """
+    width = len(diagonal)
+    scales = np.ones(width, np.float32)
+    if columns:
+        of_weights = _relative(sum(map(_relative, columns), np.zeros(width)))
+        wanted = np.clip(of_weights**0.5 / _relative(diagonal) ** 0.125, 1 / _WIDEST_SCALE, _WIDEST_SCALE)
+        scales = wanted.astype(np.float16).astype(np.float32)  # The file then holds them in 16 bits.
+    if hadamard:
+        scales *= np.random.default_rng(width).choice(np.array([-1, 1], np.float32), width)
+    return InputTransform(scales=scales, hadamard=hadamard)
+
+
+def _relative(squares: NDArray[Any]) -> NDArray[Any]:
+    usual = np.median(squares[squares > 0]) if squares.any() else 1.0
+    relative: NDArray[Any] = squares / usual + _FLOOR
+    return relative
+
+
 class GroupInputs:
     """What the matrices `names` of an input group read, and their input transform.
 
@@ -53,7 +88,7 @@ class GroupInputs:
         self.transform: InputTransform | None = None
         if choice.has_transform:
             columns = [session.model.column_squares(name) for name in names if choice.channel_scales]
-            self.transform = balancing_transform(np.mean(self._diagonals, axis=0), columns, choice.hadamard)
+            self.transform = _balancing_transform(np.mean(self._diagonals, axis=0), columns, choice.hadamard)
         self._latest: dict[tuple[int, int], HessianFactor] = {}
 
     @cached_property

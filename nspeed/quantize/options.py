@@ -163,7 +163,7 @@ class QuantizeOptions:
     encoding: str | None = _text(None, _encoding)  # Its flag is the one that several commands share.
 
     damp: float = _gptq(
-        0.01, share, "GPTQ's damping, as a share of the mean input energy.  [default: {default}]", metavar="D"
+        0.01, share, "GPTQ's damping, as a share of the Hessian's mean diagonal.  [default: {default}]", metavar="D"
     )
     act_order: bool = _gptq(
         True, flag, "GPTQ rounds the strongest inputs first.  [default: on]", flags=("--act_order/--no_act_order",)

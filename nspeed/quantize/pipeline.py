@@ -16,7 +16,7 @@ from nspeed.errors import OptionError
 from nspeed.formats.save import file_bytes
 from nspeed.formats.source import ModelSource, Progress
 from nspeed.formats.weights.weight_format import DEFAULT_ACTIVATIONS, Tiled
-from nspeed.quantize.best.method import Best, stored_bytes
+from nspeed.quantize.best.method import BitAllocator, stored_bytes
 from nspeed.quantize.calibration.session import FloatModel, TokenizerKeys, calibrating, split_progress
 from nspeed.quantize.config import Settings, parse_method
 from nspeed.quantize.layerwise import LayerwiseQuantizer, gptq_choices
@@ -32,7 +32,7 @@ from nspeed.utils.system import thread_count
 
 @dataclass(frozen=True)
 class Job:
-    """What the keywords of `quantize_model` ask for, checked without a look at the model."""
+    """What the keywords of `quantize_model` ask for, checked before the model is opened."""
 
     formats: Settings | Recipe
     options: QuantizeOptions
@@ -83,7 +83,7 @@ def quantize(
         elif options.method == "gptq":
             choices = gptq_choices(model, formats)
         elif options.method == "best":
-            best = Best(model, formats, settings, options.target_size)
+            best = BitAllocator(model, formats, settings, options.target_size)
             choices = best.choices
         recipe = Recipe(choices, options, file_type(settings, formats), settings.widens_scales)
 
@@ -113,7 +113,7 @@ def quantize(
         return save(recipe, ModelSource(source.metadata, {**source.tensors, **store.rounded}), saving)
 
 
-def _check_disk(model: FloatModel, path: Path, recipe: Recipe, best: Best | None) -> None:
+def _check_disk(model: FloatModel, path: Path, recipe: Recipe, best: BitAllocator | None) -> None:
     """A calibrated run writes its file only after most of the work, so it asks for the room first."""
     growth, probes = (best.growth, best.probe_bytes) if best else (0, 0)
     # Static scales have no ranges yet, and take next to no room.

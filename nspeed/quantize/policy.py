@@ -104,18 +104,18 @@ def _with_whole_blocks(formats: Mapping[str, Format], tensors: Mapping[str, Tens
 
 def _ggml_formats(scheme: GgmlScheme, roles: Mapping[str, Role]) -> dict[str, Format]:
     formats: dict[str, Format] = dict.fromkeys(roles, scheme.format)
-    finer = [name for name, role in roles.items() if role is Role.HEAD and scheme.name != "q8_0"]
+    more_bits = [name for name, role in roles.items() if role is Role.HEAD and scheme.name != "q8_0"]
     if scheme.name == "q4_k_m":
         # An encoder and a decoder each count their own layers.
         stacks: dict[str, dict[str, int]] = {}
         for match in filter(None, map(_SENSITIVE.fullmatch, roles)):
             stacks.setdefault(match["stack"], {})[match.string] = int(match["layer"])
         for layers in stacks.values():
-            finer += [name for name, layer in layers.items() if _is_favoured(layer, max(layers.values()) + 1)]
-    return formats | dict.fromkeys(finer, BLOCK_FORMATS["Q6_K"])
+            more_bits += [name for name, layer in layers.items() if _gets_more_bits(layer, max(layers.values()) + 1)]
+    return formats | dict.fromkeys(more_bits, BLOCK_FORMATS["Q6_K"])
 
 
-def _is_favoured(layer: int, layers: int) -> bool:
+def _gets_more_bits(layer: int, layers: int) -> bool:
     """The first and the last eighth of the layers, and every third one between."""
     between = range(layers // 8, 7 * layers // 8)
     return layer not in between or layer in between[2::3]

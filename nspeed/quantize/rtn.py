@@ -15,7 +15,7 @@ from nspeed.formats.weights.codes import Codes, code_values
 from nspeed.formats.weights.ggml_blocks import is_ggml_block
 from nspeed.formats.weights.weight_format import Format, Plain, Tiled, numpy_type
 from nspeed.quantize import scales
-from nspeed.quantize.scales import divisors, formats_in_range, is_well_in_range, reach
+from nspeed.quantize.scales import divisors, formats_in_range, is_well_in_range, largest_code_value
 
 
 def round_to_nearest(form: Tiled, matrix: Floats) -> Codes:
@@ -44,7 +44,8 @@ def nearest_codes(form: Tiled, steps: Floats, zero: Floats | None = None) -> Byt
         steps += np.float32(form.bias) if zero is None else zero
         return np.clip(steps, 0, (1 << form.bits) - 1, out=steps).astype(np.uint8)
     if form.map != "table":
-        return np.clip(steps, -reach(form), reach(form), out=steps).astype(numpy_type(form.map)).view(np.uint8)
+        limit = largest_code_value(form)
+        return np.clip(steps, -limit, limit, out=steps).astype(numpy_type(form.map)).view(np.uint8)
     values, codes = np.unique(code_values(form), return_index=True)
     rank = np.zeros(steps.shape, np.uint8)
     for border in (values[:-1] + values[1:]) / 2:

@@ -1,6 +1,7 @@
 """A matrix's scales: how they are found, and whether their type can hold them.
 
 They come from each group's extremes, from ggml's rule for its older types, or from a search for its newer ones.
+The search minimises a weighted squared error, as llama.cpp's does for the K and IQ types.
 
 fp16 scales span about twelve powers of ten, and a model that was trained in bf16 may have weights outside them. bf16
 scales have the range of f32 in the same two bytes, so putting them in place of fp16 changes no file size.
@@ -10,7 +11,7 @@ import logging
 import math
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import repeat
 from typing import Any, TypeAlias
 
@@ -18,10 +19,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nspeed.errors import ModelFileError
-from nspeed.formats.save import MAX_THREADS, QuantizedTensor, check_finite
+from nspeed.formats.save import QuantizedTensor, check_finite
 from nspeed.formats.source import Bytes, Floats, Tensor
-from nspeed.formats.weights.codes import code_values
+from nspeed.formats.weights.codes import Scales, code_values
 from nspeed.formats.weights.ggml_blocks import is_ggml_block
+from nspeed.formats.weights.stored import MAX_IO_THREADS
 from nspeed.formats.weights.weight_format import SUPER_GROUP, Format, Tiled, numpy_type
 
 Array: TypeAlias = NDArray[Any]
@@ -47,26 +49,6 @@ _SEARCHED_SHARE = 0.85
 _log = logging.getLogger("nspeed")
 
 
-@dataclass(frozen=True)
-class Scales:
-    """What `Codes` holds besides its codes, as the file stores it."""
-
-    scales: NDArray[Any]
-    offsets: NDArray[Any] | None = None
-    factors: Bytes | None = None
-
-    def per_group(self, form: Tiled) -> tuple[Floats, Floats | None]:
-        """Each group's scale, and its zero point or offset: [rows, groups]."""
-        scales = self.scales.astype(np.float32)
-        offsets = None if self.offsets is None else self.offsets.astype(np.float32)
-        if self.factors is None:
-            return scales, offsets
-        factors = self.factors.astype(np.float32)
-        if offsets is not None:
-            offsets = (offsets[:, :, None] * factors[:, :, 1]).reshape(len(scales), -1)
-        return (scales[:, :, None] * (factors[:, :, 0] - form.sub_bias)).reshape(len(scales), -1), offsets
-
-
 def in_groups(form: Tiled, matrix: Floats) -> Floats:
     """[rows, groups, values]. A short last group is padded with zeros."""
     rows, columns = matrix.shape
@@ -75,15 +57,14 @@ def in_groups(form: Tiled, matrix: Floats) -> Floats:
     return padded.reshape(rows, -1, size)
 
 
-def reach(form: Tiled) -> float:
-    """The largest value of a code."""
+def largest_code_value(form: Tiled) -> float:
     values = code_values(form)
     return float(values[np.isfinite(values)].max())
 
 
 def _largest_scale(form: Tiled) -> float:
     """The largest scale that its type holds, and that leaves every decoded value finite."""
-    top = float(1 << form.bits) if form.map == "linear" else reach(form)
+    top = float(1 << form.bits) if form.map == "linear" else largest_code_value(form)
     return _FLOAT16_MAX if form.scale == "f16" else 2.0 ** (127 - math.ceil(math.log2(top)))
 
 
@@ -117,7 +98,7 @@ def divisors(scales: Floats) -> Floats:
 
 def _wanted_scales(form: Tiled, low: Floats, high: Floats) -> NDArray[Any]:
     if form.map != "linear":
-        return np.maximum(np.abs(high), np.abs(low)) / np.float32(reach(form))
+        return np.maximum(np.abs(high), np.abs(low)) / np.float32(largest_code_value(form))
     if form.offset == "zero_point":
         steps = np.float32((1 << form.bits) - 1)
         return high / steps + np.abs(low) / steps
@@ -161,21 +142,16 @@ def _at(groups: Floats, index: NDArray[np.intp]) -> Floats:
 
 
 def search_scales(form: Tiled, groups: Floats, costs: Floats | None = None) -> Scales:
-    """`costs` says how much each value's error counts, if calibration has measured that.
+    """`costs` says how much each value's error counts, as an importance matrix does, if calibration has measured that.
 
     The search's arrays are [values of a group, groups], so that a sum over each group adds a few long vectors.
     """
-    rows = len(groups)
     weights = repeat(None) if costs is None else _chunks(costs)
-    found = [_search(form, *chunk) for chunk in zip(_chunks(groups), weights, strict=False)]
-    scales = np.concatenate([one.scales for one in found]).reshape(rows, -1)
-    offsets = [one.offsets for one in found if one.offsets is not None]
-    factors = [one.factors for one in found if one.factors is not None]
-    return Scales(
-        scales,
-        np.concatenate(offsets).reshape(scales.shape) if offsets else None,
-        np.concatenate(factors).reshape(*scales.shape, *factors[0].shape[1:]) if factors else None,
-    )
+    found = Scales.stacked([_search(form, *chunk) for chunk in zip(_chunks(groups), weights, strict=False)])
+    by_row = {
+        name: one.reshape(len(groups), -1, *one.shape[1:]) for name, one in vars(found).items() if one is not None
+    }
+    return Scales(**by_row)
 
 
 def _chunks(groups: Floats) -> Iterator[Array]:
@@ -300,7 +276,7 @@ def formats_in_range(
             return tensor.format
         return format_in_range(name, tensor, form, widen=widen) if isinstance(form, Tiled) else form
 
-    with ThreadPoolExecutor(min(threads, MAX_THREADS)) as pool:
+    with ThreadPoolExecutor(min(threads, MAX_IO_THREADS)) as pool:
         return dict(zip(formats, pool.map(checked, formats), strict=True))
 
 
@@ -326,7 +302,7 @@ def format_in_range(name: str, tensor: Tensor, form: Tiled, *, widen: bool) -> T
     if peak > _largest_weight(form) or 0 < peak < least:
         raise ModelFileError(
             f"The largest weight of {name} is {peak:.3g}, which is too {'small' if peak < least else 'large'} for "
-            + _scales_and_way_on(name, form)
+            + _range_advice(name, form)
         )
     return form
 
@@ -355,7 +331,7 @@ def _smallest_extreme(form: Tiled) -> float:
     if form.scale != "f16":
         return 0
     # fp8 codes have exponents of their own, so they lose nothing until the weights are as small as 8-bit integers'.
-    steps = min(reach(form), 127)
+    steps = min(largest_code_value(form), 127)
     # ggml picks the codes before it rounds the scale, so that must be about as exact as they are.
     return _LEAST_EXACT_SCALE * steps * (max(1, steps / 8) if follows_ggml_rule(form) else 1)
 
@@ -364,10 +340,12 @@ def _largest_weight(form: Tiled) -> float:
     if form.offset == "float":  # An offset has the type of a scale, and must reach the group's least weight alone.
         return _largest_scale(form) * max(1, (1 << form.sub_bits) - 1)
     is_searched = is_ggml_block(form) and not follows_ggml_rule(form)
-    return _largest_scale(form) * reach(form) * (form.sub_bias or 1) * (_SEARCHED_SHARE if is_searched else 1)
+    return (
+        _largest_scale(form) * largest_code_value(form) * (form.sub_bias or 1) * (_SEARCHED_SHARE if is_searched else 1)
+    )
 
 
-def _scales_and_way_on(name: str, form: Tiled) -> str:
+def _range_advice(name: str, form: Tiled) -> str:
     override = f"--override '{name.removesuffix('.weight')}="
     if form.scale != "f16":
         return f"any scale. If the model is not damaged, add {override}f32'."

@@ -20,7 +20,7 @@ import numpy as np
 from nspeed.api.load import load, model_path
 from nspeed.datasets import Corpus, Dataset
 from nspeed.errors import InputError, OptionError
-from nspeed.formats.source import Progress
+from nspeed.formats.source import Progress, progress_counter
 from nspeed.paths import PathLike, checked_output
 from nspeed.quantize.calibration.text import framing
 from nspeed.runtime.engine import BaseEngine
@@ -32,6 +32,8 @@ from nspeed.utils.system import thread_count
 from nspeed.utils.validation import refuses_unknown_options, whole_number
 
 DEFAULT_CTX_SIZE = 512
+DATA_NAME = "ppl_data.json"
+PLOT_NAME = "ppl.png"
 _USUAL_SPLITS = ("test", "validation")
 # A slice has 64 MB of logits, but at least enough tokens to keep the many-token kernels busy.
 _SLICE_VALUES = 1 << 24
@@ -69,7 +71,7 @@ def tokenize(corpus: Corpus, tokenizer: Tokenizer, size: int, chunks: int | None
 
 
 @dataclass(frozen=True)
-class _Subject:
+class _CheckedModel:
     """A model that is known to load, with its cache types as the engine names them."""
 
     name: str
@@ -80,9 +82,9 @@ class _Subject:
     tokenizer: Tokenizer
 
 
-def _checked_subject(
+def _checked_model(
     name: PathLike, memory_dtypes: Sequence[str], open_model: _Opener, progress: Progress | None
-) -> _Subject:
+) -> _CheckedModel:
     path, resolved = model_path(name, progress=progress), []
     for memory_dtype in memory_dtypes:
         with open_model(path, memory_dtype=memory_dtype) as model:
@@ -92,10 +94,12 @@ def _checked_subject(
         raise InputError(
             f"{os.fspath(name)} reads its prompt in both directions, so it has no perplexity. Name a causal model."
         )
-    return _Subject(os.fspath(name), path.resolve(), dtypes, engine.context_length, engine.vocab_size, model.tokenizer)
+    return _CheckedModel(
+        os.fspath(name), path.resolve(), dtypes, engine.context_length, engine.vocab_size, model.tokenizer
+    )
 
 
-def _checked_text(subject: _Subject, corpus: Corpus, size: int, chunks: int | None) -> TokenizedText:
+def _checked_text(subject: _CheckedModel, corpus: Corpus, size: int, chunks: int | None) -> TokenizedText:
     if size > subject.context_length:
         raise InputError(
             f"A window of {size} tokens does not fit {subject.name}, whose context is {subject.context_length}. "
@@ -110,7 +114,7 @@ def _checked_text(subject: _Subject, corpus: Corpus, size: int, chunks: int | No
     return text
 
 
-def _check_comparable(subject: _Subject, reference: _Subject, texts: dict[Path, TokenizedText]) -> None:
+def _check_comparable(subject: _CheckedModel, reference: _CheckedModel, texts: dict[Path, TokenizedText]) -> None:
     if subject.vocab_size != reference.vocab_size:
         difference = f"their vocabularies have {subject.vocab_size} and {reference.vocab_size} tokens"
     elif texts[subject.path] != texts[reference.path]:
@@ -263,8 +267,8 @@ def perplexity(
     data = Dataset(dataset, field=text_field, config=dataset_config, split=split, encoding=encoding)
     with Corpus(data, _USUAL_SPLITS) as corpus:
         corpus.text(1)  # A bad data set should not cost a model's download.
-        subjects = [_checked_subject(name, dtypes, open_model, progress) for name in names]
-        base = None if reference is None else _checked_subject(reference, ["auto"], open_model, progress)
+        subjects = [_checked_model(name, dtypes, open_model, progress) for name in names]
+        base = None if reference is None else _checked_model(reference, ["auto"], open_model, progress)
         everyone = [base, *subjects] if base else subjects
         sizes = sizes or [min(DEFAULT_CTX_SIZE, *(subject.context_length for subject in everyone))]
         texts = {subject.path: _checked_text(subject, corpus, max(sizes), chunks) for subject in everyone}
@@ -275,7 +279,8 @@ def perplexity(
         _log.warning("%s fills only %d of the %d windows of %d tokens.", corpus.name, fewest, chunks, max(sizes))
 
     runs = list(dict.fromkeys((subject.path, dtype) for subject in everyone for dtype in subject.memory_dtypes))
-    advance = _counter(progress, sum(texts[path].chunks(size) * (size - 1) for path, _ in runs for size in sizes))
+    total = sum(texts[path].chunks(size) * (size - 1) for path, _ in runs for size in sizes)
+    advance = progress_counter(progress, total)
     tallies: dict[tuple[_Run, int], _Tally] = {}
     # The reference's logits are too many to keep, so the models run beside it. Otherwise one is loaded at a time.
     for group in [runs] if base else [[run] for run in runs]:
@@ -295,18 +300,6 @@ def _listed(values: object) -> list[Any]:
     """One value or several, without repeats."""
     items = list(values) if isinstance(values, Iterable) and not isinstance(values, str | bytes) else [values]
     return [item for index, item in enumerate(items) if item not in items[:index]]
-
-
-def _counter(progress: Progress | None, total: int) -> Callable[[int], None]:
-    done = 0
-
-    def advance(tokens: int) -> None:
-        nonlocal done
-        done += tokens
-        if progress:
-            progress(done, total)
-
-    return advance
 
 
 def _measure(
@@ -337,10 +330,6 @@ def _result(setting: tuple[str, str, int, int], tally: _Tally, reference: _Tally
     # Rounding can leave the divergence of two nearly equal models a hair below 0.
     kl = max(tally.divergence / tally.tokens, 0.0)
     return PerplexityResult(*common, kl, tally.agreements / tally.tokens, reference.perplexity)
-
-
-DATA_NAME = "ppl_data.json"
-PLOT_NAME = "ppl.png"
 
 
 def document(results: Sequence[PerplexityResult], settings: Mapping[str, str | None]) -> dict[str, Any]:

@@ -8,7 +8,6 @@ from nspeed.quantize.calibration.hessian import hessian_diagonal, hessian_of
 from nspeed.quantize.config import Settings
 from nspeed.quantize.gptq import factor_hessian, round_gptq
 from nspeed.quantize.rtn import round_to_nearest
-from nspeed.quantize.scales import Scales
 
 FORMATS = [
     *({"weight_dtype": f"int{bits}", "group_size": 64} for bits in (2, 3, 4, 5, 8)),
@@ -37,7 +36,7 @@ def test_codes_are_those_of_optimal_brain_surgery_on_the_same_scales(act_order):
     factor = factor_hessian(hessian, 32, 0.01, act_order)
     found = round_gptq(form, matrix, factor)
 
-    scales = np.repeat(Scales(found.scales).per_group(form)[0], 32, axis=1)
+    scales = np.repeat(found.per_group(form)[0], 32, axis=1)
     damped = hessian.astype(np.float64) + 0.01 * hessian.diagonal().mean() * np.eye(168)
     weights, left, wrong = matrix.astype(np.float64), list(factor.order), 0
     while left:

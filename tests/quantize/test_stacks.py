@@ -10,7 +10,7 @@ from nspeed.formats.weights.weight_format import Plain
 from nspeed.quantize.config import Settings
 from nspeed.quantize.pipeline import quantize
 from nspeed.runtime.engine import Engine
-from nspeed.tools.bench.text import traffic
+from nspeed.tools.bench.run import traffic
 from nspeed.tools.inspect import inspect_model
 from support.graphs import interpret
 from support.quantizing import decoded, label, relative_error

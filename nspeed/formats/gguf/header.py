@@ -1,7 +1,8 @@
 """Parses a GGUF header. The file is untrusted, so every count, size and offset is checked before it is used."""
 
 import struct
-from collections.abc import Iterator, Mapping
+from collections import UserDict
+from collections.abc import Mapping
 from dataclasses import dataclass
 from mmap import mmap
 from typing import Any, TypeAlias
@@ -41,26 +42,14 @@ class _PackedStrings:
 _Stored: TypeAlias = MetadataValue | _PackedStrings | bytes
 
 
-class _LazyMetadata(Mapping[str, MetadataValue]):
-    def __init__(self, values: dict[str, _Stored]) -> None:
-        self._values = values
-
+class _LazyMetadata(UserDict[str, Any]):
     def __getitem__(self, key: str) -> MetadataValue:
-        value = self._values[key]
+        value: _Stored = self.data[key]
         if isinstance(value, _PackedStrings):
-            value = self._values[key] = value.unpack()
+            value = self.data[key] = value.unpack()
         elif isinstance(value, bytes):
-            value = self._values[key] = value.decode("utf-8", spec.TEXT_ERRORS)
+            value = self.data[key] = value.decode("utf-8", spec.TEXT_ERRORS)
         return value
-
-    def __contains__(self, key: object) -> bool:
-        return key in self._values
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._values)
-
-    def __len__(self) -> int:
-        return len(self._values)
 
 
 class _Cursor:
@@ -155,13 +144,13 @@ def _check_format(cursor: _Cursor) -> None:
 
 
 def _read_metadata(cursor: _Cursor, count: int) -> Metadata:
-    values: dict[str, _Stored] = {}
+    values = _LazyMetadata()
     for _ in range(count):
         key = cursor.name(limits.MAX_KEY_BYTES, "a key")
         if key in values:
             raise cursor.damaged(f"it has the key {key[:200]} twice")
         values[key] = cursor.value(key[:200])
-    return _LazyMetadata(values)
+    return values
 
 
 def _read_tensor(cursor: _Cursor) -> tuple[str, tuple[int, ...], int, int, int]:

@@ -1,8 +1,7 @@
 """Typed reads of GGUF metadata. A key that is missing and has no default, or has the wrong type, is an error."""
 
 import json
-from enum import Enum
-from typing import Any, Protocol, TypeVar, overload
+from typing import Any, Generic, TypeVar, overload
 
 import numpy as np
 
@@ -10,7 +9,6 @@ from nspeed.errors import ModelFileError
 from nspeed.formats.source import Metadata
 from nspeed.utils.typed_values import FLAG, INTEGER, NUMBER, TEXT, T, ValueType
 
-T_co = TypeVar("T_co", covariant=True)
 Default = TypeVar("Default")
 Document = TypeVar("Document", dict[str, Any], list[Any])
 
@@ -22,17 +20,6 @@ _INTEGERS: ValueType[list[int]] = ValueType(
 )
 
 
-class _Required(Enum):
-    KEY = 0
-
-
-class _Getter(Protocol[T_co]):
-    @overload
-    def __call__(self, metadata: Metadata, key: str) -> T_co: ...
-    @overload
-    def __call__(self, metadata: Metadata, key: str, default: Default) -> T_co | Default: ...
-
-
 def get_value(metadata: Metadata, key: str, value_type: ValueType[T]) -> T:
     if key not in metadata:
         raise ModelFileError(f"The model file lacks the key {key}. Convert the checkpoint again.")
@@ -41,18 +28,23 @@ def get_value(metadata: Metadata, key: str, value_type: ValueType[T]) -> T:
     return value_type.convert(value)
 
 
-def _getter(value_type: ValueType[T]) -> _Getter[T]:
-    def get(metadata: Metadata, key: str, default: object = _Required.KEY) -> object:
-        return get_value(metadata, key, value_type) if key in metadata or default is _Required.KEY else default
+class _Getter(Generic[T]):
+    def __init__(self, value_type: ValueType[T]) -> None:
+        self._value_type = value_type
 
-    return get  # type: ignore[return-value]  # mypy cannot match one signature to a generic overload.
+    @overload
+    def __call__(self, metadata: Metadata, key: str) -> T: ...
+    @overload
+    def __call__(self, metadata: Metadata, key: str, default: Default) -> T | Default: ...
+    def __call__(self, metadata: Metadata, key: str, default: object = ...) -> object:
+        return get_value(metadata, key, self._value_type) if key in metadata or default is ... else default
 
 
-get_str = _getter(TEXT)
-get_bool = _getter(FLAG)
-get_int = _getter(INTEGER)
-get_float = _getter(NUMBER)
-get_ints = _getter(_INTEGERS)
+get_str = _Getter(TEXT)
+get_bool = _Getter(FLAG)
+get_int = _Getter(INTEGER)
+get_float = _Getter(NUMBER)
+get_ints = _Getter(_INTEGERS)
 
 
 def damaged_key(key: str) -> ModelFileError:

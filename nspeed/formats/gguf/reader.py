@@ -6,10 +6,9 @@ import os
 import re
 import stat
 import threading
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from io import BufferedReader
 from pathlib import Path
-from typing import Self
 
 import numpy as np
 
@@ -26,7 +25,7 @@ PART_SUFFIX = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)", re.ASCII | re.IGNORE
 _AGAIN = "Fetch all the parts again, from one place."
 
 
-class GgufFile:
+class GgufFile(AbstractContextManager["GgufFile"]):
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path)
         self._lock = threading.Lock()
@@ -71,9 +70,6 @@ class GgufFile:
             self._file.close()
             self._bytes = None
 
-    def __enter__(self) -> Self:
-        return self
-
     def __exit__(self, *exception: object) -> None:
         self.close()
 
@@ -111,11 +107,15 @@ def _map(file: BufferedReader, path: Path) -> mmap.mmap:
                 "Raise `ulimit -v`, or use a smaller file."
             ) from None
         raise _unreadable(path, error) from None
-    # Every token reads all the weights, and huge pages save most of those TLB misses. Not every kernel has them.
+    return with_huge_pages(data)
+
+
+def with_huge_pages(memory: mmap.mmap) -> mmap.mmap:
+    """Every token reads all the weights, and huge pages save most of those TLB misses. Not every kernel has them."""
     if hasattr(mmap, "MADV_HUGEPAGE"):
         with suppress(OSError):
-            data.madvise(mmap.MADV_HUGEPAGE)
-    return data
+            memory.madvise(mmap.MADV_HUGEPAGE)
+    return memory
 
 
 def part_path(path: Path, index: int) -> Path:
@@ -129,7 +129,7 @@ def part_paths(path: Path) -> list[Path]:
     return [part_path(path, index) for index in range(int(match[2]))] if match else [path]
 
 
-class GgufParts:
+class GgufParts(AbstractContextManager["GgufParts"]):
     """Opened by the name of any part. `path` and `metadata` are the first part's."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
@@ -172,9 +172,6 @@ class GgufParts:
     def close(self) -> None:
         for file in self._files:
             file.close()
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *exception: object) -> None:
         self.close()

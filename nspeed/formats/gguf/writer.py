@@ -18,7 +18,7 @@ from nspeed import limits
 from nspeed.errors import ModelFileError
 from nspeed.formats.gguf import spec
 from nspeed.formats.gguf.spec import GGML_TYPES
-from nspeed.formats.source import Metadata, MetadataValue, Progress
+from nspeed.formats.source import Metadata, MetadataValue, Progress, progress_counter
 from nspeed.utils.files import atomic_file
 
 # GGUF's default, left unstated: llama-quantize copies a stated alignment into its output, but always pads to 32.
@@ -53,15 +53,13 @@ def write_gguf(
     """Write `path`, or leave it as it was. `progress` counts the tensors' bytes."""
     try:
         header, size = _header_and_size(metadata, tensors)
-        done, total = 0, sum(tensor.nbytes for tensor in tensors)
+        advance = progress_counter(progress, sum(tensor.nbytes for tensor in tensors))
         with atomic_file(Path(path), size) as write:
             write(header)
             for tensor in tensors:
                 for chunk in _counted_chunks(tensor):
                     write(chunk)
-                    done += len(chunk)
-                    if progress:
-                        progress(done, total)
+                    advance(len(chunk))
                 write(bytes(-tensor.nbytes % _ALIGNMENT))
     except _UnwritableError as error:
         raise ModelFileError(f"Cannot write {path}: {error}.") from None

@@ -1,8 +1,12 @@
-"""A quantized matrix as one byte per code, its reference decoder, and its packing into the kernels' tile order."""
+"""A quantized matrix in its two forms: `Codes`, with a byte for each weight, and the tiles that the kernels read.
+
+`decode` is the kernels' reference. A panel has 16 rows, and a unit is 16 of its columns, with the codes' bits in planes
+of 8, 4, 2 and 1. docs/file-format.md has the order of the bytes.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,24 +14,54 @@ from numpy.typing import NDArray
 from nspeed.formats.source import Bytes, Floats
 from nspeed.formats.weights.weight_format import NUMBER_BYTES, SUPER_GROUP, Tiled, numpy_type
 
+PANEL_ROWS = 16
+UNIT_COLUMNS = 16
+_PLANES = (8, 4, 2, 1)
+
+
+class _Scaled:
+    """What `Scales` and `Codes` share. Every array has one row per output."""
+
+    scales: NDArray[Any]  # [rows, spans], in the format's scale type
+    offsets: NDArray[Any] | None  # [rows, spans]: zero points as bytes, or floats in the scale type
+    factors: Bytes | None  # [rows, spans, 1 or 2, groups per span]: for the scale, then for the offset
+
+    @classmethod
+    def stacked(cls, runs: Sequence[Self], axis: int = 0) -> Self:
+        parts = zip(*(vars(run).values() for run in runs), strict=True)
+        return cls(*(None if part[0] is None else np.concatenate(part, axis) for part in parts))
+
+    def as_floats(self) -> tuple[Floats, Floats | None]:
+        return self.scales.astype(np.float32), None if self.offsets is None else self.offsets.astype(np.float32)
+
+    def per_group(self, form: Tiled) -> tuple[Floats, Floats | None]:
+        """Each group's scale, and its zero point or offset: [rows, groups]."""
+        scales, offsets = self.as_floats()
+        if self.factors is None:
+            return scales, offsets
+        factors = self.factors.astype(np.float32)
+        if offsets is not None:
+            offsets = (offsets[:, :, None] * factors[:, :, 1]).reshape(len(scales), -1)
+        return (scales[:, :, None] * (factors[:, :, 0] - np.float32(form.sub_bias))).reshape(len(scales), -1), offsets
+
 
 @dataclass(frozen=True)
-class Codes:
-    """Every array has one row per output."""
+class Scales(_Scaled):
+    scales: NDArray[Any]
+    offsets: NDArray[Any] | None = None
+    factors: Bytes | None = None
 
+
+@dataclass(frozen=True)
+class Codes(_Scaled):
     codes: Bytes  # [rows, columns]
-    scales: NDArray[Any]  # [rows, spans], in the format's scale type
-    offsets: NDArray[Any] | None = None  # [rows, spans]: zero points as bytes, or floats in the scale type
-    factors: Bytes | None = None  # [rows, spans, 1 or 2, groups per span]: for the scale, then for the offset
+    scales: NDArray[Any]
+    offsets: NDArray[Any] | None = None
+    factors: Bytes | None = None
 
     def rows(self, run: slice) -> "Codes":
         offsets, factors = (None if part is None else part[run] for part in (self.offsets, self.factors))
         return Codes(self.codes[run], self.scales[run], offsets, factors)
-
-    @staticmethod
-    def stacked(runs: Sequence["Codes"]) -> "Codes":
-        parts = zip(*(vars(run).values() for run in runs), strict=True)
-        return Codes(*(None if part[0] is None else np.concatenate(part) for part in parts))  # type: ignore[arg-type]
 
 
 def code_values(form: Tiled) -> Floats:
@@ -41,14 +75,8 @@ def code_values(form: Tiled) -> Floats:
 
 
 def decode(form: Tiled, parts: Codes) -> Floats:
-    rows, columns = parts.codes.shape
-    scales = parts.scales.astype(np.float32)
-    offsets = None if parts.offsets is None else parts.offsets.astype(np.float32)
-    if parts.factors is not None:
-        factors = parts.factors.astype(np.float32)
-        scales = (scales[:, :, None] * (factors[:, :, 0] - np.float32(form.sub_bias))).reshape(rows, -1)
-        if offsets is not None:
-            offsets = (offsets[:, :, None] * factors[:, :, 1]).reshape(rows, -1)
+    columns = parts.codes.shape[1]
+    scales, offsets = parts.per_group(form)
 
     def per_input(per_group: Floats) -> Floats:
         return np.repeat(per_group, min(form.group or columns, columns), axis=1)[:, :columns]
@@ -59,11 +87,6 @@ def decode(form: Tiled, parts: Codes) -> Floats:
     if form.offset == "zero_point":
         return (values + (np.float32(form.bias) - per_input(offsets))) * per_input(scales)
     return values * per_input(scales) + per_input(offsets)
-
-
-PANEL_ROWS = 16
-UNIT_COLUMNS = 16
-_PLANES = (8, 4, 2, 1)
 
 
 def ceil_div(a: int, b: int) -> int:

@@ -51,16 +51,12 @@ class Field:
         return positions
 
 
-@dataclass(frozen=True)
 class Integers:
-    """A block's codes or factors. Signed bytes become biased ones by flipping their top bit."""
+    """A block's codes, or its sub-block scales. Signed bytes become biased ones by flipping their top bit."""
 
-    fields: tuple[Field, ...]
-    flip: int = 0
-
-    @property
-    def count(self) -> int:
-        return max(field.first + field.count for field in self.fields)
+    def __init__(self, *fields: Field, flip: int = 0) -> None:
+        self.fields, self.flip = fields, flip
+        self.count = max(field.first + field.count for field in fields)
 
     def read(self, blocks: Bytes) -> Bytes:
         values = np.zeros((*blocks.shape[:-1], self.count), np.uint8)
@@ -69,6 +65,17 @@ class Integers:
             part = blocks.take(byte, axis=-1) >> bit.astype(np.uint8) & np.uint8((1 << field.width) - 1)
             values[..., field.first : field.first + field.count] |= part << np.uint8(field.low)
         return values ^ np.uint8(self.flip)
+
+    def write(self, blocks: Bytes, values: Bytes) -> None:
+        values = values.reshape(len(blocks), -1) ^ np.uint8(self.flip)
+        for field in self.fields:
+            part = values[:, field.first : field.first + field.count] >> field.low & (1 << field.width) - 1
+            slots = min(8 // field.width, field.count // field.run)
+            by_slot = part.reshape(len(blocks), -1, slots, field.run)
+            target = blocks[:, field.at : field.at + field.count // slots]
+            for slot in range(slots):
+                # NumPy vectorises a multiplication of bytes, but not their shift.
+                target |= (by_slot[:, :, slot] * np.uint8(1 << field.shift + slot * field.width)).reshape(target.shape)
 
 
 @dataclass(frozen=True)
@@ -101,10 +108,6 @@ class BlockLayout:
         return blocks[..., at : at + size].view(f"<u{size}")[..., 0]
 
 
-def _bits(*fields: Field, flip: int = 0) -> Integers:
-    return Integers(fields, flip)
-
-
 def _nibbles(at: int, count: int = 32, run: int = 16) -> Field:
     return Field(at, count, 4, run)
 
@@ -118,7 +121,7 @@ _MXFP4_TABLE = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)
 _IQ4 = _GgmlFormat("IQ4_NL", 4, 32, "table", table=tuple(map(float, _IQ4_TABLE)))
 
 # Sixteen 6-bit factors in 12 bytes: four of each kind are whole, and the others fill the gaps.
-_K_FACTORS = _bits(
+_K_FACTORS = Integers(
     Field(4, 4, 6, 4),
     Field(12, 4, 4, 4, first=4),
     Field(4, 4, 2, 4, low=4, first=4, shift=6),
@@ -128,45 +131,45 @@ _K_FACTORS = _bits(
 )
 
 _LAYOUTS = (
-    BlockLayout(_GgmlFormat("Q4_0", 4, 32, bias=8), _bits(_nibbles(2))),
-    BlockLayout(_with_minimum("Q4_1", 4), _bits(_nibbles(4)), offset_at=2),
-    BlockLayout(_GgmlFormat("Q5_0", 5, 32, bias=16), _bits(_nibbles(6), Field(2, 32, 1, 1, low=4))),
-    BlockLayout(_with_minimum("Q5_1", 5), _bits(_nibbles(8), Field(4, 32, 1, 1, low=4)), offset_at=2),
-    BlockLayout(_GgmlFormat("Q8_0", 8, 32, bias=128), _bits(Field(2, 32, 8, 32), flip=128)),
+    BlockLayout(_GgmlFormat("Q4_0", 4, 32, bias=8), Integers(_nibbles(2))),
+    BlockLayout(_with_minimum("Q4_1", 4), Integers(_nibbles(4)), offset_at=2),
+    BlockLayout(_GgmlFormat("Q5_0", 5, 32, bias=16), Integers(_nibbles(6), Field(2, 32, 1, 1, low=4))),
+    BlockLayout(_with_minimum("Q5_1", 5), Integers(_nibbles(8), Field(4, 32, 1, 1, low=4)), offset_at=2),
+    BlockLayout(_GgmlFormat("Q8_0", 8, 32, bias=128), Integers(Field(2, 32, 8, 32), flip=128)),
     BlockLayout(
         _with_minimum("Q2_K", 2, 16, sub_bits=4),
-        _bits(Field(16, 256, 2, 32)),
+        Integers(Field(16, 256, 2, 32)),
         scale_at=80,
         offset_at=82,
-        factors=_bits(_nibbles(0)),
+        factors=Integers(_nibbles(0)),
     ),
     BlockLayout(
         _GgmlFormat("Q3_K", 3, 16, bias=4, sub_bits=6, sub_bias=32),
-        _bits(Field(32, 256, 2, 32), Field(0, 256, 1, 32, low=2)),
+        Integers(Field(32, 256, 2, 32), Field(0, 256, 1, 32, low=2)),
         scale_at=108,
-        factors=_bits(_nibbles(96, 16, 8), Field(104, 16, 2, 4, low=4)),
+        factors=Integers(_nibbles(96, 16, 8), Field(104, 16, 2, 4, low=4)),
     ),
-    BlockLayout(_with_minimum("Q4_K", 4, sub_bits=6), _bits(_nibbles(16, 256, 32)), offset_at=2, factors=_K_FACTORS),
+    BlockLayout(_with_minimum("Q4_K", 4, sub_bits=6), Integers(_nibbles(16, 256, 32)), offset_at=2, factors=_K_FACTORS),
     BlockLayout(
         _with_minimum("Q5_K", 5, sub_bits=6),
-        _bits(_nibbles(48, 256, 32), Field(16, 256, 1, 32, low=4)),
+        Integers(_nibbles(48, 256, 32), Field(16, 256, 1, 32, low=4)),
         offset_at=2,
         factors=_K_FACTORS,
     ),
     BlockLayout(
         _GgmlFormat("Q6_K", 6, 16, bias=32, sub_bits=8, sub_bias=128),
-        _bits(_nibbles(0, 256, 64), Field(128, 256, 2, 32, low=4)),
+        Integers(_nibbles(0, 256, 64), Field(128, 256, 2, 32, low=4)),
         scale_at=208,
-        factors=_bits(Field(192, 16, 8, 16), flip=128),
+        factors=Integers(Field(192, 16, 8, 16), flip=128),
     ),
-    BlockLayout(_IQ4, _bits(_nibbles(2))),
+    BlockLayout(_IQ4, Integers(_nibbles(2))),
     BlockLayout(
         replace(_IQ4, name="IQ4_XS", sub_bits=6, sub_bias=32),
-        _bits(_nibbles(8, 256)),
-        factors=_bits(_nibbles(4, 8, 1), Field(2, 8, 2, 1, low=4)),
+        Integers(_nibbles(8, 256)),
+        factors=Integers(_nibbles(4, 8, 1), Field(2, 8, 2, 1, low=4)),
     ),
     BlockLayout(
-        _GgmlFormat("MXFP4", 4, 32, "table", table=tuple(map(float, _MXFP4_TABLE)), scale="e8m0"), _bits(_nibbles(1))
+        _GgmlFormat("MXFP4", 4, 32, "table", table=tuple(map(float, _MXFP4_TABLE)), scale="e8m0"), Integers(_nibbles(1))
     ),
 )
 
@@ -206,25 +209,13 @@ def from_codes(name: str, parts: Codes) -> Bytes:
     if layout.offset_at is not None and parts.offsets is not None:
         _put_numbers(blocks, layout.offset_at, -parts.offsets if layout.factors else parts.offsets)
     if layout.factors is not None and parts.factors is not None:
-        _put_integers(blocks, layout.factors, parts.factors)
-    _put_integers(blocks, layout.codes, parts.codes)
+        layout.factors.write(blocks, parts.factors)
+    layout.codes.write(blocks, parts.codes)
     return blocks.reshape(rows, -1)
 
 
 def _put_numbers(blocks: Bytes, at: int, numbers: NDArray[Any]) -> None:
     blocks[:, at : at + numbers.itemsize] = np.ascontiguousarray(numbers).reshape(-1, 1).view(np.uint8)
-
-
-def _put_integers(blocks: Bytes, integers: Integers, values: Bytes) -> None:
-    values = values.reshape(len(blocks), -1) ^ np.uint8(integers.flip)
-    for field in integers.fields:
-        part = values[:, field.first : field.first + field.count] >> field.low & (1 << field.width) - 1
-        slots = min(8 // field.width, field.count // field.run)
-        by_slot = part.reshape(len(blocks), -1, slots, field.run)
-        target = blocks[:, field.at : field.at + field.count // slots]
-        for slot in range(slots):
-            # NumPy vectorises a multiplication of bytes, but not their shift.
-            target |= (by_slot[:, :, slot] * np.uint8(1 << field.shift + slot * field.width)).reshape(target.shape)
 
 
 def int8_format(kind: GgmlType) -> Tiled:

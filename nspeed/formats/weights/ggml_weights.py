@@ -2,13 +2,8 @@
 
 import functools
 import logging
-import math
-import mmap
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
-from dataclasses import dataclass, field, replace
-from itertools import accumulate
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -17,18 +12,13 @@ from numpy.typing import NDArray
 from nspeed import _native
 from nspeed.errors import ModelFileError
 from nspeed.formats.gguf.reader import GgufFile
-from nspeed.formats.gguf.spec import GGML_TYPES, GgmlType, aligned
-from nspeed.formats.source import Bytes, Floats, matrix_shape
+from nspeed.formats.gguf.spec import GGML_TYPES, GgmlType
+from nspeed.formats.source import Bytes, Floats
 from nspeed.formats.weights import codes, ggml_blocks
-from nspeed.formats.weights.codes import decode
+from nspeed.formats.weights.codes import Codes, decode
 from nspeed.formats.weights.ggml_blocks import BLOCK_FORMATS, BLOCK_LAYOUTS, BlockLayout, Integers, to_codes
-from nspeed.formats.weights.stored import Weight
+from nspeed.formats.weights.stored import CopiedWeight, load_copies
 from nspeed.formats.weights.weight_format import Tiled
-from nspeed.utils.files import size_text
-
-_CACHE_LINE = 64
-# Each thread holds a few megabytes of temporaries, and beyond this many reading is the bottleneck.
-_MAX_THREADS = 16
 
 _log = logging.getLogger("nspeed")
 
@@ -49,7 +39,7 @@ def _place_numbers(numbers: NDArray[Any], out: Bytes) -> None:
 
 
 def _retile(layout: BlockLayout, rows: Bytes, panels: Bytes) -> None:
-    """Fills zeroed `panels` from [rows, bytes per row], as `tiles.pack` of `to_codes` would, but much faster."""
+    """Fills zeroed `panels` from [rows, bytes per row], as `codes.pack` of `to_codes` would, but much faster."""
     kind, form = layout.kind, layout.format
     if missing := -len(rows) % codes.PANEL_ROWS:
         rows = np.pad(rows, ((0, missing), (0, 0)))
@@ -64,47 +54,35 @@ def _retile(layout: BlockLayout, rows: Bytes, panels: Bytes) -> None:
 
 
 @dataclass(frozen=True)
-class GgmlWeight(Weight):
+class GgmlWeight(CopiedWeight):
     format: Tiled
     kind: GgmlType
-    panels: Bytes | None = field(default=None, compare=False, repr=False)
 
     @property
     def is_exact(self) -> bool:
         """False if the kernels get its values rounded to int8."""
         return self.kind.name in BLOCK_LAYOUTS
 
-    @property
-    def tiled_shape(self) -> tuple[int, int]:
-        return codes.tiled_shape(self.format, *matrix_shape(self.shape))
-
-    @property
-    def data_bytes(self) -> int:
-        return math.prod(self.tiled_shape)
-
     def data(self) -> Bytes:
-        return retiled([self], threads=1)[0].data() if self.panels is None else self.panels.reshape(-1)
+        return retiled([self], threads=1)[0].data() if self.panels is None else super().data()
 
     def stored_values(self, start: int, stop: int) -> Floats:
-        if len(self.shape) == 1:
-            return self._values(self.file.read(self.name, 0, self.nbytes)).reshape(-1)[start:stop]
-        return self._matrix_rows(start, stop)
+        return self._matrix_rows(0, 1)[0, start:stop] if len(self.shape) == 1 else self._matrix_rows(start, stop)
+
+    def codes(self, start: int, stop: int) -> Codes:
+        return to_codes(self.kind.name, self._stored_rows(start, stop), self.shape[-1])
 
     def _matrix_rows(self, start: int, stop: int) -> Floats:
-        return self._values(self._stored_rows(start, stop)).reshape(-1, self.shape[-1])
+        if not self.is_exact:
+            return ggml_blocks.dequantize(self.kind, self._stored_rows(start, stop)).reshape(-1, self.shape[-1])
+        with np.errstate(invalid="ignore", over="ignore"):
+            return decode(self.format, self.codes(start, stop))
 
     def _stored_rows(self, start: int, stop: int) -> Bytes:
         row_bytes = self.kind.nbytes(self.shape[-1:])
         return self.file.read(self.name, start * row_bytes, stop * row_bytes).reshape(-1, row_bytes)
 
-    def _values(self, data: Bytes) -> Floats:
-        if not self.is_exact:
-            return ggml_blocks.dequantize(self.kind, data)
-        with np.errstate(invalid="ignore", over="ignore"):
-            return decode(self.format, to_codes(self.kind.name, data, self.shape[-1]))
-
     def fill(self, start: int, stop: int) -> None:
-        """Writes the panels of these rows."""
         assert self.panels is not None
         panels = self.panels[start // codes.PANEL_ROWS : codes.ceil_div(stop, codes.PANEL_ROWS)]
         if self.is_exact:
@@ -129,36 +107,7 @@ def open_ggml_weight(file: GgufFile, name: str) -> GgmlWeight:
     return GgmlWeight(file, name, info.shape, BLOCK_FORMATS.get(kind.name) or ggml_blocks.int8_format(kind), kind)
 
 
-def _zeroed_pages(nbytes: int) -> Bytes:
-    try:
-        # Private, since shared anonymous memory rarely gets huge pages.
-        memory = mmap.mmap(-1, nbytes, access=mmap.ACCESS_COPY)
-    except OSError:
-        raise ModelFileError(
-            f"The model's weights need {size_text(nbytes)} of memory, which the system refused. Use a smaller file."
-        ) from None
-    if hasattr(mmap, "MADV_HUGEPAGE"):
-        with suppress(OSError):
-            memory.madvise(mmap.MADV_HUGEPAGE)
-    return np.frombuffer(memory, np.uint8)
-
-
-def one_buffer(shapes: Sequence[tuple[int, int]]) -> list[Bytes]:
-    """Zeroed arrays of these shapes, in one allocation so that small ones get huge pages too."""
-    *starts, total = accumulate((aligned(math.prod(shape), _CACHE_LINE) for shape in shapes), initial=0)
-    buffer = _zeroed_pages(max(total, 1))
-    return [buffer[at : at + math.prod(shape)].reshape(shape) for at, shape in zip(starts, shapes, strict=True)]
-
-
-def fill_in_parallel(fills: Sequence[tuple[Weight, Callable[[int, int], None]]], threads: int) -> None:
-    """Call each weight's function for every block of its rows."""
-    with ThreadPoolExecutor(min(threads, _MAX_THREADS)) as pool:
-        jobs = [(fill, *rows) for weight, fill in fills for rows in weight.tensor().matrix().blocks(codes.PANEL_ROWS)]
-        list(pool.map(lambda job: job[0](job[1], job[2]), jobs))
-
-
 def retiled(matrices: Sequence[GgmlWeight], threads: int) -> list[GgmlWeight]:
-    """The matrices with their panels, in one buffer. Plain reads fill it, so the file's pages never become resident."""
     if not matrices:
         return []
     if rounded := sorted({matrix.kind.name for matrix in matrices if not matrix.is_exact}):
@@ -167,7 +116,4 @@ def retiled(matrices: Sequence[GgmlWeight], threads: int) -> list[GgmlWeight]:
             "Q2_K to Q6_K and IQ4_XS run as they are stored.",
             ", ".join(rounded),
         )
-    buffers = one_buffer([matrix.tiled_shape for matrix in matrices])
-    placed = [replace(matrix, panels=panels) for matrix, panels in zip(matrices, buffers, strict=True)]
-    fill_in_parallel([(matrix, matrix.fill) for matrix in placed], threads)
-    return placed
+    return load_copies(matrices, threads)

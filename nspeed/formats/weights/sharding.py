@@ -4,18 +4,15 @@ A shard is read, not mapped: the system maps a file in runs of up to 2 MB, which
 """
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field, fields
-from functools import partial
-from typing import Any
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from nspeed.formats.source import Bytes, Floats, matrix_shape
-from nspeed.formats.weights import codes as tiles
-from nspeed.formats.weights.codes import Codes
-from nspeed.formats.weights.ggml_weights import GgmlWeight, fill_in_parallel, one_buffer, retiled
-from nspeed.formats.weights.stored import Weight
-from nspeed.formats.weights.weight_format import NUMBER_BYTES, Plain, Tiled
+from nspeed.formats.source import Bytes, Floats
+from nspeed.formats.weights.codes import PANEL_ROWS, Codes, ceil_div, pack
+from nspeed.formats.weights.ggml_weights import GgmlWeight, retiled
+from nspeed.formats.weights.stored import CopiedWeight, Weight, load_copies
+from nspeed.formats.weights.weight_format import Plain, Tiled
 
 
 @dataclass(frozen=True)
@@ -61,70 +58,36 @@ class _GgmlShard(GgmlWeight):
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Shard(Weight):
+class _Shard(CopiedWeight):
     shard: Rows
-    lines: Bytes = field(compare=False, repr=False)  # One for each row of floats, or for each panel.
-
-    @property
-    def data_bytes(self) -> int:
-        return self.lines.size
-
-    def data(self) -> Bytes:
-        return self.lines.reshape(-1)
 
     def fill(self, start: int, stop: int) -> None:
-        runs, size = list(self.shard.within(start, stop)), self.lines.shape[1]
-        read = partial(self.file.read, self.name)
-        height = 1 if isinstance(self.format, Plain) else tiles.PANEL_ROWS
-        lines = self.lines[start // height : tiles.ceil_div(stop, height)]
+        assert self.panels is not None
+        runs, size = list(self.shard.within(start, stop)), self.panels.shape[1]
+        height = 1 if isinstance(self.format, Plain) else PANEL_ROWS
+        panels = self.panels[start // height : ceil_div(stop, height)]
         if isinstance(self.format, Tiled) and any(run.start % height or run.stop % height for run in runs):
-            codes = [tiles.unpack_rows(self.format, self.shape[-1], read, run.start, run.stop) for run in runs]
-            lines[...] = tiles.pack(self.format, Codes.stacked(codes))
+            panels[...] = pack(self.format, Codes.stacked([self.codes(run.start, run.stop) for run in runs]))
         else:
-            parts = [read(run.start // height * size, run.stop // height * size) for run in runs]
-            np.concatenate(parts, out=lines.reshape(-1))
-
-
-def _like(weight: Weight, **changes: Any) -> dict[str, Any]:
-    return {one.name: getattr(weight, one.name) for one in fields(weight)} | changes
-
-
-def _columns(weight: Weight, shard: Columns) -> Weight:
-    whole = weight.read().ravel() if shard.flat else weight.read()
-    values = np.ascontiguousarray(whole[..., shard.run.start : shard.run.stop])
-    return _Values(weight.file, weight.name, values.shape, Plain("f32"), values=values)
-
-
-def _line_shape(weight: Weight, shard: Rows) -> tuple[int, int]:
-    rows, columns = matrix_shape(shard.shape)
-    if isinstance(weight.format, Plain):
-        return rows, columns * NUMBER_BYTES[weight.format.number]
-    return tiles.tiled_shape(weight.format, rows, columns)
-
-
-def _copied(weights: Mapping[str, Weight], shards: list[Rows], threads: int) -> list[_Shard]:
-    buffers = one_buffer([_line_shape(weights[shard.of], shard) for shard in shards])
-    copies = [
-        _Shard(**_like(weights[shard.of], shape=shard.shape), shard=shard, lines=lines)
-        for shard, lines in zip(shards, buffers, strict=True)
-    ]
-    fill_in_parallel([(copy, copy.fill) for copy in copies], threads)
-    return copies
+            parts = [self.file.read(self.name, run.start // height * size, run.stop // height * size) for run in runs]
+            np.concatenate(parts, out=panels.reshape(-1))
 
 
 def load_shards(weights: Mapping[str, Weight], shards: Mapping[str, Rows | Columns], threads: int) -> dict[str, Weight]:
     """Weights for the kernels, under the shards' names. Only the shards' own bytes of a matrix are read."""
     loaded: dict[str, Weight] = {}
     blocks: dict[str, GgmlWeight] = {}
-    others: dict[str, Rows] = {}
+    others: dict[str, _Shard] = {}
     for name, shard in shards.items():
         weight = weights[shard.of]
         if isinstance(shard, Columns):
-            loaded[name] = _columns(weight, shard)
+            whole = weight.read().ravel() if shard.flat else weight.read()
+            values = np.ascontiguousarray(whole[..., shard.run.start : shard.run.stop])
+            loaded[name] = _Values(weight.file, weight.name, values.shape, Plain("f32"), values=values)
         elif isinstance(weight, GgmlWeight):
-            blocks[name] = _GgmlShard(**_like(weight, shape=shard.shape, panels=None), shard=shard)
+            blocks[name] = _GgmlShard(**vars(replace(weight, shape=shard.shape)), shard=shard)
         else:
-            others[name] = shard
+            others[name] = _Shard(**vars(replace(weight, shape=shard.shape)), shard=shard)
     loaded.update(zip(blocks, retiled(list(blocks.values()), threads), strict=True))
-    loaded.update(zip(others, _copied(weights, list(others.values()), threads), strict=True))
+    loaded.update(zip(others, load_copies(list(others.values()), threads), strict=True))
     return loaded

@@ -1,39 +1,30 @@
 """The tensors of a model file, each with its format: as bytes for the kernels, or decoded to floats."""
 
 import math
-from dataclasses import dataclass, field
+import mmap
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Protocol
+from itertools import accumulate
+from typing import TypeAlias, TypeVar
 
 import numpy as np
 
 from nspeed.errors import ModelFileError
-from nspeed.formats.gguf.reader import GgufFile
-from nspeed.formats.gguf.spec import BF16, F16, F32, I8
+from nspeed.formats.gguf.reader import GgufFile, with_huge_pages
+from nspeed.formats.gguf.spec import BF16, F16, F32, I8, aligned
 from nspeed.formats.source import Bytes, Floats, Tensor, matrix_shape
-from nspeed.formats.weights import codes
-from nspeed.formats.weights.codes import decode
-from nspeed.formats.weights.descriptions import Description
+from nspeed.formats.weights.codes import PANEL_ROWS, Codes, decode, tiled_shape, unpack_rows
 from nspeed.formats.weights.transforms import InputTransform
-from nspeed.formats.weights.weight_format import NUMBER_BYTES, Format, InputRange, Plain, numpy_type
+from nspeed.formats.weights.weight_format import NUMBER_BYTES, Format, InputRange, Plain, Tiled, numpy_type
+from nspeed.utils.files import size_text
 
-PLAIN_TYPES = {"f32": F32, "f16": F16, "bf16": BF16}
-_PLAIN_FORMATS = {F32: Plain("f32"), F16: Plain("f16"), BF16: Plain("bf16")}
-
-
-class Loadable(Protocol):
-    """What the runtime needs of a weight, wherever it is kept."""
-
-    @property
-    def shape(self) -> tuple[int, ...]: ...
-    @property
-    def format(self) -> Format: ...
-    @property
-    def transform(self) -> InputTransform | None: ...
-    @property
-    def input_range(self) -> InputRange | None: ...
-    def data(self) -> Bytes: ...
-    def read(self) -> Floats: ...
+PLAIN_FORMATS = {F32: Plain("f32"), F16: Plain("f16"), BF16: Plain("bf16")}
+_PLAIN_TYPES = {form.number: type_id for type_id, form in PLAIN_FORMATS.items()}
+# Each thread holds a few megabytes of temporaries, and beyond this many the disk is the bottleneck.
+MAX_IO_THREADS = 16
+_CACHE_LINE = 64
 
 
 @dataclass(frozen=True)
@@ -70,8 +61,11 @@ class Weight:
             row_bytes = math.prod(row_shape) * NUMBER_BYTES[self.format.number]
             data = self.file.read(self.name, start * row_bytes, stop * row_bytes)
             return data.view(numpy_type(self.format.number)).astype(np.float32, copy=False).reshape(-1, *row_shape)
-        read = partial(self.file.read, self.name)
-        return decode(self.format, codes.unpack_rows(self.format, self.shape[-1], read, start, stop))
+        return decode(self.format, self.codes(start, stop))
+
+    def codes(self, start: int, stop: int) -> Codes:
+        assert isinstance(self.format, Tiled)
+        return unpack_rows(self.format, self.shape[-1], partial(self.file.read, self.name), start, stop)
 
     def tensor(self) -> Tensor:
         return Tensor.from_matrix(self.shape, self.rows)
@@ -80,17 +74,73 @@ class Weight:
         return self.tensor().read()
 
 
+@dataclass(frozen=True)
+class HeldWeight:
+    """A weight that is in no model file, such as one that calibration has just rounded."""
+
+    shape: tuple[int, ...]
+    format: Format
+    data: Callable[[], Bytes]
+    read: Callable[[], Floats]
+    transform: InputTransform | None = None
+    input_range: InputRange | None = None
+
+
+Loadable: TypeAlias = Weight | HeldWeight  # What the runtime can give to the kernels.
+
+
+@dataclass(frozen=True)
+class CopiedWeight(Weight):
+    """A matrix that the kernels cannot read from the map, so that `load_copies` must give it memory of its own."""
+
+    panels: Bytes | None = field(default=None, kw_only=True, compare=False, repr=False)  # Of floats, each is a row.
+
+    @property
+    def panels_shape(self) -> tuple[int, int]:
+        rows, columns = matrix_shape(self.shape)
+        if isinstance(self.format, Plain):
+            return rows, columns * NUMBER_BYTES[self.format.number]
+        return tiled_shape(self.format, rows, columns)
+
+    @property
+    def data_bytes(self) -> int:
+        return math.prod(self.panels_shape)
+
+    def data(self) -> Bytes:
+        assert self.panels is not None
+        return self.panels.reshape(-1)
+
+    def fill(self, start: int, stop: int) -> None:
+        """Writes the panels of these rows."""
+        raise NotImplementedError
+
+
+Copy = TypeVar("Copy", bound=CopiedWeight)
+
+
+def load_copies(weights: Sequence[Copy], threads: int) -> list[Copy]:
+    """The weights with their panels. Plain reads fill those, so the file's pages never become resident."""
+    # All share one allocation, so that small ones get huge pages too.
+    *starts, total = accumulate((aligned(weight.data_bytes, _CACHE_LINE) for weight in weights), initial=0)
+    try:
+        # Private, since shared anonymous memory rarely gets huge pages.
+        memory = np.frombuffer(with_huge_pages(mmap.mmap(-1, max(total, 1), access=mmap.ACCESS_COPY)), np.uint8)
+    except OSError:
+        raise ModelFileError(
+            f"The model's weights need {size_text(total)} of memory, which the system refused. Use a smaller file."
+        ) from None
+    copies = [
+        replace(weight, panels=memory[at : at + weight.data_bytes].reshape(weight.panels_shape))
+        for weight, at in zip(weights, starts, strict=True)
+    ]
+    with ThreadPoolExecutor(min(threads, MAX_IO_THREADS)) as pool:
+        jobs = [(copy, rows) for copy in copies for rows in copy.tensor().matrix().blocks(PANEL_ROWS)]
+        list(pool.map(lambda job: job[0].fill(*job[1]), jobs))
+    return copies
+
+
 def stored_as(form: Format, shape: tuple[int, ...]) -> tuple[int, tuple[int, ...]]:
     """The GGUF type and shape that hold a tensor of this format."""
     if isinstance(form, Plain):
-        return PLAIN_TYPES[form.number], shape
-    return I8, codes.tiled_shape(form, *matrix_shape(shape))
-
-
-def open_weight(file: GgufFile, name: str, description: Description | None) -> Weight:
-    info = file.tensors[name]
-    if description and description.format:
-        if stored_as(description.format, description.shape) != (info.ggml_type, info.shape):
-            raise ModelFileError(f"{file.path} is damaged: {name} does not have the size of its format.")
-        return Weight(file, name, description.shape, description.format, input_range=description.input_range)
-    return Weight(file, name, info.shape, _PLAIN_FORMATS[info.ggml_type])
+        return _PLAIN_TYPES[form.number], shape
+    return I8, tiled_shape(form, *matrix_shape(shape))

@@ -86,10 +86,6 @@ class InputTransform:
                 parts[name] = narrow if np.array_equal(narrow, values) else values
         return parts
 
-    @property
-    def nbytes(self) -> int:
-        return sum(part.nbytes for part in self.stored().values())
-
     def _ordered(self, x: NDArray[Any]) -> NDArray[Any]:
         return _floats(x) if self.order is None else _floats(x).take(self.order, axis=-1)
 

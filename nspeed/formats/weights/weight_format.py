@@ -63,7 +63,8 @@ class Tiled:
     """Codes in tile order: value = scale x map(code) + offset, with a scale and an offset per group of inputs.
 
     The map is `code - bias`, a table of 16 values, or an 8-bit float. A zero point takes the place of `bias`. With
-    `sub_bits`, scales and offsets are kept per 256 inputs, and each group multiplies them by small integers.
+    `sub_bits`, scales and offsets are kept per 256 inputs, and each group multiplies them by small integers, as in
+    the super-blocks of ggml's K-quants.
     """
 
     name: str

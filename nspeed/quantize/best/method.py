@@ -23,54 +23,9 @@ from nspeed.quantize.calibration.input_groups import InputGroup
 from nspeed.quantize.calibration.session import FloatModel, Session
 from nspeed.quantize.config import Scheme, Settings
 from nspeed.quantize.gptq import factor_hessian, round_gptq
-from nspeed.quantize.input_transforms import rotation_size
-from nspeed.quantize.layerwise import LayerwiseQuantizer
+from nspeed.quantize.layerwise import LayerwiseQuantizer, rotation_size
 from nspeed.quantize.recipe import Choice
 from nspeed.utils.files import distinct_size_texts
-
-
-def stored_bytes(form: Tiled, shape: tuple[int, ...]) -> int:
-    return math.prod(codes.tiled_shape(form, *matrix_shape(shape)))
-
-
-@functools.cache
-def _distortion(form: Tiled) -> float:
-    """The squared error on normal values, which is what rotated weights are."""
-    width = form.group or 256
-    values = np.random.default_rng(0).standard_normal((256, width), np.float32)
-    no_feedback = factor_hessian(np.eye(width, dtype=np.float32), width, 0.0, False)
-    return float(np.square(values - decode(form, round_gptq(form, values, no_feedback))).mean())
-
-
-def allocate_bits(
-    nbytes: int, ladder: Sequence[Tiled], shapes: Mapping[str, tuple[int, ...]], losses: Mapping[str, float]
-) -> dict[str, Tiled]:
-    """Greedily takes the upgrade that saves the most per byte.
-
-    `losses` are what equally coarse codes cost each matrix. `ladder` has the formats to choose from, the smallest
-    first. All matrices must fit in that one.
-    """
-    sizes = {name: [stored_bytes(form, shape) for form in ladder] for name, shape in shapes.items()}
-    savings = -np.diff([_distortion(form) for form in ladder])
-    rungs = dict.fromkeys(shapes, 0)
-    left = nbytes - sum(one[0] for one in sizes.values())
-
-    def next_upgrade(name: str) -> list[tuple[float, int, str]]:
-        if (rung := rungs[name]) == len(savings):
-            return []
-        extra = sizes[name][rung + 1] - sizes[name][rung]
-        return [(-losses[name] * savings[rung] / extra, extra, name)]
-
-    upgrades = sorted(one for name in rungs for one in next_upgrade(name))
-    while upgrades:
-        _, extra, name = heapq.heappop(upgrades)
-        if extra <= left:
-            left -= extra
-            rungs[name] += 1
-            for upgrade in next_upgrade(name):
-                heapq.heappush(upgrades, upgrade)
-    return {name: ladder[rung] for name, rung in rungs.items()}
-
 
 # The probes start from a copy that is close to the model, and runs fast.
 _FINE = weight_types.integers(5, 128)
@@ -80,8 +35,11 @@ _BYTES_PER_FORMAT, _BYTES_PER_TENSOR = 1024, 2
 _log = logging.getLogger("nspeed")
 
 
-class Best:
-    """The budget is `target_size`, or else the size of the file that `formats` would give."""
+class BitAllocator:
+    """Mixed precision within `target_size`, or else within the size of the file that `formats` would give.
+
+    `choices` starts with every matrix at the fewest bits, and `choose` spends the rest of the budget.
+    """
 
     def __init__(
         self, model: FloatModel, formats: Mapping[str, Format], settings: Settings, target_size: int | None
@@ -150,6 +108,49 @@ class Best:
                 for inputs in quantizer.round_group(group):
                     noise |= dict.fromkeys(inputs.names, ProbeNoise(inputs.rows, inputs.transform))
             return measure_sensitivity(session, fine, self._probes, noise, progress)
+
+
+def stored_bytes(form: Tiled, shape: tuple[int, ...]) -> int:
+    return math.prod(codes.tiled_shape(form, *matrix_shape(shape)))
+
+
+@functools.cache
+def _distortion(form: Tiled) -> float:
+    """The squared error on normal values, which is what rotated weights are."""
+    width = form.group or 256
+    values = np.random.default_rng(0).standard_normal((256, width), np.float32)
+    no_feedback = factor_hessian(np.eye(width, dtype=np.float32), width, 0.0, False)
+    return float(np.square(values - decode(form, round_gptq(form, values, no_feedback))).mean())
+
+
+def allocate_bits(
+    nbytes: int, ladder: Sequence[Tiled], shapes: Mapping[str, tuple[int, ...]], losses: Mapping[str, float]
+) -> dict[str, Tiled]:
+    """Greedily takes the upgrade that saves the most per byte.
+
+    `losses` are what equally coarse codes cost each matrix. `ladder` has the formats to choose from, the smallest
+    first. All matrices must fit in that one.
+    """
+    sizes = {name: [stored_bytes(form, shape) for form in ladder] for name, shape in shapes.items()}
+    savings = -np.diff([_distortion(form) for form in ladder])
+    rungs = dict.fromkeys(shapes, 0)
+    left = nbytes - sum(one[0] for one in sizes.values())
+
+    def next_upgrade(name: str) -> list[tuple[float, int, str]]:
+        if (rung := rungs[name]) == len(savings):
+            return []
+        extra = sizes[name][rung + 1] - sizes[name][rung]
+        return [(-losses[name] * savings[rung] / extra, extra, name)]
+
+    upgrades = sorted(one for name in rungs for one in next_upgrade(name))
+    while upgrades:
+        _, extra, name = heapq.heappop(upgrades)
+        if extra <= left:
+            left -= extra
+            rungs[name] += 1
+            for upgrade in next_upgrade(name):
+                heapq.heappush(upgrades, upgrade)
+    return {name: ladder[rung] for name, rung in rungs.items()}
 
 
 def _ladder(scheme: Scheme) -> Sequence[Tiled]:

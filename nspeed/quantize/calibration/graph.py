@@ -1,4 +1,7 @@
-"""The calibration graph, which is the part of a model that text flows through, and its layer-wise runner."""
+"""The calibration graph, which is the part of a model that text flows through, and its layer-wise runner.
+
+The runner compiles the nodes up to each stop as a `Subgraph`, and keeps only the values that later nodes read.
+"""
 
 import copy
 from collections.abc import Iterable, Mapping, Sequence
@@ -93,6 +96,51 @@ class CalibrationGraph:
         return [self.start_token, *window[:-1]]
 
 
+class LayerwiseRunner:
+    """Nodes run with whatever `weights` holds at that time, so each layer can see what the quantized ones give."""
+
+    def __init__(
+        self, graph: CalibrationGraph, windows: Sequence[Sequence[int]], weights: Mapping[str, Loadable], threads: int
+    ) -> None:
+        self.graph, self.windows, self.weights, self.threads = graph, windows, weights, threads
+        self.position = 0  # The first node that has not run.
+        self.values: dict[int, Floats] = {}  # [tokens of all windows, width]
+
+    def fork(self, changed: Mapping[str, Loadable]) -> "LayerwiseRunner":
+        """A runner that goes on from here with some weights changed."""
+        other = copy.copy(self)
+        other.weights = {**self.weights, **changed}
+        return other
+
+    def advance(self, stop: int) -> None:
+        """Run the nodes before `stop`."""
+        for end in [*(cut for cut in self.graph.cuts if self.position < cut < stop), stop]:
+            self._run(end)
+
+    def logits(self) -> Floats:
+        self.advance(len(self.graph.nodes))
+        return self.values[self.graph.logits]
+
+    def compute(self, wanted: Sequence[int]) -> dict[int, Floats]:
+        """The values of these nodes, with no cut before them. The runner stays where it is."""
+        subgraph = Subgraph(self.graph.nodes, self.graph.widths, self.values, wanted, self.weights, self.threads)
+        return subgraph.run([self.graph.tokens_at(self.position, window) for window in self.windows], self.values)
+
+    def _run(self, stop: int) -> None:
+        graph = self.graph
+        live = [index for index in range(stop) if graph.last_reads.get(index, -1) >= stop]
+        new = (index for index in live if index >= self.position)
+        # A value that follows from the tokens alone is made anew wherever it is read.
+        wanted = [index for index in new if not graph.nodes[index].definition.follows_from_tokens]
+        made = self.compute(wanted) if wanted else {}
+        for index, rows in made.items():
+            if not (np.isfinite(rows.min()) and np.isfinite(rows.max())):
+                near = next(name for node in graph.nodes[index::-1] for name in node.weights.values())
+                raise ModelFileError(f"The model gives NaN or infinity after {near}, so it is damaged. Fetch it again.")
+        self.values = {index: self.values[index] for index in live if index in self.values} | made
+        self.position = stop
+
+
 class Subgraph:
     """Computes the values `outputs` from those of `given` that they depend on."""
 
@@ -151,48 +199,3 @@ def _cut_out(
         own_widths.append(widths[index])
     own.append(ir.Node("concat", tuple(renamed[index] for index in outputs)))
     return own, [*own_widths, sum(widths[index] for index in outputs)]
-
-
-class LayerwiseRunner:
-    """Nodes run with whatever `weights` holds at that time, so each layer can see what the quantized ones give."""
-
-    def __init__(
-        self, graph: CalibrationGraph, windows: Sequence[Sequence[int]], weights: Mapping[str, Loadable], threads: int
-    ) -> None:
-        self.graph, self.windows, self.weights, self.threads = graph, windows, weights, threads
-        self.position = 0  # The first node that has not run.
-        self.values: dict[int, Floats] = {}  # [tokens of all windows, width]
-
-    def fork(self, changed: Mapping[str, Loadable]) -> "LayerwiseRunner":
-        """A runner that goes on from here with some weights changed."""
-        other = copy.copy(self)
-        other.weights = {**self.weights, **changed}
-        return other
-
-    def advance(self, stop: int) -> None:
-        """Run the nodes before `stop`."""
-        for end in [*(cut for cut in self.graph.cuts if self.position < cut < stop), stop]:
-            self._run(end)
-
-    def logits(self) -> Floats:
-        self.advance(len(self.graph.nodes))
-        return self.values[self.graph.logits]
-
-    def compute(self, wanted: Sequence[int]) -> dict[int, Floats]:
-        """The values of these nodes, with no cut before them. The runner stays where it is."""
-        subgraph = Subgraph(self.graph.nodes, self.graph.widths, self.values, wanted, self.weights, self.threads)
-        return subgraph.run([self.graph.tokens_at(self.position, window) for window in self.windows], self.values)
-
-    def _run(self, stop: int) -> None:
-        graph = self.graph
-        live = [index for index in range(stop) if graph.last_reads.get(index, -1) >= stop]
-        new = (index for index in live if index >= self.position)
-        # A value that follows from the tokens alone is made anew wherever it is read.
-        wanted = [index for index in new if not graph.nodes[index].definition.follows_from_tokens]
-        made = self.compute(wanted) if wanted else {}
-        for index, rows in made.items():
-            if not (np.isfinite(rows.min()) and np.isfinite(rows.max())):
-                near = next(name for node in graph.nodes[index::-1] for name in node.weights.values())
-                raise ModelFileError(f"The model gives NaN or infinity after {near}, so it is damaged. Fetch it again.")
-        self.values = {index: self.values[index] for index in live if index in self.values} | made
-        self.position = stop

@@ -2,35 +2,23 @@
 
 import mmap
 import tempfile
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import partial
 from pathlib import Path
-from typing import Self
 
 import numpy as np
 
 from nspeed.errors import ModelFileError
 from nspeed.formats.save import QuantizedTensor, check_finite
 from nspeed.formats.source import Bytes, Floats, Tensor
-from nspeed.formats.weights import codes as tiles
-from nspeed.formats.weights.codes import Codes
+from nspeed.formats.weights.codes import PANEL_ROWS, Codes, pack, unpack_rows
+from nspeed.formats.weights.stored import HeldWeight
 from nspeed.formats.weights.transforms import InputTransform
-from nspeed.formats.weights.weight_format import Format, InputRange, Plain, Tiled
+from nspeed.formats.weights.weight_format import Plain, Tiled
 
 
-@dataclass(frozen=True)
-class HeldWeight:
-    shape: tuple[int, ...]
-    format: Format
-    data: Callable[[], Bytes]
-    read: Callable[[], Floats]
-    transform: InputTransform | None = None
-    input_range: InputRange | None = None
-
-
-class Store:
+class Store(AbstractContextManager["Store"]):
     """`weights` has every tensor, as it was `put` or else as floats. The file has no name, so a kill leaves nothing."""
 
     def __init__(self, tensors: Mapping[str, Tensor], folder: Path) -> None:
@@ -44,9 +32,9 @@ class Store:
         """`parts` are runs of rows, of any lengths."""
         shape, offset = self.weights[name].shape, self._file.tell()
         for part in _whole_panels(parts):
-            check_finite(name, *(some.astype(np.float32) for some in (part.scales, part.offsets) if some is not None))
+            check_finite(name, *part.as_floats())
             with self._explained():
-                self._file.write(tiles.pack(form, part).data)
+                self._file.write(pack(form, part).data)
                 self._file.flush()
         end, lead = self._file.tell(), offset % mmap.ALLOCATIONGRANULARITY
 
@@ -55,7 +43,7 @@ class Store:
             mapped = mmap.mmap(self._file.fileno(), lead + end - offset, access=mmap.ACCESS_READ, offset=offset - lead)
             return np.frombuffer(mapped, np.uint8, offset=lead)
 
-        codes = partial(tiles.unpack_rows, form, shape[-1], lambda start, stop: data()[start:stop])
+        codes = partial(unpack_rows, form, shape[-1], lambda start, stop: data()[start:stop])
         self.rounded[name] = QuantizedTensor.of(shape, form, codes, transform)
         self.weights[name] = HeldWeight(shape, form, data, self.rounded[name].read, transform)
 
@@ -65,9 +53,6 @@ class Store:
             yield
         except OSError as error:
             raise ModelFileError(f"Cannot write temporary data in {self._folder}: {error.strerror}.") from None
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *exception: object) -> None:
         with suppress(OSError):  # After a full disk, closing fails in the same way.
@@ -88,7 +73,7 @@ def _whole_panels(parts: Iterable[Codes]) -> Iterator[Codes]:
     rest: Codes | None = None
     for part in parts:
         joined = part if rest is None else Codes.stacked([rest, part])
-        whole = len(joined.codes) - len(joined.codes) % tiles.PANEL_ROWS
+        whole = len(joined.codes) - len(joined.codes) % PANEL_ROWS
         rest = joined.rows(slice(whole, None)) if whole < len(joined.codes) else None
         if whole:
             yield joined.rows(slice(whole))

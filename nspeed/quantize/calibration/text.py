@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from nspeed.errors import InputError
-from nspeed.formats.source import Progress
+from nspeed.formats.source import Progress, progress_counter
 from nspeed.quantize.options import QuantizeOptions
 from nspeed.runtime.model import Model
 from nspeed.runtime.tokenizer.tokenizer import Tokenizer
@@ -16,6 +16,34 @@ from nspeed.runtime.tokenizer.tokenizer import Tokenizer
 # A shuffle draws from this many times the text that it needs, so a huge data set is not read to its end.
 _POOL = 32
 _FEW_TOKENS = 2048
+# The prompts for synthetic text. Any few in a row differ widely, so that a small count is varied too.
+_OPENINGS = (
+    "The old harbour town was founded in",
+    "import os\nimport sys\n\n\ndef",
+    "Explain to a beginner how",
+    "Die Geschichte der Stadt beginnt",
+    '"We should not have come here," she',
+    "Problem 4. Let x and y be positive integers with",
+    "Installation\n\nTo set up the server, first",
+    "Write a short letter to",
+    "在过去的十年里",
+    "#include <stdio.h>\n\nstatic int",
+    "Abstract. We study the effect of",
+    "What are the main differences between",
+    "El gobierno anunció ayer que",
+    "The central bank said on Tuesday",
+    '{\n  "name":',
+    "Write a function that",
+    "Жизнь людей изменилась, потому что",
+    "Section 2. The parties agree that",
+    "Ingredients:\n- 2 cups of",
+    "Give me step-by-step advice on",
+    "Il était une fois",
+    "const response = await",
+    "Patients with these symptoms are usually",
+    "I tried this last week, and honestly",
+)
+_REQUESTS = ("Explain", "Write", "What", "Give")  # An opening that starts so goes to a chat model as a request.
 
 _log = logging.getLogger("nspeed")
 
@@ -60,48 +88,16 @@ def read_windows(options: QuantizeOptions, tokenizer: Tokenizer, length: int) ->
     return [[*before, *ids[start : start + size], *after] for start in starts[: options.calib_iters]]
 
 
-# Each leads into another kind of text. Any few in a row differ widely, so that a small count is varied too.
-_OPENINGS = (
-    "The old harbour town was founded in",
-    "import os\nimport sys\n\n\ndef",
-    "Explain to a beginner how",
-    "Die Geschichte der Stadt beginnt",
-    '"We should not have come here," she',
-    "Problem 4. Let x and y be positive integers with",
-    "Installation\n\nTo set up the server, first",
-    "Write a short letter to",
-    "在过去的十年里",
-    "#include <stdio.h>\n\nstatic int",
-    "Abstract. We study the effect of",
-    "What are the main differences between",
-    "El gobierno anunció ayer que",
-    "The central bank said on Tuesday",
-    '{\n  "name":',
-    "Write a function that",
-    "Жизнь людей изменилась, потому что",
-    "Section 2. The parties agree that",
-    "Ingredients:\n- 2 cups of",
-    "Give me step-by-step advice on",
-    "Il était une fois",
-    "const response = await",
-    "Patients with these symptoms are usually",
-    "I tried this last week, and honestly",
-)
-_REQUESTS = ("Explain", "Write", "What", "Give")
-
-
 def write_windows(
     path: Path, options: QuantizeOptions, length: int, threads: int, progress: Progress
 ) -> list[list[int]]:
-    """Sample from the model in `path`, with nothing cut from its distribution but the far tail."""
+    """Synthetic text: samples from the model in `path`, with nothing cut from its distribution but the far tail."""
     with Model.from_file(path, threads=threads, prefix_cache=False) as model:
         prompts = [_prompt(model, opening, length) for opening in islice(cycle(_OPENINGS), options.calib_iters)]
-        total, done = sum(length - len(prompt) for prompt in prompts), 0
+        advance = progress_counter(progress, sum(length - len(prompt) for prompt in prompts))
 
         def count(*_: object) -> bool:
-            nonlocal done
-            done += 1
-            progress(done, total)
+            advance(1)
             return False
 
         windows = []

@@ -11,12 +11,12 @@ import numpy as np
 from nspeed.formats.save import check_finite
 from nspeed.formats.source import Floats, Progress, Tensor
 from nspeed.formats.weights import codes
-from nspeed.formats.weights.stored import Loadable
+from nspeed.formats.weights.stored import HeldWeight, Loadable
 from nspeed.formats.weights.transforms import InputTransform
 from nspeed.formats.weights.weight_format import InputRange, Tiled
 from nspeed.quantize.calibration.input_groups import InputGroup
 from nspeed.quantize.calibration.session import Session
-from nspeed.quantize.calibration.store import HeldWeight, Store
+from nspeed.quantize.calibration.store import Store
 from nspeed.quantize.options import QuantizeOptions
 from nspeed.quantize.rtn import round_to_nearest
 

@@ -1,4 +1,7 @@
-"""Measures the extremes of each input group, and makes a model with SmoothQuant's or static activation scales."""
+"""Makes a model with SmoothQuant's or static activation scales, from the extremes of each input group.
+
+Those are measured on the calibration text, or come from an `act_scales` file under a checkpoint's names.
+"""
 
 import logging
 import re
@@ -33,58 +36,6 @@ _NUMBER = "{bid}"
 _NUMBERED = re.compile(r"(.*?\.|)(\d{1,6})\.(.+)")
 # The gguf package lacks these names of OPT's, since llama.cpp does not run it.
 _OTHER_NAMES = {"self_attn.out_proj": "attn_output", "fc1": "ffn_up", "fc2": "ffn_down"}
-
-
-def group_peaks(
-    arrays: Mapping[str, NDArray[Any]], origin: str, groups: Sequence[InputGroup], tensors: Mapping[str, Tensor]
-) -> dict[InputGroup, Floats]:
-    """For the groups that `arrays` has anything for. Names of other layers, such as the head, are passed over."""
-    by_name = {name.removesuffix(".weight"): group for group in groups for name in group.names}
-    templates = _templates()
-    peaks: dict[InputGroup, Floats] = {}
-    for key, values in arrays.items():
-        named = [by_name[name] for name in _gguf_names(key.removesuffix(".weight"), templates) if name in by_name]
-        if not named:
-            continue
-        widths = {group: tensors[group.names[0]].shape[-1] for group in named}
-        group = next((group for group in named if values.shape == (widths[group],)), None)
-        if group is None:
-            raise InputError(
-                f"{origin} is for another model: {key} has the shape {values.shape}, and that layer has "
-                f"{widths[named[0]]} inputs."
-            )
-        if not ((values >= 0) & (values < 1e25)).all():
-            raise InputError(f"{key} in {origin} holds a negative, huge or missing number. It must hold magnitudes.")
-        peaks[group] = np.maximum(peaks.get(group, 0), values.astype(np.float32))
-    if groups and not peaks:
-        raise InputError(
-            f"{origin} names no layer of this model. Use the checkpoint's names, or ones like {next(iter(by_name))}."
-        )
-    return peaks
-
-
-def _templates() -> dict[str, list[str]]:
-    """GGUF's names by a checkpoint's, both whole and from the layer's number on."""
-    import gguf
-
-    found = defaultdict(list, {rest: [f"blk.{_NUMBER}.{name}"] for rest, name in _OTHER_NAMES.items()})
-    for kind, sources in gguf.TensorNameMap.block_mappings_cfg.items():
-        name = gguf.TENSOR_NAMES.get(kind, "")
-        for source in sources:
-            found[source].append(name)
-            if name.startswith("blk."):
-                found[source.partition(f"{_NUMBER}.")[2]].append(name)
-    return dict(found)
-
-
-def _gguf_names(key: str, templates: Mapping[str, list[str]]) -> list[str]:
-    if not (match := _NUMBERED.fullmatch(key)):
-        return [key]
-    start, number, rest = match.groups()
-    # An image or audio tower numbers its layers too, and may name them alike.
-    known = [] if re.search("vis|audio", start) else templates.get(rest, [])
-    return [key, *(name.replace(_NUMBER, number) for name in (*templates.get(f"{start}{_NUMBER}.{rest}", []), *known))]
-
 
 _log = logging.getLogger("nspeed")
 
@@ -132,7 +83,7 @@ class Smoother:
         return saving
 
     def supply(self, arrays: Mapping[str, NDArray[Any]], origin: str) -> None:
-        for group, peaks in group_peaks(arrays, origin, self._groups, self._model.tensors).items():
+        for group, peaks in _read_act_scales(arrays, origin, self._groups, self._model.tensors).items():
             self._extremes[group] = np.stack([-peaks, peaks])
         if missing := self._unmeasured:
             _log.info("%s lacks %d inputs, such as that of %s.", origin, len(missing), missing[0].names[0])
@@ -214,3 +165,54 @@ def smoothing_choices(model: FloatModel, formats: Mapping[str, Format], options:
 
 def _dynamic(form: Format) -> Format:
     return replace(form, activations=DEFAULT_ACTIVATIONS) if isinstance(form, Tiled) and form.is_static else form
+
+
+def _read_act_scales(
+    arrays: Mapping[str, NDArray[Any]], origin: str, groups: Sequence[InputGroup], tensors: Mapping[str, Tensor]
+) -> dict[InputGroup, Floats]:
+    """Each channel's largest input, for the groups that `arrays` names. Other layers, such as the head, are skipped."""
+    by_name = {name.removesuffix(".weight"): group for group in groups for name in group.names}
+    templates = _templates()
+    peaks: dict[InputGroup, Floats] = {}
+    for key, values in arrays.items():
+        named = [by_name[name] for name in _gguf_names(key.removesuffix(".weight"), templates) if name in by_name]
+        if not named:
+            continue
+        widths = {group: tensors[group.names[0]].shape[-1] for group in named}
+        group = next((group for group in named if values.shape == (widths[group],)), None)
+        if group is None:
+            raise InputError(
+                f"{origin} is for another model: {key} has the shape {values.shape}, and that layer has "
+                f"{widths[named[0]]} inputs."
+            )
+        if not ((values >= 0) & (values < 1e25)).all():
+            raise InputError(f"{key} in {origin} holds a negative, huge or missing number. It must hold magnitudes.")
+        peaks[group] = np.maximum(peaks.get(group, 0), values.astype(np.float32))
+    if groups and not peaks:
+        raise InputError(
+            f"{origin} names no layer of this model. Use the checkpoint's names, or ones like {next(iter(by_name))}."
+        )
+    return peaks
+
+
+def _templates() -> dict[str, list[str]]:
+    """GGUF's names by a checkpoint's, both whole and from the layer's number on."""
+    import gguf
+
+    found = defaultdict(list, {rest: [f"blk.{_NUMBER}.{name}"] for rest, name in _OTHER_NAMES.items()})
+    for kind, sources in gguf.TensorNameMap.block_mappings_cfg.items():
+        name = gguf.TENSOR_NAMES.get(kind, "")
+        for source in sources:
+            found[source].append(name)
+            if name.startswith("blk."):
+                found[source.partition(f"{_NUMBER}.")[2]].append(name)
+    return dict(found)
+
+
+def _gguf_names(key: str, templates: Mapping[str, list[str]]) -> list[str]:
+    if not (match := _NUMBERED.fullmatch(key)):
+        return [key]
+    start, number, rest = match.groups()
+    # An image or audio tower numbers its layers too, and may name them alike.
+    known = [] if re.search("vis|audio", start) else templates.get(rest, [])
+    return [key, *(name.replace(_NUMBER, number) for name in (*templates.get(f"{start}{_NUMBER}.{rest}", []), *known))]

@@ -1,4 +1,4 @@
-"""The timed runs behind ns-bench: prefill or decode of random tokens, with nothing reused."""
+"""The timed runs behind ns-bench: prefill and decode of random tokens, whole transcriptions, and peak memory."""
 
 import itertools
 import sys
@@ -24,7 +24,7 @@ def _laps(times: list[float]) -> list[float]:
     return [end - start for start, end in itertools.pairwise(times)]
 
 
-class Batch:
+class RandomBatch:
     """Sequences that each hold `depth` random tokens. They share no pages, so the caches of the CPU get no help.
 
     A run returns its seconds for each token that it picked, and leaves the sequences as it found them.
@@ -105,25 +105,6 @@ class Batch:
             sequence.release()
 
 
-def reset_peak_rss() -> None:
-    """Linux can forget the peak so far, so that a large model does not count against the ones after it."""
-    if sys.platform == "linux":
-        with suppress(OSError):
-            Path("/proc/self/clear_refs").write_text("5")
-
-
-def peak_rss_mb() -> float | None:
-    if sys.platform == "linux":
-        # Unlike getrusage, this leaves out the peak of the program that started us.
-        fields = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
-        return int(fields["VmHWM"].split()[0]) * 1024 / 1e6 if "VmHWM" in fields else None
-    if sys.platform == "darwin":
-        import resource
-
-        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
-    return None
-
-
 def joined_prompt(model: Model, given: GivenMedia, text: list[int]) -> ProcessedPrompt:
     """The media, prepared anew, and then these tokens, less any that would be taken for a placeholder."""
     media = {medium: model.media.require(medium) for medium in given.items}
@@ -135,7 +116,7 @@ def joined_prompt(model: Model, given: GivenMedia, text: list[int]) -> Processed
     return model.media.join([*placeholders, *ids], GivenMedia(given.items, given.options))
 
 
-class MediaBatch(Batch):
+class MediaBatch(RandomBatch):
     """The model must keep no prefixes, or its towers would run only once."""
 
     def __init__(self, model: Model, given: GivenMedia, size: int, depth: int) -> None:
@@ -169,15 +150,66 @@ class MediaBatch(Batch):
                     while (start := stop) < len(ids):
                         stop = opened.step_end(start, engine.chunk_end(ids, start, engine.prompt_chunk))
                         left, own = len(ids) - stop, None if rows is None else rows[start:stop]
-                        engine.step(
-                            [
-                                SequenceInput(
-                                    sequence, ids[start:stop], int(not left), left, own, opened.cross_attention(start)
-                                )
-                            ]
-                        )
+                        context = opened.cross_attention(start)
+                        engine.step([SequenceInput(sequence, ids[start:stop], int(not left), left, own, context)])
             return [encoding, time.perf_counter() - started - encoding]
 
     def close(self) -> None:
         super().close()
         self._held.close()
+
+
+class _Clock:
+    """A logits processor that notes when each step of decoding ends. Beams share their step."""
+
+    def __init__(self) -> None:
+        self.laps: list[float] = []
+        self.window_starts: list[float] = []  # When each window's first logits were ready.
+        self._length, self._last = -1, 0.0
+
+    def __call__(self, token_ids: Sequence[int], logits: Floats) -> None:
+        if len(token_ids) != self._length:
+            now = time.perf_counter()
+            if len(token_ids) == self._length + 1:
+                self.laps.append(now - self._last)
+            else:
+                self.window_starts.append(now)
+            self._length, self._last = len(token_ids), now
+
+
+def transcription(model: Model, audio: Sequence[Any], beams: int) -> tuple[dict[str, float | None], list[float]]:
+    """The figures of transcribing the recordings, from file to text, and the seconds of each decoding step."""
+    assert model.engine.encoder
+    clock, started = _Clock(), time.perf_counter()
+    found = [model.transcribe(one, return_timestamps=None, num_beams=beams, logits_processor=clock) for one in audio]
+    seconds, decoding, heard = time.perf_counter() - started, sum(clock.laps), sum(one.duration for one in found)
+    rows = len(clock.window_starts) * model.engine.encoder.most_rows
+    return {
+        "audio_s": heard,
+        "total_s": seconds,
+        "times_real_time": heard / seconds,
+        "prompt_tokens": rows,
+        "new_tokens": len(clock.laps),
+        "prefill_tokens_s": rows / (seconds - decoding) if rows else None,
+        "first_token_ms": 1000 * (clock.window_starts[0] - started) if rows else None,
+        "decode_tokens_s": len(clock.laps) / decoding if decoding else None,
+    }, clock.laps
+
+
+def reset_peak_rss() -> None:
+    """Linux can forget the peak so far, so that a large model does not count against the ones after it."""
+    if sys.platform == "linux":
+        with suppress(OSError):
+            Path("/proc/self/clear_refs").write_text("5")
+
+
+def peak_rss_mb() -> float | None:
+    if sys.platform == "linux":
+        # Unlike getrusage, this leaves out the peak of the program that started us.
+        fields = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
+        return int(fields["VmHWM"].split()[0]) * 1024 / 1e6 if "VmHWM" in fields else None
+    if sys.platform == "darwin":
+        import resource
+
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
+    return None

@@ -1,12 +1,13 @@
 """Collects an ONNX graph's nodes, and the large tensors that are streamed into its data file later."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 from onnx import ModelProto, NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
+
+from nspeed.formats.gguf.writer import Chunks
 
 FLOAT, INT64 = TensorProto.FLOAT, TensorProto.INT64
 CONTRIB = "com.microsoft"
@@ -15,13 +16,6 @@ _IR_VERSION = 10  # The one that came with that opset. The onnx package would wr
 _ALIGNMENT = 4096  # A page, so that a runtime can map each tensor.
 
 Operand: TypeAlias = str | float | list[int] | NDArray[Any]  # A value's name, or a constant.
-Chunks: TypeAlias = Callable[[], Iterable[NDArray[Any]]]
-
-
-@dataclass(frozen=True)
-class _Streamed:
-    offset: int
-    chunks: Chunks
 
 
 class Builder:
@@ -32,7 +26,7 @@ class Builder:
         self._inputs: list[ValueInfoProto] = []
         self._outputs: list[ValueInfoProto] = []
         self._constants: dict[object, str] = {}
-        self._streamed: list[_Streamed] = []
+        self._streamed: list[tuple[int, Chunks]] = []  # With their offsets in the data file.
         self.data_bytes = 0
 
     def __call__(self, op: str, *operands: Operand, domain: str = "", **attributes: Any) -> str:
@@ -69,7 +63,7 @@ class Builder:
         for key, value in (("location", self._data_file), ("offset", offset), ("length", length)):
             tensor.external_data.add(key=key, value=str(value))
         self._tensors.append(tensor)
-        self._streamed.append(_Streamed(offset, chunks))
+        self._streamed.append((offset, chunks))
         self.data_bytes = offset + length
         return name
 
@@ -90,9 +84,9 @@ class Builder:
     def data(self) -> Iterator[bytes | memoryview]:
         """The data file, piece by piece."""
         position = 0
-        for tensor in self._streamed:
-            yield bytes(tensor.offset - position)
-            position = tensor.offset
-            for chunk in tensor.chunks():
+        for offset, chunks in self._streamed:
+            yield bytes(offset - position)
+            position = offset
+            for chunk in chunks():
                 yield np.ascontiguousarray(chunk).reshape(-1).view(np.uint8).data
                 position += chunk.nbytes

@@ -14,7 +14,7 @@ from nspeed.api.tokenizer_cache import FileTokenizer
 from nspeed.errors import ModelFileError, OptionError
 from nspeed.formats.gguf import tokenizer_keys
 from nspeed.formats.model_file import ModelFile
-from nspeed.formats.source import Metadata, Progress
+from nspeed.formats.source import Metadata, Progress, progress_counter
 from nspeed.paths import PathLike
 from nspeed.runtime.onnx import layout
 from nspeed.utils.extras import require
@@ -111,12 +111,10 @@ def _write(target: Path, model: bytes, data_file: Path, graph: "Builder", progre
     try:
         with atomic_file(target, len(model)) as write_model, atomic_file(data_file, graph.data_bytes) as write_data:
             write_model(model)
-            done = 0
+            advance = progress_counter(progress, graph.data_bytes)
             for chunk in graph.data():
                 write_data(chunk)
-                done += len(chunk)
-                if progress:
-                    progress(done, graph.data_bytes)
+                advance(len(chunk))
     finally:
         # Ctrl-C can land just after the rename, so the folder says which data is in use.
         with suppress(OSError):

@@ -14,14 +14,11 @@ from numpy.typing import NDArray
 
 from nspeed.errors import ModelFileError
 from nspeed.formats.source import Bytes, Floats, Tensor, matrix_shape
-from nspeed.formats.weights import codes as tiles
-from nspeed.formats.weights.codes import Codes, code_values
-from nspeed.formats.weights.ggml_blocks import to_codes
+from nspeed.formats.weights.codes import PANEL_ROWS, Codes, ceil_div, code_values
 from nspeed.formats.weights.ggml_weights import GgmlWeight
 from nspeed.formats.weights.stored import Weight
 from nspeed.formats.weights.transforms import InputTransform
 from nspeed.formats.weights.weight_format import Plain, Tiled, numpy_type
-from nspeed.quantize.scales import Scales
 from nspeed.tools.onnx.builder import CONTRIB, FLOAT, Builder
 
 _INT8_INPUTS = 4  # MatMulNBits's accuracy_level.
@@ -72,7 +69,7 @@ class _Packing:
 
     @property
     def blocks(self) -> int:
-        return tiles.ceil_div(self.weight.shape[-1], self.block)
+        return ceil_div(self.weight.shape[-1], self.block)
 
     @property
     def middle(self) -> int:
@@ -88,22 +85,14 @@ class _Packing:
         return map(self._restated, self._stored())
 
     def _stored(self) -> Iterator[Codes]:
-        weight, columns = self.weight, self.weight.shape[-1]
-        for first, last in Tensor((len(self.rows), columns), weight.rows).blocks(tiles.PANEL_ROWS):
-            start, stop = self.rows.start + first, self.rows.start + last
-            if isinstance(weight, GgmlWeight):
-                size = weight.kind.nbytes((columns,))
-                yield to_codes(weight.kind.name, weight.file.read(weight.name, start * size, stop * size), columns)
-            else:
-                yield tiles.unpack_rows(self.format, columns, partial(weight.file.read, weight.name), start, stop)
+        for start, stop in Tensor((len(self.rows), self.weight.shape[-1]), self.weight.rows).blocks(PANEL_ROWS):
+            yield self.weight.codes(self.rows.start + start, self.rows.start + stop)
 
     def _restated(self, parts: Codes) -> _Blocks:
         form, (rows, columns) = self.format, parts.codes.shape
-        if not all(
-            np.isfinite(some.astype(np.float32)).all() for some in (parts.scales, parts.offsets) if some is not None
-        ):
+        if not all(some is None or np.isfinite(some).all() for some in parts.as_floats()):
             raise ModelFileError(f"{self.weight.file.path} is damaged: {self.weight.name} holds NaN or infinity.")
-        scales, offsets = Scales(parts.scales, parts.offsets, parts.factors).per_group(form)
+        scales, offsets = parts.per_group(form)
         if offsets is None:
             offsets = np.full_like(scales, form.bias)
         groups = np.arange(self.blocks) * self.block // (form.group or columns)

@@ -10,8 +10,7 @@ import pytest
 import nspeed
 from nspeed.runtime.engine import Engine
 from nspeed.tools.bench import run, timing
-from nspeed.tools.bench.run import benchmark
-from nspeed.tools.bench.sweep import Sweep
+from nspeed.tools.bench.run import Sweep, benchmark
 from support.checkpoints import SIZES, tiny_checkpoint
 from support.hybrids import write_jamba
 
