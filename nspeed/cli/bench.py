@@ -11,8 +11,7 @@ from nspeed.cli.common import json_option, print_json, print_table, profile_line
 from nspeed.cli.flags import PATH, Flag, comma_list, count_option, file_option, model_option, switch
 from nspeed.cli.loading import ParallelCommand, load_flag
 from nspeed.runtime.engine import NUMA_MODES
-from nspeed.tools.bench.run import benchmark
-from nspeed.tools.bench.sweep import Sweep
+from nspeed.tools.bench.run import Sweep, benchmark
 
 # Each phase has its own table, so that it fits in 80 columns. A column is a heading, a field and a format.
 _CASE = (("-t", "threads", "d"), ("Batch", "batch_size", "d"), ("Depth", "depth", "d"))
