@@ -1,3 +1,0 @@
-from nspeed.tools.bench.run import Sweep
-
-__all__ = ["Sweep"]
