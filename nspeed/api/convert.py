@@ -4,10 +4,10 @@ import logging
 import math
 import os
 from collections import Counter
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, TypeAlias, get_args
+from typing import TYPE_CHECKING, Any, get_args
 
 import numpy as np
 
@@ -31,8 +31,6 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("nspeed")
 
-_FloatType: TypeAlias = Literal["f32", "f16", "bf16"]
-_FLOAT_TYPES: tuple[_FloatType, ...] = ("f32", "f16", "bf16")
 _FLOATS = {"f32": Plain("f32"), "f16": Plain("f16"), "bf16": Plain("bf16")}
 _COMPUTES: dict[str, Compute] = {name: name for name in get_args(Compute)}
 _INT8_MAX = 127
@@ -64,10 +62,9 @@ def convert_model(
     """
     from nspeed.convert import open_checkpoint
 
-    options = _ImportOptions.of(outtype, compute_dtype)
-    inputs = model, config_file, lora, low_precision_checkpoint
-    _check_lora(lora)
-    checked_output(f"{model_name(model)}-{options.outtype or 'f32'}.gguf" if outfile is None else outfile, *inputs)
+    compute = _COMPUTES.get(choose("compute_dtype", compute_dtype, ("auto", *_COMPUTES)))
+    outtype = None if outtype is None else choose("outtype", outtype, (*_FLOATS, "int8"))
+    path = _output_path(model, outfile, outtype or "f32", lora, config_file, low_precision_checkpoint)
     source = open_checkpoint(
         model,
         revision=revision,
@@ -78,36 +75,37 @@ def convert_model(
         allow_quantized=True,
     )
     if METHOD_KEY in source.metadata:
-        path = checked_output(options.file_name(source, model_name(model)) if outfile is None else outfile, *inputs)
-        save = partial(options.save, source=source, progress=progress)
+        if outfile is None:
+            name = _imported_name(source, model_name(model), outtype, compute)
+            path = checked_output(name, model, config_file, low_precision_checkpoint)
+        save = partial(_save_imported, source=source, outtype=outtype, compute=compute, progress=progress)
+    elif outtype == "int8" or compute:
+        option = "compute_dtype" if compute else "outtype int8"
+        raise OptionError(
+            f"{option} is for a checkpoint that is quantized already, and {model} is not. Use ns-quantize."
+        )
     else:
-        options.refuse_for_floats(model)
-        float_type, path = _conversion_target(model, outfile, outtype, config_file, lora)
-        formats = float_formats(source, float_type)
+        formats = float_formats(source, choose("outtype", outtype or "f32", ("f32", "f16", "bf16")))
         save = partial(save_model, source=source, formats=formats, threads=default_threads(), progress=progress)
     return write_output(path, save, is_default=outfile is None)[0]
 
 
 def convert_and_verify(
-    model: PathLike,
-    outfile: PathLike | None,
-    *,
-    outtype: str | None,
-    revision: str | None,
-    token: str | None,
-    config_file: PathLike | None,
-    lora: PathLike | None,
-    progress: Progress | None,
+    model: PathLike, outfile: PathLike | None, *, outtype: str | None, progress: Progress | None, **origin: Any
 ) -> tuple[Path, "Verification"]:
-    """Like `convert_model`, but the file takes its place only if it agrees with transformers."""
+    """Like `convert_model`, but the file takes its place only if it agrees with transformers.
+
+    `origin` has that function's `revision`, `token`, `config_file` and `lora`.
+    """
     from nspeed.convert.hub import checkpoint_folder
     from nspeed.convert.verify import require_reference, verify
 
-    _, path = _conversion_target(model, outfile, outtype, config_file, lora)
-    checkpoint = checkpoint_folder(model, revision=revision, token=token, config_file=config_file)
+    outtype = choose("outtype", "f32" if outtype is None else outtype, _FLOATS)
+    config_file, lora = origin["config_file"], origin["lora"]
+    path = _output_path(model, outfile, outtype, lora, config_file)
+    checkpoint = checkpoint_folder(model, revision=origin["revision"], token=origin["token"], config_file=config_file)
     require_reference(checkpoint, config_file, with_adapter=lora is not None)
     target = path if outfile is None else path.resolve()
-    origin: dict[str, Any] = {"revision": revision, "token": token, "config_file": config_file, "lora": lora}
     with scratch_folder(target.parent) as folder:
         candidate = convert_model(model, folder / path.name, outtype=outtype, progress=progress, **origin)
         verification = verify(candidate, model, **origin)
@@ -118,82 +116,60 @@ def convert_and_verify(
     return path, verification
 
 
-def _check_lora(lora: PathLike | None) -> None:
+def _output_path(
+    model: PathLike, outfile: PathLike | None, outtype: str, lora: PathLike | None, *inputs: PathLike | None
+) -> Path:
     if lora is not None and (not isinstance(lora, str | os.PathLike) or lora == ""):
         raise OptionError(f"lora must be a folder or a hub id, not {lora!r:.60}.")
-
-
-def _conversion_target(
-    model: PathLike, outfile: PathLike | None, outtype: str | None, config_file: PathLike | None, lora: PathLike | None
-) -> tuple[_FloatType, Path]:
-    float_type = choose("outtype", "f32" if outtype is None else outtype, _FLOAT_TYPES)
-    _check_lora(lora)
     names = [model_name(model)] if lora is None else [model_name(model), model_name(lora)]
-    default = f"{'-'.join(names)}-{float_type}.gguf"
-    return float_type, checked_output(default if outfile is None else outfile, model, config_file, lora)
+    return checked_output(f"{'-'.join(names)}-{outtype}.gguf" if outfile is None else outfile, model, lora, *inputs)
 
 
-@dataclass(frozen=True)
-class _ImportOptions:
-    """How to write a quantized checkpoint. `outtype` is for its float matrices, and None changes no weight."""
+def _imported_name(source: ModelSource, model: str, outtype: str | None, compute: Compute | None) -> str:
+    """The default name for a quantized checkpoint: the method, the format of most weights, and what the user chose."""
+    method, counts = get_str(source.metadata, METHOD_KEY), Counter[str]()
+    for tensor in source.tensors.values():
+        if isinstance(tensor, QuantizedTensor):
+            form = tensor.format
+            group = "pc" if form.group == PER_CHANNEL else f"g{form.group}"
+            counts[f"{form.name}-{group}"] += math.prod(tensor.shape)
+    words = [model] if method in model.lower() else [model, method]
+    words.append(counts.most_common(1)[0][0] if counts else "decoded")
+    words += (f"{word}_{value}" for word, value in (("rest", outtype), ("compute", compute)) if value)
+    return "-".join(words) + ".gguf"
 
-    outtype: str | None
-    compute: Compute | None
 
-    @staticmethod
-    def of(outtype: str | None, compute_dtype: str) -> "_ImportOptions":
-        compute = choose("compute_dtype", compute_dtype, ("auto", *_COMPUTES))
-        return _ImportOptions(
-            None if outtype is None else choose("outtype", outtype, (*_FLOATS, "int8")), _COMPUTES.get(compute)
-        )
+def _save_imported(
+    path: Path, source: ModelSource, outtype: str | None, compute: Compute | None, progress: Progress | None
+) -> None:
+    """Write a quantized checkpoint. `outtype` is for its float matrices, and None changes no weight."""
+    tensors = dict(source.tensors)
+    formats: dict[str, Format] = {}
+    for name in matrix_roles(source):
+        if isinstance(tensor := tensors[name], QuantizedTensor):
+            tensors[name] = _computed_in(tensor, compute)
+        else:
+            formats[name] = _unquantized_format(tensor, outtype, compute)
+    source = ModelSource(source.metadata, tensors)
+    save_rounded(path, source, formats, threads=default_threads(), progress=progress)
+    kept = [tensor.format for tensor in tensors.values() if isinstance(tensor, QuantizedTensor)]
+    log.info("The codes of %d matrices are kept as they are.", len(kept))
+    if compute is None and any(form.map == "table" for form in kept):
+        log.info("They run in floats. --compute_dtype int8 is faster, and rounds their table of values to bytes.")
+    if outtype is None and formats:
+        types = " and ".join(sorted({form.label for form in formats.values()}))
+        log.info("The other matrices stay %s. --outtype int8 makes the file smaller and faster.", types)
 
-    def refuse_for_floats(self, model: object) -> None:
-        if self.outtype == "int8" or self.compute:
-            option = "compute_dtype" if self.compute else "outtype int8"
-            raise OptionError(
-                f"{option} is for a checkpoint that is quantized already, and {model} is not. Use ns-quantize."
-            )
 
-    def file_name(self, source: ModelSource, model: str) -> str:
-        """The method, the format of most weights, and what the user chose."""
-        method, counts = get_str(source.metadata, METHOD_KEY), Counter[str]()
-        for tensor in source.tensors.values():
-            if isinstance(tensor, QuantizedTensor):
-                form = tensor.format
-                group = "pc" if form.group == PER_CHANNEL else f"g{form.group}"
-                counts[f"{form.name}-{group}"] += math.prod(tensor.shape)
-        words = [model] if method in model.lower() else [model, method]
-        words.append(counts.most_common(1)[0][0] if counts else "decoded")
-        words += (f"{word}_{value}" for word, value in (("rest", self.outtype), ("compute", self.compute)) if value)
-        return "-".join(words) + ".gguf"
-
-    def save(self, path: Path, source: ModelSource, progress: Progress | None) -> None:
-        tensors = dict(source.tensors)
-        formats: dict[str, Format] = {}
-        for name in matrix_roles(source):
-            if isinstance(tensor := tensors[name], QuantizedTensor):
-                tensors[name] = _computed_in(tensor, self.compute)
-            else:
-                formats[name] = self._unquantized_format(tensor)
-        source = ModelSource(source.metadata, tensors)
-        save_rounded(path, source, formats, threads=default_threads(), progress=progress)
-        kept = [tensor.format for tensor in tensors.values() if isinstance(tensor, QuantizedTensor)]
-        log.info("The codes of %d matrices are kept as they are.", len(kept))
-        if self.compute is None and any(form.map == "table" for form in kept):
-            log.info("They run in floats. --compute_dtype int8 is faster, and rounds their table of values to bytes.")
-        if self.outtype is None and formats:
-            types = " and ".join(sorted({form.label for form in formats.values()}))
-            log.info("The other matrices stay %s. --outtype int8 makes the file smaller and faster.", types)
-
-    def _unquantized_format(self, tensor: Tensor) -> Format:
-        if self.outtype == "int8":
-            return weight_types.describe("int8", weight_types.VOCABULARY_GROUP, False, "f16", self.compute or "int8")
-        if self.outtype:
-            return _FLOATS[self.outtype]
-        if isinstance(tensor, Rearranged) and not tensor.keeps_rows:  # Its values may have been computed.
-            return _FLOATS["f32"]
-        types = {one.dtype.lower() if isinstance(one, CheckpointTensor) else "f32" for one in origins(tensor)}
-        return _FLOATS.get(types.pop() if len(types) == 1 else "f32", _FLOATS["f32"])
+def _unquantized_format(tensor: Tensor, outtype: str | None, compute: Compute | None) -> Format:
+    if outtype == "int8":
+        return weight_types.describe("int8", weight_types.VOCABULARY_GROUP, False, "f16", compute or "int8")
+    if outtype:
+        return _FLOATS[outtype]
+    if isinstance(tensor, Rearranged) and not tensor.keeps_rows:  # Its values may have been computed.
+        return _FLOATS["f32"]
+    types = {one.dtype.lower() if isinstance(one, CheckpointTensor) else "f32" for one in origins(tensor)}
+    return _FLOATS.get(types.pop() if len(types) == 1 else "f32", _FLOATS["f32"])
 
 
 def _computed_in(tensor: QuantizedTensor, compute: Compute | None) -> QuantizedTensor:

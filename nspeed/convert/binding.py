@@ -15,7 +15,7 @@ from nspeed.convert.tensors import FLOAT_TYPES, CheckpointTensor, Rearranged, jo
 from nspeed.errors import CheckpointError
 from nspeed.formats.source import Tensor
 
-logger = logging.getLogger("nspeed")
+log = logging.getLogger("nspeed")
 
 _EMBEDDING = "token_embd.weight"
 _HEAD = "output.weight"
@@ -134,7 +134,7 @@ def _take_vocabulary(tensor_map: TensorMap, source: Source, unclaimed: _Unclaime
     if tensor_map.tied:
         if _equal(embedding, head):
             return {_EMBEDDING: embedding}
-        logger.warning("The config ties %s to the embedding, but their values differ, so both are kept.", head_name)
+        log.warning("The config ties %s to the embedding, but their values differ, so both are kept.", head_name)
     return {_EMBEDDING: embedding, _HEAD: head}
 
 

@@ -2,7 +2,6 @@
 
 import logging
 from functools import partial
-from os import PathLike
 from pathlib import Path
 
 from nspeed import ir
@@ -20,18 +19,19 @@ from nspeed.convert.readers.shards import explain_missing, weight_files
 from nspeed.convert.side_files import side_files
 from nspeed.errors import CheckpointError
 from nspeed.formats.source import ModelSource
+from nspeed.paths import PathLike
 
-logger = logging.getLogger("nspeed")
+log = logging.getLogger("nspeed")
 
 
 def open_checkpoint(
-    model: str | PathLike[str],
+    model: PathLike,
     *,
     revision: str | None = None,
     token: str | None = None,
-    config_file: str | PathLike[str] | None = None,
-    lora: str | PathLike[str] | None = None,
-    low_precision_checkpoint: str | PathLike[str] | None = None,
+    config_file: PathLike | None = None,
+    lora: PathLike | None = None,
+    low_precision_checkpoint: PathLike | None = None,
     allow_quantized: bool = False,
 ) -> ModelSource:
     """Check a folder or hub model and describe it in GGUF's terms.
@@ -50,7 +50,7 @@ def open_checkpoint(
         config = with_adapter_vocabulary(config, families.tensor_map_for(config), adapter)
     tensor_map = families.tensor_map_for(config)
     if config.has("auto_map"):
-        logger.warning(
+        log.warning(
             "The checkpoint's own code is never run: it is read as a standard %s model.", config.text("model_type")
         )
     method = quantization_method(config, folder)
@@ -84,7 +84,7 @@ def open_checkpoint(
     return keep_codes(source, method.name) if method else source
 
 
-def _check_adapter_beside(model: str | PathLike[str], folder: Path, config: Config, given: Adapter | None) -> None:
+def _check_adapter_beside(model: PathLike, folder: Path, config: Config, given: Adapter | None) -> None:
     """Refuse an adapter in the model's folder. transformers would apply it, but the weights may contain it already."""
     if holds_adapter(folder) and not (given and given.folder.samefile(folder)):
         weight_files(folder, config)  # A folder with no other weights has an error of its own.

@@ -12,9 +12,10 @@ from os import PathLike
 from pathlib import Path
 from typing import Any, NoReturn
 
-from nspeed.convert.files import read_json
+from nspeed.convert.files import read_json, read_settings
 from nspeed.errors import CheckpointError
 from nspeed.utils.typed_values import INTEGER, NUMBER, TEXT, T, TypedValues, ValueType
+from nspeed.utils.validation import listed
 
 CONFIG_NAME = "config.json"
 
@@ -77,6 +78,12 @@ class Config(TypedValues):
     def choices(self, key: str, length: int, known: tuple[str, ...]) -> list[str]:
         return self.get(key, TEXT.where(lambda name: name in known).list_of(length, f"names from {', '.join(known)}"))
 
+    def one_of(self, key: str, known: tuple[str, ...]) -> str:
+        """A setting in lower case, of which the first known value is the default."""
+        if (value := self.text(key, known[0]).lower()) not in known:
+            self.refuse(key, f"nspeed reads only {listed(known)}")
+        return value
+
     def section(self, key: str) -> Config:
         return Config(self.get(key, _OBJECT, {}), f"{key} in {self.origin}", null_is_off=self.null_is_off)
 
@@ -128,6 +135,11 @@ class Config(TypedValues):
         if (self.has(key) and self.values[key] != value) or (value is True and self._is_off(key)):
             self.refuse(key, f"nspeed supports only {json.dumps(value)} for this model")
 
+    def refuse_any(self, keys: tuple[str, ...], reason: str) -> None:
+        """Stop if one of these settings is turned on."""
+        for key in filter(self.values.get, keys):
+            self.refuse(key, reason)
+
     def require_multiple(self, key: str, value: int, *, of: int) -> None:
         if value % of:
             name = self.spellings.get(key, key)
@@ -155,3 +167,8 @@ def read_config(folder: Path, config_file: str | PathLike[str] | None = None) ->
             f"{folder} has no {CONFIG_NAME}. Name the folder that holds the checkpoint, or give --config-file."
         )
     return Config(read_json(path), str(path))
+
+
+def optional_config(path: Path) -> Config:
+    """The settings in a JSON file, which are empty if there is no such file."""
+    return Config(read_settings(path), str(path))

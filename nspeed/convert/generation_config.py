@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from nspeed.convert.config import CONFIG_NAME, Config
-from nspeed.convert.files import read_json, read_settings
+from nspeed.convert.config import Config
+from nspeed.convert.files import read_json
 from nspeed.errors import CheckpointError
 
 _FILE_NAME = "generation_config.json"
@@ -23,15 +23,10 @@ _SETTINGS = (
 )
 
 
-def read_generation_config(folder: Path, config: Config | None = None) -> Config:
-    """As in transformers, generation_config.json holds all the settings. config.json counts only without that file.
-
-    `config` stands in for the folder's config.json.
-    """
+def read_generation_config(folder: Path, config: Config) -> Config:
+    """As in transformers, generation_config.json holds all the settings. `config` counts only without that file."""
     if (path := folder / _FILE_NAME).exists():
         return Config(read_json(path), str(path))
-    if config is None:
-        config = Config(read_settings(folder / CONFIG_NAME), str(folder / CONFIG_NAME))
     parts = (decoder_config(config), config)  # The outer config takes precedence.
     return Config({name: part.values[name] for part in parts for name in _SETTINGS if part.has(name)}, config.origin)
 

@@ -1,4 +1,7 @@
-"""Turns a folder or a hub id into a folder on this machine that has every file that conversion reads."""
+"""Turns a folder or a hub id into a folder on this machine that has every file that conversion reads.
+
+It also tells when a checkpoint has changed, so that a cached conversion of it is made again.
+"""
 
 import hashlib
 import logging
@@ -7,7 +10,6 @@ from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 from fnmatch import fnmatchcase
 from functools import partial
-from os import PathLike
 from pathlib import Path
 from typing import TypeVar
 
@@ -20,7 +22,7 @@ from nspeed.convert.readers import shards
 from nspeed.convert.side_files import PROCESSOR_FILES
 from nspeed.convert.tokenizer.hf_tokenizer import OWN_VOCABULARIES, TOKENIZER_PATTERNS, VOCABULARIES
 from nspeed.errors import CheckpointError, OptionError
-from nspeed.paths import ADAPTER_FILES, model_name
+from nspeed.paths import ADAPTER_FILES, PathLike, model_name
 from nspeed.utils.hub import HUB_ID, MODEL, Snapshot, hub_errors, read_snapshot
 
 log = logging.getLogger("nspeed")
@@ -29,11 +31,7 @@ _T = TypeVar("_T")
 
 
 def checkpoint_folder(
-    model: str | PathLike[str],
-    *,
-    revision: str | None = None,
-    token: str | None = None,
-    config_file: str | PathLike[str] | None = None,
+    model: PathLike, *, revision: str | None = None, token: str | None = None, config_file: PathLike | None = None
 ) -> Path:
     """A folder as it is, or a hub model's folder with only the files that conversion reads."""
     if folder := local_folder(model, revision):
@@ -42,7 +40,7 @@ def checkpoint_folder(
     return _from_hub(model, revision, token, partial(_fetch_checkpoint, model, config_file))
 
 
-def adapter_folder(adapter: str | PathLike[str], token: str | None = None) -> Path:
+def adapter_folder(adapter: PathLike, token: str | None = None) -> Path:
     """A LoRA adapter's folder as it is, or that of one on the hub, with the files that were saved beside it."""
 
     def fetch(snapshot: Snapshot) -> Path:
@@ -59,7 +57,7 @@ def adapter_folder(adapter: str | PathLike[str], token: str | None = None) -> Pa
     return _from_hub(adapter, None, token, fetch)
 
 
-def tokenizer_folder(source: str | PathLike[str], token: str | None) -> Path | None:
+def tokenizer_folder(source: PathLike, token: str | None) -> Path | None:
     """A folder as it is, or a hub model's with its config.json and its tokenizer's files. None if it has no such."""
 
     def fetch(snapshot: Snapshot) -> Path | None:
@@ -75,7 +73,7 @@ def _from_hub(repo: object, revision: str | None, token: str | None, read: Calla
         return read_snapshot(MODEL, str(repo), revision, token, read)
 
 
-def _fetch_checkpoint(repo: object, config_file: str | PathLike[str] | None, snapshot: Snapshot) -> Path:
+def _fetch_checkpoint(repo: object, config_file: PathLike | None, snapshot: Snapshot) -> Path:
     files = snapshot.files
     _refuse_adapter(repo, files)
     snapshot.expect(config_file or CONFIG_NAME in files, CONFIG_NAME)
@@ -134,7 +132,7 @@ def _refuse_adapter(model: object, names: Collection[str]) -> None:
         raise CheckpointError(f"{model} is an adapter, not a whole model. Give it to --lora of ns-convert BASE_MODEL.")
 
 
-def local_folder(model: str | PathLike[str], revision: str | None) -> Path | None:
+def local_folder(model: PathLike, revision: str | None) -> Path | None:
     """The folder that `model` names, or None if it can only be a hub id."""
     # Unlike Path's, these checks take "" and over-long names for paths that do not exist.
     if os.path.isdir(model):  # noqa: PTH112
@@ -152,7 +150,7 @@ def local_folder(model: str | PathLike[str], revision: str | None) -> Path | Non
 
 
 def cached_conversion(
-    model: str | PathLike[str],
+    model: PathLike,
     suffix: str,
     settings: str,
     build: Callable[[Path, str | None], object],
@@ -171,7 +169,7 @@ def cached_conversion(
     return cache.cached_file(name, key, identity, lambda path: build(path, revision))
 
 
-def checkpoint_identity(model: str | PathLike[str], *, revision: str | None = None, token: str | None = None) -> str:
+def checkpoint_identity(model: PathLike, *, revision: str | None = None, token: str | None = None) -> str:
     """A string that changes whenever the checkpoint does. It downloads nothing."""
 
     def identity(snapshot: Snapshot) -> str:

@@ -27,7 +27,7 @@ from nspeed.convert.tokenizer.hf_tokenizer import (
 )
 from nspeed.errors import CheckpointError
 
-logger = logging.getLogger("nspeed")
+log = logging.getLogger("nspeed")
 
 _TOKENIZER_CONFIG, _ROLES = "tokenizer_config.json", "special_tokens_map.json"
 _PROCESSOR_CONFIG, _PREPROCESSOR_CONFIG = "processor_config.json", "preprocessor_config.json"
@@ -43,7 +43,7 @@ def side_files(folder: Path, config: Config, adapter: Path | None = None) -> Ite
         return
     origins, edited = _found(folder), {CONFIG_NAME: dict(config.values)}
     if adapter and trained:
-        logger.info("These files that were saved with the adapter are used: %s.", ", ".join(sorted(trained)))
+        log.info("These files that were saved with the adapter are used: %s.", ", ".join(sorted(trained)))
         origins, changes = _overlay(folder, origins, adapter, trained)
         edited |= changes
     with tempfile.TemporaryDirectory() as scratch:

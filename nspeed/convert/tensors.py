@@ -1,5 +1,6 @@
 """Tensors as a checkpoint holds them, and lazy rearrangements that read only the rows asked for."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
@@ -68,6 +69,7 @@ def _rows_from(tensor: Tensor, parts: Sequence[Tensor], choose: Callable[[Indice
 
 
 def values_from(tensor: Tensor, *origins: Tensor) -> Tensor:
+    """Mark `tensor` as computed from `origins`. Binding does so for whatever else an arrangement returns."""
     return Rearranged(tensor.shape, tensor.rows, origins, keeps_rows=False, matrix_rows=tensor.matrix_rows)
 
 
@@ -82,7 +84,20 @@ def as_stored(tensor: CheckpointTensor) -> Tensor:
 
 def transposed(tensor: CheckpointTensor) -> Tensor:
     """For layers that keep their weight as [inputs, outputs]. Their bias passes through."""
-    return values_from(Tensor(tensor.shape[::-1], tensor.columns), tensor) if len(tensor.shape) == 2 else tensor
+    return Tensor(tensor.shape[::-1], tensor.columns) if len(tensor.shape) == 2 else tensor
+
+
+def map_rows(change: Callable[[Floats], Floats]) -> Arrangement:
+    """`change` gives the new values of any run of rows, in the same shape."""
+    return lambda tensor: Tensor(tensor.shape, lambda start, stop: change(tensor.rows(start, stop)))
+
+
+def kernel_as_matrix(tensor: CheckpointTensor) -> Tensor:
+    """A convolution's [outputs, inputs, *taps] as a matrix over one tap's inputs after another. A bias passes."""
+    if len(tensor.shape) == 1:
+        return tensor
+    shape = (tensor.shape[0], math.prod(tensor.shape[1:]))
+    return Tensor(shape, lambda start, stop: np.moveaxis(tensor.rows(start, stop), 1, -1).reshape(-1, shape[1]))
 
 
 def stacked(parts: Sequence[Tensor]) -> Tensor:
@@ -135,23 +150,13 @@ def pick_rows(choose: Callable[[Indices], Indices]) -> Arrangement:
     return arrange
 
 
-def _regroup_rows(first: int, second: int, run: int) -> Arrangement:
-    """See the rows as [any, first, second, run] and put them in the order [any, second, first, run]."""
-    return pick_rows(lambda rows: rows.reshape(-1, first, second, run).swapaxes(1, 2).ravel())
-
-
 def halves_to_pairs(head_dim: int) -> Arrangement:
     """Permute Q or K for RoPE: the two elements of a pair, half a head apart in transformers, become neighbours."""
-    return _regroup_rows(2, head_dim // 2, 1)
-
-
-def heads_to_qkv(heads: int, head_dim: int) -> Arrangement:
-    """A fused QKV projection with Q, K and V head by head becomes all of Q, then all of K, then all of V."""
-    return _regroup_rows(heads, 3, head_dim)
+    return pick_rows(lambda rows: rows.reshape(-1, 2, head_dim // 2).swapaxes(1, 2).ravel())
 
 
 def groups_to_qkv(kv_heads: int, head_dim: int) -> Arrangement:
-    """The same for GQA, where each key and value head follows the queries that share them."""
+    """A fused QKV in which each key and value head follows its queries becomes all of Q, all of K, all of V."""
 
     def choose(rows: Indices) -> Indices:
         groups = rows.reshape(kv_heads, -1, head_dim)

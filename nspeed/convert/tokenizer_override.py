@@ -2,7 +2,6 @@
 
 import json
 import os
-from os import PathLike
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +16,7 @@ from nspeed.errors import CheckpointError, OptionError
 from nspeed.formats.gguf import tokenizer_keys as keys
 from nspeed.formats.gguf.metadata import get_ints, get_str
 from nspeed.formats.source import MetadataValue, ModelSource
+from nspeed.paths import PathLike
 from nspeed.utils.validation import failing_as
 
 _RUNTIME_KEYS = (
@@ -34,13 +34,13 @@ _RUNTIME_KEYS = (
 
 
 def tokenizer_from_source(
-    tokenizer: str | PathLike[str], model: ModelSource, token: str | None = None
+    tokenizer: PathLike, model: ModelSource, token: str | None = None
 ) -> dict[str, MetadataValue]:
     """Take the tokenizer from a hub id, a checkpoint's folder or a tokenizer.json. Lay the result over the file's keys.
 
     A fine-tuned model often shares its base's tokens, so the file keeps its own chat template and EOS ids.
     """
-    if not isinstance(tokenizer, str | PathLike) or tokenizer == "":
+    if not isinstance(tokenizer, str | os.PathLike) or tokenizer == "":
         raise OptionError(f"The tokenizer must be a hub id, a folder or a tokenizer.json, not {tokenizer!r:.60}.")
     metadata = model.metadata
     if keys.TOKENS not in metadata:
@@ -64,16 +64,18 @@ def tokenizer_from_source(
     return merged | {keys.EOS_IDS: np.array(list(dict.fromkeys(eos_ids)), np.uint32)}
 
 
-def _read_tokenizer(
-    source: str | PathLike[str], rows: int, token: str | None
-) -> tuple[dict[str, MetadataValue], Tokenizer]:
+def _read_tokenizer(source: PathLike, rows: int, token: str | None) -> tuple[dict[str, MetadataValue], Tokenizer]:
     """The tokenizer in a file, a folder or a hub model, for an embedding with this many rows."""
     found: dict[str, MetadataValue]
     if os.path.isfile(source):  # noqa: PTH113 (Path's check raises for an over-long name.)
         found = {keys.TOKENIZER_JSON: _read_json_text(Path(source))}
-    else:
-        metadata = tokenizer_metadata(_folder(source, token), rows)
+    elif str(source).endswith(".json") and not os.path.isdir(source):  # noqa: PTH112
+        raise CheckpointError(f"{source} does not exist. {OFFER_TOKENIZER}")
+    elif folder := hub.tokenizer_folder(source, token):
+        metadata = tokenizer_metadata(folder, rows)
         found = {key: metadata[key] for key in _RUNTIME_KEYS if key in metadata}
+    else:
+        raise CheckpointError(f"{source} has no tokenizer files. {OFFER_TOKENIZER}")
     found.setdefault(keys.SENTENCEPIECE, np.empty(0, np.uint8))  # Or the file's own would still do the encoding.
     with failing_as(CheckpointError, f"{source} is not a tokenizer.json", OFFER_TOKENIZER):
         return found, Tokenizer.from_str(get_str(found, keys.TOKENIZER_JSON))
@@ -90,15 +92,6 @@ def _read_json_text(path: Path) -> str:
     except UnicodeDecodeError:
         pass
     raise CheckpointError(f"{path} is not a tokenizer.json. {OFFER_TOKENIZER}")
-
-
-def _folder(source: str | PathLike[str], token: str | None) -> Path:
-    """A folder as it is, or a hub model's with only the tokenizer's files and config.json, which names its class."""
-    if str(source).endswith(".json") and not os.path.isdir(source):  # noqa: PTH112
-        raise CheckpointError(f"{source} does not exist. {OFFER_TOKENIZER}")
-    if (folder := hub.tokenizer_folder(source, token)) is None:
-        raise CheckpointError(f"{source} has no tokenizer files. {OFFER_TOKENIZER}")
-    return folder
 
 
 def _check_same_tokens(name: str, backend: Tokenizer, vocabulary: StoredVocabulary) -> None:

@@ -7,13 +7,12 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from os import PathLike
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from nspeed.convert.config import read_config
+from nspeed.convert.config import Config, read_config
 from nspeed.convert.families import has_text_only_causal_class, model_types, tensor_map_for
 from nspeed.convert.hub import adapter_folder, checkpoint_folder
 from nspeed.convert.lora.adapter import read_adapter
@@ -26,230 +25,10 @@ from nspeed.errors import CheckpointError, Error, OptionError
 from nspeed.formats.model_file import ModelFile
 from nspeed.formats.source import Floats
 from nspeed.media.images import read_image
+from nspeed.paths import PathLike
 from nspeed.runtime.model import Model
 from nspeed.runtime.tokenizer.tokenizer import Tokenizer
 from nspeed.runtime.whisper.settings import SpeechSettings
-
-_QUESTION = "What is in this picture?"
-
-
-def probe_sound(settings: SpeechSettings) -> Floats:
-    """A rising tone that pulses, over a little noise, so that every mel has something to show."""
-    time = np.arange(settings.window_frames * settings.hop_length // 8) / settings.sampling_rate
-    tone = np.sin(2 * np.pi * (100 + 600 * time) * time) * np.sin(2 * np.pi * 2 * time) ** 2
-    return np.asarray(0.3 * tone + np.random.default_rng(0).normal(0, 0.01, len(time)), np.float32)
-
-
-class Reference:
-    def __init__(self, torch: Any, model: Any, tokenizer: Any, folder: Path) -> None:
-        self.folder = folder  # It has the config and the files of the tokenizer and the processor.
-        self._torch, self._model, self.tokenizer = torch, model, tokenizer
-        self.vocab_size: int = model.config.get_text_config().vocab_size
-        self.special_tokens: list[str] = tokenizer.all_special_tokens
-
-    def encode(self, text: str) -> list[int]:
-        return list(self.tokenizer.encode(text))
-
-    def encode_chat(self, messages: list[dict[str, str]]) -> list[int] | None:
-        """None if there is no template, or if it turns this chat down."""
-        from jinja2 import TemplateError
-
-        if not self.tokenizer.chat_template:
-            return None
-        try:
-            return list(self.tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False))
-        except TemplateError:
-            return None
-
-    def logits(self, prompt: Sequence[int], continuation: Sequence[int]) -> tuple[Floats, Floats]:
-        """The logits at each token of the prompt, and those that a decoder chooses each next token from.
-
-        An encoder gives no logits, so an encoder-decoder gives the second kind twice.
-        """
-        torch = self._torch
-        with torch.no_grad():
-            if self._model.config.is_encoder_decoder:
-                answer = torch.tensor([[self._model.generation_config.decoder_start_token_id or 0, *continuation]])
-                logits = self._model(torch.tensor([prompt]), decoder_input_ids=answer).logits[0].numpy()
-                return logits, logits
-            output = self._model(torch.tensor([prompt]), use_cache=True)
-            cache_key = "cache" if "cache" in output else "past_key_values"  # Renamed during transformers 5.
-            of_prompt = output.logits[0]
-            steps = [of_prompt[-1]]
-            # Dynamic RoPE depends on how the tokens arrive, so they come one at a time, as in generation.
-            for count, token in enumerate(continuation, 1):
-                if len(prompt) <= self._long_rope_threshold() < len(prompt) + count:
-                    # Past it, the keys in transformers' cache are stale.
-                    output = self._model(torch.tensor([[*prompt, *continuation[:count]]]), use_cache=True)
-                else:
-                    output = self._model(torch.tensor([[token]]), use_cache=True, **{cache_key: output[cache_key]})
-                steps.append(output.logits[0, -1])
-        return of_prompt.numpy(), torch.stack(steps).numpy()
-
-    def _long_rope_threshold(self) -> float:
-        """The length past which long RoPE takes its other factors."""
-        config = self._model.config.get_text_config()
-        rope = getattr(config, "rope_parameters", None) or {}
-        if rope.get("rope_type") != "longrope":
-            return math.inf
-        return int(rope.get("original_max_position_embeddings") or config.original_max_position_embeddings)
-
-    def speech_logits(self, sound: Floats, token_ids: Sequence[int]) -> Floats:
-        """A speech model's logits after each of its decoder's tokens."""
-        extractor_class = importlib.import_module("transformers").WhisperFeatureExtractor
-        try:
-            extractor = extractor_class.from_pretrained(self.folder)
-        except OSError:  # The checkpoint has none, and conversion took the defaults too.
-            extractor = extractor_class(self._model.config.num_mel_bins)
-        length = 2 * self._model.config.max_source_positions * extractor.hop_length
-        features = extractor(sound, sampling_rate=extractor.sampling_rate, max_length=length, return_tensors="pt")
-        with self._torch.no_grad():
-            output = self._model(features.input_features, decoder_input_ids=self._torch.tensor([token_ids]))
-        return np.asarray(output.logits[0])
-
-    def last_logits(self, inputs: dict[str, Any]) -> Floats:
-        """After the prompt that a processor made."""
-        if getattr(self._model.config, "num_image_with_embedding", None):  # GIT takes a clip as one more axis.
-            inputs = inputs | {"pixel_values": inputs["pixel_values"][None]}
-        with self._torch.no_grad():
-            logits: Floats = self._model(**inputs).logits[0, -1].numpy()
-        return logits
-
-    def round_matrices(self, torch_type: str) -> None:
-        for parameter in self._model.parameters():
-            if parameter.ndim > 1:
-                parameter.data = parameter.data.to(getattr(self._torch, torch_type)).float()
-
-
-@contextmanager
-def _quiet(logging: Any) -> Iterator[None]:
-    verbosity, had_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
-    logging.set_verbosity_error()
-    logging.disable_progress_bar()
-    try:
-        yield
-    finally:
-        logging.set_verbosity(verbosity)
-        if had_bars:
-            logging.enable_progress_bar()
-
-
-def require_reference(folder: Path, config_file: str | PathLike[str] | None, *, with_adapter: bool) -> None:
-    """Stop if there is nothing to compare with."""
-    config = read_config(folder, config_file)
-    if method := quantization_method(config, folder):
-        raise CheckpointError(
-            f"--verify compares unquantized models, and {method.name} has quantized this one. "
-            "Convert it without --verify."
-        )
-    import_torch("--verify")
-    model_type = config.text("model_type")
-    if model_type in model_types() and model_type not in importlib.import_module("transformers").CONFIG_MAPPING:
-        raise CheckpointError(
-            f"--verify compares with transformers, which has no {model_type} model, and the checkpoint's own code "
-            "is never run. Convert it without --verify."
-        )
-    if with_adapter and importlib.util.find_spec("peft") is None:
-        raise CheckpointError("--verify with --lora needs PEFT. Install it with `pip install peft`.")
-
-
-def _merged(torch: Any, model: Any, adapter: Path, vocab_size: int) -> Any:
-    with warnings.catch_warnings(action="ignore"):
-        if vocab_size != model.config.get_text_config().vocab_size:
-            model.resize_token_embeddings(vocab_size, mean_resizing=False)
-        adapted = importlib.import_module("peft").PeftModel.from_pretrained(model, adapter)
-        # Merging into a tied weight would change the embedding and the head alike, which training did not.
-        for layer in (model.get_input_embeddings(), model.get_output_embeddings()):
-            if hasattr(layer, "lora_A"):
-                layer.base_layer.weight = torch.nn.Parameter(layer.base_layer.weight.detach().clone())
-        return adapted.merge_and_unload()
-
-
-@contextmanager
-def open_reference(
-    folder: Path, config_file: str | PathLike[str] | None, adapter: Path | None = None
-) -> Iterator[Reference]:
-    require_reference(folder, config_file, with_adapter=adapter is not None)
-    torch, transformers = import_torch("--verify"), importlib.import_module("transformers")
-    ours = read_config(folder, config_file)
-    adapted = with_adapter_vocabulary(ours, tensor_map_for(ours), read_adapter(adapter)) if adapter else ours
-    with _quiet(transformers.logging), side_files(folder, ours, adapter) as beside:
-        try:
-            config = transformers.AutoConfig.from_pretrained(beside, trust_remote_code=False)
-            options = {"config": config, "trust_remote_code": False}
-            tokenizer = load_tokenizer(beside, ours)
-            if getattr(config, "attn_logit_softcapping", None):
-                options["attn_implementation"] = "eager"  # The default attention ignores the soft cap.
-            kind = (
-                transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
-            )
-            is_causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
-            if (not is_causal or has_text_only_causal_class(config.model_type)) and hasattr(config, "vision_config"):
-                kind = transformers.AutoModelForImageTextToText
-            if type(config) in transformers.MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING:
-                kind = transformers.AutoModelForSpeechSeq2Seq
-            model, loading = kind.from_pretrained(folder, dtype=torch.float32, output_loading_info=True, **options)
-            if adapter:
-                model = _merged(torch, model, adapter, adapted.count("vocab_size", config.get_text_config().vocab_size))
-        except Exception as error:  # transformers has no base class for its errors.
-            cause = " ".join(str(error).split())
-            raise CheckpointError(f"transformers cannot load {folder}, so nothing was verified: {cause}") from error
-        if missing := sorted(loading["missing_keys"]):  # transformers has initialized them at random.
-            raise CheckpointError(
-                f"transformers finds no {missing[0]} in {folder}, so nothing was verified. Convert it without --verify."
-            )
-        yield Reference(torch, model.eval(), tokenizer, beside)
-
-
-def _picture() -> Any:
-    """Waves, which differ by channel and direction so that no mix-up of axes can pass."""
-    rows, columns, channels = np.mgrid[:230, :500, :3]
-    return read_image(0.5 + 0.5 * np.sin(rows / (9 + 7 * channels)) * np.cos(columns * (rows + 90) / 4000 + channels))
-
-
-class ImageCase:
-    """A prompt with an image, run both ways. It raises transformers' own error if that cannot load the processor."""
-
-    def __init__(self, model: Model, reference: Reference) -> None:
-        settings, self._model, self._reference = model.media.require("image"), model, reference
-        auto = importlib.import_module("transformers").AutoProcessor
-        self.processor = auto.from_pretrained(reference.folder, trust_remote_code=False, backend="pil")
-        self.processor.tokenizer = reference.tokenizer
-        leads, marker = settings.flag("leads"), model.tokenizer.decode([settings.whole("token", 0)])
-        self._text = _QUESTION if leads else f"{marker}\n{_QUESTION}"
-        self._options: dict[str, Any] = {"images": _picture()}
-        sizes = {}
-        if settings.has("longest_edge") and settings.flag("split"):  # Three tiles show as much as seventeen.
-            self._options["image_size"] = 2 * settings.whole("size")
-            sizes = {"size": {"longest_edge": self._options["image_size"]}}
-        inputs = dict(self.processor(text=self._text, images=[self._options["images"]], return_tensors="pt", **sizes))
-        if leads and int(inputs["input_ids"][0, -1]) in model.tokenizer.eos_token_ids:
-            inputs |= {name: inputs[name][:, :-1] for name in ("input_ids", "attention_mask")}
-        self._inputs = inputs
-        self.ids: list[int] = inputs["input_ids"][0].tolist()
-
-    def theirs(self) -> Floats:
-        return self._reference.last_logits(self._inputs)
-
-    def ours(self) -> tuple[list[int], Floats]:
-        """The prompt's ids, and the logits after it."""
-        rows: list[Floats] = []
-
-        def record(ids: object, logits: Floats) -> Floats:
-            rows.append(logits.copy())
-            return logits
-
-        options: dict[str, Any] = self._options | {"max_new_tokens": 1, "ignore_generation_config": True}
-        result = self._model.generate(self._text, logits_processor=record, **options)
-        return result.prompt_token_ids, rows[0]
-
-    def chat_ids(self, chat: list[dict[str, str]]) -> list[int] | None:
-        """The processor's template may want each text as a part, and the processor may add BOS."""
-        if not self.processor.chat_template:
-            return None
-        parts = [{**message, "content": [{"type": "text", "text": message["content"]}]} for message in chat]
-        return list(self.processor.apply_chat_template(parts, add_generation_prompt=True, tokenize=True)[0])
-
 
 _PROMPT = "Once upon a time, in a town by the sea, there lived a clockmaker who had 12 clocks and no time at all. One"
 _TEXTS = (
@@ -265,6 +44,7 @@ _CHAT = (
     {"role": "assistant", "content": "Hi. How can I help?"},
     {"role": "user", "content": "Name a colour."},
 )
+_IMAGE_QUESTION = "What is in this picture?"
 _NEW_TOKENS = 16
 # As a fraction of the largest logit. Sums in another order stay well below it, and a wrong weight or RoPE is far above.
 _FLOAT_ROUNDING = 1e-4
@@ -293,13 +73,13 @@ class Verification:
 
 
 def verify(
-    model_file: str | PathLike[str],
-    checkpoint: str | PathLike[str],
+    model_file: PathLike,
+    checkpoint: PathLike,
     *,
     revision: str | None = None,
     token: str | None = None,
-    config_file: str | PathLike[str] | None = None,
-    lora: str | PathLike[str] | None = None,
+    config_file: PathLike | None = None,
+    lora: PathLike | None = None,
 ) -> Verification:
     """Compare token ids, logits and greedy tokens. transformers holds the whole model in memory, at f32."""
     with ModelFile(model_file) as file:
@@ -309,7 +89,7 @@ def verify(
     folder = checkpoint_folder(checkpoint, revision=revision, token=token, config_file=config_file)
     adapter = None if lora is None else adapter_folder(lora, token)
     with (
-        open_reference(folder, config_file, adapter) as reference,
+        _open_reference(folder, config_file, adapter) as reference,
         Model.from_file(model_file, memory_dtype="f32") as model,
     ):
         narrow_types = [torch_type for label, torch_type in _TORCH_TYPES.items() if label in labels]
@@ -321,6 +101,220 @@ def verify(
         )
 
 
+def require_reference(folder: Path, config_file: PathLike | None, *, with_adapter: bool) -> None:
+    """Stop if there is nothing to compare with."""
+    config = read_config(folder, config_file)
+    if method := quantization_method(config, folder):
+        raise CheckpointError(
+            f"--verify compares unquantized models, and {method.name} has quantized this one. "
+            "Convert it without --verify."
+        )
+    import_torch("--verify")
+    model_type = config.text("model_type")
+    if model_type in model_types() and model_type not in importlib.import_module("transformers").CONFIG_MAPPING:
+        raise CheckpointError(
+            f"--verify compares with transformers, which has no {model_type} model, and the checkpoint's own code "
+            "is never run. Convert it without --verify."
+        )
+    if with_adapter and importlib.util.find_spec("peft") is None:
+        raise CheckpointError("--verify with --lora needs PEFT. Install it with `pip install peft`.")
+
+
+@dataclass(frozen=True)
+class _Reference:
+    """The checkpoint as transformers runs it. `folder` has its config and the tokenizer's and processor's files."""
+
+    torch: Any
+    model: Any
+    tokenizer: Any
+    folder: Path
+
+    def encode_chat(self, messages: list[dict[str, str]]) -> list[int] | None:
+        """None if there is no template, or if it turns this chat down."""
+        from jinja2 import TemplateError
+
+        if not self.tokenizer.chat_template:
+            return None
+        try:
+            return list(self.tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False))
+        except TemplateError:
+            return None
+
+    def logits(self, prompt: Sequence[int], continuation: Sequence[int]) -> tuple[Floats, Floats]:
+        """The logits at each token of the prompt, and those that a decoder chooses each next token from.
+
+        An encoder gives no logits, so an encoder-decoder gives the second kind twice.
+        """
+        torch = self.torch
+        with torch.no_grad():
+            if self.model.config.is_encoder_decoder:
+                decoder_ids = torch.tensor([[self.model.generation_config.decoder_start_token_id or 0, *continuation]])
+                logits = self.model(torch.tensor([prompt]), decoder_input_ids=decoder_ids).logits[0].numpy()
+                return logits, logits
+            output = self.model(torch.tensor([prompt]), use_cache=True)
+            cache_key = "cache" if "cache" in output else "past_key_values"  # Renamed during transformers 5.
+            of_prompt = output.logits[0]
+            steps = [of_prompt[-1]]
+            # Dynamic RoPE depends on how the tokens arrive, so they come one at a time, as in generation.
+            for count, token in enumerate(continuation, 1):
+                if len(prompt) <= self._long_rope_threshold() < len(prompt) + count:
+                    # Past it, the keys in transformers' cache are stale.
+                    output = self.model(torch.tensor([[*prompt, *continuation[:count]]]), use_cache=True)
+                else:
+                    output = self.model(torch.tensor([[token]]), use_cache=True, **{cache_key: output[cache_key]})
+                steps.append(output.logits[0, -1])
+        return of_prompt.numpy(), torch.stack(steps).numpy()
+
+    def _long_rope_threshold(self) -> float:
+        """The length past which long RoPE takes its other factors."""
+        config = self.model.config.get_text_config()
+        rope = getattr(config, "rope_parameters", None) or {}
+        if rope.get("rope_type") != "longrope":
+            return math.inf
+        return int(rope.get("original_max_position_embeddings") or config.original_max_position_embeddings)
+
+    def speech_logits(self, sound: Floats, token_ids: Sequence[int]) -> Floats:
+        """A speech model's logits after each of its decoder's tokens."""
+        extractor_class = importlib.import_module("transformers").WhisperFeatureExtractor
+        try:
+            extractor = extractor_class.from_pretrained(self.folder)
+        except OSError:  # The checkpoint has none, and conversion took the defaults too.
+            extractor = extractor_class(self.model.config.num_mel_bins)
+        length = 2 * self.model.config.max_source_positions * extractor.hop_length
+        features = extractor(sound, sampling_rate=extractor.sampling_rate, max_length=length, return_tensors="pt")
+        with self.torch.no_grad():
+            output = self.model(features.input_features, decoder_input_ids=self.torch.tensor([token_ids]))
+        return np.asarray(output.logits[0])
+
+    def round_matrices(self, torch_type: str) -> None:
+        for parameter in self.model.parameters():
+            if parameter.ndim > 1:
+                parameter.data = parameter.data.to(getattr(self.torch, torch_type)).float()
+
+
+@contextmanager
+def _quiet(logging: Any) -> Iterator[None]:
+    verbosity, had_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(verbosity)
+        if had_bars:
+            logging.enable_progress_bar()
+
+
+def _with_adapter(torch: Any, model: Any, adapter: Path, config: Config) -> Any:
+    rows = model.config.get_text_config().vocab_size
+    with warnings.catch_warnings(action="ignore"):
+        if (vocab_size := config.count("vocab_size", rows)) != rows:
+            model.resize_token_embeddings(vocab_size, mean_resizing=False)
+        adapted = importlib.import_module("peft").PeftModel.from_pretrained(model, adapter)
+        # Merging into a tied weight would change the embedding and the head alike, which training did not.
+        for layer in (model.get_input_embeddings(), model.get_output_embeddings()):
+            if hasattr(layer, "lora_A"):
+                layer.base_layer.weight = torch.nn.Parameter(layer.base_layer.weight.detach().clone())
+        return adapted.merge_and_unload()
+
+
+def _auto_class(transformers: Any, config: Any) -> Any:
+    if type(config) in transformers.MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING:
+        return transformers.AutoModelForSpeechSeq2Seq
+    is_causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    if (not is_causal or has_text_only_causal_class(config.model_type)) and hasattr(config, "vision_config"):
+        return transformers.AutoModelForImageTextToText
+    return transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
+
+
+@contextmanager
+def _open_reference(folder: Path, config_file: PathLike | None, adapter: Path | None) -> Iterator[_Reference]:
+    require_reference(folder, config_file, with_adapter=adapter is not None)
+    torch, transformers = import_torch("--verify"), importlib.import_module("transformers")
+    ours = read_config(folder, config_file)
+    adapted = with_adapter_vocabulary(ours, tensor_map_for(ours), read_adapter(adapter)) if adapter else ours
+    with _quiet(transformers.logging), side_files(folder, ours, adapter) as beside:
+        try:
+            config = transformers.AutoConfig.from_pretrained(beside, trust_remote_code=False)
+            options = {"config": config, "dtype": torch.float32, "trust_remote_code": False}
+            tokenizer = load_tokenizer(beside, ours)
+            if getattr(config, "attn_logit_softcapping", None):
+                options["attn_implementation"] = "eager"  # The default attention ignores the soft cap.
+            auto_class = _auto_class(transformers, config)
+            model, loading = auto_class.from_pretrained(folder, output_loading_info=True, **options)
+            if adapter:
+                model = _with_adapter(torch, model, adapter, adapted)
+        except Exception as error:  # transformers has no base class for its errors.
+            cause = " ".join(str(error).split())
+            raise CheckpointError(f"transformers cannot load {folder}, so nothing was verified: {cause}") from error
+        if missing := sorted(loading["missing_keys"]):  # transformers has initialized them at random.
+            raise CheckpointError(
+                f"transformers finds no {missing[0]} in {folder}, so nothing was verified. Convert it without --verify."
+            )
+        yield _Reference(torch, model.eval(), tokenizer, beside)
+
+
+def _probe_sound(settings: SpeechSettings) -> Floats:
+    """A rising tone that pulses, over a little noise, so that every mel has something to show."""
+    time = np.arange(settings.window_frames * settings.hop_length // 8) / settings.sampling_rate
+    tone = np.sin(2 * np.pi * (100 + 600 * time) * time) * np.sin(2 * np.pi * 2 * time) ** 2
+    return np.asarray(0.3 * tone + np.random.default_rng(0).normal(0, 0.01, len(time)), np.float32)
+
+
+def _probe_picture() -> Any:
+    """Waves, which differ by channel and direction so that no mix-up of axes can pass."""
+    rows, columns, channels = np.mgrid[:230, :500, :3]
+    return read_image(0.5 + 0.5 * np.sin(rows / (9 + 7 * channels)) * np.cos(columns * (rows + 90) / 4000 + channels))
+
+
+class _ImageCase:
+    """A prompt with an image, run both ways. It raises transformers' own error if that cannot load the processor."""
+
+    def __init__(self, model: Model, reference: _Reference) -> None:
+        settings, self._model, self._reference = model.media.require("image"), model, reference
+        auto = importlib.import_module("transformers").AutoProcessor
+        self.processor = auto.from_pretrained(reference.folder, trust_remote_code=False, backend="pil")
+        self.processor.tokenizer = reference.tokenizer
+        image_leads, marker = settings.flag("leads"), model.tokenizer.decode([settings.whole("token", 0)])
+        self._text = _IMAGE_QUESTION if image_leads else f"{marker}\n{_IMAGE_QUESTION}"
+        self._options: dict[str, Any] = {"images": _probe_picture()}
+        sizes = {}
+        if settings.has("longest_edge") and settings.flag("split"):  # Three tiles show as much as seventeen.
+            self._options["image_size"] = 2 * settings.whole("size")
+            sizes = {"size": {"longest_edge": self._options["image_size"]}}
+        inputs = dict(self.processor(text=self._text, images=[self._options["images"]], return_tensors="pt", **sizes))
+        if image_leads and int(inputs["input_ids"][0, -1]) in model.tokenizer.eos_token_ids:
+            inputs |= {name: inputs[name][:, :-1] for name in ("input_ids", "attention_mask")}
+        self._inputs = inputs
+        self.ids: list[int] = inputs["input_ids"][0].tolist()
+
+    def theirs(self) -> Floats:
+        inputs, model = self._inputs, self._reference.model
+        if getattr(model.config, "num_image_with_embedding", None):  # GIT takes a clip as one more axis.
+            inputs = inputs | {"pixel_values": inputs["pixel_values"][None]}
+        with self._reference.torch.no_grad():
+            return np.asarray(model(**inputs).logits[0, -1])
+
+    def ours(self) -> tuple[list[int], Floats]:
+        """The prompt's ids, and the logits after it."""
+        rows: list[Floats] = []
+
+        def record(ids: object, logits: Floats) -> Floats:
+            rows.append(logits.copy())
+            return logits
+
+        options: dict[str, Any] = self._options | {"max_new_tokens": 1, "ignore_generation_config": True}
+        result = self._model.generate(self._text, logits_processor=record, **options)
+        return result.prompt_token_ids, rows[0]
+
+    def chat_ids(self, chat: list[dict[str, str]]) -> list[int] | None:
+        """The processor's template may want each text as a part, and the processor may add BOS."""
+        if not self.processor.chat_template:
+            return None
+        parts = [{**message, "content": [{"type": "text", "text": message["content"]}]} for message in chat]
+        return list(self.processor.apply_chat_template(parts, add_generation_prompt=True, tokenize=True)[0])
+
+
 def _compare_ids(name: str, cases: dict[str, tuple[list[int], list[int]]]) -> _Check:
     for label, (ours, theirs) in cases.items():
         if ours != theirs:
@@ -328,11 +322,10 @@ def _compare_ids(name: str, cases: dict[str, tuple[list[int], list[int]]]) -> _C
     return _Check(name, True, f"{sum(len(ours) for ours, _ in cases.values())} ids are equal")
 
 
-def _check_tokenizer(tokenizer: Tokenizer, reference: Reference, case: ImageCase | None = None) -> list[_Check]:
-    texts = [*_TEXTS, *(f"one{token}two {token} three" for token in reference.special_tokens[:4])]
-    checks = [
-        _compare_ids("Token ids", {repr(text): (tokenizer.encode(text), reference.encode(text)) for text in texts})
-    ]
+def _check_tokenizer(tokenizer: Tokenizer, reference: _Reference, case: _ImageCase | None = None) -> list[_Check]:
+    texts = [*_TEXTS, *(f"one{token}two {token} three" for token in reference.tokenizer.all_special_tokens[:4])]
+    cases = {repr(text): (tokenizer.encode(text), reference.tokenizer.encode(text)) for text in texts}
+    checks = [_compare_ids("Token ids", cases)]
     chat = [dict(message) for message in _CHAT]
     if (theirs := (case and case.chat_ids(chat)) or reference.encode_chat(chat)) is not None:
         ours = tokenizer.encode_chat(chat) if tokenizer.chat_template else []
@@ -340,14 +333,14 @@ def _check_tokenizer(tokenizer: Tokenizer, reference: Reference, case: ImageCase
     return checks
 
 
-def _check_model(model: Model, reference: Reference, narrow_types: Sequence[str]) -> list[_Check]:
+def _check_model(model: Model, reference: _Reference, narrow_types: Sequence[str]) -> list[_Check]:
     vocab_size, context = model.vocab_size, model.context_length
-    if vocab_size != reference.vocab_size:
-        return [_Check("Logits", False, f"{vocab_size} per token, and {reference.vocab_size} in transformers")]
+    if vocab_size != (theirs := reference.model.config.get_text_config().vocab_size):
+        return [_Check("Logits", False, f"{vocab_size} per token, and {theirs} in transformers")]
     # A tokenizer may have more ids than the embedding has rows.
-    prompt = [token % vocab_size for token in reference.encode(_PROMPT)][: max(1, context // 2)]
+    prompt = [token % vocab_size for token in reference.tokenizer.encode(_PROMPT)][: max(1, context // 2)]
     if model.speech:
-        sound = probe_sound(model.speech.settings)
+        sound = _probe_sound(model.speech.settings)
         expected, tolerance = _expected(lambda: [reference.speech_logits(sound, prompt)], reference, narrow_types)
         return [_check_logits(model.logits(prompt, audio=sound), expected[0], tolerance)]
     generated = model.generate(prompt, max_new_tokens=_NEW_TOKENS, ignore_generation_config=True).token_ids
@@ -358,7 +351,7 @@ def _check_model(model: Model, reference: Reference, narrow_types: Sequence[str]
 
 
 def _expected(
-    run: Callable[[], Sequence[Floats]], reference: Reference, narrow_types: Sequence[str]
+    run: Callable[[], Sequence[Floats]], reference: _Reference, narrow_types: Sequence[str]
 ) -> tuple[Sequence[Floats], float]:
     """The logits that `run` gets from transformers, and their tolerance. This leaves the reference rounded."""
     expected = run()
@@ -375,9 +368,9 @@ def _check_logits(found: Floats, expected: Floats, tolerance: float) -> _Check:
     return _Check("Logits", distance <= tolerance, detail)
 
 
-def _check_with_image(folder: Path, model: Model, reference: Reference, narrow_types: Sequence[str]) -> list[_Check]:
+def _check_with_image(folder: Path, model: Model, reference: _Reference, narrow_types: Sequence[str]) -> list[_Check]:
     try:
-        case = ImageCase(model, reference)
+        case = _ImageCase(model, reference)
         expected = case.theirs()
     except Error:
         raise

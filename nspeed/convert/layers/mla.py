@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from nspeed.convert.hparams import HParams, Weights
 from nspeed.convert.layers import attention, rope
 from nspeed.convert.tensor_map import Layers, TensorMap
-from nspeed.convert.tensors import CheckpointTensor, rows_of_each, values_from
+from nspeed.convert.tensors import CheckpointTensor, rows_of_each
 from nspeed.formats.source import Tensor
 from nspeed.ir import Builder, Value
 
@@ -55,7 +55,7 @@ def map_projections(block: Layers, sizes: MlaSizes, *, bias: bool) -> None:
     def transposed_keys(tensor: CheckpointTensor) -> Tensor:
         keys = rows_of_each(heads, 0, sizes.nope_dim)(tensor)
         shape = (heads, sizes.kv_rank, sizes.nope_dim)
-        return values_from(Tensor(shape, lambda start, stop: keys.rows(start, stop).swapaxes(1, 2)), tensor)
+        return Tensor(shape, lambda start, stop: keys.rows(start, stop).swapaxes(1, 2))
 
     values = rows_of_each(heads, sizes.nope_dim, sizes.value_dim)
     shape = (heads * (sizes.nope_dim + sizes.value_dim), sizes.kv_rank)

@@ -1,9 +1,14 @@
 """Dense MLPs: plain, gated (SwiGLU, GeGLU), and gated with the gate and up projections in one matrix."""
 
+from collections.abc import Callable
+from typing import TypeAlias
+
 from nspeed.convert.hparams import Weights
 from nspeed.convert.layers.decoder import Sizes
 from nspeed.convert.tensor_map import Layers
 from nspeed.ir import Builder, Value
+
+FeedForward: TypeAlias = Callable[[Builder, Value, Weights, str], Value]  # The last argument names the activation.
 
 _LLAMA_NAMES = ("mlp.gate_proj", "mlp.up_proj", "mlp.down_proj")
 

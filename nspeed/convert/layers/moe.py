@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 from nspeed.convert.config import Config
 from nspeed.convert.hparams import HParams, Weights
+from nspeed.convert.layers.mlp import FeedForward
 from nspeed.convert.tensor_map import AnyOf, Layers, Source, Stack, TensorMap
 from nspeed.convert.tensors import rows_of_each
 from nspeed.errors import CheckpointError
-from nspeed.ir import Builder, Value
 
 _ROLES = ("gate", "up", "down")
 _SEPARATE = tuple(f"mlp.experts.{{}}.{role}_proj" for role in _ROLES)
@@ -76,7 +76,8 @@ def expert_weights(block: Weights, kind: str = "exps", router: str = "ffn_gate_i
     return {role: block[name].weight for role, name in {"router": router, **names}.items()}
 
 
-def routed_mlp(g: Builder, x: Value, block: Weights, hparams: HParams, *, normalize: bool) -> Value:
+def routed(hparams: HParams, *, normalize: bool) -> FeedForward:
     """Top-k routing over softmax scores. With `normalize`, the chosen experts' scores add up to 1."""
-    activation, names = hparams.text("nspeed.activation", "silu"), expert_weights(block)
-    return g.experts(x, names, activation=activation, used=hparams.count("expert_used_count"), normalize=normalize)
+    return lambda g, x, block, activation: g.experts(
+        x, expert_weights(block), activation=activation, used=hparams.count("expert_used_count"), normalize=normalize
+    )

@@ -20,7 +20,7 @@ from nspeed.errors import CheckpointError, ModelFileError
 from nspeed.formats.source import Floats
 from nspeed.ir import Builder, Value
 
-logger = logging.getLogger("nspeed")
+log = logging.getLogger("nspeed")
 
 DEFAULT_BASE = 10000.0
 ORIGINAL_LENGTH_KEY = "rope.scaling.original_context_length"
@@ -74,11 +74,11 @@ def _dynamic(tensor_map: TensorMap, rope: _RopeConfig) -> None:
 
 def _llama3(tensor_map: TensorMap, rope: _RopeConfig) -> None:
     """Llama 3 divides the low frequencies by the whole factor, keeps the high ones, and blends those between."""
-    factor, few, many = map(rope.settings.positive, ("factor", "low_freq_factor", "high_freq_factor"))
-    if many < few:
+    factor, low, high = map(rope.settings.positive, ("factor", "low_freq_factor", "high_freq_factor"))
+    if high < low:
         rope.settings.refuse("high_freq_factor", "it must not be below low_freq_factor")
-    turns = rope.original_length / (2 * math.pi * base_powers(rope.base, rope.dims))
-    kept = np.clip((turns - few) / (many - few), 0, 1) if many > few else (turns > few).astype(np.float32)
+    rotations = rope.original_length / (2 * math.pi * base_powers(rope.base, rope.dims))
+    kept = np.clip((rotations - low) / (high - low), 0, 1) if high > low else (rotations > low).astype(np.float32)
     tensor_map["rope_freqs.weight"] = constant(1 / ((1 - kept) / factor + kept))
 
 
@@ -193,7 +193,7 @@ def map_rope(tensor_map: TensorMap, settings: Config, head_dim: int, length: int
     if kind not in _SCALINGS:
         settings.refuse("rope_type", f"nspeed has the RoPE types {', '.join(_SCALINGS)}")
     if unknown := [key for key in settings.values if key not in _KNOWN_KEYS and settings.has(key)]:
-        logger.warning("transformers ignores the RoPE settings %.200s, and so does nspeed.", unknown)
+        log.warning("transformers ignores the RoPE settings %.200s, and so does nspeed.", unknown)
     base, dims = settings.positive("rope_theta"), int(head_dim * settings.positive(_PARTIAL, 1.0))
     if base <= 1:
         settings.refuse("rope_theta", "it must be above 1")

@@ -1,17 +1,15 @@
 """Vision transformers (CLIP, SigLIP and their like), and the projectors from a tower to a text model."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from nspeed.convert.config import Config
 from nspeed.convert.hparams import TOWERS_KEY, HParams, Weights
 from nspeed.convert.layers import attention, mlp
+from nspeed.convert.layers.mlp import FeedForward
 from nspeed.convert.tensor_map import AnyOf, Computed, Source, TensorMap
-from nspeed.convert.tensors import Arrangement, CheckpointTensor
+from nspeed.convert.tensors import Arrangement, as_stored
 from nspeed.formats.source import Floats, Tensor
 from nspeed.ir import Builder, Value
-
-_Mlp = Callable[[Builder, Value, Weights, str], Value]
 
 VISION_SIZES = {"hidden_size": 768, "intermediate_size": 3072, "num_hidden_layers": 12, "num_attention_heads": 12}
 CLIP = {**VISION_SIZES, "image_size": 224, "patch_size": 32, "hidden_act": "quick_gelu", "layer_norm_eps": 1e-5}
@@ -26,10 +24,7 @@ def with_towers(tensor_map: TensorMap, towers: str) -> TensorMap:
 
 
 def reshaped(*shape: int) -> Arrangement:
-    def arrange(tensor: CheckpointTensor) -> Tensor:
-        return Tensor(shape, lambda start, stop: tensor.read().reshape(shape)[start:stop])
-
-    return arrange
+    return lambda tensor: Tensor(shape, lambda start, stop: tensor.read().reshape(shape)[start:stop])
 
 
 @dataclass(frozen=True)
@@ -52,8 +47,8 @@ class Vit:
     def patches(self) -> int:
         return (self.config.count("image_size") // self.config.count("patch_size")) ** 2
 
-    def source(self, name: str, *shape: int) -> AnyOf:
-        return AnyOf(tuple(Source(prefix + name, shape) for prefix in self.prefixes))
+    def source(self, name: str, *shape: int, arrange: Arrangement = as_stored) -> AnyOf:
+        return AnyOf(tuple(Source(prefix + name, shape, arrange) for prefix in self.prefixes))
 
     def layer(self, name: str, source: str, *shape: int, bias: bool = True) -> None:
         self.tensor_map[f"v.{name}.weight"] = self.source(f"{source}.weight", *shape)
@@ -64,7 +59,7 @@ class Vit:
         starts = (base + prefix for base in ("", "model.", self.tensor_map.base_prefix) for prefix in self.prefixes)
         self.tensor_map.left_out += tuple(start + name for start in starts for name in names)
 
-    def begin(self, patches: str, blocks: str, used: int, *, bias: bool) -> None:
+    def map_stem(self, patches: str, blocks: str, used: int, *, bias: bool) -> None:
         """Declare the sizes and the patches' convolution, as a matrix. The blocks after `used` are left out."""
         config, width, patch = self.config, self.width, self.config.count("patch_size")
         config.require("num_channels", 3)
@@ -74,9 +69,8 @@ class Vit:
         if self.depth > 1024:
             config.refuse("num_hidden_layers", "the limit is 1024")
         self.layer("patch_embd", patches, width, bias=bias)
-        ways = self.source(f"{patches}.weight", width, 3, patch, patch).options
-        flat = [replace(way, arrange=reshaped(width, 3 * patch**2)) for way in ways if isinstance(way, Source)]
-        self.tensor_map["v.patch_embd.weight"] = AnyOf(tuple(flat))
+        flat = reshaped(width, 3 * patch**2)
+        self.tensor_map["v.patch_embd.weight"] = self.source(f"{patches}.weight", width, 3, patch, patch, arrange=flat)
         self.leave_out(*(f"{blocks}.{index}." for index in range(used, self.depth)))
         self.tensor_map.set_keys(
             {
@@ -110,7 +104,7 @@ class Vit:
     def map_clip(self, used: int, *, has_class: bool, final_norm: bool) -> None:
         """Declare the first `used` blocks of a CLIP tower, or of a SigLIP tower if it has no class token."""
         width = self.width
-        self.begin("embeddings.patch_embedding", "encoder.layers", used, bias=not has_class)
+        self.map_stem("embeddings.patch_embedding", "encoder.layers", used, bias=not has_class)
         if has_class:
             table = self.source("embeddings.position_embedding.weight", self.patches + 1, width)
             self.class_positions(table, self.source("embeddings.class_embedding", width))
@@ -141,7 +135,7 @@ def vision_norm(g: Builder, x: Value, weights: Weights, name: str, hparams: HPar
     return g.layer_norm(x, *weights[name], eps=hparams.number("nspeed.vision.layer_norm_epsilon"))
 
 
-def vision_states(g: Builder, hparams: HParams, weights: Weights, feed_forward: _Mlp = mlp.plain) -> list[Value]:
+def vision_states(g: Builder, hparams: HParams, weights: Weights, feed_forward: FeedForward = mlp.plain) -> list[Value]:
     """A vision transformer's hidden states for the patches of an image: before its first block, and after each."""
     heads = hparams.count("nspeed.vision.head_count")
     width, inputs = weights.tensors[weights["v.patch_embd"].weight].shape
@@ -182,7 +176,7 @@ def masked_attention(g: Builder, x: Value, masks: list[Value], block: Weights, h
     return g.linear(mixed, *block["attn_output"])
 
 
-def vision_mlp(g: Builder, x: Value, block: Weights, hparams: HParams, kind: _Mlp = mlp.plain) -> Value:
+def vision_mlp(g: Builder, x: Value, block: Weights, hparams: HParams, kind: FeedForward = mlp.plain) -> Value:
     """A block's MLP, with the norm before it."""
     activation = hparams.text("nspeed.vision.activation", "gelu")
     return kind(g, vision_norm(g, x, block, "ffn_norm", hparams), block, activation)

@@ -128,6 +128,4 @@ def _check_kind(config: Config) -> None:
         config.refuse("peft_type", f"nspeed merges only LORA. {MERGE_IN_PEFT[:-1]}")
     if config.has("init_lora_weights") and config.values["init_lora_weights"] not in _PLAIN_INITS:
         config.refuse("init_lora_weights", f"such an adapter may belong to altered base weights. {MERGE_IN_PEFT[:-1]}")
-    for key in _UNMERGEABLE_VARIANTS:
-        if config.values.get(key):
-            config.refuse(key, f"nspeed does not merge this variant of LoRA. {MERGE_IN_PEFT[:-1]}")
+    config.refuse_any(_UNMERGEABLE_VARIANTS, f"nspeed does not merge this variant of LoRA. {MERGE_IN_PEFT[:-1]}")

@@ -7,12 +7,11 @@ from pathlib import Path
 from nspeed.convert.hparams import Weights
 from nspeed.convert.lora.adapter import ADAPTER_CONFIG, read_adapter
 from nspeed.convert.tensor_map import AnyOf, Source, TensorMap
-from nspeed.convert.tensors import Arrangement, CheckpointTensor, values_from
+from nspeed.convert.tensors import Arrangement, map_rows
 from nspeed.errors import CheckpointError
-from nspeed.formats.source import Tensor
 from nspeed.ir import Entry, Node
 
-logger = logging.getLogger("nspeed")
+log = logging.getLogger("nspeed")
 
 
 def _names(medium: str, matrix: str) -> tuple[str, str]:
@@ -21,10 +20,7 @@ def _names(medium: str, matrix: str) -> tuple[str, str]:
 
 
 def _times(scale: float) -> Arrangement:
-    def arrange(tensor: CheckpointTensor) -> Tensor:
-        return values_from(Tensor(tensor.shape, lambda start, stop: tensor.rows(start, stop) * scale), tensor)
-
-    return arrange
+    return map_rows(lambda rows: rows * scale)
 
 
 def _block_matrices(tensor_map: TensorMap) -> dict[str, Source]:
@@ -51,7 +47,7 @@ def add_adapter_folders(tensor_map: TensorMap, checkpoint: Path) -> None:
     matrices = {source.name: (name, source.shape) for name, source in _block_matrices(tensor_map).items()}
     for medium, name in tensor_map.adapter_folders.items():
         if not (checkpoint / name / ADAPTER_CONFIG).exists():
-            logger.warning("The checkpoint has no adapter in %s/, so prompts with %s run without one.", name, medium)
+            log.warning("The checkpoint has no adapter in %s/, so prompts with %s run without one.", name, medium)
             continue
         adapter = read_adapter(checkpoint / name)
         for module, parts in adapter.modules.items():
@@ -64,10 +60,7 @@ def add_adapter_folders(tensor_map: TensorMap, checkpoint: Path) -> None:
                     "matrix of the text model's blocks. Check that it belongs to this checkpoint."
                 )
             a, b = _names(medium, matrix)
-            tensor_map.tensors[a], tensor_map.tensors[b] = (
-                parts["lora_A"],
-                _times(adapter.scale(module))(parts["lora_B"]),
-            )
+            tensor_map[a], tensor_map[b] = parts["lora_A"], _times(adapter.scale(module))(parts["lora_B"])
 
 
 def has_adapter(tensor_map: TensorMap | Weights, medium: str) -> bool:

@@ -9,8 +9,7 @@ from nspeed.convert.config import Config
 from nspeed.convert.hparams import HParams, Weights
 from nspeed.convert.layers import attention, decoder, embeddings, mlp, norms, rope
 from nspeed.convert.tensor_map import TensorMap
-from nspeed.convert.tensors import Arrangement, CheckpointTensor, as_stored, pick_rows
-from nspeed.formats.source import Floats, Tensor
+from nspeed.convert.tensors import Arrangement, as_stored, map_rows, pick_rows
 from nspeed.ir import Builder, Value
 
 ARCHITECTURE = "baichuan"
@@ -18,21 +17,13 @@ ARCHITECTURE = "baichuan"
 _WIDTH_7B, _WIDTH_13B, _BLOCKS_13B = 4096, 5120, 40
 _VOCAB_OF_VERSION_2 = 125696
 _ALIBI_BIAS = 8.0
+_UNIT_ROWS = map_rows(lambda rows: rows / np.maximum(np.linalg.norm(rows, axis=1, keepdims=True), 1e-12))
 
 
 def _third(index: int, head_dim: int) -> Arrangement:
     """Q, K or V. llama.cpp makes RoPE's partners neighbours in Q and K, under ALiBi too, where it changes nothing."""
     halves = 2 if index < 2 else 1
     return pick_rows(lambda rows: rows.reshape(3, -1, halves, head_dim // halves)[index].swapaxes(1, 2).ravel())
-
-
-def _unit_rows(tensor: CheckpointTensor) -> Tensor:
-    def rows(start: int, stop: int) -> Floats:
-        values = tensor.rows(start, stop)
-        values /= np.maximum(np.linalg.norm(values, axis=1, keepdims=True), 1e-12)
-        return values
-
-    return Tensor(tensor.shape, rows)
 
 
 def mapping(config: Config) -> TensorMap:
@@ -75,7 +66,7 @@ def mapping(config: Config) -> TensorMap:
         block.norm("ffn_norm", "post_attention_layernorm", width, bias=False)
         mlp.map_gated(block, sizes)
     tensor_map.norm("output_norm", "norm", width, bias=False)
-    tensor_map.linear("output", "lm_head", width, vocab, bias=False, arrange=_unit_rows if norm_head else as_stored)
+    tensor_map.linear("output", "lm_head", width, vocab, bias=False, arrange=_UNIT_ROWS if norm_head else as_stored)
     return tensor_map
 
 

@@ -36,10 +36,8 @@ def map_matrices(block: Layers, sizes: decoder.Sizes, *, bias: bool) -> None:
 
 
 def build(g: Builder, hparams: HParams, weights: Weights) -> Value:
-    activation, from_norm = (
-        hparams.text("nspeed.activation", "gelu_tanh"),
-        hparams.flag("nspeed.residual_from_norm", False),
-    )
+    activation = hparams.text("nspeed.activation", "gelu_tanh")
+    from_norm = hparams.flag("nspeed.residual_from_norm", False)
     slopes = attention.alibi_slopes(hparams.heads)
     x = norms.layer_norm(g, embeddings.embed_tokens(g, weights), weights["token_embd_norm"], hparams)
     for block in weights.blocks(hparams.block_count):

@@ -5,7 +5,7 @@ from nspeed.convert.hparams import HParams, Weights
 from nspeed.convert.layers import attention, decoder, embeddings, mlp, norms, rope
 from nspeed.convert.models import chatglm1
 from nspeed.convert.tensor_map import TensorMap
-from nspeed.convert.tensors import as_stored, heads_to_qkv
+from nspeed.convert.tensors import as_stored, groups_to_qkv
 from nspeed.ir import Builder, Value
 
 ARCHITECTURE = "chatglm"
@@ -67,7 +67,7 @@ def mapping(config: Config) -> TensorMap:
     decoder.set_sizes(tensor_map, sizes)
     tensor_map.set_keys({"attention.layer_norm_rms_epsilon": config.number("layernorm_epsilon", 1e-5)})
     _map_rope(tensor_map, config, sizes)
-    width, order = sizes.width, as_stored if grouped else heads_to_qkv(sizes.heads, sizes.head_dim)
+    width, order = sizes.width, as_stored if grouped else groups_to_qkv(sizes.heads, sizes.head_dim)
     tensor_map.layer("token_embd", "embedding.word_embeddings", (sizes.vocab, width))
     for block in tensor_map.blocks("encoder.layers", sizes.layers):
         norms.map_block_norms(block, sizes)

@@ -52,7 +52,8 @@ def mapping(config: Config) -> TensorMap:
 
 def build(g: Builder, hparams: HParams, weights: Weights) -> Value:
     gmask, mask, bos = (hparams.token_id(f"nspeed.infill.{name}_token_id") for name in ("gmask", "mask", "bos"))
-    heads, scale, boost = hparams.heads, 1 / math.sqrt(hparams.head_dim), math.sqrt(2 * hparams.block_count)
+    heads, scale = hparams.heads, 1 / math.sqrt(hparams.head_dim)
+    alpha = math.sqrt(2 * hparams.block_count)  # DeepNorm scales the residual by it.
     # The model keeps its frequencies in half precision.
     frequencies = (1 / rope.base_powers(rope.DEFAULT_BASE, hparams.head_dim // 2)).astype(np.float16).tolist()
     in_text, in_blank = g.infill_positions([gmask, mask])
@@ -65,6 +66,6 @@ def build(g: Builder, hparams: HParams, weights: Weights) -> Value:
         for angles in (first_half, second_half):
             qkv = rope.apply(g, qkv, angles, hparams, interleaved=True)
         mixed = g.attention(*qkv, heads=heads, kv_heads=heads, scale=scale, prefix_before=bos)
-        x = norms.layer_norm(g, g.scale(x, boost) + g.linear(mixed, *block["attn_output"]), block["ffn_norm"], hparams)
-        x = g.scale(x, boost) + mlp.plain(g, x, block, hparams.text("nspeed.activation", "gelu_tanh"))
+        x = norms.layer_norm(g, g.scale(x, alpha) + g.linear(mixed, *block["attn_output"]), block["ffn_norm"], hparams)
+        x = g.scale(x, alpha) + mlp.plain(g, x, block, hparams.text("nspeed.activation", "gelu_tanh"))
     return embeddings.lm_head(g, norms.layer_norm(g, x, weights["output_norm"], hparams), weights)

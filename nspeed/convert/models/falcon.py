@@ -46,16 +46,10 @@ def mapping(config: Config) -> TensorMap:
 
 
 def build(g: Builder, hparams: HParams, weights: Weights) -> Value:
-    activation, max_bias = (
-        hparams.text("nspeed.activation", "gelu_tanh"),
-        hparams.number("attention.max_alibi_bias", 0.0),
-    )
-    # Falcon adds the bias before it scales the scores.
-    slopes = (
-        [slope / math.sqrt(hparams.head_dim) for slope in attention.alibi_slopes(hparams.heads, max_bias)]
-        if max_bias
-        else None
-    )
+    activation, slopes = hparams.text("nspeed.activation", "gelu_tanh"), None
+    if max_bias := hparams.number("attention.max_alibi_bias", 0.0):
+        # Falcon adds the bias before it scales the scores.
+        slopes = [slope / math.sqrt(hparams.head_dim) for slope in attention.alibi_slopes(hparams.heads, max_bias)]
     angles = None if slopes else rope.rope_angles(g, hparams, weights)
     x = embeddings.embed_tokens(g, weights)
     for block in weights.blocks(hparams.block_count):

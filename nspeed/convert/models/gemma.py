@@ -9,8 +9,7 @@ from nspeed.convert.config import Config
 from nspeed.convert.hparams import HParams, Weights
 from nspeed.convert.layers import attention, decoder, embeddings, mlp, norms, rope
 from nspeed.convert.tensor_map import Source, TensorMap
-from nspeed.convert.tensors import CheckpointTensor
-from nspeed.formats.source import Tensor
+from nspeed.convert.tensors import map_rows
 from nspeed.ir import Builder, Value
 
 ARCHITECTURE = "gemma"
@@ -40,13 +39,9 @@ def gemma_map(architecture: str, config: Config, sizes: decoder.Sizes) -> Tensor
 
 def with_norms_plus_one(tensor_map: TensorMap) -> TensorMap:
     """Add the 1 to the weights of every norm, as llama.cpp's files do."""
-
-    def plus_one(tensor: CheckpointTensor) -> Tensor:
-        return Tensor(tensor.shape, lambda start, stop: tensor.rows(start, stop) + np.float32(1))
-
     for name, source in tensor_map.tensors.items():
         if name.endswith("norm.weight") and isinstance(source, Source):
-            tensor_map[name] = replace(source, arrange=plus_one)
+            tensor_map[name] = replace(source, arrange=map_rows(lambda weights: weights + np.float32(1)))
     return tensor_map
 
 

@@ -60,9 +60,7 @@ def build(g: Builder, hparams: HParams, weights: Weights) -> Value:
     scale, softcap = score_scale(hparams, 46), hparams.number("attn_logit_softcapping", 50.0) or None
     global_rope = local_rope = rope.rope_angles(g, hparams, weights)
     if hparams.has("rope.freq_base_swa"):
-        local_rope = rope.rope_angles(
-            g, hparams, weights, base=hparams.positive("rope.freq_base_swa", rope.DEFAULT_BASE)
-        )
+        local_rope = rope.rope_angles(g, hparams, weights, base=hparams.positive("rope.freq_base_swa"))
     x = gemma.embed_scaled(g, hparams, weights)
     for block, sliding in sliding_window.sliding_blocks(hparams, weights, period=_PERIOD, size=_WINDOW):
         window = sliding_window.window_size(hparams, _WINDOW) if sliding else None

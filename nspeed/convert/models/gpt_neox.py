@@ -4,7 +4,7 @@ from nspeed.convert.config import Config
 from nspeed.convert.hparams import HParams, Weights
 from nspeed.convert.layers import attention, decoder, embeddings, mlp, norms, rope
 from nspeed.convert.tensor_map import TensorMap
-from nspeed.convert.tensors import heads_to_qkv
+from nspeed.convert.tensors import groups_to_qkv
 from nspeed.ir import Builder, Value
 
 ARCHITECTURE = "gptneox"
@@ -21,7 +21,7 @@ def mapping(config: Config) -> TensorMap:
     settings = rope.read_settings(config, base_key="rotary_emb_base", partial_key="rotary_pct", partial=0.25)
     rope.map_rope(tensor_map, settings, sizes.head_dim, sizes.length)
     embeddings.map_embedding(tensor_map, config, sizes, "embed_in", "embed_out", "lm_head", tied=False)
-    order = heads_to_qkv(sizes.heads, sizes.head_dim)
+    order = groups_to_qkv(sizes.heads, sizes.head_dim)
     for block in tensor_map.blocks("layers", sizes.layers):
         norms.map_block_norms(block, sizes, bias=True)
         attention.map_fused_qkv(block, sizes, "attention.query_key_value", bias=bias, arrange=order)

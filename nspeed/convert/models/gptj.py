@@ -20,12 +20,8 @@ def gptj_map(config: Config, declare_qkv: Callable[[Layers, decoder.Sizes], None
     sizes = decoder.read_gpt_sizes(config, "n_inner", vocab=50400, length=2048, width=4096, layers=28, heads=16)
     eps, activation = config.number("layer_norm_epsilon", 1e-5), config.activation("activation_function", "gelu_new")
     tensor_map = decoder.gpt_map(ARCHITECTURE, sizes, base_prefix="transformer.", eps=eps, activation=activation)
-    rope.map_rope(
-        tensor_map,
-        rope.fixed_settings(config, config.count("rotary_dim"), sizes.head_dim),
-        sizes.head_dim,
-        sizes.length,
-    )
+    settings = rope.fixed_settings(config, config.count("rotary_dim"), sizes.head_dim)
+    rope.map_rope(tensor_map, settings, sizes.head_dim, sizes.length)
     embeddings.map_biased_head(tensor_map, config, sizes, "wte", "lm_head")
     for block in tensor_map.blocks("h", sizes.layers):
         block.norm("attn_norm", "ln_1", sizes.width, bias=True)

@@ -1,7 +1,5 @@
 """Granite 3: a Llama that multiplies its embedding, scores, residual branches and logits by constants."""
 
-from collections.abc import Callable
-
 from nspeed.convert.config import Config
 from nspeed.convert.hparams import HParams, Weights
 from nspeed.convert.layers import attention, decoder, embeddings, mlp, norms, rope
@@ -11,7 +9,6 @@ from nspeed.errors import ModelFileError
 from nspeed.ir import Builder, Value
 
 ARCHITECTURE = "granite"
-_FeedForward = Callable[[Value, Weights], Value]
 
 
 def mapping(config: Config) -> TensorMap:
@@ -33,14 +30,10 @@ def map_multipliers(tensor_map: TensorMap, config: Config) -> None:
     )
 
 
-def build(g: Builder, hparams: HParams, weights: Weights) -> Value:
-    activation = hparams.text("nspeed.activation", "silu")
-    return scaled_decoder(g, hparams, weights, lambda x, block: mlp.gated(g, x, block, activation))
-
-
-def scaled_decoder(g: Builder, hparams: HParams, weights: Weights, feed_forward: _FeedForward) -> Value:
+def build(g: Builder, hparams: HParams, weights: Weights, feed_forward: mlp.FeedForward = mlp.gated) -> Value:
     if not hparams.flag("rope.scaling.finetuned", True):  # llama.cpp's way to say so, for Granite alone.
         raise ModelFileError("The model is a Granite without RoPE. This variant is not supported.")
+    activation = hparams.text("nspeed.activation", "silu")
     # In llama.cpp, 0 turns each of these off.
     branch, scale = hparams.number("residual_scale", 0.0) or 1.0, hparams.number("attention.scale", 0.0) or None
     angles = rope.rope_angles(g, hparams, weights)
@@ -49,6 +42,6 @@ def scaled_decoder(g: Builder, hparams: HParams, weights: Weights, feed_forward:
         qkv = attention.project_qkv(g, norms.rms_norm(g, x, block["attn_norm"], hparams), block, hparams)
         qkv = rope.apply(g, qkv, angles, hparams, interleaved=True)
         x = x + g.scale(attention.attend(g, qkv, block, hparams, scale), branch)
-        x = x + g.scale(feed_forward(norms.rms_norm(g, x, block["ffn_norm"], hparams), block), branch)
+        x = x + g.scale(feed_forward(g, norms.rms_norm(g, x, block["ffn_norm"], hparams), block, activation), branch)
     logits = embeddings.lm_head(g, norms.rms_norm(g, x, weights["output_norm"], hparams), weights)
     return g.scale(logits, 1 / hparams.positive("logit_scale", 1.0))

@@ -31,6 +31,4 @@ def mapping(config: Config) -> TensorMap:
 
 
 def build(g: Builder, hparams: HParams, weights: Weights) -> Value:
-    return granite.scaled_decoder(
-        g, hparams, weights, lambda x, block: moe.routed_mlp(g, x, block, hparams, normalize=True)
-    )
+    return granite.build(g, hparams, weights, moe.routed(hparams, normalize=True))

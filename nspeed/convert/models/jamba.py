@@ -8,8 +8,7 @@ from nspeed.convert.config import Config
 from nspeed.convert.hparams import HParams, Weights
 from nspeed.convert.layers import attention, decoder, embeddings, mlp, moe, norms
 from nspeed.convert.tensor_map import Layers, TensorMap
-from nspeed.convert.tensors import CheckpointTensor
-from nspeed.formats.source import Tensor
+from nspeed.convert.tensors import kernel_as_matrix, map_rows
 from nspeed.ir import Builder, Value
 
 ARCHITECTURE = "jamba"
@@ -20,15 +19,7 @@ _SEPARATE = tuple(f"feed_forward.experts.{{}}.{role}_proj" for role in ("gate", 
 _FUSED = (("feed_forward.experts.gate_up_proj", "feed_forward.experts.down_proj"),)
 
 
-def _without_middle_axis(tensor: CheckpointTensor) -> Tensor:
-    return Tensor(tensor.shape[::2], lambda *span: tensor.rows(*span)[:, 0]) if len(tensor.shape) == 3 else tensor
-
-
-def _rates(logs: CheckpointTensor) -> Tensor:
-    return Tensor(logs.shape, lambda *span: -np.exp(logs.rows(*span)))
-
-
-def _every(config: Config, kind: str, period: int, offset: int, layers: int) -> list[bool]:
+def _layers_with(config: Config, kind: str, period: int, offset: int, layers: int) -> list[bool]:
     period, first = config.count(f"{kind}_layer_period", period), config.number(f"{kind}_layer_offset", offset)
     if first not in range(period):
         config.refuse(f"{kind}_layer_offset", f"it must be a whole number below the period of {period}")
@@ -44,12 +35,12 @@ def _map_mamba(tensor_map: TensorMap, block: Layers, config: Config, width: int)
     )
     block.linear("ssm_in", "mamba.in_proj", width, 2 * inner, bias=bias)
     conv_bias = inner if config.flag("mamba_conv_bias", True) else None
-    block.layer("ssm_conv1d", "mamba.conv1d", (inner, 1, taps), conv_bias, _without_middle_axis)
+    block.layer("ssm_conv1d", "mamba.conv1d", (inner, 1, taps), conv_bias, kernel_as_matrix)
     block.linear("ssm_x", "mamba.x_proj", inner, rank + 2 * size, bias=False)
     for part, part_width in (("dt", rank), ("b", size), ("c", size)):
         block.norm(f"ssm_{part}_norm", f"mamba.{part}_layernorm", part_width, bias=False)
     block.linear("ssm_dt", "mamba.dt_proj", rank, inner, bias=True)
-    block["ssm_a"] = block.source("mamba.A_log", (inner, size), _rates)
+    block["ssm_a"] = block.source("mamba.A_log", (inner, size), map_rows(lambda logs: -np.exp(logs)))
     block["ssm_d"] = block.source("mamba.D", (inner,))
     block.linear("ssm_out", "mamba.out_proj", inner, width, bias=bias)
 
@@ -60,7 +51,8 @@ def mapping(config: Config) -> TensorMap:
     count = config.with_aliases(num_local_experts="num_experts").count("num_experts", 16)
     tensor_map = decoder.llama_map(ARCHITECTURE, config, sizes)
     blocks = tensor_map.blocks("layers", sizes.layers)
-    attending, routing = _every(config, "attn", 8, 4, sizes.layers), _every(config, "expert", 2, 1, sizes.layers)
+    attending = _layers_with(config, "attn", 8, 4, sizes.layers)
+    routing = _layers_with(config, "expert", 2, 1, sizes.layers)
     tensor_map.set_keys({"attention.head_count_kv": np.array(attending, np.int32) * sizes.kv_heads})
     used = config.count("num_experts_per_tok", 2) if count > 1 else 1
     experts = moe.set_keys(tensor_map, config, count, used, sizes.width, sizes.inner)
@@ -109,7 +101,7 @@ def build(g: Builder, hparams: HParams, weights: Weights) -> Value:
         x = x + (_attention(g, normed, block, hparams) if attends else _mamba(g, normed, block, hparams, activation))
         normed = norms.rms_norm(g, x, block["ffn_norm"], hparams)
         if has_experts and "ffn_gate_inp" in block:
-            x = x + moe.routed_mlp(g, normed, block, hparams, normalize=False)
+            x = x + moe.routed(hparams, normalize=False)(g, normed, block, activation)
         else:
             x = x + mlp.gated(g, normed, block, activation)
     return embeddings.lm_head(g, norms.rms_norm(g, x, weights["output_norm"], hparams), weights)

@@ -63,7 +63,7 @@ def _scaled(values: Floats, factors: Floats) -> Floats:
 def _map_backbone(vit: Vit, used: int) -> None:
     vision, width, tensors = vit.config, vit.width, vit.tensor_map.tensors
     patches, inner = "embeddings.patch_embeddings.projection", int(width * vision.positive("mlp_ratio", 4))
-    vit.begin(patches, "encoder.layer", used, bias=True)
+    vit.map_stem(patches, "encoder.layer", used, bias=True)
     table = vit.source("embeddings.position_embeddings", 1, vit.patches + 1, width)
     vit.class_positions(table, vit.source("embeddings.cls_token", 1, 1, width), vit.source(f"{patches}.bias", width))
     vit.leave_out("embeddings.mask_token")

@@ -2,7 +2,7 @@
 
 from nspeed.convert.config import Config
 from nspeed.convert.hparams import HParams, Weights
-from nspeed.convert.layers import attention, decoder, embeddings, moe, norms, rope, sliding_window
+from nspeed.convert.layers import attention, decoder, moe, norms, rope, sliding_window
 from nspeed.convert.models import llama, mistral
 from nspeed.convert.tensor_map import TensorMap
 from nspeed.ir import Builder, Value
@@ -32,11 +32,4 @@ def claims(hparams: HParams) -> bool:
 
 
 def build(g: Builder, hparams: HParams, weights: Weights) -> Value:
-    angles = rope.rope_angles(g, hparams, weights)
-    x = embeddings.embed_tokens(g, weights)
-    for block, window in sliding_window.blocks(hparams, weights):
-        qkv = attention.project_qkv(g, norms.rms_norm(g, x, block["attn_norm"], hparams), block, hparams)
-        qkv = rope.apply(g, qkv, angles, hparams, interleaved=True)
-        x = x + attention.attend(g, qkv, block, hparams, window=window)
-        x = x + moe.routed_mlp(g, norms.rms_norm(g, x, block["ffn_norm"], hparams), block, hparams, normalize=True)
-    return embeddings.lm_head(g, norms.rms_norm(g, x, weights["output_norm"], hparams), weights)
+    return llama.build(g, hparams, weights, moe.routed(hparams, normalize=True))

@@ -81,10 +81,8 @@ def build(g: Builder, hparams: HParams, weights: Weights) -> Value:
         if limit:
             q, k, v = (g.clamp(part, limit) for part in (q, k, v))
         if "attn_q_norm" in block:
-            q, k = (
-                norms.layer_norm(g, q, block["attn_q_norm"], hparams),
-                norms.layer_norm(g, k, block["attn_k_norm"], hparams),
-            )
+            q = norms.layer_norm(g, q, block["attn_q_norm"], hparams)
+            k = norms.layer_norm(g, k, block["attn_k_norm"], hparams)
         x = x + attention.attend(g, attention.Qkv(q, k, v), block, hparams, scale, alibi=slopes)
         x = x + mlp.plain(g, norms.layer_norm(g, x, block["ffn_norm"], hparams), block, activation)
     return embeddings.lm_head(g, norms.layer_norm(g, x, weights["output_norm"], hparams), weights)

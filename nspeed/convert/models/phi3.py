@@ -4,7 +4,8 @@ from dataclasses import replace
 
 from nspeed.convert.config import Config
 from nspeed.convert.hparams import HParams, Weights
-from nspeed.convert.layers import attention, decoder, embeddings, mlp, norms, rope, sliding_window
+from nspeed.convert.layers import attention, decoder, mlp, norms, rope, sliding_window
+from nspeed.convert.models import qwen2
 from nspeed.convert.tensor_map import TensorMap
 from nspeed.ir import Builder, Value
 
@@ -37,12 +38,4 @@ def mapping(config: Config) -> TensorMap:
 
 
 def build(g: Builder, hparams: HParams, weights: Weights) -> Value:
-    activation = hparams.text("nspeed.activation", "silu")
-    angles = rope.rope_angles(g, hparams, weights)
-    x = embeddings.embed_tokens(g, weights)
-    for block, window in sliding_window.blocks(hparams, weights):
-        qkv = attention.project_qkv(g, norms.rms_norm(g, x, block["attn_norm"], hparams), block, hparams)
-        qkv = rope.apply(g, qkv, angles, hparams, interleaved=False)
-        x = x + attention.attend(g, qkv, block, hparams, window=window)
-        x = x + mlp.fused_gated(g, norms.rms_norm(g, x, block["ffn_norm"], hparams), block, activation)
-    return embeddings.lm_head(g, norms.rms_norm(g, x, weights["output_norm"], hparams), weights)
+    return qwen2.build(g, hparams, weights, mlp.fused_gated)

@@ -10,7 +10,7 @@ from nspeed.ir import Builder, Value
 
 ARCHITECTURE = "qwen"
 
-logger = logging.getLogger("nspeed")
+log = logging.getLogger("nspeed")
 
 
 def _context_length(config: Config) -> int:
@@ -20,7 +20,7 @@ def _context_length(config: Config) -> int:
         return longest
     trained = config.count("seq_length")
     if trained < longest:
-        logger.info(
+        log.info(
             "The context is limited to seq_length, %d tokens: nspeed lacks Qwen's dynamic NTK and log-n attention, "
             "which begin there.",
             trained,

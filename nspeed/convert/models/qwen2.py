@@ -29,7 +29,7 @@ def map_late_windows(tensor_map: TensorMap, config: Config, sizes: decoder.Sizes
         sliding_window.set_keys(tensor_map, config.with_defaults(sliding_window=4096), sliding)
 
 
-def build(g: Builder, hparams: HParams, weights: Weights) -> Value:
+def build(g: Builder, hparams: HParams, weights: Weights, feed_forward: mlp.FeedForward = mlp.gated) -> Value:
     activation = hparams.text("nspeed.activation", "silu")
     angles = rope.rope_angles(g, hparams, weights)
     x = embeddings.embed_tokens(g, weights)
@@ -37,5 +37,5 @@ def build(g: Builder, hparams: HParams, weights: Weights) -> Value:
         qkv = attention.project_qkv(g, norms.rms_norm(g, x, block["attn_norm"], hparams), block, hparams)
         qkv = rope.apply(g, qkv, angles, hparams, interleaved=False)
         x = x + attention.attend(g, qkv, block, hparams, window=window)
-        x = x + mlp.gated(g, norms.rms_norm(g, x, block["ffn_norm"], hparams), block, activation)
+        x = x + feed_forward(g, norms.rms_norm(g, x, block["ffn_norm"], hparams), block, activation)
     return embeddings.lm_head(g, norms.rms_norm(g, x, weights["output_norm"], hparams), weights)

@@ -52,7 +52,8 @@ def sparse_blocks(tensor_map: TensorMap, config: Config, sizes: decoder.Sizes) -
 
 
 def build(g: Builder, hparams: HParams, weights: Weights) -> Value:
-    activation, normalize = hparams.text("nspeed.activation", "silu"), hparams.flag("expert_weights_norm", False)
+    activation = hparams.text("nspeed.activation", "silu")
+    routed = moe.routed(hparams, normalize=hparams.flag("expert_weights_norm", False))
     angles = rope.rope_angles(g, hparams, weights)
     x = embeddings.embed_tokens(g, weights)
     for block, window in sliding_window.blocks(hparams, weights):
@@ -66,5 +67,5 @@ def build(g: Builder, hparams: HParams, weights: Weights) -> Value:
         # The shared expert is a mixture of one, whose score is its gate.
         shared = moe.expert_weights(block, "shexp", router="ffn_gate_inp_shexp")
         x = x + g.experts(normed, shared, activation=activation, used=1, scoring="sigmoid", normalize=False)
-        x = x + moe.routed_mlp(g, normed, block, hparams, normalize=normalize)
+        x = x + routed(g, normed, block, activation)
     return embeddings.lm_head(g, norms.rms_norm(g, x, weights["output_norm"], hparams), weights)

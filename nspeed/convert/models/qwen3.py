@@ -24,7 +24,7 @@ def mapping(config: Config) -> TensorMap:
     return tensor_map
 
 
-def build(g: Builder, hparams: HParams, weights: Weights) -> Value:
+def build(g: Builder, hparams: HParams, weights: Weights, feed_forward: mlp.FeedForward = mlp.gated) -> Value:
     activation = hparams.text("nspeed.activation", "silu")
     angles = rope.rope_angles(g, hparams, weights)
     x = embeddings.embed_tokens(g, weights)
@@ -32,5 +32,5 @@ def build(g: Builder, hparams: HParams, weights: Weights) -> Value:
         qkv = attention.project_qkv(g, norms.rms_norm(g, x, block["attn_norm"], hparams), block, hparams)
         qkv = rope.apply(g, attention.qk_rms_norm(g, qkv, block, hparams), angles, hparams, interleaved=False)
         x = x + attention.attend(g, qkv, block, hparams, window=window)
-        x = x + mlp.gated(g, norms.rms_norm(g, x, block["ffn_norm"], hparams), block, activation)
+        x = x + feed_forward(g, norms.rms_norm(g, x, block["ffn_norm"], hparams), block, activation)
     return embeddings.lm_head(g, norms.rms_norm(g, x, weights["output_norm"], hparams), weights)

@@ -2,8 +2,8 @@
 
 from nspeed.convert.config import Config
 from nspeed.convert.hparams import HParams, Weights
-from nspeed.convert.layers import attention, decoder, embeddings, mlp, moe, norms, rope, sliding_window
-from nspeed.convert.models import qwen2_moe
+from nspeed.convert.layers import attention, decoder, mlp, moe, sliding_window
+from nspeed.convert.models import qwen2_moe, qwen3
 from nspeed.convert.tensor_map import TensorMap
 from nspeed.ir import Builder, Value
 
@@ -25,16 +25,9 @@ def mapping(config: Config) -> TensorMap:
 
 
 def build(g: Builder, hparams: HParams, weights: Weights) -> Value:
-    activation, normalize = hparams.text("nspeed.activation", "silu"), hparams.flag("expert_weights_norm", True)
-    angles = rope.rope_angles(g, hparams, weights)
-    x = embeddings.embed_tokens(g, weights)
-    for block, window in sliding_window.blocks(hparams, weights):
-        qkv = attention.project_qkv(g, norms.rms_norm(g, x, block["attn_norm"], hparams), block, hparams)
-        qkv = rope.apply(g, attention.qk_rms_norm(g, qkv, block, hparams), angles, hparams, interleaved=False)
-        x = x + attention.attend(g, qkv, block, hparams, window=window)
-        normed = norms.rms_norm(g, x, block["ffn_norm"], hparams)
-        if "ffn_gate_inp" in block:
-            x = x + moe.routed_mlp(g, normed, block, hparams, normalize=normalize)
-        else:
-            x = x + mlp.gated(g, normed, block, activation)
-    return embeddings.lm_head(g, norms.rms_norm(g, x, weights["output_norm"], hparams), weights)
+    routed = moe.routed(hparams, normalize=hparams.flag("expert_weights_norm", True))
+
+    def feed_forward(g: Builder, x: Value, block: Weights, activation: str) -> Value:
+        return (routed if "ffn_gate_inp" in block else mlp.gated)(g, x, block, activation)
+
+    return qwen3.build(g, hparams, weights, feed_forward)

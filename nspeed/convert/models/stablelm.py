@@ -1,4 +1,4 @@
-"""StableLM 3B and 2: a Llama with layer norms and partial rope. The 12B has a norm per head and a parallel MLP."""
+"""StableLM 3B and 2: a Llama with layer norms and partial RoPE. The 12B has a norm per head and a parallel MLP."""
 
 from nspeed.convert.config import Config
 from nspeed.convert.hparams import HParams, Weights

@@ -6,23 +6,13 @@ from nspeed.convert.config import Config
 from nspeed.convert.hparams import HParams, Weights
 from nspeed.convert.layers import attention, decoder, embeddings, mlp, norms, rope
 from nspeed.convert.tensor_map import Join, Layers, Source, TensorMap
-from nspeed.convert.tensors import CheckpointTensor, pick_rows
-from nspeed.formats.source import Floats, Tensor
+from nspeed.convert.tensors import kernel_as_matrix, pick_rows
 from nspeed.ir import Builder, Value
 
 ARCHITECTURE = "yuan2"
 
 _TAPS = 2
 _FILTER_EPS = 1e-6  # The filter's norm does not follow rms_norm_eps.
-
-
-def _by_tap(tensor: CheckpointTensor) -> Tensor:
-    """A kernel of [outputs, inputs, taps, 1] becomes a matrix over the inputs of one tap after another."""
-
-    def rows(start: int, stop: int) -> Floats:
-        return tensor.rows(start, stop)[..., 0].swapaxes(1, 2).reshape(stop - start, -1)
-
-    return Tensor((tensor.shape[0], tensor.shape[1] * _TAPS), rows) if len(tensor.shape) > 1 else tensor
 
 
 def _query_and_key(block: Layers, sizes: decoder.Sizes) -> None:
@@ -53,7 +43,7 @@ def mapping(config: Config) -> TensorMap:
         norms.map_block_norms(block, sizes)
         for number, (inputs, outputs) in enumerate([(width, width // 2), (width // 2, width)], 1):
             kernel = (outputs, inputs, _TAPS, 1)
-            block.layer(f"attn_conv{number}", f"self_attn.lf_gate.conv{number}", kernel, outputs, _by_tap)
+            block.layer(f"attn_conv{number}", f"self_attn.lf_gate.conv{number}", kernel, outputs, kernel_as_matrix)
         block.norm("attn_conv_norm", "self_attn.lf_gate.output_layernorm", width, bias=False)
         _query_and_key(block, sizes)
         block.linear("attn_v", "self_attn.v_proj", width, width, bias=False)

@@ -9,17 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nspeed.convert.config import Config
-from nspeed.convert.quantized.packed import (
-    Choices,
-    Packed,
-    QuantizedLayer,
-    RowReader,
-    Tensors,
-    integer_format,
-    layers_with,
-    one_of,
-    read_choices,
-)
+from nspeed.convert.quantized import packed
+from nspeed.convert.quantized.packed import Choices, Packed, QuantizedLayer, RowReader, Tensors
 from nspeed.convert.tensors import Indices
 from nspeed.formats.source import Bytes
 from nspeed.formats.weights.codes import Codes
@@ -31,16 +22,16 @@ _SHIFTS = np.array([0, 16, 4, 20, 8, 24, 12, 28], np.uint32)  # Of a word's eigh
 def reader(settings: Config) -> Callable[[Tensors], None]:
     settings = settings.with_old_names(w_bit="bits", q_group_size="group_size").with_defaults(group_size=128)
     for key in ("version", "format", "checkpoint_format"):
-        one_of(settings, key, ("gemm",))
+        settings.one_of(key, ("gemm",))
     if settings.values.get("backend") == "llm-awq":
         settings.refuse("backend", "nspeed reads only AutoAWQ's gemm layout")
-    return partial(read_layers, choices=read_choices(settings, BITS))
+    return partial(read_layers, choices=packed.read_choices(settings, BITS))
 
 
 def read_layers(tensors: Tensors, choices: Choices) -> None:
-    for layer in layers_with(tensors, "qweight"):
+    for layer in packed.layers_with(tensors, "qweight"):
         _read_layer(layer, choices)
-    for activation in layers_with(tensors, "scales"):
+    for activation in packed.layers_with(tensors, "scales"):
         _read_activation(activation)
 
 
@@ -63,7 +54,7 @@ def _read_layer(layer: QuantizedLayer, choices: Choices) -> None:
         codes, factors, points = qweight.whole(), layer.scales(scales).T, qzeros.whole()
         return lambda rows: Codes(_outputs(codes, rows), factors[rows], None if symmetric else _outputs(points, rows))
 
-    form = integer_format(4, group, inputs, scales, symmetric=symmetric)
+    form = packed.integer_format(4, group, inputs, scales, symmetric=symmetric)
     layer.put((outputs, inputs), form, load)
 
 

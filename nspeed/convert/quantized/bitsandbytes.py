@@ -7,7 +7,7 @@ from collections.abc import Callable
 import numpy as np
 
 from nspeed.convert.config import Config
-from nspeed.convert.quantized.packed import QuantizedLayer, RowReader, Tensors, layers_with, refuse_any
+from nspeed.convert.quantized.packed import QuantizedLayer, RowReader, Tensors, layers_with
 from nspeed.convert.tensors import FLOAT_TYPES, Indices
 from nspeed.formats.source import Floats
 from nspeed.formats.weights.codes import Codes, ceil_div
@@ -18,7 +18,7 @@ _BYTES = ("U8",)
 
 
 def reader(settings: Config) -> Callable[[Tensors], None]:
-    refuse_any(settings, ("load_in_8bit",), "nspeed reads only the 4-bit types of bitsandbytes")
+    settings.refuse_any(("load_in_8bit",), "nspeed reads only the 4-bit types of bitsandbytes")
     return _read_layers
 
 

@@ -10,26 +10,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nspeed.convert.config import Config
-from nspeed.convert.quantized.packed import (
-    INT32,
-    INTEGERS,
-    QuantizedLayer,
-    RowReader,
-    Tensors,
-    dense_words,
-    integer_format,
-    layers_with,
-    one_of,
-    padded_words,
-    refuse_any,
-    unpack_dense,
-    unpack_padded,
-)
+from nspeed.convert.quantized import packed
+from nspeed.convert.quantized.packed import INT32, INTEGERS, QuantizedLayer, RowReader, Tensors
 from nspeed.convert.tensors import FLOAT_TYPES, FP8, CheckpointTensor, Indices
 from nspeed.formats.source import Bytes
 from nspeed.formats.weights.codes import Codes, ceil_div
 
-logger = logging.getLogger("nspeed")
+log = logging.getLogger("nspeed")
 
 _FORMATS = ("pack-quantized", "int-quantized", "float-quantized", "naive-quantized", "mixed-precision")
 _ALL = 1 << 31  # A block's side that spans any matrix.
@@ -49,21 +36,21 @@ class _Scheme:
 
 
 def reader(settings: Config) -> Callable[[Tensors], None]:
-    one_of(settings, "format", _FORMATS)
-    one_of(settings.section("sparsity_config"), "format", ("dense",))
-    refuse_any(settings, ("transform_config", "moe_sparsity_config"), "nspeed does not apply that to the model")
+    settings.one_of("format", _FORMATS)
+    settings.section("sparsity_config").one_of("format", ("dense",))
+    settings.refuse_any(("transform_config", "moe_sparsity_config"), "nspeed does not apply that to the model")
     listed = settings.section("config_groups")
     groups = [listed.section(name) for name in listed.values]
     return partial(_read_layers, schemes=[_scheme(group) for group in groups if group.has("weights")])
 
 
 def _scheme(group: Config) -> _Scheme:
-    one_of(group, "format", _FORMATS)
+    group.one_of("format", _FORMATS)
     weights = group.section("weights")
-    is_float, bits = one_of(weights, "type", ("int", "float")) == "float", weights.count("num_bits", 8)
+    is_float, bits = weights.one_of("type", ("int", "float")) == "float", weights.count("num_bits", 8)
     if not (8 if is_float else 2) <= bits <= 8:
         weights.refuse("num_bits", "nspeed reads integers of 2 to 8 bits, and floats of 8")
-    strategy = one_of(weights, "strategy", ("tensor", "channel", "group", "block"))
+    strategy = weights.one_of("strategy", ("tensor", "channel", "group", "block"))
     if strategy == "block":
         height, width = (max(1, int(side)) for side in weights.positives("block_structure", 2))
         return _Scheme(is_float, bits, height, width)
@@ -72,20 +59,21 @@ def _scheme(group: Config) -> _Scheme:
 
 
 def _read_layers(tensors: Tensors, schemes: list[_Scheme]) -> None:
-    for layer in layers_with(tensors, "weight_packed", "weight_scale"):
+    for layer in packed.layers_with(tensors, "weight_packed", "weight_scale"):
         _read_layer(layer, schemes)
     if unused := [name for name in tensors if name.endswith(_ACTIVATION_PARTS)]:
-        logger.info("Activations and the cache are rounded in nspeed's way, so their stored scales are not used.")
+        log.info("Activations and the cache are rounded in nspeed's way, so their stored scales are not used.")
         tensors.update({name: replace(tensors[name], spare=True) for name in unused})
 
 
 def _unpack(words: NDArray[Any], bits: int, count: int) -> Bytes:
     """Older releases left the rest of a word empty where the next code did not fit."""
-    return (unpack_dense if words.shape[1] == dense_words(count, bits) else unpack_padded)(words, bits, count)
+    is_dense = words.shape[1] == packed.dense_words(count, bits)
+    return (packed.unpack_dense if is_dense else packed.unpack_padded)(words, bits, count)
 
 
 def _fills(words: int, count: int, bits: int) -> bool:
-    return words in (dense_words(count, bits), padded_words(count, bits))
+    return words in (packed.dense_words(count, bits), packed.padded_words(count, bits))
 
 
 def _unsigned(layer: QuantizedLayer, signed: NDArray[Any], bits: int) -> Bytes:
@@ -160,7 +148,7 @@ def _read_layer(layer: QuantizedLayer, schemes: list[_Scheme]) -> None:
 
         return read
 
-    form = integer_format(scheme.bits, scheme.width, inputs, scales, symmetric=symmetric)
+    form = packed.integer_format(scheme.bits, scheme.width, inputs, scales, symmetric=symmetric)
     if scheme.is_float:
         form = replace(form, name="fp8", map="e4m3", bias=0, compute="f32")
     g_idx = layer.take("weight_g_idx", INTEGERS, 1).whole() if layer.has("weight_g_idx") else None

@@ -19,7 +19,7 @@ from nspeed.formats.weights.transforms import InputTransform
 from nspeed.formats.weights.weight_format import PER_CHANNEL, Tiled, numpy_type
 from nspeed.ir import Role
 
-logger = logging.getLogger("nspeed")
+log = logging.getLogger("nspeed")
 
 METHOD_KEY = "nspeed.imported_from"
 
@@ -41,7 +41,7 @@ def keep_codes(source: ModelSource, method: str) -> ModelSource:
             except _NotKeptError as reason:
                 decoded[str(reason)].append(name)
     for why, names in decoded.items():
-        logger.warning(
+        log.warning(
             "The codes of %s cannot be kept, because %s. Their decoded values are stored instead: %s weights.",
             names[0] if len(names) == 1 else f"{names[0]} and {len(names) - 1} more",
             why,

@@ -10,53 +10,56 @@ from nspeed.convert.config import Config
 from nspeed.convert.files import read_json
 from nspeed.convert.quantized import awq, bitsandbytes, compressed_tensors, gptq
 from nspeed.convert.quantized.fp8 import is_block_fp8, with_scales_applied
-from nspeed.convert.quantized.packed import Packed, Tensors, layer_overrides, one_of, read_choices, refuse_any
+from nspeed.convert.quantized.packed import Packed, Tensors, layer_overrides, read_choices
 from nspeed.convert.readers.shards import SETTINGS_FILES, read_weights
 from nspeed.convert.readers.tensor_names import plain_tensors
 from nspeed.errors import CheckpointError
 
-logger = logging.getLogger("nspeed")
+log = logging.getLogger("nspeed")
 
-_GPTQ = {
+_OLD_NAMES = {"intel/auto-round": "auto-round", "auto_round": "auto-round"}
+# AutoRound's values of `packing_format`.
+_GPTQ_PACKINGS = {
     "auto_round:auto_gptq": gptq.Zeros.BORROWED,
     "auto_round:gptq": gptq.Zeros.BORROWED,
     "auto": gptq.Zeros.BORROWED,
     "auto_round": gptq.Zeros.PLAIN,
     "auto_round:gptqmodel": gptq.Zeros.PLAIN,
 }
-_AWQ = ("auto_round:auto_awq", "auto_round:awq")
-
-
-def reader(settings: Config) -> Callable[[Tensors], None]:
-    for one in (settings, *layer_overrides(settings)):
-        one_of(one, "data_type", ("int", "int_sym", "int_asym"))
-    refuse_any(settings, ("rotation_config", "spinquant_config"), "nspeed does not apply these rotations")
-    if settings.count("act_bits", 16) < 16:
-        logger.info("Activations are rounded in nspeed's way, not to the checkpoint's act_bits.")
-    # Older releases name the packing in `backend`, followed by a GPU kernel.
-    settings = settings.with_old_names(backend="packing_format")
-    packing = settings.text("packing_format", "auto").replace("gptq:exllamav2", "gptq").replace("gptq:tritonv2", "gptq")
-    if packing in _AWQ:
-        return partial(awq.read_layers, choices=read_choices(settings, awq.BITS))
-    if packing not in _GPTQ:
-        settings.refuse("packing_format", f"nspeed reads only {', '.join((*_GPTQ, *_AWQ))}")
-    return partial(gptq.read_layers, choices=read_choices(settings, gptq.BITS), zeros=_GPTQ[packing])
-
-
-_READERS = {
-    "gptq": gptq.reader,
-    "awq": awq.reader,
-    "auto-round": reader,
-    "compressed-tensors": compressed_tensors.reader,
-    "bitsandbytes": bitsandbytes.reader,
-}
-_OLD_NAMES = {"intel/auto-round": "auto-round", "auto_round": "auto-round"}
+_AWQ_PACKINGS = ("auto_round:auto_awq", "auto_round:awq")
 
 
 @dataclass(frozen=True)
 class Method:
     name: str
     unpack: Callable[[Tensors], None]  # Puts a weight in the place of each quantized layer's tensors.
+
+
+def _auto_round_reader(settings: Config) -> Callable[[Tensors], None]:
+    """AutoRound has no layout of its own. It packs as GPTQ or AWQ does."""
+    for one in (settings, *layer_overrides(settings)):
+        one.one_of("data_type", ("int", "int_sym", "int_asym"))
+    settings.refuse_any(("rotation_config", "spinquant_config"), "nspeed does not apply these rotations")
+    if settings.count("act_bits", 16) < 16:
+        log.info("Activations are rounded in nspeed's way, not to the checkpoint's act_bits.")
+    # Older releases name the packing in `backend`, followed by a GPU kernel.
+    settings = settings.with_old_names(backend="packing_format")
+    packing = settings.text("packing_format", "auto").replace("gptq:exllamav2", "gptq").replace("gptq:tritonv2", "gptq")
+    if packing in _AWQ_PACKINGS:
+        return partial(awq.read_layers, choices=read_choices(settings, awq.BITS))
+    if packing not in _GPTQ_PACKINGS:
+        settings.refuse("packing_format", f"nspeed reads only {', '.join((*_GPTQ_PACKINGS, *_AWQ_PACKINGS))}")
+    return partial(gptq.read_layers, choices=read_choices(settings, gptq.BITS), zeros=_GPTQ_PACKINGS[packing])
+
+
+# By `quant_method`. Each checks the settings, and returns a `Method.unpack`.
+_READERS = {
+    "gptq": gptq.reader,
+    "awq": awq.reader,
+    "auto-round": _auto_round_reader,
+    "compressed-tensors": compressed_tensors.reader,
+    "bitsandbytes": bitsandbytes.reader,
+}
 
 
 def quantization_method(config: Config, folder: Path | None = None) -> Method | None:

@@ -169,20 +169,6 @@ def read_choices(settings: Config, known_bits: tuple[int, ...]) -> Choices:
     return Choices(tuple(dict.fromkeys(bits)), tuple(dict.fromkeys(groups)))
 
 
-def one_of(settings: Config, key: str, known: tuple[str, ...]) -> str:
-    """A setting in lower case, of which the first known value is the default."""
-    value = settings.text(key, known[0]).lower()
-    if value not in known:
-        settings.refuse(key, f"nspeed reads only {listed(known)}")
-    return value
-
-
-def refuse_any(settings: Config, keys: tuple[str, ...], reason: str) -> None:
-    for key in keys:
-        if settings.values.get(key):
-            settings.refuse(key, reason)
-
-
 def dense_words(count: int, bits: int) -> int:
     return ceil_div(count * bits, 32)
 

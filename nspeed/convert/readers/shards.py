@@ -15,7 +15,7 @@ from nspeed.convert.readers.torch_file import read_torch_file
 from nspeed.convert.tensors import CheckpointTensor, same_values
 from nspeed.errors import CheckpointError
 
-logger = logging.getLogger("nspeed")
+log = logging.getLogger("nspeed")
 
 _INDEX_SUFFIX = ".index.json"
 _NAMED_BY = "transformers_weights"  # The config's key for a file that is read in place of the usual ones.
@@ -145,7 +145,7 @@ def check_same_weights(entry: Path, tensors: Mapping[str, CheckpointTensor], riv
     try:
         theirs = read_tensors(rival)
     except CheckpointError as error:
-        logger.warning("The weights are those of %s. %s could not be compared with them: %s", entry, rival.name, error)
+        log.warning("The weights are those of %s. %s could not be compared with them: %s", entry, rival.name, error)
         return
     ours = {unwrapped(name): tensor for name, tensor in tensors.items()}
     # DeepSpeed's ZeRO-3 saves empty stand-ins, and the real weights are gathered from its own files afterwards.

@@ -22,7 +22,7 @@ Document: TypeAlias = dict[str, Any]
 _LOWEST_SCORE = -1e9
 _MAX_SQUARED_LENGTHS = 1 << 28  # Trying every split of a piece costs the square of its length.
 _TOOL_TEMPLATE = f"{keys.CHAT_TEMPLATE}.tool_use"
-_CHATML = (
+CHATML = (
     "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
@@ -69,7 +69,7 @@ def _chat_template(metadata: Metadata) -> str:
     """The key may hold only the name of a format that is built into llama.cpp, which must not become the prompt."""
     template = get_str(metadata, keys.CHAT_TEMPLATE, "")
     if template in ("", "chatml"):
-        return get_str(metadata, _TOOL_TEMPLATE, "") or (template and _CHATML)
+        return get_str(metadata, _TOOL_TEMPLATE, "") or (template and CHATML)
     if re.fullmatch(r"[\w.-]{1,60}", template):
         cause = f"The model file only names its chat format, {template}. Convert the checkpoint with ns-convert."
         return f"{{{{ raise_exception('{cause}') }}}}"
@@ -155,7 +155,7 @@ def _merges_from_scores(vocabulary: StoredVocabulary) -> list[str]:
 
 
 def _rstrip_tokens(vocabulary: StoredVocabulary) -> set[str]:
-    """Phi-3's role found swallow the line break after them, which GGUF has no key for."""
+    """Phi-3's role tokens swallow the line break after them, which GGUF has no key for."""
     family, name = (get_str(vocabulary.metadata, f"general.{key}", "").lower() for key in ("architecture", "name"))
     if family not in ("phi3", "phimoe") and "phi-3" not in name and "phi3" not in name:  # Some are recast as Llamas.
         return set()

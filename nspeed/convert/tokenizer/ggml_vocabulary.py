@@ -14,7 +14,7 @@ from nspeed.formats.gguf import tokenizer_keys as keys
 from nspeed.formats.gguf.metadata import get_bool, get_int, get_str
 from nspeed.formats.source import Metadata
 
-_log = logging.getLogger("nspeed")
+log = logging.getLogger("nspeed")
 
 SPACE_MARK = "\u2581"
 OFFER_TOKENIZER = "Give --tokenizer with the original model's hub id, its folder or its tokenizer.json."
@@ -195,7 +195,7 @@ class StoredVocabulary:
             elif role in ("bos", *_ENDING_ROLES):
                 raise damaged(cause)
             else:
-                _log.warning(f"In the model file, {cause}. It is ignored.")
+                log.warning(f"In the model file, {cause}. It is ignored.")
         return roles
 
     def _eos_ids(self) -> list[int]:

@@ -12,8 +12,7 @@ from typing import Any, cast
 
 import numpy as np
 
-from nspeed.convert.config import CONFIG_NAME, Config
-from nspeed.convert.files import read_settings
+from nspeed.convert.config import CONFIG_NAME, optional_config
 from nspeed.convert.generation_config import decoder_config, listed_eos_ids, read_generation_config
 from nspeed.convert.tokenizer.chat_templates import DEFAULT, processor_templates, template_keys, tokenizer_templates
 from nspeed.convert.tokenizer.ggml_vocabulary import ENDINGS, ROLES, SPACE_MARK, TokenType, spare_text
@@ -24,7 +23,7 @@ from nspeed.formats.gguf import tokenizer_keys as keys
 from nspeed.formats.gguf.metadata import get_int
 from nspeed.formats.source import MetadataValue
 
-_log = logging.getLogger("nspeed")
+log = logging.getLogger("nspeed")
 
 _BYTE_TOKEN = re.compile(r"<0x[0-9A-Fa-f]{2}>")
 # Publishers often forget to mark these as special, and llama.cpp's files have them as control tokens regardless.
@@ -37,7 +36,7 @@ _LLAMA_CPP_FLOATS = {"temperature": "temp", "top_p": "top_p", "min_p": "min_p", 
 
 def tokenizer_metadata(folder: Path, vocab_size: int) -> dict[str, MetadataValue]:
     """Every key that describes the tokenizer in `folder`, for an embedding with `vocab_size` rows."""
-    config = Config(read_settings(folder / CONFIG_NAME), str(folder / CONFIG_NAME))
+    config = optional_config(folder / CONFIG_NAME)
     decoder, generation = decoder_config(config), read_generation_config(folder, config)
     eos_ids = listed_eos_ids(generation, config, decoder)
     # These are read first, as transformers would blame the vocabulary for a damaged one.
@@ -54,7 +53,7 @@ def tokenizer_metadata(folder: Path, vocab_size: int) -> dict[str, MetadataValue
         eos_ids += [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
 
     if beyond:
-        _log.warning(
+        log.warning(
             f"The model's embedding has {vocab_size:,} rows, and {beyond:,} of the tokenizer's ids lie beyond them. "
             "A prompt that holds one of those tokens will be refused."
         )
@@ -94,10 +93,18 @@ def _ggml_keys(folder: Path, tokenizer: Any, config: dict[str, Any], rows: int) 
     elif model["type"] in ("BPE", "Unigram"):
         fields = _sentencepiece_fields(folder, tokenizer, model, tokens, types)
     else:
-        _log.info(f"llama.cpp will not be able to tokenize for this file, whose tokenizer is {model['type']}.")
+        log.info(f"llama.cpp will not be able to tokenize for this file, whose tokenizer is {model['type']}.")
         fields = {"model": "none"}
     fields |= {"tokens": tokens, "token_type": np.array(types, np.int32)}
-    fields |= _special_ids(tokenizer, config, rows) | _options(tokenizer, document)
+    for role, name in ROLES.items():
+        for token_id in (getattr(tokenizer, f"{role}_token_id", None), config.get(f"{role}_token_id")):
+            if type(token_id) is int and 0 <= token_id < rows:
+                fields.setdefault(f"{name}_token_id", token_id)
+    # Which tokens get added is read off a sample, since there are several ways to configure it.
+    added = tokenizer.backend_tokenizer.encode("a").special_tokens_mask
+    fields |= {"add_bos_token": added[:1] == [1], "add_eos_token": len(added) > 1 and added[-1] == 1}
+    if any(step["type"] == "NFC" for step in steps(document["normalizer"], "normalizers")):
+        fields["normalizer.nfc"] = True
     return {f"tokenizer.ggml.{name}": value for name, value in fields.items()}
 
 
@@ -116,7 +123,7 @@ def _tokens(tokenizer: Any, document: dict[str, Any], rows: int) -> tuple[list[s
 def _byte_pair_fields(document: dict[str, Any]) -> dict[str, MetadataValue]:
     pre_tokenizer = recognise(document)
     if pre_tokenizer is None or pre_tokenizer.ignore_merges != bool(document["model"].get("ignore_merges")):
-        _log.info(_SPLITS_DIFFERENTLY)
+        log.info(_SPLITS_DIFFERENTLY)
     # A space separates the two halves, so one inside a half takes its byte-level form.
     merges = [" ".join(half.replace(" ", "\u0120") for half in pair) for pair in document["model"]["merges"]]
     return {"model": "gpt2", "pre": pre_tokenizer.names[0] if pre_tokenizer else "default", "merges": merges}
@@ -127,7 +134,7 @@ def _sentencepiece_fields(
 ) -> dict[str, MetadataValue]:
     """Also marks the byte tokens and the unknown token in `types`."""
     if model["type"] == "Unigram":
-        _log.info(_SPLITS_DIFFERENTLY)
+        log.info(_SPLITS_DIFFERENTLY)
         by_text = dict(model["vocab"])
     else:
         by_text = _published_scores(folder) or _merge_scores(model["merges"])
@@ -166,33 +173,12 @@ def _merge_scores(merges: list[list[str]]) -> dict[str, float]:
     return {piece: -float(rank) for rank, piece in enumerate(pieces)}
 
 
-def _special_ids(tokenizer: Any, config: dict[str, Any], rows: int) -> dict[str, MetadataValue]:
-    fields: dict[str, MetadataValue] = {}
-    for role, name in ROLES.items():
-        for token_id in (getattr(tokenizer, f"{role}_token_id", None), config.get(f"{role}_token_id")):
-            if type(token_id) is int and 0 <= token_id < rows:
-                fields.setdefault(f"{name}_token_id", token_id)
-    return fields
-
-
-def _options(tokenizer: Any, document: dict[str, Any]) -> dict[str, MetadataValue]:
-    # Which tokens get added is read off a sample, since there are several ways to configure it.
-    added = tokenizer.backend_tokenizer.encode("a").special_tokens_mask
-    options: dict[str, MetadataValue] = {
-        "add_bos_token": added[:1] == [1],
-        "add_eos_token": len(added) > 1 and added[-1] == 1,
-    }
-    if any(step["type"] == "NFC" for step in steps(document["normalizer"], "normalizers")):
-        options["normalizer.nfc"] = True
-    return options
-
-
 def _llama_cpp_eos_keys(eos_ids: Sequence[int], first: int | None, tokens: Sequence[str]) -> dict[str, MetadataValue]:
     """GGUF has three keys for ids that end a reply. llama.cpp knows some more by their text, so those come last."""
     ranked = sorted(eos_ids, key=lambda token_id: (token_id != first, tokens[token_id] in ENDINGS))
     names = (keys.EOS_ID, keys.EOT_ID, keys.EOM_ID)
     if missed := [tokens[token_id] for token_id in ranked[len(names) :] if tokens[token_id] not in ENDINGS]:
-        _log.info(f"GGUF has no room for all of the EOS ids, so llama.cpp will not stop at {missed!r:.200}.")
+        log.info(f"GGUF has no room for all of the EOS ids, so llama.cpp will not stop at {missed!r:.200}.")
     return dict(zip(names, ranked, strict=False))
 
 

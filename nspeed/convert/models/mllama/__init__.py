@@ -16,7 +16,7 @@ TOWERS = "mllama"
 TEXT_ONLY_CAUSAL_CLASS = True
 
 _SIZES = {"vocab": 128256, "length": 131072, "width": 4096, "inner": 14336, "layers": 40, "heads": 32, "kv_heads": 8}
-_READ_ONLY_TOKENS = 8  # The image's token is among these, which have no logits.
+_INPUT_ONLY_TOKENS = 8  # The image's token is among these, which have no logits.
 _WITH_IMAGES = "image_decoder"
 
 
@@ -26,16 +26,16 @@ def mapping(config: Config) -> TensorMap:
     tensor_map = decoder.llama_map(ARCHITECTURE, text, sizes)
     tensor_map.base_prefix = "language_model.model."
     tensor_map.other_prefixes = ("language_model.", "model.language_model.", "model.")
-    tensor_map.vocabulary("embed_tokens", (), sizes.vocab + _READ_ONLY_TOKENS, sizes.width, tied=False)
+    tensor_map.vocabulary("embed_tokens", (), sizes.vocab + _INPUT_ONLY_TOKENS, sizes.width, tied=False)
     tensor_map.linear("output", "lm_head", sizes.width, sizes.vocab, bias=False)
     rope.map_rope(tensor_map, rope.whole_head_settings(text, base=500000.0), sizes.head_dim, sizes.length)
-    crossing = layer_numbers(text, "cross_attention_layers", list(range(3, sizes.layers, 5)), sizes.layers)
-    if not crossing:
+    cross_layers = layer_numbers(text, "cross_attention_layers", list(range(3, sizes.layers, 5)), sizes.layers)
+    if not cross_layers:
         text.refuse("cross_attention_layers", "without one, the model cannot see images")
     for index, block in enumerate(tensor_map.blocks("layers", sizes.layers)):
         norms.map_block_norms(block, sizes)
         mlp.map_gated(block, sizes)
-        if index not in crossing:
+        if index not in cross_layers:
             attention.map_projections(block, sizes, qkv_bias=False, output_bias=False, interleave=True)
             continue
         attention.map_qkv(block, sizes, bias=False, source="cross_attn")
@@ -52,7 +52,7 @@ def mapping(config: Config) -> TensorMap:
     return with_towers(tensor_map, TOWERS)
 
 
-def _logits(g: Builder, hparams: HParams, weights: Weights, images: Value | None) -> Value:
+def build(g: Builder, hparams: HParams, weights: Weights, images: Value | None = None) -> Value:
     activation = hparams.text("nspeed.activation", "silu")
     angles = rope.rope_angles(g, hparams, weights)
     x = embeddings.embed_tokens(g, weights)
@@ -69,16 +69,12 @@ def _logits(g: Builder, hparams: HParams, weights: Weights, images: Value | None
             qkv = attention.qk_rms_norm(g, attention.Qkv(q, k, v), block, hparams)
             seen = g.cross_attention(*qkv, heads=hparams.heads, kv_heads=hparams.kv_heads, scale=hparams.head_dim**-0.5)
             x = x + g.scale(g.linear(seen, *block["attn_output"]), gate(block, "attn_opening"))
-            fed = mlp.gated(g, norms.rms_norm(g, x, block["ffn_norm"], hparams), block, activation)
-            x = x + g.scale(fed, gate(block, "ffn_opening")) * reached
+            mixed = mlp.gated(g, norms.rms_norm(g, x, block["ffn_norm"], hparams), block, activation)
+            x = x + g.scale(mixed, gate(block, "ffn_opening")) * reached
     return embeddings.lm_head(g, norms.rms_norm(g, x, weights["output_norm"], hparams), weights)
-
-
-def build(g: Builder, hparams: HParams, weights: Weights) -> Value:
-    return _logits(g, hparams, weights, None)
 
 
 def build_variants(_decoder: Entry, hparams: HParams, weights: Weights) -> dict[str, Entry]:
     g = Builder()
-    logits = _logits(g, hparams, weights, g.emit("source", [], width=hparams.width))
+    logits = build(g, hparams, weights, g.emit("source", [], width=hparams.width))
     return {_WITH_IMAGES: g.decoder(logits, 1).entries[DECODER]}

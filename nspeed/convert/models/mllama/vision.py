@@ -10,7 +10,7 @@ from nspeed.convert.hparams import HParams, Weights
 from nspeed.convert.layers.vit import Vit, masked_attention, vision_mlp
 from nspeed.convert.processors import HALF_COLORS, image_processor, patch_settings
 from nspeed.convert.tensor_map import Computed, Source, TensorMap
-from nspeed.convert.tensors import Arrangement, CheckpointTensor, values_from
+from nspeed.convert.tensors import Arrangement, CheckpointTensor, map_rows
 from nspeed.errors import CheckpointError
 from nspeed.formats.source import Floats, Tensor
 from nspeed.ir import Builder, Value
@@ -49,7 +49,7 @@ def _rows_of(width: int) -> Arrangement:
         def rows(start: int, stop: int) -> Floats:
             return tensor.rows(start // each, -(-stop // each)).reshape(-1, width)[start % each :][: stop - start]
 
-        return values_from(Tensor((tensor.shape[0] * each, width), rows), tensor)
+        return Tensor((tensor.shape[0] * each, width), rows)
 
     return arrange
 
@@ -57,11 +57,11 @@ def _rows_of(width: int) -> Arrangement:
 def _layer_by_layer(width: int) -> Arrangement:
     """The projector's inputs interleave the intermediate layers' states. The graph concatenates them instead."""
 
-    def arrange(tensor: CheckpointTensor) -> Tensor:
-        order = np.concatenate([np.arange(width), np.arange(width, tensor.shape[1]).reshape(width, -1).T.ravel()])
-        return values_from(Tensor(tensor.shape, lambda start, stop: tensor.rows(start, stop).take(order, 1)), tensor)
+    def reordered(rows: Floats) -> Floats:
+        order = np.concatenate([np.arange(width), np.arange(width, rows.shape[1]).reshape(width, -1).T.ravel()])
+        return rows.take(order, 1)
 
-    return arrange
+    return map_rows(reordered)
 
 
 def _blocks(vit: Vit, name: str, source: str, count: int, *, gated: bool) -> None:
@@ -101,7 +101,7 @@ def map_tower(tensor_map: TensorMap, config: Config, outputs: int) -> Config:
     """Declare the tower and its projector. Returns the tower's config with its defaults."""
     config = config.with_old_names(attention_heads="num_attention_heads").with_aliases(norm_eps="layer_norm_eps")
     vit = Vit(config.with_defaults(**_DEFAULTS), tensor_map, (_PREFIX,))
-    vit.begin("patch_embedding", "transformer.layers", vit.depth, bias=False)
+    vit.map_stem("patch_embedding", "transformer.layers", vit.depth, bias=False)
     if (gated := vit.config.count("num_global_layers")) > 1024:
         config.refuse("num_global_layers", "the limit is 1024")
     _positions(vit)
@@ -131,7 +131,7 @@ def tower_settings(processor: Config, vision: Config) -> dict[str, Any]:
 
 
 def gate(weights: Weights, name: str) -> float:
-    """The factor that a learned tanh gate gives, or 1 if there is none."""
+    """The factor that a learned tanh gate gives, or 1 if there is none. Files name such a gate `*_opening`."""
     return math.tanh(weights.fold(name, 1)[0]) if name in weights else 1.0
 
 

@@ -1,6 +1,5 @@
 """Phi-4-multimodal's audio tower: convolutions that subsample the spectrogram, and then conformer blocks."""
 
-import math
 from typing import Any
 
 import numpy as np
@@ -8,9 +7,8 @@ import numpy as np
 from nspeed.convert.config import Config
 from nspeed.convert.hparams import HParams, Weights
 from nspeed.convert.layers import attention, mlp
-from nspeed.convert.layers.vit import reshaped
 from nspeed.convert.tensor_map import Computed, Layers, Source, TensorMap
-from nspeed.convert.tensors import pick_rows
+from nspeed.convert.tensors import kernel_as_matrix, pick_rows
 from nspeed.formats.source import Floats
 from nspeed.ir import Builder, Value
 from nspeed.media.processors import filterbank
@@ -49,9 +47,8 @@ def _halvings(config: Config) -> int:
     return config.count("time_reduction").bit_length() - 1
 
 
-def _as_matrix(layers: Layers, name: str, source: str, *shape: int) -> None:
-    layers.layer(name, source, shape, shape[0])
-    layers[f"{name}.weight"] = layers.source(f"{source}.weight", shape, reshaped(shape[0], math.prod(shape[1:])))
+def _map_kernel(layers: Layers, name: str, source: str, *shape: int) -> None:
+    layers.layer(name, source, shape, shape[0], kernel_as_matrix)
 
 
 def _map_subsampling(tensor_map: TensorMap, config: Config) -> None:
@@ -60,14 +57,14 @@ def _map_subsampling(tensor_map: TensorMap, config: Config) -> None:
     tensor_map["a.standard.weight"] = scale
     tensor_map["a.standard.bias"] = Computed((mean, scale), (mels,), lambda mean, scale: -mean * scale)
     layers = Layers(tensor_map.tensors, "a.", f"{_ENCODER}embed.")
-    _as_matrix(layers, "stage.0.mix", "conv.0", channels, 1, 3, 3)
+    _map_kernel(layers, "stage.0.mix", "conv.0", channels, 1, 3, 3)
     for stage in range(1, _halvings(config)):
         # The depthwise kernel becomes a factor for each of 9 neighbours side by side, which the graph then adds up.
         name, source, flat = f"a.stage.{stage}.taps", f"{layers.source_prefix}conv.{3 * stage - 1}", (_TAPS * channels,)
         kernels, bias = Source(f"{source}.weight", (channels, 1, 3, 3)), Source(f"{source}.bias", (channels,))
         tensor_map[f"{name}.weight"] = Computed((kernels,), flat, lambda taps: taps.reshape(-1, _TAPS).T.ravel())
         tensor_map[f"{name}.bias"] = Computed((bias,), flat, lambda one: np.pad(one, (0, (_TAPS - 1) * channels)))
-        _as_matrix(layers, f"stage.{stage}.mix", f"conv.{3 * stage}", channels, channels, 1, 1)
+        _map_kernel(layers, f"stage.{stage}.mix", f"conv.{3 * stage}", channels, channels, 1, 1)
     bands = -(-mels // config.count("time_reduction"))
     layers.linear("embd", "out", channels * bands, config.count("hidden_size"), bias=True)
 
@@ -84,9 +81,9 @@ def _map_convolution(block: Layers, width: int, taps: int) -> None:
 
         block[f"{name}.weight"] = Computed((weight,), (width, width), part)
         block[f"{name}.bias"] = Computed((bias, block.source(f"conv.glu.b{half + 1}", (1, width, 1))), (width,), part)
-    _as_matrix(block, "conv_taps", "conv.dw_sep_conv_1d.dw_conv", width, 1, taps)
-    _as_matrix(block, "conv_mix", "conv.dw_sep_conv_1d.pw_conv", width, width, 1)
-    _as_matrix(block, "conv_output", "conv.ext_pw_conv_1d", width, width, 1)
+    _map_kernel(block, "conv_taps", "conv.dw_sep_conv_1d.dw_conv", width, 1, taps)
+    _map_kernel(block, "conv_mix", "conv.dw_sep_conv_1d.pw_conv", width, width, 1)
+    _map_kernel(block, "conv_output", "conv.ext_pw_conv_1d", width, width, 1)
 
 
 def map_conformer(tensor_map: TensorMap, config: Config, *, original_names: bool) -> Config:

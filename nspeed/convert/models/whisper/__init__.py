@@ -7,22 +7,12 @@ from nspeed.convert.hparams import HParams, Weights
 from nspeed.convert.layers import attention, embeddings, mlp, norms
 from nspeed.convert.models.whisper.settings import speech_metadata
 from nspeed.convert.tensor_map import Layers, TensorMap
-from nspeed.convert.tensors import CheckpointTensor
-from nspeed.formats.source import Tensor
+from nspeed.convert.tensors import kernel_as_matrix
 from nspeed.ir import Builder, Value
 
 ARCHITECTURE = "whisper"
 
 _TAPS = 3
-
-
-def _tap_by_tap(tensor: CheckpointTensor) -> Tensor:
-    """A convolution of [outputs, inputs, taps] as a matrix that multiplies its input's rows side by side."""
-    if len(tensor.shape) == 1:
-        return tensor
-    outputs, inputs, taps = tensor.shape
-
-    return Tensor((outputs, taps * inputs), lambda start, stop: tensor.rows(start, stop).mT.reshape(-1, taps * inputs))
 
 
 def mapping(config: Config) -> TensorMap:
@@ -36,8 +26,8 @@ def mapping(config: Config) -> TensorMap:
     tensor_map.speech = functools.partial(speech_metadata, config)
     tied = config.flag("tie_word_embeddings", True)
     tensor_map.vocabulary("decoder.embed_tokens", ("proj_out",), config.count("vocab_size", 51865), width, tied=tied)
-    tensor_map.layer("enc.conv1", "encoder.conv1", (width, mels, _TAPS), width, _tap_by_tap)
-    tensor_map.layer("enc.conv2", "encoder.conv2", (width, width, _TAPS), width, _tap_by_tap)
+    tensor_map.layer("enc.conv1", "encoder.conv1", (width, mels, _TAPS), width, kernel_as_matrix)
+    tensor_map.layer("enc.conv2", "encoder.conv2", (width, width, _TAPS), width, kernel_as_matrix)
 
     def map_attention(block: Layers, name: str, source: str) -> None:
         block.norm(f"{name}_norm", f"{source}_layer_norm", width, bias=True)

@@ -5,8 +5,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from nspeed.convert.config import Config
-from nspeed.convert.files import read_settings
+from nspeed.convert.config import Config, optional_config
 from nspeed.convert.generation_config import read_generation_config
 from nspeed.errors import CheckpointError
 from nspeed.formats.gguf import tokenizer_keys as keys
@@ -20,11 +19,9 @@ _MULTILINGUAL_NO_TIMESTAMPS = 50363  # Unlike the vocabulary's size, this id sta
 
 def _extractor(folder: Path) -> Config:
     """A checkpoint without these settings gets transformers' defaults."""
-    nested = folder / "processor_config.json"
-    if section := Config(read_settings(nested), str(nested)).section("feature_extractor").values:
-        return Config(section, str(nested))
-    path = folder / "preprocessor_config.json"
-    return Config(read_settings(path), str(path))
+    processor = optional_config(folder / "processor_config.json")
+    nested = processor.section("feature_extractor").values
+    return Config(nested, processor.origin) if nested else optional_config(folder / "preprocessor_config.json")
 
 
 def _features(config: Config, extractor: Config) -> dict[str, Any]:

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from nspeed.convert.config import Config
 from nspeed.convert.files import read_bytes
+from nspeed.convert.tokenizer.from_gguf import CHATML
 from nspeed.convert.tokenizer.hf_tokenizer import CHATGLM_CODE, is_tiktoken
 from nspeed.convert.tokenizer.remote_code.pieces import Pieces, read_sentencepiece, read_tiktoken
 
@@ -180,8 +181,7 @@ def _baichuan(files: Files) -> Conventions:
 _QWEN_EXTRAS = 205
 _QWEN_TEMPLATE = (
     "{% if messages[0].role != 'system' %}<|im_start|>system\nYou are a helpful assistant.<|im_end|>\n{% endif %}"
-    "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}"
-    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+    + CHATML
 )
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from nspeed.convert.config import Config
+from nspeed.convert.config import Config, optional_config
 from nspeed.convert.files import read_settings
 from nspeed.convert.tokenizer.chat_templates import DEFAULT, Templates
 from nspeed.convert.tokenizer.from_gguf import BUILDERS, replace_step, template_processor
@@ -33,7 +33,7 @@ class RemoteCodeTokenizer:
 def read_remote_code_tokenizer(folder: Path, rows: int, published: Templates) -> RemoteCodeTokenizer | None:
     """None unless the folder has one of the tokenizers that transformers lacks. `published` are its templates."""
     paths = (folder / f"{name}config.json" for name in ("", "tokenizer_", "generation_"))
-    model, settings, generation = (Config(read_settings(path), str(path)) for path in paths)
+    model, settings, generation = map(optional_config, paths)
     names = (model.values.get("model_type"), settings.values.get("tokenizer_class"))
     for file_name, owners, read in KNOWN:
         if any(name in owners for name in names) and (folder / file_name).is_file():
