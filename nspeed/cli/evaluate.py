@@ -62,7 +62,7 @@ def command(
     if include_path and not names:
         raise click.UsageError("--include_path needs --tasks, to say which of its tasks to run.")
     # Otherwise the datasets library reports each load to a server, even that of a local file.
-    os.environ.setdefault("HF_UPDATE_DOWNLOADCOUNTS", "0")
+    os.environ.setdefault("HF_UPDATE_DOWNLOAD_COUNTS", "0")
     with progress_bar("Converting") as progress:
         loaded = load(model, progress=progress, **take_load_options(settings))
     with loaded:
