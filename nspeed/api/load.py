@@ -9,11 +9,11 @@ from pathlib import Path
 
 from nspeed import ir
 from nspeed.api.tokenizer_cache import FileTokenizer
-from nspeed.cache import cache_folder, cached_file
 from nspeed.errors import OptionError
 from nspeed.formats.gguf import tokenizer_keys
 from nspeed.formats.model_file import ModelFile
 from nspeed.formats.source import Metadata, ModelSource, Progress
+from nspeed.model_cache import cache_folder, cached_file
 from nspeed.paths import PathLike, is_checkpoint, model_name
 from nspeed.runtime.engine import CACHE_TYPES
 from nspeed.runtime.model import Model

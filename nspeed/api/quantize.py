@@ -43,12 +43,12 @@ def quantize_model(
     """
     # Importing this module must not import calibration, which running a model does not need.
     from nspeed.quantize.calibration.text import check_exists
-    from nspeed.quantize.pipeline import Job, quantize
+    from nspeed.quantize.pipeline import QuantizeRequest, quantize
 
     if unknown := [name for name in options if name not in DECLARED]:
         known = ", ".join(["model", "out_file", *DECLARED, "threads", "revision", "token", "progress"])
         raise OptionError(f"quantize_model has no option {unknown[0]!r}. It takes {known}.")
-    job, save_recipe = Job.of(options), options.get("save_recipe")
+    job, save_recipe = QuantizeRequest.of(options), options.get("save_recipe")
     scales_path = Path(job.options.act_scales).expanduser() if job.options.act_scales else None
     threads, inputs = thread_count(threads), (model, job.options.calib, scales_path)
     own = None if is_checkpoint(model, revision) else FileTokenizer(Path(model))
@@ -70,7 +70,7 @@ def quantize_model(
     scales = _arrays(scales_path)
     with _unquantized(model, revision, token) as source:
         if SPEECH_KEY in source.metadata and not options.get("recipe"):  # It has another default weight type.
-            job = Job.of(options, is_speech=True)
+            job = QuantizeRequest.of(options, is_speech=True)
             path = output()
         if recipe_path:
             check_room(recipe_path, _RECIPE_BYTES_PER_TENSOR * len(source.tensors))

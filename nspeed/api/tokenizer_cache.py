@@ -6,12 +6,12 @@ from pathlib import Path
 import numpy as np
 
 from nspeed import __version__
-from nspeed.cache import cached_file
 from nspeed.errors import ModelFileError
 from nspeed.formats.gguf import tokenizer_keys
 from nspeed.formats.gguf.reader import GgufFile, part_path
 from nspeed.formats.gguf.writer import write_gguf
 from nspeed.formats.source import Metadata
+from nspeed.model_cache import cached_file
 from nspeed.paths import model_name
 
 # A smaller vocabulary is rebuilt too quickly to be worth a file.

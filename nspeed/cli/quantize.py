@@ -20,7 +20,7 @@ from nspeed.paths import newest_first
 from nspeed.quantize.calibration.graph import reads_text
 from nspeed.quantize.config import Settings
 from nspeed.quantize.options import DECLARED, QuantizeOptions
-from nspeed.quantize.pipeline import Job
+from nspeed.quantize.pipeline import QuantizeRequest
 from nspeed.utils.files import size_text
 
 _FLAGS = declared_flags(QuantizeOptions, override={"multiple": True}, target_size={"type": str})
@@ -49,7 +49,7 @@ def command(
         raise click.UsageError("Give the model once: as MODEL or with --model_file. --out_file names the output.")
     if (state_dict := options.pop("low_precision_checkpoint")) is not None:
         return _import(model or model_file, state_dict, out_file, options["compute_dtype"])
-    job = Job.of(options)  # A bad flag is reported before any model is looked at.
+    job = QuantizeRequest.of(options)  # A bad flag is reported before any model is looked at.
     source = model if model is not None else model_file
     if source is None:
         source = str(_newest_unquantized())

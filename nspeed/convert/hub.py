@@ -13,7 +13,7 @@ from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
-from nspeed import cache
+from nspeed import model_cache
 from nspeed.convert.config import CONFIG_NAME, read_config
 from nspeed.convert.families import tensor_map_for
 from nspeed.convert.files import open_file
@@ -163,10 +163,10 @@ def cached_conversion(
     origin = folder.resolve() if folder else model
     name, key = f"{model_name(origin)}-{suffix}", [str(origin), revision, settings]
     identity = checkpoint_identity(model, revision=revision, token=token)
-    if not folder and not cache.has_file(name, key, identity):
+    if not folder and not model_cache.has_file(name, key, identity):
         # The hub may move on or go away meanwhile, so the file is made from, and filed under, what was fetched.
         identity, revision = _from_hub(model, revision, token, partial(_fetched_state, model))
-    return cache.cached_file(name, key, identity, lambda path: build(path, revision))
+    return model_cache.cached_file(name, key, identity, lambda path: build(path, revision))
 
 
 def checkpoint_identity(model: PathLike, *, revision: str | None = None, token: str | None = None) -> str:

@@ -12,7 +12,7 @@ from nspeed.errors import ModelFileError
 from nspeed.formats.gguf.metadata import get_str
 from nspeed.formats.gguf.reader import SPLIT_KEYS, GgufFile, GgufParts
 from nspeed.formats.source import Metadata, ModelSource, Tensor, matrix_shape
-from nspeed.formats.weights import descriptions
+from nspeed.formats.weights import format_metadata
 from nspeed.formats.weights.ggml_weights import GgmlWeight, open_ggml_weight, retiled
 from nspeed.formats.weights.stored import PLAIN_FORMATS, Weight, stored_as
 from nspeed.formats.weights.transforms import read_transforms
@@ -22,7 +22,7 @@ from nspeed.formats.weights.weight_format import Plain
 Completion: TypeAlias = Callable[[ModelSource], Metadata]
 
 # These describe how one file stores the model, and would be false in a file made from it.
-_STORAGE_KEYS = (descriptions.WEIGHTS_KEY, *SPLIT_KEYS)
+_STORAGE_KEYS = (format_metadata.WEIGHTS_KEY, *SPLIT_KEYS)
 
 
 class ModelFile(AbstractContextManager["ModelFile"]):
@@ -36,8 +36,8 @@ class ModelFile(AbstractContextManager["ModelFile"]):
         try:
             # A stored graph goes first: it has the format's version.
             self._graph = _graph_in(self.metadata)
-            text = get_str(self.metadata, descriptions.WEIGHTS_KEY, None)
-            described = descriptions.from_json(text) if text else {}
+            text = get_str(self.metadata, format_metadata.WEIGHTS_KEY, None)
+            described = format_metadata.from_json(text) if text else {}
             self.weights = _open_all(self._parts.holders, described)
             if complete:
                 added = complete(ModelSource(self.metadata, self._tensors()))
@@ -82,7 +82,9 @@ def _graph_in(metadata: Metadata) -> ir.Graph | None:
     return ir.from_json(get_str(metadata, ir.GRAPH_KEY)) if ir.GRAPH_KEY in metadata else None
 
 
-def _open_all(holders: Mapping[str, GgufFile], described: Mapping[str, descriptions.Description]) -> dict[str, Weight]:
+def _open_all(
+    holders: Mapping[str, GgufFile], described: Mapping[str, format_metadata.Description]
+) -> dict[str, Weight]:
     transforms = read_transforms(holders, described)
     stored = [one.transform for one in described.values() if one.transform]
     parts = {name for one in stored for name in (one.order, one.scales)}
@@ -94,7 +96,7 @@ def _open_all(holders: Mapping[str, GgufFile], described: Mapping[str, descripti
     return weights
 
 
-def _open(file: GgufFile, name: str, description: descriptions.Description | None) -> Weight:
+def _open(file: GgufFile, name: str, description: format_metadata.Description | None) -> Weight:
     info = file.tensors[name]
     if description and description.format:
         if stored_as(description.format, description.shape) != (info.ggml_type, info.shape):

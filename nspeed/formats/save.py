@@ -18,7 +18,7 @@ from nspeed.formats.gguf.metadata import get_str
 from nspeed.formats.gguf.writer import Chunks, StoredTensor, gguf_bytes, write_gguf
 from nspeed.formats.source import Bytes, Floats, MetadataValue, ModelSource, Progress, Tensor
 from nspeed.formats.weights import codes as tiles
-from nspeed.formats.weights import descriptions
+from nspeed.formats.weights import format_metadata
 from nspeed.formats.weights.codes import PANEL_ROWS, Codes, decode
 from nspeed.formats.weights.ggml_blocks import BLOCK_LAYOUTS, from_codes, is_ggml_block
 from nspeed.formats.weights.stored import MAX_IO_THREADS, stored_as
@@ -136,20 +136,22 @@ def _in_order(pool: Executor, ahead: int, jobs: Iterable[Callable[[], NDArray[An
         yield pending.popleft().result()
 
 
-def _describe(name: str, tensor: Tensor, form: Format, transforms: TransformTensors) -> descriptions.Description | None:
+def _describe(
+    name: str, tensor: Tensor, form: Format, transforms: TransformTensors
+) -> format_metadata.Description | None:
     """None if the tensor's GGUF type fully describes it."""
     transform = input_range = None
     if isinstance(tensor, QuantizedTensor):
         transform, input_range = transforms.add(name, tensor.shape[-1], tensor.transform), tensor.input_range
     if is_ggml_block(form):
-        return descriptions.Description(None, tensor.shape, transform) if transform else None
+        return format_metadata.Description(None, tensor.shape, transform) if transform else None
     if isinstance(form, Plain):
-        return None if form.compute == "f32" else descriptions.Description(form, tensor.shape)
+        return None if form.compute == "f32" else format_metadata.Description(form, tensor.shape)
     try:
-        input_range = descriptions.checked_range(input_range) if form.is_static else None
+        input_range = format_metadata.checked_range(input_range) if form.is_static else None
     except (TypeError, ValueError):
         raise ModelFileError(f"{name} has static activation scales, but no finite range of inputs.") from None
-    return descriptions.Description(form, tensor.shape, transform, input_range)
+    return format_metadata.Description(form, tensor.shape, transform, input_range)
 
 
 def _metadata(
@@ -162,7 +164,7 @@ def _metadata(
         if (description := _describe(name, source.tensors[name], form, transforms))
     }
     if described:
-        metadata[descriptions.WEIGHTS_KEY] = descriptions.to_json(described)
+        metadata[format_metadata.WEIGHTS_KEY] = format_metadata.to_json(described)
     labels = {form.label for form in formats.values()}
     if len(labels) == 1 and (label := labels.pop()) in _FILE_TYPES:
         file_type = _FILE_TYPES[label]

@@ -31,7 +31,7 @@ from nspeed.utils.system import thread_count
 
 
 @dataclass(frozen=True)
-class Job:
+class QuantizeRequest:
     """What the keywords of `quantize_model` ask for, checked before the model is opened."""
 
     formats: Settings | Recipe
@@ -39,18 +39,20 @@ class Job:
     suffix: str  # For the file's default name.
 
     @staticmethod
-    def of(keywords: Mapping[str, Any], *, is_speech: bool = False) -> "Job":
+    def of(keywords: Mapping[str, Any], *, is_speech: bool = False) -> "QuantizeRequest":
         given = {name: value for name, value in keywords.items() if value is not None}
         if "recipe" not in given:
             settings, options = parse_method(given, is_speech=is_speech)
             suffix = settings.suffix if options.method == "rtn" else f"{settings.suffix}-{options.method}"
-            return Job(settings, options, f"best-{options.target_size / 1e6:g}MB" if options.target_size else suffix)
+            return QuantizeRequest(
+                settings, options, f"best-{options.target_size / 1e6:g}MB" if options.target_size else suffix
+            )
         path = Path(checked("recipe", given["recipe"]))
         others = of_mode(given, None, "smoothquant", "search").keys() - {"recipe", "save_recipe", "act_scales"}
         if Settings(**of_mode(given, "format")).named or others:
             raise OptionError("A recipe sets every matrix's format and method. Leave those options out, or edit it.")
         recipe = Recipe.read(path).with_calibration(of_mode(given, "text", "gptq", "smoothquant"), given["recipe"])
-        return Job(recipe, recipe.options, path.stem)
+        return QuantizeRequest(recipe, recipe.options, path.stem)
 
 
 def quantize(

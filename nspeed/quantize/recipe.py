@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from nspeed.errors import InputError, OptionError
-from nspeed.formats.weights import descriptions
+from nspeed.formats.weights import format_metadata
 from nspeed.formats.weights.ggml_blocks import is_ggml_block
 from nspeed.formats.weights.transforms import HADAMARD_SIZES
 from nspeed.formats.weights.weight_format import DEFAULT_ACTIVATIONS, Format, Plain, Tiled
@@ -144,7 +144,7 @@ def _parse(document: Any) -> Recipe:
     if document["version"] != _VERSION:
         raise ValueError(f"its version is {document['version']!r:.20}, which a newer nspeed may read")
     _only(document, "version", "calibration", "ggml_file_type", "formats", "tensors")
-    formats = {label: _writable(descriptions.read_format(given)) for label, given in document["formats"].items()}
+    formats = {label: _writable(format_metadata.read_format(given)) for label, given in document["formats"].items()}
     file_type, calibration = document.get("ggml_file_type"), document.get("calibration", {})
     if file_type is not None and (type(file_type) is not int or file_type not in FILE_TYPES.values()):
         raise ValueError(f"ggml_file_type is {file_type!r:.20}")

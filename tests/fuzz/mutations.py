@@ -8,7 +8,7 @@ from fuzz.drafts import Stored
 
 from nspeed import ir
 from nspeed.formats.gguf.spec import GGML_TYPES
-from nspeed.formats.weights.descriptions import WEIGHTS_KEY
+from nspeed.formats.weights.format_metadata import WEIGHTS_KEY
 from nspeed.ir.ops import OPS
 
 _EDGES = [

@@ -6,8 +6,8 @@ import numpy as np
 from fuzz.drafts import Draft, Stored
 
 from nspeed.formats.gguf.spec import GGML_TYPES
-from nspeed.formats.weights import descriptions
-from nspeed.formats.weights.descriptions import Description, StoredTransform
+from nspeed.formats.weights import format_metadata
+from nspeed.formats.weights.format_metadata import Description, StoredTransform
 from nspeed.formats.weights.ggml_blocks import BLOCK_LAYOUTS
 from nspeed.formats.weights.stored import stored_as
 from nspeed.formats.weights.weight_format import DEFAULT_ACTIVATIONS, Activations, Number, Plain, Tiled
@@ -86,5 +86,5 @@ class Weights:
         return StoredTransform(*names, rng.choice([0, *(size for size in (16, 32, 64, 256) if width % size == 0)]))
 
     def finished(self):
-        self.draft.metadata[descriptions.WEIGHTS_KEY] = descriptions.to_json(self._described)
+        self.draft.metadata[format_metadata.WEIGHTS_KEY] = format_metadata.to_json(self._described)
         return self.draft

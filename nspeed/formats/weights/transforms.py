@@ -13,7 +13,7 @@ from nspeed.formats.gguf.reader import GgufFile
 from nspeed.formats.gguf.spec import GGML_TYPES
 from nspeed.formats.gguf.writer import StoredTensor
 from nspeed.formats.source import Floats
-from nspeed.formats.weights.descriptions import Description, StoredTransform
+from nspeed.formats.weights.format_metadata import Description, StoredTransform
 
 HADAMARD_SIZES = (16, 32, 64, 128, 256)
 # Up to this size a matrix product beats NumPy's passes of sums and differences.

@@ -15,7 +15,7 @@ from nspeed.formats.model_file import ModelFile
 from nspeed.formats.save import QuantizedTensor, save_model
 from nspeed.formats.source import ModelSource
 from nspeed.formats.weights import codes
-from nspeed.formats.weights.descriptions import WEIGHTS_KEY
+from nspeed.formats.weights.format_metadata import WEIGHTS_KEY
 from nspeed.formats.weights.ggml_blocks import BLOCK_FORMATS
 from nspeed.formats.weights.transforms import InputTransform
 from nspeed.formats.weights.weight_format import Plain, Tiled

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import nspeed
-from nspeed import cache
+from nspeed import model_cache
 from nspeed.api.load import model_path
 from nspeed.formats.gguf.writer import write_gguf
 from support.checkpoints import reference_logits, tiny_checkpoint
@@ -88,7 +88,7 @@ def test_each_revision_of_a_hub_model_has_its_own_file(tmp_path):
 
 def test_a_new_format_version_converts_again(tmp_path, folder, monkeypatch):
     old = model_path(tiny_checkpoint(tmp_path / "a"))
-    monkeypatch.setattr(cache, "FORMAT_VERSION", cache.FORMAT_VERSION + 1)
+    monkeypatch.setattr(model_cache, "FORMAT_VERSION", model_cache.FORMAT_VERSION + 1)
     new = model_path(tmp_path / "a")
     assert new != old
     assert files_in(folder) == [new]
@@ -140,8 +140,8 @@ cached_file("a", ["a"], "", build)
 def test_a_waiting_process_takes_over_from_a_killed_one(folder, monkeypatch):
     with python(STALLED_FILL) as first:
         assert first.stdout.readline() == "midway\n"
-        monkeypatch.setattr(cache.log, "info", lambda *_: first.kill())  # The note that it is waiting.
-        path = cache.cached_file("a", ["a"], "", lambda path: write_gguf(path, {"by": "second"}, []))
+        monkeypatch.setattr(model_cache.log, "info", lambda *_: first.kill())  # The note that it is waiting.
+        path = model_cache.cached_file("a", ["a"], "", lambda path: write_gguf(path, {"by": "second"}, []))
     assert first.returncode == -signal.SIGKILL
     assert files_in(folder) == [path]
     assert b"second" in path.read_bytes()
@@ -159,12 +159,12 @@ def test_an_older_file_serves_only_when_asked_and_until_it_can_be_made_again(fol
     def unreachable(path):
         raise nspeed.CheckpointError("The hub cannot be reached.")
 
-    older = cache.cached_file("a", ["a"], "", lambda path: write_gguf(path, {}, []))
-    monkeypatch.setattr(cache, "FORMAT_VERSION", cache.FORMAT_VERSION + 1)
+    older = model_cache.cached_file("a", ["a"], "", lambda path: write_gguf(path, {}, []))
+    monkeypatch.setattr(model_cache, "FORMAT_VERSION", model_cache.FORMAT_VERSION + 1)
     with pytest.raises(nspeed.CheckpointError):
-        cache.cached_file("a", ["a"], "", unreachable)
-    assert cache.cached_file("a", ["a"], "", unreachable, or_older=True) == older
-    newer = cache.cached_file("a", ["a"], "", lambda path: write_gguf(path, {}, []), or_older=True)
+        model_cache.cached_file("a", ["a"], "", unreachable)
+    assert model_cache.cached_file("a", ["a"], "", unreachable, or_older=True) == older
+    newer = model_cache.cached_file("a", ["a"], "", lambda path: write_gguf(path, {}, []), or_older=True)
     assert files_in(folder) == [newer] != [older]
 
 
@@ -179,6 +179,6 @@ def test_the_default_is_the_users_cache_folder(tmp_path, monkeypatch):
     monkeypatch.delenv("NSPEED_CACHE")
     monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.delenv("XDG_CACHE_HOME", raising=False)
-    assert cache.cache_folder() == tmp_path / ".cache" / "nspeed"
+    assert model_cache.cache_folder() == tmp_path / ".cache" / "nspeed"
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "elsewhere"))
-    assert cache.cache_folder() == tmp_path / "elsewhere" / "nspeed"
+    assert model_cache.cache_folder() == tmp_path / "elsewhere" / "nspeed"
