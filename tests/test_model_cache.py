@@ -124,7 +124,7 @@ def test_a_second_process_waits_for_the_first_and_uses_its_file(tmp_path, folder
 
 
 STALLED_FILL = """
-from nspeed.cache import cached_file
+from nspeed.model_cache import cached_file
 from nspeed.utils.files import atomic_file
 
 def build(path):

@@ -166,7 +166,7 @@ class _Reference:
         return of_prompt.numpy(), torch.stack(steps).numpy()
 
     def _long_rope_threshold(self) -> float:
-        """The length past which long RoPE takes its other factors."""
+        """The length past which LongRoPE takes its other factors."""
         config = self.model.config.get_text_config()
         rope = getattr(config, "rope_parameters", None) or {}
         if rope.get("rope_type") != "longrope":
