@@ -11,8 +11,8 @@ import nspeed
 from nspeed import model_cache
 from nspeed.api.load import model_path
 from nspeed.formats.gguf.writer import write_gguf
-from support.checkpoints import reference_logits, tiny_checkpoint
 from support.commands import offline_hub
+from support.models.checkpoints import reference_logits, tiny_checkpoint
 
 IDS = [5, 80, 300]
 

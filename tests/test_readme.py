@@ -4,8 +4,8 @@ import re
 import tomllib
 
 from nspeed.api.load import FALLBACK_MODEL
-from support.checkpoints import tiny_checkpoint
 from support.commands import ns_ok
+from support.models.checkpoints import tiny_checkpoint
 from support.readme import README, examples
 
 TEXT = README.read_text(encoding="utf-8")

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import nspeed
-from support.checkpoints import reference_logits, tiny_checkpoint
+from support.models.checkpoints import reference_logits, tiny_checkpoint
 
 
 @pytest.fixture(scope="module")

@@ -11,8 +11,8 @@ import pytest
 
 import nspeed
 from nspeed.paths import newest_first
-from support.checkpoints import tiny_checkpoint
 from support.commands import assert_refused, folder_contents, ns_ok
+from support.models.checkpoints import tiny_checkpoint
 
 FIRST, SECOND = Path("checkpoint-90-f32.gguf"), Path("checkpoint-90-f32~2.gguf")
 

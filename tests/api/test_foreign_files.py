@@ -7,12 +7,12 @@ import pytest
 import transformers
 
 import nspeed
-from support.checkpoints import TRAINING_TEXT, reference_logits, reference_model, tiny_checkpoint
 from support.commands import assert_refused, ns_json, ns_ok, run_and_list_imports
 from support.conversion import TOKENS
-from support.foreign_files import foreign_file, stored_as
-from support.ggml_data import dequantized, random_blocks
-from support.tokenizer_folders import tokenizer_folder
+from support.models.checkpoints import TRAINING_TEXT, reference_logits, reference_model, tiny_checkpoint
+from support.models.tokenizer_folders import tokenizer_folder
+from support.weights.foreign_files import foreign_file, stored_as
+from support.weights.ggml_data import dequantized, random_blocks
 
 CHAT = [{"role": "user", "content": "Hello, said the fox."}]
 

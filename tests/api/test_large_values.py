@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import nspeed
-from support.checkpoints import reference_logits, reference_model, tiny_checkpoint
-from support.quantizing import formats_of, relative_error
+from support.models.checkpoints import reference_logits, reference_model, tiny_checkpoint
+from support.weights.quantizing import formats_of, relative_error
 
 TOKENS = np.random.default_rng(0).integers(1, 250, 40).tolist()
 FACTOR = 2.0**26

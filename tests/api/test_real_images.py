@@ -10,7 +10,7 @@ from PIL import Image
 
 import nspeed
 from nspeed.media.processors import processor_for
-from support.vision import Original
+from support.models.vision import Original
 
 pytestmark = pytest.mark.large
 

@@ -9,7 +9,7 @@ from transformers.pytorch_utils import Conv1D
 import nspeed
 from nspeed.formats.model_file import ModelFile
 from nspeed.formats.save import save_model
-from support.checkpoints import reference_model
+from support.models.checkpoints import reference_model
 
 pytestmark = pytest.mark.slow
 

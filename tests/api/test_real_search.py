@@ -7,8 +7,8 @@ import jsonschema
 import pytest
 
 import nspeed
-from support.checkpoints import reference_model
 from support.generation import assert_beams_match, reference_tokens
+from support.models.checkpoints import reference_model
 
 pytestmark = pytest.mark.slow
 

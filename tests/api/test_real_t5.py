@@ -5,7 +5,7 @@ import pytest
 import transformers
 
 import nspeed
-from support.encoder_decoders import Seq2SeqOracle
+from support.models.encoder_decoders import Seq2SeqOracle
 
 pytestmark = pytest.mark.slow
 

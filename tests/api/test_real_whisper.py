@@ -7,7 +7,7 @@ import pytest
 
 import nspeed
 from nspeed.media import audio
-from support.speech import RATE, WhisperOracle, without_end
+from support.models.speech import RATE, WhisperOracle, without_end
 
 JFK = "and so my fellow americans ask not what your country can do for you ask what you can do for your country"
 END = 50257

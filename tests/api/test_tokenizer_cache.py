@@ -4,8 +4,8 @@ import transformers
 import nspeed
 from nspeed.api import tokenizer_cache
 from nspeed.convert.tokenizer import from_gguf
-from support.checkpoints import TRAINING_TEXT, tiny_checkpoint
-from support.foreign_files import foreign_file
+from support.models.checkpoints import TRAINING_TEXT, tiny_checkpoint
+from support.weights.foreign_files import foreign_file
 
 
 @pytest.fixture(scope="module")

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import nspeed
-from support.checkpoints import tiny_checkpoint
+from support.models.checkpoints import tiny_checkpoint
 
 pytestmark = pytest.mark.slow
 

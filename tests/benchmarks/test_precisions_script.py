@@ -9,7 +9,7 @@ import pytest
 from click.testing import CliRunner
 
 import nspeed
-from support.checkpoints import TRAINING_TEXT, tiny_checkpoint
+from support.models.checkpoints import TRAINING_TEXT, tiny_checkpoint
 
 QUALITY = ["quality", "--dataset", "text.txt", "-c", "16", "--chunks", "2"]
 SPEED = ["speed", "-p", "4", "-n", "2", "-r", "1"]

@@ -1,7 +1,7 @@
 import pytest
 
 import nspeed
-from support.checkpoints import tiny_checkpoint
+from support.models.checkpoints import tiny_checkpoint
 
 
 @pytest.fixture(scope="session")

@@ -9,8 +9,8 @@ import gguf
 import pytest
 
 import nspeed.convert
-from support.checkpoints import tiny_checkpoint
 from support.commands import assert_refused, ns, ns_ok, start_ns
+from support.models.checkpoints import tiny_checkpoint
 
 
 def matrix_types(path):

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import nspeed
-from support.checkpoints import reference_logits
 from support.commands import assert_refused, ns, ns_json, ns_ok
+from support.models.checkpoints import reference_logits
 
 PASSAGES = ["Once upon a time", "The quick brown fox\n\njumps over the dog", "Hello, said the user"]
 CHOICE_TASK = """

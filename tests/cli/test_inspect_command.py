@@ -7,9 +7,9 @@ from click.testing import CliRunner
 
 import nspeed
 from nspeed.cli.inspect import command
-from support.checkpoints import VOCAB_SIZE, reference_model, tiny_checkpoint
-from support.foreign_files import foreign_file, stored_as
-from support.gguf_files import package_file
+from support.models.checkpoints import VOCAB_SIZE, reference_model, tiny_checkpoint
+from support.weights.foreign_files import foreign_file, stored_as
+from support.weights.gguf_files import package_file
 
 
 def inspect(*arguments):

@@ -9,8 +9,8 @@ import pytest
 import nspeed
 from nspeed.runtime.engine import CACHE_TYPES
 from nspeed.tools.perplexity_plot import draw
-from support.checkpoints import TRAINING_TEXT
 from support.commands import assert_refused, ns_json, ns_ok
+from support.models.checkpoints import TRAINING_TEXT
 
 QUICK = ["--dataset", "text.txt", "-t", 1]
 

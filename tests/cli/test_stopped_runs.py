@@ -13,8 +13,8 @@ import pytest
 import nspeed
 from nspeed.quantize.calibration.store import Store
 from nspeed.utils import files as atomic
-from support.checkpoints import TRAINING_TEXT
 from support.commands import assert_refused, folder_contents, ns, ns_ok
+from support.models.checkpoints import TRAINING_TEXT
 
 OUTPUTS = "--nthread 1 --out_file out.gguf --save_recipe out.json"
 SHORT = "--calib_iters 1 --calib_len 16"

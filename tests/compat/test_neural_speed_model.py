@@ -5,7 +5,7 @@ import transformers
 
 import nspeed
 from nspeed.compat import Model
-from support.checkpoints import reference_logits, reference_model, tiny_checkpoint
+from support.models.checkpoints import reference_logits, reference_model, tiny_checkpoint
 
 PROMPT = [40, 41, 42, 43, 44]
 INPUT = torch.tensor([PROMPT])

@@ -5,8 +5,8 @@ import pytest
 
 import nspeed
 from nspeed.compat import ModelServer
-from support.checkpoints import reference_model, tiny_checkpoint
 from support.generation import reference_tokens
+from support.models.checkpoints import reference_model, tiny_checkpoint
 from support.serving import wait_until
 
 PROMPTS = [[40 + number] * (1 + 3 * number) + [7] for number in range(5)]

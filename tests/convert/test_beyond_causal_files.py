@@ -8,7 +8,7 @@ from nspeed.convert.tensors import constant
 from nspeed.formats.model_file import ModelFile
 from nspeed.formats.source import ModelSource
 from support.conversion import convert
-from support.family_cases import all_cases
+from support.models.family_cases import all_cases
 
 CASES = {case.name: case for case in all_cases()}
 

@@ -3,8 +3,8 @@ import torch
 
 from nspeed.convert import open_checkpoint
 from nspeed.errors import CheckpointError
-from support.checkpoints import tiny_checkpoint
 from support.conversion import assert_logits_match, edit_config, edited_tensors
+from support.models.checkpoints import tiny_checkpoint
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 

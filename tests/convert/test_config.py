@@ -9,8 +9,8 @@ from nspeed.convert.config import Config
 from nspeed.convert.families import tensor_map_for
 from nspeed.errors import CheckpointError
 from nspeed.runtime.tokenizer.tokenizer import Tokenizer
-from support.checkpoints import tiny_checkpoint
 from support.conversion import assert_logits_match, edit_config
+from support.models.checkpoints import tiny_checkpoint
 
 
 @pytest.mark.parametrize(

@@ -15,9 +15,9 @@ from nspeed.convert.families import tensor_map_for
 from nspeed.convert.tensors import constant
 from nspeed.errors import ModelFileError
 from nspeed.formats.source import ModelSource
-from support import vision
-from support.checkpoints import SIZES, tiny_checkpoint
 from support.conversion import assert_logits_match
+from support.models import vision
+from support.models.checkpoints import SIZES, tiny_checkpoint
 
 VARIANTS = [
     *((model_type, {}) for model_type in SIZES),

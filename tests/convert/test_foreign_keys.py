@@ -9,9 +9,9 @@ import nspeed
 from nspeed import ir
 from nspeed.api.load import open_model_file
 from nspeed.convert import open_checkpoint
-from support.checkpoints import SIZES, reference_logits, tiny_checkpoint
 from support.conversion import TOKENS
-from support.foreign_files import foreign_file, with_foreign_keys
+from support.models.checkpoints import SIZES, reference_logits, tiny_checkpoint
+from support.weights.foreign_files import foreign_file, with_foreign_keys
 
 TINY = SIZES["llama"] | {"head_dim": 16, "query_pre_attn_scalar": 16, "pad_token_id": None}
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128, "rope_theta": 500.0}

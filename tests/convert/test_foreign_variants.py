@@ -5,9 +5,9 @@ import pytest
 
 import nspeed
 from nspeed.api.load import open_model_file
-from support.checkpoints import tiny_checkpoint
-from support.foreign_files import add_vocabulary, foreign_file
-from support.gguf_files import package_file
+from support.models.checkpoints import tiny_checkpoint
+from support.weights.foreign_files import add_vocabulary, foreign_file
+from support.weights.gguf_files import package_file
 
 REFUSED = {
     "expert_count|ffn_gate_inp": lambda writer: writer.add_expert_count(8),

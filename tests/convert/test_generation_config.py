@@ -11,7 +11,7 @@ from nspeed.convert.tokenizer.to_gguf import tokenizer_metadata
 from nspeed.formats.gguf import tokenizer_keys as keys
 from nspeed.formats.gguf.writer import write_gguf
 from nspeed.runtime.tokenizer.tokenizer import Tokenizer
-from support.tokenizer_folders import tokenizer_folder
+from support.models.tokenizer_folders import tokenizer_folder
 
 
 def metadata_of(folder, config, generation_config=None, **settings):

@@ -17,10 +17,10 @@ from nspeed.convert import open_checkpoint
 from nspeed.convert.hub import cached_conversion, checkpoint_folder, checkpoint_identity, tokenizer_folder
 from nspeed.errors import CheckpointError, OptionError
 from nspeed.utils.hub import download_bars
-from support.checkpoints import tiny_checkpoint
 from support.commands import assert_refused
 from support.conversion import read_all
 from support.hub import mock_hub
+from support.models.checkpoints import tiny_checkpoint
 
 REPO = "owner/tiny"
 TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"

@@ -15,9 +15,9 @@ from nspeed.convert.families import tensor_map_for
 from nspeed.convert.verify import verify
 from nspeed.errors import CheckpointError
 from nspeed.formats.source import ModelSource
-from support import vision
 from support.conversion import convert, edit_config, edited_tensors, rename_tensors
-from support.vision import picture
+from support.models import vision
+from support.models.vision import picture
 
 
 def answer(folder, prompt="fox"):

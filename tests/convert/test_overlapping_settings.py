@@ -10,8 +10,8 @@ import nspeed
 from nspeed.convert import open_checkpoint
 from nspeed.convert.config import Config
 from nspeed.convert.families import tensor_map_for
-from support.checkpoints import SIZES, reference_logits, tiny_checkpoint
 from support.conversion import TOKENS, assert_logits_match, convert, edit_config
+from support.models.checkpoints import SIZES, reference_logits, tiny_checkpoint
 
 TINY = SIZES["llama"] | {"head_dim": 16, "pad_token_id": None}
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}

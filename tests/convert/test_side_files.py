@@ -10,7 +10,7 @@ from nspeed.convert.config import Config
 from nspeed.convert.files import read_settings
 from nspeed.convert.side_files import side_files
 from nspeed.convert.tokenizer.chat_templates import processor_templates, tokenizer_templates
-from support.checkpoints import tiny_checkpoint
+from support.models.checkpoints import tiny_checkpoint
 
 
 def folder_of(path, files):

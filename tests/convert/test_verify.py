@@ -11,8 +11,8 @@ from nspeed.errors import CheckpointError, OptionError
 from nspeed.formats.gguf.reader import GgufFile
 from nspeed.quantize.config import Settings
 from nspeed.quantize.pipeline import quantize
-from support.checkpoints import SIZES, tiny_checkpoint
 from support.conversion import convert, edit_config
+from support.models.checkpoints import SIZES, tiny_checkpoint
 
 
 def mismatches(verification):

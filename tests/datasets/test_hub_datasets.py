@@ -9,9 +9,9 @@ import pytest
 
 import nspeed
 from nspeed.datasets import Corpus, Dataset
-from support.checkpoints import TRAINING_TEXT, tiny_checkpoint
 from support.commands import ns_json
 from support.hub import mock_hub
+from support.models.checkpoints import TRAINING_TEXT, tiny_checkpoint
 
 CONVERTED = "refs/convert/parquet"
 REPOS = {

@@ -11,7 +11,7 @@ from nspeed.datasets import corpus as seams
 from nspeed.formats.gguf.reader import GgufFile
 from nspeed.runtime.tokenizer.tokenizer import Tokenizer
 from nspeed.tools.perplexity import tokenize
-from support.tokenizer_folders import KINDS, TEXT, tokenizer_folder
+from support.models.tokenizer_folders import KINDS, TEXT, tokenizer_folder
 
 AWKWARD = ["<tool>", "[gap]", "</s>", " ", "\n", ".\n\n", "'s", "🙂", "नमस्ते"]
 RUNS = [" " * 300, "7" * 401, "ab" * 150, "-" * 300, "人" * 300]  # Longer than what a seam looks at.

@@ -5,7 +5,7 @@ import pytest
 import torch
 from transformers import AutoTokenizer
 
-from support.checkpoints import reference_model, tiny_checkpoint
+from support.models.checkpoints import reference_model, tiny_checkpoint
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from nspeed.formats.gguf.spec import ARRAY, GGML_TYPES, NUMBER_TYPES, STRING
-from support.gguf_files import key, string, tensor
+from support.weights.gguf_files import key, string, tensor
 
 _TYPE_IDS = {dtype: number for number, dtype in NUMBER_TYPES.items()}
 # Without the top bit of an exponent, these are finite in every float type.

@@ -1,5 +1,6 @@
 """Graphs whose nodes each look right, and that would fail in the planner or in a step."""
 
+import gc
 import sys
 import time
 
@@ -71,7 +72,11 @@ def test_planning_time_follows_the_number_of_a_norms_readers(tmp_path):
         nspeed.load(path, threads=1).close()
         return time.process_time() - start
 
-    assert seconds(4000) < 20 * seconds(500)
+    gc.disable()  # One full collection, with torch's objects in the process, takes longer than either load.
+    try:
+        assert seconds(4000) < 20 * seconds(500)
+    finally:
+        gc.enable()
 
 
 def test_deep_json_is_refused_where_python_would_not_stop_the_recursion():

@@ -14,7 +14,7 @@ from fuzz.graph_files import doubled, entry, model, node
 from fuzz.seed_families import foreign_model
 
 from nspeed import limits
-from support.gguf_files import key, packed_file, tensor
+from support.weights.gguf_files import key, packed_file, tensor
 
 LOADER = """
 import json, resource, sys, time

@@ -13,8 +13,8 @@ from nspeed.formats.source import ModelSource, Tensor
 from nspeed.ir.ops import Memory, Op, require
 from nspeed.runtime.graph import compile_plan
 from nspeed.runtime.parallel.sharding import ShardedGraph
-from support.checkpoints import tiny_checkpoint
-from support.quantizing import formats_of
+from support.models.checkpoints import tiny_checkpoint
+from support.weights.quantizing import formats_of
 
 WIDTH = 72
 SHAPES = {"mixer.mix": (WIDTH, WIDTH), "mixer.gain": (WIDTH,)}

@@ -10,9 +10,9 @@ import pytest
 
 import nspeed
 from support.conversion import edit_config
-from support.family_cases import all_cases
 from support.llama_cpp import assert_same_predictions
-from support.quantizing import stored_tensors
+from support.models.family_cases import all_cases
+from support.weights.quantizing import stored_tensors
 
 # Changes that keep a case within what llama.cpp can express. docs/gguf.md lists what it cannot.
 NO_WINDOW = {"sliding_window": None}

@@ -4,9 +4,9 @@ from dataclasses import replace
 
 import pytest
 
-from support.family_cases import all_cases
-from support.foreign_files import with_foreign_keys
 from support.llama_cpp import assert_same_predictions
+from support.models.family_cases import all_cases
+from support.weights.foreign_files import with_foreign_keys
 
 CASES = {case.name: case for case in all_cases()}
 GEMMA = {"query_pre_attn_scalar": 24}

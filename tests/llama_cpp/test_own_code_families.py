@@ -5,10 +5,10 @@ import torch
 from convert.models.cases import own_code
 
 import nspeed
-from support.checkpoints import VOCAB_SIZE
 from support.conversion import edit_config, edited_tensors
 from support.llama_cpp import assert_same_predictions
-from support.own_tokenizers import sentencepiece_model, tiktoken_file
+from support.models.checkpoints import VOCAB_SIZE
+from support.models.own_tokenizers import sentencepiece_model, tiktoken_file
 
 ROWS = 1024
 # llama.cpp tells the two Baichuans apart by their depth.

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 import nspeed
-from support.checkpoints import tiny_checkpoint
 from support.llama_cpp import assert_same_predictions
-from support.quantizing import GGML_TYPES, decoded, relative_error, stored_tensors, stored_types
+from support.models.checkpoints import tiny_checkpoint
+from support.weights.quantizing import GGML_TYPES, decoded, relative_error, stored_tensors, stored_types
 
 SIZES = {
     "llama": {"hidden_size": 256, "intermediate_size": 512},

@@ -12,7 +12,7 @@ from nspeed.errors import ModelFileError
 from nspeed.media.processors import Prepared
 from nspeed.media.settings import MEDIA_KEY
 from nspeed.runtime.whisper.settings import SPEECH_KEY
-from support import multimodal, speech, vision
+from support.models import multimodal, speech, vision
 from support.mutations import (
     ROUNDS,
     assert_some_work_and_the_rest_are_refused,

@@ -6,8 +6,8 @@ import pytest
 from nspeed import _native
 from nspeed.formats.weights.ggml_blocks import BLOCK_FORMATS
 from nspeed.formats.weights.weight_format import Tiled
-from support.activations import MODES, rounded
 from support.kernels import ISAS, matmul, random_weight
+from support.weights.activations import MODES, rounded
 
 pytestmark = pytest.mark.parametrize("isa", ISAS)
 

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import nspeed
-from support.checkpoints import tiny_checkpoint
+from support.models.checkpoints import tiny_checkpoint
 
 SCRIPT = """
 import json, sys, nspeed

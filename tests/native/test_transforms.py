@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 
 from nspeed.formats.weights.weight_format import Plain, Tiled
-from support.activations import rounded
 from support.kernels import ISAS, matmul, random_weight, run_op
-from support.transforms import dense, random_transform
+from support.weights.activations import rounded
+from support.weights.transforms import dense, random_transform
 
 pytestmark = pytest.mark.parametrize("isa", ISAS)
 

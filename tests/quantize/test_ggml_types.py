@@ -11,11 +11,18 @@ from nspeed.formats.model_file import ModelFile
 from nspeed.formats.save import save_model
 from nspeed.formats.source import ModelSource, Tensor
 from nspeed.formats.weights.ggml_blocks import BLOCK_FORMATS, from_codes, to_codes
-from support.checkpoints import tiny_checkpoint
 from support.conversion import TOKENS
-from support.encoder_decoders import write_t5
-from support.ggml_data import random_blocks
-from support.quantizing import GGML_TYPES, decoded, quantize_matrix, relative_error, stored_tensors, stored_types
+from support.models.checkpoints import tiny_checkpoint
+from support.models.encoder_decoders import write_t5
+from support.weights.ggml_data import random_blocks
+from support.weights.quantizing import (
+    GGML_TYPES,
+    decoded,
+    quantize_matrix,
+    relative_error,
+    stored_tensors,
+    stored_types,
+)
 
 NOISE = np.random.default_rng(0).standard_t(5, (64, 512)).astype(np.float32) / 20
 

@@ -4,10 +4,10 @@ import pytest
 
 import nspeed
 from nspeed.quantize.weight_types import PRECISIONS
-from support.checkpoints import tiny_checkpoint
 from support.conversion import TOKENS
-from support.quantizing import flags, label, relative_error
-from support.simulation import simulated_logits
+from support.models.checkpoints import tiny_checkpoint
+from support.weights.quantizing import flags, label, relative_error
+from support.weights.simulation import simulated_logits
 
 NAMED = {
     "q4_j_i8_g128": flags("int4", 128, "int8", "fp32"),

@@ -9,7 +9,7 @@ import nspeed
 from nspeed.quantize.config import Settings
 from nspeed.quantize.options import DECLARED, QuantizeKeywords
 from support.conversion import TOKENS
-from support.quantizing import decoded, flags, formats_of, relative_error, stored_types
+from support.weights.quantizing import decoded, flags, formats_of, relative_error, stored_types
 
 
 @pytest.mark.parametrize(

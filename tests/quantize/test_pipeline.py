@@ -10,8 +10,8 @@ import nspeed
 from nspeed.formats import source
 from nspeed.formats.model_file import ModelFile
 from nspeed.formats.save import encode_plain, float_formats, save_model
-from support.checkpoints import tiny_checkpoint
-from support.quantizing import decoded, formats_of, stored_tensors
+from support.models.checkpoints import tiny_checkpoint
+from support.weights.quantizing import decoded, formats_of, stored_tensors
 
 
 @pytest.mark.parametrize("model_type", ["llama", "gpt2", "gpt_neox"])

@@ -8,7 +8,7 @@ import pytest
 import nspeed
 from nspeed.formats.source import ModelSource, Tensor
 from nspeed.quantize.rtn import save_rounded
-from support.quantizing import (
+from support.weights.quantizing import (
     GGML_TYPES,
     decoded,
     flags,
@@ -18,7 +18,7 @@ from support.quantizing import (
     relative_error,
     stored_tensors,
 )
-from support.simulation import simulate
+from support.weights.simulation import simulate
 
 INTEGERS = [f"int{bits}" for bits in range(2, 9)]
 SCALES = ["fp32", "fp16", "bf16", "fp8"]

@@ -13,7 +13,7 @@ from nspeed.runtime.engine import Engine
 from nspeed.tools.bench.run import traffic
 from nspeed.tools.inspect import inspect_model
 from support.graphs import interpret
-from support.quantizing import decoded, label, relative_error
+from support.weights.quantizing import decoded, label, relative_error
 
 TOKENS = list(range(10))
 # 264 rows are not whole panels.

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import nspeed
-from support.published_passes import chatglm1_oracle, write_chatglm1, write_yuan, yuan_oracle
+from support.models.published_passes import chatglm1_oracle, write_chatglm1, write_yuan, yuan_oracle
 
 MASK, GMASK, BOS = 3, 4, 5
 TEXT = np.random.default_rng(0).integers(8, 256, 340).tolist()

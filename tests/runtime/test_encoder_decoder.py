@@ -9,7 +9,7 @@ import nspeed
 from nspeed.convert.models.t5 import relative_buckets
 from support.commands import assert_refused, ns_json, ns_ok
 from support.conversion import edited_tensors
-from support.encoder_decoders import START, Seq2SeqOracle, write_t5
+from support.models.encoder_decoders import START, Seq2SeqOracle, write_t5
 
 RANDOM = np.random.default_rng(0)
 # The last two reach into a second span of attention.

@@ -14,8 +14,8 @@ from nspeed.formats.model_file import ModelFile
 from nspeed.runtime.engine import CACHE_TYPES, Engine
 from nspeed.runtime.runner import SequenceInput
 from nspeed.utils.system import pinning_order
-from support.checkpoints import reference_logits
 from support.kernels import ISAS
+from support.models.checkpoints import reference_logits
 
 TOKENS = np.random.default_rng(0).integers(0, 320, 300).tolist()
 

@@ -7,8 +7,8 @@ import torch
 import transformers
 
 import nspeed
-from support.checkpoints import reference_model, tiny_checkpoint
-from support.tokenizer_folders import tokenizer_folder
+from support.models.checkpoints import reference_model, tiny_checkpoint
+from support.models.tokenizer_folders import tokenizer_folder
 
 PROMPTS = ["Once upon a time", "The quick brown fox jumps over the lazy dog, " * 4, "Hi"]
 

@@ -14,10 +14,10 @@ import nspeed
 from nspeed import compat
 from nspeed.formats.gguf import tokenizer_keys as keys
 from nspeed.runtime.generation_config import read_generation_config
-from support.checkpoints import VOCAB_SIZE, reference_model
 from support.commands import ns_json
-from support.encoder_decoders import write_t5
 from support.generation import assert_beams_match, reference_tokens, set_on
+from support.models.checkpoints import VOCAB_SIZE, reference_model
+from support.models.encoder_decoders import write_t5
 from support.serving import USES_COMPLETIONS, serving
 
 PROMPT = [40, 41, 42, 40, 43]

@@ -14,8 +14,8 @@ from nspeed.runtime import memory
 from nspeed.runtime.cache.kv_cache import PagePool
 from nspeed.runtime.generate import Generation
 from nspeed.runtime.scheduler_thread import SchedulerThread, ServedJob
-from support.checkpoints import tiny_checkpoint
 from support.generation import assert_no_page_is_held
+from support.models.checkpoints import tiny_checkpoint
 from support.serving import wait_until
 
 V1, V2, MB = "sys/fs/cgroup/memory/", "sys/fs/cgroup/", 10**6

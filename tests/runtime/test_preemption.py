@@ -6,10 +6,10 @@ import pytest
 import nspeed
 from nspeed.runtime.generate import Generation
 from nspeed.runtime.scheduler_thread import SchedulerThread, ServedJob
-from support.checkpoints import SIZES, tiny_checkpoint
-from support.encoder_decoders import write_t5
 from support.generation import assert_no_page_is_held
-from support.hybrids import write_jamba
+from support.models.checkpoints import SIZES, tiny_checkpoint
+from support.models.encoder_decoders import write_t5
+from support.models.hybrids import write_jamba
 from support.serving import wait_until
 
 WINDOWS = {"use_sliding_window": True, "sliding_window": 8, "layer_types": ["sliding_attention", "full_attention"]}

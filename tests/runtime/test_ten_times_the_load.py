@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import nspeed
-from support.checkpoints import tiny_checkpoint
+from support.models.checkpoints import tiny_checkpoint
 
 TOKENS = np.random.default_rng(0).integers(3, 320, 2000).tolist()
 ENDLESS = {"eos_token_id": []}

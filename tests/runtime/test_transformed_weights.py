@@ -15,7 +15,7 @@ from nspeed.runtime.engine import Engine
 from nspeed.runtime.runner import SequenceInput
 from nspeed.tools.inspect import inspect_model
 from support.graphs import interpret
-from support.transforms import quantized, random_transform
+from support.weights.transforms import quantized, random_transform
 
 INT8 = Tiled("int8", 8, 32, bias=128)
 SHAPES = {

@@ -6,7 +6,7 @@ import numpy as np
 import pydantic
 import pytest
 
-from support.checkpoints import reference_logits
+from support.models.checkpoints import reference_logits
 from support.serving import ENDLESS, HELLO, USES_COMPLETIONS, serving
 
 pytestmark = USES_COMPLETIONS

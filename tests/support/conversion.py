@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 from nspeed.convert import open_checkpoint
 from nspeed.formats.save import float_formats, save_model
 from nspeed.runtime.model import Model
-from support.checkpoints import VOCAB_SIZE, reference_logits
+from support.models.checkpoints import VOCAB_SIZE, reference_logits
 
 TOKENS = np.random.default_rng(0).integers(0, VOCAB_SIZE, 48).tolist()
 

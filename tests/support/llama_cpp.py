@@ -4,7 +4,7 @@ import numpy as np
 import torch
 
 import nspeed
-from support.checkpoints import TRAINING_TEXT
+from support.models.checkpoints import TRAINING_TEXT
 
 
 def llama_log_probabilities(llama, model, folder):

@@ -12,7 +12,7 @@ from lm_eval.models.huggingface import HFLM
 import nspeed
 from nspeed.tools.harness import HarnessModel
 from nspeed.tools.likelihood import likelihoods
-from support.checkpoints import TRAINING_TEXT, reference_logits, tiny_checkpoint
+from support.models.checkpoints import TRAINING_TEXT, reference_logits, tiny_checkpoint
 
 CONTEXT = 48
 

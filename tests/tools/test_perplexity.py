@@ -8,7 +8,7 @@ import transformers
 from tokenizers import Tokenizer, processors
 
 import nspeed
-from support.checkpoints import TRAINING_TEXT, reference_model, tiny_checkpoint
+from support.models.checkpoints import TRAINING_TEXT, reference_model, tiny_checkpoint
 
 TEXT = " ".join(np.random.default_rng(0).choice(TRAINING_TEXT.split(), 400))
 

@@ -11,9 +11,9 @@ import nspeed
 from nspeed.cli import bench, run
 from nspeed.convert.verify import verify
 from nspeed.tools.bench import run as benchmarks
-from support import multimodal
-from support.checkpoints import TRAINING_TEXT
-from support.vision import picture
+from support.models import multimodal
+from support.models.checkpoints import TRAINING_TEXT
+from support.models.vision import picture
 
 LENGTH = {"max_new_tokens": 8, "min_new_tokens": 8}
 

@@ -7,8 +7,8 @@ from transformers import AutoTokenizer
 
 import nspeed
 from nspeed.cli.run.interactive import Conversation
-from support.checkpoints import tiny_checkpoint
 from support.commands import assert_refused, ns, ns_json, ns_ok
+from support.models.checkpoints import tiny_checkpoint
 
 UP, LEFT, ALT_ENTER = "\x1b[A", "\x1b[D", "\x1b\r"
 READY = "\x1b[?2004h"  # The editor turns bracketed paste on once it reads the keys.

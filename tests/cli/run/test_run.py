@@ -10,8 +10,8 @@ from transformers import AutoTokenizer
 
 import nspeed
 from nspeed.api.load import FALLBACK_MODEL
-from support.checkpoints import reference_model, tiny_checkpoint
 from support.commands import SLOW_IMPORTS, assert_refused, ns_json, ns_ok, offline_hub, run_and_list_imports, start_ns
+from support.models.checkpoints import reference_model, tiny_checkpoint
 
 PROMPT = "Once upon a time"
 TWO_LINES = "Grüße, fox\nand dog"

@@ -13,9 +13,9 @@ from nspeed import compat
 from nspeed.formats.model_file import ModelFile
 from nspeed.formats.save import save_model
 from nspeed.formats.source import ModelSource
-from support.checkpoints import tiny_checkpoint
 from support.commands import SLOW_IMPORTS, assert_refused, ns, ns_json, ns_ok, run_and_list_imports
-from support.speech import RATE, babble, tiny_whisper
+from support.models.checkpoints import tiny_checkpoint
+from support.models.speech import RATE, babble, tiny_whisper
 
 
 @pytest.fixture(scope="module")

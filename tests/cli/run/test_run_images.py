@@ -3,10 +3,10 @@
 import pytest
 
 import nspeed
-from support import vision
-from support.checkpoints import tiny_checkpoint
 from support.commands import SLOW_IMPORTS, assert_refused, ns, ns_json, ns_ok, run_and_list_imports
-from support.vision import picture
+from support.models import vision
+from support.models.checkpoints import tiny_checkpoint
+from support.models.vision import picture
 
 SHORT = ("-n", 5, "--min_new_tokens", 5, "-t", 1)
 

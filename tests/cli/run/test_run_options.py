@@ -11,8 +11,8 @@ from transformers import AutoTokenizer
 
 import nspeed
 from nspeed.cli.run import command
-from support.checkpoints import reference_logits, reference_model
 from support.commands import assert_refused, ns_json, ns_ok
+from support.models.checkpoints import reference_logits, reference_model
 
 PROMPT = "Once upon a time"
 ROWS = [[40, 41, 42, 43], [50, 51], [60, 0, 61]]

@@ -11,8 +11,8 @@ from nspeed.convert.config import Config
 from nspeed.convert.families import tensor_map_for
 from nspeed.convert.hparams import HParams, Weights
 from nspeed.convert.layers.rope import rope_angles
-from support.checkpoints import tiny_checkpoint
 from support.conversion import assert_logits_match, edit_config
+from support.models.checkpoints import tiny_checkpoint
 
 ORIGINAL = {"original_max_position_embeddings": 16}
 FACTORS = {"short_factor": np.linspace(1, 1.5, 8).tolist(), "long_factor": np.linspace(1.2, 4, 8).tolist()}

@@ -16,11 +16,11 @@ import nspeed
 from nspeed.convert import open_checkpoint
 from nspeed.convert.verify import verify
 from nspeed.errors import CheckpointError, OptionError
-from support.checkpoints import CHAT_TEMPLATE, VOCAB_SIZE, reference_model, tiny_checkpoint
 from support.commands import ns, ns_ok
 from support.conversion import TOKENS, edited_tensors, read_all
-from support.family_cases import all_cases
 from support.hub import mock_hub
+from support.models.checkpoints import CHAT_TEMPLATE, VOCAB_SIZE, reference_model, tiny_checkpoint
+from support.models.family_cases import all_cases
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 

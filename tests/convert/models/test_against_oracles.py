@@ -7,7 +7,7 @@ import nspeed
 from nspeed import ir
 from nspeed.convert import build_graph, model_types
 from nspeed.formats.model_file import ModelFile
-from support.family_cases import TOKENS, all_cases
+from support.models.family_cases import TOKENS, all_cases
 
 CASES = all_cases()
 PROMPT = TOKENS[:21]

@@ -15,7 +15,7 @@ from nspeed.convert.hparams import HParams
 from nspeed.convert.models.gemma2 import score_scale
 from nspeed.formats.source import ModelSource
 from support.commands import ns_ok
-from support.family_cases import all_cases
+from support.models.family_cases import all_cases
 
 CASES = {case.name: case for case in all_cases()}
 

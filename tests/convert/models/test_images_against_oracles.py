@@ -7,8 +7,8 @@ import pytest
 import transformers
 
 import nspeed
-from support import vision
-from support.vision import SQUARE, picture
+from support.models import vision
+from support.models.vision import SQUARE, picture
 
 TWO = ("the <image> fox<image>dog", [picture(1), picture(2, 30, 71)])
 ONE = ("the fox", [picture(1)])

@@ -3,7 +3,7 @@ import pytest
 
 import nspeed
 from support.conversion import edit_config
-from support.family_cases import TOKENS, all_cases
+from support.models.family_cases import TOKENS, all_cases
 
 
 @pytest.mark.parametrize("end_at", [300, 520, 780])

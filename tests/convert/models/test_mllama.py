@@ -8,8 +8,8 @@ import nspeed
 from nspeed.errors import InputError
 from nspeed.media.pixels import normalized
 from nspeed.media.processors import canvas
-from support import multimodal
-from support.vision import picture
+from support.models import multimodal
+from support.models.vision import picture
 
 LENGTH = {"max_new_tokens": 6, "min_new_tokens": 6}
 ONE_TILE, WIDE, FULL, TALL = picture(1, 20, 17), picture(2, 47, 20), picture(3, 50, 57), picture(4, 20, 66)

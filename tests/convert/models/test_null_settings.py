@@ -13,9 +13,9 @@ import nspeed
 from nspeed.convert import model_types
 from nspeed.convert.config import Config
 from nspeed.convert.families import tensor_map_for
-from support.checkpoints import SIZES, tiny_checkpoint
 from support.conversion import TOKENS, assert_logits_match, convert, edit_config
-from support.encoder_decoders import Seq2SeqOracle, write_t5
+from support.models.checkpoints import SIZES, tiny_checkpoint
+from support.models.encoder_decoders import Seq2SeqOracle, write_t5
 
 LLAMA = SIZES["llama"] | {"pad_token_id": None}
 GPT = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}

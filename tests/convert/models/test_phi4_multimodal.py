@@ -12,10 +12,10 @@ import nspeed
 from nspeed.errors import CheckpointError, InputError
 from nspeed.media.pixels import normalized
 from nspeed.media.processors import crops, filterbank
-from support import multimodal
 from support.commands import ns_json
-from support.multimodal import CROP, IMAGE, SOUND, sound
-from support.vision import picture
+from support.models import multimodal
+from support.models.multimodal import CROP, IMAGE, SOUND, sound
+from support.models.vision import picture
 
 LENGTH = {"max_new_tokens": 6, "min_new_tokens": 6}
 START = "the quick brown fox jumps over the lazy dog, then the other foxes follow. " * 2

@@ -11,7 +11,7 @@ from nspeed.convert.config import Config
 from nspeed.convert.families import tensor_map_for
 from nspeed.convert.tensors import CheckpointTensor
 from nspeed.formats.source import ModelSource
-from support.multimodal import microsoft_name
+from support.models.multimodal import microsoft_name
 
 PHI = {"num_attention_heads": 24, "num_key_value_heads": 8, "partial_rotary_factor": 0.75, "sliding_window": 262144}
 PHI |= {"tie_word_embeddings": True, "num_hidden_layers": 2}

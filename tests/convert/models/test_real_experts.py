@@ -5,8 +5,8 @@ import pytest
 import torch
 
 import nspeed
-from support.checkpoints import reference_model
 from support.generation import reference_tokens
+from support.models.checkpoints import reference_model
 
 NAME = "ibm-granite/granite-3.1-1b-a400m-instruct"
 

@@ -2,7 +2,7 @@ import shutil
 
 import pytest
 
-from support.checkpoints import tiny_checkpoint
+from support.models.checkpoints import tiny_checkpoint
 
 
 @pytest.fixture(scope="session")

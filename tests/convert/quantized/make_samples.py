@@ -21,7 +21,7 @@ import transformers
 from safetensors.torch import load_file, save
 
 sys.path.append(str(Path(__file__).parents[2]))
-from support.checkpoints import tiny_checkpoint
+from support.models.checkpoints import tiny_checkpoint
 
 SAMPLES = Path(__file__).with_name("samples.npz")
 LAYER = "model.layers.0.self_attn.v_proj"

@@ -12,7 +12,7 @@ import nspeed
 from nspeed.convert.config import Config
 from nspeed.convert.quantized.methods import quantization_method
 from nspeed.convert.readers.torch_file import _lazy
-from support.packing import file_weights, replace_layers
+from support.weights.packing import file_weights, replace_layers
 
 with np.load(Path(__file__).with_name("samples.npz")) as archive:
     SAMPLES = {name: data.tobytes() for name, data in archive.items()}

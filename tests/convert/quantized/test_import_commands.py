@@ -15,7 +15,7 @@ from nspeed.convert.quantized.methods import quantization_method
 from nspeed.formats.model_file import ModelFile
 from support.commands import assert_refused, ns_ok
 from support.conversion import edit_config, edited_tensors
-from support.packing import file_weights, gptq_layer, gptq_settings, replace_layers, words
+from support.weights.packing import file_weights, gptq_layer, gptq_settings, replace_layers, words
 
 LAYER, TENSOR = "model.layers.0.mlp.down_proj", "blk.0.ffn_down.weight"
 PARTS, WEIGHTS = gptq_layer((64, 96), np.random.default_rng(0), version=1, symmetric=True, act_order=True)

@@ -11,10 +11,10 @@ from safetensors.torch import load_file
 import nspeed
 from nspeed.convert import open_checkpoint
 from nspeed.formats.save import QuantizedTensor
-from support.checkpoints import reference_logits, tiny_checkpoint
 from support.conversion import TOKENS, edited_tensors, read_all
-from support.family_cases import all_cases
-from support.packing import awq_layer, file_weights, gptq_layer, gptq_settings, replace_layers
+from support.models.checkpoints import reference_logits, tiny_checkpoint
+from support.models.family_cases import all_cases
+from support.weights.packing import awq_layer, file_weights, gptq_layer, gptq_settings, replace_layers
 
 CASES = {case.model_type: case for case in reversed(all_cases())}
 # One for each way of moving rows. The others would take too long together.

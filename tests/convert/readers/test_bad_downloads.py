@@ -4,8 +4,8 @@ import shutil
 
 import pytest
 
-from support.checkpoints import tiny_checkpoint
 from support.commands import assert_refused
+from support.models.checkpoints import tiny_checkpoint
 
 STAND_INS = {
     "Git LFS pointer": "version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 1234\n",

@@ -11,8 +11,8 @@ from safetensors.torch import load_file, save_file
 
 from nspeed.convert import open_checkpoint
 from nspeed.errors import CheckpointError
-from support.checkpoints import SIZES, tiny_checkpoint
 from support.conversion import assert_logits_match, edit_config, read_all
+from support.models.checkpoints import SIZES, tiny_checkpoint
 
 LFS_POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 1234\n"
 

@@ -12,8 +12,8 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 import nspeed
 from nspeed.convert import open_checkpoint
 from nspeed.errors import CheckpointError
-from support.checkpoints import reference_logits, reference_model, tiny_checkpoint
 from support.conversion import TOKENS, convert, edit_config, edited_tensors, rename_tensors
+from support.models.checkpoints import reference_logits, reference_model, tiny_checkpoint
 
 
 @pytest.fixture(scope="module")

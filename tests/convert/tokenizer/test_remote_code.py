@@ -12,8 +12,8 @@ from nspeed.errors import CheckpointError, InputError, ModelFileError
 from nspeed.formats.gguf import tokenizer_keys as keys
 from nspeed.runtime.tokenizer.tokenizer import Tokenizer
 from support.commands import ns
-from support.family_cases import all_cases
-from support.own_tokenizers import (
+from support.models.family_cases import all_cases
+from support.models.own_tokenizers import (
     CORPUS,
     sentencepiece_model,
     tiktoken_encoding,

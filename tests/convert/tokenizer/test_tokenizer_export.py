@@ -12,7 +12,7 @@ from nspeed.convert.tokenizer.to_gguf import tokenizer_metadata
 from nspeed.errors import CheckpointError
 from nspeed.formats.gguf.reader import GgufFile
 from nspeed.runtime.tokenizer.tokenizer import Tokenizer
-from support.tokenizer_folders import TEXT, both_tokenizers, tokenizer_folder
+from support.models.tokenizer_folders import TEXT, both_tokenizers, tokenizer_folder
 
 
 def write_json(path, document):

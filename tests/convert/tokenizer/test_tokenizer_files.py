@@ -17,7 +17,7 @@ from nspeed.convert.tokenizer.hf_tokenizer import TOKENIZER_PATTERNS
 from nspeed.convert.tokenizer.to_gguf import tokenizer_metadata
 from nspeed.errors import CheckpointError
 from nspeed.runtime.tokenizer.tokenizer import Tokenizer
-from support.tokenizer_folders import TEXT, tokenizer_folder
+from support.models.tokenizer_folders import TEXT, tokenizer_folder
 
 TEXTS = [*TEXT, "  two spaces\n\n1. cafe\u0301 12345", "a</s>b <s> c<tool>d"]
 RANKS = {piece: rank for rank, piece in enumerate([*(bytes([byte]) for byte in range(256)), b"ab", b" t", b"he"])}

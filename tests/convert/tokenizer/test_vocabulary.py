@@ -14,7 +14,7 @@ from nspeed.formats.gguf import tokenizer_keys as keys
 from nspeed.formats.gguf.reader import GgufFile
 from nspeed.formats.source import ModelSource, Tensor
 from nspeed.runtime.tokenizer.tokenizer import Tokenizer
-from support.tokenizer_folders import TEXT, tokenizer_folder
+from support.models.tokenizer_folders import TEXT, tokenizer_folder
 
 TOKENS = ["<s>", "</s>", "a", "b", "ab", "<|eot_id|>", "[PAD6]"]
 TINY = {

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from nspeed.errors import ModelFileError
 from nspeed.formats.gguf.reader import GgufFile
 from nspeed.formats.gguf.spec import GGML_TYPES
-from support.gguf_files import key, package_file, packed_file, string, tensor
+from support.weights.gguf_files import key, package_file, packed_file, string, tensor
 
 WEIGHTS = np.random.default_rng(0).standard_normal((3, 64), dtype=np.float32)
 

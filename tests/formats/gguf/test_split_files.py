@@ -3,7 +3,7 @@ import pytest
 
 from nspeed.errors import ModelFileError
 from nspeed.formats.model_file import ModelFile
-from support.gguf_files import package_file
+from support.weights.gguf_files import package_file
 
 
 def split_file(folder, names="abcde"):

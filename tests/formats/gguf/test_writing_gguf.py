@@ -14,7 +14,7 @@ from nspeed.errors import ModelFileError
 from nspeed.formats.gguf.reader import GgufFile
 from nspeed.formats.gguf.spec import BF16, F32, I8
 from nspeed.formats.gguf.writer import StoredTensor, write_gguf
-from support.gguf_files import package_file
+from support.weights.gguf_files import package_file
 
 VALUES = np.arange(30, dtype=np.float32).reshape(6, 5)
 

@@ -4,7 +4,7 @@ import pytest
 from nspeed.formats.weights import codes
 from nspeed.formats.weights.codes import decode
 from nspeed.formats.weights.ggml_blocks import BLOCK_FORMATS, to_codes
-from support.ggml_data import dequantized, random_blocks
+from support.weights.ggml_data import dequantized, random_blocks
 
 
 @pytest.mark.parametrize("name", BLOCK_FORMATS)

@@ -12,9 +12,9 @@ from nspeed.formats.model_file import ModelFile
 from nspeed.formats.weights import codes
 from nspeed.formats.weights.ggml_blocks import to_codes
 from nspeed.runtime.lowering import NativeWeights
-from support.ggml_data import dequantized, random_blocks
-from support.gguf_files import package_file
 from support.kernels import ISAS, matmul, run_op
+from support.weights.ggml_data import dequantized, random_blocks
+from support.weights.gguf_files import package_file
 
 SMALL_BLOCKS = ["Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "IQ4_NL", "MXFP4"]
 NATIVE = [*SMALL_BLOCKS, "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "IQ4_XS"]

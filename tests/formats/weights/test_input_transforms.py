@@ -19,7 +19,7 @@ from nspeed.formats.weights.format_metadata import WEIGHTS_KEY
 from nspeed.formats.weights.ggml_blocks import BLOCK_FORMATS
 from nspeed.formats.weights.transforms import InputTransform
 from nspeed.formats.weights.weight_format import Plain, Tiled
-from support.transforms import dense, quantized, random_transform
+from support.weights.transforms import dense, quantized, random_transform
 
 INT4 = Tiled("int4", 4, 32, bias=8)
 FORMATS = [INT4, replace(INT4, offset="zero_point"), BLOCK_FORMATS["Q4_0"], BLOCK_FORMATS["Q4_K"]]

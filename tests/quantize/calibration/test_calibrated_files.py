@@ -10,12 +10,12 @@ import pytest
 import nspeed
 from nspeed.formats.gguf import tokenizer_keys
 from nspeed.formats.model_file import ModelFile
-from support.checkpoints import TRAINING_TEXT, tiny_checkpoint
 from support.commands import assert_refused, ns_ok
 from support.conversion import edited_tensors
-from support.foreign_files import foreign_file
-from support.quantizing import stored_types
-from support.speech import tiny_whisper
+from support.models.checkpoints import TRAINING_TEXT, tiny_checkpoint
+from support.models.speech import tiny_whisper
+from support.weights.foreign_files import foreign_file
+from support.weights.quantizing import stored_types
 
 SMALL = {"calib_iters": 12, "calib_len": 64, "threads": 1}
 FLAGS = ("--calib_iters", 4, "--calib_len", 32, "--nthread", 1)

@@ -12,8 +12,8 @@ from nspeed.quantize.calibration.graph import LayerwiseRunner
 from nspeed.quantize.calibration.input_groups import group_inputs
 from nspeed.quantize.calibration.session import FloatModel
 from nspeed.quantize.calibration.store import Store
-from support.family_cases import TOKENS, all_cases
-from support.quantizing import relative_error
+from support.models.family_cases import TOKENS, all_cases
+from support.weights.quantizing import relative_error
 
 # Parallel and post-norm layers, windows, experts, latent attention, recurrence, a prefix, restarts and an encoder.
 FAMILIES = ("gpt_neox", "opt", "gemma2", "qwen2_moe", "granitemoe", "deepseek_v3", "jamba", "chatglm1", "yuan", "t5")

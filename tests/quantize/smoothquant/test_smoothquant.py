@@ -16,10 +16,10 @@ from nspeed.formats.weights.weight_format import Tiled
 from nspeed.quantize.calibration.session import FloatModel
 from nspeed.quantize.recipe import Choice
 from nspeed.quantize.smoothquant.method import Smoother
-from support.checkpoints import TRAINING_TEXT, reference_model, tiny_checkpoint
 from support.commands import assert_refused, ns_ok
 from support.conversion import edited_tensors
 from support.graphs import interpret
+from support.models.checkpoints import TRAINING_TEXT, reference_model, tiny_checkpoint
 
 TOKENS = np.random.default_rng(0).integers(8, 256, 48).tolist()
 TEXT = {"calib": "text.txt", "calib_iters": 3, "calib_len": 48}

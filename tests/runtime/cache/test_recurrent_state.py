@@ -5,8 +5,8 @@ import pytest
 
 import nspeed
 from nspeed.runtime.runner import SequenceInput
-from support.hybrids import write_jamba
-from support.published_passes import write_yuan
+from support.models.hybrids import write_jamba
+from support.models.published_passes import write_yuan
 
 TEXT = np.random.default_rng(0).integers(8, 256, 300).tolist()
 PROMPT = TEXT[:45]

@@ -5,8 +5,8 @@ import pytest
 import torch
 
 import nspeed
-from support.checkpoints import SIZES, reference_model, tiny_checkpoint
 from support.generation import assert_beams_match, assert_no_page_is_held, reference_tokens
+from support.models.checkpoints import SIZES, reference_model, tiny_checkpoint
 
 TOKENS = np.random.default_rng(0).integers(8, 256, 300).tolist()
 ENDLESS = {"eos_token_id": []}

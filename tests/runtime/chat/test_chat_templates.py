@@ -1,7 +1,7 @@
 import pytest
 
 from nspeed.errors import InputError, ModelFileError
-from support.tokenizer_folders import KINDS, TEMPLATE, both_tokenizers, tokenizer_folder
+from support.models.tokenizer_folders import KINDS, TEMPLATE, both_tokenizers, tokenizer_folder
 
 CHAT = [
     {"role": "system", "content": "Be <brief> & kind"},

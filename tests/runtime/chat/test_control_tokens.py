@@ -11,10 +11,10 @@ from tokenizers import AddedToken, Tokenizer
 import nspeed
 from nspeed.convert.tokenizer.to_gguf import tokenizer_metadata
 from nspeed.runtime.tokenizer.tokenizer import Tokenizer as OurTokenizer
-from support.checkpoints import tiny_checkpoint
-from support.own_tokenizers import sentencepiece_model, write_files
+from support.models.checkpoints import tiny_checkpoint
+from support.models.own_tokenizers import sentencepiece_model, write_files
+from support.models.tokenizer_folders import KINDS, both_tokenizers, tokenizer_folder
 from support.serving import serving
-from support.tokenizer_folders import KINDS, both_tokenizers, tokenizer_folder
 
 USER = "<\uff5cUser\uff5c>"
 CONTROLS = ["<s>", "</s>", "<|end|>", USER, "<result>"]

@@ -8,8 +8,8 @@ import jsonschema
 import pytest
 
 import nspeed
-from support.checkpoints import tiny_checkpoint
-from support.tokenizer_folders import tokenizer_folder
+from support.models.checkpoints import tiny_checkpoint
+from support.models.tokenizer_folders import tokenizer_folder
 
 SCHEMA = {
     "type": "object",

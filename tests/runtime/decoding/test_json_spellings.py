@@ -9,8 +9,8 @@ import pytest
 import transformers
 
 import nspeed
-from support.checkpoints import tiny_checkpoint
 from support.generation import set_on
+from support.models.checkpoints import tiny_checkpoint
 
 STRING, NUMBER = {"type": "string"}, {"type": "number"}
 SHARE = NUMBER | {"minimum": 0, "maximum": 1}

@@ -2,8 +2,8 @@ import pytest
 import torch
 
 import nspeed
-from support.checkpoints import reference_model, tiny_checkpoint
 from support.generation import assert_no_page_is_held
+from support.models.checkpoints import reference_model, tiny_checkpoint
 
 PROMPT = list(range(10, 22))
 

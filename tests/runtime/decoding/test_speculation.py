@@ -3,8 +3,8 @@
 import pytest
 
 import nspeed
-from support.checkpoints import tiny_checkpoint
 from support.generation import assert_no_page_is_held
+from support.models.checkpoints import tiny_checkpoint
 
 PROMPT = "The quick brown fox jumps over the lazy dog, " * 2
 LOOPS = {"repetition_penalty": 0.3, "eos_token_id": [], "max_new_tokens": 90}  # A random model then repeats itself.

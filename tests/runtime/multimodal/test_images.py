@@ -15,8 +15,8 @@ from nspeed.formats.source import ModelSource
 from nspeed.media.processors import processor_for
 from nspeed.media.settings import MEDIA_KEY
 from nspeed.runtime.programs import TOKEN_TABLE
-from support import vision
-from support.vision import picture
+from support.models import vision
+from support.models.vision import picture
 
 A, B = picture(1), picture(2)
 SHORT = {"max_new_tokens": 4, "min_new_tokens": 4, "logprobs": True}

@@ -15,11 +15,12 @@ from nspeed.formats.source import ModelSource
 from nspeed.formats.weights.codes import Codes
 from nspeed.formats.weights.ggml_blocks import BLOCK_FORMATS
 from nspeed.formats.weights.weight_format import Tiled
-from support import rank_jobs, vision
-from support.checkpoints import tiny_checkpoint
-from support.family_cases import TOKENS, all_cases
+from support import rank_jobs
+from support.models import vision
+from support.models.checkpoints import tiny_checkpoint
+from support.models.family_cases import TOKENS, all_cases
 from support.ranks import job_on_ranks
-from support.transforms import quantized, random_transform
+from support.weights.transforms import quantized, random_transform
 
 CASES = {case.name: case for case in all_cases()}
 # Between them these have every op. The heads of the third and fourth end inside a panel of 16 rows.

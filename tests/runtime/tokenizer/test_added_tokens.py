@@ -7,7 +7,7 @@ from nspeed.convert.tokenizer.to_gguf import tokenizer_metadata
 from nspeed.formats.gguf import tokenizer_keys as keys
 from nspeed.runtime.tokenizer.detokenizer import TextStream
 from nspeed.runtime.tokenizer.tokenizer import Tokenizer
-from support.tokenizer_folders import both_tokenizers, tokenizer_folder
+from support.models.tokenizer_folders import both_tokenizers, tokenizer_folder
 
 WORDS = ["Größe", "đem", "señor", " café", "año 1", "人人", "<ü>"]
 

@@ -12,9 +12,9 @@ from nspeed.formats.gguf import tokenizer_keys as keys
 from nspeed.runtime.generation_config import read_generation_config
 from nspeed.runtime.tokenizer.tokenizer import Tokenizer
 from support import mutations
+from support.models.own_tokenizers import sentencepiece_model
+from support.models.tokenizer_folders import KINDS, _trained
 from support.mutations import ROUNDS, assert_some_work_and_the_rest_are_refused, model_with, mutated_json
-from support.own_tokenizers import sentencepiece_model
-from support.tokenizer_folders import KINDS, _trained
 
 STORED = mutations.stored_metadata()
 DOCUMENT = json.loads(STORED[keys.TOKENIZER_JSON])

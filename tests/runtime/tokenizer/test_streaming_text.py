@@ -4,7 +4,7 @@ import pytest
 
 from nspeed.errors import OptionError
 from nspeed.runtime.tokenizer.detokenizer import TextStream
-from support.tokenizer_folders import KINDS, TEXT, both_tokenizers, tokenizer_folder
+from support.models.tokenizer_folders import KINDS, TEXT, both_tokenizers, tokenizer_folder
 
 SPARE_ROWS = 3
 BYTE_KINDS = ("byte_bpe", "byte_fallback")

@@ -11,7 +11,7 @@ from nspeed.errors import InputError, ModelFileError
 from nspeed.formats.gguf import tokenizer_keys as keys
 from nspeed.formats.gguf.writer import write_gguf
 from nspeed.runtime.tokenizer.tokenizer import Tokenizer
-from support.tokenizer_folders import KINDS, TEXT, both_tokenizers, tokenizer_folder
+from support.models.tokenizer_folders import KINDS, TEXT, both_tokenizers, tokenizer_folder
 
 
 @pytest.fixture(scope="module", params=KINDS)

@@ -11,7 +11,7 @@ from nspeed.formats.gguf.tokenizer_keys import GENERATION_CONFIG
 from nspeed.formats.model_file import ModelFile
 from nspeed.formats.save import save_model
 from nspeed.formats.source import ModelSource
-from support.speech import END, IDS, WhisperOracle, babble, tiny_whisper, without_end
+from support.models.speech import END, IDS, WhisperOracle, babble, tiny_whisper, without_end
 
 ZERO = IDS["<|notimestamps|>"] + 1
 WORDS = [" nanobot", " Zürich"]

@@ -9,7 +9,7 @@ import torch
 import nspeed
 from nspeed.convert.verify import verify
 from nspeed.runtime.whisper.features import Spectrogram
-from support.speech import IDS, WhisperOracle, babble, tiny_whisper, without_end
+from support.models.speech import IDS, WhisperOracle, babble, tiny_whisper, without_end
 
 VARIANTS = {
     "multilingual": {},

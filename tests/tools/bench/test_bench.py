@@ -11,8 +11,8 @@ import nspeed
 from nspeed.runtime.engine import Engine
 from nspeed.tools.bench import run, timing
 from nspeed.tools.bench.run import Sweep, benchmark
-from support.checkpoints import SIZES, tiny_checkpoint
-from support.hybrids import write_jamba
+from support.models.checkpoints import SIZES, tiny_checkpoint
+from support.models.hybrids import write_jamba
 
 
 @pytest.fixture(scope="module")

@@ -13,8 +13,8 @@ from nspeed.formats.weights.codes import Codes
 from nspeed.formats.weights.transforms import InputTransform
 from nspeed.formats.weights.weight_format import Tiled
 from nspeed.runtime.runner import SequenceInput
-from support.checkpoints import tiny_checkpoint
-from support.family_cases import TOKENS, all_cases
+from support.models.checkpoints import tiny_checkpoint
+from support.models.family_cases import TOKENS, all_cases
 
 
 def assert_same_logits(path, folder):

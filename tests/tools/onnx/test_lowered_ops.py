@@ -5,8 +5,8 @@ import onnx
 import pytest
 
 import nspeed
-from support.checkpoints import reference_logits, tiny_checkpoint
-from support.family_cases import TOKENS, all_cases
+from support.models.checkpoints import reference_logits, tiny_checkpoint
+from support.models.family_cases import TOKENS, all_cases
 
 CASES = {case.name: case for case in all_cases()}
 REFUSED = {

@@ -5,10 +5,10 @@ from functools import partial
 import torch
 
 from support.conversion import edit_config, edited_tensors
-from support.encoder_decoders import Seq2SeqOracle, write_t5
-from support.family_cases import TOKENS, Case
-from support.hybrids import write_jamba
-from support.published_passes import chatglm1_oracle, write_chatglm1, write_yuan, yuan_oracle
+from support.models.encoder_decoders import Seq2SeqOracle, write_t5
+from support.models.family_cases import TOKENS, Case
+from support.models.hybrids import write_jamba
+from support.models.published_passes import chatglm1_oracle, write_chatglm1, write_yuan, yuan_oracle
 
 
 def t5(variant="", publish=None, **config):

@@ -5,9 +5,9 @@ import functools
 import torch
 import transformers
 
-from support.checkpoints import SIZES, VOCAB_SIZE, randomize, save_tokenizer
 from support.conversion import edit_config, edited_tensors
-from support.family_cases import Case
+from support.models.checkpoints import SIZES, VOCAB_SIZE, randomize, save_tokenizer
+from support.models.family_cases import Case
 
 TINY = SIZES["llama"] | {"vocab_size": VOCAB_SIZE, "bos_token_id": 0, "eos_token_id": 0}
 MIXTRAL = {"num_local_experts": 4, "num_experts_per_tok": 2}

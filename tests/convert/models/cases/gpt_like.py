@@ -4,10 +4,10 @@ import functools
 
 import torch
 
-from support.checkpoints import SIZES, reference_model, tiny_checkpoint
 from support.conversion import edit_config, edited_tensors, rename_tensors, replace_config
-from support.family_cases import Case
-from support.oracles import CausalOracle
+from support.models.checkpoints import SIZES, reference_model, tiny_checkpoint
+from support.models.family_cases import Case
+from support.models.oracles import CausalOracle
 
 GPT = SIZES["gpt2"]
 TINY = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}

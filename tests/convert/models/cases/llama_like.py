@@ -5,10 +5,10 @@ import functools
 import torch
 import transformers
 
-from support.checkpoints import SIZES, VOCAB_SIZE, randomize, save_tokenizer, tiny_checkpoint
 from support.conversion import edit_config, edited_tensors, rename_tensors, replace_config
-from support.family_cases import Case
-from support.oracles import CausalOracle
+from support.models.checkpoints import SIZES, VOCAB_SIZE, randomize, save_tokenizer, tiny_checkpoint
+from support.models.family_cases import Case
+from support.models.oracles import CausalOracle
 
 TINY = SIZES["llama"] | {"pad_token_id": None}
 WINDOW = {"sliding_window": 8}

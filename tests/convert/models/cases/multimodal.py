@@ -1,8 +1,8 @@
 """The families with further decoders, given text alone. test_mllama.py and test_phi4_multimodal.py give them more."""
 
-from support import multimodal
-from support.family_cases import Case
-from support.oracles import CausalOracle
+from support.models import multimodal
+from support.models.family_cases import Case
+from support.models.oracles import CausalOracle
 
 
 def case(model_type, make, publish=None):

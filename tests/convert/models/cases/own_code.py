@@ -7,10 +7,10 @@ from functools import partial
 import torch
 from transformers.models.bloom.modeling_bloom import build_alibi_tensor
 
-from support.checkpoints import SIZES, VOCAB_SIZE, reference_model, tiny_checkpoint
 from support.conversion import edited_tensors
-from support.family_cases import Case
-from support.oracles import CausalOracle, ForwardOracle
+from support.models.checkpoints import SIZES, VOCAB_SIZE, reference_model, tiny_checkpoint
+from support.models.family_cases import Case
+from support.models.oracles import CausalOracle, ForwardOracle
 
 WIDTH, INNER, HEADS, BLOCKS = 64, 96, 4, 2
 COMMON = {"hidden_size": WIDTH, "num_attention_heads": HEADS, "eos_token_id": 0, "auto_map": {"AutoConfig": "a.B"}}

@@ -1,8 +1,8 @@
 """The image-to-text families, given text alone. test_images_against_oracles.py gives them images."""
 
-from support import vision
-from support.family_cases import Case
-from support.oracles import CausalOracle
+from support.models import vision
+from support.models.family_cases import Case
+from support.models.oracles import CausalOracle
 
 
 def case(model_type, make, *arguments):

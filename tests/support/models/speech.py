@@ -5,7 +5,7 @@ import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from support.checkpoints import randomize
+from support.models.checkpoints import randomize
 
 RATE = 16000
 _LANGUAGES = ["<|en|>", "<|de|>", "<|zh|>"]

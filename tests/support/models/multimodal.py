@@ -12,8 +12,8 @@ import transformers
 from PIL import ImageOps
 from safetensors.torch import load_file, save_file
 
-from support.checkpoints import SIZES, VOCAB_SIZE, _tokenizer, randomize
-from support.vision import Original
+from support.models.checkpoints import SIZES, VOCAB_SIZE, _tokenizer, randomize
+from support.models.vision import Original
 
 IMAGE, SOUND = "<|endoftext10|>", "<|endoftext11|>"
 CROP, PATCH = 48, 6

@@ -8,7 +8,7 @@ from nspeed.formats.model_file import ModelFile
 from nspeed.formats.source import ModelSource, Tensor
 from nspeed.quantize.config import Settings
 from nspeed.quantize.pipeline import quantize
-from support.ggml_data import dequantized
+from support.weights.ggml_data import dequantized
 
 GGML_TYPES = ["q4_0", "q4_1", "q5_0", "q5_1", "q8_0", "iq4_nl", "q4_k", "q5_k", "q6_k"]
 

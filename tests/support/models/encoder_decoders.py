@@ -3,8 +3,8 @@
 import torch
 import transformers
 
-from support.checkpoints import VOCAB_SIZE, randomize, save_tokenizer
-from support.oracles import CausalOracle
+from support.models.checkpoints import VOCAB_SIZE, randomize, save_tokenizer
+from support.models.oracles import CausalOracle
 
 START = 1
 SIZES = {"d_model": 64, "d_kv": 24, "d_ff": 96, "num_layers": 2, "num_heads": 3}

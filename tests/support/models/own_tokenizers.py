@@ -10,7 +10,7 @@ import tiktoken
 from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
-from support.tokenizer_folders import TEXT
+from support.models.tokenizer_folders import TEXT
 
 CORPUS = [*TEXT, "people and philosophers sop it up, 2024\uff0c\u95ee\uff1a\u7b54\uff1a [Round 1]    indented"] * 3
 WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|%s| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"

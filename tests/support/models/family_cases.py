@@ -7,8 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
-from support.checkpoints import tiny_checkpoint
-from support.oracles import CausalOracle
+from support.models.checkpoints import tiny_checkpoint
+from support.models.oracles import CausalOracle
 
 # Ids that every test tokenizer has, and none of its special ones. They fill more than one page of the cache.
 TOKENS = np.random.default_rng(0).integers(8, 256, 48).tolist()
@@ -19,7 +19,7 @@ class Case:
     """A family, or a variant of it.
 
     `write(folder)` saves a checkpoint with its tokenizer; by default transformers makes a random one from `config`.
-    `oracle(folder)` gives an object like those in `support.oracles`; by default transformers loads the checkpoint.
+    `oracle(folder)` gives an object like those in `support.models.oracles`; by default transformers loads the checkpoint.
     `publish(folder)` runs after that, and respells the checkpoint in a way that the oracle need not be able to read.
     """
 
@@ -47,5 +47,5 @@ class Case:
 
 
 def all_cases():
-    paths = sorted((Path(__file__).parents[1] / "convert" / "models" / "cases").glob("*.py"))
+    paths = sorted((Path(__file__).parents[2] / "convert" / "models" / "cases").glob("*.py"))
     return [case for path in paths for case in importlib.import_module(f"convert.models.cases.{path.stem}").CASES]

@@ -6,8 +6,8 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch.nn import functional
 
-from support.checkpoints import VOCAB_SIZE, save_tokenizer
-from support.oracles import ForwardOracle
+from support.models.checkpoints import VOCAB_SIZE, save_tokenizer
+from support.models.oracles import ForwardOracle
 
 WIDTH, INNER, BLOCKS = 64, 96, 2
 

@@ -1,7 +1,7 @@
 """Tiny random Jamba checkpoints."""
 
-from support.checkpoints import SIZES, tiny_checkpoint
 from support.conversion import edited_tensors
+from support.models.checkpoints import SIZES, tiny_checkpoint
 
 JAMBA = SIZES["llama"] | {
     "num_hidden_layers": 3,

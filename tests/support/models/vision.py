@@ -11,7 +11,7 @@ from PIL import Image
 from safetensors.torch import save_file
 from tokenizers import processors
 
-from support.checkpoints import SIZES, VOCAB_SIZE, _tokenizer, randomize
+from support.models.checkpoints import SIZES, VOCAB_SIZE, _tokenizer, randomize
 
 EXTRA_TOKENS = ["<image>", "<fake_token_around_image>", "<end_of_utterance>", "<global-img>"]
 EXTRA_TOKENS += [f"<row_{row}_col_{column}>" for row in (1, 2, 3) for column in (1, 2, 3)]

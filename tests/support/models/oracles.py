@@ -4,7 +4,7 @@ import torch
 import transformers
 from transformers.modeling_outputs import CausalLMOutput
 
-from support.checkpoints import reference_model
+from support.models.checkpoints import reference_model
 
 
 class CausalOracle:

@@ -4,7 +4,7 @@ import ml_dtypes
 import numpy as np
 import torch
 
-from support.checkpoints import reference_model
+from support.models.checkpoints import reference_model
 
 _NF4_BELOW_ZERO = [-1, -0.6961928, -0.5250731, -0.3949175, -0.2844414, -0.1847734, -0.09105]
 _NF4_FROM_ZERO = [0, 0.0795803, 0.1609302, 0.2461123, 0.3379152, 0.4407098, 0.562617, 0.7229568, 1]

@@ -11,13 +11,14 @@ import nspeed
 from nspeed.convert.verify import verify
 from nspeed.runtime.generate import Generation
 from nspeed.runtime.scheduler_thread import SchedulerThread, ServedJob
-from support import multimodal, rank_jobs
-from support.checkpoints import SIZES, reference_model, tiny_checkpoint
+from support import rank_jobs
 from support.conversion import edit_config
 from support.generation import assert_beams_match, assert_no_page_is_held
+from support.models import multimodal
+from support.models.checkpoints import SIZES, reference_model, tiny_checkpoint
+from support.models.vision import picture
 from support.ranks import job_on_ranks
 from support.serving import USES_COMPLETIONS, serving, wait_until, watched_steps
-from support.vision import picture
 
 THRESHOLD = 72
 TOKENS = np.random.default_rng(0).integers(3, 320, 120).tolist()

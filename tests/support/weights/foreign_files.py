@@ -5,9 +5,9 @@ import json
 import gguf
 import numpy as np
 
-from support.checkpoints import CHAT_TEMPLATE, SPECIAL_TOKENS, reference_model
 from support.conversion import convert
-from support.gguf_files import package_file
+from support.models.checkpoints import CHAT_TEMPLATE, SPECIAL_TOKENS, reference_model
+from support.weights.gguf_files import package_file
 
 ARCHITECTURES = {"llama": gguf.MODEL_ARCH.LLAMA, "gpt2": gguf.MODEL_ARCH.GPT2, "gpt_neox": gguf.MODEL_ARCH.GPTNEOX}
 
