@@ -19,7 +19,7 @@ class Case:
     """A family, or a variant of it.
 
     `write(folder)` saves a checkpoint with its tokenizer; by default transformers makes a random one from `config`.
-    `oracle(folder)` gives an object like those in `support.models.oracles`; by default transformers loads the checkpoint.
+    `oracle(folder)` gives an object like those in oracles.py; by default transformers loads the checkpoint.
     `publish(folder)` runs after that, and respells the checkpoint in a way that the oracle need not be able to read.
     """
 
