@@ -19,6 +19,7 @@ from nspeed.runtime.generate import Generation
 from nspeed.runtime.scheduler_thread import SchedulerThread, ServedJob
 
 THREADS = 4
+RECURRENT_SEEDS = (54, 56)  # Few seeds give a recurrent model, and many of those overflow.
 LENGTHS = [1, 3, 40, 270]  # The last has two spans of attention.
 MODES = [{}, {"do_sample": True, "seed": 1, "num_return_sequences": 2}, {"num_beams": 3}]
 ALWAYS = {"max_new_tokens": 4, "eos_token_id": [], "logprobs": True}
@@ -94,7 +95,7 @@ def main(count=24):
     sys.setswitchinterval(1e-4)
     ops, models = set(), 0
     with tempfile.TemporaryDirectory() as folder:
-        for number in range(count):
+        for number in (*range(count), *RECURRENT_SEEDS):
             rng, path = Random(number), Path(folder, f"{number}.gguf")
             used = write_model(rng, path)
             if stress(rng, path):
