@@ -192,10 +192,10 @@ class Tokenizer:
 
         def is_piece(token_id: int, text: str) -> bool:
             """Whether merges lead to it too, so that it does stand for bytes."""
-            halves = (text[:cut] for cut in range(1, len(text)))
-            return model.token_to_id(text) == token_id and (
-                len(text) == 1 or any(None not in map(model.token_to_id, (one, text[len(one) :])) for one in halves)
-            )
+            if model.token_to_id(text) != token_id:
+                return False
+            halves = ((model.token_to_id(text[:cut]), model.token_to_id(text[cut:])) for cut in range(1, len(text)))
+            return len(text) == 1 or any(None not in pair for pair in halves)
 
         words = {i: token.content for i, token in self.added_tokens.items()}
         return {i: text for i, text in words.items() if decoder.decode([text]) != text and not is_piece(i, text)}
