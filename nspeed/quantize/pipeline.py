@@ -16,10 +16,10 @@ from nspeed.errors import OptionError
 from nspeed.formats.save import file_bytes
 from nspeed.formats.source import ModelSource, Progress
 from nspeed.formats.weights.weight_format import DEFAULT_ACTIVATIONS, Tiled
-from nspeed.quantize.best.method import BitAllocator, stored_bytes
 from nspeed.quantize.calibration.session import FloatModel, TokenizerKeys, calibrating, split_progress
 from nspeed.quantize.config import Settings, parse_method
 from nspeed.quantize.layerwise import LayerwiseQuantizer, gptq_choices
+from nspeed.quantize.mix.allocation import BitAllocator, stored_bytes
 from nspeed.quantize.options import QuantizeOptions, checked, of_mode
 from nspeed.quantize.policy import choose_formats, file_type
 from nspeed.quantize.recipe import Choice, Recipe

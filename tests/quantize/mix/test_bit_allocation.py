@@ -8,10 +8,10 @@ import pytest
 from nspeed.formats.save import QuantizedTensor
 from nspeed.formats.weights.codes import Codes, decode
 from nspeed.quantize import weight_types
-from nspeed.quantize.best.method import allocate_bits, stored_bytes
-from nspeed.quantize.best.sensitivity import NOISY, ProbeNoise
 from nspeed.quantize.calibration.hessian import hessian_of
 from nspeed.quantize.gptq import factor_hessian, round_gptq
+from nspeed.quantize.mix.allocation import allocate_bits, stored_bytes
+from nspeed.quantize.mix.probes import NOISY, ProbeNoise
 from nspeed.quantize.rtn import round_to_nearest
 
 WIDTH = 512

@@ -18,12 +18,12 @@ from nspeed.formats.weights.codes import decode
 from nspeed.formats.weights.transforms import InputTransform
 from nspeed.formats.weights.weight_format import Format, Tiled
 from nspeed.quantize import weight_types
-from nspeed.quantize.best.sensitivity import NOISY, ProbeNoise, list_probes, measure_sensitivity, probe_windows
 from nspeed.quantize.calibration.input_groups import InputGroup
 from nspeed.quantize.calibration.session import FloatModel, Session
 from nspeed.quantize.config import Scheme, Settings
 from nspeed.quantize.gptq import factor_hessian, round_gptq
 from nspeed.quantize.layerwise import LayerwiseQuantizer, rotation_size
+from nspeed.quantize.mix.probes import NOISY, ProbeNoise, list_probes, measure_sensitivity, probe_windows
 from nspeed.quantize.recipe import Choice
 from nspeed.utils.files import distinct_size_texts
 

@@ -1,1 +1,0 @@
-"""The method best: GPTQ after input transforms, with mixed precision by each matrix's measured sensitivity."""
