@@ -140,10 +140,11 @@ def fallback_path(progress: Progress | None = None) -> Path:
 
     def build(path: Path) -> None:
         from nspeed.convert import open_checkpoint
+        from nspeed.quantize.options import RTN
         from nspeed.quantize.pipeline import quantize
 
         log.info("Fetching and quantizing %s, once, into %s.", FALLBACK_MODEL, cache_folder())
-        quantize(open_checkpoint(FALLBACK_MODEL), path, settings, progress=progress)
+        quantize(open_checkpoint(FALLBACK_MODEL), path, settings, options=RTN, progress=progress)
 
     name = f"{model_name(FALLBACK_MODEL)}-{settings.suffix}"
     return cached_file(name, [FALLBACK_MODEL, None, repr(settings)], "as first fetched", build, or_older=True)

@@ -52,7 +52,7 @@ def quantized_file(checkpoint: PathLike, options: Mapping[str, Any]) -> Path:
     from nspeed.convert.hub import cached_conversion
 
     def build(path: Path, revision: str | None) -> None:
-        quantize_model(checkpoint, path, revision=revision, **options)
+        quantize_model(checkpoint, path, revision=revision, method="rtn", **options)
 
     settings = Settings(**options)
     return cached_conversion(checkpoint, settings.suffix, repr(settings), build)

@@ -122,7 +122,7 @@ class Model:
         self.model_type, self.bin_file, self._defaults = model_type, os.fspath(model_path), defaults
 
     def quant_model(self, model_type: str, model_path: PathLike, out_path: PathLike, **options: Any) -> None:
-        nspeed.quantize_model(model_path, out_path, **translate.quantize_options(options))
+        nspeed.quantize_model(model_path, out_path, **translate.quantize_options({"method": "rtn", **options}))
 
     def generate(
         self,

@@ -1,6 +1,11 @@
-"""Resolves the user's options: `Settings` has the weight formats, and `parse_method` checks the method against them."""
+"""Resolves the user's options.
+
+`Settings` has the weight formats, `parse_method` checks the method against them, and `resolve_method` says what auto
+comes to for a model.
+"""
 
 import hashlib
+import logging
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
@@ -17,6 +22,8 @@ from nspeed.utils.validation import choose, listed
 # A mix says how to choose among matrices, so it is not a type for one of them.
 _OVERRIDE_DTYPES = (*weight_types.WEIGHT_TYPES, "f32", *(name for name in ALL_PRECISIONS if name != "q4_k_m"))
 _SCHEME_OPTIONS = ("weight_dtype", "group_size", "alg", "scale_dtype", "compute_dtype", "use_ggml")
+
+_log = logging.getLogger("nspeed")
 
 
 @dataclass(frozen=True)
@@ -105,6 +112,12 @@ class Settings:
             _require_int8_compute("act_quant_mode", self.scheme)
 
     @property
+    def keeps_formats(self) -> bool:
+        """Whether auto must leave each matrix in the format that rtn gives it, with no input transform."""
+        is_named = "precision" in self.named or isinstance(self.scheme, GgmlScheme)
+        return is_named or self.activations != DEFAULT_ACTIVATIONS
+
+    @property
     def widens_scales(self) -> bool:
         """Whether a matrix that needs their range gets bf16 scales, which is so unless fp16 ones were named."""
         return self.named.get("scale_dtype") != "fp16"
@@ -125,12 +138,13 @@ class Settings:
 
 def parse_method(given: Mapping[str, Any], *, is_speech: bool = False) -> tuple[Settings, QuantizeOptions]:
     """Fills in the default method and its default weight type. An option that the method would not use is an error."""
-    method = checked("method", given.get("method", "best" if "target_size" in given else "rtn"))
+    method = checked("method", given.get("method", "best" if "target_size" in given else "auto"))
     formats = of_mode(given, "format")
     if method == "smoothquant" and "precision" not in formats:
         formats.setdefault("weight_dtype", "int8")
     settings = Settings(**formats)
-    if is_speech and method == "rtn" and settings.named.keys().isdisjoint({"weight_dtype", "precision", "use_ggml"}):
+    rounds_at_once = method == "rtn" or (method == "auto" and not _first_needing_text(given))
+    if is_speech and rounds_at_once and settings.named.keys().isdisjoint({"weight_dtype", "precision", "use_ggml"}):
         # Even 8 bits change the transcripts of noisy speech, so codes are used only if an option needs them.
         needs_codes = settings.named.keys() & {"group_size", "alg", "scale_dtype", "act_quant_mode"}
         is_int8 = needs_codes or settings.named.get("compute_dtype") == "int8"
@@ -138,6 +152,35 @@ def parse_method(given: Mapping[str, Any], *, is_speech: bool = False) -> tuple[
     _refuse_unused(method, settings, given)
     _refuse_formats(method, settings, "target_size" in given)
     return settings, QuantizeOptions().updated({**given, "method": method})
+
+
+def resolve_method(settings: Settings, options: QuantizeOptions, obstacle: str | None = None) -> str:
+    """The method that runs. It stays auto only where that may transform inputs and mix types.
+
+    `obstacle` says why the model cannot be calibrated, as a clause such as "this model does not read text".
+    """
+    if options.method != "auto":
+        return options.method
+    form, asked = settings.format, _first_needing_text(dict.fromkeys(options.named))
+    if isinstance(form, Plain) or settings.activations.startswith("static") or (form.bits >= 8 and not asked):
+        return "rtn"
+    if obstacle and asked:
+        raise OptionError(f"{asked} needs calibration, but {obstacle}. Leave {asked} out to round to nearest.")
+    if obstacle:
+        _log.info("Rounding to nearest, with no calibration: %s.", obstacle)
+        return "rtn"
+    return "gptq" if settings.keeps_formats or form.bits >= 8 else "auto"
+
+
+def file_suffix(settings: Settings, options: QuantizeOptions) -> str:
+    """For a default name. rtn shares auto's, so that a program can go from one to the other by its flag alone."""
+    if options.target_size:
+        return f"{options.method}-{options.target_size / 1e6:g}MB"
+    return settings.suffix if options.method in ("auto", "rtn") else f"{settings.suffix}-{options.method}"
+
+
+def _first_needing_text(given: Mapping[str, Any]) -> str | None:
+    return "target_size" if "target_size" in given else next(iter(of_mode(given, "text", "gptq")), None)
 
 
 def _refuse_unused(method: str, settings: Settings, given: Mapping[str, Any]) -> None:
@@ -148,11 +191,15 @@ def _refuse_unused(method: str, settings: Settings, given: Mapping[str, Any]) ->
     if method != "smoothquant" and (name := first("smoothquant", "search")):
         raise OptionError(f"{name} applies only to method smoothquant, not to {method}.")
     if (method == "smoothquant" or (method == "rtn" and is_static)) and (name := first("gptq")):
-        raise OptionError(f"{name} applies only to methods gptq and best, not to {method}.")
+        raise OptionError(f"{name} applies only to methods auto, gptq and best, not to {method}.")
+    if method == "auto" and is_static and (name := first("gptq")):
+        raise OptionError(f"{name} does not apply to static activation scales, whose weights are rounded to nearest.")
+    if method == "auto" and isinstance(settings.format, Plain) and (name := _first_needing_text(given)):
+        raise OptionError(f"{settings.format.label} weights have no codes to choose. Leave {name} out.")
     if method == "rtn" and not is_static and (name := first("text", "gptq")):
-        raise OptionError(f"{name} applies only to a calibrated method. Add method gptq or best.")
-    if method != "best" and "target_size" in given:
-        raise OptionError(f"target_size applies only to method best, not to {method}.")
+        raise OptionError(f"{name} applies only to a calibrated method. Leave it out, or leave method rtn out.")
+    if method not in ("auto", "best") and "target_size" in given:
+        raise OptionError(f"target_size applies only to methods auto and best, not to {method}.")
     if str(given.get("alpha")).lower() != "auto" and (name := first("search")):
         raise OptionError(f"{name} applies only to a search. Add alpha auto.")
 
@@ -161,10 +208,14 @@ def _refuse_formats(method: str, settings: Settings, has_target_size: bool) -> N
     scheme, form = settings.scheme, settings.format
     if method == "smoothquant":
         _require_int8_compute("Method smoothquant", scheme)
-    if method != "rtn" and isinstance(form, Plain):
+    if method not in ("auto", "rtn") and isinstance(form, Plain):
         raise OptionError(f"{form.label} weights have no codes to choose. Leave method {method} out.")
     if method == "gptq" and settings.activations.startswith("static"):
         raise OptionError("Static activation scales go with method smoothquant or rtn, not with gptq.")
+    if method == "auto" and has_target_size and settings.keeps_formats:
+        raise OptionError(
+            "target_size mixes types, and a precision, use_ggml or act_quant_mode fixes them. Leave one of the two out."
+        )
     if method == "best":
         if settings.activations != DEFAULT_ACTIVATIONS:
             raise OptionError("Method best keeps the most exact activation scales. Leave act_quant_mode out.")
@@ -172,10 +223,10 @@ def _refuse_formats(method: str, settings: Settings, has_target_size: bool) -> N
             raise OptionError(
                 "llama.cpp cannot run the input transforms of method best. Use method gptq for ggml types."
             )
-        if scheme.weight_dtype not in INTEGERS + TABLES:
-            raise OptionError(f"Method best mixes int2 to int8, not {scheme.weight_dtype}. Use method gptq.")
-        if has_target_size and scheme.weight_dtype not in ("int4", *TABLES):
-            raise OptionError("With target_size, the size decides the bits. Leave weight_dtype out.")
+        if scheme.weight_dtype not in (*INTEGERS, *weight_types.BELOW_8_BITS):
+            raise OptionError(f"Method best mixes codes of 2 to 8 bits, not {scheme.weight_dtype}. Use method gptq.")
+    if has_target_size and isinstance(scheme, Scheme) and scheme.weight_dtype not in ("int4", *TABLES):
+        raise OptionError("With target_size, the size decides the bits. Leave weight_dtype out.")
 
 
 def _require_int8_compute(option: str, scheme: Scheme | GgmlScheme) -> None:

@@ -8,7 +8,7 @@ To add one, declare it in `QuantizeOptions` and list it in `QuantizeKeywords`. c
 import os
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from decimal import Decimal
 from functools import partial
 from typing import Any, Self, TypeAlias, TypedDict, get_args
@@ -22,7 +22,9 @@ from nspeed.utils.validation import WholeNumber, choose, declarations, flag, is_
 
 Overrides: TypeAlias = Mapping[str, str] | Iterable[str] | str | None
 
-METHODS = ("rtn", "gptq", "smoothquant", "best")
+METHODS = ("auto", "rtn", "gptq", "smoothquant", "best")
+# Windows of calibration text. rtn reads text only for static activation scales.
+USUAL_WINDOWS = {"auto": 24, "rtn": 32, "gptq": 32, "smoothquant": 32, "best": 64}
 USUAL_LENGTH = 512
 USUAL_ALPHA = 0.5
 
@@ -130,25 +132,34 @@ class QuantizeOptions:
 
     method: str = _one_of(
         METHODS,
-        "rtn",
-        "rtn rounds to the nearest code, and the others calibrate. best loses the least.  [default: {default}]",
+        "auto",
+        "auto calibrates below 8 bits, and mixes types within the size that the flags above give. rtn rounds at once, "
+        "and gptq calibrates, to exactly the named type. best takes longest and loses least.  [default: {default}]",
     )
     target_size: int | None = option(
-        None, _size, "For best: the most that the file may take, such as 900MB.", metavar="SIZE"
+        None,
+        _size,
+        "The most that the file may take, such as 900MB. For best, which it implies, or auto.",
+        metavar="SIZE",
     )
 
     calib: str | None = _text(
         None,
         _dataset,
-        "Text, JSON Lines, Parquet or a hub data set to calibrate on.  [default: the model writes its own]",
+        "Text, JSON Lines, Parquet or a hub data set to calibrate on.  [default: nspeed's own text]",
         metavar="DATASET",
         is_path=True,
     )
-    calib_iters: int = _text(32, WholeNumber(1), "Windows of calibration text.  [default: {default}]")
+    calib_iters: int | None = _text(
+        None,
+        WholeNumber(1),
+        "Windows of calibration text.  "
+        f"[default: {USUAL_WINDOWS['auto']}; {USUAL_WINDOWS['gptq']} for gptq, {USUAL_WINDOWS['best']} for best]",
+    )
     calib_len: int | None = _text(
         None, WholeNumber(8, MAX_STEP_TOKENS), f"Tokens per window.  [default: {USUAL_LENGTH}]"
     )
-    calib_seed: int = _text(0, WholeNumber(0, 2**31), "Seeds the shuffle or the model's text.  [default: {default}]")
+    calib_seed: int = _text(0, WholeNumber(0, 2**31), "Seeds the choice of windows.  [default: {default}]")
     calib_shuffle: bool = _text(
         True,
         flag,
@@ -202,6 +213,12 @@ class QuantizeOptions:
         None, _file, "Each layer's largest inputs, as .safetensors, .npz, .json or .pt.", metavar="FILE", is_path=True
     )
 
+    named: frozenset[str] = field(default=frozenset(), compare=False)  # Those that were given, even at their defaults.
+
+    @property
+    def window_count(self) -> int:
+        return self.calib_iters or USUAL_WINDOWS[self.method]
+
     @property
     def first_alpha(self) -> float:
         """SmoothQuant's alpha, or the one that its search starts from."""
@@ -212,9 +229,12 @@ class QuantizeOptions:
     def updated(self, given: Mapping[str, Any]) -> Self:
         """A copy with these values, checked. None unsets an option that has no other default."""
         unset = {name for name, value in given.items() if value is None and getattr(QuantizeOptions, name) is None}
-        return replace(
-            self, **{name: value if name in unset else checked(name, value) for name, value in given.items()}
-        )
+        values = {name: value if name in unset else checked(name, value) for name, value in given.items()}
+        return replace(self, **values, named=self.named.union(given) - unset)
+
+    def with_method(self, method: str) -> Self:
+        """A copy for the method that runs, with its number of windows spelt out, as a recipe records it."""
+        return replace(self, method=method, calib_iters=self.calib_iters or USUAL_WINDOWS[method])
 
     def __post_init__(self) -> None:
         part = self.calib_field or self.calib_config or self.calib_split
@@ -230,6 +250,7 @@ class QuantizeOptions:
 
 
 DECLARED = declarations(QuantizeOptions)
+RTN = QuantizeOptions(method="rtn")
 
 
 def checked(name: str, value: Any) -> Any:

@@ -78,7 +78,7 @@ class Smoother:
                 self._measure(session, floats, measuring)
                 if searches:
                     self._search(session, floats, searching)
-        elif of_mode(vars(options), "text") != of_mode(vars(QuantizeOptions()), "text"):
+        elif _text_options(options) != _text_options(QuantizeOptions()):
             _log.warning("%s covers every layer, so no calibration text is read.", options.act_scales)
         return saving
 
@@ -144,6 +144,10 @@ class Smoother:
                 return round_to_nearest(form, stored.matrix().rows(start, stop))
 
         return QuantizedTensor.of(stored.shape, form, codes, transform, input_range=covered)
+
+
+def _text_options(options: QuantizeOptions) -> dict[str, Any]:
+    return of_mode(vars(options.with_method("smoothquant")), "text")
 
 
 def smoothing_choices(model: FloatModel, formats: Mapping[str, Format], options: QuantizeOptions) -> dict[str, Choice]:

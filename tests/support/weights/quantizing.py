@@ -7,6 +7,7 @@ from nspeed import ir
 from nspeed.formats.model_file import ModelFile
 from nspeed.formats.source import ModelSource, Tensor
 from nspeed.quantize.config import Settings
+from nspeed.quantize.options import RTN
 from nspeed.quantize.pipeline import quantize
 from support.weights.ggml_data import dequantized
 
@@ -35,7 +36,7 @@ def quantize_matrix(path, matrix, **options):
     g = ir.Builder()
     graph = g.decoder(g.linear(g.linear(g.embed(g.tokens, "embedding"), "inner.weight"), "head"), 8)
     tensors = {name: _tensor(array.astype(np.float32)) for name, array in arrays.items()}
-    quantize(ModelSource({ir.GRAPH_KEY: ir.to_json(graph)}, tensors), path, Settings(**options), threads=1)
+    quantize(ModelSource({ir.GRAPH_KEY: ir.to_json(graph)}, tensors), path, Settings(**options), options=RTN, threads=1)
     return path
 
 
