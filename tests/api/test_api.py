@@ -39,7 +39,9 @@ def test_every_exported_name_exists():
 def test_convert_quantize_and_generate_in_silence(checkpoint, capfd):
     calls = []
     f32 = nspeed.convert_model(checkpoint, progress=lambda done, total: calls.append(done / total))
-    small = nspeed.quantize_model(f32, group_size=32, progress=lambda done, total: calls.append(done / total))
+    small = nspeed.quantize_model(
+        f32, group_size=32, calib_iters=1, progress=lambda done, total: calls.append(done / total)
+    )
     with nspeed.load(small, threads=1) as model:
         result = model.generate("Once upon a time", max_new_tokens=4)
     assert (f32, small) == (Path("tiny-f32.gguf"), Path("tiny-int4-g32.gguf"))
@@ -60,7 +62,9 @@ def test_a_folder_loads_with_transformers_logits(checkpoint):
     [("a-F16.gguf", "a"), ("ne-f32.bin", "ne"), ("Llama-3.2", "Llama-3.2"), ("a-f32-tuned.gguf", "a-f32-tuned")],
 )
 def test_the_quantized_name_drops_the_float_type(checkpoint, name, expected):
-    assert nspeed.quantize_model(nspeed.convert_model(checkpoint, name)) == Path(f"{expected}-int4-g128.gguf")
+    assert nspeed.quantize_model(nspeed.convert_model(checkpoint, name), method="rtn") == Path(
+        f"{expected}-int4-g128.gguf"
+    )
 
 
 @pytest.mark.parametrize(("given", "meant"), [("FLOAT8_E5M2", "fp8_e5m2"), ("half", "f16"), ("bfloat16", "bf16")])

@@ -50,7 +50,7 @@ def test_a_second_source_of_one_name_gets_a_number(runs, converted, flags):
 def test_the_three_commands_follow_each_source_and_keep_their_names(runs):
     names = ["checkpoint-90-int4-g128.gguf", "checkpoint-90~2-int4-g128.gguf"]
     for run, name in [*zip(runs, names, strict=True)] * 2:
-        for command in (["convert", run], ["quantize"]):
+        for command in (["convert", run], ["quantize", "--method", "rtn"]):
             age_files()
             ns_ok(*command)
         assert newest_first(Path())[0].name == name

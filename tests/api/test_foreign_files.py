@@ -156,8 +156,10 @@ def test_ns_quantize_reads_a_split_f16_file(checkpoint, tmp_path, monkeypatch):
     foreign_file(tmp_path / "a-f16.gguf", checkpoint, store=stored_as("F16"), split_max_tensors=11)
     first, second = "a-f16-00001-of-00002.gguf", "a-f16-00002-of-00002.gguf"
     assert_refused(["quantize", first, "--out_file", second], 1, "would overwrite the input")
-    assert re.match(r"Wrote a-int4-g128\.gguf", ns_ok("quantize", first, "--nthread", 1).stdout)
-    ours = nspeed.quantize_model(nspeed.convert_model(checkpoint, "b.gguf", outtype="f16"), "b-int4.gguf", threads=1)
+    assert re.match(r"Wrote a-int4-g128\.gguf", ns_ok("quantize", first, "--nthread", 1, "--method", "rtn").stdout)
+    ours = nspeed.quantize_model(
+        nspeed.convert_model(checkpoint, "b.gguf", outtype="f16"), "b-int4.gguf", method="rtn", threads=1
+    )
     np.testing.assert_array_equal(logits("a-int4-g128.gguf"), logits(ours))
 
 

@@ -56,13 +56,14 @@ def test_the_default_cache_gives_the_logits_of_transformers(extreme, expected, t
 @pytest.mark.parametrize(
     "options",
     [
-        {},
+        {"method": "rtn"},
+        CALIBRATED,
         {"weight_dtype": "int8", "compute_dtype": "fp32", "scale_dtype": "fp8"},
         {"method": "gptq", **CALIBRATED},
         {"method": "best", **CALIBRATED},
         {"method": "smoothquant", "alpha": "auto", **CALIBRATED},
     ],
-    ids=["rtn", "fp8 scales", "gptq", "best", "smoothquant"],
+    ids=["rtn", "auto", "fp8 scales", "gptq", "best", "smoothquant"],
 )
 def test_every_method_loses_no_more_than_on_the_ordinary_model(ordinary, extreme, expected, tmp_path, options):
     recipe = tmp_path / "recipe.json"
@@ -74,7 +75,7 @@ def test_every_method_loses_no_more_than_on_the_ordinary_model(ordinary, extreme
     assert again.read_bytes() == path.read_bytes()
 
 
-@pytest.mark.parametrize("method", ["rtn", "gptq", "best", "smoothquant"])
+@pytest.mark.parametrize("method", ["rtn", "auto", "gptq", "best", "smoothquant"])
 def test_every_method_refuses_fp16_scales_that_were_named(extreme, tmp_path, method):
     options = {} if method == "rtn" else CALIBRATED
     with pytest.raises(nspeed.ModelFileError, match=r"blk\.0\.attn_.* fp16 scales. Leave scale_dtype out"):

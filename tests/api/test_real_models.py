@@ -23,7 +23,7 @@ def files(request, tmp_path_factory):
     name = request.param
     folder = tmp_path_factory.mktemp("real")
     f32 = nspeed.convert_model(name, folder / "f32.gguf")
-    int4 = nspeed.quantize_model(f32, folder / "int4.gguf", weight_dtype="int4", group_size=128)
+    int4 = nspeed.quantize_model(f32, folder / "int4.gguf", weight_dtype="int4", group_size=128, method="rtn")
     yield name, f32, int4
     f32.unlink()
     int4.unlink()

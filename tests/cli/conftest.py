@@ -16,7 +16,7 @@ def f32_file(checkpoint):
 
 @pytest.fixture(scope="session")
 def int4_file(f32_file):
-    return nspeed.quantize_model(f32_file, f32_file.with_name("tiny-int4-g128.gguf"))
+    return nspeed.quantize_model(f32_file, f32_file.with_name("tiny-int4-g128.gguf"), method="rtn")
 
 
 @pytest.fixture(autouse=True)

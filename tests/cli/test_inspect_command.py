@@ -62,7 +62,7 @@ def test_json_describes_a_converted_model(checkpoint, converted):
 
 
 def test_a_quantized_model_shows_its_true_shapes_and_formats(converted, tmp_path):
-    small = nspeed.quantize_model(converted, tmp_path / "small.gguf", weight_dtype="int4", group_size=32)
+    small = nspeed.quantize_model(converted, tmp_path / "small.gguf", weight_dtype="int4", group_size=32, method="rtn")
     before, after = (json.loads(inspect(path, "--json").stdout) for path in (converted, small))
     assert after["parameters"] == before["parameters"]
     assert 4.5 < after["bits_per_weight"] < 9

@@ -15,14 +15,14 @@ def test_with_no_model_it_takes_the_newest_unquantized_file(f32_file, int4_file)
     for time, (name, source) in enumerate([("z.gguf", f32_file), ("b-f32.gguf", f32_file), ("c.gguf", int4_file)]):
         os.utime(shutil.copy(source, name), (time, time))
     Path("damaged.gguf").write_text("no model")
-    result = ns_ok("quantize")
+    result = ns_ok("quantize", "--method", "rtn")
     assert "Using b-f32.gguf" in result.stderr
     assert "Skipping damaged.gguf" in result.stderr
     assert Path("b-int4-g128.gguf").read_bytes() == int4_file.read_bytes()
 
 
 def test_it_ends_with_both_sizes_and_the_bits_per_weight(f32_file):
-    summary = ns_ok("quantize", f32_file, "--out_file", "a.gguf").stdout
+    summary = ns_ok("quantize", f32_file, "--out_file", "a.gguf", "--method", "rtn").stdout
     before, after, bits = map(float, re.search(r"([\d.]+) kB -> ([\d.]+) kB, ([\d.]+) bits", summary).groups())
     assert before == pytest.approx(f32_file.stat().st_size / 1e3, abs=0.06)
     assert after == pytest.approx(Path("a.gguf").stat().st_size / 1e3, abs=0.06)
@@ -44,7 +44,7 @@ def test_the_size_before_counts_every_part_of_a_split_file(f32_file):
     writer.write_tensors_to_file()
     writer.close()
     size = sum(path.stat().st_size for path in Path().iterdir())
-    assert f"{size / 1e3:.1f} kB -> " in ns_ok("quantize", "split-00001-of-00003.gguf").stdout
+    assert f"{size / 1e3:.1f} kB -> " in ns_ok("quantize", "split-00001-of-00003.gguf", "--method", "rtn").stdout
 
 
 def test_both_spellings_and_any_case_give_the_same_file(f32_file):
@@ -58,19 +58,33 @@ def test_both_spellings_and_any_case_give_the_same_file(f32_file):
 
 
 def test_group_minus_one_is_per_channel(f32_file):
-    ns_ok("quantize", f32_file, "--group_size", -1, "--out_file", "a.gguf")
-    assert Path("a.gguf").read_bytes() == nspeed.quantize_model(f32_file, "b.gguf", group_size=-1).read_bytes()
+    ns_ok("quantize", f32_file, "--group_size", -1, "--out_file", "a.gguf", "--method", "rtn")
+    assert (
+        Path("a.gguf").read_bytes()
+        == nspeed.quantize_model(f32_file, "b.gguf", group_size=-1, method="rtn").read_bytes()
+    )
 
 
 def test_a_precision_and_use_ggml_name_the_file_and_note_what_falls_back(f32_file):
-    assert "not whole Q4_K blocks" in ns_ok("quantize", f32_file, "--precision", "Q4_K_M").stderr
-    assert "bits per weight" in ns_ok("quantize", f32_file, "--use-ggml", "--alg", "asym").stdout
+    assert "not whole Q4_K blocks" in ns_ok("quantize", f32_file, "--precision", "Q4_K_M", "--method", "rtn").stderr
+    assert "bits per weight" in ns_ok("quantize", f32_file, "--use-ggml", "--alg", "asym", "--method", "rtn").stdout
     assert sorted(path.name for path in Path().iterdir()) == ["tiny-q4_1.gguf", "tiny-q4_k_m.gguf"]
     assert_refused(["quantize", "tiny-q4_1.gguf"], 1, "already quantized")
 
 
 def test_overrides_may_be_repeated(f32_file):
-    ns_ok("quantize", f32_file, "--override", "*.ffn_*=int6", "--override", "*_up=BF16", "--out_file", "a.gguf")
+    ns_ok(
+        "quantize",
+        f32_file,
+        "--override",
+        "*.ffn_*=int6",
+        "--override",
+        "*_up=BF16",
+        "--out_file",
+        "a.gguf",
+        "--method",
+        "rtn",
+    )
     with ModelFile("a.gguf") as file:
         labels = [file.weights[f"blk.1.{name}.weight"].format.label for name in ("attn_q", "ffn_down", "ffn_up")]
     assert labels == ["int4 g128 sym", "int6 g128 sym", "bf16"]
@@ -84,7 +98,7 @@ def test_options_that_cannot_go_together_exit_2_and_write_nothing(f32_file):
 
 def test_a_checkpoint_is_quantized_with_no_f32_copy(checkpoint, int4_file, monkeypatch):
     monkeypatch.setenv("NSPEED_CACHE", "cache")
-    ns_ok("quantize", checkpoint)
+    ns_ok("quantize", checkpoint, "--method", "rtn")
     assert list(Path().iterdir()) == [Path("tiny-1.5M-int4-g128.gguf")]
     direct, through_f32 = (
         {tensor.name: tensor.data.tobytes() for tensor in gguf.GGUFReader(path).tensors}

@@ -21,7 +21,7 @@ SHORT = "--calib_iters 1 --calib_len 16"
 RUNS = {
     "convert": "convert {checkpoint} --outfile out.gguf",
     "cache": "inspect {checkpoint}",
-    "plain": f"quantize {{f32}} {OUTPUTS}",
+    "plain": f"quantize {{f32}} {OUTPUTS} --method rtn",
     "gptq": f"quantize {{f32}} {OUTPUTS} {SHORT} --method gptq",
     "smoothquant": f"quantize {{f32}} {OUTPUTS} {SHORT} --method smoothquant --act_quant_mode static --calib text.txt",
 }
@@ -142,7 +142,7 @@ def test_no_input_of_quantize_is_an_output(checkpoint, f32_file, flag, link):
     parts = [shutil.copy(f32_file, f"a-0000{number}-of-00002.gguf") for number in (1, 2)]
     for name in ("copy/vision-lora/adapter_config.json", "scales.json"):
         Path(name).write_text("{}")
-    ns_ok("quantize", f32_file, "--save_recipe", "recipe.json")
+    ns_ok("quantize", f32_file, "--save_recipe", "recipe.json", "--method", "rtn")
     inputs = {
         parts[1]: [parts[0]],
         "copy/config.json": ["copy"],

@@ -159,7 +159,7 @@ def test_logits_go_on_from_earlier_calls_until_reinit(model, checkpoint):
     ],
 )
 def test_init_and_quant_model_quantize_with_neural_speeds_defaults(checkpoint, f32_file, tmp_path, theirs, ours):
-    with nspeed.load(nspeed.quantize_model(f32_file, tmp_path / "ours.gguf", **ours), threads=1) as plain:
+    with nspeed.load(nspeed.quantize_model(f32_file, tmp_path / "ours.gguf", method="rtn", **ours), threads=1) as plain:
         wanted = plain.logits(PROMPT)[None]
     model = Model()
     model.init(str(checkpoint), **theirs)

@@ -10,6 +10,7 @@ from nspeed.convert.verify import verify
 from nspeed.errors import CheckpointError, OptionError
 from nspeed.formats.gguf.reader import GgufFile
 from nspeed.quantize.config import Settings
+from nspeed.quantize.options import RTN
 from nspeed.quantize.pipeline import quantize
 from support.conversion import convert, edit_config
 from support.models.checkpoints import SIZES, tiny_checkpoint
@@ -95,7 +96,7 @@ def test_remote_code_never_runs(tmp_path):
 
 
 def test_a_quantized_file_is_refused(tmp_path):
-    quantize(open_checkpoint(tiny_checkpoint(tmp_path)), tmp_path / "small.gguf", Settings())
+    quantize(open_checkpoint(tiny_checkpoint(tmp_path)), tmp_path / "small.gguf", Settings(), options=RTN)
     with pytest.raises(OptionError, match="is quantized"):
         verify(tmp_path / "small.gguf", tmp_path)
 

@@ -85,7 +85,7 @@ def test_llama_cpp_runs_our_file(llama, checkpoints, tmp_path, name):
 def test_llama_cpp_runs_our_quantized_file(llama, checkpoints, tmp_path, name):
     # Seven random blocks would magnify each program's rounding of activations past the bound.
     folder = prepare(tmp_path / "model", name, USUAL_SCALE) if name == "gemma3_text" else checkpoints[name]
-    path = nspeed.quantize_model(folder, tmp_path / "ours.gguf", precision="q4_0", threads=1)
+    path = nspeed.quantize_model(folder, tmp_path / "ours.gguf", precision="q4_0", method="rtn", threads=1)
     assert_same_predictions(llama, path, tmp_path, 0.08)
 
 

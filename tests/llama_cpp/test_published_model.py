@@ -16,7 +16,7 @@ def files(llama, tmp_path_factory):
     folder = tmp_path_factory.mktemp("published")
     f32 = nspeed.convert_model("HuggingFaceTB/SmolLM2-135M-Instruct", folder / "f32.gguf")
     for precision in ("q4_0", "q4_k_m"):
-        nspeed.quantize_model(f32, folder / f"our-{precision}.gguf", precision=precision)
+        nspeed.quantize_model(f32, folder / f"our-{precision}.gguf", precision=precision, method="rtn")
         llama("quantize", f32, folder / f"their-{precision}.gguf", precision.upper())
     yield {path.stem: path for path in folder.iterdir()}
     shutil.rmtree(folder)

@@ -13,5 +13,5 @@ def test_either_quantizer_s_file_runs_in_both(llama, tmp_path, name):
     f32, theirs = nspeed.convert_model(tmp_path, tmp_path / "f32.gguf"), tmp_path / "theirs.gguf"
     llama("quantize", f32, theirs, "Q4_0", 1)
     # Each program rounds activations in its own way, which sends a few tokens to another expert.
-    for path in (theirs, nspeed.quantize_model(f32, tmp_path / "ours.gguf", precision="q4_0")):
+    for path in (theirs, nspeed.quantize_model(f32, tmp_path / "ours.gguf", precision="q4_0", method="rtn")):
         assert_same_predictions(llama, path, tmp_path, 0.15)

@@ -37,7 +37,7 @@ def f32_of(tmp_path_factory):
 def test_llama_cpp_gives_our_tokens_and_logits(llama, f32_of, tmp_path, model_type, precision):
     path = f32_of(model_type)
     if precision != "f32":
-        path = nspeed.quantize_model(path, tmp_path / "ours.gguf", precision=precision)
+        path = nspeed.quantize_model(path, tmp_path / "ours.gguf", precision=precision, method="rtn")
     # Each program rounds activations in its own way. Weights that were misread would give a difference above 1.
     most = {"f32": 0.01, "f16": 0.01, "bf16": 0.03}.get(precision, 0.08)
     assert_same_predictions(llama, path, tmp_path, most)
@@ -47,7 +47,7 @@ def test_llama_cpp_gives_our_tokens_and_logits(llama, f32_of, tmp_path, model_ty
 def test_q4_k_m_gives_each_tensor_the_type_that_llama_quantize_does(llama, f32_of, tmp_path, model_type):
     f32 = f32_of(model_type, num_hidden_layers=9)
     llama("quantize", f32, tmp_path / "theirs.gguf", "Q4_K_M", 1)
-    ours = nspeed.quantize_model(f32, tmp_path / "ours.gguf", precision="q4_k_m")
+    ours = nspeed.quantize_model(f32, tmp_path / "ours.gguf", precision="q4_k_m", method="rtn")
     assert stored_types(ours) == stored_types(tmp_path / "theirs.gguf")
 
 
@@ -61,7 +61,7 @@ def test_a_q4_k_m_from_llama_quantize_predicts_here_what_it_does_there(llama, f3
 def test_weights_are_as_close_to_the_original_as_llama_quantize_s(llama, f32_of, tmp_path, precision):
     f32, theirs, name = f32_of("llama"), tmp_path / "theirs.gguf", "blk.1.ffn_up.weight"
     llama("quantize", f32, theirs, precision.upper(), 1)
-    ours = nspeed.quantize_model(f32, tmp_path / "ours.gguf", precision=precision)
+    ours = nspeed.quantize_model(f32, tmp_path / "ours.gguf", precision=precision, method="rtn")
     assert stored_types(ours)[name] == stored_types(theirs)[name]
     if precision.endswith(("_0", "_1")):
         np.testing.assert_array_equal(stored_tensors(ours)[name].data, stored_tensors(theirs)[name].data)

@@ -26,7 +26,7 @@ with nspeed.load(sys.argv[1], threads=2) as model:
 def test_an_older_cpu_gets_kernels_that_it_can_run(tmp_path, monkeypatch, cpu, isa):
     monkeypatch.delenv("NSPEED_ISA", raising=False)
     monkeypatch.setenv("OPENBLAS_CORETYPE", "Nehalem")  # NumPy's BLAS can take an emulated CPU for a newer one.
-    path = nspeed.quantize_model(tiny_checkpoint(tmp_path / "tiny"), tmp_path / "tiny.gguf")
+    path = nspeed.quantize_model(tiny_checkpoint(tmp_path / "tiny"), tmp_path / "tiny.gguf", method="rtn")
     done = subprocess.run(["qemu-x86_64", "-cpu", cpu, sys.executable, "-c", SCRIPT, path], capture_output=True)
     assert done.returncode == 0, done.stderr
     chosen, logits = json.loads(done.stdout)

@@ -56,7 +56,7 @@ def test_the_searched_types_beat_the_simple_ones(out, name, rival, share):
 
 @pytest.mark.parametrize("name", [*GGML_TYPES, "q4_k_m"])
 def test_logits_match_a_float_model_of_the_decoded_values(wide_f32, out, name):
-    nspeed.quantize_model(wide_f32, out, precision=name)
+    nspeed.quantize_model(wide_f32, out, precision=name, method="rtn")
     with ModelFile(wide_f32) as file:
         values = {tensor: decoded(out, tensor) for tensor in file.weights}
         tensors = {tensor: Tensor(x.shape, lambda start, stop, x=x: x[start:stop]) for tensor, x in values.items()}
@@ -67,7 +67,7 @@ def test_logits_match_a_float_model_of_the_decoded_values(wide_f32, out, name):
 
 @pytest.mark.parametrize("name", GGML_TYPES)
 def test_the_head_is_q6_k_or_finer_and_nothing_is_in_our_own_formats(wide_f32, out, name):
-    types = stored_types(nspeed.quantize_model(wide_f32, out, precision=name))
+    types = stored_types(nspeed.quantize_model(wide_f32, out, precision=name, method="rtn"))
     assert types.pop("output.weight") == ("Q8_0" if name == "q8_0" else "Q6_K")
     assert types == {tensor: "F32" if "norm" in tensor else name.upper() for tensor in types}
     fields = gguf.GGUFReader(out).fields
@@ -87,8 +87,8 @@ def test_the_head_is_q6_k_or_finer_and_nothing_is_in_our_own_formats(wide_f32, o
     ],
 )
 def test_use_ggml_picks_the_type_that_the_flags_describe(wide_f32, out, options, name):
-    by_flags = nspeed.quantize_model(wide_f32, out, use_ggml=True, **options).read_bytes()
-    assert nspeed.quantize_model(wide_f32, out, precision=name).read_bytes() == by_flags
+    by_flags = nspeed.quantize_model(wide_f32, out, use_ggml=True, method="rtn", **options).read_bytes()
+    assert nspeed.quantize_model(wide_f32, out, precision=name, method="rtn").read_bytes() == by_flags
 
 
 @pytest.mark.parametrize(
@@ -105,14 +105,16 @@ def test_rows_that_are_not_whole_blocks_get_a_finer_type_with_a_note(out, caplog
 
 def test_q4_k_m_gives_more_bits_to_the_layers_that_llama_cpp_favours(tmp_path, out):
     sizes = {"hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 8, "head_dim": 8}
-    types = stored_types(nspeed.quantize_model(tiny_checkpoint(tmp_path / "model", **sizes), out, precision="q4_k_m"))
+    types = stored_types(
+        nspeed.quantize_model(tiny_checkpoint(tmp_path / "model", **sizes), out, precision="q4_k_m", method="rtn")
+    )
     favoured = {f"blk.{layer}.{kind}.weight" for layer in (0, 3, 6, 7) for kind in ("attn_v", "ffn_down")}
     assert {name for name, kind in types.items() if kind == "Q6_K"} == favoured | {"output.weight"}
 
 
 def test_q4_k_m_counts_the_layers_of_an_encoder_and_of_its_decoder_apart(tmp_path, out):
     write_t5(tmp_path / "model", d_model=256, d_ff=256, d_kv=8, num_layers=8, num_decoder_layers=2)
-    types = stored_types(nspeed.quantize_model(tmp_path / "model", out, precision="q4_k_m", threads=1))
+    types = stored_types(nspeed.quantize_model(tmp_path / "model", out, precision="q4_k_m", method="rtn", threads=1))
     encoder = {f"enc.blk.{layer}.{kind}.weight" for layer in (0, 3, 6, 7) for kind in ("attn_v", "ffn_down")}
     decoder = {f"dec.blk.1.{kind}.weight" for kind in ("attn_v", "cross_attn_v", "ffn_down")}
     assert {name for name, kind in types.items() if kind == "Q6_K"} == encoder | decoder | {"token_embd.weight"}

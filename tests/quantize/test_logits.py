@@ -51,14 +51,14 @@ def assert_matches_simulation(path, checkpoint, options):
 
 @pytest.mark.parametrize("options", OTHERS, ids=label)
 def test_every_format(odd_checkpoint, odd_f32, out, options):
-    assert_matches_simulation(nspeed.quantize_model(odd_f32, out, **options), odd_checkpoint, options)
+    assert_matches_simulation(nspeed.quantize_model(odd_f32, out, method="rtn", **options), odd_checkpoint, options)
 
 
 @pytest.mark.parametrize("name", NAMED)
 def test_every_named_precision_by_name_and_by_flags(odd_checkpoint, odd_f32, out, name):
-    by_name = nspeed.quantize_model(odd_f32, out, precision=name).read_bytes()
+    by_name = nspeed.quantize_model(odd_f32, out, precision=name, method="rtn").read_bytes()
     assert_matches_simulation(out, odd_checkpoint, NAMED[name])
-    assert nspeed.quantize_model(odd_f32, out, **NAMED[name]).read_bytes() == by_name
+    assert nspeed.quantize_model(odd_f32, out, method="rtn", **NAMED[name]).read_bytes() == by_name
 
 
 def test_the_named_precisions_are_these_and_three_of_ggml():
@@ -70,4 +70,4 @@ def test_the_named_precisions_are_these_and_three_of_ggml():
 def test_widths_that_are_no_multiple_of_the_group(tmp_path, out, width, compute):
     sizes = {"hidden_size": width, "intermediate_size": width, "num_hidden_layers": 1, "head_dim": 16}
     checkpoint, options = tiny_checkpoint(tmp_path / "model", **sizes), flags("int4", 128, compute)
-    assert_matches_simulation(nspeed.quantize_model(checkpoint, out, **options), checkpoint, options)
+    assert_matches_simulation(nspeed.quantize_model(checkpoint, out, method="rtn", **options), checkpoint, options)

@@ -84,8 +84,12 @@ def test_settings_that_differ_have_different_default_names():
 
 def test_overrides_change_only_what_they_match_and_the_last_wins(odd_f32, out):
     override = ["*.ffn_*=int6", "blk.1.ffn_down.weight=f32", "blk.0.attn_[qk]=nf4_j_f32_g128", "output=int6"]
-    formats = formats_of(nspeed.quantize_model(odd_f32, out, group_size=64, alg="asym", override=override))
-    usual = formats_of(nspeed.quantize_model(odd_f32, out.with_name("usual.gguf"), group_size=64, alg="asym"))
+    formats = formats_of(
+        nspeed.quantize_model(odd_f32, out, group_size=64, alg="asym", override=override, method="rtn")
+    )
+    usual = formats_of(
+        nspeed.quantize_model(odd_f32, out.with_name("usual.gguf"), group_size=64, alg="asym", method="rtn")
+    )
     assert {name: form.label for name, form in formats.items() if form != usual[name]} == {
         **{f"blk.{layer}.ffn_{kind}": "int6 g64 asym" for layer in (0, 1) for kind in ("gate", "up", "down")},
         "blk.1.ffn_down": "f32",
@@ -107,16 +111,18 @@ def test_overrides_change_only_what_they_match_and_the_last_wins(odd_f32, out):
     ],
 )
 def test_an_override_takes_the_other_options_that_it_can_use(odd_f32, out, options, dtype, label, compute):
-    form = formats_of(nspeed.quantize_model(odd_f32, out, override={"*.attn_v": dtype}, **options))["blk.0.attn_v"]
+    form = formats_of(nspeed.quantize_model(odd_f32, out, override={"*.attn_v": dtype}, method="rtn", **options))[
+        "blk.0.attn_v"
+    ]
     assert (form.label, form.compute) == (label, compute)
 
 
 def test_overrides_of_a_ggml_type_stay_in_ggml_s_types_or_warn(wide_f32, out, caplog):
     override = {"*.attn_q": "int8", "*.attn_k": "int5", "*.attn_v": "q6_k", "*.ffn_up": "fp16"}
-    types = stored_types(nspeed.quantize_model(wide_f32, out, precision="q4_k", override=override))
+    types = stored_types(nspeed.quantize_model(wide_f32, out, precision="q4_k", override=override, method="rtn"))
     assert [types[f"blk.0{pattern[1:]}.weight"] for pattern in override] == ["Q8_0", "Q5_K", "Q6_K", "F16"]
     assert not caplog.text
-    nspeed.quantize_model(wide_f32, out, precision="q4_0", override="*.attn_q=int3")
+    nspeed.quantize_model(wide_f32, out, precision="q4_0", override="*.attn_q=int3", method="rtn")
     assert "llama.cpp will not run this file" in caplog.text
 
 

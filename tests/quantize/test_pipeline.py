@@ -19,7 +19,7 @@ from support.weights.quantizing import decoded, formats_of, stored_tensors
 def test_the_embedding_and_head_get_8_bits_and_a_tied_pair_is_stored_once(tmp_path, out, model_type, tied):
     checkpoint = tiny_checkpoint(tmp_path / "model", model_type, tie_word_embeddings=tied)
     f32 = nspeed.convert_model(checkpoint, tmp_path / "f32.gguf")
-    labels = {name: form.label for name, form in formats_of(nspeed.quantize_model(f32, out)).items()}
+    labels = {name: form.label for name, form in formats_of(nspeed.quantize_model(f32, out, method="rtn")).items()}
     vocabulary = {name: labels.pop(name) for name in ("token_embd", "output") if name in labels}
     assert list(vocabulary.values()) == ["int8 g32 sym"] * (1 if tied else 2)
     for name, label in labels.items():
@@ -33,10 +33,13 @@ def test_the_embedding_and_head_get_8_bits_and_a_tied_pair_is_stored_once(tmp_pa
 
 @pytest.mark.parametrize("precision", ["q3_j_i8_g128_asym", "nf4_j_f32_g128", "q4_0", "iq4_nl", "q4_k_m"])
 def test_the_bytes_depend_on_neither_threads_nor_blocks(wide_f32, out, monkeypatch, precision):
-    expected = nspeed.quantize_model(wide_f32, out, precision=precision, threads=1).read_bytes()
+    expected = nspeed.quantize_model(wide_f32, out, precision=precision, method="rtn", threads=1).read_bytes()
     for threads, rows in [(2, 128), (5, 48)]:
         monkeypatch.setattr(source, "BLOCK_VALUES", rows * 256)
-        assert nspeed.quantize_model(wide_f32, out, precision=precision, threads=threads).read_bytes() == expected
+        assert (
+            nspeed.quantize_model(wide_f32, out, precision=precision, method="rtn", threads=threads).read_bytes()
+            == expected
+        )
 
 
 def test_threads_work_together_even_on_small_tensors(odd_f32, out):
@@ -54,7 +57,7 @@ def test_threads_work_together_even_on_small_tensors(odd_f32, out):
 
 def test_progress_rises_to_the_total(odd_f32, out):
     calls = []
-    nspeed.quantize_model(odd_f32, out, progress=lambda done, total: calls.append(done / total))
+    nspeed.quantize_model(odd_f32, out, method="rtn", progress=lambda done, total: calls.append(done / total))
     assert len(calls) > 10
     assert calls == sorted(calls)
     assert calls[-1] == 1

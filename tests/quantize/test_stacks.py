@@ -8,6 +8,7 @@ from nspeed.formats.model_file import ModelFile
 from nspeed.formats.source import ModelSource, Tensor
 from nspeed.formats.weights.weight_format import Plain
 from nspeed.quantize.config import Settings
+from nspeed.quantize.options import RTN
 from nspeed.quantize.pipeline import quantize
 from nspeed.runtime.engine import Engine
 from nspeed.tools.bench.run import traffic
@@ -45,7 +46,7 @@ def model():
 )
 def test_experts_run_as_they_were_rounded(tmp_path, options):
     (graph, arrays, source), path = model(), tmp_path / "small.gguf"
-    quantize(source, path, Settings(**options), threads=1)
+    quantize(source, path, Settings(**options), options=RTN, threads=1)
     rounded = {name: decoded(path, name).reshape(x.shape) for name, x in arrays.items()}
     for name in ("gate", "up", "down"):
         assert 0 < relative_error(rounded[name], arrays[name]) < 0.13

@@ -17,7 +17,7 @@ def f32_file(checkpoint, tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def int4_file(f32_file):
-    return nspeed.quantize_model(f32_file, f32_file.with_name("int4.gguf"))
+    return nspeed.quantize_model(f32_file, f32_file.with_name("int4.gguf"), method="rtn")
 
 
 @pytest.fixture

@@ -197,7 +197,9 @@ def test_a_checkpoint_with_its_own_tokenizer_converts_quantizes_and_chats(tmp_pa
     del proto.pieces[300:]
     settings = {"tokenizer_class": "ChatGLMTokenizer", "name_or_path": "THUDM/chatglm3-6b"}
     write_files(folder, "tokenizer.model", proto.SerializeToString(), tokenizer_config=settings)
-    with nspeed.load(nspeed.quantize_model(folder, tmp_path / "small.gguf", threads=1), threads=1) as model:
+    with nspeed.load(
+        nspeed.quantize_model(folder, tmp_path / "small.gguf", method="rtn", threads=1), threads=1
+    ) as model:
         result = model.generate(CHAT[:1], max_new_tokens=4, min_new_tokens=4)
         assert (result.prompt_token_ids[:3], len(result.token_ids)) == ([301, 303, 306], 4)
         expected = model.tokenizer.encode("people")

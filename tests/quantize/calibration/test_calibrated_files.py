@@ -57,7 +57,7 @@ def formats_by_name(path):
 
 
 def test_each_method_loses_less_than_the_last_in_no_more_bytes(f32, text):
-    plain = nspeed.quantize_model(f32, threads=1)
+    plain = nspeed.quantize_model(f32, method="rtn", threads=1)
     gptq, best = (nspeed.quantize_model(f32, method=method, calib=text, **SMALL) for method in ("gptq", "best"))
     assert (gptq.name, best.name) == ("f32-int4-g128-gptq.gguf", "f32-int4-g128-best.gguf")
     assert best.stat().st_size <= plain.stat().st_size == gptq.stat().st_size
@@ -66,7 +66,7 @@ def test_each_method_loses_less_than_the_last_in_no_more_bytes(f32, text):
 
 @pytest.mark.parametrize("precision", ["q4_0", "q4_k"])
 def test_gptq_keeps_ggml_types_and_adds_no_tensor(wide_f32, text, precision):
-    plain = nspeed.quantize_model(wide_f32, precision=precision, threads=1)
+    plain = nspeed.quantize_model(wide_f32, precision=precision, method="rtn", threads=1)
     gptq = nspeed.quantize_model(wide_f32, precision=precision, method="gptq", calib=text, **SMALL)
     assert stored_types(gptq) == stored_types(plain)
     assert gptq.stat().st_size == plain.stat().st_size
@@ -102,7 +102,9 @@ def test_best_keeps_overrides_and_a_named_table(f32, text):
 
 def test_widths_that_no_block_divides(odd_f32, text):
     best = nspeed.quantize_model(odd_f32, method="best", calib=text, **SMALL)
-    assert divergence(best, odd_f32) < 0.8 * divergence(nspeed.quantize_model(odd_f32, threads=1), odd_f32)
+    assert divergence(best, odd_f32) < 0.8 * divergence(
+        nspeed.quantize_model(odd_f32, method="rtn", threads=1), odd_f32
+    )
 
 
 def test_the_model_writes_its_own_text_by_its_seed(f32):
@@ -111,7 +113,7 @@ def test_the_model_writes_its_own_text_by_its_seed(f32):
         for number, seed in enumerate((0, 0, 1))
     )
     assert first == again != other
-    assert divergence("0.gguf", f32) < divergence(nspeed.quantize_model(f32, threads=1), f32)
+    assert divergence("0.gguf", f32) < divergence(nspeed.quantize_model(f32, method="rtn", threads=1), f32)
 
 
 @pytest.mark.parametrize("method", ["gptq", "best"])
@@ -119,12 +121,12 @@ def test_the_model_writes_its_own_text_by_its_seed(f32):
 def test_degenerate_text_gives_a_finite_model_that_is_still_close(f32, tmp_path, method, content):
     (tmp_path / "poor.txt").write_text(content)
     path = nspeed.quantize_model(f32, method=method, weight_dtype="int6", calib="poor.txt", damp=0, **SMALL)
-    assert divergence(path, f32) < divergence(nspeed.quantize_model(f32, threads=1), f32)
+    assert divergence(path, f32) < divergence(nspeed.quantize_model(f32, method="rtn", threads=1), f32)
 
 
 @pytest.mark.parametrize("flags", [(), ("--precision", "q4_0", "--method", "gptq"), ("--target_size", "200kB")])
 def test_a_saved_recipe_gives_the_same_file_again(f32, text, tmp_path, flags):
-    calibration = ("--calib", text, *FLAGS) if flags else ()
+    calibration = ("--calib", text, *FLAGS) if flags else ("--method", "rtn")
     ns_ok("quantize", f32, "--out_file", "first.gguf", "--save_recipe", "recipe.json", *flags, *calibration)
     ns_ok("quantize", f32, "--out_file", "again.gguf", "--recipe", "recipe.json", "--nthread", 1)
     assert (tmp_path / "first.gguf").read_bytes() == (tmp_path / "again.gguf").read_bytes()
@@ -132,7 +134,7 @@ def test_a_saved_recipe_gives_the_same_file_again(f32, text, tmp_path, flags):
 
 
 def edited_recipe(f32, tmp_path, edit):
-    ns_ok("quantize", f32, "--out_file", "plain.gguf", "--save_recipe", "recipe.json")
+    ns_ok("quantize", f32, "--out_file", "plain.gguf", "--save_recipe", "recipe.json", "--method", "rtn")
     recipe = json.loads((tmp_path / "recipe.json").read_text())
     edit(recipe, recipe["tensors"]["blk.0.ffn_down.weight"])
     (tmp_path / "recipe.json").write_text(json.dumps(recipe), encoding="utf-8-sig")
@@ -170,7 +172,7 @@ def test_a_bad_recipe_is_refused(f32, tmp_path, edit, words):
     ("flags", "code", "words"),
     [
         ("--method awq", 2, ["awq", "gptq"]),
-        ("--calib empty.txt", 2, ["calib", "method"]),
+        ("--method rtn --calib empty.txt", 2, ["calib", "method"]),
         ("--method gptq --target_size 1MB", 2, ["target_size", "best"]),
         ("--target_size 1MB --weight_dtype int8", 2, ["target_size", "weight_dtype"]),
         ("--target_size big", 2, ["900MB"]),
@@ -213,7 +215,7 @@ def test_progress_rises_to_its_total(f32):
 def test_a_file_from_llama_cpp_is_calibrated_and_gains_no_tokenizer(f32, text, tmp_path, method, own_text):
     foreign_file(tmp_path / "foreign.gguf", f32.parent)
     path = nspeed.quantize_model("foreign.gguf", method=method, calib=None if own_text else text, **SMALL)
-    assert divergence(path, f32) < divergence(nspeed.quantize_model(f32, threads=1), f32)
+    assert divergence(path, f32) < divergence(nspeed.quantize_model(f32, method="rtn", threads=1), f32)
     with ModelFile(path) as file:
         assert tokenizer_keys.TOKENIZER_JSON not in file.metadata
 
@@ -227,7 +229,7 @@ nspeed.quantize_model(sys.argv[1], method="gptq", calib_iters=1, calib_len=16, p
 def test_the_next_run_removes_the_copy_that_a_killed_one_left(f32, tmp_path):
     assert subprocess.run([sys.executable, "-c", KILLED_WHILE_WRITING, f32], check=False).returncode == 9
     assert list(tmp_path.rglob("*.gguf"))
-    nspeed.quantize_model(f32, "next.gguf", threads=1)
+    nspeed.quantize_model(f32, "next.gguf", method="rtn", threads=1)
     assert [path.name for path in tmp_path.iterdir()] == ["next.gguf"]
 
 
@@ -253,7 +255,7 @@ def test_other_text_replaces_a_recipes_whole_data_set_and_unused_damping_is_refu
     ids=str,
 )
 def test_a_recipe_holds_any_format(f32, options):
-    first = nspeed.quantize_model(f32, "first.gguf", save_recipe="recipe.json", threads=1, **options)
+    first = nspeed.quantize_model(f32, "first.gguf", save_recipe="recipe.json", method="rtn", threads=1, **options)
     assert nspeed.quantize_model(f32, recipe="recipe.json", threads=1).read_bytes() == first.read_bytes()
 
 

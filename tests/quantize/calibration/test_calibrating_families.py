@@ -47,7 +47,7 @@ def test_running_from_one_input_group_to_the_next_gives_the_models_logits(f32, t
 # The tokenizer of the test checkpoint of ChatGLM 1 lacks the mask tokens that a text needs.
 @pytest.mark.parametrize("f32", [name for name in FAMILIES if name != "chatglm1"], indirect=True)
 def test_best_is_closer_than_plain_rounding(f32, tmp_path):
-    plain = nspeed.quantize_model(f32, tmp_path / "plain.gguf", weight_dtype="int5", threads=1)
+    plain = nspeed.quantize_model(f32, tmp_path / "plain.gguf", weight_dtype="int5", method="rtn", threads=1)
     options = {"method": "best", "calib_iters": 8, "calib_len": 32, "threads": 1}
     best = nspeed.quantize_model(f32, tmp_path / "best.gguf", weight_dtype="int6", **options)
     expected = logits(f32)

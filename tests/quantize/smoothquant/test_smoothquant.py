@@ -224,8 +224,8 @@ def test_one_repeated_token_gives_a_finite_model(f32, tmp_path):
 
 
 def test_the_usual_mode_by_name_changes_no_byte(f32):
-    named = nspeed.quantize_model(f32, "named.gguf", act_quant_mode="PER_BATCH_IC_BLOCK_SYM")
-    assert named.read_bytes() == nspeed.quantize_model(f32).read_bytes()
+    named = nspeed.quantize_model(f32, "named.gguf", act_quant_mode="PER_BATCH_IC_BLOCK_SYM", method="rtn")
+    assert named.read_bytes() == nspeed.quantize_model(f32, method="rtn").read_bytes()
 
 
 def test_a_request_never_reuses_what_anothers_scales_gave(f32):

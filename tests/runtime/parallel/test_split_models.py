@@ -63,7 +63,7 @@ def files(tmp_path_factory):
         "q8_0 experts": ("mixtral-joint-window", {"precision": "q8_0"}),
     }
     for name, (family, options) in variants.items():
-        found[name] = nspeed.quantize_model(found[family], folder / f"{name}.gguf", threads=1, **options)
+        found[name] = nspeed.quantize_model(found[family], folder / f"{name}.gguf", method="rtn", threads=1, **options)
     for family in ("stablelm-12b", "deepseek_v3"):
         found[f"transformed {family}"] = with_transforms(found[family], folder / f"transformed-{family}.gguf")
     return found
@@ -94,7 +94,7 @@ def test_every_family_can_be_split(tmp_path):
     ranks = 5  # More than most of them have heads.
     files = {name: converted(tmp_path, name) for name in CASES}
     wide = tiny_checkpoint(tmp_path / "wide", hidden_size=256, intermediate_size=512)
-    files["q4_k_m"] = nspeed.quantize_model(wide, tmp_path / "q4_k_m.gguf", precision="q4_k_m")
+    files["q4_k_m"] = nspeed.quantize_model(wide, tmp_path / "q4_k_m.gguf", precision="q4_k_m", method="rtn")
     outputs, _ = job_on_ranks(ranks, tmp_path, rank_jobs.observe, files, TOKENS)
     assert_same_outputs(outputs, rank_jobs.observe(files, TOKENS)[0], ranks)
 

@@ -41,7 +41,7 @@ def wide_file(tmp_path_factory):
 @pytest.mark.parametrize("name", ["llama", "opt", "gpt_neox", "mixtral"])
 def test_int4_has_the_same_weights(name, tmp_path):
     next(case for case in all_cases() if case.name == name).prepare(tmp_path)
-    path = nspeed.quantize_model(tmp_path, tmp_path / "int4.gguf", group_size=32, threads=1)
+    path = nspeed.quantize_model(tmp_path, tmp_path / "int4.gguf", group_size=32, method="rtn", threads=1)
     graph = assert_same_logits(path, tmp_path)
     tensors = {tensor.name: to_array(tensor) for tensor in graph.initializer}
     checked = 0
@@ -71,20 +71,22 @@ def test_int4_has_the_same_weights(name, tmp_path):
     ids=lambda settings: "-".join(map(str, list(settings.values())[:3])),
 )
 def test_our_formats_become_matmul_nbits(settings, tied_file, tmp_path):
-    graph = assert_same_logits(nspeed.quantize_model(tied_file, tmp_path / "q.gguf", threads=1, **settings), tmp_path)
+    graph = assert_same_logits(
+        nspeed.quantize_model(tied_file, tmp_path / "q.gguf", method="rtn", threads=1, **settings), tmp_path
+    )
     assert ops(graph).count("MatMulNBits") == 15
     assert sum(tensor.name == "token_embd.weight" for tensor in graph.initializer) == 1
 
 
 @pytest.mark.parametrize("precision", ["q4_0", "q4_1", "q5_0", "q8_0", "q4_k_m"])
 def test_ggml_blocks_become_matmul_nbits(precision, wide_file, tmp_path):
-    path = nspeed.quantize_model(wide_file, tmp_path / "q.gguf", precision=precision, threads=1)
+    path = nspeed.quantize_model(wide_file, tmp_path / "q.gguf", precision=precision, method="rtn", threads=1)
     assert ops(assert_same_logits(path, tmp_path)).count("MatMulNBits") == 8
 
 
 @pytest.mark.parametrize("weight_dtype", ["fp8", "fp8_e5m2"])
 def test_uneven_values_become_floats_with_a_warning(weight_dtype, tied_file, tmp_path, caplog):
-    path = nspeed.quantize_model(tied_file, tmp_path / "q.gguf", weight_dtype=weight_dtype, threads=1)
+    path = nspeed.quantize_model(tied_file, tmp_path / "q.gguf", weight_dtype=weight_dtype, method="rtn", threads=1)
     assert_same_logits(path, tmp_path)
     assert f"cannot hold {weight_dtype}" in caplog.text
 
@@ -117,7 +119,7 @@ def test_input_transforms_and_offsets_reach_products_and_the_tied_embedding(offs
 
 @pytest.mark.parametrize("compute_dtype", ["int8", "fp32"])
 def test_products_follow_the_files_compute_type_and_the_head_keeps_its_precision(compute_dtype, tied_file, tmp_path):
-    path = nspeed.quantize_model(tied_file, tmp_path / "q.gguf", compute_dtype=compute_dtype, threads=1)
+    path = nspeed.quantize_model(tied_file, tmp_path / "q.gguf", compute_dtype=compute_dtype, method="rtn", threads=1)
     exported = nspeed.export_onnx(path, tmp_path / "onnx")
     products = [node for node in onnx.load(exported).graph.node if node.op_type == "MatMulNBits"]
     asked = [any(one.name == "accuracy_level" for one in node.attribute) for node in products]
