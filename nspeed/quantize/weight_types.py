@@ -23,9 +23,25 @@ _NF4 = (
 # E2M1 doubled, which makes every value a whole number. Bit 3 is the sign.
 _FP4 = tuple(sign * value for sign in (1.0, -1.0) for value in (0, 1, 2, 3, 4, 6, 8, 12))
 
+# By bits: a trellis's levels, and the scale that suits them for weights whose RMS is 1. They were trained on Gaussians
+# with Lloyd's algorithm around a tail-biting Viterbi search, rounded to the range that the kernels take, and then moved
+# by whole steps while the squared error fell. That ended at 0.088, 0.024, 0.0065 and 0.0017 of the variance.
+_TRELLIS_LEVELS: Mapping[int, tuple[tuple[int, ...], float]] = {
+    2: ((-32, -11, 3, 18), 0.0579),
+    3: ((-30, -17, -10, -4, 1, 6, 12, 21), 0.0812),
+    4: ((-27, -19, -14, -10, -8, -6, -4, -2, 0, 2, 4, 6, 8, 11, 15, 21), 0.1095),
+    5: ((-59, -45, -38, -32, -28, -24, -21, *range(-18, 17, 2), 19, 22, 25, 29, 34, 40, 50), 0.0585),
+}
+TRELLIS_SCALE_PER_RMS: Mapping[int, float] = {bits: scale for bits, (_, scale) in _TRELLIS_LEVELS.items()}
+
 # Each weight type's codes, with the compute type that it has by default. `describe` adds the groups and scales.
 WEIGHT_TYPES: Mapping[str, Format] = {
     **{f"int{bits}": Tiled(f"int{bits}", bits, 0, bias=1 << (bits - 1)) for bits in range(2, 9)},
+    **{
+        # The path bit is a code's top bit, and picks between alternate levels.
+        f"tcq{bits}": Tiled(f"tcq{bits}", bits, 0, "trellis", table=tuple(map(float, levels[::2] + levels[1::2])))
+        for bits, (levels, _) in _TRELLIS_LEVELS.items()
+    },
     "nf4": Tiled("nf4", 4, 0, "table", table=_NF4),
     "fp4": Tiled("fp4", 4, 0, "table", table=_FP4),
     "fp8": Tiled("fp8", 8, 0, "e4m3", compute="f32"),
@@ -35,6 +51,7 @@ WEIGHT_TYPES: Mapping[str, Format] = {
 }
 INTEGERS = tuple(name for name, form in WEIGHT_TYPES.items() if isinstance(form, Tiled) and form.map == "linear")
 TABLES = tuple(name for name, form in WEIGHT_TYPES.items() if isinstance(form, Tiled) and form.map == "table")
+TRELLISES = tuple(name for name, form in WEIGHT_TYPES.items() if isinstance(form, Tiled) and form.map == "trellis")
 PLAIN = tuple(name for name, form in WEIGHT_TYPES.items() if isinstance(form, Plain))
 INT8_COMPUTE = tuple(name for name, form in WEIGHT_TYPES.items() if form.compute == "int8")
 BELOW_8_BITS = tuple(name for name, form in WEIGHT_TYPES.items() if isinstance(form, Tiled) and form.bits < 8)

@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nspeed.formats.source import Bytes, Floats
+from nspeed.formats.weights.trellis import trellis_values, with_states, without_states
 from nspeed.formats.weights.weight_format import NUMBER_BYTES, SUPER_GROUP, Tiled, numpy_type
 
 PANEL_ROWS = 16
@@ -69,6 +70,8 @@ def code_values(form: Tiled) -> Floats:
     codes = np.arange(1 << form.bits, dtype=np.uint8)
     if form.map == "linear":
         return codes.astype(np.float32) - np.float32(form.bias)
+    if form.map == "trellis":
+        return trellis_values(form)
     if form.map == "table":
         return np.array(form.table, np.float32)
     return codes.view(numpy_type(form.map)).astype(np.float32)
@@ -189,7 +192,8 @@ def pack(form: Tiled, parts: Codes) -> Bytes:
         panels[:, layout.offsets_at : layout.offsets_end] = _pack_numbers(parts.offsets)
     if parts.factors is not None:
         panels[:, layout.factors_at : layout.codes_at] = _pack_codes(parts.factors.reshape(rows, -1), form.sub_bits)
-    panels[:, layout.codes_at :] = _pack_codes(parts.codes, form.bits)
+    stored = without_states(form, parts.codes) if form.map == "trellis" else parts.codes
+    panels[:, layout.codes_at :] = _pack_codes(stored, form.bits)
     return panels
 
 
@@ -205,8 +209,10 @@ def unpack(form: Tiled, data: Bytes, rows: int, columns: int) -> Codes:
     if form.sub_bits:
         listed = _unpack_codes(panels[:, layout.factors_at : layout.codes_at], form.sub_bits)
         factors = listed[:rows, : layout.factors].reshape(rows, layout.spans, -1, SUPER_GROUP // form.group)
-    codes = _unpack_codes(panels[:, layout.codes_at :], form.bits)[:rows, :columns]
-    return Codes(codes, _unpack_numbers(panels[:, : layout.offsets_at], scale_type)[:rows], offsets, factors)
+    codes = _unpack_codes(panels[:, layout.codes_at :], form.bits)[:, :columns]
+    if form.map == "trellis":
+        codes = with_states(form, codes)
+    return Codes(codes[:rows], _unpack_numbers(panels[:, : layout.offsets_at], scale_type)[:rows], offsets, factors)
 
 
 def unpack_rows(form: Tiled, columns: int, read: Callable[[int, int], Bytes], start: int, stop: int) -> Codes:

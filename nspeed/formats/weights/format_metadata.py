@@ -7,6 +7,7 @@ from typing import Any, get_args
 
 from nspeed import limits
 from nspeed.errors import ModelFileError
+from nspeed.formats.weights.trellis import TRELLIS_BITS, value_bits
 from nspeed.formats.weights.weight_format import (
     DEFAULT_ACTIVATIONS,
     Activations,
@@ -95,13 +96,25 @@ def read_format(given: dict[str, Any]) -> Format | None:
     form = Tiled(**{**given, "name": checked_name(given["name"]), "table": tuple(map(float, given.get("table", ())))})
     if not all(abs(value) <= _LARGEST for value in form.table):
         raise ValueError("a table holds a number that is not finite")
-    if form.map != "linear" and (form.bits, len(form.table)) != ((4, 16) if form.map == "table" else (8, 0)):
+    if form.map == "trellis":
+        _check_trellis(form)
+    elif form.map != "linear" and (form.bits, len(form.table)) != ((4, 16) if form.map == "table" else (8, 0)):
         raise ValueError(f"{form.map} codes do not take {form.bits} bits and {len(form.table)} table entries")
     if form.sub_bits and (form.group not in (16, 32) or form.offset == "zero_point"):
         raise ValueError("two levels of scales need groups of 16 or 32, and no zero points")
     if form.activations != DEFAULT_ACTIVATIONS and form.compute != "int8":
         raise ValueError(f"{form.activations} activations need int8 compute")
     return form
+
+
+def _check_trellis(form: Tiled) -> None:
+    if form.bits not in TRELLIS_BITS or len(form.table) != 1 << form.bits:
+        raise ValueError(f"trellis codes do not take {form.bits} bits and {len(form.table)} table entries")
+    half = 1 << (value_bits(form) - 1)
+    if not all(value.is_integer() and -half <= value < half for value in form.table):
+        raise ValueError(f"a trellis of {form.bits} bits needs a table of whole numbers from {-half} to {half - 1}")
+    if form.bias or form.offset != "none" or form.sub_bits:
+        raise ValueError("trellis codes take no bias, offset or second level of scales")
 
 
 def _transform(given: dict[str, Any]) -> StoredTransform:

@@ -7,7 +7,7 @@ import numpy as np
 
 Number: TypeAlias = Literal["f32", "f16", "bf16", "e8m0"]
 Compute: TypeAlias = Literal["int8", "f32", "f16", "bf16"]
-CodeMap: TypeAlias = Literal["linear", "table", "e4m3", "e5m2"]
+CodeMap: TypeAlias = Literal["linear", "table", "e4m3", "e5m2", "trellis"]
 Offset: TypeAlias = Literal["none", "zero_point", "float"]
 # How int8 compute rounds its inputs. A "batch" is one token, and an "ic_block" a group of inputs.
 Activations: TypeAlias = Literal[
@@ -62,9 +62,9 @@ class Plain:
 class Tiled:
     """Codes in tile order: value = scale x map(code) + offset, with a scale and an offset per group of inputs.
 
-    The map is `code - bias`, a table of 16 values, or an 8-bit float. A zero point takes the place of `bias`. With
-    `sub_bits`, scales and offsets are kept per 256 inputs, and each group multiplies them by small integers, as in
-    the super-blocks of ggml's K-quants.
+    The map is `code - bias`, a table of 16 values, an 8-bit float, or a trellis (trellis.py). A zero point takes the
+    place of `bias`. With `sub_bits`, scales and offsets are kept per 256 inputs, and each group multiplies them by
+    small integers, as in the super-blocks of ggml's K-quants.
     """
 
     name: str
