@@ -1,7 +1,8 @@
-"""The calibration text, as windows of tokens: a data set's, or text that the model writes itself."""
+"""The calibration text, as windows of tokens: a data set's, or a mix from the package's own corpus."""
 
 import logging
-from collections.abc import Sequence
+from collections import Counter, deque
+from collections.abc import Iterator, Sequence
 from itertools import cycle, islice
 from pathlib import Path
 
@@ -9,43 +10,53 @@ import numpy as np
 
 from nspeed.errors import InputError
 from nspeed.formats.source import Progress, progress_counter
-from nspeed.quantize.options import QuantizeOptions
+from nspeed.quantize.calibration.corpus import CHATS, Document, documents, held_out_documents
+from nspeed.quantize.calibration.corpus.chats import templated, transcript
+from nspeed.quantize.options import USUAL_WINDOWS, QuantizeOptions
 from nspeed.runtime.model import Model
 from nspeed.runtime.tokenizer.tokenizer import Tokenizer
 
+# The share of the tokens that each kind of document in the corpus gets.
+SHARES = {"encyclopedia": 0.25, "prose": 0.17, CHATS: 0.20, "code": 0.15, "technical": 0.10, "languages": 0.13}
+# A script that is spelled in bytes takes several times the tokens, so documents are cut to this many.
+_LONGEST_DOCUMENT = 512
+# Languages take turns of this many tokens, so that a short run meets a dozen of them.
+_TURNS = {"languages": 128}
+# A document is left out if the tokenizer has no tokens for more than this share of its letters.
+_MOST_UNKNOWN = 0.1
+_HELD_OUT_LENGTH = 256
 # A shuffle draws from this many times the text that it needs, so a huge data set is not read to its end.
 _POOL = 32
 _FEW_TOKENS = 2048
-# The prompts for synthetic text. Any few in a row differ widely, so that a small count is varied too.
-_OPENINGS = (
-    "The old harbour town was founded in",
-    "import os\nimport sys\n\n\ndef",
-    "Explain to a beginner how",
-    "Die Geschichte der Stadt beginnt",
-    '"We should not have come here," she',
-    "Problem 4. Let x and y be positive integers with",
-    "Installation\n\nTo set up the server, first",
-    "Write a short letter to",
-    "在过去的十年里",
-    "#include <stdio.h>\n\nstatic int",
-    "Abstract. We study the effect of",
-    "What are the main differences between",
-    "El gobierno anunció ayer que",
-    "The central bank said on Tuesday",
-    '{\n  "name":',
-    "Write a function that",
-    "Жизнь людей изменилась, потому что",
-    "Section 2. The parties agree that",
-    "Ingredients:\n- 2 cups of",
-    "Give me step-by-step advice on",
-    "Il était une fois",
-    "const response = await",
-    "Patients with these symptoms are usually",
-    "I tried this last week, and honestly",
-)
-_REQUESTS = ("Explain", "Write", "What", "Give")  # An opening that starts so goes to a chat model as a request.
 
 _log = logging.getLogger("nspeed")
+
+
+def calibration_windows(options: QuantizeOptions, tokenizer: Tokenizer, length: int) -> list[list[int]]:
+    """Windows of at most `length` tokens. Of the corpus's, the first few are as even a mix as the whole."""
+    if options.calib is not None:
+        return read_windows(options, tokenizer, length)
+    windows = list(islice(_mixed_windows(_Encoder(tokenizer, length), options.calib_seed), options.window_count))
+    if not windows:
+        raise InputError("This model's tokenizer cannot spell the built-in text. Name a text that it can with calib.")
+    if len(windows) < options.window_count != USUAL_WINDOWS[options.method]:
+        message = "The built-in text fills only %d of the %d windows that were asked for. For more, use --calib FILE."
+        _log.warning(message, len(windows), options.window_count)
+    return windows
+
+
+def held_out_windows(tokenizer: Tokenizer, length: int) -> list[list[int]]:
+    """Text to measure the loss on: 256 tokens each of prose, code, a chat and another language."""
+    encoder = _Encoder(tokenizer, min(length, _HELD_OUT_LENGTH))
+    windows = []
+    for document in held_out_documents():
+        chat = encoder.chat(document)
+        ids = chat or [*encoder.before, *encoder.plain(document)]
+        ids = ids[: _HELD_OUT_LENGTH - len(encoder.after)]
+        while len(ids) > len(encoder.before):
+            windows.append([*ids[: encoder.room], *encoder.after])
+            ids = [*encoder.before, *ids[encoder.room :]]
+    return windows
 
 
 def check_exists(calib: str) -> None:
@@ -75,7 +86,7 @@ def read_windows(options: QuantizeOptions, tokenizer: Tokenizer, length: int) ->
     part = {"field": options.calib_field, "config": options.calib_config, "split": options.calib_split}
     dataset = Dataset(options.calib, encoding=options.encoding, **part)
     with Corpus(dataset, ("train", "validation")) as corpus:
-        wanted, pool = size * options.calib_iters, _POOL if options.calib_shuffle else 1
+        wanted, pool = size * options.window_count, _POOL if options.calib_shuffle else 1
         ids = corpus.tokens(lambda text: tokenizer.encode(text, False), wanted * pool)
     if not ids:
         raise InputError(f"{options.calib} is empty: it holds no tokens. Name a data set that has some.")
@@ -85,7 +96,99 @@ def read_windows(options: QuantizeOptions, tokenizer: Tokenizer, length: int) ->
     starts = np.arange(0, len(ids) if len(ids) < wanted else len(ids) - size + 1, size)
     if options.calib_shuffle:
         starts = np.random.default_rng(options.calib_seed).permutation(starts)
-    return [[*before, *ids[start : start + size], *after] for start in starts[: options.calib_iters]]
+    return [[*before, *ids[start : start + size], *after] for start in starts[: options.window_count]]
+
+
+class _Encoder:
+    """Turns the corpus's documents into tokens for windows of one length."""
+
+    def __init__(self, tokenizer: Tokenizer, length: int) -> None:
+        self._tokenizer = tokenizer
+        self.before, self.after = framing(tokenizer)
+        self.room = max(len(self.before) + 1, length - len(self.after))  # For all that comes before `after`.
+        # In a short window, a template's preamble would be all that is seen of each chat.
+        shortest = templated(tokenizer, {"messages": [{"role": "user", "content": "a"}]})
+        self._uses_template = shortest is not None and len(shortest) <= length // 2
+
+    def chat(self, document: Document) -> list[int] | None:
+        """A chat in the model's template, which brings its own framing. None if it has to be plain text."""
+        if isinstance(document, str) or not self._uses_template or not self.plain(document):
+            return None
+        return templated(self._tokenizer, document)
+
+    def plain(self, document: Document) -> list[int]:
+        """The tokens of a document and a blank line, or none if the tokenizer lacks its script."""
+        text = document if isinstance(document, str) else transcript(document)
+        try:
+            ids = self._tokenizer.encode(f"{text}\n\n", False)
+        except InputError:
+            return []
+        kept, letters = (sum(map(str.isalpha, one)) for one in (self._tokenizer.decode(ids, True), text))
+        return ids if kept >= (1 - _MOST_UNKNOWN) * letters else []
+
+
+def _mixed_windows(encoder: _Encoder, seed: int) -> Iterator[list[int]]:
+    """Packs the whole corpus. The kind that is furthest behind its share goes next, for as long as it lasts."""
+    queues: dict[str, deque[list[int]]] = {kind: deque() for kind in SHARES}
+    chats: deque[list[int]] = deque()
+    for kind, queue in queues.items():
+        found = documents(kind)
+        for index in np.random.default_rng([seed, *kind.encode()]).permutation(len(found)):
+            if chat := encoder.chat(found[index]):
+                chats.append(chat[: encoder.room])
+            elif ids := encoder.plain(found[index]):
+                queue.append(ids[:_LONGEST_DOCUMENT])
+
+    used: Counter[str] = Counter()
+    while chats or any(queues.values()):
+        # A model meets a chat only at the start of its context, so the window's chats are settled first.
+        window: list[int] = []
+        due = SHARES[CHATS] / sum(SHARES.values()) * (used.total() + encoder.room)
+        while chats and len(window) + len(chats[0]) <= encoder.room:
+            if used[CHATS] + len(chats[0]) / 2 > due and any(queues.values()):
+                break
+            used[CHATS] += len(chats[0])
+            window += chats.popleft()
+        window = window or [*encoder.before]
+        while len(window) < encoder.room and (kinds := [kind for kind in queues if queues[kind]]):
+            kind = min(kinds, key=lambda one: used[one] / SHARES[one])
+            ids = queues[kind].popleft()
+            count = min(len(ids), encoder.room - len(window), _TURNS.get(kind, len(ids)))
+            window += ids[:count]
+            used[kind] += count
+            if ids[count:]:
+                queues[kind].append(ids[count:])  # A new subject is worth more than the rest of this one.
+        yield [*window, *encoder.after]
+
+
+# The prompts for synthetic text. Any few in a row differ widely, so that a small count is varied too.
+_OPENINGS = (
+    "The old harbour town was founded in",
+    "import os\nimport sys\n\n\ndef",
+    "Explain to a beginner how",
+    "Die Geschichte der Stadt beginnt",
+    '"We should not have come here," she',
+    "Problem 4. Let x and y be positive integers with",
+    "Installation\n\nTo set up the server, first",
+    "Write a short letter to",
+    "在过去的十年里",
+    "#include <stdio.h>\n\nstatic int",
+    "Abstract. We study the effect of",
+    "What are the main differences between",
+    "El gobierno anunció ayer que",
+    "The central bank said on Tuesday",
+    '{\n  "name":',
+    "Write a function that",
+    "Жизнь людей изменилась, потому что",
+    "Section 2. The parties agree that",
+    "Ingredients:\n- 2 cups of",
+    "Give me step-by-step advice on",
+    "Il était une fois",
+    "const response = await",
+    "Patients with these symptoms are usually",
+    "I tried this last week, and honestly",
+)
+_REQUESTS = ("Explain", "Write", "What", "Give")  # An opening that starts so goes to a chat model as a request.
 
 
 def write_windows(
