@@ -63,6 +63,7 @@ def _summary(report: Report) -> list[tuple[str, str]]:
         ("Parameters", f"{report.parameters:,}"),
         ("Size", size_text(report.file_bytes)),
         ("Bits per weight", number(report.bits_per_weight, ".2f")),
+        *([("Method", report.quality.method), ("Quality", str(report.quality))] if report.quality else []),
         ("Context", number(report.context_length, ",")),
         ("Tokenizer", report.tokenizer or "none"),
         ("Vocabulary", number(report.vocab_size, ",")),

@@ -11,6 +11,7 @@ from nspeed import ir, limits
 from nspeed.errors import ModelFileError
 from nspeed.formats.gguf.metadata import get_str
 from nspeed.formats.gguf.reader import SPLIT_KEYS, GgufFile, GgufParts
+from nspeed.formats.quality import QUALITY_KEYS
 from nspeed.formats.source import Metadata, ModelSource, Tensor, matrix_shape
 from nspeed.formats.weights import format_metadata
 from nspeed.formats.weights.ggml_weights import GgmlWeight, open_ggml_weight, retiled
@@ -22,7 +23,7 @@ from nspeed.formats.weights.weight_format import Plain
 Completion: TypeAlias = Callable[[ModelSource], Metadata]
 
 # These describe how one file stores the model, and would be false in a file made from it.
-_STORAGE_KEYS = (format_metadata.WEIGHTS_KEY, *SPLIT_KEYS)
+_STORAGE_KEYS = (format_metadata.WEIGHTS_KEY, *QUALITY_KEYS, *SPLIT_KEYS)
 
 
 class ModelFile(AbstractContextManager["ModelFile"]):

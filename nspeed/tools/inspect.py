@@ -18,6 +18,7 @@ from nspeed.formats.gguf.metadata import get_int, get_str
 from nspeed.formats.gguf.reader import GgufParts
 from nspeed.formats.gguf.spec import GGML_TYPES
 from nspeed.formats.model_file import ModelFile
+from nspeed.formats.quality import Quality, read_quality
 from nspeed.formats.source import Metadata, MetadataValue
 from nspeed.runtime.tokenizer.tokenizer import eos_token_ids
 
@@ -46,6 +47,7 @@ class Report:
     parameters: int
     file_bytes: int
     bits_per_weight: float | None
+    quality: Quality | None  # What a calibrated run measured.
     context_length: int | None
     tokenizer: str | None
     vocab_size: int | None
@@ -82,6 +84,7 @@ def inspect_model(path: str | os.PathLike[str]) -> Report:
         parameters=parameters,
         file_bytes=file.nbytes,
         bits_per_weight=8 * sum(tensor.bytes for tensor in tensors) / parameters if parameters else None,
+        quality=read_quality(metadata),
         context_length=graph.context_length if graph else get_int(metadata, f"{architecture}.context_length", None),
         tokenizer=_tokenizer_kind(metadata),
         vocab_size=len(tokens) if isinstance(tokens, list) else None,
