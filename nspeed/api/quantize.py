@@ -1,9 +1,9 @@
 """Quantizes a model file or a checkpoint, as the user's options ask."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, Unpack
+from typing import TYPE_CHECKING, Any, Unpack
 
 from numpy.typing import NDArray
 
@@ -18,10 +18,12 @@ from nspeed.utils.files import check_room
 from nspeed.utils.system import thread_count
 from nspeed.utils.validation import when_out_of_memory
 
+if TYPE_CHECKING:
+    from nspeed.quantize.recipe import Recipe
+
 _RECIPE_BYTES_PER_TENSOR = 100
 
 
-@when_out_of_memory("Quantizing ran out of memory. Use fewer threads, or lower calib_iters or calib_len.")
 def quantize_model(
     model: PathLike,
     out_file: PathLike | None = None,
@@ -38,9 +40,28 @@ def quantize_model(
     maps patterns of tensor names to types. The default name is like `<model>-int4-g128.gguf`, in the current folder,
     with a number if a different file has it. A checkpoint is read with no f32 copy.
 
-    `method` is rtn, gptq, smoothquant or best. Each flag of docs/quantization.md, docs/calibration.md and
-    docs/smoothquant.md is an option of the same name.
+    `method` is auto, rtn, gptq, smoothquant or best. Below 8 bits, auto calibrates, which takes minutes, and may mix
+    types within the size of the named one. rtn rounds at once to exactly that type. Each flag of docs/quantization.md,
+    docs/calibration.md and docs/smoothquant.md is an option of the same name.
     """
+    path, _ = write_quantized(
+        model, out_file, options, threads=threads, revision=revision, token=token, progress=progress
+    )
+    return path
+
+
+@when_out_of_memory("Quantizing ran out of memory. Use fewer threads, lower calib_iters or calib_len, or method rtn.")
+def write_quantized(
+    model: PathLike,
+    out_file: PathLike | None,
+    options: Mapping[str, Any],
+    *,
+    threads: int | None = None,
+    revision: str | None = None,
+    token: str | None = None,
+    progress: Progress | None = None,
+) -> tuple[Path, "Recipe"]:
+    """As `quantize_model`, and also returns what was done to each matrix."""
     # Importing this module must not import calibration, which running a model does not need.
     from nspeed.quantize.calibration.text import check_exists
     from nspeed.quantize.pipeline import QuantizeRequest, quantize
@@ -93,7 +114,7 @@ def quantize_model(
             used.save(recipe_path)
         except WriteError as error:
             raise WriteError(f"{path} is written, but not its recipe. {error}") from None
-    return path
+    return path, used
 
 
 def _arrays(path: Path | None) -> dict[str, NDArray[Any]] | None:

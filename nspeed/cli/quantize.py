@@ -1,6 +1,7 @@
 """ns-quantize. nspeed/quantize/options.py declares most of its flags."""
 
 import math
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -8,19 +9,17 @@ import click
 
 from nspeed.api.convert import convert_model
 from nspeed.api.load import open_model_file
-from nspeed.api.quantize import quantize_model
+from nspeed.api.quantize import write_quantized
 from nspeed.cli.common import Command, encoding_option, note, progress_bar, unneeded_option
 from nspeed.cli.flags import PATH, count_option, declared_flags, file_option, with_flags
 from nspeed.errors import ModelFileError
 from nspeed.formats.gguf.reader import GgufParts
 from nspeed.formats.model_file import ModelFile
-from nspeed.formats.weights.ggml_blocks import is_ggml_block
 from nspeed.formats.weights.weight_format import Tiled
 from nspeed.paths import newest_first
-from nspeed.quantize.calibration.graph import reads_text
-from nspeed.quantize.config import Settings
 from nspeed.quantize.options import DECLARED, QuantizeOptions
 from nspeed.quantize.pipeline import QuantizeRequest
+from nspeed.quantize.recipe import Recipe
 from nspeed.utils.files import size_text
 
 _FLAGS = declared_flags(QuantizeOptions, override={"multiple": True}, target_size={"type": str})
@@ -43,32 +42,32 @@ def command(
     """Quantize a model's weights.
 
     MODEL is an unquantized GGUF file, a hub id or a checkpoint folder. The default is the newest unquantized .gguf in
-    the current folder.
+    the current folder. Below 8 bits it calibrates, which takes minutes; --method rtn rounds at once.
     """
     if model is not None and model_file is not None:
         raise click.UsageError("Give the model once: as MODEL or with --model_file. --out_file names the output.")
     if (state_dict := options.pop("low_precision_checkpoint")) is not None:
         return _import(model or model_file, state_dict, out_file, options["compute_dtype"])
-    job = QuantizeRequest.of(options)  # A bad flag is reported before any model is looked at.
+    QuantizeRequest.of(options)  # A bad flag is reported before any model is looked at.
     source = model if model is not None else model_file
     if source is None:
         source = str(_newest_unquantized())
         note(f"Using {source}, the newest unquantized model in this folder.")
 
     with progress_bar("Quantizing") as progress:
-        path = quantize_model(source, out_file, threads=nthread, progress=progress, **options)
+        path, recipe = write_quantized(source, out_file, options, threads=nthread, progress=progress)
 
     with ModelFile(path) as file:
         count = sum(math.prod(weight.shape) for weight in file.weights.values())
         bits = 8 * sum(weight.nbytes for weight in file.weights.values()) / count
-        could_calibrate = job.options.method == "rtn" and reads_text(file.graph)
+        contents = f"{_type_shares(file, recipe)}, {_rounding(recipe)}"
     before = f"{size_text(4 * count)} at f32"
     if Path(source).is_file():
         with GgufParts(source) as parts:
             before = size_text(parts.nbytes)
+    method = f"--method {recipe.options.method}" if options["recipe"] is None else options["recipe"]
     print(f"Wrote {path}: {before} -> {size_text(path.stat().st_size)}, {bits:.2f} bits per weight")
-    if could_calibrate and isinstance(job.formats, Settings) and (advice := _advice(job.formats)):
-        note(advice)
+    print(f"It holds {contents} ({method})")
 
 
 def _import(model: str | None, state_dict: str, out_file: str | None, compute_dtype: str | None) -> None:
@@ -92,12 +91,25 @@ def _import(model: str | None, state_dict: str, out_file: str | None, compute_dt
     print(f"Wrote {path} ({size_text(path.stat().st_size)})")
 
 
-def _advice(settings: Settings) -> str | None:
-    if not isinstance(settings.format, Tiled) or settings.format.bits > 4:
-        return None
-    if is_ggml_block(settings.format):
-        return "--method gptq loses less at this size, and --method best, which only nspeed runs, less still."
-    return "--method best takes longer, and loses much less quality at this size."
+def _type_shares(file: ModelFile, recipe: Recipe) -> str:
+    """Of the matrices' weights, as in "79% int4, 21% int8"."""
+    counts = Counter[str]()
+    for name, form in recipe.formats.items():
+        counts[form.name if isinstance(form, Tiled) else form.label] += math.prod(file.weights[name].shape)
+    shares = ((count / counts.total(), name) for name, count in counts.most_common())
+    return ", ".join(f"{share:.0%} {name}" if share >= 0.01 else f"<1% {name}" for share, name in shares)
+
+
+def _rounding(recipe: Recipe) -> str:
+    choices = recipe.choices.values()
+    steps = {
+        "input transforms": any(one.has_transform for one in choices),
+        "error feedback": any(one.error_feedback for one in choices),
+        "smoothed inputs": any(one.alpha is not None for one in choices),
+        "static activation scales": any(one.is_static for one in choices),
+    }
+    taken = [step for step, is_taken in steps.items() if is_taken]
+    return f"with {' and '.join(taken)}" if taken else "rounded to nearest"
 
 
 def _newest_unquantized() -> Path:

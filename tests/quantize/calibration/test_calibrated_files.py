@@ -197,12 +197,6 @@ def test_bad_requests_are_refused_and_leave_nothing(f32, tmp_path, flags, code, 
     assert_refused(["quantize", f32, *flags.split()], code, *words)
 
 
-def test_only_a_plain_run_at_four_bits_or_fewer_mentions_best(f32, text):
-    assert ns_ok("quantize", f32).stderr.count("--method best") == 1
-    assert "--method" not in ns_ok("quantize", f32, "--weight_dtype", "int5").stderr
-    assert "--method" not in ns_ok("quantize", f32, "--method", "gptq", "--calib", text, *FLAGS).stderr
-
-
 def test_progress_rises_to_its_total(f32):
     seen = []
     nspeed.quantize_model(f32, method="best", calib_iters=2, calib_len=16, progress=lambda *count: seen.append(count))
