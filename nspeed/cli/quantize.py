@@ -15,6 +15,7 @@ from nspeed.cli.flags import PATH, count_option, declared_flags, file_option, wi
 from nspeed.errors import ModelFileError
 from nspeed.formats.gguf.reader import GgufParts
 from nspeed.formats.model_file import ModelFile
+from nspeed.formats.quality import read_quality
 from nspeed.formats.weights.weight_format import Tiled
 from nspeed.paths import newest_first
 from nspeed.quantize.options import DECLARED, QuantizeOptions
@@ -61,6 +62,7 @@ def command(
         count = sum(math.prod(weight.shape) for weight in file.weights.values())
         bits = 8 * sum(weight.nbytes for weight in file.weights.values()) / count
         contents = f"{_type_shares(file, recipe)}, {_rounding(recipe)}"
+        quality = read_quality(file.metadata)
     before = f"{size_text(4 * count)} at f32"
     if Path(source).is_file():
         with GgufParts(source) as parts:
@@ -68,6 +70,8 @@ def command(
     method = f"--method {recipe.options.method}" if options["recipe"] is None else options["recipe"]
     print(f"Wrote {path}: {before} -> {size_text(path.stat().st_size)}, {bits:.2f} bits per weight")
     print(f"It holds {contents} ({method})")
+    if quality:
+        print(f"Against the original: {quality}")
 
 
 def _import(model: str | None, state_dict: str, out_file: str | None, compute_dtype: str | None) -> None:
