@@ -6,7 +6,7 @@ A method only fills in a recipe, which has a `Choice` for each matrix. What the 
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -16,8 +16,9 @@ from nspeed.errors import OptionError
 from nspeed.formats.save import file_bytes
 from nspeed.formats.source import ModelSource, Progress
 from nspeed.formats.weights.weight_format import DEFAULT_ACTIVATIONS, Tiled
+from nspeed.quantize.calibration.obstacles import find_obstacle
 from nspeed.quantize.calibration.session import FloatModel, TokenizerKeys, calibrating, split_progress
-from nspeed.quantize.config import Settings, parse_method
+from nspeed.quantize.config import Settings, file_suffix, parse_method, resolve_method
 from nspeed.quantize.layerwise import LayerwiseQuantizer, gptq_choices
 from nspeed.quantize.mix.allocation import BitAllocator, stored_bytes
 from nspeed.quantize.options import QuantizeOptions, checked, of_mode
@@ -43,10 +44,7 @@ class QuantizeRequest:
         given = {name: value for name, value in keywords.items() if value is not None}
         if "recipe" not in given:
             settings, options = parse_method(given, is_speech=is_speech)
-            suffix = settings.suffix if options.method == "rtn" else f"{settings.suffix}-{options.method}"
-            return QuantizeRequest(
-                settings, options, f"best-{options.target_size / 1e6:g}MB" if options.target_size else suffix
-            )
+            return QuantizeRequest(settings, options, file_suffix(settings, options))
         path = Path(checked("recipe", given["recipe"]))
         others = of_mode(given, None, "smoothquant", "search").keys() - {"recipe", "save_recipe", "act_scales"}
         if Settings(**of_mode(given, "format")).named or others:
@@ -72,21 +70,25 @@ def quantize(
     """
     # Temporary data goes beside the file, on the disk that a link leads to.
     path = Path(os.path.realpath(path) if os.path.islink(path) else path)  # noqa: PTH114 (Path's check can raise)
-    model, threads, best = FloatModel(source), thread_count(threads), None
+    model, threads, mix = FloatModel(source), thread_count(threads), None
+    tokenizer = cache(tokenizer)
     if isinstance(settings, Recipe):
         recipe, options = settings, settings.options
         recipe.check(model)
     else:
         options, formats = options or QuantizeOptions(), choose_formats(model.roles, model.tensors, settings)
+        needs_text = options.method == "auto" and resolve_method(settings, options) != "rtn"
+        obstacle = find_obstacle(model, tokenizer) if needs_text else None
+        options = options.with_method(resolve_method(settings, options, obstacle))
         choices = {name: Choice(form) for name, form in formats.items()}
         # Static activation scales are measured as SmoothQuant's are, but with no alpha.
         if options.method == "smoothquant" or any(choice.is_static for choice in choices.values()):
             choices = smoothing_choices(model, formats, options)
         elif options.method == "gptq":
             choices = gptq_choices(model, formats)
-        elif options.method == "best":
-            best = BitAllocator(model, formats, settings, options.target_size)
-            choices = best.choices
+        elif options.method in ("auto", "best"):
+            mix = BitAllocator(model, formats, settings, options)
+            choices = mix.choices
         recipe = Recipe(choices, options, file_type(settings, formats), settings.widens_scales)
 
     def save(recipe: Recipe, source: ModelSource, progress: Progress | None) -> Recipe:
@@ -97,8 +99,8 @@ def quantize(
 
     if not recipe.is_calibrated:
         return save(recipe, source, progress)
-    _check_disk(model, path, recipe, best)
-    if not best:
+    _check_disk(model, path, recipe, mix)
+    if not mix:
         # A refusal then comes before the long work, and SmoothQuant's search tries scales that hold the weights.
         formats = formats_in_range(source.tensors, recipe.formats, widen=recipe.widens_scales, threads=threads)
         recipe = recipe.with_formats(formats)
@@ -107,17 +109,19 @@ def quantize(
         smoother = Smoother(model, recipe.choices, widen=recipe.widens_scales)
         saving = smoother.calibrate(options, act_scales, start_session, progress)
         return save(replace(recipe, choices=smoother.choices), smoother.smoothed(), saving)
-    writing, probing, rounding, saving = split_progress(progress, 0 if options.calib else 20, 10 if best else 0, 20, 1)
+    writing, probing, rounding, saving = split_progress(
+        progress, 0 if options.calib else 20, 10 if mix and mix.probes else 0, 20, 1
+    )
     with start_session(writing) as session, session.store() as store:
-        if best:
-            recipe = replace(recipe, choices=best.choose(session, probing))
+        if mix:
+            recipe = replace(recipe, choices=mix.choose(session, probing))
         LayerwiseQuantizer(session, store, recipe.choices, widen=recipe.widens_scales).run(rounding)
         return save(recipe, ModelSource(source.metadata, {**source.tensors, **store.rounded}), saving)
 
 
-def _check_disk(model: FloatModel, path: Path, recipe: Recipe, best: BitAllocator | None) -> None:
+def _check_disk(model: FloatModel, path: Path, recipe: Recipe, mix: BitAllocator | None) -> None:
     """A calibrated run writes its file only after most of the work, so it asks for the room first."""
-    growth, probes = (best.growth, best.probe_bytes) if best else (0, 0)
+    growth, probes = (mix.growth, mix.probe_bytes) if mix else (0, 0)
     # Static scales have no ranges yet, and take next to no room.
     tiled = {
         name: replace(form, activations=DEFAULT_ACTIVATIONS)

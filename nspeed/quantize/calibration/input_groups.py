@@ -51,9 +51,15 @@ def group_inputs(group: InputGroup, runner: LayerwiseRunner, tensors: Mapping[st
     if group.use is ir.WeightUse.PER_HEAD:
         heads, _, inputs = tensors[group.names[0]].shape
         return list(x.reshape(len(x), heads, -1)[:, :, :inputs].transpose(1, 0, 2))
-    if group.use is ir.WeightUse.EXPERT_OUT and node.op == "experts":
-        return list(_inner_values(node, x, tensors))
-    raise OptionError(f"Calibration cannot find the inputs of {group.names[0]} in the op {node.op}. Use method rtn.")
+    if not has_known_inputs(node, group.use):
+        raise OptionError(
+            f"Calibration cannot find the inputs of {group.names[0]} in the op {node.op}. Use method rtn."
+        )
+    return list(_inner_values(node, x, tensors))
+
+
+def has_known_inputs(node: ir.Node, use: ir.WeightUse) -> bool:
+    return use is not ir.WeightUse.EXPERT_OUT or node.op == "experts"
 
 
 def row_runs(rows: int, each: int, step: int) -> list[tuple[int, int, int]]:

@@ -1,4 +1,4 @@
-"""Chooses each matrix's transform and bits for the method best, within a budget of bytes."""
+"""Chooses each matrix's transform and bits for the methods auto and best, within a budget of bytes."""
 
 import functools
 import heapq
@@ -24,6 +24,8 @@ from nspeed.quantize.config import Scheme, Settings
 from nspeed.quantize.gptq import factor_hessian, round_gptq
 from nspeed.quantize.layerwise import LayerwiseQuantizer, rotation_size
 from nspeed.quantize.mix.probes import NOISY, ProbeNoise, list_probes, measure_sensitivity, probe_windows
+from nspeed.quantize.mix.estimate import estimate_losses
+from nspeed.quantize.options import QuantizeOptions
 from nspeed.quantize.recipe import Choice
 from nspeed.utils.files import distinct_size_texts
 
@@ -32,42 +34,52 @@ _FINE = weight_types.integers(5, 128)
 # The header describes each format that is used, with and without a transform, and numbers them.
 _BYTES_PER_FORMAT, _BYTES_PER_TENSOR = 1024, 2
 
+_FAST_TRELLISES = ()
+_ROTATED_GROUP = 128
+
 _log = logging.getLogger("nspeed")
 
 
 class BitAllocator:
     """Mixed precision within `target_size`, or else within the size of the file that `formats` would give.
 
-    `choices` starts with every matrix at the fewest bits, and `choose` spends the rest of the budget.
+    `choices` starts with every matrix at the fewest bits, and `choose` spends the rest of the budget. The method auto
+    estimates each matrix's sensitivity, and best measures it.
     """
 
     def __init__(
-        self, model: FloatModel, formats: Mapping[str, Format], settings: Settings, target_size: int | None
+        self, model: FloatModel, formats: Mapping[str, Format], settings: Settings, options: QuantizeOptions
     ) -> None:
         assert isinstance(settings.scheme, Scheme)
-        self._ladder = _ladder(settings.scheme)
         groups = model.input_groups([name for name, form in formats.items() if isinstance(form, Tiled)])
         self.choices = {name: Choice(form) for name, form in formats.items()}
-        self._shapes: dict[str, tuple[int, ...]] = {}  # Of the matrices whose bits no override has fixed.
+        self._ladders: dict[str, Sequence[Tiled]] = {}  # Of the matrices whose bits no override has fixed.
         for group in groups:
             for name in group.names:
-                form, shape = formats[name], model.tensors[name].shape
+                form, width = formats[name], model.tensors[name].shape[-1]
+                hadamard = rotation_size(width) if group.takes_transform else 0
                 if not any(override.matches(name) for override in settings.overrides):
-                    form, self._shapes[name] = self._ladder[0], shape
-                hadamard = rotation_size(shape[-1]) if group.takes_transform else 0
+                    self._ladders[name] = ladder_of(settings.scheme, options.method, is_rotated=bool(hadamard))
+                    form = self._ladders[name][0]
                 self.choices[name] = Choice(form, group.use.is_linear, group.takes_transform, hadamard)
+        self._shapes = {name: model.tensors[name].shape for name in self._ladders}
         least = self._least_bytes(model.source, groups)
-        target = target_size or max(least, file_bytes(model.source, formats))
+        target = options.target_size or max(least, file_bytes(model.source, formats))
         if target < least:
             asked, needed = distinct_size_texts(target, least)
             raise OptionError(f"target_size {asked} is too small: at 2 bits, this model takes {needed}.")
-        smallest, largest = (self._stored(form, self._shapes) for form in (self._ladder[0], self._ladder[-1]))
+        smallest, largest = (
+            sum(stored_bytes(ladder[end], self._shapes[name]) for name, ladder in self._ladders.items())
+            for end in (0, -1)
+        )
         self._nbytes = min(target - least + smallest, largest)
         self.growth = self._nbytes - smallest  # The most that `choose` adds to the file that `choices` give.
-        self._groups = model.input_groups(self._shapes)
-        self._probes = list_probes(model.calibration_graph, self._groups) if self._groups else []
-        noisy = max((self._stored(NOISY, probe.names) for probe in self._probes), default=0)
-        self.probe_bytes = self._stored(_FINE, self._shapes) + noisy  # The most that the probes keep on the disk.
+        self._groups = model.input_groups(self._shapes) if options.method == "best" else []
+        self.probes = list_probes(model.calibration_graph, self._groups) if self._groups else []
+        noisy = max(
+            (self._stored(NOISY, probe.names) + self._stored(_FINE, self._shapes) for probe in self.probes), default=0
+        )
+        self.probe_bytes = noisy  # The most that the probes keep on the disk.
 
     def _stored(self, form: Tiled, names: Iterable[str]) -> int:
         return sum(stored_bytes(form, self._shapes[name]) for name in names)
@@ -85,18 +97,18 @@ class BitAllocator:
                 assert isinstance(form, Tiled)
                 tensors[name] = QuantizedTensor.of(tensors[name].shape, form, _unread, transform)
         formats = {name: choice.format for name, choice in self.choices.items()}
-        slack = _BYTES_PER_FORMAT * len(self._ladder) // 2 + _BYTES_PER_TENSOR * len(formats)
+        slack = _BYTES_PER_FORMAT * len(weight_types.INTEGERS) // 2 + _BYTES_PER_TENSOR * len(formats)
         return file_bytes(ModelSource(source.metadata, tensors), formats) + slack
 
     def choose(self, session: Session, progress: Progress) -> dict[str, Choice]:
         """`choices`, with the bits that fill the budget."""
-        losses: Mapping[str, float] = {name: math.prod(shape) for name, shape in self._shapes.items()}
-        if self._shapes and (windows := probe_windows(session.windows)):
+        losses = estimate_losses(self._shapes)
+        if self.probes and (windows := probe_windows(session.windows)):
             _log.info("Measuring how sensitive each matrix is.")
             losses = self._probe(replace(session, windows=windows), progress)
-        elif self._shapes:
-            _log.warning("The calibration text is too poor to show which matrices need more bits, so all get the same.")
-        formats = allocate_bits(self._nbytes, self._ladder, self._shapes, losses)
+        elif self.probes:
+            _log.warning("The calibration text is too poor to show which matrices need more bits, so a rule decides.")
+        formats = allocate_bits(self._nbytes, self._ladders, self._shapes, losses)
         return self.choices | {name: replace(self.choices[name], format=form) for name, form in formats.items()}
 
     def _probe(self, session: Session, progress: Progress) -> dict[str, float]:
@@ -107,7 +119,7 @@ class BitAllocator:
             for group in self._groups:
                 for inputs in quantizer.round_group(group):
                     noise |= dict.fromkeys(inputs.names, ProbeNoise(inputs.rows, inputs.transform))
-            return measure_sensitivity(session, fine, self._probes, noise, progress)
+            return measure_sensitivity(session, fine, self.probes, noise, progress)
 
 
 def stored_bytes(form: Tiled, shape: tuple[int, ...]) -> int:
@@ -124,23 +136,25 @@ def _distortion(form: Tiled) -> float:
 
 
 def allocate_bits(
-    nbytes: int, ladder: Sequence[Tiled], shapes: Mapping[str, tuple[int, ...]], losses: Mapping[str, float]
+    nbytes: int,
+    ladders: Mapping[str, Sequence[Tiled]],
+    shapes: Mapping[str, tuple[int, ...]],
+    losses: Mapping[str, float],
 ) -> dict[str, Tiled]:
     """Greedily takes the upgrade that saves the most per byte.
 
-    `losses` are what equally coarse codes cost each matrix. `ladder` has the formats to choose from, the smallest
+    `losses` are what equally coarse codes cost each matrix. Its ladder has the formats to choose from, the smallest
     first. All matrices must fit in that one.
     """
-    sizes = {name: [stored_bytes(form, shape) for form in ladder] for name, shape in shapes.items()}
-    savings = -np.diff([_distortion(form) for form in ladder])
     rungs = dict.fromkeys(shapes, 0)
-    left = nbytes - sum(one[0] for one in sizes.values())
+    left = nbytes - sum(stored_bytes(ladders[name][0], shape) for name, shape in shapes.items())
 
     def next_upgrade(name: str) -> list[tuple[float, int, str]]:
-        if (rung := rungs[name]) == len(savings):
+        if rungs[name] + 1 == len(ladders[name]):
             return []
-        extra = sizes[name][rung + 1] - sizes[name][rung]
-        return [(-losses[name] * savings[rung] / extra, extra, name)]
+        coarse, fine = ladders[name][rungs[name] : rungs[name] + 2]
+        extra = stored_bytes(fine, shapes[name]) - stored_bytes(coarse, shapes[name])
+        return [(losses[name] * (_distortion(fine) - _distortion(coarse)) / extra, extra, name)]
 
     upgrades = sorted(one for name in rungs for one in next_upgrade(name))
     while upgrades:
@@ -150,15 +164,20 @@ def allocate_bits(
             rungs[name] += 1
             for upgrade in next_upgrade(name):
                 heapq.heappush(upgrades, upgrade)
-    return {name: ladder[rung] for name, rung in rungs.items()}
+    return {name: ladders[name][rung] for name, rung in rungs.items()}
 
 
-def _ladder(scheme: Scheme) -> Sequence[Tiled]:
-    """The formats to mix are integers, since they run fastest. A table that the user names replaces int4."""
-    table = scheme.weight_dtype if scheme.weight_dtype in weight_types.TABLES else None
-    formats = [
-        replace(scheme, weight_dtype=table if table and one == "int4" else one).format for one in weight_types.INTEGERS
-    ]
+@functools.cache
+def ladder_of(scheme: Scheme, method: str, *, is_rotated: bool) -> Sequence[Tiled]:
+    """The formats that a matrix may get, from 2 to 8 bits. A table that the user names is the one of 4 bits."""
+    wants_all = scheme.weight_dtype in weight_types.TRELLISES
+    names = {bits: f"int{bits}" for bits in range(2, 9)}
+    if is_rotated:
+        names |= {int(name[-1]): name for name in (weight_types.TRELLISES if wants_all else _FAST_TRELLISES)}
+        scheme = replace(scheme, alg="sym", group_size=_ROTATED_GROUP)
+    if scheme.weight_dtype in weight_types.TABLES:
+        names[4] = scheme.weight_dtype
+    formats = [replace(scheme, weight_dtype=name).format for name in names.values()]
     return [form for form in formats if isinstance(form, Tiled)]
 
 

@@ -87,6 +87,6 @@ def test_no_other_mix_of_that_size_loses_less(seed):
     fitting = [
         mix for mix in itertools.product(LADDER, repeat=4) if sum(stored_bytes(form, shape) for form in mix) <= nbytes
     ]
-    chosen = tuple(allocate_bits(nbytes, LADDER, dict.fromkeys(losses, shape), losses).values())
+    chosen = tuple(allocate_bits(nbytes, dict.fromkeys(losses, LADDER), dict.fromkeys(losses, shape), losses).values())
     assert chosen in fitting
     assert total(chosen) == pytest.approx(min(map(total, fitting)), rel=0.02)
