@@ -3,7 +3,7 @@
     python benchmarks/divergence.py bf16.gguf texts a.gguf b.gguf -t 2
 
 The figures are those of `ns-perplexity --score second_half`. The folder has a file for each text, and each row of it is
-a window: {"text": ...}, or {"messages": [...]} for the model's chat template. calibration_texts.py writes such a folder.
+a window: {"text": ...}, or {"messages": [...]} for the model's chat template. calibration_texts.py writes them.
 
 The folder `divergence` beside the reference keeps its log-probabilities, at 2 bytes for each, and the scores. A file is
 scored again when it changes. After a change to the kernels, delete the scores, which are the JSON files.

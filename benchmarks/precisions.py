@@ -1,8 +1,11 @@
-"""Quantize one model to every named precision, and compare them in a Markdown table and a plot.
+"""Quantize one model to every named precision and trellis, and compare them in a Markdown table and a plot.
 
     python benchmarks/precisions.py quality -m HuggingFaceTB/SmolLM2-135M-Instruct --dataset wiki.test.raw
     python benchmarks/precisions.py speed -m HuggingFaceTB/SmolLM2-135M-Instruct
     python benchmarks/precisions.py report -m HuggingFaceTB/SmolLM2-135M-Instruct --plot precisions.png
+
+The row `default` is ns-quantize's file with no flags, which is calibrated. All others are rounded to nearest, so
+that they compare formats alone.
 
 The work folder keeps the model files and results.json, so the passes can run at different times: only `speed` needs a
 quiet machine. Each pass ends with the table and the plot of all results so far. A file is made only if it is
@@ -19,15 +22,19 @@ from precisions_report import markdown, plot
 import nspeed
 from nspeed.cli.common import Command, note, progress_bar
 from nspeed.paths import checked_output, model_name
-from nspeed.quantize.weight_types import GGML_PRECISIONS, PRECISIONS
+from nspeed.quantize.weight_types import GGML_PRECISIONS, PRECISIONS, TRELLISES
 from nspeed.tools.bench.run import Sweep, benchmark
 from nspeed.tools.inspect import inspect_model
 from nspeed.utils.files import atomic_file
 from nspeed.utils.system import chosen_isa, cpu_name, thread_count
 
 REFERENCE = "f32"
-DEFAULT = "default"
-NAMES = [REFERENCE, DEFAULT, *{**PRECISIONS, **GGML_PRECISIONS}]
+OPTIONS: dict[str, dict[str, Any]] = {
+    "default": {},
+    **{name: {"method": "rtn", "weight_dtype": name} for name in ("int4", *TRELLISES)},
+    **{name: {"method": "rtn", "precision": name} for name in (*PRECISIONS, *GGML_PRECISIONS)},
+}
+NAMES = [REFERENCE, *OPTIONS]
 POSITIVE = click.IntRange(min=1)
 
 
@@ -57,7 +64,7 @@ class WorkFolder:
             if name == REFERENCE:
                 nspeed.convert_model(source, path)
             else:
-                nspeed.quantize_model(source, path, precision=None if name == DEFAULT else name, threads=self.threads)
+                nspeed.quantize_model(source, path, threads=self.threads, **OPTIONS[name])
             report = inspect_model(path)
             self.results["sizes"][name] = {"mb": report.file_bytes / 1e6, "bits": report.bits_per_weight}
             self.save()

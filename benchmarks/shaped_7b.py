@@ -1,4 +1,4 @@
-"""Write a model of Llama 2 7B's shape with random weights, at int4 in groups of 128, for ns-bench.
+"""Write a model of Llama 2 7B's shape with random weights, rounded to plain int4 in groups of 128, for ns-bench.
 
     python benchmarks/shaped_7b.py 7b-int4-g128.gguf
 
@@ -14,6 +14,7 @@ from nspeed import ir
 from nspeed.convert.families import build_graph
 from nspeed.formats.source import MetadataValue, ModelSource, Tensor
 from nspeed.quantize.config import Settings
+from nspeed.quantize.options import RTN
 from nspeed.quantize.pipeline import quantize
 from nspeed.utils.system import default_threads
 
@@ -49,7 +50,7 @@ def main() -> None:
     }
     tensors = random_tensors()
     metadata[ir.GRAPH_KEY] = ir.to_json(build_graph(ModelSource(metadata, tensors)))
-    quantize(ModelSource(metadata, tensors), path, Settings(), threads=default_threads())
+    quantize(ModelSource(metadata, tensors), path, Settings(), options=RTN, threads=default_threads())
 
 
 if __name__ == "__main__":

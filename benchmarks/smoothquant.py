@@ -40,7 +40,7 @@ def main():
             for alpha in args.alphas:
                 options = {"method": "smoothquant", "alpha": alpha, **text}
                 if alpha == "none":
-                    options = text if mode.startswith("static") else {}
+                    options = {"method": "rtn", **(text if mode.startswith("static") else {})}
                 elif alpha == "blockwise":
                     options |= {"alpha": "auto", "enable_blockwise_loss": True}
                 path = Path(folder, "int8.gguf")

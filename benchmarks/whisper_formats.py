@@ -83,7 +83,7 @@ def main() -> None:
             dtype, group, compute = name.split(":")
             options = {"weight_dtype": dtype, "group_size": int(group), "compute_dtype": compute}
             path = Path(folder, f"{name}.gguf")
-            nspeed.quantize_model(f32, path, threads=args.threads, **options)
+            nspeed.quantize_model(f32, path, method="rtn", threads=args.threads, **options)
             pairs = zip(expected, transcripts(path, sets, args.threads), strict=True)
             changed = " | ".join(str(sum(map(edit_distance, *pair))) for pair in pairs)
             print(f"| {name} | {path.stat().st_size / 1e6:.0f} | {changed} |", flush=True)
