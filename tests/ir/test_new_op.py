@@ -131,6 +131,14 @@ def test_calibration_refuses_it_without_a_kernel_or_known_inputs(path, define, t
         nspeed.quantize_model(path, tmp_path / "gptq.gguf", calib=tmp_path / "text.txt", **options)
 
 
+def test_the_default_method_rounds_to_nearest_without_known_inputs(path, define, tmp_path):
+    define(weights={**MIXER.weights, "mix": ir.WeightUse.EXPERT_OUT})
+    default, plain = (nspeed.quantize_model(path, tmp_path / f"{one}.gguf", method=one) for one in (None, "rtn"))
+    assert default.read_bytes() == plain.read_bytes()
+    with pytest.raises(nspeed.OptionError, match=r"damp needs calibration.*mixer"):
+        nspeed.quantize_model(path, tmp_path / "damped.gguf", damp=0.1)
+
+
 def test_the_exporter_refuses_it_without_a_lowering(path, tmp_path):
     with pytest.raises(nspeed.ModelFileError, match="cannot be lowered to ONNX: mixer"):
         nspeed.export_onnx(path, tmp_path / "onnx")
