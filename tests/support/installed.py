@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 
 import nspeed
+from nspeed.quantize.calibration import corpus, text
 
 TESTS = Path(__file__).resolve().parents[1]
 
@@ -18,6 +19,7 @@ def main(isa=None):
     package = Path(nspeed.__file__).resolve().parent
     assert package.parent != TESTS.parent, "This is the checkout's nspeed."
     assert (package / "py.typed").is_file() and (package / "_native.pyi").is_file()
+    assert all(map(corpus.documents, text.SHARES)) and corpus.held_out_documents()
     assert metadata.version("nspeed") == nspeed.__version__
     with np.load(TESTS / "released/v1-logits.npz") as saved, nspeed.load(TESTS / "released/v1-int4.gguf") as model:
         # The tolerance is that of test_released_files.py.

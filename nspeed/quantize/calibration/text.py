@@ -1,9 +1,10 @@
 """The calibration text, as windows of tokens: a data set's, or a mix from the package's own corpus."""
 
 import logging
-from collections import Counter, deque
-from collections.abc import Iterator, Sequence
-from itertools import cycle, islice
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
+from itertools import count, cycle, islice
 from pathlib import Path
 
 import numpy as np
@@ -50,9 +51,7 @@ def held_out_windows(tokenizer: Tokenizer, length: int) -> list[list[int]]:
     encoder = _Encoder(tokenizer, min(length, _HELD_OUT_LENGTH))
     windows = []
     for document in held_out_documents():
-        chat = encoder.chat(document)
-        ids = chat or [*encoder.before, *encoder.plain(document)]
-        ids = ids[: _HELD_OUT_LENGTH - len(encoder.after)]
+        ids = encoder.framed(document)[: _HELD_OUT_LENGTH - len(encoder.after)]
         while len(ids) > len(encoder.before):
             windows.append([*ids[: encoder.room], *encoder.after])
             ids = [*encoder.before, *ids[encoder.room :]]
@@ -107,58 +106,88 @@ class _Encoder:
         self.before, self.after = framing(tokenizer)
         self.room = max(len(self.before) + 1, length - len(self.after))  # For all that comes before `after`.
         # In a short window, a template's preamble would be all that is seen of each chat.
-        shortest = templated(tokenizer, {"messages": [{"role": "user", "content": "a"}]})
-        self._uses_template = shortest is not None and len(shortest) <= length // 2
+        shortest = templated(tokenizer, {"messages": [{"role": "user", "content": "Hello"}]})
+        self.uses_template = shortest is not None and len(shortest) <= length // 2
 
-    def chat(self, document: Document) -> list[int] | None:
-        """A chat in the model's template, which brings its own framing. None if it has to be plain text."""
-        if isinstance(document, str) or not self._uses_template or not self.plain(document):
-            return None
-        return templated(self._tokenizer, document)
+    def framed(self, document: Document) -> list[int]:
+        """A document as it starts a window. A chat gets the model's template, which brings its own framing."""
+        if not (ids := self.plain(document)):
+            return []
+        chat = templated(self._tokenizer, document) if self.uses_template and not isinstance(document, str) else None
+        return chat or [*self.before, *ids]
 
     def plain(self, document: Document) -> list[int]:
         """The tokens of a document and a blank line, or none if the tokenizer lacks its script."""
         text = document if isinstance(document, str) else transcript(document)
         try:
-            ids = self._tokenizer.encode(f"{text}\n\n", False)
+            ids = self._with_blank_line(text)
         except InputError:
             return []
         kept, letters = (sum(map(str.isalpha, one)) for one in (self._tokenizer.decode(ids, True), text))
-        return ids if kept >= (1 - _MOST_UNKNOWN) * letters else []
+        if kept < (1 - _MOST_UNKNOWN) * letters:
+            return []
+        return ids if len(ids) <= _LONGEST_DOCUMENT else ids[:_LONGEST_DOCUMENT] + self.blank_line
+
+    @cached_property
+    def blank_line(self) -> list[int]:
+        return self._with_blank_line("a")[len(self._tokenizer.encode("a", False)) :]
+
+    def _with_blank_line(self, text: str) -> list[int]:
+        """Many tokenizers spell a blank line otherwise at the very end of a text, so a letter follows it here."""
+        return self._tokenizer.encode(f"{text}\n\nA", False)[:-1]
+
+
+class _Queue:
+    """One kind's documents, shuffled, and encoded only when due. Cut-off ends wait until each has had a turn."""
+
+    def __init__(self, kind: str, encode: Callable[[Document], list[int]], seed: int) -> None:
+        found = documents(kind)
+        order = np.random.default_rng([seed, *kind.encode()]).permutation(len(found))
+        self._fresh = filter(None, (encode(found[index]) for index in order))
+        self._rests: deque[list[int]] = deque()
+        self._next: list[int] = []
+        self.used = 0
+
+    def peek(self) -> list[int]:
+        """The next document, which is empty if none is left."""
+        self._next = self._next or next(self._fresh, []) or (self._rests.popleft() if self._rests else [])
+        return self._next
+
+    def take(self, most: int) -> list[int]:
+        ids, self._next = self.peek(), []
+        if len(ids) > most:
+            self._rests.append(ids[most:])
+        self.used += min(len(ids), most)
+        return ids[:most]
 
 
 def _mixed_windows(encoder: _Encoder, seed: int) -> Iterator[list[int]]:
     """Packs the whole corpus. The kind that is furthest behind its share goes next, for as long as it lasts."""
-    queues: dict[str, deque[list[int]]] = {kind: deque() for kind in SHARES}
-    chats: deque[list[int]] = deque()
-    for kind, queue in queues.items():
-        found = documents(kind)
-        for index in np.random.default_rng([seed, *kind.encode()]).permutation(len(found)):
-            if chat := encoder.chat(found[index]):
-                chats.append(chat[: encoder.room])
-            elif ids := encoder.plain(found[index]):
-                queue.append(ids[:_LONGEST_DOCUMENT])
+    room, plain = encoder.room, {kind: _Queue(kind, encoder.plain, seed) for kind in SHARES if SHARES[kind]}
+    chats = None
+    if encoder.uses_template and plain.pop(CHATS, None):
+        chats = _Queue(CHATS, lambda chat: encoder.framed(chat)[:room], seed)
 
-    used: Counter[str] = Counter()
-    while chats or any(queues.values()):
+    def left() -> list[str]:
+        return [kind for kind in plain if plain[kind].peek()]
+
+    for number in count(1):
         # A model meets a chat only at the start of its context, so the window's chats are settled first.
         window: list[int] = []
-        due = SHARES[CHATS] / sum(SHARES.values()) * (used.total() + encoder.room)
-        while chats and len(window) + len(chats[0]) <= encoder.room:
-            if used[CHATS] + len(chats[0]) / 2 > due and any(queues.values()):
+        due = SHARES[CHATS] / sum(SHARES.values()) * number * room
+        while chats and 0 < (size := len(chats.peek())) <= room - len(window):
+            if chats.used + size / 2 > due and left():
                 break
-            used[CHATS] += len(chats[0])
-            window += chats.popleft()
+            window += chats.take(size)
+        if not window and not left():
+            return
         window = window or [*encoder.before]
-        while len(window) < encoder.room and (kinds := [kind for kind in queues if queues[kind]]):
-            kind = min(kinds, key=lambda one: used[one] / SHARES[one])
-            ids = queues[kind].popleft()
-            count = min(len(ids), encoder.room - len(window), _TURNS.get(kind, len(ids)))
-            window += ids[:count]
-            used[kind] += count
-            if ids[count:]:
-                queues[kind].append(ids[count:])  # A new subject is worth more than the rest of this one.
-        yield [*window, *encoder.after]
+        while len(window) < room and (kinds := left()):
+            kind = min(kinds, key=lambda one: plain[one].used / SHARES[one])
+            size = len(plain[kind].peek())
+            piece = plain[kind].take(min(room - len(window), _TURNS.get(kind, size)))
+            window += piece if len(piece) == size else piece + encoder.blank_line
+        yield [*window[:room], *encoder.after]
 
 
 # The prompts for synthetic text. Any few in a row differ widely, so that a small count is varied too.
@@ -199,7 +228,7 @@ def write_windows(
         prompts = [_prompt(model, opening, length) for opening in islice(cycle(_OPENINGS), options.calib_iters)]
         advance = progress_counter(progress, sum(length - len(prompt) for prompt in prompts))
 
-        def count(*_: object) -> bool:
+        def counted(*_: object) -> bool:
             advance(1)
             return False
 
@@ -216,7 +245,7 @@ def write_windows(
                 max_length=length,
                 eos_token_id=[],
                 batch_size=len(batch),
-                stopping_criteria=count,
+                stopping_criteria=counted,
                 ignore_generation_config=True,
             )
             windows += [_window(model, one.prompt_token_ids, one.token_ids, length) for one in results]

@@ -14,10 +14,11 @@ from datetime import datetime
 from functools import lru_cache
 from typing import Any, NoReturn
 
-from jinja2 import Template, nodes
+from jinja2 import Template, nodes, pass_context
 from jinja2.exceptions import SecurityError
 from jinja2.ext import Extension, LoopControlExtension
 from jinja2.parser import Parser
+from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 _LONGEST_REASON = 300
@@ -87,7 +88,7 @@ def _compile(source: str) -> Template:
         extensions=extensions, trim_blocks=True, lstrip_blocks=True, optimized=False
     )
     environment.filters["tojson"] = _to_json
-    environment.globals.update(raise_exception=_refuse, strftime_now=lambda pattern: datetime.now().strftime(pattern))
+    environment.globals.update(raise_exception=_refuse, strftime_now=_strftime_now)
     return environment.from_string(source)
 
 
@@ -106,6 +107,12 @@ def _to_json(
 ) -> str:
     """Jinja's own filter escapes HTML and sorts keys, which is not what models were trained on."""
     return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
+
+
+@pass_context
+def _strftime_now(context: Context, pattern: str) -> str:
+    fixed = context.get("fixed_date")
+    return (datetime.fromisoformat(fixed) if fixed else datetime.now()).strftime(pattern)
 
 
 def _refuse(reason: object) -> NoReturn:

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Mapping, Sequence
+from datetime import date
 from typing import Any, TypeAlias
 
 from nspeed.errors import InputError
@@ -20,6 +21,7 @@ def render_chat(
     special_tokens: Mapping[str, str],
     add_generation_prompt: bool,
     tools: list[dict[str, Any]] | None = None,
+    today: date | None = None,
 ) -> str:
     if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
         raise InputError(f"A chat must be a list of one or more messages, such as [{_EXAMPLE}].")
@@ -33,7 +35,8 @@ def render_chat(
         plain = [_parts_joined(message, number) for number, message in enumerate(plain, 1)]
     elif "image" in template and _needs_parts(render):
         plain = [_text_as_part(message) for message in plain]
-    return render(plain, add_generation_prompt=add_generation_prompt, tools=tools)
+    clock = {"fixed_date": today.isoformat()} if today else {}
+    return render(plain, add_generation_prompt=add_generation_prompt, tools=tools, **clock)
 
 
 def _probe(render: _Render, content: object) -> str:

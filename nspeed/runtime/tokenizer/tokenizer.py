@@ -6,6 +6,7 @@ The tokenizers library does the work. Neither bad input nor a damaged file may e
 import operator
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from datetime import date
 from functools import cached_property
 from itertools import groupby, takewhile
 from typing import Any, TypeAlias
@@ -141,12 +142,16 @@ class Tokenizer:
         messages: Messages,
         add_generation_prompt: bool = True,
         tools: list[dict[str, Any]] | None = None,
+        today: date | None = None,
     ) -> str:
-        """What the chat template makes of a conversation. Some models have a second template for `tools`."""
+        """What the chat template makes of a conversation. Some models have a second template for `tools`.
+
+        `today` stands in for the clock, which some templates read.
+        """
         template = (self._tool_template if tools else None) or self.chat_template
         if template is None:
             raise InputError("This model has no chat template. Give it plain text, or use a chat or instruct model.")
-        return render_chat(template, messages, self._special_tokens, add_generation_prompt, tools)
+        return render_chat(template, messages, self._special_tokens, add_generation_prompt, tools, today)
 
     def decode(self, ids: Iterable[int], skip_special_tokens: bool = False) -> str:
         """The text of `ids`. A spare row of the embedding, which has no token, adds nothing."""

@@ -16,8 +16,6 @@ CHATS = "chats"
 def documents(kind: str) -> list[Document]:
     if kind == CHATS:
         return list(json.loads(_read("chats.json")))
-    if not resources.files(__name__).joinpath(f"{kind}.txt").is_file():
-        return []
     return [text.strip("\n") for text in _read(f"{kind}.txt").split("\n%%%\n")]
 
 

@@ -3,21 +3,30 @@
 import json
 from collections import Counter
 from contextlib import suppress
+from datetime import date
 from itertools import accumulate, groupby
+from typing import Any
 
 from nspeed.errors import Error
 from nspeed.quantize.calibration.corpus import Chat
 from nspeed.runtime.tokenizer.tokenizer import Tokenizer
 
+# Some templates state the date, and the same command should give the same file on any day.
+_TODAY = date(2025, 3, 14)
+
 
 def templated(tokenizer: Tokenizer, chat: Chat) -> list[int] | None:
     """The ids of the least rewritten form that the template shows in full, if there is one."""
+
+    def render(messages: Any, tools: Any) -> str:
+        return tokenizer.chat_text(messages, False, tools or None, _TODAY)
+
     rewrites = (_calls_as_text, _tools_as_text, _system_as_user)
     for form in accumulate(rewrites, lambda last, rewrite: rewrite(last), initial=chat):
+        messages, tools = form["messages"], form.get("tools", [])
         with suppress(Error):
-            text = tokenizer.chat_text(form["messages"], False, form.get("tools"))
-            if _shows_all(text, form):
-                return tokenizer.encode_rendered(lambda *_, text=text: text, ())  # type: ignore[misc]
+            if _shows_all(render(messages, tools), messages, tools):
+                return tokenizer.encode_rendered(render, messages, tools)
     return None
 
 
@@ -27,16 +36,12 @@ def transcript(chat: Chat) -> str:
     return "\n\n".join(f"{message['role'].capitalize()}: {message['content']}" for message in messages)
 
 
-def _shows_all(text: str, chat: Chat) -> bool:
+def _shows_all(text: str, messages: list[Chat], tools: list[Chat]) -> bool:
     """Many templates skip what they do not know, and raise nothing. Some quote a tool's result as JSON."""
-    tools = [tool["function"] for tool in chat.get("tools", ())]
-    calls = Counter(call["function"]["name"] for one in chat["messages"] for call in one.get("tool_calls", ()))
-    contents = [message["content"] for message in chat["messages"]]
-    return all(one in text or _json(one) in text for one in contents) and all(
-        tool["description"] in text
-        and text.count(tool["name"]) > calls[tool["name"]] + "".join(contents).count(tool["name"])
-        for tool in tools
-    )
+    wanted = [one["content"] for one in messages] + [tool["function"]["description"] for tool in tools]
+    calls = Counter(call["function"]["name"] for one in messages for call in one.get("tool_calls", ()))
+    shows_calls = all(text.count(name) > count for name, count in calls.items())  # The definition has the name too.
+    return shows_calls and all(one in text or _json(one) in text for one in wanted)
 
 
 def _calls_as_text(chat: Chat) -> Chat:
