@@ -12,8 +12,10 @@ import os
 import signal
 import sys
 import threading
+import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from datetime import timedelta
 from typing import Any
 
 import click
@@ -174,13 +176,29 @@ def progress_bar(description: str) -> Iterator[Progress | None]:
         def start() -> Progress:
             from rich.console import Console
             from rich.markup import escape
+            from rich.progress import BarColumn, TaskProgressColumn, TextColumn
             from rich.progress import Progress as Bars
 
-            bars = stack.enter_context(Bars(console=Console(stderr=True), transient=True, redirect_stdout=False))
-            task = bars.add_task(escape(description), total=None)
-            return lambda done, total: bars.update(task, completed=done, total=total)
+            bars = Bars(
+                TextColumn("{task.description}"),
+                BarColumn(),
+                TaskProgressColumn(),
+                TextColumn("{task.fields[left]}", style="progress.remaining"),
+                console=Console(stderr=True),
+                transient=True,
+                redirect_stdout=False,
+            )
+            task, began = stack.enter_context(bars).add_task(escape(description), total=None, left=""), time.monotonic()
+            return lambda done, total: bars.update(
+                task, completed=done, total=total, left=time_left(time.monotonic() - began, done, total)
+            )
 
         yield lambda done, total: start()(done, total)
+
+
+def time_left(seconds: float, done: int, total: int) -> str:
+    """By the mean rate so far. rich's own looks back 30 seconds, which is less than a large model's layer takes."""
+    return f"{timedelta(seconds=round(seconds * max(0, total - done) / done))} left" if done else ""
 
 
 def print_json(document: object) -> None:

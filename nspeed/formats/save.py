@@ -46,6 +46,7 @@ class QuantizedTensor(Tensor):
     codes: Callable[[int, int], Codes]
     transform: InputTransform | None = None
     input_range: InputRange | None = None  # Of the transformed input, for static activation scales.
+    panels: Callable[[int, int], Bytes] | None = None  # The same rows in tiles, if they are packed already.
 
     @classmethod
     def of(
@@ -112,6 +113,8 @@ def pack(form: Tiled, parts: Codes) -> Bytes:
 
 def _encode_block(encode: Encoder, name: str, form: Format, tensor: Tensor, start: int, stop: int) -> NDArray[Any]:
     if isinstance(tensor, QuantizedTensor):
+        if tensor.panels and not is_ggml_block(tensor.format):
+            return tensor.panels(start, stop)
         parts = tensor.codes(start, stop)
         check_finite(name, *parts.as_floats())
         return pack(tensor.format, parts)

@@ -3,6 +3,7 @@
 A method only fills in a recipe, which has a `Choice` for each matrix. What the recipe holds then decides what runs.
 """
 
+import math
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -13,18 +14,23 @@ from typing import Any
 from numpy.typing import NDArray
 
 from nspeed.errors import OptionError
+from nspeed.formats.quality import QUALITY_BYTES
 from nspeed.formats.save import file_bytes
 from nspeed.formats.source import ModelSource, Progress
 from nspeed.formats.weights.weight_format import DEFAULT_ACTIVATIONS, Tiled
+from nspeed.quantize.calibration import journal, work
 from nspeed.quantize.calibration.obstacles import find_obstacle
-from nspeed.quantize.calibration.session import FloatModel, TokenizerKeys, calibrating, split_progress
+from nspeed.quantize.calibration.session import FloatModel, Session, TokenizerKeys, calibrating
+from nspeed.quantize.calibration.store import Store
 from nspeed.quantize.config import Settings, file_suffix, parse_method, resolve_method
 from nspeed.quantize.layerwise import LayerwiseQuantizer, gptq_choices
 from nspeed.quantize.mix.allocation import BitAllocator, stored_bytes
+from nspeed.quantize.mix.probes import probe_windows
 from nspeed.quantize.options import QuantizeOptions, checked, of_mode
 from nspeed.quantize.policy import choose_formats, file_type
 from nspeed.quantize.recipe import Choice, Recipe
 from nspeed.quantize.rtn import save_rounded
+from nspeed.quantize.run import Run
 from nspeed.quantize.scales import formats_in_range
 from nspeed.quantize.smoothquant.method import Smoother, smoothing_choices
 from nspeed.utils.files import check_room
@@ -91,32 +97,67 @@ def quantize(
             choices = mix.choices
         recipe = Recipe(choices, options, file_type(settings, formats), settings.widens_scales)
 
-    def save(recipe: Recipe, source: ModelSource, progress: Progress | None) -> Recipe:
-        kind, widen = None if recipe.is_smoothed else recipe.file_type, recipe.widens_scales
-        return recipe.with_formats(
-            save_rounded(path, source, recipe.formats, widen=widen, file_type=kind, threads=threads, progress=progress)
-        )
-
     if not recipe.is_calibrated:
-        return save(recipe, source, progress)
-    _check_disk(model, path, recipe, mix)
+        return _save(path, recipe, threads, source, progress)
+    start_session = partial(calibrating, model, options, tokenizer, path.parent, threads, progress)
+    if not recipe.is_smoothed:
+        _check_disk(model, path, recipe, mix)
+        with start_session() as session:
+            return _round_layerwise(session, path, recipe, mix, settings)
+    smoother = Smoother(model, recipe.choices, widen=recipe.widens_scales)
+    if act_scales is not None:
+        smoother.supply(act_scales, str(options.act_scales))
+    if smoother.needs_text(options):
+        _check_disk(model, path, recipe, None)
+        with start_session() as session:
+            return _smooth(session, path, recipe, smoother)
+    smoother.use_formats(formats_in_range(source.tensors, recipe.formats, widen=recipe.widens_scales, threads=threads))
+    return _save(path, replace(recipe, choices=smoother.choices), threads, smoother.smoothed(), progress)
+
+
+def _round_layerwise(
+    session: Session, path: Path, recipe: Recipe, mix: BitAllocator | None, settings: Settings | Recipe
+) -> Recipe:
+    run = Run(session, recipe.choices, _probing_work(session, mix) if mix else 0, checks_range=not mix)
     if not mix:
-        # A refusal then comes before the long work, and SmoothQuant's search tries scales that hold the weights.
-        formats = formats_in_range(source.tensors, recipe.formats, widen=recipe.widens_scales, threads=threads)
-        recipe = recipe.with_formats(formats)
-    start_session = partial(calibrating, model, options, tokenizer, path.parent, threads)
-    if recipe.is_smoothed:
-        smoother = Smoother(model, recipe.choices, widen=recipe.widens_scales)
-        saving = smoother.calibrate(options, act_scales, start_session, progress)
-        return save(replace(recipe, choices=smoother.choices), smoother.smoothed(), saving)
-    writing, probing, rounding, saving = split_progress(
-        progress, 0 if options.calib else 20, 10 if mix and mix.probes else 0, 20, 1
-    )
-    with start_session(writing) as session, session.store() as store:
+        recipe = recipe.with_formats(run.formats_in_range(widen=recipe.widens_scales))
+    with run.resumable(path, settings) as store:
         if mix:
-            recipe = replace(recipe, choices=mix.choose(session, probing))
-        LayerwiseQuantizer(session, store, recipe.choices, widen=recipe.widens_scales).run(rounding)
-        return save(recipe, ModelSource(source.metadata, {**source.tensors, **store.rounded}), saving)
+            recipe = replace(recipe, choices=run.search(partial(mix.choose, session)))
+        quantizer = LayerwiseQuantizer(session, store, recipe.choices, widen=recipe.widens_scales)
+        tiled = [name for name, form in recipe.formats.items() if isinstance(form, Tiled)]
+        for group in run.remaining(store, session.model.input_groups(tiled), quantizer._runner):
+            for inputs in quantizer.round_group(group):
+                del inputs  # Their rows and Hessian must be freed before the model runs on.
+        return run.finish(store, recipe.formats, partial(_save, path, recipe, session.threads))
+
+
+def _probing_work(session: Session, mix: BitAllocator) -> float:
+    """Each probe rounds its matrices twice, and runs the rest of the model."""
+    nodes, tensors = session.model.calibration_graph.nodes, session.model.tensors
+    tokens = sum(map(len, probe_windows(session.windows))) if mix.probes else 0
+    if not tokens:
+        return 0.0
+    products = sum(work.products(nodes[start:], tensors) for start in (0, 0, 0, *(one.start for one in mix.probes)))
+    rounded = [*mix.choices, *2 * [name for probe in mix.probes for name in probe.names]]
+    return tokens * products * work.QUANTIZED + work.NEAREST * sum(math.prod(tensors[name].shape) for name in rounded)
+
+
+def _smooth(session: Session, path: Path, recipe: Recipe, smoother: Smoother) -> Recipe:
+    run = Run(session, recipe.choices, search := smoother.expected_work(session), is_smoothed=True)
+    smoother.use_formats(run.formats_in_range(widen=recipe.widens_scales))
+    with session.meter.phase(search):
+        smoother.calibrate(session)
+    recipe = replace(recipe, choices=smoother.choices)
+    with Store(smoother.smoothed().tensors, session.folder) as store:
+        return run.finish(store, recipe.formats, partial(_save, path, recipe, session.threads))
+
+
+def _save(path: Path, recipe: Recipe, threads: int, source: ModelSource, progress: Progress | None) -> Recipe:
+    kind, widen = None if recipe.is_smoothed else recipe.file_type, recipe.widens_scales
+    return recipe.with_formats(
+        save_rounded(path, source, recipe.formats, widen=widen, file_type=kind, threads=threads, progress=progress)
+    )
 
 
 def _check_disk(model: FloatModel, path: Path, recipe: Recipe, mix: BitAllocator | None) -> None:
@@ -128,12 +169,9 @@ def _check_disk(model: FloatModel, path: Path, recipe: Recipe, mix: BitAllocator
         for name, form in recipe.formats.items()
         if isinstance(form, Tiled)
     }
-    size = file_bytes(model.source, recipe.formats | tiled) + growth
-    temporary = 0
-    if not recipe.is_smoothed:  # The rounded matrices wait in a file until the last one is done.
-        names = (name for group in model.input_groups(tiled) for name in group.names)
-        temporary = growth + sum(stored_bytes(tiled[name], model.tensors[name].shape) for name in names)
-    has_text = recipe.options.calib or recipe.options.act_scales
-    writer = 0 if has_text else file_bytes(model.source, model.writer_formats)
-    # The copy that writes the text, and then the probes, are gone before rounding starts.
-    check_room(path, size, max(temporary, writer - size, probes - size))
+    size = file_bytes(model.source, recipe.formats | tiled) + growth + QUALITY_BYTES
+    # The rounded matrices wait in a file until the last one is done. The probes are gone before rounding starts.
+    names = (name for group in model.input_groups(tiled) for name in group.names)
+    waiting = growth + sum(stored_bytes(tiled[name], model.tensors[name].shape) for name in names)
+    kept = 0 if recipe.is_smoothed else journal.kept_bytes(path)
+    check_room(path, size, max(0, max(waiting, probes - size) - kept))

@@ -27,12 +27,12 @@ def atomic_file(path: Path, size: int) -> Iterator[Callable[[bytes | memoryview]
     """Give a function that appends bytes. The `size` bytes become `path` only if the block ends without an error."""
     target = _cleared_target(path, size)
     with _temporary_file(target.parent, path) as (temporary, file):
-        yield _write_errors(path)(file.write)
-        with _write_errors(path):
+        yield write_errors(path)(file.write)
+        with write_errors(path):
             file.flush()
             os.fsync(file.fileno())
             temporary.replace(target)  # Closing it first would drop the lock too soon.
-        _sync_folder(target.parent)
+        sync_folder(target.parent)
 
 
 def check_room(path: Path, size: int, temporary: int = 0) -> None:
@@ -44,21 +44,27 @@ def check_room(path: Path, size: int, temporary: int = 0) -> None:
 @contextmanager
 def scratch_folder(parent: Path) -> Iterator[Path]:
     """A folder for the length of the block. If the process is killed, the next write in `parent` removes it."""
-    with _write_errors(parent):
+    with write_errors(parent):
         _remove_leftovers(parent)
     with _temporary_file(parent, parent) as (holder, _):
         folder = holder.with_suffix(_SCRATCH)
         try:
-            with _write_errors(parent):
+            with write_errors(parent):
                 folder.mkdir(0o700)
             yield folder
         finally:
             shutil.rmtree(folder, ignore_errors=True)
 
 
+def lasting_folder(path: Path) -> Path:
+    """The folder in which a file ends up, also if it is first written in a scratch folder."""
+    is_scratch = path.parent.match(str(Path(_TEMPORARY.format("*")).with_suffix(_SCRATCH)))
+    return path.parent.parent if is_scratch else path.parent
+
+
 def move_if_free(file: Path, path: Path) -> bool:
     """Give a finished file the name `path` on its disk, unless that is taken, even by a run at the same moment."""
-    with _write_errors(path):
+    with write_errors(path):
         try:
             os.link(file, path)
         except FileExistsError:
@@ -69,12 +75,12 @@ def move_if_free(file: Path, path: Path) -> bool:
             file.rename(path)
         else:
             file.unlink()
-    _sync_folder(path.parent)
+    sync_folder(path.parent)
     return True
 
 
 @contextmanager
-def _write_errors(path: Path) -> Iterator[None]:
+def write_errors(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
@@ -84,7 +90,7 @@ def _write_errors(path: Path) -> Iterator[None]:
 
 def _cleared_target(path: Path, size: int, temporary: int = 0) -> Path:
     """The real path, once the leftovers of killed runs are removed and the disk is known to have room."""
-    with _write_errors(path):
+    with write_errors(path):
         target = Path(os.path.realpath(path))  # Write through a link, as open() would.
         _check_target(path, target)
         _remove_leftovers(target.parent)
@@ -115,7 +121,7 @@ def _remove_leftovers(folder: Path) -> None:
             if leftover.is_symlink() or not leftover.is_file():
                 continue
             with leftover.open("r+b") as file:
-                if _lock(file.fileno(), wait=False):
+                if lock(file.fileno(), wait=False):
                     # The folder goes first: nothing would lead to it if this run were stopped in between.
                     shutil.rmtree(leftover.with_suffix(_SCRATCH), ignore_errors=True)
                     leftover.unlink()
@@ -124,11 +130,11 @@ def _remove_leftovers(folder: Path) -> None:
 @contextmanager
 def _temporary_file(folder: Path, destination: Path) -> Iterator[tuple[Path, BufferedWriter]]:
     """A new, locked file that is removed when the block ends. Errors name `destination`."""
-    with _write_errors(destination):
+    with write_errors(destination):
         while True:
             temporary = folder / _TEMPORARY.format(secrets.token_hex(8))
             file = temporary.open("xb")
-            _lock(file.fileno(), wait=True)
+            lock(file.fileno(), wait=True)
             if temporary.exists():  # Until it was locked, another run could take it for a leftover.
                 break
             file.close()
@@ -141,7 +147,7 @@ def _temporary_file(folder: Path, destination: Path) -> Iterator[tuple[Path, Buf
             temporary.unlink()
 
 
-def _lock(descriptor: int, *, wait: bool) -> bool:
+def lock(descriptor: int, *, wait: bool) -> bool:
     """The system unlocks a dead writer's file. Unlike a process id, that stays true across containers and reboots."""
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
@@ -150,7 +156,7 @@ def _lock(descriptor: int, *, wait: bool) -> bool:
     return True
 
 
-def _sync_folder(folder: Path) -> None:
+def sync_folder(folder: Path) -> None:
     """Make the rename survive a power cut, where the system can."""
     with suppress(OSError):
         descriptor = os.open(folder, os.O_RDONLY)

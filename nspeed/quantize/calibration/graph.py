@@ -4,20 +4,23 @@ The runner compiles the nodes up to each stop as a `Subgraph`, and keeps only th
 """
 
 import copy
-from collections.abc import Iterable, Mapping, Sequence
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 
-from nspeed import _native, ir
+from nspeed import ir
 from nspeed.errors import ModelFileError, OptionError
 from nspeed.formats.source import Floats
 from nspeed.formats.weights.stored import Loadable
-from nspeed.runtime.graph import plan_nodes
-from nspeed.runtime.lowering import NativeWeights, lower
-from nspeed.runtime.runner import Runner
-from nspeed.utils import system
+from nspeed.quantize.calibration import work
+from nspeed.quantize.calibration.floats import FloatWeight, look_up, run_experts
+from nspeed.quantize.calibration.subgraph import Subgraph
+
+# A subgraph holds all of its weights. So once it has this many, it ends at the next sublayer.
+_SUBGRAPH_WEIGHTS = 1 << 23
 
 
 def reads_text(graph: ir.Graph) -> bool:
@@ -97,12 +100,20 @@ class CalibrationGraph:
 
 
 class LayerwiseRunner:
-    """Nodes run with whatever `weights` holds at that time, so each layer can see what the quantized ones give."""
+    """Nodes run with whatever `weights` holds at that time, so each layer can see what the quantized ones give.
+
+    `count` hears of the work that is done, in the units of work.py.
+    """
 
     def __init__(
-        self, graph: CalibrationGraph, windows: Sequence[Sequence[int]], weights: Mapping[str, Loadable], threads: int
+        self,
+        graph: CalibrationGraph,
+        windows: Sequence[Sequence[int]],
+        weights: Mapping[str, Loadable],
+        threads: int,
+        count: Callable[[float], None] = lambda _: None,
     ) -> None:
-        self.graph, self.windows, self.weights, self.threads = graph, windows, weights, threads
+        self.graph, self.windows, self.weights, self.threads, self._count = graph, windows, weights, threads, count
         self.position = 0  # The first node that has not run.
         self.values: dict[int, Floats] = {}  # [tokens of all windows, width]
 
@@ -114,17 +125,50 @@ class LayerwiseRunner:
 
     def advance(self, stop: int) -> None:
         """Run the nodes before `stop`."""
-        for end in [*(cut for cut in self.graph.cuts if self.position < cut < stop), stop]:
+        cuts = {*self.graph.cuts, *self._cuts_for_memory(stop)}
+        for end in [*sorted(cut for cut in cuts if self.position < cut < stop), stop]:
             self._run(end)
 
     def logits(self) -> Floats:
         self.advance(len(self.graph.nodes))
         return self.values[self.graph.logits]
 
-    def compute(self, wanted: Sequence[int]) -> dict[int, Floats]:
+    def compute(self, wanted: Sequence[int], *, has_head: bool = False) -> dict[int, Floats]:
         """The values of these nodes, with no cut before them. The runner stays where it is."""
-        subgraph = Subgraph(self.graph.nodes, self.graph.widths, self.values, wanted, self.weights, self.threads)
-        return subgraph.run([self.graph.tokens_at(self.position, window) for window in self.windows], self.values)
+        graph, node = self.graph, self.graph.nodes[wanted[0]]
+        windows = [graph.tokens_at(self.position, window) for window in self.windows]
+        if len(wanted) == 1 and self._is_read_in_parts(node):
+            if node.op == "embed":
+                return {wanted[0]: look_up(node, windows, self.weights)}
+            if (x := self.values.get(node.inputs[0])) is not None:
+                return {wanted[0]: run_experts(node, x, self.weights, self.threads, self._count)}
+        parts = graph.nodes, graph.widths, self.values, wanted, self.weights, self.threads
+        subgraph = Subgraph(*parts, has_head=has_head)
+        each = work.forward(subgraph.nodes, self.weights)
+        return subgraph.run(windows, self.values, lambda tokens: self._count(tokens * each))
+
+    def _is_read_in_parts(self, node: ir.Node) -> bool:
+        """A table of tokens or a stack of experts can take gigabytes as floats."""
+        is_stack = node.op == "experts" and len(self.weights[node.weights["down"]].shape) > 2
+        is_large = is_stack or (node.op == "embed" and self.graph.nodes[node.inputs[0]].op == "tokens")
+        return is_large and all(
+            isinstance(self.weights[name], FloatWeight)
+            for name, use in node.weight_uses
+            if use.is_linear or use is ir.WeightUse.TABLE
+        )
+
+    def _cuts_for_memory(self, stop: int) -> Iterator[int]:
+        nodes, held, seen = self.graph.nodes, 0, set()
+        for index, node in enumerate(nodes[self.position : stop], self.position):
+            size = sum(math.prod(self.weights[name].shape) for name, use in node.weight_uses if use.is_linear)
+            if self._is_read_in_parts(node):
+                yield from (index, index + 1)
+            elif size and nodes[node.inputs[0]].op == "norm" and node.inputs[0] not in seen:
+                seen.add(node.inputs[0])
+                if held >= _SUBGRAPH_WEIGHTS:
+                    held = 0
+                    yield index
+            held += size
 
     def _run(self, stop: int) -> None:
         graph = self.graph
@@ -139,63 +183,3 @@ class LayerwiseRunner:
                 raise ModelFileError(f"The model gives NaN or infinity after {near}, so it is damaged. Fetch it again.")
         self.values = {index: self.values[index] for index in live if index in self.values} | made
         self.position = stop
-
-
-class Subgraph:
-    """Computes the values `outputs` from those of `given` that they depend on."""
-
-    def __init__(
-        self,
-        nodes: Sequence[ir.Node],
-        widths: Sequence[int],
-        given: Iterable[int],
-        outputs: Sequence[int],
-        weights: Mapping[str, Loadable],
-        threads: int,
-    ) -> None:
-        given = set(given)
-        reached = sorted(ir.ancestors([ir.Node("") if at in given else node for at, node in enumerate(nodes)], outputs))
-        self._inputs = [index for index in reached if index in given]
-        self._outputs = _side_by_side(outputs, widths)
-        own, own_widths = _cut_out(nodes, widths, reached, _side_by_side(self._inputs, widths), outputs)
-        native = NativeWeights(weights)
-        plan = plan_nodes(own, own_widths, len(own) - 1, lambda name: native.matrix(name).operand, has_head=False)
-        program = _native.Program(system.chosen_isa(), threads, _native.CacheType["f32"], plan.buffer_widths)
-        self._runner = Runner(plan, lower(plan, native, program), mask_nodes=nodes)
-
-    def run(self, windows: Sequence[Sequence[int]], values: Mapping[int, Floats]) -> dict[int, Floats]:
-        """Each value has the rows of all windows in turn. They run one by one, which keeps the buffers small."""
-        out, start = np.empty((sum(map(len, windows)), self._runner.width), np.float32), 0
-        for window in windows:
-            rows = slice(start, start + len(window))
-            features = np.concatenate([values[index][rows] for index in self._inputs], axis=1) if self._inputs else None
-            self._runner.run_whole([(window, features)], out[rows])
-            start = rows.stop
-        return {index: out[:, columns] for index, columns in self._outputs.items()}
-
-
-def _side_by_side(values: Sequence[int], widths: Sequence[int]) -> dict[int, slice]:
-    stops = np.cumsum([widths[index] for index in values]).tolist()
-    return {index: slice(stop - widths[index], stop) for index, stop in zip(values, stops, strict=True)}
-
-
-def _cut_out(
-    nodes: Sequence[ir.Node],
-    widths: Sequence[int],
-    reached: Sequence[int],
-    inputs: Mapping[int, slice],
-    outputs: Sequence[int],
-) -> tuple[list[ir.Node], list[int]]:
-    """A graph whose inputs are slices of its features, and whose last node joins the outputs."""
-    own_widths = [sum(widths[index] for index in inputs)] if inputs else []
-    own = [ir.Node("features", attrs={"width": width}) for width in own_widths]
-    renamed: dict[int, int] = {}
-    for index in reached:
-        if index in inputs:
-            own.append(ir.Node("slice", (0,), attrs={"start": inputs[index].start, "stop": inputs[index].stop}))
-        else:
-            own.append(replace(nodes[index], inputs=tuple(renamed[source] for source in nodes[index].inputs)))
-        renamed[index] = len(own_widths)
-        own_widths.append(widths[index])
-    own.append(ir.Node("concat", tuple(renamed[index] for index in outputs)))
-    return own, [*own_widths, sum(widths[index] for index in outputs)]

@@ -1,10 +1,9 @@
 """What every calibrated method works with: the model, the text's windows, threads, and a folder to spill to."""
 
-import logging
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
-from functools import cached_property, partial
+from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import starmap
 from pathlib import Path
 from typing import TypeAlias
@@ -17,35 +16,19 @@ from nspeed.errors import OptionError
 from nspeed.formats.gguf.metadata import get_str
 from nspeed.formats.save import check_finite
 from nspeed.formats.source import Metadata, ModelSource, Progress
-from nspeed.formats.weights.weight_format import Format
+from nspeed.quantize.calibration import work
 from nspeed.quantize.calibration.graph import CalibrationGraph, LayerwiseRunner
 from nspeed.quantize.calibration.hessian import text_variety
 from nspeed.quantize.calibration.input_groups import InputGroup, find_input_groups
+from nspeed.quantize.calibration.meter import Meter
 from nspeed.quantize.calibration.store import Store
-from nspeed.quantize.calibration.text import read_windows, write_windows
-from nspeed.quantize.config import Settings
+from nspeed.quantize.calibration.text import calibration_windows
 from nspeed.quantize.options import USUAL_LENGTH, QuantizeOptions
-from nspeed.quantize.policy import choose_formats
-from nspeed.quantize.rtn import save_rounded
 from nspeed.runtime.tokenizer.tokenizer import Tokenizer
-from nspeed.utils.files import scratch_folder
 from nspeed.utils.validation import token_list
 
 # Gives the keys that another tool's file lacks for reading text. They do not go into the output.
 TokenizerKeys: TypeAlias = Callable[[], Metadata]
-
-_log = logging.getLogger("nspeed")
-
-
-def split_progress(progress: Progress | None, *weights: int) -> list[Progress]:
-    """A callback for each of some phases that run in turn, which reports its weight's share of the whole."""
-
-    def update(phase: int, done: int, total: int) -> None:
-        if progress:
-            own = 1000 * weights[phase] * min(done, total) // max(1, total)
-            progress(1000 * sum(weights[:phase]) + own, 1000 * sum(weights))
-
-    return [partial(update, phase) for phase in range(len(weights))]
 
 
 class FloatModel:
@@ -62,11 +45,6 @@ class FloatModel:
     @cached_property
     def calibration_graph(self) -> CalibrationGraph:
         return CalibrationGraph.of(self.graph, self._shapes, self._widths)
-
-    @cached_property
-    def writer_formats(self) -> dict[str, Format]:
-        """The formats of the copy that writes the model's own calibration text."""
-        return choose_formats(self.roles, self.tensors, Settings(weight_dtype="int8", group_size=128))
 
     def input_groups(self, names: Collection[str]) -> list[InputGroup]:
         return find_input_groups(self.calibration_graph, names)
@@ -89,23 +67,36 @@ class Session:
     windows: list[list[int]]
     folder: Path
     threads: int
+    tokenizer: Tokenizer
+    meter: Meter = field(default_factory=Meter)
 
     @cached_property
     def variety(self) -> float:
         return text_variety(self.windows)
 
+    @property
+    def tokens(self) -> int:
+        return sum(map(len, self.windows))
+
     def store(self) -> Store:
-        return Store(self.model.tensors, self.folder)
+        store = Store(self.model.tensors, self.folder)
+        store.count = self.meter.counter(work.NEAREST)
+        return store
 
     def runner(self, store: Store) -> LayerwiseRunner:
-        return LayerwiseRunner(self.model.calibration_graph, self.windows, store.weights, self.threads)
+        return LayerwiseRunner(self.model.calibration_graph, self.windows, store.weights, self.threads, self.meter.add)
 
 
 @contextmanager
 def calibrating(
-    model: FloatModel, options: QuantizeOptions, tokenizer: TokenizerKeys, folder: Path, threads: int, writing: Progress
+    model: FloatModel,
+    options: QuantizeOptions,
+    tokenizer_keys: TokenizerKeys,
+    folder: Path,
+    threads: int,
+    progress: Progress | None,
 ) -> Iterator[Session]:
-    """`writing` is the progress of the model's own text. Inside the block, BLAS keeps to `threads` too."""
+    """Inside the block, BLAS keeps to `threads` too."""
     import scipy.linalg  # noqa: F401  # Its BLAS must be loaded before it can be limited.
     from threadpoolctl import threadpool_limits
 
@@ -113,16 +104,9 @@ def calibrating(
     length = options.calib_len or min(USUAL_LENGTH, context)
     if length > context:
         raise OptionError(f"calib_len {length} is more than this model's context of {context}.")
-    source = ModelSource({**model.source.metadata, **tokenizer()}, model.tensors)
-    if options.calib is None:
-        _log.info("The model is writing its own calibration text. To use yours: --calib FILE")
-        with scratch_folder(folder) as temporary:
-            writer = temporary / "writer.gguf"
-            save_rounded(writer, source, model.writer_formats, threads=threads)
-            windows = write_windows(writer, options, length, threads, writing)
-    else:
-        windows = read_windows(options, Tokenizer(source.metadata), length)
+    tokenizer = Tokenizer({**model.source.metadata, **tokenizer_keys()})
+    windows = calibration_windows(options, tokenizer, length)
     for window in windows:
         token_list(window, model.calibration_graph.vocab_size)
     with threadpool_limits(threads):
-        yield Session(model, options, windows, folder, threads)
+        yield Session(model, options, windows, folder, threads, tokenizer, Meter(progress))

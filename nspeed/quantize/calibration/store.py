@@ -2,70 +2,96 @@
 
 import mmap
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, suppress
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, suppress
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from typing import IO
 
 import numpy as np
 
-from nspeed.errors import ModelFileError
 from nspeed.formats.save import QuantizedTensor, check_finite
-from nspeed.formats.source import Bytes, Floats, Tensor
-from nspeed.formats.weights.codes import PANEL_ROWS, Codes, pack, unpack_rows
+from nspeed.formats.source import Bytes, Tensor
+from nspeed.formats.weights.codes import PANEL_ROWS, Codes, pack, panel_layout, unpack_rows
 from nspeed.formats.weights.stored import HeldWeight
 from nspeed.formats.weights.transforms import InputTransform
-from nspeed.formats.weights.weight_format import Plain, Tiled
+from nspeed.formats.weights.weight_format import InputRange, Tiled
+from nspeed.quantize.calibration.floats import FloatWeight
+from nspeed.utils.files import write_errors
+
+
+@dataclass(frozen=True)
+class Placed:
+    """Where a store's file holds a rounded matrix."""
+
+    name: str
+    format: Tiled
+    transform: InputTransform | None
+    offset: int
+    end: int
+    checksum: int
 
 
 class Store(AbstractContextManager["Store"]):
-    """`weights` has every tensor, as it was `put` or else as floats. The file has no name, so a kill leaves nothing."""
+    """`weights` has every tensor, as it was `put` or else as floats.
 
-    def __init__(self, tensors: Mapping[str, Tensor], folder: Path) -> None:
-        self._folder = folder
-        with self._explained():
-            self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115  # Closed by __exit__.
-        self.weights = {name: _as_floats(name, tensor) for name, tensor in tensors.items()}
+    Without a journal's `file`, it makes one with no name, so a kill leaves nothing.
+    """
+
+    def __init__(self, tensors: Mapping[str, Tensor], folder: Path, file: IO[bytes] | None = None) -> None:
+        self.tensors, self._folder = tensors, folder
+        with write_errors(folder):
+            self._file = file or tempfile.TemporaryFile(dir=folder)  # noqa: SIM115  # Closed by __exit__.
+        self.weights: dict[str, HeldWeight] = {name: FloatWeight.of(name, one) for name, one in tensors.items()}
         self.rounded: dict[str, QuantizedTensor] = {}
+        self.placed: list[Placed] = []
+        self.count: Callable[[int], None] = lambda _: None  # Hears how many weights each part of a matrix has.
 
-    def put(self, name: str, form: Tiled, parts: Iterable[Codes], transform: InputTransform | None = None) -> None:
+    def put(
+        self,
+        name: str,
+        form: Tiled,
+        parts: Iterable[Codes],
+        transform: InputTransform | None = None,
+        input_range: InputRange | None = None,
+    ) -> None:
         """`parts` are runs of rows, of any lengths."""
-        shape, offset = self.weights[name].shape, self._file.tell()
+        offset, checksum = self._file.tell(), 0
         for part in _whole_panels(parts):
             check_finite(name, *part.as_floats())
-            with self._explained():
-                self._file.write(pack(form, part).data)
+            packed = pack(form, part).data
+            checksum = zlib.crc32(packed, checksum)
+            with write_errors(self._folder):
+                self._file.write(packed)
                 self._file.flush()
-        end, lead = self._file.tell(), offset % mmap.ALLOCATIONGRANULARITY
+            self.count(part.codes.size)
+        self.adopt(Placed(name, form, transform, offset, self._file.tell(), checksum), input_range)
+
+    def adopt(self, placed: Placed, input_range: InputRange | None = None) -> None:
+        """Takes a matrix that the file holds already."""
+        name, form, shape = placed.name, placed.format, self.tensors[placed.name].shape
+        lead, panel_bytes = placed.offset % mmap.ALLOCATIONGRANULARITY, panel_layout(form, shape[-1]).nbytes
 
         def data() -> Bytes:
             # Mapped anew for each use, so that its pages leave this process's memory afterwards.
-            mapped = mmap.mmap(self._file.fileno(), lead + end - offset, access=mmap.ACCESS_READ, offset=offset - lead)
+            start = placed.offset - lead
+            mapped = mmap.mmap(self._file.fileno(), placed.end - start, access=mmap.ACCESS_READ, offset=start)
             return np.frombuffer(mapped, np.uint8, offset=lead)
 
-        codes = partial(unpack_rows, form, shape[-1], lambda start, stop: data()[start:stop])
-        self.rounded[name] = QuantizedTensor.of(shape, form, codes, transform)
-        self.weights[name] = HeldWeight(shape, form, data, self.rounded[name].read, transform)
+        def panels(start: int, stop: int) -> Bytes:
+            return data().reshape(-1, panel_bytes)[start // PANEL_ROWS : -(-stop // PANEL_ROWS)]
 
-    @contextmanager
-    def _explained(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            raise ModelFileError(f"Cannot write temporary data in {self._folder}: {error.strerror}.") from None
+        codes = partial(unpack_rows, form, shape[-1], lambda start, stop: data()[start:stop])
+        tensor = QuantizedTensor.of(shape, form, codes, placed.transform, input_range=input_range)
+        self.rounded[name] = replace(tensor, panels=panels)
+        self.weights[name] = HeldWeight(shape, form, data, tensor.read, placed.transform, input_range)
+        self.placed.append(placed)
 
     def __exit__(self, *exception: object) -> None:
         with suppress(OSError):  # After a full disk, closing fails in the same way.
             self._file.close()
-
-
-def _as_floats(name: str, tensor: Tensor) -> HeldWeight:
-    def read() -> Floats:
-        values = np.ascontiguousarray(tensor.read())
-        check_finite(name, values)
-        return values
-
-    return HeldWeight(tensor.shape, Plain("f32"), lambda: read().reshape(-1).view(np.uint8), read)
 
 
 def _whole_panels(parts: Iterable[Codes]) -> Iterator[Codes]:

@@ -1,5 +1,6 @@
 """SmoothQuant's scales for an alpha, and the search that tries each alpha on the real kernels against floats."""
 
+import math
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -9,11 +10,12 @@ from itertools import accumulate, takewhile
 import numpy as np
 
 from nspeed.formats.save import check_finite
-from nspeed.formats.source import Floats, Progress, Tensor
+from nspeed.formats.source import Floats, Tensor
 from nspeed.formats.weights import codes
 from nspeed.formats.weights.stored import HeldWeight, Loadable
 from nspeed.formats.weights.transforms import InputTransform
 from nspeed.formats.weights.weight_format import InputRange, Tiled
+from nspeed.quantize.calibration import work
 from nspeed.quantize.calibration.input_groups import InputGroup
 from nspeed.quantize.calibration.session import Session
 from nspeed.quantize.calibration.store import Store
@@ -82,9 +84,10 @@ def candidate_alphas(options: QuantizeOptions) -> list[float]:
 class AlphaSearch:
     def __init__(self, session: Session, floats: Store, formats: Mapping[str, Tiled]) -> None:
         self._runner = replace(session, windows=trial_windows(session.windows)).runner(floats)
+        self._meter = session.meter
         self._formats, self._options, self._candidates = formats, session.options, candidate_alphas(session.options)
 
-    def run(self, groups: Sequence[SmoothingGroup], progress: Progress) -> list[float]:
+    def run(self, groups: Sequence[SmoothingGroup]) -> list[float]:
         """The alpha of each group. They come in running order."""
         alphas = []
         for number, group in enumerate(groups):
@@ -96,7 +99,8 @@ class AlphaSearch:
             best = [self._candidates[index] for index in np.argmin(losses, axis=0)]
             shared = {"min": min(best), "mean": round(sum(best) / len(best), 6), "max": max(best)}
             alphas.append(shared[self._options.shared_criterion])
-            progress(number + 1, len(groups))
+            weights = sum(math.prod(group.tensors[name].shape) for name in group.inputs.names)
+            self._meter.add(len(self._candidates) * weights * work.NEAREST)
         return alphas
 
     def _layer_losses(self, group: SmoothingGroup) -> list[list[float]]:

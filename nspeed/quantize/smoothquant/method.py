@@ -4,10 +4,10 @@ Those are measured on the calibration text, or come from an `act_scales` file un
 """
 
 import logging
+import math
 import re
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -16,13 +16,14 @@ from numpy.typing import NDArray
 
 from nspeed.errors import InputError
 from nspeed.formats.save import QuantizedTensor
-from nspeed.formats.source import Floats, ModelSource, Progress, Tensor
+from nspeed.formats.source import Floats, ModelSource, Tensor
 from nspeed.formats.weights.codes import Codes
 from nspeed.formats.weights.transforms import InputTransform
 from nspeed.formats.weights.weight_format import DEFAULT_ACTIVATIONS, Format, InputRange, Tiled
 from nspeed.ir import Role
+from nspeed.quantize.calibration import work
 from nspeed.quantize.calibration.input_groups import InputGroup, group_inputs
-from nspeed.quantize.calibration.session import FloatModel, Session, split_progress
+from nspeed.quantize.calibration.session import FloatModel, Session
 from nspeed.quantize.calibration.store import Store
 from nspeed.quantize.options import QuantizeOptions, of_mode
 from nspeed.quantize.policy import takes_activation_modes
@@ -60,27 +61,35 @@ class Smoother:
         # highest alpha, which leaves no channel any room, would look far better than it is.
         self._held_out_extremes: dict[InputGroup, Floats] = {}
 
-    def calibrate(
-        self,
-        options: QuantizeOptions,
-        act_scales: Mapping[str, NDArray[Any]] | None,
-        start_session: Callable[[Progress], AbstractContextManager[Session]],
-        progress: Progress | None,
-    ) -> Progress:
-        """Reads text only if `act_scales` lacks an input, or for a search. Returns the progress left for saving."""
-        if act_scales is not None:
-            self.supply(act_scales, str(options.act_scales))
-        measures, searches = bool(self._unmeasured), options.alpha == "auto"
-        writes = (measures or searches) and not options.calib
-        writing, measuring, searching, saving = split_progress(progress, 20 * writes, 10 * measures, 10 * searches, 1)
-        if measures or searches:
-            with start_session(writing) as session, session.store() as floats:
-                self._measure(session, floats, measuring)
-                if searches:
-                    self._search(session, floats, searching)
-        elif _text_options(options) != _text_options(QuantizeOptions()):
+    def needs_text(self, options: QuantizeOptions) -> bool:
+        """Only if the supplied scales lack an input, or for a search."""
+        if self._unmeasured or options.alpha == "auto":
+            return True
+        if of_mode(vars(options), "text") != of_mode(vars(QuantizeOptions()), "text"):
             _log.warning("%s covers every layer, so no calibration text is read.", options.act_scales)
-        return saving
+        return False
+
+    def use_formats(self, formats: Mapping[str, Format]) -> None:
+        """Takes formats whose scales hold the weights, for the search to try."""
+        self.choices = {name: replace(one, format=formats[name]) for name, one in self.choices.items()}
+        self._formats = {name: form for name in self._formats if isinstance(form := formats[name], Tiled)}
+
+    def expected_work(self, session: Session) -> float:
+        """That of `calibrate`, in the units of calibration/work.py."""
+        products = work.products(self._model.calibration_graph.nodes, self._model.tensors)
+        weights = sum(math.prod(self._model.tensors[name].shape) for name in self._formats)
+        total = session.tokens * products if self._unmeasured else 0.0
+        if session.options.alpha == "auto":
+            tried = sum(map(len, trial_windows(session.windows))) * products
+            each = tried * work.QUANTIZED * (4 if session.options.enable_blockwise_loss else 1) + weights * work.NEAREST
+            total += 2 * tried + len(candidate_alphas(session.options)) * each
+        return total
+
+    def calibrate(self, session: Session) -> None:
+        with session.store() as floats:
+            self._measure(session, floats)
+            if session.options.alpha == "auto":
+                self._search(session, floats)
 
     def supply(self, arrays: Mapping[str, NDArray[Any]], origin: str) -> None:
         for group, peaks in _read_act_scales(arrays, origin, self._groups, self._model.tensors).items():
@@ -92,21 +101,20 @@ class Smoother:
     def _unmeasured(self) -> list[InputGroup]:
         return [group for group in self._groups if group not in self._extremes]
 
-    def _measure(self, session: Session, floats: Store, progress: Progress) -> None:
+    def _measure(self, session: Session, floats: Store) -> None:
         groups, runner = self._unmeasured, session.runner(floats)
         tried = sum(map(len, trial_windows(session.windows))) / sum(map(len, session.windows))
-        for done, group in enumerate(groups, 1):
+        for group in groups:
             parts = group_inputs(group, runner, self._model.tensors)
             # A single window keeps its first half, which has the outliers of a sequence's start.
             others = [x[int(len(x) * tried) :] if tried < 1 else x[: (len(x) + 1) // 2] for x in parts]
             self._extremes[group], self._held_out_extremes[group] = _extremes_of(parts), _extremes_of(others)
-            progress(done, len(groups))
 
-    def _search(self, session: Session, floats: Store, progress: Progress) -> None:
+    def _search(self, session: Session, floats: Store) -> None:
         _log.info("Trying %d values of alpha for each layer.", len(candidate_alphas(session.options)))
         held_out = self._by_alpha(self._extremes | self._held_out_extremes)
         groups = [group for group, alpha in held_out if alpha is not None]
-        alphas = AlphaSearch(session, floats, self._formats).run(groups, progress)
+        alphas = AlphaSearch(session, floats, self._formats).run(groups)
         for group, alpha in zip(groups, alphas, strict=True):
             self.choices |= {name: replace(self.choices[name], alpha=alpha) for name in group.inputs.names}
 
