@@ -2,19 +2,17 @@
 
 import logging
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from functools import cached_property
-from itertools import count, cycle, islice
+from itertools import count, islice
 from pathlib import Path
 
 import numpy as np
 
 from nspeed.errors import InputError
-from nspeed.formats.source import Progress, progress_counter
 from nspeed.quantize.calibration.corpus import CHATS, Document, documents, held_out_documents
 from nspeed.quantize.calibration.corpus.chats import templated, transcript
 from nspeed.quantize.options import USUAL_WINDOWS, QuantizeOptions
-from nspeed.runtime.model import Model
 from nspeed.runtime.tokenizer.tokenizer import Tokenizer
 
 # The share of the tokens that each kind of document in the corpus gets.
@@ -188,82 +186,3 @@ def _mixed_windows(encoder: _Encoder, seed: int) -> Iterator[list[int]]:
             piece = plain[kind].take(min(room - len(window), _TURNS.get(kind, size)))
             window += piece if len(piece) == size else piece + encoder.blank_line
         yield [*window[:room], *encoder.after]
-
-
-# The prompts for synthetic text. Any few in a row differ widely, so that a small count is varied too.
-_OPENINGS = (
-    "The old harbour town was founded in",
-    "import os\nimport sys\n\n\ndef",
-    "Explain to a beginner how",
-    "Die Geschichte der Stadt beginnt",
-    '"We should not have come here," she',
-    "Problem 4. Let x and y be positive integers with",
-    "Installation\n\nTo set up the server, first",
-    "Write a short letter to",
-    "在过去的十年里",
-    "#include <stdio.h>\n\nstatic int",
-    "Abstract. We study the effect of",
-    "What are the main differences between",
-    "El gobierno anunció ayer que",
-    "The central bank said on Tuesday",
-    '{\n  "name":',
-    "Write a function that",
-    "Жизнь людей изменилась, потому что",
-    "Section 2. The parties agree that",
-    "Ingredients:\n- 2 cups of",
-    "Give me step-by-step advice on",
-    "Il était une fois",
-    "const response = await",
-    "Patients with these symptoms are usually",
-    "I tried this last week, and honestly",
-)
-_REQUESTS = ("Explain", "Write", "What", "Give")  # An opening that starts so goes to a chat model as a request.
-
-
-def write_windows(
-    path: Path, options: QuantizeOptions, length: int, threads: int, progress: Progress
-) -> list[list[int]]:
-    """Synthetic text: samples from the model in `path`, with nothing cut from its distribution but the far tail."""
-    with Model.from_file(path, threads=threads, prefix_cache=False) as model:
-        prompts = [_prompt(model, opening, length) for opening in islice(cycle(_OPENINGS), options.calib_iters)]
-        advance = progress_counter(progress, sum(length - len(prompt) for prompt in prompts))
-
-        def counted(*_: object) -> bool:
-            advance(1)
-            return False
-
-        windows = []
-        for round_, start in enumerate(range(0, len(prompts), len(_OPENINGS))):
-            batch = prompts[start : start + len(_OPENINGS)]
-            results = model.generate(
-                batch,
-                do_sample=True,
-                temperature=1.0,
-                top_k=200,
-                top_p=1.0,
-                seed=options.calib_seed + round_,
-                max_length=length,
-                eos_token_id=[],
-                batch_size=len(batch),
-                stopping_criteria=counted,
-                ignore_generation_config=True,
-            )
-            windows += [_window(model, one.prompt_token_ids, one.token_ids, length) for one in results]
-        return windows
-
-
-def _prompt(model: Model, opening: str, length: int) -> list[int]:
-    tokenizer, room = model.tokenizer, length // 2
-    if tokenizer.chat_template and opening.startswith(_REQUESTS):
-        chat = tokenizer.encode_chat([{"role": "user", "content": f"{opening} something of your choice."}])
-        if len(chat) <= room:
-            return chat
-    before, after = framing(tokenizer)
-    return [*before, *tokenizer.encode(opening, False)[: max(1, room - len(before) - len(after))], *after]
-
-
-def _window(model: Model, prompt: Sequence[int], reply: Sequence[int], length: int) -> list[int]:
-    if not model.engine.encoder:
-        return [*prompt, *reply]
-    after = framing(model.tokenizer)[1]
-    return [*[*prompt[: len(prompt) - len(after)], *reply][: length - len(after)], *after]
