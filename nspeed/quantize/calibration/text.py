@@ -32,7 +32,7 @@ _log = logging.getLogger("nspeed")
 
 
 def calibration_windows(options: QuantizeOptions, tokenizer: Tokenizer, length: int) -> list[list[int]]:
-    """Windows of at most `length` tokens. Of the corpus's, the first few are as even a mix as the whole."""
+    """Windows of at most `length` tokens. From the corpus, each prefix keeps to `SHARES` within a document or so."""
     if options.calib is not None:
         return read_windows(options, tokenizer, length)
     windows = list(islice(_mixed_windows(_Encoder(tokenizer, length), options.calib_seed), options.window_count))
@@ -163,7 +163,8 @@ def _mixed_windows(encoder: _Encoder, seed: int) -> Iterator[list[int]]:
     """Packs the whole corpus. The kind that is furthest behind its share goes next, for as long as it lasts."""
     room, plain = encoder.room, {kind: _Queue(kind, encoder.plain, seed) for kind in SHARES if SHARES[kind]}
     chats = None
-    if encoder.uses_template and plain.pop(CHATS, None):
+    if encoder.uses_template and CHATS in plain:
+        del plain[CHATS]
         chats = _Queue(CHATS, lambda chat: encoder.framed(chat)[:room], seed)
 
     def left() -> list[str]:

@@ -107,7 +107,7 @@ def test_widths_that_no_block_divides(odd_f32, text):
     )
 
 
-def test_the_model_writes_its_own_text_by_its_seed(f32):
+def test_the_seed_chooses_from_the_built_in_text(f32):
     first, again, other = (
         nspeed.quantize_model(f32, f"{number}.gguf", method="gptq", calib_seed=seed, **SMALL).read_bytes()
         for number, seed in enumerate((0, 0, 1))
