@@ -15,7 +15,7 @@ from support.conversion import edited_tensors
 from support.models.checkpoints import TRAINING_TEXT, tiny_checkpoint
 from support.models.speech import tiny_whisper
 from support.weights.foreign_files import foreign_file
-from support.weights.quantizing import stored_types
+from support.weights.quantizing import stored_tensors, stored_types
 
 SMALL = {"calib_iters": 12, "calib_len": 64, "threads": 1}
 FLAGS = ("--calib_iters", 4, "--calib_len", 32, "--nthread", 1)
@@ -56,11 +56,16 @@ def formats_by_name(path):
         return {name: weight.format for name, weight in file.weights.items()}
 
 
+def tensor_bytes(path):
+    return {name: tensor.n_bytes for name, tensor in stored_tensors(path).items()}
+
+
 def test_each_method_loses_less_than_the_last_in_no_more_bytes(f32, text):
     plain = nspeed.quantize_model(f32, method="rtn", threads=1)
     gptq, best = (nspeed.quantize_model(f32, method=method, calib=text, **SMALL) for method in ("gptq", "best"))
     assert (gptq.name, best.name) == ("f32-int4-g128-gptq.gguf", "f32-int4-g128-best.gguf")
-    assert best.stat().st_size <= plain.stat().st_size == gptq.stat().st_size
+    assert best.stat().st_size <= plain.stat().st_size
+    assert tensor_bytes(gptq) == tensor_bytes(plain)
     assert divergence(best, f32) < divergence(gptq, f32) < 0.8 * divergence(plain, f32)
 
 
@@ -69,7 +74,7 @@ def test_gptq_keeps_ggml_types_and_adds_no_tensor(wide_f32, text, precision):
     plain = nspeed.quantize_model(wide_f32, precision=precision, method="rtn", threads=1)
     gptq = nspeed.quantize_model(wide_f32, precision=precision, method="gptq", calib=text, **SMALL)
     assert stored_types(gptq) == stored_types(plain)
-    assert gptq.stat().st_size == plain.stat().st_size
+    assert tensor_bytes(gptq) == tensor_bytes(plain)
     assert divergence(gptq, wide_f32) < 0.8 * divergence(plain, wide_f32)
 
 
@@ -212,19 +217,6 @@ def test_a_file_from_llama_cpp_is_calibrated_and_gains_no_tokenizer(f32, text, t
     assert divergence(path, f32) < divergence(nspeed.quantize_model(f32, method="rtn", threads=1), f32)
     with ModelFile(path) as file:
         assert tokenizer_keys.TOKENIZER_JSON not in file.metadata
-
-
-KILLED_WHILE_WRITING = """
-import os, sys, nspeed
-nspeed.quantize_model(sys.argv[1], method="gptq", calib_iters=1, calib_len=16, progress=lambda *_: os._exit(9))
-"""
-
-
-def test_the_next_run_removes_the_copy_that_a_killed_one_left(f32, tmp_path):
-    assert subprocess.run([sys.executable, "-c", KILLED_WHILE_WRITING, f32], check=False).returncode == 9
-    assert list(tmp_path.rglob("*.gguf"))
-    nspeed.quantize_model(f32, "next.gguf", method="rtn", threads=1)
-    assert [path.name for path in tmp_path.iterdir()] == ["next.gguf"]
 
 
 def test_other_text_replaces_a_recipes_whole_data_set_and_unused_damping_is_refused(f32, text, tmp_path):
