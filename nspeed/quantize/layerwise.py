@@ -4,10 +4,8 @@ An input transform may first make a matrix easier to round, by channel scales an
 inputs. gptq.py has the arithmetic for one matrix, and calibration/hessian.py the Hessian of its inputs.
 """
 
-import logging
-import math
-from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -15,10 +13,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nspeed import ir
-from nspeed.formats.source import Floats, Progress, Tensor
+from nspeed.formats.source import Floats, Tensor
 from nspeed.formats.weights.codes import Codes
 from nspeed.formats.weights.transforms import InputTransform
 from nspeed.formats.weights.weight_format import Format, Tiled
+from nspeed.quantize.calibration.graph import LayerwiseRunner
 from nspeed.quantize.calibration.hessian import hessian_diagonal, hessian_of
 from nspeed.quantize.calibration.input_groups import InputGroup, group_inputs, row_runs
 from nspeed.quantize.calibration.session import FloatModel, Session
@@ -28,14 +27,11 @@ from nspeed.quantize.recipe import Choice
 from nspeed.quantize.rtn import round_to_nearest
 from nspeed.quantize.scales import format_in_range
 
-_PROGRESS_NOTES = 10
 # A larger block spreads an outlier further, but one group of activations gains nothing from more than its own size.
 _ROTATIONS = (128, 64, 32, 16)
 # Keeps an input that the calibration text never uses, or one with no weights, within this ratio of the median.
 _FLOOR = 0.02
 _WIDEST_SCALE = 256
-
-_log = logging.getLogger("nspeed")
 
 
 def gptq_choices(model: FloatModel, formats: Mapping[str, Format]) -> dict[str, Choice]:
@@ -80,7 +76,7 @@ def _relative(squares: NDArray[Any]) -> NDArray[Any]:
 class GroupInputs:
     """What the matrices `names` of an input group read, and their input transform.
 
-    `rows` has an array for each matrix of a stack if their inputs differ, one if they do not, and none for a table.
+    `rows` has an array for each matrix of a stack, which may be the same one for several, and none for a table.
     """
 
     def __init__(self, session: Session, rows: Sequence[Floats], names: Sequence[str], choice: Choice) -> None:
@@ -88,22 +84,28 @@ class GroupInputs:
         self.transform: InputTransform | None = None
         if choice.has_transform:
             columns = [session.model.column_squares(name) for name in names if choice.channel_scales]
-            self.transform = _balancing_transform(np.mean(self._diagonals, axis=0), columns, choice.hadamard)
-        self._latest: dict[tuple[int, int], HessianFactor] = {}
+            diagonal = np.mean([self._diagonals[id(one)] for one in rows], axis=0)
+            self.transform = _balancing_transform(diagonal, columns, choice.hadamard)
+        self._factors: dict[tuple[int, int], HessianFactor] = {}
 
     @cached_property
-    def _diagonals(self) -> list[Floats]:
-        return [hessian_diagonal(rows, self._session.variety) for rows in self.rows]
+    def _diagonals(self) -> dict[int, Floats]:
+        """By the identity of their rows."""
+        distinct = {id(rows): rows for rows in self.rows}
+        return {key: hessian_diagonal(rows, self._session.variety) for key, rows in distinct.items()}
 
     def hessian_factor(self, span: int, part: int) -> HessianFactor:
-        if (span, part) not in self._latest:
-            self._latest = {}  # A wide one takes hundreds of megabytes.
-            hessian = hessian_of(self.rows[part], self._session.variety, self._diagonals[part])
+        rows = self.rows[part]
+        if (span, id(rows)) not in self._factors:
+            # They are large, so only those stay that other matrices of the stack share.
+            shared = {key for key, count in Counter(map(id, self.rows)).items() if count > 1}
+            self._factors = {key: factor for key, factor in self._factors.items() if key[1] in shared}
+            hessian = hessian_of(rows, self._session.variety, self._diagonals[id(rows)])
             if self.transform:
                 hessian = self.transform.inputs(np.ascontiguousarray(self.transform.inputs(hessian).T))
             options = self._session.options
-            self._latest[span, part] = factor_hessian(hessian, span, options.damp, options.act_order)
-        return self._latest[span, part]
+            self._factors[span, id(rows)] = factor_hessian(hessian, span, options.damp, options.act_order)
+        return self._factors[span, id(rows)]
 
 
 class LayerwiseQuantizer:
@@ -114,15 +116,11 @@ class LayerwiseQuantizer:
         self._formats = {name: one.format for name, one in choices.items() if isinstance(one.format, Tiled)}
         self._tensors, self._runner = session.model.tensors, session.runner(store)
 
-    def run(self, progress: Progress) -> None:
-        groups = self._session.model.input_groups(self._formats)
-        sizes = [sum(math.prod(self._tensors[name].shape) for name in group.names) for group in groups]
-        for done, group in enumerate(groups, 1):
+    def run(self, remaining: Callable[[Sequence[InputGroup], LayerwiseRunner], Iterable[InputGroup]]) -> None:
+        """`remaining` leaves out the groups that a stopped run has finished."""
+        for group in remaining(self._session.model.input_groups(self._formats), self._runner):
             for inputs in self.round_group(group):
                 del inputs  # Their rows and Hessian must be freed before the model runs on.
-            progress(sum(sizes[:done]), sum(sizes))
-            if len(groups) > 2 * _PROGRESS_NOTES and done % -(-len(groups) // _PROGRESS_NOTES) == 0:
-                _log.info("Rounded up to %s.", group.names[-1].removesuffix(".weight"))
 
     def round_group(self, group: InputGroup) -> Iterator[GroupInputs]:
         """Runs the model up to the group, and rounds it. Matrices that want one kind of transform share it."""

@@ -124,11 +124,9 @@ def _round_layerwise(
     with run.resumable(path, settings) as store:
         if mix:
             recipe = replace(recipe, choices=run.search(partial(mix.choose, session)))
-        quantizer = LayerwiseQuantizer(session, store, recipe.choices, widen=recipe.widens_scales)
-        tiled = [name for name, form in recipe.formats.items() if isinstance(form, Tiled)]
-        for group in run.remaining(store, session.model.input_groups(tiled), quantizer._runner):
-            for inputs in quantizer.round_group(group):
-                del inputs  # Their rows and Hessian must be freed before the model runs on.
+        LayerwiseQuantizer(session, store, recipe.choices, widen=recipe.widens_scales).run(
+            partial(run.remaining, store)
+        )
         return run.finish(store, recipe.formats, partial(_save, path, recipe, session.threads))
 
 

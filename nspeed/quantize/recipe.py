@@ -89,7 +89,7 @@ class Recipe:
             labels.setdefault(choice.format, f"{label} ({len(labels)})" if label in labels.values() else label)
         document: dict[str, Any] = {"version": _VERSION}
         if self.is_calibrated:
-            document["calibration"] = of_mode(vars(self.options), "text", "gptq")
+            document["calibration"] = of_mode(vars(self.options), "text", "gptq") | {"method": self.options.method}
             if self.options.act_scales:
                 document["calibration"]["act_scales"] = self.options.act_scales
         if self.file_type is not None:
@@ -148,9 +148,10 @@ def _parse(document: Any) -> Recipe:
     file_type, calibration = document.get("ggml_file_type"), document.get("calibration", {})
     if file_type is not None and (type(file_type) is not int or file_type not in FILE_TYPES.values()):
         raise ValueError(f"ggml_file_type is {file_type!r:.20}")
-    _only(calibration, *of_mode(DECLARED, "text", "gptq"), "act_scales")
+    _only(calibration, *of_mode(DECLARED, "text", "gptq"), "act_scales", "method")
     choices = {name: _choice(name, entry, formats) for name, entry in document["tensors"].items()}
-    return Recipe(choices, QuantizeOptions().updated(calibration), file_type)
+    implied = "smoothquant" if any(one.alpha is not None for one in choices.values()) else "gptq"
+    return Recipe(choices, QuantizeOptions().updated({"method": implied, **calibration}), file_type)
 
 
 def _writable(form: Format | None) -> Format:

@@ -7,20 +7,20 @@ import numpy as np
 
 from nspeed.formats.source import Floats
 
-# A sequence's first token can be an outlier that is a thousand times larger than the others, and would drown them.
-# So no token counts for more than this many ordinary ones.
-_HEAVIEST_TOKEN = 16
+# Tokens count alike whatever their size, which holds up better on other text. The exception is an outlier such as an
+# attention sink, which can be a thousand times larger and which all later tokens read. It counts for up to 16.
+_OUTLIER_RATIO, _HEAVIEST_TOKEN = 8, 16
 _CHUNK_TOKENS = 1024
 
 
-def clip_outlier_tokens(inputs: Floats) -> Iterator[Floats]:
+def weigh_tokens(inputs: Floats) -> Iterator[Floats]:
     """Runs of the rows, scaled so that their squares add up to about the number of columns."""
     squares = np.einsum("ij,ij->i", inputs, inputs, dtype=np.float64)
     if not squares.any():
         return
-    capped = np.minimum(squares, _HEAVIEST_TOKEN * np.median(squares[squares > 0]))
-    shares = np.divide(capped, squares, out=np.zeros_like(squares), where=squares > 0)
-    factors = np.sqrt(shares * inputs.shape[1] / capped.sum()).astype(np.float32)
+    weights = (squares > 0) * np.clip(squares / np.median(squares[squares > 0]) / _OUTLIER_RATIO, 1, _HEAVIEST_TOKEN)
+    shares = np.divide(weights, squares, out=np.zeros_like(squares), where=squares > 0)
+    factors = np.sqrt(shares * inputs.shape[1] / weights.sum()).astype(np.float32)
     for start in range(0, len(inputs), _CHUNK_TOKENS):
         yield inputs[start : start + _CHUNK_TOKENS] * factors[start : start + _CHUNK_TOKENS, None]
 
@@ -34,7 +34,7 @@ def hessian_diagonal(inputs: Floats, variety: float) -> Floats:
     """Each input's mean square, up to a factor. With little text, they shrink towards being equal."""
     tokens, width = inputs.shape
     total = np.full(width, width / (width + 50 * tokens * variety), np.float32)
-    for rows in clip_outlier_tokens(inputs):
+    for rows in weigh_tokens(inputs):
         total += np.einsum("ij,ij->j", rows, rows)
     return total
 
@@ -49,7 +49,7 @@ def hessian_of(inputs: Floats, variety: float, diagonal: Floats | None = None) -
 
     tokens, width = inputs.shape
     upper = np.zeros((width, width), np.float32, order="F")
-    for rows in clip_outlier_tokens(inputs):
+    for rows in weigh_tokens(inputs):
         ssyrk(1.0, rows.T, 1.0, upper, overwrite_c=True)
     hessian: Floats = upper + upper.T
     hessian *= np.float32(_kept_correlation(tokens * variety, width))
@@ -58,5 +58,5 @@ def hessian_of(inputs: Floats, variety: float, diagonal: Floats | None = None) -
 
 
 def _kept_correlation(tokens: float, width: int) -> float:
-    """On held-out text, 0.8 did as well as any share on the same kind of text, and better than 0.9 on another kind."""
-    return 0.8 * tokens / (tokens + 0.5 * width)
+    """A text's subjects repeat, so even a long one overstates the correlations. This share did best on other texts."""
+    return 0.65 * tokens / (tokens + 0.5 * width)

@@ -1,17 +1,23 @@
 """Input groups: the matrices that read one input, such as Q, K and V, and so share a Hessian or smoothing scales."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
 from nspeed import ir
 from nspeed.errors import OptionError
 from nspeed.formats.save import check_finite
 from nspeed.formats.source import Floats, Tensor
+from nspeed.formats.weights.codes import ceil_div
+from nspeed.quantize.calibration.floats import routing
 from nspeed.quantize.calibration.graph import CalibrationGraph, LayerwiseRunner, Subgraph
 
-_LEAST_EXPERT_TOKENS = 256
+# The other experts' tokens may say nothing about one that fewer reach. It keeps to its own, and so close to RTN.
+_RARE_EXPERT_TOKENS = 32
+_MOST_EXPERT_TOKENS = 1024
+_STEP_TOKENS = 256
 
 
 @dataclass(frozen=True)
@@ -46,7 +52,7 @@ def group_inputs(group: InputGroup, runner: LayerwiseRunner, tensors: Mapping[st
     if group.use is ir.WeightUse.TABLE:
         return []
     x = runner.values[node.inputs[0]]
-    if group.use in (ir.WeightUse.MATRIX, ir.WeightUse.EXPERT_IN):
+    if group.use is ir.WeightUse.MATRIX:
         return [x]
     if group.use is ir.WeightUse.PER_HEAD:
         heads, _, inputs = tensors[group.names[0]].shape
@@ -55,11 +61,14 @@ def group_inputs(group: InputGroup, runner: LayerwiseRunner, tensors: Mapping[st
         raise OptionError(
             f"Calibration cannot find the inputs of {group.names[0]} in the op {node.op}. Use method rtn."
         )
-    return list(_inner_values(node, x, tensors))
+    routed = [np.flatnonzero(shares) for shares in routing(node, x, runner.weights, runner.threads).T]
+    if group.use is ir.WeightUse.EXPERT_IN:
+        return [x[tokens] if len(tokens) < _RARE_EXPERT_TOKENS else x for tokens in routed]
+    return list(_inner_values(node, x, routed, tensors))
 
 
 def has_known_inputs(node: ir.Node, use: ir.WeightUse) -> bool:
-    return use is not ir.WeightUse.EXPERT_OUT or node.op == "experts"
+    return use not in (ir.WeightUse.EXPERT_IN, ir.WeightUse.EXPERT_OUT) or node.op == "experts"
 
 
 def row_runs(rows: int, each: int, step: int) -> list[tuple[int, int, int]]:
@@ -68,20 +77,22 @@ def row_runs(rows: int, each: int, step: int) -> list[tuple[int, int, int]]:
     return [(part, start, min(start + step, (part + 1) * each)) for part, start in starts]
 
 
-def _inner_values(node: ir.Node, x: Floats, tensors: Mapping[str, Tensor]) -> Iterator[Floats]:
-    """The inputs of each expert's down matrix. It takes the tokens that score it highest, so a rare one gets enough."""
-    scores = x @ tensors[node.weights["router"]].read().T
-    scores -= scores.max(axis=1, keepdims=True)
-    experts, inner = scores.shape[1], tensors[node.weights["down"]].shape[-1]
-    count = max(_LEAST_EXPERT_TOKENS, len(x) * node.attrs["used"] // experts)
+def _inner_values(
+    node: ir.Node, x: Floats, routed: Sequence[NDArray[np.intp]], tensors: Mapping[str, Tensor]
+) -> Iterator[Floats]:
+    """The inputs of each expert's down matrix, for an even sample of the tokens that reach it."""
+    inner = tensors[node.weights["down"]].shape[-1]
     activation = ir.Node("activation", (0,), attrs={"kind": node.attrs["kind"]})
     activate = Subgraph([ir.Node("features"), activation], [inner, inner], [0], [1], {}, 1)
     stacks = [tensors[node.weights[role]].matrix() for role in ("gate", "up") if role in node.weights]
-    for expert in range(experts):
-        rows = x[np.argsort(-scores[:, expert], kind="stable")[:count]]
-        each = stacks[0].shape[0] // experts
+    each = stacks[0].shape[0] // len(routed)
+    for expert, tokens in enumerate(routed):
+        if not len(tokens):
+            yield np.empty((0, inner), np.float32)
+            continue
+        rows = x[tokens[:: ceil_div(len(tokens), max(_MOST_EXPERT_TOKENS, inner))]]
         both = np.concatenate([rows @ stack.rows(expert * each, (expert + 1) * each).T for stack in stacks], axis=1)
-        tokens = [[0] * len(part) for part in np.array_split(rows, -(-len(rows) // _LEAST_EXPERT_TOKENS))]
-        values = activate.run(tokens, {0: both[:, :inner]})[1] * both[:, inner:]
+        steps = [[0] * len(part) for part in np.array_split(rows, ceil_div(len(rows), _STEP_TOKENS))]
+        values = activate.run(steps, {0: both[:, :inner]})[1] * both[:, inner:]
         check_finite(node.weights["gate"], values)
         yield values

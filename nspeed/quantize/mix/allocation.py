@@ -11,6 +11,7 @@ from typing import NoReturn
 import numpy as np
 
 from nspeed.errors import OptionError
+from nspeed.formats.quality import QUALITY_BYTES
 from nspeed.formats.save import QuantizedTensor, file_bytes
 from nspeed.formats.source import ModelSource, Progress, matrix_shape
 from nspeed.formats.weights import codes
@@ -23,8 +24,8 @@ from nspeed.quantize.calibration.session import FloatModel, Session
 from nspeed.quantize.config import Scheme, Settings
 from nspeed.quantize.gptq import factor_hessian, round_gptq
 from nspeed.quantize.layerwise import LayerwiseQuantizer, rotation_size
-from nspeed.quantize.mix.probes import NOISY, ProbeNoise, list_probes, measure_sensitivity, probe_windows
 from nspeed.quantize.mix.estimate import estimate_losses
+from nspeed.quantize.mix.probes import NOISY, ProbeNoise, list_probes, measure_sensitivity, probe_windows
 from nspeed.quantize.options import QuantizeOptions
 from nspeed.quantize.recipe import Choice
 from nspeed.utils.files import distinct_size_texts
@@ -97,7 +98,7 @@ class BitAllocator:
                 assert isinstance(form, Tiled)
                 tensors[name] = QuantizedTensor.of(tensors[name].shape, form, _unread, transform)
         formats = {name: choice.format for name, choice in self.choices.items()}
-        slack = _BYTES_PER_FORMAT * len(weight_types.INTEGERS) // 2 + _BYTES_PER_TENSOR * len(formats)
+        slack = _BYTES_PER_FORMAT * len(weight_types.INTEGERS) // 2 + _BYTES_PER_TENSOR * len(formats) + QUALITY_BYTES
         return file_bytes(ModelSource(source.metadata, tensors), formats) + slack
 
     def choose(self, session: Session, progress: Progress) -> dict[str, Choice]:

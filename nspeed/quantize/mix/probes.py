@@ -23,7 +23,7 @@ from nspeed.formats.weights.codes import Codes, decode
 from nspeed.formats.weights.transforms import InputTransform
 from nspeed.quantize import weight_types
 from nspeed.quantize.calibration.graph import CalibrationGraph
-from nspeed.quantize.calibration.hessian import clip_outlier_tokens, text_variety
+from nspeed.quantize.calibration.hessian import text_variety, weigh_tokens
 from nspeed.quantize.calibration.input_groups import InputGroup, row_runs
 from nspeed.quantize.calibration.session import Session
 from nspeed.quantize.calibration.store import Store
@@ -54,7 +54,8 @@ class ProbeNoise:
     """The part of 3-bit errors that error feedback would leave. `inputs` are the rows of `GroupInputs`."""
 
     def __init__(self, inputs: Sequence[Floats], transform: InputTransform | None) -> None:
-        self._spared = [_spared_directions(rows, transform) for rows in inputs]
+        found = {key: _spared_directions(rows, transform) for key, rows in {id(one): one for one in inputs}.items()}
+        self._spared = [found[id(rows)] for rows in inputs]
 
     def codes(self, tensor: QuantizedTensor) -> Iterator[Codes]:
         """The noisy tensor, in runs of rows of the format NOISY."""
@@ -74,7 +75,7 @@ def _spared_directions(inputs: Floats, transform: InputTransform | None) -> Floa
     """
     if not inputs.any():
         return inputs[:0]
-    clipped = np.concatenate(list(clip_outlier_tokens(inputs)))
+    clipped = np.concatenate(list(weigh_tokens(inputs)))
     rows = transform.inputs(clipped) if transform else clipped
     most = min(rows.shape) // 8  # Most of the error must stay.
     products = rows @ rows.T  # There are few tokens, so this is much faster than an SVD.
