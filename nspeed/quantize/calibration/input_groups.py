@@ -17,7 +17,7 @@ from nspeed.quantize.calibration.graph import CalibrationGraph, LayerwiseRunner,
 # The other experts' tokens may say nothing about one that fewer reach. It keeps to its own, and so close to RTN.
 _RARE_EXPERT_TOKENS = 32
 _MOST_EXPERT_TOKENS = 1024
-_STEP_TOKENS = 256
+_LEAST_RANGE_TOKENS = _STEP_TOKENS = 256
 
 
 @dataclass(frozen=True)
@@ -45,8 +45,13 @@ def find_input_groups(graph: CalibrationGraph, names: Collection[str]) -> list[I
     return [InputGroup(tuple(names), at, use) for (_, use), (at, names) in found.items()]
 
 
-def group_inputs(group: InputGroup, runner: LayerwiseRunner, tensors: Mapping[str, Tensor]) -> list[Floats]:
-    """Runs the model up to the group. A stack may have other inputs for each of its matrices, and a table has none."""
+def group_inputs(
+    group: InputGroup, runner: LayerwiseRunner, tensors: Mapping[str, Tensor], *, for_ranges: bool = False
+) -> list[Floats]:
+    """Runs the model up to the group. A stack may have other inputs for each of its matrices, and a table has none.
+
+    An expert has the tokens that reach it. `for_ranges` adds the near misses, since a range must cover a rare one too.
+    """
     runner.advance(group.at)
     node = runner.graph.nodes[group.at]
     if group.use is ir.WeightUse.TABLE:
@@ -61,10 +66,15 @@ def group_inputs(group: InputGroup, runner: LayerwiseRunner, tensors: Mapping[st
         raise OptionError(
             f"Calibration cannot find the inputs of {group.names[0]} in the op {node.op}. Use method rtn."
         )
+    if for_ranges and group.use is ir.WeightUse.EXPERT_IN:
+        return [x]
+    if for_ranges:
+        return list(_inner_values(node, x, _highest_scoring(node, x, tensors), tensors))
     routed = [np.flatnonzero(shares) for shares in routing(node, x, runner.weights, runner.threads).T]
     if group.use is ir.WeightUse.EXPERT_IN:
         return [x[tokens] if len(tokens) < _RARE_EXPERT_TOKENS else x for tokens in routed]
-    return list(_inner_values(node, x, routed, tensors))
+    most = max(_MOST_EXPERT_TOKENS, tensors[group.names[0]].shape[-1])
+    return list(_inner_values(node, x, [tokens[:: 1 + len(tokens) // (most + 1)] for tokens in routed], tensors))
 
 
 def has_known_inputs(node: ir.Node, use: ir.WeightUse) -> bool:
@@ -77,10 +87,17 @@ def row_runs(rows: int, each: int, step: int) -> list[tuple[int, int, int]]:
     return [(part, start, min(start + step, (part + 1) * each)) for part, start in starts]
 
 
+def _highest_scoring(node: ir.Node, x: Floats, tensors: Mapping[str, Tensor]) -> list[NDArray[np.intp]]:
+    scores = x @ tensors[node.weights["router"]].read().reshape(-1, x.shape[1]).T
+    scores -= scores.max(axis=1, keepdims=True)
+    count = max(_LEAST_RANGE_TOKENS, len(x) * node.attrs["used"] // scores.shape[1])
+    return [np.argsort(-column, kind="stable")[:count] for column in scores.T]
+
+
 def _inner_values(
     node: ir.Node, x: Floats, routed: Sequence[NDArray[np.intp]], tensors: Mapping[str, Tensor]
 ) -> Iterator[Floats]:
-    """The inputs of each expert's down matrix, for an even sample of the tokens that reach it."""
+    """The inputs of each expert's down matrix, for its tokens in `routed`."""
     inner = tensors[node.weights["down"]].shape[-1]
     activation = ir.Node("activation", (0,), attrs={"kind": node.attrs["kind"]})
     activate = Subgraph([ir.Node("features"), activation], [inner, inner], [0], [1], {}, 1)
@@ -90,7 +107,7 @@ def _inner_values(
         if not len(tokens):
             yield np.empty((0, inner), np.float32)
             continue
-        rows = x[tokens[:: ceil_div(len(tokens), max(_MOST_EXPERT_TOKENS, inner))]]
+        rows = x[tokens]
         both = np.concatenate([rows @ stack.rows(expert * each, (expert + 1) * each).T for stack in stacks], axis=1)
         steps = [[0] * len(part) for part in np.array_split(rows, ceil_div(len(rows), _STEP_TOKENS))]
         values = activate.run(steps, {0: both[:, :inner]})[1] * both[:, inner:]

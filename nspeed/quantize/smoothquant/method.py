@@ -105,7 +105,7 @@ class Smoother:
         groups, runner = self._unmeasured, session.runner(floats)
         tried = sum(map(len, trial_windows(session.windows))) / sum(map(len, session.windows))
         for group in groups:
-            parts = group_inputs(group, runner, self._model.tensors)
+            parts = group_inputs(group, runner, self._model.tensors, for_ranges=True)
             # A single window keeps its first half, which has the outliers of a sequence's start.
             others = [x[int(len(x) * tried) :] if tried < 1 else x[: (len(x) + 1) // 2] for x in parts]
             self._extremes[group], self._held_out_extremes[group] = _extremes_of(parts), _extremes_of(others)
