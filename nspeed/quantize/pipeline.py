@@ -171,5 +171,8 @@ def _check_disk(model: FloatModel, path: Path, recipe: Recipe, mix: BitAllocator
     # The rounded matrices wait in a file until the last one is done. The probes are gone before rounding starts.
     names = (name for group in model.input_groups(tiled) for name in group.names)
     waiting = growth + sum(stored_bytes(tiled[name], model.tensors[name].shape) for name in names)
-    kept = 0 if recipe.is_smoothed else journal.kept_bytes(path)
+    kept = 0
+    if not recipe.is_smoothed:
+        widths = (model.tensors[name].shape[-1] for name, choice in recipe.choices.items() if choice.has_transform)
+        waiting, kept = waiting + journal.lines_bytes(widths, len(tiled)), journal.kept_bytes(path)
     check_room(path, size, max(0, max(waiting, probes - size) - kept))

@@ -115,7 +115,7 @@ def test_calibration_asks_for_about_the_room_that_it_uses(f32_file, options, mon
         """The open files in this folder, which includes those without a name."""
         links = [link for link in Path("/proc/self/fd").iterdir() if link.exists()]
         own = [link for link in links if link.is_file() and link.readlink().is_relative_to(Path.cwd())]
-        sizes.append(sum(link.stat().st_size for link in own))
+        sizes.append(sum({link.stat().st_ino: link.stat().st_size for link in own}.values()))
 
     monkeypatch.setattr(atomic, "_check_space", lambda *given: (asked.append(sum(given[2:])), check(*given)))
     monkeypatch.setattr(os, "fsync", lambda descriptor: (measure(), sync(descriptor)))

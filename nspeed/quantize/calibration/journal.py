@@ -12,7 +12,7 @@ import tempfile
 import time
 import zlib
 from base64 import b64decode, b64encode
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict
 from pathlib import Path
@@ -31,6 +31,7 @@ _SUFFIX, _LINES, _MATRICES = ".nspeed-resume", "journal", "matrices"
 _LONGEST_NAME = 255
 _KEPT_DAYS = 7
 _READ_BYTES = 1 << 22
+_BYTES_PER_MATRIX = 600
 
 _log = logging.getLogger("nspeed")
 
@@ -99,6 +100,11 @@ class Journal:
 def folder_for(output: Path) -> Path:
     name = os.fsencode(output.name)[: _LONGEST_NAME - len(_SUFFIX)].decode(errors="ignore")
     return lasting_folder(output) / (name + _SUFFIX)
+
+
+def lines_bytes(transformed_widths: Iterable[int], matrices: int) -> int:
+    """About the size of a journal's own file."""
+    return 3 * sum(transformed_widths) + _BYTES_PER_MATRIX * matrices
 
 
 def kept_bytes(output: Path) -> int:
