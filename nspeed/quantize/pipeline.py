@@ -121,7 +121,7 @@ def _round_layerwise(
     run = Run(session, recipe.choices, _probing_work(session, mix) if mix else 0, checks_range=not mix)
     if not mix:
         recipe = recipe.with_formats(run.formats_in_range(widen=recipe.widens_scales))
-    with run.resumable(path, settings) as store:
+    with run.resumable(path, settings if mix else None) as store:
         if mix:
             recipe = replace(recipe, choices=run.search(partial(mix.choose, session)))
         LayerwiseQuantizer(session, store, recipe.choices, widen=recipe.widens_scales).run(

@@ -10,6 +10,7 @@ from nspeed import __version__, _native
 from nspeed.formats.source import MetadataValue, Progress, Tensor, progress_counter
 from nspeed.formats.weights.stored import MAX_IO_THREADS
 from nspeed.quantize.calibration.session import Session
+from nspeed.quantize.options import DECLARED
 from nspeed.utils import system
 
 
@@ -17,7 +18,10 @@ def fingerprint(session: Session, request: object, progress: Progress) -> str:
     """`request` has the rest of what was asked for in its repr."""
     source, digest = session.model.source, hashlib.sha256()
     machine = __version__, np.__version__, str(system.chosen_isa()), session.threads
-    digest.update(repr((machine, request, session.options, session.windows)).encode())
+    # The request has the formats, and the windows stand for the text.
+    decisive = (name for name, one in DECLARED.items() if one.mode not in ("format", "text") and not one.is_path)
+    options = [(name, getattr(session.options, name)) for name in decisive]
+    digest.update(repr((machine, request, options, session.windows)).encode())
     # A checkout changes without a new version.
     for file in (*sorted(Path(__file__).parents[1].rglob("*.py")), Path(_native.__file__)):
         digest.update(file.read_bytes())
