@@ -22,6 +22,22 @@ Weight with_shape(const uint8_t* data, int rows, int columns, Number number, Com
   return weight;
 }
 
+void set_trellis(Weight& weight, const Coding& coding) {
+  require(coding.bits <= 5 && coding.table.size() == 1u << coding.bits, "a trellis has 2 to 5 bits, and a full table");
+  require(coding.bias == 0 && coding.offset == Offset::kNone && coding.sub_bits == 0, "a trellis has only scales");
+  const int bits = trellis_value_bits(coding.bits), codes = 1 << coding.bits;
+  weight.bias = 1 << (bits - 1);
+  const int mirror = (1 << bits) - 1;
+  for (int code = 0; code < codes; ++code) {
+    const float byte = coding.table[code] + static_cast<float>(weight.bias);
+    require(byte >= 0 && byte < 1 << bits && byte == std::rint(byte), "a trellis's value is out of range");
+    // Where 16 entries have room for both, the mirror image follows the table. Otherwise the kernels start from it.
+    weight.byte_table[code] = static_cast<uint8_t>(byte);
+    weight.byte_table[codes < 16 ? codes + code : code] = static_cast<uint8_t>(static_cast<int>(byte) ^ mirror);
+  }
+  if (weight.compute == Compute::kInt8) weight.rounding.headroom = bits;
+}
+
 void set_codes(Weight& weight, const Coding& coding) {
   require(coding.bits >= 2 && coding.bits <= 8, "codes take 2 to 8 bits");
   require(coding.bias >= 0 && coding.bias < 1 << coding.bits, "the bias is not one of the codes");
@@ -31,6 +47,7 @@ void set_codes(Weight& weight, const Coding& coding) {
   if (coding.map == CodeMap::kE4M3 || coding.map == CodeMap::kE5M2) {
     require(coding.bits == 8 && weight.compute != Compute::kInt8, "fp8 codes take 8 bits and float compute");
   }
+  if (coding.map == CodeMap::kTrellis) return set_trellis(weight, coding);
   if (coding.map != CodeMap::kTable) return;
   require(coding.bits == 4 && coding.table.size() == 16, "a table has 16 entries");
   for (int code = 0; code < 16; ++code) {
@@ -105,10 +122,15 @@ void set_transform(Weight& weight, const InputTransform& transform) {
   weight.transform = {order.empty() ? nullptr : order.data(), scales.empty() ? nullptr : scales.data(), size};
 }
 
+void leave_headroom(Weight& weight) {
+  require(weight.map == CodeMap::kLinear && (weight.bits == 6 || weight.bits == 7), "no trellis has these values");
+  if (weight.compute == Compute::kInt8 && has_plain_rounding(weight)) weight.rounding.headroom = weight.bits;
+}
+
 std::vector<float> set_rounding(Weight& weight, const Kernels& kernels, Scope scope, bool asymmetric, Range range) {
   require(weight.compute == Compute::kInt8, "only int8 compute rounds its input in other ways");
   require(std::isfinite(range.high - range.low), "a range of inputs is not finite");
-  weight.rounding = {scope, asymmetric, {std::min(range.low, 0.f), std::max(range.high, 0.f)}, nullptr};
+  weight.rounding = {scope, asymmetric, {std::min(range.low, 0.f), std::max(range.high, 0.f)}, nullptr, 0};
   if (!asymmetric) return {};
   const int panels = divide_up(weight.rows, kLanes), block = activation_block(weight);
   const size_t each = static_cast<size_t>(divide_up(weight.columns, block)) * kLanes;
@@ -130,7 +152,8 @@ int activation_block(const Weight& weight) {
 bool take_same_input(const Weight& a, const Weight& b) {
   const auto input = [](const Weight& w) {
     return std::tuple(w.compute, activation_group(w), w.transform.order, w.transform.scales, w.transform.hadamard,
-                      w.rounding.scope, w.rounding.asymmetric, w.rounding.range.low, w.rounding.range.high);
+                      w.rounding.scope, w.rounding.asymmetric, w.rounding.range.low, w.rounding.range.high,
+                      w.rounding.headroom);
   };
   return input(a) == input(b);
 }

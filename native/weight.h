@@ -34,6 +34,9 @@ struct InputTransform {
 
 void set_transform(Weight& weight, const InputTransform& transform);
 
+// Rounds the input of linear codes as for the trellis whose values they hold.
+void leave_headroom(Weight& weight);
+
 // Returns what `rounding.sums` then points into.
 std::vector<float> set_rounding(Weight& weight, const Kernels& kernels, Scope scope, bool asymmetric, Range range);
 

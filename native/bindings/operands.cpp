@@ -26,7 +26,8 @@ void bind_enums(nb::module_& m) {
       .value("linear", CodeMap::kLinear)
       .value("table", CodeMap::kTable)
       .value("e4m3", CodeMap::kE4M3)
-      .value("e5m2", CodeMap::kE5M2);
+      .value("e5m2", CodeMap::kE5M2)
+      .value("trellis", CodeMap::kTrellis);
   nb::enum_<Offset>(m, "Offset")
       .value("none", Offset::kNone)
       .value("zero_point", Offset::kZeroPoint)
@@ -117,6 +118,7 @@ void bind_operands(nb::module_& m) {
              set_transform(self.weight, *transform);
              self.data.transform = std::move(transform);
            })
+      .def("leave_headroom", [](HeldWeight& self) { leave_headroom(self.weight); })
       .def("set_rounding",
            [](HeldWeight& self, Scope scope, bool asymmetric, float low, float high) {
              const Kernels& kernels = kernels_for(available_isas().front());  // All give the same sums.
@@ -127,7 +129,7 @@ void bind_operands(nb::module_& m) {
         const Rounding& rounding = self.weight.rounding;
         return nb::make_tuple(self.weight.compute, activation_group(self.weight),
                               reinterpret_cast<uintptr_t>(self.data.transform.get()), rounding.scope,
-                              rounding.asymmetric, rounding.range.low, rounding.range.high);
+                              rounding.asymmetric, rounding.range.low, rounding.range.high, rounding.headroom);
       });
 
   nb::class_<NormWeights>(m, "Norm").def(

@@ -93,6 +93,7 @@ NS_INLINE void store_i8(int8_t* to, I32 a) {
 NS_INLINE I32 operator+(I32 a, I32 b) { return {_mm512_add_epi32(a.v, b.v)}; }
 NS_INLINE I32 operator&(I32 a, I32 b) { return {_mm512_and_si512(a.v, b.v)}; }
 NS_INLINE I32 operator|(I32 a, I32 b) { return {_mm512_or_si512(a.v, b.v)}; }
+NS_INLINE I32 operator^(I32 a, I32 b) { return {_mm512_xor_si512(a.v, b.v)}; }
 NS_INLINE I32 operator<<(I32 a, int bits) { return {_mm512_slli_epi32(a.v, bits)}; }
 NS_INLINE I32 operator>>(I32 a, int bits) { return {_mm512_srli_epi32(a.v, bits)}; }
 NS_INLINE I32 shift_signed(I32 a, int bits) { return {_mm512_srai_epi32(a.v, bits)}; }
@@ -104,6 +105,20 @@ NS_INLINE F32 to_float(I32 a) { return {_mm512_cvtepi32_ps(a.v)}; }
 NS_INLINE F32 lookup(const float* table, I32 index) { return {_mm512_permutexvar_ps(index.v, load(table).v)}; }
 NS_INLINE I32 lookup_bytes(const uint8_t* table, I32 index) {
   return {_mm512_shuffle_epi8(_mm512_broadcast_i32x4(load_128(table)), index.v)};
+}
+
+NS_INLINE I32 if_top_bit(I32 bytes, I32 yes, I32 no) {
+  return {_mm512_mask_blend_epi8(_mm512_movepi8_mask(bytes.v), no.v, yes.v)};
+}
+NS_INLINE I32 unless_top_bit(I32 bytes, uint8_t value) {
+  return {_mm512_shuffle_epi8(_mm512_set1_epi8(static_cast<char>(value)), bytes.v)};
+}
+NS_INLINE I32 rows_before(I32 a) {
+  return {_mm512_permutexvar_epi32(_mm512_setr_epi32(15, 8, 9, 10, 11, 12, 13, 14, 0, 1, 2, 3, 4, 5, 6, 7), a.v)};
+}
+template <int Steps>
+NS_INLINE I32 load_rows_before(const void* from) {
+  return rows_before(Steps == 1 ? load_int(from) : rows_before(load_int(from)));
 }
 
 constexpr int dot_range(int) { return 8; }

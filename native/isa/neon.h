@@ -111,6 +111,7 @@ NS_INLINE void store_i8(int8_t* to, I32 a) {
 NS_INLINE I32 operator+(I32 a, I32 b) { NS_EACH_PART(I32, vaddq_u32(a.part[i], b.part[i])); }
 NS_INLINE I32 operator&(I32 a, I32 b) { NS_EACH_PART(I32, vandq_u32(a.part[i], b.part[i])); }
 NS_INLINE I32 operator|(I32 a, I32 b) { NS_EACH_PART(I32, vorrq_u32(a.part[i], b.part[i])); }
+NS_INLINE I32 operator^(I32 a, I32 b) { NS_EACH_PART(I32, veorq_u32(a.part[i], b.part[i])); }
 NS_INLINE I32 operator<<(I32 a, int bits) { NS_EACH_PART(I32, a.part[i] << bits); }
 NS_INLINE I32 operator>>(I32 a, int bits) { NS_EACH_PART(I32, a.part[i] >> bits); }
 NS_INLINE I32 shift_signed(I32 a, int bits) {
@@ -129,6 +130,23 @@ NS_INLINE F32 lookup(const float* table, I32 index) {
 }
 NS_INLINE I32 lookup_bytes(const uint8_t* table, I32 index) {
   NS_EACH_PART(I32, vreinterpretq_u32_u8(vqtbl1q_u8(load_16(table), vreinterpretq_u8_u32(index.part[i]))));
+}
+
+NS_INLINE uint32x4_t top_bit_mask(uint32x4_t bytes) {
+  return vreinterpretq_u32_u8(vcltzq_s8(vreinterpretq_s8_u32(bytes)));
+}
+NS_INLINE I32 if_top_bit(I32 bytes, I32 yes, I32 no) {
+  NS_EACH_PART(I32, vbslq_u32(top_bit_mask(bytes.part[i]), yes.part[i], no.part[i]));
+}
+NS_INLINE I32 unless_top_bit(I32 bytes, uint8_t value) {
+  NS_EACH_PART(I32, vbicq_u32(vdupq_n_u32(value * 0x01010101u), top_bit_mask(bytes.part[i])));
+}
+NS_INLINE I32 rows_before(I32 a) {
+  return {{vextq_u32(a.part[3], a.part[2], 3), vextq_u32(a.part[2], a.part[3], 3), a.part[0], a.part[1]}};
+}
+template <int Steps>
+NS_INLINE I32 load_rows_before(const void* from) {
+  return rows_before(Steps == 1 ? load_int(from) : rows_before(load_int(from)));
 }
 
 constexpr int dot_range(int bits) { return bits < 8 ? 7 : 8; }

@@ -140,6 +140,7 @@ NS_OUT_OF_LINE void store_i8(int8_t* to, I32 a) {
 inline I32 operator+(I32 a, I32 b) { NS_EACH_PART(I32, a.part[i] + b.part[i]); }
 inline I32 operator&(I32 a, I32 b) { NS_EACH_PART(I32, a.part[i] & b.part[i]); }
 inline I32 operator|(I32 a, I32 b) { NS_EACH_PART(I32, a.part[i] | b.part[i]); }
+inline I32 operator^(I32 a, I32 b) { NS_EACH_PART(I32, a.part[i] ^ b.part[i]); }
 inline I32 operator<<(I32 a, int bits) { NS_EACH_PART(I32, a.part[i] << bits); }
 inline I32 operator>>(I32 a, int bits) { NS_EACH_PART(I32, a.part[i] >> bits); }
 inline I32 shift_signed(I32 a, int bits) { NS_EACH_PART(I32, FourInts(FourSigned(a.part[i]) >> bits)); }
@@ -154,6 +155,21 @@ NS_OUT_OF_LINE I32 lookup_bytes(const uint8_t* table, I32 index) {
   uint8_t bytes[64];
   for (int i = 0; i < 64; ++i) bytes[i] = table[from_bytes<uint8_t>(&index, i) & 15];
   return load_int(bytes);
+}
+
+// In each byte: `yes` if the top bit of `bytes` is set, else `no`.
+NS_OUT_OF_LINE I32 if_top_bit(I32 bytes, I32 yes, I32 no) {
+  NS_EACH_PART(I32, no.part[i] ^ ((no.part[i] ^ yes.part[i]) & (bytes.part[i] >> 7 & 0x01010101) * 255));
+}
+inline I32 unless_top_bit(I32 bytes, uint8_t value) {
+  return if_top_bit(bytes, splat_int(0), splat_int(value * 0x01010101u));
+}
+// Each lane gets the one before it in the ring 0, 8, 1, 9, ..., 7, 15.
+NS_OUT_OF_LINE I32 rows_before(I32 a) { NS_EACH_LANE(I32, a[i < 8 ? 8 + (i + 7) % 8 : i - 8]); }
+// Loads, and takes one or two such steps. A layer may read the four bytes before `from`, and ignore them.
+template <int Steps>
+inline I32 load_rows_before(const void* from) {
+  return rows_before(Steps == 1 ? load_int(from) : rows_before(load_int(from)));
 }
 
 NS_OUT_OF_LINE void add_products(I32& sum, const I32& codes, uint32_t activations) {

@@ -112,6 +112,7 @@ NS_INLINE void store_i8(int8_t* to, I32 a) {
 NS_INLINE I32 operator+(I32 a, I32 b) { return {_mm256_add_epi32(a.lo, b.lo), _mm256_add_epi32(a.hi, b.hi)}; }
 NS_INLINE I32 operator&(I32 a, I32 b) { return {_mm256_and_si256(a.lo, b.lo), _mm256_and_si256(a.hi, b.hi)}; }
 NS_INLINE I32 operator|(I32 a, I32 b) { return {_mm256_or_si256(a.lo, b.lo), _mm256_or_si256(a.hi, b.hi)}; }
+NS_INLINE I32 operator^(I32 a, I32 b) { return {_mm256_xor_si256(a.lo, b.lo), _mm256_xor_si256(a.hi, b.hi)}; }
 NS_INLINE I32 operator<<(I32 a, int bits) { return {_mm256_slli_epi32(a.lo, bits), _mm256_slli_epi32(a.hi, bits)}; }
 NS_INLINE I32 operator>>(I32 a, int bits) { return {_mm256_srli_epi32(a.lo, bits), _mm256_srli_epi32(a.hi, bits)}; }
 NS_INLINE I32 shift_signed(I32 a, int bits) { return {_mm256_srai_epi32(a.lo, bits), _mm256_srai_epi32(a.hi, bits)}; }
@@ -131,6 +132,27 @@ NS_INLINE F32 lookup(const float* table, I32 index) {
 NS_INLINE I32 lookup_bytes(const uint8_t* table, I32 index) {
   const __m256i entries = _mm256_broadcastsi128_si256(load_128(table));
   return {_mm256_shuffle_epi8(entries, index.lo), _mm256_shuffle_epi8(entries, index.hi)};
+}
+
+NS_INLINE I32 if_top_bit(I32 bytes, I32 yes, I32 no) {
+  return {_mm256_blendv_epi8(no.lo, yes.lo, bytes.lo), _mm256_blendv_epi8(no.hi, yes.hi, bytes.hi)};
+}
+NS_INLINE I32 unless_top_bit(I32 bytes, uint8_t value) {
+  const __m256i entries = _mm256_set1_epi8(static_cast<char>(value));
+  return {_mm256_shuffle_epi8(entries, bytes.lo), _mm256_shuffle_epi8(entries, bytes.hi)};
+}
+NS_INLINE I32 rows_before(I32 a) {
+  return {_mm256_permutevar8x32_epi32(a.hi, _mm256_setr_epi32(7, 0, 1, 2, 3, 4, 5, 6)), a.lo};
+}
+// A second load and a blend cost a third of a permutation across the register on Zen 3.
+template <int Steps>
+NS_INLINE I32 load_rows_before(const void* from) {
+  const auto rotated = [&](int at) NS_LAMBDA {
+    int32_t last;
+    memcpy(&last, plus(from, at + 28), sizeof last);
+    return _mm256_blend_epi32(load_256(plus(from, at - 4)), _mm256_set1_epi32(last), 1);
+  };
+  return Steps == 1 ? I32{rotated(32), load_256(from)} : I32{rotated(0), rotated(32)};
 }
 
 }  // namespace nspeed::NS_ISA

@@ -18,7 +18,7 @@ constexpr int kSpanTokens = 256;  // Attention is computed per span of positions
 enum class Number { kF32, kF16, kBF16, kE8M0 };
 enum class CacheType { kF32, kF16, kBF16, kInt8, kE5M2 };
 enum class Compute { kInt8, kF32, kF16, kBF16 };
-enum class CodeMap { kLinear, kTable, kE4M3, kE5M2 };
+enum class CodeMap { kLinear, kTable, kE4M3, kE5M2, kTrellis };
 enum class Offset { kNone, kZeroPoint, kFloat };
 enum class Activation { kNone, kGelu, kGeluTanh, kQuickGelu, kRelu, kRelu2, kSilu, kSigmoid, kTanh, kSoftcap, kClamp };
 
@@ -36,6 +36,9 @@ __attribute__((always_inline)) constexpr int cached_bytes(CacheType type) {
 __attribute__((always_inline)) constexpr int cached_scale_bytes(CacheType type) {
   return type == CacheType::kInt8 ? 4 : type == CacheType::kF16 || type == CacheType::kE5M2 ? 1 : 0;
 }
+
+// The width of the integers that trellis codes stand for.
+__attribute__((always_inline)) constexpr int trellis_value_bits(int bits) { return bits < 5 ? 6 : 7; }
 
 // x' = H (x[order] * scales), where H is the orthonormal Hadamard matrix of each run of `hadamard` inputs.
 // Each part may be null or 0.
@@ -56,6 +59,7 @@ struct Rounding {
   bool asymmetric;
   Range range;        // Of kStatic.
   const float* sums;  // If asymmetric: of the weight's values in each block of inputs, as [panel][block][16 rows].
+  int headroom;       // 0, or the bits of the values for which it leaves headroom (kernels/headroom.h).
 };
 
 // A matrix of [rows, columns], either plain numbers row by row or codes in tile order (docs/file-format.md).
@@ -67,9 +71,9 @@ struct Weight {
   int bits;       // 0 for plain weights, which use none of the fields below.
 
   CodeMap map;
-  int bias;  // A linear code stands for code - bias.
+  int bias;  // A linear code, or a trellis's byte, stands for itself - bias.
   float table[16];
-  uint8_t byte_table[16];  // table + 128, for the int8 kernels.
+  uint8_t byte_table[32];  // table + 128, for the int8 kernels; for a trellis, see weight.cpp.
   int group_shift;         // Input k is in group k >> group_shift.
   Offset offset;
   int sub_bits, sub_bias;  // With sub_bits, each group has an integer factor for its super-group's scale and offset.
@@ -108,6 +112,7 @@ struct Operand {
   GroupStats* stats;         // int8: [group][rows]
   int block = 0;             // The inputs that share a range: a group, or all.
   float* offsets = nullptr;  // With zero points: [block][rows], what code 0 stands for.
+  int headroom = 0;          // As in `Rounding`.
 };
 
 struct Norm {
@@ -183,6 +188,8 @@ struct Arithmetic {
   void (*matmul)(const Weight& weight, Panels panels, const Operand& x, int first, int count, float* out);
 };
 
+struct Quantizer;
+
 struct Kernels {
   void (*normalize)(const Norm& norm, const float* x, int width, float* out);
   void (*combine)(const Combine& operands, int rows, int width);
@@ -212,6 +219,8 @@ struct Kernels {
   // out = the sum of rows[i] * (row i of weights), plus row `taps` of weights.
   void (*convolve)(const float* const* rows, int taps, Rows weights, int width, float* out);
   void (*scan)(const Scan& operands, int rows, int width);
+
+  const Quantizer* quantizer;  // The kernels that make a file.
 
   // Probes of the hardware's limits. The first returns a checksum, and the second its number of operations.
   uint32_t (*read_memory)(const uint8_t* data, size_t bytes, int streams, bool prefetch);

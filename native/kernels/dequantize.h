@@ -3,7 +3,7 @@
 
 #include "kernels/math.h"
 #include "kernels/prefetch.h"
-#include "kernels/unpack.h"
+#include "kernels/trellis.h"
 
 namespace nspeed::NS_ISA {
 
@@ -43,11 +43,20 @@ inline void transpose_rows(PlainPanel panel, int columns, int start, int stop, f
   }
 }
 
+template <int Bits, CodeMap Map, int Tile>
+NS_INLINE I32 code_tile(const uint8_t* unit, const Weight& w) {
+  if constexpr (Map == CodeMap::kTrellis) {
+    return trellis_tile<Bits, Tile>(unit, w.byte_table);
+  } else {
+    return unpack_tile<Bits, Tile>(unit);
+  }
+}
+
 // What the codes of input `Index` of a tile stand for.
 template <CodeMap Map, int Index>
 NS_INLINE F32 code_values(I32 tile, F32 bias, const float* table) {
   if constexpr (Map == CodeMap::kTable) return lookup(table, tile >> (8 * Index));
-  if constexpr (Map == CodeMap::kLinear) return to_float(tile_column<Index>(tile)) - bias;
+  if constexpr (Map == CodeMap::kLinear || Map == CodeMap::kTrellis) return to_float(tile_column<Index>(tile)) - bias;
   // An fp8 number whose exponent is padded with leading zeros is a float, subnormals included, but with another bias.
   constexpr int kPadding = Map == CodeMap::kE4M3 ? 4 : 3;
   const I32 bits = shift_signed(tile << (24 - 8 * Index), kPadding) & splat_int(0x80000000 | 0x7f000000 >> kPadding);
@@ -60,6 +69,10 @@ NS_INLINE void with_map(const Weight& w, Body&& body) {
   if (w.map == CodeMap::kTable) return body(Constant<4>{}, Constant<static_cast<int>(CodeMap::kTable)>{});
   if (w.map == CodeMap::kE4M3) return body(Constant<8>{}, Constant<static_cast<int>(CodeMap::kE4M3)>{});
   if (w.map == CodeMap::kE5M2) return body(Constant<8>{}, Constant<static_cast<int>(CodeMap::kE5M2)>{});
+  if (w.map == CodeMap::kTrellis) {
+    return with_constant<2, 5>(
+        w.bits, [&](auto bits) NS_LAMBDA { body(bits, Constant<static_cast<int>(CodeMap::kTrellis)>{}); });
+  }
   with_constant<2, 8>(w.bits, [&](auto bits) NS_LAMBDA { body(bits, Constant<static_cast<int>(CodeMap::kLinear)>{}); });
 }
 
@@ -79,7 +92,7 @@ inline void decode_codes(const Weight& w, int panel, int start, int stop, float*
     const F32 scale = load(groups.scales[k >> run_shift]);
     const F32 offset = has_offset ? load(groups.offsets[k >> run_shift]) : splat(0.f);
     repeat<kUnitTiles>([&](auto tile) NS_LAMBDA {
-      const I32 codes = unpack_tile<Bits, decltype(tile)::value>(unit);
+      const I32 codes = code_tile<Bits, Map, decltype(tile)::value>(unit, w);
       repeat<4>([&](auto input) NS_LAMBDA {
         const F32 values = code_values<Map, decltype(input)::value>(codes, bias, w.table);
         store(out + (4 * tile.value + input.value) * kLanes, fma(values, scale, offset));

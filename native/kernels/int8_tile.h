@@ -1,8 +1,9 @@
 // The inner loop of the int8 matmul. Sums stay integer within a group, then take one float step.
 #pragma once
 
+#include "kernels/headroom.h"
 #include "kernels/prefetch.h"
-#include "kernels/unpack.h"
+#include "kernels/trellis.h"
 
 namespace nspeed::NS_ISA {
 
@@ -16,6 +17,16 @@ struct Packed {
   static NS_INLINE I32 tile(const uint8_t* unit, const uint8_t* table) {
     if constexpr (Table) return lookup_bytes(table, unpack_tile<Bits, Tile>(unit));
     return unpack_tile<Bits, Tile>(unit);
+  }
+};
+
+// Their bytes use more bits than kRange, for which the activations must have headroom.
+template <int Bits>
+struct Trellis : Packed<Bits> {
+  static constexpr int kRange = bits_with_headroom(trellis_value_bits(Bits));
+  template <int Tile>
+  static NS_INLINE I32 tile(const uint8_t* unit, const uint8_t* table) {
+    return trellis_tile<Bits, Tile>(unit, table);
   }
 };
 

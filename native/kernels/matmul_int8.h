@@ -49,7 +49,7 @@ inline void unpack_block(const Int8Block& block, ByteCodes& bytes) {
   }
 }
 
-template <class Codes>
+template <class Codes, int Range = Codes::kRange>
 inline void int8_many_tokens(Int8Block& block, const Operand& x, int first, int count, float* out) {
   ByteCodes bytes;
   unpack_block<Codes>(block, bytes);
@@ -62,7 +62,7 @@ inline void int8_many_tokens(Int8Block& block, const Operand& x, int first, int 
   constexpr int kNextBytes = kSuperGroup / kLanes * Codes::kUnitBytes;
   const size_t next = block.lookahead.after(block.start, block.stop);
   const int slice = ceil_div(kNextBytes, ceil_div(count, kManyTileTokens) * kCacheLine) * kCacheLine;
-  using Bytes = Unpacked<dot_range(Codes::kRange)>;
+  using Bytes = Unpacked<dot_range(Range)>;
   for (int t = 0, fetched = 0; t < count; t += kManyTileTokens, fetched += slice) {
     for (int p = 0; p < block.panels && fetched < kNextBytes; ++p) prefetch_range(packed[p], next + fetched, slice);
     with_constant<1, kManyTileTokens>(count - t, [&](auto tokens) NS_LAMBDA {
@@ -113,10 +113,26 @@ void int8_matmul_as(const Weight& w, Panels panels, const Operand& x, int first,
 template <class Body>
 NS_INLINE void with_codes(const Weight& w, Body&& body) {
   if (w.map == CodeMap::kTable) return body(Packed<4, true>{});
+  if (w.map == CodeMap::kTrellis) {
+    return with_constant<2, 5>(w.bits, [&](auto bits) NS_LAMBDA { body(Trellis<decltype(bits)::value>{}); });
+  }
   with_constant<2, 8>(w.bits, [&](auto bits) NS_LAMBDA { body(Packed<decltype(bits)::value>{}); });
 }
 
+// For the activation modes that leave no headroom. It is slow for a few tokens, and needs no kernels of its own.
+inline void trellis_without_headroom(const Weight& w, Panels panels, const Operand& x, int first, int count,
+                                     float* out) {
+  clear_sums(out, count);
+  for_each_block(w, panels, x.group, [&](Int8Block& block) NS_LAMBDA {
+    with_constant<2, 5>(w.bits, [&](auto bits) NS_LAMBDA {
+      constexpr int kBits = decltype(bits)::value;
+      int8_many_tokens<Trellis<kBits>, trellis_value_bits(kBits)>(block, x, first, count, out);
+    });
+  });
+}
+
 inline void int8_matmul(const Weight& w, Panels panels, const Operand& x, int first, int count, float* out) {
+  if (w.map == CodeMap::kTrellis && !x.headroom) return trellis_without_headroom(w, panels, x, first, count, out);
   with_codes(w, [&](auto codes) NS_LAMBDA { int8_matmul_as<decltype(codes)>(w, panels, x, first, count, out); });
 }
 

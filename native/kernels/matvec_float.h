@@ -42,7 +42,7 @@ void one_token_panels(const Weight& w, Panels panels, const Operand& x, int toke
         }
         repeat<kUnitTiles>([&](auto tile) NS_LAMBDA {
           I32 codes[P];
-          NS_UNROLL for (int p = 0; p < P; ++p) codes[p] = unpack_tile<Bits, decltype(tile)::value>(units[p]);
+          NS_UNROLL for (int p = 0; p < P; ++p) codes[p] = code_tile<Bits, Map, decltype(tile)::value>(units[p], w);
           repeat<2>([&](auto pair) NS_LAMBDA {
             constexpr int kFirst = 2 * decltype(pair)::value;
             NS_UNROLL for (int p = 0; p < P; ++p) {

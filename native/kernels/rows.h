@@ -1,6 +1,7 @@
 // Kernels that work on one token's row at a time.
 #pragma once
 
+#include "kernels/headroom.h"
 #include "kernels/math.h"
 
 namespace nspeed::NS_ISA {
@@ -79,7 +80,11 @@ inline void prepare_int8(const float* x, int width, const Operand& operand, int 
     const int stop = lesser(start + operand.group, width);
     F32 largest = splat(0.f), sum = splat(0.f);
     for (int i = start; i < stop; i += kLanes) largest = max(largest, abs(load_some(x + i, stop - i)));
-    const float scale = reduce_max(largest) / 127;
+    float scale = reduce_max(largest) / 127;
+    if (operand.headroom) {
+      const float least = scale_with_headroom(x + start, stop - start, operand.headroom);
+      if (least > scale) scale = least;
+    }
     const F32 inverse = splat(scale > 1e-37f ? 1 / scale : 0.f);
     const size_t slab_row = static_cast<size_t>(start / kInt8Slab) * operand.rows + row;
     int8_t* codes = static_cast<int8_t*>(operand.values) + slab_row * kInt8Slab + start % kInt8Slab;

@@ -31,7 +31,8 @@ class OperandSpace {
 
   Operand in(uint8_t* memory) const {
     float* const offsets = weight_->rounding.asymmetric ? part<float>(memory, offsets_at_) : nullptr;
-    return {weight_->compute, rows_, group_, memory + values_at_, part<GroupStats>(memory, stats_at_), block_, offsets};
+    GroupStats* const stats = part<GroupStats>(memory, stats_at_);
+    return {weight_->compute, rows_, group_, memory + values_at_, stats, block_, offsets, weight_->rounding.headroom};
   }
 
   // x, or else a row of `own` that lasts until the next call.

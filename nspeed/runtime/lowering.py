@@ -11,6 +11,7 @@ from nspeed.errors import ModelFileError, OptionError
 from nspeed.formats.source import Bytes, Floats, matrix_shape
 from nspeed.formats.weights.stored import Loadable
 from nspeed.formats.weights.transforms import InputTransform
+from nspeed.formats.weights.trellis import TrellisIntegers
 from nspeed.formats.weights.weight_format import DEFAULT_ACTIVATIONS, Plain
 from nspeed.ir import Node
 from nspeed.runtime.graph import Attention, Experts, Matmul, Plan, Product, Single
@@ -73,6 +74,8 @@ def _matrix(weight: Loadable, data: Bytes) -> _native.Weight:
     if form.activations != DEFAULT_ACTIVATIONS:
         scope = form.activations.removesuffix("_sym")
         matrix.set_rounding(_native.Scope[scope], scope == form.activations, *(weight.input_range or (0.0, 0.0)))
+    if isinstance(form, TrellisIntegers):
+        matrix.leave_headroom()
     return matrix
 
 

@@ -1,8 +1,8 @@
 """Trellis-coded quantization (Marcellin and Fischer, 1990) on Ungerboeck's trellis of four states.
 
 For each input, the 16 rows of a panel form a ring. A code's top bit is its path bit, and the path bits of the two rows
-before it, b1 and b2, are its state: b2 flips the path bit, and b1 mirrors the table. In `Codes`, a byte holds both above
-its code, as `code | b1 << bits | b2 << (bits + 1)`, so that it has a value by itself.
+before it, b1 and b2, are its state: b2 flips the path bit, and b1 mirrors the table. In `Codes`, a byte holds both
+above its code, as `code | b1 << bits | b2 << (bits + 1)`, so that it has a value by itself.
 """
 
 from dataclasses import dataclass, replace
