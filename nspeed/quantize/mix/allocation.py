@@ -103,7 +103,7 @@ class BitAllocator:
 
     def choose(self, session: Session, progress: Progress) -> dict[str, Choice]:
         """`choices`, with the bits that fill the budget."""
-        losses = estimate_losses(self._shapes)
+        losses = estimate_losses(session.model.graph, {name: one.shape for name, one in session.model.tensors.items()})
         if self.probes and (windows := probe_windows(session.windows)):
             _log.info("Measuring how sensitive each matrix is.")
             losses = self._probe(replace(session, windows=windows), progress)

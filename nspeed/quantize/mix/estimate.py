@@ -1,29 +1,67 @@
-"""Estimates how much errors in each matrix hurt, from its name and shape alone. probes.py measures the same thing."""
+"""Estimates how much errors in each matrix hurt, from its name, shape and depth. probes.py measures the same thing.
+
+The numbers are rounded from probes of four models. A further bit cuts a loss to about a quarter, so they need not be
+close: a matrix's bits change only where its loss per weight is off by a factor of two.
+"""
 
 import math
 import re
 from collections.abc import Mapping
 
-_NAME = re.compile(r"(?P<stack>(?:\w+\.)?)blk\.(?P<layer>\d+)\.(?:cross_)?(?P<kind>\w+)\.weight")
+from nspeed import ir
 
-# The loss per weight, as measured by probes and rounded.
+_NAME = re.compile(r"(?P<stack>(?:\w+\.)?)blk\.(?P<layer>\d+)\.(?P<kind>\w+?)(?:_exps|_shexp)?\.weight")
 _PER_WEIGHT = {
-    "attn_q": 0.45,
-    "attn_k": 0.6,
-    "attn_v": 2.0,
-    "attn_qkv": 1.3,
+    "attn_q": 0.55,
+    "attn_k": 0.7,
+    "attn_v": 1.1,
+    "attn_qkv": 1.2,
     "attn_output": 0.8,
-    "ffn_gate": 0.7,
-    "ffn_up": 1.0,
-    "ffn_down": 1.25,
+    "ffn_gate": 0.75,
+    "ffn_up": 0.9,
+    "ffn_down": 1.1,
 }
-_OUTER_MLP = 2.5
+# Such as the projections of latent attention and of recurrent layers. Too many bits cost less than too few.
+_OTHER_KINDS = 2.0
+# As shares of all the layers' losses.
+_VOCABULARY = {ir.Role.HEAD: 0.25, ir.Role.EMBEDDING: 0.1}
+_FIRST_LAYER, _LAST_MLP = 1.5, 2.5
+_EARLY, _LATE = 1.15, 0.85
 
 
-def estimate_losses(shapes: Mapping[str, tuple[int, ...]]) -> dict[str, float]:
-    """What equally coarse codes would cost each matrix, up to a common factor."""
-    losses = {}
-    for name, shape in shapes.items():
-        match = _NAME.fullmatch(name)
-        losses[name] = math.prod(shape) * _PER_WEIGHT.get(match["kind"] if match else "", 1.5)
-    return losses
+def estimate_losses(graph: ir.Graph, shapes: ir.Shapes) -> dict[str, float]:
+    """What equally coarse codes would cost each of the graph's matrices, up to a common factor."""
+    roles = ir.matrix_roles(graph)
+    matches = {name: match for name in roles if (match := _NAME.fullmatch(name))}
+    last_layers: dict[str, int] = {}
+    for match in matches.values():
+        last_layers[match["stack"]] = max(last_layers.get(match["stack"], 0), int(match["layer"]))
+    shares, losses = _shares_in_use(graph, shapes), {}
+    for name in (name for name, role in roles.items() if role is ir.Role.LINEAR):
+        losses[name] = _OTHER_KINDS * math.prod(shapes[name])
+        if match := matches.get(name):
+            kind = match["kind"].removeprefix("cross_")
+            # With GQA, an error in a key or a value reaches all the heads that share it.
+            queries = re.sub(r"attn_[kv]\.weight", "attn_q.weight", name)
+            size = max(math.prod(shapes[name]), math.prod(shapes.get(queries, ()))) * shares.get(name, 1)
+            by_depth = _by_depth(kind, int(match["layer"]), last_layers[match["stack"]])
+            losses[name] = size * _PER_WEIGHT.get(kind, _OTHER_KINDS) * by_depth
+    total = sum(losses.values()) or 1.0
+    return losses | {name: total * _VOCABULARY[role] for name, role in roles.items() if role is not ir.Role.LINEAR}
+
+
+def _by_depth(kind: str, layer: int, last: int) -> float:
+    if layer == last and kind.startswith("ffn"):
+        return _LAST_MLP
+    return _FIRST_LAYER if layer == 0 else _EARLY + (_LATE - _EARLY) * layer / last
+
+
+def _shares_in_use(graph: ir.Graph, shapes: ir.Shapes) -> Mapping[str, float]:
+    """For each stack of experts, the share of it that a token reads."""
+    return {
+        name: node.attrs["used"] / math.prod(shapes[name][:-2])
+        for entry in graph.entries.values()
+        for node in entry.nodes
+        for name, use in node.weight_uses
+        if use in (ir.WeightUse.EXPERT_IN, ir.WeightUse.EXPERT_OUT)
+    }
