@@ -16,7 +16,8 @@ target_compile_options(settings INTERFACE -ffp-contract=off -fno-math-errno -Wal
                                           $<$<BOOL:${NSPEED_WERROR}>:-Werror>)
 
 set(sources collectives dispatch executor kv_cache ops/all_gather ops/attention ops/experts ops/head_linear
-            ops/matmul ops/recurrent ops/routing ops/rowwise pool probe retile system weight)
+            ops/matmul ops/recurrent ops/routing ops/rowwise pool probe quantizer/byte_matrix
+            quantizer/rounding retile system weight)
 list(TRANSFORM sources REPLACE ".+" "${native}/\\0.cpp")
 add_library(core STATIC ${sources})
 target_link_libraries(core PUBLIC settings Threads::Threads)
@@ -32,7 +33,7 @@ function(add_kernels isa)
     message(FATAL_ERROR "NSPEED_ISAS has ${isa}, which needs ${arg_BASE} too.")
   endif()
   if(NOT arg_BASE)
-    set(arg_TABLES attention floats inputs int8 rows)
+    set(arg_TABLES attention floats inputs int8 quantizer rows)
   endif()
   list(TRANSFORM arg_TABLES REPLACE ".+" "${native}/kernel_sets/\\0.cpp" OUTPUT_VARIABLE files)
   list(TRANSFORM arg_TABLES REPLACE ".+" "X(\\0)" OUTPUT_VARIABLE calls)
@@ -51,7 +52,7 @@ set(avx512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_kernels(avx512_bf16 TABLES bf16 LAYER avx512_bf16 BASE avx512_vnni FLAGS ${avx512} -mavx512bf16)
   add_kernels(avx512_vnni LAYER avx512 FLAGS ${avx512})
-  add_kernels(avx_vnni TABLES int8 LAYER avx_vnni BASE avx2 FLAGS ${avx2} -mavxvnni)
+  add_kernels(avx_vnni TABLES int8 quantizer LAYER avx_vnni BASE avx2 FLAGS ${avx2} -mavxvnni)
   add_kernels(avx2 LAYER avx2 FLAGS ${avx2})
   # No real hardware has run this one, so it is behind sets that every such CPU has: only NSPEED_ISA selects it.
   add_kernels(amx TABLES amx LAYER amx BASE avx512_bf16 FLAGS ${avx512} -mamx-tile -mamx-int8)

@@ -1,6 +1,6 @@
 """The compiled core. It checks its arguments, and raises ValueError for any that could make it read out of bounds."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from enum import Enum
 from typing import overload
 
@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 PAGE_TOKENS: int
+PRODUCT_BLOCK: int
 
 class Number(Enum):
     f32 = 0
@@ -33,6 +34,7 @@ class CodeMap(Enum):
     table = 1
     e4m3 = 2
     e5m2 = 3
+    trellis = 4
 
 class Offset(Enum):
     none = 0
@@ -112,6 +114,8 @@ class Weight:
     ) -> None: ...
     def set_transform(self, transform: InputTransform, /) -> None:
         """Weights can share a matmul only if they are given the same object."""
+    def leave_headroom(self) -> None:
+        """Rounds the input of linear codes as for the trellis whose values they hold."""
     def set_rounding(self, scope: Scope, asymmetric: bool, low: float, high: float, /) -> None: ...
     @property
     def operand(self) -> tuple[object, ...]:
@@ -263,6 +267,66 @@ class Retiler:
     def __init__(self, block_bytes: int, count: int, bits: int, flip: int, moves: Sequence[BitMove], /) -> None: ...
     def run(self, rows: NDArray[np.uint8], panels: NDArray[np.uint8], at: int) -> None: ...
 
+class ByteMatrix:
+    """Floats that are rounded to int8, in blocks of PRODUCT_BLOCK rows."""
+
+    def __init__(self, isa: str, rows: int, columns: int, /) -> None: ...
+    def set(
+        self,
+        index: int,
+        rows: NDArray[np.float32],
+        factors: NDArray[np.float32] | None = None,
+        scales: NDArray[np.float32] | None = None,
+        hadamard: int = 0,
+    ) -> None: ...
+    def gram_tile(self, i: int, j: int, factor: float, out: NDArray[np.float32]) -> None: ...
+
+class Codebook:
+    def __init__(
+        self,
+        map: CodeMap,
+        offset: Offset,
+        scale: Number,
+        bits: int,
+        bias: int,
+        largest_scale: float,
+        values: Sequence[float],
+        path_bit: int,
+        ring: Sequence[int],
+        /,
+    ) -> None: ...
+
+class ScaleSearch:
+    def __init__(self, tries: int, least_ratio: float, rms: float, reach: float, error: float, /) -> None: ...
+
+class Feedback:
+    def __init__(
+        self,
+        order: Sequence[int],
+        costs: NDArray[np.float32],
+        widening: NDArray[np.float32],
+        lower: NDArray[np.float32],
+        upper: Sequence[ByteMatrix | None],
+        /,
+    ) -> None: ...
+
+def round_rows(
+    isa: str,
+    book: Codebook,
+    search: ScaleSearch,
+    span: int,
+    group: int,
+    feedback: Feedback | None,
+    finder: Callable[[int, NDArray[np.float32]], tuple[NDArray[np.float32], NDArray[np.float32]]] | None,
+    weights: NDArray[np.float32],
+    codes: NDArray[np.uint8],
+    scales: NDArray[np.float32],
+    zeros: NDArray[np.float32],
+) -> None: ...
+def transform_rows(
+    isa: str, x: NDArray[np.float32], scales: NDArray[np.float32] | None, hadamard: int, out: NDArray[np.float32]
+) -> None: ...
+def add_squares(isa: str, x: NDArray[np.float32], factors: NDArray[np.float32], sums: NDArray[np.float32]) -> None: ...
 def interleaved_copy(data: NDArray[np.uint8], /) -> NDArray[np.uint8]: ...
 def available_isas() -> list[str]: ...
 def measure_read_rate(isa: str, threads: int, nbytes: int, /) -> float: ...

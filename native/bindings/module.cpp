@@ -1,5 +1,6 @@
 // The Python bindings. nspeed/_native.pyi states the same interface with types.
 #include "bindings/keep_alive.h"
+#include "bindings/quantizer.h"
 #include "dispatch.h"
 #include "probe.h"
 #include "retile.h"
@@ -73,6 +74,7 @@ NB_MODULE(_native, m) {
   bind_enums(m);
   bind_operands(m);
   bind_program(m);
+  bind_quantizer(m);
   bind_retiler(m);
   m.def("interleaved_copy", &interleaved_copy);
   m.def("available_isas", &available_isas);

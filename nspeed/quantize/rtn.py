@@ -15,10 +15,14 @@ from nspeed.formats.weights.codes import Codes, code_values
 from nspeed.formats.weights.ggml_blocks import is_ggml_block
 from nspeed.formats.weights.weight_format import Format, Plain, Tiled, numpy_type
 from nspeed.quantize import scales
+from nspeed.quantize.encoder import encode
 from nspeed.quantize.scales import divisors, formats_in_range, is_well_in_range, largest_code_value
 
 
 def round_to_nearest(form: Tiled, matrix: Floats) -> Codes:
+    """`matrix` begins at the border of a panel, which matters to a trellis."""
+    if form.map == "trellis":
+        return encode(form, matrix)
     rows, columns = matrix.shape
     groups = scales.in_groups(form, matrix)
     if scales.follows_ggml_rule(form):
@@ -26,18 +30,18 @@ def round_to_nearest(form: Tiled, matrix: Floats) -> Codes:
     else:
         found = scales.search_scales(form, groups) if is_ggml_block(form) else scales.scales_from_extremes(form, groups)
         scale, offset = found.per_group(form)
-        codes = pick_codes(form, groups, scale[:, :, None], None if offset is None else offset[:, :, None])
+        codes = _pick_codes(form, groups, scale[:, :, None], None if offset is None else offset[:, :, None])
     return Codes(codes.reshape(rows, -1)[:, :columns], found.scales, found.offsets, found.factors)
 
 
-def pick_codes(form: Tiled, values: Floats, scale: Floats, offset: Floats | None = None) -> Bytes:
+def _pick_codes(form: Tiled, values: Floats, scale: Floats, offset: Floats | None = None) -> Bytes:
     """The closest code to each value. `scale` and `offset` are from `Scales.per_group`, shaped to broadcast."""
     if form.offset == "float" and offset is not None:
-        return nearest_codes(form, (values - offset) / divisors(scale))
-    return nearest_codes(form, values / divisors(scale), offset)
+        return _nearest_codes(form, (values - offset) / divisors(scale))
+    return _nearest_codes(form, values / divisors(scale), offset)
 
 
-def nearest_codes(form: Tiled, steps: Floats, zero: Floats | None = None) -> Bytes:
+def _nearest_codes(form: Tiled, steps: Floats, zero: Floats | None = None) -> Bytes:
     """The closest code to each value, which is given in units of its scale. `steps` is overwritten."""
     if form.map == "linear":
         np.rint(steps, out=steps)

@@ -25,6 +25,7 @@ from nspeed.formats.weights.codes import Scales, code_values
 from nspeed.formats.weights.ggml_blocks import is_ggml_block
 from nspeed.formats.weights.stored import MAX_IO_THREADS
 from nspeed.formats.weights.weight_format import SUPER_GROUP, Format, Tiled, numpy_type
+from nspeed.utils.threads import map_in_threads
 
 Array: TypeAlias = NDArray[Any]
 Snap: TypeAlias = Callable[[Array], Array]  # Values in units of their scale -> the closest that a code has.
@@ -62,7 +63,7 @@ def largest_code_value(form: Tiled) -> float:
     return float(values[np.isfinite(values)].max())
 
 
-def _largest_scale(form: Tiled) -> float:
+def largest_scale(form: Tiled) -> float:
     """The largest scale that its type holds, and that leaves every decoded value finite."""
     top = float(1 << form.bits) if form.map == "linear" else largest_code_value(form)
     return _FLOAT16_MAX if form.scale == "f16" else 2.0 ** (127 - math.ceil(math.log2(top)))
@@ -70,7 +71,7 @@ def _largest_scale(form: Tiled) -> float:
 
 def _stored_scales(form: Tiled, wanted: Floats) -> NDArray[Any]:
     """Scales as the file holds them. Where their type is coarse they round up, so that no value is cut off."""
-    size = np.minimum(np.abs(wanted), np.float32(_largest_scale(form)))
+    size = np.minimum(np.abs(wanted), np.float32(largest_scale(form)))
     if form.scale == "e8m0":
         fraction, exponent = np.frexp(np.maximum(size, np.float32(2.0**-126)))
         size = np.ldexp(np.float32(1), exponent - (fraction == 0.5))
@@ -129,7 +130,7 @@ def round_by_ggml_rule(form: Tiled, groups: Floats) -> tuple[Bytes, Scales]:
 
 
 def _exact_scales(form: Tiled, groups: Floats) -> tuple[NDArray[Any], NDArray[Any] | None]:
-    limit = _largest_scale(form)
+    limit = largest_scale(form)
     if form.offset == "float":
         low = np.clip(_at(groups, groups.argmin(axis=2)), -limit, limit)
         return np.clip((_at(groups, groups.argmax(axis=2)) - low) / ((1 << form.bits) - 1), 0, limit), low
@@ -280,7 +281,7 @@ def formats_in_range(
         return dict(zip(formats, pool.map(checked, formats), strict=True))
 
 
-def format_in_range(name: str, tensor: Tensor, form: Tiled, *, widen: bool) -> Tiled:
+def format_in_range(name: str, tensor: Tensor, form: Tiled, *, widen: bool, threads: int = 1) -> Tiled:
     """`form`, or with `widen` the same with bf16 scales if any group is too large or too small for fp16 ones.
 
     Scales that cannot be widened are refused if they would cut a weight off, or if the whole matrix is too small for
@@ -288,14 +289,17 @@ def format_in_range(name: str, tensor: Tensor, form: Tiled, *, widen: bool) -> T
     """
     may_widen = _may_widen(form, widen)
     least = _smallest_extreme(form)
-    matrix, peak, has_tiny_group = tensor.matrix(), 0.0, False
-    for start, stop in matrix.blocks():
+    matrix = tensor.matrix()
+
+    def scan(run: tuple[int, int]) -> tuple[float, bool]:
         with np.errstate(over="ignore"):
-            rows = matrix.rows(start, stop)
+            rows = matrix.rows(*run)
         extremes = np.array([rows.min(), rows.max()])
         check_finite(name, extremes)
-        peak = max(peak, float(np.abs(extremes).max()))
-        has_tiny_group = has_tiny_group or (may_widen and _has_tiny_group(form, rows, least))
+        return float(np.abs(extremes).max()), may_widen and _has_tiny_group(form, rows, least)
+
+    scanned = list(map_in_threads(scan, matrix.blocks(), threads))
+    peak, has_tiny_group = max((one for one, _ in scanned), default=0.0), any(one for _, one in scanned)
     if may_widen and (has_tiny_group or peak * _HEADROOM > _largest_weight(form)):
         _log.debug("%s has bf16 scales, since its weights are outside the range of fp16 ones.", name)
         form, least = replace(form, scale="bf16"), 0
@@ -338,10 +342,10 @@ def _smallest_extreme(form: Tiled) -> float:
 
 def _largest_weight(form: Tiled) -> float:
     if form.offset == "float":  # An offset has the type of a scale, and must reach the group's least weight alone.
-        return _largest_scale(form) * max(1, (1 << form.sub_bits) - 1)
+        return largest_scale(form) * max(1, (1 << form.sub_bits) - 1)
     is_searched = is_ggml_block(form) and not follows_ggml_rule(form)
     return (
-        _largest_scale(form) * largest_code_value(form) * (form.sub_bias or 1) * (_SEARCHED_SHARE if is_searched else 1)
+        largest_scale(form) * largest_code_value(form) * (form.sub_bias or 1) * (_SEARCHED_SHARE if is_searched else 1)
     )
 
 

@@ -8,12 +8,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from nspeed import _native
 from nspeed.errors import ModelFileError
 from nspeed.formats.gguf.reader import GgufFile
 from nspeed.formats.gguf.spec import GGML_TYPES
 from nspeed.formats.gguf.writer import StoredTensor
 from nspeed.formats.source import Floats
 from nspeed.formats.weights.format_metadata import Description, StoredTransform
+from nspeed.utils.system import chosen_isa
 
 HADAMARD_SIZES = (16, 32, 64, 128, 256)
 # Up to this size a matrix product beats NumPy's passes of sums and differences.
@@ -43,15 +45,19 @@ class InputTransform:
 
     def inputs(self, x: NDArray[Any]) -> NDArray[Any]:
         x = self._ordered(x)
+        if self.hadamard and x.dtype == np.float32:
+            return self._natively(x, self.scales)
         return _rotated(x if self.scales is None else x * self.scales, self.hadamard)
 
     def weights(self, matrix: NDArray[Any]) -> NDArray[Any]:
         """The matrix to store, which does to x' what this one does to x."""
         matrix = self._ordered(matrix)
+        if self.hadamard and matrix.dtype == np.float32:
+            return self._natively(matrix, None if self.scales is None else 1 / self.scales)
         return _rotated(matrix if self.scales is None else matrix / self.scales, self.hadamard)
 
     def restore(self, stored: NDArray[Any]) -> NDArray[Any]:
-        """The matrix that does to x what the stored one does to x'."""
+        """The matrix that does to x what the stored one does to x'. It is in NumPy, as the kernels' reference."""
         matrix = _rotated(_floats(stored), self.hadamard)
         if self.scales is not None:
             matrix = matrix * self.scales
@@ -85,6 +91,12 @@ class InputTransform:
                     narrow = values.astype(short)
                 parts[name] = narrow if np.array_equal(narrow, values) else values
         return parts
+
+    def _natively(self, x: Floats, scales: Floats | None) -> Floats:
+        rows = x.reshape(-1, x.shape[-1])
+        out = np.empty(rows.shape, np.float32)
+        _native.transform_rows(chosen_isa(), rows, scales, self.hadamard, out)
+        return out.reshape(x.shape)
 
     def _ordered(self, x: NDArray[Any]) -> NDArray[Any]:
         return _floats(x) if self.order is None else _floats(x).take(self.order, axis=-1)
