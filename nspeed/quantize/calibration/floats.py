@@ -1,5 +1,6 @@
 """Unquantized weights for the kernels. A table and a stack of experts are too large to hold, and are read in parts."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
@@ -72,7 +73,7 @@ def routing(node: ir.Node, x: Floats, weights: Mapping[str, Loadable], threads: 
 
     The kernel itself decides. It runs on stand-ins, each of which passes a constant input on to a column of its own.
     """
-    experts, width = weights[node.weights["down"]].shape[0], x.shape[1]
+    experts, width = math.prod(weights[node.weights["down"]].shape[:-2]), x.shape[1]
     router = np.pad(weights[node.weights["router"]].read().reshape(experts, width), ((0, 0), (0, 1)))
     constant = np.zeros((experts, 1, width + 1), np.float32)
     constant[..., -1] = 1
