@@ -35,8 +35,8 @@ _FINE = weight_types.integers(5, 128)
 # The header describes each format that is used, with and without a transform, and numbers them.
 _BYTES_PER_FORMAT, _BYTES_PER_TENSOR = 1024, 2
 
-_FAST_TRELLISES = ()
-_ROTATED_GROUP = 128
+_FAST_TRELLISES = ("tcq2", "tcq3", "tcq4")
+_ROTATED_GROUP = -1
 
 _log = logging.getLogger("nspeed")
 
@@ -171,7 +171,7 @@ def allocate_bits(
 @functools.cache
 def ladder_of(scheme: Scheme, method: str, *, is_rotated: bool) -> Sequence[Tiled]:
     """The formats that a matrix may get, from 2 to 8 bits. A table that the user names is the one of 4 bits."""
-    wants_all = scheme.weight_dtype in weight_types.TRELLISES
+    wants_all = method == "best" or scheme.weight_dtype in weight_types.TRELLISES
     names = {bits: f"int{bits}" for bits in range(2, 9)}
     if is_rotated:
         names |= {int(name[-1]): name for name in (weight_types.TRELLISES if wants_all else _FAST_TRELLISES)}
