@@ -36,7 +36,7 @@ _FINE = weight_types.integers(5, 128)
 _BYTES_PER_FORMAT, _BYTES_PER_TENSOR = 1024, 2
 
 _FAST_TRELLISES = ("tcq2", "tcq3", "tcq4")
-_ROTATED_GROUP = -1
+_INTEGER_GROUP, _TRELLIS_GROUP = 128, -1
 
 _log = logging.getLogger("nspeed")
 
@@ -171,15 +171,16 @@ def allocate_bits(
 @functools.cache
 def ladder_of(scheme: Scheme, method: str, *, is_rotated: bool) -> Sequence[Tiled]:
     """The formats that a matrix may get, from 2 to 8 bits. A table that the user names is the one of 4 bits."""
-    wants_all = method == "best" or scheme.weight_dtype in weight_types.TRELLISES
-    names = {bits: f"int{bits}" for bits in range(2, 9)}
+    schemes = {bits: replace(scheme, weight_dtype=f"int{bits}") for bits in range(2, 9)}
     if is_rotated:
-        names |= {int(name[-1]): name for name in (weight_types.TRELLISES if wants_all else _FAST_TRELLISES)}
-        scheme = replace(scheme, alg="sym", group_size=_ROTATED_GROUP)
+        # Rotated weights are normal, so they need no zero point and few scales. A trellis needs only one for each row.
+        schemes = {bits: replace(one, alg="sym", group_size=_INTEGER_GROUP) for bits, one in schemes.items()}
+        wants_all = method == "best" or scheme.weight_dtype in weight_types.TRELLISES
+        for name in weight_types.TRELLISES if wants_all else _FAST_TRELLISES:
+            schemes[int(name[-1])] = replace(scheme, weight_dtype=name, alg="sym", group_size=_TRELLIS_GROUP)
     if scheme.weight_dtype in weight_types.TABLES:
-        names[4] = scheme.weight_dtype
-    formats = [replace(scheme, weight_dtype=name).format for name in names.values()]
-    return [form for form in formats if isinstance(form, Tiled)]
+        schemes[4] = scheme
+    return [form for one in schemes.values() if isinstance(form := one.format, Tiled)]
 
 
 def _unread(start: int, stop: int) -> NoReturn:
