@@ -21,7 +21,6 @@ from nspeed.quantize.encoder import Feedback, encode, rows_at_once
 from nspeed.utils.system import chosen_isa
 from nspeed.utils.threads import map_in_threads, run_in_threads
 
-CHUNK_ROWS = 4096
 _BLOCK = _native.PRODUCT_BLOCK
 _LEAST_DAMPING = 1e-6
 # Their mean over a span of 512 inputs or more is within a few percent.

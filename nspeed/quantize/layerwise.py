@@ -6,25 +6,26 @@ inputs. gptq.py has the arithmetic for one matrix, and calibration/hessian.py th
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from nspeed import ir
-from nspeed.formats.source import Floats, Tensor
-from nspeed.formats.weights.codes import Codes
+from nspeed.formats.save import check_finite
+from nspeed.formats.source import Floats
 from nspeed.formats.weights.transforms import InputTransform
 from nspeed.formats.weights.weight_format import Format, Tiled
+from nspeed.quantize.calibration.gram import column_squares
 from nspeed.quantize.calibration.graph import LayerwiseRunner
-from nspeed.quantize.calibration.hessian import hessian_diagonal, hessian_of
-from nspeed.quantize.calibration.input_groups import InputGroup, group_inputs, row_runs
+from nspeed.quantize.calibration.hessian import Hessian
+from nspeed.quantize.calibration.input_groups import InputGroup, group_inputs
 from nspeed.quantize.calibration.session import FloatModel, Session
 from nspeed.quantize.calibration.store import Store
-from nspeed.quantize.gptq import CHUNK_ROWS, HessianFactor, factor_hessian, round_gptq
+from nspeed.quantize.gptq import HessianFactor, factor_hessian
+from nspeed.quantize.matrices import round_matrix, transformed
 from nspeed.quantize.recipe import Choice
-from nspeed.quantize.rtn import round_to_nearest
 from nspeed.quantize.scales import format_in_range
 
 # A larger block spreads an outlier further, but one group of activations gains nothing from more than its own size.
@@ -32,6 +33,8 @@ _ROTATIONS = (128, 64, 32, 16)
 # Keeps an input that the calibration text never uses, or one with no weights, within this ratio of the median.
 _FLOOR = 0.02
 _WIDEST_SCALE = 256
+# A channel scale goes with this power of its input's mean square, inversely.
+_INPUT_POWER = 0.125
 
 
 def gptq_choices(model: FloatModel, formats: Mapping[str, Format]) -> dict[str, Choice]:
@@ -49,18 +52,23 @@ def rotation_size(width: int) -> int:
     return next((size for size in _ROTATIONS if width % size == 0), 0)
 
 
-def _balancing_transform(diagonal: Floats, columns: Sequence[NDArray[Any]], hadamard: int) -> InputTransform:
+def _balancing_transform(diagonal: NDArray[Any], columns: Sequence[NDArray[Any]], hadamard: int) -> InputTransform:
     """`diagonal` is the Hessian's. `columns` has each matrix's squared column norms, or nothing for no channel scales.
 
     Once a block is rotated, its loss goes with the mean square of its weights times that of its inputs. Perfect error
     feedback would want only the weights' columns made equal, and RTN each column equal to its input. The powers here
     lie between those, and did best on held-out text. Random signs keep the channels' common mean from ending up in one.
+    All blocks get weights of one mean square, so that a scale for a whole row fits each of them.
     """
     width = len(diagonal)
     scales = np.ones(width, np.float32)
     if columns:
         of_weights = _relative(sum(map(_relative, columns), np.zeros(width)))
-        wanted = np.clip(of_weights**0.5 / _relative(diagonal) ** 0.125, 1 / _WIDEST_SCALE, _WIDEST_SCALE)
+        wanted = of_weights**0.5 / _relative(diagonal) ** _INPUT_POWER
+        if hadamard:
+            of_blocks = (of_weights / wanted**2).reshape(-1, hadamard).mean(axis=1)
+            wanted *= np.repeat(np.sqrt(of_blocks / of_blocks.mean()), hadamard)
+        wanted = np.clip(wanted, 1 / _WIDEST_SCALE, _WIDEST_SCALE)
         scales = wanted.astype(np.float16).astype(np.float32)  # The file then holds them in 16 bits.
     if hadamard:
         scales *= np.random.default_rng(width).choice(np.array([-1, 1], np.float32), width)
@@ -73,6 +81,12 @@ def _relative(squares: NDArray[Any]) -> NDArray[Any]:
     return relative
 
 
+def _column_squares(session: Session, name: str) -> NDArray[Any]:
+    squares: NDArray[Any] = column_squares(session.model.tensors[name].matrix(), threads=session.threads)
+    check_finite(name, squares)
+    return squares
+
+
 class GroupInputs:
     """What the matrices `names` of an input group read, and their input transform.
 
@@ -83,16 +97,16 @@ class GroupInputs:
         self.rows, self.names, self._session = rows, names, session
         self.transform: InputTransform | None = None
         if choice.has_transform:
-            columns = [session.model.column_squares(name) for name in names if choice.channel_scales]
-            diagonal = np.mean([self._diagonals[id(one)] for one in rows], axis=0)
+            columns = [_column_squares(session, name) for name in names if choice.channel_scales]
+            diagonal = np.mean([self._hessians[id(one)].diagonal for one in rows], axis=0)
             self.transform = _balancing_transform(diagonal, columns, choice.hadamard)
         self._factors: dict[tuple[int, int], HessianFactor] = {}
 
     @cached_property
-    def _diagonals(self) -> dict[int, Floats]:
+    def _hessians(self) -> dict[int, Hessian]:
         """By the identity of their rows."""
         distinct = {id(rows): rows for rows in self.rows}
-        return {key: hessian_diagonal(rows, self._session.variety) for key, rows in distinct.items()}
+        return {key: Hessian(rows, self._session.variety, self._session.threads) for key, rows in distinct.items()}
 
     def hessian_factor(self, span: int, part: int) -> HessianFactor:
         rows = self.rows[part]
@@ -100,11 +114,9 @@ class GroupInputs:
             # They are large, so only those stay that other matrices of the stack share.
             shared = {key for key, count in Counter(map(id, self.rows)).items() if count > 1}
             self._factors = {key: factor for key, factor in self._factors.items() if key[1] in shared}
-            hessian = hessian_of(rows, self._session.variety, self._diagonals[id(rows)])
-            if self.transform:
-                hessian = self.transform.inputs(np.ascontiguousarray(self.transform.inputs(hessian).T))
-            options = self._session.options
-            self._factors[span, id(rows)] = factor_hessian(hessian, span, options.damp, options.act_order)
+            blocks, options = self._hessians[id(rows)].blocks(self.transform), self._session.options
+            factor = factor_hessian(blocks, span, options.damp, options.act_order, self._session.threads)
+            self._factors[span, id(rows)] = factor
         return self._factors[span, id(rows)]
 
 
@@ -135,28 +147,10 @@ class LayerwiseQuantizer:
             yield inputs
 
     def _round(self, name: str, inputs: GroupInputs) -> None:
-        matrix = self._tensors[name].matrix()
-        each = matrix.shape[0] // max(1, len(inputs.rows))
-        # The runs are even, since a short last one would pay the full price per input.
-        runs = row_runs(matrix.shape[0], each, -(-each // -(-each // CHUNK_ROWS)))
-        if inputs.transform:
-            matrix = _transformed(matrix, inputs.transform, keep=len(runs) == 1)
-        form = format_in_range(name, matrix, self._formats[name], widen=self._widen)
-
-        def codes(part: int, start: int, stop: int) -> Codes:
-            with np.errstate(over="ignore"):
-                rows = matrix.rows(start, stop)
-                if self._choices[name].error_feedback:
-                    return round_gptq(form, rows, inputs.hessian_factor(form.scale_span(matrix.shape[1]), part))
-                return round_to_nearest(form, rows)
-
-        self._store.put(name, form, (codes(*run) for run in runs), inputs.transform)
-
-
-def _transformed(matrix: Tensor, transform: InputTransform, *, keep: bool) -> Tensor:
-    """The range check and the rounding both read it. `keep` transforms it only once, at the price of holding it."""
-    if not keep:
-        return Tensor(matrix.shape, lambda start, stop: transform.weights(matrix.rows(start, stop)))
-    with np.errstate(over="ignore"):
-        whole = transform.weights(matrix.read())
-    return Tensor(matrix.shape, lambda start, stop: whole[start:stop])
+        matrix, threads = transformed(self._tensors[name].matrix(), inputs.transform), self._session.threads
+        form = format_in_range(name, matrix, self._formats[name], widen=self._widen, threads=threads)
+        factor_of = partial(inputs.hessian_factor, form.scale_span(matrix.shape[1]))
+        runs = round_matrix(
+            form, matrix, factor_of if self._choices[name].error_feedback else None, len(inputs.rows), threads
+        )
+        self._store.put(name, form, runs, inputs.transform)

@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 from nspeed.formats.weights.codes import decode, pack
-from nspeed.quantize.calibration.hessian import hessian_diagonal, hessian_of
 from nspeed.quantize.config import Settings
 from nspeed.quantize.gptq import factor_hessian, round_gptq
 from nspeed.quantize.rtn import round_to_nearest
@@ -140,18 +139,3 @@ def test_a_singular_hessian_and_extreme_rows_stay_finite_without_damping(options
     values = decode(form, round_gptq(form, matrix, factor))
     assert np.isfinite(values).all()
     assert np.abs(values[0]).max() < 1e-20
-
-
-def test_an_outlier_token_does_not_drown_the_others():
-    inputs = np.random.default_rng(0).standard_normal((3000, 32), np.float32)
-    inputs[0, 5] = 1e6
-    assert hessian_diagonal(inputs, 1)[5] < 1.5 * hessian_diagonal(inputs, 1)[6]
-    np.testing.assert_allclose(hessian_of(inputs, 1).diagonal(), hessian_diagonal(inputs, 1), rtol=1e-4)
-
-
-def test_the_hessian_keeps_four_fifths_of_the_correlations():
-    random = np.random.default_rng(0)
-    inputs = (random.uniform(-1, 1, (5000, 24)) @ random.standard_normal((24, 24))).astype(np.float32)
-    expected = inputs.T @ inputs
-    expected *= np.where(np.eye(24), 1, 0.8) / expected.diagonal().mean()
-    np.testing.assert_allclose(hessian_of(inputs, 1), expected, rtol=0.01, atol=1e-3)

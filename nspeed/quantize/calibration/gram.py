@@ -25,7 +25,7 @@ def row_squares(x: Floats, threads: int = 1) -> NDArray[np.float64]:
         rows = x[start : start + _BLOCK]
         return _in_range(np.einsum("ij,ij->i", rows, rows), lambda: np.square(rows, dtype=np.float64).sum(axis=1))
 
-    return np.concatenate(list(map_in_threads(of_block, range(0, len(x), _BLOCK), threads)), dtype=np.float64)
+    return np.concatenate([np.empty(0), *map_in_threads(of_block, range(0, len(x), _BLOCK), threads)])
 
 
 def column_squares(x: Floats | Tensor, factors: Floats | None = None, threads: int = 1) -> NDArray[np.float64]:
@@ -62,6 +62,8 @@ def gram_matrix(
     transform = transform or InputTransform()
     assert transform.order is None
     tokens, width = x.shape
+    if not tokens:
+        return np.zeros((width, width), np.float32)
     if x.strides[1] != x.itemsize:
         x = np.ascontiguousarray(x)
     rounded = _native.ByteMatrix(chosen_isa(), tokens, width)

@@ -23,7 +23,7 @@ from nspeed.formats.weights.codes import Codes, decode
 from nspeed.formats.weights.transforms import InputTransform
 from nspeed.quantize import weight_types
 from nspeed.quantize.calibration.graph import CalibrationGraph
-from nspeed.quantize.calibration.hessian import text_variety, weigh_tokens
+from nspeed.quantize.calibration.hessian import text_variety, token_factors
 from nspeed.quantize.calibration.input_groups import InputGroup, row_runs
 from nspeed.quantize.calibration.session import Session
 from nspeed.quantize.calibration.store import Store
@@ -75,7 +75,7 @@ def _spared_directions(inputs: Floats, transform: InputTransform | None) -> Floa
     """
     if not inputs.any():
         return inputs[:0]
-    clipped = np.concatenate(list(weigh_tokens(inputs)))
+    clipped = inputs * token_factors(inputs)[:, None]
     rows = transform.inputs(clipped) if transform else clipped
     most = min(rows.shape) // 8  # Most of the error must stay.
     products = rows @ rows.T  # There are few tokens, so this is much faster than an SVD.

@@ -8,7 +8,7 @@ import pytest
 from nspeed.formats.save import QuantizedTensor
 from nspeed.formats.weights.codes import Codes, decode
 from nspeed.quantize import weight_types
-from nspeed.quantize.calibration.hessian import hessian_of
+from nspeed.quantize.calibration.hessian import Hessian
 from nspeed.quantize.gptq import factor_hessian, round_gptq
 from nspeed.quantize.mix.allocation import allocate_bits, stored_bytes
 from nspeed.quantize.mix.probes import NOISY, ProbeNoise
@@ -46,7 +46,7 @@ def test_probe_noise_spares_what_error_feedback_does(size):
     inputs = random.standard_normal((8192, WIDTH), np.float32) + mean
     inputs[::128] = size * (sink + mean)
     tensor = held(random.standard_normal((256, WIDTH), np.float32))
-    factor = factor_hessian(hessian_of(inputs, 1.0), 128, 0.01, True)
+    factor = factor_hessian(Hessian(inputs, 1.0).blocks(), 128, 0.01, True)
     real = decode(INT3, round_gptq(INT3, tensor.read(), factor)) - tensor.read()
     noisy, plain = probe_errors(tensor, [inputs[:256]]), plain_errors(tensor)
 
