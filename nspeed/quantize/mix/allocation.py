@@ -35,8 +35,9 @@ _FINE = weight_types.integers(5, 128)
 # The header describes each format that is used, with and without a transform, and numbers them.
 _BYTES_PER_FORMAT, _BYTES_PER_TENSOR = 1024, 2
 
-_FAST_TRELLISES = ("tcq2", "tcq3", "tcq4")
-_INTEGER_GROUP, _TRELLIS_GROUP = 128, -1
+# On AVX2, the others are bound by arithmetic, and decode far more slowly than integers of their bits.
+_FAST_TRELLISES = ("tcq4",)
+_INTEGER_GROUP, _TRELLIS_GROUP = 256, -1
 
 _log = logging.getLogger("nspeed")
 

@@ -17,8 +17,9 @@ _PER_WEIGHT = {
     "attn_v": 1.1,
     "attn_qkv": 1.2,
     "attn_output": 0.8,
-    "ffn_gate": 0.75,
-    "ffn_up": 0.9,
+    # These two run as one op only if their formats are alike, so they get one number.
+    "ffn_gate": 0.8,
+    "ffn_up": 0.8,
     "ffn_down": 1.1,
 }
 # Such as the projections of latent attention and of recurrent layers. Too many bits cost less than too few.
