@@ -13,6 +13,7 @@
 #include "check.h"
 #include "dispatch.h"
 #include "kv_cache.h"
+#include "quantizer/rounding.h"
 #include "weight.h"
 
 namespace nspeed::amx_model {
@@ -214,8 +215,66 @@ void add_inputs(std::vector<Case>& cases) {
   }
 }
 
+std::shared_ptr<ByteMatrix> random_byte_matrix(const Kernels& kernels, int rows, int columns, float spread) {
+  const auto matrix = std::make_shared<ByteMatrix>(kernels, rows, columns);
+  const Floats values = random_floats(rows * columns, 21, spread);
+  for (int row = 0; row < rows; row += kDepth) matrix->set(row / kDepth, &values[row * columns], columns, nullptr, {});
+  return matrix;
+}
+
+Floats gram(const Kernels& kernels) {
+  constexpr int kWidth = 85;
+  Floats out(kWidth * kWidth);
+  random_byte_matrix(kernels, 300, kWidth, 1)->gram_tile(0, 0, 0.5f, out.data());
+  return out;
+}
+
+// The scales, zero points and codes of 3 bits, with error feedback over two blocks.
+Floats round_weights(const Kernels& kernels, CodeMap map, Offset offset, Number scale) {
+  constexpr int kRows = 21, kColumns = 300, kGroup = 64, kGroups = divide_up(kColumns, kGroup);
+  Floats values = random_floats(map == CodeMap::kTrellis ? 32 : 8, 22, 9);
+  for (float& value : values) value = std::rint(value);
+  std::vector<int> ring(kLanes);
+  std::iota(ring.rbegin(), ring.rend(), 0);
+  const Codebook book = make_codebook(map, offset, scale, 3, 4, 65504, values, 2, ring);
+  Feedback feedback = {std::vector<int32_t>(kColumns),
+                       Floats(kColumns, 1),
+                       Floats(kGroups, 0.5f),
+                       random_floats(2 * kDepth * kDepth, 23, 0.02f),
+                       {nullptr, random_byte_matrix(kernels, kDepth, kColumns - kDepth, 0.02f)}};
+  std::iota(feedback.order.begin(), feedback.order.end(), 0);
+  const Floats weights = random_floats(kRows * kColumns, 24);
+  std::vector<uint8_t> codes(weights.size());
+  Floats out(2 * kRows * kGroups);
+  round_rows(kernels, {book,
+                       {5, 0.8f, 9, 20, 2},
+                       kGroup,
+                       kGroup,
+                       &feedback,
+                       nullptr,
+                       kRows,
+                       kColumns,
+                       weights.data(),
+                       codes.data(),
+                       out.data(),
+                       &out[kRows * kGroups]});
+  out.insert(out.end(), codes.begin(), codes.end());
+  return out;
+}
+
+void add_quantizer(std::vector<Case>& cases) {
+  cases.push_back({"Gram matrix", gram});
+  for (const Number scale : {Number::kF32, Number::kF16, Number::kBF16, Number::kE8M0}) {
+    for (const CodeMap map : {CodeMap::kLinear, CodeMap::kTable, CodeMap::kTrellis}) {
+      const Offset offset = map == CodeMap::kLinear && scale == Number::kF16 ? Offset::kZeroPoint : Offset::kNone;
+      cases.push_back({"weight rounding", [=](const Kernels& k) { return round_weights(k, map, offset, scale); }});
+    }
+  }
+}
+
 std::vector<Case> all_cases() {
   std::vector<Case> cases;
+  add_quantizer(cases);
   add_matmuls(cases);
   add_inputs(cases);
   for (int type = 0; type <= static_cast<int>(CacheType::kE5M2); ++type) {
