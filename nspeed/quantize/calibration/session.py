@@ -4,17 +4,12 @@ from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import starmap
 from pathlib import Path
 from typing import TypeAlias
-
-import numpy as np
-from numpy.typing import NDArray
 
 from nspeed import ir
 from nspeed.errors import OptionError
 from nspeed.formats.gguf.metadata import get_str
-from nspeed.formats.save import check_finite
 from nspeed.formats.source import Metadata, ModelSource, Progress
 from nspeed.quantize.calibration import work
 from nspeed.quantize.calibration.graph import CalibrationGraph, LayerwiseRunner
@@ -40,7 +35,6 @@ class FloatModel:
         self._shapes = {name: tensor.shape for name, tensor in source.tensors.items()}
         self._widths = ir.check_graph(self.graph, self._shapes)
         self.roles = ir.matrix_roles(self.graph)
-        self._column_squares: dict[str, NDArray[np.float64]] = {}
 
     @cached_property
     def calibration_graph(self) -> CalibrationGraph:
@@ -48,16 +42,6 @@ class FloatModel:
 
     def input_groups(self, names: Collection[str]) -> list[InputGroup]:
         return find_input_groups(self.calibration_graph, names)
-
-    def column_squares(self, name: str) -> NDArray[np.float64]:
-        """The squared norm of each column of a matrix."""
-        if name not in self._column_squares:
-            matrix = self.tensors[name].matrix()
-            total = self._column_squares[name] = np.zeros(matrix.shape[1])
-            for rows in starmap(matrix.rows, matrix.blocks()):
-                check_finite(name, rows)
-                total += np.einsum("ij,ij->j", rows, rows, dtype=np.float64)
-        return self._column_squares[name]
 
 
 @dataclass(frozen=True)

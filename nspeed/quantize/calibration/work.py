@@ -7,11 +7,13 @@ from typing import Protocol
 from nspeed import ir
 from nspeed.formats.weights.stored import Loadable
 from nspeed.formats.weights.weight_format import Plain
+from nspeed.quantize.calibration.hessian import WIDEST_BLOCK, hessian_blocks
 
-QUANTIZED = 0.4  # A multiply-add with quantized weights.
+QUANTIZED = 0.45  # A multiply-add with quantized weights, with its share of attention.
+_PRODUCT = 0.31  # One in the int8 products of a Hessian and of error feedback.
 # For each weight: reading it as a float, rounding it to nearest, the search of error feedback, and writing it.
-READ, NEAREST, _FEEDBACK, WRITE = 70, 400, 900, 30
-_HESSIAN_ENTRY = 900  # The passes that copy, rotate and reorder a Hessian.
+READ, NEAREST, _FEEDBACK, WRITE = 70, 400, 750, 30
+_HESSIAN_INPUT, _HESSIAN_ENTRY = 70, 250  # The passes over each input value, and over each entry.
 
 
 class Shaped(Protocol):
@@ -39,8 +41,11 @@ def _products(node: ir.Node, tensors: Mapping[str, Shaped]) -> Iterable[tuple[st
 
 def hessian(tokens: float, width: int) -> float:
     """Summing it and factorising it."""
-    return width * width * (tokens / 2 + width / 4 + _HESSIAN_ENTRY)
+    sizes = [block.stop - block.start for block in hessian_blocks(width)]
+    entries = sum(size * size * (tokens / 2 * _PRODUCT + size / 5 + _HESSIAN_ENTRY) for size in sizes)
+    return tokens * width * _HESSIAN_INPUT + entries
 
 
 def rounding(shape: tuple[int, ...], *, error_feedback: bool) -> float:
-    return math.prod(shape) * (READ + (_FEEDBACK + shape[-1] / 2 if error_feedback else NEAREST))
+    feedback = _FEEDBACK + min(shape[-1], WIDEST_BLOCK) / 2 * _PRODUCT
+    return math.prod(shape) * (READ + (feedback if error_feedback else NEAREST))
