@@ -18,8 +18,9 @@ from nspeed.formats.source import Floats
 from nspeed.formats.weights.codes import Codes, ceil_div
 from nspeed.formats.weights.weight_format import Tiled
 from nspeed.quantize.encoder import Feedback, encode, rows_at_once
+from nspeed.quantize.lapack import cholesky_in_place, without_blas_threads
 from nspeed.utils.system import chosen_isa
-from nspeed.utils.threads import map_in_threads, run_in_threads
+from nspeed.utils.threads import map_in_threads
 
 _BLOCK = _native.PRODUCT_BLOCK
 _LEAST_DAMPING = 1e-6
@@ -63,16 +64,17 @@ def factor_hessian(
 
     def factored(block: Floats) -> _Factored:
         order = _act_order(block.diagonal(), span) if act_order else np.arange(len(block))
-        return _split(isa, _reversed_cholesky(block, order, damping, mean, threads), order, span, threads)
+        return _split(isa, _reversed_cholesky(block, order, damping, mean), order, span)
 
-    parts = [factored(block) for block in blocks]
+    with without_blas_threads():
+        parts = list(map_in_threads(factored, blocks, min(threads, len(blocks))))
     firsts = accumulate(map(len, blocks), initial=0)
     order = np.concatenate([part.order + first for part, first in zip(parts, firsts, strict=False)])
     pivots, spreads = np.concatenate([part.pivots for part in parts]), np.concatenate([part.spreads for part in parts])
     relative, starts = np.square(pivots / pivots.max()).clip(1e-20), np.arange(0, len(order), span)
     widening = np.add.reduceat(relative * spreads, starts) / np.add.reduceat(relative, starts)
     lower, upper = np.concatenate([part.lower for part in parts]), [above for part in parts for above in part.upper]
-    native = _native.Feedback(order.tolist(), relative, widening, lower.reshape(-1), upper)
+    native = _native.Feedback(order.tolist(), relative, widening.astype(np.float32), lower.reshape(-1), upper)
     return HessianFactor(order, pivots**2, Feedback(native, isa, relative[np.argsort(order)]))
 
 
@@ -90,26 +92,20 @@ def _act_order(diagonal: Floats, span: int) -> NDArray[np.intp]:
     return np.concatenate(sorted(spans, key=lambda one: (len(one) < span, -diagonal[one].mean())))
 
 
-def _reversed_cholesky(hessian: Floats, order: NDArray[np.intp], damping: float, mean: float, threads: int) -> Floats:
+def _reversed_cholesky(hessian: Floats, order: NDArray[np.intp], damping: float, mean: float) -> Floats:
     """The lower Cholesky factor for the inputs from last to first. What lies above its diagonal has no meaning."""
-    from scipy.linalg.lapack import spotrf
-
     backwards = order[::-1].copy()
     damped = np.zeros(hessian.shape, np.float32)
-
-    def fill(start: int) -> None:
-        for row in range(start, min(start + _BLOCK, len(order))):
-            hessian[backwards[row]].take(backwards[: row + 1], out=damped[row, : row + 1], mode="wrap")
-
     while True:
-        run_in_threads(fill, range(0, len(order), _BLOCK), threads)
+        for row, source in enumerate(backwards):
+            hessian[source].take(backwards[: row + 1], out=damped[row, : row + 1], mode="wrap")
         damped[np.diag_indices_from(damped)] += np.float32(damping * mean)
-        if not spotrf(damped.T, lower=False, clean=False, overwrite_a=True)[1]:
+        if cholesky_in_place(damped):
             return damped
         damping = max(10 * damping, _LEAST_DAMPING)
 
 
-def _split(isa: str, cholesky: Floats, order: NDArray[np.intp], span: int, threads: int) -> _Factored:
+def _split(isa: str, cholesky: Floats, order: NDArray[np.intp], span: int) -> _Factored:
     width, unscaled = len(order), cholesky[::-1, ::-1]  # U, with each column times its pivot.
     pivots = unscaled.diagonal().copy()
     lower = np.zeros((ceil_div(width, _BLOCK) * _BLOCK, _BLOCK), np.float32)
@@ -121,10 +117,10 @@ def _split(isa: str, cholesky: Floats, order: NDArray[np.intp], span: int, threa
             return None
         above = _native.ByteMatrix(isa, start, count)
         for index, first in enumerate(range(0, start, _BLOCK)):
-            above.set(index, unscaled[first : first + _BLOCK, inputs].copy(), scales=1 / pivots[inputs])
+            above.set(index, unscaled[first : first + _BLOCK, inputs].copy(), scales=np.reciprocal(pivots[inputs]))
         return above
 
-    upper = list(map_in_threads(of_columns, range(0, width, _BLOCK), threads))
+    upper = [of_columns(start) for start in range(0, width, _BLOCK)]
     spreads = _spread_within_spans(lower[:width], span) if span <= _BLOCK else _spread_in_all(cholesky)
     return _Factored(order, pivots, spreads, lower, upper)
 

@@ -94,7 +94,7 @@ def test_threads_change_no_byte(options):
 def test_each_block_of_a_hessian_serves_its_own_columns(options):
     form, blocks = Settings(**options).format, [correlated(width, width) for width in (512, 768, 300)]
     hessians, matrices = zip(*blocks, strict=True)
-    found = round_gptq(form, np.hstack(matrices), factor_hessian(hessians, form.group, 0.0, True))
+    found = round_gptq(form, np.hstack(matrices), factor_hessian(hessians, form.group, 0.0, True, threads=3))
     each = [round_gptq(form, matrix, factor_hessian(hessian, form.group, 0.0, True)) for hessian, matrix in blocks]
     np.testing.assert_array_equal(decode(form, found), np.hstack([decode(form, one) for one in each]))
 

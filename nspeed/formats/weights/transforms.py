@@ -53,7 +53,7 @@ class InputTransform:
         """The matrix to store, which does to x' what this one does to x."""
         matrix = self._ordered(matrix)
         if self.hadamard and matrix.dtype == np.float32:
-            return self._natively(matrix, None if self.scales is None else 1 / self.scales)
+            return self._natively(matrix, None if self.scales is None else np.reciprocal(self.scales))
         return _rotated(matrix if self.scales is None else matrix / self.scales, self.hadamard)
 
     def restore(self, stored: NDArray[Any]) -> NDArray[Any]:
