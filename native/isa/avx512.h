@@ -113,12 +113,14 @@ NS_INLINE I32 if_top_bit(I32 bytes, I32 yes, I32 no) {
 NS_INLINE I32 unless_top_bit(I32 bytes, uint8_t value) {
   return {_mm512_shuffle_epi8(_mm512_set1_epi8(static_cast<char>(value)), bytes.v)};
 }
+template <int Steps>
 NS_INLINE I32 rows_before(I32 a) {
-  return {_mm512_permutexvar_epi32(_mm512_setr_epi32(15, 8, 9, 10, 11, 12, 13, 14, 0, 1, 2, 3, 4, 5, 6, 7), a.v)};
+  if constexpr (Steps == 2) return {_mm512_alignr_epi32(a.v, a.v, 15)};
+  return {_mm512_permutexvar_epi32(_mm512_setr_epi32(7, 8, 9, 10, 11, 12, 13, 14, 0, 1, 2, 3, 4, 5, 6, 7), a.v)};
 }
 template <int Steps>
 NS_INLINE I32 load_rows_before(const void* from) {
-  return rows_before(Steps == 1 ? load_int(from) : rows_before(load_int(from)));
+  return rows_before<Steps>(load_int(from));
 }
 
 constexpr int dot_range(int) { return 8; }

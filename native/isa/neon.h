@@ -141,12 +141,14 @@ NS_INLINE I32 if_top_bit(I32 bytes, I32 yes, I32 no) {
 NS_INLINE I32 unless_top_bit(I32 bytes, uint8_t value) {
   NS_EACH_PART(I32, vbicq_u32(vdupq_n_u32(value * 0x01010101u), top_bit_mask(bytes.part[i])));
 }
+template <int Steps>
 NS_INLINE I32 rows_before(I32 a) {
-  return {{vextq_u32(a.part[3], a.part[2], 3), vextq_u32(a.part[2], a.part[3], 3), a.part[0], a.part[1]}};
+  const auto above = [&](int i) NS_LAMBDA { return vextq_u32(a.part[(i + 3) % 4], a.part[i], 3); };
+  return Steps == 1 ? I32{{above(2), above(3), a.part[0], a.part[1]}} : I32{{above(0), above(1), above(2), above(3)}};
 }
 template <int Steps>
 NS_INLINE I32 load_rows_before(const void* from) {
-  return rows_before(Steps == 1 ? load_int(from) : rows_before(load_int(from)));
+  return rows_before<Steps>(load_int(from));
 }
 
 constexpr int dot_range(int bits) { return bits < 8 ? 7 : 8; }

@@ -164,12 +164,15 @@ NS_OUT_OF_LINE I32 if_top_bit(I32 bytes, I32 yes, I32 no) {
 inline I32 unless_top_bit(I32 bytes, uint8_t value) {
   return if_top_bit(bytes, splat_int(0), splat_int(value * 0x01010101u));
 }
-// Each lane gets the one before it in the ring 0, 8, 1, 9, ..., 7, 15.
-NS_OUT_OF_LINE I32 rows_before(I32 a) { NS_EACH_LANE(I32, a[i < 8 ? 8 + (i + 7) % 8 : i - 8]); }
-// Loads, and takes one or two such steps. A layer may read the four bytes before `from`, and ignore them.
+// Each row gets the one that is 1 or 2 before it in a trellis's ring: 0, 8, 1, 9, ..., 7, 15, with a twist at the seam.
+template <int Steps>
+NS_OUT_OF_LINE I32 rows_before(I32 a) {
+  NS_EACH_LANE(I32, a[Steps == 2 ? (i + 15) % 16 : i < 8 ? i + 7 : i - 8]);
+}
+// The same, from memory. A layer may read the four bytes before `from`, and ignore them.
 template <int Steps>
 inline I32 load_rows_before(const void* from) {
-  return rows_before(Steps == 1 ? load_int(from) : rows_before(load_int(from)));
+  return rows_before<Steps>(load_int(from));
 }
 
 NS_OUT_OF_LINE void add_products(I32& sum, const I32& codes, uint32_t activations) {

@@ -141,18 +141,21 @@ NS_INLINE I32 unless_top_bit(I32 bytes, uint8_t value) {
   const __m256i entries = _mm256_set1_epi8(static_cast<char>(value));
   return {_mm256_shuffle_epi8(entries, bytes.lo), _mm256_shuffle_epi8(entries, bytes.hi)};
 }
+template <int Steps>
 NS_INLINE I32 rows_before(I32 a) {
-  return {_mm256_permutevar8x32_epi32(a.hi, _mm256_setr_epi32(7, 0, 1, 2, 3, 4, 5, 6)), a.lo};
+  const __m256i up = _mm256_setr_epi32(7, 0, 1, 2, 3, 4, 5, 6);
+  const __m256i lo = _mm256_permutevar8x32_epi32(a.lo, up), hi = _mm256_permutevar8x32_epi32(a.hi, up);
+  const __m256i middle = _mm256_blend_epi32(hi, lo, 1);
+  return Steps == 1 ? I32{middle, a.lo} : I32{_mm256_blend_epi32(lo, hi, 1), middle};
 }
-// A second load and a blend cost a third of a permutation across the register on Zen 3.
+// Loads that are off by a lane take no arithmetic. With permutations, tcq4 decodes a fifth slower on Zen 3.
 template <int Steps>
 NS_INLINE I32 load_rows_before(const void* from) {
-  const auto rotated = [&](int at) NS_LAMBDA {
-    int32_t last;
-    memcpy(&last, plus(from, at + 28), sizeof last);
-    return _mm256_blend_epi32(load_256(plus(from, at - 4)), _mm256_set1_epi32(last), 1);
-  };
-  return Steps == 1 ? I32{rotated(32), load_256(from)} : I32{rotated(0), rotated(32)};
+  const __m256i middle = load_256(plus(from, 28));
+  if constexpr (Steps == 1) return {middle, load_256(from)};
+  int32_t last;
+  memcpy(&last, plus(from, 60), sizeof last);
+  return {_mm256_blend_epi32(load_256(plus(from, -4)), _mm256_set1_epi32(last), 1), middle};
 }
 
 }  // namespace nspeed::NS_ISA

@@ -47,10 +47,10 @@ NS_INLINE void stream_group(const uint8_t*& codes, const uint8_t* table, const i
   }
   const auto add_units = [&](auto units) NS_LAMBDA {
     constexpr int kTiles = decltype(units)::value * kUnitTiles;
-    stream.advance(units.value * Codes::kUnitBytes);
     repeat<kTiles>([&](auto tile) NS_LAMBDA {
       constexpr int kTile = decltype(tile)::value, kStep = kTile / kChains;
       const uint8_t* const unit = codes + kTile / kUnitTiles * Codes::kUnitBytes;
+      if constexpr (kTile % kUnitTiles == 0) stream.advance(Codes::kUnitBytes);
       const auto weights = Sum::operand(Codes::template tile<kTile % kUnitTiles>(unit, table));
       NS_UNROLL for (int t = 0; t < T; ++t) {
         dots[t][kTile % kChains].template add<kStep, kStep + 1 == kTiles / kChains>(
@@ -72,8 +72,8 @@ NS_INLINE void stream_group(const uint8_t*& codes, const uint8_t* table, const i
       kChains == 1 ? dots[t][0].sum : dots[t][0].sum + dots[t][kChains - 1].sum;
 }
 
-// For the usual weight: groups of a slab or more, each with just a scale. With no scales to expand and a group's size
-// known, a trellis, which arithmetic bounds, decodes 4% faster.
+// Arithmetic bounds a trellis. For groups of a slab or more, this shorter loop makes it 3% faster. Integers gain
+// nothing.
 template <class Codes, int T>
 __attribute__((noinline)) void stream_slabs(const Weight& w, Panels panels, const Operand& x, int token, float* out) {
   const int columns = ceil_div(w.columns, kLanes) * kLanes, centre = Dot<Codes::kRange>::kBias - code_bias(w);
@@ -102,7 +102,9 @@ __attribute__((noinline)) void stream_slabs(const Weight& w, Panels panels, cons
 
 template <class Codes, int T>
 __attribute__((noinline)) void int8_stream(const Weight& w, Panels panels, const Operand& x, int token, float* out) {
-  if (x.group == kInt8Slab && w.offset == Offset::kNone) return stream_slabs<Codes, T>(w, panels, x, token, out);
+  if constexpr (Codes::kIsTrellis) {
+    if (x.group == kInt8Slab) return stream_slabs<Codes, T>(w, panels, x, token, out);
+  }
   const unsigned columns = ceil_div(w.columns, kLanes) * kLanes, group = x.group;
   const int centre = Dot<Codes::kRange>::kBias - code_bias(w);
   const bool has_offset = w.offset != Offset::kNone;

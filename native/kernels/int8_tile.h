@@ -12,7 +12,7 @@ template <int Bits, bool Table = false>
 struct Packed {
   static constexpr int kUnitBytes = unit_bytes(Bits);
   static constexpr int kRange = Table ? 8 : Bits;  // The bits that a byte of `tile` may use.
-  static constexpr bool kFromMemory = true;
+  static constexpr bool kFromMemory = true, kIsTrellis = false;
   template <int Tile>
   static NS_INLINE I32 tile(const uint8_t* unit, const uint8_t* table) {
     if constexpr (Table) return lookup_bytes(table, unpack_tile<Bits, Tile>(unit));
@@ -24,6 +24,7 @@ struct Packed {
 template <int Bits>
 struct Trellis : Packed<Bits> {
   static constexpr int kRange = bits_with_headroom(trellis_value_bits(Bits));
+  static constexpr bool kIsTrellis = true;
   template <int Tile>
   static NS_INLINE I32 tile(const uint8_t* unit, const uint8_t* table) {
     return trellis_tile<Bits, Tile>(unit, table);

@@ -41,7 +41,10 @@ NS_INLINE void go_round(const RingLosses& ring, F32 (&losses)[kStates], I32 (&pa
   }
 }
 
-// A ring must end in the state that it starts from. So each of the four is tried, and only the best is traced.
+// A ring must end in the state that it starts from, with the two bits swapped.
+constexpr int end_state(int start) { return start / 2 + start % 2 * 2; }
+
+// Each of the four starts is tried, and only the best is traced.
 inline I32 best_paths(const RingLosses& ring) {
   const F32 zero = splat(0.f), never = splat(INFINITY);
   F32 losses[kStates], least = never, best = zero;
@@ -49,8 +52,8 @@ inline I32 best_paths(const RingLosses& ring) {
   repeat<kStates>([&](auto start) NS_LAMBDA {
     NS_UNROLL for (int state = 0; state < kStates; ++state) losses[state] = state == start.value ? zero : never;
     go_round<false>(ring, losses, paths);
-    best = if_less(losses[start.value], least, splat(start.value), best);
-    least = min(losses[start.value], least);
+    best = if_less(losses[end_state(start.value)], least, splat(start.value), best);
+    least = min(losses[end_state(start.value)], least);
   });
   const auto if_best = [&](int state, F32 yes, F32 no)
                            NS_LAMBDA { return if_less(abs(best - splat(state)), splat(0.5f), yes, no); };
@@ -60,7 +63,8 @@ inline I32 best_paths(const RingLosses& ring) {
   }
   go_round<true>(ring, losses, paths);
   F32 path = as_float(paths[0]);
-  NS_UNROLL for (int state = 1; state < kStates; ++state) path = if_best(state, as_float(paths[state]), path);
+  NS_UNROLL for (int state = 1; state < kStates; ++state) path =
+      if_best(state, as_float(paths[end_state(state)]), path);
   return as_int(path);
 }
 

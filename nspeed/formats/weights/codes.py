@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nspeed.formats.source import Bytes, Floats
-from nspeed.formats.weights.trellis import trellis_values, with_states, without_states
+from nspeed.formats.weights.trellis import from_stored, to_stored, trellis_values
 from nspeed.formats.weights.weight_format import NUMBER_BYTES, SUPER_GROUP, Tiled, numpy_type
 
 PANEL_ROWS = 16
@@ -192,7 +192,7 @@ def pack(form: Tiled, parts: Codes) -> Bytes:
         panels[:, layout.offsets_at : layout.offsets_end] = _pack_numbers(parts.offsets)
     if parts.factors is not None:
         panels[:, layout.factors_at : layout.codes_at] = _pack_codes(parts.factors.reshape(rows, -1), form.sub_bits)
-    stored = without_states(form, parts.codes) if form.map == "trellis" else parts.codes
+    stored = to_stored(form, parts.codes) if form.map == "trellis" else parts.codes
     panels[:, layout.codes_at :] = _pack_codes(stored, form.bits)
     return panels
 
@@ -211,7 +211,7 @@ def unpack(form: Tiled, data: Bytes, rows: int, columns: int) -> Codes:
         factors = listed[:rows, : layout.factors].reshape(rows, layout.spans, -1, SUPER_GROUP // form.group)
     codes = _unpack_codes(panels[:, layout.codes_at :], form.bits)[:, :columns]
     if form.map == "trellis":
-        codes = with_states(form, codes)
+        codes = from_stored(form, codes)
     return Codes(codes[:rows], _unpack_numbers(panels[:, : layout.offsets_at], scale_type)[:rows], offsets, factors)
 
 

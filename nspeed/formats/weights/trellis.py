@@ -15,7 +15,9 @@ from nspeed.formats.weights.weight_format import Tiled
 TRELLIS_BITS = range(2, 6)
 # The rows in the ring's order. With 8 rows in a register, the row before is in the other one, at most a lane away.
 RING = tuple(row + half for row in range(8) for half in (0, 8))
-_BEFORE = np.roll(RING, 1)[np.argsort(RING)]
+# The ring closes with a twist: it starts in the state that it ends in, with b1 and b2 swapped. That costs no precision,
+# and makes the second row before each row simply the one above it.
+_FIRST_BEFORE, _SECOND_BEFORE = np.r_[7:15, 0:8], np.r_[15, 0:15]
 
 
 def path_bit(form: Tiled) -> int:
@@ -35,20 +37,39 @@ def trellis_values(form: Tiled) -> Floats:
     return np.concatenate([table, -1 - table, flipped, -1 - flipped])
 
 
-def with_states(form: Tiled, stored: Bytes) -> Bytes:
-    """Adds the states to the stored codes of whole panels."""
-    panels = stored.reshape(-1, len(RING), stored.shape[1])
-    first = (panels >> path_bit(form) << form.bits)[:, _BEFORE]
-    with_both: Bytes = panels | first | first[:, _BEFORE] << 1
-    return with_both.reshape(stored.shape)
+def _in_panels(codes: Bytes) -> Bytes:
+    return codes.reshape(-1, len(RING), codes.shape[1])
 
 
-def without_states(form: Tiled, codes: Bytes) -> Bytes:
-    """The stored codes of whole panels. A short last panel gets rows of code 0."""
-    stored = np.pad(codes & np.uint8((1 << form.bits) - 1), ((0, -len(codes) % len(RING)), (0, 0)))
-    if not np.array_equal(with_states(form, stored)[: len(codes)], codes):
+def with_states(form: Tiled, codes: Bytes) -> Bytes:
+    """Adds the states to the codes of whole panels."""
+    path = _in_panels(codes) >> path_bit(form) << form.bits
+    return codes | (path[:, _FIRST_BEFORE] | path[:, _SECOND_BEFORE] << 1).reshape(codes.shape)
+
+
+def _chained_bits(form: Tiled) -> np.uint8:
+    """The bits that are stored XORed with those of all rows above: the ones that share a plane with the path bit.
+
+    The kernels then XOR whole bytes to flip the path bits.
+    """
+    return np.uint8(0 if form.bits % 2 else (1 << path_bit(form)) - 1)
+
+
+def to_stored(form: Tiled, codes: Bytes) -> Bytes:
+    """What the bit planes hold, in whole panels. A short last panel gets rows of code 0."""
+    bare = np.pad(codes & np.uint8((1 << form.bits) - 1), ((0, -len(codes) % len(RING)), (0, 0)))
+    if not np.array_equal(with_states(form, bare)[: len(codes)], codes):
         raise ValueError(f"these {form.name} codes are not a path through the trellis of each panel")
-    return stored
+    panels = _in_panels(bare)
+    for row in range(1, len(RING)):
+        panels[:, row] ^= panels[:, row - 1] & _chained_bits(form)
+    return panels.reshape(bare.shape)
+
+
+def from_stored(form: Tiled, stored: Bytes) -> Bytes:
+    panels = _in_panels(stored).copy()
+    panels[:, 1:] ^= panels[:, :-1] & _chained_bits(form)
+    return with_states(form, panels.reshape(stored.shape))
 
 
 @dataclass(frozen=True)
