@@ -1,5 +1,6 @@
 """Tensors of random bytes, in a random one of all the formats that a file can describe."""
 
+from dataclasses import replace
 from typing import get_args
 
 import numpy as np
@@ -21,12 +22,12 @@ def random_format(rng, *, alone):
     """The tokens of a matrix that is `alone`, and so no router and no stack, may share their scales."""
     if rng.random() < 0.2:
         return Plain(rng.choice(_FLOATS), rng.choice(_FLOATS))
-    code_map = rng.choice(["linear"] * 5 + ["table", "table", "e4m3", "e5m2"])
-    bits = {"linear": rng.randint(2, 8), "table": 4}.get(code_map, 8)
+    code_map = rng.choice(["linear"] * 5 + ["table", "table", "e4m3", "e5m2", "trellis", "trellis"])
+    bits = {"linear": rng.randint(2, 8), "table": 4, "trellis": rng.randint(2, 5)}.get(code_map, 8)
     sub_bits = rng.choice([0, 0, 0, rng.randint(4, 8)])
     compute = rng.choice(_FLOATS) if code_map.startswith("e") or rng.random() < 0.3 else "int8"
     modes = [mode for mode in get_args(Activations) if alone or not mode.startswith(("per_tensor", "per_ic"))]
-    return Tiled(
+    form = Tiled(
         "some",
         bits,
         rng.choice([16, 32] if sub_bits else [0, 16, 32, 64, 128, 512]),
@@ -40,6 +41,10 @@ def random_format(rng, *, alone):
         compute,
         rng.choice(modes) if compute == "int8" and rng.random() < 0.4 else DEFAULT_ACTIVATIONS,
     )
+    if code_map == "trellis":
+        table = tuple(float(rng.randint(-32, 31)) for _ in range(1 << bits))
+        return replace(form, table=table, offset="none", sub_bits=0, sub_bias=0)
+    return form
 
 
 class Weights:

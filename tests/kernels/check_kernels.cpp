@@ -52,7 +52,8 @@ Floats multiply(const Kernels& kernels, const Weight& weight, bool extreme) {
   Floats x = random_floats(tokens * columns, 1), values(tokens * round_up(columns, kInt8Slab), NAN), results;
   for (size_t i = 0; extreme && i < x.size(); ++i) x[i] = i / columns % 2 ? 127.f : -127.f;
   std::vector<GroupStats> stats(tokens * divide_up(columns, kLanes));
-  const Operand operand = {weight.compute, tokens, activation_group(weight), values.data(), stats.data()};
+  Operand operand = {weight.compute, tokens, activation_group(weight), values.data(), stats.data()};
+  operand.headroom = weight.rounding.headroom;
   const Arithmetic& arithmetic = kernels.arithmetic[static_cast<int>(weight.compute)];
   for (int t = 0; t < tokens; ++t) arithmetic.prepare(&x[t * columns], columns, operand, t, nullptr);
   for (const int count : {1, 2, 3, 4, 5, 6, 16, tokens}) {
@@ -91,6 +92,14 @@ void add_matmuls(std::vector<Case>& cases) {
       const Coding coding = {bits, CodeMap::kLinear, 1 << (bits - 1), {}, 16 << bits % 5, offset, 0, 0};
       add_tiled(cases, coding, Number::kF16, compute, 250 + 13 * bits);
       if (compute == Compute::kInt8) add_tiled(cases, coding, Number::kF16, compute, 128, true);
+    }
+    for (int bits = 2; bits <= 5; ++bits) {
+      Floats levels;
+      for (int code = 0; code < 1 << bits; ++code)
+        levels.push_back(static_cast<float>((code * 37 % 64 - 32) * (bits / 5 + 1)));
+      for (const int group : {32, 0}) {
+        add_tiled(cases, {bits, CodeMap::kTrellis, 0, levels, group, Offset::kNone, 0, 0}, Number::kF16, compute, 300);
+      }
     }
     add_tiled(cases, {4, CodeMap::kLinear, 8, {}, 0, Offset::kNone, 0, 0}, Number::kF32, compute, 200);
     add_tiled(cases, {4, CodeMap::kTable, 0, table, 32, Offset::kNone, 0, 0}, Number::kE8M0, compute, 72);

@@ -5,7 +5,8 @@ import pytest
 
 from nspeed import _native
 from nspeed.formats.weights.ggml_blocks import BLOCK_FORMATS
-from nspeed.formats.weights.weight_format import Tiled
+from nspeed.formats.weights.weight_format import DEFAULT_ACTIVATIONS, Tiled
+from nspeed.quantize.weight_types import describe
 from support.kernels import ISAS, matmul, random_weight
 from support.weights.activations import MODES, rounded
 
@@ -19,6 +20,8 @@ FORMATS = [
     BLOCK_FORMATS["IQ4_NL"],
     BLOCK_FORMATS["Q4_K"],
 ]
+# In the default mode these leave headroom, which test_matmul.py simulates.
+TRELLISES = [describe("tcq4", 0, False, "f16", "int8"), describe("tcq5", 32, False, "f16", "int8")]
 ROWS, COLUMNS, CHUNKS = 83, 300, [1, 2, 3, 5, 41]
 RANGE = (-1.5, 6.0)
 
@@ -33,7 +36,7 @@ def inputs(rng):
 def test_each_mode_rounds_as_the_simulation_does(isa, mode):
     rng = np.random.default_rng(0)
     x = inputs(rng)
-    for form in FORMATS:
+    for form in FORMATS if mode == DEFAULT_ACTIVATIONS else FORMATS + TRELLISES:
         weight, values = random_weight(replace(form, activations=mode), ROWS, COLUMNS, rng, input_range=RANGE)
         block = min(form.group or 128, 128)
         seen = np.vstack([rounded(part, mode, block, RANGE) for part in np.vsplit(x, np.cumsum(CHUNKS)[:-1])])

@@ -3,6 +3,7 @@ import pytest
 
 from nspeed import _native
 from nspeed.formats.weights.weight_format import Plain, Tiled
+from nspeed.quantize.weight_types import describe
 from support import graphs
 from support.kernels import ISAS, native_weight, random_weight, run_op
 
@@ -10,6 +11,7 @@ pytestmark = pytest.mark.parametrize("isa", ISAS)
 
 F32 = Plain("f32")
 INT4, INT8 = Tiled("int4", 4, 32, bias=8), Tiled("int8", 8, 128, bias=128)
+TCQ4, TCQ5 = (describe(dtype, 0, False, "f16", "int8") for dtype in ("tcq4", "tcq5"))
 WIDTH = 40
 # One token, a few, and so many that an expert's tokens are cut into several runs.
 CHUNKS = [1, 1, 2, 5, 1, 30, 560]
@@ -67,6 +69,7 @@ def test_tokens_go_to_the_experts_that_score_best(isa, options):
         (64, (F32, F32, F32), False, 1e-5),
         (71, (F32, F32, F32), True, 1e-5),  # Most experts start inside a panel.
         (71, (INT4, INT4, INT4), False, 0.03),
+        (71, (TCQ4, TCQ5, TCQ4), False, 0.03),
         (80, (INT4, INT8, Plain("f16")), False, 0.03),
     ],
 )
@@ -85,7 +88,7 @@ def test_a_nan_stays_with_its_token(isa):
     np.testing.assert_array_equal(layer.run(isa, chunks=CHUNKS), clean)
 
 
-@pytest.mark.parametrize(("form", "most"), [(F32, 1e-6), (INT4, 0.02)])
+@pytest.mark.parametrize(("form", "most"), [(F32, 1e-6), (INT4, 0.02), (TCQ4, 0.02)])
 @pytest.mark.parametrize(("outputs", "passed"), [(80, 0), (53, 6)])
 def test_each_head_has_its_own_matrix(isa, form, most, outputs, passed):
     rng = np.random.default_rng(1)

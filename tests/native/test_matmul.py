@@ -9,11 +9,13 @@ import pytest
 from nspeed import _native
 from nspeed.formats.weights import codes as tiles
 from nspeed.formats.weights.codes import Codes, decode
+from nspeed.formats.weights.trellis import value_bits, with_states
 from nspeed.formats.weights.weight_format import Plain, Tiled
-from nspeed.quantize.weight_types import describe
+from nspeed.quantize.weight_types import TRELLISES, describe
 from support.kernels import ISAS, matmul, native_weight, random_weight, run_op
 
 INT4 = describe("int4", 128, False, "f16", "int8")
+TCQ4 = describe("tcq4", 0, False, "f16", "int8")
 WHOLE_NUMBERS = [
     *(describe(f"int{bits}", 32, asym, "f16", "int8") for bits in range(2, 9) for asym in (False, True)),
     *(describe(f"int{bits}", 128, False, "f32", "int8") for bits in range(2, 9)),
@@ -22,6 +24,8 @@ WHOLE_NUMBERS = [
     describe("int3", 16, False, "f16", "int8"),
     describe("nf4", 64, False, "f16", "int8"),
     describe("fp4", 32, False, "e8m0", "int8"),
+    *(describe(dtype, group, False, "f16", "int8") for dtype in TRELLISES for group in (32, 128)),
+    *(describe("tcq4", group, False, "f32", "int8") for group in (16, 256, 0)),
     Tiled("minimum", 5, 32, offset="float"),
     Tiled("two levels", 4, 32, offset="float", sub_bits=6),
     Tiled("two levels", 2, 16, offset="float", sub_bits=4),
@@ -32,6 +36,7 @@ FORMATS = [
     *WHOLE_NUMBERS,
     *(replace(form, compute="f32") for form in WHOLE_NUMBERS),
     *(describe("nf4", 128, False, "f32", compute) for compute in ("f32", "f16", "bf16")),
+    *(replace(TCQ4, compute=compute) for compute in ("f16", "bf16")),
     *(describe(dtype, 32, False, scale, "f32") for dtype in ("fp8", "fp8_e5m2") for scale in ("f32", "e8m0")),
     *(Plain(number, compute) for number in ("f32", "f16", "bf16") for compute in ("f32", "f16", "bf16")),
 ]
@@ -41,12 +46,25 @@ def name(form):
     return f"{form.label} {getattr(form, 'scale', '')} {form.compute}"
 
 
+def scales_with_headroom(form, groups):
+    """The least with which no 16-bit sum overflows. One has 16 products at 6 bits, and 8 at 7."""
+    bits = value_bits(form)
+    terms = 16 if bits == 6 else 8
+    padded = np.pad(groups, ((0, 0), (0, 0), (0, -groups.shape[2] % 32)))
+    sums = np.maximum(np.stack([padded, -padded], axis=2), 0).reshape(*groups.shape[:2], -1, terms // 8, 2, 2, 2, 2)
+    for axis in (3, 3, 3, 4):  # In the kernels' order, since the last bit of a scale can change a code.
+        sums = sums.sum(axis)
+    return sums.max(axis=(2, 3))[..., None] / np.float32(32767 // (2**bits - 1) - terms // 2)
+
+
 def as_computed(form, x, weights):
     """The operands after the rounding that the compute type stands for."""
     if form.compute == "int8":
         group = min(form.group or 128, 128)
         groups = np.pad(x, ((0, 0), (0, -x.shape[1] % group))).reshape(len(x), -1, group)
         scales = np.abs(groups).max(axis=2, keepdims=True) / np.float32(127)
+        if form.map == "trellis":
+            scales = np.maximum(scales, scales_with_headroom(form, groups))
         codes = np.rint(groups * (1 / np.where(scales > 0, scales, np.inf)))
         return (codes.astype(np.float64) * scales).reshape(len(x), -1)[:, : x.shape[1]], weights.astype(np.float64)
     dtype = {"f32": np.float32, "f16": np.float16, "bf16": ml_dtypes.bfloat16}[form.compute]
@@ -81,7 +99,7 @@ def test_embedding_rows_equal_the_decoded_weights(isa, form):
 
 @pytest.mark.parametrize("isa", ISAS)
 @pytest.mark.parametrize(
-    "form", [INT4, describe("int5", 16, True, "f16", "f32"), Plain("f32"), Plain("bf16")], ids=name
+    "form", [INT4, TCQ4, describe("int5", 16, True, "f16", "f32"), Plain("f32"), Plain("bf16")], ids=name
 )
 def test_every_edge_of_a_tile(isa, form):
     rng = np.random.default_rng(2)
@@ -113,12 +131,43 @@ def test_extreme_codes_and_activations_do_not_saturate(isa, bits):
 
 
 @pytest.mark.parametrize("isa", ISAS)
+@pytest.mark.parametrize("dtype", TRELLISES)
+@pytest.mark.parametrize("mode", ["per_batch_ic_block_sym", "per_batch_sym"])
+def test_the_extremes_of_a_trellis_do_not_overflow(isa, dtype, mode):
+    form = describe(dtype, 128, False, "f32", "int8")
+    form = replace(form, table=(2.0 ** (value_bits(form) - 1) - 1,) * len(form.table), activations=mode)
+    # One panel has the greatest value everywhere, and the other its mirror image, the least.
+    codes = with_states(form, np.repeat(np.array([0, len(form.table) - 1], np.uint8), 16 * 256).reshape(32, 256))
+    parts = Codes(codes, np.ones((32, 2), np.float32))
+    # In the last pattern, every input of a sum is rounded up by almost a half.
+    upward = [39.35, 31.51] * 2 + [31.51] * 28 if value_bits(form) == 6 else [33.43, 31.51] * 2 + [31.51] * 12
+    patterns = [[127], [127, -127], [127, 127, 0, 0], [127] * 16 + [0] * 16, upward]
+    x = np.array([sign * np.resize(one, 256) for one in patterns for sign in (1, -1)] * 4, np.float32)
+    if mode == "per_batch_sym":
+        x = np.sign(x) * 127
+    rounded, values = (x, decode(form, parts)) if mode == "per_batch_sym" else as_computed(form, x, decode(form, parts))
+    weight = native_weight(form, codes.shape, tiles.pack(form, parts))
+    for chunks in ([1] * 40, [2] * 20, [10] * 4, [40]):
+        assert_product(matmul(isa, weight, x, 32, chunks=chunks), rounded, values)
+
+
+@pytest.mark.parametrize(("dtype", "most"), [("tcq4", 1.1), ("tcq5", 1.4)])
+def test_headroom_adds_little_to_the_rounding_error_of_normal_activations(dtype, most):
+    rng = np.random.default_rng(7)
+    weight, values = random_weight(describe(dtype, 128, False, "f16", "int8"), 64, 1024, rng)
+    x = rng.normal(size=(64, 1024)).astype(np.float32)
+    plain, values = as_computed(INT4, x, values)
+    assert np.std(matmul(ISAS[0], weight, x, 64) - x @ values.T) < most * np.std((plain - x) @ values.T)
+
+
+@pytest.mark.parametrize("isa", ISAS)
+@pytest.mark.parametrize("form", [INT4, TCQ4], ids=name)
 @pytest.mark.parametrize("size", [1e-30, 1e30])
-def test_tiny_and_huge_activations(isa, size):
+def test_tiny_and_huge_activations(isa, form, size):
     rng = np.random.default_rng(4)
-    weight, values = random_weight(INT4, 16, 200, rng)
+    weight, values = random_weight(form, 16, 200, rng)
     x = (rng.normal(size=(3, 200)) * size).astype(np.float32)
-    assert_product(matmul(isa, weight, x, 16), *as_computed(INT4, x, values))
+    assert_product(matmul(isa, weight, x, 16), *as_computed(form, x, values))
 
 
 @pytest.mark.parametrize("isa", ISAS)
@@ -132,8 +181,9 @@ def test_fp16_compute_keeps_the_size_of_activations_that_are_too_large_for_it(is
 
 @pytest.mark.parametrize("isa", ISAS)
 @pytest.mark.parametrize("bad", [np.nan, np.inf])
-def test_a_value_that_is_not_finite_spoils_its_own_row_only(isa, bad):
-    weight, _ = random_weight(INT4, 16, 200, np.random.default_rng(5))
+@pytest.mark.parametrize("form", [INT4, TCQ4], ids=name)
+def test_a_value_that_is_not_finite_spoils_its_own_row_only(isa, bad, form):
+    weight, _ = random_weight(form, 16, 200, np.random.default_rng(5))
     x = np.ones((2, 200), np.float32)
     x[0, 3] = bad
     assert np.isfinite(matmul(isa, weight, x, 16)).any(axis=1).tolist() == [False, True]

@@ -37,6 +37,7 @@ def model():
         {"weight_dtype": "int4", "group_size": 128},
         {"weight_dtype": "int5", "group_size": -1, "alg": "asym"},
         {"weight_dtype": "nf4"},
+        {"weight_dtype": "tcq4"},
         {"weight_dtype": "fp8"},
         {"weight_dtype": "bf16"},
         {"precision": "q4_0"},

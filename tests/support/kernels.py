@@ -7,6 +7,7 @@ import numpy as np
 from nspeed import _native
 from nspeed.formats.weights import codes
 from nspeed.formats.weights.codes import Codes, code_values, decode
+from nspeed.formats.weights.trellis import with_states
 from nspeed.formats.weights.weight_format import SUPER_GROUP, Plain, numpy_type
 from nspeed.runtime.lowering import NativeWeights
 
@@ -36,6 +37,9 @@ def random_codes(form, rows, columns, rng):
     if form.sub_bits:
         shape = (rows, spans, 1 if offsets is None else 2, SUPER_GROUP // form.group)
         factors = rng.integers(0, 1 << form.sub_bits, shape, np.uint8)
+    if form.map == "trellis":
+        bare = np.pad(rng.integers(0, 1 << form.bits, (rows, columns), np.uint8), ((0, -rows % 16), (0, 0)))
+        return Codes(with_states(form, bare)[:rows], numbers())
     return Codes(rng.choice(usable, (rows, columns)).astype(np.uint8), numbers(), offsets, factors)
 
 

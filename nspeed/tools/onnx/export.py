@@ -78,8 +78,14 @@ def _lowered(graph: "Builder", file: ModelFile, int8_inputs: bool) -> bytes:
     if decoded := sorted(decoder.matrices.decoded):
         log.warning(
             "MatMulNBits cannot hold %s, so those weights are exported as f32: the same values, in a larger file. "
-            "int4 and int8 keep their size.",
+            "To keep the size, quantize with --weight_dtype int8, or with --weight_dtype int4 --method gptq.",
             ", ".join(decoded),
+        )
+    if widened := sorted(decoder.matrices.widened):
+        log.warning(
+            "MatMulNBits holds %s in 8 bits a weight: the same values, in a larger file. "
+            "To keep 4 bits, quantize with --weight_dtype int4 --method gptq.",
+            ", ".join(widened),
         )
     if others := sorted(file.graph.entries.keys() - {ir.DECODER}):
         log.warning("Only the decoder is exported, which reads text. Left out: %s.", ", ".join(others))

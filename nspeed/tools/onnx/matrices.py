@@ -42,7 +42,7 @@ class _Packing:
     format: Tiled
     rows: range
     bits: int
-    # For a table: the byte that stands for each code, with the zero point 128, and what that does to the scale.
+    # For a table or a trellis: the byte for each code, with the zero point 128, and what that does to the scale.
     table: tuple[Bytes, float] | None = None
 
     @staticmethod
@@ -57,7 +57,7 @@ class _Packing:
             if may_overflow and any(np.max(parts.offsets) > 15 for parts in packing._stored()):  # type: ignore[arg-type]
                 return replace(packing, bits=8)
             return packing
-        for factor in (1, 2) if form.map == "table" and form.offset != "zero_point" else ():
+        for factor in (1, 2) if form.map in ("table", "trellis") and form.offset != "zero_point" else ():
             values = code_values(form) * factor
             if np.array_equal(values, values.round().clip(-128, 127)):
                 return _Packing(weight, form, rows, 8, ((values + 128).astype(np.uint8), 1 / factor))
@@ -131,6 +131,7 @@ class Matrices:
         self._stored: dict[tuple[str, range], _Packed | str] = {}
         self._inputs: dict[tuple[str, InputTransform], str] = {}
         self.decoded: set[str] = set()  # The quantized formats that had to become floats.
+        self.widened: set[str] = set()  # The trellis formats, whose values take a byte each.
 
     def multiply(self, x: str, name: str, rows: range | None = None, *, precise: bool = False) -> str:
         """x, of [tokens, inputs], times those rows of a matrix or a stack. `precise` gives x twice int8's bits."""
@@ -234,6 +235,8 @@ class Matrices:
         return tensor if number == "f32" else self._graph("Cast", tensor, to=FLOAT)
 
     def _pack(self, name: str, packing: _Packing) -> _Packed:
+        if packing.format.map == "trellis":
+            self.widened.add(packing.format.name)
         # The small parts wait here while the codes are written, so that the matrix is read once.
         waiting: dict[str, list[NDArray[Any]]] = defaultdict(list)
 

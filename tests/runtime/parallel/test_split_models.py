@@ -15,6 +15,7 @@ from nspeed.formats.source import ModelSource
 from nspeed.formats.weights.codes import Codes
 from nspeed.formats.weights.ggml_blocks import BLOCK_FORMATS
 from nspeed.formats.weights.weight_format import Tiled
+from nspeed.quantize.weight_types import describe
 from support import rank_jobs
 from support.models import vision
 from support.models.checkpoints import tiny_checkpoint
@@ -29,6 +30,7 @@ FAMILIES = (
     *("falcon-7b", "gemma3_text", "deepseek_v3", "jamba", "t5-flan"),
 )
 INT4 = Tiled("int4", 4, 32, bias=8)
+TCQ4 = describe("tcq4", 0, False, "f16", "int8")
 
 
 def converted(folder, name):
@@ -37,7 +39,7 @@ def converted(folder, name):
     return nspeed.convert_model(checkpoint, folder / f"{name}.gguf")
 
 
-def with_transforms(path, out):
+def with_transforms(path, out, form):
     rng = np.random.default_rng(0)
     with ModelFile(path) as file:
         source, roles = file.source(), ir.matrix_roles(file.graph)
@@ -46,7 +48,7 @@ def with_transforms(path, out):
         for name in (name for name, role in roles.items() if role == ir.Role.LINEAR):
             width = tensors[name].shape[-1]
             transform = transforms.setdefault(width, random_transform(width, rng, hadamard=0 if width % 16 else 16))
-            tensors[name] = quantized(tensors[name].read(), INT4, transform)
+            tensors[name] = quantized(tensors[name].read(), form, transform)
         save_model(out, replace(source, tensors=tensors), {})
     return out
 
@@ -59,13 +61,16 @@ def files(tmp_path_factory):
         "int4": ("bloom-6-heads", {"group_size": 32, "alg": "asym"}),
         "int4 experts": ("mixtral-joint-window", {}),
         "int4 latent": ("deepseek_v3", {}),
+        "tcq5": ("bloom-6-heads", {"weight_dtype": "tcq5"}),
+        "tcq4 experts": ("mixtral-joint-window", {"weight_dtype": "tcq4"}),
+        "tcq3 latent": ("deepseek_v3", {"weight_dtype": "tcq3"}),
         "q4_0": ("gpt2", {"precision": "q4_0"}),
         "q8_0 experts": ("mixtral-joint-window", {"precision": "q8_0"}),
     }
     for name, (family, options) in variants.items():
         found[name] = nspeed.quantize_model(found[family], folder / f"{name}.gguf", method="rtn", threads=1, **options)
-    for family in ("stablelm-12b", "deepseek_v3"):
-        found[f"transformed {family}"] = with_transforms(found[family], folder / f"transformed-{family}.gguf")
+    for family, form in (("stablelm-12b", TCQ4), ("bloom-6-heads", TCQ4), ("deepseek_v3", INT4)):
+        found[f"transformed {family}"] = with_transforms(found[family], folder / f"transformed-{family}.gguf", form)
     return found
 
 

@@ -67,6 +67,7 @@ def test_int4_has_the_same_weights(name, tmp_path):
         {"weight_dtype": "int5", "alg": "asym", "group_size": -1},
         {"weight_dtype": "fp4"},
         {"weight_dtype": "nf4"},
+        {"weight_dtype": "tcq4", "group_size": -1, "override": {"token_embd*": "tcq5"}},
     ],
     ids=lambda settings: "-".join(map(str, list(settings.values())[:3])),
 )
@@ -89,6 +90,16 @@ def test_uneven_values_become_floats_with_a_warning(weight_dtype, tied_file, tmp
     path = nspeed.quantize_model(tied_file, tmp_path / "q.gguf", weight_dtype=weight_dtype, method="rtn", threads=1)
     assert_same_logits(path, tmp_path)
     assert f"cannot hold {weight_dtype}" in caplog.text
+    assert "--weight_dtype int8" in caplog.text
+
+
+def test_the_default_file_keeps_its_values_and_the_export_says_how_to_keep_its_size(wide_file, tmp_path, caplog):
+    path = nspeed.quantize_model(wide_file, tmp_path / "q.gguf", threads=1, calib_iters=2, calib_len=32)
+    with ModelFile(path) as file:
+        assert any(weight.transform and weight.format.name == "tcq4" for weight in file.weights.values())
+    assert ops(assert_same_logits(path, tmp_path)).count("MatMulNBits") == 8
+    assert "holds tcq4 in 8 bits" in caplog.text
+    assert "--method gptq" in caplog.text
 
 
 @pytest.mark.parametrize("outtype", ["f16", "bf16"])
