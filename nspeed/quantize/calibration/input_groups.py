@@ -12,7 +12,8 @@ from nspeed.formats.save import check_finite
 from nspeed.formats.source import Floats, Tensor
 from nspeed.formats.weights.codes import ceil_div
 from nspeed.quantize.calibration.floats import routing
-from nspeed.quantize.calibration.graph import CalibrationGraph, LayerwiseRunner, Subgraph
+from nspeed.quantize.calibration.graph import CalibrationGraph, LayerwiseRunner
+from nspeed.quantize.calibration.subgraph import Subgraph
 
 # The other experts' tokens may say nothing about one that fewer reach. It keeps to its own, and so close to RTN.
 _RARE_EXPERT_TOKENS = 32

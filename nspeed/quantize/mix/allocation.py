@@ -37,7 +37,8 @@ _BYTES_PER_FORMAT, _BYTES_PER_TENSOR = 1024, 2
 
 # On AVX2, the others are bound by arithmetic, and decode far more slowly than integers of their bits.
 _FAST_TRELLISES = ("tcq4",)
-_INTEGER_GROUP, _TRELLIS_GROUP = 256, -1
+# Rotated weights are normal, so they need no zero point and few scales. One for a whole row gained nothing more.
+_ROTATED_GROUP = 256
 
 _log = logging.getLogger("nspeed")
 
@@ -174,11 +175,11 @@ def ladder_of(scheme: Scheme, method: str, *, is_rotated: bool) -> Sequence[Tile
     """The formats that a matrix may get, from 2 to 8 bits. A table that the user names is the one of 4 bits."""
     schemes = {bits: replace(scheme, weight_dtype=f"int{bits}") for bits in range(2, 9)}
     if is_rotated:
-        # Rotated weights are normal, so they need no zero point and few scales. A trellis needs only one for each row.
-        schemes = {bits: replace(one, alg="sym", group_size=_INTEGER_GROUP) for bits, one in schemes.items()}
         wants_all = method == "best" or scheme.weight_dtype in weight_types.TRELLISES
-        for name in weight_types.TRELLISES if wants_all else _FAST_TRELLISES:
-            schemes[int(name[-1])] = replace(scheme, weight_dtype=name, alg="sym", group_size=_TRELLIS_GROUP)
+        names = {int(name[-1]): name for name in (weight_types.TRELLISES if wants_all else _FAST_TRELLISES)}
+        for bits, one in schemes.items():
+            name = names.get(bits, one.weight_dtype)
+            schemes[bits] = replace(one, weight_dtype=name, alg="sym", group_size=_ROTATED_GROUP)
     if scheme.weight_dtype in weight_types.TABLES:
         schemes[4] = scheme
     return [form for one in schemes.values() if isinstance(form := one.format, Tiled)]
