@@ -44,7 +44,8 @@ def _in_panels(codes: Bytes) -> Bytes:
 def with_states(form: Tiled, codes: Bytes) -> Bytes:
     """Adds the states to the codes of whole panels."""
     path = _in_panels(codes) >> path_bit(form) << form.bits
-    return codes | (path[:, _FIRST_BEFORE] | path[:, _SECOND_BEFORE] << 1).reshape(codes.shape)
+    states = path[:, _FIRST_BEFORE] | path[:, _SECOND_BEFORE] << 1
+    return codes | states.astype(np.uint8, copy=False).reshape(codes.shape)
 
 
 def _chained_bits(form: Tiled) -> np.uint8:
