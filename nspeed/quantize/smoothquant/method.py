@@ -154,10 +154,6 @@ class Smoother:
         return QuantizedTensor.of(stored.shape, form, codes, transform, input_range=covered)
 
 
-def _text_options(options: QuantizeOptions) -> dict[str, Any]:
-    return of_mode(vars(options.with_method("smoothquant")), "text")
-
-
 def smoothing_choices(model: FloatModel, formats: Mapping[str, Format], options: QuantizeOptions) -> dict[str, Choice]:
     """The head is left alone, and so is a tower that text does not pass through."""
     roles, fuser = model.roles, ScaleFuser(model)
