@@ -210,7 +210,9 @@ def test_progress_rises_to_its_total(f32):
     assert seen[-1][0] == seen[-1][1]
 
 
-@pytest.mark.parametrize(("method", "own_text"), [("gptq", False), ("best", True), ("smoothquant", False)])
+@pytest.mark.parametrize(
+    ("method", "own_text"), [("auto", True), ("gptq", False), ("best", True), ("smoothquant", False)]
+)
 def test_a_file_from_llama_cpp_is_calibrated_and_gains_no_tokenizer(f32, text, tmp_path, method, own_text):
     foreign_file(tmp_path / "foreign.gguf", f32.parent)
     path = nspeed.quantize_model("foreign.gguf", method=method, calib=None if own_text else text, **SMALL)

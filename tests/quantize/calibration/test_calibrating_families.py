@@ -12,6 +12,7 @@ from nspeed.quantize.calibration.graph import LayerwiseRunner
 from nspeed.quantize.calibration.input_groups import group_inputs
 from nspeed.quantize.calibration.session import FloatModel
 from nspeed.quantize.calibration.store import Store
+from nspeed.quantize.options import USUAL_WINDOWS
 from support.models.family_cases import TOKENS, all_cases
 from support.weights.quantizing import relative_error
 
@@ -52,6 +53,14 @@ def test_best_is_closer_than_plain_rounding(f32, tmp_path):
     best = nspeed.quantize_model(f32, tmp_path / "best.gguf", weight_dtype="int6", **options)
     expected = logits(f32)
     assert relative_error(logits(best), expected) < relative_error(logits(plain), expected)
+
+
+def test_the_default_fits_the_size_of_plain_rounding_and_is_closer(f32, tmp_path, monkeypatch):
+    monkeypatch.setitem(USUAL_WINDOWS, "auto", 2)  # A flag would forbid the way out that ChatGLM 1 takes.
+    plain, default = (nspeed.quantize_model(f32, tmp_path / one, method=one, threads=1) for one in ("rtn", "auto"))
+    assert default.stat().st_size <= plain.stat().st_size
+    expected = logits(f32)
+    assert relative_error(logits(default), expected) <= relative_error(logits(plain), expected)
 
 
 @pytest.mark.parametrize("use", [ir.WeightUse.MATRIX, ir.WeightUse.EXPERT_OUT])

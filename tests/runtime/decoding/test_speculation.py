@@ -72,6 +72,15 @@ def test_a_draft_model_that_agrees_is_always_accepted(model, f32_file):
     assert timings.accepted_tokens == timings.drafted_tokens >= 20
 
 
+def test_the_default_file_can_draft_and_be_drafted_for(f32_file, tmp_path):
+    path = nspeed.quantize_model(f32_file, tmp_path / "default.gguf", calib_iters=2, calib_len=32, threads=1)
+    with nspeed.load(f32_file, threads=1) as exact, nspeed.load(path, threads=1) as default:
+        for model, draft in ((exact, default), (default, exact)):
+            result = model.generate(PROMPT, draft=draft, **LOOPS)
+            assert result.token_ids == model.generate(PROMPT, **LOOPS).token_ids
+            assert result.timings.accepted_tokens > 0
+
+
 def test_a_draft_model_with_another_tokenizer_is_refused(model, f32_file, monkeypatch):
     draft = nspeed.load(f32_file)
     monkeypatch.setattr(draft.tokenizer, "encode", lambda text, special: list(text.encode()))
