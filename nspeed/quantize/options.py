@@ -154,7 +154,8 @@ class QuantizeOptions:
         None,
         WholeNumber(1),
         "Windows of calibration text.  "
-        f"[default: {USUAL_WINDOWS['auto']}; {USUAL_WINDOWS['gptq']} for gptq, {USUAL_WINDOWS['best']} for best]",
+        f"[default: {USUAL_WINDOWS['auto']} for auto's mix, {USUAL_WINDOWS['best']} for best, "
+        f"otherwise {USUAL_WINDOWS['gptq']}]",
     )
     calib_len: int | None = _text(
         None, WholeNumber(8, MAX_STEP_TOKENS), f"Tokens per window.  [default: {USUAL_LENGTH}]"

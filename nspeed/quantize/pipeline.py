@@ -3,6 +3,7 @@
 A method only fills in a recipe, which has a `Choice` for each matrix. What the recipe holds then decides what runs.
 """
 
+import logging
 import math
 import os
 from collections.abc import Mapping
@@ -33,8 +34,11 @@ from nspeed.quantize.rtn import save_rounded
 from nspeed.quantize.run import Run
 from nspeed.quantize.scales import formats_in_range
 from nspeed.quantize.smoothquant.method import Smoother, smoothing_choices
+from nspeed.quantize.weight_types import TABLES
 from nspeed.utils.files import check_room
 from nspeed.utils.system import thread_count
+
+_log = logging.getLogger("nspeed")
 
 
 @dataclass(frozen=True)
@@ -82,20 +86,8 @@ def quantize(
         recipe, options = settings, settings.options
         recipe.check(model)
     else:
-        options, formats = options or QuantizeOptions(), choose_formats(model.roles, model.tensors, settings)
-        needs_text = options.method == "auto" and resolve_method(settings, options) != "rtn"
-        obstacle = find_obstacle(model, tokenizer) if needs_text else None
-        options = options.with_method(resolve_method(settings, options, obstacle))
-        choices = {name: Choice(form) for name, form in formats.items()}
-        # Static activation scales are measured as SmoothQuant's are, but with no alpha.
-        if options.method == "smoothquant" or any(choice.is_static for choice in choices.values()):
-            choices = smoothing_choices(model, formats, options)
-        elif options.method == "gptq":
-            choices = gptq_choices(model, formats)
-        elif options.method in ("auto", "best"):
-            mix = BitAllocator(model, formats, settings, options)
-            choices = mix.choices
-        recipe = Recipe(choices, options, file_type(settings, formats), settings.widens_scales)
+        recipe, mix = _first_recipe(model, settings, options or QuantizeOptions(), tokenizer)
+        options = recipe.options
 
     if not recipe.is_calibrated:
         return _save(path, recipe, threads, source, progress)
@@ -115,13 +107,40 @@ def quantize(
     return _save(path, replace(recipe, choices=smoother.choices), threads, smoother.smoothed(), progress)
 
 
+def _first_recipe(
+    model: FloatModel, settings: Settings, options: QuantizeOptions, tokenizer: TokenizerKeys
+) -> tuple[Recipe, BitAllocator | None]:
+    """What the method chooses before it reads any text, and what will choose the bits of a mix."""
+    formats, obstacle, mix = choose_formats(model.roles, model.tensors, settings), None, None
+    if options.method == "auto" and resolve_method(settings, options) != "rtn":
+        has_codes = any(isinstance(form, Tiled) for form in formats.values())
+        obstacle = find_obstacle(model, tokenizer) if has_codes else "every matrix is stored as floats"
+    method = resolve_method(settings, options, obstacle)
+    if method in ("auto", "best"):
+        mix = BitAllocator(model, formats, settings, options)
+        if method == "auto" and not (mix.growth or options.target_size):
+            _log.info("This size leaves no room for input transforms, so the formats stay as they are named.")
+            method, mix = "gptq", None
+    unused = [name for name in ("group_size", "alg") if name in settings.named]
+    if options.target_size and unused and settings.named.get("weight_dtype") not in TABLES:
+        _log.warning("With target_size, %s applies only to matrices that cannot be rotated.", " or ".join(unused))
+    options = options.with_method(method)
+    choices = mix.choices if mix else {name: Choice(form) for name, form in formats.items()}
+    # Static activation scales are measured as SmoothQuant's are, but with no alpha.
+    if method == "smoothquant" or any(choice.is_static for choice in choices.values()):
+        choices = smoothing_choices(model, formats, options)
+    elif method == "gptq":
+        choices = gptq_choices(model, formats)
+    return Recipe(choices, options, file_type(settings, formats), settings.widens_scales), mix
+
+
 def _round_layerwise(
     session: Session, path: Path, recipe: Recipe, mix: BitAllocator | None, settings: Settings | Recipe
 ) -> Recipe:
     run = Run(session, recipe.choices, _probing_work(session, mix) if mix else 0, checks_range=not mix)
     if not mix:
         recipe = recipe.with_formats(run.formats_in_range(widen=recipe.widens_scales))
-    with run.resumable(path, settings if mix else None) as store:
+    with run.resumable(path, (settings if mix else None, recipe.widens_scales)) as store:
         if mix:
             recipe = replace(recipe, choices=run.search(partial(mix.choose, session)))
         LayerwiseQuantizer(session, store, recipe.choices, widen=recipe.widens_scales).run(

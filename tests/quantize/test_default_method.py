@@ -9,10 +9,12 @@ from pathlib import Path
 import gguf
 import numpy as np
 import pytest
+import transformers
 
 import nspeed
 from nspeed.compat import Model
 from nspeed.formats.model_file import ModelFile
+from nspeed.formats.quality import QUALITY_BYTES
 from nspeed.formats.save import float_formats, save_model
 from nspeed.formats.source import ModelSource
 from nspeed.quantize.config import parse_method, resolve_method
@@ -114,6 +116,44 @@ def test_rtn_and_gptq_give_exactly_the_named_type(f32, options, dtype):
     path = made(f32, "out", weight_dtype=dtype, **options)
     assert {form.name for name, form in formats_of(path).items() if re.search("(attn|ffn)_(?!norm)", name)} == {dtype}
     assert not has_transforms(path)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"override": "*=int4"},
+        {"override": "*=q4_0"},
+        {"weight_dtype": "int2", "group_size": -1, "override": ["token_embd=int8", "output=int8"]},
+    ],
+    ids=str,
+)
+def test_a_size_with_no_room_for_transforms_gets_error_feedback_alone(f32, options):
+    default = made(f32, "default", **options, **SHORT)
+    assert default.read_bytes() == made(f32, "gptq", method="gptq", **options, **SHORT).read_bytes()
+    assert default.stat().st_size <= made(f32, "rtn", method="rtn", **options).stat().st_size + QUALITY_BYTES
+
+
+def test_overrides_that_leave_no_codes_need_no_calibration(f32):
+    assert ns_ok("quantize", f32, "--override", "*=bf16").stdout.endswith("rounded to nearest (--method rtn)\n")
+    assert_refused(["quantize", f32, "--override", "*=bf16", "--calib_iters", 2], 2, "calib_iters", "floats")
+
+
+@pytest.mark.parametrize(
+    ("options", "warns"),
+    [({}, False), ({"group_size": 32}, True), ({"alg": "asym"}, True), ({"weight_dtype": "nf4", "alg": "sym"}, False)],
+    ids=str,
+)
+def test_a_target_size_says_which_format_flags_it_passes_over(f32, caplog, options, warns):
+    made(f32, "out", method="auto", target_size="220kB", **options, **SHORT)
+    assert ("cannot be rotated" in caplog.text) == warns
+
+
+def test_an_added_token_that_the_embedding_lacks_does_not_stop_calibration(tmp_path):
+    folder = tiny_checkpoint(tmp_path / "model")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    tokenizer.add_tokens(["between"])  # The calibration text has this word, and the held-out text does not.
+    tokenizer.save_pretrained(folder)
+    assert has_transforms(made(folder, "default"))
 
 
 def test_speech_is_rounded_at_once_and_a_note_says_why(whisper):

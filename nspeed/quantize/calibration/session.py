@@ -90,7 +90,11 @@ def calibrating(
         raise OptionError(f"calib_len {length} is more than this model's context of {context}.")
     tokenizer = Tokenizer({**model.source.metadata, **tokenizer_keys()})
     windows = calibration_windows(options, tokenizer, length)
+    vocab_size = model.calibration_graph.vocab_size
+    if options.calib is None:
+        # A tokenizer may have added tokens that the embedding lacks, and the user has no say in the built-in text.
+        windows = [[token for token in window if token < vocab_size] or window for window in windows]
     for window in windows:
-        token_list(window, model.calibration_graph.vocab_size)
+        token_list(window, vocab_size)
     with threadpool_limits(threads):
         yield Session(model, options, windows, folder, threads, tokenizer, Meter(progress))

@@ -129,7 +129,7 @@ def test_a_torn_step_is_done_again(f32, unbroken, rounded, name, damage):
     assert len(rounded) == GROUPS + 1
 
 
-@pytest.mark.parametrize("change", ["weight", "text", "damp", "weight_dtype"])
+@pytest.mark.parametrize("change", ["weight", "text", "damp", "weight_dtype", "scale_dtype"])
 def test_the_work_of_another_request_is_never_used(folder, rounded, notes, change):
     shutil.copytree(folder, "model")
     Path("text.txt").write_text(TRAINING_TEXT)
@@ -139,7 +139,8 @@ def test_the_work_of_another_request_is_never_used(folder, rounded, notes, chang
             tensors["model.layers.0.mlp.up_proj.weight"][7, 3] += 0.5
     elif change == "text":
         Path("text.txt").write_text(TRAINING_TEXT.upper())
-    options = {name: value for name, value in {"damp": 0.1, "weight_dtype": "int5"}.items() if name == change}
+    others = {"damp": 0.1, "weight_dtype": "int5", "scale_dtype": "fp16"}  # Named fp16 scales may not become bf16.
+    options = {name: value for name, value in others.items() if name == change}
     run("model", calib="text.txt", **options)
     assert len(rounded) == 5 + GROUPS
     assert "starts anew" in notes.text
