@@ -79,10 +79,9 @@ class BitAllocator:
         self.growth = self._nbytes - smallest  # The most that `choose` adds to the file that `choices` give.
         self._groups = model.input_groups(self._shapes) if options.method == "best" else []
         self.probes = list_probes(model.calibration_graph, self._groups) if self._groups else []
-        noisy = max(
-            (self._stored(NOISY, probe.names) + self._stored(_FINE, self._shapes) for probe in self.probes), default=0
-        )
-        self.probe_bytes = noisy  # The most that the probes keep on the disk.
+        noisy = max((self._stored(NOISY, probe.names) for probe in self.probes), default=0)
+        # The most that the probes keep on the disk.
+        self.probe_bytes = self._stored(_FINE, self._shapes) + noisy if self.probes else 0
 
     def _stored(self, form: Tiled, names: Iterable[str]) -> int:
         return sum(stored_bytes(form, self._shapes[name]) for name in names)
@@ -157,7 +156,8 @@ def allocate_bits(
             return []
         coarse, fine = ladders[name][rungs[name] : rungs[name] + 2]
         extra = stored_bytes(fine, shapes[name]) - stored_bytes(coarse, shapes[name])
-        return [(losses[name] * (_distortion(fine) - _distortion(coarse)) / extra, extra, name)]
+        # A table in small groups can be larger than the integer above it. That step is free, and goes first.
+        return [(losses[name] * (_distortion(fine) - _distortion(coarse)) / max(extra, 1), extra, name)]
 
     upgrades = sorted(one for name in rungs for one in next_upgrade(name))
     while upgrades:
