@@ -39,6 +39,8 @@ _BYTES_PER_FORMAT, _BYTES_PER_TENSOR = 1024, 2
 _FAST_TRELLISES = ("tcq4",)
 # Rotated weights are normal, so they need no zero point and few scales. One for a whole row gained nothing more.
 _ROTATED_GROUP = 256
+# Probes see few tokens, so their results are drawn towards the estimate: this is their weight in a geometric mean.
+_TRUST = 0.7
 
 _log = logging.getLogger("nspeed")
 
@@ -107,7 +109,8 @@ class BitAllocator:
         losses = estimate_losses(session.model.graph, {name: one.shape for name, one in session.model.tensors.items()})
         if self.probes and (windows := probe_windows(session.windows)):
             _log.info("Measuring how sensitive each matrix is.")
-            losses = self._probe(replace(session, windows=windows), progress)
+            measured = self._probe(replace(session, windows=windows), progress)
+            losses = {name: one**_TRUST * losses[name] ** (1 - _TRUST) for name, one in measured.items()}
         elif self.probes:
             _log.warning("The calibration text is too poor to show which matrices need more bits, so a rule decides.")
         formats = allocate_bits(self._nbytes, self._ladders, self._shapes, losses)

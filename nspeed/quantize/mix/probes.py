@@ -34,9 +34,9 @@ _COARSE, NOISY = weight_types.integers(3, 128), weight_types.integers(8, 128)
 _MAIN_DIRECTIONS, _OUTLIER_TOKENS = 16, 8
 _CHUNK_VALUES = 1 << 18
 # A bit more cuts a matrix's loss to a quarter, so a measurement that is off by a third costs little.
-_WINDOWS, _WINDOW_TOKENS = 2, 128
+_WINDOWS, _WINDOW_TOKENS = 4, 80
 _MOST_SUBLAYERS = 64  # Each probe runs the rest of the model, so their cost would grow with the square of the depth.
-_CLOSING_TOKENS = 2
+_OPENING_TOKENS = 2
 _FEWEST_TOKENS = 8
 _LEAST_LOSS = 1e-12
 
@@ -87,9 +87,12 @@ def _spared_directions(inputs: Floats, transform: InputTransform | None) -> Floa
 
 
 def probe_windows(windows: Sequence[Sequence[int]]) -> list[list[int]]:
-    """The first few that are varied enough to show what each matrix does. There may be none."""
-    keep = _WINDOW_TOKENS - _CLOSING_TOKENS  # Some models need the special tokens that close a text.
-    shortened = ([*window[:keep], *window[keep:][-_CLOSING_TOKENS:]] for window in windows)
+    """The ends of the first few that are varied enough to show what each matrix does. There may be none.
+
+    Their starts would be mostly a chat template's preamble. Some models need the special tokens that open a text.
+    """
+    keep = _WINDOW_TOKENS - _OPENING_TOKENS
+    shortened = ([*window[:_OPENING_TOKENS], *window[_OPENING_TOKENS:][-keep:]] for window in windows)
     return [one for one in shortened if len(set(one)) >= _FEWEST_TOKENS and text_variety([one]) > 1 / 3][:_WINDOWS]
 
 
