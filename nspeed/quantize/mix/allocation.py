@@ -39,8 +39,8 @@ _BYTES_PER_FORMAT, _BYTES_PER_TENSOR = 1024, 2
 _FAST_TRELLISES = ("tcq4",)
 # Rotated weights are normal, so they need no zero point and few scales. One for a whole row gained nothing more.
 _ROTATED_GROUP = 256
-# Probes see few tokens, so their results are drawn towards the estimate: this is their weight in a geometric mean.
-_TRUST = 0.7
+# Probes see few tokens, and can be off by this factor.
+_PROBE_ERROR = 1.25
 
 _log = logging.getLogger("nspeed")
 
@@ -109,8 +109,7 @@ class BitAllocator:
         losses = estimate_losses(session.model.graph, {name: one.shape for name, one in session.model.tensors.items()})
         if self.probes and (windows := probe_windows(session.windows)):
             _log.info("Measuring how sensitive each matrix is.")
-            measured = self._probe(replace(session, windows=windows), progress)
-            losses = {name: one**_TRUST * losses[name] ** (1 - _TRUST) for name, one in measured.items()}
+            losses = _tempered(self._probe(replace(session, windows=windows), progress), losses)
         elif self.probes:
             _log.warning("The calibration text is too poor to show which matrices need more bits, so a rule decides.")
         formats = allocate_bits(self._nbytes, self._ladders, self._shapes, losses)
@@ -125,6 +124,15 @@ class BitAllocator:
                 for inputs in quantizer.round_group(group):
                     noise |= dict.fromkeys(inputs.names, ProbeNoise(inputs.rows, inputs.transform))
             return measure_sensitivity(session, fine, self.probes, noise, progress)
+
+
+def _tempered(measured: Mapping[str, float], estimated: Mapping[str, float]) -> dict[str, float]:
+    """Moves each measured loss halfway to its estimate, but no further than a probe can be off."""
+    factor = sum(measured.values()) / sum(estimated[name] for name in measured)
+    return {
+        name: min(max(math.sqrt(loss * factor * estimated[name]), loss / _PROBE_ERROR), loss * _PROBE_ERROR)
+        for name, loss in measured.items()
+    }
 
 
 def stored_bytes(form: Tiled, shape: tuple[int, ...]) -> int:
