@@ -19,6 +19,7 @@ def main(source, *checkpoints):
             # It reads configs through transformers, which drops some of the old keys that it then asks for.
             config = json.loads((folder / "config.json").read_text()) | conversion.ModelBase.load_hparams(folder, False)
             family = conversion.get_model_class(config["architectures"][0])
+            family = getattr(family, "Ministral3Model", family)  # Mistral 3's class hands all work to this one.
             # It knows tokenizers by their hashes, and expects each family's own kind.
             overrides = {
                 "model_arch": family.model_arch,

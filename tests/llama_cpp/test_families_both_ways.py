@@ -11,7 +11,7 @@ import pytest
 import nspeed
 from support.conversion import edit_config
 from support.llama_cpp import assert_same_predictions
-from support.models.family_cases import all_cases
+from support.models.family_cases import TOKENS, all_cases
 from support.weights.quantizing import stored_tensors
 
 # Changes that keep a case within what llama.cpp can express. docs/gguf.md lists what it cannot.
@@ -44,9 +44,32 @@ DENSE = {
     "mpt": {"attn_config": {"clip_qkv": 2.0}},
     "falcon-7b": {"num_kv_heads": 1},
     "falcon-40b": {},
+    "smollm3": {},
+    "olmo2": {},
+    "olmo3": {},
+    "ministral3": {},
+    "mistral3": {},
+    "lfm2": {},
 }
 EXPERTS = ("mixtral", "granitemoe", "qwen2_moe", "qwen3_moe", "deepseek_v2-lite", "deepseek_v3", "jamba")
+EXPERTS += ("olmoe", "glm4_moe", "glm4_moe_lite", "lfm2_moe")
 CHANGES = DENSE | {name: {} for name in EXPERTS}
+# Only the converter is asked about these. Builds of llama.cpp from May 2026 lack LFM3.
+CONVERTED_ONLY = {"lfm3": {}, "mistral3-small": {}}
+# The converter's files of these hold all of their settings.
+COMPLETE = (
+    "smollm3",
+    "olmo2",
+    "olmo3",
+    "olmoe",
+    "glm4_moe",
+    "glm4_moe_lite",
+    "lfm2",
+    "lfm2_moe",
+    "ministral3",
+    "mistral3",
+    *CONVERTED_ONLY,
+)
 # The converter reads only the publishers' spelling of these.
 PUBLISHED_KEYS = {
     "mpt": {"architectures": ["MPTForCausalLM"]},
@@ -68,7 +91,8 @@ def checkpoints(tmp_path_factory, llama_source):
     """Each folder also has the converter's file."""
     # A model is named after its folder, and llama.cpp expects certain tokens if the name has "phi3".
     root = tmp_path_factory.mktemp("checkpoints")
-    folders = {name: prepare(root / str(index), name, CHANGES[name]) for index, name in enumerate(CHANGES)}
+    changes = CHANGES | CONVERTED_ONLY
+    folders = {name: prepare(root / str(index), name, changes[name]) for index, name in enumerate(changes)}
     for name, keys in PUBLISHED_KEYS.items():
         edit_config(folders[name], **keys)
     script = Path(__file__).with_name("run_converter.py")
@@ -90,11 +114,17 @@ def test_llama_cpp_runs_our_quantized_file(llama, checkpoints, tmp_path, name):
 
 
 # The converter fails on StableLM's norms per head, and llama.cpp cannot load its file of a tiny DeepSeek V2-Lite.
-@pytest.mark.parametrize("name", [name for name in CHANGES if name not in ("stablelm-12b", "deepseek_v2-lite")])
+# Its builds of May 2026 cannot load GLM-4.7-Flash with the MTP layer, which the converter keeps.
+UNLOADABLE = ("stablelm-12b", "deepseek_v2-lite", "glm4_moe_lite")
+
+
+@pytest.mark.parametrize("name", [name for name in CHANGES if name not in UNLOADABLE])
 def test_its_converter_writes_our_tensors_and_we_run_its_file(llama, checkpoints, tmp_path, name):
     failure, theirs = checkpoints[name] / "failure.txt", checkpoints[name] / "theirs.gguf"
     assert not failure.exists(), failure.read_text()
     expected = stored_tensors(theirs)
+    if name == "glm4_moe":  # It keeps the MTP layer.
+        expected = {key: tensor for key, tensor in expected.items() if not key.startswith("blk.2.")}
     found = stored_tensors(nspeed.convert_model(checkpoints[name], tmp_path / "ours.gguf"))
     assert found.keys() == expected.keys()
     for key, tensor in found.items():
@@ -102,3 +132,13 @@ def test_its_converter_writes_our_tensors_and_we_run_its_file(llama, checkpoints
         is_computed = "rope" in key or key.endswith("ssm_a")
         np.testing.assert_allclose(tensor.data, expected[key].data, rtol=1e-6 * is_computed, err_msg=key, strict=True)
     assert_same_predictions(llama, theirs, tmp_path, 0.01)
+
+
+@pytest.mark.parametrize("name", COMPLETE)
+def test_its_converters_file_gives_transformers_logits_and_tokens(checkpoints, name):
+    failure, oracle = checkpoints[name] / "failure.txt", CASES[name].oracle(checkpoints[name])
+    assert not failure.exists(), failure.read_text()
+    greedy = {"max_new_tokens": 16, "min_new_tokens": 16}
+    with nspeed.load(checkpoints[name] / "theirs.gguf", threads=1, memory_dtype="f32", prompt_chunk=7) as model:
+        np.testing.assert_allclose(model.logits(TOKENS), oracle.logits(TOKENS), rtol=0, atol=1e-4)
+        assert model.generate(TOKENS[:21], **greedy).token_ids == oracle.greedy(TOKENS[:21], **greedy)

@@ -8,8 +8,11 @@ from nspeed.convert.hparams import HParams, Weights
 from nspeed.convert.layers.mlp import FeedForward
 from nspeed.convert.tensor_map import AnyOf, Layers, Source, Stack, TensorMap
 from nspeed.convert.tensors import rows_of_each
-from nspeed.errors import CheckpointError
+from nspeed.errors import CheckpointError, ModelFileError
+from nspeed.ir import Builder, Value
 
+SOFTMAX, SIGMOID = 1, 2  # llama.cpp's values of expert_gating_func.
+ROUTER_BIAS = "exp_probs_b.bias"  # It changes which experts are chosen, and not their weights.
 _ROLES = ("gate", "up", "down")
 _SEPARATE = tuple(f"mlp.experts.{{}}.{role}_proj" for role in _ROLES)
 _FUSED = (("mlp.experts.gate_up_proj", "mlp.experts.down_proj"),)
@@ -81,3 +84,29 @@ def routed(hparams: HParams, *, normalize: bool) -> FeedForward:
     return lambda g, x, block, activation: g.experts(
         x, expert_weights(block), activation=activation, used=hparams.count("expert_used_count"), normalize=normalize
     )
+
+
+def routed_by_keys(hparams: HParams, *, normalize: bool) -> FeedForward:
+    """Routing with the file's scoring, groups, scale and router bias. `normalize` is for a file that does not say."""
+
+    def feed_forward(g: Builder, x: Value, block: Weights, activation: str) -> Value:
+        names, bias = expert_weights(block), block.prefix + ROUTER_BIAS
+        if bias in block.tensors:
+            names["bias"] = bias
+        gating = hparams.number("expert_gating_func", 0) or (SIGMOID if "bias" in names else SOFTMAX)
+        if gating not in (SOFTMAX, SIGMOID):
+            raise ModelFileError(f"The model's expert_gating_func is {gating:g}. This variant is not supported.")
+        groups, kept = (int(hparams.number(f"expert_group_{key}", 0)) for key in ("count", "used_count"))
+        mixed = g.experts(
+            x,
+            names,
+            activation=activation,
+            used=hparams.count("expert_used_count"),
+            scoring="sigmoid" if gating == SIGMOID else "softmax",
+            normalize=hparams.flag("expert_weights_norm", normalize),
+            # DeepSeek V2 judges a group by its best expert, and V3 by its best two.
+            groups=(groups, kept, 2 if gating == SIGMOID else 1) if groups > 1 else None,
+        )
+        return g.scale(mixed, hparams.number("expert_weights_scale", 0) or 1.0)
+
+    return feed_forward

@@ -24,6 +24,7 @@ log = logging.getLogger("nspeed")
 
 DEFAULT_BASE = 10000.0
 ORIGINAL_LENGTH_KEY = "rope.scaling.original_context_length"
+_SLIDING_BASE = "rope.freq_base_swa"
 _SECTIONS = ("rope_parameters", "rope_scaling")
 _PARTIAL = "partial_rotary_factor"
 _ORIGINAL_LENGTH = "original_max_position_embeddings"
@@ -203,6 +204,23 @@ def map_rope(tensor_map: TensorMap, settings: Config, head_dim: int, length: int
     _SCALINGS[kind](tensor_map, _RopeConfig(settings, base, dims, length))
 
 
+def map_sliding_rope(tensor_map: TensorMap, settings: Config) -> None:
+    """The RoPE of the sliding-window layers, where they have their own. GGUF has a key only for its base."""
+    settings.require("rope_type", "default")
+    tensor_map.set_keys({_SLIDING_BASE: settings.positive("rope_theta")})
+
+
+def map_proportional_rope(tensor_map: TensorMap, settings: Config, head_dim: int, length: int) -> None:
+    """p-RoPE has the frequencies of a whole head, of which all but the highest are zero."""
+    pairs, turning = head_dim // 2, int(settings.positive(_PARTIAL, 1.0) * head_dim // 2)
+    if turning > pairs:
+        settings.refuse(_PARTIAL, "it must not be above 1")
+    map_rope(tensor_map, settings.without("rope_type", _PARTIAL), head_dim, length)
+    # GGUF holds divisors, so one that leaves nothing of a frequency stands for zero.
+    divisors = [settings.positive("factor", 1.0)] * turning + [1e30] * (pairs - turning)
+    tensor_map["rope_freqs.weight"] = constant(divisors)
+
+
 def _kind(hparams: HParams) -> str:
     return hparams.text("rope.scaling.type", "linear")
 
@@ -213,7 +231,7 @@ def scaling_factor(hparams: HParams) -> float:
     return hparams.number("rope.scaling.factor", hparams.number("rope.scale_linear", 1.0)) or 1.0
 
 
-def _original_length(hparams: HParams) -> int:
+def original_length(hparams: HParams) -> int:
     return hparams.count(ORIGINAL_LENGTH_KEY if hparams.number(ORIGINAL_LENGTH_KEY, 0) else "context_length")
 
 
@@ -221,7 +239,7 @@ def _yarn_frequencies(hparams: HParams, base: float, dims: int) -> Floats:
     """YaRN keeps the high frequencies, interpolates the low ones, and blends those between."""
 
     def correction_dim(rotations: float) -> float:
-        return dims * math.log(_original_length(hparams) / (rotations * 2 * math.pi)) / (2 * math.log(base))
+        return dims * math.log(original_length(hparams) / (rotations * 2 * math.pi)) / (2 * math.log(base))
 
     first = correction_dim(hparams.positive("rope.scaling.yarn_beta_fast", 32.0))
     last = correction_dim(hparams.positive("rope.scaling.yarn_beta_slow", 1.0))
@@ -268,7 +286,7 @@ def rope_angles(
             for name in ("short", "long")
         )
         return g.rope_angles(
-            short.tolist(), magnitude=magnitude, long_after=_original_length(hparams), long_frequencies=long.tolist()
+            short.tolist(), magnitude=magnitude, long_after=original_length(hparams), long_frequencies=long.tolist()
         )
     if kind == "yarn":
         frequencies = _yarn_frequencies(hparams, base, dims)
@@ -284,6 +302,11 @@ def rope_angles(
     return g.rope_angles(frequencies.tolist(), magnitude=magnitude)
 
 
+def sliding_angles(g: Builder, hparams: HParams, base: float) -> Value:
+    """The unscaled RoPE of the sliding-window layers. `base` is for a file that gives them none."""
+    return g.rope_angles((1 / base_powers(hparams.positive(_SLIDING_BASE, base), rotary_dims(hparams))).tolist())
+
+
 def apply(g: Builder, qkv: Qkv, angles: Value, hparams: HParams, *, interleaved: bool) -> Qkv:
     """Rotate Q and K, in neighbouring pairs if `interleaved` (GPT-J's style), or else in halves (NeoX's)."""
     q, k = (g.rope(x, angles, head_dim=hparams.head_dim, interleaved=interleaved) for x in (qkv.q, qkv.k))
@@ -294,4 +317,4 @@ def context_length(hparams: HParams) -> int:
     """The longest sequence: the stated one, or more if the file says which length its RoPE stretches."""
     factor = scaling_factor(hparams) if hparams.number(ORIGINAL_LENGTH_KEY, 0) else 1
     stretch = hparams.number("nspeed.rope.dynamic_factor", factor)
-    return min(max(hparams.count("context_length"), round(_original_length(hparams) * stretch)), 2**31 - 1)
+    return min(max(hparams.count("context_length"), round(original_length(hparams) * stretch)), 2**31 - 1)

@@ -1,18 +1,17 @@
 """DeepSeek V2 (V2-Lite, V2.5, Coder V2): MLA, shared experts, and routed ones chosen by groups."""
 
+from collections.abc import Iterator, Sequence
+
 from nspeed.convert.config import Config
 from nspeed.convert.hparams import HParams, Weights, full_key
-from nspeed.convert.layers import decoder, embeddings, mla, mlp, moe, norms, rope
+from nspeed.convert.layers import decoder, embeddings, mla, mlp, moe, mtp, norms, rope
 from nspeed.convert.models import llama
-from nspeed.convert.tensor_map import TensorMap
-from nspeed.errors import ModelFileError
+from nspeed.convert.tensor_map import Layers, TensorMap
 from nspeed.ir import Builder, Value
 
 ARCHITECTURE = "deepseek2"
-SOFTMAX, SIGMOID = 1, 2  # llama.cpp's values of expert_gating_func.
 _LOG_MULTIPLIER = "rope.scaling.yarn_log_multiplier"
 _MAGNITUDE = "nspeed.rope.magnitude"
-_ROUTER_BIAS = "exp_probs_b.bias"
 
 
 def mapping(config: Config) -> TensorMap:
@@ -26,10 +25,14 @@ def mapping(config: Config) -> TensorMap:
     if method not in ("greedy", "group_limited_greedy"):
         config.refuse("topk_method", "DeepSeek V2 has greedy and group_limited_greedy")
     sizes = decoder.read_sizes(config, **llama.SIZES | {"vocab": 102400})
-    return mla_map(config, sizes, SOFTMAX, grouped=method != "greedy")
+    return mla_map(config, sizes, moe.SOFTMAX, dense_blocks(config, sizes), grouped=method != "greedy")
 
 
-def mla_map(config: Config, sizes: decoder.Sizes, gating: int, *, grouped: bool) -> TensorMap:
+def dense_blocks(config: Config, sizes: decoder.Sizes) -> range:
+    return range(min(int(config.number("first_k_dense_replace", 0)), sizes.layers))
+
+
+def mla_map(config: Config, sizes: decoder.Sizes, gating: int, dense: Sequence[int], *, grouped: bool) -> TensorMap:
     config = config.with_defaults(
         q_lora_rank=1536, kv_lora_rank=512, qk_nope_head_dim=128, qk_rope_head_dim=64, v_head_dim=128
     )
@@ -40,12 +43,22 @@ def mla_map(config: Config, sizes: decoder.Sizes, gating: int, *, grouped: bool)
     tensor_map = decoder.llama_map(ARCHITECTURE, config, sizes)
     mla.set_keys(tensor_map, mla_sizes)
     _map_rope(tensor_map, rope.whole_head_settings(config), mla_sizes.rope_dim, sizes.length)
+    for block in expert_blocks(tensor_map, config, sizes, gating, dense, grouped=grouped):
+        norms.map_block_norms(block, sizes)
+        mla.map_projections(block, mla_sizes, bias=config.flag("attention_bias", False))
+    return tensor_map
+
+
+def expert_blocks(
+    tensor_map: TensorMap, config: Config, sizes: decoder.Sizes, gating: int, dense: Sequence[int], *, grouped: bool
+) -> Iterator[Layers]:
+    """Declare each block with its shared and routed experts, or with one MLP if its number is in `dense`."""
     count, inner, shared = map(config.count, ("n_routed_experts", "moe_intermediate_size", "n_shared_experts"))
     experts = moe.set_keys(tensor_map, config, count, config.count("num_experts_per_tok", 6), sizes.width, inner)
-    dense, bias = int(config.number("first_k_dense_replace", 0)), config.flag("mlp_bias", False)
+    bias = config.flag("mlp_bias", False)
     tensor_map.set_keys(
         {
-            "leading_dense_block_count": dense,
+            "leading_dense_block_count": sum(index == number for index, number in enumerate(dense)),
             "expert_feed_forward_length": inner,
             "expert_shared_count": shared,
             "expert_gating_func": gating,
@@ -58,17 +71,15 @@ def mla_map(config: Config, sizes: decoder.Sizes, gating: int, *, grouped: bool)
             {"expert_group_count": config.count("n_group"), "expert_group_used_count": config.count("topk_group")}
         )
     for index, block in enumerate(tensor_map.blocks("layers", sizes.layers)):
-        norms.map_block_norms(block, sizes)
-        mla.map_projections(block, mla_sizes, bias=config.flag("attention_bias", False))
-        if index < dense:
+        yield block
+        if index in dense:
             mlp.map_gated(block, sizes, bias=bias)
             continue
         moe.map_router(block, experts, "mlp.gate")
-        if gating == SIGMOID:
-            block[_ROUTER_BIAS] = block.source("mlp.gate.e_score_correction_bias", (count,))
+        if gating == moe.SIGMOID:
+            block[moe.ROUTER_BIAS] = block.source("mlp.gate.e_score_correction_bias", (count,))
         moe.map_experts(block, experts)
         moe.map_shared_expert(block, "mlp.shared_experts", sizes.width, shared * inner, bias=bias)
-    return tensor_map
 
 
 def _map_rope(tensor_map: TensorMap, settings: Config, dims: int, length: int) -> None:
@@ -84,8 +95,6 @@ def _map_rope(tensor_map: TensorMap, settings: Config, dims: int, length: int) -
 
 
 def build(g: Builder, hparams: HParams, weights: Weights) -> Value:
-    activation = hparams.text("nspeed.activation", "silu")
-    hparams.skip("leading_dense_block_count", "expert_shared_count")
     magnitude, mscale = None, 1.0
     # YaRN's magnitude goes to the whole score, not just to RoPE's part.
     if mscale_all_dim := 10 * hparams.number(_LOG_MULTIPLIER, 0):
@@ -94,43 +103,17 @@ def build(g: Builder, hparams: HParams, weights: Weights) -> Value:
         mscale = (extra * rope.yarn_magnitude(rope.scaling_factor(hparams), mscale_all_dim)) ** 2
     angles = rope.rope_angles(g, hparams, weights, magnitude=magnitude)
     x = embeddings.embed_tokens(g, weights)
-    for block in weights.blocks(_main_block_count(hparams, weights)):
+    for block in weights.blocks(mtp.main_block_count(hparams, weights)):
         x = x + mla.attend(g, norms.rms_norm(g, x, block["attn_norm"], hparams), angles, block, hparams, mscale)
-        normed = norms.rms_norm(g, x, block["ffn_norm"], hparams)
-        if "ffn_gate_inp" in block:
-            x = x + mlp.gated(g, normed, block, activation, suffix="_shexp")
-            x = x + _routed_mlp(g, normed, block, hparams, activation)
-        else:
-            x = x + mlp.gated(g, normed, block, activation)
+        x = add_mlps(g, x, norms.rms_norm(g, x, block["ffn_norm"], hparams), block, hparams)
     return embeddings.lm_head(g, norms.rms_norm(g, x, weights["output_norm"], hparams), weights)
 
 
-def _main_block_count(hparams: HParams, weights: Weights) -> int:
-    """Skip the multi-token prediction (MTP) layers at the end, on which the next token does not depend."""
-    count, mtp = hparams.block_count, int(hparams.number("nextn_predict_layers", 0))
-    if not 0 <= mtp < count:
-        raise ModelFileError(f"The model's nextn_predict_layers is {mtp}, and it has {count} blocks.")
-    skipped = {("blk", str(index)) for index in range(count - mtp, count)}
-    weights.folded.update(name for name in weights.tensors if tuple(name.split(".")[:2]) in skipped)
-    return count - mtp
-
-
-def _routed_mlp(g: Builder, x: Value, block: Weights, hparams: HParams, activation: str) -> Value:
-    names, bias = moe.expert_weights(block), block.prefix + _ROUTER_BIAS
-    if bias in block.tensors:
-        names["bias"] = bias
-    gating = hparams.number("expert_gating_func", 0) or (SIGMOID if "bias" in names else SOFTMAX)
-    if gating not in (SOFTMAX, SIGMOID):
-        raise ModelFileError(f"The model's expert_gating_func is {gating:g}. This variant is not supported.")
-    groups, kept = (int(hparams.number(f"expert_group_{key}", 0)) for key in ("count", "used_count"))
-    mixed = g.experts(
-        x,
-        names,
-        activation=activation,
-        used=hparams.count("expert_used_count"),
-        scoring="sigmoid" if gating == SIGMOID else "softmax",
-        normalize=hparams.flag("expert_weights_norm", False),
-        # V2 judges a group by its best expert, and V3 by its best two.
-        groups=(groups, kept, 2 if gating == SIGMOID else 1) if groups > 1 else None,
-    )
-    return g.scale(mixed, hparams.number("expert_weights_scale", 0) or 1.0)
+def add_mlps(g: Builder, x: Value, normed: Value, block: Weights, hparams: HParams) -> Value:
+    """Add the block's shared and routed experts to the residual stream, or its one MLP."""
+    activation = hparams.text("nspeed.activation", "silu")
+    hparams.skip("leading_dense_block_count", "expert_shared_count")
+    if "ffn_gate_inp" not in block:
+        return x + mlp.gated(g, normed, block, activation)
+    x = x + mlp.gated(g, normed, block, activation, suffix="_shexp")
+    return x + moe.routed_by_keys(hparams, normalize=False)(g, normed, block, activation)

@@ -1,7 +1,7 @@
 """DeepSeek V3 (R1, V3.1): V2 with sigmoid routing, and a bias that changes only which experts are chosen."""
 
 from nspeed.convert.config import Config
-from nspeed.convert.layers import decoder
+from nspeed.convert.layers import decoder, moe, mtp
 from nspeed.convert.models import deepseek_v2
 from nspeed.convert.tensor_map import TensorMap
 
@@ -25,8 +25,6 @@ def mapping(config: Config) -> TensorMap:
     config.require("topk_method", "noaux_tc")
     config.require("rope_interleave", True)
     sizes = decoder.read_sizes(config, vocab=129280, length=4096, width=7168, inner=18432, layers=61, heads=128)
-    tensor_map = deepseek_v2.mla_map(config, sizes, deepseek_v2.SIGMOID, grouped=True)
-    # The multi-token prediction (MTP) layers follow the last block. The next token does not depend on them.
-    extra = int(config.with_aliases(num_mtp_layers="num_nextn_predict_layers").number("num_nextn_predict_layers", 1))
-    tensor_map.left_out = tuple(f"model.layers.{sizes.layers + index}." for index in range(min(extra, sizes.layers)))
+    tensor_map = deepseek_v2.mla_map(config, sizes, moe.SIGMOID, deepseek_v2.dense_blocks(config, sizes), grouped=True)
+    mtp.leave_out(tensor_map, config, sizes)
     return tensor_map

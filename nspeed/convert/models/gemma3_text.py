@@ -29,9 +29,7 @@ def mapping(config: Config) -> TensorMap:
 
 def _map_ropes(tensor_map: TensorMap, config: Config, sizes: decoder.Sizes) -> None:
     local = config.without("rope_theta").with_aliases(rope_local_base_freq="rope_theta")
-    local_rope = rope.whole_head_settings(local, layer_type="sliding_attention")
-    local_rope.require("rope_type", "default")
-    tensor_map.set_keys({"rope.freq_base_swa": local_rope.positive("rope_theta")})
+    rope.map_sliding_rope(tensor_map, rope.whole_head_settings(local, layer_type="sliding_attention"))
     global_rope = rope.whole_head_settings(config, base=1e6, layer_type="full_attention")
     rope.map_rope(tensor_map, global_rope, sizes.head_dim, sizes.length)
     if global_rope.text("rope_type", "default") == "linear":
@@ -43,8 +41,7 @@ def build(g: Builder, hparams: HParams, weights: Weights) -> Value:
     activation = hparams.text("nspeed.activation", "gelu_tanh")
     scale = gemma2.score_scale(hparams, 62)
     global_rope = rope.rope_angles(g, hparams, weights)
-    local_powers = rope.base_powers(hparams.positive("rope.freq_base_swa", 1e4), rope.rotary_dims(hparams))
-    local_rope = g.rope_angles((1 / local_powers).tolist())
+    local_rope = rope.sliding_angles(g, hparams, rope.DEFAULT_BASE)
     x = gemma.embed_scaled(g, hparams, weights)
     for block, sliding in sliding_window.sliding_blocks(hparams, weights, period=_PERIOD):
         qkv = attention.project_qkv(g, norms.rms_norm(g, x, block["attn_norm"], hparams), block, hparams)

@@ -18,9 +18,11 @@ def mapping(config: Config) -> TensorMap:
     return dense_map(ARCHITECTURE, config, sizes)
 
 
-def dense_map(architecture: str, config: Config, sizes: decoder.Sizes) -> TensorMap:
+def dense_map(
+    architecture: str, config: Config, sizes: decoder.Sizes, rope_settings: Config | None = None
+) -> TensorMap:
     tensor_map = decoder.llama_map(architecture, config, sizes)
-    rope.map_rope(tensor_map, rope.whole_head_settings(config), sizes.head_dim, sizes.length)
+    rope.map_rope(tensor_map, rope_settings or rope.whole_head_settings(config), sizes.head_dim, sizes.length)
     bias = config.flag("attention_bias", False)
     for block in tensor_map.blocks("layers", sizes.layers):
         norms.map_block_norms(block, sizes)

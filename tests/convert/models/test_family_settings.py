@@ -15,7 +15,7 @@ from nspeed.convert.hparams import HParams
 from nspeed.convert.models.gemma2 import score_scale
 from nspeed.formats.source import ModelSource
 from support.commands import ns_ok
-from support.models.family_cases import all_cases
+from support.models.family_cases import TOKENS, all_cases
 
 CASES = {case.name: case for case in all_cases()}
 
@@ -39,6 +39,20 @@ CASES = {case.name: case for case in all_cases()}
         ("mpt", {"norm_type": "rmsnorm"}, 'norm_type to "rmsnorm"'),
         ("mpt", {"logit_scale": 0.5}, "logit_scale to 0.5"),
         ("RefinedWeb", {"n_head_kv": 8}, "is 71, which 8 heads cannot share"),
+        ("smollm3", {"no_rope_layers": [3]}, "a 0 or a 1 for each of the 36 layers"),
+        ("olmo2", {"sliding_window": 8}, "sliding_window to 8"),
+        ("olmo3", {"rope_theta": 1e4}, "rope_theta to 10000.0, but it is not clear which layers"),
+        ("olmo3", {"rope_parameters": {"rope_type": "yarn"}}, 'rope_type to "yarn", but it is not clear which layers'),
+        ("olmo3", {"rope_parameters": {"sliding_attention": {"rope_type": "yarn"}}}, 'rope_type to "yarn"'),
+        ("olmoe", {"clip_qkv": 0}, "clip_qkv to 0"),
+        ("glm4_moe", {"scoring_func": "softmax"}, 'scoring_func to "softmax"'),
+        ("glm4_moe_lite", {"rope_interleave": False}, "rope_interleave to false"),
+        ("glm4_moe_lite", {"partial_rotary_factor": 0.5}, "partial_rotary_factor to 0.5"),
+        ("lfm2", {"num_hidden_layers": 1, "layer_types": ["sliding_attention"]}, "names from conv, full_attention"),
+        ("lfm2", {"full_attn_idxs": 2}, "full_attn_idxs to 2"),
+        ("lfm3", {"sliding_window": None}, "sliding_window to null"),
+        ("lfm3", {"rope_parameters": {"rope_theta": 100.0}}, "a section for full_attention"),
+        ("mistral3", {"text_config": {"model_type": "t5"}}, "must be a plain decoder"),
     ],
 )
 def test_a_setting_that_cannot_be_followed_is_refused(model_type, values, message):
@@ -61,6 +75,15 @@ def test_a_window_is_followed_as_other_tools_write_it(tmp_path):
         windows(sliding_window_pattern=np.array([True, False]))
 
 
+@pytest.mark.parametrize("name", ["smollm3-window", "olmo3", "ministral3-window", "lfm2-biases", "lfm2_moe", "lfm3"])
+def test_windows_convolutions_and_query_scales_carry_over_between_chunks(tmp_path, name):
+    expected = CASES[name].prepare(tmp_path).logits(TOKENS)
+    path = nspeed.convert_model(tmp_path, tmp_path / "model.gguf")
+    with nspeed.load(path, threads=1) as whole, nspeed.load(path, threads=2, prompt_chunk=3) as chunked:
+        np.testing.assert_array_equal(chunked.logits(TOKENS), whole.logits(TOKENS))
+        np.testing.assert_allclose(chunked.logits(TOKENS), expected, rtol=0, atol=1e-4)
+
+
 def test_gemma_2_27b_has_its_published_scale_without_our_key():
     keys = {"block_count": 46, "embedding_length": 4608, "attention.head_count": 32, "attention.key_length": 128}
     hparams = HParams({"general.architecture": "gemma2"} | {f"gemma2.{key}": value for key, value in keys.items()})
@@ -78,7 +101,7 @@ def test_given_embeddings_enter_where_transformers_takes_them(tmp_path, name):
     assert found == pytest.approx(expected, abs=1e-4)
 
 
-@pytest.mark.parametrize("name", ["gemma2", "gemma3", "mpt", "opt-350m"])
+@pytest.mark.parametrize("name", ["gemma2", "gemma3", "mistral3", "mpt", "opt-350m"])
 def test_verify_passes(tmp_path, name):
     CASES[name].prepare(tmp_path)
     ns_ok("convert", tmp_path, "--verify", "--outfile", tmp_path / "model.gguf")

@@ -6,7 +6,19 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from convert.models.cases.experts import DEEPSEEK, GRANITE, GROUPS, MIXTRAL, QWEN, QWEN2
+from convert.models.cases.beyond_causal import LFM2, LFM3
+from convert.models.cases.experts import (
+    DEEPSEEK,
+    GLM,
+    GLM_FLASH,
+    GRANITE,
+    GROUPS,
+    LFM2_MOE,
+    MIXTRAL,
+    OLMOE,
+    QWEN,
+    QWEN2,
+)
 from huggingface_hub.errors import StrictDataclassError
 
 import nspeed
@@ -31,6 +43,13 @@ FAMILIES = {
     "granitemoe": LLAMA | GRANITE,
     "qwen2_moe": LLAMA | QWEN2 | WINDOW,
     "qwen3_moe": LLAMA | QWEN | WINDOW,
+    **dict.fromkeys(("smollm3", "olmo2", "olmo3", "ministral3"), LLAMA),
+    "olmoe": LLAMA | OLMOE,
+    "glm4_moe": LLAMA | GLM,
+    "glm4_moe_lite": LLAMA | GLM_FLASH,
+    "lfm2": LFM2,
+    "lfm2_moe": LLAMA | LFM2_MOE,
+    "lfm3": LFM3,
     "jamba": LLAMA | {"num_experts": 2, "attn_layer_period": 2, "attn_layer_offset": 1, "use_mamba_kernels": False},
 }
 NOT_ARITHMETIC = (
@@ -50,6 +69,8 @@ FAILING = {
     "ministral": ("sliding_window",),
     "gemma2": ("sliding_window",),
     "gemma3_text": ("sliding_window", "use_bidirectional_attention"),
+    "olmo3": ("sliding_window",),
+    "lfm3": ("sliding_window",),
     "glm": ("num_key_value_heads", "head_dim"),
     "falcon": ("layer_norm_epsilon", "activation"),
     "deepseek_v2": ("topk_method",),
@@ -140,5 +161,5 @@ def test_llamas_names_for_sizes_mean_nothing_to_a_family_that_lacks_them(tmp_pat
 
 
 def test_the_sweep_has_every_text_decoder_of_transformers():
-    others = {"t5", "whisper", "gemma3", "git", "idefics3", "smolvlm", "llava", "mllama", "phi4_multimodal"}
+    others = {"t5", "whisper", "gemma3", "mistral3", "git", "idefics3", "smolvlm", "llava", "mllama", "phi4_multimodal"}
     assert {name for name in model_types() if name in transformers.CONFIG_MAPPING} == {*FAMILIES, *others}

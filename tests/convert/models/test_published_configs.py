@@ -54,6 +54,7 @@ CONFIGS = {
     "reduced/starcoder": 8192,
     "reduced/yuan2": 8192,
 }
+CURRENT_CONFIGS = {"Devstral-Small-2-24B-Instruct": 393216, "Olmo-3.1-32B-Instruct": 65536}
 
 
 def sources(declared):
@@ -74,12 +75,20 @@ def empty_checkpoint(tensor_map):
     return {name: CheckpointTensor(shape, None, None, "F32") for name, shape in shapes.items()}
 
 
+def graph_of(path):
+    tensor_map = tensor_map_for(Config(json.loads(path.read_text()), path.name))
+    graph = build_graph(ModelSource(tensor_map.metadata, bind(tensor_map, empty_checkpoint(tensor_map))))
+    return ir.from_json(ir.to_json(graph))
+
+
 @pytest.mark.parametrize(("name", "context_length"), CONFIGS.items())
 def test_a_published_config_gives_a_valid_graph(shared_data, name, context_length):
-    values = json.loads((shared_data / "configs" / f"{name}.json").read_text())
-    tensor_map = tensor_map_for(Config(values, name))
-    graph = build_graph(ModelSource(tensor_map.metadata, bind(tensor_map, empty_checkpoint(tensor_map))))
-    assert ir.from_json(ir.to_json(graph)).context_length == context_length
+    assert graph_of(shared_data / "configs" / f"{name}.json").context_length == context_length
+
+
+@pytest.mark.parametrize(("name", "context_length"), CURRENT_CONFIGS.items())
+def test_a_current_config_gives_a_valid_graph(shared_data, name, context_length):
+    assert graph_of(shared_data / "current" / "configs" / f"{name}.json").context_length == context_length
 
 
 def test_no_full_size_config_is_left_out(shared_data):

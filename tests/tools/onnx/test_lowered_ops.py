@@ -11,6 +11,7 @@ from support.models.family_cases import TOKENS, all_cases
 CASES = {case.name: case for case in all_cases()}
 REFUSED = {
     "jamba": "conv, scan",
+    "lfm": "conv",
     "yuan": "unfold",
     "t5": "cross_attention",
     "chatglm1": "prefix_before",

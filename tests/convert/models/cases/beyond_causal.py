@@ -5,10 +5,33 @@ from functools import partial
 import torch
 
 from support.conversion import edit_config, edited_tensors
+from support.models.checkpoints import SIZES, tiny_checkpoint
 from support.models.encoder_decoders import Seq2SeqOracle, write_t5
 from support.models.family_cases import TOKENS, Case
 from support.models.hybrids import write_jamba
 from support.models.published_passes import chatglm1_oracle, write_chatglm1, write_yuan, yuan_oracle
+
+LFM = SIZES["llama"] | {"pad_token_id": None}
+LFM2 = LFM | {"num_hidden_layers": 3, "full_attn_idxs": [1], "block_multiple_of": 32}
+LFM3 = LFM | {
+    "num_hidden_layers": 3,
+    "layer_types": ["conv", "sliding_attention", "full_attention"],
+    "head_dim": 24,
+    "sliding_window": 8,
+}
+
+
+def lfm2_in_old_keys(folder):
+    tiny_checkpoint(
+        folder, "lfm2", **LFM2 | {"intermediate_size": 100, "block_ffn_dim_multiplier": 1.5, "norm_eps": 0.01}
+    )
+    without = ("layer_types", "intermediate_size", "tie_word_embeddings", "rope_parameters")
+    edit_config(folder, without=without, block_ff_dim=100, tie_embedding=True, rope_theta=300.0)
+
+
+def lfm3_ropes(**full):
+    sliding = {"rope_type": "default", "rope_theta": 200.0}
+    return {"rope_parameters": {"sliding_attention": sliding, "full_attention": {"rope_theta": 50.0, **full}}}
 
 
 def t5(variant="", publish=None, **config):
@@ -60,4 +83,31 @@ CASES = [
     yuan("no-documents", eod_token=TOKENS[9], reset_attention_mask=False),
     chatglm1("", mask=TOKENS[3], gmask=TOKENS[19], bos=TOKENS[20]),
     chatglm1("blank", mask=TOKENS[3], gmask=5, bos=TOKENS[17]),
+    Case("lfm2", config=LFM2),
+    Case("lfm2", "old-keys", write=lfm2_in_old_keys),
+    Case(
+        "lfm2",
+        "biases",
+        LFM2
+        | {
+            "full_attn_idxs": [0],
+            "conv_bias": True,
+            "conv_L_cache": 5,
+            "block_auto_adjust_ff_dim": False,
+            "tie_word_embeddings": False,
+        },
+    ),
+    Case("lfm3", config=LFM3),
+    Case(
+        "lfm3",
+        "biases",
+        LFM3
+        | {"attention_bias": True, "conv_bias": True, "tie_word_embeddings": False}
+        | lfm3_ropes(rope_type="proportional", partial_rotary_factor=0.3, factor=2.0),
+    ),
+    Case(
+        "lfm3",
+        "plain",
+        LFM3 | {"use_sandwich_norm": False, "use_attention_gate": False} | lfm3_ropes(rope_type="linear", factor=2.0),
+    ),
 ]

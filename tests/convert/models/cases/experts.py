@@ -35,6 +35,10 @@ DEEPSEEK = {
     "routed_scaling_factor": 1.5,
 }
 GROUPS = {"n_group": 4, "topk_group": 2}
+OLMOE = {"num_experts": 6, "num_experts_per_tok": 3, "intermediate_size": 32, "pad_token_id": None}
+GLM = {"n_routed_experts": 12, "num_experts_per_tok": 3, "moe_intermediate_size": 32, "routed_scaling_factor": 1.5}
+GLM_FLASH = {key: value for key, value in DEEPSEEK.items() if key != "first_k_dense_replace"}
+LFM2_MOE = QWEN | {"layer_types": ["conv", "full_attention"], "num_dense_layers": 1, "pad_token_id": None}
 FP8_BLOCK = (16, 24)
 
 
@@ -47,7 +51,7 @@ def write(folder, model_type, config, joint=False):
     model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(model_type, **config))
     randomize(model, 0)
     for name, buffer in model.named_buffers():
-        if name.endswith("e_score_correction_bias"):
+        if name.endswith(("e_score_correction_bias", "expert_bias")):
             buffer.normal_(0, 0.2, generator=torch.Generator().manual_seed(1))
     model.save_pretrained(folder, save_original_format=not joint)
     save_tokenizer(folder)
@@ -56,6 +60,21 @@ def write(folder, model_type, config, joint=False):
 def case(model_type, variant, config, *, joint=False, **options):
     writer = functools.partial(write, model_type=model_type, config=TINY | config, joint=joint)
     return Case(model_type, variant, write=writer, **options)
+
+
+def mtp_case(model_type, config):
+    """As published: a third block, with a few more tensors, is the multi-token prediction layer."""
+
+    def write_with_mtp(folder):
+        write(folder, model_type, TINY | config | {"num_hidden_layers": 3})
+        with edited_tensors(folder) as tensors:
+            tensors["model.layers.2.eh_proj.weight"] = torch.ones(64, 128)
+            for name in ("enorm", "hnorm", "shared_head.norm"):
+                tensors[f"model.layers.2.{name}.weight"] = torch.ones(64)
+        layers = {"num_hidden_layers": 2, "first_k_dense_replace": 1, "num_nextn_predict_layers": 1}
+        edit_config(folder, without=["mlp_layer_types"], **layers)
+
+    return Case(model_type, write=write_with_mtp)
 
 
 def fp8_blocks(weight):
@@ -104,4 +123,36 @@ CASES = [
     case("deepseek_v3", "", DEEPSEEK | GROUPS | yarn(1.0, 1.0)),
     case("deepseek_v3", "joint", DEEPSEEK | GROUPS | yarn(1.0, 0.5) | {"attention_bias": True}, joint=True),
     fp8_case("deepseek_v3", DEEPSEEK | GROUPS),
+    case("olmoe", "", OLMOE | {"num_key_value_heads": 4}),
+    case("olmoe", "joint", OLMOE | {"clip_qkv": 1.5, "norm_topk_prob": True, "attention_bias": True}, joint=True),
+    mtp_case("glm4_moe", GLM | {"head_dim": 24, "attention_bias": True, "use_qk_norm": True}),
+    case(
+        "glm4_moe",
+        "joint",
+        GLM
+        | GROUPS
+        | {
+            "first_k_dense_replace": 0,
+            "n_shared_experts": 2,
+            "norm_topk_prob": False,
+            "num_attention_heads": 6,
+            "partial_rotary_factor": 0.8,
+        },
+        joint=True,
+    ),
+    mtp_case("glm4_moe_lite", GLM_FLASH),
+    case(
+        "glm4_moe_lite",
+        "joint",
+        GLM_FLASH | GROUPS | yarn(1.0, 0.5) | {"mlp_layer_types": ["sparse", "dense"], "q_lora_rank": None},
+        joint=True,
+    ),
+    case("lfm2_moe", "", LFM2_MOE),
+    case(
+        "lfm2_moe",
+        "joint",
+        LFM2_MOE
+        | {"num_dense_layers": 0, "use_expert_bias": False, "norm_topk_prob": False, "routed_scaling_factor": 1.5},
+        joint=True,
+    ),
 ]

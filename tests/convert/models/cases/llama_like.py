@@ -51,6 +51,41 @@ def gemma3_with_vision(folder):
     save_tokenizer(folder)
 
 
+def olmo3_in_old_keys(folder):
+    scaling = {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 64}
+    edit_config(folder, without=["rope_parameters", "layer_types"], rope_theta=500000, rope_scaling=scaling)
+
+
+def olmo3(variant, *, edit=lambda _: None, **config):
+    return Case("olmo3", variant, write=lambda folder: edit(made_as("olmo3", **WINDOW | config)(folder)))
+
+
+def query_scaling(beta, period, **settings):
+    yarn = {"factor": 512 / period, "mscale": 1.0, "mscale_all_dim": 1.0, "original_max_position_embeddings": period}
+    return {"head_dim": 24} | scaled_rope("yarn", llama_4_scaling_beta=beta, **yarn | settings)
+
+
+def mistral3(variant, *, tied, **text):
+    def write(folder):
+        vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+        config = transformers.Mistral3Config(
+            text_config=TINY | {"vocab_size": VOCAB_SIZE, "eos_token_id": 0, "bos_token_id": 0} | text,
+            vision_config=vision | {"model_type": "pixtral", "image_size": 8, "patch_size": 4},
+            tie_word_embeddings=tied,
+        )
+        model = transformers.Mistral3ForConditionalGeneration(config)
+        randomize(model.model.language_model, 0)
+        if not tied:
+            torch.nn.init.normal_(model.lm_head.weight, std=0.2, generator=torch.Generator().manual_seed(1))
+        model.save_pretrained(folder)
+        save_tokenizer(folder)
+
+    def oracle(folder):
+        return CausalOracle(transformers.Mistral3ForConditionalGeneration.from_pretrained(folder))
+
+    return Case("mistral3", variant, write=write, oracle=oracle)
+
+
 def first_phi(model_type, folder):
     with edited_tensors(folder) as tensors:
         for name in [name for name in tensors if "q_proj" in name]:
@@ -155,4 +190,29 @@ CASES = [
     case("starcoder2", **WINDOW),
     case("starcoder2", "no-biases", use_bias=False, tie_word_embeddings=False),
     case("granite", embedding_multiplier=12.0, attention_multiplier=0.1, residual_multiplier=0.22, logits_scaling=2.0),
+    case("smollm3", num_hidden_layers=4),
+    case(
+        "smollm3",
+        "window",
+        no_rope_layers=[0, 1],
+        use_sliding_window=True,
+        attention_bias=True,
+        mlp_bias=True,
+        **WINDOW,
+    ),
+    case("olmo2"),
+    case("olmo2", "biases", attention_bias=True, head_dim=24, tie_word_embeddings=True, **scaled_rope("linear")),
+    olmo3("", edit=olmo3_in_old_keys, num_hidden_layers=4),
+    olmo3(
+        "two-bases",
+        layer_types=["full_attention", "sliding_attention"],
+        rope_parameters={
+            "full_attention": {"rope_type": "linear", "factor": 2.0, "rope_theta": 3000.0},
+            "sliding_attention": {"rope_type": "default", "rope_theta": 200.0},
+        },
+    ),
+    case("ministral3", **query_scaling(0.3, 16)),
+    case("ministral3", "window", **query_scaling(0.5, 5, mscale=0.7, mscale_all_dim=1.3), **WINDOW),
+    mistral3("", tied=True, model_type="ministral3", **query_scaling(0.3, 16)),
+    mistral3("small", tied=False, model_type="mistral", head_dim=24, sliding_window=None),
 ]
