@@ -66,7 +66,8 @@ class Rank(Programs):
         super().__init__(file, weights, message.isa, self._threads, message.cache_type)
 
     def _plan(self, nodes: Sequence[ir.Node], widths: Sequence[int], output: int) -> Plan:
-        sharded = ShardedGraph(nodes, widths, output, self._shapes, self._group.rank, self._group.ranks)
+        transformed = {name for name, weight in self._file.weights.items() if weight.transform}
+        sharded = ShardedGraph(nodes, widths, output, self._shapes, self._group.rank, self._group.ranks, transformed)
         new = {name: shard for name, shard in sharded.shards.items() if name not in self._stored}
         self._stored.update(load_shards(self._file.weights, new, self._threads))
         return super()._plan(sharded.nodes, sharded.widths, sharded.output)

@@ -9,7 +9,7 @@ Only the borders of the shards depend on the rank, so all ranks come to the same
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from itertools import pairwise
 from typing import TypeAlias
@@ -71,11 +71,22 @@ def given_widths(spans: Spans) -> list[int]:
 
 
 class ShardedGraph:
-    """`nodes`, `widths` and `output` are the rank's graph, which reads the weights in `shards` beside the file's."""
+    """`nodes`, `widths` and `output` are the rank's graph, which reads the weights in `shards` beside the file's.
+
+    `transformed` names the weights that are stored with an input transform.
+    """
 
     def __init__(
-        self, nodes: Sequence[ir.Node], widths: Sequence[int], output: int, shapes: ir.Shapes, rank: int, ranks: int
+        self,
+        nodes: Sequence[ir.Node],
+        widths: Sequence[int],
+        output: int,
+        shapes: ir.Shapes,
+        rank: int,
+        ranks: int,
+        transformed: Collection[str] = (),
     ) -> None:
+        self._transformed = transformed
         self._nodes, self._widths, self._shapes, self._rank, self._ranks = nodes, widths, shapes, rank, ranks
         self.nodes: list[ir.Node] = []
         self.widths: list[int] = []
@@ -122,7 +133,8 @@ class ShardedGraph:
     def _token_table(self, node: ir.Node) -> ir.Node:
         """A rank has the same rows of the table as of the head, so tied embeddings are held once."""
         table = node.weights["weight"]
-        if not (spans := _by_panels(self._shapes[table][0], self._ranks)):
+        # Only the lookup in a whole table undoes the input transform of a tied head.
+        if table in self._transformed or not (spans := _by_panels(self._shapes[table][0], self._ranks)):
             return node
         attrs = {**node.attrs, "table": table, "borders": [0, *(span.stop for span in spans)]}
         return replace(node, weights={"weight": self._rows(table, spans[self._rank])}, attrs=attrs)

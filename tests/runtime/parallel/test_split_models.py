@@ -70,7 +70,7 @@ def files(tmp_path_factory):
     }
     for name, (family, options) in variants.items():
         found[name] = nspeed.quantize_model(found[family], folder / f"{name}.gguf", method="rtn", threads=1, **options)
-    for family in ("stablelm-12b", "mixtral-joint-window", "deepseek_v3"):
+    for family in ("stablelm-12b", "mixtral-joint-window", "deepseek_v3", "lfm3"):  # The last has a tied head.
         out = folder / f"default-{family}.gguf"
         found[f"default {family}"] = nspeed.quantize_model(found[family], out, calib_iters=2, calib_len=32, threads=1)
     for family, form in (("stablelm-12b", TCQ4), ("bloom-6-heads", TCQ4), ("deepseek_v3", INT4)):
