@@ -101,7 +101,7 @@ def test_given_embeddings_enter_where_transformers_takes_them(tmp_path, name):
     assert found == pytest.approx(expected, abs=1e-4)
 
 
-@pytest.mark.parametrize("name", ["gemma2", "gemma3", "mistral3", "mpt", "opt-350m"])
+@pytest.mark.parametrize("name", ["gemma2", "gemma3", "glm4_moe", "mistral3", "mpt", "opt-350m"])
 def test_verify_passes(tmp_path, name):
     CASES[name].prepare(tmp_path)
     ns_ok("convert", tmp_path, "--verify", "--outfile", tmp_path / "model.gguf")
