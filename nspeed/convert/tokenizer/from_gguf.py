@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from nspeed.convert.tokenizer.ggml_vocabulary import OFFER_TOKENIZER, SPACE_MARK, StoredVocabulary, TokenType, damaged
-from nspeed.convert.tokenizer.pre_tokenizers import BY_NAME
+from nspeed.convert.tokenizer.pre_tokenizers import BY_NAME, NOT_REPRODUCED, PreTokenizer
 from nspeed.errors import ModelFileError
 from nspeed.formats.gguf import tokenizer_keys as keys
 from nspeed.formats.gguf.metadata import get_bool, get_ints, get_str
@@ -76,27 +76,42 @@ def _chat_template(metadata: Metadata) -> str:
     return template
 
 
-def _byte_level_bpe(vocabulary: StoredVocabulary) -> Document:
-    metadata = vocabulary.metadata
-    name = get_str(metadata, keys.PRE_TOKENIZER, "")
+def _pre_tokenizer(name: str) -> PreTokenizer:
     if name in ("", "default"):
         raise ModelFileError(f"The model file does not name its pre-tokenizer, which splits text. {OFFER_TOKENIZER}")
     if name not in BY_NAME:
-        raise ModelFileError(f"The model file's pre-tokenizer {name!r:.60} is unknown to nspeed. {OFFER_TOKENIZER}")
-    pre_tokenizer = BY_NAME[name]
+        problem = "has steps that nspeed cannot rebuild" if name in NOT_REPRODUCED else "is unknown to nspeed"
+        raise ModelFileError(f"The model file's pre-tokenizer {name!r:.60} {problem}. {OFFER_TOKENIZER}")
+    return BY_NAME[name]
+
+
+def _bpe_with_merges(vocabulary: StoredVocabulary) -> Document:
+    metadata, pre_tokenizer = vocabulary.metadata, _pre_tokenizer(vocabulary.pre_tokenizer_name())
     merges = vocabulary.texts(keys.MERGES, OFFER_TOKENIZER)
     if not _all_join(merges, vocabulary.ids):
         bad = next(merge for merge in merges if not _all_join([merge], vocabulary.ids))
         raise damaged(f"the merge {bad!r:.60} does not join two of its tokens into a third", OFFER_TOKENIZER)
+    normalizers: list[Document] = [{"type": "NFC"}] if get_bool(metadata, keys.NFC, pre_tokenizer.nfc) else []
+    if pre_tokenizer.removed:
+        normalizers.append(replace_step(pre_tokenizer.removed, "", "Regex"))
+    steps = pre_tokenizer.steps
+    decoder: Document = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False}
+    if not pre_tokenizer.is_byte_level:
+        scheme = get_str(metadata, keys.PREPEND_SCHEME, "never")
+        if scheme not in ("never", "first"):
+            raise damaged(f"{keys.PREPEND_SCHEME} is {scheme!r:.60}, not never or first", OFFER_TOKENIZER)
+        steps = ({"type": "Metaspace", "replacement": SPACE_MARK, "prepend_scheme": scheme, "split": False}, *steps)
+        decoder = _sentencepiece_decoder(scheme == "first")
     return {
         "added_tokens": _added_tokens(vocabulary),
-        "normalizer": {"type": "NFC"} if get_bool(metadata, keys.NFC, pre_tokenizer.nfc) else None,
-        "pre_tokenizer": {"type": "Sequence", "pretokenizers": pre_tokenizer.steps},
+        "normalizer": {"type": "Sequence", "normalizers": normalizers} if normalizers else None,
+        "pre_tokenizer": {"type": "Sequence", "pretokenizers": steps},
         "post_processor": post_processor(vocabulary),
-        "decoder": {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False},
+        "decoder": decoder,
         "model": {
             "type": "BPE",
             "ignore_merges": pre_tokenizer.ignore_merges,
+            "byte_fallback": not pre_tokenizer.is_byte_level,
             "vocab": vocabulary.ids,
             "merges": merges,
         },
@@ -264,4 +279,5 @@ def template_processor(before: Sequence[tuple[str, int, str]], after: Sequence[t
     return {"type": "TemplateProcessing", "single": single, "pair": pair, "special_tokens": special}
 
 
-BUILDERS = {"gpt2": _byte_level_bpe, "llama": _sentencepiece_bpe, "t5": _unigram}  # By tokenizer.ggml.model.
+# By tokenizer.ggml.model.
+BUILDERS = {"gpt2": _bpe_with_merges, "gemma4": _bpe_with_merges, "llama": _sentencepiece_bpe, "t5": _unigram}

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from nspeed.convert.tokenizer.pre_tokenizers import BY_NAME
 from nspeed.errors import ModelFileError
 from nspeed.formats.gguf import tokenizer_keys as keys
-from nspeed.formats.gguf.metadata import get_bool, get_int, get_str
+from nspeed.formats.gguf.metadata import get_bool, get_int, get_ints, get_str
 from nspeed.formats.source import Metadata
 
 log = logging.getLogger("nspeed")
@@ -24,6 +24,7 @@ _FETCH_AGAIN = "Download it again, or convert the checkpoint with ns-convert."
 ROLES = {"bos": "bos", "eos": "eos", "unk": "unknown", "sep": "seperator", "pad": "padding", "mask": "mask"}  # sic
 _ENDING_ROLES = ("eos", "eot", "eom")
 _DEFAULT_IDS = {"llama": {"unk": 0, "bos": 1, "eos": 2}, "t5": {"pad": 0, "eos": 1, "unk": 2}}
+_LLAMA_3_EOT = 128009
 _FALCON_EOS = 11  # llama.cpp's default BOS and EOS for byte-level BPE.
 
 # GGUF has no list of EOS ids, so the end of a turn is known by its text. Old files do not even mark these as control.
@@ -135,9 +136,20 @@ class StoredVocabulary:
 
     def adds_bos(self) -> bool:
         """Whether every text starts with BOS. Where the file does not say, that goes by the kind of tokenizer."""
+        if found := BY_NAME.get(self.pre_tokenizer_name()):
+            return found.always_bos or get_bool(self.metadata, keys.ADD_BOS, found.add_bos)
+        return get_bool(self.metadata, keys.ADD_BOS, get_str(self.metadata, keys.MODEL, "") == "llama")
+
+    def pre_tokenizer_name(self) -> str:
+        """It is empty for the kinds of tokenizer that have none."""
         model = get_str(self.metadata, keys.MODEL, "")
-        pre_tokenizer = BY_NAME.get(get_str(self.metadata, keys.PRE_TOKENIZER, "")) if model == "gpt2" else None
-        return get_bool(self.metadata, keys.ADD_BOS, pre_tokenizer.add_bos if pre_tokenizer else model == "llama")
+        if model == "gemma4":
+            return model
+        if model != "gpt2":
+            return ""
+        name = get_str(self.metadata, keys.PRE_TOKENIZER, "")
+        # The first files of Llama 3, which Ollama still serves, are older than the key.
+        return "llama-bpe" if name in ("", "default") and self.ids.get("<|eot_id|>") == _LLAMA_3_EOT else name
 
     def _types(self) -> NDArray[np.int32]:
         if keys.TOKEN_TYPES not in self.metadata:
@@ -204,6 +216,7 @@ class StoredVocabulary:
         if "<|return|>" in named or "<|flush|>" in named:
             named.pop("<|end|>", None)
         found = [self.roles[role] for role in _ENDING_ROLES if role in self.roles]
+        found += [one for one in get_ints(self.metadata, keys.OLLAMA_EOS_IDS, []) if 0 <= one < len(self.tokens)]
         found += [index for text, index in named.items() if text in ENDINGS or self.types[index] == TokenType.CONTROL]
         found += [self.roles[role] for role in _INFILL_ENDINGS if role in self.roles]
         return list(dict.fromkeys(found))

@@ -1,4 +1,4 @@
-"""llama.cpp's names for the pre-tokenizers of byte-level BPE (tokenizer.ggml.pre), as steps of tokenizer.json."""
+"""llama.cpp's names for the pre-tokenizers of BPE (tokenizer.ggml.pre), as steps of tokenizer.json."""
 
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -8,13 +8,25 @@ Step: TypeAlias = dict[str, Any]
 
 @dataclass(frozen=True)
 class PreTokenizer:
-    """What a name in a GGUF file stands for, taken from the family's published tokenizer."""
+    """What a name in a GGUF file stands for. Where llama.cpp only approximates the published pattern, it is that."""
 
-    names: tuple[str, ...]  # We write the first.
+    names: str  # With spaces between them.
     steps: tuple[Step, ...]
     nfc: bool = False
     ignore_merges: bool = False  # A word that is in the vocabulary skips the merges.
     add_bos: bool = False  # For a file that does not say.
+    always_bos: bool = False  # Also for one that says otherwise, as early files of Gemma 4 do.
+    removed: str = ""  # A pattern whose matches are dropped from the text.
+
+    @property
+    def name(self) -> str:
+        """The one that we write."""
+        return self.names.partition(" ")[0]
+
+    @property
+    def is_byte_level(self) -> bool:
+        """If not, it merges characters and has tokens for spare bytes, as SentencePiece does."""
+        return any(step["type"] == "ByteLevel" for step in self.steps)
 
 
 def _split(pattern: str) -> Step:
@@ -28,22 +40,33 @@ _NUMBERS: Step = {"type": "Digits", "individual_digits": False}
 _PUNCTUATION: Step = {"type": "Punctuation", "behavior": "Contiguous"}
 
 _CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
+_SUFFIX = f"{_CONTRACTION}?"
+_SYMBOLS = r" ?[^\s\p{L}\p{N}]+"
 _LEAD = r"[^\r\n\p{L}\p{N}]?"
 _SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
+_TO_ONE_BREAK = r"\s*[\r\n]|\s+(?!\S)|\s+"
 _UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]"
 _LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_DIGIT = r"\p{N}"
 _THREE_DIGITS = r"\p{N}{1,3}"
 
 
-def _by_letters(number: str, marks: str = "") -> tuple[Step, ...]:
-    letters = rf"[\p{{L}}{marks}]" if marks else r"\p{L}"
-    symbols = rf" ?[^\s\p{{L}}{marks}\p{{N}}]+[\r\n]*"
-    return _split(f"{_CONTRACTION}|{_LEAD}{letters}+|{number}|{symbols}|{_SPACES}"), _BYTES
+def _splits(*patterns: str) -> tuple[Step, ...]:
+    return *map(_split, patterns), _BYTES
 
 
-def _by_case(number: str, ending: str = "") -> tuple[Step, ...]:
-    words = f"{_LEAD}{_UPPER}*{_LOWER}+{ending}|{_LEAD}{_UPPER}+{_LOWER}*{ending}"
-    return _split(rf"{words}|{number}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}"), _BYTES
+def _by_letters(
+    number: str, letter: str = r"\p{L}", symbols: str = rf"{_SYMBOLS}[\r\n]*", spaces: str = _SPACES
+) -> str:
+    return f"{_CONTRACTION}|{_LEAD}{letter}+|{number}|{symbols}|{spaces}"
+
+
+def _cased(ending: str, upper: str = _UPPER, lower: str = _LOWER) -> str:
+    return f"{_LEAD}{upper}*{lower}+{ending}|{_LEAD}{upper}+{lower}*{ending}"
+
+
+def _by_case(number: str, ending: str = "") -> str:
+    return rf"{_cased(ending)}|{number}|{_SYMBOLS}[\r\n/]*|{_SPACES}"
 
 
 # DeepSeek spells out its classes of characters. They are escaped here because normalising this file would alter them.
@@ -63,33 +86,98 @@ _DEEPSEEK_SYMBOLS = "!-/:-~\uff01-\uff0f\uff1a-\uff5e\u2018-\u201f\u3000-\u3002"
 _DEEPSEEK_ASIAN = "[\u4e00-\u9fa5\u0800-\u4e00\uac00-\ud7ff]+"
 _DEEPSEEK_LLM = (r"[\r\n]", rf"\s?[{_CASED_LETTERS}]+", rf"\s?[{_DEEPSEEK_SYMBOLS}]+", r"\s+$", _DEEPSEEK_ASIAN)
 _DEEPSEEK_CODER = (r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _DEEPSEEK_ASIAN)
-_DEEPSEEK_V3 = (
-    _THREE_DIGITS,
-    "[\u4e00-\u9fa5\u3040-\u309f\u30a0-\u30ff]+",
+_CJK = "[\u4e00-\u9fa5\u3040-\u309f\u30a0-\u30ff]+"
+_MARKED_WORDS = (
     r"""[!"#$%&'()*+,\-./:;<=>?@\[\\\]^_`{|}~][A-Za-z]+"""
-    r"|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*|" + _SPACES,
+    r"|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+"
 )
+_DEEPSEEK_V3 = rf"{_MARKED_WORDS}[\r\n]*|{_SPACES}"
+_BLOOM = r" ?[^(\s|.,!?…。，、।۔،)]+"  # noqa: RUF001
+_LINES = r"[^\n]+|[\n]+"
+_THOUSANDS = r"\p{N}{1,3}(?=(?:\p{N}{3})*(?!\p{N}))"  # Groups of three digits, counted from the right.
+_AFMOE_SCRIPTS = (
+    "[\u4e00-\u9fff\u3400-\u4dbf\u8c48-\ufaff\u3040-\u309f\u30a0-\u30ff\uff65-\uff9f\u2f00-\u2fdf\u0e40-\u0e7f"
+    "\u0e80-\u0eff\u1780-\u17ff\u1000-\u109f\uaa60-\uaa7f\ua9e0-\ua9ff\uac00-\ud7af\u1100-\u11ff]+"
+)
+_YOUTU_SCRIPTS = (
+    "[\uac00-\ud7a3\u3131-\u318e]+|[\uff01\u2026\u201c\u201d\u2018\u2019\u2014\uff1a\uff1b\uff0c\u3001-\u303f"
+    f"\ufe30-\ufe4f]+|[\u3105-\u312f]+|{_CJK}"
+)
+_CHAMELEON = ("<sentinel:[0-9]+>", "IMGIMG[A-I]{1,4}Z", r"[\t\n]| {4}| {2}", _DIGIT, r"[\p{P}!-/:-@\[-`{-~]")
+_HALVING_SPACES = "|".join(rf"\s{{{count}}}(?!\S)" for count in (512, 256, 128, 64, 32, 16, 8, 4, "1,2"))
+_KIMI_WORDS = _cased(_SUFFIX, *(rf"{case[:-1]}&&[^\p{{Han}}]]" for case in (_UPPER, _LOWER)))
 
+_LLAMA_3, _QWEN_2 = _by_letters(_THREE_DIGITS), _by_letters(_DIGIT)
+_TEKKEN, _GPT_4O = _by_case(_DIGIT), _by_case(_THREE_DIGITS, _SUFFIX)
+
+# Where a tokenizer.json fits several entries equally, the first counts.
 _PRE_TOKENIZERS = (
-    PreTokenizer(("gpt-2", "phi-2"), (_WORDS,)),
-    PreTokenizer(("olmo", "mpt"), (_WORDS,), nfc=True),
-    PreTokenizer(("smollm", "starcoder", "refact"), (_EACH_DIGIT, _WORDS)),
-    PreTokenizer(("command-r",), (_EACH_DIGIT, _WORDS), nfc=True),
-    PreTokenizer(("llama-bpe", "llama3", "llama-v3"), _by_letters(_THREE_DIGITS), ignore_merges=True, add_bos=True),
-    PreTokenizer(("glm4", "chatglm-bpe"), _by_letters(_THREE_DIGITS), ignore_merges=True),
-    PreTokenizer(("dbrx", "smaug-bpe"), _by_letters(_THREE_DIGITS)),
-    PreTokenizer(("qwen2", "deepseek-r1-qwen"), _by_letters(r"\p{N}"), nfc=True),
-    PreTokenizer(("stablelm2",), _by_letters(r"\p{N}")),
-    PreTokenizer(("qwen35",), _by_letters(r"\p{N}", marks=r"\p{M}"), nfc=True),
-    PreTokenizer(("tekken", "pixtral"), _by_case(r"\p{N}"), ignore_merges=True, add_bos=True),
-    PreTokenizer(("gpt-4o",), _by_case(_THREE_DIGITS, ending=f"{_CONTRACTION}?")),
-    PreTokenizer(("falcon",), (_PUNCTUATION, _WORDS, _NUMBERS, _split("[0-9][0-9][0-9]"))),
-    PreTokenizer(("bloom",), (_split(r" ?[^(\s|.,!?…。，、।۔،)]+"), _BYTES)),  # noqa: RUF001
-    PreTokenizer(("deepseek-llm",), (*map(_split, _DEEPSEEK_LLM), _EACH_DIGIT, _BYTES)),
-    PreTokenizer(("deepseek-coder",), (*map(_split, _DEEPSEEK_CODER), _EACH_DIGIT, _BYTES)),
-    PreTokenizer(("deepseek-v3",), (*map(_split, _DEEPSEEK_V3), _BYTES)),
+    PreTokenizer(
+        "gpt-2 phi-2 a.x-4.0 exaone4 gigachat granite-docling jais jina-de jina-es jina-v1-en jina-v2-code jina-v2-de "
+        "jina-v2-es mellum modern-bert roberta-bpe trillion",
+        (_WORDS,),
+    ),
+    PreTokenizer("olmo mpt", (_WORDS,), nfc=True),
+    PreTokenizer("smollm starcoder refact codeshell exaone mellum2 minerva-7b", (_EACH_DIGIT, _WORDS)),
+    PreTokenizer("command-r", (_EACH_DIGIT, _WORDS), nfc=True),
+    PreTokenizer("falcon", (_PUNCTUATION, _WORDS, _NUMBERS, _split("[0-9][0-9][0-9]"))),
+    PreTokenizer("chameleon", (*map(_split, _CHAMELEON), _WORDS), add_bos=True),
+    # Words are runs of letters.
+    PreTokenizer(
+        "llama-bpe llama3 llama-v3 falcon3 falcon-h1 jina-v5-nano lfm2 midm-2.0",
+        _splits(_LLAMA_3),
+        ignore_merges=True,
+        add_bos=True,
+    ),
+    PreTokenizer("glm4 glm5 chatglm-bpe", _splits(_LLAMA_3), ignore_merges=True),
+    PreTokenizer("dbrx smaug-bpe", _splits(_LLAMA_3)),
+    PreTokenizer("qwen2 deepseek-r1-qwen", _splits(_QWEN_2), nfc=True),
+    PreTokenizer("stablelm2 domyn-edge f2llmv2 grok-2 hunyuan kormo megrez solar-open", _splits(_QWEN_2)),
+    PreTokenizer("bailingmoe bailingmoe2 llada-moe", _splits(_by_letters(_DIGIT, spaces=_TO_ONE_BREAK))),
+    PreTokenizer(
+        "qwen35",
+        _splits(_by_letters(_DIGIT, r"[\p{L}\p{M}]", r" ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*")),
+        nfc=True,
+    ),
+    PreTokenizer("laguna", _splits(_LINES, _QWEN_2)),
+    PreTokenizer("ufakzeka", _splits(_QWEN_2.removeprefix(f"{_CONTRACTION}|"))),
+    PreTokenizer("seed-coder", _splits(_by_letters(r"\p{N}{1}", symbols=r" ?[^\s\p{L}\p{N}\r\n]+"))),
+    PreTokenizer("minicpm5", _splits(_THREE_DIGITS, _by_letters(r"\p{N}+")), ignore_merges=True),
+    PreTokenizer("k2-horizon", _splits(_by_letters(_THREE_DIGITS, r"(?:\p{L}|\p{M}|\u200C|\u200D)"))),
+    PreTokenizer("jais-2", _splits(_by_letters(_THREE_DIGITS, spaces=rf"\s*[\r\n]+|{_HALVING_SPACES}|\s{{1}}"))),
+    PreTokenizer(
+        "exaone-moe",
+        _splits(_by_letters(_DIGIT, r"(?:\p{L}\p{M}*(?: \p{L}\p{M}*)*)", rf"{_SYMBOLS}[\r\n/]?", _TO_ONE_BREAK)),
+    ),
+    # A capital after a small letter starts a word.
+    PreTokenizer("tekken pixtral", _splits(_TEKKEN), ignore_merges=True, add_bos=True),
+    PreTokenizer("nemotron-3.5-embed", _splits(_TEKKEN), ignore_merges=True, add_bos=True, removed="(?<=[\\[<])\u200c"),
+    PreTokenizer("tekken-num3", _splits(_by_case(rf"{_THOUSANDS}|\p{{N}}{{1,2}}")), ignore_merges=True, add_bos=True),
+    PreTokenizer("gpt-4o kanana2 llama4 minimax-m2 talkie", _splits(_GPT_4O)),
+    PreTokenizer("inkling2 granite-embed-multi-97m", _splits(_GPT_4O), ignore_merges=True),
+    PreTokenizer("tiny_aya cohere2moe", _splits(r"\d{1,3}(?=(?:\d{3})*\b)", _GPT_4O)),
+    PreTokenizer("youtu", _splits(_YOUTU_SCRIPTS, _by_case(_DIGIT, _SUFFIX)), ignore_merges=True),
+    PreTokenizer("flint", _splits(_THREE_DIGITS, _CJK, rf"{_cased(_SUFFIX)}| ?[\p{{P}}\p{{S}}]+[\r\n]*|{_SPACES}")),
+    PreTokenizer("kimi-k2", _splits(rf"[\p{{Han}}]+|{_KIMI_WORDS}|{_THREE_DIGITS}|{_SYMBOLS}[\r\n]*|{_SPACES}")),
+    # Scripts are split apart first.
+    PreTokenizer("deepseek-llm", (*map(_split, _DEEPSEEK_LLM), _EACH_DIGIT, _BYTES)),
+    PreTokenizer("deepseek-coder", (*map(_split, _DEEPSEEK_CODER), _EACH_DIGIT, _BYTES)),
+    PreTokenizer("deepseek-v3 hunyuan-dense hy_v4 joyai-llm", _splits(_THREE_DIGITS, _CJK, _DEEPSEEK_V3)),
+    PreTokenizer("spark2_5", _splits(_THREE_DIGITS, _CJK, rf"{_MARKED_WORDS}|[\r\n]|\s+(?!\S)|\s+", _DIGIT)),
+    PreTokenizer(
+        "afmoe", (_split(_THOUSANDS) | {"behavior": "MergedWithPrevious"}, *_splits(_AFMOE_SCRIPTS, _DEEPSEEK_V3))
+    ),
+    # Longer stretches stay whole.
+    PreTokenizer("bloom gpt3-finnish poro-chat", _splits(_BLOOM)),
+    PreTokenizer("viking", _splits(_BLOOM, _DIGIT)),
+    PreTokenizer("superbpe", _splits(r"\p{N}+", r"(?=(\d{3})+(?!\d))")),
+    PreTokenizer("zonos3", _splits(r"\p{N}{1,3}| ?[^\s\p{L}\p{N}]{2,}[\r\n/]*| +(?!\S)")),
+    PreTokenizer("gemma4 granite-embed-multi-311m", (_split(_LINES),), add_bos=True, always_bos=True),
+    PreTokenizer("sarvam-moe domyn-small", (_split(_LINES),)),
 )
-BY_NAME = {name: entry for entry in _PRE_TOKENIZERS for name in entry.names}
+# llama.cpp has steps of its own for these, which belong to models that embed text or speak.
+NOT_REPRODUCED = ("mmbert", "soprano", "whitespace")
+BY_NAME = {name: entry for entry in _PRE_TOKENIZERS for name in entry.names.split()}
 
 
 def recognise(document: dict[str, Any]) -> PreTokenizer | None:
@@ -100,7 +188,7 @@ def recognise(document: dict[str, Any]) -> PreTokenizer | None:
     splits = [_canonical(step) for step in steps(document.get("pre_tokenizer"), "pretokenizers")]
     ignore_merges = bool(document["model"].get("ignore_merges"))
     return max(
-        (entry for entry in _PRE_TOKENIZERS if list(entry.steps) == splits),
+        (entry for entry in _PRE_TOKENIZERS if entry.is_byte_level and list(entry.steps) == splits),
         key=lambda entry: (entry.ignore_merges == ignore_merges, entry.nfc == bool(normalizers)),
         default=None,
     )

@@ -126,7 +126,7 @@ def _byte_pair_fields(document: dict[str, Any]) -> dict[str, MetadataValue]:
         log.info(_SPLITS_DIFFERENTLY)
     # A space separates the two halves, so one inside a half takes its byte-level form.
     merges = [" ".join(half.replace(" ", "\u0120") for half in pair) for pair in document["model"]["merges"]]
-    return {"model": "gpt2", "pre": pre_tokenizer.names[0] if pre_tokenizer else "default", "merges": merges}
+    return {"model": "gpt2", "pre": pre_tokenizer.name if pre_tokenizer else "default", "merges": merges}
 
 
 def _sentencepiece_fields(

@@ -23,6 +23,8 @@ ADD_SPACE_PREFIX = "tokenizer.ggml.add_space_prefix"
 REMOVE_EXTRA_SPACES = "tokenizer.ggml.remove_extra_whitespaces"
 CHARACTER_MAP = "tokenizer.ggml.precompiled_charsmap"
 NFC = "tokenizer.ggml.normalizer.nfc"
+PREPEND_SCHEME = "tokenizer.ggml.metaspace.prepend_scheme"
+OLLAMA_EOS_IDS = "tokenizer.ggml.eos_token_ids"
 
 # Ours, for what transformers keeps outside tokenizer.json.
 SPECIAL_TOKENS = "nspeed.tokenizer.special_tokens"  # JSON: the name that a template uses -> the token's text

@@ -141,12 +141,19 @@ def with_tokens(*texts):
         (["<|fim_prefix|>", "<|fim_pad|>", "<|repo_name|>", "<|file_sep|>"], {}, {8, 9, 10}),
         (["<|file_sep|>", "c"], {"tokenizer.ggml.fim_sep_token_id": 8}, {8}),
         (["c", "d"], {keys.EOT_ID: 7, keys.EOM_ID: 8}, {7, 8}),
+        (["c", "d"], {keys.OLLAMA_EOS_IDS: np.array([1, 8], np.int32)}, {8}),
         (["<|end|>", "<turn|>", "[EOS]"], {}, {7, 8, 9}),
         (["<|end|>", "<|flush|>", "<|calls|>"], {}, {8, 9}),
     ],
 )
 def test_generation_ends_where_it_does_in_llama_cpp(texts, change, more):
     assert set(rebuilt(with_tokens(*texts) | change).eos_token_ids) == {1, 5, *more}
+
+
+def test_llama_3_is_known_by_its_tokens_in_a_file_that_names_no_pre_tokenizer():
+    tokens = [*TOKENS[:5], *(f"t{index}" for index in range(5, 128009)), "<|eot_id|>"]
+    metadata = {keys.MODEL: "gpt2", keys.TOKENS: tokens, keys.MERGES: ["a b"], keys.BOS_ID: 0}
+    assert rebuilt(metadata).encode("ab") == [0, 4]
 
 
 def test_an_infill_marker_is_one_token_even_if_the_file_does_not_mark_it():
