@@ -13,7 +13,7 @@ import numpy as np
 
 from nspeed.convert.quantized.keep_codes import METHOD_KEY, origins
 from nspeed.convert.tensors import CheckpointTensor, Rearranged
-from nspeed.errors import OptionError
+from nspeed.errors import CheckpointError, OptionError
 from nspeed.formats.gguf.metadata import get_str
 from nspeed.formats.save import QuantizedTensor, float_formats, matrix_roles, save_model
 from nspeed.formats.source import ModelSource, Progress, Tensor
@@ -49,6 +49,7 @@ def convert_model(
     lora: PathLike | None = None,
     low_precision_checkpoint: PathLike | None = None,
     compute_dtype: str = "auto",
+    like: str | None = None,
     progress: Progress | None = None,
 ) -> Path:
     """Convert a checkpoint, named by hub id or folder, to a GGUF file of f32, f16 or bf16, and return its path.
@@ -59,10 +60,25 @@ def convert_model(
 
     A checkpoint that is quantized already keeps its codes, as do the layers of a `low_precision_checkpoint`, which is a
     GPTQ state dict for `model`. They run in `compute_dtype`, and `outtype` is for the other matrices and may be int8.
+
+    `like` is a supported model type to try the checkpoint as. The file is written only if it then matches transformers.
     """
     from nspeed.convert import open_checkpoint
+    from nspeed.convert.llama_cpp_differences import report_differences
 
     compute = _COMPUTES.get(choose("compute_dtype", compute_dtype, ("auto", *_COMPUTES)))
+    if like is not None:
+        if compute or low_precision_checkpoint is not None:
+            raise OptionError(
+                "like is for unquantized models, so it takes no low_precision_checkpoint or compute_dtype."
+            )
+        origin = {"revision": revision, "token": token, "config_file": config_file, "lora": lora, "like": like}
+        path, verification = convert_and_verify(model, outfile, outtype=outtype, progress=progress, **origin)
+        if not verification.ok:
+            raise CheckpointError(
+                f"As {like}, {model} does not match transformers, so {path} was not written: {verification.failures()}."
+            )
+        return path
     outtype = None if outtype is None else choose("outtype", outtype, (*_FLOATS, "int8"))
     path = _output_path(model, outfile, outtype or "f32", lora, config_file, low_precision_checkpoint)
     source = open_checkpoint(
@@ -85,9 +101,11 @@ def convert_model(
             f"{option} is for a checkpoint that is quantized already, and {model} is not. Use ns-quantize."
         )
     else:
-        formats = float_formats(source, choose("outtype", outtype or "f32", ("f32", "f16", "bf16")))
-        save = partial(save_model, source=source, formats=formats, threads=default_threads(), progress=progress)
-    return write_output(path, save, is_default=outfile is None)[0]
+        save = partial(_save_floats, source=source, outtype=outtype or "f32", progress=progress)
+    path = write_output(path, save, is_default=outfile is None)[0]
+    if METHOD_KEY not in source.metadata:
+        report_differences(source)
+    return path
 
 
 def convert_and_verify(
@@ -95,25 +113,46 @@ def convert_and_verify(
 ) -> tuple[Path, "Verification"]:
     """Like `convert_model`, but the file takes its place only if it agrees with transformers.
 
-    `origin` has that function's `revision`, `token`, `config_file` and `lora`.
+    `origin` has that function's `revision`, `token`, `config_file`, `lora` and `like`.
     """
+    from nspeed.convert import open_checkpoint
     from nspeed.convert.hub import checkpoint_folder
+    from nspeed.convert.llama_cpp_differences import report_differences
+    from nspeed.convert.nearest import check_family
     from nspeed.convert.verify import require_reference, verify
 
     outtype = choose("outtype", "f32" if outtype is None else outtype, _FLOATS)
-    config_file, lora = origin["config_file"], origin["lora"]
+    config_file, lora, like = origin["config_file"], origin["lora"], origin["like"]
+    if like is not None:
+        check_family(like)
     path = _output_path(model, outfile, outtype, lora, config_file)
-    checkpoint = checkpoint_folder(model, revision=origin["revision"], token=origin["token"], config_file=config_file)
-    require_reference(checkpoint, config_file, with_adapter=lora is not None)
+    checkpoint = checkpoint_folder(
+        model, revision=origin["revision"], token=origin["token"], config_file=config_file, like=like
+    )
+    require_reference(checkpoint, config_file, with_adapter=lora is not None, like=like)
+    source = open_checkpoint(model, **origin)
     target = path if outfile is None else path.resolve()
     with scratch_folder(target.parent) as folder:
-        candidate = convert_model(model, folder / path.name, outtype=outtype, progress=progress, **origin)
+        candidate = folder / path.name
+        # The rounding of a narrow type could hide a small difference between two families.
+        checked = "f32" if like else outtype
+        _save_floats(candidate, source, checked, progress)
         verification = verify(candidate, model, **origin)
+        if verification.ok and checked != outtype:
+            candidate.unlink()
+            _save_floats(candidate, source, outtype, None)
         if verification.ok and outfile is None:
             path = keep_under_default_name(candidate, path)
         elif verification.ok:
             candidate.replace(target)
+    if verification.ok:
+        report_differences(source)
     return path, verification
+
+
+def _save_floats(path: Path, source: ModelSource, outtype: str, progress: Progress | None) -> None:
+    formats = float_formats(source, choose("outtype", outtype, ("f32", "f16", "bf16")))
+    save_model(path, source, formats, threads=default_threads(), progress=progress)
 
 
 def _output_path(
@@ -154,7 +193,7 @@ def _save_imported(
     save_rounded(path, source, formats, threads=default_threads(), progress=progress)
     kept = [tensor.format for tensor in tensors.values() if isinstance(tensor, QuantizedTensor)]
     log.info("The codes of %d matrices are kept as they are.", len(kept))
-    if compute is None and any(form.map == "table" for form in kept):
+    if compute is None and any(form.map == "table" and form.compute != "int8" for form in kept):
         log.info("They run in floats. --compute_dtype int8 is faster, and rounds their table of values to bytes.")
     if outtype is None and formats:
         types = " and ".join(sorted({form.label for form in formats.values()}))
@@ -176,7 +215,7 @@ def _computed_in(tensor: QuantizedTensor, compute: Compute | None) -> QuantizedT
     if compute is None:
         return tensor
     form = replace(tensor.format, compute=compute)
-    if compute != "int8" or form.map == "linear":
+    if compute != "int8" or form.map == "linear" or tensor.format.compute == "int8":
         return replace(tensor, format=form)
     if form.map != "table":
         raise OptionError(f"compute_dtype int8 cannot hold {form.name} weights. Use bf16, fp16 or fp32.")

@@ -109,6 +109,10 @@ def write_quantized(
             ),
             is_default=out_file is None,
         )
+        if used.file_type is not None and not used.is_smoothed:
+            from nspeed.convert.llama_cpp_differences import report_differences
+
+            report_differences(source)
     if recipe_path:
         try:
             used.save(recipe_path)

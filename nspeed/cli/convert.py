@@ -43,13 +43,16 @@ from nspeed.utils.files import size_text
     help="The type that a quantized checkpoint's matmuls run in: int8, bf16, fp16 or fp32. auto is int8 for integers.",
 )
 @switch("--verify", help="Keep the file only if its ids and logits match transformers'.")
+@option(
+    "--like", metavar="FAMILY", help="Try it as this model type, and keep the file only if it matches transformers."
+)
 @switch("--list", "list_types", help="List the supported model types.")
 @unneeded_option("--use_quantized_model", "a quantized checkpoint is recognised by its config", is_flag=True)
 def command(model: str | None, verify: bool, list_types: bool, **options: Any) -> None:
     """Convert a Hugging Face checkpoint to a GGUF file.
 
-    MODEL is a hub id or a folder. One that GPTQ, AWQ, AutoRound, compressed-tensors or bitsandbytes has quantized
-    keeps its codes.
+    MODEL is a hub id or a folder. One in fp8 or NVFP4, or that GPTQ, AWQ, AutoRound, compressed-tensors or
+    bitsandbytes has quantized, keeps its codes.
     """
     if list_types:
         if model is not None:
@@ -59,10 +62,11 @@ def command(model: str | None, verify: bool, list_types: bool, **options: Any) -
     if model is None:
         raise click.UsageError("Name a hub id or a folder, such as HuggingFaceTB/SmolLM2-360M-Instruct.")
 
-    if verify:
+    if verify or options["like"] is not None:
         if options.pop("low_precision_checkpoint") is not None or options.pop("compute_dtype").lower() != "auto":
             raise click.UsageError(
-                "--verify compares unquantized models, so it takes no --low_precision_checkpoint or --compute_dtype."
+                f"{'--verify' if verify else '--like'} compares unquantized models, "
+                "so it takes no --low_precision_checkpoint or --compute_dtype."
             )
         with progress_bar("Converting and verifying") as progress:
             path, verification = convert_and_verify(model, progress=progress, **options)

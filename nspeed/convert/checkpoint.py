@@ -12,10 +12,11 @@ from nspeed.convert.hub import adapter_folder, checkpoint_folder
 from nspeed.convert.lora.adapter import ADAPTER_CONFIG, Adapter, holds_adapter, read_adapter
 from nspeed.convert.lora.builtin_lora import add_adapter_folders
 from nspeed.convert.lora.merge import merge_adapter, with_adapter_vocabulary
+from nspeed.convert.nearest import as_family, require_family
 from nspeed.convert.processors import media_metadata
 from nspeed.convert.quantized.keep_codes import keep_codes
 from nspeed.convert.quantized.methods import quantization_method, state_dict_method, unpacked_weights
-from nspeed.convert.readers.shards import explain_missing, weight_files
+from nspeed.convert.readers.shards import explain_missing, read_weights, weight_files
 from nspeed.convert.side_files import side_files
 from nspeed.errors import CheckpointError
 from nspeed.formats.source import ModelSource
@@ -33,32 +34,36 @@ def open_checkpoint(
     lora: PathLike | None = None,
     low_precision_checkpoint: PathLike | None = None,
     allow_quantized: bool = False,
+    like: str | None = None,
 ) -> ModelSource:
     """Check a folder or hub model and describe it in GGUF's terms.
 
     `config_file` stands in for its config.json, and `lora` names an adapter to merge into it. A checkpoint that is
     quantized, or whose layers `low_precision_checkpoint` replaces, needs `allow_quantized` and keeps its codes.
+    Without that, one in fp8 is read as floats. `like` is the family to read it as, which is for the caller to verify.
     """
     # Imported here because `build_graph` shares this package and must load quickly.
     from nspeed.convert.tokenizer.to_gguf import tokenizer_metadata
 
     adapter = None if lora is None else read_adapter(adapter_folder(lora, token))
-    folder = checkpoint_folder(model, revision=revision, token=token, config_file=config_file)
+    folder = checkpoint_folder(model, revision=revision, token=token, config_file=config_file, like=like)
     config = read_config(folder, config_file)
     _check_adapter_beside(model, folder, config, adapter)
+    require_family(as_family(config, like), partial(read_weights, folder, config))
     if adapter:
-        config = with_adapter_vocabulary(config, families.tensor_map_for(config), adapter)
-    tensor_map = families.tensor_map_for(config)
+        config = with_adapter_vocabulary(config, families.tensor_map_for(as_family(config, like)), adapter)
+    tensor_map = families.tensor_map_for(as_family(config, like))
     if config.has("auto_map"):
         log.warning(
-            "The checkpoint's own code is never run: it is read as a standard %s model.", config.text("model_type")
+            "The checkpoint's own code is never run: it is read as a standard %s model.",
+            like or config.text("model_type"),
         )
     method = quantization_method(config, folder)
     if low_precision_checkpoint is not None:
         if method:
             raise CheckpointError(f"{folder} is quantized itself. With a state dict, name the model that it came from.")
         method = state_dict_method(Path(low_precision_checkpoint), config, tensor_map.base_prefix)
-    if method and not allow_quantized:
+    if method and not (allow_quantized or method.is_8_bit_float):
         raise CheckpointError(
             f"{model} is already quantized, by {method.name}, and rounding it again would add to its error. "
             "Import it as it is with ns-convert, or name the unquantized checkpoint."
@@ -81,7 +86,7 @@ def open_checkpoint(
         if tensor_map.speech:
             metadata.update(tensor_map.speech(beside, metadata))
     source = ModelSource(metadata, tensors)
-    return keep_codes(source, method.name) if method else source
+    return keep_codes(source, method.name) if method and allow_quantized else source
 
 
 def _check_adapter_beside(model: PathLike, folder: Path, config: Config, given: Adapter | None) -> None:

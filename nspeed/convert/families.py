@@ -33,6 +33,11 @@ def model_types() -> list[str]:
     return sorted(_families(), key=str.lower)
 
 
+def family_names() -> list[str]:
+    """The model types without their aliases."""
+    return [name for name, family in _families().items() if family.__name__.endswith(f".{name}")]
+
+
 def has_text_only_causal_class(model_type: str) -> bool:
     return getattr(_families().get(model_type), "TEXT_ONLY_CAUSAL_CLASS", False)
 

@@ -5,6 +5,7 @@ import numpy as np
 from nspeed import ir
 from nspeed.convert.families import build_graph
 from nspeed.convert.hparams import ARCHITECTURE_KEY, HParams
+from nspeed.convert.ollama import in_llama_cpps_terms
 from nspeed.errors import Error, ModelFileError
 from nspeed.formats.gguf.metadata import get_str
 from nspeed.formats.source import MetadataValue, ModelSource
@@ -54,7 +55,11 @@ _ROTATION_PREFIX = "prism.hadamard."
 
 def foreign_graph(source: ModelSource, file_name: str) -> ir.Graph:
     _check_is_model(source, file_name)
+    source, respelled = in_llama_cpps_terms(source)
     hparams = HParams(source.metadata)
+    hparams.read |= respelled
+    if not any(".ssm_" in name for name in source.tensors):  # Granite 4 has these keys also without Mamba blocks.
+        hparams.read.update(key for key in source.metadata if key.startswith(f"{hparams.architecture}.ssm."))
     try:
         with np.errstate(all="ignore"):  # The graph's check refuses what is not finite.
             graph = build_graph(source, hparams)

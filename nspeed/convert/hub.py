@@ -14,10 +14,11 @@ from pathlib import Path
 from typing import TypeVar
 
 from nspeed import model_cache
-from nspeed.convert.config import CONFIG_NAME, read_config
+from nspeed.convert.config import CONFIG_NAME, Config, read_config
 from nspeed.convert.families import tensor_map_for
 from nspeed.convert.files import open_file
 from nspeed.convert.lora.adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from nspeed.convert.nearest import as_family, require_family
 from nspeed.convert.readers import shards
 from nspeed.convert.side_files import PROCESSOR_FILES
 from nspeed.convert.tokenizer.hf_tokenizer import OWN_VOCABULARIES, TOKENIZER_PATTERNS, VOCABULARIES
@@ -31,13 +32,18 @@ _T = TypeVar("_T")
 
 
 def checkpoint_folder(
-    model: PathLike, *, revision: str | None = None, token: str | None = None, config_file: PathLike | None = None
+    model: PathLike,
+    *,
+    revision: str | None = None,
+    token: str | None = None,
+    config_file: PathLike | None = None,
+    like: str | None = None,
 ) -> Path:
     """A folder as it is, or a hub model's folder with only the files that conversion reads."""
     if folder := local_folder(model, revision):
         _refuse_adapter(model, [name for name in (CONFIG_NAME, ADAPTER_CONFIG) if (folder / name).exists()])
         return folder
-    return _from_hub(model, revision, token, partial(_fetch_checkpoint, model, config_file))
+    return _from_hub(model, revision, token, partial(_fetch_checkpoint, model, config_file, like=like))
 
 
 def adapter_folder(adapter: PathLike, token: str | None = None) -> Path:
@@ -73,14 +79,16 @@ def _from_hub(repo: object, revision: str | None, token: str | None, read: Calla
         return read_snapshot(MODEL, str(repo), revision, token, read)
 
 
-def _fetch_checkpoint(repo: object, config_file: PathLike | None, snapshot: Snapshot) -> Path:
+def _fetch_checkpoint(repo: object, config_file: PathLike | None, snapshot: Snapshot, like: str | None = None) -> Path:
     files = snapshot.files
     _refuse_adapter(repo, files)
     snapshot.expect(config_file or CONFIG_NAME in files, CONFIG_NAME)
     if config_file is None and CONFIG_NAME not in files:
         raise CheckpointError(f"{repo} has no {CONFIG_NAME}, so it is no transformers checkpoint. Name one that is.")
     config = read_config(snapshot.fetch(*files & {CONFIG_NAME}), config_file)
-    tensor_map = tensor_map_for(config)  # Refuse what is not supported before fetching gigabytes.
+    # Refuse what is not supported before fetching gigabytes.
+    require_family(as_family(config, like), partial(_listed_tensors, repo, config, snapshot))
+    tensor_map = tensor_map_for(as_family(config, like))
     snapshot.expect(_matching(files, VOCABULARIES), "the tokenizer")
     takes_media = tensor_map.media or tensor_map.speech
     snapshot.expect(not takes_media or _matching(files, ["*processor_config.json"]), "the processor's config")
@@ -104,6 +112,12 @@ def _fetch_checkpoint(repo: object, config_file: PathLike | None, snapshot: Snap
     if skipped := [name for name in others if Path(name).suffix != Path(names[0]).suffix]:
         log.info("%s also has weights in %s. As in transformers, those of %s are used.", repo, skipped[0], entry)
     return snapshot.fetch(*names, *(name for name in others if name not in skipped))
+
+
+def _listed_tensors(repo: object, config: Config, snapshot: Snapshot) -> Collection[str]:
+    """The names in the index of the shards. A lone file has none."""
+    entry = shards.entry_file(snapshot.files, config, repo)
+    return shards.weight_map(snapshot.fetch(entry) / entry) if entry.endswith(".json") else ()
 
 
 def _side_files(snapshot: Snapshot, unread: Iterable[str] = ()) -> list[str]:

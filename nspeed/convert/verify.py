@@ -2,6 +2,7 @@
 
 import importlib
 import importlib.util
+import logging
 import math
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -12,11 +13,14 @@ from typing import Any
 
 import numpy as np
 
+from nspeed import ir
 from nspeed.convert.config import Config, read_config
 from nspeed.convert.families import has_text_only_causal_class, model_types, tensor_map_for
 from nspeed.convert.hub import adapter_folder, checkpoint_folder
+from nspeed.convert.long_range import telling_length, unmatched_frequencies
 from nspeed.convert.lora.adapter import read_adapter
 from nspeed.convert.lora.merge import with_adapter_vocabulary
+from nspeed.convert.nearest import as_family
 from nspeed.convert.quantized.methods import quantization_method
 from nspeed.convert.readers.torch_file import import_torch
 from nspeed.convert.side_files import side_files
@@ -29,6 +33,8 @@ from nspeed.paths import PathLike
 from nspeed.runtime.model import Model
 from nspeed.runtime.tokenizer.tokenizer import Tokenizer
 from nspeed.runtime.whisper.settings import SpeechSettings
+
+log = logging.getLogger("nspeed")
 
 _PROMPT = "Once upon a time, in a town by the sea, there lived a clockmaker who had 12 clocks and no time at all. One"
 _TEXTS = (
@@ -46,6 +52,7 @@ _CHAT = (
 )
 _IMAGE_QUESTION = "What is in this picture?"
 _NEW_TOKENS = 16
+_LAST_TOKENS = 64
 # As a fraction of the largest logit. Sums in another order stay well below it, and a wrong weight or RoPE is far above.
 _FLOAT_ROUNDING = 1e-4
 # A 16-bit file may differ by this many times what transformers itself does when its weights are rounded alike.
@@ -68,6 +75,9 @@ class Verification:
     def ok(self) -> bool:
         return all(check.ok for check in self._checks)
 
+    def failures(self) -> str:
+        return "; ".join(f"{check.name} ({check.detail:.200})" for check in self._checks if not check.ok)
+
     def lines(self) -> list[str]:
         return [f"{check.name}: {'ok' if check.ok else 'MISMATCH'} ({check.detail})" for check in self._checks]
 
@@ -80,30 +90,39 @@ def verify(
     token: str | None = None,
     config_file: PathLike | None = None,
     lora: PathLike | None = None,
+    like: str | None = None,
 ) -> Verification:
-    """Compare token ids, logits and greedy tokens. transformers holds the whole model in memory, at f32."""
+    """Compare token ids, logits and greedy tokens. transformers holds the whole model in memory, at f32.
+
+    A file that was made `like` another family is also compared at long range, as no test has covered its model.
+    """
     with ModelFile(model_file) as file:
         if file.is_quantized:
             raise OptionError(f"{model_file} is quantized, and only an f32, f16 or bf16 file can be verified.")
         labels = {weight.format.label for weight in file.weights.values()}
-    folder = checkpoint_folder(checkpoint, revision=revision, token=token, config_file=config_file)
+        graph = file.graph
+    folder = checkpoint_folder(checkpoint, revision=revision, token=token, config_file=config_file, like=like)
     adapter = None if lora is None else adapter_folder(lora, token)
     with (
-        _open_reference(folder, config_file, adapter) as reference,
+        _open_reference(folder, config_file, adapter, like) as reference,
         Model.from_file(model_file, memory_dtype="f32") as model,
     ):
         narrow_types = [torch_type for label, torch_type in _TORCH_TYPES.items() if label in labels]
+        # These come first, since dynamic RoPE changes its frequencies as it runs, and narrow types round the reference.
+        far = _check_long_range(model, graph, reference) if like else []
         # transformers makes crops only with torchvision, and its model then lacks their adapter.
         if "image" in model.media.settings and model.media.settings["image"].text("kind") != "crops":
-            return Verification(tuple(_check_with_image(folder, model, reference, narrow_types)))
+            return Verification((*_check_with_image(folder, model, reference, narrow_types), *far))
         return Verification(
-            (*_check_tokenizer(model.tokenizer, reference), *_check_model(model, reference, narrow_types))
+            (*_check_tokenizer(model.tokenizer, reference), *_check_model(model, reference, narrow_types), *far)
         )
 
 
-def require_reference(folder: Path, config_file: PathLike | None, *, with_adapter: bool) -> None:
+def require_reference(folder: Path, config_file: PathLike | None, *, with_adapter: bool, like: str | None) -> None:
     """Stop if there is nothing to compare with."""
     config = read_config(folder, config_file)
+    if like:
+        _require_own_class(config, folder)
     if method := quantization_method(config, folder):
         raise CheckpointError(
             f"--verify compares unquantized models, and {method.name} has quantized this one. "
@@ -118,6 +137,19 @@ def require_reference(folder: Path, config_file: PathLike | None, *, with_adapte
         )
     if with_adapter and importlib.util.find_spec("peft") is None:
         raise CheckpointError("--verify with --lora needs PEFT. Install it with `pip install peft`.")
+
+
+def _require_own_class(config: Config, folder: Path) -> None:
+    if method := quantization_method(config, folder):
+        raise CheckpointError(
+            f"--like compares unquantized models, and {method.name} has quantized this one. Name the original."
+        )
+    import_torch("--like compares the file with transformers' model, and so it")
+    if (model_type := config.text("model_type")) not in importlib.import_module("transformers").CONFIG_MAPPING:
+        raise CheckpointError(
+            f"--like compares the file with transformers, which has no {model_type} model, and the checkpoint's own "
+            "code is never run. A newer transformers may have it: pip install --upgrade transformers."
+        )
 
 
 @dataclass(frozen=True)
@@ -228,11 +260,15 @@ def _auto_class(transformers: Any, config: Any) -> Any:
 
 
 @contextmanager
-def _open_reference(folder: Path, config_file: PathLike | None, adapter: Path | None) -> Iterator[_Reference]:
-    require_reference(folder, config_file, with_adapter=adapter is not None)
+def _open_reference(
+    folder: Path, config_file: PathLike | None, adapter: Path | None, like: str | None
+) -> Iterator[_Reference]:
+    require_reference(folder, config_file, with_adapter=adapter is not None, like=like)
     torch, transformers = import_torch("--verify"), importlib.import_module("transformers")
     ours = read_config(folder, config_file)
-    adapted = with_adapter_vocabulary(ours, tensor_map_for(ours), read_adapter(adapter)) if adapter else ours
+    adapted = (
+        with_adapter_vocabulary(ours, tensor_map_for(as_family(ours, like)), read_adapter(adapter)) if adapter else ours
+    )
     with _quiet(transformers.logging), side_files(folder, ours, adapter) as beside:
         try:
             config = transformers.AutoConfig.from_pretrained(beside, trust_remote_code=False)
@@ -249,7 +285,8 @@ def _open_reference(folder: Path, config_file: PathLike | None, adapter: Path | 
             raise CheckpointError(f"transformers cannot load {folder}, so nothing was verified: {cause}") from error
         if missing := sorted(loading["missing_keys"]):  # transformers has initialized them at random.
             raise CheckpointError(
-                f"transformers finds no {missing[0]} in {folder}, so nothing was verified. Convert it without --verify."
+                f"transformers finds no {missing[0]} in {folder}, so nothing was verified."
+                + ("" if like else " Convert it without --verify.")
             )
         yield _Reference(torch, model.eval(), tokenizer, beside)
 
@@ -348,6 +385,38 @@ def _check_model(model: Model, reference: _Reference, narrow_types: Sequence[str
     decoder_ids = [model.engine.encoder.start_token, *generated[:-1]] if model.engine.encoder else None
     found = model.logits(prompt, decoder_input_ids=decoder_ids)
     return [_check_logits(found, expected[0], tolerance), _check_greedy(generated, expected[1], tolerance)]
+
+
+def _check_long_range(model: Model, graph: ir.Graph, reference: _Reference) -> list[_Check]:
+    if model.engine.encoder:
+        raise CheckpointError("--like cannot check an encoder-decoder at long range, so it takes only decoders.")
+    checks = []
+    if (unmatched := unmatched_frequencies(graph, reference.model.get_decoder())) is not None:
+        checks.append(_Check("RoPE", not unmatched, "its frequencies differ" if unmatched else "its frequencies agree"))
+    config = reference.model.config.get_text_config()
+    length = telling_length(graph, config.to_dict())
+    log.info("Comparing with transformers on %d tokens.", length)
+    # Tokens in no order make the logits depend on the whole prompt, and these are all ordinary ones.
+    pool = [
+        token % model.vocab_size
+        for text in _TEXTS
+        for token in reference.tokenizer.encode(text, add_special_tokens=False)
+    ]
+    start = [token % model.vocab_size for token in reference.tokenizer.encode(_PROMPT)[:1]]
+    ids, kept = [*start, *np.random.default_rng(0).choice(pool, length - 1).tolist()], min(length, _LAST_TOKENS)
+    try:
+        with reference.torch.no_grad():
+            output = reference.model(reference.torch.tensor([ids]), use_cache=False, logits_to_keep=kept)
+    except Exception as error:  # transformers has no base class for its errors.
+        cause = " ".join(str(error).split())[:300]
+        raise CheckpointError(f"transformers cannot run {length:,} tokens, so nothing was verified: {cause}") from error
+    expected = output.logits[0, -kept:].numpy()
+    with model.engine.new_sequence() as sequence:
+        found = model.engine.extend(sequence, ids, logits=kept)
+    distance = _distance(found, expected) if found.shape == expected.shape else math.inf
+    tolerance = _FLOAT_ROUNDING * float(np.abs(expected).max())
+    detail = f"the last {kept} of {length:,} tokens differ by at most {distance:.2g}; the tolerance is {tolerance:.2g}"
+    return [*checks, _Check("Long prompt", distance <= tolerance, detail)]
 
 
 def _expected(

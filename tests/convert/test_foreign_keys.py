@@ -18,6 +18,14 @@ YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 
 LINEAR = {"rope_type": "linear", "factor": 4.0, "rope_theta": 500.0}
 SLIDING = {"sliding_window": 8, "layer_types": ["sliding_attention"] * 2}
 ORIGINAL = "rope.scaling.original_context_length"
+EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+TWO_ROPES = {"sliding_window": 8, "layer_types": ["sliding_attention", "full_attention"]}
+
+
+def gemma_ropes(full, local_base=1e4):
+    return {"full_attention": full, "sliding_attention": {"rope_type": "default", "rope_theta": local_base}}
+
+
 # The family, the config of the model that is meant, and keys that say so. None takes a key out.
 MEANINGS = [
     ("qwen3", {"rope_parameters": YARN}, {"rope.scaling.yarn_attn_factor": 0.88, "rope.scaling.yarn_ext_factor": 0.5}),
@@ -31,6 +39,33 @@ MEANINGS = [
         {"attention_multiplier": 0.25},
         dict.fromkeys(("attention.scale", "residual_scale", "embedding_scale"), 0.0),
     ),
+    # Granite 4 with attention in every block.
+    (
+        "granite",
+        {},
+        {"attention.head_count_kv": [2, 2], "feed_forward_length": [96, 96], "rope.scaling.finetuned": True}
+        | {"ssm.conv_kernel": 4, "ssm.state_size": 256, "ssm.group_count": 1, "expert_count": 0},
+    ),
+    # As Ollama's converter writes them.
+    ("llama", {}, {"attention.head_dim": 16}),
+    ("llama", {"head_dim": 8}, {"attention.head_dim": 8, "rope.dimension_count": 16}),
+    ("qwen3_moe", EXPERTS | {"norm_topk_prob": True}, {"expert_weights_norm": None, "norm_top_k_prob": True}),
+    ("qwen3_moe", EXPERTS | {"norm_topk_prob": False}, {"expert_weights_norm": None, "norm_top_k_prob": False}),
+    (
+        "gemma3_text",
+        TWO_ROPES | {"rope_parameters": gemma_ropes({"rope_type": "default", "rope_theta": 900.0}, 50.0)},
+        {
+            "rope.freq_base": None,
+            "rope.global.freq_base": 900.0,
+            "rope.freq_base_swa": None,
+            "rope.local.freq_base": 50.0,
+        },
+    ),
+    (
+        "gemma3_text",
+        TWO_ROPES | {"rope_parameters": gemma_ropes(YARN | {"beta_fast": 4.0})},
+        {"rope.scaling.yarn_beta_fast": None, "rope.scaling.beta_fast": 4.0, "rope.scaling.extrapolation_factor": 1.0},
+    ),
 ]
 
 
@@ -43,6 +78,35 @@ def test_keys_give_the_model_that_llama_cpp_takes_them_for(tmp_path, model_type,
     folder = checkpoint(tmp_path, model_type, **config)
     with nspeed.load(with_foreign_keys(tmp_path / "m.gguf", folder, keys), threads=1) as model:
         np.testing.assert_allclose(model.logits(TOKENS), reference_logits(folder, TOKENS), rtol=0, atol=1e-4)
+
+
+def test_ollamas_gemma_3_runs_without_its_tower_and_with_the_settings_that_it_leaves_out(tmp_path):
+    ropes = gemma_ropes(LINEAR | {"factor": 8.0, "rope_theta": 1e6})
+    folder = checkpoint(tmp_path, "gemma3_text", **TWO_ROPES, rope_parameters=ropes, max_position_embeddings=131072)
+    absent = ("rope.freq_base", "rope.freq_base_swa", "rope.scaling.type", "rope.scaling.factor")
+    keys = dict.fromkeys((*absent, "attention.layer_norm_rms_epsilon")) | {"vision.block_count": 1}
+    path = with_foreign_keys(tmp_path / "m.gguf", folder, keys, ["v.patch_embedding.weight", "mm.norm.weight"])
+    expected = reference_logits(folder, TOKENS)
+    with nspeed.load(path, threads=1) as model:
+        np.testing.assert_allclose(model.logits(TOKENS), expected, rtol=0, atol=1e-4)
+    with nspeed.load(nspeed.quantize_model(path, tmp_path / "q.gguf", weight_dtype="int8"), threads=1) as model:
+        assert np.linalg.norm(model.logits(TOKENS) - expected) < 0.1 * np.linalg.norm(expected)
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        (
+            {"attention.head_dim": 8, "attention.key_length": 16},
+            "head_dim and llama.attention.key_length mean the same",
+        ),
+        ({"rope.scaling.extrapolation_factor": 0.5}, "sets llama.rope.scaling.extrapolation_factor"),
+        ({"rope.local.freq_base": 50.0}, "sets llama.rope.freq_base_swa"),
+    ],
+)
+def test_a_key_of_ollamas_that_cannot_be_followed_is_refused(tmp_path, keys, message):
+    with pytest.raises(nspeed.Error, match=message):
+        nspeed.load(with_foreign_keys(tmp_path / "m.gguf", checkpoint(tmp_path, "llama"), keys))
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,5 @@
-"""compressed-tensors: signed codes, packed along the inputs or one to a byte, or 8-bit floats."""
+"""compressed-tensors: signed codes, packed along the inputs or one to a byte, 8-bit floats, or NVFP4."""
 
-import logging
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
@@ -11,18 +10,21 @@ from numpy.typing import NDArray
 
 from nspeed.convert.config import Config
 from nspeed.convert.quantized import packed
+from nspeed.convert.quantized.float_codes import NVFP4_GROUP, read_nvfp4
 from nspeed.convert.quantized.packed import INT32, INTEGERS, QuantizedLayer, RowReader, Tensors
 from nspeed.convert.tensors import FLOAT_TYPES, FP8, CheckpointTensor, Indices
 from nspeed.formats.source import Bytes
 from nspeed.formats.weights.codes import Codes, ceil_div
 
-log = logging.getLogger("nspeed")
-
-_FORMATS = ("pack-quantized", "int-quantized", "float-quantized", "naive-quantized", "mixed-precision")
-_ALL = 1 << 31  # A block's side that spans any matrix.
-_ACTIVATION_PARTS = tuple(
-    f".{side}_{part}" for side in ("input", "output", "q", "k", "v") for part in ("scale", "zero_point")
+_FORMATS = (
+    "pack-quantized",
+    "int-quantized",
+    "float-quantized",
+    "naive-quantized",
+    "nvfp4-pack-quantized",
+    "mixed-precision",
 )
+_ALL = 1 << 31  # A block's side that spans any matrix.
 
 
 @dataclass(frozen=True)
@@ -41,7 +43,12 @@ def reader(settings: Config) -> Callable[[Tensors], None]:
     settings.refuse_any(("transform_config", "moe_sparsity_config"), "nspeed does not apply that to the model")
     listed = settings.section("config_groups")
     groups = [listed.section(name) for name in listed.values]
-    return partial(_read_layers, schemes=[_scheme(group) for group in groups if group.has("weights")])
+    schemes = [_scheme(group) for group in groups if group.has("weights") and not _is_nvfp4(group.section("weights"))]
+    return partial(_read_layers, schemes=schemes)
+
+
+def _is_nvfp4(weights: Config) -> bool:
+    return [weights.values.get(key) for key in ("type", "num_bits", "group_size")] == ["float", 4, NVFP4_GROUP]
 
 
 def _scheme(group: Config) -> _Scheme:
@@ -49,7 +56,7 @@ def _scheme(group: Config) -> _Scheme:
     weights = group.section("weights")
     is_float, bits = weights.one_of("type", ("int", "float")) == "float", weights.count("num_bits", 8)
     if not (8 if is_float else 2) <= bits <= 8:
-        weights.refuse("num_bits", "nspeed reads integers of 2 to 8 bits, and floats of 8")
+        weights.refuse("num_bits", "nspeed reads integers of 2 to 8 bits, floats of 8, and NVFP4")
     strategy = weights.one_of("strategy", ("tensor", "channel", "group", "block"))
     if strategy == "block":
         height, width = (max(1, int(side)) for side in weights.positives("block_structure", 2))
@@ -60,10 +67,11 @@ def _scheme(group: Config) -> _Scheme:
 
 def _read_layers(tensors: Tensors, schemes: list[_Scheme]) -> None:
     for layer in packed.layers_with(tensors, "weight_packed", "weight_scale"):
-        _read_layer(layer, schemes)
-    if unused := [name for name in tensors if name.endswith(_ACTIVATION_PARTS)]:
-        log.info("Activations and the cache are rounded in nspeed's way, so their stored scales are not used.")
-        tensors.update({name: replace(tensors[name], spare=True) for name in unused})
+        if layer.has("weight_global_scale"):
+            read_nvfp4(layer, "weight_packed", "weight_global_scale", np.divide)
+        else:
+            _read_layer(layer, schemes)
+    packed.spare_activation_scales(tensors)
 
 
 def _unpack(words: NDArray[Any], bits: int, count: int) -> Bytes:

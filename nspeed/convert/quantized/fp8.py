@@ -1,10 +1,13 @@
-"""Checkpoints whose matrices are 8-bit floats, with a scale for each block of rows and columns."""
+"""transformers' fp8 and fbgemm's: 8-bit floats with a scale for each block, for each row, or for the whole matrix."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 
 import numpy as np
 
 from nspeed.convert.config import Config
+from nspeed.convert.quantized.float_codes import read_fp8
+from nspeed.convert.quantized.packed import Tensors, layers_with, spare_activation_scales
 from nspeed.convert.tensors import FLOAT_TYPES, FP8, CheckpointTensor
 from nspeed.errors import CheckpointError
 from nspeed.formats.source import Floats, Tensor
@@ -14,7 +17,28 @@ _SCALES_SUFFIX = "_scale_inv"  # The inverse of what the publisher multiplied by
 
 
 def is_block_fp8(config: Config) -> bool:
-    return config.section("quantization_config").values.get("quant_method") == "fp8"
+    """A block size of null stands for one scale a tensor, and none at all for the usual blocks."""
+    settings = config.section("quantization_config").values
+    return settings.get("quant_method") == "fp8" and settings.get("weight_block_size", True) is not None
+
+
+def per_tensor_reader(settings: Config) -> Callable[[Tensors], None]:
+    return partial(_read_layers, scale_part=f"weight{_SCALES_SUFFIX}")
+
+
+def fbgemm_reader(settings: Config) -> Callable[[Tensors], None]:
+    return partial(_read_layers, scale_part="weight_scale")
+
+
+def _read_layers(tensors: Tensors, scale_part: str) -> None:
+    for layer in layers_with(tensors, scale_part):
+        read_fp8(layer, scale_part)
+    # Experts that are stored as one tensor have a scale each, and are decoded.
+    for name, codes in list(tensors.items()):
+        scales = tensors.get(name + _SCALES_SUFFIX)
+        if codes.dtype == FP8 and scales and scales.dtype in FLOAT_TYPES and scales.shape == (*codes.shape[:-2], 1, 1):
+            tensors[name] = _scaled(codes, tensors.pop(name + _SCALES_SUFFIX), *codes.shape[-2:])
+    spare_activation_scales(tensors)
 
 
 def with_scales_applied(config: Config, stored: Mapping[str, CheckpointTensor]) -> dict[str, CheckpointTensor]:

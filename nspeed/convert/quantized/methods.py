@@ -8,7 +8,7 @@ from pathlib import Path
 
 from nspeed.convert.config import Config
 from nspeed.convert.files import read_json
-from nspeed.convert.quantized import awq, bitsandbytes, compressed_tensors, gptq
+from nspeed.convert.quantized import awq, bitsandbytes, compressed_tensors, fp8, gptq, modelopt
 from nspeed.convert.quantized.fp8 import is_block_fp8, with_scales_applied
 from nspeed.convert.quantized.packed import Packed, Tensors, layer_overrides, read_choices
 from nspeed.convert.readers.shards import SETTINGS_FILES, read_weights
@@ -33,6 +33,11 @@ _AWQ_PACKINGS = ("auto_round:auto_awq", "auto_round:awq")
 class Method:
     name: str
     unpack: Callable[[Tensors], None]  # Puts a weight in the place of each quantized layer's tensors.
+
+    @property
+    def is_8_bit_float(self) -> bool:
+        """Publishers release models only in these, so they may be quantized further, as fp8 in blocks may."""
+        return self.name in ("fp8", "fbgemm_fp8")
 
 
 def _auto_round_reader(settings: Config) -> Callable[[Tensors], None]:
@@ -59,6 +64,9 @@ _READERS = {
     "auto-round": _auto_round_reader,
     "compressed-tensors": compressed_tensors.reader,
     "bitsandbytes": bitsandbytes.reader,
+    "fp8": fp8.per_tensor_reader,
+    "fbgemm_fp8": fp8.fbgemm_reader,
+    "modelopt": modelopt.reader,
 }
 
 
@@ -76,7 +84,7 @@ def quantization_method(config: Config, folder: Path | None = None) -> Method | 
     name = settings.text("quant_method", "bitsandbytes" if settings.has("load_in_4bit") else None).lower()
     name = _OLD_NAMES.get(name, name)
     if name not in _READERS:
-        settings.refuse("quant_method", f"nspeed reads only {', '.join(_READERS)} and fp8")
+        settings.refuse("quant_method", f"nspeed reads only {', '.join(_READERS)}")
     return Method(name, _READERS[name](settings))
 
 

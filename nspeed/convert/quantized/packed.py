@@ -4,6 +4,7 @@ Each tool has its own patterns for which layer gets which settings. We need none
 layer's tensors tell which of the settings it has.
 """
 
+import logging
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -21,6 +22,8 @@ from nspeed.formats.weights.codes import Codes, ceil_div, decode
 from nspeed.formats.weights.weight_format import PER_CHANNEL, Number, Tiled, numpy_type
 from nspeed.utils.validation import listed
 
+log = logging.getLogger("nspeed")
+
 Tensors: TypeAlias = dict[str, CheckpointTensor]
 RowReader: TypeAlias = Callable[[Indices], Codes]  # Gives those rows, with their columns in the checkpoint's order.
 
@@ -28,6 +31,10 @@ INT32 = ("I32",)
 INTEGERS = ("I32", "I64")
 _SCALE_TYPES: dict[str, Number] = {"F16": "f16", "BF16": "bf16"}
 _UNQUANTIZED_BITS = 16
+_ACTIVATION_PARTS = (
+    *(f".{side}_{part}" for side in ("input", "output", "q", "k", "v") for part in ("scale", "zero_point")),
+    *(".input_global_scale", ".input_scale_ub", ".k_proj.k_bias", ".v_proj.v_bias", "activation_scale"),
+)
 
 
 @dataclass(frozen=True)
@@ -136,6 +143,12 @@ def layers_with(tensors: Tensors, *parts: str) -> list[QuantizedLayer]:
     cached, lock = lru_cache(maxsize=2)(lambda load: load()), threading.Lock()
     names = (name.removesuffix(f".{part}") for name in tensors for part in parts if name.endswith(f".{part}"))
     return [QuantizedLayer(name, tensors, cached, lock) for name in dict.fromkeys(names)]
+
+
+def spare_activation_scales(tensors: Tensors) -> None:
+    if unused := [name for name in tensors if name.endswith(_ACTIVATION_PARTS)]:
+        log.info("Activations and the cache are rounded in nspeed's way, so their stored scales are not used.")
+        tensors.update({name: replace(tensors[name], spare=True) for name in unused})
 
 
 @dataclass(frozen=True)

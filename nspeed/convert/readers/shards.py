@@ -29,7 +29,12 @@ _ENTRY_FILES = (
 )
 _USUAL_FILE = re.compile(r"model(-\d+-of-\d+)?\.safetensors|pytorch_model(-\d+-of-\d+)?\.bin")
 # Where quantizers keep their settings if not in config.json, and the method of a file that names none.
-SETTINGS_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq", "quantization_config.json": "auto-round"}
+SETTINGS_FILES = {
+    "quantize_config.json": "gptq",
+    "quant_config.json": "awq",
+    "quantization_config.json": "auto-round",
+    "hf_quant_config.json": "modelopt",
+}
 _WEIGHT_SUFFIXES = (".safetensors.index.json", ".safetensors", ".bin.index.json", ".bin", ".pt")
 
 
@@ -70,18 +75,18 @@ def _is_inside(name: object) -> bool:
     return isinstance(name, str) and name != "" and not name.startswith("/") and ".." not in PurePosixPath(name).parts
 
 
-def _weight_map(entry: Path) -> dict[str, str]:
+def weight_map(entry: Path) -> dict[str, str]:
     """The file that an index gives for each tensor. A lone file has no index."""
     if not entry.name.endswith(_INDEX_SUFFIX):
         return {}
-    weight_map = read_json(entry).get("weight_map")
-    if not isinstance(weight_map, dict) or not weight_map or not all(map(_is_inside, weight_map.values())):
+    places = read_json(entry).get("weight_map")
+    if not isinstance(places, dict) or not places or not all(map(_is_inside, places.values())):
         raise CheckpointError(f"{entry} has no weight_map that names files in its own folder. Download it again.")
-    return weight_map
+    return places
 
 
 def shard_names(folder: Path, entry: str) -> list[str]:
-    return sorted(set(_weight_map(folder / entry).values())) or [entry]
+    return sorted(set(weight_map(folder / entry).values())) or [entry]
 
 
 def rival_files(names: Iterable[str], entry: str, shards: Collection[str], config: Config) -> list[str]:
@@ -102,7 +107,7 @@ def _listing(folder: Path, config: Config) -> list[str]:
 def weight_files(folder: Path, config: Config) -> list[Path]:
     """The entry file, and then the shards if it is an index."""
     entry = folder / entry_file(_listing(folder, config), config, folder)
-    shards = sorted(set(_weight_map(entry).values()))
+    shards = sorted(set(weight_map(entry).values()))
     if missing := [name for name in shards if not os.path.isfile(folder / name)]:  # noqa: PTH113
         raise CheckpointError(
             f"{folder} lacks {', '.join(missing)}, which {entry.name} names. Download the checkpoint again."
@@ -127,7 +132,7 @@ def read_weights(folder: Path, config: Config) -> dict[str, CheckpointTensor]:
 
 def _gathered(folder: Path, index: Path, shards: list[Path]) -> dict[str, CheckpointTensor]:
     """The tensors of all shards. If several shards hold a tensor, the index decides which one counts."""
-    places, contents = _weight_map(index), {path: read_tensors(path) for path in shards}
+    places, contents = weight_map(index), {path: read_tensors(path) for path in shards}
     placed = {name: contents[folder / file][name] for name, file in places.items() if name in contents[folder / file]}
     unplaced: dict[str, CheckpointTensor] = {}
     for name, tensor in (item for tensors in contents.values() for item in tensors.items() if item[0] not in placed):
@@ -167,7 +172,7 @@ def _without_first_part(tensors: Mapping[str, CheckpointTensor]) -> dict[str, Ch
 def explain_missing(folder: Path, config: Config, spellings: Collection[str]) -> str | None:
     """Why a tensor of one of these names was not found, if the index promised it."""
     entry = weight_files(folder, config)[0]
-    for name, file in _weight_map(entry).items():
+    for name, file in weight_map(entry).items():
         if unwrapped(name) in spellings:
             return f"{folder / file} lacks the tensor {name}, which {entry.name} places in it. Download both again."
     return None

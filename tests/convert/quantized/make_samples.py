@@ -214,6 +214,39 @@ def compressed_tensors_old(base, out):
     return _compressed(base, out, cases)
 
 
+def compressed_tensors_nvfp4(base, out):
+    from compressed_tensors import quantization
+    from compressed_tensors.compressors import NVFP4PackedCompressor
+    from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
+
+    weight = load_file(base / "model.safetensors")[f"{LAYER}.weight"].bfloat16()
+    scheme = quantization.preset_name_to_scheme("NVFP4", ["Linear"])
+    overall, groups = generate_gparam(weight.min(), weight.max()), weight.reshape(len(weight), -1, 16)
+    scale, _ = calculate_qparams(groups.amin(-1), groups.amax(-1), scheme.weights, overall)
+    state = {"weight": weight, "weight_scale": scale, "weight_global_scale": overall}
+    parts = NVFP4PackedCompressor.compress(state, scheme)
+    config = quantization.QuantizationConfig(config_groups={"group_0": scheme}, format="nvfp4-pack-quantized")
+    yield "layer", config.model_dump(mode="json"), parts, NVFP4PackedCompressor.decompress(parts, scheme)["weight"]
+
+
+def modelopt(base, out):
+    """Its tensor classes pack and decode. The parts have the names that its exporter gives them."""
+    weight = load_file(base / "model.safetensors")[f"{LAYER}.weight"].bfloat16()
+    from modelopt.torch.export.convert_hf_config import convert_hf_quant_config_format
+    from modelopt.torch.quantization.qtensor import FP8QTensor, NVFP4QTensor
+
+    def config(algorithm):
+        return convert_hf_quant_config_format({"quantization": {"quant_algo": algorithm, "group_size": 16}})
+
+    packed, scale, overall = NVFP4QTensor.quantize(weight, 16)
+    parts = {"weight": packed._quantized_data, "weight_scale": scale, "weight_scale_2": overall}
+    yield "nvfp4", config("NVFP4"), parts, packed.dequantize(scale=scale, double_scale=overall, block_sizes={-1: 16})
+    for name, algorithm, axis in (("fp8-tensor", "FP8", None), ("fp8-channel", "FP8_PER_CHANNEL_PER_TOKEN", 0)):
+        packed, scale = FP8QTensor.quantize(weight.float(), axis=axis)
+        parts = {"weight": packed._quantized_data, "weight_scale": scale.squeeze()}
+        yield name, config(algorithm), parts, packed.dequantize(scale=scale)
+
+
 def main():
     writers = (
         auto_gptq,
@@ -224,6 +257,8 @@ def main():
         auto_round,
         compressed_tensors,
         compressed_tensors_old,
+        compressed_tensors_nvfp4,
+        modelopt,
     )
     libraries = {writer.__name__: writer for writer in writers}
     parser = argparse.ArgumentParser(description=__doc__)

@@ -114,7 +114,16 @@ def compressed(**weights):
         ({"quant_method": "auto-round", "bits": 4, "packing_format": "auto_round:mlx"}, "auto_round:mlx"),
         ({"quant_method": "auto-round", "bits": 4, "extra_config": {"a": {"data_type": "nv_fp"}}}, "nv_fp"),
         ({"quant_method": "bitsandbytes", "load_in_8bit": True}, "load_in_8bit"),
-        (compressed() | {"format": "nvfp4-pack-quantized"}, "nvfp4"),
+        (compressed() | {"format": "mxfp4-pack-quantized"}, "mxfp4"),
+        ({"quant_method": "modelopt", "quant_algo": "NVFP4_AWQ"}, "NVFP4_AWQ"),
+        (
+            {
+                "quant_method": "modelopt",
+                "quant_algo": "MIXED_PRECISION",
+                "quantized_layers": {"a": {"quant_algo": "MXFP8"}},
+            },
+            "MXFP8",
+        ),
         (compressed() | {"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparse-24"),
         (compressed() | {"transform_config": {"config_groups": {"u": {}}}}, "transform_config"),
         (compressed(type="float", num_bits=4), "num_bits to 4"),

@@ -29,7 +29,7 @@ def foreign_file(path, checkpoint, *, store=None, edit=None, pre="gpt-2", **opti
     return package_file(path, fill, gguf.MODEL_ARCH_NAMES[architecture], **options)
 
 
-def with_foreign_keys(path, checkpoint, keys):
+def with_foreign_keys(path, checkpoint, keys, more_tensors=()):
     """Our conversion without its graph, and with these of the architecture's keys. None takes one out."""
     reader = gguf.GGUFReader(convert(checkpoint))
     architecture = reader.fields["general.architecture"].contents()
@@ -47,6 +47,8 @@ def with_foreign_keys(path, checkpoint, keys):
                 add.get(type(value), writer.add_array)(key, value)
         for tensor in reader.tensors:
             writer.add_tensor(tensor.name, tensor.data)
+        for name in more_tensors:
+            writer.add_tensor(name, np.ones((4, 3, 2, 2), np.float32))
 
     return package_file(path, fill, architecture)
 
