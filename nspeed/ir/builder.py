@@ -66,9 +66,12 @@ class Builder:
         self._nodes.append(node)
         return Value(self, len(self._nodes) - 1)
 
-    def embed(self, indices: Value, weight: str, *, factor: float | None = None) -> Value:
-        """`factor` multiplies the table's rows. Unlike `scale`, it skips embeddings given in place of tokens."""
-        return self.emit("embed", [indices], weight=weight, factor=factor)
+    def embed(self, indices: Value, weight: str, *, factor: float | None = None, ids_only: bool = False) -> Value:
+        """`factor` multiplies the table's rows. Unlike `scale`, it skips embeddings given in place of tokens.
+
+        No such embedding can stand for a row of a table that is `ids_only`, so a model with one takes none.
+        """
+        return self.emit("embed", [indices], weight=weight, factor=factor, ids_only=ids_only or None)
 
     def features(self, width: int) -> Value:
         """The row that the caller gives for each token, such as an image's patch or a few frames of sound."""
@@ -77,7 +80,7 @@ class Builder:
     def linear(self, x: Value, weight: str, bias: str | None = None) -> Value:
         return self.emit("linear", [x], weight=weight, bias=bias)
 
-    def rms_norm(self, x: Value, weight: str, *, eps: float, head_dim: int | None = None) -> Value:
+    def rms_norm(self, x: Value, weight: str | None, *, eps: float, head_dim: int | None = None) -> Value:
         """With `head_dim`, each head is normalised by itself, and the weight is as wide as one head or as all."""
         return self.emit("norm", [x], weight=weight, eps=eps, center=False, head_dim=head_dim)
 

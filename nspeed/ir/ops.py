@@ -156,7 +156,7 @@ def _norm(attrs: Attrs, widths: list[int], shapes: Shapes) -> int:
 
 
 def _norm_memory(_attrs: Attrs, widths: list[int], shapes: Shapes) -> Memory:
-    return Memory(copied=widths[0] * len(shapes))
+    return Memory(copied=widths[0] * (1 + ("bias" in shapes)))
 
 
 def _slice(attrs: Attrs, widths: list[int], _shapes: Shapes) -> int:
@@ -360,8 +360,8 @@ OPS = {
     "embed": Op(
         lambda _attrs, _widths, shapes: _matrix(shapes)[1],
         weights={"weight": WeightUse.TABLE},
-        attrs={"factor": float},
-        optional=("factor",),
+        attrs={"factor": float, "ids_only": bool},
+        optional=("factor", "ids_only"),
         reads_indices=True,
         sharding=Sharding.VOCABULARY,
     ),
@@ -392,7 +392,7 @@ OPS = {
         _norm,
         weights=_VECTORS,
         attrs={"eps": float, "center": bool, "head_dim": int},
-        optional=("bias", "head_dim"),
+        optional=("weight", "bias", "head_dim"),
         sharding=Sharding.WITHIN_HEADS,
         memory=_norm_memory,
         runs_on_source=True,

@@ -107,7 +107,8 @@ def _check_inputs(name: str, entry: Entry, widths: Sequence[int], shapes: Shapes
             continue
         source = entry.nodes[node.inputs[0]]
         if source.op == "tokens":
-            given.add(widths[index])
+            if not node.attrs.get("ids_only"):
+                given.add(widths[index])
         elif source.op != "positions":  # A short table of plain positions only shortens the context.
             is_flag = source.op == "source_reached" or (source.op, source.attrs["axis"]) == ("prefix_positions", 1)
             rows = 2 if is_flag else context_length

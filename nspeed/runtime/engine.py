@@ -245,7 +245,8 @@ class Engine(BaseEngine):
         self.scores_text = self.encoder is None and (self._mask is None or self._mask.scores_text)
         self.vocab_size = decoder.width
         self.known_tokens = min(programs.table_sizes("tokens"), default=self.vocab_size)
-        self.embedding_size = min(programs.table_sizes("tokens", axis=1), default=0)
+        needs_ids = any(node.attrs.get("ids_only") for node in plan.nodes)
+        self.embedding_size = 0 if needs_ids else min(programs.table_sizes("tokens", axis=1), default=0)
         self.hidden_size = plan.views[plan.head.x].width if plan.head else 0
         self.rope = RopeLengths.of(plan.nodes)
         self.shares_scales = any(

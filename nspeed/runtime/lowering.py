@@ -108,7 +108,8 @@ class _Lowering:
     def norm(self, node: Node) -> _native.Norm:
         # A weight that all heads share is repeated for each.
         width = self.plan.views[node.inputs[0]].width
-        weight, bias = np.resize(self.weights.vector(node.weights["weight"]), width), self.weights.bias(node)
+        stored = self.weights.vector(node.weights["weight"]) if "weight" in node.weights else np.ones(1, np.float32)
+        weight, bias = np.resize(stored, width), self.weights.bias(node)
         bias = None if bias is None else np.resize(bias, width)
         return _native.Norm(weight, bias, node.attrs["eps"], node.attrs["center"], node.attrs.get("head_dim", 0))
 
