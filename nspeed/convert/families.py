@@ -52,7 +52,8 @@ def tensor_map_for(config: Config) -> TensorMap:
     config = replace(config, null_is_off=True)
     # transformers heeds these in every family.
     config.require("is_causal", True)
-    config.require("per_layer_config", {})
+    if not getattr(_families()[model_type], "READS_PER_LAYER_CONFIG", False):
+        config.require("per_layer_config", {})
     tensor_map: TensorMap = _families()[model_type].mapping(config)
     return tensor_map
 

@@ -23,6 +23,7 @@ _LIMITS = {
     "head_count": limits.MAX_STATED_HEADS,
     "head_count_kv": limits.MAX_STATED_HEADS,
     "key_length": limits.MAX_STATED_HEAD_DIM,
+    "key_length_swa": limits.MAX_STATED_HEAD_DIM,
 }
 _PER_BLOCK = ("attention.head_count", "attention.head_count_kv", "expert_used_count")
 

@@ -14,7 +14,7 @@ from nspeed.formats.source import ModelSource
 
 log = logging.getLogger("nspeed")
 
-_FOLLOW_A_WINDOW = ("gemma2", "gemma3", "lfm3", "olmo2")
+_FOLLOW_A_WINDOW = ("gemma2", "gemma3", "gemma4", "lfm3", "olmo2")
 _YARN_KEYS = ("rope.scaling.yarn_beta_fast", "rope.scaling.yarn_beta_slow", "rope.scaling.yarn_truncate")
 # llama.cpp's own keys that it passes over in just these architectures.
 _PASSED_OVER = {
@@ -66,6 +66,10 @@ def _other_arithmetic(source: ModelSource, hparams: HParams) -> Iterator[str]:
         yield "it picks LongRoPE's factors by the size of its context, not by the length of the text"
     if hparams.architecture == "gemma3" and hparams.number("rope.scaling.attn_factor", 1.0) != 1:
         yield "it applies RoPE's attention factor in the blocks with a window too"
+    if hparams.architecture == "gemma4" and (shared := int(hparams.number("attention.shared_kv_layers", 0))):
+        sliding = hparams.block_flags("attention.sliding_window_pattern")
+        if sliding and sliding[:-shared][-2:] != [True, False]:
+            yield "it shares the keys and values of the last two blocks that have any, whatever their types"
     if hparams.architecture == "deepseek2":
         if hparams.number("expert_group_count", 0) > 1 and hparams.number("expert_gating_func", 1) == 1:
             yield "it ranks groups of experts by their best two, not by the best one"

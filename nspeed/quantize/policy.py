@@ -29,6 +29,8 @@ FILE_TYPES = {
     "iq4_nl": 25,
 }
 
+PER_LAYER_TABLE = "per_layer_token_embd.weight"
+_LEAST_PER_LAYER_BITS = 4
 _SMALL_BLOCK_TYPES = {"Q4_K": "Q5_0", "Q5_K": "Q5_1", "Q6_K": "Q8_0"}
 _SENSITIVE = re.compile(
     r"(?P<stack>(?:\w+\.)?)blk\.(?P<layer>\d+)\.(?:(?:cross_)?attn_v|attn_qkv|ffn_down(?:_exps|_shexp)?)\.weight"
@@ -48,7 +50,7 @@ def choose_formats(roles: Mapping[str, Role], tensors: Mapping[str, Tensor], set
     if isinstance(settings.scheme, GgmlScheme):
         formats = _ggml_formats(settings.scheme, roles)
     else:
-        formats = {name: _for_role(role, settings.format) for name, role in roles.items()}
+        formats = {name: _for_role(name, role, settings.format) for name, role in roles.items()}
     for override in settings.overrides:
         formats |= _overridden(override, roles)
     if isinstance(settings.scheme, GgmlScheme) and (ours := _in_own_formats(formats)):
@@ -67,11 +69,13 @@ def file_type(settings: Settings, formats: Mapping[str, Format]) -> int | None:
     return None
 
 
-def _for_role(role: Role, form: Format) -> Format:
+def _for_role(name: str, role: Role, form: Format) -> Format:
     if role is Role.LINEAR or isinstance(form, Plain):
         return form
     scale = "f16" if form.scale == "e8m0" else form.scale  # A power of two would waste up to one of the eight bits.
-    return weight_types.describe("int8", weight_types.VOCABULARY_GROUP, False, scale, form.compute)
+    # At 8 bits, per-layer embeddings would be most of the file.
+    bits = max(form.bits, _LEAST_PER_LAYER_BITS) if name == PER_LAYER_TABLE else 8
+    return weight_types.describe(f"int{bits}", weight_types.VOCABULARY_GROUP, False, scale, form.compute)
 
 
 def _overridden(override: Override, roles: Mapping[str, Role]) -> dict[str, Format]:

@@ -28,6 +28,8 @@ DENSE = {
     "gemma2": USUAL_SCALE,
     "gemma3_text": USUAL_SCALE
     | {"num_hidden_layers": 7, "sliding_window_pattern": 6, "rope_scaling": {"rope_type": "linear", "factor": 8.0}},
+    "gemma4_text-e2b": {},
+    "gemma4_unified": {},
     "phi": {"num_key_value_heads": 4, "intermediate_size": 256, "partial_rotary_factor": 0.5},
     "phi3": NO_WINDOW,
     "phi3-4-mini": {},
@@ -55,9 +57,11 @@ EXPERTS = ("mixtral", "granitemoe", "qwen2_moe", "qwen3_moe", "deepseek_v2-lite"
 EXPERTS += ("olmoe", "glm4_moe", "glm4_moe_lite", "lfm2_moe")
 CHANGES = DENSE | {name: {} for name in EXPERTS}
 # Only the converter is asked about these. Builds of llama.cpp from May 2026 lack LFM3.
-CONVERTED_ONLY = {"lfm3": {}, "mistral3-small": {}}
+CONVERTED_ONLY = {"lfm3": {}, "mistral3-small": {}, "gemma4-e2b": {}}
 # The converter's files of these hold all of their settings.
 COMPLETE = (
+    "gemma4_text-e2b",
+    "gemma4_unified",
     "smollm3",
     "olmo2",
     "olmo3",

@@ -10,5 +10,6 @@ A module has these names, and docs/adding-a-model.md has an example.
 - `build_towers(g, hparams, weights)` writes the image and audio encoders, and ends each with `g.tower`. Files name it
   by `TOWERS`, which therefore never changes.
 - `build_variants(decoder, hparams, weights)` may give the entries that run prompts with media in the decoder's place.
+- `READS_PER_LAYER_CONFIG` is true if the mapping follows a config's `per_layer_config`, which is refused otherwise.
 - `TEXT_ONLY_CAUSAL_CLASS` is true if transformers' causal class for the family leaves out the towers.
 """

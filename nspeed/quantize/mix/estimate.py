@@ -9,6 +9,7 @@ import re
 from collections.abc import Mapping
 
 from nspeed import ir
+from nspeed.quantize.policy import PER_LAYER_TABLE
 
 _NAME = re.compile(r"(?P<stack>(?:\w+\.)?)blk\.(?P<layer>\d+)\.(?P<kind>\w+?)(?:_exps|_shexp)?\.weight")
 _PER_WEIGHT = {
@@ -24,6 +25,8 @@ _PER_WEIGHT = {
 }
 # Such as the projections of latent attention and of recurrent layers. Too many bits cost less than too few.
 _OTHER_KINDS = 2.0
+# Not probed. They can be half of all weights, so they count like an MLP's and neither give bits away nor take them.
+_PER_LAYER_EMBEDDINGS = 0.8
 # As shares of all the layers' losses.
 _VOCABULARY = {ir.Role.HEAD: 0.25, ir.Role.EMBEDDING: 0.1}
 _FIRST_LAYER, _LAST_MLP = 1.5, 2.5
@@ -48,7 +51,10 @@ def estimate_losses(graph: ir.Graph, shapes: ir.Shapes) -> dict[str, float]:
             by_depth = _by_depth(kind, int(match["layer"]), last_layers[match["stack"]])
             losses[name] = size * _PER_WEIGHT.get(kind, _OTHER_KINDS) * by_depth
     total = sum(losses.values()) or 1.0
-    return losses | {name: total * _VOCABULARY[role] for name, role in roles.items() if role is not ir.Role.LINEAR}
+    losses |= {name: total * _VOCABULARY[role] for name, role in roles.items() if role is not ir.Role.LINEAR}
+    if PER_LAYER_TABLE in roles:
+        losses[PER_LAYER_TABLE] = _PER_LAYER_EMBEDDINGS * math.prod(shapes[PER_LAYER_TABLE])
+    return losses
 
 
 def _by_depth(kind: str, layer: int, last: int) -> float:

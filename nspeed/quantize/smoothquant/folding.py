@@ -56,7 +56,7 @@ class ScaleFuser:
         if node.definition.absorbs_scales:
             names = tuple(node.weights.values())
             is_per_channel = all(self._tensors[name].shape[0] == self._widths[value] for name in names)
-            return Fold(names) if is_per_channel and self._are_private(names) else None
+            return Fold(names) if "weight" in node.weights and is_per_channel and self._are_private(names) else None
         if node.op == "slice":
             found = self._fold_into(node.inputs[0]) if self._is_sole_reader(node) else None
             return found and Fold(found.producers, found.first_row + node.attrs["start"])

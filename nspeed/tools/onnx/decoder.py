@@ -205,7 +205,7 @@ _LOWERED: Mapping[str, str] = {
     "attention": "heads kv_heads scale window softcap alibi",
     "clamp": "limit",
     "concat": "",
-    "embed": "weight factor",
+    "embed": "weight factor ids_only",
     "experts": "router bias gate up down kind used scoring normalize groups groups_used group_top",
     "head_linear": "weight",
     "linear": "weight bias",
@@ -291,7 +291,8 @@ class Decoder:
                 product = self.matrices.multiply(x, node.weights["weight"], precise=is_head)
                 return product if (bias := self._vector(node, "bias")) is None else g("Add", product, bias)
             case "norm":
-                weight = self._weights[node.weights["weight"]].read()
+                if (weight := self._vector(node, "weight")) is None:
+                    weight = np.ones(widths[0], np.float32)
                 return norm(g, x, widths[0], weight, self._vector(node, "bias"), attrs)
             case "rope_angles":
                 return rope_angles(g, x, lambda: batch.final_lengths, attrs)

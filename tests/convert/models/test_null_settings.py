@@ -19,6 +19,7 @@ from convert.models.cases.experts import (
     QWEN,
     QWEN2,
 )
+from convert.models.cases.gemma4 import GEMMA4, PER_LAYER
 from huggingface_hub.errors import StrictDataclassError
 
 import nspeed
@@ -44,6 +45,8 @@ FAMILIES = {
     "qwen2_moe": LLAMA | QWEN2 | WINDOW,
     "qwen3_moe": LLAMA | QWEN | WINDOW,
     **dict.fromkeys(("smollm3", "olmo2", "olmo3", "ministral3"), LLAMA),
+    "gemma4_text": GEMMA4 | PER_LAYER,
+    "gemma4_unified_text": GEMMA4,
     "olmoe": LLAMA | OLMOE,
     "glm4_moe": LLAMA | GLM,
     "glm4_moe_lite": LLAMA | GLM_FLASH,
@@ -162,4 +165,5 @@ def test_llamas_names_for_sizes_mean_nothing_to_a_family_that_lacks_them(tmp_pat
 
 def test_the_sweep_has_every_text_decoder_of_transformers():
     others = {"t5", "whisper", "gemma3", "mistral3", "git", "idefics3", "smolvlm", "llava", "mllama", "phi4_multimodal"}
+    others |= {"gemma4", "gemma4_unified"}
     assert {name for name in model_types() if name in transformers.CONFIG_MAPPING} == {*FAMILIES, *others}

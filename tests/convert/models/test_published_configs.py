@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import transformers
 
-from nspeed import ir
+from nspeed import CheckpointError, ir
 from nspeed.convert import build_graph, model_types
 from nspeed.convert.binding import bind
 from nspeed.convert.config import Config
@@ -55,6 +55,7 @@ CONFIGS = {
     "reduced/yuan2": 8192,
 }
 CURRENT_CONFIGS = {"Devstral-Small-2-24B-Instruct": 393216, "Olmo-3.1-32B-Instruct": 65536}
+CURRENT_CONFIGS |= {"gemma-4-E2B-it": 131072}
 
 
 def sources(declared):
@@ -67,12 +68,16 @@ def sources(declared):
     )
 
 
+def one(start, stop):
+    return np.ones(1, np.float32)
+
+
 def empty_checkpoint(tensor_map):
-    """The tensors that the tensor map asks for, with shapes but no values."""
+    """The tensors that the tensor map asks for, with shapes but no values, except for single numbers."""
     shapes = {source.name: source.shape for declared in tensor_map.tensors.values() for source in sources(declared)}
     if tensor_map.head_names and not tensor_map.tied:
         shapes[tensor_map.head_names[0]] = tensor_map.tensors["token_embd.weight"].shape
-    return {name: CheckpointTensor(shape, None, None, "F32") for name, shape in shapes.items()}
+    return {name: CheckpointTensor(shape, one if shape == (1,) else None, None, "F32") for name, shape in shapes.items()}
 
 
 def graph_of(path):
@@ -89,6 +94,11 @@ def test_a_published_config_gives_a_valid_graph(shared_data, name, context_lengt
 @pytest.mark.parametrize(("name", "context_length"), CURRENT_CONFIGS.items())
 def test_a_current_config_gives_a_valid_graph(shared_data, name, context_length):
     assert graph_of(shared_data / "current" / "configs" / f"{name}.json").context_length == context_length
+
+
+def test_gemma_4_with_experts_is_refused_by_name(shared_data):
+    with pytest.raises(CheckpointError, match="enable_moe_block"):
+        graph_of(shared_data / "current" / "configs" / "gemma-4-26B-A4B.json")
 
 
 def test_no_full_size_config_is_left_out(shared_data):

@@ -29,6 +29,7 @@ FAMILIES = (
     *("gpt2", "stablelm-12b", "bloom-6-heads", "mixtral-joint-window"),
     *("falcon-7b", "gemma3_text", "deepseek_v3", "jamba", "t5-flan"),
     *("olmo3", "ministral3", "lfm3"),
+    *("gemma4_text-e2b", "gemma4_text-unusual"),
 )
 INT4 = Tiled("int4", 4, 32, bias=8)
 TCQ4 = describe("tcq4", 0, False, "f16", "int8")

@@ -1,0 +1,80 @@
+"""What is particular to Gemma 4: its per-layer table, its chats, and the shapes that are refused."""
+
+import numpy as np
+import pytest
+import tokenizers
+import transformers
+from convert.models.cases.gemma4 import E2B, FULL, SLIDING, UNUSUAL, write_gemma4
+
+import nspeed
+from nspeed.convert import build_graph, open_checkpoint
+from nspeed.convert.config import Config
+from nspeed.convert.families import tensor_map_for
+from nspeed.formats.model_file import ModelFile
+from nspeed.formats.source import ModelSource
+from nspeed.quantize.options import USUAL_WINDOWS
+from support.models.checkpoints import TRAINING_TEXT, VOCAB_SIZE, reference_logits
+from support.models.family_cases import TOKENS
+
+TABLE = "per_layer_token_embd.weight"
+
+
+@pytest.mark.parametrize("settings", [E2B, UNUSUAL], ids=["e2b", "unusual"])
+def test_chunks_past_the_window_give_transformers_logits_and_embeddings_are_refused(tmp_path, settings):
+    path = nspeed.convert_model(write_gemma4(tmp_path, "gemma4_text", settings), tmp_path / "model.gguf")
+    with nspeed.load(path, threads=1, prompt_chunk=5) as model:
+        np.testing.assert_allclose(model.logits(TOKENS), reference_logits(tmp_path, TOKENS), rtol=0, atol=1e-4)
+        with pytest.raises(nspeed.OptionError, match="needs the prompt's tokens"):
+            model.generate(inputs_embeds=np.zeros((3, 64), np.float32), max_new_tokens=1)
+
+
+@pytest.mark.parametrize("method", ["rtn", "auto"])
+def test_the_per_layer_table_gets_about_the_bits_of_the_layers(tmp_path, monkeypatch, method):
+    monkeypatch.setitem(USUAL_WINDOWS, "auto", 2)
+    folder = write_gemma4(tmp_path, "gemma4_text", E2B | {"hidden_size_per_layer_input": 64})
+    with ModelFile(nspeed.quantize_model(folder, tmp_path / "int4.gguf", method=method, threads=1)) as file:
+        assert file.weights[TABLE].format.bits in ((4,) if method == "rtn" else (4, 5))
+
+
+def test_a_chat_has_the_ids_that_transformers_gives(tmp_path, shared_data):
+    folder = write_gemma4(tmp_path, "gemma4", E2B)
+    specials = ["<pad>", "<eos>", "<bos>", "<unk>", "<mask>", "<|turn>", "<turn|>", "<|channel>", "<channel|>"]
+    pieces = [*specials, *(f"<0x{byte:02X}>" for byte in range(256)), *sorted(set(TRAINING_TEXT.replace(" ", "▁")))]
+    merges = [("t", "h"), ("th", "e"), ("▁", "the"), ("e", "r")]
+    vocab = {piece: index for index, piece in enumerate([*pieces, *map("".join, merges)])}
+    assert len(vocab) <= VOCAB_SIZE
+    theirs = transformers.GemmaTokenizer(vocab=vocab, merges=merges, add_bos_token=True)
+    theirs.add_tokens([tokenizers.AddedToken(token, special=True) for token in specials[5:]], special_tokens=True)
+    theirs.chat_template = (shared_data / "current" / "templates" / "gemma-4-E2B-it.jinja").read_text()
+    theirs.save_pretrained(folder)
+    turns = {"system": "Be brief.", "user": "Hello, the 世界", "assistant": "the fox\n\njumps"}
+    messages = [{"role": role, "content": text} for role, text in (*turns.items(), ("user", "  then?"))]
+    expected = theirs.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
+    with nspeed.load(nspeed.convert_model(folder, tmp_path / "model.gguf"), threads=1) as model:
+        assert model.tokenizer.encode(TRAINING_TEXT) == theirs.encode(TRAINING_TEXT)
+        assert model.tokenizer.encode_chat(messages) == expected
+
+
+@pytest.mark.parametrize(
+    ("values", "message"),
+    [
+        ({"enable_moe_block": True}, "enable_moe_block to true, but nspeed lacks Gemma 4's mixture of experts"),
+        ({"use_bidirectional_attention": "all"}, 'use_bidirectional_attention to "all"'),
+        ({"num_kv_shared_layers": 25}, "needs an earlier one"),
+        ({"num_kv_shared_layers": 99}, "needs an earlier one"),
+        ({"per_layer_config": {"05": {"head_dim": 64}}}, "must have the same heads"),
+        ({"per_layer_config": {"05": {"intermediate_size": 64}}}, "intermediate_size to 64"),
+        ({"per_layer_config": {"30": {}}}, "numbered 0 to 29"),
+        ({"rope_parameters": {"rope_theta": 1e4}}, "a section for full_attention"),
+        ({"rope_parameters": {FULL: {"rope_type": "yarn"}, SLIDING: {}}}, 'rope_type to "yarn"'),
+    ],
+)
+def test_a_shape_that_is_not_built_is_refused_by_name(values, message):
+    with pytest.raises(nspeed.CheckpointError, match=message):
+        tensor_map_for(Config({"model_type": "gemma4", "text_config": values}, "config.json"))
+
+
+def test_a_file_with_experts_is_refused_by_name(tmp_path):
+    source = open_checkpoint(write_gemma4(tmp_path, "gemma4_text", E2B))
+    with pytest.raises(nspeed.ModelFileError, match="lacks Gemma 4's mixture of experts"):
+        build_graph(ModelSource({**source.metadata, "gemma4.expert_count": np.uint32(8)}, source.tensors))
