@@ -168,6 +168,8 @@ class TextGenerator:
             )
         if context.options.prompt_logprobs or context.options.draft not in (None, "lookup"):
             raise OptionError("prompt_logprobs and a draft model need the prompt's tokens, which inputs_embeds lacks.")
+        if not self._engine.embedding_size:
+            raise OptionError("This model needs the prompt's tokens for a second table, which inputs_embeds lacks.")
         rows = _embedding_rows(embeddings, self._engine.embedding_size)
         return Generation(context, self._engine.placeholder_ids(len(rows)), rows)
 
