@@ -45,7 +45,9 @@ def mapping(config: Config) -> TensorMap:
     own = max(sizes.layers - shared, 0)
     if set(kinds[:own]) != set(kinds):
         config.refuse("num_kv_shared_layers", "each type of layer needs an earlier one with keys and values of its own")
-    per_layer = config.count("hidden_size_per_layer_input", 256) if config.number("hidden_size_per_layer_input", 1) else 0
+    per_layer = (
+        config.count("hidden_size_per_layer_input", 256) if config.number("hidden_size_per_layer_input", 1) else 0
+    )
     widening = 2 if config.flag("use_double_wide_mlp") else 1
     inners = [sizes.inner] * own + [widening * sizes.inner] * shared
     tensor_map.set_keys(

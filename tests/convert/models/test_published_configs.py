@@ -77,7 +77,9 @@ def empty_checkpoint(tensor_map):
     shapes = {source.name: source.shape for declared in tensor_map.tensors.values() for source in sources(declared)}
     if tensor_map.head_names and not tensor_map.tied:
         shapes[tensor_map.head_names[0]] = tensor_map.tensors["token_embd.weight"].shape
-    return {name: CheckpointTensor(shape, one if shape == (1,) else None, None, "F32") for name, shape in shapes.items()}
+    return {
+        name: CheckpointTensor(shape, one if shape == (1,) else None, None, "F32") for name, shape in shapes.items()
+    }
 
 
 def graph_of(path):

@@ -42,7 +42,10 @@ TOWERS = {
         "vision_config": TOWER | {"intermediate_size": 16, "num_key_value_heads": 2, "position_embedding_size": 8},
         "audio_config": TOWER | {"output_proj_dims": 16},
     },
-    "gemma4_unified": {"vision_config": {"patch_size": 2, "mm_embed_dim": 16, "output_proj_dims": 16}, "audio_config": {}},
+    "gemma4_unified": {
+        "vision_config": {"patch_size": 2, "mm_embed_dim": 16, "output_proj_dims": 16},
+        "audio_config": {},
+    },
 }
 
 
