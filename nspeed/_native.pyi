@@ -242,6 +242,21 @@ class Program:
     def scan(
         self, x: View, step: View, b: View, c: View, rates: NDArray[np.float32], skip: NDArray[np.float32], out: View, /
     ) -> None: ...
+    def delta_rule(
+        self,
+        q: View,
+        k: View,
+        v: View,
+        step: View,
+        strength: View,
+        rates: NDArray[np.float32],
+        step_bias: NDArray[np.float32],
+        key_heads: int,
+        tiled: bool,
+        eps: float,
+        out: View,
+        /,
+    ) -> None: ...
     @property
     def state_bytes(self) -> int: ...
     def add_state(self) -> int: ...

@@ -104,6 +104,12 @@ void bind_recurrence(nb::class_<Program>& program) {
                          const FloatVector& skip, View out) {
     self.executor.add(make_scan(x, step, b, c, copy(rates), copy(skip), self.executor.states(), out), false);
   });
+  program.def("delta_rule",
+              [](Program& self, View q, View k, View v, View step, View strength, const FloatVector& rates,
+                 const FloatVector& step_bias, int key_heads, bool tiled, float eps, View out) {
+                const DeltaHeads heads = {copy(rates), copy(step_bias), key_heads, tiled, eps};
+                self.executor.add(make_delta_rule(q, k, v, step, strength, heads, self.executor.states(), out), false);
+              });
   program.def_prop_ro("state_bytes", [](Program& self) { return self.executor.states().bytes(); });
   program.def("add_state", [](Program& self) { return self.executor.states().add(); });
 }

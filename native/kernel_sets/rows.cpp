@@ -10,6 +10,7 @@ void add_rows(Kernels& kernels) {
   kernels.rotate = rotate;
   kernels.convolve = convolve;
   kernels.scan = scan;
+  kernels.delta_rule = delta_rule;
   for (Arithmetic& arithmetic : kernels.arithmetic) arithmetic.prepare = prepare_floats;
   kernels.in(Compute::kInt8).prepare = prepare_int8;
 }

@@ -177,6 +177,17 @@ struct Scan {
   float* state;
 };
 
+// The gated delta rule for one head, over consecutive tokens. With q and k scaled to length 1, and the state S:
+//   S *= exp(rate * softplus(step + step_bias)),  S += k (v - k S) * sigmoid(strength),  out = q S / sqrt(key_dim)
+// A state is [vector of value columns][key_dim][lane], in whole vectors. `before` may be `after`.
+struct DeltaRule {
+  Rows q, k, v, step, strength, out;
+  int key_dim, value_dim;
+  float rate, step_bias, eps;
+  const float* before;
+  float* after;
+};
+
 // A row of online-softmax state is padded_dim unnormalised outputs, the largest score, and the sum of the weights.
 constexpr int kStateExtra = kLanes;
 
@@ -219,6 +230,7 @@ struct Kernels {
   // out = the sum of rows[i] * (row i of weights), plus row `taps` of weights.
   void (*convolve)(const float* const* rows, int taps, Rows weights, int width, float* out);
   void (*scan)(const Scan& operands, int rows, int width);
+  void (*delta_rule)(const DeltaRule& operands, int rows);
 
   const Quantizer* quantizer;  // The kernels that make a file.
 

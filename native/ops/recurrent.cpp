@@ -8,17 +8,21 @@ namespace {
 
 constexpr int kMaxTaps = 64;
 constexpr int kMaxStateSize = 1024;
+constexpr int kMaxDeltaHeads = 4096;
 // With 16 numbers per channel, a task's state and rates take 16 kB, half of an L1 cache.
 constexpr int kTaskChannels = 128;
+
+void require_states(const Step& step) {
+  for (const SequenceInput& sequence : step.sequences) {
+    require(!sequence.snapshots.empty() && (sequence.state || sequence.past == 0), "a sequence lacks its state");
+  }
+}
 
 // A task is a run of channels of one sequence, through all of its new tokens.
 class ByChannel : public Op {
  public:
   Work plan(const Step& step, int) override {
-    for (const SequenceInput& sequence : step.sequences) {
-      require(!stateful_ || (!sequence.snapshots.empty() && (sequence.state || sequence.past == 0)),
-              "a sequence lacks its state");
-    }
+    if (stateful_) require_states(step);
     return {{static_cast<int>(step.sequences.size()) * blocks()}};
   }
 
@@ -136,6 +140,62 @@ class SelectiveScan : public ByChannel {
   std::vector<float> rates_, skip_;
 };
 
+// A task is one value head of one sequence, through all of its new tokens.
+class GatedDeltaRule : public Op {
+ public:
+  GatedDeltaRule(View q, View k, View v, View step, View strength, DeltaHeads heads, States& states, View out)
+      : q_(q),
+        k_(k),
+        v_(v),
+        step_(step),
+        strength_(strength),
+        out_(out),
+        heads_(std::move(heads)),
+        count_(step.width),
+        key_dim_(k.width / heads_.key_heads),
+        value_dim_(v.width / count_),
+        head_floats_(static_cast<size_t>(round_up(value_dim_, kLanes)) * key_dim_),
+        state_at_(states.claim(count_ * head_floats_)) {}
+
+  std::vector<View> views() const override { return {q_, k_, v_, step_, strength_, out_}; }
+
+  Work plan(const Step& step, int) override {
+    require_states(step);
+    return {{static_cast<int>(step.sequences.size()) * count_}};
+  }
+
+  void run(const Step& step, int, int begin, int end, const Worker&) const override {
+    for (int task = begin; task < end; ++task) advance(step, step.sequences[task / count_], task % count_);
+  }
+
+ private:
+  // The kernel reads one saved state and writes the next, so none is copied.
+  void advance(const Step& step, const SequenceInput& sequence, int head) const {
+    const int key_head = heads_.tiled ? head % heads_.key_heads : head / (count_ / heads_.key_heads);
+    const int keys = key_head * key_dim_, values = head * value_dim_;
+    const size_t first = state_at_ + head * head_floats_;
+    const float* before = sequence.state ? sequence.state + first : nullptr;
+    int done = 0;
+    for (const StateSnapshot& snapshot : sequence.snapshots) {
+      float* const after = snapshot.state + first;
+      if (!before) std::fill_n(after, head_floats_, 0.f);
+      const int row = sequence.first_row + done;
+      step.kernels.delta_rule(
+          {step.at(q_, row, keys), step.at(k_, row, keys), step.at(v_, row, values), step.at(step_, row, head),
+           step.at(strength_, row, head), step.at(out_, row, values), key_dim_, value_dim_, heads_.rates[head],
+           heads_.step_bias[head], heads_.eps, before ? before : after, after},
+          snapshot.tokens - done);
+      before = after;
+      done = snapshot.tokens;
+    }
+  }
+
+  View q_, k_, v_, step_, strength_, out_;
+  DeltaHeads heads_;
+  int count_, key_dim_, value_dim_;
+  size_t head_floats_, state_at_;
+};
+
 }  // namespace
 
 std::unique_ptr<Op> make_unfold(View x, int taps, States& states, View out) {
@@ -161,6 +221,19 @@ std::unique_ptr<Op> make_scan(View x, View step, View b, View c, const std::vect
               b.width <= kMaxStateSize && c.width == b.width && rates.size() == channels * b.width,
           "a scan's operands do not fit each other");
   return std::make_unique<SelectiveScan>(x, step, b, c, rates, std::move(skip), states, out);
+}
+
+std::unique_ptr<Op> make_delta_rule(View q, View k, View v, View step, View strength, DeltaHeads heads, States& states,
+                                    View out) {
+  const int count = step.width;
+  const auto divides = [](int width, int parts) {
+    return parts > 0 && width > 0 && width % parts == 0 && width / parts <= kMaxStateSize;
+  };
+  require(divides(k.width, heads.key_heads) && divides(v.width, count) && count <= kMaxDeltaHeads &&
+              count % heads.key_heads == 0 && q.width == k.width && out.width == v.width && strength.width == count &&
+              heads.rates.size() == static_cast<size_t>(count) && heads.step_bias.size() == heads.rates.size(),
+          "a delta rule's operands do not fit each other");
+  return std::make_unique<GatedDeltaRule>(q, k, v, step, strength, std::move(heads), states, out);
 }
 
 }  // namespace nspeed

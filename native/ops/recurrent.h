@@ -19,4 +19,16 @@ std::unique_ptr<Op> make_conv(View x, const std::vector<float>& weights, const s
 std::unique_ptr<Op> make_scan(View x, View step, View b, View c, const std::vector<float>& rates,
                               std::vector<float> skip, States& states, View out);
 
+// Value head h uses key head h % key_heads if `tiled`. Otherwise neighbouring value heads share one.
+struct DeltaHeads {
+  std::vector<float> rates, step_bias;  // One for each value head.
+  int key_heads;
+  bool tiled;
+  float eps;
+};
+
+// Gated DeltaNet's recurrence. `step` and `strength` have one column for each value head.
+std::unique_ptr<Op> make_delta_rule(View q, View k, View v, View step, View strength, DeltaHeads heads, States& states,
+                                    View out);
+
 }  // namespace nspeed

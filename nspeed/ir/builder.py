@@ -174,6 +174,28 @@ class Builder:
         """Mamba's selective scan, whose A and D are `rates` and `skip`. `delta` is taken before its softplus."""
         return self.emit("scan", [x, delta, b, c], rates=rates, skip=skip)
 
+    def delta_rule(
+        self,
+        q: Value,
+        k: Value,
+        v: Value,
+        delta: Value,
+        beta: Value,
+        *,
+        rates: str,
+        bias: str,
+        key_heads: int,
+        tiled: bool,
+        eps: float,
+    ) -> Value:
+        """Gated DeltaNet's recurrence. Q and K are taken before their L2 norm, and `beta` before its sigmoid.
+
+        A head's state decays by exp(rates * softplus(delta + bias)). If `tiled`, value head h has key head
+        h % key_heads. Otherwise neighbouring value heads share one, as in GQA.
+        """
+        attrs = {"key_heads": key_heads, "tiled": tiled, "eps": eps}
+        return self.emit("delta_rule", [q, k, v, delta, beta], rates=rates, bias=bias, **attrs)
+
     def scale(self, x: Value, factor: float) -> Value:
         return x if factor == 1 else self.emit("scale", [x], factor=factor)
 

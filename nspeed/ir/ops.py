@@ -267,6 +267,26 @@ def _scan_memory(_attrs: Attrs, widths: list[int], shapes: Shapes) -> Memory:
     return Memory(copied=(widths[0] + _LANES) * (shapes["rates"][1] + 1))
 
 
+def _delta_rule(attrs: Attrs, widths: list[int], shapes: Shapes) -> int:
+    keys, _, values, heads, _ = widths
+    key_heads = attrs["key_heads"]
+    require(key_heads > 0 and heads % key_heads == 0, f"{heads} heads cannot share {key_heads} key heads")
+    fits = widths == [keys, keys, values, heads, heads] and keys % key_heads == values % heads == 0
+    require(fits, f"its inputs of widths {widths} do not fit {heads} heads and {key_heads} key heads")
+    require_at_most(heads, limits.MAX_HEADS, "heads")
+    require_at_most(max(keys // key_heads, values // heads), limits.MAX_HEAD_DIM, "values in a head")
+    require(attrs["eps"] > 0, "eps is not positive")
+    _require_shape(shapes, "rates", (heads,))
+    _require_shape(shapes, "bias", (heads,))
+    return values
+
+
+def _delta_rule_memory(attrs: Attrs, widths: list[int], _shapes: Shapes) -> Memory:
+    """No weight is as large as its state, so that counts as what a token caches."""
+    keys, _, values, heads, _ = widths
+    return Memory(keys // attrs["key_heads"] * (values + _LANES * heads), 2 * heads)
+
+
 def _limited(attrs: Attrs, widths: list[int], _shapes: Shapes) -> int:
     require(attrs["limit"] > 0, "limit is not positive")
     return widths[0]
@@ -433,6 +453,14 @@ OPS = {
         weights={"rates": WeightUse.VECTOR, "skip": WeightUse.VECTOR},
         state=State.RECURRENT,
         memory=_scan_memory,
+    ),
+    "delta_rule": Op(
+        _delta_rule,
+        inputs=5,
+        weights={"rates": WeightUse.VECTOR, "bias": WeightUse.VECTOR},
+        attrs={"key_heads": int, "tiled": bool, "eps": float},
+        state=State.RECURRENT,
+        memory=_delta_rule_memory,
     ),
     "slice": Op(_slice, attrs={"start": int, "stop": int}, sharding=Sharding.VIEW, runs_on_source=True),
     "concat": Op(lambda _attrs, widths, _shapes: sum(widths), inputs=None),

@@ -20,7 +20,8 @@ from nspeed.formats.model_file import ModelFile
 from nspeed.formats.source import Floats
 from nspeed.formats.weights.weight_format import Plain, Tiled
 from nspeed.runtime.attention_mask import AttentionMask
-from nspeed.runtime.cache.kv_cache import CachedSequence, PagePool, RopeLengths
+from nspeed.runtime.cache.kv_cache import CachedSequence, PagePool, RopeLengths, pages_for
+from nspeed.runtime.cache.recurrent_state import StatePool
 from nspeed.runtime.lowering import NativeWeights
 from nspeed.runtime.memory import MemoryGuard, check_weights
 from nspeed.runtime.parallel.job import current_leader
@@ -53,6 +54,7 @@ class BaseEngine(ABC):
     ranks = 1
     rope = RopeLengths()
     encoder: Encoder | None = None
+    states: StatePool | None = None
     shares_scales = False  # Whether the tokens of a step share activation scales, so that batching changes the logits.
     scores_text = True  # Whether the logits at each token of a prompt come from the tokens up to it alone.
     _mask: AttentionMask | None = None
@@ -83,6 +85,15 @@ class BaseEngine(ABC):
     def new_sequence(self, source: CachedSequence | None = None) -> CachedSequence:
         """An encoder-decoder needs a `source`, which is run before this sequence and released after it."""
         return CachedSequence(self.pages)
+
+    def pages_for(self, tokens: int) -> float:
+        """The cache that a sequence of this length needs, in pages. Recurrent states count by their size."""
+        return pages_for(tokens) + (self.states.pages_for(tokens) if self.states else 0)
+
+    @property
+    def pages_in_use(self) -> float:
+        """By the same measure."""
+        return self.pages.whole_pages_in_use + (self.states.pages_in_use if self.states else 0)
 
     def modality_decoder(self, name: str) -> Runner:
         """A decoder that takes the text decoder's place for prompts with images or sounds."""
@@ -231,7 +242,7 @@ class Engine(BaseEngine):
         longest = min([file.graph.context_length, *programs.table_sizes("positions")])
         guard = MemoryGuard(token_bytes, self.memory_dtype)
         super().__init__(decoder.pages, guard, longest, context_length, prompt_chunk)
-        self.encoder, self.towers = programs.encoder, programs.towers
+        self.encoder, self.towers, self.states = programs.encoder, programs.towers, decoder.states
         self._modality_decoders, self.cross_kv_runners = programs.modality_decoders, programs.cross_kv_runners
         self._decoders = {one.pages: one for one in (decoder, *self._modality_decoders.values())}
         for one in self._decoders.values():

@@ -213,6 +213,9 @@ class _Lowering:
                 program.conv(x, vector("weight"), self.weights.bias(node), out)
             case "scan", [x, delta, b, c]:
                 program.scan(x, delta, b, c, vector("rates"), vector("skip"), out)
+            case "delta_rule", [q, k, v, delta, beta]:
+                heads = attrs["key_heads"], attrs["tiled"], attrs["eps"]
+                program.delta_rule(q, k, v, delta, beta, vector("rates"), vector("bias"), *heads, out)
             case "concat", parts:
                 program.concat(parts, out, selected)
             case "activation" | "softcap" | "clamp", [x]:

@@ -104,7 +104,7 @@ def free_memory(reserve: int = RESERVE, *, physical: bool = False) -> MemoryBudg
 
 
 class MemoryGuard:
-    """Refuses a step whose KV pages, buffers or logits would not fit into memory, before any of them is made."""
+    """Refuses a step whose KV pages, recurrent states, buffers or logits would not fit, before any is made."""
 
     def __init__(self, token_bytes: int, memory_dtype: str) -> None:
         """`token_bytes` is what the buffers of a step take for each of its tokens."""
@@ -144,11 +144,14 @@ class MemoryGuard:
                 "Ask for fewer at a time."
             )
 
-    def check_step(self, pages: PagePool[Any], new_pages: int, tokens: int, context: int, sequences: int) -> None:
-        """The step has `tokens` tokens, and its sequences grow to `context` in all. The pool's lock must be held."""
+    def check_step(self, cache_bytes: Callable[[], int], tokens: int, context: int, sequences: int) -> None:
+        """The step has `tokens` tokens, and its sequences grow to `context` in all. The pool's lock must be held.
+
+        `cache_bytes` gives the size of the pages and states that it must make, which falls as prefixes are given up.
+        """
         buffers = max(0, tokens - self.widest_step) * self._token_bytes
         while True:
-            cache = max(0, new_pages - pages.spare_pages) * pages.program.page_bytes
+            cache = cache_bytes()
             if (room := self._shortage(cache + buffers, _CACHE_RESERVE if cache else RESERVE)) is None:
                 break
             if not (cache and self.reclaim()):

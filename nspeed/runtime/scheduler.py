@@ -331,7 +331,7 @@ class Batch:
         """Whether there are pages for their tokens so far, even if they share none."""
         if self._most_pages is None or len(jobs) == 1:
             return True
-        return sum(pages_for(len(job.token_ids())) for job in jobs) <= self._most_pages
+        return sum(self._scheduler.engine.pages_for(len(job.token_ids())) for job in jobs) <= self._most_pages
 
     def _preempt_or_resume(self) -> None:
         while not self._fit(self.running):
@@ -362,9 +362,12 @@ class Batch:
     def _evict_prefixes(self, requests: list[StepRequest]) -> None:
         if self._most_pages is not None and self._prefixes:
             # Beside its new pages, a sequence may have to copy a last page that it shares.
-            needed = sum(pages_for(len(one.token_ids)) + 1 for request in requests for one in request.inputs)
-            pool = self._scheduler.engine.pages
-            while pool.whole_pages_in_use > self._most_pages - needed and self._prefixes.drop_oldest():
+            counts = [len(one.token_ids) for request in requests for one in request.inputs]
+            engine = self._scheduler.engine
+            needed = sum(
+                pages_for(count) + 1 + (engine.states.pages_for_step(count) if engine.states else 0) for count in counts
+            )
+            while engine.pages_in_use > self._most_pages - needed and self._prefixes.drop_oldest():
                 pass
 
 

@@ -1,7 +1,9 @@
 """Joins the event loop to the scheduler's thread: lets requests in, and wakes each when its choices have grown."""
 
 import asyncio
+import math
 import threading
+from bisect import bisect_right
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
@@ -50,12 +52,16 @@ class Service:
         if model.speech:
             raise InputError("This model transcribes speech, and the server takes only text. Use it with ns-run.")
         self.settings = settings
-        pool = model.engine.pages
-        page_bytes = pool.page_bytes
+        engine, page_bytes = model.engine, model.engine.pages.page_bytes
         pages = int(settings.cache_mb * MB) // page_bytes
-        if not pages:
-            raise OptionError(f"--cache_mb must hold at least one page, which takes {page_bytes / MB:.3g} MB.")
-        self._preprocessor = Preprocessor(model, pages * PAGE_TOKENS)
+        if engine.pages_for(PAGE_TOKENS) > pages:
+            what = "one page and its recurrent states, which take" if engine.states else "one page, which takes"
+            least = math.ceil(engine.pages_for(PAGE_TOKENS)) * page_bytes
+            raise OptionError(f"--cache_mb must hold at least {what} {least / MB:.3g} MB.")
+        fitting = bisect_right(
+            range(1, min(pages, 2**31) + 1), pages, key=lambda count: engine.pages_for(count * PAGE_TOKENS)
+        )
+        self._preprocessor = Preprocessor(model, fitting * PAGE_TOKENS)
         self.most_tokens = self._preprocessor.most_tokens
         self._threads = ThreadPoolExecutor(_PREPROCESSING_THREADS, "nspeed-preprocess")
         self._reserved: dict[object, int] = {}  # The sequences of each request that is on its way to the scheduler.
@@ -66,7 +72,7 @@ class Service:
         self.metrics = metrics = Metrics(settings.name)
         metrics.gauge("nspeed_running_sequences", "Choices in the batch.", lambda: len(thread.batch.running))
         metrics.gauge("nspeed_waiting_sequences", "Choices that wait.", lambda: thread.load - len(thread.batch.running))
-        metrics.gauge("nspeed_cache_bytes", "KV cache in use.", lambda: pool.whole_pages_in_use * page_bytes)
+        metrics.gauge("nspeed_cache_bytes", "KV cache in use.", lambda: round(engine.pages_in_use * page_bytes))
         metrics.gauge("nspeed_cache_limit_bytes", "The most KV cache.", lambda: pages * page_bytes)
         metrics.total("nspeed_steps", "Forward steps.", lambda: thread.batch.steps)
         metrics.total(

@@ -105,7 +105,16 @@ class _Model:
         g, width, taps, size = self.g, self.width, self.rng.randint(1, 4), self.rng.choice([1, 5, 16])
         x = g.conv(self.linear(g.unfold(x, taps), taps * width, width), self.w.vector(width, taps), self.bias(width))
         step, b, c = g.split(self.linear(x, width, width + 2 * size), [width, size, size])
-        return g.scan(x, step, b, c, rates=self.w.vector(width, size), skip=self.w.vector(width))
+        return self.delta_rule(g.scan(x, step, b, c, rates=self.w.vector(width, size), skip=self.w.vector(width)))
+
+    def delta_rule(self, x):
+        key_heads, heads = self.rng.choice([(1, 1), (2, 4)])
+        keys, values = key_heads * self.rng.choice([3, 16]), heads * self.rng.choice([5, 32])
+        widths = [keys, keys, values, heads, heads]
+        parts = self.g.split(self.linear(x, self.width, sum(widths)), widths)
+        decay = {"rates": self.w.vector(heads), "bias": self.w.vector(heads)}
+        y = self.g.delta_rule(*parts, **decay, key_heads=key_heads, tiled=bool(self.maybe(True)), eps=1e-6)
+        return self.linear(y, values, self.width)
 
     def layers(self, x, **sight):
         """Mostly one part, which keeps an input cheap. Attention is among them if it has settings."""

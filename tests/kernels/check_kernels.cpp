@@ -180,6 +180,22 @@ Floats recur(const Kernels& kernels, int width) {
   return out;
 }
 
+// More tokens than one block of the kernel takes.
+Floats follow_delta_rule(const Kernels& kernels, int key_dim, int value_dim) {
+  constexpr int kTokens = 19;
+  Floats q = random_floats(kTokens * key_dim, 6), k = random_floats(kTokens * key_dim, 7);
+  Floats v = random_floats(kTokens * value_dim, 8), gates = random_floats(2 * kTokens, 9, 8), out(v.size());
+  const Floats before = random_floats(round_up(value_dim, kLanes) * key_dim, 10);
+  Floats after(before.size(), NAN);
+  const Rows step = {&gates[0], 2}, strength = {&gates[1], 2}, values = {v.data(), value_dim};
+  const Rows queries = {q.data(), key_dim}, keys = {k.data(), key_dim}, outputs = {out.data(), value_dim};
+  kernels.delta_rule({queries, keys, values, step, strength, outputs, key_dim, value_dim, -0.1f, 0.5f, 1e-6f,
+                      before.data(), after.data()},
+                     kTokens);
+  out.insert(out.end(), after.begin(), after.end());
+  return out;
+}
+
 Floats transform_input(const Kernels& kernels, int hadamard, bool reorder) {
   const int width = hadamard ? 3 * hadamard : 37;
   const Floats x = random_floats(width, 11), scales = random_floats(width, 12);
@@ -302,6 +318,8 @@ std::vector<Case> all_cases() {
   }
   for (const int width : {5, 64, 203})
     cases.push_back({"recurrence", [=](const Kernels& k) { return recur(k, width); }});
+  for (const int key_dim : {3, 22, 128})
+    cases.push_back({"delta rule", [=](const Kernels& k) { return follow_delta_rule(k, key_dim, 150 - key_dim); }});
   return cases;
 }
 

@@ -58,6 +58,8 @@ EXPERTS += ("olmoe", "glm4_moe", "glm4_moe_lite", "lfm2_moe")
 CHANGES = DENSE | {name: {} for name in EXPERTS}
 # Only the converter is asked about these. Builds of llama.cpp from May 2026 lack LFM3.
 CONVERTED_ONLY = {"lfm3": {}, "mistral3-small": {}, "gemma4-e2b": {}}
+# It joins some of Qwen3.5's matrices, which our files keep apart, as earlier builds need.
+CONVERTED_ONLY |= {name: {} for name in ("qwen3_next", "qwen3_5", "qwen3_5_moe")}
 # The converter's files of these hold all of their settings.
 COMPLETE = (
     "gemma4_text-e2b",

@@ -1,4 +1,4 @@
-"""Convolutions and the selective scan on every instruction set, against NumPy, and in steps of any size."""
+"""Convolutions, the selective scan and the delta rule on every instruction set, against NumPy, in steps of any size."""
 
 import numpy as np
 import pytest
@@ -54,3 +54,31 @@ def test_scan(tmp_path, width, size, spread):
 
     found = run(tmp_path, np.hstack([x, steps, b, c]), build, {"rates": rates, "skip": skip})
     np.testing.assert_allclose(found, expected, rtol=0, atol=2e-6 * np.abs(expected).max())
+
+
+@pytest.mark.parametrize(
+    ("key_heads", "heads", "key_dim", "value_dim", "tiled"),
+    [(1, 1, 1, 1, False), (2, 6, 7, 19, False), (2, 6, 22, 5, True), (2, 2, 128, 128, True)],
+)
+def test_delta_rule(tmp_path, key_heads, heads, key_dim, value_dim, tiled):
+    random, widths = np.random.default_rng(0), [key_heads * key_dim] * 2 + [heads * value_dim, heads, heads]
+    parts = [random.normal(size=(TOKENS, one)) * 3 for one in widths]
+    parts[1][4] = 0  # A key without a length.
+    rates, bias = -np.exp(random.normal(size=heads) - 2), random.normal(size=heads)
+    shared = np.arange(heads) % key_heads if tiled else np.arange(heads) // (heads // key_heads)
+    q, k = (x.reshape(TOKENS, key_heads, -1)[:, shared] for x in parts[:2])
+    q, k = (x / np.sqrt((x * x).sum(2, keepdims=True) + 0.01) for x in (q, k))
+    v, decay = parts[2].reshape(TOKENS, heads, -1), np.exp(rates * np.logaddexp(parts[3] + bias, 0))
+    beta = 1 / (1 + np.exp(-parts[4]))
+    state, expected = np.zeros((heads, key_dim, value_dim)), np.empty_like(v)
+    for token in range(TOKENS):
+        state *= decay[token, :, None, None]
+        error = v[token] - np.einsum("hk,hkv->hv", k[token], state)
+        state += np.einsum("h,hk,hv->hkv", beta[token], k[token], error)
+        expected[token] = np.einsum("hk,hkv->hv", q[token], state) / np.sqrt(key_dim)
+
+    def build(g, x):
+        return g.delta_rule(*g.split(x, widths), rates="rates", bias="bias", key_heads=key_heads, tiled=tiled, eps=0.01)
+
+    found = run(tmp_path, np.hstack(parts), build, {"rates": rates, "bias": bias})
+    np.testing.assert_allclose(found, expected.reshape(TOKENS, -1), rtol=0, atol=2e-6 * np.abs(expected).max())

@@ -32,17 +32,17 @@ def test_jobs_that_take_turns_in_a_small_cache_give_their_lone_tokens(tmp_path, 
     with nspeed.load(nspeed.convert_model(write(tmp_path), tmp_path / "f32.gguf"), threads=1, prompt_chunk=20) as model:
         expected = [model.generate(prompt, **options).token_ids for prompt in prompts]
         model.reset_cache()
-        held = []
-        thread = SchedulerThread(
-            model, lambda jobs: held.append(model.engine.pages.whole_pages_in_use), 4, most_pages=5
-        )
+        # Five pages, and the recurrent states of the longest job and of one that has just begun.
+        held, states = [], model.engine.states
+        most = 5 + (int(states.pages_for(120) + states.pages_for(0)) if states else 0)
+        thread = SchedulerThread(model, lambda jobs: held.append(model.engine.pages_in_use), 4, most_pages=most)
         jobs = [ServedJob(Generation(model.generator.prepare(options), prompt)) for prompt in prompts]
         thread.submit(jobs)
         wait_until(lambda: not thread.load)
         thread.close()
         assert [job.result.token_ids for job in jobs] == expected
         assert thread.batch.preemptions > 1
-        assert max(held) <= 5
+        assert max(held) <= most
         assert_no_page_is_held(model)
 
 

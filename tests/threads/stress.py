@@ -85,7 +85,7 @@ def write_model(rng, path):
     draft = own_model(rng)
     draft.metadata[TOKENS] = [str(token) for token in range(VOCABULARY)]
     nodes = ir.from_json(draft.metadata[ir.GRAPH_KEY]).entries[ir.DECODER].nodes
-    for name in (node.weights["rates"] for node in nodes if node.op == "scan"):
+    for name in (node.weights["rates"] for node in nodes if "rates" in node.weights):
         draft.tensors[name] = Stored.of(np.full(draft.tensors[name].shape, -1, np.float32))  # A state must decay.
     draft.write(path)
     return {node.op for node in nodes}
@@ -100,7 +100,8 @@ def main(count=24):
             used = write_model(rng, path)
             if stress(rng, path):
                 ops, models = ops | used, models + 1
-    assert ops >= {"attention", "conv", "cross_attention", "experts", "head_linear", "scan"}, "too few models ran"
+    wanted = {"attention", "conv", "cross_attention", "delta_rule", "experts", "head_linear", "scan"}
+    assert ops >= wanted, "too few models ran"
     print(f"No race in {models} models, with the ops {', '.join(sorted(ops))}.")
 
 

@@ -47,7 +47,9 @@ def estimate_losses(graph: ir.Graph, shapes: ir.Shapes) -> dict[str, float]:
             kind = match["kind"].removeprefix("cross_")
             # With GQA, an error in a key or a value reaches all the heads that share it.
             queries = re.sub(r"attn_[kv]\.weight", "attn_q.weight", name)
-            size = max(math.prod(shapes[name]), math.prod(shapes.get(queries, ()))) * shares.get(name, 1)
+            # Likewise, one output of DeltaNet's gates reaches all the values of a head.
+            reached = re.sub(r"ssm_(alpha|beta|ba)\.weight", "ssm_out.weight", queries)
+            size = max(math.prod(shapes[name]), math.prod(shapes.get(reached, ()))) * shares.get(name, 1)
             by_depth = _by_depth(kind, int(match["layer"]), last_layers[match["stack"]])
             losses[name] = size * _PER_WEIGHT.get(kind, _OTHER_KINDS) * by_depth
     total = sum(losses.values()) or 1.0

@@ -16,6 +16,7 @@ from nspeed.runtime.cache.kv_cache import PAGE_TOKENS, PagePool
 # A step that wants at most this many logits may be speculative decoding, which can cut the sequence after any of them.
 _MOST_DRAFT_TOKENS = 8
 _WIDEST_SPACING = 4096
+_WORKING_STATES = 3  # Those before and after a step, and the bookmark.
 
 
 class State:
@@ -36,10 +37,28 @@ class StatePool:
         # At this spacing, the states that are kept for good take no more memory than the pages between them.
         program = pages.program
         self.spacing = min(PAGE_TOKENS * -(-program.state_bytes // max(1, program.page_bytes)), _WIDEST_SPACING)
+        self._pages_each = program.state_bytes / pages.page_bytes
 
     @property
     def states_in_use(self) -> int:
         return self._made - len(self._free)
+
+    @property
+    def spare_states(self) -> int:
+        return len(self._free)
+
+    @property
+    def pages_in_use(self) -> float:
+        """The memory of the states in use, in pages of the KV cache."""
+        return self.states_in_use * self._pages_each
+
+    def pages_for(self, tokens: int) -> float:
+        """The most that the states of a sequence of this length take without speculation, in pages."""
+        return (_WORKING_STATES + tokens // self.spacing) * self._pages_each
+
+    def pages_for_step(self, tokens: int) -> float:
+        """The most that a step of this many tokens adds to that."""
+        return min(tokens, _WORKING_STATES + tokens // self.spacing) * self._pages_each
 
     def take(self) -> State:
         """The caller holds the pages' lock."""
@@ -62,14 +81,15 @@ class Snapshots:
     def up_to(self, length: int) -> Snapshots:
         return Snapshots({seen: state for seen, state in self.states.items() if seen <= length}, self.bookmark)
 
-    def after(self, pool: StatePool, past: int, tokens: int, logits: int) -> Snapshots:
-        """Those to keep after a step, with new states for it to fill. The one at `past` stays, to undo the step."""
-        end, spacing = past + tokens, pool.spacing
+    def around_step(self, spacing: int, past: int, tokens: int, logits: int) -> tuple[Snapshots, list[int]]:
+        """Those that outlast a step, and the lengths at which it saves more. The one at `past` stays, to undo it."""
+        end = past + tokens
         bookmark = end - 1 if logits == 1 and tokens > 1 else self.bookmark
         new = {end, *range(past - past % spacing + spacing, end, spacing)}
         if logits == 1 and tokens > 1:
             new.add(bookmark)
         elif logits <= _MOST_DRAFT_TOKENS:
             new.update(range(end + 1 - logits, end))
-        kept = {seen: state for seen, state in self.states.items() if seen in (past, bookmark) or seen % spacing == 0}
-        return Snapshots(kept | {seen: pool.take() for seen in sorted(new)}, bookmark)
+        earlier = self.up_to(past).states
+        kept = {seen: state for seen, state in earlier.items() if seen in (past, bookmark) or seen % spacing == 0}
+        return Snapshots(kept, bookmark), sorted(new)

@@ -39,6 +39,13 @@ class TrackedSequence(CachedSequence):
             super().truncate(length)
             self.snapshots = self.snapshots.up_to(self.length)
 
+    def free_states(self, tokens: int, logits: int) -> list[int]:
+        """Give up the states that the next step outdates, for it to reuse. Returns where it saves new ones."""
+        if not self._states:
+            return []
+        self.snapshots, lengths = self.snapshots.around_step(self._states.spacing, self.length, tokens, logits)
+        return lengths
+
     def complete(self, request: _native.Request, ids: Sequence[int], logits: int) -> None:
         """Add the source, the mask and the states to a request. The new marks and states count once `length` grows."""
         past = self.length
@@ -48,7 +55,7 @@ class TrackedSequence(CachedSequence):
             self._marks = (*(mark for mark in self._marks if mark[0] < past), *self._attention_mask.marks(ids, past))
             self._attention_mask.apply(request, self._marks, range(past, past + len(ids)))
         if self._states:
-            self.snapshots = self.snapshots.up_to(past).after(self._states, past, len(ids), logits)
-            states = self.snapshots.states
-            saves = [(seen - past, states[seen].index) for seen in sorted(states) if seen > past]
-            request.set_states(states[past].index if past else -1, saves)
+            new = {seen: self._states.take() for seen in self.free_states(len(ids), logits)}
+            self.snapshots = Snapshots({**self.snapshots.states, **new}, self.snapshots.bookmark)
+            saves = [(seen - past, state.index) for seen, state in new.items()]
+            request.set_states(self.snapshots.states[past].index if past else -1, saves)

@@ -29,6 +29,7 @@ from nspeed.convert.families import tensor_map_for
 from support.conversion import TOKENS, assert_logits_match, convert, edit_config
 from support.models.checkpoints import SIZES, tiny_checkpoint
 from support.models.encoder_decoders import Seq2SeqOracle, write_t5
+from support.models.gated_delta import EXPERTS, HYBRID
 
 LLAMA = SIZES["llama"] | {"pad_token_id": None}
 GPT = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
@@ -53,6 +54,8 @@ FAMILIES = {
     "lfm2": LFM2,
     "lfm2_moe": LLAMA | LFM2_MOE,
     "lfm3": LFM3,
+    "qwen3_5_text": HYBRID,
+    **dict.fromkeys(("qwen3_next", "qwen3_5_moe_text"), HYBRID | EXPERTS),
     "jamba": LLAMA | {"num_experts": 2, "attn_layer_period": 2, "attn_layer_offset": 1, "use_mamba_kernels": False},
 }
 NOT_ARITHMETIC = (
@@ -166,4 +169,5 @@ def test_llamas_names_for_sizes_mean_nothing_to_a_family_that_lacks_them(tmp_pat
 def test_the_sweep_has_every_text_decoder_of_transformers():
     others = {"t5", "whisper", "gemma3", "mistral3", "git", "idefics3", "smolvlm", "llava", "mllama", "phi4_multimodal"}
     others |= {"gemma4", "gemma4_unified"}
+    others |= {"qwen3_5", "qwen3_5_moe"}
     assert {name for name in model_types() if name in transformers.CONFIG_MAPPING} == {*FAMILIES, *others}

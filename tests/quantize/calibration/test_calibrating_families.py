@@ -18,6 +18,7 @@ from support.weights.quantizing import relative_error
 
 # Parallel and post-norm layers, windows, experts, latent attention, recurrence, a prefix, restarts and an encoder.
 FAMILIES = ("gpt_neox", "opt", "gemma2", "qwen2_moe", "granitemoe", "deepseek_v3", "jamba", "chatglm1", "yuan", "t5")
+FAMILIES += ("qwen3_next", "qwen3_5")
 FAMILIES += ("olmo3", "ministral3", "lfm3-biases")  # Norms after the layers, a scale by position, and gates.
 FAMILIES += ("gemma4_text-e2b",)  # A second token table, and keys and values that later layers read.
 CASES = {name: next(case for case in all_cases() if case.name.startswith(name)) for name in FAMILIES}

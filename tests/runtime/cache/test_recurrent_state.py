@@ -4,7 +4,9 @@ import numpy as np
 import pytest
 
 import nspeed
+from nspeed.runtime import memory
 from nspeed.runtime.runner import SequenceInput
+from support.models.gated_delta import write_text
 from support.models.hybrids import write_jamba
 from support.models.published_passes import write_yuan
 
@@ -13,7 +15,7 @@ PROMPT = TEXT[:45]
 THIRTY = {"max_new_tokens": 30, "min_new_tokens": 30, "logprobs": True}
 
 
-@pytest.fixture(scope="module", params=[write_jamba, write_yuan])
+@pytest.fixture(scope="module", params=[write_jamba, write_yuan, write_text])
 def path(request, tmp_path_factory):
     folder = request.param(tmp_path_factory.mktemp("recurrent"))
     return nspeed.convert_model(folder, folder / "f32.gguf")
@@ -109,4 +111,25 @@ def test_states_take_no_more_memory_than_the_pages_between_them(model):
         engine.extend(sequence, [token])
     kept_for_good, program = engine.decoder.states.states_in_use - 3, engine.pages.program
     assert kept_for_good * program.state_bytes <= engine.pages.pages_in_use * program.page_bytes
+    sequence.release()
+
+
+def test_decoding_takes_turns_between_two_states(model):
+    engine, sequence = model.engine, model.engine.new_sequence()
+    for token in TEXT[:20]:
+        engine.extend(sequence, [token])
+    assert (engine.states.states_in_use, engine.states.spare_states) == (2, 0)
+    sequence.release()
+
+
+def test_the_memory_guard_counts_new_states(model, fresh, monkeypatch):
+    engine, sequence, expected = model.engine, model.engine.new_sequence(), fresh.logits(TEXT[:16])
+    engine.extend(sequence, TEXT[:8])
+    with monkeypatch.context() as patch:
+        # The step needs no new page and no wider buffer, but a state after each of its guesses.
+        patch.setattr(memory, "free_memory", lambda _: memory.MemoryBudget(3 * engine.pages.program.state_bytes, "it"))
+        patch.setattr(engine.guard, "_unchecked", 0)
+        with pytest.raises(nspeed.OutOfMemoryError, match="context of 16 tokens is too large"):
+            engine.step([SequenceInput(sequence, TEXT[8:16], 8)])
+    np.testing.assert_array_equal(engine.extend(sequence, TEXT[8:16], 8), expected[8:])
     sequence.release()

@@ -27,6 +27,7 @@ CASES = {case.name: case for case in all_cases()}
 # Between them these have every op. The heads of the third and fourth end inside a panel of 16 rows.
 FAMILIES = (
     *("gpt2", "stablelm-12b", "bloom-6-heads", "mixtral-joint-window"),
+    *("qwen3_next", "qwen3_5_text-odd"),
     *("falcon-7b", "gemma3_text", "deepseek_v3", "jamba", "t5-flan"),
     *("olmo3", "ministral3", "lfm3"),
     *("gemma4_text-e2b", "gemma4_text-unusual"),

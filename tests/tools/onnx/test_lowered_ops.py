@@ -12,6 +12,8 @@ CASES = {case.name: case for case in all_cases()}
 REFUSED = {
     "jamba": "conv, scan",
     "lfm": "conv",
+    "qwen3_5": "conv, delta_rule",
+    "qwen3_next": "conv, delta_rule",
     "yuan": "unfold",
     "t5": "cross_attention",
     "chatglm1": "prefix_before",
