@@ -55,11 +55,10 @@ DENSE = {
 }
 EXPERTS = ("mixtral", "granitemoe", "qwen2_moe", "qwen3_moe", "deepseek_v2-lite", "deepseek_v3", "jamba")
 EXPERTS += ("olmoe", "glm4_moe", "glm4_moe_lite", "lfm2_moe")
-CHANGES = DENSE | {name: {} for name in EXPERTS}
+GATED_DELTA = ("qwen3_next", "qwen3_5", "qwen3_5_moe")
+CHANGES = DENSE | {name: {} for name in (*EXPERTS, *GATED_DELTA)}
 # Only the converter is asked about these. Builds of llama.cpp from May 2026 lack LFM3.
 CONVERTED_ONLY = {"lfm3": {}, "mistral3-small": {}, "gemma4-e2b": {}}
-# It joins some of Qwen3.5's matrices, which our files keep apart, as earlier builds need.
-CONVERTED_ONLY |= {name: {} for name in ("qwen3_next", "qwen3_5", "qwen3_5_moe")}
 # The converter's files of these hold all of their settings.
 COMPLETE = (
     "gemma4_text-e2b",
@@ -74,6 +73,7 @@ COMPLETE = (
     "lfm2_moe",
     "ministral3",
     "mistral3",
+    *GATED_DELTA,
     *CONVERTED_ONLY,
 )
 # The converter reads only the publishers' spelling of these.
@@ -82,6 +82,7 @@ PUBLISHED_KEYS = {
     "deepseek_v3": {"scoring_func": "sigmoid"},
     "gpt2": {"n_ctx": 512},
     "gpt_neox": {"rotary_pct": 0.25},
+    **{name: {"full_attention_interval": 2} for name in GATED_DELTA},
 }
 CASES = {case.name: case for case in all_cases()}
 
@@ -120,8 +121,9 @@ def test_llama_cpp_runs_our_quantized_file(llama, checkpoints, tmp_path, name):
 
 
 # The converter fails on StableLM's norms per head, and llama.cpp cannot load its file of a tiny DeepSeek V2-Lite.
-# Its builds of May 2026 cannot load GLM-4.7-Flash with the MTP layer, which the converter keeps.
-UNLOADABLE = ("stablelm-12b", "deepseek_v2-lite", "glm4_moe_lite")
+# Its builds of May 2026 cannot load GLM-4.7-Flash or Qwen3-Next with the MTP layer, which the converter keeps,
+# nor the dense Qwen3.5, some of whose matrices it joins.
+UNLOADABLE = ("stablelm-12b", "deepseek_v2-lite", "glm4_moe_lite", "qwen3_next", "qwen3_5")
 
 
 @pytest.mark.parametrize("name", [name for name in CHANGES if name not in UNLOADABLE])
@@ -129,7 +131,7 @@ def test_its_converter_writes_our_tensors_and_we_run_its_file(llama, checkpoints
     failure, theirs = checkpoints[name] / "failure.txt", checkpoints[name] / "theirs.gguf"
     assert not failure.exists(), failure.read_text()
     expected = stored_tensors(theirs)
-    if name == "glm4_moe":  # It keeps the MTP layer.
+    if name in ("glm4_moe", "qwen3_5_moe"):  # It keeps the MTP layer.
         expected = {key: tensor for key, tensor in expected.items() if not key.startswith("blk.2.")}
     found = stored_tensors(nspeed.convert_model(checkpoints[name], tmp_path / "ours.gguf"))
     assert found.keys() == expected.keys()

@@ -38,7 +38,7 @@ def hybrid_blocks(
     config.require("attn_output_gate", True)
     blocks, bias = tensor_map.blocks("layers", sizes.layers), config.flag("attention_bias", False)
     delta, recurrent = gated_delta.set_keys(tensor_map, config, sizes.width), _recurrent_layers(config, sizes.layers)
-    interval = config.count("full_attention_interval", 4)
+    interval = [*recurrent, False].index(False) + 1  # Earlier builds of llama.cpp know only this key.
     tensor_map.set_keys({"attention.recurrent_layers": np.array(recurrent), "full_attention_interval": interval})
     tensor_map.layer("output_norm", "norm", (sizes.width,), arrange=_PLUS_ONE)
     for block, is_recurrent in zip(blocks, recurrent, strict=True):
