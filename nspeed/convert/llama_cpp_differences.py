@@ -20,7 +20,7 @@ _YARN_KEYS = ("rope.scaling.yarn_beta_fast", "rope.scaling.yarn_beta_slow", "rop
 _PASSED_OVER = {
     "attention.scale": ("gemma2", "gemma3", "mpt"),
     "attention.max_alibi_bias": ("falcon", "baichuan"),
-    "expert_weights_norm": ("qwen2moe", "qwen3moe", "olmoe", "lfm2moe"),
+    "expert_weights_norm": ("qwen2moe", "qwen3moe", "qwen3next", "olmoe", "lfm2moe"),
     "expert_weights_scale": ("lfm2moe",),
     "attention.clamp_kqv": ("olmoe",),
     "attention.rope_pattern": ("smollm3",),

@@ -58,9 +58,8 @@ class Service:
             what = "one page and its recurrent states, which take" if engine.states else "one page, which takes"
             least = math.ceil(engine.pages_for(PAGE_TOKENS)) * page_bytes
             raise OptionError(f"--cache_mb must hold at least {what} {least / MB:.3g} MB.")
-        fitting = bisect_right(
-            range(1, min(pages, 2**31) + 1), pages, key=lambda count: engine.pages_for(count * PAGE_TOKENS)
-        )
+        counts = range(1, min(pages, 2**31) + 1)
+        fitting = bisect_right(counts, pages, key=lambda count: math.ceil(engine.pages_for(count * PAGE_TOKENS)))
         self._preprocessor = Preprocessor(model, fitting * PAGE_TOKENS)
         self.most_tokens = self._preprocessor.most_tokens
         self._threads = ThreadPoolExecutor(_PREPROCESSING_THREADS, "nspeed-preprocess")
@@ -72,7 +71,11 @@ class Service:
         self.metrics = metrics = Metrics(settings.name)
         metrics.gauge("nspeed_running_sequences", "Choices in the batch.", lambda: len(thread.batch.running))
         metrics.gauge("nspeed_waiting_sequences", "Choices that wait.", lambda: thread.load - len(thread.batch.running))
-        metrics.gauge("nspeed_cache_bytes", "KV cache in use.", lambda: round(engine.pages_in_use * page_bytes))
+        metrics.gauge(
+            "nspeed_cache_bytes",
+            "KV cache and recurrent states in use.",
+            lambda: round(engine.pages_in_use * page_bytes),
+        )
         metrics.gauge("nspeed_cache_limit_bytes", "The most KV cache.", lambda: pages * page_bytes)
         metrics.total("nspeed_steps", "Forward steps.", lambda: thread.batch.steps)
         metrics.total(

@@ -19,7 +19,7 @@ from nspeed.runtime.generate import Generation
 from nspeed.runtime.scheduler_thread import SchedulerThread, ServedJob
 
 THREADS = 4
-RECURRENT_SEEDS = (54, 56)  # Few seeds give a recurrent model, and many of those overflow.
+RECURRENT_SEEDS = (56, 69)  # Few seeds give a recurrent model, and many of those overflow.
 LENGTHS = [1, 3, 40, 270]  # The last has two spans of attention.
 MODES = [{}, {"do_sample": True, "seed": 1, "num_return_sequences": 2}, {"num_beams": 3}]
 ALWAYS = {"max_new_tokens": 4, "eos_token_id": [], "logprobs": True}

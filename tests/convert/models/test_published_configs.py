@@ -56,7 +56,9 @@ CONFIGS = {
 }
 CURRENT_CONFIGS = {"Devstral-Small-2-24B-Instruct": 393216, "Olmo-3.1-32B-Instruct": 65536}
 CURRENT_CONFIGS |= {"gemma-4-E2B-it": 131072}
-CURRENT_CONFIGS |= dict.fromkeys(("Qwen3.5-0.8B", "Qwen3.5-27B", "Qwen3.5-35B-A3B", "Qwen3-Next-80B-A3B-Thinking"), 262144)
+CURRENT_CONFIGS |= dict.fromkeys(
+    ("Qwen3.5-0.8B", "Qwen3.5-27B", "Qwen3.5-35B-A3B", "Qwen3-Next-80B-A3B-Thinking"), 262144
+)
 
 
 def sources(declared):
