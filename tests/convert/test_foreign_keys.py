@@ -66,6 +66,13 @@ MEANINGS = [
         TWO_ROPES | {"rope_parameters": gemma_ropes(YARN | {"beta_fast": 4.0})},
         {"rope.scaling.yarn_beta_fast": None, "rope.scaling.beta_fast": 4.0, "rope.scaling.extrapolation_factor": 1.0},
     ),
+    # Its older converter gives a soft cap to a model that has none, and its newer one only the config's.
+    (
+        "gemma3_text",
+        TWO_ROPES,
+        {"rope.global.freq_base": 1e6, "rope.local.freq_base": 1e4, "final_logit_softcapping": 30.0},
+    ),
+    ("gemma3_text", TWO_ROPES | {"final_logit_softcapping": 30.0}, {"rope.local.freq_base": 1e4}),
 ]
 
 
@@ -81,7 +88,7 @@ def test_keys_give_the_model_that_llama_cpp_takes_them_for(tmp_path, model_type,
 
 
 def test_ollamas_gemma_3_runs_without_its_tower_and_with_the_settings_that_it_leaves_out(tmp_path):
-    ropes = gemma_ropes(LINEAR | {"factor": 8.0, "rope_theta": 1e6})
+    ropes = gemma_ropes({"rope_type": "default", "rope_theta": 1e6})
     folder = checkpoint(tmp_path, "gemma3_text", **TWO_ROPES, rope_parameters=ropes, max_position_embeddings=131072)
     absent = ("rope.freq_base", "rope.freq_base_swa", "rope.scaling.type", "rope.scaling.factor")
     keys = dict.fromkeys((*absent, "attention.layer_norm_rms_epsilon")) | {"vision.block_count": 1}
@@ -91,6 +98,20 @@ def test_ollamas_gemma_3_runs_without_its_tower_and_with_the_settings_that_it_le
         np.testing.assert_allclose(model.logits(TOKENS), expected, rtol=0, atol=1e-4)
     with nspeed.load(nspeed.quantize_model(path, tmp_path / "q.gguf", weight_dtype="int8"), threads=1) as model:
         assert np.linalg.norm(model.logits(TOKENS) - expected) < 0.1 * np.linalg.norm(expected)
+
+
+@pytest.mark.parametrize(
+    ("blocks", "rope", "keys"),
+    [
+        (26, {"rope_type": "default"}, {"final_logit_softcapping": 30.0}),
+        (34, LINEAR | {"factor": 8.0}, dict.fromkeys(("rope.scaling.type", "rope.scaling.factor"))),
+    ],
+)
+def test_ollamas_gemma_3_of_a_published_depth_has_the_checkpoints_graph(tmp_path, blocks, rope, keys):
+    ropes = gemma_ropes(rope | {"rope_theta": 1e6})
+    folder = checkpoint(tmp_path, "gemma3_text", num_hidden_layers=blocks, sliding_window=8, rope_parameters=ropes)
+    with open_model_file(with_foreign_keys(tmp_path / "m.gguf", folder, keys | {"rope.local.freq_base": 1e4})) as file:
+        assert ir.to_json(file.graph) == open_checkpoint(folder).metadata[ir.GRAPH_KEY]
 
 
 @pytest.mark.parametrize(
