@@ -126,7 +126,8 @@ class Runner:
             states = max(0, new_states - self.states.spare_states) if self.states else 0
             return pages * self.pages.program.page_bytes + states * self.pages.program.state_bytes
 
-        guard.check_step(cache_bytes, tokens, context, len(inputs))
+        if cache_bytes() or tokens > guard.widest_step:
+            guard.check_step(cache_bytes, tokens, context, len(inputs))
 
     def _request(self, one: SequenceInput) -> _native.Request:
         sequence, ids = one.sequence, one.token_ids
