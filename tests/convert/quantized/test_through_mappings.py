@@ -21,6 +21,8 @@ CASES = {case.model_type: case for case in reversed(all_cases())}
 QUICK = ("baichuan", "deepseek_v2", "falcon", "gpt2", "mixtral", "t5", "yuan")
 # These take in the scale that follows them.
 FOLDED = {"maira2": r"^v\..*(attn_out|ffn_down)", "phi4mm": r"^lora\..*_b\."}
+# GGUF reorders the inputs of these.
+REORDERED = dict.fromkeys(("qwen3_5", "qwen3_5_moe"), "ssm_out")
 
 
 def quantize_layers(folder, make, settings, pattern=r"\.\d+\.(?!.*(relative_attention|embed|wte))"):
@@ -68,7 +70,7 @@ def test_every_family_keeps_its_codes(tmp_path, caplog, model_type):
         np.testing.assert_array_equal(values[name], matrix, err_msg=name)
     in_blocks = {name for name, matrix in values.items() if "blk." in name and matrix.ndim > 1}
     assert formats
-    decoded = FOLDED.get(model_type, "attn_k_b")
+    decoded = (FOLDED | REORDERED).get(model_type, "attn_k_b")
     floats_anyway = f"{decoded}|gate_inp|conv|ssm_a|rel_b|_exps"
     if model_type == "phi4_multimodal":  # Its adapters have folders of their own, which were not quantized.
         floats_anyway += "|^lora"
