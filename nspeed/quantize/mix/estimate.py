@@ -1,7 +1,7 @@
 """Estimates how much errors in each matrix hurt, from its name, shape and depth. probes.py measures the same thing.
 
-The numbers are rounded from probes of three dense models. A further bit cuts a loss to about a quarter, so they need not be
-close: a matrix's bits change only where its loss per weight is off by a factor of two.
+The numbers are rounded from probes of three dense models. A further bit cuts a loss to about a quarter, so they need
+not be close: a matrix's bits change only where its loss per weight is off by a factor of two.
 """
 
 import math
