@@ -110,3 +110,9 @@ def routed_by_keys(hparams: HParams, *, normalize: bool) -> FeedForward:
         return g.scale(mixed, hparams.number("expert_weights_scale", 0) or 1.0)
 
     return feed_forward
+
+
+def gated_shared_expert(g: Builder, x: Value, block: Weights, activation: str) -> Value:
+    """A shared expert behind a sigmoid gate. It is a mixture of one, whose score is that gate."""
+    shared = expert_weights(block, "shexp", router="ffn_gate_inp_shexp")
+    return g.experts(x, shared, activation=activation, used=1, scoring="sigmoid", normalize=False)

@@ -114,8 +114,6 @@ def build(g: Builder, hparams: HParams, weights: Weights, *, tiled: bool = False
         if "ffn_gate_inp" not in block:
             x = x + mlp.gated(g, normed, block, activation)
             continue
-        # The shared expert is a mixture of one, whose score is its gate.
-        shared = moe.expert_weights(block, "shexp", router="ffn_gate_inp_shexp")
-        x = x + g.experts(normed, shared, activation=activation, used=1, scoring="sigmoid", normalize=False)
+        x = x + moe.gated_shared_expert(g, normed, block, activation)
         x = x + routed(g, normed, block, activation)
     return embeddings.lm_head(g, norms.rms_norm(g, x, weights["output_norm"], hparams), weights)
