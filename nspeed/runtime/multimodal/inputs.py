@@ -100,6 +100,12 @@ class MultimodalInputs:
         """Where a step's chunk from `start` on must end, at `stop` or before."""
         return stop
 
+    def completed(self, one: SequenceInput) -> SequenceInput:
+        """A sequence's part of a step, with all that the media add to those tokens."""
+        start = one.sequence.length
+        rows = self.embeddings(one.token_ids, start)
+        return replace(one, embeddings=rows, cross_attention=self.cross_attention(start))
+
     def _identity(self) -> bytes:
         """What the keys and values of all tokens depend on."""
         return ascii(self.decoder).encode()
