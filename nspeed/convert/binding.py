@@ -9,7 +9,7 @@ from typing import NoReturn
 import numpy as np
 
 from nspeed.convert.quantized.packed import Packed
-from nspeed.convert.readers.tensor_names import plays_no_part, without_outer_prefix
+from nspeed.convert.readers.tensor_names import without_outer_prefix
 from nspeed.convert.tensor_map import AnyOf, Computed, Join, Source, Stack, TensorMap
 from nspeed.convert.tensors import FLOAT_TYPES, CheckpointTensor, Rearranged, joined, stacked, transposed, values_from
 from nspeed.errors import CheckpointError
@@ -180,7 +180,6 @@ def bind(
             tensors |= _take_vocabulary(tensor_map, _without_copies(tensor_map, source, unclaimed), unclaimed)
         else:
             tensors[name] = unclaimed.take(source)
-    # A quantized layer is put together after the spare tensors are marked, so its name must tell.
-    if unused := {name: one for name, one in unclaimed.tensors.items() if not (one.spare or plays_no_part(name))}:
+    if unused := {name: one for name, one in unclaimed.tensors.items() if not one.spare}:
         _refuse_unused(unused)
     return tensors

@@ -40,7 +40,7 @@ def open_checkpoint(
 
     `config_file` stands in for its config.json, and `lora` names an adapter to merge into it. A checkpoint that is
     quantized, or whose layers `low_precision_checkpoint` replaces, needs `allow_quantized` and keeps its codes.
-    Without that, one in fp8 is read as floats. `like` is the family to read it as, which is for the caller to verify.
+    Without that, one in fp8 or MXFP4 is read as floats. `like` is the family to read it as, for the caller to verify.
     """
     # Imported here because `build_graph` shares this package and must load quickly.
     from nspeed.convert.tokenizer.to_gguf import tokenizer_metadata
@@ -63,7 +63,7 @@ def open_checkpoint(
         if method:
             raise CheckpointError(f"{folder} is quantized itself. With a state dict, name the model that it came from.")
         method = state_dict_method(Path(low_precision_checkpoint), config, tensor_map.base_prefix)
-    if method and not (allow_quantized or method.is_8_bit_float):
+    if method and not (allow_quantized or method.is_release_format):
         raise CheckpointError(
             f"{model} is already quantized, by {method.name}, and rounding it again would add to its error. "
             "Import it as it is with ns-convert, or name the unquantized checkpoint."
@@ -73,6 +73,8 @@ def open_checkpoint(
             f"An adapter cannot be merged into {method.name} weights without rounding them again. "
             "Merge it into the unquantized checkpoint, then use ns-quantize."
         )
+    if method and method.name == "mxfp4" and not allow_quantized:
+        log.warning("The experts have 4 bits already, and are rounded again. `ns-convert --outtype int8` keeps them.")
     stored = as_own_model(tensor_map, unpacked_weights(folder, config, method))
     add_adapter_folders(tensor_map, folder)
     merged = merge_adapter(adapter, tensor_map, stored) if adapter else stored

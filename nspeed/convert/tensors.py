@@ -2,9 +2,9 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import accumulate
-from typing import Any, TypeAlias
+from typing import Any, Self, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -35,6 +35,10 @@ class CheckpointTensor(Tensor):
         """All of it in its own type, which may be an integer. FP8 comes as its bytes."""
         return self.read_stored() if self.read_stored else self.read()
 
+    def made_of(self, stored: "CheckpointTensor") -> Self:
+        """A tensor that takes the place of a stored one is from its file, and is spare if that is."""
+        return replace(self, spare=stored.spare, origin=stored.origin)
+
 
 def same_values(first: CheckpointTensor, second: CheckpointTensor) -> bool:
     """Whether one is a copy of the other, perhaps in a narrower float type."""
@@ -57,11 +61,13 @@ class Rearranged(Tensor):
     """A tensor that knows where its values were, so that a quantized checkpoint's codes can follow them.
 
     With `keeps_rows`, its rows are those of its parts in turn: all of each part's rows, or those that `choose` picks.
+    Each row's values may be in the order of `columns`.
     """
 
     parts: tuple[Tensor, ...]
     choose: Callable[[Indices], Indices] | None = None
     keeps_rows: bool = True
+    columns: Indices | None = field(default=None, compare=False)
 
 
 def _rows_from(tensor: Tensor, parts: Sequence[Tensor], choose: Callable[[Indices], Indices] | None = None) -> Tensor:
@@ -107,18 +113,20 @@ def stacked(parts: Sequence[Tensor]) -> Tensor:
     return Tensor(shape, lambda start, stop: np.stack([part.read() for part in parts[start:stop]]))
 
 
-def rows_of_each(count: int, first: int, rows: int) -> Arrangement:
-    """See the tensor as `count` matrices, one below the other, and stack the `rows` of each from its `first` on."""
+def rows_of_each(count: int, first: int, rows: int, step: int = 1) -> Arrangement:
+    """See the tensor as `count` matrices, one below the other, and stack `rows` of each: `first`, `first + step`..."""
 
     def arrange(tensor: CheckpointTensor) -> Tensor:
         whole = tensor.matrix()
         height, width = whole.shape
 
         def window(at: int) -> Tensor:
-            return Tensor((rows, width), lambda start, stop: whole.rows(at + start, at + stop))
+            return Tensor(
+                (rows, width), lambda start, stop: whole.rows(at + start * step, at + (stop - 1) * step + 1)[::step]
+            )
 
         stack = stacked([window(at) for at in range(first, height, height // count)])
-        return _rows_from(stack, [tensor], lambda every: every.reshape(count, -1)[:, first : first + rows].ravel())
+        return _rows_from(stack, [tensor], lambda every: every.reshape(count, -1)[:, first::step][:, :rows].ravel())
 
     return arrange
 
@@ -146,6 +154,18 @@ def pick_rows(choose: Callable[[Indices], Indices]) -> Arrangement:
             return np.concatenate([tensor.rows(int(span[0]), int(span[-1]) + 1) for span in spans])[places]
 
         return _rows_from(Tensor((len(choose(np.arange(tensor.shape[0]))), *tensor.shape[1:]), rows), [tensor], choose)
+
+    return arrange
+
+
+def permuted_columns(order: Indices) -> Arrangement:
+    """`order` lists every stored column, in their new order."""
+
+    def arrange(tensor: CheckpointTensor) -> Tensor:
+        def rows(start: int, stop: int) -> Floats:
+            return tensor.rows(start, stop).take(order, axis=1)
+
+        return Rearranged(tensor.shape, rows, (tensor,), columns=order)
 
     return arrange
 

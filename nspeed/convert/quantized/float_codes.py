@@ -7,15 +7,18 @@ from dataclasses import replace
 import numpy as np
 
 from nspeed.convert.quantized.packed import QuantizedLayer, RowReader, integer_format
-from nspeed.convert.tensors import FP8, Indices
-from nspeed.formats.source import Floats
+from nspeed.convert.tensors import FP8
+from nspeed.formats.source import Bytes, Floats
 from nspeed.formats.weights.codes import Codes
-from nspeed.formats.weights.weight_format import Tiled
+from nspeed.formats.weights.weight_format import DOUBLED_E2M1, Tiled
 
 NVFP4_GROUP = 16
-# E2M1 is doubled, and the scales are halved, so that the int8 kernels hold it exactly. Bit 3 is the sign.
-_DOUBLED_E2M1 = tuple(sign * value for sign in (1.0, -1.0) for value in (0, 1, 2, 3, 4, 6, 8, 12))
-_NVFP4 = Tiled("nvfp4", 4, NVFP4_GROUP, "table", table=_DOUBLED_E2M1, scale="f32")
+_NVFP4 = Tiled("nvfp4", 4, NVFP4_GROUP, "table", table=DOUBLED_E2M1, scale="f32")
+
+
+def nibbles(pairs: Bytes) -> Bytes:
+    """Rows with two codes to a byte, the first in its low half."""
+    return np.stack([pairs & 15, pairs >> 4], axis=-1).reshape(len(pairs), -1)
 
 
 def read_fp8(layer: QuantizedLayer, scale_part: str) -> None:
@@ -37,7 +40,7 @@ def read_fp8(layer: QuantizedLayer, scale_part: str) -> None:
 def read_nvfp4(
     layer: QuantizedLayer, codes_part: str, global_part: str, join: Callable[[Floats, Floats], Floats]
 ) -> None:
-    """Two codes to a byte, the first in its low half. `join` makes a group's scale of its E4M3 one and the tensor's."""
+    """`join` makes a group's scale of its E4M3 one and the tensor's."""
     weight, scales = layer.take(codes_part, ("U8",), 2), layer.take("weight_scale", (FP8,), 2)
     overall, outputs, inputs = layer.take(global_part), weight.shape[0], 2 * weight.shape[1]
     if scales.shape != (outputs, inputs / NVFP4_GROUP) or math.prod(overall.shape) != 1:
@@ -48,10 +51,6 @@ def read_nvfp4(
             pairs, factors = weight.whole(), join(scales.read(), layer.scales(overall).astype(np.float32).ravel()) / 2
         if not np.isfinite(factors).all():
             layer.refuse("its scales hold NaN or infinity")
-
-        def read(rows: Indices) -> Codes:
-            return Codes(np.stack([pairs[rows] & 15, pairs[rows] >> 4], axis=-1).reshape(len(rows), -1), factors[rows])
-
-        return read
+        return lambda rows: Codes(nibbles(pairs[rows]), factors[rows])
 
     layer.put((outputs, inputs), _NVFP4, load)

@@ -78,4 +78,5 @@ def _scaled(codes: CheckpointTensor, scales: Tensor, height: int, width: int) ->
         values: Floats = codes.columns(start, stop) * factors[:, np.arange(outputs) // height]
         return values
 
-    return CheckpointTensor(codes.shape, Tensor.from_matrix(codes.shape, rows).rows, columns, "F32", matrix_rows=rows)
+    scaled = CheckpointTensor(codes.shape, Tensor.from_matrix(codes.shape, rows).rows, columns, "F32", matrix_rows=rows)
+    return scaled.made_of(codes)

@@ -58,7 +58,7 @@ def origins(tensor: Tensor) -> list[Tensor]:
 def _pieces(tensor: Tensor) -> Iterator[tuple[Packed, Indices]]:
     """The tensor's matrix as rows of checkpoint layers, one run after another."""
     if isinstance(tensor, Packed):
-        yield tensor, np.arange(tensor.shape[0])
+        yield tensor, np.arange(matrix_shape(tensor.shape)[0])
     elif not isinstance(tensor, Rearranged):
         raise _NotKeptError("only some of the layers that make up such a tensor are quantized")
     elif not tensor.keeps_rows:
@@ -66,7 +66,19 @@ def _pieces(tensor: Tensor) -> Iterator[tuple[Packed, Indices]]:
     else:
         for part in tensor.parts:
             for layer, rows in _pieces(part):
-                yield layer, tensor.choose(rows) if tensor.choose else rows
+                yield _taking(tensor.columns, layer), tensor.choose(rows) if tensor.choose else rows
+
+
+def _taking(columns: Indices | None, layer: Packed) -> Packed:
+    """The layer for inputs in another order. They are put back as for act-order, so groups of any size stay whole."""
+    if columns is None:
+        return layer
+    places = np.argsort(columns)
+    return replace(
+        layer,
+        order=places if layer.order is None else places[layer.order],
+        input_scales=None if layer.input_scales is None else layer.input_scales[columns],
+    )
 
 
 def _kept(tensor: Tensor, role: Role | None) -> QuantizedTensor:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from nspeed.convert.config import Config
 from nspeed.convert.files import read_json
-from nspeed.convert.quantized import awq, bitsandbytes, compressed_tensors, fp8, gptq, modelopt
+from nspeed.convert.quantized import awq, bitsandbytes, compressed_tensors, fp8, gptq, modelopt, mxfp4
 from nspeed.convert.quantized.fp8 import is_block_fp8, with_scales_applied
 from nspeed.convert.quantized.packed import Packed, Tensors, layer_overrides, read_choices
 from nspeed.convert.readers.shards import SETTINGS_FILES, read_weights
@@ -35,9 +35,9 @@ class Method:
     unpack: Callable[[Tensors], None]  # Puts a weight in the place of each quantized layer's tensors.
 
     @property
-    def is_8_bit_float(self) -> bool:
+    def is_release_format(self) -> bool:
         """Publishers release models only in these, so they may be quantized further, as fp8 in blocks may."""
-        return self.name in ("fp8", "fbgemm_fp8")
+        return self.name in ("fp8", "fbgemm_fp8", "mxfp4")
 
 
 def _auto_round_reader(settings: Config) -> Callable[[Tensors], None]:
@@ -67,6 +67,7 @@ _READERS = {
     "fp8": fp8.per_tensor_reader,
     "fbgemm_fp8": fp8.fbgemm_reader,
     "modelopt": modelopt.reader,
+    "mxfp4": mxfp4.reader,
 }
 
 

@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from nspeed.convert.config import Config
 from nspeed.convert.tensors import FLOAT_TYPES, CheckpointTensor, Indices
 from nspeed.errors import CheckpointError
-from nspeed.formats.source import Bytes, Floats
+from nspeed.formats.source import Bytes, Floats, Tensor
 from nspeed.formats.weights.codes import Codes, ceil_div, decode
 from nspeed.formats.weights.weight_format import PER_CHANNEL, Number, Tiled, numpy_type
 from nspeed.utils.validation import listed
@@ -39,7 +39,7 @@ _ACTIVATION_PARTS = (
 
 @dataclass(frozen=True)
 class Packed(CheckpointTensor):
-    """A quantized weight of [outputs, inputs], however the layer stores it. Read as a tensor, it is dequantized.
+    """A quantized weight of [outputs, inputs], or a stack of them, however it is stored. Read, it is dequantized.
 
     The columns of `codes` are in `order` (GPTQ's act-order), in which each group is contiguous. Groups have any size.
     """
@@ -48,6 +48,13 @@ class Packed(CheckpointTensor):
     codes: RowReader
     order: Indices | None = field(default=None, compare=False)
     input_scales: Floats | None = field(default=None, compare=False)  # They multiply the inputs, in stored order.
+
+    @staticmethod
+    def of(values: Tensor, form: Tiled, codes: RowReader, order: Indices | None = None) -> "Packed":
+        def columns(start: int, stop: int) -> Floats:
+            return values.read().T[start:stop]
+
+        return Packed(values.shape, values.rows, columns, "F32", form, codes, order, matrix_rows=values.matrix_rows)
 
 
 def integer_format(bits: int, group: int, inputs: int, scales: CheckpointTensor, *, symmetric: bool) -> Tiled:
@@ -74,14 +81,17 @@ class QuantizedLayer:
     # Keeps the last two matrices in memory, still packed, since most layouts spread one row over a whole tensor.
     cached: Callable[[Callable[[], RowReader]], RowReader]
     lock: threading.Lock
+    separator: str = "."
+    _taken: list[CheckpointTensor] = field(default_factory=list)
 
     def has(self, part: str) -> bool:
-        return f"{self.name}.{part}" in self.tensors
+        return f"{self.name}{self.separator}{part}" in self.tensors
 
     def take(self, part: str, dtypes: tuple[str, ...] = FLOAT_TYPES, axes: int | None = None) -> CheckpointTensor:
         if not self.has(part):
             self.refuse(f"it lacks {part}")
-        tensor = self.tensors.pop(f"{self.name}.{part}")
+        tensor = self.tensors.pop(f"{self.name}{self.separator}{part}")
+        self._taken.append(tensor)
         if tensor.dtype not in dtypes:
             self.refuse(f"its {part} has type {tensor.dtype}, not {' or '.join(dtypes)}")
         if axes not in (None, len(tensor.shape)) or 0 in tensor.shape:
@@ -130,19 +140,22 @@ class QuantizedLayer:
             decoded = decode(form, codes(np.arange(start, stop)))
             return decoded if order is None else decoded.take(np.argsort(order), axis=1)
 
-        weight = Packed(shape, values, lambda start, stop: values(0, shape[0]).T[start:stop], "F32", form, codes, order)
-        self.tensors[f"{self.name}.weight"] = weight
+        self.put_packed(Packed.of(Tensor(shape, values), form, codes, order))
+
+    def put_packed(self, weight: Packed) -> None:
+        self.tensors[f"{self.name}.weight"] = weight.made_of(self._taken[0])
         # Several tools give every layer a bias, of zeros where the model has none.
         bias = self.tensors.get(f"{self.name}.bias")
         if bias and bias.dtype in FLOAT_TYPES and not bias.whole().any():
             self.tensors[f"{self.name}.bias"] = replace(bias, spare=True)
 
 
-def layers_with(tensors: Tensors, *parts: str) -> list[QuantizedLayer]:
+def layers_with(tensors: Tensors, *parts: str, separator: str = ".") -> list[QuantizedLayer]:
     """The layers that have one of these tensors."""
     cached, lock = lru_cache(maxsize=2)(lambda load: load()), threading.Lock()
-    names = (name.removesuffix(f".{part}") for name in tensors for part in parts if name.endswith(f".{part}"))
-    return [QuantizedLayer(name, tensors, cached, lock) for name in dict.fromkeys(names)]
+    ends = [separator + part for part in parts]
+    names = (name.removesuffix(end) for name in tensors for end in ends if name.endswith(end))
+    return [QuantizedLayer(name, tensors, cached, lock, separator) for name in dict.fromkeys(names)]
 
 
 def spare_activation_scales(tensors: Tensors) -> None:

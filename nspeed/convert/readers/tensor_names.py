@@ -72,4 +72,5 @@ def without_outer_prefix(
         if len(starts) != 1 or not (start := starts.pop())[1]:
             return dict(tensors)
         prefix += "".join(start)
-    return {name.removeprefix(prefix): tensor for name, tensor in tensors.items()}
+    inner = {name.removeprefix(prefix): tensor for name, tensor in tensors.items()}
+    return {name: replace(tensor, spare=True) if plays_no_part(name) else tensor for name, tensor in inner.items()}

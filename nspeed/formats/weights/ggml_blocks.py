@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from nspeed.formats.gguf.spec import GGML_TYPES, GgmlType
 from nspeed.formats.source import Bytes, Floats
 from nspeed.formats.weights.codes import Codes
-from nspeed.formats.weights.weight_format import NUMBER_BYTES, SUPER_GROUP, Format, Tiled, numpy_type
+from nspeed.formats.weights.weight_format import DOUBLED_E2M1, NUMBER_BYTES, SUPER_GROUP, Format, Tiled, numpy_type
 
 _INT8_GROUP, _INT8_BIAS = 32, 128  # Of the types that have no layout.
 
@@ -117,7 +117,6 @@ def _with_minimum(name: str, bits: int, group: int = 32, sub_bits: int = 0) -> T
 
 
 _IQ4_TABLE = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
-_MXFP4_TABLE = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)
 _IQ4 = _GgmlFormat("IQ4_NL", 4, 32, "table", table=tuple(map(float, _IQ4_TABLE)))
 
 # Sixteen 6-bit factors in 12 bytes: four of each kind are whole, and the others fill the gaps.
@@ -168,9 +167,7 @@ _LAYOUTS = (
         Integers(_nibbles(8, 256)),
         factors=Integers(_nibbles(4, 8, 1), Field(2, 8, 2, 1, low=4)),
     ),
-    BlockLayout(
-        _GgmlFormat("MXFP4", 4, 32, "table", table=tuple(map(float, _MXFP4_TABLE)), scale="e8m0"), Integers(_nibbles(1))
-    ),
+    BlockLayout(_GgmlFormat("MXFP4", 4, 32, "table", table=DOUBLED_E2M1, scale="e8m0"), Integers(_nibbles(1))),
 )
 
 BLOCK_LAYOUTS: Mapping[str, BlockLayout] = {layout.format.name: layout for layout in _LAYOUTS}

@@ -28,6 +28,8 @@ DEFAULT_ACTIVATIONS: Activations = "per_batch_ic_block_sym"
 NUMBER_BYTES: dict[Number, int] = {"f32": 4, "f16": 2, "bf16": 2, "e8m0": 1}
 PER_CHANNEL = 0
 SUPER_GROUP = 256
+# FP4's values are doubled, and its scales halved, so that the int8 kernels hold it exactly. Bit 3 is the sign.
+DOUBLED_E2M1 = tuple(float(sign * value) for sign in (1, -1) for value in (0, 1, 2, 3, 4, 6, 8, 12))
 
 
 def numpy_type(name: Number | CodeMap) -> np.dtype[Any]:
