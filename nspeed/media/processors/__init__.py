@@ -26,6 +26,7 @@ _MODULES = {
     "tiles": "tiles",  # Idefics 3, SmolVLM
     "canvas": "canvas",  # Llama 3.2 Vision
     "crops": "crops",  # Phi-4-multimodal's images
+    "grid": "grid",  # Qwen3-VL, Qwen3.5
     "filterbank": "filterbank",  # Phi-4-multimodal's audio
 }
 _MAX_ROWS = 1 << 20  # Of one image or sound.
@@ -41,6 +42,10 @@ class Prepared:
     key: bytes  # A hash of its input, under which its rows are cached.
     compute: Callable[[RunTower], Floats]
     padding: int = 0  # How many of its last rows are padding. Only cross-attention masks them.
+    two_way: bool = False  # Whether the tokens of each run of its rows attend to each other in both directions.
+    columns: int = 0  # For M-RoPE: its rows are a grid that is this wide, and take their positions from that.
+    deepstack: int = 0  # Each row goes on with this many more, which are added after the decoder's first blocks.
+    runs_as: int | None = None  # The id that a per-layer table looks up for its rows, if not their token's.
 
     def __post_init__(self) -> None:
         if not 0 < self.count <= _MAX_ROWS:
