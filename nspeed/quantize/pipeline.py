@@ -4,11 +4,10 @@ A method only fills in a recipe, which has a `Choice` for each matrix. What the 
 """
 
 import logging
-import math
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,14 +18,13 @@ from nspeed.formats.quality import QUALITY_BYTES
 from nspeed.formats.save import file_bytes
 from nspeed.formats.source import ModelSource, Progress
 from nspeed.formats.weights.weight_format import DEFAULT_ACTIVATIONS, Tiled
-from nspeed.quantize.calibration import journal, work
+from nspeed.quantize.calibration import journal
 from nspeed.quantize.calibration.obstacles import find_obstacle
 from nspeed.quantize.calibration.session import FloatModel, Session, TokenizerKeys, calibrating
 from nspeed.quantize.calibration.store import Store
 from nspeed.quantize.config import Settings, file_suffix, parse_method, resolve_method
 from nspeed.quantize.layerwise import LayerwiseQuantizer, gptq_choices
 from nspeed.quantize.mix.allocation import BitAllocator, stored_bytes
-from nspeed.quantize.mix.probes import probe_windows
 from nspeed.quantize.options import QuantizeOptions, checked, of_mode
 from nspeed.quantize.policy import choose_formats, file_type
 from nspeed.quantize.recipe import Choice, Recipe
@@ -80,18 +78,17 @@ def quantize(
     """
     # Temporary data goes beside the file, on the disk that a link leads to.
     path = Path(os.path.realpath(path) if os.path.islink(path) else path)  # noqa: PTH114 (Path's check can raise)
-    model, threads, mix = FloatModel(source), thread_count(threads), None
-    tokenizer = cache(tokenizer)
+    model, threads, mix = FloatModel(source, tokenizer), thread_count(threads), None
     if isinstance(settings, Recipe):
         recipe, options = settings, settings.options
         recipe.check(model)
     else:
-        recipe, mix = _first_recipe(model, settings, options or QuantizeOptions(), tokenizer)
+        recipe, mix = _first_recipe(model, settings, options or QuantizeOptions())
         options = recipe.options
 
     if not recipe.is_calibrated:
         return _save(path, recipe, threads, source, progress)
-    start_session = partial(calibrating, model, options, tokenizer, path.parent, threads, progress)
+    start_session = partial(calibrating, model, options, path.parent, threads, progress)
     if not recipe.is_smoothed:
         _check_disk(model, path, recipe, mix)
         with start_session() as session:
@@ -108,13 +105,13 @@ def quantize(
 
 
 def _first_recipe(
-    model: FloatModel, settings: Settings, options: QuantizeOptions, tokenizer: TokenizerKeys
+    model: FloatModel, settings: Settings, options: QuantizeOptions
 ) -> tuple[Recipe, BitAllocator | None]:
     """What the method chooses before it reads any text, and what will choose the bits of a mix."""
     formats, obstacle, mix = choose_formats(model.roles, model.tensors, settings), None, None
     if options.method == "auto" and resolve_method(settings, options) != "rtn":
         has_codes = any(isinstance(form, Tiled) for form in formats.values())
-        obstacle = find_obstacle(model, tokenizer) if has_codes else "every matrix is stored as floats"
+        obstacle = find_obstacle(model) if has_codes else "every matrix is stored as floats"
     method = resolve_method(settings, options, obstacle)
     if method in ("auto", "best"):
         mix = BitAllocator(model, formats, settings, options)
@@ -137,7 +134,7 @@ def _first_recipe(
 def _round_layerwise(
     session: Session, path: Path, recipe: Recipe, mix: BitAllocator | None, settings: Settings | Recipe
 ) -> Recipe:
-    run = Run(session, recipe.choices, _probing_work(session, mix) if mix else 0, checks_range=not mix)
+    run = Run(session, recipe.choices, mix.expected_work(session) if mix else 0, checks_range=not mix)
     if not mix:
         recipe = recipe.with_formats(run.formats_in_range(widen=recipe.widens_scales))
     with run.resumable(path, (settings if mix else None, recipe.widens_scales)) as store:
@@ -147,17 +144,6 @@ def _round_layerwise(
             partial(run.remaining, store)
         )
         return run.finish(store, recipe.formats, partial(_save, path, recipe, session.threads))
-
-
-def _probing_work(session: Session, mix: BitAllocator) -> float:
-    """Each probe rounds its matrices twice, and runs the rest of the model."""
-    nodes, tensors = session.model.calibration_graph.nodes, session.model.tensors
-    tokens = sum(map(len, probe_windows(session.windows))) if mix.probes else 0
-    if not tokens:
-        return 0.0
-    products = sum(work.products(nodes[start:], tensors) for start in (0, 0, 0, *(one.start for one in mix.probes)))
-    rounded = [*mix.choices, *2 * [name for probe in mix.probes for name in probe.names]]
-    return tokens * products * work.QUANTIZED + work.NEAREST * sum(math.prod(tensors[name].shape) for name in rounded)
 
 
 def _smooth(session: Session, path: Path, recipe: Recipe, smoother: Smoother) -> Recipe:

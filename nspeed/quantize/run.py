@@ -1,10 +1,9 @@
-"""The course of a calibrated run: it estimates its time, keeps its finished work, and measures what was lost."""
+"""The course of a calibrated run: it keeps its finished work, and tells how much is left."""
 
 import logging
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from itertools import starmap
 from pathlib import Path
 from typing import TypeVar
@@ -12,23 +11,18 @@ from typing import TypeVar
 import numpy as np
 
 from nspeed import ir
-from nspeed.formats.quality import Quality
 from nspeed.formats.save import QuantizedTensor
 from nspeed.formats.source import Floats, ModelSource, Progress
 from nspeed.formats.weights.codes import PANEL_ROWS, Codes
-from nspeed.formats.weights.weight_format import Format, Plain, Tiled
-from nspeed.quantize.calibration import work
-from nspeed.quantize.calibration.comparison import compare
+from nspeed.formats.weights.weight_format import Format, Tiled
+from nspeed.quantize.calibration import loss, work
 from nspeed.quantize.calibration.fingerprint import fingerprint
-from nspeed.quantize.calibration.floats import FloatWeight
 from nspeed.quantize.calibration.graph import LayerwiseRunner
 from nspeed.quantize.calibration.input_groups import InputGroup
 from nspeed.quantize.calibration.journal import Journal, format_record, open_journal, recorded_format
 from nspeed.quantize.calibration.meter import duration_text, expected_seconds
 from nspeed.quantize.calibration.session import Session
 from nspeed.quantize.calibration.store import Store
-from nspeed.quantize.calibration.text import held_out_windows
-from nspeed.quantize.options import USUAL_LENGTH
 from nspeed.quantize.recipe import Choice
 from nspeed.quantize.rtn import round_to_nearest
 from nspeed.quantize.scales import formats_in_range
@@ -60,13 +54,9 @@ class Run:
         self._session, self._choices, self._search = session, choices, search
         self._journal: Journal | None = None
         model, self._meter = session.model, session.meter
-        graph = model.calibration_graph
-        windows = held_out_windows(session.tokenizer, min(USUAL_LENGTH, graph.context_length))
-        self._held_out = [window for window in windows if len(window) > 1 and max(window) < graph.vocab_size]
         weights = sum(math.prod(tensor.shape) for tensor in model.tensors.values())
-        passes = (1 + work.QUANTIZED) * sum(map(len, self._held_out)) * work.products(graph.nodes, model.tensors)
         self._reading, self._writing = weights * work.READ, weights * work.WRITE
-        self._measuring = passes + self._reading + is_smoothed * weights * work.NEAREST
+        self._measuring = loss.expected_work(model) + self._reading + is_smoothed * weights * work.NEAREST
         tiled = [name for name, choice in choices.items() if isinstance(choice.format, Tiled)]
         self._groups = [] if is_smoothed else model.input_groups(tiled)
         total = (checks_range + (not is_smoothed)) * self._reading + search + self._work_from(self._groups, 0)
@@ -144,7 +134,7 @@ class Run:
         with self._meter.phase(self._measuring):
             store.count = self._meter.counter(work.NEAREST)
             self._round_the_rest(store, formats)
-            if quality := self._quality(store, formats):
+            if quality := loss.measure(self._session, store, formats):
                 metadata = {**metadata, **quality.metadata()}
         with self._meter.phase(self._writing) as progress:
             return save(ModelSource(metadata, {**store.tensors, **store.rounded}), progress)
@@ -159,25 +149,6 @@ class Run:
                 store.put(name, tensor.format, starmap(tensor.codes, runs), tensor.transform, tensor.input_range)
             else:
                 store.put(name, rest[name], (_nearest(rest[name], tensor.matrix().rows(*run)) for run in runs))
-
-    def _quality(self, store: Store, formats: Mapping[str, Format]) -> Quality | None:
-        if not self._held_out:
-            _log.warning("This model cannot read the held-out text, so what it lost is not measured.")
-            return None
-        session = replace(self._session, windows=self._held_out)
-        plain = {
-            name: FloatWeight.of(name, store.tensors[name], form)
-            for name, form in formats.items()
-            if isinstance(form, Plain)
-        }
-        floats = {name: FloatWeight.of(name, tensor) for name, tensor in session.model.tensors.items()}
-        runner = session.runner(store)
-        with np.errstate(all="ignore"):
-            kl, agreement, tokens = compare(runner.fork(floats), runner.fork(plain))
-        if not math.isfinite(kl):
-            _log.warning("The logits on the held-out text are not finite, so what the model lost is not measured.")
-            return None
-        return Quality(session.options.method, kl, agreement, tokens)
 
     def _group_work(self, groups: Sequence[InputGroup]) -> Iterator[tuple[float, float]]:
         """For each group, the work of running the model up to it, and of rounding it."""

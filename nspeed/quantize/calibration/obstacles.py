@@ -4,13 +4,11 @@ from nspeed import ir
 from nspeed.errors import InputError, ModelFileError, OptionError
 from nspeed.quantize.calibration.graph import reads_text
 from nspeed.quantize.calibration.input_groups import has_known_inputs
-from nspeed.quantize.calibration.session import FloatModel, TokenizerKeys
-from nspeed.quantize.calibration.text import held_out_windows
+from nspeed.quantize.calibration.session import FloatModel
 from nspeed.runtime.attention_mask import attention_mask_of
-from nspeed.runtime.tokenizer.tokenizer import Tokenizer
 
 
-def find_obstacle(model: FloatModel, tokenizer: TokenizerKeys) -> str | None:
+def find_obstacle(model: FloatModel) -> str | None:
     """Why text cannot be run through the model, as a clause."""
     if not reads_text(model.graph):
         return "this model does not read text"
@@ -24,7 +22,7 @@ def find_obstacle(model: FloatModel, tokenizer: TokenizerKeys) -> str | None:
         if not has_known_inputs(node := graph.nodes[group.at], group.use):
             return f"calibration cannot run this model's op {node.op}"
     try:
-        windows = held_out_windows(Tokenizer({**model.source.metadata, **tokenizer()}), graph.context_length)
+        windows = model.held_out
     except (InputError, ModelFileError):
         return "this model has no tokenizer that nspeed can use"
     if not windows or max(map(max, windows)) >= graph.vocab_size:

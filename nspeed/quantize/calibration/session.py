@@ -17,7 +17,7 @@ from nspeed.quantize.calibration.hessian import text_variety
 from nspeed.quantize.calibration.input_groups import InputGroup, find_input_groups
 from nspeed.quantize.calibration.meter import Meter
 from nspeed.quantize.calibration.store import Store
-from nspeed.quantize.calibration.text import calibration_windows
+from nspeed.quantize.calibration.text import calibration_windows, held_out_windows
 from nspeed.quantize.options import USUAL_LENGTH, QuantizeOptions
 from nspeed.runtime.tokenizer.tokenizer import Tokenizer
 from nspeed.utils.validation import token_list
@@ -29,8 +29,8 @@ TokenizerKeys: TypeAlias = Callable[[], Metadata]
 class FloatModel:
     """The model that is being quantized. Its graph is checked once, and what several stages need of it is kept."""
 
-    def __init__(self, source: ModelSource) -> None:
-        self.source, self.tensors = source, source.tensors
+    def __init__(self, source: ModelSource, tokenizer_keys: TokenizerKeys = dict) -> None:
+        self.source, self.tensors, self._tokenizer_keys = source, source.tensors, tokenizer_keys
         self.graph = ir.from_json(get_str(source.metadata, ir.GRAPH_KEY))
         self._shapes = {name: tensor.shape for name, tensor in source.tensors.items()}
         self._widths = ir.check_graph(self.graph, self._shapes)
@@ -39,6 +39,14 @@ class FloatModel:
     @cached_property
     def calibration_graph(self) -> CalibrationGraph:
         return CalibrationGraph.of(self.graph, self._shapes, self._widths)
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        return Tokenizer({**self.source.metadata, **self._tokenizer_keys()})
+
+    @cached_property
+    def held_out(self) -> list[list[int]]:
+        return held_out_windows(self.tokenizer, self.calibration_graph.context_length)
 
     def input_groups(self, names: Collection[str]) -> list[InputGroup]:
         return find_input_groups(self.calibration_graph, names)
@@ -51,7 +59,6 @@ class Session:
     windows: list[list[int]]
     folder: Path
     threads: int
-    tokenizer: Tokenizer
     meter: Meter = field(default_factory=Meter)
 
     @cached_property
@@ -75,7 +82,6 @@ class Session:
 def calibrating(
     model: FloatModel,
     options: QuantizeOptions,
-    tokenizer_keys: TokenizerKeys,
     folder: Path,
     threads: int,
     progress: Progress | None,
@@ -88,8 +94,7 @@ def calibrating(
     length = options.calib_len or min(USUAL_LENGTH, context)
     if length > context:
         raise OptionError(f"calib_len {length} is more than this model's context of {context}.")
-    tokenizer = Tokenizer({**model.source.metadata, **tokenizer_keys()})
-    windows = calibration_windows(options, tokenizer, length)
+    windows = calibration_windows(options, model.tokenizer, length)
     vocab_size = model.calibration_graph.vocab_size
     if options.calib is None:
         # A tokenizer may have added tokens that the embedding lacks, and the user has no say in the built-in text.
@@ -97,4 +102,4 @@ def calibrating(
     for window in windows:
         token_list(window, vocab_size)
     with threadpool_limits(threads):
-        yield Session(model, options, windows, folder, threads, tokenizer, Meter(progress))
+        yield Session(model, options, windows, folder, threads, Meter(progress))

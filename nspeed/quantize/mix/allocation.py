@@ -19,6 +19,7 @@ from nspeed.formats.weights.codes import decode
 from nspeed.formats.weights.transforms import InputTransform
 from nspeed.formats.weights.weight_format import Format, Tiled
 from nspeed.quantize import weight_types
+from nspeed.quantize.calibration import work
 from nspeed.quantize.calibration.input_groups import InputGroup
 from nspeed.quantize.calibration.session import FloatModel, Session
 from nspeed.quantize.config import Scheme, Settings
@@ -103,6 +104,18 @@ class BitAllocator:
         formats = {name: choice.format for name, choice in self.choices.items()}
         slack = _BYTES_PER_FORMAT * len(weight_types.INTEGERS) // 2 + _BYTES_PER_TENSOR * len(formats) + QUALITY_BYTES
         return file_bytes(ModelSource(source.metadata, tensors), formats) + slack
+
+    def expected_work(self, session: Session) -> float:
+        """That of `choose`. Each probe rounds its matrices twice, and runs the rest of the model."""
+        nodes, tensors = session.model.calibration_graph.nodes, session.model.tensors
+        tokens = sum(map(len, probe_windows(session.windows))) if self.probes else 0
+        if not tokens:
+            return 0.0
+        starts = (0, 0, 0, *(probe.start for probe in self.probes))
+        products = sum(work.products(nodes[start:], tensors) for start in starts)
+        rounded = [*self.choices, *2 * [name for probe in self.probes for name in probe.names]]
+        weights = sum(math.prod(tensors[name].shape) for name in rounded)
+        return tokens * products * work.QUANTIZED + weights * work.NEAREST
 
     def choose(self, session: Session, progress: Progress) -> dict[str, Choice]:
         """`choices`, with the bits that fill the budget."""

@@ -71,7 +71,7 @@ def test_perplexity_agrees_on_the_same_tokens(wide_f32, tmp_path, out, monkeypat
         return [ids[:128], ids[128:256]]
 
     (text := tmp_path / "text.txt").write_text(TRAINING_TEXT * 8)
-    monkeypatch.setattr("nspeed.quantize.run.held_out_windows", as_perplexity_cuts_it)
+    monkeypatch.setattr("nspeed.quantize.calibration.session.held_out_windows", as_perplexity_cuts_it)
     said = quality(nspeed.quantize_model(wide_f32, out, **SHORT))
     (result,) = nspeed.perplexity(out, text, reference=wide_f32, ctx_size=128, chunks=2, memory_dtype="f32", threads=1)
     # Its reference has an f16 cache.
