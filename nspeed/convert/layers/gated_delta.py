@@ -13,7 +13,7 @@ import numpy as np
 from nspeed.convert.config import Config
 from nspeed.convert.hparams import HParams, Weights
 from nspeed.convert.tensor_map import Layers, TensorMap
-from nspeed.convert.tensors import Arrangement, CheckpointTensor, Indices, as_stored, map_rows, pick_rows
+from nspeed.convert.tensors import Arrangement, CheckpointTensor, Indices, as_stored, permuted_columns, pick_rows
 from nspeed.formats.source import Floats, Tensor
 from nspeed.ir import Builder, Value
 
@@ -89,7 +89,7 @@ def _map_recurrence(block: Layers, sizes: DeltaSizes, *, tiled: bool) -> None:
     block["ssm_a"] = block.source("linear_attn.A_log", heads, _whole(lambda logs: -np.exp(logs[order(*heads)]), heads))
     block["ssm_dt.bias"] = block.source("linear_attn.dt_bias", heads, _whole(lambda bias: bias[order(*heads)], heads))
     block.norm("ssm_norm", "linear_attn.norm", sizes.value_dim, bias=False)
-    columns = map_rows(lambda rows: rows.take(order(sizes.values), axis=1)) if tiled else as_stored
+    columns = permuted_columns(order(sizes.values)) if tiled else as_stored
     block.linear("ssm_out", "linear_attn.out_proj", sizes.values, sizes.width, bias=False, arrange=columns)
 
 
@@ -102,7 +102,7 @@ def map_separate(block: Layers, sizes: DeltaSizes) -> None:
         ("ssm_alpha", "a", sizes.heads, sizes.tiled),
     ):
         block.linear(name, f"linear_attn.in_proj_{source}", sizes.width, rows, bias=False, arrange=pick_rows(choose))
-    # Where the two orders are the same, a quantized checkpoint's output projection can keep its codes.
+    # Where the two orders are the same, a quantized checkpoint's output projection needs no input transform.
     _map_recurrence(block, sizes, tiled=1 < sizes.key_heads < sizes.heads)
 
 

@@ -21,8 +21,6 @@ CASES = {case.model_type: case for case in reversed(all_cases())}
 QUICK = ("baichuan", "deepseek_v2", "falcon", "gpt2", "mixtral", "t5", "yuan")
 # These take in the scale that follows them.
 FOLDED = {"maira2": r"^v\..*(attn_out|ffn_down)", "phi4mm": r"^lora\..*_b\."}
-# GGUF reorders the inputs of these.
-REORDERED = dict.fromkeys(("qwen3_5", "qwen3_5_moe"), "ssm_out")
 
 
 def quantize_layers(folder, make, settings, pattern=r"\.\d+\.(?!.*(relative_attention|embed|wte))"):
@@ -70,7 +68,7 @@ def test_every_family_keeps_its_codes(tmp_path, caplog, model_type):
         np.testing.assert_array_equal(values[name], matrix, err_msg=name)
     in_blocks = {name for name, matrix in values.items() if "blk." in name and matrix.ndim > 1}
     assert formats
-    decoded = (FOLDED | REORDERED).get(model_type, "attn_k_b")
+    decoded = FOLDED.get(model_type, "attn_k_b")
     floats_anyway = f"{decoded}|gate_inp|conv|ssm_a|rel_b|_exps"
     if model_type == "phi4_multimodal":  # Its adapters have folders of their own, which were not quantized.
         floats_anyway += "|^lora"
@@ -109,6 +107,16 @@ def test_stacks_run_with_an_activation_order(tmp_path, model_type):
     folder, rng = prepared(tmp_path, model_type), _SharedOrder(np.random.default_rng(0))
     floats = quantize_layers(folder, lambda name, shape: gptq_layer(shape, rng, act_order=True), gptq_settings())
     assert_runs_as(folder, reference_logits(floats, TOKENS))
+
+
+@pytest.mark.parametrize("act_order", [False, True])
+def test_a_layer_whose_inputs_are_reordered_keeps_its_codes(tmp_path, act_order):
+    folder, rng = prepared(tmp_path, "qwen3_5"), np.random.default_rng(0)
+    floats = quantize_layers(
+        folder, lambda name, shape: gptq_layer(shape, rng, act_order=act_order), gptq_settings(), "out_proj"
+    )
+    assert_runs_as(folder, reference_logits(floats, TOKENS))
+    assert "blk.0.ssm_out.weight" in file_weights(folder / "exact.gguf")[1]
 
 
 def test_experts_with_their_own_orders_are_decoded_with_a_warning(tmp_path, caplog):
