@@ -27,7 +27,7 @@ from nspeed.runtime.cache.kv_cache import PAGE_TOKENS, CachedSequence, pages_for
 from nspeed.runtime.cache.prefix_cache import PrefixCache
 from nspeed.runtime.engine import BaseEngine
 from nspeed.runtime.multimodal.inputs import MultimodalInputs
-from nspeed.runtime.runner import MAX_STEP_TOKENS, CrossAttentionContext, SequenceInput
+from nspeed.runtime.runner import MAX_STEP_TOKENS, SequenceInput
 from nspeed.utils.forks import after_fork
 
 T = TypeVar("T")
@@ -42,6 +42,7 @@ class StepRequest(NamedTuple):
     inputs: list[SequenceInput]
     prompt_tokens: int = 0  # These count against the step's budget.
     hidden: bool = False  # Whether the last hidden states are wanted beside the logits.
+    multimodal: MultimodalInputs | None = None  # A prefill's media, which recomputing it after preemption needs.
 
 
 class StepOutput(NamedTuple):
@@ -188,7 +189,7 @@ class Scheduler:
 
     def _run_step(self, tickets: list[_Ticket]) -> None:
         requests = [ticket.request for ticket in tickets]
-        inputs, _, wants_hidden = _merge(requests)
+        inputs, _, wants_hidden, _ = _merge(requests)
         for one in inputs:
             one.sequence.slide()
         lengths = [one.sequence.length for one in inputs]
@@ -225,6 +226,7 @@ class ScheduledJob(Generic[T]):
         self._request = StepRequest([])
         self._preempted_at = 0  # Its sequence's length at preemption, or 0 once that much is recomputed.
         self._history: dict[int, StepRequest] = {}  # Its requests so far, by the sequence's length before each.
+        self._multimodal: MultimodalInputs | None = None
 
     def may_start(self) -> bool:
         return True
@@ -247,7 +249,9 @@ class ScheduledJob(Generic[T]):
         final_length = end + len(following.inputs[0].token_ids) + following.inputs[0].remaining
         ids = self.token_ids()[:end].tolist()
         start, stop = sequence.length, scheduler.engine.chunk_end(ids, sequence.length, scheduler.prompt_chunk)
-        return StepRequest([SequenceInput(sequence, ids[start:stop], 0, final_length - stop)], stop - start)
+        stop = min(end, self._multimodal.step_end(start, stop)) if self._multimodal else stop
+        one = SequenceInput(sequence, ids[start:stop], 0, final_length - stop)
+        return StepRequest([self._multimodal.completed(one) if self._multimodal else one], stop - start)
 
     def advance(self, output: StepOutput | None = None) -> None:
         """Start the job, or give it the output for its `request`."""
@@ -257,6 +261,7 @@ class ScheduledJob(Generic[T]):
             return
         try:
             before, self._request = self._request, next(self._job) if output is None else self._job.send(output)
+            self._multimodal = self._request.multimodal or self._multimodal
             if self._history and before.inputs[0].sequence is not self._request.inputs[0].sequence:
                 self._history = {}  # The job has begun again.
         except StopIteration as stop:
@@ -270,7 +275,7 @@ class ScheduledJob(Generic[T]):
         only.sequence.release()
 
     def end(self) -> None:
-        self._request, self._history, self.ended = StepRequest([]), {}, True
+        self._request, self._history, self._multimodal, self.ended = StepRequest([]), {}, None, True
 
 
 class Batch:
@@ -428,7 +433,7 @@ class TokenSequence:
         """The tokens that are still to be run."""
         self._note_final_length(len(self.tokens))
         ids = self.tokens[self.cached.length :]
-        return SequenceInput(self.cached, ids, logits, cross_attention=self._cross_attention())
+        return self._with_media(SequenceInput(self.cached, ids, logits))
 
     def _changes_rope(self, final_length: int) -> bool:
         return self._rope.valid_until(final_length) != self._rope.valid_until(self._final_length)
@@ -437,8 +442,8 @@ class TokenSequence:
         if self._changes_rope(final_length):
             self._reusable = min(self._reusable, self.cached.length)
 
-    def _cross_attention(self) -> CrossAttentionContext | None:
-        return self._multimodal.cross_attention(self.cached.length) if self._multimodal else None
+    def _with_media(self, one: SequenceInput) -> SequenceInput:
+        return self._multimodal.completed(one) if self._multimodal else one
 
     def prefill(
         self, each_chunk: Callable[[int, StepOutput], None] | None = None, hidden: bool = False, ahead: int = 0
@@ -460,15 +465,10 @@ class TokenSequence:
             rows = rows if rows is not None and len(rows) else None
             stop = self._scheduler.engine.chunk_end(self.tokens, start, chunk) if rows is None else start + len(rows)
             tokens = self.tokens[start : self._multimodal.step_end(start, stop) if self._multimodal else stop]
-            if self._multimodal:
-                rows = self._multimodal.embeddings(tokens, start)
             remaining = len(self.tokens) - start - len(tokens)
             wanted = len(tokens) if each_chunk else int(not remaining)
-            output = yield StepRequest(
-                [SequenceInput(self.cached, tokens, wanted, remaining + ahead, rows, self._cross_attention())],
-                len(tokens),
-                hidden,
-            )
+            one = self._with_media(SequenceInput(self.cached, tokens, wanted, remaining + ahead, rows))
+            output = yield StepRequest([one], len(tokens), hidden, self._multimodal)
             if each_chunk:
                 each_chunk(start, output)
             # Prompts that start while this one runs can share its full pages, which are never copied.
