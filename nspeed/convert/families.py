@@ -90,6 +90,19 @@ def _tower_family(name: str) -> ModuleType:
     raise ModelFileError(f"The towers of {name!r} are not supported. Upgrade nspeed.")
 
 
+def projector_families() -> dict[str, ModuleType]:
+    """The families that read llama.cpp's mmproj files, by the projector's type."""
+    return {kind: family for family in _families().values() for kind in getattr(family, "PROJECTORS", ())}
+
+
+def require_all_used(graph: ir.Graph, weights: Weights, part: str) -> None:
+    used = {name for entry in graph.entries.values() for node in entry.nodes for name in node.weights.values()}
+    if unused := sorted(weights.tensors.keys() - used - weights.folded):
+        raise ModelFileError(
+            f"The model has the tensor {unused[0]}, which nspeed's {part} does not use. This variant is not supported."
+        )
+
+
 def build_graph(source: ModelSource, hparams: HParams | None = None) -> ir.Graph:
     """Make and check the graph of a model from its GGUF metadata and tensors, whichever tool wrote them.
 
@@ -106,13 +119,6 @@ def build_graph(source: ModelSource, hparams: HParams | None = None) -> ir.Graph
     if towers and hasattr(towers, "build_variants"):
         variants = towers.build_variants(graph.entries[ir.DECODER], hparams, weights)
         graph = ir.Graph({**graph.entries, **variants}, graph.context_length)
-    used = set(weights.folded)
     ir.check_graph(graph, {name: tensor.shape for name, tensor in source.tensors.items()})
-    for entry in graph.entries.values():
-        used.update(name for node in entry.nodes for name in node.weights.values())
-    if unused := sorted(source.tensors.keys() - used):
-        raise ModelFileError(
-            f"The model has the tensor {unused[0]}, which nspeed's {hparams.architecture} architecture does not use. "
-            "This variant is not supported."
-        )
+    require_all_used(graph, weights, f"{hparams.architecture} architecture")
     return graph

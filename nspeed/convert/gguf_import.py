@@ -5,6 +5,7 @@ import numpy as np
 from nspeed import ir
 from nspeed.convert.families import build_graph
 from nspeed.convert.hparams import ARCHITECTURE_KEY, HParams
+from nspeed.convert.mmproj.reader import is_mmproj
 from nspeed.convert.ollama import in_llama_cpps_terms
 from nspeed.errors import Error, ModelFileError
 from nspeed.formats.gguf.metadata import get_str
@@ -13,7 +14,8 @@ from nspeed.formats.source import MetadataValue, ModelSource
 _NOT_MODELS = {
     "adapter": "is an adapter (LoRA), not a whole model. Merge it into its base model, and use the result.",
     "imatrix": "is an importance matrix for llama-quantize, not a model. Name the model's file.",
-    "mmproj": "is the image or audio projector of a model. Name the language model's file.",
+    "mmproj": "is an mmproj file: the projector that brings images to a language model. Name that model's own file, "
+    "and keep this one beside it or give it with --mmproj.",
 }
 
 # Any build may pass over these: they repeat what the tensors' shapes say, or tune a part that it does not have.
@@ -83,7 +85,7 @@ def foreign_graph(source: ModelSource, file_name: str) -> ir.Graph:
 
 def _check_is_model(source: ModelSource, file_name: str) -> None:
     metadata = source.metadata
-    if problem := _NOT_MODELS.get(get_str(metadata, "general.type", "model")):
+    if problem := _NOT_MODELS.get("mmproj" if is_mmproj(metadata) else get_str(metadata, "general.type", "model")):
         raise ModelFileError(f"{file_name} {problem}")
     if not source.tensors:
         holds = "only a vocabulary" if "tokenizer.ggml.tokens" in metadata else "only metadata"

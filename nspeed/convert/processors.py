@@ -15,20 +15,24 @@ from nspeed.media.settings import MEDIA_KEY
 
 CLIP_COLORS = {"image_mean": [0.48145466, 0.4578275, 0.40821073], "image_std": [0.26862954, 0.26130258, 0.27577711]}
 HALF_COLORS = {"image_mean": 0.5, "image_std": 0.5}
-_BICUBIC = 3
+BILINEAR, BICUBIC = 2, 3  # Pillow's numbers.
 
 
 def media_metadata(tensor_map: TensorMap, folder: Path) -> Metadata:
     """These go after the tokenizer's keys: the processor's chat template is the one that knows of images."""
     if tensor_map.media is None:
         return {}
+    media = tensor_map.media(processor_config(folder))
+    templates = template_keys(processor_templates(folder))
+    return {MEDIA_KEY: json.dumps(media), keys.CHAT_ADDS_SPECIAL_TOKENS: True, **templates}
+
+
+def processor_config(folder: Path) -> Config:
     processor = read_settings(folder / "processor_config.json")
     # transformers 5 keeps the parts' settings in the processor's file, and transformers 4 beside it.
     if older := read_settings(folder / "preprocessor_config.json"):
         processor = {"image_processor": older, "feature_extractor": older, **processor}
-    media = tensor_map.media(Config(processor, f"the processor's config in {folder}"))
-    templates = template_keys(processor_templates(folder))
-    return {MEDIA_KEY: json.dumps(media), keys.CHAT_ADDS_SPECIAL_TOKENS: True, **templates}
+    return Config(processor, f"the processor's config in {folder}")
 
 
 def image_processor(processor: Config) -> Config:
@@ -50,12 +54,14 @@ def _channels(config: Config, key: str) -> list[float]:
 
 def patch_settings(config: Config, vision: Config) -> dict[str, Any]:
     """`config` is the image processor's, with its class's defaults."""
-    normalizes, resample = config.flag("do_normalize", True), config.values.get("resample", _BICUBIC)
+    return {"size": vision.count("image_size"), "patch": vision.count("patch_size"), **color_settings(config)}
+
+
+def color_settings(config: Config) -> dict[str, Any]:
+    normalizes, resample = config.flag("do_normalize", True), config.values.get("resample", BICUBIC)
     if type(resample) is not int or not 0 <= resample <= 5:
         config.refuse("resample", "Pillow's filters are 0 to 5")
     return {
-        "size": vision.count("image_size"),
-        "patch": vision.count("patch_size"),
         "resample": resample,
         "rescale": config.positive("rescale_factor", 1 / 255) if config.flag("do_rescale", True) else 1,
         "mean": _channels(config, "image_mean") if normalizes else [0] * 3,
@@ -78,7 +84,7 @@ def square_settings(processor: Config, vision: Config, usual: str) -> dict[str, 
         config.refuse("image_processor_type", "nspeed has the processors of CLIP, SigLIP, LLaVA, BiT and VideoMAE")
     config.require("use_square_size", False)
     if name == "VideoMAE":
-        config = config.with_defaults(resample=2, **HALF_COLORS)
+        config = config.with_defaults(resample=BILINEAR, **HALF_COLORS)
     config = config.with_defaults(size=224, crop_size=224, **(HALF_COLORS if name == "Siglip" else CLIP_COLORS))
     settings, result = patch_settings(config, vision), None
     if name == "Llava" and config.flag("do_pad", False):

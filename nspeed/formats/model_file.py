@@ -68,9 +68,9 @@ class ModelFile(AbstractContextManager["ModelFile"]):
 
     def retile(self, threads: int) -> None:
         """Re-tile all matrices of ggml blocks at once. Otherwise each is done alone, when its data is asked for."""
-        blocks = (weight for weight in self.weights.values() if isinstance(weight, GgmlWeight))
-        matrices = [weight for weight in blocks if len(weight.shape) > 1 and weight.panels is None]
-        self.weights.update((weight.name, weight) for weight in retiled(matrices, threads))
+        blocks = {name: weight for name, weight in self.weights.items() if isinstance(weight, GgmlWeight)}
+        matrices = {name: weight for name, weight in blocks.items() if len(weight.shape) > 1 and weight.panels is None}
+        self.weights.update(zip(matrices, retiled(list(matrices.values()), threads), strict=True))
 
     def close(self) -> None:
         self._parts.close()

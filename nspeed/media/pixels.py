@@ -83,5 +83,19 @@ def mask_columns(queries: NDArray[np.bool_], keys: NDArray[np.bool_]) -> Floats:
 def patch_rows(pixels: Bytes, settings: MediaSettings, blank_rows: int = 0) -> Floats:
     """A row for each patch of a square, in a convolution's order, after rows of zeros for class tokens."""
     side, patch = patches_per_side(settings), settings.whole("patch")
-    grid = normalized(pixels[: side * patch, : side * patch], settings).reshape(side, patch, side, patch, 3)
-    return np.pad(grid.transpose(0, 2, 4, 1, 3).reshape(side * side, -1), ((blank_rows, 0), (0, 0)))
+    return np.pad(patch_grid(pixels[: side * patch, : side * patch], settings), ((blank_rows, 0), (0, 0)))
+
+
+def patch_grid(pixels: Bytes, settings: MediaSettings) -> Floats:
+    """A row for each patch of an image whose sides are whole patches."""
+    patch = settings.whole("patch")
+    grid = normalized(pixels, settings).reshape(len(pixels) // patch, patch, -1, patch, 3)
+    return grid.transpose(0, 2, 4, 1, 3).reshape(-1, 3 * patch**2)
+
+
+def block_means(states: Floats, columns: int, pool: int) -> Floats:
+    """Average pooling of a grid of patches, which is `columns` wide. What fills no whole block is dropped."""
+    grid = states.reshape(-1, columns, states.shape[1])
+    down, across = len(grid) // pool, columns // pool
+    means: Floats = grid[: down * pool, : across * pool].reshape(down, pool, across, pool, -1).mean(axis=(1, 3))
+    return means.reshape(down * across, -1)

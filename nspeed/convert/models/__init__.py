@@ -9,6 +9,9 @@ A module has these names, and docs/adding-a-model.md has an example.
   One module of each architecture has it. Another may too, if its `claims(hparams)` tells which files need it.
 - `build_towers(g, hparams, weights)` writes the image and audio encoders, and ends each with `g.tower`. Files name it
   by `TOWERS`, which therefore never changes.
+- `PROJECTORS` maps the types of llama.cpp's mmproj files that have these towers to the architectures that they fit.
+  `from_mmproj(mmproj)` then puts such a file in our terms, and returns its image settings. The mapping of such a
+  family leaves the towers out if the config has no `vision_config`.
 - `build_variants(decoder, hparams, weights)` may give the entries that run prompts with media in the decoder's place.
 - `READS_PER_LAYER_CONFIG` is true if the mapping follows a config's `per_layer_config`, which is refused otherwise.
 - `TEXT_ONLY_CAUSAL_CLASS` is true if transformers' causal class for the family leaves out the towers.

@@ -7,7 +7,7 @@ import hashlib
 import importlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol, TypeAlias, cast
+from typing import Any, Protocol, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,8 +16,11 @@ from nspeed.errors import Error, ModelFileError
 from nspeed.formats.source import Floats
 from nspeed.media.settings import MediaSettings
 
-# (an entry's name, a row of features or an id for each token) -> its rows
-RunTower: TypeAlias = Callable[[str, NDArray[Any]], Floats]
+
+class RunTower(Protocol):
+    def __call__(self, name: str, features: NDArray[Any], coordinates: NDArray[Any] | None = None) -> Floats:
+        """An entry's rows, given a row of features or an id for each token, and perhaps coordinates [axes, tokens]."""
+
 
 # The `kind` in a model file -> its module here, which is imported on first use. The keys are part of the file format.
 _MODULES = {
@@ -27,11 +30,13 @@ _MODULES = {
     "canvas": "canvas",  # Llama 3.2 Vision
     "crops": "crops",  # Phi-4-multimodal's images
     "grid": "grid",  # Qwen3-VL, Qwen3.5
+    "pooled": "pooled",  # Gemma 3
+    "scaled": "scaled",  # Gemma 4
     "filterbank": "filterbank",  # Phi-4-multimodal's audio
 }
 _MAX_ROWS = 1 << 20  # Of one image or sound.
 MEDIA = "media"  # Among the options of `prepare`: all media that the prompt has.
-_COMMON_SETTINGS = ("kind", "token", "leads", "decoder", "numbered", "before_bos")
+_COMMON_SETTINGS = ("kind", "token", "placeholder", "leads", "decoder", "numbered", "before_bos")
 
 
 @dataclass(frozen=True)

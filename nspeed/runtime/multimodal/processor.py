@@ -74,11 +74,17 @@ class MultimodalProcessor:
         self.settings = media_settings(metadata)
         self.recent = RecentRows(engine, keeps_rows)
         self._engine, self._tokenizer, self._tokenize = engine, tokenizer, tokenize
+        # Gives the engine the vision tower of an mmproj file, if there is one, and returns its settings.
+        self.add_vision_tower: Callable[[], dict[str, MediaSettings]] = dict
 
     def require(self, medium: str) -> MediaSettings:
+        if medium == "image" and medium not in self.settings:
+            with self._engine.pages.lock:
+                if medium not in self.settings:
+                    self.settings = self.settings | self.add_vision_tower()
         if medium not in self.settings:
             raise InputError(
-                f"This model cannot take {NOUNS[medium]}s: it has no {medium} encoder. "
+                f"This model cannot take {NOUNS[medium]}s: it has no {medium} encoder that nspeed runs. "
                 f"Leave the {NOUNS[medium]} out, or use a model that has one."
             )
         return self.settings[medium]
@@ -118,7 +124,7 @@ class MultimodalProcessor:
         return CrossAttentionInputs(self._engine, (), settings.text("decoder"), images)
 
     def _miscounted(self, found: int, given: int, settings: MediaSettings) -> InputError:
-        token = settings.whole("token", 0)
+        token = self._placeholder(settings)
         return InputError(
             f"The prompt has {self._tokenizer.decode([token]) or token} {found} times, for {given} "
             f"{NOUNS[settings.medium]}{'s' * (given != 1)}. Write it once for each."
@@ -145,9 +151,7 @@ class MultimodalProcessor:
         self, prompt: object, media: Mapping[str, MediaSettings], prepared: Mapping[str, list[Prepared]]
     ) -> Sequence[Any]:
         tokenizer = self._tokenizer
-        tokens = {
-            medium: settings.whole("token", 0, self._engine.known_tokens - 1) for medium, settings in media.items()
-        }
+        tokens = {medium: self._placeholder(settings) for medium, settings in media.items()}
         leading = [tokens[medium] for medium in media if media[medium].flag("leads") for _ in prepared[medium]]
         if leading:
             ids = list(self._tokenize("" if prompt is None else prompt))
@@ -167,28 +171,55 @@ class MultimodalProcessor:
                 return [*bos, *(tokens[medium] for medium in media for _ in prepared[medium]), *ids[len(bos) :]]
             prompt = [{"role": "user", "content": prompt}]
         if not is_chat(prompt):
-            return self._tokenize(prompt)
+            return self._tokenize(self._written_out(prompt, media, prepared) if isinstance(prompt, str) else prompt)
         is_numbered = any(settings.has("numbered") for settings in media.values())
 
         def render(messages: Chat, _: object) -> str:
             chat = chat_with_media(messages, texts, counts, tokenizer)
-            return tokenizer.chat_text(without_gaps(chat, texts.values()) if is_numbered else chat)
+            text = tokenizer.chat_text(without_gaps(chat, texts.values()) if is_numbered else chat)
+            return self._written_out(text, media, prepared)
 
         # Where parts give the places, a placeholder in the text is only a word.
         typed = [text for medium, text in texts.items() if medium not in chat_media(prompt)]
         return tokenizer.encode_rendered(render, prompt, placeholders=typed)
 
+    def _placeholder(self, settings: MediaSettings) -> int:
+        """The token that marks a place in a prompt. Most models give their rows the same one."""
+        return settings.whole(
+            "placeholder" if settings.has("placeholder") else "token", 0, self._engine.known_tokens - 1
+        )
+
+    def _written_out(
+        self, text: str, media: Mapping[str, MediaSettings], prepared: Mapping[str, list[Prepared]]
+    ) -> str:
+        """Gemma 3's line breaks around an image merge with those of the text, so it is expanded before tokenizing."""
+        for medium, settings in media.items():
+            if settings.has("placeholder"):
+                row = self._tokenizer.decode([settings.whole("token", 0, self._engine.known_tokens - 1)])
+                first, *rest = text.split(self._tokenizer.decode([self._placeholder(settings)]))
+                if row and row not in text and len(rest) == len(prepared[medium]):
+                    parts = ((*one.layout, after) for one, after in zip(prepared[medium], rest, strict=True))
+                    text = first + "".join(
+                        row * one if isinstance(one, int) else one for one in itertools.chain(*parts)
+                    )
+        return text
+
     def _expanded(self, ids: list[int], settings: MediaSettings, prepared: Sequence[Prepared]) -> list[int]:
         token = settings.whole("token", 0)
         if settings.flag("leads"):
             return [token] * sum(one.count for one in prepared) + ids[len(prepared) :]
-        found = ids.count(token)
-        if found != len(prepared):
-            if found == sum(one.count for one in prepared):  # As transformers' processors give them.
+        mark, rows = self._placeholder(settings), ids.count(token)
+        found = ids.count(mark)
+        if found != len(prepared) or (mark != token and rows):
+            if rows == sum(one.count for one in prepared):  # As transformers' processors give them.
                 return ids
+            if found == len(prepared):
+                raise InputError(
+                    f"The prompt has {self._tokenizer.decode([token])}, which only an image's rows may have."
+                )
             raise self._miscounted(found, len(prepared), settings)
         expansions = (self._expansion(one, token, settings) for one in prepared)
-        return [new for old in ids for new in (next(expansions) if old == token else [old])]
+        return [new for old in ids for new in (next(expansions) if old == mark else [old])]
 
     def _expansion(self, prepared: Prepared, token: int, settings: MediaSettings) -> list[int]:
         ids: list[int] = []
