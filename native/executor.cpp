@@ -67,6 +67,32 @@ void add_key_ranges(Step& step, const Request& request) {
   }
 }
 
+// Follows `add_key_ranges`.
+void add_spans(Step& step, const Request& request) {
+  const size_t first_row = step.span_stops.size();
+  step.span_stops.insert(step.span_stops.end(), step.stops.begin() + first_row, step.stops.end());
+  const int end = request.past + static_cast<int>(request.tokens.size());
+  for (const auto& [start, stop] : request.spans) {
+    require(start >= end || stop <= end, "a step ends inside a span");
+    for (int position = std::max(start, request.past); position < std::min(stop, end); ++position) {
+      int& seen = step.span_stops[first_row + position - request.past];
+      seen = std::max(seen, stop);
+    }
+  }
+}
+
+void add_coordinates(Step& step, const Request& request) {
+  const size_t count = request.tokens.size();
+  require(request.coordinates.size() <= kCoordinates, "a token has too many coordinates");
+  for (size_t axis = 0; axis < kCoordinates; ++axis) {
+    const bool is_given = axis < request.coordinates.size();
+    require(!is_given || request.coordinates[axis].size() == count, "the coordinates do not fit the tokens");
+    for (size_t i = 0; i < count; ++i) {
+      step.coordinates[axis].push_back(is_given ? request.coordinates[axis][i] : request.past + static_cast<int>(i));
+    }
+  }
+}
+
 // An odd number of cache lines, so that a column of the buffer spreads over the cache's sets.
 ptrdiff_t stride_for(int width) { return (divide_up(width, kLanes) | 1) * kLanes + kFenceBytes / sizeof(float); }
 
@@ -149,6 +175,14 @@ Step Executor::describe(const std::vector<Request>& requests) const {
     if (source_ && request.source_length) add_source(step, sequence, request, *source_);
     add_states(sequence, request, states_);
     add_key_ranges(step, request);
+    add_spans(step, request);
+    add_coordinates(step, request);
+    sequence.extras = request.extras;
+    for (int i = 0; i < request.outputs; i += kChunkTokens) {
+      step.selected_chunks.push_back({&sequence, static_cast<int>(step.selected.size()) + i,
+                                      std::min(kChunkTokens, request.outputs - i),
+                                      request.past + count - request.outputs + i});
+    }
     for (int i = 0; i < count; ++i) {
       step.tokens.push_back(request.tokens[i]);
       step.positions.push_back(request.past + i);

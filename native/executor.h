@@ -28,7 +28,10 @@ struct Request {
   int source_length = 0;
   // The attention mask: token i attends to the positions [firsts[i], stops[i]). If empty, it is causal.
   std::vector<int> firsts = {}, stops = {};
-  std::vector<std::vector<int>> axes = {};  // Extra position ids, such as those of 2D positions.
+  std::vector<std::vector<int>> axes = {};         // Extra position ids, such as those of 2D positions.
+  std::vector<std::vector<int>> coordinates = {};  // By axis. On an axis that is left out, a token has its position.
+  std::vector<std::pair<int, int>> spans = {};     // Runs of positions, such as an image's. None may outlast the step.
+  Rows extras = {};                                // If not null, a row for each token, as wide as their stride.
 };
 
 // Not for use from two threads at once.

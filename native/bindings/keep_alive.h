@@ -43,14 +43,22 @@ struct HeldProduct {
 
 struct HeldRequest {
   Request request;
-  std::optional<ConstMatrix> embeddings;
+  std::optional<ConstMatrix> embeddings, extras = {};
 };
+
+// The rows that a request brings for its tokens.
+inline Rows given_rows(const std::optional<ConstMatrix>& rows, size_t tokens, const char* problem) {
+  if (!rows) return {};
+  require(rows->shape(0) == tokens && rows->shape(1) > 0 && rows->shape(1) <= kMaxWidth, problem);
+  return {const_cast<float*>(rows->data()), static_cast<ptrdiff_t>(rows->shape(1))};
+}
 
 struct Program {
   std::vector<WeightData> data;  // Before the executor, so that it outlives it.
   Executor executor;
   std::vector<StoredHeads> stored = {};  // By an encoder, in order.
   const Program* encoder = nullptr;
+  std::vector<StoredHeads> cached = {};  // By each `attention`, in order.
 };
 
 inline std::vector<float> copy(const std::optional<FloatVector>& values) {

@@ -62,13 +62,7 @@ void bind_operands(nb::module_& m) {
           [](HeldRequest* self, std::vector<int> tokens, int past, int final_length, int outputs,
              std::vector<int> block_table, const std::optional<ConstMatrix>& embeddings,
              std::vector<int> window_block_table) {
-            Rows rows = {};
-            if (embeddings) {
-              const size_t width = embeddings->shape(1);
-              require(embeddings->shape(0) == tokens.size() && width > 0 && width <= kMaxWidth,
-                      "the embeddings do not fit the tokens");
-              rows = {const_cast<float*>(embeddings->data()), static_cast<ptrdiff_t>(width)};
-            }
+            const Rows rows = given_rows(embeddings, tokens.size(), "the embeddings do not fit the tokens");
             new (self) HeldRequest{{std::move(tokens), past, final_length, outputs, std::move(block_table), rows,
                                     std::move(window_block_table)},
                                    embeddings};
@@ -89,6 +83,15 @@ void bind_operands(nb::module_& m) {
            [](HeldRequest& self, std::vector<int> firsts, std::vector<int> stops) {
              self.request.firsts = std::move(firsts);
              self.request.stops = std::move(stops);
+           })
+      .def("set_coordinates",
+           [](HeldRequest& self, std::vector<std::vector<int>> axes) { self.request.coordinates = std::move(axes); })
+      .def("set_spans",
+           [](HeldRequest& self, std::vector<std::pair<int, int>> spans) { self.request.spans = std::move(spans); })
+      .def("set_extras",
+           [](HeldRequest& self, const ConstMatrix& rows) {
+             self.request.extras = given_rows(rows, self.request.tokens.size(), "the extras do not fit the tokens");
+             self.extras = rows;
            })
       .def("set_axes",
            [](HeldRequest& self, std::vector<std::vector<int>> axes) { self.request.axes = std::move(axes); });

@@ -11,14 +11,18 @@ namespace {
 void bind_basic_ops(nb::class_<Program>& program) {
   program.def(
       "embed",
-      [](Program& self, const HeldWeight& table, int index, View out, float factor) {
-        self.executor.add(make_embed(table.weight, index, out, factor), false);
+      [](Program& self, const HeldWeight& table, int index, View out, float factor, bool ids_only) {
+        self.executor.add(make_embed(table.weight, index, out, factor, ids_only), false);
         self.data.push_back(table.data);
       },
-      nb::arg("table"), nb::arg("index"), nb::arg("out"), nb::arg("factor") = 1.f);
+      nb::arg("table"), nb::arg("index"), nb::arg("out"), nb::arg("factor") = 1.f, nb::arg("ids_only") = false);
   program.def("features", [](Program& self, View out) { self.executor.add(make_features(out), false); });
-  program.def("rope_angles", [](Program& self, Frequencies frequencies, int index, View out) {
-    self.executor.add(make_rope_angles(std::move(frequencies), index, out), false);
+  program.def("extras", [](Program& self, int start, View out) { self.executor.add(make_extras(start, out), false); });
+  program.def("clip", [](Program& self, View x, float low, float high, View out, bool selected) {
+    self.executor.add(make_clip(x, low, high, out), selected);
+  });
+  program.def("rope_angles", [](Program& self, Frequencies frequencies, std::vector<int> indices, View out) {
+    self.executor.add(make_rope_angles(std::move(frequencies), std::move(indices), out), false);
   });
   program.def("select", [](Program& self, View x, View out) { self.executor.add(make_select(x, out), true); });
   program.def(
@@ -33,9 +37,13 @@ void bind_basic_ops(nb::class_<Program>& program) {
         self.executor.add(make_norm(x, std::move(norm), addend, out), selected);
       },
       nb::arg("x"), nb::arg("norm"), nb::arg("out"), nb::arg("selected"), nb::arg("addend") = nb::none());
-  program.def("rope", [](Program& self, View x, View angles, int head_dim, bool interleaved, View out, bool selected) {
-    self.executor.add(make_rope(x, angles, head_dim, interleaved, out), selected);
-  });
+  program.def(
+      "rope",
+      [](Program& self, View x, View angles, int head_dim, bool interleaved, View out, bool selected, int sections) {
+        self.executor.add(make_rope(x, angles, head_dim, interleaved, sections, out), selected);
+      },
+      nb::arg("x"), nb::arg("angles"), nb::arg("head_dim"), nb::arg("interleaved"), nb::arg("out"), nb::arg("selected"),
+      nb::arg("sections") = 1);
   program.def(
       "elementwise",
       [](Program& self, View x, Activation activation, std::optional<View> factor, std::optional<View> addend, View out,
@@ -56,20 +64,34 @@ void bind_basic_ops(nb::class_<Program>& program) {
         self.executor.add(make_matmul(x, std::move(norm), std::move(products), two_terms), selected);
       },
       nb::arg("x"), nb::arg("norm").none(), nb::arg("products"), nb::arg("two_terms"), nb::arg("selected"));
+}
+
+void bind_attention(nb::class_<Program>& program) {
   program.def(
       "attention",
-      [](Program& self, View q, View k, View v, int heads, int kv_heads, float scale, std::optional<View> angles,
-         bool interleaved, View out, int window, float softcap, const std::vector<float>& alibi,
-         const std::optional<NormWeights>& q_norm, const std::optional<NormWeights>& k_norm,
-         const std::optional<FloatVector>& bias, bool whole_sequences) {
-        const AttentionShape shape = {heads,   kv_heads, scale,  angles, interleaved, window,
-                                      softcap, alibi,    q_norm, k_norm, copy(bias),  whole_sequences};
-        self.executor.add(make_attention(q, k, v, shape, self.executor.cache(), out), false);
+      [](Program& self, View q, std::optional<View> k, std::optional<View> v, int heads, int kv_heads, float scale,
+         std::optional<View> angles, bool interleaved, View out, int window, float softcap,
+         const std::vector<float>& alibi, const std::optional<NormWeights>& q_norm,
+         const std::optional<NormWeights>& k_norm, const std::optional<FloatVector>& bias, bool whole_sequences,
+         const std::optional<FloatVector>& sinks, bool spans, std::optional<size_t> shares, bool selected) {
+        const AttentionShape shape = {heads, kv_heads, scale,  angles,     interleaved,     window,      softcap,
+                                      alibi, q_norm,   k_norm, copy(bias), whole_sequences, copy(sinks), spans};
+        if (shares) {
+          require(!k && !v && *shares < self.cached.size(), "no earlier layer has such a cache");
+          self.executor.add(make_shared_attention(q, self.cached[*shares], shape, selected, out), selected);
+          return *shares;
+        }
+        require(k && v && !selected, "attention that stores needs the keys and values of all tokens");
+        StoredHeads stored;
+        self.executor.add(make_attention(q, *k, *v, shape, self.executor.cache(), stored, out), false);
+        self.cached.push_back(stored);
+        return self.cached.size() - 1;
       },
-      nb::arg("q"), nb::arg("k"), nb::arg("v"), nb::arg("heads"), nb::arg("kv_heads"), nb::arg("scale"),
+      nb::arg("q"), nb::arg("k").none(), nb::arg("v").none(), nb::arg("heads"), nb::arg("kv_heads"), nb::arg("scale"),
       nb::arg("angles").none(), nb::arg("interleaved"), nb::arg("out"), nb::arg("window") = 0, nb::arg("softcap") = 0.f,
       nb::arg("alibi") = std::vector<float>(), nb::arg("q_norm") = nb::none(), nb::arg("k_norm") = nb::none(),
-      nb::arg("bias") = nb::none(), nb::arg("whole_sequences") = false);
+      nb::arg("bias") = nb::none(), nb::arg("whole_sequences") = false, nb::arg("sinks") = nb::none(),
+      nb::arg("spans") = false, nb::arg("shares") = nb::none(), nb::arg("selected") = false);
 }
 
 void bind_cross_attention(nb::class_<Program>& program) {
@@ -115,27 +137,43 @@ void bind_recurrence(nb::class_<Program>& program) {
 }
 
 void bind_stacked_ops(nb::module_& m, nb::class_<Program>& program) {
-  nb::class_<Routing>(m, "Routing").def(nb::init<int, bool, bool, float, int, int, int, std::vector<float>>());
+  using Values = std::vector<float>;
+  using Bias = const std::optional<FloatVector>&;
+  nb::class_<Routing>(m, "Routing").def(nb::init<int, bool, bool, float, int, int, int, Values, Values, Values>());
+  nb::class_<Gating>(m, "Gating").def(nb::init<float, float, float>());
   program.def(
       "experts",
       [](Program& self, View x, std::optional<NormWeights> norm, const HeldWeight& router, const Routing& routing,
-         const HeldWeight& gate, const HeldWeight* up, const HeldWeight& down, Activation activation,
-         std::optional<View> addend, View out, bool selected, std::optional<Division> inner) {
+         const HeldWeight* gate, const HeldWeight* up, const HeldWeight& down, Activation activation,
+         std::optional<View> addend, View out, bool selected, std::optional<Division> inner,
+         std::optional<View> router_input, Bias gate_bias, Bias up_bias, Bias down_bias, std::optional<Gating> gating) {
+        require(gate || (up && !gate_bias), "experts without a gate need an up matrix, and have no gate's bias");
         const int count = router.weight.rows, parts = up ? 1 : 2;
-        const HeldWeight& second = up ? *up : gate;
-        const Mixture mixture = {router.weight,
-                                 routing,
-                                 Stack::of(gate.weight, count, 0, parts),
-                                 Stack::of(second.weight, count, parts - 1, parts),
-                                 Stack::of(down.weight, count),
-                                 activation,
-                                 std::move(inner)};
-        self.executor.add(make_experts(x, std::move(norm), mixture, addend, out), selected);
-        self.data.insert(self.data.end(), {router.data, gate.data, second.data, down.data});
+        const HeldWeight &first = gate ? *gate : *up, &second = up ? *up : *gate;
+        Mixture mixture = {router.weight,
+                           routing,
+                           Stack::of(first.weight, count, 0, parts),
+                           {},
+                           Stack::of(down.weight, count),
+                           activation,
+                           std::move(inner),
+                           router_input,
+                           copy(gate ? gate_bias : up_bias),
+                           {},
+                           copy(down_bias),
+                           gating};
+        if (gate) {
+          mixture.up = Stack::of(second.weight, count, parts - 1, parts);
+          mixture.up_bias = copy(up_bias);
+        }
+        self.executor.add(make_experts(x, std::move(norm), std::move(mixture), addend, out), selected);
+        self.data.insert(self.data.end(), {router.data, first.data, second.data, down.data});
       },
-      nb::arg("x"), nb::arg("norm").none(), nb::arg("router"), nb::arg("routing"), nb::arg("gate"),
+      nb::arg("x"), nb::arg("norm").none(), nb::arg("router"), nb::arg("routing"), nb::arg("gate").none(),
       nb::arg("up").none(), nb::arg("down"), nb::arg("activation"), nb::arg("addend").none(), nb::arg("out"),
-      nb::arg("selected"), nb::arg("inner") = nb::none());
+      nb::arg("selected"), nb::arg("inner") = nb::none(), nb::arg("router_input") = nb::none(),
+      nb::arg("gate_bias") = nb::none(), nb::arg("up_bias") = nb::none(), nb::arg("down_bias") = nb::none(),
+      nb::arg("gating") = nb::none());
   program.def("head_linear", [](Program& self, View x, const HeldWeight& weight, int heads, View out, bool selected) {
     self.executor.add(make_head_linear(x, weight.weight, heads, out), selected);
     self.data.push_back(weight.data);
@@ -149,6 +187,7 @@ void bind_stacked_ops(nb::module_& m, nb::class_<Program>& program) {
 
 void bind_ops(nb::module_& m, nb::class_<Program>& program) {
   bind_basic_ops(program);
+  bind_attention(program);
   bind_stacked_ops(m, program);
   bind_cross_attention(program);
   bind_recurrence(program);

@@ -8,13 +8,13 @@
 namespace nspeed::bindings {
 namespace {
 
-// All but the embeddings. A field that is added to Request does not compile until it is named here.
+// All but the rows of floats. A field that is added to Request does not compile until it is named here.
 template <class R>
 auto plain_fields(R& request) {
   auto& [tokens, past, final_length, outputs, block_table, embeddings, window_block_table, state, snapshots,
-         source_block_table, source_length, firsts, stops, axes] = request;
+         source_block_table, source_length, firsts, stops, axes, coordinates, spans, extras] = request;
   return std::tie(tokens, past, final_length, outputs, block_table, window_block_table, state, snapshots,
-                  source_block_table, source_length, firsts, stops, axes);
+                  source_block_table, source_length, firsts, stops, axes, coordinates, spans);
 }
 
 auto plain_values(const Request& request) {
@@ -26,20 +26,20 @@ using SentMatrix = nb::ndarray<nb::numpy, const float, nb::ndim<2>>;
 
 void make_requests_picklable(nb::class_<HeldRequest> request) {
   request.def("__getstate__", [](const HeldRequest& self) {
-    std::optional<SentMatrix> rows;
-    if (const auto& given = self.embeddings)
-      rows = SentMatrix(given->data(), {given->shape(0), given->shape(1)}, nb::find(&self));
-    return nb::make_tuple(plain_values(self.request), rows);
+    const auto sent = [&](const std::optional<ConstMatrix>& given) -> std::optional<SentMatrix> {
+      if (!given) return {};
+      return SentMatrix(given->data(), {given->shape(0), given->shape(1)}, nb::find(&self));
+    };
+    return nb::make_tuple(plain_values(self.request), sent(self.embeddings), sent(self.extras));
   });
-  request.def("__setstate__", [](HeldRequest* self, const std::tuple<PlainValues, std::optional<ConstMatrix>>& state) {
-    const auto& [values, rows] = state;
+  using State = std::tuple<PlainValues, std::optional<ConstMatrix>, std::optional<ConstMatrix>>;
+  request.def("__setstate__", [](HeldRequest* self, const State& state) {
+    const auto& [values, embeddings, extras] = state;
     Request received = {};
     plain_fields(received) = values;
-    if (rows) {
-      require(rows->shape(0) == received.tokens.size(), "the embeddings do not fit the tokens");
-      received.embeddings = {const_cast<float*>(rows->data()), static_cast<ptrdiff_t>(rows->shape(1))};
-    }
-    new (self) HeldRequest{std::move(received), rows};
+    received.embeddings = given_rows(embeddings, received.tokens.size(), "the embeddings do not fit the tokens");
+    received.extras = given_rows(extras, received.tokens.size(), "the extras do not fit the tokens");
+    new (self) HeldRequest{std::move(received), embeddings, extras};
   });
 }
 
@@ -64,8 +64,9 @@ void bind_ranks(nb::module_& m, nb::class_<Program>& program) {
     self.executor.add(make_gather(x, division, out), selected);
   });
   program.def("split_embed", [](Program& self, const HeldWeight& table, std::shared_ptr<Channel> channel,
-                                std::vector<int> borders, View out, float factor) {
-    self.executor.add(make_split_embed(table.weight, std::move(channel), std::move(borders), out, factor), false);
+                                std::vector<int> borders, View out, float factor, bool ids_only) {
+    self.executor.add(make_split_embed(table.weight, std::move(channel), std::move(borders), out, factor, ids_only),
+                      false);
     self.data.push_back(table.data);
   });
 }

@@ -69,8 +69,14 @@ class Gather : public Op {
 // Each token's row comes from the rank that holds it.
 class SplitEmbed : public Op {
  public:
-  SplitEmbed(const Weight& table, std::shared_ptr<Channel> channel, std::vector<int> borders, View out, float factor)
-      : table_(table), channel_(std::move(channel)), borders_(std::move(borders)), out_(out), factor_(factor) {
+  SplitEmbed(const Weight& table, std::shared_ptr<Channel> channel, std::vector<int> borders, View out, float factor,
+             bool ids_only)
+      : table_(table),
+        channel_(std::move(channel)),
+        borders_(std::move(borders)),
+        out_(out),
+        factor_(factor),
+        ids_only_(ids_only) {
     const int rank = channel_->rank();
     require(borders_.size() == channel_->ranks() + 1u && borders_[0] == 0 &&
                 std::is_sorted(borders_.begin(), borders_.end()) && borders_[rank + 1] - borders_[rank] == table.rows &&
@@ -82,7 +88,7 @@ class SplitEmbed : public Op {
 
   Work plan(const Step& step, int rows) override {
     for (const SequenceInput& sequence : step.sequences) {
-      require(sequence.embedding_width == 0 || sequence.embedding_width == out_.width,
+      require(ids_only_ || sequence.embedding_width == 0 || sequence.embedding_width == out_.width,
               "the embeddings have the wrong width");
     }
     counts_.assign(channel_->ranks(), 0);
@@ -90,7 +96,7 @@ class SplitEmbed : public Op {
     for (int row = 0; row < rows; ++row) {
       const int token = step.tokens[row];
       require(token >= 0 && token < borders_.back(), "a token is beyond its embedding");
-      if (step.embeddings[row]) continue;
+      if (step.embeddings[row] && !ids_only_) continue;
       const auto holder = std::upper_bound(borders_.begin(), borders_.end(), token) - borders_.begin() - 1;
       places_[row] = {static_cast<int>(holder), counts_[holder]++};
     }
@@ -108,7 +114,7 @@ class SplitEmbed : public Op {
     const size_t width = out_.width;
     for (int row = begin; row < end; ++row) {
       const auto [holder, index] = places_[row];
-      const float* const given = step.embeddings[row];
+      const float* const given = ids_only_ ? nullptr : step.embeddings[row];
       if (stage == kUnpack) {
         std::copy_n(given ? given : all + (firsts_[holder] + index) * width, width, step.at(out_, row).data);
       } else if (!given && holder == channel_->rank()) {
@@ -124,6 +130,7 @@ class SplitEmbed : public Op {
   std::vector<int> borders_;
   View out_;
   float factor_;
+  bool ids_only_;
 
   // Set by `plan` for the current step.
   std::vector<int> counts_, firsts_;         // How many tokens each rank holds, and those before it.
@@ -158,8 +165,8 @@ std::unique_ptr<Op> make_gather(View x, Division division, View out) {
 }
 
 std::unique_ptr<Op> make_split_embed(const Weight& table, std::shared_ptr<Channel> channel, std::vector<int> borders,
-                                     View out, float factor) {
-  return std::make_unique<SplitEmbed>(table, std::move(channel), std::move(borders), out, factor);
+                                     View out, float factor, bool ids_only) {
+  return std::make_unique<SplitEmbed>(table, std::move(channel), std::move(borders), out, factor, ids_only);
 }
 
 }  // namespace nspeed

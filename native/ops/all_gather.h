@@ -36,6 +36,6 @@ std::unique_ptr<Op> make_gather(View x, Division division, View out);
 
 // Like `make_embed` by token, where rank r holds the table's rows from borders[r] up to borders[r + 1].
 std::unique_ptr<Op> make_split_embed(const Weight& table, std::shared_ptr<Channel> channel, std::vector<int> borders,
-                                     View out, float factor);
+                                     View out, float factor, bool ids_only);
 
 }  // namespace nspeed

@@ -16,6 +16,8 @@ constexpr size_t kMostStateBytes = size_t{256} << 20;
 constexpr int kMostTaskFloats = 10240;
 
 enum Stage { kStore, kAttend, kMerge };
+// Which rows attend to what: all or the selected ones to their own sequence, or all to its source.
+enum class Mode { kAll, kSelected, kCross };
 
 int head_size(View x, int heads) {
   require(heads > 0 && heads <= kMaxHeads && x.width > 0 && x.width % heads == 0 && x.width / heads <= kMaxHeadDim,
@@ -27,10 +29,10 @@ int head_size(View x, int heads) {
 // are very many. Its queries are ordered by token, then head.
 class Attention : public Op {
  public:
-  // Without K and V it is cross-attention, and reads the encoder's.
+  // Without K and V, it reads those that another op has stored.
   Attention(View q, std::optional<View> k, std::optional<View> v, const AttentionShape& shape, HeadCache first_head,
-            View out)
-      : q_(q), out_(out), k_(k), v_(v), shape_(shape), first_head_(first_head) {
+            Mode mode, View out)
+      : q_(q), out_(out), k_(k), v_(v), shape_(shape), first_head_(first_head), mode_(mode) {
     require(shape.kv_heads > 0 && shape.heads > 0 && shape.heads % shape.kv_heads == 0, "the heads cannot be grouped");
     dim_ = first_head.key_dim;
     const int sharing = shape.heads / shape.kv_heads;
@@ -43,6 +45,7 @@ class Attention : public Op {
     require(!shape.angles || shape.angles->width <= dim_, "rope does not fit its heads");
     require(shape.window >= 0 && shape.softcap >= 0, "a window or a soft cap is negative");
     require(shape.slopes.empty() || shape.slopes.size() == static_cast<size_t>(shape.heads), "each head needs a slope");
+    require(shape.sinks.empty() || shape.sinks.size() == static_cast<size_t>(shape.heads), "each head needs a sink");
     check_norm(shape.q_norm, q.width);
     check_norm(shape.k_norm, dim_ * shape.kv_heads);
     if (!shape.bias.empty()) pad_bias();
@@ -57,7 +60,7 @@ class Attention : public Op {
   Work plan(const Step& step, int) override {
     int most_spans = 0, widest = 0;
     for (const SequenceInput& sequence : step.sequences) {
-      require(k_ || sequence.source_length > 0, "a sequence lacks its source");
+      require(mode_ != Mode::kCross || sequence.source_length > 0, "a sequence lacks its source");
       require(!shape_.whole_sequences || sequence.past == 0, "an encoder takes each sequence in one step");
     }
     for (const Chunk& chunk : chunks(step)) {
@@ -88,9 +91,9 @@ class Attention : public Op {
       const Chunk& chunk = chunks(step)[count - 1 - index % count];
       const int head = index / count;
       HeadCache cache = first_head_;
-      cache.block_table = (!k_             ? chunk.sequence->source_block_table
-                           : shape_.window ? chunk.sequence->window_block_table
-                                           : chunk.sequence->block_table)
+      cache.block_table = (mode_ == Mode::kCross ? chunk.sequence->source_block_table
+                           : shape_.window       ? chunk.sequence->window_block_table
+                                                 : chunk.sequence->block_table)
                               .data();
       cache.offset += head / groups_per_key_ * cache.head_bytes;
       const Task task = {step, worker, chunk, head, cache};
@@ -117,7 +120,9 @@ class Attention : public Op {
     HeadCache cache;
   };
 
-  const std::vector<Chunk>& chunks(const Step& step) const { return k_ ? step.chunks : step.source_chunks; }
+  const std::vector<Chunk>& chunks(const Step& step) const {
+    return mode_ == Mode::kAll ? step.chunks : mode_ == Mode::kSelected ? step.selected_chunks : step.source_chunks;
+  }
 
   // Repeats both ends of each head's bias, so that the kernel can read a whole vector at any distance.
   void pad_bias() {
@@ -185,10 +190,10 @@ class Attention : public Op {
   }
 
   KeyRange key_range(const Step& step, const Chunk& chunk, int token) const {
-    if (!k_) return {0, chunk.sequence->source_length, 0};
-    const int row = chunk.first_row + token, position = chunk.position + token;
+    if (mode_ == Mode::kCross) return {0, chunk.sequence->source_length, 0};
+    const int position = chunk.position + token, row = chunk.sequence->first_row + position - chunk.sequence->past;
     const int first = shape_.window ? std::max(step.firsts[row], position + 1 - shape_.window) : step.firsts[row];
-    return {first, step.stops[row], 0, nullptr, position};
+    return {first, (shape_.spans ? step.span_stops : step.stops)[row], 0, nullptr, position};
   }
   int first_span(const Step& step, const Chunk& chunk) const { return key_range(step, chunk, 0).first / kSpanTokens; }
   int end_span(const Step& step, const Chunk& chunk) const {
@@ -247,9 +252,10 @@ class Attention : public Op {
     }
     for (int i = 0; i < static_cast<int>(queries); ++i) {
       const float* const state = states + static_cast<size_t>(i) * state_floats_;
-      const int column = (task.head * group_ + i % group_) * value_dim_;
-      float* const out = task.step.at(out_, task.chunk.first_row + i / group_, column).data;
-      const float inverse = 1 / state[padded_dim_ + 1];
+      const int head = task.head * group_ + i % group_;
+      float* const out = task.step.at(out_, task.chunk.first_row + i / group_, head * value_dim_).data;
+      const float sink = shape_.sinks.empty() ? 0 : std::exp(shape_.sinks[head] - state[padded_dim_]);
+      const float inverse = 1 / (state[padded_dim_ + 1] + sink);
       for (int d = 0; d < value_dim_; ++d) out[d] = state[d] * inverse;
     }
   }
@@ -258,6 +264,7 @@ class Attention : public Op {
   std::optional<View> k_, v_;
   AttentionShape shape_;
   HeadCache first_head_;
+  Mode mode_;
   int group_, groups_per_key_, dim_, value_dim_, padded_dim_, state_floats_;
   std::vector<float> bias_;
   int reach_ = 0;
@@ -294,12 +301,21 @@ class Store : public Op {
 
 }  // namespace
 
-std::unique_ptr<Op> make_attention(View q, View k, View v, const AttentionShape& shape, KvCache& cache, View out) {
+std::unique_ptr<Op> make_attention(View q, View k, View v, const AttentionShape& shape, KvCache& cache,
+                                   StoredHeads& stored, View out) {
   const int heads = shape.kv_heads, dim = head_size(k, heads), value_dim = head_size(v, heads);
   require(shape.window == 0 || !shape.whole_sequences, "an encoder cannot have a window");
   const HeadCache first =
       shape.whole_sequences ? cache.borrow(heads, dim, value_dim) : cache.claim(heads, dim, value_dim, shape.window);
-  return std::make_unique<Attention>(q, k, v, shape, first, out);
+  stored = {first, heads, shape.window};
+  return std::make_unique<Attention>(q, k, v, shape, first, Mode::kAll, out);
+}
+
+std::unique_ptr<Op> make_shared_attention(View q, const StoredHeads& stored, const AttentionShape& shape, bool selected,
+                                          View out) {
+  require(shape.kv_heads == stored.count && shape.window == stored.window, "layers that share a cache differ");
+  const Mode mode = selected ? Mode::kSelected : Mode::kAll;
+  return std::make_unique<Attention>(q, std::nullopt, std::nullopt, shape, stored.first, mode, out);
 }
 
 std::unique_ptr<Op> make_store(View k, View v, int kv_heads, KvCache& cache, StoredHeads& stored) {
@@ -309,7 +325,7 @@ std::unique_ptr<Op> make_store(View k, View v, int kv_heads, KvCache& cache, Sto
 
 std::unique_ptr<Op> make_cross_attention(View q, const StoredHeads& stored, int heads, float scale, View out) {
   const AttentionShape shape = {heads, stored.count, scale, {}, false, 0, 0, {}, {}, {}};
-  return std::make_unique<Attention>(q, std::nullopt, std::nullopt, shape, stored.first, out);
+  return std::make_unique<Attention>(q, std::nullopt, std::nullopt, shape, stored.first, Mode::kCross, out);
 }
 
 }  // namespace nspeed

@@ -31,14 +31,21 @@ class Experts : public Op {
     m_.routing.check(experts_);
     require(!shares_scales_between_tokens(m_.router), "the tokens of a router cannot share activation scales");
     if (norm_) norm_->check(x.width);
-    require(m_.router.columns == x.width && m_.gate.weight.columns == x.width && m_.up.weight.columns == x.width &&
-                m_.up.rows == inner_ && (!m_.inner || m_.inner->own_width() == inner_) &&
+    require(m_.router.columns == m_.router_input.value_or(x).width && m_.gate.weight.columns == x.width &&
+                up().weight.columns == x.width && up().rows == inner_ &&
+                (!m_.inner || m_.inner->own_width() == inner_) &&
                 m_.down.weight.columns == (m_.inner ? m_.inner->width() : inner_) && m_.down.rows == out.width &&
                 addend.value_or(out).width == out.width,
             "the experts do not fit their input or output");
+    const auto fits = [&](const std::vector<float>& bias, size_t width) {
+      return bias.empty() || bias.size() == experts_ * width;
+    };
+    require(fits(m_.gate_bias, inner_) && fits(m_.up_bias, inner_) && fits(m_.down_bias, out.width),
+            "an expert's bias does not fit");
+    require(m_.up || (m_.up_bias.empty() && !m_.gating), "experts without a gate have a gate's settings");
   }
 
-  std::vector<View> views() const override { return {x_, out_, addend_.value_or(out_)}; }
+  std::vector<View> views() const override { return {x_, out_, addend_.value_or(out_), m_.router_input.value_or(x_)}; }
 
   Work plan(const Step& step, int rows) override {
     tokens_ = rows;
@@ -93,6 +100,7 @@ class Experts : public Op {
   };
 
   bool is_single() const { return tokens_ == 1; }
+  const Stack& up() const { return m_.up ? *m_.up : m_.gate; }
 
   // Blocks are as wide as they can be while every thread gets several.
   void split(int threads) {
@@ -102,7 +110,7 @@ class Experts : public Op {
       return divide_up(width, 2 * kLanes) >= divide_up(wanted, parts) ? 2 * kLanes : kLanes;
     };
     score_block_ = block(kBlockRows, experts_, divide_up(tokens_, kScoredTokens));
-    expand_block_ = block(std::min(m_.gate.widest_block(), m_.up.widest_block()), inner_, most_runs_);
+    expand_block_ = block(std::min(m_.gate.widest_block(), up().widest_block()), inner_, most_runs_);
     const int parts =
         std::max(divide_up(tokens_, kMostSummedTokens),
                  std::min(divide_up(wanted, divide_up(out_.width, kBlockRows)), tokens_ / kLeastSummedTokens));
@@ -130,7 +138,7 @@ class Experts : public Op {
     run_count_at_ = tables.add<int>(1);
     const int inputs = is_single() ? 1 : slots_;  // A single token is the same input to all its experts.
     gate_input_ = OperandSpace(tables, own, m_.gate.weight, inputs);
-    up_input_ = gate_input_.suits(m_.up.weight) ? gate_input_ : OperandSpace(tables, own, m_.up.weight, inputs);
+    up_input_ = gate_input_.suits(up().weight) ? gate_input_ : OperandSpace(tables, own, up().weight, inputs);
     down_input_ = OperandSpace(tables, own, m_.down.weight, slots_);
   }
 
@@ -166,7 +174,9 @@ class Experts : public Op {
 
   void prepare_scored(const Scratch& memory, int first, int count) const {
     for (int i = 0; i < count; ++i) {
-      router_input_.prepare(memory.step.kernels, input(memory, first + i), memory.own, i, memory.own);
+      const float* const row =
+          m_.router_input ? memory.step.at(m_.router_input, first + i).data : input(memory, first + i);
+      router_input_.prepare(memory.step.kernels, row, memory.own, i, memory.own);
     }
   }
 
@@ -200,7 +210,7 @@ class Experts : public Op {
       }
     };
     fill(gate_input_);
-    if (!gate_input_.suits(m_.up.weight)) fill(up_input_);
+    if (!gate_input_.suits(up().weight)) fill(up_input_);
   }
 
   void expand(const Scratch& memory, int task) const {
@@ -210,13 +220,35 @@ class Experts : public Op {
     if (runs_before(task / blocks) == runs_before(task / blocks + 1)) return;
     const Run run = part<Run>(memory.tables, runs_at_)[runs_before(task / blocks)];
     const int column = task % blocks * expand_block_, width = std::min(expand_block_, inner_ - column);
-    const auto product = [&](const Stack& stack, const OperandSpace& x, size_t at) {
-      return stack.multiply(memory.step.kernels, run.expert, column, width, x.in(memory.tables),
-                            is_single() ? 0 : run.first, run.count, part<float>(memory.own, at));
+    const auto product = [&](const Stack& stack, const std::vector<float>& bias, const OperandSpace& x, size_t at) {
+      const Rows sums = stack.multiply(memory.step.kernels, run.expert, column, width, x.in(memory.tables),
+                                       is_single() ? 0 : run.first, run.count, part<float>(memory.own, at));
+      add_bias(memory.step.kernels, bias, static_cast<size_t>(run.expert) * inner_ + column, sums, run.count, width);
+      return sums;
     };
-    const Rows gate = product(m_.gate, gate_input_, sums_at_), up = product(m_.up, up_input_, more_sums_at_);
-    memory.step.kernels.combine({gate, {}, m_.activation, up, {}, {hidden(memory, run.first) + column, inner_}},
-                                run.count, width);
+    const Rows gate = product(m_.gate, m_.gate_bias, gate_input_, sums_at_);
+    const Rows up = m_.up ? product(*m_.up, m_.up_bias, up_input_, more_sums_at_) : Rows{};
+    Combine operands = {gate, {}, m_.activation, up, {}, {hidden(memory, run.first) + column, inner_}};
+    if (m_.gating) {
+      for (int i = 0; i < run.count; ++i)
+        limit(*m_.gating, gate.data + i * gate.stride, up.data + i * up.stride, width);
+      operands.scale = 1 / m_.gating->alpha;
+    }
+    memory.step.kernels.combine(operands, run.count, width);
+  }
+
+  static void add_bias(const Kernels& kernels, const std::vector<float>& bias, size_t at, Rows sums, int rows,
+                       int width) {
+    if (bias.empty()) return;
+    kernels.combine({sums, {const_cast<float*>(&bias[at]), 0}, Activation::kNone, {}, {}, sums}, rows, width);
+  }
+
+  static void limit(Gating gating, float* __restrict gate, float* __restrict up, int width) {
+    for (int i = 0; i < width; ++i) {
+      const float g = gate[i], u = up[i] < -gating.limit ? -gating.limit : up[i];
+      gate[i] = (g > gating.limit ? gating.limit : g) * gating.alpha;
+      up[i] = (u > gating.limit ? gating.limit : u) + gating.up_offset;
+    }
   }
 
   void prepare_hidden(const Scratch& memory, int begin, int end) const {
@@ -243,6 +275,8 @@ class Experts : public Op {
       if (begin == end) continue;
       const Rows sums = m_.down.multiply(memory.step.kernels, run.expert, column, width, down_input_.in(memory.tables),
                                          begin, end - begin, part<float>(memory.own, sums_at_));
+      add_bias(memory.step.kernels, m_.down_bias, static_cast<size_t>(run.expert) * out_.width + column, sums,
+               end - begin, width);
       for (int i = begin; i < end; ++i) {
         add_share(sums.data + (i - begin) * sums.stride, slots[i].weight, width,
                   totals + (slots[i].token - first) * kBlockRows);

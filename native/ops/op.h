@@ -33,6 +33,7 @@ struct SequenceInput {
   std::vector<StateSnapshot> snapshots = {};      // In order. The last one follows its last token.
   std::vector<uint8_t*> source_block_table = {};  // The encoder's, for cross-attention.
   int source_length = 0;
+  Rows extras = {};  // If not null, a row for each token, as wide as their stride.
 };
 
 // Up to a page of one sequence's rows: the unit of attention work.
@@ -41,20 +42,25 @@ struct Chunk {
   int first_row, tokens, position;
 };
 
-// The indices that `embed` can look up for a row: its token, its position, or one of the extra position axes.
+// The indices that `embed` can look up for a row: its token, its position, one of the attention mask's position axes,
+// or one of its coordinates, as in M-RoPE.
 constexpr int kTokenIndex = 0, kPositionIndex = 1, kFirstAxis = 2, kAxes = 2;
+constexpr int kFirstCoordinate = kFirstAxis + kAxes, kCoordinates = 3;
 
 struct Step {
   const Kernels& kernels;
   int threads;
   std::vector<SequenceInput> sequences = {};
   std::vector<Chunk> chunks = {};
-  std::vector<Chunk> source_chunks = {};  // These may span several sequences with the same source, as beams are.
+  std::vector<Chunk> source_chunks = {};    // These may span several sequences with the same source, as beams are.
+  std::vector<Chunk> selected_chunks = {};  // Their rows are numbered among the selected ones.
   std::vector<int> tokens = {}, positions = {}, final_lengths = {};  // One per row.
   std::vector<int> firsts = {}, stops = {};                          // The attention mask, as a key range per row.
-  std::vector<int> axes[kAxes] = {};                                 // One per row, if every request brings them.
-  std::vector<int> selected = {};                                    // The rows whose logits are wanted.
-  std::vector<const float*> embeddings = {};  // One per row: null, or what stands in for its token's embedding.
+  std::vector<int> span_stops = {};                 // As `stops`, for layers in which a span's tokens see each other.
+  std::vector<int> coordinates[kCoordinates] = {};  // One per row.
+  std::vector<int> axes[kAxes] = {};                // One per row, if every request brings them.
+  std::vector<int> selected = {};                   // The rows whose logits are wanted.
+  std::vector<const float*> embeddings = {};        // One per row: null, or what stands in for its token's embedding.
   std::vector<Rows> buffers = {};
   Rows hidden = {};           // If not null, it gets the head's input for each selected row.
   uint8_t* shared = nullptr;  // Scratch memory that passes data from one stage of an op to the next.

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cfloat>
 #include <cmath>
+#include <functional>
 
 #include "check.h"
 
@@ -55,11 +56,17 @@ void Routing::check(int experts) const {
               group_top <= experts / groups,
           "the experts do not fit their groups");
   require(used > 0 && used <= std::min(kMostUsed, experts / groups * groups_used), "a token asks for too many experts");
-  require(bias.empty() || bias.size() == static_cast<size_t>(experts), "a router's bias does not fit");
+  for (const std::vector<float>* values : {&bias, &logit_bias, &scales}) {
+    require(values->empty() || values->size() == static_cast<size_t>(experts), "a router's bias or scale does not fit");
+  }
 }
 
 void Routing::choose(const float* logits, int experts, float* spare, Choice* choices) const {
   float *const scores = spare, *const merits = spare + experts;
+  if (!logit_bias.empty()) {
+    std::transform(logits, logits + experts, logit_bias.begin(), merits, std::plus<>());
+    logits = merits;
+  }
   score(logits, experts, sigmoid, scores);
   for (int i = 0; i < experts; ++i) {
     // Even a NaN must rank above kTaken, or an expert would be chosen twice.
@@ -73,8 +80,10 @@ void Routing::choose(const float* logits, int experts, float* spare, Choice* cho
     choices[i] = {expert, scores[expert], 0};
     total += scores[expert];
   }
-  for (int i = 0; i < used; ++i)
+  for (int i = 0; i < used; ++i) {
     choices[i].weight = (normalize ? choices[i].weight / total : choices[i].weight) * scale;
+    if (!scales.empty()) choices[i].weight *= scales[choices[i].expert];
+  }
 }
 
 int group_by_expert(Choice* choices, int tokens, int used, int experts, int* spare, Slot* slots, Run* runs) {

@@ -18,7 +18,9 @@ struct Routing {
   float scale;
   // Only experts of the best `groups_used` groups are chosen. A group counts as the sum of its `group_top` best.
   int groups, groups_used, group_top;
-  std::vector<float> bias;  // Added to the scores for the choice alone. May be empty.
+  std::vector<float> bias;             // Added to the scores for the choice alone. May be empty.
+  std::vector<float> logit_bias = {};  // Added to the router's logits. May be empty.
+  std::vector<float> scales = {};      // A further factor on each expert's weight. May be empty.
 
   void check(int experts) const;
   // Writes `used` choices. `spare` holds kSpareFloats per expert.

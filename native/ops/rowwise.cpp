@@ -34,18 +34,19 @@ void require_same_width(const std::vector<View>& views) {
 }
 
 const std::vector<int>& indices(const Step& step, int index) {
+  if (index >= kFirstCoordinate) return step.coordinates[index - kFirstCoordinate];
   return index == kTokenIndex ? step.tokens : index == kPositionIndex ? step.positions : step.axes[index - kFirstAxis];
 }
 
 void require_indices(const Step& step, int index) {
-  require(index >= 0 && index < kFirstAxis + kAxes && indices(step, index).size() == step.tokens.size(),
+  require(index >= 0 && index < kFirstCoordinate + kCoordinates && indices(step, index).size() == step.tokens.size(),
           "a sequence lacks an axis of its positions");
 }
 
 class Embed : public Op {
  public:
-  Embed(const Weight& table, int index, View out, float factor)
-      : table_(table), index_(index), out_(out), factor_(factor) {
+  Embed(const Weight& table, int index, View out, float factor, bool ids_only)
+      : table_(table), index_(index), out_(out), factor_(factor), takes_rows_(index == kTokenIndex && !ids_only) {
     require(table.columns == out.width, "an embedding does not fit its output");
   }
   std::vector<View> views() const override { return {out_}; }
@@ -55,7 +56,7 @@ class Embed : public Op {
       require(index >= 0 && index < table_.rows, "a token or position is beyond its embedding");
     }
     for (const SequenceInput& sequence : step.sequences) {
-      require(index_ != kTokenIndex || sequence.embedding_width == 0 || sequence.embedding_width == out_.width,
+      require(!takes_rows_ || sequence.embedding_width == 0 || sequence.embedding_width == out_.width,
               "the embeddings have the wrong width");
     }
     Layout worker;
@@ -64,7 +65,7 @@ class Embed : public Op {
   }
   void run(const Step& step, int, int begin, int end, const Worker& worker) const override {
     for (int row = begin; row < end; ++row) {
-      if (step.embeddings[row] && index_ == kTokenIndex) {
+      if (step.embeddings[row] && takes_rows_) {
         std::copy_n(step.embeddings[row], out_.width, step.at(out_, row).data);
       } else {
         float* values = step.at(out_, row).data;
@@ -88,6 +89,7 @@ class Embed : public Op {
   int index_;
   View out_;
   float factor_;
+  bool takes_rows_;
 };
 
 class Features : public Op {
@@ -105,6 +107,36 @@ class Features : public Op {
   }
 
  private:
+  View out_;
+};
+
+class Extras : public Op {
+ public:
+  Extras(int start, View out) : start_(start), out_(out) { require(start >= 0, "the extras start out of range"); }
+  std::vector<View> views() const override { return {out_}; }
+  Work plan(const Step& step, int) override {
+    for (const SequenceInput& sequence : step.sequences) {
+      require(!sequence.extras.data || sequence.extras.stride - start_ >= out_.width, "the extras are too narrow");
+    }
+    return {{static_cast<int>(step.chunks.size())}};
+  }
+  void run(const Step& step, int, int begin, int end, const Worker&) const override {
+    for (int index = begin; index < end; ++index) {
+      const Chunk& chunk = step.chunks[index];
+      const Rows given = chunk.sequence->extras;
+      for (int row = chunk.first_row; row < chunk.first_row + chunk.tokens; ++row) {
+        float* const out = step.at(out_, row).data;
+        if (given.data) {
+          std::copy_n(given.data + (row - chunk.sequence->first_row) * given.stride + start_, out_.width, out);
+        } else {
+          std::fill_n(out, out_.width, 0.f);
+        }
+      }
+    }
+  }
+
+ private:
+  int start_;
   View out_;
 };
 
@@ -146,14 +178,16 @@ float frequency(const Frequencies& all, int pair, int length) {
 
 class RopeAngles : public Op {
  public:
-  RopeAngles(Frequencies all, int index, View out) : all_(std::move(all)), index_(index), out_(out) {
+  RopeAngles(Frequencies all, std::vector<int> indices, View out)
+      : all_(std::move(all)), indices_(std::move(indices)), out_(out) {
     const size_t pairs = all_.normal.size();
     require(static_cast<size_t>(out.width) == 2 * pairs, "the rope angles do not fit their output");
+    require(indices_.size() == pairs, "each frequency needs an axis");
     require(all_.long_ones.empty() || all_.long_ones.size() == pairs, "the frequency lists differ");
   }
   std::vector<View> views() const override { return {out_}; }
   Work plan(const Step& step, int rows) override {
-    require_indices(step, index_);
+    for (const int index : indices_) require_indices(step, index);
     return {{rows}};
   }
   void run(const Step& step, int, int begin, int end, const Worker&) const override {
@@ -163,7 +197,7 @@ class RopeAngles : public Op {
       for (int pair = 0; pair < out_.width / 2; ++pair) {
         // The angle is rounded to a float on purpose: models are trained that way.
         const float angle =
-            static_cast<float>(indices(step, index_)[row]) * frequency(all_, pair, step.final_lengths[row]);
+            static_cast<float>(indices(step, indices_[pair])[row]) * frequency(all_, pair, step.final_lengths[row]);
         cosines[pair] = std::cos(angle) * all_.magnitude;
         sines[pair] = std::sin(angle) * all_.magnitude;
       }
@@ -172,7 +206,7 @@ class RopeAngles : public Op {
 
  private:
   Frequencies all_;
-  int index_;
+  std::vector<int> indices_;
   View out_;
 };
 
@@ -180,8 +214,19 @@ class RopeAngles : public Op {
 
 std::unique_ptr<Op> make_features(View out) { return std::make_unique<Features>(out); }
 
-std::unique_ptr<Op> make_embed(const Weight& table, int index, View out, float factor) {
-  return std::make_unique<Embed>(table, index, out, factor);
+std::unique_ptr<Op> make_embed(const Weight& table, int index, View out, float factor, bool ids_only) {
+  return std::make_unique<Embed>(table, index, out, factor, ids_only);
+}
+
+std::unique_ptr<Op> make_extras(int start, View out) { return std::make_unique<Extras>(start, out); }
+
+std::unique_ptr<Op> make_clip(View x, float low, float high, View out) {
+  require_same_width({x, out});
+  return rowwise({x, out}, [=](const Step& step, int row) {
+    const float* const values = step.at(x, row).data;
+    std::transform(values, values + x.width, step.at(out, row).data,
+                   [=](float value) { return std::min(std::max(value, low), high); });
+  });
 }
 
 std::unique_ptr<Op> make_norm(View x, NormWeights norm, std::optional<View> addend, View out) {
@@ -229,18 +274,23 @@ std::unique_ptr<Op> make_select(View x, View out) {
   });
 }
 
-std::unique_ptr<Op> make_rope_angles(Frequencies frequencies, int index, View out) {
-  return std::make_unique<RopeAngles>(std::move(frequencies), index, out);
+std::unique_ptr<Op> make_rope_angles(Frequencies frequencies, std::vector<int> indices, View out) {
+  return std::make_unique<RopeAngles>(std::move(frequencies), std::move(indices), out);
 }
 
-std::unique_ptr<Op> make_rope(View x, View angles, int head_dim, bool interleaved, View out) {
+std::unique_ptr<Op> make_rope(View x, View angles, int head_dim, bool interleaved, int sections, View out) {
   require_same_width({x, out});
   require(head_dim > 0 && x.width % head_dim == 0 && angles.width <= head_dim, "rope does not fit its heads");
+  require(sections > 0 && sections <= angles.width && angles.width / 2 % sections == 0,
+          "rope does not fit its sections");
+  const int pairs = angles.width / 2 / sections;
   return rowwise({x, angles, out}, [=](const Step& step, int row) {
     float* const heads = step.at(out, row).data;
     std::copy_n(step.at(x, row).data, x.width, heads);
     for (int at = 0; at < x.width; at += head_dim) {
-      step.kernels.rotate({angles.width / 2, interleaved}, step.at(angles, row).data, heads + at);
+      for (int start = 0; start < 2 * pairs * sections; start += 2 * pairs) {
+        step.kernels.rotate({pairs, interleaved}, step.at(angles, row, start).data, heads + at + start);
+      }
     }
   });
 }

@@ -7,11 +7,18 @@
 
 namespace nspeed {
 
-// An embedding lookup by one of each row's indices, such as kTokenIndex.
-std::unique_ptr<Op> make_embed(const Weight& table, int index, View out, float factor);
+// An embedding lookup by one of each row's indices, such as kTokenIndex. The embeddings that a request brings stand in
+// for its tokens' rows, unless the table is `ids_only`.
+std::unique_ptr<Op> make_embed(const Weight& table, int index, View out, float factor, bool ids_only);
 
 // Copies the rows that every request brings as its embeddings.
 std::unique_ptr<Op> make_features(View out);
+
+// Copies the columns from `start` on of a request's extras, or zeros if it brings none.
+std::unique_ptr<Op> make_extras(int start, View out);
+
+// Cuts x off below and above.
+std::unique_ptr<Op> make_clip(View x, float low, float high, View out);
 
 // out = norm(x) + addend
 std::unique_ptr<Op> make_norm(View x, NormWeights norm, std::optional<View> addend, View out);
@@ -38,8 +45,10 @@ struct Frequencies {
   float dynamic_factor;
 };
 
-std::unique_ptr<Op> make_rope_angles(Frequencies frequencies, int index, View out);
+// Each frequency has its entry of `indices`, such as kPositionIndex.
+std::unique_ptr<Op> make_rope_angles(Frequencies frequencies, std::vector<int> indices, View out);
 
-std::unique_ptr<Op> make_rope(View x, View angles, int head_dim, bool interleaved, View out);
+// `angles` has those of each of the `sections` in turn, and each section turns the next run of a head.
+std::unique_ptr<Op> make_rope(View x, View angles, int head_dim, bool interleaved, int sections, View out);
 
 }  // namespace nspeed

@@ -7,8 +7,10 @@
 from nspeed.ir.builder import Builder, Value
 from nspeed.ir.graph import (
     DECODER,
+    DRAFT_LOGITS,
     ENCODER,
     LOGITS,
+    MTP,
     ROWS,
     STATES,
     Entry,
@@ -17,6 +19,7 @@ from nspeed.ir.graph import (
     Node,
     Role,
     ancestors,
+    cache_owners,
     find,
     is_causal,
     lookups,

@@ -11,7 +11,7 @@ import numpy as np
 
 from nspeed import limits
 from nspeed.errors import ModelFileError
-from nspeed.ir.graph import DECODER, ENCODER, LOGITS, ROWS, STATES, Entry, Graph, Node
+from nspeed.ir.graph import DECODER, DRAFT_LOGITS, ENCODER, LOGITS, MTP, ROWS, STATES, Entry, Graph, Node
 from nspeed.ir.ops import OPS
 
 
@@ -69,13 +69,21 @@ class Builder:
     def embed(self, indices: Value, weight: str, *, factor: float | None = None, ids_only: bool = False) -> Value:
         """`factor` multiplies the table's rows. Unlike `scale`, it skips embeddings given in place of tokens.
 
-        No such embedding can stand for a row of a table that is `ids_only`, so a model with one takes none.
+        A table that is `ids_only` is looked up even for a token that comes with such an embedding.
         """
         return self.emit("embed", [indices], weight=weight, factor=factor, ids_only=ids_only or None)
 
     def features(self, width: int) -> Value:
         """The row that the caller gives for each token, such as an image's patch or a few frames of sound."""
         return self.emit("features", [], width=width)
+
+    def extras(self, start: int, stop: int) -> Value:
+        """Columns of a further row that the caller may give for each token, as for DeepStack. Zeros without one."""
+        return self.emit("extras", [], start=start, stop=stop)
+
+    def coordinates(self, axis: int) -> Value:
+        """Each token's place on an axis of an image. It is the token's position, unless the caller gives it."""
+        return self.emit("coordinates", [], axis=axis)
 
     def linear(self, x: Value, weight: str, bias: str | None = None) -> Value:
         return self.emit("linear", [x], weight=weight, bias=bias)
@@ -111,25 +119,31 @@ class Builder:
         normalize: bool,
         scoring: str = "softmax",
         groups: tuple[int, int, int] | None = None,
+        router_input: Value | None = None,
+        **gating: float | None,
     ) -> Value:
-        """A mixture of experts (MoE): the sum of the top `used` gated MLPs, each times its score.
+        """A mixture of experts (MoE): the sum of the top `used` MLPs, each times its score.
 
-        `weights` names the router, gate, up and down, and may name a bias. `groups` is how many groups of experts
-        there are, how many of them a token may use, and by how many of its best experts a group is judged.
+        `weights` names the router, gate, up and down, and any biases and scales. `groups` is how many groups of experts
+        there are, how many of them a token may use, and by how many of its best experts a group is judged. `gating`
+        has the `limit`, `alpha` and `up_offset` of a clamped SwiGLU.
         """
         attrs = {"kind": activation, "used": used, "scoring": scoring, "normalize": normalize}
         grouping = dict(zip(("groups", "groups_used", "group_top"), groups, strict=True)) if groups else {}
-        return self.emit("experts", [x], **weights, **attrs, **grouping)
+        return self.emit(
+            "experts", [x, router_input] if router_input else [x], **weights, **attrs, **grouping, **gating
+        )
 
     def rope_angles(
-        self, frequencies: Sequence[float], *, magnitude: float = 1.0, positions: Value | None = None, **scaling: Any
+        self, frequencies: Sequence[float], *, magnitude: float = 1.0, positions: Value | None = None, **options: Any
     ) -> Value:
         """RoPE's cosines and sines of position x frequency, times `magnitude`. Make them once for all layers.
 
         A sequence longer than `long_after` uses `long_frequencies`, or dynamic NTK scaling by `dynamic_factor`.
+        For M-RoPE, `axes` says by which of a token's coordinates each frequency turns.
         """
         inputs = [positions or self.positions]
-        return self.emit("rope_angles", inputs, frequencies=frequencies, magnitude=magnitude, **scaling)
+        return self.emit("rope_angles", inputs, frequencies=frequencies, magnitude=magnitude, **options)
 
     def infill_positions(self, blanks: Sequence[int]) -> list[Value]:
         """For tokens that fill in a blank of the prefix: the position in the text, and the one within the blank."""
@@ -139,9 +153,12 @@ class Builder:
         """For attention with `prefix_of`: the position among the tokens after the prefix, and 1 inside it, else 0."""
         return [self.emit("prefix_positions", [], axis=axis) for axis in (0, 1)]
 
-    def rope(self, x: Value, angles: Value, *, head_dim: int, interleaved: bool) -> Value:
-        """RoPE on the first values of each head, in pairs (2i, 2i + 1) if interleaved, else (i, i + pairs)."""
-        return self.emit("rope", [x, angles], head_dim=head_dim, interleaved=interleaved)
+    def rope(self, x: Value, angles: Value, *, head_dim: int, interleaved: bool, sections: int | None = None) -> Value:
+        """RoPE on the first values of each head, in pairs (2i, 2i + 1) if interleaved, else (i, i + pairs).
+
+        With `sections`, the angles are that many side by side, and each turns the next run of the head.
+        """
+        return self.emit("rope", [x, angles], head_dim=head_dim, interleaved=interleaved, sections=sections)
 
     def attention(
         self, q: Value, k: Value, v: Value, *, heads: int, kv_heads: int, scale: float, **options: Any
@@ -150,12 +167,15 @@ class Builder:
 
         A sliding `window` counts the query's own position. The scaled scores get the `softcap`, and then ALiBi with
         the slopes `alibi`. For T5's relative position bias, `buckets` names the row of `bias` at each offset.
+        `sinks` names a score for each head, which joins the softmax. Nodes with the same K, V and window share a cache.
 
         `causal=False` lifts the attention mask, and token ids can shape it: the tokens before the first `prefix_before`
         all see each other, as does a run of `prefix_of` at the start, and no token sees back past a `restart_after`.
+        With `spans`, the tokens of a span that the caller marks, such as an image, also see its later ones.
         """
         if options.get("causal"):
             del options["causal"]  # A file states only the exception.
+        options["spans"] = options.get("spans") or None
         return self.emit("attention", [q, k, v], heads=heads, kv_heads=kv_heads, scale=scale, **options)
 
     def cross_attention(self, q: Value, k: Value, v: Value, *, heads: int, kv_heads: int, scale: float) -> Value:
@@ -207,12 +227,20 @@ class Builder:
         """Cut values off at -limit and limit."""
         return self.emit("clamp", [x], limit=limit)
 
+    def clip(self, x: Value, low: float, high: float) -> Value:
+        return self.emit("clip", [x], low=low, high=high)
+
     def activation(self, x: Value, kind: str) -> Value:
         return self.emit("activation", [x], kind=kind)
 
     def tower(self, name: str, rows: Value) -> None:
         """Finish an entry that maps `features` to rows, and begin the next."""
         self._entries[name] = Entry(tuple(self._nodes), {ROWS: rows.node})
+        self._begin()
+
+    def mtp(self, logits: Value, states: Value) -> None:
+        """Finish the entry of a multi-token prediction layer, and begin the decoder."""
+        self._entries[MTP] = Entry(tuple(self._nodes), {DRAFT_LOGITS: logits.node, STATES: states.node})
         self._begin()
 
     def encoder(self, states: Value, *, width: int, start_token: int) -> Value:

@@ -11,10 +11,12 @@ from nspeed.ir.untrusted import UPGRADE, UnknownError
 # The names of entries.
 DECODER = "decoder"
 ENCODER = "encoder"
+MTP = "mtp"
 # The names of outputs.
 LOGITS = "logits"
 STATES = "states"
 ROWS = "rows"
+DRAFT_LOGITS = "draft_logits"
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,7 @@ class EntryKind(Enum):
     ENCODER = auto()  # Gives the states that the decoder's cross-attention reads.
     TOWER = auto()  # Maps features, such as an image's patches, to rows.
     MODALITY_DECODER = auto()  # Takes the decoder's place for prompts with images or sounds.
+    MTP = auto()  # Multi-token prediction: guesses the token after the next.
 
 
 @dataclass(frozen=True)
@@ -65,6 +68,8 @@ class Graph:
         outputs = self.entries[name].outputs
         if name == ENCODER:
             return EntryKind.ENCODER
+        if name == MTP and DRAFT_LOGITS in outputs:
+            return EntryKind.MTP
         if LOGITS in outputs:
             return EntryKind.DECODER if name == DECODER else EntryKind.MODALITY_DECODER
         return EntryKind.TOWER if ROWS in outputs else None
@@ -110,6 +115,20 @@ def is_causal(nodes: Iterable[Node]) -> bool:
     return all(node.attrs.get("causal", True) for node in nodes)
 
 
+def cache_owners(nodes: Sequence[Node], running: Iterable[int]) -> dict[int, int]:
+    """For each running attention node that can read an earlier one's KV cache, that one.
+
+    Bidirectional layers cannot, since they all overwrite the same room.
+    """
+    firsts: dict[tuple[int | None, ...], int] = {}
+    owners = {
+        index: firsts.setdefault((*node.inputs[1:], node.attrs["kv_heads"], node.attrs.get("window")), index)
+        for index in sorted(running)
+        if (node := nodes[index]).op == "attention" and is_causal([node])
+    }
+    return {index: owner for index, owner in owners.items() if owner != index}
+
+
 def lookups(nodes: Sequence[Node], index_op: str) -> list[Node]:
     """The nodes that look up "tokens" or "positions" in a table."""
     return [node for node in nodes if node.op == "embed" and nodes[node.inputs[0]].op == index_op]
@@ -131,7 +150,7 @@ def matrix_roles(graph: Graph) -> dict[str, Role]:
     """The tensors that may be stored in fewer bits: not position tables or routers, which are small and sensitive."""
     roles: dict[str, Role] = {}
     for name, entry in graph.entries.items():
-        gives_logits = graph.kind(name) in (EntryKind.DECODER, EntryKind.MODALITY_DECODER)
+        gives_logits = graph.kind(name) in (EntryKind.DECODER, EntryKind.MODALITY_DECODER, EntryKind.MTP)
         heads = output_heads(entry.nodes) if gives_logits else set()
         for index, node in enumerate(entry.nodes):
             for tensor, use in node.weight_uses:

@@ -30,6 +30,7 @@ ACTIVATIONS = ("gelu", "gelu_tanh", "quick_gelu", "relu", "relu2", "sigmoid", "s
 # The attributes that describe the attention mask, which all layers of an entry share.
 MASK_ATTRIBUTES = ("causal", "prefix_before", "restart_after", "prefix_of", "blanks")
 INDICES = 0  # The width of a value that holds one integer per token.
+COORDINATES = 3  # A token's axes, such as an image's time, height and width.
 _LANES = 16  # The native code pads to whole vectors.
 
 
@@ -40,7 +41,7 @@ class WeightUse(Enum):
     PER_HEAD = auto()  # A stack of matrices, each of which multiplies the start of one head of the first input.
     EXPERT_IN = auto()  # A stack with a matrix for each expert, which multiplies the first input.
     EXPERT_OUT = auto()  # A stack with a matrix for each expert, which multiplies that expert's inner value.
-    ROUTER = auto()  # Multiplies the first input. It is small and sensitive, so it is not quantized.
+    ROUTER = auto()  # Multiplies the last input. It is small and sensitive, so it is not quantized.
     TABLE = auto()  # Its rows are looked up.
     VECTOR = auto()  # Read as floats at load, as a bias or a norm's weight is.
 
@@ -90,6 +91,7 @@ class Op:
 
     width: Callable[[Attrs, list[int], Shapes], int]  # Raises ValueError if they do not fit together.
     inputs: int | None = 1  # None for any number from 1.
+    optional_inputs: int = 0  # How many more it may have.
     weights: Mapping[str, WeightUse] = field(default_factory=dict)  # By role.
     attrs: Mapping[str, type] = field(default_factory=dict)
     optional: tuple[str, ...] = ()  # The weights and attributes that a node may leave out.
@@ -176,6 +178,9 @@ def _rope_angles(attrs: Attrs, _widths: list[int], _shapes: Shapes) -> int:
     require(attrs.get("long_after", 1) > 0, "long_after is not positive")
     require(attrs.get("dynamic_factor", 1) > 0, "dynamic_factor is not positive")
     require(len(attrs.get("long_frequencies", attrs["frequencies"])) == pairs, "its frequency lists differ in length")
+    axes = attrs.get("axes", [0] * pairs)
+    are_axes = {*map(type, axes)} == {int} and 0 <= min(axes) <= max(axes) < COORDINATES
+    require(len(axes) == pairs and are_axes, f"axes has not one of {COORDINATES} axes for each frequency")
     return 2 * pairs
 
 
@@ -183,6 +188,8 @@ def _rope(attrs: Attrs, widths: list[int], _shapes: Shapes) -> int:
     head_dim, rotary_dim = attrs["head_dim"], widths[1]
     _require_heads(widths[0], head_dim)
     require(rotary_dim % 2 == 0 and rotary_dim <= head_dim, f"it turns {rotary_dim} of a head's {head_dim} values")
+    sections = attrs.get("sections", 1)
+    require(sections > 0 and rotary_dim % (2 * sections) == 0, f"its angles are not {sections} equal sections")
     return widths[0]
 
 
@@ -197,6 +204,8 @@ def _attention(attrs: Attrs, widths: list[int], shapes: Shapes) -> int:
     require(attrs.get("window", 1) > 0, "window is not positive")
     require(attrs.get("softcap", 1) > 0, "softcap is not positive")
     require("alibi" not in attrs or len(attrs["alibi"]) == heads, f"alibi has not one slope for each of {heads} heads")
+    require(not ("alibi" in attrs and attrs.get("spans")), "ALiBi cannot look ahead in a span")
+    _require_shape(shapes, "sinks", (heads,))
     require(("bias" in shapes) == ("buckets" in attrs), "a bias goes with buckets")
     if "bias" in shapes:
         buckets, rows = attrs["buckets"], shapes["bias"][0]
@@ -211,12 +220,23 @@ def _attention(attrs: Attrs, widths: list[int], shapes: Shapes) -> int:
 def _attention_memory(attrs: Attrs, widths: list[int], shapes: Shapes) -> Memory:
     cached = widths[1] + widths[2] + _LANES * attrs["kv_heads"]
     by_offset = 2 * attrs["heads"] * (len(attrs["buckets"]) + _LANES) if "buckets" in attrs else 0
-    return Memory(cached, by_offset + math.prod(shapes.get("bias", (0,))))
+    return Memory(cached, by_offset + sum(map(math.prod, shapes.values())))
 
 
 def _features(attrs: Attrs, _widths: list[int], _shapes: Shapes) -> int:
     require(attrs["width"] > 0, "its width is not positive")
     return int(attrs["width"])
+
+
+def _extras(attrs: Attrs, _widths: list[int], _shapes: Shapes) -> int:
+    require(0 <= attrs["start"] < attrs["stop"], "it has no columns")
+    require_at_most(attrs["stop"], limits.MAX_WIDTH, "columns")
+    return int(attrs["stop"] - attrs["start"])
+
+
+def _coordinates(attrs: Attrs, _widths: list[int], _shapes: Shapes) -> int:
+    require(0 <= attrs["axis"] < COORDINATES, f"it needs one of {COORDINATES} axes")
+    return INDICES
 
 
 def _source(attrs: Attrs, _widths: list[int], _shapes: Shapes) -> int:
@@ -292,6 +312,11 @@ def _limited(attrs: Attrs, widths: list[int], _shapes: Shapes) -> int:
     return widths[0]
 
 
+def _clip(attrs: Attrs, widths: list[int], _shapes: Shapes) -> int:
+    require(attrs["low"] <= attrs["high"], "low is more than high")
+    return widths[0]
+
+
 def _activation(attrs: Attrs, widths: list[int], _shapes: Shapes) -> int:
     require_known("activation", [attrs["kind"]], ACTIVATIONS)
     return widths[0]
@@ -319,13 +344,21 @@ def _experts(attrs: Attrs, widths: list[int], shapes: Shapes) -> int:
     count, outputs, inner = _stack(shapes, "down")
     require_at_most(count, limits.MAX_EXPERTS, "experts")
     require_at_most(attrs["used"], limits.MAX_USED_EXPERTS, "experts for each token")
-    expanding = {"gate": inner, "up": inner} if "up" in shapes else {"gate": 2 * inner}
+    expanding = {role: inner if "up" in shapes else 2 * inner for role in ("gate", "up") if role in shapes}
+    require(bool(expanding), "it lacks both gate and up")
     for role, rows in expanding.items():
         if _stack(shapes, role) != (count, rows, widths[0]):
             _require_shape(shapes, role, (count, rows, widths[0]))
-    if (1, *shapes["router"]) != (count, widths[0]):  # llama-quantize stores a single row as a vector.
-        _require_shape(shapes, "router", (count, widths[0]))
-    _require_shape(shapes, "bias", (count,))
+    for role in ("gate", "up"):
+        require(role in shapes or f"{role}_bias" not in shapes, f"it has {role}_bias without {role}")
+    biases = {f"{role}_bias": rows for role, rows in {**expanding, "down": outputs}.items()}
+    for role, columns in {**biases, "router": widths[-1]}.items():
+        if (1, *shapes.get(role, ())) != (count, columns):  # llama-quantize stores a single row as a vector.
+            _require_shape(shapes, role, (count, columns))
+    for role in ("bias", "router_bias", "scales"):
+        _require_shape(shapes, role, (count,))
+    require("gate" in shapes or attrs.keys().isdisjoint(_GATING), "limit, alpha and up_offset need a gate")
+    require(attrs.get("limit", 1) > 0 and attrs.get("alpha", 1) > 0, "limit or alpha is not positive")
     _activation(attrs, widths, shapes)
     require_known("scoring", [attrs["scoring"]], ("softmax", "sigmoid"))
     groups, kept, top = (attrs.get(name, 1) for name in ("groups", "groups_used", "group_top"))
@@ -337,7 +370,7 @@ def _experts(attrs: Attrs, widths: list[int], shapes: Shapes) -> int:
 
 def _experts_memory(attrs: Attrs, widths: list[int], shapes: Shapes) -> Memory:
     routed = 2 * attrs["used"] * (shapes["down"][-1] + widths[0] + 8 * _LANES) + shapes["router"][0]
-    return Memory(routed, math.prod(shapes.get("bias", (0,))))
+    return Memory(routed, sum(math.prod(shapes.get(role, (0,))) for role in _EXPERT_VECTORS))
 
 
 def _binary(_attrs: Attrs, widths: list[int], _shapes: Shapes) -> int:
@@ -365,9 +398,12 @@ _ATTENTION_OPTIONS: dict[str, type] = {
     "prefix_before": int,
     "restart_after": int,
     "prefix_of": int,
+    "spans": bool,
 }
 _ROPE_SCALING: dict[str, type] = {"long_after": int, "long_frequencies": list, "dynamic_factor": float}
 _EXPERT_GROUPS: dict[str, type] = {"groups": int, "groups_used": int, "group_top": int}
+_GATING: dict[str, type] = {"limit": float, "alpha": float, "up_offset": float}
+_EXPERT_VECTORS = ("bias", "router_bias", "scales", "gate_bias", "up_bias", "down_bias")
 
 OPS = {
     "tokens": _INDEX_INPUT,
@@ -375,6 +411,8 @@ OPS = {
     "source_reached": _INDEX_INPUT,
     "infill_positions": Op(_infill_positions, inputs=0, attrs={"axis": int, "blanks": list}, gives_indices=True),
     "prefix_positions": Op(_prefix_positions, inputs=0, attrs={"axis": int}, gives_indices=True),
+    "coordinates": Op(_coordinates, inputs=0, attrs={"axis": int}, gives_indices=True),
+    "extras": Op(_extras, inputs=0, attrs={"start": int, "stop": int}),
     "features": Op(_features, inputs=0, attrs={"width": int}),
     "source": Op(_source, inputs=0, attrs={"width": int, "start_token": int}, optional=("start_token",)),
     "embed": Op(
@@ -396,15 +434,16 @@ OPS = {
     "head_linear": Op(_head_linear, weights={"weight": WeightUse.PER_HEAD}, sharding=Sharding.STACKED_HEADS),
     "experts": Op(
         _experts,
+        optional_inputs=1,
         weights={
             "router": WeightUse.ROUTER,
-            "bias": WeightUse.VECTOR,
+            **dict.fromkeys(_EXPERT_VECTORS, WeightUse.VECTOR),
             "gate": WeightUse.EXPERT_IN,
             "up": WeightUse.EXPERT_IN,
             "down": WeightUse.EXPERT_OUT,
         },
-        attrs={"kind": str, "used": int, "scoring": str, "normalize": bool, **_EXPERT_GROUPS},
-        optional=("bias", "up", *_EXPERT_GROUPS),
+        attrs={"kind": str, "used": int, "scoring": str, "normalize": bool, **_EXPERT_GROUPS, **_GATING},
+        optional=("gate", "up", *_EXPERT_VECTORS, *_EXPERT_GROUPS, *_GATING),
         sharding=Sharding.EXPERT_ROWS,
         memory=_experts_memory,
     ),
@@ -420,17 +459,23 @@ OPS = {
     ),
     "rope_angles": Op(
         _rope_angles,
-        attrs={"frequencies": list, "magnitude": float, **_ROPE_SCALING},
-        optional=(*_ROPE_SCALING,),
+        attrs={"frequencies": list, "magnitude": float, "axes": list, **_ROPE_SCALING},
+        optional=("axes", *_ROPE_SCALING),
         reads_indices=True,
     ),
-    "rope": Op(_rope, inputs=2, attrs={"head_dim": int, "interleaved": bool}, sharding=Sharding.WITHIN_HEADS),
+    "rope": Op(
+        _rope,
+        inputs=2,
+        attrs={"head_dim": int, "interleaved": bool, "sections": int},
+        optional=("sections",),
+        sharding=Sharding.WITHIN_HEADS,
+    ),
     "attention": Op(
         _attention,
         inputs=3,
-        weights={"bias": WeightUse.VECTOR},
+        weights={"bias": WeightUse.VECTOR, "sinks": WeightUse.VECTOR},
         attrs=_HEADS | _ATTENTION_OPTIONS,
-        optional=("bias", *_ATTENTION_OPTIONS),
+        optional=("bias", "sinks", *_ATTENTION_OPTIONS),
         state=State.KV_CACHE,
         sharding=Sharding.ATTENTION_HEADS,
         memory=_attention_memory,
@@ -470,6 +515,7 @@ OPS = {
     "scale": _elementwise(_first, attrs={"factor": float}, passes_scales=lambda _attrs: (0,)),
     "softcap": _elementwise(_limited, attrs={"limit": float}),
     "clamp": _elementwise(_limited, attrs={"limit": float}),
+    "clip": _elementwise(_clip, attrs={"low": float, "high": float}),
     "add": _elementwise(_binary, inputs=2),
     # A gated MLP has its up projection last.
     "mul": _elementwise(_binary, inputs=2, passes_scales=lambda _attrs: (1, 0)),
@@ -481,6 +527,8 @@ INTERNAL_OPS = {
     "select": Op(_first),
     # Writes the keys and values of one cross-attention to the cache. It has no value.
     "store": Op(lambda *_: 1, inputs=2, attrs=_HEADS, state=State.CROSS_KV_CACHE),
+    # Attention over the cache of the node `owner`. It stores nothing, so it need not run for every token.
+    "shared_attention": Op(_first, weights=OPS["attention"].weights),
     # The all-gather of tensor parallelism.
     "gather": Op(lambda attrs, _widths, _shapes: sum(attrs["widths"]), attrs={"widths": list}),
 }

@@ -40,7 +40,10 @@ def _node_width(node: Node, earlier: list[int], shapes: Shapes) -> int:
     # A later release may give a known op more inputs along with a new attribute, so the names go first.
     _check_names("weight", node.weights, op.weights, op.optional)
     _check_names("attribute", node.attrs, op.attrs, op.optional)
-    inputs = max(1, len(node.inputs)) if op.inputs is None else op.inputs
+    least = op.inputs
+    inputs = (
+        max(1, len(node.inputs)) if least is None else min(max(least, len(node.inputs)), least + op.optional_inputs)
+    )
     require(len(node.inputs) == inputs, f"it has {len(node.inputs)} inputs, not {inputs}")
     precede = not inputs or 0 <= min(node.inputs) <= max(node.inputs) < len(earlier)
     require(precede, "it reads a node that does not precede it")
@@ -103,12 +106,16 @@ def _check_inputs(name: str, entry: Entry, widths: Sequence[int], shapes: Shapes
     """A token brings at most one row, and every kind of position must stay inside its table."""
     given = {width for node, width in zip(entry.nodes, widths, strict=True) if node.op == "features"}
     for index, node in enumerate(entry.nodes):
+        if "axes" in node.attrs:
+            _require(entry.nodes[node.inputs[0]].op == "positions", f"node {index} has axes, and reads no positions")
         if node.op != "embed":
             continue
         source = entry.nodes[node.inputs[0]]
         if source.op == "tokens":
             if not node.attrs.get("ids_only"):
                 given.add(widths[index])
+        elif source.op == "coordinates":
+            _require(ROWS in entry.outputs, f"node {index} looks coordinates up, which only a tower may")
         elif source.op != "positions":  # A short table of plain positions only shortens the context.
             is_flag = source.op == "source_reached" or (source.op, source.attrs["axis"]) == ("prefix_positions", 1)
             rows = 2 if is_flag else context_length

@@ -13,6 +13,7 @@ Operand: TypeAlias = Callable[[str], Hashable]
 
 # The ops that the kernels take as a ScaledActivation.
 _ACTIVATION_OPS = ("activation", "softcap", "clamp")
+_ATTENTION_OPS = ("attention", "shared_attention")
 # Each task of a matmul searches the products for its own, so their number must stay small.
 _MAX_PRODUCTS = 64
 
@@ -39,19 +40,27 @@ class Single:
 
 @dataclass(frozen=True)
 class Attention(Single):
-    """Attention with the QK norm and RoPE inside. With RoPE, its node has the angles as a fourth input."""
+    """Attention with the QK norm and RoPE inside. With RoPE, its node has the angles as a last input.
+
+    If it shares another's cache, its node lacks the inputs K and V.
+    """
 
     interleaved: bool | None  # None without RoPE.
     q_norm: Node | None
-    k_norm: Node | None
+    k_norm: Node | None = None
 
 
 @dataclass(frozen=True)
 class Experts(Single):
-    """out = experts(norm(x)) * scale + addend. The addend, if there is one, is its node's second input."""
+    """out = experts(norm(x)) * scale + addend. A router with an input of its own reads that without the norm."""
 
     norm: Node | None
     scale: float
+    addend: int | None
+
+    @property
+    def reads(self) -> tuple[int, ...]:
+        return self.node.inputs if self.addend is None else (*self.node.inputs, self.addend)
 
 
 @dataclass(frozen=True)
@@ -137,10 +146,8 @@ class _Fuser:
         for index, node in enumerate(nodes):
             for source in node.inputs:
                 self.readers[source].append(index)
-        # A matmul or the experts can normalise their input themselves. These values have another kind of reader.
-        self.must_be_stored = {
-            source for node in nodes if node.op not in ("linear", "experts") for source in node.inputs
-        }
+        # A matmul or the experts can normalise their first input themselves. These values have another kind of reader.
+        self.must_be_stored = {source for node in nodes for source in node.inputs[node.op in ("linear", "experts") :]}
 
     def has_one_reader(self, index: int, op: str) -> bool:
         """Whether the node is an `op` that only one other node reads, so that its value need not be stored."""
@@ -211,19 +218,20 @@ class _Fuser:
     def experts(self, index: int) -> FusedOp:
         node, out, factor = self.nodes[index], index, 1.0
         x, norm = self.before_norm(node.inputs[0])
+        node = replace(node, inputs=(x, *node.inputs[1:]))
         self.absorbed.add(index)
         if (scale := self.absorb_reader(out, "scale")) is not None:
             out, factor = scale, self.nodes[scale].attrs["factor"]
         if (add := self.absorb_reader(out, "add")) is None:
-            return Experts(replace(node, inputs=(x,)), out, norm, factor)
-        return Experts(replace(node, inputs=(x, self.other_input(add, out))), add, norm, factor)
+            return Experts(node, out, norm, factor, None)
+        return Experts(node, add, norm, factor, self.other_input(add, out))
 
-    def have_same_rope(self, q: int, k: int, head_dim: int) -> bool:
-        if not (self.has_one_reader(q, "rope") and self.has_one_reader(k, "rope")):
+    def have_same_rope(self, values: Sequence[int], head_dim: int) -> bool:
+        if not all(self.has_one_reader(value, "rope") for value in values):
             return False
-        q_rope, k_rope = self.nodes[q], self.nodes[k]
-        is_same = q_rope.inputs[1] == k_rope.inputs[1] and q_rope.attrs == k_rope.attrs
-        return is_same and q_rope.attrs["head_dim"] == head_dim
+        first, last = self.nodes[values[0]], self.nodes[values[-1]]
+        is_same = first.inputs[1] == last.inputs[1] and first.attrs == last.attrs
+        return is_same and first.attrs["head_dim"] == head_dim and "sections" not in first.attrs
 
     def head_norm(self, x: int, head_dim: int) -> tuple[int, Node | None]:
         """The value before a norm of each head, and that norm; or else the value itself."""
@@ -235,15 +243,15 @@ class _Fuser:
     def attention(self, index: int) -> FusedOp:
         """Attention with RoPE inside, if Q and K have the same RoPE, and with the QK norm before that."""
         node = self.nodes[index]
-        (q, k, *rest), head_dim, interleaved = node.inputs, node.attrs["head_dim"], None
+        qk, rest, head_dim, interleaved = node.inputs[:2], node.inputs[2:], node.attrs["head_dim"], None
         self.absorbed.add(index)
-        if self.have_same_rope(q, k, head_dim):
-            self.absorbed.update((q, k))
-            interleaved = self.nodes[q].attrs["interleaved"]
-            (q, angles), k = self.nodes[q].inputs, self.nodes[k].inputs[0]
-            rest.append(angles)
-        (q, q_norm), (k, k_norm) = self.head_norm(q, head_dim), self.head_norm(k, head_dim)
-        return Attention(replace(node, inputs=(q, k, *rest)), index, interleaved, q_norm, k_norm)
+        if self.have_same_rope(qk, head_dim):
+            self.absorbed.update(qk)
+            rope = self.nodes[qk[0]]
+            interleaved, rest = rope.attrs["interleaved"], (*rest, rope.inputs[1])
+            qk = tuple(self.nodes[value].inputs[0] for value in qk)
+        qk, norms = zip(*(self.head_norm(value, head_dim) for value in qk), strict=True)
+        return Attention(replace(node, inputs=(*qk, *rest)), index, interleaved, *norms)
 
     def added_norm(self, index: int) -> FusedOp | None:
         """A norm whose result is added to the residual stream."""
@@ -259,7 +267,7 @@ def _fuse(nodes: Sequence[Node], operand: Operand, has_head: bool) -> list[Fused
     fuser = _Fuser(nodes, operand)
     fused = fuser.matmuls(has_head)
     fused += (fuser.experts(index) for index, node in enumerate(nodes) if node.op == "experts")
-    fused += (fuser.attention(index) for index, node in enumerate(nodes) if node.op == "attention")
+    fused += (fuser.attention(index) for index, node in enumerate(nodes) if node.op in _ATTENTION_OPS)
     fused += filter(None, (fuser.added_norm(index) for index, node in enumerate(nodes) if node.op == "norm"))
     # Nothing runs for indices, which come with the request, or for a slice, which is a view.
     fused += [
@@ -293,8 +301,15 @@ class _RowSelection:
 
 
 def _select_rows(nodes: Sequence[Node], widths: Sequence[int], output: int) -> _RowSelection:
-    """What follows the last op with state, above all the head, runs only for the tokens whose logits are wanted."""
+    """What follows the last op with state runs only for the tokens whose logits are wanted.
+
+    That is above all the head, and the layers that read an earlier layer's cache.
+    """
     live = ir.ancestors(nodes, [output, *(index for index, node in enumerate(nodes) if node.op == "store")])
+    nodes = list(nodes)
+    for index, owner in ir.cache_owners(nodes, live).items():
+        node = nodes[index]
+        nodes[index] = Node("shared_attention", node.inputs[:1], node.weights, {**node.attrs, "owner": owner})
     for_all = ir.ancestors(nodes, (index for index in live if nodes[index].definition.needs_every_token))
     graph = _RowSelection()
     renamed: dict[int, int] = {}
@@ -303,8 +318,10 @@ def _select_rows(nodes: Sequence[Node], widths: Sequence[int], output: int) -> _
         inputs = [renamed[source] for source in node.inputs]
         if index not in for_all:
             inputs = [graph.selection(source) for source in inputs]
-        if node.op == "attention":
+        if node.op in _ATTENTION_OPS:
             node = replace(node, attrs={**node.attrs, "head_dim": widths[node.inputs[0]] // node.attrs["heads"]})
+        if node.op == "shared_attention":
+            node = replace(node, attrs={**node.attrs, "owner": renamed[node.attrs["owner"]]})
         renamed[index] = graph.add(replace(node, inputs=tuple(inputs)), widths[index], index not in for_all)
     result = graph.selection(renamed[output])
     if graph.nodes[result].op == "slice":  # A view cannot be the output buffer.

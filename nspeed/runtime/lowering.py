@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -17,7 +17,14 @@ from nspeed.ir import Node
 from nspeed.runtime.graph import Attention, Experts, Matmul, Plan, Product, Single
 
 # The row of a request's indices that each op reads, as native/ops/op.h numbers them. An axis counts on from there.
-_INDEX_ROWS = {"tokens": 0, "positions": 1, "infill_positions": 2, "prefix_positions": 2, "source_reached": 2}
+_INDEX_ROWS = {
+    "tokens": 0,
+    "positions": 1,
+    "infill_positions": 2,
+    "prefix_positions": 2,
+    "source_reached": 2,
+    "coordinates": 4,
+}
 
 
 class NativeWeights:
@@ -95,6 +102,7 @@ class _Lowering:
     weights: NativeWeights
     program: _native.Program
     _channel: _native.Channel | None
+    _caches: dict[int, int] = field(default_factory=dict)  # The program's number for each attention node's cache.
 
     @property
     def channel(self) -> _native.Channel:
@@ -104,6 +112,9 @@ class _Lowering:
     def view(self, value: int) -> _native.View:
         view = self.plan.views[value]
         return _native.View(view.buffer, view.offset, view.width)
+
+    def vector(self, node: Node, role: str) -> Floats | None:
+        return self.weights.vector(node.weights[role]).ravel() if role in node.weights else None
 
     def norm(self, node: Node) -> _native.Norm:
         # A weight that all heads share is repeated for each.
@@ -127,12 +138,13 @@ class _Lowering:
             product.scale,
         )
 
-    def attention(self, op: Attention) -> None:
-        q, k, v, *angles = map(self.view, op.node.inputs)
-        attrs, table = op.node.attrs, self.weights.bias(op.node)
-        self.program.attention(
-            *(q, k, v, attrs["heads"], attrs["kv_heads"], attrs["scale"]),
-            angles=angles[0] if angles else None,
+    def attention(self, op: Attention, selected: bool) -> None:
+        views, attrs, table = [*map(self.view, op.node.inputs)], op.node.attrs, self.weights.bias(op.node)
+        shares = self._caches[attrs["owner"]] if "owner" in attrs else None
+        k, v = views[1:3] if shares is None else (None, None)
+        self._caches[op.out] = self.program.attention(
+            *(views[0], k, v, attrs["heads"], attrs["kv_heads"], attrs["scale"]),
+            angles=None if op.interleaved is None else views[-1],
             interleaved=bool(op.interleaved),
             out=self.view(op.out),
             window=attrs.get("window", 0),
@@ -142,6 +154,10 @@ class _Lowering:
             k_norm=self.norm(op.k_norm) if op.k_norm else None,
             bias=None if table is None else table[attrs["buckets"]].T.ravel(),
             whole_sequences=not attrs.get("causal", True),
+            sinks=self.vector(op.node, "sinks"),
+            spans=attrs.get("spans", False),
+            shares=shares,
+            selected=selected,
         )
 
     def matmul(self, op: Matmul, selected: bool) -> None:
@@ -150,25 +166,40 @@ class _Lowering:
         two_terms = op.is_head
         self.program.matmul(self.view(op.x), norm, [self.product(one) for one in op.products], two_terms, selected)
 
-    def experts(self, op: Experts, selected: bool) -> None:
-        node, attrs = op.node, op.node.attrs
-        x, *addend = map(self.view, node.inputs)
-        bias = self.weights.bias(node)
+    def routing(self, op: Experts) -> _native.Routing:
+        attrs, vectors = op.node.attrs, (self.vector(op.node, role) for role in ("bias", "router_bias", "scales"))
         groups = attrs.get("groups", 1), attrs.get("groups_used", 1), attrs.get("group_top", 1)
         choice = attrs["used"], attrs["scoring"] == "sigmoid", attrs["normalize"], op.scale
+        bias, logit_bias, scales = ([] if vector is None else vector.tolist() for vector in vectors)
+        return _native.Routing(*choice, *groups, bias, logit_bias, scales)
+
+    def experts(self, op: Experts, selected: bool) -> None:
+        node, attrs, names = op.node, op.node.attrs, op.node.weights
+        x, *router_input = map(self.view, node.inputs)
+        gate, up = (self.weights.matrix(names[role]) if role in names else None for role in ("gate", "up"))
+        gate_bias, up_bias = self.vector(node, "gate_bias"), self.vector(node, "up_bias")
+        if up is None and up_bias is None and gate_bias is not None:
+            halves = gate_bias.reshape(self.weights.stacked(names["gate"]), 2, -1)
+            gate_bias, up_bias = halves[:, 0].ravel(), halves[:, 1].ravel()
+        gating = attrs.get("limit", math.inf), attrs.get("alpha", 1.0), attrs.get("up_offset", 0.0)
         self.program.experts(
             x,
             self.norm(op.norm) if op.norm else None,
-            self.weights.matrix(node.weights["router"]),
-            _native.Routing(*choice, *groups, [] if bias is None else bias.tolist()),
-            self.weights.matrix(node.weights["gate"]),
-            self.weights.matrix(node.weights["up"]) if "up" in node.weights else None,
-            self.weights.matrix(node.weights["down"]),
+            self.weights.matrix(names["router"]),
+            self.routing(op),
+            gate,
+            up,
+            self.weights.matrix(names["down"]),
             _native.Activation[attrs["kind"]],
-            addend[0] if addend else None,
+            None if op.addend is None else self.view(op.addend),
             self.view(op.out),
             selected,
             _native.Division(self.channel, attrs["inner_widths"]) if "inner_widths" in attrs else None,
+            router_input=router_input[0] if router_input else None,
+            gate_bias=gate_bias,
+            up_bias=up_bias,
+            down_bias=self.vector(node, "down_bias"),
+            gating=None if gating == (math.inf, 1, 0) else _native.Gating(*gating),
         )
 
     def index_row(self, value: int) -> int:
@@ -191,16 +222,25 @@ class _Lowering:
         match node.op, views:
             case "features", []:
                 program.features(out)
-            case "embed", [] if "borders" in attrs:
-                program.split_embed(matrix(), self.channel, attrs["borders"], out, attrs.get("factor", 1.0))
+            case "extras", []:
+                program.extras(attrs["start"], out)
             case "embed", []:
-                program.embed(matrix(), self.index_row(node.inputs[0]), out, attrs.get("factor", 1.0))
+                lookup = out, attrs.get("factor", 1.0), attrs.get("ids_only", False)
+                if "borders" in attrs:
+                    program.split_embed(matrix(), self.channel, attrs["borders"], *lookup)
+                else:
+                    program.embed(matrix(), self.index_row(node.inputs[0]), *lookup)
             case "rope_angles", []:
                 scaling = attrs.get("long_after", 0), attrs.get("long_frequencies", []), attrs.get("dynamic_factor", 0)
                 frequencies = _native.Frequencies(attrs["frequencies"], attrs["magnitude"], *scaling)
-                program.rope_angles(frequencies, self.index_row(node.inputs[0]), out)
+                rows = [_INDEX_ROWS["coordinates"] + axis for axis in attrs.get("axes", ())]
+                program.rope_angles(
+                    frequencies, rows or [self.index_row(node.inputs[0])] * len(attrs["frequencies"]), out
+                )
             case "rope", [x, angles]:
-                program.rope(x, angles, attrs["head_dim"], attrs["interleaved"], out, selected)
+                program.rope(
+                    x, angles, attrs["head_dim"], attrs["interleaved"], out, selected, attrs.get("sections", 1)
+                )
             case "norm", [x, *addend]:
                 program.norm(x, self.norm(node), out, selected, *addend)
             case "head_linear", [x]:
@@ -221,6 +261,8 @@ class _Lowering:
             case "activation" | "softcap" | "clamp", [x]:
                 activation, limit = _activation(node)
                 program.elementwise(x, activation, None, None, out, selected, limit)
+            case "clip", [x]:
+                program.clip(x, attrs["low"], attrs["high"], out, selected)
             case "scale", [x]:
                 program.elementwise(x, identity, None, None, out, selected, scale=attrs["factor"])
             case "mul", [x, factor]:
@@ -249,7 +291,7 @@ def lower(
         elif isinstance(op, Experts):
             lowering.experts(op, selected)
         elif isinstance(op, Attention):
-            lowering.attention(op)
+            lowering.attention(op, selected)
         else:
             lowering.single(op, selected)
     if head := plan.head:

@@ -45,7 +45,7 @@ def _move_cross_attention(encoder: ir.Entry, decoder: ir.Entry, shapes: ir.Shape
 
 def _tower_entries(graph: ir.Graph) -> dict[str, ir.Entry]:
     entries = graph.of_kind(ir.EntryKind.TOWER)
-    lookups = ir.lookups(graph.entries[ir.DECODER].nodes, "tokens")
+    lookups = [node for node in ir.lookups(graph.entries[ir.DECODER].nodes, "tokens") if not node.attrs.get("ids_only")]
     if entries and lookups:
         table = ir.Node("embed", (0,), lookups[0].weights, lookups[0].attrs)
         entries[TOKEN_TABLE] = ir.Entry((ir.Node("tokens"), table), {ir.ROWS: 1})

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from nspeed import _native, ir
 from nspeed.formats.source import Floats
@@ -40,6 +41,9 @@ class SequenceInput:
     remaining: int = 0  # Prompt tokens that are still to come. RoPE that depends on the length counts them in.
     embeddings: Floats | None = None  # A row for each token, to use in place of the token table's.
     cross_attention: CrossAttentionContext | None = None  # For a modality decoder that attends to images.
+    coordinates: NDArray[np.integer] | None = None  # [axes, tokens], for M-RoPE. Otherwise each is the position.
+    extras: Floats | None = None  # A further row for each token, as for DeepStack.
+    spans: Sequence[tuple[int, int]] = ()  # Runs of positions that may attend both ways. No step can end inside one.
 
 
 class Runner:
@@ -102,9 +106,13 @@ class Runner:
         batch: Sequence[tuple[Sequence[int], Floats | None]],
         out: Floats | None = None,
         profile: dict[str, float] | None = None,
+        coordinates: Sequence[NDArray[np.integer] | None] | None = None,
     ) -> Floats:
         """Run each pair of ids and features as a sequence that is not kept, and return a row for every token."""
-        inputs = [SequenceInput(self.new_sequence(), ids, len(ids), embeddings=features) for ids, features in batch]
+        inputs = [
+            SequenceInput(self.new_sequence(), ids, len(ids), embeddings=features, coordinates=places)
+            for (ids, features), places in zip(batch, coordinates or [None] * len(batch), strict=True)
+        ]
         try:
             return self.run(inputs, out, profile=profile)
         finally:
@@ -138,6 +146,12 @@ class Runner:
         )
         if isinstance(sequence, TrackedSequence):
             sequence.complete(request, ids, one.logits)
+        if one.coordinates is not None:
+            request.set_coordinates(one.coordinates.tolist())
+        if one.extras is not None:
+            request.set_extras(one.extras)
+        if one.spans:
+            request.set_spans(one.spans)
         if context := one.cross_attention:
             request.set_source(context.source.block_table, context.length)
             request.set_axes([[int(context.reached)] * len(ids)])

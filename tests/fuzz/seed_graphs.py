@@ -41,7 +41,8 @@ class _Model:
 
     def angles(self, pairs, positions):
         long = self.rng.choice([{}, {}, {"dynamic_factor": 2}, {"long_frequencies": [0.1] * pairs}])
-        return self.g.rope_angles([0.5] * pairs, positions=positions, long_after=4 if long else None, **long)
+        axes = None if positions else self.maybe(self.rng.choices(range(3), k=pairs))
+        return self.g.rope_angles([0.5] * pairs, positions=positions, axes=axes, long_after=4 if long else None, **long)
 
     def attention(self, x, positions=None, **sight):
         g, rng, (heads, kv_heads, dim, value_dim) = self.g, self.rng, self.heads()
@@ -61,7 +62,11 @@ class _Model:
             sight |= {"window": self.maybe(rng.choice([1, 5, 40])), "alibi": self.maybe([0.5] * heads)}
         if self.maybe(True):
             sight |= {"bias": self.w.vector(3, heads), "buckets": rng.choices(range(3), k=rng.choice([1, 5, 41]))}
+        sight |= {"sinks": self.bias(heads), "spans": not sight.get("alibi") and self.maybe(True)}
         mixed = g.attention(q, k, v, heads=heads, kv_heads=kv_heads, scale=0.1, softcap=self.maybe(9), **sight)
+        if self.maybe(True):  # A layer that shares the cache.
+            q = self.linear(mixed, heads * value_dim, widths[0])
+            mixed = g.attention(q, k, v, heads=heads, kv_heads=kv_heads, scale=0.1, **sight)
         return self.linear(mixed, heads * value_dim, self.width)
 
     def cross_attention(self, x, source):
@@ -78,14 +83,18 @@ class _Model:
 
     def experts(self, x):
         rng, count, inner = self.rng, self.rng.choice([2, 4, 6]), self.rng.choice([3, 16, 32])
-        rows = {"gate": inner, "up": inner} if self.maybe(True) else {"gate": 2 * inner}
+        rows = rng.choice([{"gate": inner, "up": inner}, {"gate": 2 * inner}, {"up": inner}])
         shapes = {role: (count, size, self.width) for role, size in rows.items()}
         shapes |= {"router": (count, self.width), "down": (count, self.width, inner)}
         names = {role: self.w.matrix(*shape, alone=False) for role, shape in shapes.items()}
-        names |= {"bias": self.w.vector(count)} if self.maybe(True) else {}
+        vectors = {f"{role}_bias": (count, size) for role, size in {**rows, "down": self.width}.items()}
+        vectors |= dict.fromkeys(("bias", "router_bias", "scales"), (count,))
+        names |= {role: self.w.vector(*shape) for role, shape in vectors.items() if self.maybe(True)}
         routing = {
             "scoring": rng.choice(["softmax", "sigmoid"]),
             "groups": self.maybe((2, 1, rng.randint(1, count // 2))),
+            "router_input": self.norm(x, self.width) if self.maybe(True) else None,
+            **{name: self.maybe(2) for name in ("limit", "alpha", "up_offset") if "gate" in rows},
         }
         y = self.g.experts(x, names, activation="silu", used=rng.randint(1, count // 2), normalize=True, **routing)
         return self.g.scale(y, rng.choice([1, 2]))
@@ -98,6 +107,10 @@ class _Model:
 
     def columns(self, x):
         g = self.g
+        x = g.clip(x, -1, 2) + g.extras(3, 3 + self.width)
+        if self.width >= 4:
+            angles = [g.rope_angles([0.5], positions=g.coordinates(axis)) for axis in (1, 2)]
+            x = g.rope(x, g.concat(angles), head_dim=self.width, interleaved=False, sections=2)
         both = g.concat([g.softcap(x, 3), g.clamp(g.scale(x, 2), 1), g.activation(x * x, "tanh")])
         return self.norm(g.split(both, [1, self.width])[1], self.width)
 

@@ -43,8 +43,11 @@ def test_roles_come_from_the_graph():
         ("linear", {"weights": {"weight": "matrix", "bias": "gain"}}, r"bias has shape \[8\], not \[24\]"),
         ("slice", {"attrs": {"start": 20, "stop": 28}}, "not inside"),
         ("norm", {"attrs": {"eps": float("nan"), "center": False}}, "'eps' is not a valid float"),
-        ("attention", {"attrs": {"heads": 2, "kv_heads": 2, "scale": 1, "sinks": 4}}, "'sinks' is unknown"),
+        ("attention", {"attrs": {"heads": 2, "kv_heads": 2, "scale": 1, "moons": 4}}, "'moons' is unknown"),
         ("attention", {"attrs": {"heads": 3, "kv_heads": 3, "scale": 1}}, "do not fit 3 heads"),
+        ("attention", {"weights": {"sinks": "gain"}}, r"sinks has shape \[8\], not \[2\]"),
+        ("rope_angles", {"attrs": {"frequencies": [1, 2], "magnitude": 1, "axes": [0, 3]}}, "one of 3 axes"),
+        ("rope", {"attrs": {"head_dim": 4, "interleaved": True, "sections": 3}}, "not 3 equal sections"),
         ("rope", {"attrs": {"head_dim": 2, "interleaved": True}}, "turns 4 of a head's 2"),
     ],
 )

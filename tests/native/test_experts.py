@@ -35,7 +35,9 @@ class Layer:
 
     def run(self, isa, **options):
         used, scoring, normalize, *groups = self.routing.values()
-        routing = _native.Routing(used, scoring == "sigmoid", normalize, 1, *groups, list(self.values.get("bias", [])))
+        routing = _native.Routing(
+            used, scoring == "sigmoid", normalize, 1, *groups, list(self.values.get("bias", [])), [], []
+        )
         router, *matrices = (self.native.get(role) for role in ("router", "gate", "up", "down"))
 
         def add(program, views, out):

@@ -38,10 +38,17 @@ def random_graph(rng):
     def attend(q, k):
         return g.attention(q, k, pick(), heads=2, kv_heads=2, scale=0.2, window=3, softcap=2, alibi=[0.5, 0.1])
 
-    def experts(x):
+    def attend_twice():
+        k, v = rope(pick()), pick()
+        first = g.attention(rope(pick()), k, v, heads=2, kv_heads=2, scale=0.2, sinks=tensor(2))
+        window = 3 if rng.random() < 0.3 else None
+        second = g.attention(rope(head_norm(linear(first))), k, v, heads=2, kv_heads=2, scale=0.3, window=window)
+        return second if rng.random() < 0.8 else g.attention(pick(), k, v, heads=2, kv_heads=2, scale=0.2)
+
+    def experts(x, router_input=None):
         shapes = {"router": (3, WIDTH), "gate": (3, 10, WIDTH), "up": (3, 10, WIDTH), "down": (3, WIDTH, 10)}
         weights = {role: tensor(*shape) for role, shape in shapes.items()}
-        return g.experts(x, weights, activation="silu", used=2, normalize=True)
+        return g.experts(x, weights, activation="silu", used=2, normalize=True, router_input=router_input)
 
     angles = g.rope_angles([1.0, 0.1], magnitude=1.1)
     values = [g.embed(g.tokens, tensor(10, WIDTH)), g.embed(g.positions, tensor(16, WIDTH))]
@@ -67,6 +74,11 @@ def random_graph(rng):
         lambda: g.clamp(pick(), 0.8),
         lambda: experts(pick()),
         lambda: pick() + g.scale(experts(g.rms_norm(pick(), tensor(WIDTH), eps=0.1)), 0.5),
+        lambda: experts(g.rms_norm(pick(), tensor(WIDTH), eps=0.1), pick()) + pick(),
+        lambda: experts(pick(), g.rms_norm(pick(), tensor(WIDTH), eps=0.1)),
+        lambda: g.clip(pick(), -0.2, 0.9),
+        lambda: g.rope(pick(), g.concat([angles, g.rope_angles([0.3, 2])]), head_dim=12, interleaved=False, sections=2),
+        attend_twice,
         lambda: g.head_linear(pick(), tensor(2, 7, 7)),
         lambda: g.concat([g.split(pick(), [5, WIDTH - 5])[1], linear(pick(), 5)]),
     ]

@@ -18,6 +18,7 @@ from nspeed.runtime.parallel import rank
 from nspeed.runtime.parallel.job import current_leader
 from nspeed.runtime.parallel.launch import launch
 from nspeed.runtime.parallel.process_group import world
+from nspeed.runtime.runner import SequenceInput
 from nspeed.tools.bench.timing import peak_rss_mb, reset_peak_rss
 
 PROMPT = list(range(10, 47))
@@ -55,6 +56,16 @@ def observe(files, ids, decoded=None):
     return nspeed.run_parallel(
         lambda: ({name: _outputs(path, ids) for name, path in files.items()}, decoded and _decodings(decoded))
     )
+
+
+def fed_logits(path, ids, fed):
+    """The last logits for an input with the further fields `fed`, and the size of a page on rank 0."""
+
+    def run():
+        with ModelFile(path) as file, closing(Engine(file, threads=1)) as engine:
+            return engine.step([SequenceInput(engine.new_sequence(), ids, 9, **fed)]), engine.pages.page_bytes
+
+    return nspeed.run_parallel(run)
 
 
 def describe(path, image):

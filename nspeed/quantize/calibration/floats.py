@@ -18,6 +18,7 @@ from nspeed.quantize.calibration.subgraph import Subgraph
 _F32 = Plain("f32")
 _STEP_TOKENS = 512
 _STACKS = ("gate", "up", "down")
+_GATING = ("limit", "alpha", "up_offset")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,31 +72,43 @@ def look_up(node: ir.Node, windows: Sequence[Sequence[int]], weights: Mapping[st
 def routing(node: ir.Node, x: Floats, weights: Mapping[str, Loadable], threads: int) -> Floats:
     """[tokens, experts]: the weight that an experts node gives each expert, which is 0 unless it is chosen.
 
-    The kernel itself decides. It runs on stand-ins, each of which passes a constant input on to a column of its own.
+    `x` is the router's input. The kernel itself decides. It runs on stand-ins, each of which passes a constant input on
+    to a column of its own.
     """
     experts, width = math.prod(weights[node.weights["down"]].shape[:-2]), x.shape[1]
     router = np.pad(weights[node.weights["router"]].read().reshape(experts, width), ((0, 0), (0, 1)))
     constant = np.zeros((experts, 1, width + 1), np.float32)
     constant[..., -1] = 1
-    arrays = {"router": router, "gate": constant, "up": constant, "down": np.eye(experts, dtype=np.float32)[..., None]}
+    arrays = {"router": router, "up": constant, "down": np.eye(experts, dtype=np.float32)[..., None]}
     own: dict[str, Loadable] = {role: _held(values) for role, values in arrays.items()}
-    if "bias" in node.weights:
-        own["bias"] = weights[node.weights["bias"]]
+    own |= {role: weights[node.weights[role]] for role in ("bias", "router_bias", "scales") if role in node.weights}
+    attrs = {name: value for name, value in node.attrs.items() if name not in _GATING}
     inputs = np.pad(x, ((0, 0), (0, 1)), constant_values=1)
-    return _run_alone(replace(node, attrs={**node.attrs, "kind": "none"}), own, inputs, threads)
+    return _run_alone(replace(node, attrs={**attrs, "kind": "none"}), own, inputs, threads)
 
 
 def run_experts(
-    node: ir.Node, x: Floats, weights: Mapping[str, Loadable], threads: int, count: Callable[[float], None]
+    node: ir.Node,
+    inputs: Sequence[Floats],
+    weights: Mapping[str, Loadable],
+    threads: int,
+    count: Callable[[float], None],
 ) -> Floats:
     """The value of an experts node, with one expert in memory at a time. `count` hears of the work."""
-    shares = routing(node, x, weights, threads)
+    x, shares = inputs[0], routing(node, inputs[-1], weights, threads)
     stacks = {role: weights[node.weights[role]] for role in _STACKS if role in node.weights}
-    alone = ir.Node(node.op, attrs={"kind": node.attrs["kind"], "used": 1, "scoring": "softmax", "normalize": True})
+    biases = {
+        role: weights[node.weights[role]].read().reshape(shares.shape[1], 1, -1)
+        for role in (f"{stack}_bias" for stack in stacks)
+        if role in node.weights
+    }
+    attrs = {name: value for name, value in node.attrs.items() if name in ("kind", *_GATING)}
+    alone = ir.Node(node.op, attrs={**attrs, "used": 1, "scoring": "softmax", "normalize": True})
     router = _held(np.zeros((1, x.shape[1]), np.float32))
     total = np.zeros((len(x), stacks["down"].shape[1]), np.float32)
     for expert in np.flatnonzero(shares.any(axis=0)).tolist():
-        own = {role: one.part(expert, expert + 1) for role, one in stacks.items() if isinstance(one, FloatWeight)}
+        own: dict[str, Loadable] = {role: _held(rows[expert]) for role, rows in biases.items()}
+        own |= {role: one.part(expert, expert + 1) for role, one in stacks.items() if isinstance(one, FloatWeight)}
         tokens = np.flatnonzero(shares[:, expert])
         total[tokens] += shares[tokens, expert, None] * _run_alone(alone, {**own, "router": router}, x[tokens], threads)
         count(len(tokens) * work.forward([replace(alone, weights={role: role for role in own})], own))

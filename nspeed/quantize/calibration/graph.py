@@ -140,8 +140,9 @@ class LayerwiseRunner:
         if len(wanted) == 1 and self._is_read_in_parts(node):
             if node.op == "embed":
                 return {wanted[0]: look_up(node, windows, self.weights)}
-            if (x := self.values.get(node.inputs[0])) is not None:
-                return {wanted[0]: run_experts(node, x, self.weights, self.threads, self._count)}
+            if self.values.keys() >= set(node.inputs):
+                inputs = [self.values[source] for source in node.inputs]
+                return {wanted[0]: run_experts(node, inputs, self.weights, self.threads, self._count)}
         parts = graph.nodes, graph.widths, self.values, wanted, self.weights, self.threads
         subgraph = Subgraph(*parts, has_head=has_head)
         each = work.forward(subgraph.nodes, self.weights)

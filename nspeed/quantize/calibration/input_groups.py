@@ -69,9 +69,10 @@ def group_inputs(
         )
     if for_ranges and group.use is ir.WeightUse.EXPERT_IN:
         return [x]
+    scored = runner.values[node.inputs[-1]]
     if for_ranges:
-        return list(_inner_values(node, x, _highest_scoring(node, x, tensors), tensors))
-    routed = [np.flatnonzero(shares) for shares in routing(node, x, runner.weights, runner.threads).T]
+        return list(_inner_values(node, x, _highest_scoring(node, scored, tensors), tensors))
+    routed = [np.flatnonzero(shares) for shares in routing(node, scored, runner.weights, runner.threads).T]
     if group.use is ir.WeightUse.EXPERT_IN:
         return [x[tokens] if len(tokens) < _RARE_EXPERT_TOKENS else x for tokens in routed]
     most = max(_MOST_EXPERT_TOKENS, tensors[group.names[0]].shape[-1])
@@ -90,6 +91,8 @@ def row_runs(rows: int, each: int, step: int) -> list[tuple[int, int, int]]:
 
 def _highest_scoring(node: ir.Node, x: Floats, tensors: Mapping[str, Tensor]) -> list[NDArray[np.intp]]:
     scores = x @ tensors[node.weights["router"]].read().reshape(-1, x.shape[1]).T
+    if "router_bias" in node.weights:
+        scores += tensors[node.weights["router_bias"]].read()
     scores -= scores.max(axis=1, keepdims=True)
     count = max(_LEAST_RANGE_TOKENS, len(x) * node.attrs["used"] // scores.shape[1])
     return [np.argsort(-column, kind="stable")[:count] for column in scores.T]
@@ -102,15 +105,24 @@ def _inner_values(
     inner = tensors[node.weights["down"]].shape[-1]
     activation = ir.Node("activation", (0,), attrs={"kind": node.attrs["kind"]})
     activate = Subgraph([ir.Node("features"), activation], [inner, inner], [0], [1], {}, 1)
-    stacks = [tensors[node.weights[role]].matrix() for role in ("gate", "up") if role in node.weights]
+    roles = [role for role in ("gate", "up") if role in node.weights]
+    stacks = [tensors[node.weights[role]].matrix() for role in roles]
     each = stacks[0].shape[0] // len(routed)
+    biases = np.zeros((len(routed), len(roles), each), np.float32)
+    for at, role in enumerate(roles):
+        if name := node.weights.get(f"{role}_bias"):
+            biases[:, at] = tensors[name].read()
+    limit, alpha = np.float32(node.attrs.get("limit", np.inf)), np.float32(node.attrs.get("alpha", 1))
     for expert, tokens in enumerate(routed):
         if not len(tokens):
             yield np.empty((0, inner), np.float32)
             continue
         rows = x[tokens]
         both = np.concatenate([rows @ stack.rows(expert * each, (expert + 1) * each).T for stack in stacks], axis=1)
+        both += biases[expert].ravel()
         steps = [[0] * len(part) for part in np.array_split(rows, ceil_div(len(rows), _STEP_TOKENS))]
-        values = activate.run(steps, {0: both[:, :inner]})[1] * both[:, inner:]
-        check_finite(node.weights["gate"], values)
+        values = activate.run(steps, {0: np.minimum(both[:, :inner], limit) * alpha})[1] / alpha
+        if "gate" in roles:
+            values *= both[:, inner:].clip(-limit, limit) + np.float32(node.attrs.get("up_offset", 0))
+        check_finite(node.weights[roles[0]], values)
         yield values

@@ -42,7 +42,8 @@ class ScaleFuser:
             return None
         uses = [pair for node in readers for pair in node.weight_uses]
         matrices = {name for name, use in uses if use is group.use}
-        routers = tuple(name for name, use in uses if use is ir.WeightUse.ROUTER)
+        scored = (pair for node in readers if node.inputs[-1] == value for pair in node.weight_uses)
+        routers = tuple(name for name, use in scored if use is ir.WeightUse.ROUTER)
         if matrices != set(group.names) or not self._are_private([*matrices, *routers]):
             return None
         found = self._fold_into(value)

@@ -92,6 +92,9 @@ class ShardedGraph:
         self.widths: list[int] = []
         self.shards: dict[str, Rows | Columns] = {}
         self._replicated: dict[int, int] = {}
+        self._slices: dict[
+            tuple[int, range], int
+        ] = {}  # Made once, so that layers with the same K and V share a cache.
         live = sorted(ir.ancestors(nodes, [output, *(at for at, node in enumerate(nodes) if node.op == "store")]))
         readers = defaultdict(list)
         for index in live:
@@ -177,7 +180,10 @@ class ShardedGraph:
         whole, own = self._replicate(index), spans[self._rank]
         if len(own) == self._widths[index]:
             return whole
-        return self._add(ir.Node("slice", (whole,), attrs={"start": own.start, "stop": own.stop}), len(own))
+        if (whole, own) not in self._slices:
+            node = ir.Node("slice", (whole,), attrs={"start": own.start, "stop": own.stop})
+            self._slices[whole, own] = self._add(node, len(own))
+        return self._slices[whole, own]
 
     def _shard(self, index: int, spans: Spans) -> int:
         """Compute only this rank's span of a value. If its op cannot, compute all of it and take a slice."""
@@ -240,15 +246,19 @@ class ShardedGraph:
 
     def _experts(self, node: ir.Node, inner: Spans, own: range) -> ir.Node:
         """Every rank has some rows of every expert, so all have the same work whichever experts are chosen."""
-        weights = {**node.weights, "down": self._rows(node.weights["down"], own)}
-        if "up" in weights:
-            weights |= {role: self._rows(weights[role], inner[self._rank]) for role in ("gate", "up")}
-        else:
-            weights["gate"] = self._rows(
-                weights["gate"], inner[self._rank], _shifted(inner, inner[-1].stop)[self._rank]
-            )
+        names, weights, first = node.weights, dict(node.weights), inner[self._rank]
+        for role, rows in {"gate": first, "up": first, "down": own}.items():
+            if role in names and (role != "gate" or "up" in names):
+                weights[role] = self._rows(names[role], rows)
+            if (bias := f"{role}_bias") in names:
+                weights[bias] = self._columns(names[bias], rows, flat=False)
+        if "up" not in names:
+            second = _shifted(inner, inner[-1].stop)[self._rank]
+            weights["gate"] = self._rows(names["gate"], first, second)
+            if "gate_bias" in names:
+                weights["up_bias"] = self._columns(names["gate_bias"], second, flat=False)
         attrs = {**node.attrs, "inner_widths": given_widths(inner)}
-        return ir.Node(node.op, (self._replicate(node.inputs[0]),), weights, attrs)
+        return ir.Node(node.op, tuple(map(self._replicate, node.inputs)), weights, attrs)
 
     def _stacked(self, name: str) -> int:
         return math.prod(self._shapes[name][:-2])

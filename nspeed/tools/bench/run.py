@@ -266,7 +266,8 @@ def traffic(file: ModelFile, memory_dtype: str) -> Traffic:
     )
     # What follows the last layer with a state runs only for a prompt's last token.
     stateful = [at for at, node in enumerate(nodes) if node.definition.state in (ir.State.KV_CACHE, ir.State.RECURRENT)]
-    uses = [pair for at in ir.ancestors(nodes, stateful) for pair in nodes[at].weight_uses]
+    storing = set(stateful) - ir.cache_owners(nodes, stateful).keys()
+    uses = [pair for at in ir.ancestors(nodes, storing) for pair in nodes[at].weight_uses]
     matrices = [name for name, use in uses if use.is_linear or use is ir.WeightUse.ROUTER]
     return Traffic(
         round(sum(file.weights[name].data_bytes * share for name, share in read.items())),

@@ -79,30 +79,57 @@ def rope(g: Builder, x: str, angles: str, widths: list[int], attrs: Attrs) -> st
     return g("Reshape", g("Concat", *parts, axis=2), [-1, widths[0]])
 
 
-def experts(g: Builder, matrices: Matrices, weights: Mapping[str, Weight], node: ir.Node, x: str, width: int) -> str:
+def experts(
+    g: Builder, matrices: Matrices, weights: Mapping[str, Weight], node: ir.Node, inputs: list[str], width: int
+) -> str:
     """A mixture of experts, in which each expert multiplies only the tokens that chose it."""
     names, used = node.weights, node.attrs["used"]
     count = matrix_shape(weights[names["router"]].shape)[0]
     inner = weights[names["down"]].shape[-1]
-    bias = weights[names["bias"]].read() if "bias" in names else None
-    chosen, routing_weights = _route(g, matrices.multiply(x, names["router"], precise=True), count, bias, node.attrs)
+    vectors = {
+        role: weights[name].read()
+        for role, name in names.items()
+        if node.definition.weights[role] is ir.WeightUse.VECTOR
+    }
+    logits = matrices.multiply(inputs[-1], names["router"], precise=True)
+    if "router_bias" in vectors:
+        logits = g("Add", logits, vectors["router_bias"])
+    chosen, routing_weights = _route(g, logits, count, vectors.get("bias"), node.attrs)
+    if "scales" in vectors:
+        routing_weights = g("Mul", routing_weights, g("Gather", vectors["scales"], chosen))
 
     def product(value: str, role: str, index: int, rows: int) -> str:
-        return matrices.multiply(value, names[role], range(index * rows, (index + 1) * rows))
+        value = matrices.multiply(value, names[role], range(index * rows, (index + 1) * rows))
+        bias = vectors.get(f"{role}_bias")
+        return value if bias is None else g("Add", value, bias.reshape(-1, rows)[index])
 
     choices, slots, outputs = g("Reshape", chosen, [-1]), [], []
     for expert in range(count):
         slots.append(g("Squeeze", g("NonZero", g("Equal", choices, [expert])), [0]))
-        own = g("Gather", x, g("Div", slots[-1], [used]))
-        if "up" in names:
-            gate, up = product(own, "gate", expert, inner), product(own, "up", expert, inner)
+        own = g("Gather", inputs[0], g("Div", slots[-1], [used]))
+        if "gate" not in names:
+            hidden = ACTIVATIONS[node.attrs["kind"]](g, product(own, "up", expert, inner))
+        elif "up" in names:
+            hidden = _gated(g, product(own, "gate", expert, inner), product(own, "up", expert, inner), node.attrs)
         else:
             gate, up = product(own, "gate", 2 * expert, inner), product(own, "gate", 2 * expert + 1, inner)
-        outputs.append(product(g("Mul", ACTIVATIONS[node.attrs["kind"]](g, gate), up), "down", expert, width))
+            hidden = _gated(g, gate, up, node.attrs)
+        outputs.append(product(hidden, "down", expert, width))
     by_expert = g("Concat", *outputs, axis=0)
     by_slot = g("ScatterND", by_expert, g("Unsqueeze", g("Concat", *slots, axis=0), [1]), by_expert)
     weighted = g("Mul", g("Reshape", by_slot, [-1, used, width]), g("Unsqueeze", routing_weights, [2]))
     return g("ReduceSum", weighted, [1], keepdims=0)
+
+
+def _gated(g: Builder, gate: str, up: str, attrs: Attrs) -> str:
+    activate = ACTIVATIONS[attrs["kind"]]
+    if limit := float(attrs.get("limit", 0)):
+        gate, up = g("Min", gate, limit), g("Clip", up, -limit, limit)
+    if "up_offset" in attrs:
+        up = g("Add", up, float(attrs["up_offset"]))
+    if alpha := float(attrs.get("alpha", 0)):
+        return g("Mul", g("Div", activate(g, g("Mul", gate, alpha)), alpha), up)
+    return g("Mul", activate(g, gate), up)
 
 
 def _route(g: Builder, logits: str, count: int, bias: Floats | None, attrs: Attrs) -> tuple[str, str]:
@@ -177,7 +204,7 @@ class Batch:
         g.output(layout.PRESENT + name, present, ["batch", heads, "total", size])
         return present
 
-    def attention(self, q: str, k: str, v: str, widths: list[int], attrs: Attrs) -> str:
+    def attention(self, q: str, k: str, v: str, widths: list[int], attrs: Attrs, sinks: Floats | None) -> str:
         """In standard ops, since a fused one would tie the export to the few providers that have it."""
         g, heads, kv_heads = self._graph, attrs["heads"], attrs["kv_heads"]
         group, size, value_size = heads // kv_heads, widths[1] // kv_heads, widths[2] // kv_heads
@@ -192,28 +219,37 @@ class Batch:
         if attrs.get("alibi"):
             slopes = np.array(attrs["alibi"], np.float32).reshape(kv_heads, group, 1, 1)
             scores = g("Sub", scores, g("Mul", self._distance, slopes))
-        probabilities = g("Softmax", g("Where", self._attention_mask(attrs.get("window")), scores, _MASKED), axis=-1)
+        scores = g("Where", self._attention_mask(attrs.get("window")), scores, _MASKED)
+        probabilities = g("Softmax", scores, axis=-1)
+        if sinks is not None:
+            # The keys' share of a softmax that also has the sink.
+            lead = g("Sub", g("ReduceLogSumExp", scores, [-1]), sinks.reshape(kv_heads, group, 1, 1))
+            probabilities = g("Mul", probabilities, g("Sigmoid", lead))
         mixed = g("MatMul", g("Reshape", probabilities, g("Shape", stacked)), values)
         by_token = g("Transpose", g("Reshape", mixed, [0, heads, -1, value_size]), perm=[0, 2, 1, 3])
         return g("Reshape", by_token, [-1, heads * value_size])
 
 
 # The attributes and weights that each lowering reads. One that an op gains later is then refused, and not dropped.
+# An export reads only text, which has no spans or extras, and its position on all axes.
 _LOWERED: Mapping[str, str] = {
     "activation": "kind",
     "add": "",
-    "attention": "heads kv_heads scale window softcap alibi",
+    "attention": "heads kv_heads scale window softcap alibi sinks spans",
     "clamp": "limit",
+    "clip": "low high",
     "concat": "",
     "embed": "weight factor ids_only",
-    "experts": "router bias gate up down kind used scoring normalize groups groups_used group_top",
+    "experts": "router bias gate up down kind used scoring normalize groups groups_used group_top "
+    "router_bias scales gate_bias up_bias down_bias limit alpha up_offset",
+    "extras": "start stop",
     "head_linear": "weight",
     "linear": "weight bias",
     "mul": "",
     "norm": "weight bias eps center head_dim",
     "positions": "",
     "rope": "head_dim interleaved",
-    "rope_angles": "frequencies magnitude long_after long_frequencies dynamic_factor",
+    "rope_angles": "frequencies magnitude long_after long_frequencies dynamic_factor axes",
     "scale": "factor",
     "slice": "start stop",
     "softcap": "limit",
@@ -283,6 +319,9 @@ class Decoder:
                 return batch.tokens
             case "positions":
                 return batch.positions
+            case "extras":
+                zeros = np.zeros((1, self._widths[index]), np.float32)
+                return g("Expand", zeros, g("Concat", g("Shape", batch.tokens), [self._widths[index]], axis=0))
             case "embed":
                 rows = self.matrices.look_up(x, node.weights["weight"])
                 return g("Mul", rows, float(attrs["factor"])) if "factor" in attrs else rows
@@ -299,9 +338,9 @@ class Decoder:
             case "rope":
                 return rope(g, x, inputs[1], widths, attrs)
             case "attention":
-                return batch.attention(x, inputs[1], inputs[2], widths, attrs)
+                return batch.attention(x, inputs[1], inputs[2], widths, attrs, self._vector(node, "sinks"))
             case "experts":
-                return experts(g, self.matrices, self._weights, node, x, self._widths[index])
+                return experts(g, self.matrices, self._weights, node, inputs, self._widths[index])
             case "head_linear":
                 return self._head_linear(x, widths[0], node.weights["weight"])
             case "activation":
@@ -316,6 +355,8 @@ class Decoder:
                 return softcap(g, x, attrs["limit"])
             case "clamp":
                 return g("Clip", x, -float(attrs["limit"]), float(attrs["limit"]))
+            case "clip":
+                return g("Clip", x, float(attrs["low"]), float(attrs["high"]))
             case "add":
                 return g("Add", *inputs)
             case "mul":

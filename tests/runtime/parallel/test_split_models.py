@@ -17,6 +17,7 @@ from nspeed.formats.weights.ggml_blocks import BLOCK_FORMATS
 from nspeed.formats.weights.weight_format import Tiled
 from nspeed.quantize.weight_types import describe
 from support import rank_jobs
+from support.graphs import MIXED_WIDTH, mixed_model, write_graph
 from support.models import vision
 from support.models.checkpoints import tiny_checkpoint
 from support.models.family_cases import TOKENS, all_cases
@@ -114,6 +115,18 @@ def test_a_tower_on_rank_0_feeds_the_split_decoder(tmp_path):
     vision.llava(tmp_path / "llava")
     asked = nspeed.convert_model(tmp_path / "llava", tmp_path / "llava.gguf"), np.asarray(vision.picture(0))
     assert job_on_ranks(2, tmp_path, rank_jobs.describe, *asked) == rank_jobs.describe(*asked)
+
+
+def test_ranks_split_every_kind_of_experts_and_shared_caches_and_get_an_images_rows(tmp_path):
+    rng = np.random.default_rng(0)
+    rows = {"embeddings": MIXED_WIDTH, "extras": 2 * MIXED_WIDTH}
+    fed = {name: rng.normal(size=(40, width)).astype(np.float32) for name, width in rows.items()}
+    fed |= {"coordinates": rng.integers(0, 30, (3, 40)), "spans": [(5, 36)]}
+    asked = write_graph(tmp_path / "mixed.gguf", *mixed_model()), list(range(40)), fed
+    logits, page_bytes = job_on_ranks(2, tmp_path, rank_jobs.fed_logits, *asked)
+    expected, whole_page = rank_jobs.fed_logits(*asked)
+    np.testing.assert_array_equal(logits, expected)
+    assert page_bytes == whole_page // 2
 
 
 def wide_model(path, form):

@@ -5,6 +5,8 @@ import onnx
 import pytest
 
 import nspeed
+from nspeed.formats.model_file import ModelFile
+from support.graphs import interpret, mixed_model, write_graph
 from support.models.checkpoints import reference_logits, tiny_checkpoint
 from support.models.family_cases import TOKENS, all_cases
 
@@ -40,6 +42,15 @@ def test_a_family_gives_our_logits_or_its_ops_are_named(name, tmp_path):
             np.testing.assert_allclose(exported.logits(tokens), ours.logits(tokens), rtol=0, atol=1e-4)
         assert exported.engine.context_length == ours.engine.context_length
         assert exported.tokenizer.encode("Hello, 世界") == ours.tokenizer.encode("Hello, 世界")
+
+
+def test_every_kind_of_experts_and_attention_is_exported(tied_file, tmp_path):
+    graph, tensors = mixed_model()
+    with ModelFile(tied_file) as file:
+        tokenizer = {key: value for key, value in file.metadata.items() if key.endswith("huggingface.json")}
+    nspeed.export_onnx(write_graph(tmp_path / "mixed.gguf", graph, tensors, tokenizer), tmp_path / "onnx")
+    with nspeed.load(tmp_path / "onnx", threads=1, prompt_chunk=19) as exported:
+        np.testing.assert_allclose(exported.logits(list(range(50))), interpret(graph, tensors, range(50)), atol=1e-4)
 
 
 def test_dynamic_rope_follows_the_length_as_in_transformers(tmp_path):
