@@ -4,7 +4,7 @@ Whatever a decoder computes from the source alone, which is the keys and values 
 end of the encoder. That stores them in its own pages, once per prompt, and every beam and sample reads those.
 """
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -45,11 +45,28 @@ def _move_cross_attention(encoder: ir.Entry, decoder: ir.Entry, shapes: ir.Shape
 
 def _tower_entries(graph: ir.Graph) -> dict[str, ir.Entry]:
     entries = graph.of_kind(ir.EntryKind.TOWER)
-    lookups = [node for node in ir.lookups(graph.entries[ir.DECODER].nodes, "tokens") if not node.attrs.get("ids_only")]
-    if entries and lookups:
+    nodes = graph.entries[ir.DECODER].nodes
+    lookups = [node for node in ir.lookups(nodes, "tokens") if not node.attrs.get("ids_only")]
+    # A decoder that is built for images may get its towers later, from an mmproj file.
+    if lookups and (entries or any("spans" in node.attrs or "axes" in node.attrs for node in nodes)):
         table = ir.Node("embed", (0,), lookups[0].weights, lookups[0].attrs)
         entries[TOKEN_TABLE] = ir.Entry((ir.Node("tokens"), table), {ir.ROWS: 1})
     return entries
+
+
+def further_towers(file: ModelFile, entries: Mapping[str, ir.Entry], beside: Runner) -> dict[str, Runner]:
+    """Towers whose weights are in another file than the decoder's."""
+    weights, shapes = NativeWeights(file.weights), {name: weight.shape for name, weight in file.weights.items()}
+    towers = {}
+    for name, entry in entries.items():
+        plan = compile_plan(entry, ir.ROWS, shapes, lambda matrix: weights.matrix(matrix).operand)
+        towers[name] = _runner_beside(plan, weights, beside, name)
+    return towers
+
+
+def _runner_beside(plan: Plan, weights: NativeWeights, beside: Runner, name: str) -> Runner:
+    program = lower(plan, weights, _native.Program(beside.pages.program, plan.buffer_widths))
+    return Runner(plan, program, beside, name=name)
 
 
 def _input_width(nodes: Sequence[ir.Node], op: str) -> int:
@@ -117,8 +134,7 @@ class Programs:
 
     def _unsharded(self, plan: Plan, beside: Runner, name: str = "") -> Runner:
         """Only the decoder and the encoder are ever sharded."""
-        program = lower(plan, self._weights, _native.Program(beside.pages.program, plan.buffer_widths))
-        return Runner(plan, program, beside, name=name)
+        return _runner_beside(plan, self._weights, beside, name)
 
     def _operand(self, name: str) -> Hashable:
         return self._weights.matrix(name).operand
