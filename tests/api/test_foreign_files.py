@@ -82,7 +82,7 @@ def test_text_chats_and_endings_come_from_the_vocabulary(checkpoint, tmp_path):
         assert model.tokenizer.eos_token_ids == tuple(original.convert_tokens_to_ids(["<|endoftext|>", "<|im_end|>"]))
 
 
-@pytest.mark.parametrize("pre", ["new-kind", "default", None])
+@pytest.mark.parametrize("pre", ["new-kind", None])
 @pytest.mark.parametrize("source", ["", "tokenizer.json"])
 def test_an_unknown_pre_tokenizer_needs_the_original(checkpoint, tmp_path, pre, source):
     path = foreign_file(tmp_path / "a.gguf", checkpoint, pre=pre)

@@ -2,6 +2,7 @@
 
 import base64
 import json
+import logging
 import re
 from collections.abc import Container, Sequence
 from operator import methodcaller
@@ -9,18 +10,28 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from nspeed.convert.tokenizer.ggml_vocabulary import OFFER_TOKENIZER, SPACE_MARK, StoredVocabulary, TokenType, damaged
-from nspeed.convert.tokenizer.pre_tokenizers import BY_NAME, NOT_REPRODUCED, PreTokenizer
+from nspeed.convert.tokenizer.ggml_vocabulary import (
+    OFFER_TOKENIZER,
+    SPACE_MARK,
+    StoredVocabulary,
+    TokenType,
+    damaged,
+    tokenizer_kind,
+)
+from nspeed.convert.tokenizer.pre_tokenizers import BY_NAME, PreTokenizer
 from nspeed.errors import ModelFileError
 from nspeed.formats.gguf import tokenizer_keys as keys
 from nspeed.formats.gguf.metadata import get_bool, get_ints, get_str
 from nspeed.formats.source import Metadata, MetadataValue
 from nspeed.runtime.tokenizer.limits import check_limit
 
+log = logging.getLogger("nspeed")
+
 Document: TypeAlias = dict[str, Any]
 
 _LOWEST_SCORE = -1e9
 _MAX_SQUARED_LENGTHS = 1 << 28  # Trying every split of a piece costs the square of its length.
+_LOWERCASE = "tokenizer.ggml.normalizer.lowercase"
 _TOOL_TEMPLATE = f"{keys.CHAT_TEMPLATE}.tool_use"
 CHATML = (
     "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}"
@@ -30,8 +41,8 @@ CHATML = (
 
 def tokenizer_from_vocabulary(metadata: Metadata) -> dict[str, MetadataValue]:
     """Rebuild the tokenizer from the tokenizer.ggml.* keys. Lay the result over `metadata`."""
-    model = get_str(metadata, keys.MODEL, "none")
-    if model in ("none", "no_vocab"):
+    model = tokenizer_kind(metadata)
+    if model in ("", "none", "no_vocab"):
         raise ModelFileError(f"The model file has no tokenizer. {OFFER_TOKENIZER}")
     if model not in BUILDERS:
         raise ModelFileError(
@@ -77,11 +88,15 @@ def _chat_template(metadata: Metadata) -> str:
 
 
 def _pre_tokenizer(name: str) -> PreTokenizer:
-    if name in ("", "default"):
+    if not name:
         raise ModelFileError(f"The model file does not name its pre-tokenizer, which splits text. {OFFER_TOKENIZER}")
     if name not in BY_NAME:
-        problem = "has steps that nspeed cannot rebuild" if name in NOT_REPRODUCED else "is unknown to nspeed"
-        raise ModelFileError(f"The model file's pre-tokenizer {name!r:.60} {problem}. {OFFER_TOKENIZER}")
+        raise ModelFileError(f"The model file's pre-tokenizer {name!r:.60} is unknown to nspeed. {OFFER_TOKENIZER}")
+    if name == "default":
+        log.warning(
+            "The model file's pre-tokenizer is 'default', so text is split by llama.cpp's general rule, which may not "
+            f"be the model's own. {OFFER_TOKENIZER}"
+        )
     return BY_NAME[name]
 
 
@@ -92,16 +107,22 @@ def _bpe_with_merges(vocabulary: StoredVocabulary) -> Document:
         bad = next(merge for merge in merges if not _all_join([merge], vocabulary.ids))
         raise damaged(f"the merge {bad!r:.60} does not join two of its tokens into a third", OFFER_TOKENIZER)
     normalizers: list[Document] = [{"type": "NFC"}] if get_bool(metadata, keys.NFC, pre_tokenizer.nfc) else []
-    if pre_tokenizer.removed:
-        normalizers.append(replace_step(pre_tokenizer.removed, "", "Regex"))
+    if pre_tokenizer.prefix:
+        normalizers.append({"type": "Prepend", "prepend": pre_tokenizer.prefix})
+    normalizers += [replace_step(old, new, "Regex") for old, new in pre_tokenizer.replaced]
+    if pre_tokenizer.lowercase or (pre_tokenizer.name == "whitespace" and get_bool(metadata, _LOWERCASE, False)):
+        normalizers.append({"type": "Lowercase"})
     steps = pre_tokenizer.steps
     decoder: Document = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False}
-    if not pre_tokenizer.is_byte_level:
+    unknown = None if pre_tokenizer.marks_spaces else vocabulary.special_tokens().get("unk_token")
+    if not pre_tokenizer.marks_spaces:
+        decoder = {"type": "Fuse"}
+    elif not pre_tokenizer.is_byte_level:
         scheme = get_str(metadata, keys.PREPEND_SCHEME, "never")
         if scheme not in ("never", "first"):
             raise damaged(f"{keys.PREPEND_SCHEME} is {scheme!r:.60}, not never or first", OFFER_TOKENIZER)
         steps = ({"type": "Metaspace", "replacement": SPACE_MARK, "prepend_scheme": scheme, "split": False}, *steps)
-        decoder = _sentencepiece_decoder(scheme == "first")
+        decoder = _sentencepiece_decoder(scheme == "first" or bool(pre_tokenizer.prefix))
     return {
         "added_tokens": _added_tokens(vocabulary),
         "normalizer": {"type": "Sequence", "normalizers": normalizers} if normalizers else None,
@@ -112,6 +133,7 @@ def _bpe_with_merges(vocabulary: StoredVocabulary) -> Document:
             "type": "BPE",
             "ignore_merges": pre_tokenizer.ignore_merges,
             "byte_fallback": not pre_tokenizer.is_byte_level,
+            "unk_token": unknown if unknown in vocabulary.ids else None,
             "vocab": vocabulary.ids,
             "merges": merges,
         },
@@ -280,4 +302,7 @@ def template_processor(before: Sequence[tuple[str, int, str]], after: Sequence[t
 
 
 # By tokenizer.ggml.model.
-BUILDERS = {"gpt2": _bpe_with_merges, "gemma4": _bpe_with_merges, "llama": _sentencepiece_bpe, "t5": _unigram}
+BUILDERS = dict.fromkeys(("gpt2", "gemma4", "whitespace"), _bpe_with_merges) | {
+    "llama": _sentencepiece_bpe,
+    "t5": _unigram,
+}

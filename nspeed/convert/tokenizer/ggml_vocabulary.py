@@ -25,6 +25,16 @@ ROLES = {"bos": "bos", "eos": "eos", "unk": "unknown", "sep": "seperator", "pad"
 _ENDING_ROLES = ("eos", "eot", "eom")
 _DEFAULT_IDS = {"llama": {"unk": 0, "bos": 1, "eos": 2}, "t5": {"pad": 0, "eos": 1, "unk": 2}}
 _LLAMA_3_EOT = 128009
+# Ollama's runtime knows how these split text, so its files may not say.
+_PRE_TOKENIZER_OF = {
+    **dict.fromkeys(("gptoss", "gpt-oss"), "gpt-4o"),
+    **dict.fromkeys(("mistral3", "nemotron_h", "nemotron_h_moe", "nemotron_h_omni"), "tekken"),
+    **dict.fromkeys(("qwen3", "qwen3moe", "qwen3next", "qwen3vl", "qwen3vlmoe"), "qwen2"),
+    **dict.fromkeys(("qwen35", "qwen35moe"), "qwen35"),
+    **dict.fromkeys(("lfm2", "lfm2moe"), "lfm2"),
+    **dict.fromkeys(("olmo2", "olmo3"), "dbrx"),
+    "glm4moelite": "glm4",
+}
 _FALCON_EOS = 11  # llama.cpp's default BOS and EOS for byte-level BPE.
 
 # GGUF has no list of EOS ids, so the end of a turn is known by its text. Old files do not even mark these as control.
@@ -53,6 +63,8 @@ ENDINGS = (
     "<|ifm|im_end|>",
     "<\uff5cend\u2581of\u2581sentence\uff5c>",
 )
+# In OpenAI's Harmony format and in Solar's, these end a turn, and <|end|> only separates its messages.
+TURN_ENDINGS = (("<|return|>", "<|call|>"), ("<|flush|>", "<|calls|>"))
 _CONTROL_ENDING = "</s>"  # It ends a text only as a control token: to Qwen and Gemma, it is a piece of HTML.
 # The markers of fill-in-the-middle prompts, with the texts by which llama.cpp knows one whose id a file leaves out.
 _INFILL_ROLES = {
@@ -91,6 +103,12 @@ def spare_text(token_id: int) -> str:
 
 def damaged(cause: str, way_out: str = _FETCH_AGAIN) -> ModelFileError:
     return ModelFileError(f"The model file's vocabulary is damaged: {cause}. {way_out}")
+
+
+def tokenizer_kind(metadata: Metadata) -> str:
+    """tokenizer.ggml.model, where Ollama calls Gemma 4's BPE a SentencePiece model."""
+    kind = get_str(metadata, keys.MODEL, "")
+    return "gemma4" if kind == "llama" and get_str(metadata, keys.PRE_TOKENIZER, "") == "gemma4" else kind
 
 
 class StoredVocabulary:
@@ -142,14 +160,18 @@ class StoredVocabulary:
 
     def pre_tokenizer_name(self) -> str:
         """It is empty for the kinds of tokenizer that have none."""
-        model = get_str(self.metadata, keys.MODEL, "")
-        if model == "gemma4":
+        model = tokenizer_kind(self.metadata)
+        if model in ("gemma4", "whitespace"):
             return model
         if model != "gpt2":
             return ""
         name = get_str(self.metadata, keys.PRE_TOKENIZER, "")
+        if name not in ("", "default"):
+            return name
         # The first files of Llama 3, which Ollama still serves, are older than the key.
-        return "llama-bpe" if name in ("", "default") and self.ids.get("<|eot_id|>") == _LLAMA_3_EOT else name
+        if self.ids.get("<|eot_id|>") == _LLAMA_3_EOT:
+            return "llama-bpe"
+        return _PRE_TOKENIZER_OF.get(get_str(self.metadata, "general.architecture", ""), name)
 
     def _types(self) -> NDArray[np.int32]:
         if keys.TOKEN_TYPES not in self.metadata:
@@ -180,7 +202,7 @@ class StoredVocabulary:
         return {self.tokens[token_id]: token_id for token_id in used}
 
     def _default_roles(self) -> dict[str, int]:
-        model = get_str(self.metadata, keys.MODEL, "")
+        model = tokenizer_kind(self.metadata)
         roles = {role: one for role, one in _DEFAULT_IDS.get(model, {}).items() if one < len(self.tokens)}
         # In most such vocabularies that id is a comma, which neither starts nor ends a text.
         is_marker = len(self.tokens) > _FALCON_EOS and (
@@ -212,11 +234,9 @@ class StoredVocabulary:
 
     def _eos_ids(self) -> list[int]:
         named = {text: self.ids[text] for text in (*ENDINGS, _CONTROL_ENDING) if text in self.ids}
-        # In OpenAI's Harmony format and in Solar's, <|end|> only separates the messages of one turn.
-        if "<|return|>" in named or "<|flush|>" in named:
-            named.pop("<|end|>", None)
         found = [self.roles[role] for role in _ENDING_ROLES if role in self.roles]
         found += [one for one in get_ints(self.metadata, keys.OLLAMA_EOS_IDS, []) if 0 <= one < len(self.tokens)]
         found += [index for text, index in named.items() if text in ENDINGS or self.types[index] == TokenType.CONTROL]
         found += [self.roles[role] for role in _INFILL_ENDINGS if role in self.roles]
-        return list(dict.fromkeys(found))
+        separator = named.get("<|end|>") if any(last in named for last, _ in TURN_ENDINGS) else None
+        return [one for one in dict.fromkeys(found) if one != separator]

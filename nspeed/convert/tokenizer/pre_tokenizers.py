@@ -16,7 +16,10 @@ class PreTokenizer:
     ignore_merges: bool = False  # A word that is in the vocabulary skips the merges.
     add_bos: bool = False  # For a file that does not say.
     always_bos: bool = False  # Also for one that says otherwise, as early files of Gemma 4 do.
-    removed: str = ""  # A pattern whose matches are dropped from the text.
+    replaced: tuple[tuple[str, str], ...] = ()  # Patterns, and what takes the place of their matches in the text.
+    prefix: str = ""  # It goes before the text, ahead of those replacements.
+    lowercase: bool = False
+    marks_spaces: bool = True  # Unless it is byte-level, a space becomes SentencePiece's mark.
 
     @property
     def name(self) -> str:
@@ -107,6 +110,7 @@ _CHAMELEON = ("<sentinel:[0-9]+>", "IMGIMG[A-I]{1,4}Z", r"[\t\n]| {4}| {2}", _DI
 _HALVING_SPACES = "|".join(rf"\s{{{count}}}(?!\S)" for count in (512, 256, 128, 64, 32, 16, 8, 4, "1,2"))
 _KIMI_WORDS = _cased(_SUFFIX, *(rf"{case[:-1]}&&[^\p{{Han}}]]" for case in (_UPPER, _LOWER)))
 
+_GPT_2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 _LLAMA_3, _QWEN_2 = _by_letters(_THREE_DIGITS), _by_letters(_DIGIT)
 _TEKKEN, _GPT_4O = _by_case(_DIGIT), _by_case(_THREE_DIGITS, _SUFFIX)
 
@@ -151,7 +155,9 @@ _PRE_TOKENIZERS = (
     ),
     # A capital after a small letter starts a word.
     PreTokenizer("tekken pixtral", _splits(_TEKKEN), ignore_merges=True, add_bos=True),
-    PreTokenizer("nemotron-3.5-embed", _splits(_TEKKEN), ignore_merges=True, add_bos=True, removed="(?<=[\\[<])\u200c"),
+    PreTokenizer(
+        "nemotron-3.5-embed", _splits(_TEKKEN), ignore_merges=True, add_bos=True, replaced=(("(?<=[\\[<])\u200c", ""),)
+    ),
     PreTokenizer("tekken-num3", _splits(_by_case(rf"{_THOUSANDS}|\p{{N}}{{1,2}}")), ignore_merges=True, add_bos=True),
     PreTokenizer("gpt-4o kanana2 llama4 minimax-m2 talkie", _splits(_GPT_4O)),
     PreTokenizer("inkling2 granite-embed-multi-97m", _splits(_GPT_4O), ignore_merges=True),
@@ -174,9 +180,25 @@ _PRE_TOKENIZERS = (
     PreTokenizer("zonos3", _splits(r"\p{N}{1,3}| ?[^\s\p{L}\p{N}]{2,}[\r\n/]*| +(?!\S)")),
     PreTokenizer("gemma4 granite-embed-multi-311m", (_split(_LINES),), add_bos=True, always_bos=True),
     PreTokenizer("sarvam-moe domyn-small", (_split(_LINES),)),
+    # Every line starts with a space, and every space starts a word.
+    PreTokenizer(
+        "mmbert",
+        (_split("\\n+|\u2581[^\u2581\\n]*"),),
+        replaced=(("\\A (?=[\\n \u2581])", ""), ("\\n(?=[^\\n \u2581])", "\n ")),
+        prefix=" ",
+    ),
+    # These do not keep the text's spaces as they are.
+    PreTokenizer(
+        "soprano",
+        (_split(_DIGIT), _split(r"\s+|[\p{L}\p{N}_]+|[^\p{L}\p{N}_\s]+")),
+        replaced=((r"\s+", " "),),
+        lowercase=True,
+        marks_spaces=False,
+    ),
+    PreTokenizer("whitespace", ({"type": "WhitespaceSplit"},), marks_spaces=False),
+    # llama.cpp's guess, for a tokenizer that the file's converter did not know.
+    PreTokenizer("default", _splits(r"[\p{P}$+<=>^~|]+", _GPT_2, r"\p{N}+", "[0-9][0-9][0-9]")),
 )
-# llama.cpp has steps of its own for these, which belong to models that embed text or speak.
-NOT_REPRODUCED = ("mmbert", "soprano", "whitespace")
 BY_NAME = {name: entry for entry in _PRE_TOKENIZERS for name in entry.names.split()}
 
 

@@ -15,7 +15,7 @@ import numpy as np
 from nspeed.convert.config import CONFIG_NAME, optional_config
 from nspeed.convert.generation_config import decoder_config, listed_eos_ids, read_generation_config
 from nspeed.convert.tokenizer.chat_templates import DEFAULT, processor_templates, template_keys, tokenizer_templates
-from nspeed.convert.tokenizer.ggml_vocabulary import ENDINGS, ROLES, SPACE_MARK, TokenType, spare_text
+from nspeed.convert.tokenizer.ggml_vocabulary import ENDINGS, ROLES, SPACE_MARK, TURN_ENDINGS, TokenType, spare_text
 from nspeed.convert.tokenizer.hf_tokenizer import SENTENCEPIECE_FILES, load_tokenizer
 from nspeed.convert.tokenizer.pre_tokenizers import recognise, steps
 from nspeed.convert.tokenizer.remote_code.to_gguf import read_remote_code_tokenizer
@@ -51,6 +51,9 @@ def tokenizer_metadata(folder: Path, vocab_size: int) -> dict[str, MetadataValue
         metadata = _standard_metadata(folder, tokenizer, {**config.values, **decoder.values}, vocab_size)
         beyond = sum(token_id >= vocab_size for token_id in tokenizer.get_vocab().values())
         eos_ids += [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
+        # gpt-oss's first configs, and those of many fine-tunes, would let a reply run on after a tool call.
+        added = tokenizer.added_tokens_encoder
+        eos_ids += [added[text] for texts in TURN_ENDINGS if added.keys() >= {*texts} for text in texts]
 
     if beyond:
         log.warning(

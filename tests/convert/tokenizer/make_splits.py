@@ -13,10 +13,8 @@ from pathlib import Path
 
 import gguf
 
-from nspeed.convert.tokenizer.pre_tokenizers import NOT_REPRODUCED
-
 sys.path.append(str(Path(__file__).parents[2]))
-from support.telling_vocabulary import OVER_CHARACTERS, TEXTS, piece_lengths, telling_vocabulary
+from support.telling_vocabulary import TEXTS, piece_lengths, telling_vocabulary
 
 _VOCAB_ONLY_AT = 72  # In llama_model_params.
 
@@ -26,15 +24,17 @@ class ModelParams(ctypes.Structure):
 
 
 def write_vocabulary(path, name):
-    tokens, types, merges = telling_vocabulary(name in OVER_CHARACTERS)
+    tokens, types, merges = telling_vocabulary(name)
     writer = gguf.GGUFWriter(path, "llama")
-    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_model("whitespace" if name == "whitespace" else "gpt2")
     writer.add_tokenizer_pre(name)
     writer.add_token_list(tokens)
     writer.add_token_types(types)
     writer.add_token_merges(merges)
     writer.add_bos_token_id(0)
     writer.add_eos_token_id(0)
+    if name == "soprano":
+        writer.add_unk_token_id(0)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.close()
@@ -59,11 +59,10 @@ def main(library, source):
     llama, groups = ctypes.CDLL(library), defaultdict(list)
     names = set(re.findall(r'tokenizer_pre == "(.+?)"', Path(source).read_text(encoding="utf-8")))
     with tempfile.TemporaryDirectory() as scratch:
-        groups[""] = sorted(names & {*NOT_REPRODUCED, "default"})  # Some would abort on such a vocabulary.
-        for name in sorted(names.difference(groups[""])):
+        for name in sorted(names):
             write_vocabulary(path := Path(scratch, "vocabulary.gguf"), name)
             found = llama_cpp_ids(llama, path, TEXTS.values())
-            groups[" ".join(piece_lengths(ids, name in OVER_CHARACTERS) for ids in found)].append(name)
+            groups[" ".join(piece_lengths(ids, name) for ids in found)].append(name)
     splits = {" ".join(names): lengths for lengths, names in groups.items()}
     Path(__file__).with_name("splits.json").write_text(json.dumps(splits, indent=0) + "\n")
 

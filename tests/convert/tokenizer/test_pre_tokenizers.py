@@ -6,12 +6,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-import nspeed
 from nspeed.convert.tokenizer.from_gguf import tokenizer_from_vocabulary
-from nspeed.convert.tokenizer.pre_tokenizers import BY_NAME, NOT_REPRODUCED
+from nspeed.convert.tokenizer.pre_tokenizers import BY_NAME
 from nspeed.formats.gguf import tokenizer_keys as keys
 from nspeed.runtime.tokenizer.tokenizer import Tokenizer
-from support.telling_vocabulary import OVER_CHARACTERS, TEXTS, piece_lengths, telling_vocabulary
+from support.telling_vocabulary import TEXTS, piece_lengths, telling_vocabulary
 
 GROUPS = json.loads(Path(__file__).with_name("splits.json").read_text())
 SPLITS = {name: dict(zip(TEXTS, row.split(), strict=False)) for names, row in GROUPS.items() for name in names.split()}
@@ -42,33 +41,38 @@ APPROXIMATED = {
 
 
 def rebuilt(name, **more):
-    tokens, types, merges = telling_vocabulary(name in OVER_CHARACTERS)
+    tokens, types, merges = telling_vocabulary(name)
     metadata = {keys.MODEL: "gpt2", keys.PRE_TOKENIZER: name, keys.TOKENS: tokens, keys.MERGES: merges}
     metadata |= {keys.TOKEN_TYPES: np.array(types, np.int32), keys.BOS_ID: 0, keys.EOS_ID: 0, **more}
     return Tokenizer(metadata | tokenizer_from_vocabulary(metadata))
 
 
 def test_the_names_are_llama_cpps():
-    assert SPLITS.keys() == {*BY_NAME, *NOT_REPRODUCED, "default"}
+    assert SPLITS.keys() == BY_NAME.keys()
 
 
 @pytest.mark.parametrize("name", BY_NAME)
 def test_texts_are_split_as_in_llama_cpp(name):
-    tokenizer = rebuilt(name)
-    found = {label: piece_lengths(tokenizer.encode(text), name in OVER_CHARACTERS) for label, text in TEXTS.items()}
+    tokenizer = rebuilt(name, **{"tokenizer.ggml.unknown_token_id": 0} if name == "soprano" else {})
+    found = {label: piece_lengths(tokenizer.encode(text), name) for label, text in TEXTS.items()}
     assert found == SPLITS[name] | APPROXIMATED.get(name, {})
 
 
-@pytest.mark.parametrize("name", NOT_REPRODUCED)
-def test_a_name_that_cannot_be_followed_is_refused(name):
-    with pytest.raises(nspeed.Error, match=f"'{name}' has steps that nspeed cannot rebuild.*--tokenizer"):
-        rebuilt(name)
+@pytest.mark.parametrize(
+    ("architecture", "meant"),
+    [("gptoss", "gpt-4o"), ("mistral3", "tekken"), ("olmo3", "dbrx"), ("qwen3vl", "qwen2"), ("llama", "default")],
+)
+def test_the_default_is_the_architectures_own_rule_or_comes_with_a_warning(caplog, architecture, meant):
+    tokenizer = rebuilt("default", **{"general.architecture": architecture})
+    assert ("llama.cpp's general rule" in caplog.text) == (meant == "default")
+    assert list(map(tokenizer.encode, TEXTS.values())) == list(map(rebuilt(meant).encode, TEXTS.values()))
 
 
-def test_gemma_4s_kind_needs_no_name_and_always_has_bos():
-    tokenizer = rebuilt("gemma4", **{keys.MODEL: "gemma4", keys.PRE_TOKENIZER: "default", keys.ADD_BOS: False})
+@pytest.mark.parametrize(("kind", "name"), [("gemma4", "default"), ("llama", "gemma4")], ids=["llama.cpp", "Ollama"])
+def test_gemma_4s_kind_needs_no_name_and_always_has_bos(kind, name):
+    tokenizer = rebuilt("gemma4", **{keys.MODEL: kind, keys.PRE_TOKENIZER: name, keys.ADD_BOS: False})
     for label, text in TEXTS.items():
-        assert piece_lengths(ids := tokenizer.encode(text), True) == SPLITS["gemma4"][label]
+        assert piece_lengths(ids := tokenizer.encode(text), "gemma4") == SPLITS["gemma4"][label]
         assert tokenizer.decode(ids[1:]) == text
 
 
