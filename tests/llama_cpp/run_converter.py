@@ -1,5 +1,7 @@
 """python run_converter.py LLAMA_CPP_FOLDER CHECKPOINT...: llama.cpp's converter writes theirs.gguf in each checkpoint.
 
+For a checkpoint with a processor, it also writes mmproj-theirs.gguf.
+
 It brings its own version of the gguf package, so it needs a process of its own.
 """
 
@@ -28,6 +30,9 @@ def main(source, *checkpoints):
             }
             converter = type(family.__name__, (family,), overrides)
             converter(folder, gguf.LlamaFileType.ALL_F32, folder / "theirs.gguf", hparams=config).write()
+            if any(folder.glob("*processor_config.json")):
+                projector = conversion.get_model_class(config["architectures"][0], mmproj=True)
+                projector(folder, gguf.LlamaFileType.ALL_F32, folder / "mmproj-theirs.gguf").write()
         except Exception:
             (folder / "failure.txt").write_text(traceback.format_exc())
 
