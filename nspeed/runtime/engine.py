@@ -136,14 +136,14 @@ class BaseEngine(ABC):
             whole_number("logits", one.logits, 0, len(self.checked(one.token_ids, one.sequence.position)))
 
     @when_out_of_memory(RAN_OUT)
-    def run_tower(self, name: str, features: NDArray[Any]) -> Floats:
+    def run_tower(self, name: str, features: NDArray[Any], coordinates: NDArray[Any] | None = None) -> Floats:
         """A tower's output for one sequence of [tokens, width], or of ids. The steps of other threads wait."""
         if name not in self.towers:
             raise _lacking(name)
         rows = None if features.ndim == 1 else np.ascontiguousarray(features, np.float32)
         ids = features.tolist() if rows is None else [0] * len(rows)
         try:
-            return self.towers[name].run_whole([(ids, rows)], profile=self._profile)
+            return self.towers[name].run_whole([(ids, rows)], profile=self._profile, coordinates=[coordinates])
         except ValueError as error:
             raise ModelFileError(
                 f"The model's entry {name!r} does not fit its settings: {error}. Convert the checkpoint again."

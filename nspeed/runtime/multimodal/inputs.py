@@ -44,7 +44,8 @@ class RecentRows:
             rows = self._rows.get(prepared.key)
         if rows is None:
             rows = prepared.rows(self.engine.run_tower)
-            if rows.shape != (prepared.count, self.engine.embedding_size):
+            table = self.engine.towers.get(TOKEN_TABLE)
+            if table is None or rows.shape != (prepared.count, table.width * (1 + prepared.deepstack)):
                 raise ModelFileError("The model's towers do not fit its decoder. Convert the checkpoint again.")
         with self._lock:
             self._rows[prepared.key] = rows
@@ -97,14 +98,64 @@ class MultimodalInputs:
         return None
 
     def step_end(self, start: int, stop: int) -> int:
-        """Where a step's chunk from `start` on must end, at `stop` or before."""
-        return stop
+        """Where a chunk from `start` to about `stop` must end. Tokens that attend to each other share a step."""
+        return next((end for first, end in self._spans if first < stop < end), stop)
+
+    @cached_property
+    def _spans(self) -> list[tuple[int, int]]:
+        """The start and the stop of each run of tokens that attend to each other in both directions."""
+        kept = (at[at >= 0] for item, at in self.placed if item.prepared.two_way)
+        runs = (run for at in kept for run in np.split(at, np.flatnonzero(np.diff(at) > 1) + 1))
+        return [(int(run[0]), int(run[-1]) + 1) for run in runs if len(run)]
+
+    @cached_property
+    def _grid_coordinates(self) -> NDArray[np.intp] | None:
+        """M-RoPE's time, row and column of each token, up to the first after the last image.
+
+        An image's rows and columns count on from its start, and the text after it from the highest of those.
+        """
+        parts: list[NDArray[np.intp]] = []
+        index = position = 0
+        for item, at in self.placed:
+            if item.prepared.columns and len(kept := np.flatnonzero(at >= 0)):
+                start = position + at[kept[0]] - index
+                grid = start + np.stack([np.zeros_like(kept), *np.divmod(kept, item.prepared.columns)])
+                parts += [np.tile(np.arange(position, start), (3, 1)), grid]
+                index, position = at[kept[-1]] + 1, grid.max() + 1
+        return np.hstack([*parts, np.full((3, 1), position)]) if parts else None
+
+    def _coordinates(self, start: int, stop: int) -> NDArray[np.intp] | None:
+        if (known := self._grid_coordinates) is None:
+            return None
+        indices = np.arange(start, stop)
+        nearest = np.minimum(indices, known.shape[1] - 1)
+        return known[:, nearest] + (indices - nearest)
 
     def completed(self, one: SequenceInput) -> SequenceInput:
         """A sequence's part of a step, with all that the media add to those tokens."""
-        start = one.sequence.length
-        rows = self.embeddings(one.token_ids, start)
-        return replace(one, embeddings=rows, cross_attention=self.cross_attention(start))
+        start, ids = one.sequence.length, np.array(one.token_ids)
+        embeddings = extras = None
+        for item, at in self.placed:
+            if not (inside := (at >= start) & (at < start + len(ids))).any():
+                continue
+            if embeddings is None:
+                embeddings = self.engine.run_tower(TOKEN_TABLE, ids)
+            rows, places, width = item.rows[inside], at[inside] - start, embeddings.shape[1]
+            embeddings[places] = rows[:, :width]
+            if item.prepared.deepstack:
+                extras = np.zeros((len(ids), rows.shape[1] - width), np.float32) if extras is None else extras
+                extras[places] = rows[:, width:]
+            if item.prepared.runs_as is not None:
+                ids[places] = item.prepared.runs_as
+        return replace(
+            one,
+            token_ids=ids.tolist(),
+            embeddings=embeddings,
+            extras=extras,
+            coordinates=self._coordinates(start, start + len(ids)),
+            spans=self._spans,
+            cross_attention=self.cross_attention(start),
+        )
 
     def _identity(self) -> bytes:
         """What the keys and values of all tokens depend on."""
@@ -121,15 +172,6 @@ class MultimodalInputs:
             first = hashlib.shake_256(self._identity() + keys[:1].tobytes()).digest(8)
             keys[:1] = np.frombuffer(first, np.int64) | np.int64(-(2**63))
         return list(keys.tolist())
-
-    def embeddings(self, tokens: Sequence[int], start: int) -> Floats | None:
-        """A row for each of these tokens, the first of which is at `start`. None if they are all text."""
-        rows = None
-        for item, positions in self.placed:
-            if (inside := (positions >= start) & (positions < start + len(tokens))).any():
-                rows = self.engine.run_tower(TOKEN_TABLE, np.array(tokens)) if rows is None else rows
-                rows[positions[inside] - start] = item.rows[inside]
-        return rows
 
     def without(self, start: int, stop: int) -> MultimodalInputs:
         """After these positions are cut out of the context."""

@@ -6,7 +6,7 @@ from typing import Any, TypeAlias, TypeGuard
 
 from nspeed.errors import InputError
 from nspeed.media.sources import is_data_url
-from nspeed.runtime.multimodal.options import ARGUMENTS, NOUNS
+from nspeed.runtime.multimodal.options import ARGUMENTS, NO_VIDEO, NOUNS
 from nspeed.runtime.tokenizer.tokenizer import Tokenizer
 
 Chat: TypeAlias = Sequence[Any]
@@ -25,6 +25,8 @@ def _parts(message: object) -> list[Any]:
 
 def _medium(part: object) -> str | None:
     kind = part.get("type") if isinstance(part, Mapping) else None
+    if kind in ("video", "video_url", "input_video"):  # A template would write a placeholder that nothing fills.
+        raise InputError(NO_VIDEO)
     return _PART_TYPES.get(kind) if isinstance(kind, str) else None
 
 

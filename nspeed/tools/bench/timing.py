@@ -145,13 +145,13 @@ class MediaBatch(RandomBatch):
                 ids, media_inputs = joined_prompt(self._model, self._given, text)
                 assert media_inputs is not None
                 with media_inputs.opened() as opened:
-                    rows, stop = opened.embeddings(ids, 0), 0
-                    encoding += time.perf_counter() - before
+                    for item, _ in opened.placed:
+                        item.rows  # noqa: B018 (This runs the towers.)
+                    encoding, stop = encoding + time.perf_counter() - before, 0
                     while (start := stop) < len(ids):
                         stop = opened.step_end(start, engine.chunk_end(ids, start, engine.prompt_chunk))
-                        left, own = len(ids) - stop, None if rows is None else rows[start:stop]
-                        context = opened.cross_attention(start)
-                        engine.step([SequenceInput(sequence, ids[start:stop], int(not left), left, own, context)])
+                        left = len(ids) - stop
+                        engine.step([opened.completed(SequenceInput(sequence, ids[start:stop], int(not left), left))])
             return [encoding, time.perf_counter() - started - encoding]
 
     def close(self) -> None:
