@@ -304,13 +304,25 @@ def _probe_picture() -> Any:
     return read_image(0.5 + 0.5 * np.sin(rows / (9 + 7 * channels)) * np.cos(columns * (rows + 90) / 4000 + channels))
 
 
+def _load_processor(reference: _Reference) -> Any:
+    """Without any part for video, which transformers has only with torchvision."""
+    transformers, folder = importlib.import_module("transformers"), reference.folder
+    usual = transformers.PROCESSOR_MAPPING.get(type(reference.model.config), None)
+    if usual is None or "video_processor" not in usual.get_attributes():
+        return transformers.AutoProcessor.from_pretrained(folder, trust_remote_code=False, backend="pil")
+    images = transformers.AutoImageProcessor.from_pretrained(folder, trust_remote_code=False, backend="pil")
+    parts = {"image_processor": images, "tokenizer": reference.tokenizer}
+    lenient: Any = type(usual.__name__, (usual,), {"check_argument_for_proper_class": lambda *_: None})
+    settings, _ = usual.get_processor_dict(folder)
+    return lenient.from_args_and_dict([parts.get(name) for name in usual.get_attributes()], settings)
+
+
 class _ImageCase:
     """A prompt with an image, run both ways. It raises transformers' own error if that cannot load the processor."""
 
     def __init__(self, model: Model, reference: _Reference) -> None:
         settings, self._model, self._reference = model.media.require("image"), model, reference
-        auto = importlib.import_module("transformers").AutoProcessor
-        self.processor = auto.from_pretrained(reference.folder, trust_remote_code=False, backend="pil")
+        self.processor = _load_processor(reference)
         self.processor.tokenizer = reference.tokenizer
         image_leads, marker = settings.flag("leads"), model.tokenizer.decode([settings.whole("token", 0)])
         self._text = _IMAGE_QUESTION if image_leads else f"{marker}\n{_IMAGE_QUESTION}"
