@@ -46,8 +46,10 @@ class _Unclaimed:
         return next((spelling for spelling in spellings if spelling in self._all), None)
 
     def choose(self, ways: AnyOf) -> Source | Stack:
-        found = (way for way in ways.options if self.find((way.parts[0] if isinstance(way, Stack) else way).name))
-        return next(found, ways.options[0])
+        """The first that the checkpoint has. Ways that have the same name differ in shape."""
+        firsts = ((way, way.parts[0] if isinstance(way, Stack) else way) for way in ways.options)
+        found = [(way, self._all[name].shape == one.shape) for way, one in firsts if (name := self.find(one.name))]
+        return max(found, key=lambda one: one[1])[0] if found else ways.options[0]
 
     def missing(self, name: str) -> str | None:
         """Why there is no such tensor, if it is not the config's fault."""

@@ -12,6 +12,7 @@ from nspeed.convert.hub import adapter_folder, checkpoint_folder
 from nspeed.convert.lora.adapter import ADAPTER_CONFIG, Adapter, holds_adapter, read_adapter
 from nspeed.convert.lora.builtin_lora import add_adapter_folders
 from nspeed.convert.lora.merge import merge_adapter, with_adapter_vocabulary
+from nspeed.convert.mmproj.text_only import text_only_map, usable_map
 from nspeed.convert.nearest import as_family, require_family
 from nspeed.convert.processors import media_metadata
 from nspeed.convert.quantized.keep_codes import keep_codes
@@ -35,12 +36,14 @@ def open_checkpoint(
     low_precision_checkpoint: PathLike | None = None,
     allow_quantized: bool = False,
     like: str | None = None,
+    text_only: bool = False,
 ) -> ModelSource:
     """Check a folder or hub model and describe it in GGUF's terms.
 
     `config_file` stands in for its config.json, and `lora` names an adapter to merge into it. A checkpoint that is
     quantized, or whose layers `low_precision_checkpoint` replaces, needs `allow_quantized` and keeps its codes.
     Without that, one in fp8 or MXFP4 is read as floats. `like` is the family to read it as, for the caller to verify.
+    `text_only` leaves a vision tower out.
     """
     # Imported here because `build_graph` shares this package and must load quickly.
     from nspeed.convert.tokenizer.to_gguf import tokenizer_metadata
@@ -50,9 +53,10 @@ def open_checkpoint(
     config = read_config(folder, config_file)
     _check_adapter_beside(model, folder, config, adapter)
     require_family(as_family(config, like), partial(read_weights, folder, config))
+    map_for = text_only_map if text_only else families.tensor_map_for
     if adapter:
-        config = with_adapter_vocabulary(config, families.tensor_map_for(as_family(config, like)), adapter)
-    tensor_map = families.tensor_map_for(as_family(config, like))
+        config = with_adapter_vocabulary(config, map_for(as_family(config, like)), adapter)
+    tensor_map = map_for(as_family(config, like))
     if config.has("auto_map"):
         log.warning(
             "The checkpoint's own code is never run: it is read as a standard %s model.",
@@ -76,6 +80,9 @@ def open_checkpoint(
     if method and method.name == "mxfp4" and not allow_quantized:
         log.warning("The experts have 4 bits already, and are rounded again. `ns-convert --outtype int8` keeps them.")
     stored = as_own_model(tensor_map, unpacked_weights(folder, config, method))
+    tensor_map = usable_map(
+        tensor_map, as_family(config, like), [folder, *([adapter.folder] if adapter else [])], stored
+    )
     add_adapter_folders(tensor_map, folder)
     merged = merge_adapter(adapter, tensor_map, stored) if adapter else stored
     tensors = bind(tensor_map, merged, partial(explain_missing, folder, config))
