@@ -6,7 +6,7 @@ The arithmetic is float32, in transformers' order, since a frequency's rounding 
 import functools
 import logging
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -19,6 +19,7 @@ from nspeed.convert.tensors import constant
 from nspeed.errors import CheckpointError, ModelFileError
 from nspeed.formats.source import Floats
 from nspeed.ir import Builder, Value
+from nspeed.utils.typed_values import INTEGER, ValueType
 
 log = logging.getLogger("nspeed")
 
@@ -26,6 +27,13 @@ DEFAULT_BASE = 10000.0
 ORIGINAL_LENGTH_KEY = "rope.scaling.original_context_length"
 _SLIDING_BASE = "rope.freq_base_swa"
 _SECTIONS = ("rope_parameters", "rope_scaling")
+_MROPE_KEY = "rope.dimension_sections"
+_MROPE_SETTING = INTEGER.where(lambda pairs: 0 <= pairs < 2**31).list_of(3, "whole numbers")
+_MROPE_STORED: ValueType[list[int]] = ValueType(
+    "a list of 4 whole numbers",
+    lambda value: isinstance(value, np.ndarray) and value.shape == (4,) and value.dtype.kind in "iu",
+    lambda value: value.tolist(),
+)
 _PARTIAL = "partial_rotary_factor"
 _ORIGINAL_LENGTH = "original_max_position_embeddings"
 _KNOWN_KEYS = {
@@ -204,6 +212,13 @@ def map_rope(tensor_map: TensorMap, settings: Config, head_dim: int, length: int
     _SCALINGS[kind](tensor_map, _RopeConfig(settings, base, dims, length))
 
 
+def map_sections(tensor_map: TensorMap, settings: Config, usual: Sequence[int]) -> Config:
+    """M-RoPE: how many pairs turn with a token's time, row and column. Returns the other settings, for `map_rope`."""
+    sections = settings.get("mrope_section", _MROPE_SETTING, list(usual))
+    tensor_map.set_keys({_MROPE_KEY: np.array([*sections, 0], np.int32)})
+    return settings.without("mrope_section", "mrope_interleaved")
+
+
 def map_sliding_rope(tensor_map: TensorMap, settings: Config) -> None:
     """The RoPE of the sliding-window layers, where they have their own. GGUF has a key only for its base."""
     settings.require("rope_type", "default")
@@ -272,22 +287,32 @@ def rope_magnitude(hparams: HParams) -> float:
     return hparams.number("rope.scaling.attn_factor", 1.0) * usual
 
 
+def interleaved_axes(hparams: HParams, usual: Sequence[int]) -> list[int]:
+    """For M-RoPE, the coordinate of each pair. They take turns, and time gets those that rows and columns leave."""
+    sections = hparams.get(_MROPE_KEY, _MROPE_STORED) if hparams.has(_MROPE_KEY) else usual
+    return [pair % 3 if pair // 3 < sections[pair % 3] else 0 for pair in range((rotary_dims(hparams) + 1) // 2)]
+
+
 def rope_angles(
-    g: Builder, hparams: HParams, weights: Weights, *, base: float | None = None, magnitude: float | None = None
+    g: Builder,
+    hparams: HParams,
+    weights: Weights,
+    *,
+    base: float | None = None,
+    magnitude: float | None = None,
+    axes: Sequence[int] | None = None,
 ) -> Value:
-    """`base` and `magnitude` stand in for those of the file's keys."""
+    """`base` and `magnitude` stand in for those of the file's keys. `axes` are M-RoPE's."""
     kind, dims = _kind(hparams), rotary_dims(hparams)
     base = hparams.positive("rope.freq_base", DEFAULT_BASE) if base is None else base
     magnitude = rope_magnitude(hparams) if magnitude is None else magnitude
-    powers = base_powers(base, dims)
+    powers, angles = base_powers(base, dims), functools.partial(g.rope_angles, magnitude=magnitude, axes=axes)
     if kind == "longrope" or "rope_factors_long" in weights:
         short, long = (
             1 / (_divisors(weights, f"rope_factors_{name}", powers) * powers) / scaling_factor(hparams)
             for name in ("short", "long")
         )
-        return g.rope_angles(
-            short.tolist(), magnitude=magnitude, long_after=original_length(hparams), long_frequencies=long.tolist()
-        )
+        return angles(short.tolist(), long_after=original_length(hparams), long_frequencies=long.tolist())
     if kind == "yarn":
         frequencies = _yarn_frequencies(hparams, base, dims)
     elif kind in ("none", "linear"):
@@ -298,8 +323,8 @@ def rope_angles(
         frequencies = frequencies / _divisors(weights, "rope_freqs", powers)
     if hparams.has("nspeed.rope.dynamic_factor"):
         factor, length = hparams.number("nspeed.rope.dynamic_factor"), hparams.count("context_length")
-        return g.rope_angles(frequencies.tolist(), magnitude=magnitude, long_after=length, dynamic_factor=factor)
-    return g.rope_angles(frequencies.tolist(), magnitude=magnitude)
+        return angles(frequencies.tolist(), long_after=length, dynamic_factor=factor)
+    return angles(frequencies.tolist())
 
 
 def sliding_angles(g: Builder, hparams: HParams, base: float) -> Value:
