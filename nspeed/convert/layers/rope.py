@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
 from nspeed.convert.config import Config
 from nspeed.convert.hparams import HParams, Weights
@@ -29,10 +30,10 @@ _SLIDING_BASE = "rope.freq_base_swa"
 _SECTIONS = ("rope_parameters", "rope_scaling")
 _MROPE_KEY = "rope.dimension_sections"
 _MROPE_SETTING = INTEGER.where(lambda pairs: 0 <= pairs < 2**31).list_of(3, "whole numbers")
-_MROPE_STORED: ValueType[list[int]] = ValueType(
+_MROPE_STORED: ValueType[NDArray[np.integer]] = ValueType(
     "a list of 4 whole numbers",
     lambda value: isinstance(value, np.ndarray) and value.shape == (4,) and value.dtype.kind in "iu",
-    lambda value: value.tolist(),
+    np.asarray,
 )
 _PARTIAL = "partial_rotary_factor"
 _ORIGINAL_LENGTH = "original_max_position_embeddings"
