@@ -13,7 +13,6 @@ from nspeed.utils.validation import whole_number
 ARGUMENTS = {"image": "images", "audio": "audio"}  # By medium.
 NOUNS = {"image": "image", "audio": "sound"}
 _COUNTS = {"image_size": "image"}  # Options that are whole numbers, and the medium of each.
-NO_VIDEO = "nspeed does not take video. Give some of its frames as images."
 MEDIA_OPTIONS = frozenset((*ARGUMENTS.values(), *_COUNTS))
 
 
@@ -47,8 +46,6 @@ def _listed(value: Any) -> list[Any]:
 def split_media(given: Mapping[str, Any], batch: int | None) -> tuple[dict[str, Any], list[GivenMedia]]:
     """The other options, and the media of each prompt. `batch` is the length of a list of prompts."""
     rest = dict(given)
-    if rest.keys() & {"video", "videos"}:
-        raise OptionError(NO_VIDEO)
     options = {name: whole_number(name, value, 1) for name in _COUNTS if (value := rest.pop(name, None)) is not None}
     items: list[dict[str, list[Any]]] = [{} for _ in range(batch or 1)]
     for medium, argument in ARGUMENTS.items():

@@ -6,7 +6,7 @@ from typing import Any, TypeAlias, TypeGuard
 
 from nspeed.errors import InputError
 from nspeed.media.sources import is_data_url
-from nspeed.runtime.multimodal.options import ARGUMENTS, NO_VIDEO, NOUNS
+from nspeed.runtime.multimodal.options import ARGUMENTS, NOUNS
 from nspeed.runtime.tokenizer.tokenizer import Tokenizer
 
 Chat: TypeAlias = Sequence[Any]
@@ -26,7 +26,7 @@ def _parts(message: object) -> list[Any]:
 def _medium(part: object) -> str | None:
     kind = part.get("type") if isinstance(part, Mapping) else None
     if kind in ("video", "video_url", "input_video"):  # A template would write a placeholder that nothing fills.
-        raise InputError(NO_VIDEO)
+        raise InputError("nspeed does not take video. Give some of its frames as images.")
     return _PART_TYPES.get(kind) if isinstance(kind, str) else None
 
 
@@ -64,21 +64,24 @@ def media_parts(chat: Chat, given: Mapping[str, Sequence[Any]]) -> dict[str, Seq
     return items
 
 
-def chat_with_media(chat: Chat, texts: Mapping[str, str], counts: Mapping[str, int], tokenizer: Tokenizer) -> Chat:
+def chat_with_media(
+    chat: Chat, texts: Mapping[str, str], written: Mapping[str, str], counts: Mapping[str, int], tokenizer: Tokenizer
+) -> Chat:
     """The chat in a form whose rendering has the placeholder `texts`.
 
-    Media for which the chat marks no place go before the text of the user's last message.
+    Media for which the chat marks no place go before the text of the user's last message. `written` has what
+    to write for each medium where the template does not know it.
     """
     if not all(isinstance(message, Mapping) for message in chat):
         return chat  # Rendering it says what is wrong.
     contents = [_parts(message) for message in chat]
     last = max((at for at, message in enumerate(chat) if message.get("role") == "user"), default=len(chat) - 1)
     parts = [part for content in contents for part in content]
-    written = "".join(str(part.get("text", "") if isinstance(part, Mapping) else part) for part in parts)
-    unplaced = [medium for medium, text in texts.items() if medium not in map(_medium, parts) and text not in written]
+    typed = "".join(str(part.get("text", "") if isinstance(part, Mapping) else part) for part in parts)
+    unplaced = [medium for medium, text in texts.items() if medium not in map(_medium, parts) and text not in typed]
     contents[last] = [*({"type": medium} for medium in unplaced for _ in range(counts[medium])), *contents[last]]
 
-    marks = {medium: _mark(medium, text, tokenizer) for medium, text in texts.items()}
+    marks = {medium: _mark(medium, text, written[medium], tokenizer) for medium, text in texts.items()}
     return [
         {**message, "content": [marks.get(_medium(part) or "", part) for part in content]}
         if any(map(_medium, content))
@@ -87,7 +90,7 @@ def chat_with_media(chat: Chat, texts: Mapping[str, str], counts: Mapping[str, i
     ]
 
 
-def _mark(medium: str, text: str, tokenizer: Tokenizer) -> dict[str, str]:
+def _mark(medium: str, text: str, written: str, tokenizer: Tokenizer) -> dict[str, str]:
     """The part that makes the template write the placeholder. One that was made for text alone gets it as text."""
     if tokenizer.chat_template is not None:
         try:
@@ -96,7 +99,7 @@ def _mark(medium: str, text: str, tokenizer: Tokenizer) -> dict[str, str]:
                 return {"type": medium}
         except InputError:
             pass
-    return {"type": "text", "text": text}
+    return {"type": "text", "text": written}
 
 
 def unnumbered(prompt: object, spelling: str, placeholder: str) -> object:

@@ -109,7 +109,10 @@ class MultimodalProcessor:
             positions = np.flatnonzero(np.array(ids) == settings.whole("token", 0))
             ends = itertools.accumulate(one.count for one in prepared[medium])
             for one, end in zip(prepared[medium], ends, strict=True):
-                placed.append((MultimodalItem(one, self.recent), positions[end - one.count : end]))
+                own = positions[end - one.count : end]
+                if one.columns and own[-1] - own[0] >= one.count:
+                    raise InputError(f"The prompt must have the {one.count} tokens of an image in one run.")
+                placed.append((MultimodalItem(one, self.recent), own))
         return ProcessedPrompt(ids, MultimodalInputs(self._engine, placed, decoder))
 
     def _cross_attention_inputs(
@@ -159,6 +162,8 @@ class MultimodalProcessor:
             is_closed = prompt is None or isinstance(prompt, str)
             return [*leading, *(ids[:-1] if is_closed and ids and ids[-1] in tokenizer.eos_token_ids else ids)]
         texts = {medium: tokenizer.decode([token]) for medium, token in tokens.items()}
+        framed = {medium: self._framed_placeholder(settings) for medium, settings in media.items()}
+        written = {medium: "".join(tokenizer.decode([token]) for token in framed[medium]) for medium in media}
         counts = {medium: len(prepared[medium]) for medium in media}
         for medium, settings in media.items():
             if settings.has("numbered"):
@@ -168,14 +173,15 @@ class MultimodalProcessor:
         if isinstance(prompt, str) and not set(tokens.values()) & set(ids := tokenizer.encode(prompt)):
             if tokenizer.chat_template is None:
                 bos = ids[:1] if ids[:1] == [tokenizer.bos_token_id] else []
-                return [*bos, *(tokens[medium] for medium in media for _ in prepared[medium]), *ids[len(bos) :]]
+                places = (token for medium in media for token in framed[medium] * counts[medium])
+                return [*bos, *places, *ids[len(bos) :]]
             prompt = [{"role": "user", "content": prompt}]
         if not is_chat(prompt):
             return self._tokenize(self._written_out(prompt, media, prepared) if isinstance(prompt, str) else prompt)
         is_numbered = any(settings.has("numbered") for settings in media.values())
 
         def render(messages: Chat, _: object) -> str:
-            chat = chat_with_media(messages, texts, counts, tokenizer)
+            chat = chat_with_media(messages, texts, written, counts, tokenizer)
             text = tokenizer.chat_text(without_gaps(chat, texts.values()) if is_numbered else chat)
             return self._written_out(text, media, prepared)
 
@@ -188,6 +194,12 @@ class MultimodalProcessor:
         return settings.whole(
             "placeholder" if settings.has("placeholder") else "token", 0, self._engine.known_tokens - 1
         )
+
+    def _framed_placeholder(self, settings: MediaSettings) -> list[int]:
+        """With the tokens that the model's own chat template writes around it."""
+        last = self._engine.known_tokens - 1
+        before, after = ([settings.whole(key, 0, last)] if settings.has(key) else [] for key in ("opening", "closing"))
+        return [*before, self._placeholder(settings), *after]
 
     def _written_out(
         self, text: str, media: Mapping[str, MediaSettings], prepared: Mapping[str, list[Prepared]]
