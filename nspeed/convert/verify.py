@@ -342,7 +342,11 @@ class _ImageCase:
         if getattr(model.config, "num_image_with_embedding", None):  # GIT takes a clip as one more axis.
             inputs = inputs | {"pixel_values": inputs["pixel_values"][None]}
         with self._reference.torch.no_grad():
-            return np.asarray(model(**inputs).logits[0, -1])
+            logits = np.asarray(model(**inputs).logits[0, -1])
+        # A model with M-RoPE keeps the image's shift of positions, and would apply it to the next text too.
+        if hasattr(model.base_model, "rope_deltas"):
+            model.base_model.rope_deltas = None
+        return logits
 
     def ours(self) -> tuple[list[int], Floats]:
         """The prompt's ids, and the logits after it."""
