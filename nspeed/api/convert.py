@@ -50,6 +50,7 @@ def convert_model(
     low_precision_checkpoint: PathLike | None = None,
     compute_dtype: str = "auto",
     like: str | None = None,
+    text_only: bool = False,
     progress: Progress | None = None,
 ) -> Path:
     """Convert a checkpoint, named by hub id or folder, to a GGUF file of f32, f16 or bf16, and return its path.
@@ -62,6 +63,7 @@ def convert_model(
     GPTQ state dict for `model`. They run in `compute_dtype`, and `outtype` is for the other matrices and may be int8.
 
     `like` is a supported model type to try the checkpoint as. The file is written only if it then matches transformers.
+    `text_only` leaves out the vision tower, for llama.cpp, which takes that from an mmproj file.
     """
     from nspeed.convert import open_checkpoint
     from nspeed.convert.llama_cpp_differences import report_differences
@@ -73,7 +75,9 @@ def convert_model(
                 "like is for unquantized models, so it takes no low_precision_checkpoint or compute_dtype."
             )
         origin = {"revision": revision, "token": token, "config_file": config_file, "lora": lora, "like": like}
-        path, verification = convert_and_verify(model, outfile, outtype=outtype, progress=progress, **origin)
+        path, verification = convert_and_verify(
+            model, outfile, outtype=outtype, text_only=text_only, progress=progress, **origin
+        )
         if not verification.ok:
             raise CheckpointError(
                 f"As {like}, {model} does not match transformers, so {path} was not written: {verification.failures()}."
@@ -89,6 +93,7 @@ def convert_model(
         lora=lora,
         low_precision_checkpoint=low_precision_checkpoint,
         allow_quantized=True,
+        text_only=text_only,
     )
     if METHOD_KEY in source.metadata:
         if outfile is None:
@@ -109,7 +114,13 @@ def convert_model(
 
 
 def convert_and_verify(
-    model: PathLike, outfile: PathLike | None, *, outtype: str | None, progress: Progress | None, **origin: Any
+    model: PathLike,
+    outfile: PathLike | None,
+    *,
+    outtype: str | None,
+    progress: Progress | None,
+    text_only: bool = False,
+    **origin: Any,
 ) -> tuple[Path, "Verification"]:
     """Like `convert_model`, but the file takes its place only if it agrees with transformers.
 
@@ -130,7 +141,7 @@ def convert_and_verify(
         model, revision=origin["revision"], token=origin["token"], config_file=config_file, like=like
     )
     require_reference(checkpoint, config_file, with_adapter=lora is not None, like=like)
-    source = open_checkpoint(model, **origin)
+    source = open_checkpoint(model, text_only=text_only, **origin)
     target = path if outfile is None else path.resolve()
     with scratch_folder(target.parent) as folder:
         candidate = folder / path.name

@@ -4,10 +4,12 @@ Conversion and quantization are imported only when they are used, so that runnin
 """
 
 import logging
+import os
 from collections.abc import Mapping
 from pathlib import Path
 
 from nspeed import ir
+from nspeed.api.mmproj import MmprojLoader
 from nspeed.api.tokenizer_cache import FileTokenizer
 from nspeed.errors import OptionError
 from nspeed.formats.gguf import tokenizer_keys
@@ -62,6 +64,7 @@ def load(
     numa: str = "off",
     prefix_cache: bool | int = True,
     tokenizer: PathLike | None = None,
+    mmproj: PathLike | None = None,
     allow_special_tokens: bool = False,
     revision: str | None = None,
     token: str | None = None,
@@ -72,6 +75,7 @@ def load(
     """Load a model file. A hub id or checkpoint folder is first converted, once, into the cache.
 
     `tokenizer` is a hub id, a folder or a tokenizer.json to use in place of the file's own. It must have the same ids.
+    `mmproj` is llama.cpp's file with the model's vision tower. By default, the first image finds it beside the model.
     `allow_special_tokens` lets the text of messages spell special tokens, so set it only if you trust that text.
     `pin_threads` keeps each thread on one core, and `numa="interleave"` spreads the weights over the memory nodes.
     `prefix_cache` is the most tokens to keep for later prompts that begin alike, or False to keep none.
@@ -80,7 +84,11 @@ def load(
     memory_dtype = choose("memory_dtype", memory_dtype, ("auto", *CACHE_TYPES))
     if not isinstance(allow_special_tokens, bool):
         raise OptionError(f"allow_special_tokens must be True or False, not {allow_special_tokens!r:.60}.")
+    if mmproj is not None and (not isinstance(mmproj, str | os.PathLike) or mmproj == ""):
+        raise OptionError(f"mmproj must be the path of a file, not {mmproj!r:.60}.")
     if export := find_export(model, provider):
+        if mmproj is not None:
+            raise OptionError("An ONNX export takes only text. Leave mmproj out.")
         from nspeed.runtime.onnx.engine import open_export, refuse_options
 
         refuse_options(memory_dtype, pin_threads, numa, tokenizer, revision)
@@ -96,8 +104,14 @@ def load(
     path = model_path(model, revision=revision, token=token, progress=progress)
     if is_checkpoint(model) and not _is_quantized(path):
         log.info("Running %s unquantized. For a smaller and faster file: ns-quantize %s", model_name(model), model)
-    own = FileTokenizer(path)
-    return Model.from_file(
+    own, second_file = FileTokenizer(path), MmprojLoader(path, mmproj)
+
+    def complete(source: ModelSource) -> Metadata:
+        keys = {**graph_keys(source, path), **missing_tokenizer_keys(source, own, tokenizer, token)}
+        second_file.check(source)
+        return keys
+
+    loaded = Model.from_file(
         path,
         threads=threads,
         context_length=context_length,
@@ -107,8 +121,10 @@ def load(
         numa=numa,
         prefix_cache=prefix_cache,
         allow_special_tokens=allow_special_tokens,
-        complete=lambda source: {**graph_keys(source, path), **missing_tokenizer_keys(source, own, tokenizer, token)},
+        complete=complete,
     )
+    second_file.offer_to(loaded)
+    return loaded
 
 
 def _is_quantized(path: Path) -> bool:

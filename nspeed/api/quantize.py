@@ -19,6 +19,7 @@ from nspeed.utils.system import thread_count
 from nspeed.utils.validation import when_out_of_memory
 
 if TYPE_CHECKING:
+    from nspeed.quantize.config import Settings
     from nspeed.quantize.recipe import Recipe
 
 _RECIPE_BYTES_PER_TENSOR = 100
@@ -93,6 +94,10 @@ def write_quantized(
         if SPEECH_KEY in source.metadata and not options.get("recipe"):  # It has another default weight type.
             job = QuantizeRequest.of(options, is_speech=True)
             path = output()
+        if _is_for_llama_cpp(job.formats):
+            from nspeed.convert.mmproj.text_only import for_llama_cpp
+
+            source = for_llama_cpp(source)
         if recipe_path:
             check_room(recipe_path, _RECIPE_BYTES_PER_TENSOR * len(source.tensors))
         path, used = write_output(
@@ -119,6 +124,12 @@ def write_quantized(
         except WriteError as error:
             raise WriteError(f"{path} is written, but not its recipe. {error}") from None
     return path, used
+
+
+def _is_for_llama_cpp(formats: "Settings | Recipe") -> bool:
+    from nspeed.quantize.config import GgmlScheme, Settings
+
+    return isinstance(formats.scheme, GgmlScheme) if isinstance(formats, Settings) else formats.file_type is not None
 
 
 def _arrays(path: Path | None) -> dict[str, NDArray[Any]] | None:

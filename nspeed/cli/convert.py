@@ -42,6 +42,7 @@ from nspeed.utils.files import size_text
     show_default=True,
     help="The type that a quantized checkpoint's matmuls run in: int8, bf16, fp16 or fp32. auto is int8 for integers.",
 )
+@switch("--text_only", help="Leave out the vision tower, as llama.cpp needs.")
 @switch("--verify", help="Keep the file only if its ids and logits match transformers'.")
 @option(
     "--like", metavar="FAMILY", help="Try it as this model type, and keep the file only if it matches transformers."

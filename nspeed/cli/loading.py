@@ -8,7 +8,7 @@ import click
 from click import option
 
 from nspeed.cli.common import Command, note
-from nspeed.cli.flags import PATH, Flag, Words, count_option, switch, with_flags
+from nspeed.cli.flags import PATH, Flag, Words, count_option, file_option, switch, with_flags
 from nspeed.errors import Error
 from nspeed.runtime.engine import CACHE_TYPES, NUMA_MODES
 from nspeed.runtime.parallel.job import run_parallel
@@ -44,6 +44,9 @@ _LOAD_FLAGS: dict[str, partial[Flag]] = {
         type=PATH,
         metavar="NAME",
         help="A hub id, folder or tokenizer.json, in place of the file's own.",
+    ),
+    "mmproj": partial(
+        file_option, "--mmproj", help="llama.cpp's file with the model's vision tower.  [default: the one beside it]"
     ),
     "allow_special_tokens": partial(
         switch,

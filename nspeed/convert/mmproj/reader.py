@@ -9,7 +9,7 @@ import numpy as np
 
 from nspeed.convert.hparams import ARCHITECTURE_KEY, HParams
 from nspeed.errors import ModelFileError
-from nspeed.formats.gguf.metadata import damaged_key, get_bool, get_str
+from nspeed.formats.gguf.metadata import damaged_key, get_bool, get_int, get_str
 from nspeed.formats.model_file import ModelFile
 from nspeed.formats.source import Bytes, Floats, Metadata, MetadataValue, Tensor
 from nspeed.formats.weights.stored import Weight
@@ -65,7 +65,7 @@ class Mmproj:
         self.kind = projector_type(file.metadata)
         self.clip, self.text = HParams({**file.metadata, ARCHITECTURE_KEY: _VISION}), HParams(text.metadata)
         self.keys: dict[str, MetadataValue] = {
-            "nspeed.vision.head_count": self.clip.number("attention.head_count", 0),
+            "nspeed.vision.head_count": get_int(file.metadata, f"{_VISION}.attention.head_count", 0),
             "nspeed.vision.layer_norm_epsilon": self.clip.number("attention.layer_norm_epsilon"),
             "nspeed.vision.activation": _activation(file.metadata),
         }

@@ -54,6 +54,7 @@ def for_llama_cpp(source: ModelSource) -> ModelSource:
     log.info("The vision tower is left out, as llama.cpp needs. For images, use the model's mmproj file.")
     graph = ir.from_json(get_str(source.metadata, ir.GRAPH_KEY))
     metadata = {key: value for key, value in source.metadata.items() if not key.startswith(_TOWER_KEYS)}
-    metadata[ir.GRAPH_KEY] = ir.to_json(replace(graph, entries=graph.of_kind(ir.EntryKind.DECODER)))
+    entries = {name: entry for name, entry in graph.entries.items() if graph.kind(name) is not ir.EntryKind.TOWER}
+    metadata[ir.GRAPH_KEY] = ir.to_json(replace(graph, entries=entries))
     tensors = {name: tensor for name, tensor in source.tensors.items() if not name.startswith(("v.", "mm."))}
     return ModelSource(metadata, tensors)

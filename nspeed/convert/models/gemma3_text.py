@@ -48,8 +48,10 @@ def build(g: Builder, hparams: HParams, weights: Weights) -> Value:
         qkv = attention.qk_rms_norm(g, qkv, block, hparams)
         qkv = rope.apply(g, qkv, local_rope if sliding else global_rope, hparams, interleaved=False)
         window = sliding_window.window_size(hparams) if sliding else None
-        attended = attention.attend(g, qkv, block, hparams, scale, window=window)
-        x = x + norms.rms_norm(g, attended, block["post_attention_norm"], hparams)
+        attended = g.attention(
+            *qkv, heads=hparams.heads, kv_heads=hparams.kv_heads, scale=scale, window=window, spans=True
+        )
+        x = x + norms.rms_norm(g, g.linear(attended, *block["attn_output"]), block["post_attention_norm"], hparams)
         mixed = mlp.gated(g, norms.rms_norm(g, x, block["ffn_norm"], hparams), block, activation)
         x = x + norms.rms_norm(g, mixed, block["post_ffw_norm"], hparams)
     logits = embeddings.lm_head(g, norms.rms_norm(g, x, weights["output_norm"], hparams), weights)
