@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import ChainMap
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from itertools import takewhile
@@ -53,6 +54,13 @@ class HParams(TypedValues):
 
     def has(self, key: str) -> bool:
         return self._key(key) in self._metadata
+
+    def with_defaults(self, keys: Metadata) -> HParams:
+        """For a shared layer, where an absent key means something else in this family."""
+        defaults = {self._key(key): value for key, value in keys.items()}
+        other = HParams(ChainMap(self._metadata, defaults))  # type: ignore[arg-type]  # It is only read.
+        other.read = self.read
+        return other
 
     def skip(self, *keys: str) -> None:
         """Let the model have keys that only repeat what its tensors show."""

@@ -14,7 +14,7 @@ from nspeed.formats.source import ModelSource
 
 log = logging.getLogger("nspeed")
 
-_FOLLOW_A_WINDOW = ("gemma2", "gemma3", "gemma4", "lfm3", "olmo2")
+_FOLLOW_A_WINDOW = ("gemma2", "gemma3", "gemma4", "gpt-oss", "lfm3", "olmo2")
 _YARN_KEYS = ("rope.scaling.yarn_beta_fast", "rope.scaling.yarn_beta_slow", "rope.scaling.yarn_truncate")
 # llama.cpp's own keys that it passes over in just these architectures.
 _PASSED_OVER = {
@@ -45,7 +45,7 @@ def _ignored_keys(hparams: HParams) -> list[str]:
     """`hparams` has served a build."""
     architecture = hparams.architecture
     names = [name for name, architectures in _PASSED_OVER.items() if architecture in architectures]
-    names += _YARN_KEYS[2:] if architecture == "mistral3" else _YARN_KEYS
+    names += {"mistral3": _YARN_KEYS[2:], "gpt-oss": _YARN_KEYS[:2]}.get(architecture, _YARN_KEYS)
     names += [] if architecture in _FOLLOW_A_WINDOW else ["attention.sliding_window"]
     ours = sorted(key for key in hparams.read if key.startswith("nspeed."))
     return [*ours, *(full_key(architecture, name) for name in names)]
@@ -70,6 +70,9 @@ def _other_arithmetic(source: ModelSource, hparams: HParams) -> Iterator[str]:
         sliding = hparams.block_flags("attention.sliding_window_pattern")
         if sliding and sliding[:-shared][-2:] != [True, False]:
             yield "it shares the keys and values of the last two blocks that have any, whatever their types"
+    is_yarn = hparams.text("rope.scaling.type", "") == "yarn"
+    if hparams.architecture == "gpt-oss" and is_yarn and not hparams.flag(_YARN_KEYS[2], False):
+        yield "it rounds the ends of YaRN's ramp to whole dimensions"
     if hparams.architecture == "deepseek2":
         if hparams.number("expert_group_count", 0) > 1 and hparams.number("expert_gating_func", 1) == 1:
             yield "it ranks groups of experts by their best two, not by the best one"

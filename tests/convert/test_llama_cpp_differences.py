@@ -37,6 +37,9 @@ def notices(caplog):
         ("olmoe", EXPERTS | {"num_key_value_heads": 4}, None),
         ("olmoe", EXPERTS | {"num_key_value_heads": 4, "clip_qkv": 1.0}, "attention.clamp_kqv"),
         ("ministral3", {}, None),
+        ("gpt_oss", EXPERTS | {"rope_parameters": YARN}, None),
+        ("gpt_oss", EXPERTS, "YaRN's ramp"),
+        ("gpt_oss", EXPERTS | {"rope_parameters": YARN, "swiglu_limit": 5.0}, "nspeed.swiglu.limit"),
         ("phi3", {"rope_parameters": LONG, "original_max_position_embeddings": 128}, "LongRoPE"),
     ],
 )

@@ -92,10 +92,11 @@ def attend(
     window: int | None = None,
     softcap: float | None = None,
     alibi: Sequence[float] | None = None,
+    sinks: str | None = None,
 ) -> Value:
     """Causal attention and its output projection. The usual scale is 1 / sqrt(head_dim)."""
     if scale is None:
         scale = 1 / math.sqrt(hparams.head_dim)
-    heads, kv_heads = hparams.heads, hparams.kv_heads
-    mixed = g.attention(*qkv, heads=heads, kv_heads=kv_heads, scale=scale, window=window, softcap=softcap, alibi=alibi)
+    options = {"window": window, "softcap": softcap, "alibi": alibi, "sinks": sinks}
+    mixed = g.attention(*qkv, heads=hparams.heads, kv_heads=hparams.kv_heads, scale=scale, **options)
     return g.linear(mixed, *block["attn_output"])

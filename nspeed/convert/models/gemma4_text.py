@@ -7,7 +7,7 @@ import numpy as np
 
 from nspeed.convert.config import Config
 from nspeed.convert.hparams import HParams, Weights
-from nspeed.convert.layers import attention, decoder, embeddings, mlp, norms, rope, sliding_window
+from nspeed.convert.layers import attention, decoder, embeddings, mlp, moe, norms, rope, sliding_window
 from nspeed.convert.models import gemma, gemma2
 from nspeed.convert.tensor_map import Layers, Source, TensorMap
 from nspeed.errors import ModelFileError
@@ -23,7 +23,7 @@ _ROPES = {
     _FULL: {"rope_type": "proportional", "rope_theta": 1e6, "partial_rotary_factor": 0.25},
     _SLIDING: {"rope_theta": 1e4},
 }
-_NO_EXPERTS = "nspeed lacks Gemma 4's mixture of experts, whose router has an input of its own"
+_ROUTER_NORM, _EXPERT_SCALES = "ffn_gate_inp.scale", "ffn_down_exps.scale"
 
 
 def mapping(config: Config) -> TensorMap:
@@ -32,7 +32,6 @@ def mapping(config: Config) -> TensorMap:
         config = config.with_defaults(
             max_position_embeddings=262144, sliding_window=1024, hidden_size_per_layer_input=0
         )
-    config.refuse_any(("enable_moe_block",), _NO_EXPERTS)
     if config.values.get("use_bidirectional_attention") == "vision":  # Text stays causal.
         config = config.without("use_bidirectional_attention")
     sizes = decoder.read_sizes(config, vocab=262144, length=131072, **gemma2.SIZES | {"layers": 30})
@@ -77,6 +76,8 @@ def mapping(config: Config) -> TensorMap:
             tensor_map.buffers += _undeclare(block, "attn_k", "attn_v", "attn_k_norm")
         elif kind == _FULL and config.flag("attention_k_eq_v"):
             _undeclare(block, "attn_v")
+    if config.flag("enable_moe_block"):
+        _map_experts(tensor_map, blocks, config, sizes.width)
     if per_layer:
         _map_per_layer_embeddings(tensor_map, blocks, config, sizes, per_layer)
     return tensor_map
@@ -135,6 +136,27 @@ def _undeclare(block: Layers, *layers: str) -> tuple[str, ...]:
     return tuple(source.name for name in names if isinstance(source := block.tensors.pop(name, None), Source))
 
 
+def _map_experts(tensor_map: TensorMap, blocks: list[Layers], config: Config, width: int) -> None:
+    config = config.with_aliases(top_k_experts="num_experts_per_tok")
+    config = config.with_old_names(expert_intermediate_size="moe_intermediate_size")
+    count, used, inner = (
+        config.count("num_experts"),
+        config.count("top_k_experts"),
+        config.count("moe_intermediate_size"),
+    )
+    experts = moe.set_keys(tensor_map, config, count, used, width, inner)
+    tensor_map.set_keys({"expert_feed_forward_length": inner})
+    separate = [f"experts.{{}}.{role}_proj" for role in ("gate", "up", "down")]
+    for block in blocks:
+        moe.map_router(block, experts, "router.proj")
+        block[_ROUTER_NORM] = block.source("router.scale", (width,))
+        block[_EXPERT_SCALES] = block.source("router.per_expert_scale", (count,))
+        moe.map_experts(block, experts, separate=separate, fused=[("experts.gate_up_proj", "experts.down_proj")])
+        block.norm("pre_ffw_norm_2", "pre_feedforward_layernorm_2", width, bias=False)
+        for part in "12":
+            block.norm(f"post_ffw_norm_{part}", f"post_feedforward_layernorm_{part}", width, bias=False)
+
+
 def _map_per_layer_embeddings(
     tensor_map: TensorMap, blocks: list[Layers], config: Config, sizes: decoder.Sizes, each: int
 ) -> None:
@@ -172,9 +194,26 @@ def _heads(g: Builder, hparams: HParams, weights: Weights) -> dict[bool, tuple[i
     }
 
 
+def _feed_forward(g: Builder, x: Value, block: Weights, hparams: HParams, activation: str) -> Value:
+    """The MLP, and any experts beside it. The experts and their router each have a norm of their own."""
+    dense = mlp.gated(g, norms.rms_norm(g, x, block["ffn_norm"], hparams), block, activation)
+    if "ffn_gate_inp" not in block:
+        return dense
+    dense = norms.rms_norm(g, dense, block["post_ffw_norm_1"], hparams)
+    for_router = g.rms_norm(x, block.prefix + _ROUTER_NORM, eps=hparams.number("attention.layer_norm_rms_epsilon"))
+    for_router = g.scale(for_router, hparams.width**-0.5)
+    routed = g.experts(
+        norms.rms_norm(g, x, block["pre_ffw_norm_2"], hparams),
+        moe.expert_weights(block) | {"scales": block.prefix + _EXPERT_SCALES},
+        router_input=for_router,
+        activation=activation,
+        used=hparams.count("expert_used_count"),
+        normalize=True,
+    )
+    return dense + norms.rms_norm(g, routed, block["post_ffw_norm_2"], hparams)
+
+
 def build(g: Builder, hparams: HParams, weights: Weights) -> Value:
-    if hparams.number("expert_count", 0):
-        raise ModelFileError(f"The model has experts, and {_NO_EXPERTS}. The models without experts run.")
     activation, eps = hparams.text("nspeed.activation", "gelu_tanh"), hparams.number("attention.layer_norm_rms_epsilon")
     own = hparams.block_count - hparams.number("attention.shared_kv_layers", 0)
     heads = _heads(g, hparams, weights)
@@ -197,10 +236,11 @@ def build(g: Builder, hparams: HParams, weights: Weights) -> Value:
                 block.skip(unused)
         k, v, kv_heads = latest[sliding]
         window = sliding_window.window_size(hparams) if sliding else None
-        attended = g.attention(q, k, v, heads=hparams.heads, kv_heads=kv_heads, scale=1.0, window=window)
+        # Only the blocks with a window let an image's tokens see each other both ways.
+        mask = {"window": window, "spans": sliding or None}
+        attended = g.attention(q, k, v, heads=hparams.heads, kv_heads=kv_heads, scale=1.0, **mask)
         x = x + norms.rms_norm(g, g.linear(attended, *block["attn_output"]), block["post_attention_norm"], hparams)
-        mixed = mlp.gated(g, norms.rms_norm(g, x, block["ffn_norm"], hparams), block, activation)
-        x = x + norms.rms_norm(g, mixed, block["post_ffw_norm"], hparams)
+        x = x + norms.rms_norm(g, _feed_forward(g, x, block, hparams, activation), block["post_ffw_norm"], hparams)
         if per_layer:
             gated = g.activation(g.linear(x, *block["inp_gate"]), activation) * per_layer[index]
             x = x + norms.rms_norm(g, g.linear(gated, *block["proj"]), block["post_norm"], hparams)

@@ -4,14 +4,12 @@ import numpy as np
 import pytest
 import tokenizers
 import transformers
-from convert.models.cases.gemma4 import E2B, FULL, SLIDING, UNUSUAL, write_gemma4
+from convert.models.cases.gemma4 import E2B, EXPERTS, FULL, SLIDING, UNUSUAL, write_gemma4
 
 import nspeed
-from nspeed.convert import build_graph, open_checkpoint
 from nspeed.convert.config import Config
 from nspeed.convert.families import tensor_map_for
 from nspeed.formats.model_file import ModelFile
-from nspeed.formats.source import ModelSource
 from nspeed.quantize.options import USUAL_WINDOWS
 from support.models.checkpoints import TRAINING_TEXT, VOCAB_SIZE, reference_logits
 from support.models.family_cases import TOKENS
@@ -19,7 +17,7 @@ from support.models.family_cases import TOKENS
 TABLE = "per_layer_token_embd.weight"
 
 
-@pytest.mark.parametrize("settings", [E2B, UNUSUAL], ids=["e2b", "unusual"])
+@pytest.mark.parametrize("settings", [E2B, UNUSUAL, UNUSUAL | EXPERTS], ids=["e2b", "unusual", "experts"])
 def test_chunks_past_the_window_give_transformers_logits_and_embeddings_are_refused(tmp_path, settings):
     path = nspeed.convert_model(write_gemma4(tmp_path, "gemma4_text", settings), tmp_path / "model.gguf")
     with nspeed.load(path, threads=1, prompt_chunk=5) as model:
@@ -58,7 +56,8 @@ def test_a_chat_has_the_ids_that_transformers_gives(tmp_path, shared_data):
 @pytest.mark.parametrize(
     ("values", "message"),
     [
-        ({"enable_moe_block": True}, "enable_moe_block to true, but nspeed lacks Gemma 4's mixture of experts"),
+        ({"enable_moe_block": True}, "lacks num_experts"),
+        ({"enable_moe_block": True, "num_experts": 2, "top_k_experts": 3, "moe_intermediate_size": 8}, "top_k_experts"),
         ({"use_bidirectional_attention": "all"}, 'use_bidirectional_attention to "all"'),
         ({"num_kv_shared_layers": 25}, "needs an earlier one"),
         ({"num_kv_shared_layers": 99}, "needs an earlier one"),
@@ -74,7 +73,10 @@ def test_a_shape_that_is_not_built_is_refused_by_name(values, message):
         tensor_map_for(Config({"model_type": "gemma4", "text_config": values}, "config.json"))
 
 
-def test_a_file_with_experts_is_refused_by_name(tmp_path):
-    source = open_checkpoint(write_gemma4(tmp_path, "gemma4_text", E2B))
-    with pytest.raises(nspeed.ModelFileError, match="lacks Gemma 4's mixture of experts"):
-        build_graph(ModelSource({**source.metadata, "gemma4.expert_count": np.uint32(8)}, source.tensors))
+def test_blocks_that_share_keys_and_values_take_no_room_in_the_cache(tmp_path):
+    def page_bytes(shared):
+        folder = write_gemma4(tmp_path / str(shared), "gemma4_text", E2B | {"num_kv_shared_layers": shared})
+        with nspeed.load(nspeed.convert_model(folder, folder / "model.gguf"), threads=1) as model:
+            return model.engine.pages.program.page_bytes
+
+    assert 2 * page_bytes(2) == page_bytes(0)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import transformers
 
-from nspeed import CheckpointError, ir
+from nspeed import ir
 from nspeed.convert import build_graph, model_types
 from nspeed.convert.binding import bind
 from nspeed.convert.config import Config
@@ -55,7 +55,7 @@ CONFIGS = {
     "reduced/yuan2": 8192,
 }
 CURRENT_CONFIGS = {"Devstral-Small-2-24B-Instruct": 393216, "Olmo-3.1-32B-Instruct": 65536}
-CURRENT_CONFIGS |= {"gemma-4-E2B-it": 131072}
+CURRENT_CONFIGS |= {"gemma-4-E2B-it": 131072, "gemma-4-26B-A4B": 262144, "gpt-oss-20b": 131072}
 CURRENT_CONFIGS |= dict.fromkeys(
     ("Qwen3.5-0.8B", "Qwen3.5-27B", "Qwen3.5-35B-A3B", "Qwen3-Next-80B-A3B-Thinking"), 262144
 )
@@ -99,11 +99,6 @@ def test_a_published_config_gives_a_valid_graph(shared_data, name, context_lengt
 @pytest.mark.parametrize(("name", "context_length"), CURRENT_CONFIGS.items())
 def test_a_current_config_gives_a_valid_graph(shared_data, name, context_length):
     assert graph_of(shared_data / "current" / "configs" / f"{name}.json").context_length == context_length
-
-
-def test_gemma_4_with_experts_is_refused_by_name(shared_data):
-    with pytest.raises(CheckpointError, match="enable_moe_block"):
-        graph_of(shared_data / "current" / "configs" / "gemma-4-26B-A4B.json")
 
 
 def test_no_full_size_config_is_left_out(shared_data):

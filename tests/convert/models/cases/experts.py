@@ -39,6 +39,8 @@ OLMOE = {"num_experts": 6, "num_experts_per_tok": 3, "intermediate_size": 32, "p
 GLM = {"n_routed_experts": 12, "num_experts_per_tok": 3, "moe_intermediate_size": 32, "routed_scaling_factor": 1.5}
 GLM_FLASH = {key: value for key, value in DEEPSEEK.items() if key != "first_k_dense_replace"}
 LFM2_MOE = QWEN | {"layer_types": ["conv", "full_attention"], "num_dense_layers": 1, "pad_token_id": None}
+GPT_OSS = MIXTRAL | {"head_dim": 16, "sliding_window": 8, "intermediate_size": 32}
+GPT_OSS_YARN = {"rope_type": "yarn", "factor": 16.0, "original_max_position_embeddings": 32, "rope_theta": 500.0}
 FP8_BLOCK = (16, 24)
 
 
@@ -53,6 +55,10 @@ def write(folder, model_type, config, joint=False):
     for name, buffer in model.named_buffers():
         if name.endswith(("e_score_correction_bias", "expert_bias")):
             buffer.normal_(0, 0.2, generator=torch.Generator().manual_seed(1))
+    if model_type == "gpt_oss":  # Large enough for the clamps to matter.
+        for layer in model.model.layers:
+            layer.mlp.experts.gate_up_proj.data *= 2
+            layer.mlp.experts.down_proj.data /= 8
     model.save_pretrained(folder, save_original_format=not joint)
     save_tokenizer(folder)
 
@@ -62,19 +68,21 @@ def case(model_type, variant, config, *, joint=False, **options):
     return Case(model_type, variant, write=writer, **options)
 
 
-def mtp_case(model_type, config):
+def mtp_case(model_type, config, variant=""):
     """As published: a third block, with a few more tensors, is the multi-token prediction layer."""
 
     def write_with_mtp(folder):
         write(folder, model_type, TINY | config | {"num_hidden_layers": 3})
         with edited_tensors(folder) as tensors:
             tensors["model.layers.2.eh_proj.weight"] = torch.ones(64, 128)
+            for name in ("embed_tokens", "shared_head.head"):
+                tensors[f"model.layers.2.{name}.weight"] = tensors["lm_head.weight"].clone()
             for name in ("enorm", "hnorm", "shared_head.norm"):
                 tensors[f"model.layers.2.{name}.weight"] = torch.ones(64)
         layers = {"num_hidden_layers": 2, "first_k_dense_replace": 1, "num_nextn_predict_layers": 1}
         edit_config(folder, without=["mlp_layer_types"], **layers)
 
-    return Case(model_type, write=write_with_mtp)
+    return Case(model_type, variant, write=write_with_mtp)
 
 
 def fp8_blocks(weight):
@@ -122,6 +130,7 @@ CASES = [
     case("deepseek_v2", "lite", DEEPSEEK | {"q_lora_rank": None}),
     case("deepseek_v3", "", DEEPSEEK | GROUPS | yarn(1.0, 1.0)),
     case("deepseek_v3", "joint", DEEPSEEK | GROUPS | yarn(1.0, 0.5) | {"attention_bias": True}, joint=True),
+    mtp_case("deepseek_v3", DEEPSEEK | GROUPS | yarn(1.0, 1.0), "mtp"),
     fp8_case("deepseek_v3", DEEPSEEK | GROUPS),
     case("olmoe", "", OLMOE | {"num_key_value_heads": 4}),
     case("olmoe", "joint", OLMOE | {"clip_qkv": 1.5, "norm_topk_prob": True, "attention_bias": True}, joint=True),
@@ -146,6 +155,16 @@ CASES = [
         "joint",
         GLM_FLASH | GROUPS | yarn(1.0, 0.5) | {"mlp_layer_types": ["sparse", "dense"], "q_lora_rank": None},
         joint=True,
+    ),
+    case("gpt_oss", "", GPT_OSS | {"rope_parameters": GPT_OSS_YARN | {"truncate": False}}),
+    case("gpt_oss", "truncated", GPT_OSS | {"rope_parameters": GPT_OSS_YARN}),
+    case(
+        "gpt_oss",
+        "unusual",
+        GPT_OSS
+        | {"rope_parameters": GPT_OSS_YARN, "layer_types": ["full_attention", "sliding_attention"], "head_dim": 24}
+        | {"swiglu_limit": 2.0, "swiglu_alpha": 0.8, "attention_bias": False, "tie_word_embeddings": True}
+        | {"intermediate_size": 40, "hidden_act": "relu"},
     ),
     case("lfm2_moe", "", LFM2_MOE),
     case(

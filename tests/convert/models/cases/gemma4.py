@@ -1,4 +1,4 @@
-"""Gemma 4 in the shapes of E2B and of the larger dense models, alone and inside its multimodal wrappers."""
+"""Gemma 4 in the shapes of E2B, of the larger dense models and of 26B-A4B, alone and inside its multimodal wrappers."""
 
 import json
 
@@ -16,6 +16,8 @@ CAP = {"final_logit_softcapping": 7.0}
 SHARED = {"num_hidden_layers": 4, "layer_types": [SLIDING, FULL] * 2, "num_kv_shared_layers": 2}
 E2B = GEMMA4 | PER_LAYER | CAP | SHARED | {"num_key_value_heads": 1, "use_double_wide_mlp": True}
 DENSE = GEMMA4 | CAP | {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
+EXPERTS = {"enable_moe_block": True, "num_experts": 6, "top_k_experts": 3, "moe_intermediate_size": 32}
+A4B = DENSE | EXPERTS | {"hidden_size_per_layer_input": 0}
 # The second table is as wide as the first, and the last blocks pass over a later block of the other type.
 UNUSUAL = DENSE | {
     "num_hidden_layers": 4,
@@ -91,5 +93,7 @@ CASES = [
     case("gemma4_unified", "", DENSE),
     case("gemma4_text", "e2b", E2B),
     case("gemma4_text", "unusual", UNUSUAL),
+    case("gemma4_text", "a4b", A4B),
+    case("gemma4_text", "unusual-experts", UNUSUAL | EXPERTS | {"moe_intermediate_size": 24}),
     case("gemma4_unified_text", "", GEMMA4 | {"rope_parameters": PLAIN_ROPES, "num_global_key_value_heads": 1}),
 ]
