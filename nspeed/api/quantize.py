@@ -153,4 +153,6 @@ def _unquantized(model: PathLike, revision: str | None, token: str | None) -> It
                 f"{model} is already quantized, and rounding it again would add to its error. "
                 "Quantize the unquantized file or the checkpoint."
             )
-        yield file.source()
+        from nspeed.convert.ollama import without_other_parts
+
+        yield without_other_parts(file.source())

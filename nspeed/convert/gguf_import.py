@@ -6,7 +6,7 @@ from nspeed import ir
 from nspeed.convert.families import build_graph
 from nspeed.convert.hparams import ARCHITECTURE_KEY, HParams
 from nspeed.convert.mmproj.reader import is_mmproj
-from nspeed.convert.ollama import in_llama_cpps_terms
+from nspeed.convert.ollama import in_llama_cpps_terms, with_stored_names
 from nspeed.errors import Error, ModelFileError
 from nspeed.formats.gguf.metadata import get_str
 from nspeed.formats.source import MetadataValue, ModelSource
@@ -57,9 +57,8 @@ _ROTATION_PREFIX = "prism.hadamard."
 
 def foreign_graph(source: ModelSource, file_name: str) -> ir.Graph:
     _check_is_model(source, file_name)
-    source, respelled = in_llama_cpps_terms(source)
+    source, stored_names = in_llama_cpps_terms(source)
     hparams = HParams(source.metadata)
-    hparams.read |= respelled
     if not any(".ssm_" in name for name in source.tensors):  # Granite 4 has these keys also without Mamba blocks.
         hparams.read.update(key for key in source.metadata if key.startswith(f"{hparams.architecture}.ssm."))
     try:
@@ -80,7 +79,7 @@ def foreign_graph(source: ModelSource, file_name: str) -> ir.Graph:
                 f"{file_name} sets {key}, which nspeed's {hparams.architecture} architecture does not follow, "
                 "so its output could be wrong. This variant is not supported."
             )
-    return graph
+    return with_stored_names(graph, stored_names)
 
 
 def _check_is_model(source: ModelSource, file_name: str) -> None:

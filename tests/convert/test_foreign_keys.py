@@ -98,6 +98,8 @@ def test_ollamas_gemma_3_runs_without_its_tower_and_with_the_settings_that_it_le
         np.testing.assert_allclose(model.logits(TOKENS), expected, rtol=0, atol=1e-4)
     with nspeed.load(nspeed.quantize_model(path, tmp_path / "q.gguf", weight_dtype="int8"), threads=1) as model:
         assert np.linalg.norm(model.logits(TOKENS) - expected) < 0.1 * np.linalg.norm(expected)
+    with open_model_file(tmp_path / "q.gguf") as file:
+        assert not any(name.startswith(("v.", "mm.")) for name in file.weights)
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """Model files as llama.cpp's converter writes them, made here from a tiny checkpoint by the gguf package alone."""
 
 import json
+from functools import reduce
 
 import gguf
 import numpy as np
@@ -29,14 +30,19 @@ def foreign_file(path, checkpoint, *, store=None, edit=None, pre="gpt-2", **opti
     return package_file(path, fill, gguf.MODEL_ARCH_NAMES[architecture], **options)
 
 
-def with_foreign_keys(path, checkpoint, keys, more_tensors=()):
-    """Our conversion without its graph, and with these of the architecture's keys. None takes one out."""
+def with_foreign_keys(path, checkpoint, keys, more_tensors=(), *, architecture=None, renames=()):
+    """Our conversion without its graph, and with these of the architecture's keys. None takes one out.
+
+    `architecture` is another name for it, and each of `renames` is a part of a tensor's name and what replaces it.
+    """
     reader = gguf.GGUFReader(convert(checkpoint))
-    architecture = reader.fields["general.architecture"].contents()
-    keys = {f"{architecture}.{key}": value for key, value in keys.items()}
+    ours = reader.fields["general.architecture"].contents()
+    architecture = architecture or ours
+    keys = {key if key.startswith("tokenizer.") else f"{architecture}.{key}": value for key, value in keys.items()}
 
     def fill(writer):
-        for key, field in reader.fields.items():
+        for name, field in reader.fields.items():
+            key = architecture + name.removeprefix(ours) if name.startswith(f"{ours}.") else name
             if key not in keys and not key.startswith(("GGUF.", "nspeed.", "general.")):
                 writer.add_key_value(
                     key, field.contents(), field.types[0], field.types[-1] if field.types[1:] else None
@@ -46,7 +52,7 @@ def with_foreign_keys(path, checkpoint, keys, more_tensors=()):
             if value is not None:
                 add.get(type(value), writer.add_array)(key, value)
         for tensor in reader.tensors:
-            writer.add_tensor(tensor.name, tensor.data)
+            writer.add_tensor(reduce(lambda name, pair: name.replace(*pair), renames, tensor.name), tensor.data)
         for name in more_tensors:
             writer.add_tensor(name, np.ones((4, 3, 2, 2), np.float32))
 
