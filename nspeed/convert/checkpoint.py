@@ -13,6 +13,7 @@ from nspeed.convert.lora.adapter import ADAPTER_CONFIG, Adapter, holds_adapter, 
 from nspeed.convert.lora.builtin_lora import add_adapter_folders
 from nspeed.convert.lora.merge import merge_adapter, with_adapter_vocabulary
 from nspeed.convert.mmproj.text_only import text_only_map, usable_map
+from nspeed.convert.mtp_binding import bind_mtp
 from nspeed.convert.nearest import as_family, require_family
 from nspeed.convert.processors import media_metadata
 from nspeed.convert.quantized.keep_codes import keep_codes
@@ -86,7 +87,9 @@ def open_checkpoint(
     add_adapter_folders(tensor_map, folder)
     merged = merge_adapter(adapter, tensor_map, stored) if adapter else stored
     tensors = bind(tensor_map, merged, partial(explain_missing, folder, config))
-    metadata = {**tensor_map.metadata, "general.name": Path(model).resolve().name}
+    mtp = bind_mtp(tensor_map, merged)
+    tensors |= mtp.tensors
+    metadata = {**tensor_map.metadata, **mtp.metadata, "general.name": Path(model).resolve().name}
     metadata[ir.GRAPH_KEY] = ir.to_json(families.build_graph(ModelSource(metadata, tensors)))
     rows = tensors["token_embd.weight"].shape[0]
     with side_files(folder, config, adapter.folder if adapter else None) as beside:

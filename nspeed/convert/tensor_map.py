@@ -122,6 +122,7 @@ class TensorMap(Layers):
         self.head_names: tuple[str, ...] = ()
         self.embedding_copies: tuple[str, ...] = ()  # Further names under which a checkpoint may hold the embedding.
         self.tied = False
+        self.mtp: TensorMap | None = None  # What a multi-token prediction layer adds, if the checkpoint has one.
         self.adapter_folders: dict[str, str] = {}  # By medium: where in the checkpoint its own LoRA adapter lies.
         # Given the processor's config, the settings of each medium that the model takes besides text.
         self.media: Callable[[Config], Mapping[str, Any]] | None = None

@@ -61,6 +61,13 @@ class ModelFile(AbstractContextManager["ModelFile"]):
     def is_quantized(self) -> bool:
         return not all(isinstance(weight.format, Plain) for weight in self.weights.values())
 
+    @property
+    def running_weights(self) -> dict[str, Weight]:
+        """Those that loading needs: not an MTP layer's, nor those of a part that the graph leaves out."""
+        entries = (entry for name, entry in self.graph.entries.items() if name != ir.MTP)
+        names = {name for entry in entries for node in entry.nodes for name in node.weights.values()}
+        return {name: weight for name, weight in self.weights.items() if name in names}
+
     def source(self) -> ModelSource:
         """The model with its weights decoded. It can be read until this file is closed."""
         metadata = {key: self.metadata[key] for key in self.metadata if key not in _STORAGE_KEYS}
@@ -68,7 +75,7 @@ class ModelFile(AbstractContextManager["ModelFile"]):
 
     def retile(self, threads: int) -> None:
         """Re-tile all matrices of ggml blocks at once. Otherwise each is done alone, when its data is asked for."""
-        blocks = {name: weight for name, weight in self.weights.items() if isinstance(weight, GgmlWeight)}
+        blocks = {name: weight for name, weight in self.running_weights.items() if isinstance(weight, GgmlWeight)}
         matrices = {name: weight for name, weight in blocks.items() if len(weight.shape) > 1 and weight.panels is None}
         self.weights.update(zip(matrices, retiled(list(matrices.values()), threads), strict=True))
 

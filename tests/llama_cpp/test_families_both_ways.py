@@ -1,5 +1,6 @@
 """For each family that llama.cpp knows, it runs our file, and we run the file that its converter writes."""
 
+import re
 import subprocess
 import sys
 from dataclasses import replace
@@ -54,15 +55,17 @@ DENSE = {
     "lfm2": {},
 }
 EXPERTS = ("mixtral", "granitemoe", "qwen2_moe", "qwen3_moe", "deepseek_v2-lite", "deepseek_v3", "jamba")
-EXPERTS += ("olmoe", "glm4_moe", "glm4_moe_lite", "lfm2_moe")
+EXPERTS += ("olmoe", "glm4_moe", "glm4_moe_lite", "lfm2_moe", "gemma4_text-a4b", "deepseek_v3-mtp")
 GATED_DELTA = ("qwen3_next", "qwen3_5", "qwen3_5_moe")
-CHANGES = DENSE | {name: {} for name in (*EXPERTS, *GATED_DELTA)}
+CHANGES = DENSE | {name: {} for name in (*EXPERTS, *GATED_DELTA, "gpt_oss-truncated")}
 # Only the converter is asked about these. Builds of llama.cpp from May 2026 lack LFM3.
-CONVERTED_ONLY = {"lfm3": {}, "mistral3-small": {}, "gemma4-e2b": {}}
+CONVERTED_ONLY = {"lfm3": {}, "mistral3-small": {}, "gemma4-e2b": {}, "gpt_oss": {}}
 # The converter's files of these hold all of their settings.
 COMPLETE = (
     "gemma4_text-e2b",
     "gemma4_unified",
+    "gemma4_text-a4b",
+    "gpt_oss",
     "smollm3",
     "olmo2",
     "olmo3",
@@ -79,11 +82,12 @@ COMPLETE = (
 # The converter reads only the publishers' spelling of these.
 PUBLISHED_KEYS = {
     "mpt": {"architectures": ["MPTForCausalLM"]},
-    "deepseek_v3": {"scoring_func": "sigmoid"},
+    **{name: {"scoring_func": "sigmoid"} for name in ("deepseek_v3", "deepseek_v3-mtp")},
     "gpt2": {"n_ctx": 512},
     "gpt_neox": {"rotary_pct": 0.25},
     **{name: {"full_attention_interval": 2} for name in GATED_DELTA},
 }
+LATE_MTP = {"qwen3_next": "qwen3next.cpp", "glm4_moe_lite": "deepseek2.cpp", "deepseek_v3-mtp": "deepseek2.cpp"}
 CASES = {case.name: case for case in all_cases()}
 
 
@@ -108,7 +112,9 @@ def checkpoints(tmp_path_factory, llama_source):
 
 
 @pytest.mark.parametrize("name", CHANGES)
-def test_llama_cpp_runs_our_file(llama, checkpoints, tmp_path, name):
+def test_llama_cpp_runs_our_file(llama, llama_source, checkpoints, tmp_path, name):
+    if name in LATE_MTP and "nextn" not in (llama_source / "src" / "models" / LATE_MTP[name]).read_text():
+        pytest.skip("this llama.cpp does not know this family's MTP layer yet")
     assert_same_predictions(llama, nspeed.convert_model(checkpoints[name], tmp_path / "ours.gguf"), tmp_path, 0.01)
 
 
@@ -124,6 +130,12 @@ def test_llama_cpp_runs_our_quantized_file(llama, checkpoints, tmp_path, name):
 # Its builds of May 2026 cannot load GLM-4.7-Flash or Qwen3-Next with the MTP layer, which the converter keeps,
 # nor the dense Qwen3.5, some of whose matrices it joins.
 UNLOADABLE = ("stablelm-12b", "deepseek_v2-lite", "glm4_moe_lite", "qwen3_next", "qwen3_5")
+# It keeps the MTP layer's copies of the embedding and the head, drops DeepSeek's layer, and joins Gemma's gate and up.
+OTHER_TENSORS = {
+    "glm4_moe": "embed_tokens|shared_head_head",
+    "deepseek_v3-mtp": r"^blk\.2\.",
+    "gemma4_text-a4b": "(gate|up)_exps",
+}
 
 
 @pytest.mark.parametrize("name", [name for name in CHANGES if name not in UNLOADABLE])
@@ -131,9 +143,9 @@ def test_its_converter_writes_our_tensors_and_we_run_its_file(llama, checkpoints
     failure, theirs = checkpoints[name] / "failure.txt", checkpoints[name] / "theirs.gguf"
     assert not failure.exists(), failure.read_text()
     expected = stored_tensors(theirs)
-    if name in ("glm4_moe", "qwen3_5_moe"):  # It keeps the MTP layer.
-        expected = {key: tensor for key, tensor in expected.items() if not key.startswith("blk.2.")}
     found = stored_tensors(nspeed.convert_model(checkpoints[name], tmp_path / "ours.gguf"))
+    if differing := OTHER_TENSORS.get(name):
+        found, expected = ({key: one[key] for key in one if not re.search(differing, key)} for one in (found, expected))
     assert found.keys() == expected.keys()
     for key, tensor in found.items():
         # Only rope's factors and Mamba's rates are computed, not copied.

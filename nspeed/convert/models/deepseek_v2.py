@@ -1,10 +1,10 @@
 """DeepSeek V2 (V2-Lite, V2.5, Coder V2): MLA, shared experts, and routed ones chosen by groups."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from nspeed.convert.config import Config
 from nspeed.convert.hparams import HParams, Weights, full_key
-from nspeed.convert.layers import decoder, embeddings, mla, mlp, moe, mtp, norms, rope
+from nspeed.convert.layers import decoder, mla, mlp, moe, mtp, norms, rope
 from nspeed.convert.models import llama
 from nspeed.convert.tensor_map import Layers, TensorMap
 from nspeed.ir import Builder, Value
@@ -70,7 +70,10 @@ def expert_blocks(
         tensor_map.set_keys(
             {"expert_group_count": config.count("n_group"), "expert_group_used_count": config.count("topk_group")}
         )
-    for index, block in enumerate(tensor_map.blocks("layers", sizes.layers)):
+    blocks = list(tensor_map.blocks("layers", sizes.layers))
+    if gating == moe.SIGMOID:  # MTP came with V3, as this routing did.
+        blocks += mtp.map_after_layers(tensor_map, config, sizes)
+    for index, block in enumerate(blocks):
         yield block
         if index in dense:
             mlp.map_gated(block, sizes, bias=bias)
@@ -101,12 +104,15 @@ def build(g: Builder, hparams: HParams, weights: Weights) -> Value:
         extra = hparams.number("rope.scaling.attn_factor", 1.0)
         magnitude = hparams.number(_MAGNITUDE, extra)
         mscale = (extra * rope.yarn_magnitude(rope.scaling_factor(hparams), mscale_all_dim)) ** 2
-    angles = rope.rope_angles(g, hparams, weights, magnitude=magnitude)
-    x = embeddings.embed_tokens(g, weights)
-    for block in weights.blocks(mtp.main_block_count(hparams, weights)):
-        x = x + mla.attend(g, norms.rms_norm(g, x, block["attn_norm"], hparams), angles, block, hparams, mscale)
-        x = add_mlps(g, x, norms.rms_norm(g, x, block["ffn_norm"], hparams), block, hparams)
-    return embeddings.lm_head(g, norms.rms_norm(g, x, weights["output_norm"], hparams), weights)
+
+    def through(x: Value, blocks: Iterable[Weights]) -> Value:
+        angles = rope.rope_angles(g, hparams, weights, magnitude=magnitude)
+        for block in blocks:
+            x = x + mla.attend(g, norms.rms_norm(g, x, block["attn_norm"], hparams), angles, block, hparams, mscale)
+            x = add_mlps(g, x, norms.rms_norm(g, x, block["ffn_norm"], hparams), block, hparams)
+        return x
+
+    return mtp.decoder_logits(g, hparams, weights, through)
 
 
 def add_mlps(g: Builder, x: Value, normed: Value, block: Weights, hparams: HParams) -> Value:

@@ -1,7 +1,7 @@
 """DeepSeek V3 (R1, V3.1): V2 with sigmoid routing, and a bias that changes only which experts are chosen."""
 
 from nspeed.convert.config import Config
-from nspeed.convert.layers import decoder, moe, mtp
+from nspeed.convert.layers import decoder, moe
 from nspeed.convert.models import deepseek_v2
 from nspeed.convert.tensor_map import TensorMap
 
@@ -25,6 +25,4 @@ def mapping(config: Config) -> TensorMap:
     config.require("topk_method", "noaux_tc")
     config.require("rope_interleave", True)
     sizes = decoder.read_sizes(config, vocab=129280, length=4096, width=7168, inner=18432, layers=61, heads=128)
-    tensor_map = deepseek_v2.mla_map(config, sizes, moe.SIGMOID, deepseek_v2.dense_blocks(config, sizes), grouped=True)
-    mtp.leave_out(tensor_map, config, sizes)
-    return tensor_map
+    return deepseek_v2.mla_map(config, sizes, moe.SIGMOID, deepseek_v2.dense_blocks(config, sizes), grouped=True)

@@ -1,8 +1,10 @@
 """GLM-4.5 (Air, 4.6, 4.7): DeepSeek V3's experts, and GQA in which RoPE rotates half of each head."""
 
+from collections.abc import Iterable
+
 from nspeed.convert.config import Config
 from nspeed.convert.hparams import HParams, Weights
-from nspeed.convert.layers import attention, decoder, embeddings, moe, mtp, norms, rope
+from nspeed.convert.layers import attention, decoder, moe, mtp, norms, rope
 from nspeed.convert.models import deepseek_v2
 from nspeed.convert.tensor_map import TensorMap
 from nspeed.ir import Builder, Value
@@ -30,18 +32,20 @@ def mapping(config: Config) -> TensorMap:
         if config.flag("use_qk_norm", False):
             attention.map_qk_norms(block, sizes)
         block.norm("post_attention_norm", "post_attention_layernorm", sizes.width, bias=False)
-    mtp.leave_out(tensor_map, config, sizes)
     return tensor_map
 
 
 def build(g: Builder, hparams: HParams, weights: Weights) -> Value:
-    angles = rope.rope_angles(g, hparams, weights)
-    x = embeddings.embed_tokens(g, weights)
-    for block in weights.blocks(mtp.main_block_count(hparams, weights)):
-        qkv = attention.project_qkv(g, norms.rms_norm(g, x, block["attn_norm"], hparams), block, hparams)
-        if "attn_q_norm" in block:
-            qkv = attention.qk_rms_norm(g, qkv, block, hparams)
-        x = x + attention.attend(g, rope.apply(g, qkv, angles, hparams, interleaved=False), block, hparams)
-        # Despite llama.cpp's name for it, this norm is the MLP's input.
-        x = deepseek_v2.add_mlps(g, x, norms.rms_norm(g, x, block["post_attention_norm"], hparams), block, hparams)
-    return embeddings.lm_head(g, norms.rms_norm(g, x, weights["output_norm"], hparams), weights)
+
+    def through(x: Value, blocks: Iterable[Weights]) -> Value:
+        angles = rope.rope_angles(g, hparams, weights)
+        for block in blocks:
+            qkv = attention.project_qkv(g, norms.rms_norm(g, x, block["attn_norm"], hparams), block, hparams)
+            if "attn_q_norm" in block:
+                qkv = attention.qk_rms_norm(g, qkv, block, hparams)
+            x = x + attention.attend(g, rope.apply(g, qkv, angles, hparams, interleaved=False), block, hparams)
+            # Despite llama.cpp's name for it, this norm is the MLP's input.
+            x = deepseek_v2.add_mlps(g, x, norms.rms_norm(g, x, block["post_attention_norm"], hparams), block, hparams)
+        return x
+
+    return mtp.decoder_logits(g, hparams, weights, through)

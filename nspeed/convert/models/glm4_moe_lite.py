@@ -1,7 +1,7 @@
 """GLM-4.7-Flash: DeepSeek V3 at other sizes, with a list that says which blocks have experts."""
 
 from nspeed.convert.config import Config
-from nspeed.convert.layers import decoder, moe, mtp, rope
+from nspeed.convert.layers import decoder, moe, rope
 from nspeed.convert.models import deepseek_v2, glm4_moe
 from nspeed.convert.tensor_map import TensorMap
 
@@ -30,6 +30,4 @@ def mapping(config: Config) -> TensorMap:
     if config.has("mlp_layer_types"):
         kinds = config.choices("mlp_layer_types", sizes.layers, ("dense", "sparse"))
         dense = [index for index, kind in enumerate(kinds) if kind == "dense"]
-    tensor_map = deepseek_v2.mla_map(config, sizes, moe.SIGMOID, dense, grouped=True)
-    mtp.leave_out(tensor_map, config, sizes)
-    return tensor_map
+    return deepseek_v2.mla_map(config, sizes, moe.SIGMOID, dense, grouped=True)

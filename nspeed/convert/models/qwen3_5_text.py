@@ -1,18 +1,15 @@
 """Qwen3.5: a dense Qwen3-Next. Its M-RoPE has three positions for each token, which for text are all the same."""
 
-import numpy as np
-
 from nspeed.convert.config import Config
 from nspeed.convert.hparams import HParams, Weights
 from nspeed.convert.layers import decoder, gated_delta, mlp, rope
 from nspeed.convert.models import qwen3_next
 from nspeed.convert.tensor_map import TensorMap
 from nspeed.ir import Builder, Value
-from nspeed.utils.typed_values import INTEGER
 
 ARCHITECTURE = "qwen35"
 SIZES = qwen3_next.SIZES | {"vocab": 248320}
-_SECTIONS = INTEGER.where(lambda pairs: 0 <= pairs < 2**31).list_of(3, "whole numbers")
+_SECTIONS = (11, 11, 10)
 
 
 def text_map(architecture: str, config: Config, sizes: decoder.Sizes) -> TensorMap:
@@ -21,10 +18,8 @@ def text_map(architecture: str, config: Config, sizes: decoder.Sizes) -> TensorM
     # transformers saves a text model under the names that it has in the multimodal one.
     tensor_map.other_prefixes = ("model.language_model.", "language_model.model.", "language_model.")
     tensor_map.left_out = ("model.visual.", "visual.")
-    settings = qwen3_next.rope_settings(config)
-    sections = settings.get("mrope_section", _SECTIONS, [11, 11, 10])
-    tensor_map.set_keys({"rope.dimension_sections": np.array([*sections, 0], np.int32)})
-    rope.map_rope(tensor_map, settings.without("mrope_section", "mrope_interleaved"), sizes.head_dim, sizes.length)
+    settings = rope.map_sections(tensor_map, qwen3_next.rope_settings(config), _SECTIONS)
+    rope.map_rope(tensor_map, settings, sizes.head_dim, sizes.length)
     return tensor_map
 
 
@@ -37,5 +32,4 @@ def mapping(config: Config) -> TensorMap:
 
 
 def build(g: Builder, hparams: HParams, weights: Weights) -> Value:
-    hparams.skip("rope.dimension_sections")
-    return qwen3_next.build(g, hparams, weights, tiled=True)
+    return qwen3_next.build(g, hparams, weights, tiled=True, axes=rope.interleaved_axes(hparams, _SECTIONS))

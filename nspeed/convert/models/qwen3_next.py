@@ -1,13 +1,13 @@
 """Qwen3-Next: Gated DeltaNet in most layers, attention with an output gate in the rest, and Qwen2 MoE's experts."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 
 from nspeed.convert.config import Config
 from nspeed.convert.hparams import HParams, Weights
-from nspeed.convert.layers import attention, decoder, embeddings, gated_delta, mlp, moe, mtp, norms, rope
+from nspeed.convert.layers import attention, decoder, gated_delta, mlp, moe, mtp, norms, rope
 from nspeed.convert.tensor_map import Layers, TensorMap
 from nspeed.convert.tensors import map_rows
 from nspeed.ir import Builder, Value
@@ -34,13 +34,16 @@ def hybrid_blocks(
     sizes: decoder.Sizes,
     map_delta: Callable[[Layers, gated_delta.DeltaSizes], None],
 ) -> Iterator[Layers]:
-    """Declare the last norm, and each block but for its MLP."""
+    """Declare the last norm, and each block but for its MLP. The MTP layer's comes last."""
     config.require("attn_output_gate", True)
-    blocks, bias = tensor_map.blocks("layers", sizes.layers), config.flag("attention_bias", False)
+    blocks, bias = list(tensor_map.blocks("layers", sizes.layers)), config.flag("attention_bias", False)
     delta, recurrent = gated_delta.set_keys(tensor_map, config, sizes.width), _recurrent_layers(config, sizes.layers)
     interval = [*recurrent, False].index(False) + 1  # Earlier builds of llama.cpp know only this key.
     tensor_map.set_keys({"attention.recurrent_layers": np.array(recurrent), "full_attention_interval": interval})
     tensor_map.layer("output_norm", "norm", (sizes.width,), arrange=_PLUS_ONE)
+    blocks, recurrent = [*blocks, mtp.map_module(tensor_map, sizes, _PLUS_ONE)], [*recurrent, False]
+    assert tensor_map.mtp
+    tensor_map.mtp.set_keys({"attention.recurrent_layers": np.array(recurrent)})
     for block, is_recurrent in zip(blocks, recurrent, strict=True):
         block.layer("attn_norm", "input_layernorm", (sizes.width,), arrange=_PLUS_ONE)
         if is_recurrent:
@@ -82,7 +85,7 @@ def mapping(config: Config) -> TensorMap:
     if not isinstance(dense, list):
         config.refuse("mlp_only_layers", "it must be a list of layer numbers")
     for index, block in enumerate(hybrid_blocks(tensor_map, config, sizes, gated_delta.map_fused)):
-        if index not in dense and (index + 1) % period == 0:
+        if index == sizes.layers or (index not in dense and (index + 1) % period == 0):
             map_experts(block)
         else:
             mlp.map_gated(block, sizes)
@@ -98,22 +101,27 @@ def _gated_attention(g: Builder, x: Value, angles: Value, block: Weights, hparam
     return g.linear(mixed * g.activation(gate, "sigmoid"), *block["attn_output"])
 
 
-def build(g: Builder, hparams: HParams, weights: Weights, *, tiled: bool = False) -> Value:
+def build(
+    g: Builder, hparams: HParams, weights: Weights, *, tiled: bool = False, axes: list[int] | None = None
+) -> Value:
     activation = hparams.text("nspeed.activation", "silu")
     hparams.skip("attention.recurrent_layers", "full_attention_interval", "ssm.conv_kernel")
     routed = moe.routed(hparams, normalize=hparams.flag("expert_weights_norm", True))
-    angles = rope.rope_angles(g, hparams, weights)
-    x = embeddings.embed_tokens(g, weights)
-    for block in weights.blocks(mtp.main_block_count(hparams, weights)):
-        normed = norms.rms_norm(g, x, block["attn_norm"], hparams)
-        if "ssm_out" in block:
-            x = x + gated_delta.mix(g, normed, block, hparams, activation, tiled=tiled)
-        else:
-            x = x + _gated_attention(g, normed, angles, block, hparams)
-        normed = norms.rms_norm(g, x, block["post_attention_norm"], hparams)
-        if "ffn_gate_inp" not in block:
-            x = x + mlp.gated(g, normed, block, activation)
-            continue
-        x = x + moe.gated_shared_expert(g, normed, block, activation)
-        x = x + routed(g, normed, block, activation)
-    return embeddings.lm_head(g, norms.rms_norm(g, x, weights["output_norm"], hparams), weights)
+
+    def through(x: Value, blocks: Iterable[Weights]) -> Value:
+        angles = rope.rope_angles(g, hparams, weights, axes=axes)
+        for block in blocks:
+            normed = norms.rms_norm(g, x, block["attn_norm"], hparams)
+            if "ssm_out" in block:
+                x = x + gated_delta.mix(g, normed, block, hparams, activation, tiled=tiled)
+            else:
+                x = x + _gated_attention(g, normed, angles, block, hparams)
+            normed = norms.rms_norm(g, x, block["post_attention_norm"], hparams)
+            if "ffn_gate_inp" not in block:
+                x = x + mlp.gated(g, normed, block, activation)
+                continue
+            x = x + moe.gated_shared_expert(g, normed, block, activation)
+            x = x + routed(g, normed, block, activation)
+        return x
+
+    return mtp.decoder_logits(g, hparams, weights, through)
