@@ -6,10 +6,12 @@ import numpy as np
 import pytest
 
 import nspeed
-from support.models.family_cases import TOKENS, all_cases
+from support.models.checkpoints import SIZES
+from support.models.family_cases import TOKENS, Case, all_cases
 from support.weights.foreign_files import with_foreign_keys
 
 CASES = {case.name: case for case in all_cases()}
+CASES["olmo3"] = Case("olmo3", config=SIZES["llama"] | {"num_hidden_layers": 4, "sliding_window": 8})
 TOWER = ["v.patch_embd.weight", "mm.0.weight"]
 VISION = {"vision.block_count": 1, "vision.rope.freq_base": 100.0}
 YARN = {"rope_type": "yarn", "factor": 16.0, "original_max_position_embeddings": 32, "rope_theta": 500.0}
@@ -72,7 +74,7 @@ FILES = {
     "gemma4": {
         "case": "gemma4_text-unusual-experts",
         "keys": VISION
-        | {"audio.block_count": 1, "final_logit_softcapping": None}
+        | {"audio.block_count": 1, "final_logit_softcapping": None, "nspeed.activation": "silu"}
         | {"tokenizer.ggml.model": "llama", "tokenizer.ggml.pre": "gemma4"},
         "renames": [("ffn_down_exps.scale", "ffn_gate_inp.per_expert_scale")],
         "more": [*TOWER, "a.conv1d.0.weight"],

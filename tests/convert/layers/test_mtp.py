@@ -106,9 +106,7 @@ def test_a_checkpoint_that_has_lost_the_layer_converts_without_it(tmp_path, capl
     ("options", "bits"),
     [({}, 4), ({"method": "gptq"}, 4), ({"method": "smoothquant"}, 8), ({"precision": "q4_0", "method": "rtn"}, 4)],
 )
-def test_quantizing_keeps_it_at_the_bits_of_the_layers_and_loading_leaves_it_alone(
-    tmp_path, monkeypatch, options, bits
-):
+def test_quantizing_gives_it_the_layers_bits_and_loading_leaves_it_alone(tmp_path, monkeypatch, options, bits):
     for method in USUAL_WINDOWS:
         monkeypatch.setitem(USUAL_WINDOWS, method, 2)
     folder = checkpoint(tmp_path / "model", "qwen3_5_moe")

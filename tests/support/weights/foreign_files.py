@@ -38,7 +38,10 @@ def with_foreign_keys(path, checkpoint, keys, more_tensors=(), *, architecture=N
     reader = gguf.GGUFReader(convert(checkpoint))
     ours = reader.fields["general.architecture"].contents()
     architecture = architecture or ours
-    keys = {key if key.startswith("tokenizer.") else f"{architecture}.{key}": value for key, value in keys.items()}
+    keys = {
+        key if key.startswith(("tokenizer.", "nspeed.")) else f"{architecture}.{key}": value
+        for key, value in keys.items()
+    }
 
     def fill(writer):
         for name, field in reader.fields.items():
