@@ -86,6 +86,7 @@ def _counts(*names: str, least: int, default: str | None, help: str) -> Flag:
 )
 @option("--image", "images", type=PATH, metavar="PATH|URL", multiple=True, help="Begin each prompt with this image.")
 @count_option("--image_size", help="Its longest edge before it is tiled.")
+@load_flag("mmproj")
 @file_option("--audio", multiple=True, help="Transcribe this recording, or begin each prompt with it.")
 @load_flag("memory_dtype", metavar=None, default="auto", help="The KV cache's type.")
 @load_flag("pin_threads")

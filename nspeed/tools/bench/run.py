@@ -53,9 +53,12 @@ class Sweep:
     numa: str = "off"
     images: Sequence[Any] = ()
     image_size: int | None = None
+    mmproj: str | None = None
     audio: Sequence[Any] = ()
 
     def __post_init__(self) -> None:
+        if self.mmproj is not None and not self.images:
+            raise OptionError("--mmproj applies only with --image. Leave it out.")
         if self.image_size is not None and not self.images:
             raise OptionError("--image_size applies only with --image. Leave it out.")
         if not any(self.prompt_tokens) and not any(self.new_tokens):
@@ -127,7 +130,7 @@ def _load(file: ModelFile, threads: int | None, sweep: Sweep, given: GivenMedia)
     """Only beam search and media need the tokenizer, so a file whose tokenizer is unknown can be measured too."""
     options: dict[str, Any] = {"memory_dtype": sweep.memory_dtype, "pin_threads": sweep.pin_threads, "numa": sweep.numa}
     if max(sweep.beams) > 1 or given.items:
-        model = load(file.path, threads=threads, prefix_cache=False, **options)
+        model = load(file.path, threads=threads, prefix_cache=False, mmproj=sweep.mmproj, **options)
         return model.engine, model
     return Engine(file, threads=threads, **options), None
 
