@@ -157,7 +157,7 @@ CASES = [
         joint=True,
     ),
     case("gpt_oss", "", GPT_OSS | {"rope_parameters": GPT_OSS_YARN | {"truncate": False}}),
-    case("gpt_oss", "truncated", GPT_OSS | {"rope_parameters": GPT_OSS_YARN}),
+    case("gpt_oss", "truncated", GPT_OSS | {"rope_parameters": GPT_OSS_YARN | {"truncate": True}}),
     case(
         "gpt_oss",
         "unusual",
