@@ -9,6 +9,7 @@ import numpy as np
 from nspeed import _native
 from nspeed.errors import ModelFileError, OptionError
 from nspeed.formats.source import Bytes, Floats, matrix_shape
+from nspeed.formats.weights.lookup_tables import LazyTable
 from nspeed.formats.weights.stored import Loadable
 from nspeed.formats.weights.transforms import InputTransform
 from nspeed.formats.weights.trellis import TrellisIntegers
@@ -39,7 +40,8 @@ class NativeWeights:
     def matrix(self, name: str) -> _native.Weight:
         if name not in self._matrices:
             weight = self._weights[name]
-            self._matrices[name] = _matrix(weight, _interleaved(weight.data()) if self._interleave else weight.data())
+            is_spread = self._interleave and not isinstance(weight, LazyTable)  # A copy would miss its later rows.
+            self._matrices[name] = _matrix(weight, _interleaved(weight.data()) if is_spread else weight.data())
             if weight.transform:
                 self._matrices[name].set_transform(self._transform(weight.transform))
         return self._matrices[name]

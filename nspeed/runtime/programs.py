@@ -11,6 +11,7 @@ from typing import Any
 from nspeed import _native, ir
 from nspeed.errors import ModelFileError
 from nspeed.formats.model_file import ModelFile
+from nspeed.formats.weights.lookup_tables import LazyTable
 from nspeed.runtime.graph import Plan, compile_plan, plan_nodes
 from nspeed.runtime.lowering import NativeWeights, lower
 from nspeed.runtime.runner import Runner
@@ -105,13 +106,18 @@ class Programs:
             first, plan = (self._plan(*part) for part in _move_cross_attention(graph.encoder, entry, shapes))
             self.encoder = Encoder(first, self._program(first, *settings), graph, shapes)
             self.decoder = Runner(plan, self._program(plan, self.encoder.pages.program), self.encoder)
-            return
-        plan = self._plan(entry.nodes, widths[ir.DECODER], entry.outputs[ir.LOGITS])
-        self.decoder = Runner(plan, self._program(plan, *settings))
-        for name, entry in _tower_entries(graph).items():
-            self.towers[name] = self._unsharded(compile_plan(entry, ir.ROWS, shapes, self._operand), self.decoder, name)
-        for name, entry in graph.of_kind(ir.EntryKind.MODALITY_DECODER).items():
-            self._add_modality_decoder(name, entry)
+        else:
+            plan = self._plan(entry.nodes, widths[ir.DECODER], entry.outputs[ir.LOGITS])
+            self.decoder = Runner(plan, self._program(plan, *settings))
+            for name, entry in _tower_entries(graph).items():
+                plan = compile_plan(entry, ir.ROWS, shapes, self._operand)
+                self.towers[name] = self._unsharded(plan, self.decoder, name)
+            for name, entry in graph.of_kind(ir.EntryKind.MODALITY_DECODER).items():
+                self._add_modality_decoder(name, entry)
+        runners = (self.encoder, self.decoder, *self.towers.values(), *self.modality_decoders.values())
+        for runner in filter(None, runners):
+            tables = (file.weights.get(node.weights["weight"]) for node in ir.lookups(runner.plan.nodes, "tokens"))
+            runner.lazy_tables = [table for table in tables if isinstance(table, LazyTable)]
 
     def table_sizes(self, index_op: str, axis: int = 0) -> list[int]:
         """The sizes of the embedding tables in the entries that read the prompt's tokens."""

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from nspeed import _native, ir
 from nspeed.formats.source import Floats
+from nspeed.formats.weights.lookup_tables import LazyTable
 from nspeed.runtime.attention_mask import attention_mask_of
 from nspeed.runtime.cache.kv_cache import CachedSequence, PagePool, pages_for
 from nspeed.runtime.cache.recurrent_state import StatePool
@@ -66,6 +67,7 @@ class Runner:
         self.states = StatePool(self.pages) if program.state_bytes else None
         self.attention_mask = attention_mask_of(plan.nodes, mask_nodes)
         self.guard: MemoryGuard | None = None
+        self.lazy_tables: list[LazyTable] = []
 
     def new_sequence(self, source: CachedSequence | None = None) -> CachedSequence:
         """`source` is the encoded sequence that it cross-attends to."""
@@ -88,6 +90,8 @@ class Runner:
             program = self.pages.program
             if self.guard:
                 self._check_memory(self.guard, inputs)
+            for table in self.lazy_tables:
+                table.load_rows(token for one in inputs for token in one.token_ids)
             requests = [self._request(one) for one in inputs]
             if out is None:
                 out = np.empty((sum(one.logits for one in inputs), self.width), np.float32)
