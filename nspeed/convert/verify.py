@@ -310,7 +310,12 @@ def _load_processor(reference: _Reference) -> Any:
     usual = transformers.PROCESSOR_MAPPING.get(type(reference.model.config), None)
     if usual is None or "video_processor" not in usual.get_attributes():
         return transformers.AutoProcessor.from_pretrained(folder, trust_remote_code=False, backend="pil")
-    images = transformers.AutoImageProcessor.from_pretrained(folder, trust_remote_code=False, backend="pil")
+    if reference.model.config.model_type == "gemma4_unified":
+        # Its own class needs torchvision, and differs from this one only by joining each block of patches into one.
+        images = transformers.Gemma4ImageProcessorPil.from_pretrained(folder)
+        images.patch_size, images.pooling_kernel_size = images.patch_size * images.pooling_kernel_size, 1
+    else:
+        images = transformers.AutoImageProcessor.from_pretrained(folder, trust_remote_code=False, backend="pil")
     parts = {"image_processor": images, "tokenizer": reference.tokenizer}
     lenient: Any = type(usual.__name__, (usual,), {"check_argument_for_proper_class": lambda *_: None})
     settings, _ = usual.get_processor_dict(folder)
@@ -324,13 +329,17 @@ class _ImageCase:
         settings, self._model, self._reference = model.media.require("image"), model, reference
         self.processor = _load_processor(reference)
         self.processor.tokenizer = reference.tokenizer
-        image_leads, marker = settings.flag("leads"), model.tokenizer.decode([settings.whole("token", 0)])
+        placeholder = settings.whole("placeholder" if settings.has("placeholder") else "token", 0)
+        image_leads, marker = settings.flag("leads"), model.tokenizer.decode([placeholder])
         self._text = _IMAGE_QUESTION if image_leads else f"{marker}\n{_IMAGE_QUESTION}"
         self._options: dict[str, Any] = {"images": _probe_picture()}
-        sizes = {}
+        sizes: dict[str, Any] = {}
         if settings.has("longest_edge") and settings.flag("split"):  # Three tiles show as much as seventeen.
             self._options["image_size"] = 2 * settings.whole("size")
             sizes = {"size": {"longest_edge": self._options["image_size"]}}
+        if settings.has("most_crops"):  # Gemma 3's processor overrules its own pan-and-scan settings.
+            own = self.processor.image_processor.to_dict()
+            sizes = {name: value for name, value in own.items() if "pan_and_scan" in name and value is not None}
         inputs = dict(self.processor(text=self._text, images=[self._options["images"]], return_tensors="pt", **sizes))
         if image_leads and int(inputs["input_ids"][0, -1]) in model.tokenizer.eos_token_ids:
             inputs |= {name: inputs[name][:, :-1] for name in ("input_ids", "attention_mask")}
@@ -341,6 +350,11 @@ class _ImageCase:
         inputs, model = self._inputs, self._reference.model
         if getattr(model.config, "num_image_with_embedding", None):  # GIT takes a clip as one more axis.
             inputs = inputs | {"pixel_values": inputs["pixel_values"][None]}
+        if model.config.model_type == "gemma4_unified":
+            # Left alone, this class lets the blocks without a window look ahead in an image too. Gemma 4's do not.
+            kinds = inputs["mm_token_type_ids"]
+            masks = model.create_masks_for_generate(model.config, kinds[..., None].float(), None, None, None, kinds)
+            inputs = inputs | {"attention_mask": masks}
         with self._reference.torch.no_grad():
             logits = np.asarray(model(**inputs).logits[0, -1])
         # A model with M-RoPE keeps the image's shift of positions, and would apply it to the next text too.
