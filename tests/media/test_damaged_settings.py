@@ -12,7 +12,7 @@ from nspeed.errors import ModelFileError
 from nspeed.media.processors import Prepared
 from nspeed.media.settings import MEDIA_KEY
 from nspeed.runtime.whisper.settings import SPEECH_KEY
-from support.models import multimodal, speech, vision
+from support.models import multimodal, qwen_vl, speech, vision
 from support.mutations import (
     ROUNDS,
     assert_some_work_and_the_rest_are_refused,
@@ -27,6 +27,7 @@ MODELS = {
     "llava": (vision.llava, MEDIA_KEY, IMAGE),
     "idefics3": (vision.idefics3, MEDIA_KEY, IMAGE),
     "git": (vision.git, MEDIA_KEY, IMAGE),
+    "qwen3_vl": (qwen_vl.write, MEDIA_KEY, IMAGE),
     "mllama": (multimodal.mllama, MEDIA_KEY, IMAGE),
     "phi4": (multimodal.phi4, MEDIA_KEY, IMAGE | SOUND),
     "whisper": (speech.tiny_whisper, SPEECH_KEY, SOUND),

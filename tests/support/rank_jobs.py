@@ -71,7 +71,7 @@ def fed_logits(path, ids, fed):
 def describe(path, image):
     def main():
         with nspeed.load(path, threads=1) as model:
-            result = model.generate("Once <image> upon", images=[image], max_new_tokens=4, logprobs=True)
+            result = model.generate("Once upon", images=[image], max_new_tokens=4, logprobs=True)
         return result.token_ids, result.logprobs
 
     return nspeed.run_parallel(main)

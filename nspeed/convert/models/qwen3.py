@@ -12,25 +12,41 @@ ARCHITECTURE = "qwen3"
 
 def mapping(config: Config) -> TensorMap:
     sizes = decoder.read_sizes(config, **qwen2.SIZES, head_dim=128)
-    bias = config.flag("attention_bias", False)
     tensor_map = decoder.llama_map(ARCHITECTURE, config, sizes)
     rope.map_rope(tensor_map, rope.whole_head_settings(config), sizes.head_dim, sizes.length)
+    map_blocks(tensor_map, config, sizes)
+    qwen2.map_late_windows(tensor_map, config, sizes)
+    return tensor_map
+
+
+def map_blocks(tensor_map: TensorMap, config: Config, sizes: decoder.Sizes) -> None:
+    bias = config.flag("attention_bias", False)
     for block in tensor_map.blocks("layers", sizes.layers):
         norms.map_block_norms(block, sizes)
         attention.map_projections(block, sizes, qkv_bias=bias, output_bias=bias)
         attention.map_qk_norms(block, sizes)
         mlp.map_gated(block, sizes)
-    qwen2.map_late_windows(tensor_map, config, sizes)
-    return tensor_map
+
+
+def build_block(
+    g: Builder,
+    x: Value,
+    angles: Value,
+    block: Weights,
+    hparams: HParams,
+    feed_forward: mlp.FeedForward,
+    window: int | None = None,
+) -> Value:
+    activation = hparams.text("nspeed.activation", "silu")
+    qkv = attention.project_qkv(g, norms.rms_norm(g, x, block["attn_norm"], hparams), block, hparams)
+    qkv = rope.apply(g, attention.qk_rms_norm(g, qkv, block, hparams), angles, hparams, interleaved=False)
+    x = x + attention.attend(g, qkv, block, hparams, window=window)
+    return x + feed_forward(g, norms.rms_norm(g, x, block["ffn_norm"], hparams), block, activation)
 
 
 def build(g: Builder, hparams: HParams, weights: Weights, feed_forward: mlp.FeedForward = mlp.gated) -> Value:
-    activation = hparams.text("nspeed.activation", "silu")
     angles = rope.rope_angles(g, hparams, weights)
     x = embeddings.embed_tokens(g, weights)
     for block, window in sliding_window.blocks(hparams, weights):
-        qkv = attention.project_qkv(g, norms.rms_norm(g, x, block["attn_norm"], hparams), block, hparams)
-        qkv = rope.apply(g, attention.qk_rms_norm(g, qkv, block, hparams), angles, hparams, interleaved=False)
-        x = x + attention.attend(g, qkv, block, hparams, window=window)
-        x = x + feed_forward(g, norms.rms_norm(g, x, block["ffn_norm"], hparams), block, activation)
+        x = build_block(g, x, angles, block, hparams, feed_forward, window)
     return embeddings.lm_head(g, norms.rms_norm(g, x, weights["output_norm"], hparams), weights)

@@ -169,5 +169,5 @@ def test_llamas_names_for_sizes_mean_nothing_to_a_family_that_lacks_them(tmp_pat
 def test_the_sweep_has_every_text_decoder_of_transformers():
     others = {"t5", "whisper", "gemma3", "mistral3", "git", "idefics3", "smolvlm", "llava", "mllama", "phi4_multimodal"}
     others |= {"gemma4", "gemma4_unified"}
-    others |= {"qwen3_5", "qwen3_5_moe"}
+    others |= {"qwen3_5", "qwen3_5_moe", "qwen3_vl", "qwen3_vl_moe"}
     assert {name for name in model_types() if name in transformers.CONFIG_MAPPING} == {*FAMILIES, *others}

@@ -11,6 +11,7 @@ from nspeed.convert import build_graph, model_types
 from nspeed.convert.binding import bind
 from nspeed.convert.config import Config
 from nspeed.convert.families import tensor_map_for
+from nspeed.convert.mmproj.text_only import has_optional_towers
 from nspeed.convert.tensor_map import AnyOf, Source
 from nspeed.convert.tensors import CheckpointTensor
 from nspeed.formats.source import ModelSource
@@ -59,6 +60,7 @@ CURRENT_CONFIGS |= {"gemma-4-E2B-it": 131072, "gemma-4-26B-A4B": 262144, "gpt-os
 CURRENT_CONFIGS |= dict.fromkeys(
     ("Qwen3.5-0.8B", "Qwen3.5-27B", "Qwen3.5-35B-A3B", "Qwen3-Next-80B-A3B-Thinking"), 262144
 )
+CURRENT_CONFIGS |= {"Qwen3-VL-2B-Instruct": 262144}
 
 
 def sources(declared):
@@ -113,4 +115,8 @@ def test_defaults_are_those_of_transformers(model_type):
         keys = {key: np.asarray(value).tolist() for key, value in tensor_map.metadata.items()}
         return keys, tensor_map.tied, {name: tensor.shape for name, tensor in empty_checkpoint(tensor_map).items()}
 
-    assert described({"model_type": model_type}) == described(transformers.AutoConfig.for_model(model_type).to_dict())
+    least = {"model_type": model_type}
+    with_tower = least | {"vision_config": {}}  # A family whose tower is optional has none without this section.
+    if has_optional_towers(tensor_map_for(Config(with_tower, "config.json")).metadata):
+        least = with_tower
+    assert described(least) == described(transformers.AutoConfig.for_model(model_type).to_dict())

@@ -18,7 +18,7 @@ from nspeed.formats.weights.weight_format import Tiled
 from nspeed.quantize.weight_types import describe
 from support import rank_jobs
 from support.graphs import MIXED_WIDTH, mixed_model, write_graph
-from support.models import vision
+from support.models import qwen_vl, vision
 from support.models.checkpoints import tiny_checkpoint
 from support.models.family_cases import TOKENS, all_cases
 from support.ranks import job_on_ranks
@@ -111,9 +111,10 @@ def test_every_family_can_be_split(tmp_path):
     assert_same_outputs(outputs, rank_jobs.observe(files, TOKENS)[0], ranks)
 
 
-def test_a_tower_on_rank_0_feeds_the_split_decoder(tmp_path):
-    vision.llava(tmp_path / "llava")
-    asked = nspeed.convert_model(tmp_path / "llava", tmp_path / "llava.gguf"), np.asarray(vision.picture(0))
+@pytest.mark.parametrize("write", [vision.llava, qwen_vl.write])
+def test_a_tower_on_rank_0_feeds_the_split_decoder(tmp_path, write):
+    write(tmp_path / "model")
+    asked = nspeed.convert_model(tmp_path / "model", tmp_path / "model.gguf"), np.asarray(vision.picture(0))
     assert job_on_ranks(2, tmp_path, rank_jobs.describe, *asked) == rank_jobs.describe(*asked)
 
 

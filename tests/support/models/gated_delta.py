@@ -23,7 +23,7 @@ EXPERTS = {
 }
 
 
-def _settle(folder):
+def settled(folder):
     with edited_tensors(folder) as tensors:
         for name in tensors:
             if name.endswith("A_log"):  # Rates around 0.05, so that a state which went astray shows for many tokens.
@@ -36,7 +36,7 @@ def _settle(folder):
 
 
 def write_text(folder, model_type="qwen3_5_text", **config):
-    return _settle(tiny_checkpoint(folder, model_type, **HYBRID | config))
+    return settled(tiny_checkpoint(folder, model_type, **HYBRID | config))
 
 
 def write_multimodal(folder, model_type, *, tied, **text):
@@ -54,14 +54,14 @@ def write_multimodal(folder, model_type, *, tied, **text):
     if not tied:
         torch.nn.init.normal_(model.lm_head.weight, std=0.2, generator=torch.Generator().manual_seed(1))
     model.save_pretrained(folder)
-    return _with_mtp(_settle(save_tokenizer(folder)))
+    return with_mtp(settled(save_tokenizer(folder)))
 
 
 def write_next(folder, **config):
-    return _with_mtp(write_text(folder, "qwen3_next", **EXPERTS | config))
+    return with_mtp(write_text(folder, "qwen3_next", **EXPERTS | config))
 
 
-def _with_mtp(folder):
+def with_mtp(folder):
     with edited_tensors(folder) as tensors:
         for name in [name for name in tensors if ".layers.1." in name]:
             tensors["mtp.layers.0." + name.partition(".layers.1.")[2]] = tensors[name] * 2
