@@ -21,7 +21,8 @@ EDGE = 40  # An mmproj does not hold the budget of pixels.
 def write(folder, model_type):
     # The converter gives the tower the text's epsilon, which transformers does not.
     text, images = {"rms_norm_eps": 0.01}, {"min_pixels": EDGE**2, "max_pixels": EDGE**2}
-    original = qwen_vl.write(folder, model_type, text=text, images=images)
+    tower = {} if "3_5" in model_type else {"deepstack_visual_indexes": [0, 1, 2]}  # As many as are published.
+    original = qwen_vl.write(folder, model_type, text=text, tower=tower, images=images)
     if model_type == "qwen3_vl_moe":  # It reads the experts only as they are published.
         with edited_tensors(folder) as tensors:
             tensors |= {name: one.mT.contiguous() for name, one in tensors.items() if ".experts." in name}
@@ -51,3 +52,10 @@ def test_its_mmproj_gives_transformers_answer_with_its_text_file_and_with_ours(c
             result = model.generate(TEXT, images=IMAGES, image_size=EDGE, logprobs=True, **LENGTH)
         assert (result.prompt_token_ids, result.token_ids) == (inputs["input_ids"][0].tolist(), tokens)
         np.testing.assert_allclose(result.logprobs, logprobs, rtol=0, atol=1e-4)
+
+
+def test_an_mmproj_with_other_mergers_is_refused(converted, tmp_path):
+    qwen_vl.write(tmp_path, text={"num_hidden_layers": 2})
+    path = nspeed.convert_model(tmp_path, tmp_path / "text.gguf", text_only=True)
+    with pytest.raises(nspeed.ModelFileError, match="3 DeepStack layers, and the text model takes 2"):
+        nspeed.load(path, threads=1, mmproj=converted["qwen3_vl"][0] / "mmproj-theirs.gguf")
