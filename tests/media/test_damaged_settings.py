@@ -12,7 +12,7 @@ from nspeed.errors import ModelFileError
 from nspeed.media.processors import Prepared
 from nspeed.media.settings import MEDIA_KEY
 from nspeed.runtime.whisper.settings import SPEECH_KEY
-from support.models import multimodal, qwen_vl, speech, vision
+from support.models import gemma_vision, multimodal, qwen_vl, speech, vision
 from support.mutations import (
     ROUNDS,
     assert_some_work_and_the_rest_are_refused,
@@ -30,6 +30,8 @@ MODELS = {
     "qwen3_vl": (qwen_vl.write, MEDIA_KEY, IMAGE),
     "mllama": (multimodal.mllama, MEDIA_KEY, IMAGE),
     "phi4": (multimodal.phi4, MEDIA_KEY, IMAGE | SOUND),
+    "gemma3": (functools.partial(gemma_vision.gemma3, images=gemma_vision.PAN_AND_SCAN), MEDIA_KEY, IMAGE),
+    "gemma4": (gemma_vision.gemma4, MEDIA_KEY, IMAGE),
     "whisper": (speech.tiny_whisper, SPEECH_KEY, SOUND),
 }
 
