@@ -29,7 +29,10 @@ def main(source, *checkpoints):
                 "get_vocab_base_pre": lambda *_: "gpt-2",
             }
             converter = type(family.__name__, (family,), overrides)
-            converter(folder, gguf.LlamaFileType.ALL_F32, folder / "theirs.gguf", hparams=config).write()
+            # It keeps fp8 with a scale per tensor only if it may choose the file's type.
+            is_per_tensor = config.get("quantization_config", {}).get("weight_block_size", True) is None
+            file_type = gguf.LlamaFileType.GUESSED if is_per_tensor else gguf.LlamaFileType.ALL_F32
+            converter(folder, file_type, folder / "theirs.gguf", hparams=config).write()
             if any(folder.glob("*processor_config.json")):
                 projector = conversion.get_model_class(config["architectures"][0], mmproj=True)
                 projector(folder, gguf.LlamaFileType.ALL_F32, folder / "mmproj-theirs.gguf").write()
