@@ -16,6 +16,8 @@ from typing import Any, NamedTuple
 from nspeed.errors import OutOfMemoryError
 from nspeed.formats.model_file import ModelFile
 from nspeed.formats.weights.ggml_weights import GgmlWeight
+from nspeed.formats.weights.lookup_tables import lookup_tables
+from nspeed.formats.weights.stored import Weight
 from nspeed.runtime.cache.kv_cache import PagePool, pages_for
 from nspeed.utils.files import size_text
 from nspeed.utils.system import cgroup_folders, system_text
@@ -176,12 +178,21 @@ class MemoryGuard:
         return None
 
 
+def _loaded(file: ModelFile) -> list[Weight]:
+    """A table that is only looked up enters memory a few rows at a time, so it does not count."""
+    tables = lookup_tables(file.graph, file.weights)
+    return [weight for name, weight in file.running_weights.items() if name not in tables]
+
+
+def retiled_bytes(file: ModelFile) -> int:
+    """The size of the weights that a load copies into another layout. The others run from the file's map."""
+    return sum(one.data_bytes for one in _loaded(file) if isinstance(one, GgmlWeight) and one.panels is None)
+
+
 def check_weights(file: ModelFile, *, interleave: bool) -> None:
     """Weights that run from the map only get slow when they do not fit. Those that are copied cannot run at all."""
-    weights = file.weights.values()
-    total = sum(weight.data_bytes for weight in weights)
-    retiled = sum(weight.data_bytes for weight in weights if isinstance(weight, GgmlWeight) and weight.panels is None)
-    copied = retiled + total * interleave
+    total = sum(weight.data_bytes for weight in _loaded(file))
+    copied = retiled_bytes(file) + interleave * sum(weight.data_bytes for weight in file.running_weights.values())
     if copied and (room := free_memory()) and copied > room.nbytes:
         other = "set numa to off" if interleave else "one in ns-quantize's own formats, which run from the disk"
         raise OutOfMemoryError(
