@@ -38,10 +38,31 @@ void set_trellis(Weight& weight, const Coding& coding) {
   if (weight.compute == Compute::kInt8) weight.rounding.headroom = bits;
 }
 
+void set_grid(Weight& weight, const Coding& coding) {
+  const auto& [points, index_bits, is_signed] = *coding.grid;
+  require(index_bits == 12 || (is_signed && (index_bits == 0 || index_bits == 8 || index_bits == 16)),
+          "no kernel reads such a grid");
+  require(points.size() == (index_bits == 12 ? 4096u : index_bits ? 256u : 0u), "a grid needs a point for each index");
+  require(index_bits ? coding.group == 16 || coding.group == 32 : coding.group >= kGridInputs,
+          "no kernel reads a grid in such groups");
+  require(weight.columns % std::max(coding.group, kGridInputs) == 0, "a grid's rows are whole groups");
+  require(weight.compute == Compute::kInt8 && coding.offset == Offset::kNone, "a grid has int8 compute and no offsets");
+  weight.map = CodeMap::kGrid;
+  weight.grid = {points.data(), index_bits, is_signed};
+  weight.unit_bytes = grid_bytes(index_bits, is_signed) * kLanes / kGridInputs;
+  weight.bias = 1 << (grid_value_bits(index_bits, is_signed) - 1);
+  for (int code = 0; code < 16; ++code) {
+    require(std::abs(weight.table[code]) < weight.bias, "a grid's value is out of range");
+    weight.byte_table[code] = static_cast<uint8_t>(weight.table[code] + weight.bias);
+  }
+}
+
 void set_codes(Weight& weight, const Coding& coding) {
   require(coding.bits >= 2 && coding.bits <= 8, "codes take 2 to 8 bits");
   require(coding.bias >= 0 && coding.bias < 1 << coding.bits, "the bias is not one of the codes");
+  require(!coding.grid || coding.map == CodeMap::kTable, "a grid needs a table");
   weight.bits = coding.bits;
+  weight.unit_bytes = 32 * coding.bits;
   weight.map = coding.map;
   weight.bias = coding.bias;
   if (coding.map == CodeMap::kE4M3 || coding.map == CodeMap::kE5M2) {
@@ -56,6 +77,7 @@ void set_codes(Weight& weight, const Coding& coding) {
     require(std::abs(value) <= 127 && value == std::rint(value), "int8 compute needs a table of bytes");
     weight.byte_table[code] = static_cast<uint8_t>(value + 128);
   }
+  if (coding.grid) set_grid(weight, coding);
 }
 
 void set_groups(Weight& weight, const Coding& coding) {
@@ -65,11 +87,14 @@ void set_groups(Weight& weight, const Coding& coding) {
   if (coding.sub_bits != 0) {
     require(coding.sub_bits >= 4 && coding.sub_bits <= 8, "group factors take 4 to 8 bits");
     require((group == 16 || group == 32) && coding.offset != Offset::kZeroPoint, "two levels need groups of 16 or 32");
+    require(coding.factors == Factors::kLinear || coding.offset == Offset::kNone, "offsets need linear factors");
   }
   weight.group_shift = group ? __builtin_ctz(group) : kWholeRowShift;
   weight.offset = coding.offset;
   weight.sub_bits = coding.sub_bits;
   weight.sub_bias = coding.sub_bias;
+  weight.factors = coding.factors;
+  weight.sub_step = coding.sub_step;
 }
 
 void set_layout(Weight& weight) {
@@ -78,11 +103,10 @@ void set_layout(Weight& weight) {
   const size_t offset_bytes =
       weight.offset == Offset::kFloat ? number_bytes(weight.number) : weight.offset != Offset::kNone;
   const size_t factors = scales * (kSuperGroup >> weight.group_shift) * (weight.offset == Offset::kNone ? 1 : 2);
-  const auto packed_bytes = [](size_t codes, int bits) { return divide_up(codes, kLanes) * 32 * bits; };
   weight.offsets_at = scales * kLanes * number_bytes(weight.number);
   weight.sub_codes_at = round_up(weight.offsets_at + scales * kLanes * offset_bytes, 32);
-  weight.codes_at = weight.sub_codes_at + packed_bytes(factors, weight.sub_bits);
-  weight.panel_bytes = weight.codes_at + packed_bytes(columns, weight.bits);
+  weight.codes_at = weight.sub_codes_at + divide_up(factors, kLanes) * 32 * weight.sub_bits;
+  weight.panel_bytes = weight.codes_at + divide_up(columns, kLanes) * weight.unit_bytes;
 }
 
 }  // namespace
@@ -129,6 +153,7 @@ void leave_headroom(Weight& weight) {
 
 std::vector<float> set_rounding(Weight& weight, const Kernels& kernels, Scope scope, bool asymmetric, Range range) {
   require(weight.compute == Compute::kInt8, "only int8 compute rounds its input in other ways");
+  require(weight.map != CodeMap::kGrid, "a grid's input is rounded only in the default way");
   require(std::isfinite(range.high - range.low), "a range of inputs is not finite");
   weight.rounding = {scope, asymmetric, {std::min(range.low, 0.f), std::max(range.high, 0.f)}, nullptr, 0};
   if (!asymmetric) return {};

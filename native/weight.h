@@ -1,11 +1,19 @@
 // Checks a weight's description against its bytes, and works out where a panel's parts lie.
 #pragma once
 
+#include <memory>
 #include <vector>
 
 #include "kernels/api.h"
 
 namespace nspeed {
+
+// What a `Grid` points into: a point for every possible index.
+struct GridPoints {
+  std::vector<uint32_t> points;
+  int index_bits;
+  bool is_signed;
+};
 
 struct Coding {
   int bits;
@@ -15,6 +23,9 @@ struct Coding {
   int group;  // 0 for one group per row.
   Offset offset;
   int sub_bits, sub_bias;
+  Factors factors = Factors::kLinear;
+  float sub_step = 1;
+  std::shared_ptr<const GridPoints> grid = {};  // For a table's codes. It must outlive the weight.
 };
 
 Weight plain_weight(const uint8_t* data, size_t bytes, int rows, int columns, Number number, Compute compute);

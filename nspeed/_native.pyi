@@ -36,6 +36,11 @@ class CodeMap(Enum):
     e5m2 = 3
     trellis = 4
 
+class Factors(Enum):
+    linear = 0
+    halves = 1
+    e4m3 = 2
+
 class Offset(Enum):
     none = 0
     zero_point = 1
@@ -64,6 +69,9 @@ class Activation(Enum):
 class View:
     def __init__(self, buffer: int, offset: int, width: int, /) -> None: ...
 
+class Grid:
+    def __init__(self, points: Sequence[int], index_bits: int, is_signed: bool, /) -> None: ...
+
 class Coding:
     def __init__(
         self,
@@ -77,6 +85,8 @@ class Coding:
         sub_bias: int,
         /,
     ) -> None: ...
+    def set_factors(self, factors: Factors, step: float, /) -> None: ...
+    def set_grid(self, grid: Grid, /) -> None: ...
 
 class Frequencies:
     def __init__(

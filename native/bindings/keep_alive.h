@@ -27,6 +27,7 @@ using Unlocked = nb::call_guard<nb::gil_scoped_release>;
 // What a weight points into.
 struct WeightData {
   ByteArray bytes;
+  std::shared_ptr<const GridPoints> grid = {};
   std::shared_ptr<const InputTransform> transform = {};
   std::shared_ptr<const std::vector<float>> sums = {};
 };

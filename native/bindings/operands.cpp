@@ -28,6 +28,10 @@ void bind_enums(nb::module_& m) {
       .value("e4m3", CodeMap::kE4M3)
       .value("e5m2", CodeMap::kE5M2)
       .value("trellis", CodeMap::kTrellis);
+  nb::enum_<Factors>(m, "Factors")
+      .value("linear", Factors::kLinear)
+      .value("halves", Factors::kHalves)
+      .value("e4m3", Factors::kE4M3);
   nb::enum_<Offset>(m, "Offset")
       .value("none", Offset::kNone)
       .value("zero_point", Offset::kZeroPoint)
@@ -54,7 +58,15 @@ void bind_enums(nb::module_& m) {
 
 void bind_operands(nb::module_& m) {
   nb::class_<View>(m, "View").def(nb::init<int, int, int>());
-  nb::class_<Coding>(m, "Coding").def(nb::init<int, CodeMap, int, std::vector<float>, int, Offset, int, int>());
+  nb::class_<GridPoints>(m, "Grid").def(nb::init<std::vector<uint32_t>, int, bool>());
+  nb::class_<Coding>(m, "Coding")
+      .def(nb::init<int, CodeMap, int, std::vector<float>, int, Offset, int, int>())
+      .def("set_factors",
+           [](Coding& self, Factors factors, float step) {
+             self.factors = factors;
+             self.sub_step = step;
+           })
+      .def("set_grid", [](Coding& self, std::shared_ptr<const GridPoints> grid) { self.grid = std::move(grid); });
   nb::class_<Frequencies>(m, "Frequencies").def(nb::init<std::vector<float>, float, int, std::vector<float>, float>());
   nb::class_<HeldRequest>(m, "Request")
       .def(
@@ -112,7 +124,7 @@ void bind_operands(nb::module_& m) {
             new (self)
                 HeldWeight{coding ? tiled_weight(data.data(), data.size(), rows, columns, number, compute, *coding)
                                   : plain_weight(data.data(), data.size(), rows, columns, number, compute),
-                           {data}};
+                           {data, coding ? coding->grid : nullptr}};
           },
           nb::arg("data").noconvert(), nb::arg("rows"), nb::arg("columns"), nb::arg("number"), nb::arg("compute"),
           nb::arg("coding").none())

@@ -107,6 +107,11 @@ NS_INLINE I32 lookup_bytes(const uint8_t* table, I32 index) {
   return {_mm512_shuffle_epi8(_mm512_broadcast_i32x4(load_128(table)), index.v)};
 }
 
+template <class Index>
+NS_INLINE I32 gather(const uint32_t* table, const Index* indices) {
+  return {_mm512_i32gather_epi32((sizeof(Index) == 1 ? load_u8(indices) : load_u16(indices)).v, table, 4)};
+}
+
 NS_INLINE I32 if_top_bit(I32 bytes, I32 yes, I32 no) {
   return {_mm512_mask_blend_epi8(_mm512_movepi8_mask(bytes.v), no.v, yes.v)};
 }

@@ -132,6 +132,12 @@ NS_INLINE I32 lookup_bytes(const uint8_t* table, I32 index) {
   NS_EACH_PART(I32, vreinterpretq_u32_u8(vqtbl1q_u8(load_16(table), vreinterpretq_u8_u32(index.part[i]))));
 }
 
+template <class Index>
+NS_INLINE I32 gather(const uint32_t* table, const Index* indices) {
+  NS_EACH_PART(I32, (uint32x4_t{table[indices[4 * i]], table[indices[4 * i + 1]], table[indices[4 * i + 2]],
+                                table[indices[4 * i + 3]]}));
+}
+
 NS_INLINE uint32x4_t top_bit_mask(uint32x4_t bytes) {
   return vreinterpretq_u32_u8(vcltzq_s8(vreinterpretq_s8_u32(bytes)));
 }

@@ -157,6 +157,12 @@ NS_OUT_OF_LINE I32 lookup_bytes(const uint8_t* table, I32 index) {
   return load_int(bytes);
 }
 
+// Lane i gets table[indices[i]], for indices of 8 or 16 bits.
+template <class Index>
+NS_OUT_OF_LINE I32 gather(const uint32_t* table, const Index* indices) {
+  NS_EACH_LANE(I32, table[indices[i]]);
+}
+
 // In each byte: `yes` if the top bit of `bytes` is set, else `no`.
 NS_OUT_OF_LINE I32 if_top_bit(I32 bytes, I32 yes, I32 no) {
   NS_EACH_PART(I32, no.part[i] ^ ((no.part[i] ^ yes.part[i]) & (bytes.part[i] >> 7 & 0x01010101) * 255));

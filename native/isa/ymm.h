@@ -134,6 +134,18 @@ NS_INLINE I32 lookup_bytes(const uint8_t* table, I32 index) {
   return {_mm256_shuffle_epi8(entries, index.lo), _mm256_shuffle_epi8(entries, index.hi)};
 }
 
+// With the gather instruction, grids decode 20 to 45% slower on Zen 3.
+template <class Index>
+NS_INLINE I32 gather(const uint32_t* table, const Index* indices) {
+  const auto half = [&](const Index* at) NS_LAMBDA {
+    const auto entry = [&](int i) NS_LAMBDA { return _mm256_set1_epi32(static_cast<int>(table[at[i]])); };
+    const auto pair = [&](int i) NS_LAMBDA { return _mm256_blend_epi32(entry(i), entry(i + 1), 0xaa); };
+    const auto four = [&](int i) NS_LAMBDA { return _mm256_blend_epi32(pair(i), pair(i + 2), 0xcc); };
+    return _mm256_blend_epi32(four(0), four(4), 0xf0);
+  };
+  return {half(indices), half(indices + 8)};
+}
+
 NS_INLINE I32 if_top_bit(I32 bytes, I32 yes, I32 no) {
   return {_mm256_blendv_epi8(no.lo, yes.lo, bytes.lo), _mm256_blendv_epi8(no.hi, yes.hi, bytes.hi)};
 }

@@ -18,7 +18,12 @@ constexpr int kSpanTokens = 256;  // Attention is computed per span of positions
 enum class Number { kF32, kF16, kBF16, kE8M0 };
 enum class CacheType { kF32, kF16, kBF16, kInt8, kE5M2 };
 enum class Compute { kInt8, kF32, kF16, kBF16 };
-enum class CodeMap { kLinear, kTable, kE4M3, kE5M2, kTrellis };
+enum class CodeMap { kLinear, kTable, kE4M3, kE5M2, kTrellis, kGrid };
+enum class Factors {
+  kLinear,
+  kHalves,
+  kE4M3
+};  // A code c stands for c - sub_bias, for c + 1/2, or for that fp8 number.
 enum class Offset { kNone, kZeroPoint, kFloat };
 enum class Activation { kNone, kGelu, kGeluTanh, kQuickGelu, kRelu, kRelu2, kSilu, kSigmoid, kTanh, kSoftcap, kClamp };
 
@@ -39,6 +44,22 @@ __attribute__((always_inline)) constexpr int cached_scale_bytes(CacheType type) 
 
 // The width of the integers that trellis codes stand for.
 __attribute__((always_inline)) constexpr int trellis_value_bits(int bits) { return bits < 5 ? 6 : 7; }
+
+// Each 8 inputs have `index_bits` that pick their table codes from `points`: 8 or 12 for one point, 16 for two points
+// of 4 codes, or 0 for codes of 0. If signed, the top bit of each code is stored apart.
+struct Grid {
+  const uint32_t* points;
+  int index_bits;
+  bool is_signed;
+};
+constexpr int kGridInputs = 32;  // A panel holds the indices and the signs of this many inputs together.
+__attribute__((always_inline)) constexpr int grid_bytes(int index_bits, bool is_signed) {
+  return (index_bits + 8 * is_signed) * kGridInputs * kLanes / 64;
+}
+// The width of the integers in a grid's table.
+__attribute__((always_inline)) constexpr int grid_value_bits(int index_bits, bool is_signed) {
+  return !is_signed ? 5 : index_bits == 0 ? 4 : index_bits == 16 ? 6 : 7;
+}
 
 // x' = H (x[order] * scales), where H is the orthonormal Hadamard matrix of each run of `hadamard` inputs.
 // Each part may be null or 0.
@@ -71,15 +92,19 @@ struct Weight {
   int bits;       // 0 for plain weights, which use none of the fields below.
 
   CodeMap map;
-  int bias;  // A linear code, or a trellis's byte, stands for itself - bias.
+  int bias;  // A linear code, or the byte of a trellis or a grid, stands for itself - bias.
   float table[16];
-  uint8_t byte_table[32];  // table + 128, for the int8 kernels; for a trellis, see weight.cpp.
+  uint8_t byte_table[32];  // table + 128, for the int8 kernels; for a trellis or a grid, see weight.cpp.
   int group_shift;         // Input k is in group k >> group_shift.
   Offset offset;
   int sub_bits, sub_bias;  // With sub_bits, each group has an integer factor for its super-group's scale and offset.
+  Factors factors;
+  float sub_step;  // It multiplies each factor of a scale.
+  Grid grid;
 
   // Byte positions within a panel, which starts with its scales.
   size_t offsets_at, sub_codes_at, codes_at, panel_bytes;
+  int unit_bytes;  // Of the codes of 16 inputs.
 
   // How the input is transformed and rounded, for plain weights too. The matmul kernels read neither.
   Transform transform;

@@ -1,6 +1,7 @@
 // Decodes a run of a panel's inputs to floats, as out[input][16 rows].
 #pragma once
 
+#include "kernels/grid.h"
 #include "kernels/math.h"
 #include "kernels/prefetch.h"
 #include "kernels/trellis.h"
@@ -101,6 +102,22 @@ inline void decode_codes(const Weight& w, int panel, int start, int stop, float*
   }
 }
 
+inline void decode_grid(const Weight& w, int panel, int start, int stop, float* out) {
+  const uint8_t* data = panel_data(w, panel);
+  PanelScales groups;
+  expand_scales(w, data, start, stop, kLanes, groups);
+  alignas(kCacheLine) uint8_t bytes[kFloatSlab * kLanes];
+  unpack_grid(w, data + w.codes_at + start / kLanes * w.unit_bytes, stop - start, bytes);
+  const F32 bias = splat(static_cast<float>(w.bias));
+  for (int k = 0; k < stop - start; k += 4) {
+    const I32 tile = load_int(bytes + k * kLanes);
+    repeat<4>([&](auto input) NS_LAMBDA {
+      const F32 values = code_values<CodeMap::kLinear, decltype(input)::value>(tile, bias, nullptr);
+      store(out + (k + input.value) * kLanes, values * load(groups.scales[k / kLanes]));
+    });
+  }
+}
+
 // [start, stop) lies within one slab, and both are multiples of 16.
 inline void decode_slab(const Weight& w, int panel, int start, int stop, float* out) {
   if (w.bits == 0) {
@@ -109,6 +126,7 @@ inline void decode_slab(const Weight& w, int panel, int start, int stop, float* 
     if (w.number == Number::kF16) return transpose_rows<Number::kF16>(rows, w.columns, start, stop, out);
     return transpose_rows<Number::kBF16>(rows, w.columns, start, stop, out);
   }
+  if (w.map == CodeMap::kGrid) return decode_grid(w, panel, start, stop, out);
   with_map(w, [&](auto bits, auto map) NS_LAMBDA {
     decode_codes<decltype(bits)::value, static_cast<CodeMap>(decltype(map)::value)>(w, panel, start, stop, out);
   });

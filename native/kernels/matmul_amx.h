@@ -70,13 +70,17 @@ inline void amx_matmul(const Weight& w, Panels panels, const Operand& x, int fir
   tiles_configure(tile_config(lesser(x.group, kAmxInputs)));
   for_each_block(w, panels, x.group, [&](const Int8Block& block) {
     ByteCodes codes;
-    with_codes(w, [&](auto packed) NS_LAMBDA { unpack_block<decltype(packed)>(block, codes); });
+    if (w.map == CodeMap::kGrid) {
+      unpack_grid_block(w, block, codes);
+    } else {
+      with_codes(w, [&](auto packed) NS_LAMBDA { unpack_block<decltype(packed)>(block, codes); });
+    }
     const int inputs = block.stop - block.start;
     for (int p = 0; p < block.panels; ++p) {
       // A tile may reach past the last input. Zero codes cancel whatever the activations hold there.
       memset(codes.panels[p] + inputs * kLanes, 0, (kSuperGroup - inputs) * kLanes);
       prefetch_range(block.codes[p], block.lookahead.after(block.start, block.stop),
-                     kSuperGroup / kLanes * unit_bytes(w.bits));
+                     kSuperGroup / kLanes * w.unit_bytes);
     }
     for (int t = 0; t < count; t += kAmxTokens) {
       for (int k = block.start; k < block.stop; k += x.group) {

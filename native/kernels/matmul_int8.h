@@ -4,6 +4,7 @@
 // bytes, which stay in the L1 cache. Integer sums are exact and the float step is shared, so all give the same bits.
 #pragma once
 
+#include "kernels/int8_grid.h"
 #include "kernels/int8_paired.h"
 #include "kernels/int8_stream.h"
 
@@ -49,17 +50,21 @@ inline void unpack_block(const Int8Block& block, ByteCodes& bytes) {
   }
 }
 
-template <class Codes, int Range = Codes::kRange>
-inline void int8_many_tokens(Int8Block& block, const Operand& x, int first, int count, float* out) {
-  ByteCodes bytes;
-  unpack_block<Codes>(block, bytes);
+inline void unpack_grid_block(const Weight& w, const Int8Block& block, ByteCodes& bytes) {
+  for (int p = 0; p < block.panels; ++p) unpack_grid(w, block.codes[p], block.stop - block.start, bytes.panels[p]);
+}
+
+// `bytes` are the block's codes, which use `Range` bits there and take `UnitBytes` in the weight.
+template <int Range, int UnitBytes>
+inline void int8_from_bytes(Int8Block& block, const ByteCodes& bytes, const Operand& x, int first, int count,
+                            float* out) {
   const uint8_t* packed[kBlockPanels];
   for (int p = 0; p < block.panels; ++p) {
     packed[p] = block.codes[p];
     block.codes[p] = bytes.panels[p];
   }
   // The next inputs' codes arrive in slices between the tiles, so that their latency hides behind them.
-  constexpr int kNextBytes = kSuperGroup / kLanes * Codes::kUnitBytes;
+  constexpr int kNextBytes = kSuperGroup / kLanes * UnitBytes;
   const size_t next = block.lookahead.after(block.start, block.stop);
   const int slice = ceil_div(kNextBytes, ceil_div(count, kManyTileTokens) * kCacheLine) * kCacheLine;
   using Bytes = Unpacked<dot_range(Range)>;
@@ -69,6 +74,13 @@ inline void int8_many_tokens(Int8Block& block, const Operand& x, int first, int 
       int8_tiles<Bytes, decltype(tokens)::value>(block, x, first + t, out + t * kBlockRows);
     });
   }
+}
+
+template <class Codes, int Range = Codes::kRange>
+inline void int8_many_tokens(Int8Block& block, const Operand& x, int first, int count, float* out) {
+  ByteCodes bytes;
+  unpack_block<Codes>(block, bytes);
+  int8_from_bytes<Range, Codes::kUnitBytes>(block, bytes, x, first, count, out);
 }
 
 // Calls body(block) for each super-group of the panels' inputs, in order.
@@ -85,7 +97,7 @@ NS_INLINE void for_each_block(const Weight& w, Panels panels, int group, Body&& 
     block.stop = lesser(block.start + kSuperGroup, columns);
     for (int p = 0; p < panels.count; ++p) {
       const uint8_t* panel = panel_data(w, panels.first + p);
-      block.codes[p] = panel + w.codes_at + block.start / kLanes * unit_bytes(w.bits);
+      block.codes[p] = panel + w.codes_at + block.start / kLanes * w.unit_bytes;
       block.lookahead.fetch_scales(panel, block.start, block.stop);
       expand_scales(w, panel, block.start, block.stop, group, block.groups[p]);
     }
@@ -131,7 +143,21 @@ inline void trellis_without_headroom(const Weight& w, Panels panels, const Opera
   });
 }
 
+// Looking up the points costs more than a pass through the cache, so it is done once for all tokens.
+inline void grid_matmul(const Weight& w, Panels panels, const Operand& x, int first, int count, float* out) {
+  if (count <= kStreamTokens) return grid_few_tokens(w, panels, x, first, count, out);
+  clear_sums(out, count);
+  for_each_block(w, panels, x.group, [&](Int8Block& block) NS_LAMBDA {
+    ByteCodes bytes;
+    unpack_grid_block(w, block, bytes);
+    with_grid(w, [&](auto codes) NS_LAMBDA {
+      int8_from_bytes<decltype(codes)::kRange, decltype(codes)::kUnitBytes>(block, bytes, x, first, count, out);
+    });
+  });
+}
+
 inline void int8_matmul(const Weight& w, Panels panels, const Operand& x, int first, int count, float* out) {
+  if (w.map == CodeMap::kGrid) return grid_matmul(w, panels, x, first, count, out);
   if (w.map == CodeMap::kTrellis && !x.headroom) return trellis_without_headroom(w, panels, x, first, count, out);
   with_codes(w, [&](auto codes) NS_LAMBDA { int8_matmul_as<decltype(codes)>(w, panels, x, first, count, out); });
 }

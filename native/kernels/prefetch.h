@@ -17,7 +17,7 @@ class Lookahead {
   Lookahead(const Weight& w, int panels, int inputs) : next_block_(panels * w.panel_bytes) {
     const int columns = ceil_div(w.columns, kLanes) * kLanes;
     columns_ = columns;
-    input_bytes_ = kLanes * w.bits / 8;
+    input_bytes_ = w.unit_bytes / kLanes;
     inputs_ = lesser(inputs, columns);
     jump_ = next_block_ - columns * input_bytes_;
     scale_lines_ = ((w.codes_at / kCacheLine + 1) << kFractionBits) / columns + 1;

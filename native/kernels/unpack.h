@@ -62,15 +62,23 @@ inline void expand_two_levels(const Weight& w, const uint8_t* panel, int start, 
   });
   const auto factor = [&](int index) NS_LAMBDA {
     const unsigned at = first % kLanes + index;
-    return to_float((load_int(tiles[at / 4]) >> (at % 4 * 8)) & splat_int(255));
+    return (load_int(tiles[at / 4]) >> (at % 4 * 8)) & splat_int(255);
   };
   const int step = kLanes * number_bytes(w.number);
-  const F32 scale = load_numbers(w.number, panel + super * step), bias = splat(static_cast<float>(w.sub_bias));
+  const F32 scale = load_numbers(w.number, panel + super * step) * splat(w.sub_step);
+  const F32 bias = splat(w.factors == Factors::kHalves ? -0.5f : static_cast<float>(w.sub_bias));
+  if (w.factors == Factors::kE4M3) {
+    // With its exponent padded with leading zeros, an fp8 number is a float with another bias.
+    for (int k = start, i = 0; k < stop; k += run, ++i) {
+      store(out.scales[i], scale * (as_float(factor(k % kSuperGroup >> w.group_shift) << 20) * splat(0x1p120f)));
+    }
+    return;
+  }
   const F32 offset = has_offset ? load_numbers(w.number, panel + w.offsets_at + super * step) : splat(0.f);
   for (int k = start, i = 0; k < stop; k += run, ++i) {
     const int group = k % kSuperGroup >> w.group_shift;
-    store(out.scales[i], scale * (factor(group) - bias));
-    if (has_offset) store(out.offsets[i], offset * factor(groups + group));
+    store(out.scales[i], scale * (to_float(factor(group)) - bias));
+    if (has_offset) store(out.offsets[i], offset * to_float(factor(groups + group)));
   }
 }
 

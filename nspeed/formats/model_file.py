@@ -14,7 +14,7 @@ from nspeed.formats.gguf.reader import SPLIT_KEYS, GgufFile, GgufParts
 from nspeed.formats.quality import QUALITY_KEYS
 from nspeed.formats.source import Metadata, ModelSource, Tensor, matrix_shape
 from nspeed.formats.weights import format_metadata
-from nspeed.formats.weights.ggml_weights import GgmlWeight, open_ggml_weight, retiled
+from nspeed.formats.weights.ggml_weights import GgmlWeight, open_ggml_weight, retiled, with_outer_scales
 from nspeed.formats.weights.stored import PLAIN_FORMATS, Weight, stored_as
 from nspeed.formats.weights.transforms import read_transforms
 from nspeed.formats.weights.weight_format import Plain
@@ -103,7 +103,7 @@ def _open_all(
         if name not in weights or weights[name].shape != described[name].shape:
             raise ModelFileError(f"{holders[name].path} is damaged: {name} does not have the shape that is listed.")
         weights[name] = replace(weights[name], transform=transform)
-    return weights
+    return with_outer_scales(weights)
 
 
 def _open(file: GgufFile, name: str, description: format_metadata.Description | None) -> Weight:

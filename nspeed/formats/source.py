@@ -72,10 +72,10 @@ class Tensor:
     def read(self) -> Floats:
         return self.rows(0, self.shape[0])
 
-    def blocks(self, multiple: int = 1) -> Iterator[tuple[int, int]]:
-        """Cut the first axis into runs of a few megabytes, each but the last a multiple of `multiple` rows."""
+    def blocks(self, multiple: int = 1, values: int = 0) -> Iterator[tuple[int, int]]:
+        """Cut the first axis into runs of a few megabytes, or of `values`. All but the last have whole `multiple`s."""
         row_values = max(1, math.prod(self.shape[1:]))
-        step = max(1, BLOCK_VALUES // (row_values * multiple)) * multiple
+        step = max(1, (values or BLOCK_VALUES) // (row_values * multiple)) * multiple
         for start in range(0, self.shape[0], step):
             yield start, min(start + step, self.shape[0])
 

@@ -1,5 +1,6 @@
 """Turns the fused ops of a plan into the ops of a native program."""
 
+import functools
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -13,7 +14,7 @@ from nspeed.formats.weights.lookup_tables import LazyTable
 from nspeed.formats.weights.stored import Loadable
 from nspeed.formats.weights.transforms import InputTransform
 from nspeed.formats.weights.trellis import TrellisIntegers
-from nspeed.formats.weights.weight_format import DEFAULT_ACTIVATIONS, Plain
+from nspeed.formats.weights.weight_format import DEFAULT_ACTIVATIONS, Grid, LoadedFormat, Plain
 from nspeed.ir import Node
 from nspeed.runtime.graph import Attention, Experts, Matmul, Plan, Product, Single
 
@@ -71,6 +72,12 @@ def _interleaved(data: Bytes) -> Bytes:
         raise OptionError(f"The system refused to spread memory over NUMA nodes: {error}. Set numa to off.") from None
 
 
+@functools.cache
+def _grid(grid: Grid) -> _native.Grid:
+    """All weights share a grid, so that it stays in the CPU's cache."""
+    return _native.Grid(grid.points.tolist(), grid.index_bits, grid.is_signed)
+
+
 def _matrix(weight: Loadable, data: Bytes) -> _native.Weight:
     form = weight.format
     rows, columns = matrix_shape(weight.shape)
@@ -79,6 +86,10 @@ def _matrix(weight: Loadable, data: Bytes) -> _native.Weight:
         return _native.Weight(data, rows, columns, _native.Number[form.number], compute, None)
     kind, offset = _native.CodeMap[form.map], _native.Offset[form.offset]
     coding = _native.Coding(form.bits, kind, form.bias, form.table, form.group, offset, form.sub_bits, form.sub_bias)
+    if isinstance(form, LoadedFormat):
+        coding.set_factors(_native.Factors[form.factors], form.sub_step)
+    if form.grid:
+        coding.set_grid(_grid(form.grid))
     matrix = _native.Weight(data, rows, columns, _native.Number[form.scale], compute, coding)
     if form.activations != DEFAULT_ACTIVATIONS:
         scope = form.activations.removesuffix("_sym")

@@ -9,13 +9,12 @@ from fuzz.drafts import Draft, Stored
 from nspeed.formats.gguf.spec import GGML_TYPES
 from nspeed.formats.weights import format_metadata
 from nspeed.formats.weights.format_metadata import Description, StoredTransform
-from nspeed.formats.weights.ggml_blocks import BLOCK_LAYOUTS
+from nspeed.formats.weights.ggml_readers import block_reader
 from nspeed.formats.weights.stored import stored_as
 from nspeed.formats.weights.weight_format import DEFAULT_ACTIVATIONS, Activations, Number, Plain, Tiled
 
 _FLOATS = ("f32", "f16", "bf16")
-# The last two stand for the types that run as int8.
-_BLOCKS = [kind for kind in GGML_TYPES.values() if kind.name in (*BLOCK_LAYOUTS, "TQ2_0", "MXFP4")]
+_BLOCKS = [kind for kind in GGML_TYPES.values() if kind.block_values > 1 and block_reader(kind.name)]
 
 
 def random_format(rng, *, alone):

@@ -106,6 +106,19 @@ void add_matmuls(std::vector<Case>& cases) {
     add_tiled(cases, {4, CodeMap::kLinear, 0, {}, 32, Offset::kFloat, 6, 0}, Number::kF16, compute, 300);
     add_tiled(cases, {6, CodeMap::kLinear, 32, {}, 16, Offset::kNone, 8, 128}, Number::kBF16, compute, 256);
   }
+  for (const auto& [index_bits, is_signed] : {std::pair(12, false), {0, true}, {8, true}, {12, true}, {16, true}}) {
+    std::vector<uint32_t> points(index_bits == 12 ? 4096 : index_bits ? 256 : 0);
+    std::generate(points.begin(), points.end(), std::mt19937(1));
+    Floats levels;
+    const int largest = (1 << (grid_value_bits(index_bits, is_signed) - 1)) - 1;
+    for (int code = 0; code < 16; ++code) levels.push_back(static_cast<float>(largest * (2 * code - 15) / 15));
+    const auto grid = std::make_shared<GridPoints>(GridPoints{points, index_bits, is_signed});
+    for (const int group : {16, 32}) {
+      Coding coding = {4, CodeMap::kTable, 0, levels, group, Offset::kNone, 4, 0, Factors::kHalves, 0.25f, grid};
+      if (!index_bits) coding.group *= 4, coding.sub_bits = 0;
+      add_tiled(cases, coding, Number::kF16, Compute::kInt8, 384);
+    }
+  }
   for (const CodeMap map : {CodeMap::kE4M3, CodeMap::kE5M2}) {
     add_tiled(cases, {8, map, 0, {}, 32, Offset::kNone, 0, 0}, Number::kF16, Compute::kF32, 100);
   }

@@ -40,10 +40,9 @@ class _Scaled:
         scales, offsets = self.as_floats()
         if self.factors is None:
             return scales, offsets
-        factors = self.factors.astype(np.float32)
         if offsets is not None:
-            offsets = (offsets[:, :, None] * factors[:, :, 1]).reshape(len(scales), -1)
-        return (scales[:, :, None] * (factors[:, :, 0] - np.float32(form.sub_bias))).reshape(len(scales), -1), offsets
+            offsets = (offsets[:, :, None] * self.factors[:, :, 1]).reshape(len(scales), -1)
+        return (scales[:, :, None] * form.factor_values(self.factors[:, :, 0])).reshape(len(scales), -1), offsets
 
 
 @dataclass(frozen=True)
@@ -120,7 +119,10 @@ def panel_layout(form: Tiled, columns: int) -> PanelLayout:
     offsets_end = offsets_at + spans * PANEL_ROWS * offset_bytes
     factors_at = ceil_div(offsets_end, 32) * 32
     codes_at = factors_at + packed_bytes(factors, form.sub_bits)
-    nbytes = codes_at + packed_bytes(columns, form.bits)
+    if form.grid:
+        nbytes = codes_at + columns // 8 * (form.grid.index_bits + 8 * form.grid.is_signed) * PANEL_ROWS // 8
+    else:
+        nbytes = codes_at + packed_bytes(columns, form.bits)
     return PanelLayout(spans, factors, offsets_at, offsets_end, factors_at, codes_at, nbytes)
 
 
@@ -182,16 +184,21 @@ def _unpack_numbers(packed: Bytes, dtype: np.dtype[Any]) -> NDArray[Any]:
     return by_span.transpose(0, 2, 1).reshape(len(packed) * PANEL_ROWS, -1)
 
 
+def put_scales(form: Tiled, parts: Scales | Codes, layout: PanelLayout, panels: Bytes) -> None:
+    panels[:, : layout.offsets_at] = _pack_numbers(parts.scales)
+    if parts.offsets is not None:
+        panels[:, layout.offsets_at : layout.offsets_end] = _pack_numbers(parts.offsets)
+    if parts.factors is not None:
+        listed = parts.factors.reshape(len(parts.factors), -1)
+        panels[:, layout.factors_at : layout.codes_at] = _pack_codes(listed, form.sub_bits)
+
+
 def pack(form: Tiled, parts: Codes) -> Bytes:
     """Returns [panels, bytes per panel]. A short last panel or unit is padded with zero bytes."""
     rows, columns = parts.codes.shape
     layout = panel_layout(form, columns)
     panels = np.zeros(tiled_shape(form, rows, columns), np.uint8)
-    panels[:, : layout.offsets_at] = _pack_numbers(parts.scales)
-    if parts.offsets is not None:
-        panels[:, layout.offsets_at : layout.offsets_end] = _pack_numbers(parts.offsets)
-    if parts.factors is not None:
-        panels[:, layout.factors_at : layout.codes_at] = _pack_codes(parts.factors.reshape(rows, -1), form.sub_bits)
+    put_scales(form, parts, layout, panels)
     stored = to_stored(form, parts.codes) if form.map == "trellis" else parts.codes
     panels[:, layout.codes_at :] = _pack_codes(stored, form.bits)
     return panels

@@ -1,9 +1,8 @@
 """ggml's block types as format descriptions, and the packing of codes into their blocks and back.
 
-A type that has no `BlockLayout` here is dequantized by the gguf package, and runs as int8.
+These are the types that we also write. ggml_readers.py adds those that we only read.
 """
 
-import functools
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, TypeGuard
@@ -12,11 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nspeed.formats.gguf.spec import GGML_TYPES, GgmlType
-from nspeed.formats.source import Bytes, Floats
+from nspeed.formats.source import Bytes
 from nspeed.formats.weights.codes import Codes
 from nspeed.formats.weights.weight_format import DOUBLED_E2M1, NUMBER_BYTES, SUPER_GROUP, Format, Tiled, numpy_type
-
-_INT8_GROUP, _INT8_BIAS = 32, 128  # Of the types that have no layout.
 
 
 class _GgmlFormat(Tiled):
@@ -89,6 +86,18 @@ class BlockLayout:
     @property
     def kind(self) -> GgmlType:
         return next(kind for kind in GGML_TYPES.values() if kind.name == self.format.name)
+
+    def read(self, blocks: Bytes) -> Codes:
+        """Takes [rows, blocks, bytes] apart."""
+        rows, spans, _ = blocks.shape
+        number, offsets = numpy_type(self.format.scale), self.offsets(blocks)
+        groups = SUPER_GROUP // self.format.group
+        return Codes(
+            self.codes.read(blocks).reshape(rows, -1),
+            np.array(self.scales(blocks)).view(number),
+            None if offsets is None else np.array(offsets).view(number),
+            self.factors.read(blocks).reshape(rows, spans, -1, groups) if self.factors else None,
+        )
 
     def scales(self, blocks: Bytes) -> NDArray[Any]:
         """The bits of each block's scale."""
@@ -177,17 +186,7 @@ BLOCK_FORMATS: Mapping[str, Tiled] = {name: layout.format for name, layout in BL
 def to_codes(name: str, data: Bytes, columns: int) -> Codes:
     """Takes apart whole rows of blocks of the ggml type `name`."""
     layout = BLOCK_LAYOUTS[name]
-    blocks = data.reshape(-1, columns // layout.kind.block_values, layout.kind.block_bytes)
-    rows, spans, _ = blocks.shape
-    number = numpy_type(layout.format.scale)
-    offsets = layout.offsets(blocks)
-    groups = SUPER_GROUP // layout.format.group
-    return Codes(
-        layout.codes.read(blocks).reshape(rows, columns),
-        np.array(layout.scales(blocks)).view(number),
-        None if offsets is None else np.array(offsets).view(number),
-        layout.factors.read(blocks).reshape(rows, spans, -1, groups) if layout.factors else None,
-    )
+    return layout.read(data.reshape(-1, columns // layout.kind.block_values, layout.kind.block_bytes))
 
 
 def is_ggml_block(form: Format) -> TypeGuard[Tiled]:
@@ -213,32 +212,3 @@ def from_codes(name: str, parts: Codes) -> Bytes:
 
 def _put_numbers(blocks: Bytes, at: int, numbers: NDArray[Any]) -> None:
     blocks[:, at : at + numbers.itemsize] = np.ascontiguousarray(numbers).reshape(-1, 1).view(np.uint8)
-
-
-def int8_format(kind: GgmlType) -> Tiled:
-    return _GgmlFormat(kind.name, 8, _INT8_GROUP, bias=_INT8_BIAS, scale="f32")
-
-
-def dequantize(kind: GgmlType, data: Bytes) -> Floats:
-    """The values of whole blocks, as [blocks, values]."""
-    import gguf  # It is slow to import, and most files do without it.
-
-    with np.errstate(invalid="ignore", over="ignore"):
-        values: Floats = gguf.dequantize(data.reshape(-1, kind.block_bytes), gguf.GGMLQuantizationType(kind.id))
-    return values
-
-
-@functools.cache
-def is_decodable(kind: GgmlType) -> bool:
-    try:
-        dequantize(kind, np.zeros(kind.block_bytes, np.uint8))
-    except (NotImplementedError, ValueError):
-        return False
-    return kind.block_values % _INT8_GROUP == 0
-
-
-def to_int8(values: Floats) -> Codes:
-    groups = values.reshape(len(values), -1, _INT8_GROUP)
-    scales = np.abs(groups).max(axis=-1) / np.float32(127)
-    steps = np.maximum(scales, np.finfo(np.float32).tiny)[..., None]
-    return Codes((np.rint(groups / steps) + _INT8_BIAS).astype(np.uint8).reshape(values.shape), scales)

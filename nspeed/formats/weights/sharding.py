@@ -53,9 +53,8 @@ class _Values(Weight):
 class _GgmlShard(GgmlWeight):
     shard: Rows
 
-    def _stored_rows(self, start: int, stop: int) -> Bytes:
-        read = super()._stored_rows
-        return np.concatenate([read(run.start, run.stop) for run in self.shard.within(start, stop)])
+    def _stored_runs(self, start: int, stop: int) -> Iterator[range]:
+        return self.shard.within(start, stop)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -2,7 +2,7 @@
 
 import math
 import mmap
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -14,10 +14,18 @@ import numpy as np
 from nspeed.errors import ModelFileError
 from nspeed.formats.gguf.reader import GgufFile, with_huge_pages
 from nspeed.formats.gguf.spec import BF16, F16, F32, I8, aligned
-from nspeed.formats.source import Bytes, Floats, Tensor, matrix_shape
+from nspeed.formats.source import BLOCK_VALUES, Bytes, Floats, Tensor, matrix_shape
 from nspeed.formats.weights.codes import PANEL_ROWS, Codes, decode, tiled_shape, unpack_rows
 from nspeed.formats.weights.transforms import InputTransform
-from nspeed.formats.weights.weight_format import NUMBER_BYTES, Format, InputRange, Plain, Tiled, numpy_type
+from nspeed.formats.weights.weight_format import (
+    NUMBER_BYTES,
+    Format,
+    InputRange,
+    LoadedFormat,
+    Plain,
+    Tiled,
+    numpy_type,
+)
 from nspeed.utils.files import size_text
 
 PLAIN_FORMATS = {F32: Plain("f32"), F16: Plain("f16"), BF16: Plain("bf16")}
@@ -110,6 +118,11 @@ class CopiedWeight(Weight):
         assert self.panels is not None
         return self.panels.reshape(-1)
 
+    def runs_to_fill(self) -> Iterator[tuple[int, int]]:
+        # The types that we only read are taken apart in NumPy, with temporaries of many times their small size.
+        values = BLOCK_VALUES // 4 if isinstance(self.format, LoadedFormat) else BLOCK_VALUES
+        return self.tensor().matrix().blocks(PANEL_ROWS, values)
+
     def fill(self, start: int, stop: int) -> None:
         """Writes the panels of these rows."""
         raise NotImplementedError
@@ -134,7 +147,7 @@ def load_copies(weights: Sequence[Copy], threads: int) -> list[Copy]:
         for weight, at in zip(weights, starts, strict=True)
     ]
     with ThreadPoolExecutor(min(threads, MAX_IO_THREADS)) as pool:
-        jobs = [(copy, rows) for copy in copies for rows in copy.tensor().matrix().blocks(PANEL_ROWS)]
+        jobs = [(copy, rows) for copy in copies for rows in copy.runs_to_fill()]
         list(pool.map(lambda job: job[0].fill(*job[1]), jobs))
     return copies
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
+from numpy.typing import NDArray
 
 Number: TypeAlias = Literal["f32", "f16", "bf16", "e8m0"]
 Compute: TypeAlias = Literal["int8", "f32", "f16", "bf16"]
@@ -60,6 +61,20 @@ class Plain:
         return self.number
 
 
+@dataclass(frozen=True, eq=False)
+class Grid:
+    """The runs of table codes that a matrix is made of (grids.py). Each 8 inputs take `index_bits`, and maybe signs."""
+
+    points: NDArray[np.uint32]
+    index_bits: int
+    is_signed: bool
+
+    @property
+    def has_short_points(self) -> bool:
+        """Whether a point has 4 codes, so that 8 inputs have two indices."""
+        return self.index_bits == 16
+
+
 @dataclass(frozen=True)
 class Tiled:
     """Codes in tile order: value = scale x map(code) + offset, with a scale and an offset per group of inputs.
@@ -103,6 +118,40 @@ class Tiled:
     def scale_span(self, columns: int) -> int:
         """How many inputs of a row share a stored scale."""
         return SUPER_GROUP if self.sub_bits else self.group or columns
+
+    @property
+    def grid(self) -> Grid | None:
+        """If there is one, the panels hold its indices in place of the codes."""
+        return None
+
+    def factor_values(self, factors: NDArray[np.uint8]) -> NDArray[np.float32]:
+        """What the factors of a scale stand for."""
+        return factors.astype(np.float32) - np.float32(self.sub_bias)
+
+
+@dataclass(frozen=True)
+class LoadedFormat(Tiled):
+    """How the kernels hold a ggml type that we only read. No file describes it, so it may have more fields."""
+
+    factors: Literal["linear", "halves", "e4m3"] = "linear"  # A factor c stands for c - sub_bias, c + 1/2, or fp8.
+    sub_step: float = 1
+    held_grid: Grid | None = None
+
+    @property
+    def label(self) -> str:
+        return self.name
+
+    @property
+    def grid(self) -> Grid | None:
+        return self.held_grid
+
+    def factor_values(self, factors: NDArray[np.uint8]) -> NDArray[np.float32]:
+        if self.factors == "e4m3":
+            # As in the kernels and in ggml, the largest factor is 480 and not NaN.
+            values = (factors.astype(np.uint32) << 20).view(np.float32) * np.float32(2.0**120)
+        else:
+            values = factors + np.float32(0.5) if self.factors == "halves" else super().factor_values(factors)
+        return values * np.float32(self.sub_step)
 
 
 Format: TypeAlias = Plain | Tiled

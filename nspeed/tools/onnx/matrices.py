@@ -15,10 +15,9 @@ from numpy.typing import NDArray
 from nspeed.errors import ModelFileError
 from nspeed.formats.source import Bytes, Floats, Tensor, matrix_shape
 from nspeed.formats.weights.codes import PANEL_ROWS, Codes, ceil_div, code_values
-from nspeed.formats.weights.ggml_weights import GgmlWeight
 from nspeed.formats.weights.stored import Weight
 from nspeed.formats.weights.transforms import InputTransform
-from nspeed.formats.weights.weight_format import Plain, Tiled, numpy_type
+from nspeed.formats.weights.weight_format import LoadedFormat, Plain, Tiled, numpy_type
 from nspeed.tools.onnx.builder import CONTRIB, FLOAT, Builder
 
 _INT8_INPUTS = 4  # MatMulNBits's accuracy_level.
@@ -49,7 +48,7 @@ class _Packing:
     def of(weight: Weight, rows: range) -> "_Packing | None":
         """None if the values are not evenly spaced, or are floats already."""
         form = weight.format
-        if not isinstance(form, Tiled) or (isinstance(weight, GgmlWeight) and not weight.is_exact):
+        if not isinstance(form, Tiled):
             return None
         if form.map == "linear":
             packing = _Packing(weight, form, rows, 4 if form.bits <= 4 and form.bias < 16 else 8)
@@ -131,7 +130,7 @@ class Matrices:
         self._stored: dict[tuple[str, range], _Packed | str] = {}
         self._inputs: dict[tuple[str, InputTransform], str] = {}
         self.decoded: set[str] = set()  # The quantized formats that had to become floats.
-        self.widened: set[str] = set()  # The trellis formats, whose values take a byte each.
+        self.widened: set[str] = set()  # The trellises and ggml's small tables, whose values take a byte each.
 
     def multiply(self, x: str, name: str, rows: range | None = None, *, precise: bool = False) -> str:
         """x, of [tokens, inputs], times those rows of a matrix or a stack. `precise` gives x twice int8's bits."""
@@ -235,7 +234,7 @@ class Matrices:
         return tensor if number == "f32" else self._graph("Cast", tensor, to=FLOAT)
 
     def _pack(self, name: str, packing: _Packing) -> _Packed:
-        if packing.format.map == "trellis":
+        if packing.format.map == "trellis" or (packing.table and isinstance(packing.format, LoadedFormat)):
             self.widened.add(packing.format.name)
         # The small parts wait here while the codes are written, so that the matrix is read once.
         waiting: dict[str, list[NDArray[Any]]] = defaultdict(list)

@@ -3,27 +3,26 @@
 import subprocess
 import sys
 
-import gguf
 import numpy as np
 import pytest
 
 from nspeed.errors import ModelFileError
+from nspeed.formats.gguf.writer import write_gguf
 from nspeed.formats.model_file import ModelFile
 from nspeed.formats.weights import codes
 from nspeed.formats.weights.ggml_blocks import to_codes
 from nspeed.runtime.lowering import NativeWeights
 from support.kernels import ISAS, matmul, run_op
-from support.weights.ggml_data import dequantized, random_blocks
+from support.weights.ggml_data import LOW_BIT, NEWEST, dequantized, random_blocks, stored_blocks, stored_floats
 from support.weights.gguf_files import package_file
 
 SMALL_BLOCKS = ["Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "IQ4_NL", "MXFP4"]
 NATIVE = [*SMALL_BLOCKS, "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "IQ4_XS"]
-OTHERS = ["IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S", "TQ1_0", "TQ2_0"]
 
 
 def block_file(folder, name, data):
-    kind = gguf.GGMLQuantizationType[name]
-    return package_file(folder / "w.gguf", lambda writer: writer.add_tensor("w", data, raw_dtype=kind))
+    write_gguf(folder / "w.gguf", {}, [stored_blocks("w", name, data)])
+    return folder / "w.gguf"
 
 
 def retiled(folder, name, data, threads=1):
@@ -52,11 +51,13 @@ def test_panels_equal_the_numpy_packing(tmp_path, name, rows, blocks):
 
 
 @pytest.mark.parametrize("isa", ISAS)
-@pytest.mark.parametrize("name", NATIVE)
+@pytest.mark.parametrize("name", [*NATIVE, *LOW_BIT, *NEWEST])
 def test_the_kernels_see_the_exact_values(tmp_path, isa, name):
     data = random_blocks(name, 37, 768, largest=1e3)
     weight, values = retiled(tmp_path, name, data), dequantized(name, data)
     np.testing.assert_array_equal(embedded(isa, weight), values)
+    with ModelFile(tmp_path / "w.gguf") as file:
+        np.testing.assert_array_equal(file.weights["w"].read(), values)
 
     # Whole numbers with 127 in every group pass through the activations' rounding unchanged.
     x = np.random.default_rng(0).integers(-127, 128, (20, 768)).astype(np.float64)
@@ -65,13 +66,47 @@ def test_the_kernels_see_the_exact_values(tmp_path, isa, name):
     assert (np.abs(found - x @ values.T) <= 1e-6 * (np.abs(x) @ np.abs(values).T)).all()
 
 
-@pytest.mark.parametrize("name", OTHERS)
-def test_other_types_are_rounded_to_int8_with_a_note(tmp_path, caplog, name):
-    data = random_blocks(name, 19, 512, largest=1e3)
-    weight, values = retiled(tmp_path, name, data), dequantized(name, data).reshape(19, -1, 32)
-    error = np.abs(embedded(ISAS[0], weight).reshape(values.shape) - values)
-    assert (error <= np.abs(values).max(axis=2, keepdims=True) / 127 * 0.5001).all()
-    assert [f"{name} tensors run as int8" in message for message in caplog.messages] == [True]
+@pytest.mark.parametrize("isa", ISAS)
+@pytest.mark.parametrize("name", [*LOW_BIT, *NEWEST])
+def test_any_number_of_tokens_gives_the_same_bits(tmp_path, isa, name):
+    weight = native(retiled(tmp_path, name, random_blocks(name, 70, 512, largest=1e3)))
+    x = np.random.default_rng(0).normal(size=(48, 512))
+    np.testing.assert_array_equal(matmul(isa, weight, x, 70, chunks=[1, 2, 3, 7, 35]), matmul(isa, weight, x, 70))
+
+
+def test_nvfp4_is_exact_at_every_scale(tmp_path):
+    data = random_blocks("NVFP4", 64, 64)
+    data[:, :4] = np.arange(256).reshape(64, 4)
+    with ModelFile(block_file(tmp_path, "NVFP4", data)) as file:
+        for values in (file.weights["w"].read(), embedded(ISAS[0], file.weights["w"])):
+            np.testing.assert_array_equal(values, dequantized("NVFP4", data))
+
+
+@pytest.mark.parametrize(("name", "columns"), [("NVFP4", 320), ("Q1_0", 384), ("Q2_0", 64), ("F8_E4M3", 21)])
+def test_rows_may_end_inside_a_super_group(tmp_path, name, columns):
+    data = random_blocks(name, 5, columns)
+    np.testing.assert_array_equal(embedded(ISAS[0], retiled(tmp_path, name, data)), dequantized(name, data))
+
+
+@pytest.mark.parametrize("name", [*LOW_BIT, "NVFP4", "Q1_0", "Q2_0"])
+def test_memory_stays_near_the_size_in_the_file(tmp_path, name):
+    data = random_blocks(name, 16, 1024)
+    with ModelFile(block_file(tmp_path, name, data)) as file:
+        announced = file.weights["w"].data_bytes
+        assert announced == file.weights["w"].data().nbytes <= 1.23 * data.nbytes
+
+
+@pytest.mark.parametrize(
+    ("scales", "first", "message"),
+    [([1, 2, 3], 0, r"w.scale has the shape \[3\]"), ([1, np.inf], 0, "holds NaN"), ([1, 2], 0xFF, "holds NaN")],
+)
+def test_damaged_fp8_is_named(tmp_path, scales, first, message):
+    data = random_blocks("F8_E4M3", 8, 32).reshape(2, 4, 32)
+    data[0, 0, 0] = first
+    tensors = [stored_blocks("w.weight", "F8_E4M3", data), stored_floats("w.scale", np.array(scales, np.float32))]
+    write_gguf(tmp_path / "w.gguf", {}, tensors)
+    with pytest.raises(ModelFileError, match=message), ModelFile(tmp_path / "w.gguf") as file:
+        file.retile(1)
 
 
 def test_threads_share_a_large_matrix_without_a_note(tmp_path, caplog):
@@ -108,7 +143,9 @@ with ModelFile(sys.argv[1]) as file:
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
-def test_the_weights_are_resident_only_once(tmp_path):
-    data = np.tile(random_blocks("Q4_K", 16, 4096), (2048, 1))
-    command = [sys.executable, "-c", PEAK_GROWTH, block_file(tmp_path, "Q4_K", data)]
+@pytest.mark.parametrize("name", ["Q4_K", "IQ2_XXS"])
+def test_the_weights_are_resident_only_once(tmp_path, name):
+    panel = random_blocks(name, 16, 4096)
+    data = np.tile(panel, ((75 << 20) // panel.nbytes, 1))
+    command = [sys.executable, "-c", PEAK_GROWTH, block_file(tmp_path, name, data)]
     assert data.nbytes <= int(subprocess.check_output(command)) < 1.3 * data.nbytes
