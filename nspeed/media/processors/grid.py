@@ -67,8 +67,7 @@ def _stretched(table: Floats, length: int) -> Floats:
     places = np.arange(length, dtype=np.float32) * (len(table) - 1) / max(length - 1, 1)
     below = places.astype(np.intp)
     share = (places % 1)[:, None, None]
-    blend: Floats = table[below] * (1 - share) + table[np.minimum(below + 1, len(table) - 1)] * share
-    return blend
+    return np.asarray(table[below] * (1 - share) + table[np.minimum(below + 1, len(table) - 1)] * share, np.float32)
 
 
 def _in_merged_order(grid: NDArray[Any], merge: int) -> NDArray[Any]:

@@ -129,7 +129,8 @@ class MultimodalInputs:
             return None
         indices = np.arange(start, stop)
         nearest = np.minimum(indices, known.shape[1] - 1)
-        return known[:, nearest] + (indices - nearest)
+        coordinates: NDArray[np.intp] = known[:, nearest] + (indices - nearest)
+        return coordinates
 
     def completed(self, one: SequenceInput) -> SequenceInput:
         """A sequence's part of a step, with all that the media add to those tokens."""
