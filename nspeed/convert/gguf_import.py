@@ -57,13 +57,10 @@ _ROTATION_PREFIX = "prism.hadamard."
 
 def foreign_graph(source: ModelSource, file_name: str) -> ir.Graph:
     _check_is_model(source, file_name)
-    source, stored_names = in_llama_cpps_terms(source)
-    hparams = HParams(source.metadata)
-    if not any(".ssm_" in name for name in source.tensors):  # Granite 4 has these keys also without Mamba blocks.
-        hparams.read.update(key for key in source.metadata if key.startswith(f"{hparams.architecture}.ssm."))
     try:
         with np.errstate(all="ignore"):  # The graph's check refuses what is not finite.
-            graph = build_graph(source, hparams)
+            source, stored_names = in_llama_cpps_terms(source)
+            graph = build_graph(source, hparams := HParams(source.metadata))
     except Error:
         raise
     except (ArithmeticError, LookupError, ValueError) as error:  # A build computes with whatever the file says.
@@ -71,6 +68,8 @@ def foreign_graph(source: ModelSource, file_name: str) -> ir.Graph:
             f"{file_name} is damaged: its settings and the shapes of its tensors make no model ({error}). "
             "Download it again."
         ) from error
+    if not any(".ssm_" in name for name in source.tensors):  # Granite 4 has these keys also without Mamba blocks.
+        hparams.read.update(key for key in source.metadata if key.startswith(f"{hparams.architecture}.ssm."))
     # The build notes the keys that it reads, so no list of the handled ones has to be kept.
     for key in [key for key in source.metadata if key not in hparams.read]:
         name = key.removeprefix(f"{hparams.architecture}.")

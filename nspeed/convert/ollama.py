@@ -35,7 +35,7 @@ _OTHER_TENSORS = ("v.", "a.", "mm.", "model.vision_tower.", "mtp.")
 _OTHER_KEYS = ("vision.", "audio.", "mm.", "image_token_", "vision_start_", "vision_end_", "spatial_merge_size")
 _EPSILON, _SOFT_CAP = "attention.layer_norm_rms_epsilon", "final_logit_softcapping"
 _KIND, _FACTOR, _MAGNITUDE = "rope.scaling.type", "rope.scaling.factor", "rope.scaling.attn_factor"
-_SECTIONS = "rope.dimension_sections"
+_SECTIONS, _TRUNCATE = "rope.dimension_sections", "rope.scaling.yarn_truncate"
 # Ollama tells the sizes of Gemma 3 by their numbers of blocks.
 _GEMMA_3_1B, _GEMMA_3_STRETCHED = 26, (34, 48, 62)
 
@@ -61,7 +61,8 @@ class _Model:
         self.set_keys({key: value for key, value in keys.items() if key not in self.keys})
 
     def drop(self, *keys: str) -> None:
-        self.keys = {key: value for key, value in self.keys.items() if key not in keys}
+        for key in keys:
+            self.keys.pop(key, None)
 
     def has_tensor(self, ending: str) -> bool:
         return any(name.endswith(ending) for name in self.names)
@@ -162,7 +163,8 @@ def _gpt_oss(model: _Model) -> None:
 def _mistral_3(model: _Model) -> None:
     """It writes a zero, or an empty text, for what the config lacks."""
     stored = model.stored
-    model.drop(*(key for key, value in model.keys.items() if _listed(value) in ([0], [""])))
+    optional = (key for key in model.keys if key.startswith("rope.scaling.") or key.endswith("_length"))
+    model.drop(*(key for key in optional if key != _TRUNCATE and _listed(model.keys[key]) in ([0], [""])))
     if stored.text(_KIND, "") == "default":
         model.drop(_KIND)
     if stored.has("rope.scaling_beta") and not stored.has(_KIND):

@@ -1,11 +1,15 @@
 """Files with the architecture names, keys and tensor names that Ollama's converters have written."""
 
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
 import pytest
 
 import nspeed
+from nspeed.convert.gguf_import import foreign_graph
+from nspeed.formats.model_file import ModelFile
+from nspeed.formats.source import ModelSource
 from support.models.checkpoints import SIZES
 from support.models.family_cases import TOKENS, Case, all_cases
 from support.weights.foreign_files import with_foreign_keys
@@ -23,6 +27,7 @@ QWEN_3_5 |= {key: [11, 11, 10] for key in ("mrope_sections", "rope.mrope_section
 DT = [("ssm_dt.bias", "ssm_dt")]
 GLM_SIZES = {"key_length": 40, "value_length": 24, "key_length_mla": 40, "value_length_mla": 32, "head_count_kv": 4}
 NO_SCALING = {f"rope.scaling.{key}": 0.0 for key in ("factor", "beta_fast", "beta_slow")} | {"rope.scaling.type": ""}
+DAMAGE = ("text", ["a", "b", "c"], np.uint64(2**63), np.float32("nan"), np.float32(-10), np.zeros(0), np.zeros(3), True)
 
 
 def ministral(**magnitudes):
@@ -70,6 +75,12 @@ FILES = {
     },
     "qwen3-next": {"case": "qwen3_next", "keys": DELTA | {"norm_top_k_prob": True}, "renames": DT},
     "qwen3-next as qwen3.5": {"case": "qwen3_next", "architecture": "qwen35moe", "keys": {}},
+    "qwen3-vl": {
+        "case": "qwen3_vl_moe",
+        "keys": dict.fromkeys(("rope.dimension_sections", "n_deepstack_layers", "expert_weights_norm"))
+        | {"rope.mrope_section": [24, 20, 20], "vision.deepstack_visual_indexes": [0, 1], "norm_top_k_prob": True},
+        "more": TOWER,
+    },
     "lfm2": {"case": "lfm2", "keys": {"feed_forward_length": 7}, "renames": [("token_embd_norm", "output_norm")]},
     "gemma4": {
         "case": "gemma4_text-unusual-experts",
@@ -88,10 +99,16 @@ def write(folder, case, keys, config=None, more=(), **spelling):
 
 
 @pytest.mark.parametrize("name", FILES)
-def test_its_file_gives_transformers_logits(tmp_path, name):
+def test_its_file_gives_transformers_logits_and_a_damaged_key_no_crash(tmp_path, name):
     path, oracle = write(tmp_path, **FILES[name])
     with nspeed.load(path, threads=1, prompt_chunk=7) as model:
         np.testing.assert_allclose(model.logits(TOKENS), oracle.logits(TOKENS), rtol=0, atol=1e-4)
+    with ModelFile(path) as file:
+        source = file.source()
+        for key in [key for key in source.metadata if key.endswith(tuple(FILES[name]["keys"]))]:
+            for value in DAMAGE:
+                with suppress(nspeed.ModelFileError):  # Any other error fails the test.
+                    foreign_graph(ModelSource({**source.metadata, key: value}, source.tensors), "damaged.gguf")
 
 
 @pytest.mark.parametrize(
@@ -100,6 +117,7 @@ def test_its_file_gives_transformers_logits(tmp_path, name):
         ("gptoss", {"renames": [("ffn_gate_exps", "ffn_gate_up_exps")]}, "alternate in ffn_gate_up_exps"),
         ("ministral", {"keys": {"rope.scaling_beta": 0.3, "rope.scaling.type": None}}, "lacks YaRN's"),
         ("qwen3-next", {"keys": {"attention.head_count_kv": [0, 2, 1]}}, "head_count_kv"),
+        ("ministral", {"keys": {"attention.causal": False}}, "not causal"),
         ("lfm2", {"more": ["blk.0.unknown.weight"]}, "blk.0.unknown.weight"),
     ],
 )

@@ -35,7 +35,7 @@ def with_foreign_keys(path, checkpoint, keys, more_tensors=(), *, architecture=N
 
     `architecture` is another name for it, and each of `renames` is a part of a tensor's name and what replaces it.
     """
-    reader = gguf.GGUFReader(convert(checkpoint))
+    reader = gguf.GGUFReader(convert(checkpoint, text_only=True))
     ours = reader.fields["general.architecture"].contents()
     architecture = architecture or ours
     keys = {
