@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import os
+import re
 import warnings
 from contextlib import suppress
 from typing import IO, TYPE_CHECKING, Any, TypeAlias
@@ -24,6 +25,8 @@ Picture: TypeAlias = "str | os.PathLike[str] | bytes | IO[bytes] | Image | NDArr
 MAX_PIXELS = 120 * 10**6
 # Pillow knows more, but it reads some of those, such as EPS, by running another program.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "JPEG2000", "PPM")
+# MP4 and QuickTime, Matroska and WebM, and AVI. HEIF and AVIF have the first's box, with other brands.
+_VIDEO = re.compile(rb"....ftyp(iso|mp4|avc1|qt  |M4V|3g)|\x1aE\xdf\xa3|RIFF....AVI ", re.DOTALL)
 _ORIENTATION = 0x0112
 _WHITES = (255, 1023, 4095, 65535)
 _ARRAYS = "An image's array has the shape [height, width] or [height, width, 1 to 4 channels]"
@@ -53,6 +56,10 @@ def read_image(source: Any) -> Image:
     except PIL.Image.DecompressionBombError:
         raise _too_large(name) from None
     except PIL.UnidentifiedImageError:
+        if _VIDEO.match(source.getvalue()):
+            raise InputError(
+                f"{name} is a video, which nspeed does not take. Give some of its frames as images."
+            ) from None
         raise InputError(
             f"{name} is damaged, or is not JPEG, PNG, WebP, GIF, BMP, TIFF or AVIF. Convert it to one of those."
         ) from None

@@ -176,3 +176,9 @@ def test_a_download_has_limits(site, monkeypatch, path, limit, words):
         monkeypatch.setattr(sources, *limit)
     with pytest.raises(InputError, match=words):
         read_image(f"{site}/{path}")
+
+
+@pytest.mark.parametrize("start", [b"\0\0\0\x20ftypisom", b"\0\0\0\x14ftypqt  ", b"\x1aE\xdf\xa3", b"RIFF\n\0\0\0AVI "])
+def test_a_video_is_refused_by_name(start):
+    with pytest.raises(InputError, match="is a video"):
+        read_image(start + bytes(64))

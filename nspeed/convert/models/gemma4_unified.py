@@ -6,11 +6,11 @@ import numpy as np
 
 from nspeed.convert.config import Config
 from nspeed.convert.hparams import HParams, Weights
-from nspeed.convert.layers import gemma4_vision
-from nspeed.convert.layers.gemma4_vision import EPSILON_KEY, POOL, POSITIONS
 from nspeed.convert.layers.vit import Vit, with_towers
 from nspeed.convert.mmproj import Mmproj
 from nspeed.convert.models import gemma4_text
+from nspeed.convert.models.gemma4 import common
+from nspeed.convert.models.gemma4.common import EPSILON_KEY, POOL, POSITIONS
 from nspeed.convert.tensor_map import AnyOf, Computed, Source, TensorMap
 from nspeed.ir import Builder
 from nspeed.media.pixels import TOWER
@@ -24,7 +24,7 @@ _PROJECTIONS = ("embed_vision.embedding_projection", "embed_vision.multimodal_em
 
 
 def mapping(config: Config) -> TensorMap:
-    tensor_map = gemma4_vision.language_model(config)
+    tensor_map = common.language_model(config)
     if not config.has("vision_config"):
         return tensor_map
     vision = config.section("vision_config")
@@ -39,14 +39,14 @@ def mapping(config: Config) -> TensorMap:
         ("patch_norm.1.weight", "patch_ln1.weight", (inputs,)),
         ("patch_norm.1.bias", "patch_ln1.bias", (inputs,)),
     ):
-        tensor_map[f"v.{name}"] = embedder.source(source, *shape, arrange=gemma4_vision.by_channel)
+        tensor_map[f"v.{name}"] = embedder.source(source, *shape, arrange=common.by_channel)
     table = embedder.source("pos_embedding", positions, 2, width)
     tensor_map[POSITIONS] = Computed((table,), (2 * positions, width), lambda rows: np.vstack(rows.swapaxes(0, 1)))
     shape = (HParams(tensor_map.metadata).width, width)
     tensor_map["mm.0.weight"] = AnyOf(tuple(Source(f"{name}.weight", shape) for name in _PROJECTIONS))
     text = config.section("text_config").with_defaults(use_bidirectional_attention="vision")
     tensor_map.media = lambda processor: {
-        "image": _in_large_patches(gemma4_vision.checkpoint_settings(config, text, processor, positions))
+        "image": _in_large_patches(common.checkpoint_settings(config, text, processor, positions))
     }
     return tensor_map
 
@@ -56,13 +56,13 @@ def _in_large_patches(settings: dict[str, Any]) -> dict[str, Any]:
 
 
 def from_mmproj(mmproj: Mmproj) -> dict[str, Any]:
-    return _in_large_patches(gemma4_vision.mmproj_settings(mmproj))
+    return _in_large_patches(common.mmproj_settings(mmproj))
 
 
 def build_towers(g: Builder, hparams: HParams, weights: Weights) -> None:
     width, inputs = weights.tensors[weights["v.patch_embd"].weight].shape
     x = g.layer_norm(g.features(inputs), *weights["v.patch_norm.1"], eps=_LAYER_NORM_EPSILON)
     x = g.layer_norm(g.linear(x, *weights["v.patch_embd"]), *weights["v.patch_norm.2"], eps=_LAYER_NORM_EPSILON)
-    x = x + gemma4_vision.position_embeddings(g, weights)
+    x = x + common.position_embeddings(g, weights)
     g.tower(TOWER, g.layer_norm(x, *weights["v.patch_norm.3"], eps=_LAYER_NORM_EPSILON))
-    gemma4_vision.finish_projector(g, g.features(width), hparams, weights)
+    common.finish_projector(g, g.features(width), hparams, weights)

@@ -8,11 +8,12 @@ import numpy as np
 
 from nspeed.convert.config import Config
 from nspeed.convert.hparams import HParams, Weights
-from nspeed.convert.layers import gemma4_vision, rope
-from nspeed.convert.layers.gemma4_vision import EPSILON_KEY, POSITIONS
+from nspeed.convert.layers import rope
 from nspeed.convert.layers.vit import reshaped, with_towers
 from nspeed.convert.mmproj import Mmproj
 from nspeed.convert.models import gemma4_text
+from nspeed.convert.models.gemma4 import common
+from nspeed.convert.models.gemma4.common import EPSILON_KEY, POSITIONS
 from nspeed.convert.tensor_map import Computed, Layers, TensorMap
 from nspeed.convert.tensors import CheckpointTensor, constant
 from nspeed.formats.source import Floats, Tensor
@@ -45,7 +46,7 @@ _UNBOUNDED = 1e38  # A file holds only finite numbers.
 
 
 def mapping(config: Config) -> TensorMap:
-    tensor_map = gemma4_vision.language_model(config)
+    tensor_map = common.language_model(config)
     if not config.has("vision_config"):
         return tensor_map
     vision = config.section("vision_config").with_defaults(**_VISION)
@@ -62,7 +63,7 @@ def mapping(config: Config) -> TensorMap:
     )
     tower = Layers(tensor_map.tensors, "v.", "vision_tower.")
     inputs = 3 * vision.count("patch_size") ** 2
-    tower.linear("patch_embd", "patch_embedder.input_proj", inputs, width, bias=False, arrange=gemma4_vision.by_channel)
+    tower.linear("patch_embd", "patch_embedder.input_proj", inputs, width, bias=False, arrange=common.by_channel)
     table = "patch_embedder.position_embedding_table"
     tensor_map[POSITIONS] = tower.source(table, (2, positions, width), reshaped(2 * positions, width))
     if (depth := vision.count("num_hidden_layers")) > 1024:
@@ -76,7 +77,7 @@ def mapping(config: Config) -> TensorMap:
     tensor_map.linear(
         "mm.0", "embed_vision.embedding_projection", width, HParams(tensor_map.metadata).width, bias=False
     )
-    settings = partial(gemma4_vision.checkpoint_settings, config, config.section("text_config"))
+    settings = partial(common.checkpoint_settings, config, config.section("text_config"))
     tensor_map.media = lambda processor: {"image": _centered(settings(processor, positions))}
     return tensor_map
 
@@ -132,7 +133,7 @@ def from_mmproj(mmproj: Mmproj) -> dict[str, Any]:
     if "v.std_scale" in mmproj.tensors:
         mmproj.put("v.standardize.weight", scale := mmproj.take("v.std_scale"))
         mmproj.put("v.standardize.bias", _offsets(scale, mmproj.take("v.std_bias")))
-    return _centered(gemma4_vision.mmproj_settings(mmproj))
+    return _centered(common.mmproj_settings(mmproj))
 
 
 def _clipped_linear(g: Builder, x: Value, block: Weights, name: str) -> Value:
@@ -174,7 +175,7 @@ def build_towers(g: Builder, hparams: HParams, weights: Weights) -> None:
     )
     frequencies = (1 / rope.base_powers(base, head_dim // 2)).tolist()
     angles = g.concat([g.rope_angles(frequencies, positions=g.coordinates(axis)) for axis in (0, 1)])
-    x = g.linear(g.features(inputs), *weights["v.patch_embd"]) + gemma4_vision.position_embeddings(g, weights)
+    x = g.linear(g.features(inputs), *weights["v.patch_embd"]) + common.position_embeddings(g, weights)
     for block in weights.blocks_with("attn_q", "v.blk"):
         attended = _attend(g, norm(x, block["attn_norm"].weight), angles, block, hparams)
         x = x + norm(attended, block["attn_post_norm"].weight)
@@ -184,4 +185,4 @@ def build_towers(g: Builder, hparams: HParams, weights: Weights) -> None:
     means = g.scale(g.features(width), math.sqrt(width))
     if "v.standardize" in weights:
         means = g.conv(means, *weights["v.standardize"])  # With one tap, this scales and shifts each column.
-    gemma4_vision.finish_projector(g, means, hparams, weights)
+    common.finish_projector(g, means, hparams, weights)
