@@ -45,11 +45,11 @@ def nvfp4(weight):
     return parts | {"input_scale": torch.tensor(0.1)}, (E2M1[codes] * step).reshape(weight.shape)
 
 
-def quantized(folder, pack, settings):
+def quantized(folder, pack, settings, within=""):
     """Quantizes the projections in place, and returns a copy with the floats that they stand for."""
     floats = shutil.copytree(folder, folder.with_name("floats"))
     with edited_tensors(folder) as tensors, edited_tensors(floats) as decoded:
-        for name in [name for name in tensors if name.endswith("_proj.weight")]:
+        for name in [name for name in tensors if name.endswith("_proj.weight") and within in name]:
             parts, decoded[name] = pack(tensors[name].float())
             tensors |= {name.removesuffix("weight") + part: one for part, one in parts.items()}
     if settings:
