@@ -1,23 +1,28 @@
 """A GGUF file read as a model: its graph, and its weights with their formats."""
 
+import mmap
 import os
 from collections import ChainMap
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
-from dataclasses import replace
+from dataclasses import fields, replace
 from typing import TypeAlias
 
+import numpy as np
+
 from nspeed import ir, limits
-from nspeed.errors import ModelFileError
+from nspeed.errors import ModelFileError, OutOfMemoryError
 from nspeed.formats.gguf.metadata import get_str
-from nspeed.formats.gguf.reader import SPLIT_KEYS, GgufFile, GgufParts
+from nspeed.formats.gguf.reader import SPLIT_KEYS, GgufFile, GgufParts, without_huge_pages
 from nspeed.formats.quality import QUALITY_KEYS
 from nspeed.formats.source import Metadata, ModelSource, Tensor, matrix_shape
 from nspeed.formats.weights import format_metadata
 from nspeed.formats.weights.ggml_weights import GgmlWeight, open_ggml_weight, retiled, with_outer_scales
+from nspeed.formats.weights.lookup_tables import LazyTable, lookup_tables
 from nspeed.formats.weights.stored import PLAIN_FORMATS, Weight, stored_as
 from nspeed.formats.weights.transforms import read_transforms
 from nspeed.formats.weights.weight_format import Plain
+from nspeed.utils.files import size_text
 
 # Gives the keys that a file lacks, such as the graph of one that another tool wrote. They override the file's own.
 Completion: TypeAlias = Callable[[ModelSource], Metadata]
@@ -76,7 +81,12 @@ class ModelFile(AbstractContextManager["ModelFile"]):
         return ModelSource(metadata, self._tensors())
 
     def retile(self, threads: int) -> None:
-        """Re-tile all matrices of ggml blocks at once. Otherwise each is done alone, when its data is asked for."""
+        """Re-tile all matrices of ggml blocks at once. Otherwise each is done alone, when its data is asked for.
+
+        A large table that is only looked up is left until its rows are needed.
+        """
+        for name in lookup_tables(self._graph, self.weights) if self._graph else ():
+            self.weights[name] = read_on_demand(self.weights[name])
         blocks = {name: weight for name, weight in self.running_weights.items() if isinstance(weight, GgmlWeight)}
         matrices = {name: weight for name, weight in blocks.items() if len(weight.shape) > 1 and weight.panels is None}
         self.weights.update(zip(matrices, retiled(list(matrices.values()), threads), strict=True))
@@ -86,6 +96,25 @@ class ModelFile(AbstractContextManager["ModelFile"]):
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+
+def read_on_demand(table: Weight) -> Weight:
+    """The same table, of which a lookup brings in little more than its row."""
+    if not isinstance(table, GgmlWeight):
+        table.file.expect_scattered_reads(table.name)
+        return table
+    if table.panels is not None:
+        return table
+    try:
+        memory = mmap.mmap(-1, table.data_bytes, access=mmap.ACCESS_COPY)
+    except OSError:
+        raise OutOfMemoryError(
+            f"The system refused to reserve {size_text(table.data_bytes)} for {table.name}. Use a smaller file."
+        ) from None
+    without_huge_pages(memory, 0, len(memory))
+    kept = {field.name: getattr(table, field.name) for field in fields(table)}
+    panels = np.frombuffer(memory, np.uint8).reshape(table.panels_shape)
+    return LazyTable(**kept | {"file": table.file.duplicate(), "panels": panels})
 
 
 def _graph_in(metadata: Metadata) -> ir.Graph | None:

@@ -1,11 +1,13 @@
 """An open GGUF file, whole or split into parts: its checked header, and its tensors' bytes, mapped or read."""
 
+import copy
 import errno
 import mmap
 import os
 import re
 import stat
 import threading
+import weakref
 from contextlib import AbstractContextManager, suppress
 from io import BufferedReader
 from pathlib import Path
@@ -39,6 +41,19 @@ class GgufFile(AbstractContextManager["GgufFile"]):
         self.nbytes = len(data)
         self.header_bytes = min((tensor.offset for tensor in self.tensors.values()), default=self.nbytes)
         self._bytes: Bytes | None = np.frombuffer(data, np.uint8)
+        self._map = weakref.ref(data)
+
+    def duplicate(self) -> "GgufFile":
+        """The same file, which stays open after this one is closed, for as long as it is referred to."""
+        other = copy.copy(self)
+        other._lock, other._file = threading.Lock(), os.fdopen(os.dup(self._file.fileno()), "rb")
+        weakref.finalize(other, other._file.close)
+        return other
+
+    def expect_scattered_reads(self, name: str) -> None:
+        """Keep a read of one row of this tensor from mapping the 2 MB around it."""
+        if (data := self._map()) is not None:
+            without_huge_pages(data, self.tensors[name].offset, self.tensors[name].nbytes)
 
     def mapped(self, name: str) -> Bytes:
         """A tensor's bytes as a read-only view of the map, which lives for as long as any view does."""
@@ -52,13 +67,16 @@ class GgufFile(AbstractContextManager["GgufFile"]):
         tensor = self.tensors[name]
         if not 0 <= start <= stop <= tensor.nbytes:
             raise IndexError(f"bytes {start} to {stop} are outside {name}, which has {tensor.nbytes}")
-        result = np.empty(stop - start, np.uint8)
+        result, count = np.empty(stop - start, np.uint8), 0
         with self._lock:
             if self._file.closed:
                 raise ModelFileError(f"{self.path} has been closed. Open it again.")
             try:
-                self._file.seek(tensor.offset + start)
-                count = self._file.readinto(result.data)
+                # Not by the file's position, which duplicates and forked children share.
+                while count < result.size and (
+                    more := os.preadv(self._file.fileno(), [result[count:].data], tensor.offset + start + count)
+                ):
+                    count += more
             except OSError as error:
                 raise _unreadable(self.path, error) from None
         if count != result.size:
@@ -116,6 +134,12 @@ def with_huge_pages(memory: mmap.mmap) -> mmap.mmap:
         with suppress(OSError):
             memory.madvise(mmap.MADV_HUGEPAGE)
     return memory
+
+
+def without_huge_pages(memory: mmap.mmap, start: int, size: int) -> None:
+    if hasattr(mmap, "MADV_NOHUGEPAGE"):
+        with suppress(OSError):
+            memory.madvise(mmap.MADV_NOHUGEPAGE, start - start % mmap.PAGESIZE, size + start % mmap.PAGESIZE)
 
 
 def part_path(path: Path, index: int) -> Path:
