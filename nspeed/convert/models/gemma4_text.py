@@ -202,9 +202,11 @@ def _feed_forward(g: Builder, x: Value, block: Weights, hparams: HParams, activa
     dense = norms.rms_norm(g, dense, block["post_ffw_norm_1"], hparams)
     for_router = g.rms_norm(x, block.prefix + _ROUTER_NORM, eps=hparams.number("attention.layer_norm_rms_epsilon"))
     for_router = g.scale(for_router, hparams.width**-0.5)
+    # In llama.cpp's NVFP4 files, the experts' scales are part of their matrices.
+    scales = {"scales": name} if (name := block.prefix + _EXPERT_SCALES) in block.tensors else {}
     routed = g.experts(
         norms.rms_norm(g, x, block["pre_ffw_norm_2"], hparams),
-        moe.expert_weights(block) | {"scales": block.prefix + _EXPERT_SCALES},
+        moe.expert_weights(block) | scales,
         router_input=for_router,
         activation=activation,
         used=hparams.count("expert_used_count"),
