@@ -3,9 +3,9 @@
 import functools
 import itertools
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -29,6 +29,9 @@ from nspeed.runtime.multimodal.placeholders import (
 from nspeed.runtime.options import Options
 from nspeed.runtime.tokenizer.tokenizer import Tokenizer
 from nspeed.utils.validation import token_list
+
+# It takes a chat, a function that renders it with its media through a template, and the placeholders in its text.
+EncodeChat: TypeAlias = Callable[[Chat, Callable[[Chat, Callable[[Chat], str]], str], Collection[str]], list[int]]
 
 
 def _can_be_read_again(items: Sequence[Any]) -> bool:
@@ -89,14 +92,14 @@ class MultimodalProcessor:
             )
         return self.settings[medium]
 
-    def join(self, prompt: object, given: GivenMedia) -> ProcessedPrompt:
+    def join(self, prompt: object, given: GivenMedia, encode_chat: EncodeChat | None = None) -> ProcessedPrompt:
         """The prompt's ids, which the caller checks against the context, and the rows that stand in for some."""
         media = {medium: self.require(medium) for medium in (*given.items, *chat_media(prompt))}
         items = media_parts(prompt, given.items) if is_chat(prompt) else given.items
         if not items:
             return ProcessedPrompt(list(self._tokenize(prompt)), None)
         prepared = {medium: self._prepare(items[medium], media[medium], given, tuple(media)) for medium in items}
-        ids = token_list(self._with_placeholders(prompt, media, prepared), self._engine.known_tokens)
+        ids = token_list(self._with_placeholders(prompt, media, prepared, encode_chat), self._engine.known_tokens)
         # Of several media that each have a decoder, the file's first counts.
         owner = next((one for medium, one in self.settings.items() if medium in media and one.has("decoder")), None)
         decoder = owner.text("decoder") if owner else None
@@ -151,7 +154,11 @@ class MultimodalProcessor:
         return given.prepared[key][1]
 
     def _with_placeholders(
-        self, prompt: object, media: Mapping[str, MediaSettings], prepared: Mapping[str, list[Prepared]]
+        self,
+        prompt: object,
+        media: Mapping[str, MediaSettings],
+        prepared: Mapping[str, list[Prepared]],
+        encode_chat: EncodeChat | None,
     ) -> Sequence[Any]:
         tokenizer = self._tokenizer
         tokens = {medium: self._placeholder(settings) for medium, settings in media.items()}
@@ -180,14 +187,16 @@ class MultimodalProcessor:
             return self._tokenize(self._written_out(prompt, media, prepared) if isinstance(prompt, str) else prompt)
         is_numbered = any(settings.has("numbered") for settings in media.values())
 
-        def render(messages: Chat, _: object) -> str:
+        def render(messages: Chat, template: Callable[[Chat], str]) -> str:
             chat = chat_with_media(messages, texts, written, counts, tokenizer)
-            text = tokenizer.chat_text(without_gaps(chat, texts.values()) if is_numbered else chat)
+            text = template(without_gaps(chat, texts.values()) if is_numbered else chat)
             return self._written_out(text, media, prepared)
 
         # Where parts give the places, a placeholder in the text is only a word.
         typed = [text for medium, text in texts.items() if medium not in chat_media(prompt)]
-        return tokenizer.encode_rendered(render, prompt, placeholders=typed)
+        if encode_chat:
+            return encode_chat(prompt, render, typed)
+        return tokenizer.encode_rendered(lambda chat, _: render(chat, tokenizer.chat_text), prompt, placeholders=typed)
 
     def _placeholder(self, settings: MediaSettings) -> int:
         """The token that marks a place in a prompt. Most models give their rows the same one."""
