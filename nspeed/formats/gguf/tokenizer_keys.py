@@ -34,5 +34,6 @@ SENTENCEPIECE = "nspeed.tokenizer.sentencepiece"  # Bytes: a SentencePiece model
 REPLACEMENTS = "nspeed.tokenizer.replacements"  # JSON: pairs of a text and what that model is given in its place
 CHAT_ADDS_SPECIAL_TOKENS = "nspeed.tokenizer.chat_adds_special_tokens"  # Unless the template wrote BOS.
 CHAT_STARTS_WITH_BOS = "nspeed.tokenizer.chat_starts_with_bos"  # Whether or not the template writes it.
+RESPONSE_TEMPLATE = "nspeed.tokenizer.response_template"  # JSON: how to read a reply, in transformers' terms
 EOS_IDS = "nspeed.eos_token_ids"
 GENERATION_CONFIG = "nspeed.generation_config"  # JSON: the settings in generation_config.json or config.json
