@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from nspeed.convert.hparams import HParams, Weights
 from nspeed.convert.layers.decoder import Sizes
@@ -97,6 +97,6 @@ def attend(
     """Causal attention and its output projection. The usual scale is 1 / sqrt(head_dim)."""
     if scale is None:
         scale = 1 / math.sqrt(hparams.head_dim)
-    options = {"window": window, "softcap": softcap, "alibi": alibi, "sinks": sinks}
+    options: dict[str, Any] = {"window": window, "softcap": softcap, "alibi": alibi, "sinks": sinks}
     mixed = g.attention(*qkv, heads=hparams.heads, kv_heads=hparams.kv_heads, scale=scale, **options)
     return g.linear(mixed, *block["attn_output"])

@@ -73,7 +73,7 @@ def _pick(columns: slice, outputs: int) -> Arrangement:
 @lru_cache(maxsize=2)
 def _transposed(tensor: CheckpointTensor, expert: int) -> Floats:
     """A run of outputs is spread over its whole expert, so that is kept for the next run."""
-    return tensor.rows(expert, expert + 1)[0].T
+    return tensor.rows(expert, expert + 1).squeeze(0).T
 
 
 def _columns_as_rows(columns: slice, outputs: int) -> Arrangement:
