@@ -1,5 +1,6 @@
 """Finds a checkpoint's chat templates in the places where transformers keeps them, and names GGUF's keys for them."""
 
+import json
 import re
 from pathlib import Path
 from typing import TypeAlias
@@ -46,6 +47,11 @@ def _in_settings(path: Path) -> Templates:
     if not all(isinstance(template, str) for template in named.values()):
         raise CheckpointError(f"The chat template in {path} is not text. Correct it there.")
     return named
+
+
+def response_keys(folder: Path) -> dict[str, MetadataValue]:
+    declared = read_settings(folder / "tokenizer_config.json").get("response_template")
+    return {keys.RESPONSE_TEMPLATE: json.dumps(declared, ensure_ascii=False)} if isinstance(declared, dict) else {}
 
 
 def template_keys(templates: Templates) -> dict[str, MetadataValue]:

@@ -14,7 +14,13 @@ import numpy as np
 
 from nspeed.convert.config import CONFIG_NAME, optional_config
 from nspeed.convert.generation_config import decoder_config, listed_eos_ids, read_generation_config
-from nspeed.convert.tokenizer.chat_templates import DEFAULT, processor_templates, template_keys, tokenizer_templates
+from nspeed.convert.tokenizer.chat_templates import (
+    DEFAULT,
+    processor_templates,
+    response_keys,
+    template_keys,
+    tokenizer_templates,
+)
 from nspeed.convert.tokenizer.ggml_vocabulary import ENDINGS, ROLES, SPACE_MARK, TURN_ENDINGS, TokenType, spare_text
 from nspeed.convert.tokenizer.hf_tokenizer import SENTENCEPIECE_FILES, load_tokenizer
 from nspeed.convert.tokenizer.pre_tokenizers import recognise, steps
@@ -60,7 +66,7 @@ def tokenizer_metadata(folder: Path, vocab_size: int) -> dict[str, MetadataValue
             f"The model's embedding has {vocab_size:,} rows, and {beyond:,} of the tokenizer's ids lie beyond them. "
             "A prompt that holds one of those tokens will be refused."
         )
-    metadata |= template_keys(templates)
+    metadata |= template_keys(templates) | response_keys(folder)
     # The model can never produce an id that it has no row for.
     eos_ids = [token_id for token_id in dict.fromkeys(eos_ids) if 0 <= token_id < vocab_size]
     metadata[keys.EOS_IDS] = np.array(eos_ids, np.uint32)
