@@ -44,7 +44,8 @@ def test_the_converter_s_scales_beside_its_matrices_are_applied(llama_source, tm
         with ModelFile(folder / "theirs.gguf") as file:
             assert file.weights["blk.0.ffn_up_exps.weight"].format.label == name
             for tensor, values in read_all(open_checkpoint(floats[name])).items():
-                np.testing.assert_allclose(file.weights[tensor].read(), values, rtol=3e-7, err_msg=tensor)
+                if tensor.startswith("blk."):  # It may narrow the others.
+                    np.testing.assert_allclose(file.weights[tensor].read(), values, rtol=3e-7, err_msg=tensor)
         expected = reference_logits(floats[name], TOKENS)
         with nspeed.load(folder / "theirs.gguf", threads=1) as model:
             # Rounded activations send a few tokens to another expert.

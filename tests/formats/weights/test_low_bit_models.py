@@ -9,9 +9,12 @@ from nspeed.formats.save import save_model
 from nspeed.formats.source import ModelSource, Tensor
 from nspeed.formats.weights.sharding import Rows, load_shards
 from nspeed.runtime.lowering import NativeWeights
+from support import rank_jobs
+from support.commands import ns_ok
 from support.kernels import ISAS, run_op
 from support.models.checkpoints import tiny_checkpoint
 from support.models.family_cases import TOKENS
+from support.ranks import job_on_ranks
 from support.weights.ggml_data import LOW_BIT, NEWEST, with_random_blocks
 
 TYPES = [*LOW_BIT, *NEWEST]
@@ -54,6 +57,22 @@ def test_a_rank_s_shard_of_a_stack_has_its_rows(f32_file, tmp_path, name):
         shard = NativeWeights(load_shards(file.weights, {"w": Rows(stack, runs, (2, 21, 256))}, 1)).matrix("w")
     rows = run_op(ISAS[0], lambda program, _, out: program.embed(shard, True, out), [np.zeros((42, 1))], 256)
     np.testing.assert_allclose(rows, values[np.concatenate(runs)], rtol=3e-7)
+
+
+def test_ranks_give_the_bits_of_one_process(f32_file, tmp_path):
+    files = {first: tmp_path / f"{first}.gguf" for first in (0, 7)}
+    for first, path in files.items():
+        with_random_blocks(f32_file, path, TYPES[first:])
+    split, alone = job_on_ranks(2, tmp_path, rank_jobs.observe, files, TOKENS)[0], rank_jobs.observe(files, TOKENS)[0]
+    for first in files:
+        assert split[first][0] == 2
+        np.testing.assert_array_equal(split[first][1], alone[first][1])
+
+
+def test_inspection_names_the_types(f32_file, tmp_path):
+    with_random_blocks(f32_file, tmp_path / "blocks.gguf", TYPES[6:])
+    printed = ns_ok("inspect", tmp_path / "blocks.gguf").stdout
+    assert [name for name in TYPES if name.lower() in printed] == TYPES[6:]
 
 
 @pytest.mark.parametrize("name", TYPES)
