@@ -6,7 +6,7 @@ from collections import ChainMap
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import fields, replace
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -112,7 +112,7 @@ def read_on_demand(table: Weight) -> Weight:
             f"The system refused to reserve {size_text(table.data_bytes)} for {table.name}. Use a smaller file."
         ) from None
     without_huge_pages(memory, 0, len(memory))
-    kept = {field.name: getattr(table, field.name) for field in fields(table)}
+    kept: dict[str, Any] = {field.name: getattr(table, field.name) for field in fields(table)}
     panels = np.frombuffer(memory, np.uint8).reshape(table.panels_shape)
     return LazyTable(**kept | {"file": table.file.duplicate(), "panels": panels})
 

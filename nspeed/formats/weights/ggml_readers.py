@@ -83,7 +83,7 @@ def _trits(words: NDArray[np.uint32]) -> NDArray[np.uint32]:
     """From [..., 13 words, rows] to [..., 64 tiles, rows], with a code in each byte."""
     fractions = words.take(_TRIT_WORDS, axis=-2).view(np.uint8)
     fractions *= _TRIT_POWERS[:, None]
-    thirds = (fractions > 256 // 3).view(np.uint8)
+    thirds: Bytes = (fractions > 256 // 3).view(np.uint8)
     thirds += fractions > 512 // 3
     return thirds.view(np.uint32)
 
@@ -105,7 +105,7 @@ def _fill_tq1_0(blocks: Bytes, panels: Bytes) -> None:
 def _nvfp4(blocks: Bytes) -> Codes:
     """Each group's fp8 scale is a factor, and the outer scale is left for that of the matrix."""
     rows, pairs = len(blocks), blocks[..., 4:].view(np.uint64)
-    halves = np.stack([pairs, pairs >> 4], axis=-1).view(np.uint8) & 15
+    halves = np.stack([pairs, pairs >> 4], axis=-1).view(np.uint8) & np.uint8(15)
     stored = blocks[..., :4].reshape(rows, -1)
     per_span = SUPER_GROUP // 16
     factors = np.pad(np.where(stored == 0x7F, 0, stored & 0x7F), ((0, 0), (0, -stored.shape[1] % per_span)))

@@ -20,7 +20,7 @@ _WORDS = 4  # A panel holds the indices and the signs of this many words togethe
 def as_words(codes: NDArray[Any]) -> NDArray[np.uint32]:
     """Rows of 4 or 8 codes as in two tiles: the first four in the bytes' low halves, and the others above them."""
     tiles = np.ascontiguousarray(codes, np.uint8).view(np.uint32)
-    words: NDArray[np.uint32] = tiles[:, 0] | tiles[:, 1] << 4 if tiles.shape[1] == 2 else tiles[:, 0]
+    words: NDArray[Any] = tiles[:, 0] | tiles[:, 1] << 4 if tiles.shape[1] == 2 else tiles[:, 0]
     return words
 
 
@@ -36,7 +36,7 @@ class Points:
     signs: Bytes | None  # [rows, columns / 8]
 
     def words(self, grid: Grid) -> NDArray[np.uint32]:
-        words = [] if self.signs is None else [_SIGN_WORDS.take(self.signs)]
+        words: list[NDArray[Any]] = [] if self.signs is None else [_SIGN_WORDS.take(self.signs)]
         if self.indices is not None:
             found = grid.points.take(self.indices)
             words.append(found[:, ::2] | found[:, 1::2] << 4 if grid.has_short_points else found)
