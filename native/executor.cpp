@@ -23,11 +23,25 @@ int checked_threads(int threads) {
 }
 
 void add_states(SequenceInput& sequence, const Request& request, const States& states) {
-  if (request.state >= 0) sequence.state = states.at(request.state);
+  const auto [state, log, replayed] = request.state;
+  const auto memory = [&](int index, bool is_log, int length) {
+    const States::Slot& slot = states.at(index);
+    require(slot.is_log == is_log && (length < 0 || slot.length == length), "a state does not follow its sequence");
+    return slot.memory.data<float>();
+  };
+  require(replayed >= 0 && replayed <= std::min(kLogTokens, sequence.past), "a log has fewer tokens");
+  if (state >= 0) sequence.state = memory(state, false, sequence.past - replayed);
+  if ((sequence.replayed = replayed)) sequence.replay = memory(log, true, -1);
   int done = 0;
-  for (const auto& [tokens, state] : request.snapshots) {
-    require(tokens > done && state != request.state, "a sequence's states are out of order");
-    sequence.snapshots.push_back({done = tokens, states.at(state)});
+  for (const auto& [tokens, index] : request.snapshots) {
+    require(tokens > done && !sequence.log && (index != state || done == 0), "a sequence's states are out of order");
+    if (states.at(index).is_log) {
+      require(done > 0 && tokens - done <= kLogTokens && index != log, "a log cannot take these tokens");
+      sequence.log = memory(index, true, -1);
+    } else {
+      sequence.snapshots.push_back({tokens, memory(index, false, -1)});
+    }
+    done = tokens;
   }
   require(done == 0 || done == sequence.tokens, "a sequence's last state must follow its last token");
 }
@@ -230,6 +244,10 @@ std::vector<double> Executor::run(const std::vector<Request>& requests, Rows out
   for (const Entry& entry : ops_)
     phases += Work::kStages - std::count(std::begin(entry.work.tasks), std::end(entry.work.tasks), 0);
   TaskQueue queue(pool_->threads(), phases);
+  // Nothing fails from here on, so no state is left half changed.
+  for (const Request& request : requests) {
+    for (const auto& [tokens, index] : request.snapshots) states_.set_length(index, request.past + tokens);
+  }
   pool_->run([&](int thread) {
     const DefaultFloats floats;
     const bool times = timed && thread == 0;

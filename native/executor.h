@@ -3,6 +3,7 @@
 
 #include <memory>
 #include <string>
+#include <tuple>
 #include <utility>
 #include <vector>
 
@@ -22,8 +23,9 @@ struct Request {
   Rows embeddings = {};                      // If not null, a row for each token, as wide as their stride.
   std::vector<int> window_block_table = {};  // For layers with a window. Those before it may be -1.
 
-  int state = -1;                                   // The slot of its recurrent state, or -1.
-  std::vector<std::pair<int, int>> snapshots = {};  // Pairs of a token count and the slot to fill.
+  // The slot of its recurrent state or -1, that of a log or -1, and how many of the log's tokens it has too.
+  std::tuple<int, int, int> state = {-1, -1, 0};
+  std::vector<std::pair<int, int>> snapshots = {};  // Pairs of a token count and the slot to fill. A log comes last.
   std::vector<int> source_block_table = {};         // In the encoder's cache.
   int source_length = 0;
   // The attention mask: token i attends to the positions [firsts[i], stops[i]). If empty, it is causal.

@@ -65,4 +65,22 @@ void KvCache::copy_page(int from, int to, int tokens) {
   }
 }
 
+const Memory& KvCache::memory(int index) const {
+  is_windowed(index);  // It checks the index.
+  return pages_[index];
+}
+
+void KvCache::adopt(int index, int tokens) {
+  require(tokens >= 0 && tokens <= kPageTokens, "a page has fewer tokens");
+  const uint8_t* const data = memory(index).data();
+  if (cached_scale_bytes(type_) != 1) return;
+  constexpr uint8_t kOne = 127;
+  for (auto [head, count] : kinds_[is_windowed(index)].claims) {
+    for (; count > 0; --count, head.offset += head.head_bytes) {
+      const uint8_t* const scales = data + head.offset + head.head_bytes - scale_bytes(type_);
+      for (int i = 0; i < tokens; ++i) *head.has_exponents |= scales[i] != kOne || scales[kPageTokens + i] != kOne;
+    }
+  }
+}
+
 }  // namespace nspeed

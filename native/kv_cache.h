@@ -35,6 +35,10 @@ class KvCache {
   // Copies at least the first `tokens` tokens.
   void copy_page(int from, int to, int tokens);
 
+  // For a page that goes to a file, or comes from one. After filling its first `tokens` tokens, call `adopt`.
+  const Memory& memory(int index) const;
+  void adopt(int index, int tokens);
+
  private:
   struct Kind {
     Layout layout;

@@ -1,37 +1,49 @@
-// The memory of recurrent layers: numbered slots, each with the state of all such layers after one token.
-// Which sequence uses which state is decided in nspeed/runtime/cache/recurrent_state.py.
+// The memory of recurrent layers, in numbered slots of two kinds. A *state* is that of all such layers after one token.
+// A *log* has their inputs for the few tokens after a state, from which the state after any of these can be made.
+// Which sequence uses which slot is decided in nspeed/runtime/cache/recurrent_state.py.
 #pragma once
 
-#include <vector>
+#include <deque>
 
 #include "check.h"
 #include "memory_layout.h"
 
 namespace nspeed {
 
+constexpr int kLogTokens = 7;  // The guesses of a speculative step.
+
 class States {
  public:
-  size_t bytes() const { return layout_.bytes(); }
+  struct Slot {
+    Memory memory;
+    bool is_log;
+    // The length of the sequence that it follows. A step may change a state in place, and this tells whether it did.
+    int length = -1;
+  };
 
-  // Sets room aside in every state, and returns where it starts.
-  size_t claim(size_t floats) {
-    require(states_.empty(), "the states are already in use");
-    return layout_.add<float>(floats) / sizeof(float);
+  size_t bytes(bool log) const { return layouts_[log].bytes(); }
+
+  // Sets room aside in every state, or in every log, and returns where it starts.
+  size_t claim(size_t floats, bool log) {
+    require(slots_.empty(), "the states are already in use");
+    return layouts_[log].add<float>(floats) / sizeof(float);
   }
 
-  int add() {
-    layout_.fence(states_.emplace_back(bytes()));
-    return static_cast<int>(states_.size()) - 1;
+  int add(bool log) {
+    layouts_[log].fence(slots_.emplace_back(Slot{Memory(bytes(log)), log}).memory);
+    return static_cast<int>(slots_.size()) - 1;
   }
 
-  float* at(int index) const {
-    require(index >= 0 && static_cast<size_t>(index) < states_.size(), "there is no such state");
-    return states_[index].data<float>();
+  const Slot& at(int index) const {
+    require(index >= 0 && static_cast<size_t>(index) < slots_.size(), "there is no such state");
+    return slots_[index];
   }
+
+  void set_length(int index, int length) { const_cast<Slot&>(at(index)).length = length; }
 
  private:
-  Layout layout_;
-  std::vector<Memory> states_;
+  Layout layouts_[2];
+  std::deque<Slot> slots_;
 };
 
 }  // namespace nspeed

@@ -10,14 +10,10 @@ using namespace nspeed::bindings;
 
 namespace {
 
-void bind_program(nb::module_& m) {
-  nb::class_<Program> program(m, "Program");
-  program.def("__init__",
-              [](Program* self, const std::string& isa, int threads, CacheType cache, std::vector<int> widths) {
-                new (self) Program{{}, Executor(isa, threads, cache, std::move(widths))};
-              });
-  bind_ops(m, program);
-  bind_ranks(m, program);
+// The arrays point into a program's memory, and keep it alive.
+void bind_cache(nb::class_<Program>& program) {
+  using Bytes = nb::ndarray<nb::numpy, uint8_t, nb::ndim<1>>;
+  const auto view = [](const Memory& memory) { return Bytes(memory.data(), {memory.size()}); };
   program.def_prop_ro("page_bytes", [](Program& self) { return self.executor.cache().page_bytes(); });
   program.def_prop_ro("window", [](Program& self) { return self.executor.cache().window(); });
   program.def(
@@ -27,6 +23,31 @@ void bind_program(nb::module_& m) {
       "copy_page",
       [](Program& self, int from, int to, int tokens) { self.executor.cache().copy_page(from, to, tokens); },
       nb::arg("source"), nb::arg("target"), nb::arg("tokens") = kPageTokens, Unlocked());
+  program.def(
+      "page_memory", [view](Program& self, int page) { return view(self.executor.cache().memory(page)); },
+      nb::rv_policy::reference_internal);
+  program.def("adopt_page", [](Program& self, int page, int tokens) { self.executor.cache().adopt(page, tokens); });
+
+  program.def_prop_ro("state_bytes", [](Program& self) { return self.executor.states().bytes(false); });
+  program.def_prop_ro("log_bytes", [](Program& self) { return self.executor.states().bytes(true); });
+  program.def("add_state", [](Program& self, bool log) { return self.executor.states().add(log); });
+  program.def("state_length", [](Program& self, int state) { return self.executor.states().at(state).length; });
+  program.def(
+      "state_memory", [view](Program& self, int state) { return view(self.executor.states().at(state).memory); },
+      nb::rv_policy::reference_internal);
+  program.def("adopt_state",
+              [](Program& self, int state, int length) { self.executor.states().set_length(state, length); });
+}
+
+void bind_program(nb::module_& m) {
+  nb::class_<Program> program(m, "Program");
+  program.def("__init__",
+              [](Program* self, const std::string& isa, int threads, CacheType cache, std::vector<int> widths) {
+                new (self) Program{{}, Executor(isa, threads, cache, std::move(widths))};
+              });
+  bind_ops(m, program);
+  bind_ranks(m, program);
+  bind_cache(program);
   program.def("pin_threads", [](Program& self, const std::vector<int>& cpus) { self.executor.pool().pin(cpus); });
   program.def(
       "run",
@@ -71,6 +92,7 @@ nb::ndarray<nb::numpy, uint8_t, nb::ndim<1>> interleaved_copy(const ByteArray& d
 NB_MODULE(_native, m) {
   nb::set_leak_warnings(false);  // A model that is still open at exit is no fault.
   m.attr("PAGE_TOKENS") = kPageTokens;
+  m.attr("LOG_TOKENS") = kLogTokens;
   bind_enums(m);
   bind_operands(m);
   bind_program(m);

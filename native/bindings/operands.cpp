@@ -82,8 +82,8 @@ void bind_operands(nb::module_& m) {
           nb::arg("tokens"), nb::arg("past"), nb::arg("final_length"), nb::arg("outputs"), nb::arg("block_table"),
           nb::arg("embeddings") = nb::none(), nb::arg("window_block_table") = std::vector<int>())
       .def("set_states",
-           [](HeldRequest& self, int state, std::vector<std::pair<int, int>> snapshots) {
-             self.request.state = state;
+           [](HeldRequest& self, int state, int log, int replayed, std::vector<std::pair<int, int>> snapshots) {
+             self.request.state = {state, log, replayed};
              self.request.snapshots = std::move(snapshots);
            })
       .def("set_source",

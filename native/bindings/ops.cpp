@@ -118,22 +118,26 @@ void bind_recurrence(nb::class_<Program>& program) {
   });
   program.def(
       "conv",
-      [](Program& self, View x, const FloatVector& weights, const std::optional<FloatVector>& bias, View out) {
-        self.executor.add(make_conv(x, copy(weights), copy(bias), self.executor.states(), out), false);
+      [](Program& self, View x, const FloatVector& weights, const std::optional<FloatVector>& bias,
+         Activation activation, View out) {
+        self.executor.add(make_conv(x, copy(weights), copy(bias), activation, self.executor.states(), out), false);
       },
-      nb::arg("x"), nb::arg("weights"), nb::arg("bias").none(), nb::arg("out"));
+      nb::arg("x"), nb::arg("weights"), nb::arg("bias").none(), nb::arg("activation"), nb::arg("out"));
   program.def("scan", [](Program& self, View x, View step, View b, View c, const FloatVector& rates,
                          const FloatVector& skip, View out) {
     self.executor.add(make_scan(x, step, b, c, copy(rates), copy(skip), self.executor.states(), out), false);
   });
-  program.def("delta_rule",
-              [](Program& self, View q, View k, View v, View step, View strength, const FloatVector& rates,
-                 const FloatVector& step_bias, int key_heads, bool tiled, float eps, View out) {
-                const DeltaHeads heads = {copy(rates), copy(step_bias), key_heads, tiled, eps};
-                self.executor.add(make_delta_rule(q, k, v, step, strength, heads, self.executor.states(), out), false);
-              });
-  program.def_prop_ro("state_bytes", [](Program& self) { return self.executor.states().bytes(); });
-  program.def("add_state", [](Program& self) { return self.executor.states().add(); });
+  program.def(
+      "delta_rule", [](Program& self, View q, View k, View v, View step, View strength, const FloatVector& rates,
+                       const FloatVector& step_bias, int key_heads, bool tiled, float eps, View out) {
+        const ScanHeads heads = {copy(rates), copy(step_bias), key_heads, tiled};
+        self.executor.add(make_delta_rule(q, k, v, step, strength, heads, eps, self.executor.states(), out), false);
+      });
+  program.def("ssd", [](Program& self, View x, View step, View b, View c, const FloatVector& rates,
+                        const FloatVector& step_bias, const FloatVector& skip, int groups, View out) {
+    const ScanHeads heads = {copy(rates), copy(step_bias), groups, false};
+    self.executor.add(make_ssd(x, step, b, c, heads, copy(skip), self.executor.states(), out), false);
+  });
 }
 
 void bind_stacked_ops(nb::module_& m, nb::class_<Program>& program) {

@@ -11,6 +11,7 @@ void add_rows(Kernels& kernels) {
   kernels.convolve = convolve;
   kernels.scan = scan;
   kernels.delta_rule = delta_rule;
+  kernels.ssd = ssd;
   for (Arithmetic& arithmetic : kernels.arithmetic) arithmetic.prepare = prepare_floats;
   kernels.in(Compute::kInt8).prepare = prepare_int8;
 }

@@ -202,13 +202,15 @@ struct Scan {
   float* state;
 };
 
-// The gated delta rule for one head, over consecutive tokens. With q and k scaled to length 1, and the state S:
-//   S *= exp(rate * softplus(step + step_bias)),  S += k (v - k S) * sigmoid(strength),  out = q S / sqrt(key_dim)
+// One head whose state S is a matrix, over consecutive tokens. With d = softplus(step + step_bias), each token
+// multiplies S by exp(rate * d), and then:
+//   Mamba-2:    S += k v * d,  out = q S + skip * v
+//   delta rule: S += k (v - k S) * sigmoid(strength),  out = q S / sqrt(key_dim),  with q and k scaled to length 1
 // A state is [vector of value columns][key_dim][lane], in whole vectors. `before` may be `after`.
-struct DeltaRule {
-  Rows q, k, v, step, strength, out;
+struct HeadScan {
+  Rows q, k, v, step, out;
   int key_dim, value_dim;
-  float rate, step_bias, eps;
+  float rate, step_bias;
   const float* before;
   float* after;
 };
@@ -252,10 +254,11 @@ struct Kernels {
   void (*attend_span)(const HeadCache& cache, int span, const Queries& queries, float* states);
   void (*merge_state)(float* state, const float* next, int padded_dim);
 
-  // out = the sum of rows[i] * (row i of weights), plus row `taps` of weights.
-  void (*convolve)(const float* const* rows, int taps, Rows weights, int width, float* out);
+  // out = activation(the sum of rows[i] * (row i of weights), plus row `taps` of weights)
+  void (*convolve)(const float* const* rows, int taps, Rows weights, Activation activation, int width, float* out);
   void (*scan)(const Scan& operands, int rows, int width);
-  void (*delta_rule)(const DeltaRule& operands, int rows);
+  void (*delta_rule)(const HeadScan& head, Rows strength, float eps, int rows);
+  void (*ssd)(const HeadScan& head, float skip, int rows);
 
   const Quantizer* quantizer;  // The kernels that make a file.
 

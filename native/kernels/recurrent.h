@@ -6,15 +6,17 @@
 
 namespace nspeed::NS_ISA {
 
-inline void convolve(const float* const* rows, int taps, Rows weights, int width, float* out) {
-  for (int i = 0; i < width; i += kLanes) {
-    const int left = width - i;
-    F32 sum = load_some(weights.data + taps * weights.stride + i, left);
+inline void convolve(const float* const* rows, int taps, Rows weights, Activation activation, int width, float* out) {
+  const auto vector = [&](int i, int count) NS_LAMBDA {
+    F32 sum = load_some(weights.data + taps * weights.stride + i, count);
     for (int tap = 0; tap < taps; ++tap) {
-      sum = fma(load_some(rows[tap] + i, left), load_some(weights.data + tap * weights.stride + i, left), sum);
+      sum = fma(load_some(rows[tap] + i, count), load_some(weights.data + tap * weights.stride + i, count), sum);
     }
-    store_some(out + i, sum, left);
-  }
+    store_some(out + i, activate(activation, 0.f, sum), count);
+  };
+  const int whole = width / kLanes * kLanes;
+  for (int i = 0; i < whole; i += kLanes) vector(i, kLanes);
+  if (whole < width) vector(whole, width - whole);
 }
 
 // log(1 + u) is 2 atanh(u / (2 + u)). That argument is at most a third, so eight terms reach a float's precision.
@@ -54,50 +56,116 @@ NS_INLINE float inverse_length(const float* x, int width, float eps) {
   return 1.f / sqrtf(reduce_sum(squares) + eps);
 }
 
-// The sum of factors[i] * row(i), in four chains to hide the latency of an FMA.
-template <class Row>
-NS_INLINE F32 weighted_rows(const float* factors, int count, Row&& row) {
-  F32 sums[4] = {splat(0.f), splat(0.f), splat(0.f), splat(0.f)};
+// Calls body(i, chain) for each row i of a state. Sums go in two chains, to hide the latency of an FMA.
+template <class Body>
+NS_INLINE void each_row(int rows, Body&& body) {
   int i = 0;
-  for (; i + 4 <= count; i += 4) {
-    NS_UNROLL for (int j = 0; j < 4; ++j) sums[j] = fma(row(i + j), splat(factors[i + j]), sums[j]);
+  for (; i + 4 <= rows; i += 4) {
+    NS_UNROLL for (int j = 0; j < 4; ++j) body(i + j, j % 2);
   }
-  for (; i < count; ++i) sums[0] = fma(row(i), splat(factors[i]), sums[0]);
-  return (sums[0] + sums[1]) + (sums[2] + sums[3]);
+  for (; i < rows; ++i) body(i, 0);
 }
 
-// The state's columns are independent, so one vector of them goes through kLanes tokens at a time. With heads of 128,
-// those columns take 8 kB and the tokens' queries and keys 16 kB, which stay in an L1 cache.
-inline void delta_rule(const DeltaRule& operands, int rows) {
-  const DeltaRule d = operands;  // A copy, which the stores cannot alias.
-  for (int first = 0; first < rows; first += kLanes) {
-    const int tokens = lesser(kLanes, rows - first);
-    const auto at = [&](Rows from, int token) NS_LAMBDA { return from.data + (first + token) * from.stride; };
-    float decays[kLanes] = {}, strengths[kLanes] = {}, q_scales[kLanes], k_scales[kLanes];
-    for (int token = 0; token < tokens; ++token) {
-      decays[token] = *at(d.step, token) + d.step_bias;
-      strengths[token] = *at(d.strength, token);
-      q_scales[token] = inverse_length(at(d.q, token), d.key_dim, d.eps) / sqrtf(static_cast<float>(d.key_dim));
-      k_scales[token] = inverse_length(at(d.k, token), d.key_dim, d.eps);
+// Up to kLanes tokens of a head. Its columns are independent, so one vector of them at a time goes through these
+// tokens. With heads of 128, those columns take 8 kB and the tokens' queries and keys 16 kB, which stay in an L1 cache.
+struct TokenBlock {
+  HeadScan head;  // A copy, which the stores cannot alias.
+  int first, tokens, rows;
+  float steps[kLanes] = {}, decays[kLanes];
+
+  NS_INLINE TokenBlock(const HeadScan& scan, int start, int all)
+      : head(scan), first(start), tokens(lesser(kLanes, all - start)), rows(all) {
+    for (int token = 0; token < tokens; ++token) steps[token] = *at(head.step, token) + head.step_bias;
+    store(steps, softplus(load(steps)));
+    store(decays, exp(splat(head.rate) * load(steps)));
+  }
+
+  NS_INLINE float* at(Rows from, int token) const { return from.data + (first + token) * from.stride; }
+  NS_INLINE float* state(int column) const { return head.after + column * head.key_dim; }
+  NS_INLINE const float* before(int column) const {
+    return first ? state(column) : head.before + column * head.key_dim;
+  }
+
+  // A head's rows lie far apart in their buffers, which the hardware does not foresee.
+  NS_INLINE void prefetch_next(int token, int column) const {
+    if (first + token + kLanes >= rows) return;
+    const auto ahead = [&](Rows of, int i) NS_LAMBDA { prefetch(at(of, token + kLanes), i * sizeof(float)); };
+    ahead(head.v, column);
+    ahead(head.out, column);
+    for (int i = column; i < head.key_dim; i += head.value_dim) {
+      ahead(head.q, i);
+      ahead(head.k, i);
     }
-    store(decays, exp(splat(d.rate) * softplus(load(decays))));
+  }
+
+  // S = S * decay + k change. It returns q S, and hands each new row to `also`.
+  template <class Also>
+  NS_INLINE F32 update(int token, int column, F32 change, Also&& also) const {
+    const float *const q = at(head.q, token), *const k = at(head.k, token);
+    float* const to = state(column);
+    const float* const from = token ? to : before(column);
+    const F32 decay = splat(decays[token]);
+    F32 sums[2] = {splat(0.f), splat(0.f)};
+    each_row(head.key_dim, [&](int i, int chain) NS_LAMBDA {
+      const F32 row = fma(splat(k[i]), change, load(from + i * kLanes) * decay);
+      store(to + i * kLanes, row);
+      sums[chain] = fma(row, splat(q[i]), sums[chain]);
+      also(i, chain, row);
+    });
+    return sums[0] + sums[1];
+  }
+
+  // For the last token. A decoding step reads the state from memory, so the next columns set out meanwhile.
+  NS_INLINE F32 update_last(int column, F32 change) const {
+    const float* const next = before(column) + kLanes * head.key_dim;
+    return update(tokens - 1, column, change, [&](int i, int, F32) NS_LAMBDA { prefetch(next, i * kCacheLine); });
+  }
+};
+
+inline void ssd(const HeadScan& head, float skip, int rows) {
+  for (int first = 0; first < rows; first += kLanes) {
+    const TokenBlock block(head, first, rows);
+    for (int column = 0; column < head.value_dim; column += kLanes) {
+      const int left = head.value_dim - column;
+      for (int token = 0; token < block.tokens; ++token) {
+        block.prefetch_next(token, column);
+        const F32 x = load_some(block.at(head.v, token) + column, left), change = x * splat(block.steps[token]);
+        const F32 y = token + 1 == block.tokens ? block.update_last(column, change)
+                                                : block.update(token, column, change, [](int, int, F32) NS_LAMBDA {});
+        store_some(block.at(head.out, token) + column, fma(x, splat(skip), y), left);
+      }
+    }
+  }
+}
+
+// The pass that writes a token's state also sums what the next key recalls from it, in the order of a pass of its own.
+inline void delta_rule(const HeadScan& head, Rows strength, float eps, int rows) {
+  for (int first = 0; first < rows; first += kLanes) {
+    const TokenBlock block(head, first, rows);
+    float strengths[kLanes] = {}, q_scales[kLanes], k_scales[kLanes];
+    for (int token = 0; token < block.tokens; ++token) {
+      strengths[token] = *block.at(strength, token);
+      q_scales[token] = inverse_length(block.at(head.q, token), head.key_dim, eps) / sqrtf(1.f * head.key_dim);
+      k_scales[token] = inverse_length(block.at(head.k, token), head.key_dim, eps);
+    }
     store(strengths, times_sigmoid(splat(1.f), load(strengths)));
-    for (int column = 0; column < d.value_dim; column += kLanes) {
-      const int left = d.value_dim - column;
-      float* const state = d.after + column * d.key_dim;
-      const float* old = first ? state : d.before + column * d.key_dim;
-      for (int token = 0; token < tokens; ++token, old = state) {
-        const float* const k = at(d.k, token);
-        const F32 decay = splat(decays[token]), k_scale = splat(k_scales[token]);
-        const F32 recalled = weighted_rows(k, d.key_dim, [&](int i) NS_LAMBDA { return load(old + i * kLanes); });
-        const F32 error = load_some(at(d.v, token) + column, left) - recalled * k_scale * decay;
+    for (int column = 0; column < head.value_dim; column += kLanes) {
+      const int left = head.value_dim - column;
+      const float *key = block.at(head.k, 0), *const before = block.before(column);
+      F32 recalled[2] = {splat(0.f), splat(0.f)};
+      const auto recall = [&](int i, int chain, F32 row)
+                              NS_LAMBDA { recalled[chain] = fma(row, splat(key[i]), recalled[chain]); };
+      each_row(head.key_dim, [&](int i, int chain) NS_LAMBDA { recall(i, chain, load(before + i * kLanes)); });
+      for (int token = 0; token < block.tokens; ++token) {
+        block.prefetch_next(token, column);
+        const F32 k_scale = splat(k_scales[token]), v = load_some(block.at(head.v, token) + column, left);
+        const F32 error = v - (recalled[0] + recalled[1]) * k_scale * splat(block.decays[token]);
         const F32 change = error * splat(strengths[token]) * k_scale;
-        const F32 y = weighted_rows(at(d.q, token), d.key_dim, [&](int i) NS_LAMBDA {
-          const F32 row = fma(splat(k[i]), change, load(old + i * kLanes) * decay);
-          store(state + i * kLanes, row);
-          return row;
-        });
-        store_some(at(d.out, token) + column, y * splat(q_scales[token]), left);
+        const bool is_last = token + 1 == block.tokens;
+        key = block.at(head.k, token + !is_last);
+        recalled[0] = recalled[1] = splat(0.f);
+        const F32 y = is_last ? block.update_last(column, change) : block.update(token, column, change, recall);
+        store_some(block.at(head.out, token) + column, y * splat(q_scales[token]), left);
       }
     }
   }

@@ -30,7 +30,10 @@ struct SequenceInput {
   std::vector<uint8_t*> block_table;              // Its pages of the KV cache, in order.
   std::vector<uint8_t*> window_block_table = {};  // Null before the widest window.
   const float* state = nullptr;                   // The recurrent state so far. Null at a sequence's start.
-  std::vector<StateSnapshot> snapshots = {};      // In order. The last one follows its last token.
+  std::vector<StateSnapshot> snapshots = {};      // In order. The first may be `state` itself.
+  const float* replay = nullptr;                  // A log, whose first `replayed` tokens come after `state`.
+  int replayed = 0;
+  float* log = nullptr;                           // For the tokens after the last snapshot.
   std::vector<uint8_t*> source_block_table = {};  // The encoder's, for cross-attention.
   int source_length = 0;
   Rows extras = {};  // If not null, a row for each token, as wide as their stride.

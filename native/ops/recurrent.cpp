@@ -1,6 +1,7 @@
 #include "ops/recurrent.h"
 
 #include <algorithm>
+#include <array>
 #include <utility>
 
 namespace nspeed {
@@ -8,43 +9,110 @@ namespace {
 
 constexpr int kMaxTaps = 64;
 constexpr int kMaxStateSize = 1024;
-constexpr int kMaxDeltaHeads = 4096;
+constexpr int kMaxScanHeads = 4096;
 // With 16 numbers per channel, a task's state and rates take 16 kB, half of an L1 cache.
-constexpr int kTaskChannels = 128;
+constexpr int kScanChannels = 128;
+// A task's rows lie far apart, so each should be a long run of cache lines.
+constexpr int kConvChannels = 256;
+constexpr int kAheadRows = 4;
 
-void require_states(const Step& step) {
-  for (const SequenceInput& sequence : step.sequences) {
-    require(!sequence.snapshots.empty() && (sequence.state || sequence.past == 0), "a sequence lacks its state");
-  }
-}
+// Consecutive tokens of one part of a sequence. `before` may be `after`.
+struct Run {
+  const Kernels& kernels;
+  int part, tokens;
+  std::array<Rows, 5> inputs;
+  Rows out;
+  const float* before;
+  float* after;
+};
 
-// A task is a run of channels of one sequence, through all of its new tokens.
-class ByChannel : public Op {
+Rows from_column(Rows rows, int column) { return {rows.data + column, rows.stride}; }
+
+// The state falls into independent parts, and a task takes one part of one sequence through all of its new tokens.
+class Recurrent : public Op {
  public:
-  Work plan(const Step& step, int) override {
-    if (stateful_) require_states(step);
-    return {{static_cast<int>(step.sequences.size()) * blocks()}};
+  std::vector<View> views() const override {
+    std::vector<View> all = inputs_;
+    all.push_back(out_);
+    return all;
   }
 
-  void run(const Step& step, int, int begin, int end, const Worker&) const override {
-    for (int task = begin; task < end; ++task) {
-      const int column = task % blocks() * kTaskChannels;
-      advance(step, step.sequences[task / blocks()], column, std::min(kTaskChannels, channels_ - column));
+  Work plan(const Step& step, int) override {
+    for (const SequenceInput& sequence : step.sequences) {
+      const bool has_states = !sequence.snapshots.empty() && (sequence.state || sequence.past == 0);
+      require(has_states || part_floats_ == 0, "a sequence lacks its state");
     }
+    Work work = {{static_cast<int>(step.sequences.size()) * parts_}};
+    work.worker.add<float>(part_floats_);
+    unwanted_at_ = work.worker.add<float>(out_.width);
+    return work;
+  }
+
+  void run(const Step& step, int, int begin, int end, const Worker& worker) const override {
+    for (int task = begin; task < end; ++task) follow(step, step.sequences[task / parts_], task % parts_, worker);
   }
 
  protected:
-  ByChannel(int channels, size_t state_floats, States& states)
-      : channels_(channels), state_at_(states.claim(state_floats)), stateful_(state_floats > 0) {}
+  Recurrent(std::vector<View> inputs, View out, int parts, size_t part_floats, States& states)
+      : inputs_(std::move(inputs)), out_(out), parts_(parts), part_floats_(part_floats) {
+    for (const View& input : inputs_) log_stride_ += part_floats ? input.width : 0;
+    state_at_ = states.claim(parts * part_floats, false);
+    log_at_ = states.claim(kLogTokens * log_stride_, true);
+  }
 
-  virtual void advance(const Step& step, const SequenceInput& sequence, int column, int width) const = 0;
-
-  const int channels_;
-  const size_t state_at_;
+  virtual void advance(const Run& run) const = 0;
 
  private:
-  int blocks() const { return divide_up(channels_, kTaskChannels); }
-  const bool stateful_;
+  void follow(const Step& step, const SequenceInput& sequence, int index, const Worker& worker) const {
+    float* const spare = part<float>(worker.scratch, 0);
+    const size_t first = state_at_ + index * part_floats_;
+    const auto kept = [&](auto* state) { return part_floats_ ? state + first : spare; };
+    Run run = {step.kernels, index, 0, {}, {}, sequence.state ? kept(sequence.state) : spare, nullptr};
+    if (!sequence.state) std::fill_n(spare, part_floats_, 0.f);
+    const auto take = [&](int tokens, float* after) {
+      run.tokens = tokens;
+      run.after = after;
+      advance(run);
+      run.before = after;
+    };
+    if (sequence.replayed && part_floats_) {
+      run.inputs = logged(const_cast<float*>(sequence.replay));
+      run.out = {part<float>(worker.scratch, unwanted_at_), 0};
+      take(sequence.replayed, spare);
+    }
+    int done = 0;
+    const auto take_until = [&](int tokens, float* after) {
+      for (size_t i = 0; i < inputs_.size(); ++i) run.inputs[i] = step.at(inputs_[i], sequence.first_row + done);
+      run.out = step.at(out_, sequence.first_row + done);
+      take(tokens - std::exchange(done, tokens), after);
+    };
+    for (const StateSnapshot& snapshot : sequence.snapshots) take_until(snapshot.tokens, kept(snapshot.state));
+    if (done == sequence.tokens) return;
+    take_until(sequence.tokens, spare);
+    if (part_floats_) write_log(run, logged(sequence.log));
+  }
+
+  std::array<Rows, 5> logged(float* log) const {
+    std::array<Rows, 5> rows = {};
+    for (size_t i = 0, at = log_at_; i < inputs_.size(); at += inputs_[i++].width) rows[i] = {log + at, log_stride_};
+    return rows;
+  }
+
+  // The parts take turns at the tokens.
+  void write_log(const Run& run, const std::array<Rows, 5>& log) const {
+    for (int token = run.part; token < run.tokens; token += parts_) {
+      for (size_t i = 0; i < inputs_.size(); ++i) {
+        const Rows from = run.inputs[i];
+        std::copy_n(from.data + token * from.stride, inputs_[i].width, log[i].data + token * log_stride_);
+      }
+    }
+  }
+
+  std::vector<View> inputs_;
+  View out_;
+  int parts_;
+  size_t part_floats_, state_at_, log_at_, unwanted_at_ = 0;
+  ptrdiff_t log_stride_ = 0;
 };
 
 int checked_taps(size_t taps) {
@@ -53,58 +121,57 @@ int checked_taps(size_t taps) {
 }
 
 // Its state is the last taps - 1 rows of x. Without weights it unfolds.
-class Conv : public ByChannel {
+class Conv : public Recurrent {
  public:
-  Conv(View x, int taps, std::vector<float> weights, States& states, View out)
-      : ByChannel(x.width, static_cast<size_t>(taps - 1) * x.width, states),
-        x_(x),
-        out_(out),
+  Conv(View x, int taps, std::vector<float> weights, Activation activation, States& states, View out)
+      : Recurrent({x}, out, divide_up(x.width, kConvChannels), (taps - 1) * std::min(x.width, kConvChannels), states),
+        channels_(x.width),
         taps_(taps),
-        weights_(std::move(weights)) {
-    require(out.width == static_cast<int64_t>(x.width) * (weights_.empty() ? taps : 1), "the taps do not fit");
+        weights_(std::move(weights)),
+        activation_(activation) {
+    require(x.width > 0 && out.width == static_cast<int64_t>(x.width) * (weights_.empty() ? taps : 1),
+            "the taps do not fit");
   }
 
-  std::vector<View> views() const override { return {x_, out_}; }
-
  private:
-  void advance(const Step& step, const SequenceInput& sequence, int column, int width) const override {
-    static constexpr float kZeros[kTaskChannels] = {};
-    const auto kept = [&](int index) { return state_at_ + static_cast<size_t>(index) * channels_ + column; };
+  void advance(const Run& run) const override {
+    const int column = run.part * kConvChannels, width = std::min(kConvChannels, channels_ - column);
+    const Rows x = from_column(run.inputs[0], column);
     const auto input = [&](int token) -> const float* {
-      if (token >= 0) return step.at(x_, sequence.first_row + token, column).data;
-      return sequence.state ? sequence.state + kept(token + taps_ - 1) : kZeros;
+      return token >= 0 ? x.data + token * x.stride : run.before + (token + taps_ - 1) * width;
     };
-    for (int token = 0; token < sequence.tokens; ++token) {
+    for (int token = 0; token < run.tokens; ++token) {
       const float* rows[kMaxTaps];
       for (int tap = 0; tap < taps_; ++tap) rows[tap] = input(token + 1 - taps_ + tap);
-      float* const out = step.at(out_, sequence.first_row + token, column).data;
+      float* const out = run.out.data + token * run.out.stride + column;
+      for (int i = 0; i < width && token + kAheadRows < run.tokens; i += kLanes) {
+        __builtin_prefetch(input(token + kAheadRows) + i);
+        __builtin_prefetch(out + kAheadRows * run.out.stride + i);
+      }
       if (weights_.empty()) {
         for (int tap = 0; tap < taps_; ++tap) std::copy_n(rows[tap], width, out + tap * channels_);
       } else {
-        step.kernels.convolve(rows, taps_, {const_cast<float*>(weights_.data()) + column, channels_}, width, out);
+        const Rows weights = {const_cast<float*>(weights_.data()) + column, channels_};
+        run.kernels.convolve(rows, taps_, weights, activation_, width, out);
       }
     }
-    for (const StateSnapshot& snapshot : sequence.snapshots) {
-      for (int i = 0; i < taps_ - 1; ++i)
-        std::copy_n(input(snapshot.tokens + 1 - taps_ + i), width, snapshot.state + kept(i));
-    }
+    // The oldest goes first, so that in place no row is overwritten before it has moved.
+    for (int i = 0; i < taps_ - 1; ++i) std::copy_n(input(run.tokens + 1 - taps_ + i), width, run.after + i * width);
   }
 
-  View x_, out_;
-  int taps_;
+  int channels_, taps_;
   std::vector<float> weights_;  // [tap][channel], and then the bias.
+  Activation activation_;
 };
 
-class SelectiveScan : public ByChannel {
+class SelectiveScan : public Recurrent {
  public:
   SelectiveScan(View x, View step, View b, View c, const std::vector<float>& rates, std::vector<float> skip,
                 States& states, View out)
-      : ByChannel(x.width, floats(x.width, b.width), states),
-        x_(x),
-        step_(step),
-        b_(b),
-        c_(c),
-        out_(out),
+      : Recurrent({x, step, b, c}, out, divide_up(x.width, kScanChannels),
+                  floats(std::min(x.width, kScanChannels), b.width), states),
+        channels_(x.width),
+        size_(b.width),
         rates_(floats(x.width, b.width)),
         skip_(std::move(skip)) {
     for (size_t i = 0; i < rates.size(); ++i) {
@@ -113,97 +180,72 @@ class SelectiveScan : public ByChannel {
     }
   }
 
-  std::vector<View> views() const override { return {x_, step_, b_, c_, out_}; }
-
  private:
   static size_t floats(int channels, int size) { return static_cast<size_t>(round_up(channels, kLanes)) * size; }
 
-  // Each state to be saved starts as a copy of the one before it, and is then advanced in place.
-  void advance(const Step& step, const SequenceInput& sequence, int column, int width) const override {
-    const size_t first = floats(column, b_.width), count = floats(width, b_.width);
-    const float* before = sequence.state;
-    int done = 0;
-    for (const StateSnapshot& snapshot : sequence.snapshots) {
-      float* const state = snapshot.state + state_at_ + first;
-      before ? std::copy_n(before + state_at_ + first, count, state) : std::fill_n(state, count, 0.f);
-      const int row = sequence.first_row + done;
-      const Scan operands = {step.at(x_, row, column), step.at(step_, row, column), step.at(b_, row),
-                             step.at(c_, row),         step.at(out_, row, column),  b_.width,
-                             rates_.data() + first,    skip_.data() + column,       state};
-      step.kernels.scan(operands, snapshot.tokens - done, width);
-      before = snapshot.state;
-      done = snapshot.tokens;
-    }
+  void advance(const Run& run) const override {
+    const int column = run.part * kScanChannels, width = std::min(kScanChannels, channels_ - column);
+    if (run.before != run.after) std::copy_n(run.before, floats(width, size_), run.after);
+    const Rows x = from_column(run.inputs[0], column), step = from_column(run.inputs[1], column);
+    run.kernels.scan({x, step, run.inputs[2], run.inputs[3], from_column(run.out, column), size_,
+                      rates_.data() + floats(column, size_), skip_.data() + column, run.after},
+                     run.tokens, width);
   }
 
-  View x_, step_, b_, c_, out_;
+  int channels_, size_;
   std::vector<float> rates_, skip_;
 };
 
-// A task is one value head of one sequence, through all of its new tokens.
-class GatedDeltaRule : public Op {
+// A part is one value head. The inputs are q, k, v and the step, and then any others, which `kernel` reads.
+template <class Kernel>
+class ByHead : public Recurrent {
  public:
-  GatedDeltaRule(View q, View k, View v, View step, View strength, DeltaHeads heads, States& states, View out)
-      : q_(q),
-        k_(k),
-        v_(v),
-        step_(step),
-        strength_(strength),
-        out_(out),
+  ByHead(const std::vector<View>& inputs, ScanHeads heads, Kernel kernel, States& states, View out)
+      : Recurrent(inputs, out, inputs[3].width,
+                  round_up(out.width / inputs[3].width, kLanes) * (inputs[1].width / heads.key_heads), states),
         heads_(std::move(heads)),
-        count_(step.width),
-        key_dim_(k.width / heads_.key_heads),
-        value_dim_(v.width / count_),
-        head_floats_(static_cast<size_t>(round_up(value_dim_, kLanes)) * key_dim_),
-        state_at_(states.claim(count_ * head_floats_)) {}
-
-  std::vector<View> views() const override { return {q_, k_, v_, step_, strength_, out_}; }
-
-  Work plan(const Step& step, int) override {
-    require_states(step);
-    return {{static_cast<int>(step.sequences.size()) * count_}};
-  }
-
-  void run(const Step& step, int, int begin, int end, const Worker&) const override {
-    for (int task = begin; task < end; ++task) advance(step, step.sequences[task / count_], task % count_);
-  }
+        kernel_(std::move(kernel)),
+        count_(inputs[3].width),
+        key_dim_(inputs[1].width / heads_.key_heads),
+        value_dim_(out.width / count_) {}
 
  private:
-  // The kernel reads one saved state and writes the next, so none is copied.
-  void advance(const Step& step, const SequenceInput& sequence, int head) const {
-    const int key_head = heads_.tiled ? head % heads_.key_heads : head / (count_ / heads_.key_heads);
+  void advance(const Run& run) const override {
+    const int head = run.part, key_head = heads_.tiled ? head % heads_.key_heads : head / (count_ / heads_.key_heads);
     const int keys = key_head * key_dim_, values = head * value_dim_;
-    const size_t first = state_at_ + head * head_floats_;
-    const float* before = sequence.state ? sequence.state + first : nullptr;
-    int done = 0;
-    for (const StateSnapshot& snapshot : sequence.snapshots) {
-      float* const after = snapshot.state + first;
-      if (!before) std::fill_n(after, head_floats_, 0.f);
-      const int row = sequence.first_row + done;
-      step.kernels.delta_rule(
-          {step.at(q_, row, keys), step.at(k_, row, keys), step.at(v_, row, values), step.at(step_, row, head),
-           step.at(strength_, row, head), step.at(out_, row, values), key_dim_, value_dim_, heads_.rates[head],
-           heads_.step_bias[head], heads_.eps, before ? before : after, after},
-          snapshot.tokens - done);
-      before = after;
-      done = snapshot.tokens;
-    }
+    const auto input = [&](int index, int column) { return from_column(run.inputs[index], column); };
+    kernel_(run,
+            HeadScan{input(0, keys), input(1, keys), input(2, values), input(3, head), from_column(run.out, values),
+                     key_dim_, value_dim_, heads_.rates[head], heads_.step_bias[head], run.before, run.after});
   }
 
-  View q_, k_, v_, step_, strength_, out_;
-  DeltaHeads heads_;
+  ScanHeads heads_;
+  Kernel kernel_;
   int count_, key_dim_, value_dim_;
-  size_t head_floats_, state_at_;
 };
+
+template <class Kernel>
+std::unique_ptr<Op> by_head(const std::vector<View>& inputs, ScanHeads heads, States& states, View out, Kernel kernel) {
+  const View q = inputs[0], k = inputs[1], v = inputs[2];
+  const int count = inputs[3].width;
+  const auto divides = [](int width, int parts) {
+    return parts > 0 && width > 0 && width % parts == 0 && width / parts <= kMaxStateSize;
+  };
+  require(divides(k.width, heads.key_heads) && divides(v.width, count) && count <= kMaxScanHeads &&
+              count % heads.key_heads == 0 && q.width == k.width && out.width == v.width &&
+              heads.rates.size() == static_cast<size_t>(count) && heads.step_bias.size() == heads.rates.size(),
+          "a recurrence's operands do not fit its heads");
+  return std::make_unique<ByHead<Kernel>>(inputs, std::move(heads), std::move(kernel), states, out);
+}
 
 }  // namespace
 
 std::unique_ptr<Op> make_unfold(View x, int taps, States& states, View out) {
-  return std::make_unique<Conv>(x, checked_taps(taps), std::vector<float>(), states, out);
+  return std::make_unique<Conv>(x, checked_taps(taps), std::vector<float>(), Activation::kNone, states, out);
 }
 
-std::unique_ptr<Op> make_conv(View x, const std::vector<float>& weights, const std::vector<float>& bias, States& states,
-                              View out) {
+std::unique_ptr<Op> make_conv(View x, const std::vector<float>& weights, const std::vector<float>& bias,
+                              Activation activation, States& states, View out) {
   const size_t channels = x.width;
   require(x.width > 0 && weights.size() % channels == 0 && (bias.empty() || bias.size() == channels),
           "a convolution does not fit its input");
@@ -211,7 +253,7 @@ std::unique_ptr<Op> make_conv(View x, const std::vector<float>& weights, const s
   std::vector<float> by_tap(weights.size() + channels);
   for (size_t i = 0; i < weights.size(); ++i) by_tap[i % taps * channels + i / taps] = weights[i];
   std::copy(bias.begin(), bias.end(), by_tap.begin() + weights.size());
-  return std::make_unique<Conv>(x, taps, std::move(by_tap), states, out);
+  return std::make_unique<Conv>(x, taps, std::move(by_tap), activation, states, out);
 }
 
 std::unique_ptr<Op> make_scan(View x, View step, View b, View c, const std::vector<float>& rates,
@@ -223,17 +265,21 @@ std::unique_ptr<Op> make_scan(View x, View step, View b, View c, const std::vect
   return std::make_unique<SelectiveScan>(x, step, b, c, rates, std::move(skip), states, out);
 }
 
-std::unique_ptr<Op> make_delta_rule(View q, View k, View v, View step, View strength, DeltaHeads heads, States& states,
-                                    View out) {
-  const int count = step.width;
-  const auto divides = [](int width, int parts) {
-    return parts > 0 && width > 0 && width % parts == 0 && width / parts <= kMaxStateSize;
-  };
-  require(divides(k.width, heads.key_heads) && divides(v.width, count) && count <= kMaxDeltaHeads &&
-              count % heads.key_heads == 0 && q.width == k.width && out.width == v.width && strength.width == count &&
-              heads.rates.size() == static_cast<size_t>(count) && heads.step_bias.size() == heads.rates.size(),
-          "a delta rule's operands do not fit each other");
-  return std::make_unique<GatedDeltaRule>(q, k, v, step, strength, std::move(heads), states, out);
+std::unique_ptr<Op> make_delta_rule(View q, View k, View v, View step, View strength, ScanHeads heads, float eps,
+                                    States& states, View out) {
+  require(strength.width == step.width, "a delta rule needs a strength for each head");
+  return by_head({q, k, v, step, strength}, std::move(heads), states, out, [eps](const Run& run, const HeadScan& head) {
+    run.kernels.delta_rule(head, from_column(run.inputs[4], run.part), eps, run.tokens);
+  });
+}
+
+std::unique_ptr<Op> make_ssd(View x, View step, View b, View c, ScanHeads heads, std::vector<float> skip,
+                             States& states, View out) {
+  require(skip.size() == heads.rates.size(), "a recurrence needs a skip weight for each head");
+  return by_head({c, b, x, step}, std::move(heads), states, out,
+                 [skip = std::move(skip)](const Run& run, const HeadScan& head) {
+                   run.kernels.ssd(head, skip[run.part], run.tokens);
+                 });
 }
 
 }  // namespace nspeed

@@ -194,6 +194,15 @@ class Builder:
         """Mamba's selective scan, whose A and D are `rates` and `skip`. `delta` is taken before its softplus."""
         return self.emit("scan", [x, delta, b, c], rates=rates, skip=skip)
 
+    def ssd(
+        self, x: Value, delta: Value, b: Value, c: Value, *, rates: str, bias: str, skip: str, groups: int
+    ) -> Value:
+        """Mamba-2's recurrence (state space duality): a scan with one `delta`, A and D for each head of x.
+
+        Neighbouring heads share one of the `groups` of B and C. `delta` is taken before its `bias` and softplus.
+        """
+        return self.emit("ssd", [x, delta, b, c], rates=rates, bias=bias, skip=skip, groups=groups)
+
     def delta_rule(
         self,
         q: Value,

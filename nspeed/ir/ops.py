@@ -307,6 +307,25 @@ def _delta_rule_memory(attrs: Attrs, widths: list[int], _shapes: Shapes) -> Memo
     return Memory(keys // attrs["key_heads"] * (values + _LANES * heads), 2 * heads)
 
 
+def _ssd(attrs: Attrs, widths: list[int], shapes: Shapes) -> int:
+    values, heads, keys, _ = widths
+    groups = attrs["groups"]
+    require(groups > 0 and heads % groups == 0, f"{heads} heads cannot be in {groups} groups")
+    fits = widths[3] == keys and keys % groups == values % heads == 0
+    require(fits, f"its inputs of widths {widths} do not fit {heads} heads and {groups} groups")
+    require_at_most(heads, limits.MAX_HEADS, "heads")
+    require_at_most(max(keys // groups, values // heads), limits.MAX_HEAD_DIM, "values in a head")
+    for role in shapes:
+        if shapes[role] != (heads, 1):  # As llama.cpp has them.
+            _require_shape(shapes, role, (heads,))
+    return values
+
+
+def _ssd_memory(attrs: Attrs, widths: list[int], _shapes: Shapes) -> Memory:
+    values, heads, keys, _ = widths
+    return Memory(keys // attrs["groups"] * (values + _LANES * heads), 3 * heads)
+
+
 def _limited(attrs: Attrs, widths: list[int], _shapes: Shapes) -> int:
     require(attrs["limit"] > 0, "limit is not positive")
     return widths[0]
@@ -506,6 +525,14 @@ OPS = {
         attrs={"key_heads": int, "tiled": bool, "eps": float},
         state=State.RECURRENT,
         memory=_delta_rule_memory,
+    ),
+    "ssd": Op(
+        _ssd,
+        inputs=4,
+        weights=dict.fromkeys(("rates", "bias", "skip"), WeightUse.VECTOR),
+        attrs={"groups": int},
+        state=State.RECURRENT,
+        memory=_ssd_memory,
     ),
     "slice": Op(_slice, attrs={"start": int, "stop": int}, sharding=Sharding.VIEW, runs_on_source=True),
     "concat": Op(lambda _attrs, widths, _shapes: sum(widths), inputs=None),

@@ -6,7 +6,7 @@ native core, and onnx/engine.py has the other implementation.
 
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from itertools import pairwise
@@ -94,6 +94,19 @@ class BaseEngine(ABC):
     def pages_in_use(self) -> float:
         """By the same measure."""
         return self.pages.whole_pages_in_use + (self.states.pages_in_use if self.states else 0)
+
+    @property
+    def against_disk_cache(self) -> str | None:
+        """Why the keys and values of a run of tokens cannot be saved by themselves, if there is a reason."""
+        if self.ranks > 1:
+            return "This model's KV cache is spread over several ranks"
+        if self.encoder or self._mask:
+            return "This model's attention is not simply causal"
+        return "The tokens of this model's steps share activation scales" if self.shares_scales else None
+
+    def check_room(self, cache_bytes: Callable[[], int], context: int) -> None:
+        """Refuse pages and states that are filled without a step, if they would not fit."""
+        self.guard.check_step(cache_bytes, 0, context, 1)
 
     def modality_decoder(self, name: str) -> Runner:
         """A decoder that takes the text decoder's place for prompts with images or sounds."""
@@ -247,6 +260,8 @@ class Engine(BaseEngine):
         self._decoders = {one.pages: one for one in (decoder, *self._modality_decoders.values())}
         for one in self._decoders.values():
             one.guard = guard
+            if one.states and leader:  # A step that one rank refuses would still spoil the states of the others.
+                one.states.in_place = False
         if pin_threads:
             try:
                 self.pages.program.pin_threads(system.pinning_order())
@@ -298,6 +313,8 @@ class Engine(BaseEngine):
             raise InputError(f"The model cannot run this input: {error}.") from None
 
     def _run_by_decoder(self, inputs: Sequence[SequenceInput], out: Floats | None, hidden: Floats | None) -> Floats:
+        for one in inputs:  # One decoder's step must be undone if the next one's fails.
+            one.sequence.freeze()
         counts = [one.logits for one in inputs]
         out = np.empty((sum(counts), self.vocab_size), np.float32) if out is None else out
         for pages, decoder in self._decoders.items():

@@ -253,6 +253,13 @@ class _Fuser:
         qk, norms = zip(*(self.head_norm(value, head_dim) for value in qk), strict=True)
         return Attention(replace(node, inputs=(*qk, *rest)), index, interleaved, *norms)
 
+    def activated_conv(self, index: int) -> FusedOp | None:
+        """A convolution whose node gains the `kind` of the activation after it."""
+        if (activation := self.absorb_reader(index, "activation")) is None:
+            return None
+        self.absorbed.add(index)
+        return Single(replace(self.nodes[index], attrs=self.nodes[activation].attrs), activation)
+
     def added_norm(self, index: int) -> FusedOp | None:
         """A norm whose result is added to the residual stream."""
         if (add := self.absorb_reader(index, "add")) is None:
@@ -269,6 +276,7 @@ def _fuse(nodes: Sequence[Node], operand: Operand, has_head: bool) -> list[Fused
     fused += (fuser.experts(index) for index, node in enumerate(nodes) if node.op == "experts")
     fused += (fuser.attention(index) for index, node in enumerate(nodes) if node.op in _ATTENTION_OPS)
     fused += filter(None, (fuser.added_norm(index) for index, node in enumerate(nodes) if node.op == "norm"))
+    fused += filter(None, (fuser.activated_conv(index) for index, node in enumerate(nodes) if node.op == "conv"))
     # Nothing runs for indices, which come with the request, or for a slice, which is a view.
     fused += [
         Single(node, index)

@@ -263,9 +263,12 @@ class _Lowering:
             case "unfold", [x]:
                 program.unfold(x, attrs["taps"], out)
             case "conv", [x]:
-                program.conv(x, vector("weight"), self.weights.bias(node), out)
+                activation = _native.Activation[attrs.get("kind", "none")]
+                program.conv(x, vector("weight"), self.weights.bias(node), activation, out)
             case "scan", [x, delta, b, c]:
                 program.scan(x, delta, b, c, vector("rates"), vector("skip"), out)
+            case "ssd", [x, delta, b, c]:
+                program.ssd(x, delta, b, c, vector("rates"), vector("bias"), vector("skip"), attrs["groups"], out)
             case "delta_rule", [q, k, v, delta, beta]:
                 heads = attrs["key_heads"], attrs["tiled"], attrs["eps"]
                 program.delta_rule(q, k, v, delta, beta, vector("rates"), vector("bias"), *heads, out)

@@ -124,19 +124,20 @@ class Runner:
                 one.sequence.release()
 
     def _check_memory(self, guard: MemoryGuard, inputs: Sequence[SequenceInput]) -> None:
-        tokens = new_pages = new_states = context = 0
+        tokens = new_pages = new_states = new_logs = context = 0
         for one in inputs:
             # A prompt that cannot fit fails at its first chunk. A sliding window frees pages on the way, so it may fit.
             end = one.sequence.length + len(one.token_ids) + (0 if self.pages.window else one.remaining)
             new_pages += max(0, pages_for(end) - len(one.sequence.block_table))
             tokens, context = tokens + len(one.token_ids), context + end
             if isinstance(one.sequence, TrackedSequence):
-                new_states += len(one.sequence.free_states(len(one.token_ids), one.logits))
+                states, logs = one.sequence.free_states(len(one.token_ids), one.logits)
+                new_states, new_logs = new_states + states, new_logs + logs
 
         def cache_bytes() -> int:
             pages = max(0, new_pages - self.pages.spare_pages)
-            states = max(0, new_states - self.states.spare_states) if self.states else 0
-            return pages * self.pages.program.page_bytes + states * self.pages.program.state_bytes
+            states = self.states.bytes_to_make(new_states, new_logs) if self.states else 0
+            return pages * self.pages.program.page_bytes + states
 
         if cache_bytes() or tokens > guard.widest_step:
             guard.check_step(cache_bytes, tokens, context, len(inputs))

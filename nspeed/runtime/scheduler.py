@@ -23,8 +23,9 @@ from numpy.typing import NDArray
 
 from nspeed.errors import OutOfMemoryError
 from nspeed.formats.source import Floats
-from nspeed.runtime.cache.kv_cache import PAGE_TOKENS, CachedSequence, pages_for
+from nspeed.runtime.cache.kv_cache import CachedSequence, pages_for
 from nspeed.runtime.cache.prefix_cache import PrefixCache
+from nspeed.runtime.cache.recurrent_state import LOG_TOKENS
 from nspeed.runtime.engine import BaseEngine
 from nspeed.runtime.multimodal.inputs import MultimodalInputs
 from nspeed.runtime.runner import MAX_STEP_TOKENS, SequenceInput
@@ -192,6 +193,8 @@ class Scheduler:
         inputs, _, wants_hidden, _ = _merge(requests)
         for one in inputs:
             one.sequence.slide()
+            if len(tickets) > 1:
+                one.sequence.freeze()
         lengths = [one.sequence.length for one in inputs]
         width = self.engine.hidden_size if wants_hidden else 0
         hidden = np.empty((sum(one.logits for one in inputs), width), np.float32)
@@ -402,6 +405,7 @@ class TokenSequence:
         self._final_length = len(tokens)  # The length whose RoPE frequencies the first keys have.
         self._reusable: float = math.inf  # How many of the keys have them. Dynamic RoPE gives later ones others.
         self.cached = self._new_sequence(reuse)
+        self._is_prompt = True  # Until its first prefill.
 
     def _new_sequence(self, reuse: bool) -> CachedSequence:
         # The last token is always run, because logits are not kept.
@@ -457,6 +461,8 @@ class TokenSequence:
         if again := self.is_stale(ahead):
             self._start_again(len(self.tokens) + ahead)
         self._note_final_length(len(self.tokens) + ahead)
+        if is_recurrent := bool(self._scheduler.engine.states):
+            self._mark()
         while True:
             if again and not each_chunk:
                 self._skip_cached_prefix()
@@ -464,6 +470,8 @@ class TokenSequence:
             rows = None if self._embeddings is None else self._embeddings[start : start + chunk]
             rows = rows if rows is not None and len(rows) else None
             stop = self._scheduler.engine.chunk_end(self.tokens, start, chunk) if rows is None else start + len(rows)
+            if is_recurrent and rows is None and len(self.tokens) - stop <= LOG_TOKENS:
+                stop = len(self.tokens)  # A log is written in one step.
             tokens = self.tokens[start : self._multimodal.step_end(start, stop) if self._multimodal else stop]
             remaining = len(self.tokens) - start - len(tokens)
             wanted = len(tokens) if each_chunk else int(not remaining)
@@ -471,12 +479,22 @@ class TokenSequence:
             output = yield StepRequest([one], len(tokens), hidden, self._multimodal)
             if each_chunk:
                 each_chunk(start, output)
-            # Prompts that start while this one runs can share its full pages, which are never copied.
-            if (whole := self.cached.length // PAGE_TOKENS * PAGE_TOKENS) > start:
-                self._cache_prefix(whole)
+            # Prompts that start while this one runs can share what it never changes again.
+            if (lasting := self.cached.lasting_length) > start:
+                self._cache_prefix(lasting)
             if not remaining:
                 last: Floats = output.logits[-1].copy()
                 return last
+
+    def _mark(self) -> None:
+        """Say where recurrent states are to be saved. With its log, the last serves the same prompt again."""
+        past, length = self.cached.length, len(self.tokens)
+        if length - past > 1:
+            prefixes = self._prefixes if self._is_prompt else None
+            earlier, reply = prefixes.marks(self._keys(length), past) if prefixes else ([], length)
+            last = max(past + 1, length - LOG_TOKENS)
+            self.cached.mark(earlier, min(reply, last) if reply >= past else last, length)
+        self._is_prompt = False
 
     def _start_again(self, final_length: int) -> None:
         self.cached.release()

@@ -127,6 +127,7 @@ class _Model:
         parts = self.g.split(self.linear(x, self.width, sum(widths)), widths)
         decay = {"rates": self.w.vector(heads), "bias": self.w.vector(heads)}
         y = self.g.delta_rule(*parts, **decay, key_heads=key_heads, tiled=bool(self.maybe(True)), eps=1e-6)
+        y = self.g.ssd(y, parts[3], *parts[:2], **decay, skip=decay["bias"], groups=key_heads)
         return self.linear(y, values, self.width)
 
     def layers(self, x, **sight):

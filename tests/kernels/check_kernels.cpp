@@ -188,13 +188,13 @@ Floats recur(const Kernels& kernels, int width) {
       {{x.data(), width}, {step.data(), width}, b, c, {out.data(), width}, kSize, rates.data(), x.data(), state.data()},
       kTokens, width);
   const float* const rows[] = {&x[0], &x[width], &x[2 * width]};
-  kernels.convolve(rows, 3, {step.data(), width}, width, &out[kTokens * width]);
+  kernels.convolve(rows, 3, {step.data(), width}, Activation::kSilu, width, &out[kTokens * width]);
   out.insert(out.end(), state.begin(), state.end());
   return out;
 }
 
 // More tokens than one block of the kernel takes.
-Floats follow_delta_rule(const Kernels& kernels, int key_dim, int value_dim) {
+Floats scan_head(const Kernels& kernels, int key_dim, int value_dim, bool delta) {
   constexpr int kTokens = 19;
   Floats q = random_floats(kTokens * key_dim, 6), k = random_floats(kTokens * key_dim, 7);
   Floats v = random_floats(kTokens * value_dim, 8), gates = random_floats(2 * kTokens, 9, 8), out(v.size());
@@ -202,9 +202,9 @@ Floats follow_delta_rule(const Kernels& kernels, int key_dim, int value_dim) {
   Floats after(before.size(), NAN);
   const Rows step = {&gates[0], 2}, strength = {&gates[1], 2}, values = {v.data(), value_dim};
   const Rows queries = {q.data(), key_dim}, keys = {k.data(), key_dim}, outputs = {out.data(), value_dim};
-  kernels.delta_rule({queries, keys, values, step, strength, outputs, key_dim, value_dim, -0.1f, 0.5f, 1e-6f,
-                      before.data(), after.data()},
-                     kTokens);
+  const HeadScan head = {queries,   keys,  values, step,          outputs,     key_dim,
+                         value_dim, -0.1f, 0.5f,   before.data(), after.data()};
+  delta ? kernels.delta_rule(head, strength, 1e-6f, kTokens) : kernels.ssd(head, 0.7f, kTokens);
   out.insert(out.end(), after.begin(), after.end());
   return out;
 }
@@ -331,8 +331,10 @@ std::vector<Case> all_cases() {
   }
   for (const int width : {5, 64, 203})
     cases.push_back({"recurrence", [=](const Kernels& k) { return recur(k, width); }});
-  for (const int key_dim : {3, 22, 128})
-    cases.push_back({"delta rule", [=](const Kernels& k) { return follow_delta_rule(k, key_dim, 150 - key_dim); }});
+  for (const int key_dim : {3, 22, 128}) {
+    cases.push_back({"delta rule", [=](const Kernels& k) { return scan_head(k, key_dim, 150 - key_dim, true); }});
+    cases.push_back({"Mamba-2", [=](const Kernels& k) { return scan_head(k, key_dim, 150 - key_dim, false); }});
+  }
   return cases;
 }
 

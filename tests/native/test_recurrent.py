@@ -1,4 +1,4 @@
-"""Convolutions, the selective scan and the delta rule on every instruction set, against NumPy, in steps of any size."""
+"""Convolutions, Mamba's scans and the delta rule on every instruction set, against NumPy, in steps of any size."""
 
 import numpy as np
 import pytest
@@ -28,13 +28,20 @@ def isa(request, monkeypatch):
     monkeypatch.setenv("NSPEED_ISA", request.param)
 
 
-@pytest.mark.parametrize(("width", "taps"), [(5, 1), (64, 4), (203, 7)])
+@pytest.mark.parametrize(("width", "taps"), [(5, 1), (64, 4), (603, 7)])
 def test_conv_and_unfold(tmp_path, width, taps):
     random = np.random.default_rng(0)
     x, weight, bias = (random.normal(size=shape) for shape in ((TOKENS, width), (width, taps), width))
     windows = np.lib.stride_tricks.sliding_window_view(np.pad(x, ((taps - 1, 0), (0, 0))), taps, axis=0)
     found = run(tmp_path, x, lambda g, x: g.conv(x, "weight", "bias"), {"weight": weight, "bias": bias})
     np.testing.assert_allclose(found, (windows * weight).sum(2) + bias, rtol=0, atol=1e-5)
+    found = run(
+        tmp_path,
+        x,
+        lambda g, x: g.conv(g.activation(g.conv(x, "w"), "relu"), "one"),
+        {"w": weight, "one": np.ones(width)},
+    )
+    np.testing.assert_allclose(found, (windows * weight).sum(2).clip(0), rtol=0, atol=1e-5)
     found = run(tmp_path, x, lambda g, x: g.unfold(x, taps), {})
     np.testing.assert_array_equal(found, windows.swapaxes(1, 2).reshape(TOKENS, -1).astype(np.float32))
 
@@ -54,6 +61,25 @@ def test_scan(tmp_path, width, size, spread):
 
     found = run(tmp_path, np.hstack([x, steps, b, c]), build, {"rates": rates, "skip": skip})
     np.testing.assert_allclose(found, expected, rtol=0, atol=2e-6 * np.abs(expected).max())
+
+
+@pytest.mark.parametrize(("groups", "heads", "size", "head_dim"), [(1, 1, 1, 1), (2, 6, 7, 19), (1, 2, 128, 64)])
+def test_ssd(tmp_path, groups, heads, size, head_dim):
+    random, widths = np.random.default_rng(0), [heads * head_dim, heads, groups * size, groups * size]
+    parts = [random.normal(size=(TOKENS, one)) * 3 for one in widths]
+    rates, bias, skip = -np.exp(random.normal(size=heads) - 2), random.normal(size=heads), random.normal(size=heads)
+    x, steps = parts[0].reshape(TOKENS, heads, -1), np.logaddexp(parts[1] + bias, 0)
+    b, c = (part.reshape(TOKENS, groups, -1).repeat(heads // groups, axis=1) for part in parts[2:])
+    state, expected = np.zeros((heads, size, head_dim)), skip[:, None] * x
+    for token, step in enumerate(steps):
+        state = np.exp(step * rates)[:, None, None] * state + np.einsum("h,hn,hv->hnv", step, b[token], x[token])
+        expected[token] += np.einsum("hn,hnv->hv", c[token], state)
+
+    def build(g, joint):
+        return g.ssd(*g.split(joint, widths), rates="rates", bias="bias", skip="skip", groups=groups)
+
+    found = run(tmp_path, np.hstack(parts), build, {"rates": rates[:, None], "bias": bias, "skip": skip})
+    np.testing.assert_allclose(found, expected.reshape(TOKENS, -1), rtol=0, atol=2e-6 * np.abs(expected).max())
 
 
 @pytest.mark.parametrize(

@@ -56,11 +56,12 @@ def test_replies_that_outgrow_the_cache_together_take_turns(f32_file, lone_repli
 def test_recurrent_states_count_against_the_cache(tmp_path):
     path = nspeed.convert_model(write_text(tmp_path, linear_key_head_dim=64), tmp_path / "f32.gguf")
     with nspeed.load(path, threads=1) as model:
-        page, state = model.engine.pages.page_bytes, model.engine.pages.program.state_bytes
+        page, program = model.engine.pages.page_bytes, model.engine.pages.program
+        state, log = program.state_bytes, program.log_bytes
     assert page < state < 2 * page  # So a sequence keeps a state for every 64 tokens, and three more.
     with pytest.raises(nspeed.OptionError, match="recurrent states"), serving(path, cache_mb=3 * state / 1e6):
         pass
-    with serving(path, cache_mb=(4 * page + 4 * state) / 1e6, prompt_chunk=24) as served:
+    with serving(path, cache_mb=(4 * page + 4 * state + 3 * log) / 1e6, prompt_chunk=24) as served:
         with ThreadPoolExecutor(3) as pool:
             replies = list(pool.map(lambda token: served.complete([token] * 50, max_tokens=46, **ENDLESS), (5, 6, 7)))
         assert [reply.usage.total_tokens for reply in replies] == [96] * 3

@@ -100,7 +100,7 @@ def main(count=24):
             used = write_model(rng, path)
             if stress(rng, path):
                 ops, models = ops | used, models + 1
-    wanted = {"attention", "conv", "cross_attention", "delta_rule", "experts", "head_linear", "scan"}
+    wanted = {"attention", "conv", "cross_attention", "delta_rule", "experts", "head_linear", "scan", "ssd"}
     assert ops >= wanted, "too few models ran"
     print(f"No race in {models} models, with the ops {', '.join(sorted(ops))}.")
 

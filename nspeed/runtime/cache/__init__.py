@@ -1,1 +1,1 @@
-"""The paged KV cache, the recurrent states, and the reuse of prefixes."""
+"""The paged KV cache, the recurrent states, and the reuse of prefixes from memory and from disk."""

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import copy
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from threading import RLock
 from typing import Any, Generic, Protocol, Self, TypeVar
@@ -76,6 +76,10 @@ class PagePool(Generic[Storage]):
         return self._program
 
     @property
+    def is_closed(self) -> bool:
+        return self._program is None
+
+    @property
     def pages_in_use(self) -> int:
         return len(self._users) - sum(map(len, self._free.values()))
 
@@ -139,9 +143,20 @@ class CachedSequence:
     def window_block_table(self) -> list[int]:
         return [_GONE] * self._passed + self._window_pages
 
+    @property
+    def lasting_length(self) -> int:
+        """How many of its first tokens another sequence can share at no cost to its later steps."""
+        return self.length // PAGE_TOKENS * PAGE_TOKENS
+
+    def freeze(self) -> None:
+        """Keep later steps from changing its recurrent states in place, so that it can be cut back to here."""
+
+    def mark(self, positions: Iterable[int], last: int, length: int) -> None:
+        """Have recurrent states saved at `last`, and at the best earlier positions, on the way to this length."""
+
     def reach(self, length: int) -> int:
         """The length that truncating to `length` leaves: that, or 0 if `slide` freed the sliding window there."""
-        return length if self._first_needed(length) >= self._passed else 0
+        return length if self.first_needed(length) >= self._passed else 0
 
     def slid_past(self, other: CachedSequence) -> bool:
         """Whether it has given up pages at the start that the other still has."""
@@ -155,6 +170,7 @@ class CachedSequence:
             length = self.length if length is None else whole_number("length", length, 0, self.length)
             self.pool.share(child.block_table + child._window_pages)
             child.truncate(length)
+            child.freeze()
         return child
 
     def truncate(self, length: int) -> None:
@@ -178,14 +194,15 @@ class CachedSequence:
 
     def slide(self) -> None:
         """Give up the pages that the window has passed. A page's worth of tokens can still be taken back."""
-        passed = self._first_needed(self.length - PAGE_TOKENS) - self._passed
+        passed = self.first_needed(self.length - PAGE_TOKENS) - self._passed
         if passed > 0:
             with self.pool.lock:
                 dropped, kept = self._window_pages[:passed], self._window_pages[passed:]
                 self._window_pages, self._passed = kept, self._passed + passed
                 self.pool.give_back(dropped)
 
-    def _first_needed(self, length: int) -> int:
+    def first_needed(self, length: int) -> int:
+        """The first page that the sliding window reaches from a sequence of this length."""
         return max(0, length + 1 - self.pool.window) // PAGE_TOKENS if self.pool.window else 0
 
     def make_room(self, tokens: int) -> None:
@@ -193,6 +210,19 @@ class CachedSequence:
         self._extend(self.block_table, self.length, tokens, windowed=False)
         if self.pool.window:
             self._extend(self._window_pages, self.length - self._passed * PAGE_TOKENS, tokens, windowed=True)
+
+    def allocate(self, length: int, shared: list[int], passed: int) -> None:
+        """Give an empty sequence this length. The caller holds the pool's lock, and fills the pages after `shared`.
+
+        The layers with a sliding window get none of the first `passed` pages.
+        """
+        self.pool.share(shared)
+        self.block_table = list(shared)
+        self._extend(self.block_table, 0, length, windowed=False)
+        if self.pool.window:
+            self._passed = passed
+            self._extend(self._window_pages, 0, length - passed * PAGE_TOKENS, windowed=True)
+        self.length = length
 
     def _extend(self, pages: list[int], length: int, tokens: int, *, windowed: bool) -> None:
         last, filled = divmod(length, PAGE_TOKENS)

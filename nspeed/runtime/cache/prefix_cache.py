@@ -3,16 +3,21 @@
 import copy
 from collections.abc import Hashable, Sequence
 from threading import Lock
-from typing import Any, NamedTuple, Protocol, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, Self
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import NDArray
 
 from nspeed.errors import OptionError
+from nspeed.runtime.cache.chat_marks import ChatMarks, shared_length
 from nspeed.runtime.cache.kv_cache import CachedSequence, PagePool, RopeLengths, pages_for
+from nspeed.runtime.cache.recurrent_state import LEAST_GAIN, StatePool
 from nspeed.runtime.cache.tracked_sequence import TrackedSequence
 from nspeed.utils.forks import after_fork
 from nspeed.utils.validation import is_integer
+
+if TYPE_CHECKING:
+    from nspeed.runtime.cache.disk_cache import DiskCache
 
 _DEFAULT_BYTES = 512 * 10**6
 _MOST_ENTRIES = 64  # Each lookup compares the prompt with all of them.
@@ -22,12 +27,15 @@ class CacheOwner(Protocol):
     """What the prefix cache needs of an engine."""
 
     pages: PagePool[Any]
+    states: StatePool | None
     rope: RopeLengths
     context_length: int
     shares_scales: bool
 
     @property
     def encoder(self) -> object: ...
+    @property
+    def pages_in_use(self) -> float: ...
     def new_sequence(self) -> CachedSequence: ...
 
 
@@ -35,14 +43,6 @@ class _Entry(NamedTuple):
     group: Hashable  # Entries of different groups never serve, replace or refresh each other.
     tokens: NDArray[np.int64]
     sequence: CachedSequence
-
-
-def shared_length(first: ArrayLike, second: ArrayLike) -> int:
-    """How many tokens the two have in common from their start."""
-    one, other = np.asarray(first), np.asarray(second)
-    length = min(len(one), len(other))
-    differences = np.flatnonzero(one[:length] != other[:length])
-    return int(differences[0]) if len(differences) else length
 
 
 def _supersedes(longer: _Entry, shorter: _Entry, shared: int) -> bool:
@@ -56,6 +56,7 @@ class _Store:
     def __init__(self, most_pages: int) -> None:
         self.most_pages = most_pages
         self.entries: list[_Entry] = []  # The most recently used comes last.
+        self.disk: DiskCache | None = None
         self._renew_lock()
         after_fork(self._renew_lock)
 
@@ -69,13 +70,12 @@ class PrefixCache:
     `final_length` is the length of the sequence that keys are made for, on which RoPE may depend.
     """
 
-    def __init__(self, engine: CacheOwner, budget: bool | int) -> None:
-        self._state_pages = 0.0  # What a recurrent state counts for.
+    def __init__(self, engine: CacheOwner, budget: bool | int, chats: ChatMarks | None = None) -> None:
+        self._states = engine.states if budget is True else None  # A budget of tokens does not count them.
         if budget is True:
             # Where tokens share activation scales, reuse changes the output, so it needs an explicit budget.
             self._longest = 0 if engine.shares_scales else engine.context_length
             most_pages = _DEFAULT_BYTES // engine.pages.page_bytes
-            self._state_pages = engine.pages.program.state_bytes / engine.pages.page_bytes
         elif budget is False or (is_integer(budget) and budget >= 0):
             self._longest, most_pages = int(budget), pages_for(int(budget))
         else:
@@ -84,9 +84,15 @@ class PrefixCache:
             raise OptionError(
                 "An encoder reads each prompt as a whole, so this model cannot reuse a prefix. Leave prefix_cache out."
             )
-        self._engine, self._pool = engine, engine.pages
+        self._engine, self._pool, self._chats = engine, engine.pages, chats
         self._store = _Store(most_pages)
         self._salt = b""
+
+    def back_with(self, disk: "DiskCache") -> None:
+        """Also write what is kept to this cache, and look there for longer prefixes."""
+        if not self._longest:
+            raise OptionError("prompt_cache writes what prefix_cache keeps, and that is off. Leave one of them out.")
+        self._store.disk = disk
 
     def salted(self, salt: bytes) -> Self:
         """The same cache, in which only what was kept under this salt can be found."""
@@ -104,7 +110,31 @@ class PrefixCache:
             own = [entry for entry in self._store.entries if entry.group == group]
             matches = [(entry.sequence.reach(shared_length(entry.tokens, wanted)), entry) for entry in own]
             length, best = max(matches, key=lambda match: match[0], default=(0, None))
-            return best.sequence.fork(length) if best and length else self._engine.new_sequence()
+            found = best.sequence.fork(length) if best and length else self._engine.new_sequence()
+        if self._store.disk and found.pool is self._pool:
+            with found:
+                return self._store.disk.longer_than(found, wanted, group, self._make_room) or found.fork()
+        return found
+
+    def _make_room(self, pages: float) -> None:
+        while self._engine.pages_in_use + pages > self._store.most_pages and self.drop_oldest():
+            pass
+
+    def marks(self, tokens: Sequence[int], found: int) -> tuple[list[int], int]:
+        """Where later prompts may leave this one, whose first `found` tokens were kept.
+
+        That is where it leaves a kept one, and after a system prompt. The second value is the start of a chat's reply.
+        """
+        if not self._longest:
+            return [], len(tokens)
+        wanted, group = np.array(tokens, np.int64), self._group(len(tokens))
+        branch = max(
+            (shared_length(one.tokens, wanted) for one in self._store.entries if one.group == group), default=0
+        )
+        system, reply = (
+            (self._chats.system_end(tokens), self._chats.reply_start(tokens)) if self._chats else (0, len(tokens))
+        )
+        return [mark for mark in (branch, system) if mark >= found + LEAST_GAIN], reply
 
     def keep(self, tokens: Sequence[int], sequence: CachedSequence, final_length: int = 0) -> None:
         """Remember that the sequence begins with these tokens. It stays the caller's to release."""
@@ -116,6 +146,8 @@ class PrefixCache:
             if not self._store.busy.locked():
                 with self._store.busy:
                     self._add(_Entry(self._group(final_length), kept, sequence.fork(len(kept))))
+                    if self._store.disk:
+                        self._store.disk.save(kept, sequence, self._group(final_length))
 
     def _add(self, new: _Entry) -> None:
         entries: list[_Entry] = []
@@ -139,9 +171,13 @@ class PrefixCache:
 
     def _fit(self, entries: list[_Entry]) -> bool:
         pages = {(entry.sequence.pool, page) for entry in entries for page in entry.sequence.block_table}
-        tracked = (entry.sequence for entry in entries if isinstance(entry.sequence, TrackedSequence))
-        states = {state for sequence in tracked for state in sequence.snapshots.states.values()}
-        return len(pages) + len(states) * self._state_pages <= self._store.most_pages
+        tracked = (entry.sequence.snapshots for entry in entries if isinstance(entry.sequence, TrackedSequence))
+        snapshots = [one for own in tracked if own for one in own.by_length.values()]
+        states, logs = {one.state for one in snapshots}, {one.log for one in snapshots if one.log}
+        return (
+            len(pages) + (self._states.in_pages(len(states), len(logs)) if self._states else 0)
+            <= self._store.most_pages
+        )
 
     def resize(self, most_pages: int) -> None:
         """Change the budget, from the next `keep` on."""
@@ -150,12 +186,18 @@ class PrefixCache:
     def drop_oldest(self) -> bool:
         """Forget the least recently used sequence, and tell whether there was one."""
         with self._pool.lock:
+            disk = self._store.disk
+            if disk and disk.release_written(wait=not self._store.entries):
+                return True
             if not self._store.entries:
                 return False
             self._store.entries.pop(0).sequence.release()
             return True
 
     def clear(self) -> None:
+        """Forget all that is in memory, once what is on its way to the disk has arrived."""
         with self._pool.lock:
             while self.drop_oldest():
                 pass
+        if self._store.disk and self._pool.is_closed:
+            self._store.disk.close()

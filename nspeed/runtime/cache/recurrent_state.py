@@ -1,29 +1,39 @@
 """The states of recurrent layers: which positions of a sequence have one.
 
-A state cannot be run backwards, and is far larger than a token's keys and values. So a sequence keeps a few, and one
-that is cut back resumes from the latest that is left. A step writes new states and never changes old ones, so forks
-share them.
+A state cannot be run backwards, and is far larger than a token's keys and values. So a step changes the newest in
+place, a sequence keeps a few older ones as *checkpoints*, and one that is cut back resumes from the latest that is
+left. Checkpoints are at a regular spacing, and at *marks*, where a later prompt is likely to branch off.
+
+A step's last few tokens may be in doubt, as a draft's are. They then go into a *log* of the layers' inputs and not into
+the state. The next step replays the recurrence alone for those that stayed, which gives the same bits.
 """
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from itertools import pairwise
+from typing import NamedTuple
 
 from nspeed import _native
+from nspeed.errors import Error
 from nspeed.runtime.cache.kv_cache import PAGE_TOKENS, PagePool
 
-# A step that wants at most this many logits may be speculative decoding, which can cut the sequence after any of them.
-_MOST_DRAFT_TOKENS = 8
+LOG_TOKENS = _native.LOG_TOKENS
 _WIDEST_SPACING = 4096
-_WORKING_STATES = 3  # Those before and after a step, and the bookmark.
+_WORKING_STATES = 2  # Those before and after a step that cannot work in place.
+_WORKING_LOGS = 3  # That of the last mark, and those that a speculative step reads and writes.
+_MOST_MARKS = 3  # Enough for the end of a system prompt, the last reply, and one between.
+_TOKENS_PER_MARK = 128
+LEAST_GAIN = 32  # A checkpoint that saves fewer tokens is not worth its memory.
 
 
-class State:
-    """A native state, which is free for reuse as soon as no sequence refers to it."""
+class Slot:
+    """A native state or log, which is free for reuse as soon as no sequence refers to it."""
 
     def __init__(self, index: int, free: list[int]) -> None:
         self.index, self._free = index, free
+        self.is_frozen = False  # Set for good once anything else may need it as it is.
 
     def __del__(self) -> None:
         self._free.append(self.index)
@@ -32,64 +42,135 @@ class State:
 class StatePool:
     def __init__(self, pages: PagePool[_native.Program]) -> None:
         self._pages = pages
-        self._made = 0
-        self._free: list[int] = []
-        # At this spacing, the states that are kept for good take no more memory than the pages between them.
-        program = pages.program
-        self.spacing = min(PAGE_TOKENS * -(-program.state_bytes // max(1, program.page_bytes)), _WIDEST_SPACING)
-        self._pages_each = program.state_bytes / pages.page_bytes
+        self._bytes = {False: pages.program.state_bytes, True: pages.program.log_bytes}  # By whether it is a log.
+        self._made = {False: 0, True: 0}
+        self._free: dict[bool, list[int]] = {False: [], True: []}
+        self.in_place = True
+        # At this spacing, the checkpoints take no more memory than the pages between them.
+        self.spacing = min(PAGE_TOKENS * -(-self._bytes[False] // pages.page_bytes), _WIDEST_SPACING)
 
     @property
     def states_in_use(self) -> int:
-        return self._made - len(self._free)
+        return self._made[False] - self.spare_states
 
     @property
     def spare_states(self) -> int:
-        return len(self._free)
+        return len(self._free[False])
 
     @property
     def pages_in_use(self) -> float:
-        """The memory of the states in use, in pages of the KV cache."""
-        return self.states_in_use * self._pages_each
+        """The memory of the states and logs in use, in pages of the KV cache."""
+        return self.in_pages(self.states_in_use, self._made[True] - len(self._free[True]))
+
+    def in_pages(self, states: int, logs: int) -> float:
+        return (states * self._bytes[False] + logs * self._bytes[True]) / self._pages.page_bytes
 
     def pages_for(self, tokens: int) -> float:
-        """The most that the states of a sequence of this length take without speculation, in pages."""
-        return (_WORKING_STATES + tokens // self.spacing) * self._pages_each
+        """The most that the states and logs of a sequence of this length take, in pages."""
+        return self.in_pages(_WORKING_STATES + _most_marks(tokens) + tokens // self.spacing, _WORKING_LOGS)
 
     def pages_for_step(self, tokens: int) -> float:
         """The most that a step of this many tokens adds to that."""
-        return min(tokens, _WORKING_STATES + tokens // self.spacing) * self._pages_each
+        return self.in_pages(min(tokens, _WORKING_STATES + _most_marks(tokens) + tokens // self.spacing), tokens > 1)
 
-    def take(self) -> State:
+    def bytes_to_make(self, states: int, logs: int) -> int:
+        """The new memory that taking these needs."""
+        wanted = {False: states, True: logs}
+        return sum(max(0, count - len(self._free[log])) * self._bytes[log] for log, count in wanted.items())
+
+    def take(self, *, log: bool = False) -> Slot:
         """The caller holds the pages' lock."""
-        if not self._free:
-            self._free.append(self._pages.program.add_state())
-            self._made += 1
-        return State(self._free.pop(), self._free)
+        free = self._free[log]
+        if not free:
+            free.append(self._pages.program.add_state(log))
+            self._made[log] += 1
+        return Slot(free.pop(), free)
+
+    def follows(self, state: Slot, length: int) -> bool:
+        """Only the native side knows, since Ctrl-C can land between a step and whatever would record it here."""
+        try:
+            return self._pages.program.state_length(state.index) == length
+        except Error:  # The model is closed, and its sequences must still be released.
+            return False
+
+
+def _most_marks(tokens: int) -> int:
+    return min(_MOST_MARKS, 1 + tokens // _TOKENS_PER_MARK)
+
+
+class Snapshot(NamedTuple):
+    state: Slot
+    log: Slot | None = None
+    logged: int = 0  # How many tokens after the state the log has.
+
+    def with_logged(self, most: int) -> Snapshot:
+        return self._replace(logged=min(most, self.logged)) if most else Snapshot(self.state)
+
+
+class StepPlan(NamedTuple):
+    kept: Snapshots  # What outlasts the step, and the snapshot that it starts from.
+    saves: list[int]  # The lengths after which it saves a state. The tokens after the last go into a log.
+    in_place: bool  # Whether the first of these overwrites the state that it starts from.
 
 
 @dataclass(frozen=True)
 class Snapshots:
-    """A sequence's states, by the number of tokens that each has seen."""
+    """A sequence's snapshots, by the number of tokens that each state has seen, in that order."""
 
-    states: Mapping[int, State] = field(default_factory=dict)
-    bookmark: int = 0  # Before the last token of the latest prompt: the same prompt, or a longer one, resumes here.
-
-    def latest(self, length: int) -> int:
-        return max((seen for seen in self.states if seen <= length), default=0)
+    pool: StatePool
+    by_length: Mapping[int, Snapshot] = field(default_factory=dict)
+    marks: tuple[int, ...] = ()  # In order. They may lie ahead of the sequence.
 
     def up_to(self, length: int) -> Snapshots:
-        return Snapshots({seen: state for seen, state in self.states.items() if seen <= length}, self.bookmark)
+        left = {
+            seen: one.with_logged(length - seen)
+            for seen, one in self.by_length.items()
+            if seen <= length and self.pool.follows(one.state, seen)
+        }
+        return Snapshots(self.pool, left, self.marks)
 
-    def around_step(self, spacing: int, past: int, tokens: int, logits: int) -> tuple[Snapshots, list[int]]:
-        """Those that outlast a step, and the lengths at which it saves more. The one at `past` stays, to undo it."""
-        end = past + tokens
-        bookmark = end - 1 if logits == 1 and tokens > 1 else self.bookmark
-        new = {end, *range(past - past % spacing + spacing, end, spacing)}
-        if logits == 1 and tokens > 1:
-            new.add(bookmark)
-        elif logits <= _MOST_DRAFT_TOKENS:
-            new.update(range(end + 1 - logits, end))
-        earlier = self.up_to(past).states
-        kept = {seen: state for seen, state in earlier.items() if seen in (past, bookmark) or seen % spacing == 0}
-        return Snapshots(kept, bookmark), sorted(new)
+    def latest(self, length: int) -> int:
+        """The greatest length, up to this one, from which the sequence can resume."""
+        return max((seen + one.logged for seen, one in self.up_to(length).by_length.items()), default=0)
+
+    def checkpoints(self, length: int) -> dict[int, Snapshot]:
+        """Those that the steps from this length on leave as they are."""
+        own = self.up_to(length).by_length
+        return {seen: own[seen] for seen, stop in pairwise([*own, length + 1]) if self._is_wanted(seen, stop)}
+
+    def _is_wanted(self, seen: int, stop: int) -> bool:
+        """Whether a snapshot, whose successor is at `stop`, is the last before a mark or a multiple of the spacing."""
+        return -seen % self.pool.spacing < stop - seen or any(seen <= mark < stop for mark in self.marks)
+
+    def marked(self, positions: Iterable[int], last: int, past: int, length: int) -> Snapshots:
+        """With further marks up to `last`, for a sequence that grows from `past` to `length` tokens.
+
+        Where there are too many, that one goes which saves the least beside the one before it.
+        """
+        marks = sorted(mark for mark in {*positions, *(old for old in self.marks if old <= past)} if 0 < mark < last)
+        while marks:
+            gain, mark = min((mark - before, mark) for before, mark in pairwise([0, *marks]))
+            if gain >= LEAST_GAIN and len(marks) < _most_marks(length):
+                break
+            marks.remove(mark)
+        return replace(self, marks=(*marks, last))
+
+    def plan(self, past: int, tokens: int, logits: int) -> StepPlan:
+        end, spacing, last_mark = past + tokens, self.pool.spacing, max(self.marks, default=0)
+        # A step that wants a few logits may be speculative decoding, which can cut the sequence after any of them.
+        sure = end + 1 - logits if 1 < logits <= LOG_TOKENS + 1 else end
+        if logits and max(past + 1, end - LOG_TOKENS) <= last_mark:
+            sure = min(sure, last_mark)
+        inside = (mark for mark in self.marks if past < mark < sure)
+        saves = sorted({sure, *inside, *range(past - past % spacing + spacing, sure, spacing)})
+        earlier = self.up_to(past).by_length
+        start = max(earlier, default=0)
+        kept = {
+            seen: earlier[seen] if seen <= last_mark < stop else earlier[seen].with_logged(0)
+            for seen, stop in pairwise([*earlier, saves[0]])
+            if self._is_wanted(seen, stop)
+        }
+        in_place = self.pool.in_place and start > 0 and start not in kept and not earlier[start].state.is_frozen
+        if start:
+            kept[start] = earlier[start]
+        return StepPlan(Snapshots(self.pool, kept, self.marks), saves, in_place)

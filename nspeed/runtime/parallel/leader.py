@@ -121,8 +121,8 @@ class _LeadingProgram(_native.Program):
     def copy_page(self, source: int, target: int, tokens: int = _native.PAGE_TOKENS) -> None:
         self._call("copy_page", source, target, tokens)
 
-    def add_state(self) -> int:
-        return int(self._call("add_state"))
+    def add_state(self, log: bool) -> int:
+        return int(self._call("add_state", log))
 
     def run(
         self,

@@ -2,10 +2,12 @@
 
 import numpy as np
 import pytest
+from scipy.special import log_softmax
 
 import nspeed
 from nspeed.runtime import memory
 from nspeed.runtime.runner import SequenceInput
+from nspeed.runtime.scheduler import StepRequest, _Ticket
 from support.models.gated_delta import write_text
 from support.models.hybrids import write_jamba
 from support.models.published_passes import write_yuan
@@ -65,12 +67,74 @@ def test_any_mix_of_steps_forks_and_cuts_gives_the_same_logits(model, fresh):
         sequence.release()
 
 
-def test_a_step_and_each_guess_in_it_can_be_taken_back_without_a_replay(model):
-    sequence = model.engine.new_sequence()
-    model.engine.extend(sequence, PROMPT)
-    model.engine.extend(sequence, TEXT[45:53], logits=8)
-    assert [sequence.reach(length) for length in range(45, 54)] == list(range(45, 54))
+def test_each_guess_can_be_taken_back_and_none_needs_a_state_of_its_own(model, fresh):
+    engine, sequence, expected = model.engine, model.engine.new_sequence(), fresh.logits(TEXT[:31])
+    engine.extend(sequence, TEXT[:1])
+    for right in (0, 7, 3, 1, 6):
+        past = sequence.length
+        found = engine.extend(sequence, TEXT[past : past + right + 1] + [7] * (7 - right), logits=8)
+        np.testing.assert_array_equal(found[: right + 1], expected[past : past + right + 1])
+        sequence.truncate(past + right + 1)
+        assert sequence.length == past + right + 1
+    assert (engine.states.states_in_use, engine.states.spare_states) == (1, 0)
     sequence.release()
+
+
+def test_a_state_that_an_interrupted_step_has_changed_is_not_used(model, fresh):
+    class Interrupted:
+        """Ctrl-C takes effect as the native call returns."""
+
+        def __getattr__(self, name):
+            return getattr(program, name)
+
+        def run(self, *arguments):
+            program.run(*arguments)
+            raise KeyboardInterrupt
+
+    engine, program, sequence = model.engine, model.engine.pages.program, model.engine.new_sequence()
+    engine.extend(sequence, TEXT[:20])
+    stream = model.stream(PROMPT, **THIRTY)
+    next(stream), next(stream), next(stream)
+    engine.pages._program = Interrupted()
+    for call in (lambda: engine.extend(sequence, TEXT[20:21]), lambda: list(stream)):
+        with pytest.raises(KeyboardInterrupt):
+            call()
+    engine.pages._program = program
+    with pytest.raises(nspeed.InputError, match="interrupted"):
+        engine.extend(sequence, TEXT[20:21])
+    assert sequence.reach(20) == 0
+    sequence.release()
+    longer = PROMPT + fresh.generate(PROMPT, **THIRTY).token_ids
+    result = model.generate(longer, **THIRTY)
+    assert result.timings.reused_tokens >= len(PROMPT)
+    assert result.logprobs == fresh.generate(longer, **THIRTY).logprobs
+
+
+def test_a_step_for_several_callers_can_be_run_again_after_ctrl_c(model, fresh, monkeypatch):
+    engine, scheduler, step = model.engine, model.generator.scheduler, model.engine.step
+    sequences = [engine.new_sequence() for _ in range(2)]
+    tickets = [_Ticket(StepRequest([SequenceInput(sequence, TEXT[20:21])])) for sequence in sequences]
+    for sequence in sequences:
+        engine.extend(sequence, TEXT[:20])
+
+    def interrupted(inputs):
+        step(inputs)
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(engine, "step", interrupted)
+        scheduler._serve(tickets)
+    scheduler._serve(tickets[1:])
+    np.testing.assert_array_equal(tickets[1].output.logits, fresh.logits(TEXT[:21])[-1:])
+    for sequence in sequences:
+        sequence.release()
+
+
+@pytest.mark.parametrize("options", [{"num_beams": 3}, {"do_sample": True, "seed": 0, "num_return_sequences": 3}])
+def test_sequences_that_share_a_state_leave_it_as_it_is(model, fresh, options):
+    for one in model.generate(PROMPT, **THIRTY | options).sequences:
+        logits = fresh.logits(PROMPT + one.token_ids)[len(PROMPT) - 1 : -1]
+        np.testing.assert_allclose(one.logprobs, log_softmax(logits, axis=1)[range(30), one.token_ids], atol=1e-5)
 
 
 def test_speculation_is_lossless(model, fresh, tmp_path):
@@ -87,6 +151,7 @@ def test_a_prefix_is_reused_up_to_its_latest_state(model, fresh):
     first = model.generate(TEXT[:200], **THIRTY)
     spacing = model.engine.decoder.states.spacing
     for prompt, reused in [
+        (TEXT[:197] + TEXT[:5], 197),
         (TEXT[:200] + first.token_ids + TEXT[:5], 229),
         (TEXT[:150] + TEXT[:5], 150 // spacing * spacing),
         (TEXT[:150] + TEXT[:5], 154),
@@ -109,27 +174,38 @@ def test_states_take_no_more_memory_than_the_pages_between_them(model):
     engine.extend(sequence, TEXT[:200])
     for token in TEXT[200:]:
         engine.extend(sequence, [token])
-    kept_for_good, program = engine.decoder.states.states_in_use - 3, engine.pages.program
+    kept_for_good, program = engine.decoder.states.states_in_use - 1, engine.pages.program
     assert kept_for_good * program.state_bytes <= engine.pages.pages_in_use * program.page_bytes
     sequence.release()
 
 
-def test_decoding_takes_turns_between_two_states(model):
+def test_decoding_needs_one_state(model):
     engine, sequence = model.engine, model.engine.new_sequence()
     for token in TEXT[:20]:
         engine.extend(sequence, [token])
-    assert (engine.states.states_in_use, engine.states.spare_states) == (2, 0)
+    assert (engine.states.states_in_use, engine.states.spare_states) == (1, 0)
     sequence.release()
 
 
-def test_the_memory_guard_counts_new_states(model, fresh, monkeypatch):
+@pytest.mark.parametrize(("logits", "is_shared"), [(8, False), (1, True)])
+def test_the_memory_guard_counts_new_states_and_logs(model, fresh, monkeypatch, logits, is_shared):
     engine, sequence, expected = model.engine, model.engine.new_sequence(), fresh.logits(TEXT[:16])
     engine.extend(sequence, TEXT[:8])
+    if is_shared:
+        sequence.fork().release()
     with monkeypatch.context() as patch:
-        # The step needs no new page and no wider buffer, but a state after each of its guesses.
-        patch.setattr(memory, "free_memory", lambda _: memory.MemoryBudget(3 * engine.pages.program.state_bytes, "it"))
+        # The step needs no new page and no wider buffer.
+        patch.setattr(memory, "free_memory", lambda _: memory.MemoryBudget(100, "it"))
         patch.setattr(engine.guard, "_unchecked", 0)
         with pytest.raises(nspeed.OutOfMemoryError, match="context of 16 tokens is too large"):
-            engine.step([SequenceInput(sequence, TEXT[8:16], 8)])
+            engine.step([SequenceInput(sequence, TEXT[8:16], logits)])
     np.testing.assert_array_equal(engine.extend(sequence, TEXT[8:16], 8), expected[8:])
     sequence.release()
+
+
+def test_a_long_prompt_stays_within_what_the_server_sets_aside_for_it(path):
+    with nspeed.load(path, threads=1, prompt_chunk=20) as model:
+        engine, step, used = model.engine, model.engine.step, []
+        engine.step = lambda inputs: (step(inputs), used.append(engine.states.pages_in_use))[0]
+        model.generate(TEXT[:100] * 3, draft="lookup", **THIRTY)
+        assert 0 < max(used) <= engine.states.pages_for(330)
