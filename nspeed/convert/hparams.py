@@ -120,7 +120,7 @@ class HParams(TypedValues):
         """llama.cpp takes some counts as a list with one for each block, which will do if they are all the same."""
         self.read.add(name := self._key(key))
         if key in _PER_BLOCK and isinstance(listed := self._metadata.get(name), np.ndarray):
-            distinct = np.unique(listed)
+            distinct = np.unique(listed[listed != 0])  # A block without that part, as in a hybrid, has 0.
             if listed.shape == (self.block_count,) and len(distinct) == 1:
                 return {name: distinct[0]}
         return self._metadata

@@ -217,9 +217,6 @@ def _qwen_3_vl(model: _Model) -> None:
 def _gated_delta(model: _Model) -> None:
     model.rename({"ssm_dt": "ssm_dt.bias"})
     _take_sections(model)
-    heads = model.keys.get("attention.head_count_kv")  # In a list, the recurrent blocks have 0.
-    if isinstance(heads, np.ndarray) and len(distinct := np.unique(heads[heads != 0])) == 1:
-        model.keys["attention.head_count_kv"] = distinct[0]
     # It calls Qwen3-Next a Qwen3.5 too, but leaves its value heads in their order.
     is_tiled = model.stored.flag(
         "ssm.v_head_reordered", model.architecture != "qwen3next" and not model.has_tensor("ssm_ba.weight")
