@@ -18,6 +18,7 @@ logging.getLogger("nspeed").addHandler(logging.NullHandler())
 __all__ = [
     "CheckpointError",
     "Error",
+    "Event",
     "GenerationOptions",
     "InputError",
     "Model",
@@ -27,6 +28,7 @@ __all__ = [
     "PerplexityResult",
     "Result",
     "Segment",
+    "ToolCall",
     "Transcript",
     "__version__",
     "convert_model",
@@ -41,6 +43,7 @@ if TYPE_CHECKING:
     from nspeed.api.convert import convert_model
     from nspeed.api.load import load
     from nspeed.api.quantize import quantize_model
+    from nspeed.runtime.chat.events import Event, ToolCall
     from nspeed.runtime.model import Model
     from nspeed.runtime.options import GenerationOptions
     from nspeed.runtime.parallel.job import run_parallel
@@ -53,6 +56,7 @@ else:
         "api.convert": ["convert_model"],
         "api.load": ["load"],
         "api.quantize": ["quantize_model"],
+        "runtime.chat.events": ["Event", "ToolCall"],
         "runtime.model": ["Model"],
         "runtime.options": ["GenerationOptions"],
         "runtime.parallel.job": ["run_parallel"],

@@ -23,6 +23,7 @@ _RUNTIME_KEYS = (
     keys.TOKENIZER_JSON,
     keys.CHAT_TEMPLATE,
     f"{keys.CHAT_TEMPLATE}.tool_use",
+    keys.RESPONSE_TEMPLATE,
     keys.BOS_ID,
     keys.EOS_IDS,
     keys.SPECIAL_TOKENS,

@@ -5,11 +5,11 @@ A job first runs the prefill, and then one of the searches in `decoding/` choose
 
 import math
 import time
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Generator, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -17,21 +17,26 @@ from nspeed.errors import InputError, OptionError
 from nspeed.formats.source import Floats, Metadata
 from nspeed.runtime.cache.kv_cache import CachedSequence
 from nspeed.runtime.cache.prefix_cache import PrefixCache
+from nspeed.runtime.chat.events import joined, whole_calls
+from nspeed.runtime.chat.prompt import ChatPrompt, ChatSettings
 from nspeed.runtime.decoding.beam_search import beam_search
 from nspeed.runtime.decoding.constraints import Constraint, Grammars
 from nspeed.runtime.decoding.continuation import Continuation
 from nspeed.runtime.decoding.contrastive_search import contrastive_search
 from nspeed.runtime.decoding.decode_loop import decode_loop
 from nspeed.runtime.decoding.logits_processors import Limits
+from nspeed.runtime.decoding.reply import ReplyStream, TokenReader
+from nspeed.runtime.decoding.reply_constraint import ReplyConstraint, ReplyGrammars
 from nspeed.runtime.decoding.sampling import log_total
 from nspeed.runtime.decoding.speculative import Drafter, DraftModel, PromptLookup
 from nspeed.runtime.engine import BaseEngine
 from nspeed.runtime.generation_config import read_generation_config
 from nspeed.runtime.multimodal.inputs import MultimodalInputs
 from nspeed.runtime.multimodal.options import MEDIA_OPTIONS, GivenMedia, check_options, split_media
-from nspeed.runtime.multimodal.placeholders import chat_media
+from nspeed.runtime.multimodal.placeholders import chat_media, is_chat
 from nspeed.runtime.multimodal.processor import MultimodalProcessor
 from nspeed.runtime.options import (
+    CHAT_OPTIONS,
     SPEECH_OPTIONS,
     UNTIL_THE_END,
     WHOLE_PROMPT,
@@ -51,6 +56,9 @@ Prompt: TypeAlias = str | Sequence[int] | Sequence[Mapping[str, Any]]
 
 LOGITS_NEED_AUDIO = "The logits of a speech model, and of no other, need audio and the decoder's token_ids."
 
+# A thought or a call is of no use if it is cut, and takes far more tokens than the usual limit.
+LONG_REPLY_TOKENS = 8192
+
 # Two tokenizers that give this the same ids are as good as equal. Their special tokens may differ at no cost.
 _PROBE = "The 12 naïve foxes didn't zigzag;\n\tdef quota(x): return x ** 0.5  # Привет, 世界"
 
@@ -67,6 +75,13 @@ class GenerationContext:
     new_drafter: Callable[[], Drafter] | None
     started: float
     from_model: frozenset[str]  # The options whose values are the model's, not the caller's.
+    has_own_limit: bool = True  # Whether the caller or the model has set the length.
+
+
+class PreparedChat(NamedTuple):
+    ids: list[int]
+    multimodal: MultimodalInputs | None
+    reply: ReplyGrammars | None  # None if the prompt was no chat after all.
 
 
 class TextGenerator:
@@ -83,6 +98,15 @@ class TextGenerator:
         engine.guard.reclaim_with(self.prefixes.drop_oldest)
 
     def generate(self, prompt: object, embeddings: object, options: Mapping[str, Any]) -> Result | list[Result]:
+        return self.scheduler.run(self._job(prompt, embeddings, options))
+
+    def steps(
+        self, prompt: object, embeddings: object, options: Mapping[str, Any]
+    ) -> Generator[None, None, Result | list[Result]]:
+        """Like `generate`, but it pauses after each step."""
+        return self.scheduler.steps(self._job(prompt, embeddings, options))
+
+    def _job(self, prompt: object, embeddings: object, options: Mapping[str, Any]) -> Job[Result | list[Result]]:
         if embeddings is None:
             batch = _as_batch(prompt)
             inputs = [(one, None) for one in batch or [prompt]]
@@ -96,13 +120,13 @@ class TextGenerator:
         for index, (one, rows) in enumerate(inputs):
             with numbered_errors("Prompt", index + 1, len(inputs)) if len(inputs) > 1 else nullcontext():
                 jobs.append(self._generation(context, one, rows, media[index]).job())
-        results = self.scheduler.run(self.scheduler.together(jobs, context.options.batch_size))
+        results = yield from self.scheduler.together(jobs, context.options.batch_size)
         return results if batch else results[0]
 
     def stream(self, prompt: object, embeddings: object, options: Mapping[str, Any]) -> Stream:
         options, (media,) = split_media(options, None)
         generation = self._generation(self.prepare(options), prompt, embeddings, media)
-        return Stream(self.scheduler.steps(generation.job()), generation.output.pieces)
+        return Stream(self.scheduler.steps(generation.job()), generation.output.events)
 
     def logits(self, token_ids: Sequence[int], decoder_input_ids: Sequence[int] | None, audio: object) -> Floats:
         if audio is not None:
@@ -135,9 +159,30 @@ class TextGenerator:
             raise OptionError("This model reads its prompt in both directions, so it has no prompt_logprobs.")
         constraint = self.grammars.compile(options) if values.keys() & {"json_schema", "regex"} else None
         drafter = None if options.draft is None else self._drafter_factory(options.draft)
-        return GenerationContext(
-            self.scheduler, self.prefixes, self._tokenizer, options, constraint, drafter, started, frozenset(from_model)
-        )
+        shared = self.scheduler, self.prefixes, self._tokenizer
+        has_own_limit = any(name in {*values, *from_model} for name in ("max_new_tokens", "max_length"))
+        return GenerationContext(*shared, options, constraint, drafter, started, frozenset(from_model), has_own_limit)
+
+    def chat(
+        self,
+        context: GenerationContext,
+        messages: Any,
+        check: Callable[[str], None] | None = None,
+        media: GivenMedia | None = None,
+    ) -> PreparedChat:
+        """The prompt of a chat, and how to read and constrain its reply. `check` sees the prompt's text."""
+        options, media = context.options, media or GivenMedia()
+        settings = ChatSettings(**{name: getattr(options, name) for name in CHAT_OPTIONS})
+        prompt = ChatPrompt(self._tokenizer, settings, context.constraint is not None, check)
+        if media.items or chat_media(messages):
+            ids, multimodal = self.media.join(messages, media, prompt.encode)
+        else:
+            ids, multimodal = prompt.encode(messages), None
+        if prompt.reply is None:
+            _refuse_chat_options(options)
+            return PreparedChat(ids, multimodal, None)
+        reply = ReplyGrammars(prompt.reply, context.constraint, self.grammars, options.eos_token_id)
+        return PreparedChat(ids, multimodal, reply)
 
     def _drafter_factory(self, draft: Any) -> Callable[[], Drafter]:
         if isinstance(draft, str) and draft == "lookup":
@@ -154,11 +199,17 @@ class TextGenerator:
         self, context: GenerationContext, prompt: object, embeddings: object, media: GivenMedia
     ) -> "Generation":
         if media.options:
+            for medium in (*media.items, *chat_media(prompt)):
+                self.media.require(medium)  # The first image may bring a tower.
             check_options(media, self.media.settings)
+        if embeddings is None and (media.items or (not isinstance(prompt, str) and is_chat(prompt))):
+            ids, multimodal, reply = self.chat(context, prompt, media=media)
+            if reply and reply.plan.may_be_long and not context.has_own_limit:
+                most = max(LONG_REPLY_TOKENS, context.options.max_new_tokens)
+                context = replace(context, options=replace(context.options, max_new_tokens=most))
+            return Generation(context, ids, multimodal=multimodal, reply=reply)
+        _refuse_chat_options(context.options)
         if embeddings is None:
-            if media.items or (not isinstance(prompt, str) and chat_media(prompt)):
-                ids, multimodal = self.media.join(prompt, media)
-                return Generation(context, ids, multimodal=multimodal)
             return Generation(context, prompt_ids(prompt, self._tokenizer))
         if prompt is not None:
             raise OptionError("Give a prompt or inputs_embeds, not both.")
@@ -183,10 +234,11 @@ class Generation:
         prompt: Sequence[int],
         embeddings: Floats | None = None,
         multimodal: MultimodalInputs | None = None,
+        reply: ReplyGrammars | None = None,
     ) -> None:
         """With `embeddings`, the prompt is a placeholder of their length."""
         options, engine = context.options, context.scheduler.engine
-        self._context, self._embeddings, self._multimodal = context, embeddings, multimodal
+        self._context, self._embeddings, self._multimodal, self._reply = context, embeddings, multimodal, reply
         self._tokens = ids = engine.checked(prompt)
         leading = engine.leading(ids)  # Options and results see only the text after these.
         self._prompt = ids[leading:] if embeddings is None else []
@@ -209,9 +261,16 @@ class Generation:
     def output(self) -> Continuation:
         """Made on first use, so that the prompts which wait in a large batch hold no copy of a grammar's state."""
         context, options = self._context, self._context.options
-        # Cleaning up spaces would change a value that the grammar has passed.
-        text = TextStream(context.tokenizer, self._shown, options.stop_strings, verbatim=context.constraint is not None)
-        constraint = context.constraint and context.constraint.fork()
+        tokenizer, stop, skips = context.tokenizer, options.stop_strings, options.skip_special_tokens
+        text: TextStream | ReplyStream
+        constraint: Constraint | ReplyConstraint | None
+        if reply := self._reply:
+            text = ReplyStream(TokenReader(tokenizer, self._shown, reply.plan.syntax, skips), tokenizer, stop)
+            constraint = ReplyConstraint(reply, tokenizer, self._shown) if reply.constrains else None
+        else:
+            constraint = context.constraint and context.constraint.fork()
+            # Cleaning up spaces would change a value that the grammar has passed.
+            text = TextStream(tokenizer, self._shown, stop, verbatim=bool(constraint), skip_special_tokens=skips)
         return Continuation(self._shown, options, self._limits, text, constraint, self._prompt, context.from_model)
 
     def job(self) -> Job[Result]:
@@ -294,6 +353,8 @@ class Generation:
                 list(output.logprobs) if options.logprobs else None,
                 list(self._prompt_logprobs) if options.prompt_logprobs else None,
                 output.cut_short,
+                joined(output.events, "reasoning") or None,
+                whole_calls(output.events),
             )
             for output in outputs
         )
@@ -307,6 +368,12 @@ def numbered_errors(noun: str, number: int, count: int) -> Iterator[None]:
         yield
     except InputError as error:
         raise InputError(f"{noun} {number} of {count}: {error}") from None
+
+
+def _refuse_chat_options(options: Options) -> None:
+    for name in CHAT_OPTIONS:
+        if getattr(options, name) != getattr(Options, name):
+            raise OptionError(f"{name} applies only to a chat. Give a list of messages, or leave it out.")
 
 
 def _limits(options: Options, prompt_length: int, context_length: int) -> Limits:

@@ -1,7 +1,7 @@
 """A loaded model: an engine, a tokenizer, and the tasks that it can do with them."""
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol, Self, Unpack, overload
 
@@ -10,7 +10,7 @@ from nspeed.formats.model_file import Completion, ModelFile
 from nspeed.formats.source import Floats, Metadata
 from nspeed.runtime.engine import RAN_OUT, BaseEngine, Engine
 from nspeed.runtime.generate import Prompt, TextGenerator
-from nspeed.runtime.multimodal.options import MediaOptions
+from nspeed.runtime.multimodal.options import MediaOptions, is_list
 from nspeed.runtime.options import GenerationOptions
 from nspeed.runtime.results import Result, Stream
 from nspeed.runtime.tokenizer.tokenizer import Tokenizer
@@ -18,6 +18,7 @@ from nspeed.utils.validation import when_out_of_memory
 
 if TYPE_CHECKING:
     from nspeed.media.audio import Audio
+    from nspeed.runtime.asynchronous import AsyncStream
     from nspeed.runtime.whisper.settings import SpeechSettings
     from nspeed.runtime.whisper.transcript import Segment, Transcript
 
@@ -117,6 +118,37 @@ class Model:
     ) -> Stream:
         """Like `generate` for one prompt, but gives the text piece by piece."""
         return self._task.stream(prompt, inputs_embeds, options)
+
+    @overload
+    async def agenerate(self, prompt: Prompt | None, **options: Unpack[MediaOptions]) -> Result: ...  # type: ignore[overload-overlap]
+    @overload
+    async def agenerate(self, prompt: Sequence[Prompt], **options: Unpack[MediaOptions]) -> list[Result]: ...
+    @overload
+    async def agenerate(self, *, inputs_embeds: Any = None, **options: Unpack[MediaOptions]) -> Any: ...
+    async def agenerate(self, prompt: Any = None, *, inputs_embeds: Any = None, **options: Any) -> Any:
+        """`generate` for asyncio. Cancelling it stops the work after the step under way."""
+        from nspeed.runtime.asynchronous import run_steps  # Only its callers pay for importing asyncio.
+
+        def transcripts() -> Generator[None, None, Result | list[Result]]:
+            audio, results = options.get("audio"), []
+            is_several = is_list(audio) and len(audio)
+            for one in audio if is_several else [audio]:
+                with self._task.stream(prompt, inputs_embeds, options | {"audio": one}) as stream:
+                    results.append((yield from stream.steps))
+            return results if is_several else results[0]
+
+        with when_out_of_memory(RAN_OUT):
+            return await run_steps(
+                transcripts if self.speech else lambda: self.generator.steps(prompt, inputs_embeds, options)
+            )
+
+    def astream(
+        self, prompt: Prompt | None = None, *, inputs_embeds: Floats | None = None, **options: Unpack[MediaOptions]
+    ) -> "AsyncStream":
+        """`stream` for `async for`. A fault in the prompt or the options is raised for the first piece."""
+        from nspeed.runtime.asynchronous import AsyncStream
+
+        return AsyncStream(lambda: self.stream(prompt, inputs_embeds=inputs_embeds, **options))
 
     @when_out_of_memory(RAN_OUT)
     def transcribe(

@@ -17,6 +17,8 @@ from numpy.typing import ArrayLike
 
 from nspeed.errors import OptionError
 from nspeed.formats.source import Floats
+from nspeed.runtime.chat.reasoning import EFFORTS
+from nspeed.runtime.chat.tools import Tool, ToolChoice, callable_tools, checked_choice, checked_tools
 from nspeed.utils.validation import Number, WholeNumber, choose, declarations, option, whole_number
 
 UNTIL_THE_END = -1
@@ -89,8 +91,19 @@ class GenerationOptions(TypedDict, total=False):
     renormalize_logits: bool | None
     ignore_generation_config: bool | str | Sequence[str] | None
     logits_processor: LogitsProcessor | Sequence[LogitsProcessor] | None
-    json_schema: Mapping[str, Any] | str | None
+    json_schema: Mapping[str, Any] | str | type | None
+    strict: bool | None
     regex: str | None
+    skip_special_tokens: bool | None
+    tools: Sequence[Mapping[str, Any] | Callable[..., Any]] | None
+    tool_choice: str | Mapping[str, Any] | None
+    allowed_tools: Sequence[str] | None
+    parallel_tool_calls: bool | None
+    reasoning_effort: str | None
+    thinking_budget: int | None
+    chat_template: str | None
+    chat_template_kwargs: Mapping[str, Any] | str | None
+    continue_final_message: bool | None
     logprobs: bool | None
     prompt_logprobs: bool | None
     keep: int | None
@@ -172,12 +185,22 @@ def _functions(name: str, value: Any) -> tuple[Any, ...]:
 
 def _schema(name: str, value: Any) -> str:
     try:
+        if isinstance(value, type) and hasattr(value, "model_json_schema"):  # A Pydantic class.
+            value = value.model_json_schema()
         schema = json.loads(value) if isinstance(value, str) else value
         if not isinstance(schema, Mapping):
             raise TypeError(f"it is a {type(schema).__name__}")
         return json.dumps(dict(schema))
     except (TypeError, ValueError, RecursionError) as error:
         raise OptionError(f"{name} must be a JSON object, as a dict or as text: {error}.") from None
+
+
+def _variables(name: str, value: Any) -> dict[str, Any]:
+    variables: dict[str, Any] = json.loads(_schema(name, value))
+    for key in ("messages", "tools", "add_generation_prompt", "role"):
+        if key in variables:
+            raise OptionError(f"{name} cannot set {key}, which the chat itself decides. Leave it out.")
+    return variables
 
 
 @dataclass(frozen=True)
@@ -268,6 +291,41 @@ class Options:
         None, _schema, "Write only JSON that fits the schema in this file.", metavar="FILE", is_path=True
     )
     regex: str | None = option(None, _text, "Write only text that matches this.", metavar="PATTERN")
+    strict: bool = option(True, _flag)
+    skip_special_tokens: bool = option(
+        True,
+        _flag,
+        "Leave special tokens out of the text, or keep them.  [default: skip]",
+        flags=["--skip_special_tokens/--keep_special_tokens"],
+    )
+
+    # For chats.
+    tools: Sequence[Tool] = option(
+        (), checked_tools, "Let the model call the tools in this JSON file.", metavar="FILE", is_path=True, mode="chat"
+    )
+    tool_choice: ToolChoice = option(  # noqa: RUF009
+        ToolChoice("auto"),
+        checked_choice,
+        "Whether the model must call a tool, or which.  [default: auto]",
+        metavar="auto|none|required|NAME",
+        choices=["auto", "none", "required"],
+        mode="chat",
+    )
+    allowed_tools: tuple[str, ...] | None = option(None, _texts, mode="chat")
+    parallel_tool_calls: bool = option(True, _flag, mode="chat")
+    reasoning_effort: str | None = option(
+        None, partial(choose, choices=EFFORTS), "How much the model thinks first.", choices=EFFORTS, mode="chat"
+    )
+    thinking_budget: int | None = option(None, _COUNT, "End the model's thought after N tokens.", mode="chat")
+    chat_template: str | None = option(
+        None, _text, "A Jinja template in place of the model's own.", metavar="FILE", is_path=True, mode="chat"
+    )
+    chat_template_kwargs: dict[str, Any] | None = option(  # noqa: RUF009
+        None, _variables, "Variables for the chat template, as a JSON object.", metavar="JSON", mode="chat"
+    )
+    continue_final_message: bool = option(
+        False, _flag, "Go on with the chat's last message, which is the assistant's.", mode="chat"
+    )
 
     # Speculative decoding. The model checks a draft model against itself.
     draft: Literal["lookup"] | LoadedModel | None = option(  # noqa: RUF009
@@ -304,7 +362,7 @@ def _of_mode(mode: str | None) -> tuple[str, ...]:
     return tuple(name for name, one in DECLARATIONS.items() if one.mode == mode)
 
 
-SPEECH_OPTIONS = _of_mode("speech")
+SPEECH_OPTIONS, CHAT_OPTIONS = _of_mode("speech"), _of_mode("chat")
 # The options whose defaults a model's generation config replaces.
 MODEL_SETTINGS = UNSUPPORTED_SETTINGS + tuple(
     name for mode in ("sampling", "beam", None) for name in _of_mode(mode) if DECLARATIONS[name].from_model
@@ -352,6 +410,8 @@ def defaults_for(given: Mapping[str, Any], settings: Mapping[str, Any]) -> dict[
         unused.update(_of_mode("beam"))
     if given.keys() & {"json_schema", "regex"}:
         unused.update(AGAINST_GRAMMARS)
+    if given.get("tools"):
+        unused.update(NGRAM_BANS)
     if given.keys() & {"min_new_tokens", "min_length"}:
         # The model's limit must not cut a reply below the caller's minimum.
         least = max(given.get("min_new_tokens", 0) + 1, given.get("min_length", 0))
@@ -378,6 +438,8 @@ def parse_options(given: Mapping[str, Any], eos_token_ids: tuple[int, ...], from
     options = Options(**{**defaults, **from_model, **values})
     _check_pairs(values)
     _check_mode(options)
+    if values.keys() & CHAT_OPTIONS:
+        callable_tools(options.tools, options.tool_choice, options.allowed_tools)
     return options
 
 

@@ -19,7 +19,7 @@ from nspeed.cli.run.output import Report, generate, note_full_context, transcrib
 from nspeed.cli.run.prompts import is_chat, prepare_prompts, prompts_from_flags
 from nspeed.formats.source import Progress
 from nspeed.paths import newest_first
-from nspeed.runtime.options import Options
+from nspeed.runtime.options import CHAT_OPTIONS, Options
 
 
 @click.command("run", cls=ParallelCommand)
@@ -71,7 +71,7 @@ def command(**flags: Any) -> None:
         else:
             media = {"images": images, "audio": sounds_for_prompts(model, flags)}
             if flags["inputs_embeds"] is None:
-                chat = flags["chat"] or is_fallback or bool(system_messages)
+                chat = flags["chat"] or is_fallback or bool(system_messages or options.keys() & CHAT_OPTIONS)
                 prompts = prompts or prompts_for_media(model, flags)
                 prompts = prepare_prompts(prompts, model, system_messages if chat else None, flags["pad_token_id"])
                 if flags["allow_special_tokens"] and not (images or flags["audio"] or any(map(is_chat, prompts))):

@@ -1,5 +1,6 @@
 """The flags of ns-run, and the options of `load` and `generate` that they stand for."""
 
+import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -21,7 +22,7 @@ from nspeed.cli.flags import (
 from nspeed.cli.loading import load_flag, load_flags, take_load_options
 from nspeed.cli.run.prompts import read_lines
 from nspeed.errors import InputError, OptionError
-from nspeed.runtime.options import DECLARATIONS, Options, checked_value, parse_options
+from nspeed.runtime.options import CHAT_OPTIONS, DECLARATIONS, Options, checked_value, parse_options
 
 _OR_MINUS_ONE = click.IntRange(min=-1)
 
@@ -70,6 +71,8 @@ run_flags = with_flags(
     switch("--chat", help="Send the prompt as a user's message, in the model's chat template."),
     switch("-i", "--interactive", help="Hold a conversation."),
     option("--system", metavar="TEXT", help="A system message. Implies --chat."),
+    option("--reasoning", type=click.Choice(["on", "off"]), help="Whether the model thinks before it answers."),
+    *(_generation.pop(name) for name in CHAT_OPTIONS if name in _generation),
     load_flag("allow_special_tokens"),
     # For a speech model.
     _generation.pop("language"),
@@ -84,7 +87,7 @@ run_flags = with_flags(
     *_generation.values(),
     load_flag("context_length"),
     load_flag("prompt_chunk", "--batch_size_truncate"),
-    load_flags("threads", "pin_threads", "numa", "memory_dtype", "tokenizer", "provider", "provider_options"),
+    load_flags("threads", "pin_threads", "numa", "memory_dtype", "tokenizer", "mmproj", "provider", "provider_options"),
     # Output.
     json_option,
     *_logprobs,
@@ -118,6 +121,14 @@ def generation_options(flags: Mapping[str, Any]) -> dict[str, Any]:
         options["eos_token_id"] = [token for ids in options["eos_token_id"] for token in ids]
     if "json_schema" in options:
         options["json_schema"] = _read_schema(options["json_schema"])
+    if "tools" in options:
+        options["tools"] = _read_tools(options["tools"])
+    if "chat_template" in options:
+        options["chat_template"] = "\n".join(read_lines(Path(options["chat_template"])))
+    at_most_one(flags, "reasoning", "reasoning_effort")
+    at_most_one(flags, "interactive", "continue_final_message")
+    if flags["reasoning"]:
+        options["reasoning_effort"] = "auto" if flags["reasoning"] == "on" else "none"
     if options.get("seed") == -1:
         del options["seed"]
     elif "seed" in options and "do_sample" not in options:
@@ -128,6 +139,16 @@ def generation_options(flags: Mapping[str, Any]) -> dict[str, Any]:
         raise click.UsageError("Log-probabilities are printed only with --json. Add that.")
     parse_options(options, (), {})
     return options
+
+
+def _read_tools(name: str) -> Any:
+    """The file holds a list of definitions, one alone, or a request that has them as its "tools"."""
+    text = "\n".join(read_lines(Path(name)))
+    try:
+        found = json.loads(text)
+        return checked_value("tools", found.get("tools", [found]) if isinstance(found, dict) else found)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{name} cannot be used as tools: {error}") from None
 
 
 def _read_schema(name: str) -> Any:

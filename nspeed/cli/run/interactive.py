@@ -7,13 +7,14 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TextIO
 
 from nspeed.cli.common import note
-from nspeed.cli.run.output import note_full_context
+from nspeed.cli.run.output import ReplyPrinter, note_full_context
 from nspeed.cli.run.prompts import Message, piped_lines
 from nspeed.errors import InputError
 from nspeed.media.images import read_image
+from nspeed.runtime.chat.events import Event, assistant_message, joined
+from nspeed.runtime.generate import LONG_REPLY_TOKENS
 from nspeed.runtime.model import Model
 from nspeed.runtime.multimodal.options import split_media
-from nspeed.runtime.options import Options
 from nspeed.runtime.results import Result
 
 HELP = "Ctrl-C stops a reply. Alt-Enter adds a line. /clear forgets the conversation, and /exit or Ctrl-D ends it."
@@ -25,7 +26,7 @@ class Conversation:
         self._model = model
         self._system_messages = list(system_messages)
         self._options = options
-        self._turns: list[Message] = []  # The user's messages and the replies, in pairs.
+        self._turns: list[Message] = []  # All but the system messages.
         self.images: list[Any] = []  # For the next message.
 
     def clear(self) -> None:
@@ -38,46 +39,65 @@ class Conversation:
             raise InputError("/image needs a path or a URL after it.")
         self.images.append(read_image(os.path.expanduser(source)))  # noqa: PTH111 (Path would spoil a URL.)
 
-    def reply(self, text: str, write: Callable[[str], None]) -> Result:
-        """A reply that is interrupted is kept as far as it was written. With none, the message is forgotten too."""
+    def reply(self, text: str, show: Callable[[Event], None]) -> Result | None:
+        """A reply that is interrupted is kept as far as it was written. With none, the message is forgotten too.
+
+        After a reply with calls, the next messages are their results. The model goes on once it has them all.
+        """
         parts, self.images = [{"type": "image", "image": image} for image in self.images], []
         question = {"role": "user", "content": [*parts, {"type": "text", "text": text}] if parts else text}
+        if waiting := self.unanswered_calls():
+            question |= {"role": "tool", "tool_call_id": waiting[0]["id"]}
+            if len(waiting) > 1:
+                self._turns.append(question)
+                return None
         turns = self._recent_turns(question)
-        pieces: list[str] = []
+        events: list[Event] = []
         with self._model.stream([*self._system_messages, *turns, question], **self._options) as stream:
             try:
-                for piece in stream:
-                    pieces.append(piece)
-                    write(piece)
+                for event in stream.events():
+                    events.append(event)
+                    show(event)
             finally:
-                if pieces or stream.result:
-                    self._turns = [*turns, question, {"role": "assistant", "content": "".join(pieces)}]
+                if stream.result:
+                    self._turns = [*turns, question, stream.result.message]
+                elif text := joined(events, "text"):
+                    self._turns = [*turns, question, assistant_message(text, joined(events, "reasoning"), [])]
         assert stream.result is not None
         return stream.result
+
+    def unanswered_calls(self) -> list[dict[str, Any]]:
+        for results, message in enumerate(reversed(self._turns)):
+            if message["role"] != "tool":
+                return list(message.get("tool_calls", [])[results:])
+        return []
 
     def _recent_turns(self, question: Message) -> list[Message]:
         """As many of the last turns as leave room for a reply."""
         context = min(self._model.context_length, self._options.get("max_length", sys.maxsize))
-        limit = self._options.get("max_new_tokens", Options.max_new_tokens)
-        _, (given,) = split_media(self._options, None)
+        options, (given,) = split_media(self._options, None)
+        generator = self._model.generator
+        call = generator.prepare(options)
 
         def length(turns: list[Message]) -> int:
-            return len(self._model.media.join([*self._system_messages, *turns, question], given).ids)
+            return len(generator.chat(call, [*self._system_messages, *turns, question], media=given).ids)
 
-        if length(self._turns) <= context - (context // 4 if limit < 0 else min(limit, context // 4)):
+        ids, _, reply = generator.chat(call, [*self._system_messages, *self._turns, question], media=given)
+        is_long = reply and reply.plan.may_be_long and not call.has_own_limit
+        limit = LONG_REPLY_TOKENS if is_long else call.options.max_new_tokens
+        if len(ids) <= context - (context // 4 if limit < 0 else min(limit, context // 4)):
             return self._turns
-        if (alone := length([])) > context:
+        # A turn begins with the user's message, and the one that a result belongs to has to stay.
+        starts = [index for index, one in enumerate([*self._turns, question]) if one["role"] == "user"]
+        if (alone := length(self._turns[starts[-1] :])) > context:
             raise InputError(
                 f"That message takes {alone} tokens in the chat template, and the context holds {context}. Shorten it."
             )
         # What is left has to be read anew. Freeing half of the context makes that rare.
-        starts = range(0, len(self._turns), 2)
-        dropped = bisect_left(starts, True, key=lambda start: length(self._turns[start:]) <= context // 2)
-        turns = self._turns[2 * dropped :]
-        held, kept = len(self._turns) // 2, len(turns) // 2
-        if kept < held:
-            note(f"The context is nearly full, so the model forgets the oldest turns: {held - kept} of {held}.")
-        return turns
+        dropped = bisect_left(starts[:-1], True, key=lambda start: length(self._turns[start:]) <= context // 2)
+        if dropped:
+            note(f"The context is nearly full, so the model forgets the oldest turns: {dropped} of {len(starts) - 1}.")
+        return self._turns[starts[dropped] :]
 
 
 def converse(
@@ -90,7 +110,7 @@ def converse(
     encoding: str | None = None,
 ) -> Iterator[Result]:
     """Answer the `first` messages and then those on stdin, and give each reply that runs to its end."""
-    if model.tokenizer.chat_template is None:
+    if model.tokenizer.chat_template is None and "chat_template" not in options:
         raise InputError("This model has no chat template, which -i needs. Use a chat or instruct model, or -p.")
     typing = sys.stdin is not None and sys.stdin.isatty()
     conversation = Conversation(model, system_messages, options)
@@ -108,13 +128,16 @@ def converse(
             elif text.split()[:1] == ["/image"]:
                 conversation.attach(text.strip().removeprefix("/image"))
             elif text.strip():
-                result = conversation.reply(text, lambda piece: print(piece, end="", file=out, flush=True))
-                print(file=out, flush=True)
-                if result.finish_reason == "length":
-                    note(f"Stopped after {len(result.token_ids)} tokens. -n sets that limit, and -n -1 lifts it.")
-                note_full_context([result.finish_reason], model.context_length)
-                yield result
-                print(file=out, flush=True)
+                if result := conversation.reply(text, show := ReplyPrinter(out)):
+                    show.end(result)
+                    print(file=out, flush=True)
+                    if result.finish_reason == "length":
+                        note(f"Stopped after {len(result.token_ids)} tokens. -n sets that limit, and -n -1 lifts it.")
+                    note_full_context([result.finish_reason], model.context_length)
+                    yield result
+                    print(file=out, flush=True)
+                if waiting := conversation.unanswered_calls():
+                    note(f"Your next message is the result of {waiting[0]['function']['name']}.")
         except KeyboardInterrupt:
             if not typing:
                 raise

@@ -1,16 +1,18 @@
 """What ns-run prints: the text or transcript of each prompt, why it ended, its timings, and the JSON."""
 
+import json
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from itertools import count
-from typing import Any
+from typing import Any, TextIO
 
 import click
 
 from nspeed.cli.common import note
 from nspeed.cli.run.media_inputs import SUBTITLES
 from nspeed.errors import Error, InputError, OptionError
+from nspeed.runtime.chat.events import Event
 from nspeed.runtime.model import Model
 from nspeed.runtime.options import Options
 from nspeed.runtime.results import FinishReason, Result, Timings
@@ -23,7 +25,46 @@ _CUT_BY = {
     "length": "the length limit. Raise -n, or lift it with -n -1",
     "context": "the end of the context. Raise -c, or shorten the prompt",
     "stop": "--stop or --stop_token_ids. Leave that out",
+    "eos": "the model, which broke off. Try again with other words",
 }
+
+
+class ReplyPrinter:
+    """Prints a reply as it comes: its thoughts on stderr, and its text on `out`."""
+
+    def __init__(self, out: TextIO) -> None:
+        self._out, self._is_thinking = out, False
+
+    def __call__(self, event: Event) -> None:
+        if event.kind == "reasoning":
+            self._is_thinking = True
+            click.secho(event.text, dim=True, nl=False, err=True)
+        elif event.kind == "text":
+            self._end_thought()
+            print(event.text, end="", file=self._out, flush=True)
+
+    def end(self, result: Result) -> None:
+        """Calls are printed once they are whole."""
+        self._end_thought()
+        print(_answer(result).removeprefix(result.text), end="", file=self._out, flush=True)
+        if result.reasoning and not (result.text or result.tool_calls) and result.finish_reason == "length":
+            note(
+                "The model was still thinking at its limit. Raise -n, or use --thinking_budget or --reasoning off."
+            )
+
+    def _end_thought(self) -> None:
+        if self._is_thinking:
+            self._is_thinking = False
+            click.echo("\n", err=True)
+
+
+def _calls(result: Result) -> list[dict[str, Any]]:
+    return [{"name": call.name, "arguments": call.arguments} for call in result.tool_calls]
+
+
+def _answer(result: Result) -> str:
+    """Its text, and then a line of JSON for each call."""
+    return "\n".join(filter(None, [result.text, *(json.dumps(call, ensure_ascii=False) for call in _calls(result))]))
 
 
 def generate(
@@ -42,10 +83,12 @@ def generate(
     if len(prompts) == 1 and not flags["as_json"]:
         with model.stream(**arguments(prompts[0])) as stream:
             _echo(prompts[0], model, flags)
-            for piece in stream:
-                print(piece, end="", flush=True)
+            show = ReplyPrinter(sys.stdout)
+            for event in stream.events():
+                show(event)
         assert stream.result is not None
-        print("", *(other.text for other in stream.result.sequences[1:]), sep="\n\n", flush=True)
+        show.end(stream.result)
+        print("", *(_answer(other) for other in stream.result.sequences[1:]), sep="\n\n", flush=True)
         yield [stream.result]
         return
     for number, prompt in enumerate(prompts if len(prompts) > 1 else [], 1):
@@ -59,7 +102,9 @@ def generate(
         for index, result in enumerate([] if flags["as_json"] else results, start):
             print("\n" if index else "", end="", flush=True)
             _echo(prompts[index], model, flags)
-            print(*(one.text for one in result.sequences), sep="\n\n", flush=True)
+            if result.reasoning:
+                click.secho(f"{result.reasoning}\n", dim=True, err=True)
+            print(*map(_answer, result.sequences), sep="\n\n", flush=True)
         yield results
 
 
@@ -180,7 +225,8 @@ class Report:
             which = (
                 f"{len(self._cut_short)} of {self.sequences} outputs did" if self.sequences > 1 else "The output did"
             )
-            raise Error(f"{which} not reach the end of the schema or regex, because of {_CUT_BY[self._cut_short[0]]}.")
+            cause = _CUT_BY[self._cut_short[0]]
+            raise Error(f"{which} not reach the end of the schema, regex or call, because of {cause}.")
 
     def document(self) -> dict[str, object]:
         """Times stay out of `results`, so that those of two runs can be compared."""
@@ -227,6 +273,7 @@ def _fields(result: Result) -> dict[str, object]:
 
 
 def _sequence_fields(result: Result) -> dict[str, object]:
-    names = ("text", "token_ids", "finish_reason", "score", "logprobs")
+    names = ("text", "reasoning", "token_ids", "finish_reason", "score", "logprobs")
     fields = {name: getattr(result, name) for name in names if getattr(result, name) is not None}
+    fields |= {"tool_calls": _calls(result)} if result.tool_calls else {}
     return fields | ({"cut_short": True} if result.cut_short else {})

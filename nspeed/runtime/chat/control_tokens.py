@@ -49,7 +49,7 @@ class ControlTokens:
 
     def marked(self, item: Any, placeholders: Collection[str] = ()) -> Any:
         """A message or a tool's definition with the marks. `placeholders`, as of images, are left whole."""
-        is_trusted = not isinstance(item, Mapping) or item.get("role", "system") in _TRUSTED_ROLES
+        is_trusted = isinstance(item, Mapping) and item.get("role") in _TRUSTED_ROLES
         tokens = self._turn_markers if is_trusted else self._spellings
         places = re.compile("|".join([*map(re.escape, placeholders), f"([{re.escape(self._starts)}])"]))
 

@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Callable, Mapping, Sequence
-from datetime import date
 from typing import Any, TypeAlias
 
 from nspeed.errors import InputError
@@ -10,7 +9,7 @@ from nspeed.runtime.chat.worker import render_template
 
 _EXAMPLE = '{"role": "user", "content": "Hi"}'
 _PROBE = "Words of a part"  # Rendered to find out which form of content a template reads.
-_REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
+REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 
 _Render: TypeAlias = Callable[[list[dict[str, Any]]], str]
 
@@ -21,22 +20,33 @@ def render_chat(
     special_tokens: Mapping[str, str],
     add_generation_prompt: bool,
     tools: list[dict[str, Any]] | None = None,
-    today: date | None = None,
+    variables: Mapping[str, Any] | None = None,
 ) -> str:
-    if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
-        raise InputError(f"A chat must be a list of one or more messages, such as [{_EXAMPLE}].")
+    check_chat(messages)
     plain = [_plain_message(message, number) for number, message in enumerate(messages, 1)]
 
-    def render(chat: list[dict[str, Any]], **variables: Any) -> str:
+    def render(chat: list[dict[str, Any]], **own: Any) -> str:
         defaults = {"messages": chat, "add_generation_prompt": False, "tools": None, "documents": None}
-        return render_template(template, {**special_tokens, **defaults, **variables})
+        return render_template(template, {**special_tokens, **defaults, **(variables or {}), **own})
 
     if any(isinstance(one.get("content"), list) for one in plain) and not _reads_parts(render):
         plain = [_parts_joined(message, number) for number, message in enumerate(plain, 1)]
     elif "image" in template and _needs_parts(render):
         plain = [_text_as_part(message) for message in plain]
-    clock = {"fixed_date": today.isoformat()} if today else {}
-    return render(plain, add_generation_prompt=add_generation_prompt, tools=tools, **clock)
+    return render(plain, add_generation_prompt=add_generation_prompt, tools=tools)
+
+
+def check_chat(messages: object) -> None:
+    if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
+        raise InputError(f"A chat must be a list of one or more messages, such as [{_EXAMPLE}].")
+    for number, message in enumerate(messages, 1):
+        if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
+            raise InputError(f'Message {number} of the chat has no "role". A message looks like {_EXAMPLE}.')
+        content = message.get("content")
+        if not isinstance(content, str | list) and (content is not None or message["role"] != "assistant"):
+            raise InputError(
+                f'Message {number} of the chat has no text as its "content". A message looks like {_EXAMPLE}.'
+            )
 
 
 def _probe(render: _Render, content: object) -> str:
@@ -75,14 +85,10 @@ def _parts_joined(message: dict[str, Any], number: int) -> dict[str, Any]:
     return message | {"content": "\n".join(map(str, texts))}
 
 
-def _plain_message(message: object, number: int) -> dict[str, Any]:
-    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
-        raise InputError(f'Message {number} of the chat has no "role". A message looks like {_EXAMPLE}.')
+def _plain_message(message: Mapping[str, Any], number: int) -> dict[str, Any]:
     fields = {name: value for name, value in message.items() if value is not None}
-    if not isinstance(fields.get("content", "" if "tool_calls" in fields else None), str | list):
-        raise InputError(f'Message {number} of the chat has no text as its "content". A message looks like {_EXAMPLE}.')
     # Templates disagree on the name of this field, so transformers offers it under both of the common ones.
-    if reasoning := [fields[name] for name in _REASONING_FIELDS if name in fields]:
+    if reasoning := [fields[name] for name in REASONING_FIELDS if name in fields]:
         fields = {"thinking": reasoning[0], **fields, "reasoning_content": reasoning[0]}
     try:
         return dict(json.loads(json.dumps(fields)))

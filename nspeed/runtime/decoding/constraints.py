@@ -2,16 +2,19 @@
 
 import copy
 import json
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import cached_property
 from itertools import takewhile
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Any, Self, cast
 
 import numpy as np
 import tokenizers
 
 from nspeed.errors import ModelFileError, OptionError
 from nspeed.formats.source import Floats
+from nspeed.runtime.chat.grammar import JSON_LAYOUT, enforceable
 from nspeed.runtime.decoding.json_spelling import FINISHING_BYTES, Spelled, can_go_on, respell
 from nspeed.runtime.decoding.sampling import ranked
 from nspeed.runtime.options import Options
@@ -21,14 +24,6 @@ from nspeed.utils.validation import failing_as
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
-    from llguidance._lib import JsonCompileOptions
-
-JSON_LAYOUT: "JsonCompileOptions" = {
-    "whitespace_flexible": False,  # With that, a small model can write blank lines until its tokens run out.
-    "item_separator": ", ",
-    "key_separator": ": ",
-    "json_allow_general_unicode_escapes": True,
-}
 
 # Another spelling is checked token by token, so only the likeliest tokens get that check.
 _SECOND_CHANCES = 8
@@ -69,6 +64,8 @@ class Constraint:
     `in_string` says where JSON begins, whose values may then have any spelling. It is None for other grammars.
     """
 
+    is_unmet = True  # Until `completed_by` says otherwise, or an EOS is allowed.
+
     def __init__(
         self, matcher: "LLMatcher", alphabet: _Alphabet, eos_token_ids: tuple[int, ...], in_string: bool | None
     ) -> None:
@@ -99,6 +96,12 @@ class Constraint:
             may_end = self.may_end(self._respelled(self._waiting).closed)
         allowed[[token for token in self._eos if token < len(scores)]] = may_end
         np.putmask(scores, allowed == 0, -np.inf)
+
+    def allows(self, token: int) -> bool:
+        scores = np.full(max(token + 1, self._alphabet.size), -np.inf, np.float32)
+        scores[token] = 0
+        self.restrict(scores)
+        return bool(scores[token] == 0)
 
     def completed_by(self, token: int) -> bool:
         """Take the token, and tell whether nothing may follow it."""
@@ -195,7 +198,10 @@ class Grammars:
             if options.regex is not None:
                 grammar = LLMatcher.grammar_from_regex(options.regex)
             else:
-                grammar = LLMatcher.grammar_from_json_schema(options.json_schema or "", defaults=JSON_LAYOUT)
+                schema = options.json_schema or ""
+                schema = schema if options.strict else json.dumps(enforceable(json.loads(schema)))
+                settings = JSON_LAYOUT | {"lenient": not options.strict, "coerce_one_of": not options.strict}
+                grammar = LLMatcher.grammar_from_json_schema(schema, defaults=cast(Any, settings))
         is_json = options.json_schema is not None and not _limits_spelling(options.json_schema)
         return self.constraint(grammar, name, options.eos_token_id, False if is_json else None)
 
@@ -210,6 +216,33 @@ class Grammars:
 
     def clear(self) -> None:
         self._alphabet = None
+
+    @cached_property
+    def special_tokens(self) -> dict[str, int]:
+        """By their spelling."""
+        added = self._tokenizer.added_tokens
+        return {token.content: token_id for token_id, token in added.items() if token.special and token.content}
+
+    def text(self, token: int) -> bytes:
+        """A token's own bytes, or the spelling of a special one."""
+        return self._tokenizer.special_text(token).encode() or self._indexed().text(token)
+
+    def spelled(self, text: bytes) -> list[int]:
+        """Tokens for a text: the special ones that it spells, and between them one for each byte."""
+        specials = {key: token for name, token in self.special_tokens.items() if (key := name.encode()) in text}
+        pattern = b"|".join(map(re.escape, sorted(specials, key=len, reverse=True)))
+        parts = re.split(b"(%b)" % pattern, text) if specials else [text]
+        return [
+            one for part in parts for one in ([specials[part]] if part in specials else self._indexed().spell(part))
+        ]
+
+    def first_token(self, text: bytes) -> int | None:
+        """The one with which the model has seen this text begin."""
+        whole = text.decode(errors="ignore")
+        # The tokenizer may put a space before a text, and merge that with its start.
+        candidates = [*self._tokenizer.encode(whole, False)[:2], *self._tokenizer.encode("\n" + whole, False)[1:3]]
+        fitting = (token for token in candidates if (own := self.text(token)) and text.startswith(own))
+        return next(fitting, next(iter(self._indexed().spell(text[:1])), None))
 
     def indexed(self) -> "LLTokenizer":
         return self._indexed().tokens

@@ -10,8 +10,11 @@ import numpy as np
 
 from nspeed.errors import OptionError
 from nspeed.formats.source import Floats
+from nspeed.runtime.chat.events import Event
 from nspeed.runtime.decoding.constraints import Constraint
 from nspeed.runtime.decoding.logits_processors import Limits, LogitsProcessors
+from nspeed.runtime.decoding.reply import ReplyStream
+from nspeed.runtime.decoding.reply_constraint import ReplyConstraint
 from nspeed.runtime.decoding.sampling import Ids, finite_peak, log_total
 from nspeed.runtime.options import Options
 from nspeed.runtime.results import FinishReason
@@ -29,8 +32,8 @@ class Continuation:
         prompt: list[int],
         options: Options,
         limits: Limits,
-        text: TextStream,
-        constraint: Constraint | None,
+        text: TextStream | ReplyStream,
+        constraint: Constraint | ReplyConstraint | None,
         source: Sequence[int] = (),
         from_model: Collection[str] = (),
     ) -> None:
@@ -40,13 +43,14 @@ class Continuation:
         self.ids: Ids = np.array(prompt, np.int64)  # The prompt's and the new ones. Forks share it, so it is replaced.
         self.tokens: list[int] = []
         self.logprobs: list[float] = []
-        self.pieces: list[str] = []
+        self.events: list[Event] = []
+        self.pieces: list[str] = []  # Those of the events that are text.
         self.score: float | None = None
         self.finish_reason: FinishReason | None = None if limits.most else "length"
         self._text = text
         self._constraint = constraint
         self._written = 0  # The tokens past these may be the start of a stop sequence.
-        self.cut_short = constraint is not None  # Until the grammar lets the text end.
+        self._may_end = False  # Whether the grammar has let the text end.
         self._processors = [LogitsProcessors(options, limits, len(prompt), source)]
         if from_model:
             callers = replace(options, **{name: getattr(Options, name) for name in from_model})
@@ -57,10 +61,24 @@ class Continuation:
     def tokens_left(self) -> float:
         return min(self.limits.most, self.limits.room) - len(self.tokens)
 
+    @property
+    def cut_short(self) -> bool:
+        is_unmet = self._constraint is not None and self._constraint.is_unmet and not self._may_end
+        return is_unmet or self._text.has_broken_call
+
+    @property
+    def stop_string(self) -> str | None:
+        """The one that ended the text."""
+        return self._text.stops.found
+
+    @property
+    def reasoning_tokens(self) -> int:
+        return self._text.reasoning_tokens
+
     def fork(self) -> Self:
         child = copy.copy(self)
         child.tokens, child.logprobs, child.pieces = list(self.tokens), list(self.logprobs), list(self.pieces)
-        child._text = self._text.fork()
+        child.events, child._text = list(self.events), self._text.fork()
         child._constraint = self._constraint and self._constraint.fork()
         return child
 
@@ -103,7 +121,7 @@ class Continuation:
             self._write(unwritten=1)
             self._add(self._text.end_with(token))
             self._finish("length" if forced else "eos", unwritten=1)
-            self.cut_short &= forced or self._text.is_cut
+            self._may_end = not forced and not self._text.is_cut
             return
         stops = self.options.stop_token_ids
         if matched := max((len(stop) for stop in stops if self._ends_with(stop)), default=0):
@@ -115,7 +133,7 @@ class Continuation:
         halted = [bool(criterion(self.ids.tolist(), scores)) for criterion in self.options.stopping_criteria]
         if self._text.stopped or complete or any(halted):
             self._finish("stop")
-            self.cut_short &= not complete or self._text.is_cut
+            self._may_end = bool(complete) and not self._text.is_cut
         elif not self.tokens_left:
             self._finish("length" if len(self.tokens) == self.limits.most else "context")
 
@@ -127,9 +145,10 @@ class Continuation:
             self._written += 1
             self._add(self._text.push(token))
 
-    def _add(self, piece: str) -> None:
-        if piece:
-            self.pieces.append(piece)
+    def _add(self, new: str | list[Event]) -> None:
+        events = [Event("text", new)] * bool(new) if isinstance(new, str) else new
+        self.pieces += [event.text for event in events if event.kind == "text"]
+        self.events += events
 
     def _finish(self, reason: FinishReason, unwritten: int = 0) -> None:
         self._write(unwritten)

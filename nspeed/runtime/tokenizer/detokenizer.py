@@ -20,11 +20,13 @@ _LONGEST_PEEK = 256
 class Detokenizer:
     """A new id's text is what it adds to the text of the few ids before it. That works for every kind of decoder."""
 
-    def __init__(self, tokenizer: Tokenizer, prompt_ids: Iterable[int], *, verbatim: bool = False) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, prompt_ids: Iterable[int], *, verbatim: bool = False, skips: bool = True
+    ) -> None:
         """With `verbatim`, spaces stay as they are even if the tokenizer would clean them up."""
-        self._verbatim = verbatim
+        self._verbatim, self._skips = verbatim, skips
         self._tokenizer = tokenizer
-        prompt = tokenizer.with_text(prompt_ids, skip_special_tokens=True)
+        prompt = tokenizer.with_text(prompt_ids, skip_special_tokens=skips)
         run_start = len(prompt)
         while run_start and tokenizer.is_byte(prompt[run_start - 1]):
             run_start -= 1
@@ -40,7 +42,7 @@ class Detokenizer:
         return child
 
     def push(self, token_id: int) -> str:
-        ids = self._tokenizer.with_text([token_id], skip_special_tokens=True)
+        ids = self._tokenizer.with_text([token_id], skip_special_tokens=self._skips)
         self._waiting += ids
         if not ids or self._tokenizer.is_byte(ids[0]):
             return ""
@@ -82,48 +84,89 @@ class Detokenizer:
 
 
 class TextStream:
-    """The pieces from `push`, then `flush`, join to the text that the ids add to the prompt, less special tokens.
+    """The pieces from `push`, then `flush`, join to the text that the ids add to the prompt, up to a stop string."""
 
-    A stop string matches that text, and also the text with the special tokens spelled out in their places.
-    """
+    reasoning_tokens, has_broken_call = 0, False  # Only a chat's reply has such.
 
     def __init__(
-        self, tokenizer: Tokenizer, prompt_ids: Iterable[int], stop: Sequence[str] = (), *, verbatim: bool = False
+        self,
+        tokenizer: Tokenizer,
+        prompt_ids: Iterable[int],
+        stop: Sequence[str] = (),
+        *,
+        verbatim: bool = False,
+        skip_special_tokens: bool = True,
     ) -> None:
-        self._stops = (stop,) if isinstance(stop, str) else tuple(stop)
-        for text in self._stops:
-            if not isinstance(text, str) or not text:
-                raise OptionError(f"A stop string must be text of one character or more, not {text!r}.")
-        self._detokenizer = Detokenizer(tokenizer, prompt_ids, verbatim=verbatim)
-        self._tokenizer = tokenizer
-        self._held = ""  # The start of what may become a stop string.
-        self._specials: tuple[tuple[int, str], ...] = ()  # The place of each in the held text, and its spelling.
-        self.stopped = False
-        self.is_cut = False  # Whether the stop took text away, and not just special tokens.
+        self.stops = StopStrings(stop)
+        self._detokenizer = Detokenizer(tokenizer, prompt_ids, verbatim=verbatim, skips=skip_special_tokens)
+        self._tokenizer, self._skips = tokenizer, skip_special_tokens
+
+    @property
+    def stopped(self) -> bool:
+        return self.stops.stopped
+
+    @property
+    def is_cut(self) -> bool:
+        return self.stops.is_cut
 
     def fork(self) -> Self:
         """A stream in the same state, which then goes its own way."""
         child = copy.copy(self)
-        child._detokenizer = self._detokenizer.fork()
+        child._detokenizer, child.stops = self._detokenizer.fork(), copy.copy(self.stops)
         return child
 
     def push(self, token_id: int) -> str:
         """The text that is now certain, which may be none."""
         if self.stopped:
             return ""
-        text = self._held + self._detokenizer.push(token_id)
-        if not self._stops:
+        text = self._detokenizer.push(token_id)
+        if not self.stops.strings:
             return text
+        special = self._tokenizer.special_text(token_id) if self._skips else ""
+        return self.stops.push(text, self._detokenizer.peek(), special)
+
+    def end_with(self, token_id: int) -> str:
+        """Like `push` for an EOS, which adds no text. A stop string may end in a special one."""
+        special = self._tokenizer.special_text(token_id)
+        return self.stops.push("", self._detokenizer.peek(), special) if special else ""
+
+    def flush(self) -> str:
+        """The text that was held back. Call it once generation has ended."""
+        return self.stops.flush(self._detokenizer.flush())
+
+
+class StopStrings:
+    """Holds back text that may begin one. They match the text with or without its special tokens spelled out."""
+
+    def __init__(self, strings: Sequence[str]) -> None:
+        self.strings = (strings,) if isinstance(strings, str) else tuple(strings)
+        for text in self.strings:
+            if not isinstance(text, str) or not text:
+                raise OptionError(f"A stop string must be text of one character or more, not {text!r}.")
+        self._held = ""  # The start of what may become a stop string.
+        self._specials: tuple[tuple[int, str], ...] = ()  # The place of each in the held text, and its spelling.
+        self.found: str | None = None
+        self.is_cut = False  # Whether the stop took text away, and not just special tokens.
+
+    @property
+    def stopped(self) -> bool:
+        return self.found is not None
+
+    def push(self, text: str, unsettled: str = "", special: str = "") -> str:
+        """The text that is now certain. `unsettled` text may follow, and then a `special` token's spelling."""
+        if self.stopped or not self.strings:
+            return "" if self.stopped else text
+        text = self._held + text
         # Look into unsettled text too, so that generation ends with the token that completes a stop string.
-        so_far = text + self._detokenizer.peek()
-        if spelling := self._spelling(token_id):
-            self._specials += ((len(so_far), spelling),)
+        so_far = text + unsettled
+        if special:
+            self._specials += ((len(so_far), special),)
         before_stop = self._cut(so_far)
         if self.stopped:
             return before_stop
         spelled = self._spelled(text)
-        begun = min(_partial_match(spelled, stop) for stop in self._stops)
-        certain = min(self._place(begun), *(_partial_match(text, stop) for stop in self._stops))
+        begun = min(_partial_match(spelled, stop) for stop in self.strings)
+        certain = min(self._place(begun), *(_partial_match(text, stop) for stop in self.strings))
         # Special tokens before the held text stay only if they may begin a stop string. Otherwise they would pile up.
         ends = itertools.accumulate(len(spelling) for _, spelling in self._specials)
         self._specials = tuple(
@@ -134,29 +177,22 @@ class TextStream:
         self._held = text[certain:]
         return text[:certain]
 
-    def end_with(self, token_id: int) -> str:
-        """Like `push` for an EOS, which adds no text. A stop string may end in a special one."""
-        return self.push(token_id) if self._spelling(token_id) else ""
-
-    def flush(self) -> str:
-        """The text that was held back. Call it once generation has ended."""
+    def flush(self, text: str = "") -> str:
+        """The text that was held back, with this last piece."""
         if self.stopped:
             return ""
-        text, self._held = self._held + self._detokenizer.flush(), ""
-        return self._cut(text)
+        text, self._held = self._cut(self._held + text), ""
+        self._specials = ()
+        return text
 
     def _cut(self, text: str) -> str:
-        starts = [start for stop in self._stops if (start := text.find(stop)) >= 0]
+        starts = [(start, stop) for stop in self.strings if (start := text.find(stop)) >= 0]
         if self._specials:
             spelled = self._spelled(text)
-            starts += [self._place(start) for stop in self._stops if (start := spelled.find(stop)) >= 0]
-        end = min(starts, default=len(text))
-        self.stopped, self.is_cut = bool(starts), end < len(text)
+            starts += [(self._place(start), stop) for stop in self.strings if (start := spelled.find(stop)) >= 0]
+        end, self.found = min(starts, default=(len(text), None))
+        self.is_cut = end < len(text)
         return text[:end]
-
-    def _spelling(self, token_id: int) -> str:
-        added = self._tokenizer.added_tokens.get(token_id)
-        return added.content if added and added.special else ""
 
     def _spelled(self, text: str) -> str:
         """`text` with the special tokens that stand in it or at its end."""

@@ -3,13 +3,14 @@
 The tokenizers library does the work. Neither bad input nor a damaged file may escape from it as a Rust error.
 """
 
+import logging
 import operator
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from datetime import date
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import groupby, takewhile
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 import tokenizers
@@ -19,16 +20,22 @@ from nspeed.formats.gguf import tokenizer_keys as keys
 from nspeed.formats.gguf.metadata import damaged_key, get_bool, get_int, get_ints, get_json, get_str
 from nspeed.formats.source import Metadata
 from nspeed.runtime.chat.control_tokens import ControlTokens
+from nspeed.runtime.chat.probe import TemplateProbe
+from nspeed.runtime.chat.response_template import ResponseTemplate
 from nspeed.runtime.chat.template import render_chat
 from nspeed.runtime.chat.worker import precompile
 from nspeed.runtime.tokenizer.limits import LONGEST_TOKEN, MOST_EOS_IDS, MOST_IDS, check_limit, checked_document
 from nspeed.utils.validation import failing_as
 
+log = logging.getLogger("nspeed")
+
+T = TypeVar("T")
 Messages: TypeAlias = Sequence[Mapping[str, Any]]
 
 _BYTE_TOKEN = re.compile(r"<0x[0-9A-Fa-f]{2}>")
 _CONVERT_AGAIN = "Convert the checkpoint again."
 _CANNOT_ENCODE = "The model's tokenizer cannot encode this text"
+_KEPT_TEMPLATES = 8
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 # What transformers' clean_up_tokenization_spaces closes up, in its order.
@@ -73,6 +80,8 @@ class Tokenizer:
         self._chat_adds_tokens = get_bool(metadata, keys.CHAT_ADDS_SPECIAL_TOKENS, False)
         self._chat_starts_with_bos = get_bool(metadata, keys.CHAT_STARTS_WITH_BOS, False)
         self.allow_special_tokens = allow_special_tokens  # Whether the text of messages may spell them.
+        self._probes: dict[str, TemplateProbe] = {}
+        self._controls: dict[str, ControlTokens] = {}
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         """The ids of `text`. `add_special_tokens` adds those, such as BOS, that the model expects around it."""
@@ -110,10 +119,12 @@ class Tokenizer:
         tools: Sequence[Mapping[str, Any]] = (),
         placeholders: Collection[str] = (),
         check: Callable[[str], None] | None = None,
+        template: str = "",
     ) -> list[int]:
         """The ids of `render(messages, tools)`, which goes through `chat_text`. `check` sees that text first.
 
         Only `render` makes control tokens. What the messages and tools hold stays text, but for `placeholders`.
+        `template` is the one that `render` uses, if that is not the model's.
         """
         text, bos = render(messages, tools), self._special_tokens.get("bos_token")
         if check:
@@ -122,20 +133,20 @@ class Tokenizer:
         adds_tokens = self._chat_adds_tokens and not (bos and text.startswith(bos))
         ids = self.encode(text, adds_tokens)
         if not self.allow_special_tokens:
-            marked = [[self._control_tokens.marked(one, placeholders) for one in given] for given in (messages, tools)]
+            controls = _kept(self._controls, template, self._control_tokens)
+            marked = [[controls.marked(one, placeholders) for one in given] for given in (messages, tools)]
             if marked != [list(messages), list(tools)]:
-                spelled = self._control_tokens.others_spell(messages, placeholders)
+                spelled = controls.others_spell(messages, placeholders)
                 marked_text, around = render(*marked), self._ids_around if adds_tokens else ([], [])
                 with failing_as(InputError, _CANNOT_ENCODE):
-                    ids = self._control_tokens.keep_only_templates(ids, marked_text, around, spelled)
+                    ids = controls.keep_only_templates(ids, marked_text, around, spelled)
         if self._chat_starts_with_bos and self.bos_token_id is not None and ids[:1] != [self.bos_token_id]:
             ids.insert(0, self.bos_token_id)
         return ids
 
-    @cached_property
-    def _control_tokens(self) -> ControlTokens:
+    def _control_tokens(self, template: str) -> ControlTokens:
         encode = self._sentencepiece.encode if self._sentencepiece else None
-        return ControlTokens(self._backend, encode, f"{self.chat_template} {self._tool_template}")
+        return ControlTokens(self._backend, encode, f"{self.chat_template} {self._tool_template} {template}")
 
     def chat_text(
         self,
@@ -148,10 +159,53 @@ class Tokenizer:
 
         `today` stands in for the clock, which some templates read.
         """
-        template = (self._tool_template if tools else None) or self.chat_template
+        clock = {"fixed_date": today.isoformat()} if today else {}
+        return self.rendered(self.template_for(bool(tools)), messages, add_generation_prompt, tools, clock)
+
+    def template_for(self, with_tools: bool) -> str:
+        template = (self._tool_template if with_tools else None) or self.chat_template
         if template is None:
             raise InputError("This model has no chat template. Give it plain text, or use a chat or instruct model.")
-        return render_chat(template, messages, self._special_tokens, add_generation_prompt, tools, today)
+        return template
+
+    def rendered(
+        self,
+        template: str,
+        messages: Messages,
+        prompted: bool,
+        tools: list[dict[str, Any]] | None,
+        variables: Mapping[str, Any],
+    ) -> str:
+        """Like `chat_text`, for any template."""
+        return render_chat(template, messages, self._special_tokens, prompted, tools, variables)
+
+    def probe(self, template: str) -> TemplateProbe:
+        """What is known of a template. It learns each thing when it is first asked."""
+
+        def new(template: str) -> TemplateProbe:
+            tokens = [token.content for token in self.added_tokens.values()]
+            eos_tokens = [self.added_tokens[one].content for one in self.eos_token_ids if one in self.added_tokens]
+            # A closed model must be freed at once, so the probe does not hold the tokenizer that holds it.
+            return TemplateProbe(template, partial(_render, template, self._special_tokens), tokens, eos_tokens)
+
+        return _kept(self._probes, template, new)
+
+    @cached_property
+    def response_template(self) -> ResponseTemplate | None:
+        if keys.RESPONSE_TEMPLATE not in self._metadata:
+            return None
+        try:
+            return ResponseTemplate(get_json(self._metadata, keys.RESPONSE_TEMPLATE))
+        except (ModelFileError, ImportError, ValueError, TypeError, AttributeError, RecursionError) as error:
+            log.warning(
+                f"The model's response_template cannot be used: {str(error)[:200]!r}. "
+                "Replies are read by its chat template alone."
+            )
+            return None
+
+    def special_text(self, token_id: int) -> str:
+        """How a special token is spelled. Any other gives nothing."""
+        return self.added_tokens[token_id].content if token_id in self._special_ids else ""
 
     def decode(self, ids: Iterable[int], skip_special_tokens: bool = False) -> str:
         """The text of `ids`. A spare row of the embedding, which has no token, adds nothing."""
@@ -234,6 +288,19 @@ class Tokenizer:
         check_limit(max(vocabulary.values(), default=0), MOST_IDS, "token ids")
         check_limit(max(map(len, vocabulary), default=0), LONGEST_TOKEN, "characters in a token")
         return str(self._backend.to_str())
+
+
+def _kept(kept: dict[str, T], template: str, make: Callable[[str], T]) -> T:
+    """What `make` gives for a template. Callers may bring any number of their own, so only a few are kept."""
+    if (found := kept.get(template)) is None:
+        if len(kept) >= _KEPT_TEMPLATES:
+            kept.clear()
+        found = kept[template] = make(template)
+    return found
+
+
+def _render(template: str, special_tokens: Mapping[str, str], messages: Messages, *others: Any) -> str:
+    return render_chat(template, messages, special_tokens, *others)
 
 
 def eos_token_ids(metadata: Metadata) -> tuple[int, ...]:

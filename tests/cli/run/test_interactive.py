@@ -56,12 +56,12 @@ def test_the_turns_that_fill_half_of_the_context_are_kept_and_found_in_few_tries
     endings = [chat_ids(tokenizer, *said[-2 * kept :], "Why?") for kept in range(1, 10)]
     context = len(endings[-1])
     with nspeed.load(f32_file, threads=1, context_length=context) as model:
-        conversation, join = Conversation(model, [], {"max_new_tokens": 1}), model.media.join
+        conversation, chat = Conversation(model, [], {"max_new_tokens": 1}), model.generator.chat
         conversation._turns = [{"role": ("user", "assistant")[at % 2], "content": text} for at, text in enumerate(said)]
-        monkeypatch.setattr(model.media, "join", lambda *given: tries.append(given) or join(*given))
+        monkeypatch.setattr(model.generator, "chat", lambda *given, **more: tries.append(1) or chat(*given, **more))
         result = conversation.reply("Why?", lambda piece: None)
     assert result.prompt_token_ids == [ids for ids in endings if len(ids) <= context // 2][-1]
-    assert len(tries) <= 3 + held.bit_length()
+    assert len(tries) <= 4 + held.bit_length()
 
 
 def test_a_script_is_told_of_a_message_that_cannot_fit(f32_file):
@@ -139,7 +139,7 @@ def test_ctrl_c_stops_the_reply_and_the_conversation_goes_on(terminal, f32_file)
 
 def test_an_interrupted_reply_is_remembered_as_far_as_it_was_written(f32_file, tokenizer):
     def interrupt(piece):
-        written.append(piece)
+        written.append(piece.text)
         raise KeyboardInterrupt
 
     written = []
