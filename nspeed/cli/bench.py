@@ -85,7 +85,7 @@ def _counts(*names: str, least: int, default: str | None, help: str) -> Flag:
     help="Untimed runs.",
 )
 @option("--image", "images", type=PATH, metavar="PATH|URL", multiple=True, help="Begin each prompt with this image.")
-@count_option("--image_size", help="Its longest edge before it is tiled.")
+@count_option("--image_size", help="The edge that it is scaled to, or that of a square as large.")
 @load_flag("mmproj")
 @file_option("--audio", multiple=True, help="Transcribe this recording, or begin each prompt with it.")
 @load_flag("memory_dtype", metavar=None, default="auto", help="The KV cache's type.")
