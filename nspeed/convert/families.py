@@ -73,7 +73,8 @@ def text_model_map(text: Config, module: str) -> TensorMap:
 
 def _decoder_family(hparams: HParams) -> ModuleType:
     name = hparams.architecture
-    builders = [one for one in _families().values() if hasattr(one, "build") and name == one.ARCHITECTURE]
+    builders = [one for one in _families().values() if hasattr(one, "build")]
+    builders = [one for one in builders if name in (one.ARCHITECTURE, *getattr(one, "OTHER_ARCHITECTURES", ()))]
     special = [one for one in builders if hasattr(one, "claims") and one.claims(hparams)]
     usual = [one for one in builders if not hasattr(one, "claims")]
     if not special + usual:

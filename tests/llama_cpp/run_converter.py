@@ -19,7 +19,10 @@ def main(source, *checkpoints):
     for folder in checkpoints:
         try:
             # It reads configs through transformers, which drops some of the old keys that it then asks for.
-            config = json.loads((folder / "config.json").read_text()) | conversion.ModelBase.load_hparams(folder, False)
+            stored = json.loads((folder / "config.json").read_text())
+            config = stored | conversion.ModelBase.load_hparams(folder, False)
+            if stored["model_type"] == "granitemoehybrid":  # It does not know transformers' new names for the layers.
+                config["layer_types"] = stored["layer_types"]
             family = conversion.get_model_class(config["architectures"][0])
             family = getattr(family, "Ministral3Model", family)  # Mistral 3's class hands all work to this one.
             # It knows tokenizers by their hashes, and expects each family's own kind.
