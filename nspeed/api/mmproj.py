@@ -1,5 +1,6 @@
 """Gives a loaded model the vision tower in its mmproj file. Nothing is read or imported for a run without images."""
 
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -75,4 +76,6 @@ class MmprojLoader:
                 engine.towers.update(further_towers(file, entries, engine.decoder))
             except ValueError as error:
                 raise ModelFileError(f"{file.path} is damaged: {error}.") from None
-        return settings
+        status = file.path.stat()
+        origin = repr((file.path.resolve(), status.st_size, status.st_mtime_ns)).encode()
+        return {medium: replace(one, origin=origin) for medium, one in settings.items()}

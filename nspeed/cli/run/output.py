@@ -48,9 +48,7 @@ class ReplyPrinter:
         self._end_thought()
         print(_answer(result).removeprefix(result.text), end="", file=self._out, flush=True)
         if result.reasoning and not (result.text or result.tool_calls) and result.finish_reason == "length":
-            note(
-                "The model was still thinking at its limit. Raise -n, or use --thinking_budget or --reasoning off."
-            )
+            note("The model was still thinking at its limit. Raise -n, or use --thinking_budget or --reasoning off.")
 
     def _end_thought(self) -> None:
         if self._is_thinking:

@@ -5,6 +5,7 @@ A module has these names, and docs/adding-a-model.md has an example.
 - `mapping(config)` returns a `TensorMap`: the GGUF keys, and where in the checkpoint each GGUF tensor comes from.
 - `ALIASES`, if any, are the other model types that the mapping reads.
 - `ARCHITECTURE` is llama.cpp's name for it. A family that wraps any text model has none.
+- `OTHER_ARCHITECTURES`, if any, are further names of llama.cpp's that `build` serves.
 - `build(g, hparams, weights)` writes the forward pass from GGUF keys and tensor names alone, and returns the logits.
   One module of each architecture has it. Another may too, if its `claims(hparams)` tells which files need it.
 - `build_towers(g, hparams, weights)` writes the image and audio encoders, and ends each with `g.tower`. Files name it
