@@ -231,6 +231,11 @@ void Executor::allocate(Step& step, Rows output) {
   for (Memory& scratch : scratch_) scratch.reserve(worker_bytes);
 }
 
+void Executor::free_buffers() {
+  for (Memory& buffer : buffers_) buffer = Memory();
+  shared_ = Memory();
+}
+
 std::vector<double> Executor::run(const std::vector<Request>& requests, Rows output, Rows hidden, size_t output_rows,
                                   bool timed) {
   using Clock = std::chrono::steady_clock;

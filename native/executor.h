@@ -55,6 +55,9 @@ class Executor {
   std::vector<double> run(const std::vector<Request>& requests, Rows output, Rows hidden, size_t output_rows,
                           bool timed);
 
+  // Gives the memory of its steps back to the system. The next step takes it anew.
+  void free_buffers();
+
   int output_width() const { return widths_[0]; }
 
  private:

@@ -48,6 +48,7 @@ void bind_program(nb::module_& m) {
   bind_ops(m, program);
   bind_ranks(m, program);
   bind_cache(program);
+  program.def("free_buffers", [](Program& self) { self.executor.free_buffers(); });
   program.def("pin_threads", [](Program& self, const std::vector<int>& cpus) { self.executor.pool().pin(cpus); });
   program.def(
       "run",

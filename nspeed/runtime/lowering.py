@@ -183,8 +183,8 @@ class _Lowering:
         attrs, vectors = op.node.attrs, (self.vector(op.node, role) for role in ("bias", "router_bias", "scales"))
         groups = attrs.get("groups", 1), attrs.get("groups_used", 1), attrs.get("group_top", 1)
         choice = attrs["used"], attrs["scoring"] == "sigmoid", attrs["normalize"], op.scale
-        bias, logit_bias, scales = ([] if vector is None else vector.tolist() for vector in vectors)
-        return _native.Routing(*choice, *groups, bias, logit_bias, scales)
+        lists: list[list[float]] = [[] if vector is None else vector.tolist() for vector in vectors]
+        return _native.Routing(*choice, *groups, *lists)
 
     def experts(self, op: Experts, selected: bool) -> None:
         node, attrs, names = op.node, op.node.attrs, op.node.weights

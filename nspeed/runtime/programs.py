@@ -10,11 +10,12 @@ from typing import Any
 
 from nspeed import _native, ir
 from nspeed.errors import ModelFileError
-from nspeed.formats.model_file import ModelFile
+from nspeed.formats.model_file import ModelFile, read_on_demand
+from nspeed.formats.weights.ggml_weights import GgmlWeight
 from nspeed.formats.weights.lookup_tables import LazyTable
 from nspeed.runtime.graph import Plan, compile_plan, plan_nodes
 from nspeed.runtime.lowering import NativeWeights, lower
-from nspeed.runtime.runner import Runner
+from nspeed.runtime.runner import Runner, Tower
 
 # Not an entry of the file: the decoder's token table alone, for the text that shares a step with given rows.
 TOKEN_TABLE = "token table"
@@ -44,30 +45,26 @@ def _move_cross_attention(encoder: ir.Entry, decoder: ir.Entry, shapes: ir.Shape
     return (nodes, widths, states), (rest, rest_widths, decoder.outputs[ir.LOGITS])
 
 
-def _tower_entries(graph: ir.Graph) -> dict[str, ir.Entry]:
-    entries = graph.of_kind(ir.EntryKind.TOWER)
-    nodes = graph.entries[ir.DECODER].nodes
-    lookups = [node for node in ir.lookups(nodes, "tokens") if not node.attrs.get("ids_only")]
-    # A decoder that is built for images may get its towers later, from an mmproj file.
-    if lookups and (entries or any("spans" in node.attrs or "axes" in node.attrs for node in nodes)):
-        table = ir.Node("embed", (0,), lookups[0].weights, lookups[0].attrs)
-        entries[TOKEN_TABLE] = ir.Entry((ir.Node("tokens"), table), {ir.ROWS: 1})
-    return entries
-
-
 def further_towers(file: ModelFile, entries: Mapping[str, ir.Entry], beside: Runner) -> dict[str, Runner]:
     """Towers whose weights are in another file than the decoder's."""
     weights, shapes = NativeWeights(file.weights), {name: weight.shape for name, weight in file.weights.items()}
-    towers = {}
-    for name, entry in entries.items():
-        plan = compile_plan(entry, ir.ROWS, shapes, lambda matrix: weights.matrix(matrix).operand)
-        towers[name] = _runner_beside(plan, weights, beside, name)
-    return towers
+    return {name: _tower(name, entry, weights, shapes, beside) for name, entry in entries.items()}
 
 
-def _runner_beside(plan: Plan, weights: NativeWeights, beside: Runner, name: str) -> Runner:
+def _tower(name: str, entry: ir.Entry, weights: NativeWeights, shapes: ir.Shapes, beside: Runner) -> Runner:
+    plan = compile_plan(entry, ir.ROWS, shapes, lambda matrix: weights.matrix(matrix).operand)
     program = lower(plan, weights, _native.Program(beside.pages.program, plan.buffer_widths))
-    return Runner(plan, program, beside, name=name)
+    return Tower(plan, program, beside, name=name)
+
+
+def _token_table(file: ModelFile, lookup: ir.Node, beside: Runner) -> Runner:
+    table = file.weights[name := lookup.weights["weight"]]
+    if isinstance(table, GgmlWeight):  # Under tensor parallelism, only shards of it have been re-tiled.
+        table = read_on_demand(table)
+    entry = ir.Entry((ir.Node("tokens"), replace(lookup, inputs=(0,))), {ir.ROWS: 1})
+    runner = _tower(TOKEN_TABLE, entry, NativeWeights({name: table}), {name: table.shape}, beside)
+    runner.lazy_tables = [table] if isinstance(table, LazyTable) else []
+    return runner
 
 
 def _input_width(nodes: Sequence[ir.Node], op: str) -> int:
@@ -109,15 +106,19 @@ class Programs:
         else:
             plan = self._plan(entry.nodes, widths[ir.DECODER], entry.outputs[ir.LOGITS])
             self.decoder = Runner(plan, self._program(plan, *settings))
-            for name, entry in _tower_entries(graph).items():
-                plan = compile_plan(entry, ir.ROWS, shapes, self._operand)
-                self.towers[name] = self._unsharded(plan, self.decoder, name)
+            for name, entry in graph.of_kind(ir.EntryKind.TOWER).items():
+                self.towers[name] = _tower(name, entry, weights, shapes, self.decoder)
             for name, entry in graph.of_kind(ir.EntryKind.MODALITY_DECODER).items():
                 self._add_modality_decoder(name, entry)
         runners = (self.encoder, self.decoder, *self.towers.values(), *self.modality_decoders.values())
         for runner in filter(None, runners):
             tables = (file.weights.get(node.weights["weight"]) for node in ir.lookups(runner.plan.nodes, "tokens"))
             runner.lazy_tables = [table for table in tables if isinstance(table, LazyTable)]
+        nodes = graph.entries[ir.DECODER].nodes
+        lookups = [node for node in ir.lookups(nodes, "tokens") if not node.attrs.get("ids_only")]
+        # A decoder that is built for images may get its towers later, from an mmproj file.
+        if lookups and (self.towers or any("spans" in node.attrs or "axes" in node.attrs for node in nodes)):
+            self.towers[TOKEN_TABLE] = _token_table(file, lookups[0], self.decoder)
 
     def table_sizes(self, index_op: str, axis: int = 0) -> list[int]:
         """The sizes of the embedding tables in the entries that read the prompt's tokens."""
@@ -138,9 +139,10 @@ class Programs:
             plan = compile_plan(entry, ir.LOGITS, self._shapes, self._operand)
         self.modality_decoders[name] = self._unsharded(plan, beside)
 
-    def _unsharded(self, plan: Plan, beside: Runner, name: str = "") -> Runner:
+    def _unsharded(self, plan: Plan, beside: Runner) -> Runner:
         """Only the decoder and the encoder are ever sharded."""
-        return _runner_beside(plan, self._weights, beside, name)
+        program = lower(plan, self._weights, _native.Program(beside.pages.program, plan.buffer_widths))
+        return Runner(plan, program, beside)
 
     def _operand(self, name: str) -> Hashable:
         return self._weights.matrix(name).operand

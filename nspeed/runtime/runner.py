@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nspeed import _native, ir
+from nspeed.errors import OutOfMemoryError
 from nspeed.formats.source import Floats
 from nspeed.formats.weights.lookup_tables import LazyTable
 from nspeed.runtime.attention_mask import attention_mask_of
@@ -19,9 +20,12 @@ from nspeed.runtime.cache.kv_cache import CachedSequence, PagePool, pages_for
 from nspeed.runtime.cache.recurrent_state import StatePool
 from nspeed.runtime.cache.tracked_sequence import TrackedSequence
 from nspeed.runtime.graph import Plan
-from nspeed.runtime.memory import MemoryGuard
+from nspeed.runtime.memory import MemoryGuard, free_memory
+from nspeed.utils.files import size_text
 
 MAX_STEP_TOKENS = 65536
+# A tower's step that needs more than this is checked against the free memory, and gives its buffers back.
+_SMALL_STEP_BYTES = 16 << 20
 
 
 class CrossAttentionContext(NamedTuple):
@@ -170,3 +174,31 @@ class Runner:
             except MemoryError:
                 if not (self.guard and self.guard.reclaim()):
                     raise
+
+
+class Tower(Runner):
+    """It takes a whole image or sound in one step, and runs seldom, so it does not keep large buffers."""
+
+    def run(
+        self,
+        inputs: Sequence[SequenceInput],
+        out: Floats | None = None,
+        hidden: Floats | None = None,
+        profile: dict[str, float] | None = None,
+    ) -> Floats:
+        rows = sum(len(one.token_ids) for one in inputs)
+        pages = max(0, sum(pages_for(len(one.token_ids)) for one in inputs) - self.pages.spare_pages)
+        nbytes = 4 * rows * sum(self.plan.buffer_widths) + pages * self.pages.page_bytes
+        if nbytes <= _SMALL_STEP_BYTES:
+            return super().run(inputs, out, hidden, profile)
+        with self.pages.lock:
+            program = self.pages.program
+            if (room := free_memory()) and nbytes > room.nbytes:
+                raise OutOfMemoryError(
+                    f"An image or sound of {rows:,} patches is too large for memory: it needs {size_text(nbytes)}, "
+                    f"and {room}. Use a smaller image_size, or a shorter sound."
+                )
+            try:
+                return super().run(inputs, out, hidden, profile)
+            finally:
+                program.free_buffers()

@@ -111,10 +111,13 @@ def test_every_family_can_be_split(tmp_path):
     assert_same_outputs(outputs, rank_jobs.observe(files, TOKENS)[0], ranks)
 
 
-@pytest.mark.parametrize("write", [vision.llava, qwen_vl.write])
-def test_a_tower_on_rank_0_feeds_the_split_decoder(tmp_path, write):
+@pytest.mark.parametrize(("write", "precision"), [(vision.llava, "q8_0"), (qwen_vl.write, None)])
+def test_a_tower_on_rank_0_feeds_the_split_decoder(tmp_path, write, precision):
     write(tmp_path / "model")
-    asked = nspeed.convert_model(tmp_path / "model", tmp_path / "model.gguf"), np.asarray(vision.picture(0))
+    path = nspeed.convert_model(tmp_path / "model", tmp_path / "model.gguf")
+    if precision:  # A token table of ggml blocks, of which the ranks re-tile only their shards.
+        path = nspeed.quantize_model(path, tmp_path / "small.gguf", precision=precision, method="rtn", threads=1)
+    asked = path, np.asarray(vision.picture(0))
     assert job_on_ranks(2, tmp_path, rank_jobs.describe, *asked) == rank_jobs.describe(*asked)
 
 
