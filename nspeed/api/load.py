@@ -6,6 +6,7 @@ Conversion and quantization are imported only when they are used, so that runnin
 import logging
 import os
 from collections.abc import Mapping
+from contextlib import ExitStack
 from pathlib import Path
 
 from nspeed import ir
@@ -17,6 +18,8 @@ from nspeed.formats.model_file import ModelFile
 from nspeed.formats.source import Metadata, ModelSource, Progress
 from nspeed.model_cache import cache_folder, cached_file
 from nspeed.paths import PathLike, is_checkpoint, model_name
+from nspeed.runtime.cache.disk_cache import DiskCache
+from nspeed.runtime.cache.prompt_folder import open_prompt_folder
 from nspeed.runtime.engine import CACHE_TYPES
 from nspeed.runtime.model import Model
 from nspeed.runtime.onnx.layout import find_export
@@ -63,6 +66,8 @@ def load(
     pin_threads: bool = False,
     numa: str = "off",
     prefix_cache: bool | int = True,
+    prompt_cache: PathLike | None = None,
+    prompt_cache_mb: float | None = None,
     tokenizer: PathLike | None = None,
     mmproj: PathLike | None = None,
     allow_special_tokens: bool = False,
@@ -79,6 +84,7 @@ def load(
     `allow_special_tokens` lets the text of messages spell special tokens, so set it only if you trust that text.
     `pin_threads` keeps each thread on one core, and `numa="interleave"` spreads the weights over the memory nodes.
     `prefix_cache` is the most tokens to keep for later prompts that begin alike, or False to keep none.
+    `prompt_cache` is a folder in which long prefixes outlast the process, up to `prompt_cache_mb` in all.
     The folder of an ONNX export runs in ONNX Runtime, on the execution `provider`, which by default is the CPU's.
     """
     memory_dtype = choose("memory_dtype", memory_dtype, ("auto", *CACHE_TYPES))
@@ -86,11 +92,14 @@ def load(
         raise OptionError(f"allow_special_tokens must be True or False, not {allow_special_tokens!r:.60}.")
     if mmproj is not None and (not isinstance(mmproj, str | os.PathLike) or mmproj == ""):
         raise OptionError(f"mmproj must be the path of a file, not {mmproj!r:.60}.")
+    folder = open_prompt_folder(prompt_cache, prompt_cache_mb)
     if export := find_export(model, provider):
         if mmproj is not None:
             raise OptionError("An ONNX export takes only text. Leave mmproj out.")
         from nspeed.runtime.onnx.engine import open_export, refuse_options
 
+        if folder:
+            raise OptionError("An ONNX export cannot keep its prompts on disk. Leave prompt_cache out.")
         refuse_options(memory_dtype, pin_threads, numa, tokenizer, revision)
         provider = "cpu" if provider is None else provider
         engine, metadata = open_export(
@@ -111,6 +120,7 @@ def load(
         second_file.check(source)
         return keys
 
+    disk = DiskCache(folder, path) if folder else None
     loaded = Model.from_file(
         path,
         threads=threads,
@@ -124,6 +134,11 @@ def load(
         complete=complete,
     )
     second_file.offer_to(loaded)
+    if disk:
+        with ExitStack() as stack:
+            stack.enter_context(loaded).generator.prefixes.back_with(disk)
+            disk.attach(loaded.engine)
+            stack.pop_all()
     return loaded
 
 

@@ -10,6 +10,7 @@ from click import option
 from nspeed.cli.common import Command, note
 from nspeed.cli.flags import PATH, Flag, Words, count_option, file_option, switch, with_flags
 from nspeed.errors import Error
+from nspeed.runtime.cache.prompt_folder import DEFAULT_MB
 from nspeed.runtime.engine import CACHE_TYPES, NUMA_MODES
 from nspeed.runtime.parallel.job import run_parallel
 from nspeed.runtime.parallel.launch import launch
@@ -37,6 +38,12 @@ _LOAD_FLAGS: dict[str, partial[Flag]] = {
         type=Words(*MEMORY_DTYPES),
         metavar="TYPE",
         help=f"The KV cache's type: {', '.join(MEMORY_DTYPES)}.",
+    ),
+    "prompt_cache": partial(
+        option, "--prompt_cache", type=PATH, metavar="DIR", help="Keep long prompts in this folder, for later runs."
+    ),
+    "prompt_cache_mb": partial(
+        option, "--prompt_cache_mb", type=float, metavar="MB", help=f"The most that it holds.  [default: {DEFAULT_MB}]"
     ),
     "tokenizer": partial(
         option,
