@@ -1,6 +1,5 @@
 """Gives a loaded model the vision tower in its mmproj file. Nothing is read or imported for a run without images."""
 
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -69,13 +68,11 @@ class MmprojLoader:
                 f"For images, name llama.cpp's mmproj file of this model with {FLAG}."
             ) from None
         with ModelFile(path) as file:
-            entries, settings = read_towers(file, TextModel(self._metadata, tokenizer, engine.known_tokens))
+            settings = read_towers(file, TextModel(self._metadata, tokenizer, engine.known_tokens))
             check_weights(file, interleave=False)
             file.retile(engine.threads)
             try:
-                engine.towers.update(further_towers(file, entries, engine.decoder))
+                engine.towers.update(further_towers(file, file.graph.entries, engine.decoder))
             except ValueError as error:
                 raise ModelFileError(f"{file.path} is damaged: {error}.") from None
-        status = file.path.stat()
-        origin = repr((file.path.resolve(), status.st_size, status.st_mtime_ns)).encode()
-        return {medium: replace(one, origin=origin) for medium, one in settings.items()}
+        return settings

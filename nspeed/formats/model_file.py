@@ -59,6 +59,11 @@ class ModelFile(AbstractContextManager["ModelFile"]):
             raise ModelFileError(f"{self.path} has no nspeed graph, so another tool wrote it. Use nspeed.load.")
         return self._graph
 
+    @graph.setter
+    def graph(self, graph: ir.Graph) -> None:
+        """For an mmproj file, whose graph can be made only beside its text model."""
+        self._graph = graph
+
     def _tensors(self) -> dict[str, Tensor]:
         return {name: weight.tensor() for name, weight in self.weights.items()}
 
@@ -69,7 +74,7 @@ class ModelFile(AbstractContextManager["ModelFile"]):
     @property
     def running_weights(self) -> dict[str, Weight]:
         """Those that loading needs: not an MTP layer's, nor those of a part that the graph leaves out."""
-        if self._graph is None:  # An mmproj file has none of its own.
+        if self._graph is None:
             return self.weights
         entries = (entry for name, entry in self.graph.entries.items() if name != ir.MTP)
         names = {name for entry in entries for node in entry.nodes for name in node.weights.values()}

@@ -18,7 +18,6 @@ LONGEST_TEXT = 256  # One may be repeated for every tile.
 class MediaSettings(TypedValues):
     medium: str
     values: Mapping[str, Any]
-    origin: bytes = b""  # Tells the towers of one mmproj file from another's, for caches that outlast the model.
 
     # No setting needs more, and far larger numbers overflow in float32 or in Pillow.
     _NUMBER = NUMBER.where(lambda value: abs(value) < 2**31)

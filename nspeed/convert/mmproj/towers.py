@@ -43,17 +43,18 @@ def require_fit(file: ModelFile, text: Metadata) -> None:
         raise ModelFileError(f"{file.path} {problem}. Name the mmproj file that was published with this model.")
 
 
-def read_towers(file: ModelFile, text: TextModel) -> tuple[dict[str, ir.Entry], dict[str, MediaSettings]]:
-    """The towers' entries and the media's settings. `file.weights` then has just what those entries read."""
+def read_towers(file: ModelFile, text: TextModel) -> dict[str, MediaSettings]:
+    """Give the file the graph of its towers, with just the weights that those read, and return its settings."""
     require_fit(file, text.metadata)
     try:
         with np.errstate(all="ignore"):  # The graph's check refuses what is not finite.
-            return _build(Mmproj(file, text))
+            file.graph, settings = _build(Mmproj(file, text))
     except (ModelFileError, ArithmeticError, LookupError, ValueError) as error:  # A build computes with what it finds.
         raise ModelFileError(f"{file.path} cannot serve as this model's mmproj. {error}") from error
+    return settings
 
 
-def _build(mmproj: Mmproj) -> tuple[dict[str, ir.Entry], dict[str, MediaSettings]]:
+def _build(mmproj: Mmproj) -> tuple[ir.Graph, dict[str, MediaSettings]]:
     family = projector_families()[mmproj.kind]
     settings = family.from_mmproj(mmproj)
     source = ModelSource({ARCHITECTURE_KEY: mmproj.kind, **mmproj.keys}, mmproj.tensors)
@@ -63,4 +64,4 @@ def _build(mmproj: Mmproj) -> tuple[dict[str, ir.Entry], dict[str, MediaSettings
     graph = ir.Graph(g.decoder(g.tokens, 1).of_kind(ir.EntryKind.TOWER), rope.context_length(mmproj.text))
     ir.check_graph(graph, {name: tensor.shape for name, tensor in source.tensors.items()})
     require_all_used(graph, weights, f"{mmproj.kind} projector")
-    return dict(graph.entries), media_settings({MEDIA_KEY: json.dumps({"image": settings})})
+    return graph, media_settings({MEDIA_KEY: json.dumps({"image": settings})})
