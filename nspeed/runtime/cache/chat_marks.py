@@ -9,20 +9,12 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from nspeed.errors import Error
+from nspeed.runtime.cache.prefix_cache import shared_length
 
 # What follows the opening of a reply in its prompt is short: the start of a thought, or an empty one.
 _LONGEST_TAIL = 64
-
-
-def shared_length(first: ArrayLike, second: ArrayLike) -> int:
-    """How many tokens the two have in common from their start."""
-    one, other = np.asarray(first), np.asarray(second)
-    length = min(len(one), len(other))
-    differences = np.flatnonzero(one[:length] != other[:length])
-    return int(differences[0]) if len(differences) else length
 
 
 def _ends_of(part: list[int], tokens: Sequence[int]) -> list[int]:

@@ -6,10 +6,9 @@ from threading import Lock
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, Self
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from nspeed.errors import OptionError
-from nspeed.runtime.cache.chat_marks import ChatMarks, shared_length
 from nspeed.runtime.cache.kv_cache import CachedSequence, PagePool, RopeLengths, pages_for
 from nspeed.runtime.cache.recurrent_state import LEAST_GAIN, StatePool
 from nspeed.runtime.cache.tracked_sequence import TrackedSequence
@@ -39,10 +38,25 @@ class CacheOwner(Protocol):
     def new_sequence(self) -> CachedSequence: ...
 
 
+class ChatFormat(Protocol):
+    """Finds places in a chat's tokens, as `ChatMarks` does."""
+
+    def reply_start(self, tokens: Sequence[int]) -> int: ...
+    def system_end(self, tokens: Sequence[int]) -> int: ...
+
+
 class _Entry(NamedTuple):
     group: Hashable  # Entries of different groups never serve, replace or refresh each other.
     tokens: NDArray[np.int64]
     sequence: CachedSequence
+
+
+def shared_length(first: ArrayLike, second: ArrayLike) -> int:
+    """How many tokens the two have in common from their start."""
+    one, other = np.asarray(first), np.asarray(second)
+    length = min(len(one), len(other))
+    differences = np.flatnonzero(one[:length] != other[:length])
+    return int(differences[0]) if len(differences) else length
 
 
 def _supersedes(longer: _Entry, shorter: _Entry, shared: int) -> bool:
@@ -70,7 +84,7 @@ class PrefixCache:
     `final_length` is the length of the sequence that keys are made for, on which RoPE may depend.
     """
 
-    def __init__(self, engine: CacheOwner, budget: bool | int, chats: ChatMarks | None = None) -> None:
+    def __init__(self, engine: CacheOwner, budget: bool | int, chats: ChatFormat | None = None) -> None:
         self._states = engine.states if budget is True else None  # A budget of tokens does not count them.
         if budget is True:
             # Where tokens share activation scales, reuse changes the output, so it needs an explicit budget.
