@@ -119,7 +119,7 @@ def read_on_demand(table: Weight) -> Weight:
     without_huge_pages(memory, 0, len(memory))
     kept: dict[str, Any] = {field.name: getattr(table, field.name) for field in fields(table)}
     panels = np.frombuffer(memory, np.uint8).reshape(table.panels_shape)
-    return LazyTable(**kept | {"file": table.file.duplicate(), "panels": panels})
+    return replace(LazyTable(**kept), file=table.file.duplicate(), panels=panels)
 
 
 def _graph_in(metadata: Metadata) -> ir.Graph | None:
