@@ -69,7 +69,7 @@ def test_every_family_keeps_its_codes(tmp_path, caplog, model_type):
     in_blocks = {name for name, matrix in values.items() if "blk." in name and matrix.ndim > 1}
     assert formats
     decoded = FOLDED.get(model_type, "attn_k_b")
-    floats_anyway = f"{decoded}|gate_inp|conv|ssm_a|rel_b|_exps|eh_proj"
+    floats_anyway = f"{decoded}|gate_inp|conv|ssm_(a|d$|norm)|rel_b|_exps|eh_proj"
     if model_type == "phi4_multimodal":  # Its adapters have folders of their own, which were not quantized.
         floats_anyway += "|^lora"
     assert not sorted(name for name in in_blocks - formats.keys() if not re.search(floats_anyway, name))

@@ -17,7 +17,7 @@ from support.models.family_cases import TOKENS
 from support.ranks import job_on_ranks
 from support.weights.ggml_data import LOW_BIT, NEWEST, with_random_blocks
 
-TYPES = [*LOW_BIT, *NEWEST]
+TYPES = [*LOW_BIT, *NEWEST, "MXFP4"]
 
 
 @pytest.fixture(scope="module")
