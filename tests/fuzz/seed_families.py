@@ -36,6 +36,13 @@ FAMILIES = {
     "llama": _YARN,
     "mixtral": {"sliding_window": 8},
     "mpt": {},
+    "nemotron_h": {
+        "mamba_num_heads": 2,
+        "mamba_head_dim": 16,
+        "n_groups": 2,
+        "ssm_state_size": 4,
+        "moe_shared_expert_intermediate_size": 32,
+    },
     "phi3": {"rope_scaling": _LONG, "original_max_position_embeddings": 16},
     "qwen2_moe": {},
     "qwen3": {},

@@ -1,7 +1,5 @@
 """Jamba: Mamba layers with attention in every few, no positions, and experts in place of every other MLP."""
 
-import math
-
 import numpy as np
 
 from nspeed.convert.config import Config
@@ -82,13 +80,6 @@ def _mamba(g: Builder, x: Value, block: Weights, hparams: HParams, activation: s
     return g.linear(y * g.activation(gate, "silu"), *block["ssm_out"])
 
 
-def _attention(g: Builder, x: Value, block: Weights, hparams: HParams) -> Value:
-    qkv = attention.project_separately(g, x, block)
-    kv_heads = block.outputs("attn_k") // hparams.head_dim
-    mixed = g.attention(*qkv, heads=hparams.heads, kv_heads=kv_heads, scale=1 / math.sqrt(hparams.head_dim))
-    return g.linear(mixed, *block["attn_output"])
-
-
 def build(g: Builder, hparams: HParams, weights: Weights) -> Value:
     activation = hparams.text("nspeed.activation", "silu")
     attending = hparams.block_flags("attention.head_count_kv") or [True] * hparams.block_count
@@ -98,7 +89,10 @@ def build(g: Builder, hparams: HParams, weights: Weights) -> Value:
     x = embeddings.embed_tokens(g, weights)
     for block, attends in zip(weights.blocks(hparams.block_count), attending, strict=True):
         normed = norms.rms_norm(g, x, block["attn_norm"], hparams)
-        x = x + (_attention(g, normed, block, hparams) if attends else _mamba(g, normed, block, hparams, activation))
+        if attends:
+            x = x + attention.attend(g, attention.project_separately(g, normed, block), block, hparams)
+        else:
+            x = x + _mamba(g, normed, block, hparams, activation)
         normed = norms.rms_norm(g, x, block["ffn_norm"], hparams)
         if has_experts and "ffn_gate_inp" in block:
             x = x + moe.routed(hparams, normalize=False)(g, normed, block, activation)

@@ -10,6 +10,7 @@ from nspeed.runtime.runner import SequenceInput
 from nspeed.runtime.scheduler import StepRequest, _Ticket
 from support.models.gated_delta import write_text
 from support.models.hybrids import write_jamba
+from support.models.mamba2 import write_nemotron
 from support.models.published_passes import write_yuan
 
 TEXT = np.random.default_rng(0).integers(8, 256, 300).tolist()
@@ -17,7 +18,7 @@ PROMPT = TEXT[:45]
 THIRTY = {"max_new_tokens": 30, "min_new_tokens": 30, "logprobs": True}
 
 
-@pytest.fixture(scope="module", params=[write_jamba, write_yuan, write_text])
+@pytest.fixture(scope="module", params=[write_jamba, write_yuan, write_text, write_nemotron])
 def path(request, tmp_path_factory):
     folder = request.param(tmp_path_factory.mktemp("recurrent"))
     return nspeed.convert_model(folder, folder / "f32.gguf")

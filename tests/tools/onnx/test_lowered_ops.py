@@ -13,6 +13,9 @@ from support.models.family_cases import TOKENS, all_cases
 CASES = {case.name: case for case in all_cases()}
 REFUSED = {
     "jamba": "conv, scan",
+    "nemotron_h": "conv, ssd",
+    "granitemoehybrid-attention": None,
+    "granitemoehybrid": "conv, ssd",
     "lfm": "conv",
     "qwen3_5": "conv, delta_rule",
     "qwen3_next": "conv, delta_rule",
