@@ -81,6 +81,13 @@ FILES = {
         | {"rope.mrope_section": [24, 20, 20], "vision.deepstack_visual_indexes": [0, 1], "norm_top_k_prob": True},
         "more": TOWER,
     },
+    "nemotron-h": {
+        "case": "nemotron_h-latent",
+        "architecture": "nemotron_h_omni",
+        "keys": VISION | {"moe_latent_size": None, "rope.freq_base": 1e4, "expert_shared_count": 1},
+        "renames": [("ffn_latent_down", "ffn_latent_in"), ("ffn_latent_up", "ffn_latent_out")],
+        "more": [*TOWER, "a.blk.0.attn_q.weight", "mtp.layers.0.norm.weight"],
+    },
     "lfm2": {"case": "lfm2", "keys": {"feed_forward_length": 7}, "renames": [("token_embd_norm", "output_norm")]},
     "gemma4": {
         "case": "gemma4_text-unusual-experts",

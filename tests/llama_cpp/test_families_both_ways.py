@@ -57,7 +57,9 @@ DENSE = {
 EXPERTS = ("mixtral", "granitemoe", "qwen2_moe", "qwen3_moe", "deepseek_v2-lite", "deepseek_v3", "jamba")
 EXPERTS += ("olmoe", "glm4_moe", "glm4_moe_lite", "lfm2_moe", "gemma4_text-a4b", "deepseek_v3-mtp")
 GATED_DELTA = ("qwen3_next", "qwen3_5", "qwen3_5_moe")
-CHANGES = DENSE | {name: {} for name in (*EXPERTS, *GATED_DELTA, "gpt_oss-truncated")}
+MAMBA2 = ("nemotron_h", "nemotron_h-moe", "nemotron_h-latent", "granitemoehybrid", "granitemoehybrid-dense")
+MAMBA2 += ("granitemoehybrid-attention", "granitemoehybrid-attention-moe")
+CHANGES = DENSE | {name: {} for name in (*EXPERTS, *GATED_DELTA, *MAMBA2, "gpt_oss-truncated")}
 # Only the converter is asked about these. Builds of llama.cpp from May 2026 lack LFM3.
 CONVERTED_ONLY = {"lfm3": {}, "mistral3-small": {}, "gemma4-e2b": {}, "gpt_oss": {}}
 # The converter's files of these hold all of their settings.
@@ -77,6 +79,7 @@ COMPLETE = (
     "ministral3",
     "mistral3",
     *GATED_DELTA,
+    *MAMBA2,
     *CONVERTED_ONLY,
 )
 # The converter reads only the publishers' spelling of these.
@@ -130,6 +133,8 @@ def test_llama_cpp_runs_our_quantized_file(llama, checkpoints, tmp_path, name):
 # Its builds of May 2026 cannot load GLM-4.7-Flash or Qwen3-Next with the MTP layer, which the converter keeps,
 # nor the dense Qwen3.5, some of whose matrices it joins.
 UNLOADABLE = ("stablelm-12b", "deepseek_v2-lite", "glm4_moe_lite", "qwen3_next", "qwen3_5")
+# It takes a dense Nemotron-H for one with experts, whose settings transformers fills in.
+UNLOADABLE += ("nemotron_h",)
 # It keeps the MTP layer's copies of the embedding and the head, drops DeepSeek's layer, and joins Gemma's gate and up.
 OTHER_TENSORS = {
     "glm4_moe": "embed_tokens|shared_head_head",

@@ -12,6 +12,7 @@ from nspeed.convert.binding import bind
 from nspeed.convert.config import Config
 from nspeed.convert.families import tensor_map_for
 from nspeed.convert.mmproj.text_only import has_optional_towers
+from nspeed.convert.mtp_binding import bind_mtp
 from nspeed.convert.tensor_map import AnyOf, Source
 from nspeed.convert.tensors import CheckpointTensor
 from nspeed.formats.source import ModelSource
@@ -55,12 +56,20 @@ CONFIGS = {
     "reduced/starcoder": 8192,
     "reduced/yuan2": 8192,
 }
-CURRENT_CONFIGS = {"Devstral-Small-2-24B-Instruct": 393216, "Olmo-3.1-32B-Instruct": 65536}
-CURRENT_CONFIGS |= {"gemma-4-E2B-it": 131072, "gemma-4-26B-A4B": 262144, "gpt-oss-20b": 131072}
-CURRENT_CONFIGS |= dict.fromkeys(
-    ("Qwen3.5-0.8B", "Qwen3.5-27B", "Qwen3.5-35B-A3B", "Qwen3-Next-80B-A3B-Thinking"), 262144
-)
-CURRENT_CONFIGS |= {"Qwen3-VL-2B-Instruct": 262144, "gemma-3-4b-it": 131072}
+WITH_MTP = ("Qwen3.5-0.8B", "Qwen3.5-27B", "Qwen3.5-35B-A3B", "Qwen3-Next-80B-A3B-Thinking")
+CURRENT_CONFIGS = {
+    **dict.fromkeys(WITH_MTP, 262144),
+    "Devstral-Small-2-24B-Instruct": 393216,
+    "gemma-3-4b-it": 131072,
+    "gemma-4-26B-A4B": 262144,
+    "Gemma-4-26B-A4B-NVFP4": 262144,
+    "gemma-4-E2B-it": 131072,
+    "gpt-oss-20b": 131072,
+    "NVIDIA-Nemotron-3-Nano-30B-A3B-BF16": 262144,
+    "Olmo-3.1-32B-Instruct": 65536,
+    "Qwen3-VL-2B-Instruct": 262144,
+}
+EMBEDDERS = {"bge-large-en", "bge-reranker-v2-m3", "Qwen3-Embedding-8B"}
 
 
 def sources(declared):
@@ -96,7 +105,9 @@ def empty_checkpoint(tensor_map):
 
 def graph_of(path):
     tensor_map = tensor_map_for(Config(json.loads(path.read_text()), path.name))
-    graph = build_graph(ModelSource(tensor_map.metadata, bind(tensor_map, empty_checkpoint(tensor_map))))
+    stored = empty_checkpoint(tensor_map)
+    mtp = bind_mtp(tensor_map, empty_checkpoint(tensor_map.mtp) if tensor_map.mtp else {})
+    graph = build_graph(ModelSource(tensor_map.metadata | mtp.metadata, bind(tensor_map, stored) | mtp.tensors))
     return ir.from_json(ir.to_json(graph))
 
 
@@ -107,12 +118,18 @@ def test_a_published_config_gives_a_valid_graph(shared_data, name, context_lengt
 
 @pytest.mark.parametrize(("name", "context_length"), CURRENT_CONFIGS.items())
 def test_a_current_config_gives_a_valid_graph(shared_data, name, context_length):
-    assert graph_of(shared_data / "current" / "configs" / f"{name}.json").context_length == context_length
+    graph = graph_of(shared_data / "current" / "configs" / f"{name}.json")
+    assert graph.context_length == context_length
+    assert (ir.MTP in graph.entries) == (name in WITH_MTP)
 
 
 def test_no_full_size_config_is_left_out(shared_data):
     names = {path.stem for path in (shared_data / "configs").glob("*.json") if "quantize_config" not in path.name}
     assert names <= CONFIGS.keys()
+    assert {path.stem for path in (shared_data / "current" / "configs").glob("*.json")} <= {
+        *CURRENT_CONFIGS,
+        *EMBEDDERS,
+    }
 
 
 @pytest.mark.parametrize("model_type", [name for name in model_types() if name in transformers.CONFIG_MAPPING])

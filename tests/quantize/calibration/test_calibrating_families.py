@@ -22,6 +22,7 @@ FAMILIES += ("qwen3_next", "qwen3_5")
 FAMILIES += ("olmo3", "ministral3", "lfm3-biases")  # Norms after the layers, a scale by position, and gates.
 FAMILIES += ("gemma4_text-e2b",)  # A second token table, and keys and values that later layers read.
 FAMILIES += ("gemma4_text-a4b", "gpt_oss")  # A router with its own input; sinks, and experts with biases.
+FAMILIES += ("nemotron_h-latent", "granitemoehybrid")  # Mamba-2, and experts without a gate in a latent space.
 CASES = {name: next(case for case in all_cases() if case.name.startswith(name)) for name in FAMILIES}
 
 

@@ -31,6 +31,7 @@ FAMILIES = (
     *("qwen3_next", "qwen3_5_text-odd"),
     *("falcon-7b", "gemma3_text", "deepseek_v3", "jamba", "t5-flan"),
     *("olmo3", "ministral3", "lfm3"),
+    *("nemotron_h-latent", "granitemoehybrid-odd"),
     *("gemma4_text-e2b", "gemma4_text-unusual", "gemma4_text-a4b", "gpt_oss"),
 )
 INT4 = Tiled("int4", 4, 32, bias=8)
