@@ -19,7 +19,7 @@ from nspeed.formats.gguf.reader import GgufFile
 from nspeed.ir.serialize import VERSION as GRAPH_VERSION
 
 # Raise this when the same checkpoint and settings come to give a different file, so that old files are made again.
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 
 log = logging.getLogger("nspeed")
 

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import TypeGuard
 
+from nspeed import ir
 from nspeed.errors import OptionError
 from nspeed.formats.source import Tensor
 from nspeed.formats.weights.ggml_blocks import BLOCK_FORMATS, is_ggml_block
@@ -31,6 +32,7 @@ FILE_TYPES = {
 
 PER_LAYER_TABLE = "per_layer_token_embd.weight"
 _LEAST_PER_LAYER_BITS = 4
+_TOWER_GROUP = 128
 _SMALL_BLOCK_TYPES = {"Q4_K": "Q5_0", "Q5_K": "Q5_1", "Q6_K": "Q8_0"}
 _SENSITIVE = re.compile(
     r"(?P<stack>(?:\w+\.)?)blk\.(?P<layer>\d+)\.(?:(?:cross_)?attn_v|attn_qkv|ffn_down(?:_exps|_shexp)?)\.weight"
@@ -46,11 +48,13 @@ _PER_TOKEN: dict[Activations, Activations] = {
 _log = logging.getLogger("nspeed")
 
 
-def choose_formats(roles: Mapping[str, Role], tensors: Mapping[str, Tensor], settings: Settings) -> dict[str, Format]:
+def choose_formats(graph: ir.Graph, tensors: Mapping[str, Tensor], settings: Settings) -> dict[str, Format]:
+    roles = ir.matrix_roles(graph)
     if isinstance(settings.scheme, GgmlScheme):
         formats = _ggml_formats(settings.scheme, roles)
     else:
         formats = {name: _for_role(name, role, settings.format) for name, role in roles.items()}
+    formats |= {name: _for_tower(formats[name]) for name in _only_in_towers(graph, roles)}
     for override in settings.overrides:
         formats |= _overridden(override, roles)
     if isinstance(settings.scheme, GgmlScheme) and (ours := _in_own_formats(formats)):
@@ -72,10 +76,30 @@ def file_type(settings: Settings, formats: Mapping[str, Format]) -> int | None:
 def _for_role(name: str, role: Role, form: Format) -> Format:
     if role is Role.LINEAR or isinstance(form, Plain):
         return form
-    scale = "f16" if form.scale == "e8m0" else form.scale  # A power of two would waste up to one of the eight bits.
     # At 8 bits, per-layer embeddings would be most of the file.
     bits = max(form.bits, _LEAST_PER_LAYER_BITS) if name == PER_LAYER_TABLE else 8
-    return weight_types.describe(f"int{bits}", weight_types.VOCABULARY_GROUP, False, scale, form.compute)
+    return _integers_beside(form, bits, weight_types.VOCABULARY_GROUP)
+
+
+def _integers_beside(form: Tiled, bits: int, group: int) -> Format:
+    scale = "f16" if form.scale == "e8m0" else form.scale  # A power of two would waste up to one of the bits.
+    return weight_types.describe(f"int{bits}", group, False, scale, form.compute)
+
+
+def _only_in_towers(graph: ir.Graph, roles: Mapping[str, Role]) -> list[str]:
+    towers = graph.of_kind(ir.EntryKind.TOWER)
+    others = (entry for name, entry in graph.entries.items() if name not in towers)
+    elsewhere = {name for entry in others for node in entry.nodes for name in node.weights.values()}
+    return [name for name in roles if name not in elsewhere]
+
+
+def _for_tower(form: Format) -> Format:
+    """Text cannot calibrate a tower, and its speed does not depend on its bits, since it reads whole images."""
+    if isinstance(form, Plain) or form.bits >= 8:
+        return form
+    if is_ggml_block(form):
+        return BLOCK_FORMATS["Q8_0"]
+    return _integers_beside(form, 8, _TOWER_GROUP)
 
 
 def _overridden(override: Override, roles: Mapping[str, Role]) -> dict[str, Format]:

@@ -10,6 +10,7 @@ import nspeed
 from nspeed.formats import source
 from nspeed.formats.model_file import ModelFile
 from nspeed.formats.save import encode_plain, float_formats, save_model
+from support.models import qwen_vl
 from support.models.checkpoints import tiny_checkpoint
 from support.weights.quantizing import decoded, formats_of, stored_tensors
 
@@ -80,3 +81,17 @@ def test_peak_memory_follows_neither_the_layers_nor_the_size_of_a_matrix(tmp_pat
     assert peak_mb(40, 1024) - small < 2
     # Each matrix is 4.2 MB of floats, and 16 rows of the widest, the least that a block can be, are a quarter of that.
     assert peak_mb(1, 16384) - small < 4.2
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [({}, "int8 g128 sym"), ({"weight_dtype": "bf16"}, "bf16"), ({"override": {"v.*": "int4"}}, "int4 g128 sym")],
+)
+def test_a_tower_gets_8_bits_unless_an_override_names_it(tmp_path, out, options, expected):
+    qwen_vl.write(tmp_path, "qwen3_vl")
+    formats = formats_of(nspeed.quantize_model(tmp_path, out, method="rtn", **options))
+    assert {form.label for name, form in formats.items() if name.startswith("v.blk") and "ffn_up" in name} == {
+        expected,
+        "f32",  # The biases.
+    }
+    assert formats["blk.0.ffn_up"].label == options.get("weight_dtype", "int4 g128 sym")

@@ -7,6 +7,7 @@ not be close: a matrix's bits change only where its loss per weight is off by a 
 import math
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 
 from nspeed import ir
 from nspeed.quantize.policy import PER_LAYER_TABLE
@@ -35,6 +36,8 @@ _EARLY, _LATE = 1.15, 0.85
 
 def estimate_losses(graph: ir.Graph, shapes: ir.Shapes) -> dict[str, float]:
     """What equally coarse codes would cost each of the graph's matrices, up to a common factor."""
+    # No text reaches an MTP layer, and it must not count as the last one.
+    graph = replace(graph, entries={name: entry for name, entry in graph.entries.items() if name != ir.MTP})
     roles = ir.matrix_roles(graph)
     matches = {name: match for name in roles if (match := _NAME.fullmatch(name))}
     last_layers: dict[str, int] = {}
