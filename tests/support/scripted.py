@@ -107,3 +107,37 @@ def with_template(blank, template, tags=None, eos=(), response_template=None):
     if response_template:
         metadata[keys.RESPONSE_TEMPLATE] = json.dumps(response_template)
     return nspeed.Model(blank.path, blank.engine, OurTokenizer(metadata), {}, prefix_cache=False)
+
+
+JSON_CALL = (
+    '<tool_call>\n{"name": "{{ c.function.name }}", "arguments": {{ c.function.arguments | tojson }}}\n</tool_call>'
+)
+XML_CALL = (
+    "<tool_call>\n<function={{ c.function.name }}>\n{% for key, value in c.function.arguments | items %}"
+    "<parameter={{ key }}>\n{{ value }}\n</parameter>\n{% endfor %}</function>\n</tool_call>"
+)
+
+
+def chat_template(call=JSON_CALL, start="", thought=""):
+    """It writes each `call`, a reply's `thought` before its text, and `start` at the end of a prompt."""
+    return (
+        "{% if tools %}<|turn|>tools: {{ tools | tojson }}<|eos|>{% endif %}"
+        "{% for m in messages %}<|turn|>{{ m.role }}:"
+        + ("{% if m.reasoning_content %}" + thought + "{% endif %}" if thought else "")
+        + ("{{ m.content }}{% for c in m.tool_calls or [] %}" + call + "{% endfor %}<|eos|>{% endfor %}")
+        + ("{% if add_generation_prompt %}<|turn|>assistant:" + start + "{% endif %}")
+    )
+
+
+def tool(name="look", required=(), strict=False, **properties):
+    parameters = {"type": "object", "properties": properties, "required": list(required)}
+    function = {"name": name, "description": "Looks", "parameters": parameters, "strict": strict}
+    return {"type": "function", "function": function}
+
+
+def called(result):
+    return [(call.name, call.arguments) for call in result.tool_calls]
+
+
+def prompt_of(model, chat=QUESTION, **options):
+    return model.tokenizer.decode(model.generate(chat, max_new_tokens=0, **options).prompt_token_ids)

@@ -120,6 +120,8 @@ def other_spellings(form: CallFormat) -> Iterator[CallFormat]:
     first, *rest = atoms(form.opening.strip()) or [""]
     if not first and form.head:
         yield replace(form, opening="<|python_tag|>", between=None)
+        yield CallFormat(f"<function={NAME}>", None, "</function>")
+        yield CallFormat(f"[{NAME}", f", {NAME}", "]", syntax="python")
     if isinstance(form.syntax, Tags) and is_tag(first) and "".join(rest).lstrip().startswith("<"):
         yield replace(form, opening="".join(rest))  # The outer tag is forgotten.
     if first == "<tool_call>" and not form.head:

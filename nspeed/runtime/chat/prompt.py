@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple, Protocol
 
-from nspeed.errors import InputError
+from nspeed.errors import InputError, ModelFileError, OptionError
 from nspeed.runtime.chat.formats import THINK, CallFormat, ReplyFormat, other_spellings
 from nspeed.runtime.chat.markers import Pattern, marker
 from nspeed.runtime.chat.messages import REPAIRS, standard_messages, uses_tools, with_system, with_tools
@@ -17,6 +17,7 @@ from nspeed.runtime.chat.reasoning import effort_variables
 from nspeed.runtime.chat.response_template import ResponseTemplate
 from nspeed.runtime.chat.template import REASONING_FIELDS
 from nspeed.runtime.chat.tools import Tool, ToolChoice, callable_tools
+from nspeed.runtime.chat.worker import WAY_OUT
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
 # It marks the end of a message that is to be continued. Digits pass unchanged through all that templates do to text.
@@ -111,16 +112,22 @@ class ChatPrompt:
         begun = _open_last(standard) if settings.continue_final_message else None
         prompts: list[str] = []
 
+        def rendered(chat: list[Message], tools: list[Any] | None, own_variables: Mapping[str, Any]) -> str:
+            try:
+                return tokenizer.rendered(template, chat, begun is None, tools, own_variables)
+            except ModelFileError as error:
+                if settings.chat_template is None:
+                    raise
+                cause = str(error).removeprefix("The model's chat template ").removesuffix(WAY_OUT)
+                raise OptionError(f"The chat_template {cause}Correct it.") from None
+
         def render(others: list[Any], given: Sequence[Message]) -> str:
             own_variables, *tools = others
             chat = [dict(message) for message in given]
             if tools or uses_tools(chat):
                 chat = with_tools(chat, tools, probe.tool_use)
             listed = tools if tools and probe.tool_use.lists_tools else None
-            text = _repaired(
-                with_system(chat, probe),
-                lambda chat: tokenizer.rendered(template, chat, begun is None, listed, own_variables),
-            )
+            text = _repaired(with_system(chat, probe), lambda chat: rendered(chat, listed, own_variables))
             if begun is not None:
                 text, found, _ = text.partition(_CUT)
                 if not found:
@@ -232,9 +239,8 @@ def _ends_with(text: str, pattern: Pattern) -> bool:
 
 
 def _ends_with_closing(text: str, replies: ReplyFormat) -> bool:
-    # Where each part is a message of its own, the user's closes as a thought does.
-    closings = [one.closing.strip() for one in replies.thoughts if not replies.answer_opening.count("<|") > 1]
-    return text.endswith(tuple(filter(None, [*closings, replies.answer_opening.strip()])))
+    # Where an answer has an opening, each part may be a message of its own, and the user's closes as a thought does.
+    return text.endswith(replies.answer_opening.strip() or tuple(one.closing.strip() for one in replies.thoughts))
 
 
 def _left_open(thoughts: Sequence[Region], text: str) -> Region | None:

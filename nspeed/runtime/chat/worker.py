@@ -34,7 +34,7 @@ _LONGEST_PRECOMPILED = 1 << 15  # A longer template could fill the pipe, and the
 _LARGEST_FORKED = 256 * 10**6  # A fork takes time by the process's memory, and may come to hold a copy of it all.
 # In a longer chat, even a sound template may pass a limit, so the error blames the chat and not the file.
 _LONG_CHAT_CHARACTERS, _LONG_CHAT_MESSAGES = 100_000, 500
-_WAY_OUT = "Give it plain text."
+WAY_OUT = "Give it plain text."
 # Unlike multiprocessing, this neither imports the app's __main__ again nor opens a socket.
 _PROGRAM = "import os, sys; sys.path[:] = sys.argv[1:]; import sandbox; sandbox.serve(); os._exit(0)"
 
@@ -55,7 +55,7 @@ def render_template(source: str, variables: Mapping[str, Any]) -> str:
     """`variables` hold only JSON data, and among it the "messages"."""
     if len(source) > MOST_TEMPLATE_CHARACTERS:
         raise ModelFileError(
-            f"The model's chat template has more than {MOST_TEMPLATE_CHARACTERS:,} characters. {_WAY_OUT}"
+            f"The model's chat template has more than {MOST_TEMPLATE_CHARACTERS:,} characters. {WAY_OUT}"
         )
     try:
         chat, messages = json.dumps(variables, ensure_ascii=False), len(variables["messages"])
@@ -74,10 +74,10 @@ def render_template(source: str, variables: Mapping[str, Any]) -> str:
         case "failed":
             raise InputError(f"The model's chat template cannot render these messages: {text!r}.")
         case "damaged":
-            raise ModelFileError(f"The model's chat template is damaged: {text!r}. {_WAY_OUT}")
+            raise ModelFileError(f"The model's chat template is damaged: {text!r}. {WAY_OUT}")
         case "unsafe":
             raise ModelFileError(
-                f"The model's chat template tried something unsafe and was stopped: {text!r}. {_WAY_OUT}"
+                f"The model's chat template tried something unsafe and was stopped: {text!r}. {WAY_OUT}"
             )
     excess = {
         "time": f"ran for more than {limits.seconds:.0f} s",
@@ -87,7 +87,7 @@ def render_template(source: str, variables: Mapping[str, Any]) -> str:
     }[outcome]
     if len(chat) > _LONG_CHAT_CHARACTERS or messages > _LONG_CHAT_MESSAGES:
         raise InputError(f"The model's chat template {excess}, and was stopped. Shorten the chat.")
-    raise ModelFileError(f"The model's chat template {excess}, and was stopped. {_WAY_OUT}")
+    raise ModelFileError(f"The model's chat template {excess}, and was stopped. {WAY_OUT}")
 
 
 def _limits(source: str, characters: int = 0, messages: int = 0) -> _Limits:

@@ -126,7 +126,7 @@ class ReplyConstraint:
             only.restrict(scores)
         elif self._branches:
             np.putmask(scores, ~self._allowed(scores), -np.inf)
-        elif parser.is_undecided and parser.syntax.tools:
+        elif parser.is_undecided and any(tool.strict for tool in parser.syntax.tools.values()):
             # The token that comes to the arguments may also begin them, and is chosen before their grammar applies.
             for token in ranked(scores, _CANDIDATES).tolist():
                 trial = self._reader.fork()

@@ -195,7 +195,7 @@ class Tokenizer:
         if keys.RESPONSE_TEMPLATE not in self._metadata:
             return None
         try:
-            return ResponseTemplate(get_json(self._metadata, keys.RESPONSE_TEMPLATE))
+            return ResponseTemplate(get_json(self._metadata, keys.RESPONSE_TEMPLATE, {}))
         except (ModelFileError, ImportError, ValueError, TypeError, AttributeError, RecursionError) as error:
             log.warning(
                 f"The model's response_template cannot be used: {str(error)[:200]!r}. "
