@@ -21,6 +21,7 @@ from nspeed.runtime.cache.kv_cache import PAGE_TOKENS, PagePool
 
 LOG_TOKENS = _native.LOG_TOKENS
 _WIDEST_SPACING = 4096
+_MOST_SPACED = 8  # With more, a long context's checkpoints would take gigabytes.
 _WORKING_STATES = 2  # Those before and after a step that cannot work in place.
 _WORKING_LOGS = 3  # That of the last mark, and those that a speculative step reads and writes.
 _MOST_MARKS = 3  # Enough for the end of a system prompt, the last reply, and one between.
@@ -49,6 +50,13 @@ class StatePool:
         # At this spacing, the checkpoints take no more memory than the pages between them.
         self.spacing = min(PAGE_TOKENS * -(-self._bytes[False] // pages.page_bytes), _WIDEST_SPACING)
 
+    def spacing_at(self, length: int) -> int:
+        """The spacing doubles as a sequence grows, so that every other checkpoint stays."""
+        return self.spacing << (length // self.spacing // (_MOST_SPACED + 1)).bit_length()
+
+    def _most_states(self, tokens: int) -> int:
+        return _WORKING_STATES + _most_marks(tokens) + min(_MOST_SPACED, tokens // self.spacing)
+
     @property
     def states_in_use(self) -> int:
         return self._made[False] - self.spare_states
@@ -67,11 +75,11 @@ class StatePool:
 
     def pages_for(self, tokens: int) -> float:
         """The most that the states and logs of a sequence of this length take, in pages."""
-        return self.in_pages(_WORKING_STATES + _most_marks(tokens) + tokens // self.spacing, _WORKING_LOGS)
+        return self.in_pages(self._most_states(tokens), _WORKING_LOGS)
 
     def pages_for_step(self, tokens: int) -> float:
         """The most that a step of this many tokens adds to that."""
-        return self.in_pages(min(tokens, _WORKING_STATES + _most_marks(tokens) + tokens // self.spacing), tokens > 1)
+        return self.in_pages(min(tokens, self._most_states(tokens)), tokens > 1)
 
     def bytes_to_make(self, states: int, logs: int) -> int:
         """The new memory that taking these needs."""
@@ -134,13 +142,13 @@ class Snapshots:
         return max((seen + one.logged for seen, one in self.up_to(length).by_length.items()), default=0)
 
     def checkpoints(self, length: int) -> dict[int, Snapshot]:
-        """Those that the steps from this length on leave as they are."""
-        own = self.up_to(length).by_length
-        return {seen: own[seen] for seen, stop in pairwise([*own, length + 1]) if self._is_wanted(seen, stop)}
+        """Those that the next steps leave as they are."""
+        own, spacing = self.up_to(length).by_length, self.pool.spacing_at(length)
+        return {seen: own[seen] for seen, stop in pairwise([*own, length + 1]) if self._is_wanted(seen, stop, spacing)}
 
-    def _is_wanted(self, seen: int, stop: int) -> bool:
+    def _is_wanted(self, seen: int, stop: int, spacing: int) -> bool:
         """Whether a snapshot, whose successor is at `stop`, is the last before a mark or a multiple of the spacing."""
-        return -seen % self.pool.spacing < stop - seen or any(seen <= mark < stop for mark in self.marks)
+        return -seen % spacing < stop - seen or any(seen <= mark < stop for mark in self.marks)
 
     def marked(self, positions: Iterable[int], last: int, past: int, length: int) -> Snapshots:
         """With further marks up to `last`, for a sequence that grows from `past` to `length` tokens.
@@ -156,7 +164,7 @@ class Snapshots:
         return replace(self, marks=(*marks, last))
 
     def plan(self, past: int, tokens: int, logits: int) -> StepPlan:
-        end, spacing, last_mark = past + tokens, self.pool.spacing, max(self.marks, default=0)
+        end, spacing, last_mark = past + tokens, self.pool.spacing_at(past + tokens), max(self.marks, default=0)
         # A step that wants a few logits may be speculative decoding, which can cut the sequence after any of them.
         sure = end + 1 - logits if 1 < logits <= LOG_TOKENS + 1 else end
         if logits and max(past + 1, end - LOG_TOKENS) <= last_mark:
@@ -168,7 +176,7 @@ class Snapshots:
         kept = {
             seen: earlier[seen] if seen <= last_mark < stop else earlier[seen].with_logged(0)
             for seen, stop in pairwise([*earlier, saves[0]])
-            if self._is_wanted(seen, stop)
+            if self._is_wanted(seen, stop, spacing)
         }
         in_place = self.pool.in_place and start > 0 and start not in kept and not earlier[start].state.is_frozen
         if start:

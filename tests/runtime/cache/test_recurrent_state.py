@@ -1,5 +1,7 @@
 """A recurrent state follows its sequence through forks, cuts and reuse, and changes no bit of the output."""
 
+from contextlib import closing
+
 import numpy as np
 import pytest
 from scipy.special import log_softmax
@@ -180,6 +182,15 @@ def test_states_take_no_more_memory_than_the_pages_between_them(model):
     sequence.release()
 
 
+def test_a_long_sequence_keeps_at_most_eight_evenly_spaced_states(model):
+    engine, sequence = model.engine, model.engine.new_sequence()
+    engine.states.spacing = 4
+    for start in range(0, 200, 25):
+        engine.extend(sequence, TEXT[start : start + 25])
+    assert sorted({sequence.reach(length) for length in range(200)}) == list(range(0, 200, 32))
+    sequence.release()
+
+
 def test_decoding_needs_one_state(model):
     engine, sequence = model.engine, model.engine.new_sequence()
     for token in TEXT[:20]:
@@ -210,3 +221,18 @@ def test_a_long_prompt_stays_within_what_the_server_sets_aside_for_it(path):
         engine.step = lambda inputs: (step(inputs), used.append(engine.states.pages_in_use))[0]
         model.generate(TEXT[:100] * 3, draft="lookup", **THIRTY)
         assert 0 < max(used) <= engine.states.pages_for(330)
+
+
+def test_any_history_of_calls_leaves_the_next_reply_as_it_is(path, fresh):
+    random, texts = np.random.default_rng(2), [TEXT[:100]]
+    with nspeed.load(path, threads=1, prompt_chunk=24) as model:
+        for _ in range(30):
+            text = texts[random.integers(len(texts))]
+            prompt = text[: len(text) - random.choice([0, 1, 3, 12, 45])][:250] + TEXT[: random.choice([1, 2, 9, 40])]
+            options = {"max_new_tokens": 10, "min_new_tokens": 10, "logprobs": True}
+            if random.integers(4) == 0:
+                with closing(model.stream(prompt, draft=fresh, **options)) as stream:
+                    next(stream, None)
+            result = model.generate(prompt, draft=[None, "lookup", fresh][random.integers(3)], **options)
+            assert result.logprobs == fresh.generate(prompt, **options).logprobs
+            texts.append(prompt + result.token_ids)
