@@ -81,15 +81,14 @@ def test_a_model_without_attention_has_only_states(tmp_path, folder):
     assert [restarted(path, folder) for _ in range(2)] == [0, 693]
 
 
-def test_keys_that_need_a_scale_keep_it(tmp_path, folder):
+def test_values_that_need_a_scale_keep_it(tmp_path, folder):
     with edited_tensors(tiny_checkpoint(tmp_path / "model", **LONG)) as tensors:
-        for name in tensors:
-            tensors[name] = tensors[name] * (1e6 if "k_proj" in name else 1e-6 if "q_proj" in name else 1)
+        # Only the first token's values are too large for f16, so no token that is run tells the cache of scales.
+        tensors["model.embed_tokens.weight"][:, 0] = 0
+        tensors["model.embed_tokens.weight"][5, 0] = 1
+        tensors["model.layers.0.self_attn.v_proj.weight"][:, 0] = 1e5
     path = nspeed.convert_model(tmp_path / "model", tmp_path / "f32.gguf")
-    assert restarted(path, folder, memory_dtype="f16") == 0
-    with nspeed.load(path, threads=1, prompt_cache=folder, memory_dtype="f16") as model:
-        assert model.generator.prefixes.find(PROMPT).length == 640
-    assert restarted(path, folder, memory_dtype="f16") == 640
+    assert [restarted(path, folder, [5, *PROMPT], memory_dtype="f16") for _ in range(2)] == [0, 640]
 
 
 @pytest.mark.parametrize("name", WRITERS)
