@@ -33,6 +33,7 @@ _PLAIN_TYPES = {form.number: type_id for type_id, form in PLAIN_FORMATS.items()}
 # Each thread holds a few megabytes of temporaries, and beyond this many the disk is the bottleneck.
 MAX_IO_THREADS = 16
 _CACHE_LINE = 64
+_RUNS_PER_JOB = 16  # A waiting job takes 2 kB, which is 4% of a run of the smallest types.
 
 
 @dataclass(frozen=True)
@@ -147,8 +148,9 @@ def load_copies(weights: Sequence[Copy], threads: int) -> list[Copy]:
         for weight, at in zip(weights, starts, strict=True)
     ]
     with ThreadPoolExecutor(min(threads, MAX_IO_THREADS)) as pool:
-        jobs = [(copy, rows) for copy in copies for rows in copy.runs_to_fill()]
-        list(pool.map(lambda job: job[0].fill(*job[1]), jobs))
+        runs = [(copy, rows) for copy in copies for rows in copy.runs_to_fill()]
+        jobs = (runs[at : at + _RUNS_PER_JOB] for at in range(0, len(runs), _RUNS_PER_JOB))
+        list(pool.map(lambda job: [copy.fill(*rows) for copy, rows in job], jobs))
     return copies
 
 

@@ -110,7 +110,7 @@ def test_damaged_fp8_is_named(tmp_path, scales, first, message):
 
 
 def test_threads_share_a_large_matrix_without_a_note(tmp_path, caplog):
-    data = random_blocks("Q4_K", 4200, 512)
+    data = np.tile(random_blocks("Q4_K", 2100, 512), (17, 1))
     weight = retiled(tmp_path, "Q4_K", data, threads=3)
     np.testing.assert_array_equal(embedded(ISAS[0], weight), dequantized("Q4_K", data))
     assert not caplog.messages
