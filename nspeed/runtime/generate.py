@@ -15,6 +15,7 @@ import numpy as np
 
 from nspeed.errors import InputError, OptionError
 from nspeed.formats.source import Floats, Metadata
+from nspeed.runtime.cache.chat_marks import ChatMarks
 from nspeed.runtime.cache.kv_cache import CachedSequence
 from nspeed.runtime.cache.prefix_cache import PrefixCache
 from nspeed.runtime.chat.events import joined, whole_calls
@@ -93,7 +94,7 @@ class TextGenerator:
         self.media = MultimodalProcessor(metadata, engine, tokenizer, tokenize, keeps_rows=bool(prefix_cache))
         self.settings = read_generation_config(metadata, engine.vocab_size, has_encoder=bool(engine.encoder))
         self.scheduler = Scheduler(engine)
-        self.prefixes = PrefixCache(engine, prefix_cache)
+        self.prefixes = PrefixCache(engine, prefix_cache, ChatMarks(tokenizer.encode_chat))
         self.grammars = Grammars(tokenizer)
         engine.guard.reclaim_with(self.prefixes.drop_oldest)
 

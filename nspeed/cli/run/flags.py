@@ -85,6 +85,7 @@ run_flags = with_flags(
     # Generation and loading.
     count_option("-n", "--n_predict", type=_OR_MINUS_ONE, help=_N_PREDICT_HELP),
     *_generation.values(),
+    load_flags("prompt_cache", "prompt_cache_mb"),
     load_flag("context_length"),
     load_flag("prompt_chunk", "--batch_size_truncate"),
     load_flags("threads", "pin_threads", "numa", "memory_dtype", "tokenizer", "mmproj", "provider", "provider_options"),

@@ -161,7 +161,10 @@ class ReplyConstraint:
         plan, thought = self._shared.plan, self._reader.parser.thought
         is_spent = plan.thinking_budget is not None and self._thought_tokens >= plan.thinking_budget
         if thought and is_spent and not self._closing:
-            self._closing = tuple(self._tokenizer.encode(plan.closings[thought], False))
+            closing = plan.closings[thought]
+            # In the middle of a line, a model takes no notice of the tag, and thinks on in its answer.
+            closing = f"\n{closing.lstrip()}" if closing and self._thought_tokens else closing
+            self._closing = tuple(self._tokenizer.encode(closing, False))
 
     def _branch(self, leads: Leads, blanks: int) -> None:
         shared, syntax = self._shared, self._shared.plan.syntax
