@@ -3,7 +3,9 @@
 import ipaddress
 import math
 import os
+import sys
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +16,10 @@ from nspeed.api.load import load
 from nspeed.cli.common import note, progress_bar
 from nspeed.cli.flags import declared_flags, model_option, with_flags
 from nspeed.cli.loading import ParallelCommand, load_flag, load_flags, take_load_options
+from nspeed.cli.run.prompts import read_lines
 from nspeed.paths import is_checkpoint
+from nspeed.runtime.options import Options, checked_value
+from nspeed.runtime.parallel.launch import launch
 from nspeed.serve.settings import MB, ServerSettings
 from nspeed.utils.extras import require
 from nspeed.utils.validation import Number, WholeNumber, declarations
@@ -22,6 +27,8 @@ from nspeed.utils.validation import Number, WholeNumber, declarations
 KEY_VARIABLE = "NSPEED_API_KEY"
 # A step with a chunk in it is a pause in every stream, and larger chunks read a prompt only a little faster.
 _PROMPT_CHUNK = 128
+_CHAT_DEFAULTS = ("chat_template", "chat_template_kwargs")
+_FOR_ONE_MODEL = ("chat_template", "mmproj", "tokenizer")
 
 
 def _finite(ctx: click.Context, flag: click.Parameter, value: float | None) -> float | None:
@@ -36,6 +43,7 @@ def _range(name: str, bounds: Number) -> dict[str, Any]:
     return {"type": kind(bounds.least, bounds.most, min_open=name.endswith("_mb")), "callback": _finite, "metavar": "N"}
 
 
+_generation = declared_flags(Options)
 _checks = {name: one.check for name, one in declarations(ServerSettings).items()}
 _settings = declared_flags(
     ServerSettings,
@@ -45,7 +53,7 @@ _settings = declared_flags(
 
 
 @click.command("serve", cls=ParallelCommand)
-@model_option(required=True, help="A GGUF file, a hub id or a checkpoint folder.")
+@model_option(required=True, multiple=True, help="A GGUF file, a hub id or a checkpoint folder. Repeatable.")
 @_settings.pop("host")
 @option("--port", type=click.IntRange(0, 65535), default=8000, show_default=True, help="The port; 0 is any free one.")
 @option("--api_key", metavar="KEY", help=f"Demand this key of clients.  [default: ${KEY_VARIABLE}, or none]")
@@ -54,40 +62,76 @@ _settings = declared_flags(
 @load_flag(
     "allow_special_tokens", help="Let the text of messages spell special tokens. Only for clients that you trust."
 )
-@option("--served_model_name", metavar="NAME", help="The model's name in the API. Other names are then refused.")
-@with_flags(*_settings.values())
+@option(
+    "--served_model_name",
+    metavar="NAME",
+    multiple=True,
+    help="The model's name in the API; give one for each -m. Other names are then refused.",
+)
+@with_flags(*(_generation[name] for name in _CHAT_DEFAULTS), *_settings.values())
 @load_flag("context_length")
 @load_flag("prompt_chunk", default=_PROMPT_CHUNK, show_default=True, metavar=None)
-@load_flags("threads", "pin_threads", "numa", "memory_dtype", "tokenizer")
-def command(model: str, host: str, port: int, api_key: str | None, served_model_name: str | None, **flags: Any) -> None:
-    """Serve a model over HTTP, with OpenAI's API for text: completions, chat, tool calls and JSON output."""
+@load_flags("threads", "pin_threads", "numa", "memory_dtype", "tokenizer", "mmproj", "prompt_cache", "prompt_cache_mb")
+def command(
+    model: tuple[str, ...], host: str, port: int, api_key: str | None, served_model_name: tuple[str, ...], **flags: Any
+) -> None:
+    """Serve models over HTTP, with OpenAI's and Anthropic's APIs and a chat page."""
     key = _checked_key(api_key)
-    if not host or served_model_name == "":
+    if not host or "" in served_model_name:
         raise click.UsageError("--host and --served_model_name cannot be empty.")
     loading = take_load_options(flags)
     flags = {name: value for name, value in flags.items() if value is not None}
-    require("serve", "fastapi", "uvicorn", "llguidance", "prometheus_client")
+    if len(model) > 1:
+        _check_several(loading.keys() | flags.keys())
+    if "chat_template" in flags:
+        flags["chat_template"] = "\n".join(read_lines(Path(flags["chat_template"])))
+    flags["chat_defaults"] = {name: checked_value(name, flags.pop(name)) for name in _CHAT_DEFAULTS if name in flags}
+    require("serve", "fastapi", "uvicorn", "llguidance", "prometheus_client", "python_multipart")
     from nspeed.serve.access import checked_host, checked_origin
+    from nspeed.serve.models import ModelEntry, model_entry
     from nspeed.serve.server import Server, listen, url
     from nspeed.serve.service import Service
 
-    # A file's name need not be valid Unicode, which JSON and Prometheus both demand.
-    name = (served_model_name or _default_name(model)).encode(errors="replace").decode()
+    names = _names(model, served_model_name)
     flags["allow_origin"] = tuple(map(checked_origin, flags["allow_origin"]))
     flags["allow_host"] = tuple(map(checked_host, flags["allow_host"]))
     with listen(host, port) as listener:
         on_loopback = ipaddress.ip_address(listener.getsockname()[0]).is_loopback
-        settings = ServerSettings(name, served_model_name is None, key, host=host, on_loopback=on_loopback, **flags)
+        settings = ServerSettings(
+            any_name=not served_model_name, api_key=key, host=host, on_loopback=on_loopback, **flags
+        )
         if key is None and not on_loopback:
             note(f"Warning: Anyone who can reach {host} can use the model. Set --api_key or {KEY_VARIABLE}.")
         with progress_bar("Preparing the model") as progress:
-            loaded = load(model, progress=progress, **loading)
-        with loaded, closing(Service(loaded, settings)) as service:
-            if service.most_tokens < loaded.context_length:
-                note(f"--cache_mb holds {service.most_tokens} tokens, which is less than the model's context.")
+            if len(model) == 1:  # It is loaded once, and stays.
+                entries = [ModelEntry(names[0], partial(load, model[0], progress=progress, **loading))]
+            else:
+                entries = [model_entry(*pair, loading, progress) for pair in zip(names, model, strict=True)]
+            service = Service(entries, settings)
+        with closing(service):
             server = Server(service)
-            note(f"Serving {name} at {url(listener)}/v1")
+            note(f"Serving {', '.join(names)} at {url(listener)}/v1")
+            if sys.stderr.isatty():  # A script that starts the server reads only the line above.
+                note(f"The chat page is {url(listener)}/")
             server.run([listener])
+
+
+def _check_several(given: set[str]) -> None:
+    if launch().ranks > 1:
+        raise click.UsageError("Under mpiexec, a server has one model. Give -m once.")
+    for name in given.intersection(_FOR_ONE_MODEL):
+        raise click.UsageError(f"--{name} belongs to one model, so it needs a server with one -m.")
+
+
+def _names(models: tuple[str, ...], given: tuple[str, ...]) -> list[str]:
+    if given and len(given) != len(models):
+        raise click.UsageError("Give --served_model_name once for each -m, or not at all.")
+    # A file's name need not be valid Unicode, which JSON and Prometheus both demand.
+    names = [name.encode(errors="replace").decode() for name in given or map(_default_name, models)]
+    for name in names:
+        if names.count(name) > 1:
+            raise click.UsageError(f"Two models are named {name!r}. Give each its own --served_model_name.")
+    return names
 
 
 def _checked_key(given: str | None) -> str | None:

@@ -91,7 +91,7 @@ class ModelServer:
         self.close()
 
 
-def _stop(thread: SchedulerThread, model: nspeed.Model) -> None:
+def _stop(thread: SchedulerThread[ServedJob], model: nspeed.Model) -> None:
     thread.close()
     model.close()
 

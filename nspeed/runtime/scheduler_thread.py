@@ -5,7 +5,7 @@ With a thread for each generation, steps would be shared only by those that come
 
 import threading
 from collections.abc import Callable, Sequence
-from typing import Self
+from typing import Generic, Self, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,21 +18,17 @@ from nspeed.runtime.scheduler import Batch, Job, ScheduledJob, StepOutput, StepR
 from nspeed.utils.forks import after_fork, fork_error
 
 
-class ServedJob(ScheduledJob[Result]):
-    """A generation whose error ends only itself. Other threads may set `cancelled`, and read `output` as it grows."""
+class ThreadJob(ScheduledJob[Result]):
+    """A job whose error ends only itself. Other threads may set `cancelled`."""
 
-    def __init__(self, generation: Generation, job: Job[Result] | None = None, after: Self | None = None) -> None:
-        """`job` wraps the generation's own. It waits for the prefill of `after`, so as to reuse those pages."""
-        super().__init__(job or generation.job())
-        self.output, self._after = generation.output, after
+    def __init__(self, job: Job[Result]) -> None:
+        super().__init__(job)
         self.error: BaseException | None = None
         self.cancelled = False
 
-    def may_start(self) -> bool:
-        return self._after is None or self._after.ended or bool(self._after.output.tokens)
-
-    def token_ids(self) -> NDArray[np.int64]:
-        return self.output.ids
+    @property
+    def generated_tokens(self) -> int:
+        return 0 if self.result is None else len(self.result.token_ids)
 
     def advance(self, output: StepOutput | None = None) -> None:
         try:
@@ -45,8 +41,34 @@ class ServedJob(ScheduledJob[Result]):
             self._job.close()
         except Exception as failure:  # It would end the thread, and every other job would wait for ever.
             error = error or failure
-        self.error, self._after = error, None
+        self.error = error
         super().end()
+
+
+class ServedJob(ThreadJob):
+    """A generation, whose `output` other threads may read as it grows."""
+
+    def __init__(self, generation: Generation, job: Job[Result] | None = None, after: Self | None = None) -> None:
+        """`job` wraps the generation's own. It waits for the prefill of `after`, so as to reuse those pages."""
+        super().__init__(job or generation.job())
+        self.output, self._after = generation.output, after
+
+    @property
+    def generated_tokens(self) -> int:
+        return len(self.output.tokens)
+
+    def may_start(self) -> bool:
+        return self._after is None or self._after.ended or bool(self._after.output.tokens)
+
+    def token_ids(self) -> NDArray[np.int64]:
+        return self.output.ids
+
+    def end(self, error: BaseException | None = None) -> None:
+        self._after = None
+        super().end(error)
+
+
+J = TypeVar("J", bound=ThreadJob)
 
 
 def _demand(request: StepRequest) -> int:
@@ -54,17 +76,17 @@ def _demand(request: StepRequest) -> int:
     return sum(one.sequence.length + len(one.token_ids) + one.remaining for one in request.inputs)
 
 
-class SchedulerThread:
+class SchedulerThread(Generic[J]):
     """After each step, `report` gets the jobs that ran or ended, in this thread. `Batch` explains the limits."""
 
     def __init__(
-        self, model: Model, report: Callable[[list[ServedJob]], None], most_running: int, most_pages: int | None = None
+        self, model: Model, report: Callable[[list[J]], None], most_running: int, most_pages: int | None = None
     ) -> None:
         self._scheduler, prefixes, self._report = model.generator.scheduler, model.generator.prefixes, report
         if most_pages is not None:
             prefixes.resize(most_pages)
         self.batch = Batch(self._scheduler, most_running, most_pages, prefixes, take_turns=True)
-        self._jobs: list[ServedJob] = []  # Those that have been submitted and have not ended, oldest first.
+        self._jobs: list[J] = []  # Those that have been submitted and have not ended, oldest first.
         self._closed = self.forked = False
         self._changed = threading.Condition()
         self._thread = threading.Thread(target=self._work, name="nspeed-scheduler", daemon=True)
@@ -84,7 +106,7 @@ class SchedulerThread:
         if self.forked:
             raise fork_error("from the one that runs the server", "Start a server of its own in the child")
 
-    def submit(self, jobs: Sequence[ServedJob]) -> None:
+    def submit(self, jobs: Sequence[J]) -> None:
         self.check_process()
         with self._changed:
             if self._closed:
@@ -118,7 +140,7 @@ class SchedulerThread:
             jobs.clear()
             self.batch.scheduled.clear()
 
-    def _step(self, jobs: list[ServedJob]) -> None:
+    def _step(self, jobs: list[J]) -> None:
         batch = self.batch
         for job in jobs:
             if job.cancelled or self._closed:
@@ -127,7 +149,8 @@ class SchedulerThread:
         try:
             self._scheduler.run(batch.step())
         except Exception as error:
-            if not (failed := [job for job in jobs if job in batch.scheduled]):
+            failed = list(filter(batch.scheduled.__contains__, jobs))
+            if not failed:
                 raise
             if isinstance(error, OutOfMemoryError):
                 # The others try again in the next step, with the pages of the largest to spare.

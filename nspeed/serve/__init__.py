@@ -1,1 +1,1 @@
-"""An HTTP server that speaks OpenAI's API. It needs the extra `serve`, so nothing is imported here."""
+"""An HTTP server with OpenAI's and Anthropic's APIs. It needs the extra `serve`, so nothing is imported here."""

@@ -8,14 +8,14 @@ import hashlib
 import hmac
 import ipaddress
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 
 from starlette.datastructures import Headers
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from nspeed.errors import OptionError
-from nspeed.serve.protocol import ApiError
+from nspeed.serve.errors import ApiError
 from nspeed.serve.service import Service
 from nspeed.serve.settings import ServerSettings
 from nspeed.serve.transport import error_response
@@ -30,11 +30,12 @@ _DEFAULT_PORTS = {"http": "80", "https": "443"}
 class AccessMiddleware:
     """Checks who is asking before a route is chosen or a body is read, and counts the responses."""
 
-    def __init__(self, app: ASGIApp, service: Service, paths: Collection[str]) -> None:
+    def __init__(self, app: ASGIApp, service: Service, paths: Collection[str], public: Collection[str]) -> None:
+        """The `public` paths need no key. They must give nothing away."""
         self._app, self._requests, key = app, service.metrics.requests, service.settings.api_key
         # Digests have one length, so the time that a comparison takes does not tell the key's either.
         self._digest = None if key is None else hashlib.sha256(key.encode()).digest()
-        self._settings, self._paths = service.settings, paths
+        self._settings, self._paths, self._public = service.settings, paths, public
         # Outside the key's check: a preflight has no key, and an allowed page must be able to read a 401.
         self._with_cors = CORSMiddleware(
             self._with_key,
@@ -53,20 +54,22 @@ class AccessMiddleware:
             await send(message)
 
         error = refusal(Headers(scope=scope), self._settings)
-        await (error_response(error) if error else self._with_cors)(scope, receive, counting)
+        await (error_response(error, scope) if error else self._with_cors)(scope, receive, counting)
 
     async def _with_key(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["path"] == "/health" or self._admits(dict(scope["headers"]).get(b"authorization", b"")):
+        if scope["path"] in self._public or self._admits(dict(scope["headers"])):
             await self._app(scope, receive, send)
         else:
-            message = "The API key is missing or wrong. Send it as 'Authorization: Bearer KEY'."
-            await error_response(ApiError(message, status=401, code="invalid_api_key"))(scope, receive, send)
+            message = "The API key is missing or wrong. Send it as 'Authorization: Bearer KEY' or 'x-api-key: KEY'."
+            await error_response(ApiError(message, status=401, code="invalid_api_key"), scope)(scope, receive, send)
 
-    def _admits(self, authorization: bytes) -> bool:
+    def _admits(self, headers: Mapping[bytes, bytes]) -> bool:
+        """Either header will do, since a client may fill the other with a stand-in."""
         if self._digest is None:
             return True
-        scheme, _, key = authorization.partition(b" ")
-        return hmac.compare_digest(hashlib.sha256(key.strip()).digest(), self._digest) and scheme.lower() == b"bearer"
+        scheme, _, bearer = headers.get(b"authorization", b"").partition(b" ")
+        keys = (bearer if scheme.lower() == b"bearer" else b"", headers.get(b"x-api-key", b""))
+        return any(hmac.compare_digest(hashlib.sha256(key.strip()).digest(), self._digest) for key in keys)
 
 
 def checked_origin(url: str) -> str:

@@ -1,6 +1,6 @@
 """What /metrics shows. No label takes its value from a request."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Info, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, Metric
@@ -12,12 +12,14 @@ _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 120, 300)
 
 
 class Metrics(Collector):
-    def __init__(self, model_name: str) -> None:
+    def __init__(self, model_names: Iterable[str]) -> None:
         self.registry = registry = CollectorRegistry()
         self._totals: list[tuple[str, str, Callable[[], float]]] = []
         registry.register(self)
         ProcessCollector(registry=registry)
-        Info("nspeed", "What is being served.", registry=registry).info({"model": model_name, "version": __version__})
+        served = Info("nspeed", "What is being served.", ["model"], registry=registry)
+        for name in model_names:
+            served.labels(name).info({"version": __version__})
         self.requests = Counter("nspeed_requests", "HTTP requests.", ["path", "status"], registry=registry)
         self.sequences = Counter("nspeed_sequences", "Choices that have ended.", ["reason"], registry=registry)
         self.prompt_tokens = Counter("nspeed_prompt_tokens", "Prompt tokens of finished choices.", registry=registry)

@@ -1,179 +1,163 @@
 """Checks a request against the model, and makes a job for each of its choices. Nothing here runs the model."""
 
-from dataclasses import dataclass, field, replace
-from functools import cached_property
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import cached_property, partial
 from typing import Any
 
 from llguidance import LLTokenizer
 
 from nspeed.errors import InputError, ModelFileError, OptionError
-from nspeed.runtime.generate import Generation, GenerationContext, prompt_ids
+from nspeed.runtime.chat.tools import ToolError
+from nspeed.runtime.generate import Generation, GenerationContext, PreparedChat, prompt_ids
 from nspeed.runtime.model import Model
-from nspeed.runtime.options import UNTIL_THE_END, checked_value
+from nspeed.runtime.options import UNTIL_THE_END
 from nspeed.runtime.scheduler_thread import ServedJob
+from nspeed.serve.choices import Choice
+from nspeed.serve.errors import TOO_LONG, ApiError
 from nspeed.serve.logprobs import Scored, scoring
-from nspeed.serve.options import biases, choice_seed, generation_options, penalties, reply_schema
-from nspeed.serve.prompts import ChatPromptBuilder, refuse_if_far_too_long
-from nspeed.serve.protocol import ApiError, Body, ChatBody, CompletionBody
-from nspeed.serve.tool_calls import ToolCallGrammar, ToolCallParser, call_grammar, offered
+from nspeed.serve.request import TextRequest
+from nspeed.serve.sampling import biases, choice_seed, generation_options, penalties, self_contained
 from nspeed.utils.validation import token_list
 
-_COMPLETION_TOKENS = 16  # OpenAI's default.
-
-
-@dataclass
-class Choice:
-    """One of the sequences that a request asks for, which OpenAI calls choices."""
-
-    job: ServedJob
-    prompt: list[int]
-    tool_parser: ToolCallParser | None
-    scored: list[Scored] | None  # The prompt's tokens come first, if it is echoed.
-    prompt_text: str = field(default="", init=False)
+_CHARACTERS_PER_TOKEN = 16  # Usual texts have 3 or 4, so one that fits is seldom encoded twice.
+_LEAST_PART = 1 << 16
+_MOST_COUNTED = 1 << 19  # A client counts tokens to learn whether they fit, so they may well be more than the context.
 
 
 class Preprocessor:
     """Safe to call from several threads."""
 
-    def __init__(self, model: Model, cache_tokens: int) -> None:
-        self._model, self._engine = model, model.engine
+    def __init__(self, model: Model, cache_tokens: int, chat_defaults: Mapping[str, Any]) -> None:
+        """`chat_defaults` are options of `generate` for the chats that do not set them."""
+        self.model, self._engine, self._chat_defaults = model, model.engine, chat_defaults
         self.most_tokens = min(model.context_length, cache_tokens)
-        self._grammars = model.generator.grammars
-        self._chat_prompts = ChatPromptBuilder(model.tokenizer, self.most_tokens)
 
     @cached_property
     def _ll_tokenizer(self) -> LLTokenizer | None:
         try:
-            return self._grammars.indexed()
+            return self.model.generator.grammars.indexed()
         except ModelFileError:
             return None
 
     def spell(self, token: int) -> bytes:
         """A token's own bytes, which may be part of a character."""
         if self._ll_tokenizer is None or token >= self._ll_tokenizer.eos_token:
-            return self._model.tokenizer.decode([token]).encode()
+            return self.model.tokenizer.decode([token]).encode()
         return self._ll_tokenizer.decode_bytes([token])
 
-    def completion(self, body: CompletionBody) -> list[Choice]:
-        if body.best_of not in (None, body.n):
-            raise ApiError("best_of is not supported, unless it equals n. Leave it out.", "best_of")
-        scores_prompt = body.echo and body.logprobs is not None
-        if scores_prompt and not self._engine.scores_text:
-            raise ApiError("This model reads a prompt in both directions, so echo has no logprobs.", "echo")
-        context = self._constrained(
-            self._context(body, prompt_logprobs=scores_prompt), reply_schema(body.response_format)
-        )
-        choices: list[Choice] = []
-        for prompt in body.prompt:
-            if isinstance(prompt, str):
-                refuse_if_far_too_long(prompt, self._model.tokenizer, self.most_tokens, "prompt")
-            try:
-                ids = token_list(prompt_ids(prompt, self._model.tokenizer), self._model.vocab_size)
-            except InputError as error:
-                raise ApiError(f"prompt: {error}", "prompt") from None
-            most = self._most_tokens(body, len(ids), "prompt", "max_tokens", body.max_tokens)
-            most = most if body.max_tokens is not None else min(most, max(_COMPLETION_TOKENS, body.min_tokens))
-            text = prompt if isinstance(prompt, str) else self._model.tokenizer.decode(ids)
-            for choice in self._choices(body, context, ids, most, body.logprobs):
-                choice.prompt_text = text
-                choices.append(choice)
-        return choices
+    def choices(self, request: TextRequest) -> list[Choice]:
+        """Those of each prompt in turn."""
+        with self._naming_params(request):
+            context = self._context(request)
+            if request.messages:
+                chat = self._chat(request, context, self.most_tokens)
+                return self._choices(request, context, chat.ids, multimodal=chat.multimodal, reply=chat.reply)
+            return [one for prompt in request.prompts for one in self._choices(request, context, self._ids(prompt))]
 
-    def chat(self, body: ChatBody) -> list[Choice]:
-        if self._model.tokenizer.chat_template is None:
-            raise ApiError("This model has no chat template, so it takes no messages. Use /v1/completions.", "messages")
-        if body.top_logprobs and not body.logprobs:
-            raise ApiError("top_logprobs needs logprobs to be true.", "top_logprobs")
-        limit = "max_tokens" if body.max_completion_tokens is None else "max_completion_tokens"
-        if body.max_tokens not in (None, getattr(body, limit)):
-            raise ApiError("max_tokens and max_completion_tokens differ. Give only one.", "max_tokens")
-        schema, with_tools = reply_schema(body.response_format), bool(offered(body))
-        form = self._chat_prompts.call_format(with_tools, beside_json=with_tools and schema is not None)
-        ids = self._chat_prompts.prompt(body.messages, [tool.function for tool in body.tools if with_tools], form)
-        most = self._most_tokens(body, len(ids), "messages", limit, getattr(body, limit))
-        context, grammar = self._constrained(self._context(body), schema), None
-        if with_tools:
-            self._need_grammars("tools")
-            grammar = call_grammar(body, form, schema, self._grammars, context.options.eos_token_id)
-            context = replace(context, constraint=None)
-        return self._choices(body, context, ids, most, body.top_logprobs if body.logprobs else None, grammar)
+    def count_tokens(self, request: TextRequest) -> int:
+        with self._naming_params(request):
+            return len(self._chat(request, self._context(request), max(self.most_tokens, _MOST_COUNTED)).ids)
 
-    def _context(self, body: Body, **options: Any) -> GenerationContext:
-        options |= {"logits_processor": biases(body, self._model.vocab_size), "max_new_tokens": UNTIL_THE_END}
-        context = self._model.generator.prepare(generation_options(body) | options)
-        return replace(context, prefixes=context.prefixes.salted(body.salt()))
+    def _context(self, request: TextRequest) -> GenerationContext:
+        if self.model.speech:
+            raise ApiError("This model transcribes speech. Use /v1/audio/transcriptions, or another model.", "model")
+        options = generation_options(request.sampling) | dict(request.options)
+        options |= {"logits_processor": biases(request.sampling, self.model.vocab_size)}
+        if options.get("json_schema") is not None:
+            if self._ll_tokenizer is None:
+                param = request.schema_param
+                raise ApiError(f"{param} is not supported: llguidance cannot read this model's tokenizer.", param)
+            options["json_schema"] = self_contained(options["json_schema"], request.schema_param)
+        if request.messages:
+            for name, default in self._chat_defaults.items():
+                own = options.get(name)
+                options[name] = default if own is None else default | own if isinstance(own, dict) else own
+        context = self.model.generator.prepare(options | {"max_new_tokens": UNTIL_THE_END})
+        return replace(context, prefixes=context.prefixes.salted(request.sampling.salt()))
 
-    def _constrained(self, context: GenerationContext, schema: dict[str, Any] | None) -> GenerationContext:
-        if schema is None:
-            return context
-        self._need_grammars("response_format")
-        try:
-            options = replace(context.options, json_schema=checked_value("json_schema", schema))
-            return replace(context, constraint=self._grammars.compile(options))
-        except OptionError as error:
-            raise ApiError(f"response_format: {error}", "response_format") from None
+    def _chat(self, request: TextRequest, context: GenerationContext, most_tokens: int) -> PreparedChat:
+        if self.model.tokenizer.chat_template is None and "chat_template" not in self._chat_defaults:
+            message = f"This model has no chat template, so it takes no {request.prompt_param}. Use /v1/completions."
+            raise ApiError(message, request.prompt_param)
+        check = partial(self._refuse_if_far_too_long, most_tokens=most_tokens, param=request.prompt_param)
+        return self.model.generator.chat(context, list(request.messages), check)
 
-    def _need_grammars(self, param: str) -> None:
-        if self._ll_tokenizer is None:
-            raise ApiError(f"{param} is not supported with this model: llguidance cannot read its tokenizer.", param)
+    def _ids(self, prompt: str | list[int]) -> list[int]:
+        if isinstance(prompt, str):
+            self._refuse_if_far_too_long(prompt, self.most_tokens, "prompt")
+        return token_list(prompt_ids(prompt, self.model.tokenizer), self.model.vocab_size)
 
-    def _most_tokens(self, body: Body, length: int, prompt: str, limit: str, asked: int | None) -> int:
-        """The tokens to generate at most. `prompt` and `limit` name the parameters."""
-        engine, total = self._engine, self.most_tokens
-        if not length:
-            raise ApiError(f"{prompt} holds no tokens.", prompt)
+    def _refuse_if_far_too_long(self, text: str, most_tokens: int, param: str) -> None:
+        """Encode only the start of a huge text, so that refusing it is cheap."""
+        length = max(_LEAST_PART, _CHARACTERS_PER_TOKEN * most_tokens)
+        while length < len(text):
+            # What follows can change only the last few tokens of a part.
+            if (tokens := len(self.model.tokenizer.encode(text[:length], False))) > 2 * most_tokens:
+                raise ApiError(
+                    f"This server's maximum context length is {self.most_tokens} tokens. The prompt has {tokens} in "
+                    f"the first {length} of its {len(text)} characters. Reduce {param}.",
+                    param,
+                    code=TOO_LONG,
+                )
+            length *= 4
+
+    def _most_new_tokens(self, request: TextRequest, ids: list[int]) -> int:
+        """Agents ask for tens of thousands whatever the context, so `max_tokens` is only a ceiling."""
+        engine, total, asked, least = self._engine, self.most_tokens, request.max_tokens, request.sampling.min_tokens
+        if not ids:
+            raise ApiError(f"{request.prompt_param} holds no tokens.", request.prompt_param)
+        if asked is not None and least > asked:
+            raise ApiError("min_tokens is more than the most tokens of the reply.", "min_tokens")
+        length, needed = len(ids) - engine.leading(ids), max(least, int(asked != 0))
         room = total - (1 if engine.encoder else length)
-        wanted = max(1, body.min_tokens) if asked is None else asked
-        if length > total or wanted > room:
+        if length > total or needed > room:
             holder = "model's maximum context length" if total == engine.context_length else "server's cache limit"
-            at_fault = prompt if length >= total else "min_tokens" if asked is None else limit
+            at_fault = request.prompt_param if length >= total else "min_tokens"
             raise ApiError(
-                f"This {holder} is {total} tokens. The prompt has {length}, and the reply needs room for {wanted}. "
+                f"This {holder} is {total} tokens. The prompt has {length}, and the reply needs room for {needed}. "
                 f"Reduce {at_fault}.",
                 at_fault,
-                code="context_length_exceeded",
+                code=TOO_LONG,
             )
-        if body.min_tokens > wanted:
-            raise ApiError(f"min_tokens is more than {limit}.", "min_tokens")
-        return room if asked is None else asked
+        return room if asked is None else min(asked, room)
 
-    def _choices(
-        self,
-        body: Body,
-        context: GenerationContext,
-        ids: list[int],
-        most: int,
-        top_logprobs: int | None,
-        grammar: ToolCallGrammar | None = None,
-    ) -> list[Choice]:
+    def _choices(self, request: TextRequest, context: GenerationContext, ids: list[int], **chat: Any) -> list[Choice]:
         """Each is a sequence of its own, so that it can stream, end and be preempted by itself."""
+        most, sampling, count = self._most_new_tokens(request, ids), request.sampling, request.top_logprobs
         ids = self._engine.checked(ids)
-        if self._engine.leading(ids):
-            raise ApiError("The prompt begins with the token for an image, and this server takes only text.")
+        if self._engine.leading(ids) and not chat.get("multimodal"):
+            raise ApiError("The prompt begins with the token for an image, and has no image.", request.prompt_param)
         # An encoder-decoder's logits processors see the decoder's ids, and not the prompt.
-        decoder_ids = [self._engine.encoder.start_token] if self._engine.encoder else ids
-        processors = (*context.options.logits_processor, *penalties(body, len(decoder_ids)))
-        if top_logprobs is not None:
+        shown = 1 if self._engine.encoder else len(ids) - self._engine.leading(ids)
+        processors = (*context.options.logits_processor, *penalties(sampling, shown))
+        if count is not None:
             self.spell(0)  # Indexing the vocabulary takes a moment, which must not be the event loop's.
         choices: list[Choice] = []
-        for number in range(body.n):
+        for number in range(request.n):
             options = replace(
-                context.options, max_new_tokens=most, seed=choice_seed(body, number), logits_processor=processors
+                context.options, max_new_tokens=most, seed=choice_seed(sampling, number), logits_processor=processors
             )
-            tool_parser = None
-            if grammar:
-                tool_parser = ToolCallParser(
-                    grammar, self._grammars.indexed(), context.tokenizer, decoder_ids, options.stop_strings
-                )
-                hooks = (*processors, tool_parser.restrict)
-                options = replace(
-                    options, logits_processor=hooks, stopping_criteria=(tool_parser.after_token,), stop_strings=()
-                )
-            generation = Generation(replace(context, options=options), ids)
+            generation = Generation(replace(context, options=options), ids, **chat)
             scored: list[Scored] = []
-            wrapped = (
-                None if top_logprobs is None else scoring(generation, top_logprobs, options.prompt_logprobs, scored)
-            )
+            wrapped = None if count is None else scoring(generation, count, options.prompt_logprobs, scored)
             job = ServedJob(generation, wrapped, after=choices[0].job if choices else None)
-            choices.append(Choice(job, ids, tool_parser, None if top_logprobs is None else scored))
+            choices.append(Choice(job, ids, None if count is None else scored))
         return choices
+
+    @contextmanager
+    def _naming_params(self, request: TextRequest) -> Iterator[None]:
+        """The runtime's errors, with the field at fault by its name in the request's API."""
+        try:
+            yield
+        except ToolError as error:
+            raise ApiError(f"tools: {error}", "tools") from None
+        except InputError as error:
+            # The search for an mmproj file says where it looked, and clients are not told where the model is.
+            message = str(error).replace(f" in {self.model.path.parent}.", " beside it.")
+            raise ApiError(f"{request.prompt_param}: {message}", request.prompt_param) from None
+        except OptionError as error:
+            if "json_schema" not in str(error):
+                raise
+            raise ApiError(f"{request.schema_param}: {error}", request.schema_param) from None

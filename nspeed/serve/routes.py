@@ -1,57 +1,74 @@
-"""The server's HTTP routes. Add one in `create_app`, and the body of its request in protocol.py."""
+"""The server's HTTP routes. One that needs a model is a `Body` in apis/, and a line of `_MODEL_ROUTES`."""
 
-import time
+from collections.abc import Awaitable, Callable
+from datetime import UTC, datetime
 
 from fastapi import FastAPI, Request, Response
 from fastapi.routing import APIRoute
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp
 
 from nspeed.serve.access import AccessMiddleware
-from nspeed.serve.protocol import ApiError, ChatBody, CompletionBody
+from nspeed.serve.apis.completions import ChatBody, CompletionBody
+from nspeed.serve.apis.messages import CountBody, MessagesBody
+from nspeed.serve.apis.responses import ResponsesBody
+from nspeed.serve.apis.transcriptions import TranscriptionBody
+from nspeed.serve.errors import ApiError, Document
+from nspeed.serve.models import Slot
+from nspeed.serve.page.routes import PAGE_FILES, add_page
+from nspeed.serve.protocol import Body, json_response
 from nspeed.serve.service import Service
-from nspeed.serve.settings import MB
-from nspeed.serve.transport import CLIENT_LEFT, RunResponse, error_response, json_response, read_body
+from nspeed.serve.transport import ModelResponse, error_response, is_anthropic
+
+_MODEL_ROUTES: dict[str, type[Body]] = {
+    "/v1/chat/completions": ChatBody,
+    "/v1/completions": CompletionBody,
+    "/v1/responses": ResponsesBody,
+    "/v1/messages": MessagesBody,
+    "/v1/messages/count_tokens": CountBody,
+    "/v1/audio/transcriptions": TranscriptionBody,
+}
 
 
 def create_app(service: Service) -> ASGIApp:
     # The pages that FastAPI would add load scripts from other hosts.
     app = FastAPI(openapi_url=None, redirect_slashes=False)
-    card = {
-        "id": service.settings.name,
-        "object": "model",
-        "created": int(time.time()),
-        "owned_by": "nspeed",
-        "max_model_len": service.most_tokens,
-    }
+    started = datetime.now(UTC).replace(microsecond=0)
 
-    async def complete(request: Request, kind: type[ChatBody] | type[CompletionBody]) -> Response:
-        try:
-            data = await read_body(request, int(service.settings.max_body_mb * MB))
-            return RunResponse(await service.start(kind, data))
-        except ClientDisconnect:
-            return Response(status_code=CLIENT_LEFT)
-        except Exception as error:
-            return error_response(error)
+    def endpoint(kind: type[Body]) -> Callable[[], Awaitable[Response]]:
+        async def answer() -> Response:
+            return ModelResponse(service, kind)
 
-    @app.post("/v1/chat/completions")
-    async def chat(request: Request) -> Response:
-        return await complete(request, ChatBody)
+        return answer
 
-    @app.post("/v1/completions")
-    async def completions(request: Request) -> Response:
-        return await complete(request, CompletionBody)
+    for path, kind in _MODEL_ROUTES.items():
+        app.post(path)(endpoint(kind))
+
+    def card(slot: Slot, request: Request) -> Document:
+        name = slot.entry.name
+        if is_anthropic(request.scope):
+            fields = {"type": "model", "display_name": name, "created_at": started.isoformat(), "lifecycle": "active"}
+            return {"id": name, **fields, "max_input_tokens": slot.most_tokens}
+        return {
+            "id": name,
+            "object": "model",
+            "created": int(started.timestamp()),
+            "owned_by": "nspeed",
+            "max_model_len": slot.most_tokens,
+            "task": "transcription" if slot.transcribes else "text",
+            "loaded": slot.loaded is not None,
+        }
 
     @app.get("/v1/models")
-    async def models() -> Response:
-        return json_response({"object": "list", "data": [card]})
+    async def models(request: Request) -> Response:
+        cards = [card(slot, request) for slot in service.models.slots.values()]
+        paging = {"has_more": False, "first_id": cards[0]["id"], "last_id": cards[-1]["id"]}
+        return json_response((paging if is_anthropic(request.scope) else {"object": "list"}) | {"data": cards})
 
     @app.get("/v1/models/{name:path}")
-    async def model(name: str) -> Response:
-        service.check_name(name)
-        return json_response(card)
+    async def model(name: str, request: Request) -> Response:
+        return json_response(card(service.models.find(name), request))
 
     @app.api_route("/health", methods=["GET", "HEAD"])
     async def health() -> Response:
@@ -61,18 +78,23 @@ def create_app(service: Service) -> ASGIApp:
     async def metrics() -> Response:
         return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
+    add_page(app, service)
+
     @app.exception_handler(ApiError)
     async def refuse(request: Request, error: ApiError) -> Response:
-        return error_response(error)
+        return error_response(error, request.scope)
 
     @app.exception_handler(HTTPException)
     async def no_route(request: Request, cause: HTTPException) -> Response:
-        asked = f"{request.method} {request.scope['path']}"
+        asked, listed = (
+            f"{request.method} {request.scope['path']}",
+            [*_MODEL_ROUTES, "/v1/models", "/health", "/metrics"],
+        )
         error = ApiError(
-            f"This server has no {asked!r:.100}. Its paths are {', '.join(paths)}.", status=cause.status_code
+            f"This server has no {asked!r:.100}. Its paths are {', '.join(listed)}.", status=cause.status_code
         )
         error.headers |= cause.headers or {}
-        return error_response(error)
+        return error_response(error, request.scope)
 
     paths = [route.path for route in app.routes if isinstance(route, APIRoute) and not route.param_convertors]
-    return AccessMiddleware(app, service, paths)
+    return AccessMiddleware(app, service, paths, public=("/health", *PAGE_FILES))

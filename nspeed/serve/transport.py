@@ -1,20 +1,26 @@
-"""Reads a request's body, sends JSON and server-sent events, and cancels the work of a client that has hung up."""
+"""Reads a request's body, sends its reply whole or as events, and cancels the work of a client that has hung up."""
 
 import asyncio
-import json
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterable
+from contextlib import suppress
 
-from starlette.requests import Request
+from starlette.datastructures import Headers
+from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from nspeed.serve.protocol import ApiError, api_error
-from nspeed.serve.service import Run
+from nspeed.serve.errors import ApiError, Document, api_error
+from nspeed.serve.protocol import Body, Dialect, Reply, json_response
+from nspeed.serve.service import Run, Service
+from nspeed.serve.settings import MB
 
 BODY_SECONDS = 60
+KEEP_ALIVE_SECONDS = 5.0  # Clients and proxies give up on a silent stream, and a long prompt can take minutes.
 CLIENT_LEFT = 499  # Nobody receives it, but the metrics count it.
 
+# A parsed value takes about this many bytes, however short its JSON. So a body's size alone would be a weak limit.
+_VALUE_BYTES = 64
+_LEAST_VALUES = 10**6
 # Without the last, nginx holds the events back.
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -23,84 +29,134 @@ _STREAM_HEADERS = [
 ]
 
 
-async def read_body(request: Request, most: int) -> bytes:
+def is_anthropic(scope: Scope) -> bool:
+    """Anthropic's clients also name their version on the paths that both APIs have."""
+    return bool(scope["path"].startswith("/v1/messages") or "anthropic-version" in Headers(scope=scope))
+
+
+def error_response(cause: BaseException, scope: Scope) -> Response:
+    error = api_error(cause)
+    document = error.for_anthropic() if is_anthropic(scope) else error.for_openai()
+    return json_response(document, error.status, error.headers)
+
+
+async def read_body(request: Request, service: Service, run: Run, most: int, is_json: bool = True) -> bytes:
     """A body that comes in chunks states no length, so the bytes are counted too."""
-    too_large = ApiError(f"The body is larger than this server's limit of {most} bytes.", status=413, code="too_large")
+
+    def too_large(limit: str) -> ApiError:
+        return ApiError(f"The body is larger than this server's limit of {limit}.", status=413, code="too_large")
+
     if int(request.headers.get("content-length", 0)) > most:
-        raise too_large
-    data = bytearray()
+        raise too_large(f"{most} bytes")
+    data, values, most_values = bytearray(), 0, max(_LEAST_VALUES, most // _VALUE_BYTES)
     try:
         async with asyncio.timeout(BODY_SECONDS):
             async for chunk in request.stream():
+                new_values = sum(map(chunk.count, (b",", b"[", b"{"))) if is_json else 0
+                if len(data) + len(chunk) > most:
+                    raise too_large(f"{most} bytes")
+                if (values := values + new_values) > most_values:
+                    raise too_large(f"{most_values} commas and brackets")
+                service.hold(run, len(chunk) + new_values * _VALUE_BYTES)
                 data += chunk
-                if len(data) > most:
-                    raise too_large
     except TimeoutError:
         raise ApiError(f"The body did not arrive within {BODY_SECONDS} seconds.", status=408) from None
     return bytes(data)
 
 
-def _encoded(document: Mapping[str, Any]) -> bytes:
-    """In ASCII, since some clients also split events at Unicode's line separators."""
-    return json.dumps(document, separators=(",", ":"), allow_nan=False).encode()
+class ModelResponse(Response):
+    """Answers a request that needs a model. Starlette would notice a hang-up only at a stream's next write."""
 
-
-def json_response(document: Mapping[str, Any], status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
-    return Response(_encoded(document), status, headers, "application/json")
-
-
-def error_response(cause: BaseException) -> Response:
-    error = api_error(cause)
-    return json_response(error.document(), error.status, error.headers)
-
-
-class RunResponse(Response):
-    """Starlette notices a hang-up only while it streams, and may do so only at the next write."""
-
-    def __init__(self, run: Run) -> None:
+    def __init__(self, service: Service, kind: type[Body]) -> None:
         super().__init__()
-        self._run = run
+        self._service, self._kind = service, kind
+        self._begun = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        watcher = asyncio.create_task(self._watch(receive))
+        run, response = self._service.open(), None
         try:
-            if self._run.body.stream:
-                await self._stream(send)
-            else:
-                response = await self._whole()
-                await response(scope, receive, send)
-        finally:
-            self._run.cancel()
-            watcher.cancel()
-
-    async def _watch(self, receive: Receive) -> None:
-        while (await receive())["type"] != "http.disconnect":
-            pass
-        self._run.cancel()
-
-    async def _whole(self) -> Response:
-        run = self._run
-        try:
-            while not run.has_all_results:
-                await run.wait()
-                if run.cancelled:
-                    return Response(status_code=CLIENT_LEFT)
-            # With logprobs, a long reply takes a while to write out.
-            if getattr(run.body, "logprobs", None):
-                return await asyncio.to_thread(lambda: json_response(run.reply.whole()))
-            return json_response(run.reply.whole())
+            response = await self._until_hang_up(run, Request(scope, receive), send)
+        except ClientDisconnect:
+            response = Response(status_code=CLIENT_LEFT)
         except Exception as error:
-            return error_response(error)
+            response = error_response(error, scope)
+        finally:
+            self._service.close_run(run)
+        if response and not self._begun:
+            await response(scope, receive, send)
 
-    async def _stream(self, send: Send) -> None:
-        run, ended = self._run, False
-        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-        while not ended:
-            try:
+    async def _until_hang_up(self, run: Run, request: Request, send: Send) -> Response | None:
+        starting = asyncio.create_task(self._service.start(run, await self._parsed(run, request)))
+        answering, watching = (
+            asyncio.create_task(self._answer(run, starting, send)),
+            asyncio.create_task(_hang_up(request)),
+        )
+        tasks = (starting, answering, watching)
+        try:
+            await asyncio.wait((answering, watching), return_when=asyncio.FIRST_COMPLETED)
+            if not answering.done():
+                raise ClientDisconnect
+            return answering.result()
+        finally:
+            for task in tasks:
+                task.cancel()
+            await asyncio.gather(*tasks, return_exceptions=True)
+
+    async def _parsed(self, run: Run, request: Request) -> Body:
+        service, kind = self._service, self._kind
+        data = await read_body(request, service, run, int(service.settings.max_body_mb * MB), kind.IS_JSON)
+        return await service.parse(run, kind, data, request.headers.get("content-type", ""))
+
+    async def _answer(self, run: Run, starting: asyncio.Task[Reply], send: Send) -> Response | None:
+        if not run.stream:
+            reply = await starting
+            while any(job.result is None for job in reply.jobs):
                 await run.wait()
-                events = [_encoded(chunk) for chunk in run.reply.chunks()]
-                ended = run.reply.finished or run.cancelled
-            except Exception as error:
-                events, ended = [_encoded(api_error(error).document())], True
-            if data := b"".join(b"data: %b\n\n" % event for event in events + [b"[DONE]"] * ended):
-                await send({"type": "http.response.body", "body": data, "more_body": not ended})
+            # With logprobs, a long reply takes a while to write out.
+            return await asyncio.to_thread(reply.whole)
+        # A refusal gets its status, unless the wait for a model is so long that the stream has to begin.
+        if (await asyncio.wait([starting], timeout=KEEP_ALIVE_SECONDS))[0]:
+            starting.result()
+        self._begun = True
+        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+        await _Stream(self._kind.DIALECT(), send).run(run, starting)
+        return None
+
+
+async def _hang_up(request: Request) -> None:
+    while (await request.receive())["type"] != "http.disconnect":
+        pass
+
+
+class _Stream:
+    def __init__(self, dialect: Dialect, send: Send) -> None:
+        self._dialect, self._send = dialect, send
+        self._loop = asyncio.get_running_loop()
+        self._due = self._loop.time()  # When the next keep-alive is.
+
+    async def run(self, run: Run, starting: asyncio.Task[Reply]) -> None:
+        dialect, reply = self._dialect, None
+        try:
+            while not starting.done():
+                await self._write([], dialect.keep_alive)
+                await asyncio.wait([starting], timeout=KEEP_ALIVE_SECONDS)
+            reply, self._due = starting.result(), self._loop.time() + KEEP_ALIVE_SECONDS
+            events = list(reply.events())
+            while not reply.finished:
+                if events:
+                    await self._write(events)
+                elif self._loop.time() >= self._due:
+                    await self._write(reply.waiting(), dialect.keep_alive)
+                with suppress(TimeoutError):
+                    async with asyncio.timeout_at(self._due):
+                        await run.wait()
+                events = list(reply.events())
+        except Exception as cause:
+            error = api_error(cause)
+            events = [dialect.error_event(error), *(reply.failed(error) if reply else ())]
+        await self._write(events, dialect.ending, is_last=True)
+
+    async def _write(self, events: Iterable[Document], after: bytes = b"", is_last: bool = False) -> None:
+        data = b"".join(map(self._dialect.frame, events)) + after
+        await self._send({"type": "http.response.body", "body": data, "more_body": not is_last})
+        self._due = self._loop.time() + KEEP_ALIVE_SECONDS

@@ -8,8 +8,11 @@ from http.client import HTTPConnection
 
 import pytest
 
+import nspeed
 from nspeed.utils import extras
 from support.commands import assert_refused, start_ns
+from support.models.checkpoints import tiny_checkpoint
+from support.mutations import TINY_FILE
 
 
 @contextmanager
@@ -17,7 +20,7 @@ def ns_serve(*flags, env=None):
     with start_ns("serve", "--port", 0, "-t", 1, *flags, env=env, text=True) as process:
         try:
             line = process.stderr.readline()
-            found = re.fullmatch(r"Serving \S+ at http://127\.0\.0\.1:(\d+)/v1\n", line)
+            found = re.fullmatch(r"Serving .+ at http://127\.0\.0\.1:(\d+)/v1\n", line)
             assert found, line
             yield process, int(found[1])
         finally:
@@ -52,6 +55,47 @@ def test_it_serves_with_the_key_from_the_environment_until_it_is_terminated(f32_
         assert special["prompt_tokens"] == empty["prompt_tokens"] + 1
         process.send_signal(signal.SIGTERM)
         assert (process.communicate(timeout=120), process.returncode) == (("", ""), 143)
+
+
+def test_it_serves_several_models_by_their_files_names(f32_file):
+    with ns_serve("-m", f32_file, "-m", TINY_FILE, "-c", 10**6) as (_, port):
+        cards = json.loads(ask(port, "/v1/models")[1])["data"]
+        assert [(card["id"], card["loaded"]) for card in cards] == [("tiny-f32", True), (TINY_FILE.stem, False)]
+        reply = json.loads(ask(port, "/v1/completions", {"model": TINY_FILE.stem, "prompt": "Hi"})[1])
+        assert reply["model"] == TINY_FILE.stem
+
+
+def test_a_long_prompt_outlasts_a_restart_for_its_user_alone(f32_file, tmp_path):
+    def replies(*users):
+        with ns_serve("-m", long_file, "-m", f32_file, "--prompt_cache", tmp_path / "kept") as (process, port):
+            bodies = [body | {"metadata": {"user_id": user}} for user in users]
+            found = [json.loads(ask(port, "/v1/messages", one)[1]) for one in bodies]
+            process.send_signal(signal.SIGTERM)
+            process.communicate(timeout=120)
+        return [(reply["content"], reply["usage"]["cache_read_input_tokens"] >= 256) for reply in found]
+
+    long_file = nspeed.convert_model(
+        tiny_checkpoint(tmp_path / "long", max_position_embeddings=512), tmp_path / "l.gguf"
+    )
+    body = {"messages": [{"role": "user", "content": "x" * 300}], "max_tokens": 9, "temperature": 0}
+    ((content, cached),) = replies("a")
+    assert (cached, replies("b", "a")) == (False, [(content, False), (content, True)])
+
+
+def test_a_template_and_its_variables_come_from_the_flags(f32_file, tmp_path):
+    (template := tmp_path / "own.jinja").write_text("{{ 'x' * count }}")
+    with ns_serve("-m", f32_file, "--chat_template", template, "--chat_template_kwargs", '{"count": 7}') as (_, port):
+        counted = ask(port, "/v1/messages/count_tokens", {"messages": [{"role": "user", "content": "Hi"}]})
+    assert json.loads(counted[1]) == {"input_tokens": 7}
+
+
+def test_several_models_are_checked_at_the_start(f32_file, tmp_path):
+    (damaged := tmp_path / "damaged.gguf").write_bytes(f32_file.read_bytes()[:-100])
+    start = ["serve", "--port", 0, "-m", f32_file, "-m"]
+    assert_refused([*start, damaged], 1, "damaged.gguf")
+    assert_refused([*start, f32_file], 2, "Two models are named")
+    assert_refused([*start, TINY_FILE, "--served_model_name", "a"], 2, "once for each")
+    assert_refused([*start, TINY_FILE, "--tokenizer", tmp_path], 2, "--tokenizer belongs to one model")
 
 
 @pytest.mark.slow

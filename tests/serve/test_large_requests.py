@@ -1,15 +1,12 @@
 """Large bodies, long queues and bad templates cost the server no more than they need."""
 
 import gc
-import threading
-import time
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from nspeed.runtime.scheduler_thread import SchedulerThread
-from nspeed.serve.service import Service
+from nspeed.serve import service
 from support.mutations import TINY_FILE
 from support.serving import HELLO, serving, wait_until, watched_steps
 
@@ -50,36 +47,21 @@ def test_a_waiting_request_does_not_keep_its_body():
     assert held < 8 * 10_000 * 56 / 4  # An empty list takes 56 bytes.
 
 
-def test_a_request_on_its_way_to_the_scheduler_counts_once(monkeypatch):
-    """With room for two, one is planned just as the other is handed over."""
-    body, submit = {"prompt": "fox", "max_tokens": 1}, SchedulerThread.submit
-    handed_over, reserving = threading.Event(), threading.Event()
-    check_name = Service.check_name
+def test_a_body_of_a_million_values_is_refused_before_it_is_parsed(served):
+    response = served.http.post(COMPLETE, content=b'{"prompt": "fox", "metadata": [%b[]]}' % (b"[]," * 500_000))
+    assert (response.status_code, response.json()["error"]["code"]) == (413, "too_large")
 
-    def checked(*given):
-        if not reserving.is_set():
-            reserving.set()
-            assert handed_over.wait(60)
-        return check_name(*given)
 
-    def submitted(thread, jobs):
-        submit(thread, jobs)
-        if not handed_over.is_set():
-            handed_over.set()
-            time.sleep(0.2)  # The other's turn. Should it miss that, the test still passes.
-
-    with serving(TINY_FILE, batch_size=1, max_queue=1) as served, ThreadPoolExecutor(2) as pool:
-        monkeypatch.setattr(Service, "check_name", checked)
-        monkeypatch.setattr(SchedulerThread, "submit", submitted)
-        with watched_steps(served.model, held=True) as (_, permits):
-            try:
-                replies = [pool.submit(served.http.post, COMPLETE, json=body)]
-                assert reserving.wait(60)
-                replies.append(pool.submit(served.http.post, COMPLETE, json=body))
-                wait_until(lambda: replies[0].done() or served.sequences() == 2)
-            finally:
-                permits.release(100)
-            assert [reply.result().status_code for reply in replies] == [200, 200]
+def test_the_bodies_of_all_requests_have_a_limit_together(monkeypatch):
+    monkeypatch.setattr(service, "_LEAST_HELD_BYTES", 0)
+    body = b'{"prompt": "fox", "max_tokens": 2}'.ljust(9000)
+    with serving(TINY_FILE, max_body_mb=0.01) as served, ThreadPoolExecutor(4) as pool:
+        with watched_steps(served.model, held=True):
+            replies = [pool.submit(served.http.post, COMPLETE, content=body) for _ in range(4)]
+            wait_until(lambda: served.sequences() == 4)
+            assert served.http.post(COMPLETE, content=body).status_code == 429
+        assert {reply.result().status_code for reply in replies} == {200}
+        assert served.http.post(COMPLETE, content=body).status_code == 200
 
 
 def test_a_schema_that_refers_only_to_itself_is_explained():

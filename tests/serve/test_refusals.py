@@ -27,30 +27,27 @@ def tool(parameters, name="f", **more):
 
 
 def schema(definition):
-    return {"type": "json_schema", "json_schema": {"name": "a", "schema": definition}}
-
-
-def call(arguments):
-    return {"role": "assistant", "tool_calls": [{"id": "a", "function": {"name": "f", "arguments": arguments}}]}
+    return {"type": "json_schema", "json_schema": {"name": "a", "schema": definition, "strict": True}}
 
 
 @pytest.mark.parametrize(
     ("path", "body", "param"),
     [
-        (CHAT, {"reasoning_effort": "high"}, "reasoning_effort"),
-        (CHAT, {"functions": []}, "functions"),
-        (CHAT, {"store": True}, "store"),
+        (CHAT, {"reasoning_effort": "huge"}, "reasoning_effort"),
+        (CHAT, {"functions": [{"name": "f"}]}, "functions"),
+        (CHAT, {"web_search_options": {}}, "web_search_options"),
+        (CHAT, {"tools": [{"type": "web_search"}]}, "tools"),
+        (CHAT, {"grammar": "root ::= 'a'"}, "grammar"),
+        (CHAT, {"chat_template": "{{ 1 }}"}, "chat_template"),
+        (CHAT, {"add_generation_prompt": False}, "add_generation_prompt"),
+        (CHAT, {"messages": [{"role": "user", "content": [{"type": "input_audio"}]}]}, "messages[0].content"),
         (CHAT, {"modalities": ["audio"]}, "modalities[0]"),
         (CHAT, {"temperature": "0"}, "temperature"),
         (CHAT, {"temperature": -1}, "temperature"),
         (CHAT, {"n": 0}, "n"),
         (CHAT, {"max_tokens": True}, "max_tokens"),
-        (CHAT, {"max_tokens": 10**30}, "max_tokens"),
-        (CHAT, {"max_completion_tokens": 1024}, "max_completion_tokens"),
-        (CHAT, {"max_tokens": 1, "max_completion_tokens": 2}, "max_tokens"),
         (CHAT, {"max_tokens": 1, "min_tokens": 2}, "min_tokens"),
         (CHAT, {"top_logprobs": 2}, "top_logprobs"),
-        (CHAT, {"stop": [""]}, "stop[0]"),
         (CHAT, {"logit_bias": {"320": 1}}, "logit_bias"),
         (CHAT, {"logit_bias": {"²": 1}}, "logit_bias"),
         (CHAT, {"messages": None}, "messages"),
@@ -58,8 +55,6 @@ def call(arguments):
         (CHAT, {"messages": ["Hi"]}, "messages[0]"),
         (CHAT, {"messages": [{"role": "user"}]}, "messages[0].content"),
         (CHAT, {"messages": [{"role": "user", "content": "x" * 2000}]}, "messages"),
-        (CHAT, {"messages": [{"role": "tool", "content": "", "tool_call_id": "a"}]}, "messages[0].tool_call_id"),
-        (CHAT, {"messages": [call("{")]}, "messages[0].tool_calls"),
         (CHAT, {"response_format": {"type": "json_schema"}}, "response_format"),
         (CHAT, {"response_format": schema({"type": "nothing"})}, "response_format"),
         (CHAT, {"tool_choice": "required"}, "tool_choice"),
@@ -88,7 +83,9 @@ def test_a_tool_that_is_not_strict_may_have_keywords_that_cannot_be_enforced(ser
     assert served.chat(tools=[tool({"properties": {"a": {"uniqueItems": True}}})], max_tokens=1).choices
 
 
-@pytest.mark.parametrize("body", [b"", b"{", b"[]", b"\xff", b'{"prompt": NaN}', b'{"prompt": "\\ud800"}', b"[" * 9999])
+@pytest.mark.parametrize(
+    "body", [b"", b"{", b"[]", b"\xff", b'{"prompt": NaN}', b'{"a": "\\ud800", "b": NaN}', b"[" * 9999]
+)
 def test_bad_json(served, body):
     assert "JSON" in assert_error(served.http.post(COMPLETE, content=body), 400)
 
@@ -115,11 +112,29 @@ def test_no_url_or_path_in_a_request_is_opened(served, tmp_path):
                 ({"messages": image}, "messages[0].content"),
                 ({"response_format": schema(nested)}, "response_format"),
                 ({"tools": [tool(nested)]}, "tools"),
-                *(({name: target}, name) for name in ("draft", "tokenizer", "images", "audio", "json_schema")),
+                *(({name: target}, name) for name in ("images", "audio", "json_schema", "chat_template")),
             ]:
                 assert_error(served.http.post(CHAT, json={"messages": HELLO} | body), 400, param)
+            for path, body in [
+                (
+                    "/v1/responses",
+                    {"input": [{"role": "user", "content": [{"type": "input_image", "image_url": target}]}]},
+                ),
+                ("/v1/responses", {"input": "Hi", "text": {"format": {"type": "json_schema", "schema": nested}}}),
+                (
+                    "/v1/messages",
+                    {
+                        "messages": [
+                            {"role": "user", "content": [{"type": "image", "source": {"type": "url", "url": target}}]}
+                        ]
+                    },
+                ),
+                ("/v1/messages", {"messages": HELLO, "tools": [{"name": "f", "input_schema": nested}]}),
+            ]:
+                assert served.http.post(path, json=body).status_code == 400
+            assert_error(served.http.post("/v1/audio/transcriptions", files={"file": (None, target)}), 400, "file")
             based = {"$id": target, "$schema": target, "$ref": "#/$defs/missing"}
-            for body in ({"model": target}, {"response_format": schema(based)}):
+            for body in ({"model": target, "draft": target, "tokenizer": target}, {"response_format": schema(based)}):
                 assert served.http.post(CHAT, json={"messages": HELLO, "max_tokens": 1} | body).status_code in (
                     200,
                     400,
@@ -137,6 +152,9 @@ def test_the_api_key(f32_file):
         for header in (b"", b"sesame", b"Basic sesame", b"Bearer sesame2", b"Bearer s\xe9same"):
             for path in (CHAT, "/metrics", "/nothing", "/health/"):
                 assert_error(served.http.post(path, headers={b"Authorization": header}), 401)
+        for key, status in (("sesame", 200), ("sesame2", 401), ("", 401)):
+            headers = {"Authorization": "Bearer stand-in", "x-api-key": key}
+            assert served.http.get("/v1/models", headers=headers).status_code == status
         assert served.http.get("/health", headers={"Authorization": ""}).status_code == 200
 
 

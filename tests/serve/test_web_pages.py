@@ -9,7 +9,9 @@ from support.serving import serving
 
 APP, FOREIGN = "https://app.test", "https://other.test"
 BODY = {"prompt": "Hi", "max_tokens": 1}
-ROUTES = [("POST", "/v1/completions"), ("POST", "/v1/chat/completions"), ("OPTIONS", "/v1/completions")]
+POSTED = ("completions", "chat/completions", "responses", "messages", "messages/count_tokens", "audio/transcriptions")
+ROUTES = [("OPTIONS", "/v1/completions"), ("POST", "/page/markdown"), *(("POST", f"/v1/{path}") for path in POSTED)]
+ROUTES += [("GET", path) for path in ("/", "/page/chat.js")]
 ROUTES += [("GET", path) for path in ("/v1/models", "/v1/models/tiny", "/health", "/metrics", "/nothing")]
 PREFLIGHT = {"Access-Control-Request-Method": "POST", "Access-Control-Request-Headers": "authorization,x-client"}
 
@@ -52,6 +54,14 @@ def test_its_own_page_gets_in(served, host):
     assert served.http.post("/v1/completions", json=BODY, headers=headers).status_code == 200
 
 
+def test_only_the_pages_files_and_health_need_no_key(opened):
+    statuses = {
+        path: opened.http.request(method, path, json=BODY, headers={"Authorization": ""}).status_code
+        for method, path in ROUTES
+    }
+    assert {path for path, status in statuses.items() if status != 401} == {"/", "/page/chat.js", "/health"}
+
+
 def test_a_preflight_needs_no_key(opened):
     request = opened.http.build_request("OPTIONS", "/v1/completions", headers=PREFLIGHT | {"Origin": APP})
     del request.headers["Authorization"]
@@ -91,4 +101,4 @@ def test_an_allowed_page_can_read_replies_and_errors(opened, path, body, key, st
     ],
 )
 def test_the_rules_under_other_settings(settings, headers, admitted):
-    assert (refusal(Headers(headers), ServerSettings("tiny", **settings)) is None) == admitted
+    assert (refusal(Headers(headers), ServerSettings(**settings)) is None) == admitted

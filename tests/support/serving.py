@@ -11,12 +11,15 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 import nspeed
+from nspeed.serve.models import ModelEntry
 from nspeed.serve.server import Server, listen, url
 from nspeed.serve.service import Service
 from nspeed.serve.settings import ServerSettings
 
 HELLO = [{"role": "user", "content": "Hello"}]
 ENDLESS = {"extra_body": {"ignore_eos": True}}
+# Plain HTTP needs no certificates, which take long to load.
+PLAIN = {"verify": False, "trust_env": False, "timeout": 120}
 # The client calls /v1/completions deprecated, at each use.
 USES_COMPLETIONS = pytest.mark.filterwarnings("ignore:deprecated$:DeprecationWarning")
 
@@ -52,27 +55,31 @@ class Served:
 
 @contextmanager
 def serving(path, template=None, name="tiny", prompt_chunk=None, **settings):
-    with nspeed.load(path, threads=1, prompt_chunk=prompt_chunk) as model, listen("127.0.0.1", 0) as listener:
+    with nspeed.load(path, threads=1, prompt_chunk=prompt_chunk) as model:
         model.tokenizer.chat_template = template or model.tokenizer.chat_template
-        with closing(Service(model, ServerSettings(name, **settings))) as service:
-            server, key = Server(service), settings.get("api_key")
-            thread = threading.Thread(target=server.run, args=([listener],))
-            # Plain HTTP needs no certificates, which take long to load.
-            plain = {"verify": False, "trust_env": False, "timeout": 120}
-            client = openai.OpenAI(
-                base_url=f"{url(listener)}/v1",
-                api_key=key or "none",
-                max_retries=0,
-                http_client=openai.DefaultHttpxClient(**plain),
-            )
-            http = httpx.Client(base_url=url(listener), headers={"Authorization": f"Bearer {key}"}, **plain)
-            thread.start()
-            try:
-                with client, http:
-                    yield Served(model, server, client, http)
-            finally:
-                server.should_exit = True
-                thread.join()
+        with serving_models([ModelEntry(name, lambda: model)], **settings) as served:
+            yield served
+
+
+@contextmanager
+def serving_models(entries, **settings):
+    with listen("127.0.0.1", 0) as listener, closing(Service(entries, ServerSettings(**settings))) as service:
+        server, key = Server(service), settings.get("api_key")
+        thread = threading.Thread(target=server.run, args=([listener],))
+        client = openai.OpenAI(
+            base_url=f"{url(listener)}/v1",
+            api_key=key or "none",
+            max_retries=0,
+            http_client=openai.DefaultHttpxClient(**PLAIN),
+        )
+        http = httpx.Client(base_url=url(listener), headers={"Authorization": f"Bearer {key}"}, **PLAIN)
+        thread.start()
+        try:
+            with client, http:
+                yield Served(service.models.loaded[0].model, server, client, http)
+        finally:
+            server.should_exit = True
+            thread.join()
 
 
 def wait_until(condition):

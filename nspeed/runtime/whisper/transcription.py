@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable, Container, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import fields, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from nspeed.errors import InputError, OptionError
 from nspeed.formats.source import Floats, Metadata
@@ -97,6 +97,10 @@ class Transcriber:
                     transcription = Transcription(self, replace(context, started=time.perf_counter()), prompt, one)
                 transcripts.append(self._scheduler.run(transcription.job()))
         return transcripts
+
+    def transcription(self, prompt: object, options: Mapping[str, Any]) -> "Transcription":
+        """For a caller that drives the job itself."""
+        return Transcription(self, self._prepare(None, options), prompt, options.get("audio"))
 
     def stream(self, prompt: object, embeddings: object, options: Mapping[str, Any]) -> Stream:
         transcription = Transcription(self, self._prepare(embeddings, options), prompt, options.get("audio"))
@@ -219,7 +223,7 @@ class Transcription:
         cuts, done = [Cut(slice(0, len(tokens)), 0, frames)], frames
         if self._timestamps:
             cuts, done = cut_window(tokens, self._timestamp_ids, frames)
-        self.output.add(found, cuts, first)
+        self.output.add(found, cuts, first, no_speech)
         if generation.condition_on_prev_tokens:
             for cut in cuts:
                 ids = tokens[cut.tokens]
@@ -251,6 +255,14 @@ class Transcription:
         return output
 
 
+class Evidence(NamedTuple):
+    """What a segment was made from."""
+
+    first_frame: int  # Of its window.
+    no_speech: float  # The probability that nobody speaks in that window.
+    logprobs: list[float]  # Of its tokens, if they were computed.
+
+
 class _Writer:
     """`pieces` grows as text becomes final, and joins to the transcript's text."""
 
@@ -265,6 +277,7 @@ class _Writer:
         self._tokenizer, self._settings, self._timestamps = tokenizer, settings, timestamps
         self._duration, self._each_segment = duration, each_segment
         self.pieces: list[str] = []
+        self.evidence: list[Evidence] = []  # One for each segment.
         self._segments: list[Segment] = []
         self._tokens: list[int] = []
         self._logprobs: list[float] = []
@@ -285,7 +298,7 @@ class _Writer:
     def _seconds(self, frame: int) -> float:
         return round(min(frame * self._settings.hop_length / self._settings.sampling_rate, self._duration), 3)
 
-    def add(self, found: Continuation, cuts: Sequence[Cut], first_frame: int) -> None:
+    def add(self, found: Continuation, cuts: Sequence[Cut], first_frame: int, no_speech: float) -> None:
         self._last, self._windows = found, self._windows + 1
         if found.finish_reason in ("length", "context"):
             self._reason = found.finish_reason
@@ -300,6 +313,7 @@ class _Writer:
                 self._write(text)
             start, end = (self._seconds(first_frame + frame) for frame in (cut.first_frame, cut.end_frame))
             self._segments.append(Segment(start, end, text.strip(), ids))
+            self.evidence.append(Evidence(first_frame, no_speech, found.logprobs[cut.tokens]))
             if self._each_segment:
                 self._each_segment(self._segments[-1])
 

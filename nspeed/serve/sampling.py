@@ -1,4 +1,4 @@
-"""Turns a request's sampling parameters into generation options, logits processors and a JSON schema."""
+"""Turns a request's sampling parameters into generation options and logits processors."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -7,16 +7,17 @@ import numpy as np
 
 from nspeed.errors import OptionError
 from nspeed.formats.source import Floats
-from nspeed.runtime.options import AGAINST_GRAMMARS, NGRAM_BANS, LogitsProcessor, checked_value
-from nspeed.serve.protocol import ApiError, Body, ChatBody, ResponseFormat
+from nspeed.runtime.options import LogitsProcessor, checked_value
+from nspeed.serve.errors import ApiError
+from nspeed.serve.request import Sampling
 
 _SEEDS = 2**64
 
 
-def generation_options(body: Body) -> dict[str, Any]:
+def generation_options(body: Sampling) -> dict[str, Any]:
     """At temperature 0 the filters and the seed cannot change a token, and clients send them all the same."""
-    options = {
-        "stop_strings": body.stop or None,
+    options: dict[str, Any] = {
+        "skip_special_tokens": body.skip_special_tokens,
         "repetition_penalty": body.repetition_penalty,
         "min_new_tokens": body.min_tokens if "min_tokens" in body.model_fields_set else None,
         "ignore_generation_config": _ignored_settings(body),
@@ -28,24 +29,20 @@ def generation_options(body: Body) -> dict[str, Any]:
     return options | body.model_dump(include={"temperature", "top_p", "min_p"}) | {"do_sample": True, "top_k": top_k}
 
 
-def _ignored_settings(body: Body) -> tuple[str, ...]:
-    """Those of the model's settings that the request turns off, or that would break its grammar."""
+def _ignored_settings(body: Sampling) -> tuple[str, ...]:
     try:
         names: tuple[str, ...] = checked_value("ignore_generation_config", body.ignore_generation_config)
     except OptionError as error:
         raise ApiError(str(error), "ignore_generation_config") from None
-    if body.response_format.type != "text":
-        return names + AGAINST_GRAMMARS
-    # Beside tools, stop strings end only the text.
-    return names + NGRAM_BANS if isinstance(body, ChatBody) and body.tools else names
+    return names
 
 
-def choice_seed(body: Body, number: int) -> int | None:
+def choice_seed(body: Sampling, number: int) -> int | None:
     """The first choice has the request's seed, and no other has one that a request can name."""
     return None if body.seed is None else body.seed % _SEEDS + number * _SEEDS
 
 
-def biases(body: Body, vocab_size: int) -> list[LogitsProcessor]:
+def biases(body: Sampling, vocab_size: int) -> list[LogitsProcessor]:
     for key in body.logit_bias:
         if not (key.isascii() and key.isdigit() and len(key) < 10 and int(key) < vocab_size):
             raise ApiError(f"logit_bias has {key!r:.40}, and token ids run from 0 to {vocab_size - 1}.", "logit_bias")
@@ -57,7 +54,7 @@ def biases(body: Body, vocab_size: int) -> list[LogitsProcessor]:
     return [add] if body.logit_bias else []
 
 
-def penalties(body: Body, prompt_length: int) -> list[LogitsProcessor]:
+def penalties(body: Sampling, prompt_length: int) -> list[LogitsProcessor]:
     """OpenAI's penalties count only what has been generated."""
 
     presence, frequency = body.presence_penalty, body.frequency_penalty  # The body itself is not kept.
@@ -67,16 +64,6 @@ def penalties(body: Body, prompt_length: int) -> list[LogitsProcessor]:
         logits[seen] -= presence + frequency * counts
 
     return [subtract] if presence or frequency else []
-
-
-def reply_schema(form: ResponseFormat) -> dict[str, Any] | None:
-    if (form.type == "json_schema") != (form.json_schema is not None):
-        raise ApiError(
-            'response_format has a json_schema if, and only if, its type is "json_schema".', "response_format"
-        )
-    if form.json_schema is None:
-        return {"type": "object"} if form.type == "json_object" else None
-    return self_contained(form.json_schema.definition, "response_format")
 
 
 def self_contained(schema: Mapping[str, Any], param: str) -> dict[str, Any]:

@@ -1,0 +1,1 @@
+"""The chat page: its files, and the Markdown of its replies."""
