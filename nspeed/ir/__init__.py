@@ -8,16 +8,20 @@ from nspeed.ir.builder import Builder, Value
 from nspeed.ir.graph import (
     DECODER,
     DRAFT_LOGITS,
+    EMBEDDING,
     ENCODER,
     LOGITS,
     MTP,
+    POOLED,
     ROWS,
+    SCORE,
     STATES,
     Entry,
     EntryKind,
     Graph,
     Node,
     Role,
+    after_pooling,
     ancestors,
     cache_owners,
     find,
@@ -27,6 +31,6 @@ from nspeed.ir.graph import (
     output_heads,
     table_sizes,
 )
-from nspeed.ir.ops import ACTIVATIONS, MASK_ATTRIBUTES, OPS, Shapes, Sharding, State, WeightUse
+from nspeed.ir.ops import ACTIVATIONS, MASK_ATTRIBUTES, OPS, POOLINGS, Shapes, Sharding, State, WeightUse
 from nspeed.ir.serialize import GRAPH_KEY, from_json, to_json
 from nspeed.ir.validate import check_graph, infer_widths

@@ -11,7 +11,7 @@ import numpy as np
 
 from nspeed import limits
 from nspeed.errors import ModelFileError
-from nspeed.ir.graph import DECODER, DRAFT_LOGITS, ENCODER, LOGITS, MTP, ROWS, STATES, Entry, Graph, Node
+from nspeed.ir.graph import DECODER, DRAFT_LOGITS, ENCODER, LOGITS, MTP, POOLED, ROWS, STATES, Entry, Graph, Node
 from nspeed.ir.ops import OPS
 
 
@@ -84,6 +84,10 @@ class Builder:
     def coordinates(self, axis: int) -> Value:
         """Each token's place on an axis of an image. It is the token's position, unless the caller gives it."""
         return self.emit("coordinates", [], axis=axis)
+
+    def token_types(self) -> Value:
+        """Which text of a pair each token belongs to. It is 0 unless the caller gives it."""
+        return self.emit("token_types", [])
 
     def linear(self, x: Value, weight: str, bias: str | None = None) -> Value:
         return self.emit("linear", [x], weight=weight, bias=bias)
@@ -165,8 +169,9 @@ class Builder:
     ) -> Value:
         """Attention over the sequence's KV cache, with GQA. The heads of V may have another size than Q's and K's.
 
-        A sliding `window` counts the query's own position. The scaled scores get the `softcap`, and then ALiBi with
-        the slopes `alibi`. For T5's relative position bias, `buckets` names the row of `bias` at each offset.
+        A sliding `window` counts the query's own position, and reaches as far ahead if attention is not causal.
+        The scaled scores get the `softcap`, and then ALiBi with the slopes `alibi`.
+        For T5's relative position bias, `buckets` names the row of `bias` at each offset.
         `sinks` names a score for each head, which joins the softmax. Nodes with the same K, V and window share a cache.
 
         `causal=False` lifts the attention mask, and token ids can shape it: the tokens before the first `prefix_before`
@@ -241,6 +246,14 @@ class Builder:
 
     def activation(self, x: Value, kind: str) -> Value:
         return self.emit("activation", [x], kind=kind)
+
+    def pool(self, x: Value, kind: str) -> Value:
+        """One row for a whole sequence. `kind` is one of `POOLINGS`."""
+        return self.emit("pool", [x], kind=kind)
+
+    def pooled(self, output: str, value: Value, context_length: int) -> Graph:
+        """Finish the graph of an embedder or a reranker, whose `output` is EMBEDDING or SCORE."""
+        return Graph({POOLED: Entry(tuple(self._nodes), {output: value.node})}, int(context_length))
 
     def tower(self, name: str, rows: Value) -> None:
         """Finish an entry that maps `features` to rows, and begin the next."""

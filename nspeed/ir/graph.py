@@ -12,11 +12,14 @@ from nspeed.ir.untrusted import UPGRADE, UnknownError
 DECODER = "decoder"
 ENCODER = "encoder"
 MTP = "mtp"
+POOLED = "pooled"
 # The names of outputs.
 LOGITS = "logits"
 STATES = "states"
 ROWS = "rows"
 DRAFT_LOGITS = "draft_logits"
+EMBEDDING = "embedding"
+SCORE = "score"
 
 
 @dataclass(frozen=True)
@@ -54,6 +57,7 @@ class EntryKind(Enum):
     TOWER = auto()  # Maps features, such as an image's patches, to rows.
     MODALITY_DECODER = auto()  # Takes the decoder's place for prompts with images or sounds.
     MTP = auto()  # Multi-token prediction: guesses the token after the next.
+    POOLED = auto()  # Maps a whole text to one row: an embedding, or a reranker's score.
 
 
 @dataclass(frozen=True)
@@ -70,6 +74,8 @@ class Graph:
             return EntryKind.ENCODER
         if name == MTP and DRAFT_LOGITS in outputs:
             return EntryKind.MTP
+        if name == POOLED and outputs.keys() in ({EMBEDDING}, {SCORE}):
+            return EntryKind.POOLED
         if LOGITS in outputs:
             return EntryKind.DECODER if name == DECODER else EntryKind.MODALITY_DECODER
         return EntryKind.TOWER if ROWS in outputs else None
@@ -84,6 +90,10 @@ class Graph:
     @property
     def encoder(self) -> Entry | None:
         return self.entries.get(ENCODER)
+
+    @property
+    def pooled(self) -> Entry | None:
+        return self.of_kind(EntryKind.POOLED).get(POOLED)
 
 
 class Role(Enum):
@@ -103,6 +113,15 @@ def ancestors(nodes: Sequence[Node], roots: Iterable[int]) -> set[int]:
             if source not in found:
                 found.add(source)
                 waiting.append(source)
+    return found
+
+
+def after_pooling(nodes: Sequence[Node]) -> set[int]:
+    """The pools, and the nodes that read them, directly or not. Their values have a row for each sequence."""
+    found: set[int] = set()
+    for index, node in enumerate(nodes):
+        if node.op == "pool" or not found.isdisjoint(node.inputs):
+            found.add(index)
     return found
 
 
@@ -147,13 +166,17 @@ def output_heads(nodes: Sequence[Node]) -> set[int]:
 
 
 def matrix_roles(graph: Graph) -> dict[str, Role]:
-    """The tensors that may be stored in fewer bits: not position tables or routers, which are small and sensitive."""
+    """The tensors that may be stored in fewer bits.
+
+    Position tables, routers and what follows a pool are left out, since they are small and sensitive.
+    """
     roles: dict[str, Role] = {}
     for name, entry in graph.entries.items():
         gives_logits = graph.kind(name) in (EntryKind.DECODER, EntryKind.MODALITY_DECODER, EntryKind.MTP)
         heads = output_heads(entry.nodes) if gives_logits else set()
+        pooled = after_pooling(entry.nodes)
         for index, node in enumerate(entry.nodes):
-            for tensor, use in node.weight_uses:
+            for tensor, use in () if index in pooled else node.weight_uses:
                 if use.is_linear and index in heads:
                     roles[tensor] = Role.HEAD
                 elif use.is_linear:

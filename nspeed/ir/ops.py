@@ -27,6 +27,7 @@ Attrs: TypeAlias = Mapping[str, Any]
 Shapes: TypeAlias = Mapping[str, tuple[int, ...]]
 
 ACTIVATIONS = ("gelu", "gelu_tanh", "quick_gelu", "relu", "relu2", "sigmoid", "silu", "tanh")
+POOLINGS = ("cls", "last", "mean", "max", "mean_sqrt_len", "weighted_mean")
 # The attributes that describe the attention mask, which all layers of an entry share.
 MASK_ATTRIBUTES = ("causal", "prefix_before", "restart_after", "prefix_of", "blanks")
 INDICES = 0  # The width of a value that holds one integer per token.
@@ -135,14 +136,17 @@ def _require_heads(width: int, head_dim: int) -> None:
 
 def _matrix(shapes: Shapes) -> tuple[int, int]:
     shape = shapes["weight"]
+    if len(shape) == 1:  # llama-quantize stores a single row as a vector.
+        shape = (1, *shape)
     require(len(shape) == 2 and min(shape) > 0, f"its weight has shape {list(shape)}, which is no matrix")
     require_at_most(shape[0], limits.MAX_ROWS, "rows in its weight")
     return shape[0], shape[1]
 
 
 def _linear(_attrs: Attrs, widths: list[int], shapes: Shapes) -> int:
-    rows, _ = _matrix(shapes)
-    _require_shape(shapes, "weight", (rows, widths[0]))
+    rows, columns = _matrix(shapes)
+    if columns != widths[0]:
+        _require_shape(shapes, "weight", (rows, widths[0]))
     _require_shape(shapes, "bias", (rows,))
     return rows
 
@@ -212,8 +216,9 @@ def _attention(attrs: Attrs, widths: list[int], shapes: Shapes) -> int:
         _require_shape(shapes, "bias", (rows, heads))
         are_rows = {*map(type, buckets)} == {int} and 0 <= min(buckets) <= max(buckets) < rows
         require(len(buckets) % 2 == 1 and are_rows, "buckets is not an odd number of its bias's rows")
-    if "prefix_before" in attrs or "prefix_of" in attrs or not attrs.get("causal", True):
+    if "prefix_before" in attrs or "prefix_of" in attrs:
         require(attrs.keys().isdisjoint({"window", "alibi"}), "a window or ALiBi needs causal attention")
+    require(attrs.get("causal", True) or "alibi" not in attrs, "ALiBi needs causal attention")
     return int(heads * value_dim)
 
 
@@ -341,6 +346,11 @@ def _activation(attrs: Attrs, widths: list[int], _shapes: Shapes) -> int:
     return widths[0]
 
 
+def _pool(attrs: Attrs, widths: list[int], _shapes: Shapes) -> int:
+    require_known("pooling", [attrs["kind"]], POOLINGS)
+    return widths[0]
+
+
 def _stack(shapes: Shapes, role: str) -> tuple[int, ...]:
     """[matrices, outputs, inputs]. A plain matrix is a stack of one."""
     shape = shapes[role]
@@ -427,6 +437,7 @@ _EXPERT_VECTORS = ("bias", "router_bias", "scales", "gate_bias", "up_bias", "dow
 OPS = {
     "tokens": _INDEX_INPUT,
     "positions": _INDEX_INPUT,
+    "token_types": _INDEX_INPUT,
     "source_reached": _INDEX_INPUT,
     "infill_positions": Op(_infill_positions, inputs=0, attrs={"axis": int, "blanks": list}, gives_indices=True),
     "prefix_positions": Op(_prefix_positions, inputs=0, attrs={"axis": int}, gives_indices=True),
@@ -534,6 +545,7 @@ OPS = {
         state=State.RECURRENT,
         memory=_ssd_memory,
     ),
+    "pool": Op(_pool, attrs={"kind": str}),
     "slice": Op(_slice, attrs={"start": int, "stop": int}, sharding=Sharding.VIEW, runs_on_source=True),
     "concat": Op(lambda _attrs, widths, _shapes: sum(widths), inputs=None),
     "activation": _elementwise(

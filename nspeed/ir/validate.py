@@ -6,7 +6,21 @@ from typing import Any
 
 from nspeed import limits
 from nspeed.errors import ModelFileError
-from nspeed.ir.graph import DECODER, ENCODER, LOGITS, ROWS, STATES, Entry, EntryKind, Graph, Node, ancestors, find
+from nspeed.ir.graph import (
+    DECODER,
+    ENCODER,
+    LOGITS,
+    ROWS,
+    SCORE,
+    STATES,
+    Entry,
+    EntryKind,
+    Graph,
+    Node,
+    after_pooling,
+    ancestors,
+    find,
+)
 from nspeed.ir.ops import INDICES, MASK_ATTRIBUTES, OPS, Shapes, State, require
 from nspeed.ir.untrusted import UPGRADE, UnknownError, require_at_most, require_known
 
@@ -116,7 +130,8 @@ def _check_inputs(name: str, entry: Entry, widths: Sequence[int], shapes: Shapes
                 given.add(widths[index])
         elif source.op == "coordinates":
             _require(ROWS in entry.outputs, f"node {index} looks coordinates up, which only a tower may")
-        elif source.op != "positions":  # A short table of plain positions only shortens the context.
+        # A short table of plain positions only shortens the context, and the kernel checks each token's type.
+        elif source.op not in ("positions", "token_types"):
             is_flag = source.op == "source_reached" or (source.op, source.attrs["axis"]) == ("prefix_positions", 1)
             rows = 2 if is_flag else context_length
             _require(shapes[node.weights["weight"]][0] >= rows, f"the table of node {index} has fewer than {rows} rows")
@@ -138,6 +153,27 @@ def _check_source(entry: Entry, width: int | None) -> None:
             of_source.add(index)
     _require(of_source.isdisjoint(entry.outputs.values()), "an output has the source's rows")
     _require(width is None or bool(of_source), "its decoder does not read its encoder")
+
+
+def _check_pooling(graph: Graph, name: str, widths: Sequence[int]) -> None:
+    nodes, outputs = graph.entries[name].nodes, graph.entries[name].outputs
+    if graph.kind(name) is not EntryKind.POOLED:
+        has_pooled_ops = find(nodes, "pool") or find(nodes, "token_types")
+        _require(not has_pooled_ops or graph.kind(name) is None, f"its {name} has ops of a pooled entry")
+        return
+    _require(len(graph.entries) == 1, "it has other entries beside a pooled one")
+    _require(not any("prefix_before" in node.attrs for node in nodes), "its pooled entry has a prefix")
+    _require(not find(nodes, "features"), "its pooled entry takes features")
+    pooled = after_pooling(nodes)
+    for index in pooled:
+        node = nodes[index]
+        if node.op == "pool":
+            _require(node.inputs[0] not in pooled, f"node {index} pools twice")
+        else:
+            is_rowwise = node.definition.runs_on_source or node.op == "concat"
+            _require(is_rowwise and pooled.issuperset(node.inputs), f"node {index} ({node.op}) cannot follow a pool")
+    _require(pooled.issuperset(outputs.values()), "its output is not pooled")
+    _require(SCORE not in outputs or widths[outputs[SCORE]] == 1, "its score is not one number")
 
 
 def _check_modality_decoder(graph: Graph, name: str, widths: Mapping[str, list[int]]) -> None:
@@ -196,6 +232,7 @@ def check_graph(graph: Graph, shapes: Shapes) -> dict[str, list[int]]:
         # A plan drops the nodes that no output needs, so the rest must pass without them.
         _check_attention_mask(name, [entry.nodes[index] for index in ancestors(entry.nodes, entry.outputs.values())])
         _check_inputs(name, entry, widths[name], shapes, graph.context_length)
+        _check_pooling(graph, name, widths[name])
         if graph.kind(name) is EntryKind.MODALITY_DECODER:
             _check_modality_decoder(graph, name, widths)
             continue
