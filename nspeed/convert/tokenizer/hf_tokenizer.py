@@ -82,6 +82,9 @@ def load_tokenizer(folder: Path, config: Config) -> Any:
             f"The tokenizer in {folder} has no vocabulary: its files do not suit a {type(tokenizer).__name__}. "
             "Copy all of the tokenizer's files there from the model that it was trained from."
         )
+    if config.text("model_type", "").startswith("gemma4") and not tokenizer.num_special_tokens_to_add():
+        # Its chat models leave BOS to their template, and without one they write and score plain text as noise.
+        tokenizer.add_bos_token = tokenizer.bos_token is not None
     # These are left over from training.
     tokenizer.backend_tokenizer.no_truncation()
     tokenizer.backend_tokenizer.no_padding()

@@ -10,7 +10,8 @@ import nspeed
 from nspeed.convert.config import Config
 from nspeed.convert.families import tensor_map_for
 from nspeed.formats.model_file import ModelFile
-from nspeed.quantize.options import USUAL_WINDOWS
+from nspeed.quantize.calibration.text import calibration_windows
+from nspeed.quantize.options import USUAL_WINDOWS, QuantizeOptions
 from support.models.checkpoints import TRAINING_TEXT, VOCAB_SIZE, reference_logits
 from support.models.family_cases import TOKENS
 
@@ -34,14 +35,15 @@ def test_the_per_layer_table_gets_about_the_bits_of_the_layers(tmp_path, monkeyp
         assert file.weights[TABLE].format.bits in ((4,) if method == "rtn" else (4, 5))
 
 
-def test_a_chat_has_the_ids_that_transformers_gives(tmp_path, shared_data):
+@pytest.mark.parametrize("adds_bos", [True, False], ids=["base", "it"])
+def test_a_text_starts_with_bos_and_a_chat_has_the_ids_that_transformers_gives(tmp_path, shared_data, adds_bos):
     folder = write_gemma4(tmp_path, "gemma4", E2B)
     specials = ["<pad>", "<eos>", "<bos>", "<unk>", "<mask>", "<|turn>", "<turn|>", "<|channel>", "<channel|>"]
     pieces = [*specials, *(f"<0x{byte:02X}>" for byte in range(256)), *sorted(set(TRAINING_TEXT.replace(" ", "▁")))]
     merges = [("t", "h"), ("th", "e"), ("▁", "the"), ("e", "r")]
     vocab = {piece: index for index, piece in enumerate([*pieces, *map("".join, merges)])}
     assert len(vocab) <= VOCAB_SIZE
-    theirs = transformers.GemmaTokenizer(vocab=vocab, merges=merges, add_bos_token=True)
+    theirs = transformers.GemmaTokenizer(vocab=vocab, merges=merges, add_bos_token=adds_bos)
     theirs.add_tokens([tokenizers.AddedToken(token, special=True) for token in specials[5:]], special_tokens=True)
     theirs.chat_template = (shared_data / "current" / "templates" / "gemma-4-E2B-it.jinja").read_text()
     theirs.save_pretrained(folder)
@@ -49,7 +51,8 @@ def test_a_chat_has_the_ids_that_transformers_gives(tmp_path, shared_data):
     messages = [{"role": role, "content": text} for role, text in (*turns.items(), ("user", "  then?"))]
     expected = theirs.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
     with nspeed.load(nspeed.convert_model(folder, tmp_path / "model.gguf"), threads=1) as model:
-        assert model.tokenizer.encode(TRAINING_TEXT) == theirs.encode(TRAINING_TEXT)
+        assert model.tokenizer.encode(TRAINING_TEXT) == [2, *theirs.encode(TRAINING_TEXT, add_special_tokens=False)]
+        assert {window[0] for window in calibration_windows(QuantizeOptions(), model.tokenizer, 64)} == {2}
         assert model.tokenizer.encode_chat(messages) == expected
 
 
