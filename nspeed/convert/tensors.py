@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from itertools import accumulate
 from typing import Any, Self, TypeAlias
 
@@ -129,6 +130,27 @@ def rows_of_each(count: int, first: int, rows: int, step: int = 1) -> Arrangemen
         return _rows_from(stack, [tensor], lambda every: every.reshape(count, -1)[:, first::step][:, :rows].ravel())
 
     return arrange
+
+
+def columns_of_each(columns: slice) -> Arrangement:
+    """For a stack of [inputs, outputs]: these columns of each matrix, as the rows of a stack."""
+
+    def arrange(tensor: CheckpointTensor) -> Tensor:
+        count, inputs, outputs = tensor.shape
+
+        def one(index: int) -> Tensor:
+            shape = (len(range(outputs)[columns]), inputs)
+            return Tensor(shape, lambda start, stop: _matrix_of(tensor, index).T[columns][start:stop].copy())
+
+        return values_from(stacked([one(index) for index in range(count)]), tensor)
+
+    return arrange
+
+
+@lru_cache(maxsize=2)
+def _matrix_of(stack: CheckpointTensor, index: int) -> Floats:
+    """A run of columns is spread over its whole matrix, so that is kept for the next run."""
+    return stack.rows(index, index + 1).squeeze(0)
 
 
 def joined(parts: Sequence[Tensor]) -> Tensor:

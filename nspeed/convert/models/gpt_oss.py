@@ -1,13 +1,11 @@
 """gpt-oss: attention sinks, a window in every other block, and experts with biases and a clamped SwiGLU."""
 
-from functools import lru_cache
-
 from nspeed.convert.config import Config
 from nspeed.convert.hparams import HParams, Weights
 from nspeed.convert.layers import attention, decoder, embeddings, moe, norms, rope, sliding_window
 from nspeed.convert.tensor_map import AnyOf, Layers, TensorMap
-from nspeed.convert.tensors import Arrangement, CheckpointTensor, rows_of_each, stacked
-from nspeed.formats.source import Floats, Tensor
+from nspeed.convert.tensors import Arrangement, columns_of_each, rows_of_each
+from nspeed.formats.source import Tensor
 from nspeed.ir import Builder, Value
 
 ARCHITECTURE = "gpt-oss"
@@ -59,7 +57,7 @@ def _map_experts(block: Layers, experts: moe.Experts) -> None:
     for role, source, first, step in (("gate", "gate_up", 0, 2), ("up", "gate_up", 1, 2), ("down", "down", 0, 1)):
         inputs, outputs = (experts.inner, experts.width) if role == "down" else (experts.width, experts.inner)
         name, columns = f"mlp.experts.{source}_proj", slice(first, None, step)
-        floats = block.source(name, (count, inputs, step * outputs), _columns_as_rows(columns, outputs))
+        floats = block.source(name, (count, inputs, step * outputs), columns_of_each(columns))
         rows = rows_of_each(count, first, outputs, step=step)
         codes = block.source(f"{name}.weight", (count, step * outputs, inputs), rows)
         block[f"ffn_{role}_exps.weight"] = AnyOf((floats, codes))
@@ -68,24 +66,6 @@ def _map_experts(block: Layers, experts: moe.Experts) -> None:
 
 def _pick(columns: slice, outputs: int) -> Arrangement:
     return lambda bias: Tensor((bias.shape[0], outputs), lambda start, stop: bias.rows(start, stop)[:, columns].copy())
-
-
-@lru_cache(maxsize=2)
-def _transposed(tensor: CheckpointTensor, expert: int) -> Floats:
-    """A run of outputs is spread over its whole expert, so that is kept for the next run."""
-    return tensor.rows(expert, expert + 1).squeeze(0).T
-
-
-def _columns_as_rows(columns: slice, outputs: int) -> Arrangement:
-    def arrange(tensor: CheckpointTensor) -> Tensor:
-        def one(expert: int) -> Tensor:
-            shape = (outputs, tensor.shape[1])
-            return Tensor(shape, lambda start, stop: _transposed(tensor, expert)[columns][start:stop].copy())
-
-        stack = stacked([one(expert) for expert in range(tensor.shape[0])])
-        return Tensor(stack.shape, stack.rows, matrix_rows=stack.matrix_rows)
-
-    return arrange
 
 
 def _experts(g: Builder, x: Value, block: Weights, hparams: HParams) -> Value:

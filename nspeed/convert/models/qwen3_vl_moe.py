@@ -1,30 +1,16 @@
 """Qwen3-VL with Qwen3 MoE's experts."""
 
 from dataclasses import replace
-from functools import partial
-
-import numpy as np
 
 from nspeed.convert.config import Config
 from nspeed.convert.hparams import HParams, Weights
 from nspeed.convert.layers import decoder
 from nspeed.convert.models import qwen3_moe, qwen3_vl
 from nspeed.convert.tensor_map import AnyOf, Layers, TensorMap
-from nspeed.convert.tensors import CheckpointTensor, stacked, values_from
-from nspeed.formats.source import Floats, Tensor
+from nspeed.convert.tensors import columns_of_each
 from nspeed.ir import Builder, Value
 
 ARCHITECTURE = "qwen3vlmoe"
-
-
-def _columns_of_each(tensor: CheckpointTensor, first: int, count: int) -> Tensor:
-    """Of a stack of matrices, `count` columns from `first` on, as the rows of a stack."""
-
-    def rows(expert: int, start: int, stop: int) -> Floats:
-        return np.ascontiguousarray(tensor.rows(expert, expert + 1)[0, :, first + start : first + stop].T)
-
-    experts, inputs, _ = tensor.shape
-    return values_from(stacked([Tensor((count, inputs), partial(rows, one)) for one in range(experts)]), tensor)
 
 
 def _also_transposed(block: Layers, count: int, width: int, inner: int) -> None:
@@ -36,7 +22,7 @@ def _also_transposed(block: Layers, count: int, width: int, inner: int) -> None:
     ):
         usual = block.tensors[f"{block.gguf_prefix}ffn_{role}_exps.weight"]
         assert isinstance(usual, AnyOf)
-        turned = block.source(f"mlp.experts.{name}", shape, partial(_columns_of_each, first=first, count=outputs))
+        turned = block.source(f"mlp.experts.{name}", shape, columns_of_each(slice(first, first + outputs)))
         block[f"ffn_{role}_exps.weight"] = AnyOf((*usual.options, turned))
 
 
