@@ -19,6 +19,7 @@ from nspeed.quantize.calibration.meter import Meter
 from nspeed.quantize.calibration.store import Store
 from nspeed.quantize.calibration.text import calibration_windows, held_out_windows
 from nspeed.quantize.options import USUAL_LENGTH, QuantizeOptions
+from nspeed.quantize.policy import roles_to_quantize
 from nspeed.runtime.tokenizer.tokenizer import Tokenizer
 from nspeed.utils.validation import token_list
 
@@ -34,7 +35,7 @@ class FloatModel:
         self.graph = ir.from_json(get_str(source.metadata, ir.GRAPH_KEY))
         self._shapes = {name: tensor.shape for name, tensor in source.tensors.items()}
         self._widths = ir.check_graph(self.graph, self._shapes)
-        self.roles = ir.matrix_roles(self.graph)
+        self.roles = roles_to_quantize(self.graph, source.tensors)
 
     @cached_property
     def calibration_graph(self) -> CalibrationGraph:
