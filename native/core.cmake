@@ -16,7 +16,7 @@ target_compile_options(settings INTERFACE -ffp-contract=off -fno-math-errno -Wal
                                           $<$<BOOL:${NSPEED_WERROR}>:-Werror>)
 
 set(sources collectives dispatch executor kv_cache ops/all_gather ops/attention ops/experts ops/head_linear
-            ops/matmul ops/recurrent ops/routing ops/rowwise pool probe quantizer/byte_matrix
+            ops/matmul ops/pooling ops/recurrent ops/routing ops/rowwise pool probe quantizer/byte_matrix
             quantizer/rounding retile system weight)
 list(TRANSFORM sources REPLACE ".+" "${native}/\\0.cpp")
 add_library(core STATIC ${sources})

@@ -192,6 +192,7 @@ Step Executor::describe(const std::vector<Request>& requests) const {
     add_spans(step, request);
     add_coordinates(step, request);
     sequence.extras = request.extras;
+    sequence.pool_start = request.pool_start;
     for (int i = 0; i < request.outputs; i += kChunkTokens) {
       step.selected_chunks.push_back({&sequence, static_cast<int>(step.selected.size()) + i,
                                       std::min(kChunkTokens, request.outputs - i),

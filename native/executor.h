@@ -34,6 +34,7 @@ struct Request {
   std::vector<std::vector<int>> coordinates = {};  // By axis. On an axis that is left out, a token has its position.
   std::vector<std::pair<int, int>> spans = {};     // Runs of positions, such as an image's. None may outlast the step.
   Rows extras = {};                                // If not null, a row for each token, as wide as their stride.
+  int pool_start = 0;                              // The first token that is pooled.
 };
 
 // Not for use from two threads at once.

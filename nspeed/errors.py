@@ -13,6 +13,10 @@ class InputError(Error, ValueError):
     """A prompt, a token id or an input file cannot be used."""
 
 
+class TooLongError(InputError):
+    """A text has more tokens than an embedder or a reranker takes."""
+
+
 class CheckpointError(Error):
     """A Hugging Face checkpoint is missing, damaged or not supported."""
 

@@ -1,6 +1,7 @@
 // The values that ops and steps are described with.
 #include "bindings/keep_alive.h"
 #include "dispatch.h"
+#include "ops/pooling.h"
 #include "ops/rowwise.h"
 
 namespace nspeed::bindings {
@@ -17,6 +18,13 @@ void bind_enums(nb::module_& m) {
       .value("bf16", CacheType::kBF16)
       .value("int8", CacheType::kInt8)
       .value("fp8_e5m2", CacheType::kE5M2);
+  nb::enum_<Pooling>(m, "Pooling")
+      .value("cls", Pooling::kFirst)
+      .value("last", Pooling::kLast)
+      .value("mean", Pooling::kMean)
+      .value("max", Pooling::kMax)
+      .value("mean_sqrt_len", Pooling::kMeanSqrtLength)
+      .value("weighted_mean", Pooling::kWeightedMean);
   nb::enum_<Compute>(m, "Compute")
       .value("int8", Compute::kInt8)
       .value("f32", Compute::kF32)
@@ -105,6 +113,7 @@ void bind_operands(nb::module_& m) {
              self.request.extras = given_rows(rows, self.request.tokens.size(), "the extras do not fit the tokens");
              self.extras = rows;
            })
+      .def("set_pool_start", [](HeldRequest& self, int start) { self.request.pool_start = start; })
       .def("set_axes",
            [](HeldRequest& self, std::vector<std::vector<int>> axes) { self.request.axes = std::move(axes); });
 

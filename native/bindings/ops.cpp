@@ -2,6 +2,7 @@
 #include "bindings/keep_alive.h"
 #include "ops/experts.h"
 #include "ops/head_linear.h"
+#include "ops/pooling.h"
 #include "ops/recurrent.h"
 #include "ops/rowwise.h"
 
@@ -25,6 +26,8 @@ void bind_basic_ops(nb::class_<Program>& program) {
     self.executor.add(make_rope_angles(std::move(frequencies), std::move(indices), out), false);
   });
   program.def("select", [](Program& self, View x, View out) { self.executor.add(make_select(x, out), true); });
+  program.def("pool",
+              [](Program& self, View x, Pooling kind, View out) { self.executor.add(make_pool(x, kind, out), true); });
   program.def(
       "hidden",
       [](Program& self, View x, std::optional<NormWeights> norm) {

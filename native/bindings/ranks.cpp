@@ -12,9 +12,9 @@ namespace {
 template <class R>
 auto plain_fields(R& request) {
   auto& [tokens, past, final_length, outputs, block_table, embeddings, window_block_table, state, snapshots,
-         source_block_table, source_length, firsts, stops, axes, coordinates, spans, extras] = request;
+         source_block_table, source_length, firsts, stops, axes, coordinates, spans, extras, pool_start] = request;
   return std::tie(tokens, past, final_length, outputs, block_table, window_block_table, state, snapshots,
-                  source_block_table, source_length, firsts, stops, axes, coordinates, spans);
+                  source_block_table, source_length, firsts, stops, axes, coordinates, spans, pool_start);
 }
 
 auto plain_values(const Request& request) {

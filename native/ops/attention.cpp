@@ -25,6 +25,9 @@ int head_size(View x, int heads) {
   return x.width / heads;
 }
 
+// Whether its keys and values are in the pages that a window gives up. A whole sequence keeps none for a later step.
+bool slides(const AttentionShape& shape) { return shape.window && !shape.whole_sequences; }
+
 // A task is one chunk of tokens with a group of query heads: those of one KV head (GQA), or a part of them if they
 // are very many. Its queries are ordered by token, then head.
 class Attention : public Op {
@@ -92,7 +95,7 @@ class Attention : public Op {
       const int head = index / count;
       HeadCache cache = first_head_;
       cache.block_table = (mode_ == Mode::kCross ? chunk.sequence->source_block_table
-                           : shape_.window       ? chunk.sequence->window_block_table
+                           : slides(shape_)      ? chunk.sequence->window_block_table
                                                  : chunk.sequence->block_table)
                               .data();
       cache.offset += head / groups_per_key_ * cache.head_bytes;
@@ -193,7 +196,9 @@ class Attention : public Op {
     if (mode_ == Mode::kCross) return {0, chunk.sequence->source_length, 0};
     const int position = chunk.position + token, row = chunk.sequence->first_row + position - chunk.sequence->past;
     const int first = shape_.window ? std::max(step.firsts[row], position + 1 - shape_.window) : step.firsts[row];
-    return {first, (shape_.spans ? step.span_stops : step.stops)[row], 0, nullptr, position};
+    int stop = (shape_.spans ? step.span_stops : step.stops)[row];
+    if (shape_.window && shape_.whole_sequences && stop - position > shape_.window) stop = position + shape_.window;
+    return {first, stop, 0, nullptr, position};
   }
   int first_span(const Step& step, const Chunk& chunk) const { return key_range(step, chunk, 0).first / kSpanTokens; }
   int end_span(const Step& step, const Chunk& chunk) const {
@@ -304,10 +309,9 @@ class Store : public Op {
 std::unique_ptr<Op> make_attention(View q, View k, View v, const AttentionShape& shape, KvCache& cache,
                                    StoredHeads& stored, View out) {
   const int heads = shape.kv_heads, dim = head_size(k, heads), value_dim = head_size(v, heads);
-  require(shape.window == 0 || !shape.whole_sequences, "an encoder cannot have a window");
   const HeadCache first =
       shape.whole_sequences ? cache.borrow(heads, dim, value_dim) : cache.claim(heads, dim, value_dim, shape.window);
-  stored = {first, heads, shape.window};
+  stored = {first, heads, slides(shape) ? shape.window : 0};
   return std::make_unique<Attention>(q, k, v, shape, first, Mode::kAll, out);
 }
 

@@ -15,7 +15,7 @@ struct AttentionShape {
   float scale;
   std::optional<View> angles;  // Without them there is no RoPE.
   bool interleaved;
-  int window;                                 // The sliding window, or 0 for none.
+  int window;                                 // The sliding window, to both sides, or 0 for none.
   float softcap;                              // 0 for none.
   std::vector<float> slopes;                  // ALiBi: one per head, or none.
   std::optional<NormWeights> q_norm, k_norm;  // Of each head, before RoPE.

@@ -36,7 +36,8 @@ struct SequenceInput {
   float* log = nullptr;                           // For the tokens after the last snapshot.
   std::vector<uint8_t*> source_block_table = {};  // The encoder's, for cross-attention.
   int source_length = 0;
-  Rows extras = {};  // If not null, a row for each token, as wide as their stride.
+  Rows extras = {};    // If not null, a row for each token, as wide as their stride.
+  int pool_start = 0;  // The first token that is pooled.
 };
 
 // Up to a page of one sequence's rows: the unit of attention work.

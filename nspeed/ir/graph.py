@@ -95,6 +95,11 @@ class Graph:
     def pooled(self) -> Entry | None:
         return self.of_kind(EntryKind.POOLED).get(POOLED)
 
+    @property
+    def output(self) -> str:
+        """What the model is for: LOGITS, EMBEDDING or SCORE."""
+        return min(self.pooled.outputs) if self.pooled else LOGITS
+
 
 class Role(Enum):
     """The place of a matrix in the model, by which the quantizer picks its format."""

@@ -119,7 +119,11 @@ def _check_attention_mask(name: str, nodes: Sequence[Node]) -> None:
 def _check_inputs(name: str, entry: Entry, widths: Sequence[int], shapes: Shapes, context_length: int) -> None:
     """A token brings at most one row, and every kind of position must stay inside its table."""
     given = {width for node, width in zip(entry.nodes, widths, strict=True) if node.op == "features"}
+    pooled = after_pooling(entry.nodes)
     for index, node in enumerate(entry.nodes):
+        if node.op in ("embed", "linear") and len(shapes[node.weights["weight"]]) == 1:
+            may_be_row = index in pooled or entry.nodes[node.inputs[0]].op == "token_types"
+            _require(may_be_row, f"the weight of node {index} is no matrix")
         if "axes" in node.attrs:
             _require(entry.nodes[node.inputs[0]].op == "positions", f"node {index} has axes, and reads no positions")
         if node.op != "embed":

@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from nspeed import ir
 from nspeed.errors import Error, InputError, ModelFileError, OptionError
 from nspeed.formats.model_file import ModelFile
 from nspeed.formats.source import Floats
@@ -37,6 +38,20 @@ DEFAULT_PROMPT_CHUNK = 512
 # The call that fails frees its pages, so the model stays usable.
 RAN_OUT = "The system refused more memory while the model ran. Use fewer tokens, or a smaller batch or prompt_chunk."
 
+# By a graph's output: what the model is, and how to use it.
+_PURPOSES = {
+    ir.LOGITS: ("a model that writes text", "generate, ns-run or /v1/chat/completions"),
+    ir.EMBEDDING: ("an embedder, which turns texts into vectors", "embed, ns-embed or /v1/embeddings"),
+    ir.SCORE: ("a reranker, which scores documents against a query", "rerank or /v1/rerank"),
+}
+
+
+def require_output(output: str, wanted: str) -> None:
+    """Say what a model is for, if that is not what the caller wants of it."""
+    if output != wanted:
+        kind, uses = _PURPOSES[output]
+        raise InputError(f"This is {kind}. Use it with {uses}. For this call, use {_PURPOSES[wanted][0]}.")
+
 
 class BaseEngine(ABC):
     """A subclass gives `step` and the attributes without a value. The defaults are those of a causal decoder alone.
@@ -51,6 +66,7 @@ class BaseEngine(ABC):
     known_tokens: int  # The rows of the token table, which may be more or fewer than there are logits.
     embedding_size: int
     hidden_size: int
+    output = ir.LOGITS  # Or EMBEDDING or SCORE, whose one row for each sequence a step gives as its logits.
     ranks = 1
     rope = RopeLengths()
     encoder: Encoder | None = None
@@ -86,6 +102,9 @@ class BaseEngine(ABC):
         """An encoder-decoder needs a `source`, which is run before this sequence and released after it."""
         return CachedSequence(self.pages)
 
+    def require(self, output: str) -> None:
+        require_output(self.output, output)
+
     def pages_for(self, tokens: int) -> float:
         """The cache that a sequence of this length needs, in pages. Recurrent states count by their size."""
         return pages_for(tokens) + (self.states.pages_for(tokens) if self.states else 0)
@@ -100,6 +119,8 @@ class BaseEngine(ABC):
         """Why the keys and values of a run of tokens cannot be saved by themselves, if there is a reason."""
         if self.ranks > 1:
             return "This model's KV cache is spread over several ranks"
+        if self.output != ir.LOGITS:
+            return "This model runs each text whole"
         if self.encoder or self._mask:
             return "This model's attention is not simply causal"
         return "The tokens of this model's steps share activation scales" if self.shares_scales else None
@@ -228,6 +249,10 @@ class Engine(BaseEngine):
         if numa not in NUMA_MODES:
             raise OptionError(f"numa cannot be {numa!r}. Use {' or '.join(NUMA_MODES)}.")
         leader = current_leader()
+        self.output = file.graph.output
+        is_pooled = self.output != ir.LOGITS
+        if leader and is_pooled:
+            raise OptionError("An embedder or a reranker cannot be split over ranks. Give each process its own texts.")
         self.ranks = leader.group.ranks if leader else 1
         self.threads = leader.group.thread_count(threads) if leader else system.thread_count(threads)
         self.isa = system.chosen_isa()
@@ -251,8 +276,10 @@ class Engine(BaseEngine):
         self.decoder = decoder = programs.decoder
         plan = decoder.plan
         # A buffer as wide as the logits is touched only in the rows that want them.
-        token_bytes = 4 * sum(width for width in plan.buffer_widths if width < decoder.width)
+        token_bytes = 4 * sum(width for width in plan.buffer_widths if width < decoder.width or is_pooled)
         longest = min([file.graph.context_length, *programs.table_sizes("positions")])
+        if is_pooled:  # A text runs in one step, which it may share with the chunks of other callers.
+            longest = min(longest, MAX_STEP_TOKENS // 2)
         guard = MemoryGuard(token_bytes, self.memory_dtype)
         super().__init__(decoder.pages, guard, longest, context_length, prompt_chunk)
         self.encoder, self.towers, self.states = programs.encoder, programs.towers, decoder.states
@@ -269,8 +296,8 @@ class Engine(BaseEngine):
                 raise OptionError(f"The system refused to pin the threads: {error}. Leave pin_threads out.") from None
         self._mask = decoder.attention_mask
         self.scores_text = self.encoder is None and (self._mask is None or self._mask.scores_text)
-        self.vocab_size = decoder.width
-        self.known_tokens = min(programs.table_sizes("tokens"), default=self.vocab_size)
+        self.known_tokens = min(programs.table_sizes("tokens"), default=decoder.width)
+        self.vocab_size = self.known_tokens if is_pooled else decoder.width
         needs_ids = any(node.attrs.get("ids_only") for node in plan.nodes)
         self.embedding_size = 0 if needs_ids else min(programs.table_sizes("tokens", axis=1), default=0)
         self.hidden_size = plan.views[plan.head.x].width if plan.head else 0
@@ -282,6 +309,7 @@ class Engine(BaseEngine):
             guard.check_context(self.pages, self.context_length)
 
     def new_sequence(self, source: CachedSequence | None = None) -> CachedSequence:
+        self.require(ir.LOGITS)
         if self.encoder and source is None:
             raise InputError(
                 "This model is an encoder-decoder: it answers a prompt, and cannot run or score a text by itself. "
@@ -342,7 +370,9 @@ class Engine(BaseEngine):
 def _cache_type(memory_dtype: object, file: ModelFile) -> str:
     name = choose("memory_dtype", memory_dtype, ("auto", *CACHE_TYPES))
     if name == "auto":
-        return "f32" if all(weight.format == Plain("f32") for weight in file.weights.values()) else "f16"
+        # A pooled entry holds one layer's keys and values at a time, and floats are the quickest to read.
+        is_exact = file.graph.pooled or all(weight.format == Plain("f32") for weight in file.weights.values())
+        return "f32" if is_exact else "f16"
     return name
 
 

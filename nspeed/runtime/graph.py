@@ -290,6 +290,7 @@ def _fuse(nodes: Sequence[Node], operand: Operand, has_head: bool) -> list[Fused
 class _RowSelection:
     """A copy of the graph in which "select" nodes keep only the rows whose logits are wanted. Its result is last."""
 
+    selector: Node  # What keeps them, less its input.
     nodes: list[Node] = field(default_factory=list)
     widths: list[int] = field(default_factory=list)
     selected: set[int] = field(default_factory=set)
@@ -304,28 +305,39 @@ class _RowSelection:
 
     def selection(self, value: int) -> int:
         if value not in self.selected and value not in self._selections:
-            self._selections[value] = self.add(Node("select", (value,)), self.widths[value], True)
+            self._selections[value] = self.add(replace(self.selector, inputs=(value,)), self.widths[value], True)
         return self._selections.get(value, value)
 
 
 def _select_rows(nodes: Sequence[Node], widths: Sequence[int], output: int) -> _RowSelection:
     """What follows the last op with state runs only for the tokens whose logits are wanted.
 
-    That is above all the head, and the layers that read an earlier layer's cache.
+    That is above all the head, and the layers that read an earlier layer's cache. A pool that takes one row selects in
+    the same way, so the last layer's MLP runs for that row alone.
     """
     live = ir.ancestors(nodes, [output, *(index for index, node in enumerate(nodes) if node.op == "store")])
     nodes = list(nodes)
-    for index, owner in ir.cache_owners(nodes, live).items():
+    owners = ir.cache_owners(nodes, live)
+    for index, owner in owners.items():
         node = nodes[index]
         nodes[index] = Node("shared_attention", node.inputs[:1], node.weights, {**node.attrs, "owner": owner})
-    for_all = ir.ancestors(nodes, (index for index in live if nodes[index].definition.needs_every_token))
-    graph = _RowSelection()
+    pools = [nodes[index] for index in live if nodes[index].op == "pool"]
+    selects = len(pools) == 1 and pools[0].attrs["kind"] in ("cls", "last") and not owners
+    stateful = [index for index in live if nodes[index].definition.needs_every_token]
+    for_all = ir.ancestors(nodes, stateful if selects else [*stateful, *(pool.inputs[0] for pool in pools)])
+    graph = _RowSelection(pools[0] if selects else Node("select"))
     renamed: dict[int, int] = {}
     for index in sorted(live):
         node = nodes[index]
         inputs = [renamed[source] for source in node.inputs]
-        if index not in for_all:
+        if node.op == "pool" and selects:
+            renamed[index] = graph.selection(inputs[0])
+            continue
+        if index not in for_all and node.op != "pool":
             inputs = [graph.selection(source) for source in inputs]
+        if pools and node.op == "attention" and index not in owners.values() and "spans" not in node.attrs:
+            # No later step reads its keys and values, so all such layers can use the same room.
+            node = replace(node, attrs={**node.attrs, "whole": True})
         if node.op in _ATTENTION_OPS:
             node = replace(node, attrs={**node.attrs, "head_dim": widths[node.inputs[0]] // node.attrs["heads"]})
         if node.op == "shared_attention":

@@ -25,6 +25,7 @@ _INDEX_ROWS = {
     "infill_positions": 2,
     "prefix_positions": 2,
     "source_reached": 2,
+    "token_types": 2,
     "coordinates": 4,
 }
 
@@ -166,7 +167,7 @@ class _Lowering:
             q_norm=self.norm(op.q_norm) if op.q_norm else None,
             k_norm=self.norm(op.k_norm) if op.k_norm else None,
             bias=None if table is None else table[attrs["buckets"]].T.ravel(),
-            whole_sequences=not attrs.get("causal", True),
+            whole_sequences=not attrs.get("causal", True) or attrs.get("whole", False),
             sinks=self.vector(op.node, "sinks"),
             spans=attrs.get("spans", False),
             shares=shares,
@@ -287,6 +288,8 @@ class _Lowering:
                 program.elementwise(x, identity, None, y, out, selected)
             case "select", [x]:
                 program.select(x, out)
+            case "pool", [x]:
+                program.pool(x, _native.Pooling[attrs["kind"]], out)
             case "store", [k, v]:
                 program.store(k, v, attrs["kv_heads"])
             case "gather", [x]:

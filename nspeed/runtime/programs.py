@@ -94,12 +94,17 @@ class Programs:
         self.towers: dict[str, Runner] = {}
         self.modality_decoders: dict[str, Runner] = {}
         self.cross_kv_runners: dict[str, Runner] = {}
-        if (entry := graph.decoder) is None:
+        if (entry := graph.decoder or graph.pooled) is None:
             raise ModelFileError(
                 f"{file.path} has no decoder that gives logits; a newer nspeed may run it. Upgrade nspeed."
             )
         widths = ir.check_graph(graph, shapes)
-        if graph.encoder:
+        if graph.pooled:  # It takes the decoder's place, and its rows that of the logits.
+            plan = plan_nodes(
+                entry.nodes, widths[ir.POOLED], entry.outputs[graph.output], self._operand, has_head=False
+            )
+            self.decoder = Runner(plan, self._program(plan, *settings))
+        elif graph.encoder:
             first, plan = (self._plan(*part) for part in _move_cross_attention(graph.encoder, entry, shapes))
             self.encoder = Encoder(first, self._program(first, *settings), graph, shapes)
             self.decoder = Runner(plan, self._program(plan, self.encoder.pages.program), self.encoder)
@@ -114,7 +119,7 @@ class Programs:
         for runner in filter(None, runners):
             tables = (file.weights.get(node.weights["weight"]) for node in ir.lookups(runner.plan.nodes, "tokens"))
             runner.lazy_tables = [table for table in tables if isinstance(table, LazyTable)]
-        nodes = graph.entries[ir.DECODER].nodes
+        nodes = graph.decoder.nodes if graph.decoder else ()
         lookups = [node for node in ir.lookups(nodes, "tokens") if not node.attrs.get("ids_only")]
         # A decoder that is built for images may get its towers later, from an mmproj file.
         if lookups and (self.towers or any("spans" in node.attrs or "axes" in node.attrs for node in nodes)):

@@ -49,6 +49,8 @@ class SequenceInput:
     coordinates: NDArray[np.integer] | None = None  # [axes, tokens], for M-RoPE. Otherwise each is the position.
     extras: Floats | None = None  # A further row for each token, as for DeepStack.
     spans: Sequence[tuple[int, int]] = ()  # Runs of positions that may attend both ways. No step can end inside one.
+    token_types: Sequence[int] | None = None  # For a model that has them. Otherwise each is 0.
+    pool_start: int = 0  # The first token that is pooled.
 
 
 class Runner:
@@ -72,6 +74,7 @@ class Runner:
         self.attention_mask = attention_mask_of(plan.nodes, mask_nodes)
         self.guard: MemoryGuard | None = None
         self.lazy_tables: list[LazyTable] = []
+        self._has_token_types = bool(ir.find(plan.nodes, "token_types"))
 
     def new_sequence(self, source: CachedSequence | None = None) -> CachedSequence:
         """`source` is the encoded sequence that it cross-attends to."""
@@ -161,6 +164,10 @@ class Runner:
             request.set_extras(one.extras)
         if one.spans:
             request.set_spans(one.spans)
+        if self._has_token_types:
+            request.set_axes([one.token_types or [0] * len(ids)])
+        if one.pool_start:
+            request.set_pool_start(one.pool_start)
         if context := one.cross_attention:
             request.set_source(context.source.block_table, context.length)
             request.set_axes([[int(context.reached)] * len(ids)])

@@ -109,7 +109,7 @@ def token_list(values: Any, vocab_size: int) -> list[int]:
 
 def refuses_unknown_options(function: Callable[P, R]) -> Callable[P, R]:
     """Raise OptionError in place of TypeError. A `**options` parameter would hide the mistake from type checkers."""
-    known = list(inspect.signature(function).parameters)
+    known = [name for name in inspect.signature(function).parameters if name != "self"]
 
     @functools.wraps(function)
     def checked(*args: P.args, **kwargs: P.kwargs) -> R:

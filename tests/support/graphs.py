@@ -36,7 +36,9 @@ def _rope(x, angles, head_dim, interleaved, sections=1):
     return heads.reshape(x.shape)
 
 
-def attention(q, k, v, heads, kv_heads, scale, window=None, softcap=None, alibi=None, sinks=None, spans=()):
+def attention(
+    q, k, v, heads, kv_heads, scale, window=None, softcap=None, alibi=None, sinks=None, spans=(), causal=True
+):
     q = q.astype(np.float64).reshape(len(q), heads, -1)
     k, v = (x.astype(np.float64).reshape(len(x), kv_heads, -1).repeat(heads // kv_heads, axis=1) for x in (k, v))
     scores = q.transpose(1, 0, 2) @ k.transpose(1, 2, 0) * scale
@@ -45,7 +47,7 @@ def attention(q, k, v, heads, kv_heads, scale, window=None, softcap=None, alibi=
         scores = softcap * np.tanh(scores / softcap)
     if alibi:
         scores -= np.multiply.outer(alibi, distance)
-    ahead = distance < 0
+    ahead = distance < 0 if causal else -distance >= (window or len(q))
     for start, stop in spans:
         ahead[start:stop, start:stop] = False
     scores[:, ahead | (distance >= (window or len(q)))] = -np.inf
@@ -55,7 +57,7 @@ def attention(q, k, v, heads, kv_heads, scale, window=None, softcap=None, alibi=
     return (weights @ v.transpose(1, 0, 2)).transpose(1, 0, 2).reshape(len(q), -1)
 
 
-def _norm(x, weight, eps, center, bias=0, head_dim=None):
+def _norm(x, eps, center, weight=1, bias=0, head_dim=None):
     heads = x.reshape(len(x), -1, head_dim or x.shape[1])
     heads = heads - heads.mean(2, keepdims=True) * center
     heads = heads / np.sqrt((heads * heads).mean(2, keepdims=True) + eps)
@@ -98,7 +100,16 @@ def _activation(x, kind):
     return {"relu": np.maximum(x, 0), "relu2": np.maximum(x, 0) ** 2, "silu": x * (1 + np.tanh(x / 2)) / 2}[kind]
 
 
-def interpret(graph, tensors, tokens, *, embeddings=None, coordinates=None, extras=None, spans=()):
+def _pool(x, kind, start):
+    rows, weights = x[start:], np.arange(start, len(x)) + 1
+    pooled = {"cls": rows[0], "last": rows[-1], "mean": rows.mean(0), "max": rows.max(0)}
+    pooled |= {"mean_sqrt_len": rows.sum(0) / np.sqrt(len(rows)), "weighted_mean": np.average(rows, 0, weights)}
+    return pooled[kind][None]
+
+
+def interpret(
+    graph, tensors, tokens, *, embeddings=None, coordinates=None, extras=None, spans=(), token_types=None, pool_start=0
+):
     """Node by node, for all tokens, with no fusion. The options are those of a `SequenceInput`."""
     coordinates = np.tile(np.arange(len(tokens)), (3, 1)) if coordinates is None else coordinates
 
@@ -116,6 +127,8 @@ def interpret(graph, tensors, tokens, *, embeddings=None, coordinates=None, extr
         "extras": lambda start, stop: (
             np.zeros((len(tokens), stop - start)) if extras is None else extras[:, start:stop]
         ),
+        "token_types": lambda: np.array(token_types or [0] * len(tokens)),
+        "pool": lambda x, kind: _pool(x, kind, pool_start),
         "embed": embed,
         "linear": lambda x, weight, bias=0: x @ weight.T + bias,
         "norm": _norm,
@@ -134,11 +147,11 @@ def interpret(graph, tensors, tokens, *, embeddings=None, coordinates=None, extr
         "add": np.add,
         "mul": np.multiply,
     }
-    entry, values = graph.entries[ir.DECODER], []
+    entry, values = graph.decoder or graph.pooled, []
     for node in entry.nodes:
         weights = {role: tensors[name].astype(np.float64) for role, name in node.weights.items()}
         values.append(ops[node.op](*(values[source] for source in node.inputs), **weights, **node.attrs))
-    return values[entry.outputs[ir.LOGITS]]
+    return values[entry.outputs[graph.output]]
 
 
 MIXED_WIDTH = 32
