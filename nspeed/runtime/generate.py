@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection, Generator, Iterator, Mapping, 
 from contextlib import closing, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import Any, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -19,15 +19,12 @@ from nspeed.runtime.cache.chat_marks import ChatMarks
 from nspeed.runtime.cache.kv_cache import CachedSequence
 from nspeed.runtime.cache.prefix_cache import PrefixCache
 from nspeed.runtime.chat.events import joined, whole_calls
-from nspeed.runtime.chat.prompt import ChatPrompt, ChatSettings
 from nspeed.runtime.decoding.beam_search import beam_search
 from nspeed.runtime.decoding.constraints import Constraint, Grammars
 from nspeed.runtime.decoding.continuation import Continuation
 from nspeed.runtime.decoding.contrastive_search import contrastive_search
 from nspeed.runtime.decoding.decode_loop import decode_loop
 from nspeed.runtime.decoding.logits_processors import Limits
-from nspeed.runtime.decoding.reply import ReplyStream, TokenReader
-from nspeed.runtime.decoding.reply_constraint import ReplyConstraint, ReplyGrammars
 from nspeed.runtime.decoding.sampling import log_total
 from nspeed.runtime.decoding.speculative import Drafter, DraftModel, PromptLookup
 from nspeed.runtime.engine import BaseEngine
@@ -52,6 +49,10 @@ from nspeed.runtime.runner import SequenceInput
 from nspeed.runtime.scheduler import Job, Scheduler, StepOutput, StepRequest, TokenSequence
 from nspeed.runtime.tokenizer.detokenizer import TextStream
 from nspeed.runtime.tokenizer.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from nspeed.runtime.decoding.reply import ReplyStream
+    from nspeed.runtime.decoding.reply_constraint import ReplyConstraint, ReplyGrammars
 
 Prompt: TypeAlias = str | Sequence[int] | Sequence[Mapping[str, Any]]
 
@@ -82,7 +83,7 @@ class GenerationContext:
 class PreparedChat(NamedTuple):
     ids: list[int]
     multimodal: MultimodalInputs | None
-    reply: ReplyGrammars | None  # None if the prompt was no chat after all.
+    reply: "ReplyGrammars | None"  # None if the prompt was no chat after all.
 
 
 class TextGenerator:
@@ -172,6 +173,9 @@ class TextGenerator:
         media: GivenMedia | None = None,
     ) -> PreparedChat:
         """The prompt of a chat, and how to read and constrain its reply. `check` sees the prompt's text."""
+        from nspeed.runtime.chat.prompt import ChatPrompt, ChatSettings  # Only chats pay for these imports.
+        from nspeed.runtime.decoding.reply_constraint import ReplyGrammars
+
         options, media = context.options, media or GivenMedia()
         settings = ChatSettings(**{name: getattr(options, name) for name in CHAT_OPTIONS})
         prompt = ChatPrompt(self._tokenizer, settings, context.constraint is not None, check)
@@ -235,7 +239,7 @@ class Generation:
         prompt: Sequence[int],
         embeddings: Floats | None = None,
         multimodal: MultimodalInputs | None = None,
-        reply: ReplyGrammars | None = None,
+        reply: "ReplyGrammars | None" = None,
     ) -> None:
         """With `embeddings`, the prompt is a placeholder of their length."""
         options, engine = context.options, context.scheduler.engine
@@ -265,9 +269,8 @@ class Generation:
         tokenizer, stop, skips = context.tokenizer, options.stop_strings, options.skip_special_tokens
         text: TextStream | ReplyStream
         constraint: Constraint | ReplyConstraint | None
-        if reply := self._reply:
-            text = ReplyStream(TokenReader(tokenizer, self._shown, reply.plan.syntax, skips), tokenizer, stop)
-            constraint = ReplyConstraint(reply, tokenizer, self._shown) if reply.constrains else None
+        if self._reply:
+            text, constraint = self._reply.for_sequence(tokenizer, self._shown, stop, skips)
         else:
             constraint = context.constraint and context.constraint.fork()
             # Cleaning up spaces would change a value that the grammar has passed.

@@ -130,7 +130,8 @@ class Model:
         from nspeed.runtime.asynchronous import run_steps  # Only its callers pay for importing asyncio.
 
         def transcripts() -> Generator[None, None, Result | list[Result]]:
-            audio, results = options.get("audio"), []
+            audio: Any = options.get("audio")
+            results = []
             is_several = is_list(audio) and len(audio)
             for one in audio if is_several else [audio]:
                 with self._task.stream(prompt, inputs_embeds, options | {"audio": one}) as stream:

@@ -15,7 +15,7 @@ from nspeed.runtime.tokenizer.tokenizer import Tokenizer as OurTokenizer
 
 EOS = "<|eos|>"
 QUESTION = [{"role": "user", "content": "What now?"}]
-_ROWS, _WIDTH = 640, 32
+_ROWS, _WIDTH = 768, 32
 # Its tokens run across the borders of keys, values and tags, as those of real vocabularies do.
 _TRAINING = [
     '{"name": "look", "arguments": {"city": "Oslo", "limit": 20, "tags": ["a", "b"]}}\n\n{"text": ""}, {"x": [1]}]',
@@ -91,10 +91,10 @@ def blank_file(path: Path):
     return path
 
 
-def with_template(blank, template, tags=None, eos=(), response_template=None):
+def with_template(blank, template, tags=None, eos=(), response_template=None, vocabulary=None):
     """A model on the engine of `blank`, with a tokenizer that suits the template. `tags` are as from `tags_of`."""
     special, others = tags or tags_of(template)
-    backend = Tokenizer.from_str(_vocabulary())
+    backend = Tokenizer.from_str(vocabulary or _vocabulary())
     backend.add_special_tokens([AddedToken(text, normalized=False) for text in (EOS, "<|bos|>", *eos, *special)])
     backend.add_tokens([AddedToken(text, normalized=False) for text in others])
     metadata = {

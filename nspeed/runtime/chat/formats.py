@@ -66,7 +66,7 @@ class CallFormat:
 
     def written(self, calls: Sequence[tuple[str, dict[str, Any]]]) -> str:
         """For the formats in this file, whose templates cannot write calls themselves."""
-        parts = []
+        parts: list[str] = []
         for name, arguments in calls:
             if self.syntax == "python":
                 body = f"({', '.join(f'{key}={value!r}' for key, value in arguments.items())})"

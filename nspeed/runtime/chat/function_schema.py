@@ -54,7 +54,7 @@ def _schema(hint: Any, definitions: dict[str, Any]) -> dict[str, Any]:
             return other | {"nullable": True}
         return {"anyOf": options}
     if origin is Literal or (isinstance(origin, type) and issubclass(origin, enum.Enum)):
-        values = list(arguments) or [member.value for member in origin]
+        values = list(arguments) or [member.value for member in hint]
         kinds = {_PLAIN.get(type(value)) for value in values}
         return ({"type": kinds.pop()} if len(kinds) == 1 else {}) | {"enum": values}
     if origin in _PLAIN:
@@ -71,7 +71,7 @@ def _schema(hint: Any, definitions: dict[str, Any]) -> dict[str, Any]:
             "required": [k for k in fields if k in origin.__required_keys__],
         }
     if dataclasses.is_dataclass(origin) and callable(origin):
-        schema = function_schema(origin)["parameters"]
+        schema = dict(function_schema(origin)["parameters"])
         definitions |= schema.pop("$defs", {})
         return schema
     if isinstance(origin, type) and issubclass(origin, Mapping):

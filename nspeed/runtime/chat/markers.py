@@ -45,7 +45,7 @@ class Marker:
     """A `Pattern` for some text, with any blanks between its atoms."""
 
     def __init__(self, text: str) -> None:
-        whole, begun, groups = [], [], set()
+        whole, begun, groups = [], list[str](), set()
         self._is_open_ended = False
         for atom in atoms(text):
             if atom.isspace():

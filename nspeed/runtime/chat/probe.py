@@ -212,9 +212,9 @@ def _first_call(text: str) -> tuple[CallFormat, str] | None:
     if brace := re.search(r"""\{\s*["']?$""", before):
         for start in (index for index in range(brace.start()) if text[index] == "{"):
             with suppress(ValueError, RecursionError):
-                end, head = json.JSONDecoder().raw_decode(text, start)[1], _with_holes(text[start : brace.start()])
-                if end > found.end() and NAME in head:
-                    return CallFormat(_with_holes(text[:start]), None, "", head), text[end:]
+                stop, head = json.JSONDecoder().raw_decode(text, start)[1], _with_holes(text[start : brace.start()])
+                if stop > found.end() and NAME in head:
+                    return CallFormat(_with_holes(text[:start]), None, "", head), text[stop:]
         quote = middle.partition(":")[2].strip()
         form = CallFormat(_with_holes(text[: brace.start()]), None, "", quote=quote * (len(quote) > 1))
         return form, after.partition("}")[2]

@@ -92,7 +92,7 @@ class ResponseTemplate:
         if declared.get("version", 1) != 1:
             raise ValueError(f"its version is {declared['version']!r:.20}")
         fields = declared.get("fields", {})
-        thought = next((fields[name] for name in REASONING_FIELDS if name in fields), {})
+        thought: Any = next((fields[name] for name in REASONING_FIELDS if name in fields), {})
         self.opening_texts = _texts(thought, "open")
         self.closing_text = next(iter(_texts(thought, "close")), "")
         opening, closing = _pattern(thought, "open"), _pattern(thought, "close")

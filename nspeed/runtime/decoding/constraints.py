@@ -14,7 +14,6 @@ import tokenizers
 
 from nspeed.errors import ModelFileError, OptionError
 from nspeed.formats.source import Floats
-from nspeed.runtime.chat.grammar import JSON_LAYOUT, enforceable
 from nspeed.runtime.decoding.json_spelling import FINISHING_BYTES, Spelled, can_go_on, respell
 from nspeed.runtime.decoding.sampling import ranked
 from nspeed.runtime.options import Options
@@ -193,6 +192,8 @@ class Grammars:
             from llguidance import LLMatcher
         except ImportError:
             raise OptionError(f"json_schema and regex need llguidance. {how_to_install('constraints')}") from None
+        from nspeed.runtime.chat.grammar import JSON_LAYOUT, enforceable
+
         name = "json_schema" if options.regex is None else "regex"
         with failing_as(OptionError, f"The {name} cannot be used"):
             if options.regex is not None:

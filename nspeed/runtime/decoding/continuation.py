@@ -4,7 +4,7 @@ import copy
 import math
 from collections.abc import Collection, Sequence
 from dataclasses import replace
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 
@@ -13,12 +13,14 @@ from nspeed.formats.source import Floats
 from nspeed.runtime.chat.events import Event
 from nspeed.runtime.decoding.constraints import Constraint
 from nspeed.runtime.decoding.logits_processors import Limits, LogitsProcessors
-from nspeed.runtime.decoding.reply import ReplyStream
-from nspeed.runtime.decoding.reply_constraint import ReplyConstraint
 from nspeed.runtime.decoding.sampling import Ids, finite_peak, log_total
 from nspeed.runtime.options import Options
 from nspeed.runtime.results import FinishReason
 from nspeed.runtime.tokenizer.detokenizer import TextStream
+
+if TYPE_CHECKING:
+    from nspeed.runtime.decoding.reply import ReplyStream
+    from nspeed.runtime.decoding.reply_constraint import ReplyConstraint
 
 NO_TOKEN_LEFT = (
     "No token is left to choose: logits_processor, json_schema, regex, the options that ban tokens and the minimum "
@@ -32,8 +34,8 @@ class Continuation:
         prompt: list[int],
         options: Options,
         limits: Limits,
-        text: TextStream | ReplyStream,
-        constraint: Constraint | ReplyConstraint | None,
+        text: "TextStream | ReplyStream",
+        constraint: "Constraint | ReplyConstraint | None",
         source: Sequence[int] = (),
         from_model: Collection[str] = (),
     ) -> None:

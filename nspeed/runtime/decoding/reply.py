@@ -19,7 +19,7 @@ class TokenReader:
         # Cleaning up spaces would change a value that a grammar has passed.
         self._is_exact = bool(syntax.tools or syntax.is_constrained)
         self.parser, self.detokenizer = ReplyParser(syntax), Detokenizer(tokenizer, prompt_ids, verbatim=self._is_exact)
-        self._tokenizer, self._skips = tokenizer, skip_special_tokens
+        self.tokenizer, self._skips = tokenizer, skip_special_tokens
 
     def fork(self) -> Self:
         child = copy.copy(self)
@@ -28,7 +28,7 @@ class TokenReader:
 
     def push(self, token: int) -> list[tuple[str, str]]:
         detokenizer = self.detokenizer
-        if spelling := self._tokenizer.special_text(token):
+        if spelling := self.tokenizer.special_text(token):
             return self.parser.feed(detokenizer.flush()) + self.parser.feed(spelling, special=self._skips)
         text = detokenizer.push(token)
         # A line break may be a byte token, and a grammar cannot wait for the end of their run.
@@ -43,10 +43,10 @@ class TokenReader:
 class ReplyStream:
     """Like `TextStream`, but it gives events. A stop string ends only the text, and not a thought or a call."""
 
-    def __init__(self, reader: TokenReader, tokenizer: Tokenizer, stop: Sequence[str]) -> None:
+    def __init__(self, reader: TokenReader, stop: Sequence[str]) -> None:
         self.reasoning_tokens = 0
         self.stops = StopStrings(stop)
-        self._reader, self._tokenizer = reader, tokenizer
+        self._reader = reader
         self._ending = ""  # The spelling of its EOS.
 
     @property
@@ -80,7 +80,7 @@ class ReplyStream:
 
     def end_with(self, token: int) -> list[Event]:
         """An EOS adds no text. A stop string may end in a special one."""
-        self._ending = self._tokenizer.special_text(token)
+        self._ending = self._reader.tokenizer.special_text(token)
         return []
 
     def flush(self) -> list[Event]:

@@ -5,7 +5,8 @@ text, such as the opening of a thought or of a call, and then perhaps a grammar.
 """
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache, partial
 from importlib.util import find_spec
 from typing import NamedTuple, Self
@@ -19,7 +20,7 @@ from nspeed.runtime.chat.grammar import arguments_grammar
 from nspeed.runtime.chat.prompt import Leads, ReplyPlan
 from nspeed.runtime.chat.tools import ToolError
 from nspeed.runtime.decoding.constraints import Constraint, Grammars
-from nspeed.runtime.decoding.reply import TokenReader
+from nspeed.runtime.decoding.reply import ReplyStream, TokenReader
 from nspeed.runtime.decoding.sampling import ranked
 from nspeed.runtime.tokenizer.tokenizer import Tokenizer
 from nspeed.utils.extras import how_to_install
@@ -51,9 +52,14 @@ class ReplyGrammars:
         for name in strict:
             self.arguments(name, plan.call_formats[0])
 
-    @property
-    def constrains(self) -> bool:
-        return bool(self.answer or self.plan.syntax.tools) or self.plan.thinking_budget is not None
+    def for_sequence(
+        self, tokenizer: Tokenizer, prompt_ids: list[int], stop: Sequence[str], skip_special_tokens: bool
+    ) -> "tuple[ReplyStream, ReplyConstraint | None]":
+        """Each reads the reply for itself, since the stream lags behind while a stop sequence may be beginning."""
+        plan = self.plan
+        stream = ReplyStream(TokenReader(tokenizer, prompt_ids, plan.syntax, skip_special_tokens), stop)
+        is_free = not (self.answer or plan.syntax.tools) and plan.thinking_budget is None
+        return stream, None if is_free else ReplyConstraint(self, tokenizer, prompt_ids)
 
     def arguments(self, name: str, form: CallFormat) -> Constraint | None:
         if (name, form) not in self._compiled:
@@ -123,7 +129,8 @@ class ReplyConstraint:
         elif parser.thought and self._is_demanding:
             scores[[token for token in self._shared.eos_token_ids if token < len(scores)]] = -np.inf
         elif len(self._branches) == 1 and (only := self._branches[0].begun):
-            only.restrict(scores)
+            with self._unless_too_hard():
+                only.restrict(scores)
         elif self._branches:
             np.putmask(scores, ~self._allowed(scores), -np.inf)
         elif parser.is_undecided and any(tool.strict for tool in parser.syntax.tools.values()):
@@ -152,10 +159,24 @@ class ReplyConstraint:
             if rest := "".join(text for kind, text in pieces if kind == "text").encode() + parser.unread().encode():
                 self._branches = self._after(rest) or self._branches
         elif len(self._branches) == 1 and (only := self._branches[0].begun):
-            return only.completed_by(token)
+            with self._unless_too_hard():
+                is_complete = only.completed_by(token)
+                if is_complete and parser.call:  # Any text may follow sound arguments.
+                    raise ToolError(f"No arguments can fit the schema of {parser.call.tool.name}, in tools.")
+                return is_complete
         elif self._branches:
             return self._advance(token)
         return False
+
+    @contextmanager
+    def _unless_too_hard(self) -> Iterator[None]:
+        """llguidance may give up on a grammar halfway. A call that is not strict then goes on without it."""
+        try:
+            yield
+        except OptionError:
+            if not (call := self._reader.parser.call) or call.tool.strict:
+                raise
+            self._branches = []
 
     def _check_budget(self) -> None:
         plan, thought = self._shared.plan, self._reader.parser.thought

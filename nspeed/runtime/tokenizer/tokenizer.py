@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from datetime import date
 from functools import cached_property, partial
 from itertools import groupby, takewhile
-from typing import Any, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 import numpy as np
 import tokenizers
@@ -20,12 +20,14 @@ from nspeed.formats.gguf import tokenizer_keys as keys
 from nspeed.formats.gguf.metadata import damaged_key, get_bool, get_int, get_ints, get_json, get_str
 from nspeed.formats.source import Metadata
 from nspeed.runtime.chat.control_tokens import ControlTokens
-from nspeed.runtime.chat.probe import TemplateProbe
-from nspeed.runtime.chat.response_template import ResponseTemplate
 from nspeed.runtime.chat.template import render_chat
 from nspeed.runtime.chat.worker import precompile
 from nspeed.runtime.tokenizer.limits import LONGEST_TOKEN, MOST_EOS_IDS, MOST_IDS, check_limit, checked_document
 from nspeed.utils.validation import failing_as
+
+if TYPE_CHECKING:  # Only chats pay for these imports.
+    from nspeed.runtime.chat.probe import TemplateProbe
+    from nspeed.runtime.chat.response_template import ResponseTemplate
 
 log = logging.getLogger("nspeed")
 
@@ -179,8 +181,9 @@ class Tokenizer:
         """Like `chat_text`, for any template."""
         return render_chat(template, messages, self._special_tokens, prompted, tools, variables)
 
-    def probe(self, template: str) -> TemplateProbe:
+    def probe(self, template: str) -> "TemplateProbe":
         """What is known of a template. It learns each thing when it is first asked."""
+        from nspeed.runtime.chat.probe import TemplateProbe
 
         def new(template: str) -> TemplateProbe:
             tokens = [token.content for token in self.added_tokens.values()]
@@ -191,7 +194,9 @@ class Tokenizer:
         return _kept(self._probes, template, new)
 
     @cached_property
-    def response_template(self) -> ResponseTemplate | None:
+    def response_template(self) -> "ResponseTemplate | None":
+        from nspeed.runtime.chat.response_template import ResponseTemplate
+
         if keys.RESPONSE_TEMPLATE not in self._metadata:
             return None
         try:

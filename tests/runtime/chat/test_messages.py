@@ -4,6 +4,7 @@ import pytest
 
 import nspeed
 from nspeed.runtime.chat import template as rendering
+from support.models import vision
 from support.scripted import QUESTION, called, chat_template, prompt_of, say, saying, tool
 
 PLAIN = "{% for m in messages %}<|turn|>{{ m.role }}:{{ m.content }}{% endfor %}"
@@ -128,6 +129,22 @@ def test_a_plain_chat_probes_no_calls_and_thoughts_only_once(scripted, monkeypat
         model.generate(QUESTION, max_new_tokens=1)
     assert len(chats) == 2 + probes
     assert "tool_calls" not in str(chats)
+
+
+def test_a_chat_with_an_image_has_tools_variables_and_thoughts(tmp_path):
+    vision.llava(tmp_path)
+    options = {"tools": TOOLS, "chat_template": PLAIN + "{{ more }}", "chat_template_kwargs": {"more": "<think>"}}
+    with nspeed.load(nspeed.convert_model(tmp_path, tmp_path / "m.gguf"), threads=1) as model:
+        context = model.generator.prepare(options)
+        chat = [{"role": "user", "content": [{"type": "image", "image": vision.picture(1)}]}]
+        ids, multimodal, reply = model.generator.chat(context, chat)
+        prompt = model.tokenizer.decode(ids)
+        assert ("Looks" in prompt, "<image>" in prompt, prompt.endswith("<think>")) == (True, True, True)
+        assert multimodal
+        assert reply.plan.syntax.open_thought
+        assert model.generate(
+            "What?", images=vision.picture(1), max_new_tokens=9, **options | {"tools": None}
+        ).reasoning
 
 
 def test_special_tokens_can_be_kept(scripted):

@@ -7,6 +7,7 @@ import pytest
 
 import nspeed
 from nspeed.runtime.decoding import reply_constraint
+from support.models.tokenizer_folders import tokenizer_folder
 from support.scripted import (
     JSON_CALL,
     QUESTION,
@@ -215,6 +216,16 @@ def test_spellings_beside_the_templates_own(scripted, template, text, before):
     assert (called(result), result.text) == ([("look", {"city": "Oslo"})], before)
 
 
+@pytest.mark.parametrize("template", TEMPLATES)
+def test_a_vocabulary_with_byte_tokens_and_marked_spaces(scripted, tmp_path, template):
+    vocabulary = (tokenizer_folder(tmp_path, "byte_fallback") / "tokenizer.json").read_text()
+    model = scripted(TEMPLATES[template], vocabulary=vocabulary)
+    assert called(say(model, written(model, TWO), tools=TOOLS)) == TWO
+    tools = [tool(required=["unit"], unit={"enum": ["é C"]})]
+    result = model.generate(QUESTION, tools=tools, tool_choice="look", logits_processor=babbling(0))
+    assert called(result) == [("look", {"unit": "é C"})]
+
+
 def test_a_value_may_hold_the_tags_of_its_format(scripted):
     model = scripted(TEMPLATES["xml"])
     calls = [("look", {"city": "a</parameter> <tool_call>\n</function>\n</tool_call><think>", "limit": 1})]
@@ -259,3 +270,12 @@ def test_bad_tools_are_explained(scripted, options, message):
 def test_a_damaged_schema_does_not_fail_the_chat(model, schema):
     calls = [("look", {"limit": 1})]
     assert called(say(model, written(model, calls), tools=[tool(city=schema, limit=INTEGER)])) == calls
+
+
+def test_a_grammar_that_leads_nowhere_is_given_up_unless_strict(scripted):
+    model, calls = scripted(TEMPLATES["json"]), [("look", {"a": 1})]
+    endless = {"required": ["a"], "a": {"$ref": "#/properties/a"}}
+    result = say(model, written(model, calls), tools=[tool(**endless)])
+    assert model.tokenizer.decode(result.token_ids).endswith("</tool_call><|eos|>")
+    with pytest.raises(nspeed.OptionError):
+        say(model, written(model, calls), tools=[tool(strict=True, **endless)])
