@@ -98,8 +98,9 @@ class _Compiler:
 
     def grammar(self, is_exact: bool) -> str:
         schema, syntax = dict(self._tool.parameters), self._form.syntax
-        while list(schema.keys() & _RULES) == ["$ref"] and (target := self._tool.referred(schema.pop("$ref"))):
-            schema = dict(target) | {"$ref": None} if isinstance(target, dict) and "$ref" in target else dict(target)
+        # Pydantic puts a class that refers to itself under $defs.
+        if schema.keys() & _RULES == {"$ref"} and isinstance(target := self._tool.referred(schema["$ref"]), dict):
+            schema = dict(target)
         if "properties" in schema and not schema.keys() & _OTHER_RULES:
             # JSON Schema's default would let a small model invent arguments without end.
             schema.setdefault("additionalProperties", False)
@@ -154,6 +155,8 @@ class _Compiler:
         if not isinstance(schema, dict) or not (rules := schema.keys() & _RULES) | own_types(schema):
             return self._recursive("any", lambda: " | ".join(self._of_type(kind, {}) for kind in _ALL_TYPES))
         if (options := self._options(schema)) is not None:
+            if not self._leads_to_a_value(schema, set()):
+                raise ValueError("A $ref leads only back to itself")
             return self._recursive(f"{id(schema)}", lambda: " | ".join(map(self._value, options)))
         if rules & {"enum", "const"}:
             values = self._listed(schema)
@@ -161,6 +164,14 @@ class _Compiler:
             return self._rule(" | ".join([self._leaf(schema), *filter(None, spellings)]))
         kinds = sorted(own_types(schema) & {*_ALL_TYPES, "integer"}) or _ALL_TYPES
         return self._rule(" | ".join(self._of_type(kind, schema) for kind in kinds))
+
+    def _leads_to_a_value(self, schema: Any, seen: set[int]) -> bool:
+        if not isinstance(schema, dict) or (options := self._options(schema)) is None:
+            return True
+        if id(schema) in seen:
+            return False
+        seen.add(id(schema))
+        return any(self._leads_to_a_value(option, seen) for option in options)
 
     def _options(self, schema: dict[str, Any]) -> list[Any] | None:
         """The schemas of which one must hold, if the schema says no more than that."""
@@ -238,7 +249,7 @@ class _Compiler:
         properties = {key: value for key, value in properties.items() if value is not False}
         needed = len(properties.keys() & required)
         if needed > _TRACKED_KEYS and self._tool.strict:
-            raise ValueError(f"more than {_TRACKED_KEYS} keys of one object are required")
+            raise ValueError(f"More than {_TRACKED_KEYS} keys of one object are required")
         first, rest = self._new_name("members"), self._new_name("members")
         choices = [
             f"{member(key, value)} {rest}::" + (f"set_bit({bit}) %if bit_clear({bit})" if bit < _TRACKED_KEYS else "_")

@@ -160,10 +160,7 @@ class ReplyConstraint:
                 self._branches = self._after(rest) or self._branches
         elif len(self._branches) == 1 and (only := self._branches[0].begun):
             with self._unless_too_hard():
-                is_complete = only.completed_by(token)
-                if is_complete and parser.call:  # Any text may follow sound arguments.
-                    raise ToolError(f"No arguments can fit the schema of {parser.call.tool.name}, in tools.")
-                return is_complete
+                return only.completed_by(token)
         elif self._branches:
             return self._advance(token)
         return False

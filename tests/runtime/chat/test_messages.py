@@ -133,7 +133,9 @@ def test_a_plain_chat_probes_no_calls_and_thoughts_only_once(scripted, monkeypat
 
 def test_a_chat_with_an_image_has_tools_variables_and_thoughts(tmp_path):
     vision.llava(tmp_path)
-    options = {"tools": TOOLS, "chat_template": PLAIN + "{{ more }}", "chat_template_kwargs": {"more": "<think>"}}
+    parts = "m.content if m.content is string else m.content | map(attribute='text', default='<image>') | join"
+    own = PLAIN.replace("m.content", parts) + "{{ more }}"
+    options = {"tools": TOOLS, "chat_template": own, "chat_template_kwargs": {"more": "<think>"}}
     with nspeed.load(nspeed.convert_model(tmp_path, tmp_path / "m.gguf"), threads=1) as model:
         context = model.generator.prepare(options)
         chat = [{"role": "user", "content": [{"type": "image", "image": vision.picture(1)}]}]

@@ -272,10 +272,17 @@ def test_a_damaged_schema_does_not_fail_the_chat(model, schema):
     assert called(say(model, written(model, calls), tools=[tool(city=schema, limit=INTEGER)])) == calls
 
 
-def test_a_grammar_that_leads_nowhere_is_given_up_unless_strict(scripted):
+def test_a_grammar_that_leads_nowhere_is_given_up_unless_strict(scripted, monkeypatch):
     model, calls = scripted(TEMPLATES["json"]), [("look", {"a": 1})]
     endless = {"required": ["a"], "a": {"$ref": "#/properties/a"}}
-    result = say(model, written(model, calls), tools=[tool(**endless)])
-    assert model.tokenizer.decode(result.token_ids).endswith("</tool_call><|eos|>")
-    with pytest.raises(nspeed.OptionError):
-        say(model, written(model, calls), tools=[tool(strict=True, **endless)])
+    assert called(say(model, written(model, calls), tools=[tool(**endless)])) == calls
+    with pytest.raises(nspeed.OptionError, match="back to itself"):
+        say(model, "", tools=[tool(strict=True, **endless)])
+
+    def give_up(self, scores):
+        raise nspeed.OptionError("Too many items")
+
+    monkeypatch.setattr(reply_constraint.Constraint, "restrict", give_up)
+    assert called(say(model, written(model, calls), tools=[tool(a=INTEGER)])) == calls
+    with pytest.raises(nspeed.OptionError, match="Too many items"):
+        say(model, written(model, calls), tools=[tool(strict=True, a=INTEGER)])
