@@ -5,7 +5,15 @@ from importlib import import_module
 from pkgutil import extend_path
 from typing import TYPE_CHECKING
 
-from nspeed.errors import CheckpointError, Error, InputError, ModelFileError, OptionError, OutOfMemoryError
+from nspeed.errors import (
+    CheckpointError,
+    Error,
+    InputError,
+    ModelFileError,
+    OptionError,
+    OutOfMemoryError,
+    TooLongError,
+)
 
 # Inside a checkout this folder shadows the installed package, and only that one holds the compiled core.
 __path__ = extend_path(__path__, __name__)
@@ -28,6 +36,7 @@ __all__ = [
     "PerplexityResult",
     "Result",
     "Segment",
+    "TooLongError",
     "ToolCall",
     "Transcript",
     "__version__",

@@ -1,10 +1,11 @@
 """A loaded model: an engine, a tokenizer, and the tasks that it can do with them."""
 
 import os
-from collections.abc import Callable, Generator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol, Self, Unpack, overload
 
+from nspeed import ir
 from nspeed.errors import InputError
 from nspeed.formats.model_file import Completion, ModelFile
 from nspeed.formats.source import Floats, Metadata
@@ -14,11 +15,12 @@ from nspeed.runtime.multimodal.options import MediaOptions, is_list
 from nspeed.runtime.options import GenerationOptions
 from nspeed.runtime.results import Result, Stream
 from nspeed.runtime.tokenizer.tokenizer import Tokenizer
-from nspeed.utils.validation import when_out_of_memory
+from nspeed.utils.validation import refuses_unknown_options, when_out_of_memory
 
 if TYPE_CHECKING:
     from nspeed.media.audio import Audio
     from nspeed.runtime.asynchronous import AsyncStream
+    from nspeed.runtime.retrieval.retriever import Retriever
     from nspeed.runtime.whisper.settings import SpeechSettings
     from nspeed.runtime.whisper.transcript import Segment, Transcript
 
@@ -52,6 +54,16 @@ def _tasks(generator: TextGenerator, metadata: Metadata) -> tuple[GenerationTask
     return transcriber, transcriber
 
 
+def _retriever(generator: TextGenerator, tokenizer: Tokenizer, metadata: Metadata) -> "Retriever | None":
+    engine = generator.scheduler.engine
+    if engine.output == ir.LOGITS:
+        return None
+    from nspeed.runtime.retrieval.retriever import Retriever  # Only an embedder or a reranker pays for the import.
+
+    assert isinstance(engine, Engine)
+    return Retriever(engine, generator.scheduler, tokenizer, metadata)
+
+
 class Model:
     """Made by `nspeed.load`. Use it in a `with` block, or call `close`, to free its memory at a known time.
 
@@ -64,7 +76,19 @@ class Model:
         self.path, self.engine, self.tokenizer = path, engine, tokenizer
         self.generator = TextGenerator(engine, metadata, tokenizer, prefix_cache)
         self.media = self.generator.media
-        self._task, self.speech = _tasks(self.generator, metadata)
+        self._writer, self.speech = _tasks(self.generator, metadata)
+        self._retriever = _retriever(self.generator, tokenizer, metadata)
+
+    @property
+    def _task(self) -> GenerationTask:
+        self.engine.require(ir.LOGITS)
+        return self._writer
+
+    def retriever(self, output: str) -> "Retriever":
+        """The task of an embedder, for the output EMBEDDING, or that of a reranker, for SCORE."""
+        self.engine.require(output)
+        assert self._retriever
+        return self._retriever
 
     @classmethod
     def from_file(
@@ -129,6 +153,8 @@ class Model:
         """`generate` for asyncio. Cancelling it stops the work after the step under way."""
         from nspeed.runtime.asynchronous import run_steps  # Only its callers pay for importing asyncio.
 
+        self.engine.require(ir.LOGITS)
+
         def transcripts() -> Generator[None, None, Result | list[Result]]:
             audio: Any = options.get("audio")
             results = []
@@ -167,6 +193,31 @@ class Model:
         if not self.speech:
             raise InputError("This model is not a speech model, so it cannot transcribe. Use one such as Whisper.")
         return self.speech.transcribe(prompt, {**options, "audio": audio}, each_segment)
+
+    @when_out_of_memory(RAN_OUT)
+    @refuses_unknown_options
+    def embed(
+        self,
+        texts: str | Iterable[str] | Iterable[Sequence[int]],
+        prompt_name: str | None = None,
+        dimensions: int | None = None,
+        *,
+        truncate: bool = False,
+    ) -> Floats:
+        """An embedder's vectors, as float32 [texts, width]. One string gives one vector. A text may be token ids.
+
+        `prompt_name` names one of the model's prompts, such as "query". `dimensions` keeps only that many columns.
+        A text that is too long is an error, unless `truncate` lets it be cut off.
+        """
+        return self.retriever(ir.EMBEDDING).embed(texts, prompt_name, dimensions, truncate)
+
+    @when_out_of_memory(RAN_OUT)
+    @refuses_unknown_options
+    def rerank(
+        self, query: str, documents: Iterable[str], prompt_name: str | None = None, *, truncate: bool = False
+    ) -> Floats:
+        """A reranker's raw score for each document, in the given order. A higher one answers the query better."""
+        return self.retriever(ir.SCORE).rerank(query, documents, prompt_name, truncate)
 
     def logits(
         self, token_ids: Sequence[int], *, decoder_input_ids: Sequence[int] | None = None, audio: "Audio | None" = None

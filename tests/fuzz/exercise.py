@@ -42,6 +42,13 @@ def _decode(rng, engine, ids):
     engine.step([SequenceInput(one, ids[-1:]) for one in (sequence, sequence.fork())[: rng.randint(1, 2)]])
 
 
+def _pool(rng, engine, ids):
+    """A batch of a text and its start."""
+    types, start = [rng.randrange(2) for _ in ids], rng.randrange(len(ids))
+    first = SequenceInput(engine.decoder.new_sequence(), ids, token_types=types, pool_start=start)
+    engine.step([first, SequenceInput(engine.decoder.new_sequence(), ids[:3])])
+
+
 def _width(entry, op):
     return next((node.attrs["width"] for node in entry.nodes if node.op == op), 0)
 
@@ -63,6 +70,9 @@ def _as_a_user(rng, path, ids):
     with open_model_file(path) as file:
         rng.choice(list(file.weights.values())).read()
     with nspeed.load(path, threads=1) as model:
+        if model.engine.output == ir.EMBEDDING:
+            model.embed([ids])
+            return
         options = rng.choice([{}, {"do_sample": True, "top_p": 0.9, "seed": 0}, {"num_beams": 2}])
         model.generate(ids, max_new_tokens=2, **options)
 
@@ -76,7 +86,7 @@ def exercise(rng, path, reached):
     reached.add("loaded")
     try:
         ids = _prompt(rng, engine)
-        _decode(rng, engine, ids)
+        (_pool if graph.pooled else _decode)(rng, engine, ids)
         reached.update(["ran", *(node.op for entry in graph.entries.values() for node in entry.nodes)])
         _other_entries(engine, graph, ids)
     finally:

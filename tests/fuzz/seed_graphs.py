@@ -13,6 +13,7 @@ class _Model:
     def __init__(self, rng):
         self.rng, self.g, self.w = rng, ir.Builder(), Weights(rng)
         self.width = rng.choice([1, 7, 16, 20, 32, 32, 48, 64, 72, 130, 256])
+        self.is_pooled = False
         self.table = self.w.matrix(VOCABULARY, self.width)
 
     def maybe(self, value):
@@ -60,6 +61,8 @@ class _Model:
             )
         if sight.keys() <= {"restart_after"}:
             sight |= {"window": self.maybe(rng.choice([1, 5, 40])), "alibi": self.maybe([0.5] * heads)}
+        elif sight == {"causal": False} and self.is_pooled:
+            sight |= {"window": self.maybe(rng.choice([1, 5, 40]))}
         if self.maybe(True):
             sight |= {"bias": self.w.vector(3, heads), "buckets": rng.choices(range(3), k=rng.choice([1, 5, 41]))}
         sight |= {"sinks": self.bias(heads), "spans": not sight.get("alibi") and self.maybe(True)}
@@ -191,8 +194,17 @@ def _multimodal(m):
     return ir.Graph({**graph.entries, "with images": variant.entries[ir.DECODER]}, CONTEXT)
 
 
+def _pooled(m):
+    g, m.is_pooled = m.g, True
+    x = m.tokens() + m.embed(g.token_types(), 2)
+    x = m.layers(x, causal=False) if m.maybe(True) else m.layers(m.recurrent(x) if m.maybe(True) else x)
+    kinds = m.rng.sample(ir.POOLINGS, m.rng.choice([1, 1, 2]))
+    y = m.linear(g.concat([g.pool(x, kind) for kind in kinds]), len(kinds) * m.width, width := m.rng.choice([1, 9]))
+    return g.pooled(ir.SCORE if width == 1 else ir.EMBEDDING, y, CONTEXT)
+
+
 def own_model(rng):
     model = _Model(rng)
-    graph = rng.choice([*[_plain] * 7, _hybrid, _infill, _prefixed, _encoded, _multimodal])(model)
+    graph = rng.choice([*[_plain] * 7, _hybrid, _infill, _prefixed, _encoded, _multimodal, _pooled])(model)
     model.w.draft.metadata[ir.GRAPH_KEY] = ir.to_json(graph)
     return model.w.finished()

@@ -33,6 +33,8 @@ log = logging.getLogger("nspeed")
 
 T = TypeVar("T")
 Messages: TypeAlias = Sequence[Mapping[str, Any]]
+# The special tokens around one text or two, each with its token type. None stands for a text.
+Frame: TypeAlias = list[tuple[int | None, int]]
 
 _BYTE_TOKEN = re.compile(r"<0x[0-9A-Fa-f]{2}>")
 _CONVERT_AGAIN = "Convert the checkpoint again."
@@ -110,6 +112,20 @@ class Tokenizer:
         before, after = (len(list(takewhile(bool, sample.special_tokens_mask[::step]))) for step in (1, -1))
         return sample.ids[:before], sample.ids[max(before, len(sample.ids) - after) :]
 
+    def frame(self, pair: bool) -> Frame:
+        """What `add_special_tokens` makes of a text, or of a pair."""
+        with failing_as(InputError, _CANNOT_ENCODE):
+            sample = self._backend.encode("a", "a" if pair else None)
+        frame: Frame = []
+        texts = {None}
+        for token, token_type, text in zip(sample.ids, sample.type_ids, sample.sequence_ids, strict=True):
+            if text is None or text not in texts:
+                frame.append((token if text is None else None, token_type))
+            texts.add(text)
+        if len(texts) != 2 + pair:
+            raise ModelFileError(f"The model's tokenizer leaves out the text that it is given. {_CONVERT_AGAIN}")
+        return frame
+
     def encode_chat(self, messages: Messages, add_generation_prompt: bool = True) -> list[int]:
         """The ids of a conversation in the model's chat template, by default up to where the reply starts."""
         return self.encode_rendered(lambda chat, _: self.chat_text(chat, add_generation_prompt), messages)
@@ -133,6 +149,25 @@ class Tokenizer:
             check(text)
         # A tokenizer's chat template writes BOS itself if the model wants one. A processor's may leave that to us.
         adds_tokens = self._chat_adds_tokens and not (bos and text.startswith(bos))
+        ids = self._encode_guarded(text, adds_tokens, render, messages, tools, placeholders, template)
+        if self._chat_starts_with_bos and self.bos_token_id is not None and ids[:1] != [self.bos_token_id]:
+            ids.insert(0, self.bos_token_id)
+        return ids
+
+    def encode_template(self, render: Callable[[Any, Any], str], messages: Messages, template: str) -> list[int]:
+        """Like `encode_rendered`, for a template that is not a chat's and writes every special token itself."""
+        return self._encode_guarded(render(messages, ()), False, render, messages, (), (), template)
+
+    def _encode_guarded(
+        self,
+        text: str,
+        adds_tokens: bool,
+        render: Callable[[Any, Any], str],
+        messages: Messages,
+        tools: Sequence[Mapping[str, Any]],
+        placeholders: Collection[str],
+        template: str,
+    ) -> list[int]:
         ids = self.encode(text, adds_tokens)
         if not self.allow_special_tokens:
             controls = _kept(self._controls, template, self._control_tokens)
@@ -142,8 +177,6 @@ class Tokenizer:
                 marked_text, around = render(*marked), self._ids_around if adds_tokens else ([], [])
                 with failing_as(InputError, _CANNOT_ENCODE):
                     ids = controls.keep_only_templates(ids, marked_text, around, spelled)
-        if self._chat_starts_with_bos and self.bos_token_id is not None and ids[:1] != [self.bos_token_id]:
-            ids.insert(0, self.bos_token_id)
         return ids
 
     def _control_tokens(self, template: str) -> ControlTokens:

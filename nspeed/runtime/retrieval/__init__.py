@@ -1,0 +1,1 @@
+"""Embedders and rerankers: `texts.py` turns texts into tokens, and `retriever.py` runs those."""
