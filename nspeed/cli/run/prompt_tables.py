@@ -2,14 +2,17 @@
 
 Whether a row is the header decides what runs, so a file that leaves it unclear is refused, and a flag settles it.
 `csv.Sniffer` cannot take this over: it fails on a lone column, and misses a header above cells of text.
+The lines are read several times in place of being kept, so texts take the same memory however many there are.
 """
 
 import csv
 import json
 import logging
 import re
-from collections.abc import Iterator, Sequence
-from itertools import islice, pairwise
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
+from itertools import chain, islice, pairwise
 from typing import Any, NamedTuple
 
 from nspeed.datasets.files import json_values, parse_json
@@ -67,12 +70,17 @@ class Row(NamedTuple):
 
 
 class Table(NamedTuple):
-    lines: Sequence[str]
+    lines: Iterable[str]
     delimiter: str
     origin: str
+    first_line: int = 1  # What is above it is not part of the table.
+
+    def line(self, number: int) -> str:
+        return next(islice(self.lines, number - 1, None), "")
 
     def rows(self, start: int = 1, *, spaced: bool = True, strict: bool = True) -> Iterator[Row]:
         """From the line `start` on, and not the blank ones. With `spaced`, spaces may follow each delimiter."""
+        start = max(start, self.first_line)
         ended = (line + "\n" for line in islice(self.lines, start - 1, None))
         reader = csv.reader(ended, delimiter=self.delimiter, skipinitialspace=spaced, strict=strict)
         padding, line = _SPREADSHEET_DELIMITERS if self.delimiter == _UNSPLIT else "", start
@@ -96,15 +104,18 @@ class Table(NamedTuple):
 
 
 def table_prompts(
-    lines: Sequence[str], origin: str, field: str | None = None, header: bool | None = None
-) -> list[str] | list[list[int]]:
-    """`field` names the column. `header` says whether the first row is one, and None leaves that to the file."""
-    delimiters = _DELIMITERS
-    if lines and lines[0].startswith("```"):
+    lines: Iterable[str], origin: str, field: str | None = None, header: bool | None = None, *, every_row: bool = False
+) -> Iterable[str | list[int]]:
+    """`field` names the column. `header` says whether the first row is one, and None leaves that to the file.
+
+    With `every_row`, a row that lacks its prompt is an error. Otherwise it is left out.
+    """
+    delimiters, first_line, top = _DELIMITERS, 1, next(iter(lines), "")
+    if top.startswith("```"):
         raise InputError(f"{origin} starts with a Markdown code fence. Remove the lines of ``` around the table.")
-    if lines and (hint := re.fullmatch(r'"?sep=([^"])"?[;,]*', lines[0], re.IGNORECASE)):  # Excel's way to name it.
-        lines, delimiters = ["", *lines[1:]], hint[1]
-    tables = [Table(lines, delimiter, origin) for delimiter in delimiters]
+    if hint := re.fullmatch(r'"?sep=([^"])"?[;,]*', top, re.IGNORECASE):  # Excel's way to name it.
+        delimiters, first_line = hint[1], 2
+    tables = [Table(lines, delimiter, origin, first_line) for delimiter in delimiters]
     if not all(table.first_rows() for table in tables):
         return []
     wanted = (*_TEXT_FIELDS, *_ID_FIELDS) if field is None else (_field_name(field),)
@@ -114,7 +125,7 @@ def table_prompts(
         name = next(name for name in wanted if name in row.names)
         certain = field is not None or bool(header)
         _check_header(table, row, name, certain=certain)
-        return _column(table, row, name, certain=certain)
+        return _column(table, row, name, certain=certain, every_row=every_row)
 
     table = max(tables, key=lambda table: sum(len(row.cells) > 1 for row in table.first_rows()))
     if field is not None:
@@ -144,16 +155,16 @@ def _check_header(table: Table, header: Row, name: str, *, certain: bool) -> Non
             f"--prompt_field, or if line {header.line} is the header, delete the lines above it."
         )
     if not certain:
-        below = list(table.rows(header.line + 1, strict=False))
+        below = partial(table.rows, header.line + 1, strict=False)
         column, width = header.names.index(name), len(header.cells)
         # A title stands apart from a table of several columns. Otherwise it may be the header, or a prompt.
         apart = not above or (
             len(header.filled) > 1
-            and not table.lines[header.line - 2].strip(table.delimiter + '" ')
-            and {len(row.cells) for row in below} == {width}
+            and not table.line(header.line - 1).strip(table.delimiter + '" ')
+            and {len(row.cells) for row in below()} == {width}
         )
         like_data = any(_NUMBER_OR_SENTENCE.fullmatch(cell.strip()) for cell in header.cells) or any(
-            row.names[column : column + 1] == [name] and row.names != header.names for row in below
+            row.names[column : column + 1] == [name] and row.names != header.names for row in below()
         )
         if like_data or not apart:
             first = f", and line {above[0].line} has {_listed(above[0])}" if above else ""
@@ -179,16 +190,41 @@ def _check_not_title(table: Table, header: Row) -> None:
             )
 
 
-def _column(table: Table, header: Row, name: str, *, certain: bool) -> list[str] | list[list[int]]:
+def _column(
+    table: Table, header: Row, name: str, *, certain: bool, every_row: bool = False
+) -> Iterator[str | list[int]]:
     names = header.names
-    column, width = names.index(name), max(index for index, other in enumerate(names, 1) if other)
+    column = names.index(name)
     # A prompt may start with a space, unless the header shows that one follows each delimiter.
-    spaced = len(names) > 1 and f"{table.delimiter} " in table.lines[header.line - 1]
+    spaced = len(names) > 1 and f"{table.delimiter} " in table.line(header.line)
     if len(names) == 1:
         if not certain and name not in _ID_FIELDS:
             _check_not_title(table, header)
         table = table._replace(delimiter=_UNSPLIT)
-    rows = []
+    rows = _data_rows(table, header, name, spaced=spaced, certain=certain, every_row=every_row)
+    if name in _ID_FIELDS:
+        mask_column = names.index("attention_mask") if "attention_mask" in names else None
+        yield from _column_of_ids(table, list(rows), column, mask_column)
+        return
+    look_like_ids = set()
+    for row in rows:
+        look_like_ids.add(name not in _TEXT_FIELDS and bool(_LIST_OF_IDS.fullmatch(row.cells[column].strip())))
+        yield row.cells[column]
+    if look_like_ids == {True}:
+        raise InputError(f"The column {name!r} of {table.origin} may hold token ids. Rename it input_ids or prompt.")
+
+
+def _leave_out(place: str, what: str, every_row: bool) -> None:
+    if every_row:
+        raise InputError(
+            f"{place} has no {what}, so later results would not match their rows. Fill it in or delete it."
+        )
+    log.warning("%s has no %s, and is left out.", place, what)
+
+
+def _data_rows(table: Table, header: Row, name: str, *, spaced: bool, certain: bool, every_row: bool) -> Iterator[Row]:
+    names = header.names
+    column, width = names.index(name), max(index for index, other in enumerate(names, 1) if other)
     for row in table.rows(header.line + 1, spaced=spaced):
         place = table.place(row.line)
         if row.names == names and width > 1:
@@ -201,20 +237,14 @@ def _column(table: Table, header: Row, name: str, *, certain: bool) -> list[str]
                 f"Put each cell that holds {table.delimiter!r} or a line break in quotes, and name every column."
             )
         elif row.cells[column].strip():
-            rows.append(row)
+            yield row
         elif name in _ID_FIELDS:
             raise InputError(f"{place} has an empty cell in place of token ids. Fill it in, or delete the row.")
         else:
-            log.warning("%s has no %s, and is left out.", place, name)
-    if name in _ID_FIELDS:
-        return _column_of_ids(table, rows, column, names.index("attention_mask") if "attention_mask" in names else None)
-    texts = [row.cells[column] for row in rows]
-    if name not in _TEXT_FIELDS and texts and all(_LIST_OF_IDS.fullmatch(text.strip()) for text in texts):
-        raise InputError(f"The column {name!r} of {table.origin} may hold token ids. Rename it input_ids or prompt.")
-    return texts
+            _leave_out(place, name, every_row)
 
 
-def _only_column(table: Table, header: bool | None) -> list[str] | list[list[int]]:
+def _only_column(table: Table, header: bool | None) -> Iterable[str | list[int]]:
     top = table.first_rows()
     if header is not False and len(top[0].filled) == 1:
         named = _field_name(top[0].filled[0])
@@ -227,10 +257,10 @@ def _only_column(table: Table, header: bool | None) -> list[str] | list[list[int
             f"{_columns(table)}. Name the column of prompts with --prompt_field, "
             "or if each row is one prompt, add --no_header."
         )
-    rows = list(table.rows(spaced=False, strict=False))
+    rows = table.rows(spaced=False, strict=False)
     if all(len(row.cells) > 1 and len(row.filled) == 1 for row in rows):  # A spreadsheet saved empty columns too.
-        return [row.filled[0] for row in table.rows(spaced=False)]
-    return [_UNSPLIT.join(row.cells) for row in table._replace(delimiter=_UNSPLIT).rows(spaced=False)]
+        return (row.filled[0] for row in table.rows(spaced=False))
+    return (_UNSPLIT.join(row.cells) for row in table._replace(delimiter=_UNSPLIT).rows(spaced=False))
 
 
 def _starts_with_a_prompt(top: Sequence[Row]) -> bool:
@@ -243,10 +273,19 @@ def _starts_with_a_prompt(top: Sequence[Row]) -> bool:
     return first in sentences and 2 * len(sentences) > len(texts) and not heads_answers
 
 
+def _is_mostly_numbers(rows: Iterable[Row], *, or_empty: bool = False) -> bool:
+    words = (word for row in rows for word in re.findall(r"[^\s,;\[\]]+", " ".join(row.cells)))
+    is_number = Counter(bool(_ID.fullmatch(word)) for word in words)
+    return is_number[True] > is_number[False] or (or_empty and not is_number)
+
+
 def _rows_of_ids(table: Table, header: bool | None) -> list[list[int]] | None:
     """None if this is no table of numbers."""
     if all(len(row.cells) == 1 for row in table.first_rows()):
         table = table._replace(delimiter=" ")
+    # Only a table that may hold ids is kept in memory.
+    if not _is_mostly_numbers(islice(table.rows(strict=False), 1, None), or_empty=True):
+        return None
     rows = list(table.rows(strict=False))
     first = rows[0]
     # pandas numbers the columns from 0, and leaves its index without a name.
@@ -258,8 +297,7 @@ def _rows_of_ids(table: Table, header: bool | None) -> list[list[int]] | None:
         header = True if numbered or (counts and indexed) else None
     if header:
         rows = [Row(row.line, row.cells[indexed:]) for row in rows[1:]]
-    numeric = [bool(_ID.fullmatch(word)) for row in rows for word in re.findall(r"[^\s,;\[\]]+", " ".join(row.cells))]
-    if 2 * sum(numeric) <= len(numeric) or (header is None and not re.search(r"\d", "".join(first.cells))):
+    if not _is_mostly_numbers(rows) or (header is None and not re.search(r"\d", "".join(first.cells))):
         return None
     if header is None and len(rows) > 1 and counts:
         raise InputError(
@@ -331,14 +369,21 @@ def _as_one_prompt(table: Table, rows: Sequence[Row], prompts: Sequence[list[int
     return [token for (token,) in prompts]
 
 
-def json_prompts(lines: Sequence[str], origin: str, named: str | None = None) -> list[Any]:
+def json_prompts(
+    lines: Iterable[str], origin: str, named: str | None = None, *, every_row: bool = False
+) -> Iterator[Any]:
     """`named` is the field that holds each row's prompt, if the user has named one."""
-    prompts, field = [], None if named is None else _field_name(named)
+    field = None if named is None else _field_name(named)
     rows = _json_rows(lines, origin)
-    if named is None and _is_one_prompt(whole := [row for _, row in rows]):
-        rows = [(origin, whole)] if whole else []
-    for place, row in rows:
+    first = list(islice(rows, 1))
+    if named is None and first and _is_one_prompt([first[0][1]]):
+        first += rows
+        if _is_one_prompt(whole := [row for _, row in first]):
+            first = [(origin, whole)]
+    for place, row in chain(first, rows):
         if row is None or (isinstance(row, dict) and all(value in (None, "") for value in row.values())):
+            if every_row:
+                _leave_out(place, "prompt", every_row)
             continue
         if isinstance(row, dict):
             fields = {_field_name(name): value for name, value in row.items()}
@@ -358,19 +403,19 @@ def json_prompts(lines: Sequence[str], origin: str, named: str | None = None) ->
         elif named is not None:
             raise InputError(f"{place} is no object, so it has no field {named!r}. Leave --prompt_field out.")
         if row is None or not (row.strip() if isinstance(row, str) else row != []):
-            log.warning("%s has no prompt, and is left out.", place)
+            _leave_out(place, "prompt", every_row)
         elif isinstance(row, str) or _is_one_prompt(row):
-            prompts.append(row)
+            yield row
         else:
             raise InputError(f"{place} has {json.dumps(row):.40} in place of text, token ids or messages. Correct it.")
-    return prompts
 
 
-def _json_rows(lines: Sequence[str], origin: str) -> list[tuple[str, Any]]:
-    filled = [(number, line.strip()) for number, line in enumerate(lines, 1) if line.strip()]
-    if len(filled) > 1 and filled[0][1].startswith("[") and filled[0][1].endswith("]"):
-        return [(f"Line {number} of {origin}", parse_json(line, number, origin)) for number, line in filled]
-    return list(json_values(iter(lines), origin))
+def _json_rows(lines: Iterable[str], origin: str) -> Iterator[tuple[str, Any]]:
+    filled = ((number, line.strip()) for number, line in enumerate(lines, 1) if line.strip())
+    top = list(islice(filled, 2))
+    if len(top) > 1 and top[0][1].startswith("[") and top[0][1].endswith("]"):
+        return ((f"Line {at} of {origin}", parse_json(line, at, origin)) for at, line in chain(top, filled))
+    return json_values(iter(lines), origin)
 
 
 def _is_one_prompt(items: object) -> bool:

@@ -5,7 +5,9 @@ import logging
 import re
 import sys
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -31,6 +33,7 @@ _TABLE_SUFFIXES = (".csv", ".tsv")
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 _TORCH_SUFFIXES = (".pt", ".pth")
 _EMBEDDING_SUFFIXES = (".npy", *_TORCH_SUFFIXES)
+_SAMPLE_BYTES = 2**18
 
 
 def prompts_from_flags(flags: Mapping[str, Any]) -> Sequence[Any]:
@@ -39,7 +42,7 @@ def prompts_from_flags(flags: Mapping[str, Any]) -> Sequence[Any]:
         at_most_one(flags, "inputs_embeds", other)
     for other in ("num_return_sequences", "batch_size", "pad_token_id"):
         at_most_one(flags, "interactive", other)
-    _check_file_flags(flags)
+    check_file_flags(flags)
     if flags["inputs_embeds"] is not None:
         return read_embeddings(Path(flags["inputs_embeds"]))
     prompts: Sequence[GivenPrompt] = []
@@ -66,14 +69,14 @@ def prompts_from_flags(flags: Mapping[str, Any]) -> Sequence[Any]:
     return prompts
 
 
-def _check_file_flags(flags: Mapping[str, Any]) -> None:
+def check_file_flags(flags: Mapping[str, Any]) -> None:
     if flags["file"] is None and (flags["prompt_field"] is not None or flags["header"] is not None):
         raise click.UsageError("--prompt_field, --header and --no_header apply only to a file of prompts. Add -f.")
     if flags["prompt_field"] is not None and not flags["prompt_field"].strip():
         raise click.UsageError("--prompt_field needs the name of a column or a field.")
     if flags["prompt_field"] is not None and flags["header"] is False:
         raise click.UsageError("Give --prompt_field or --no_header, not both.")
-    given = flags["inputs_embeds"] is not None or (flags["prompt"] and not flags["interactive"])
+    given = flags.get("inputs_embeds") is not None or (flags["prompt"] and not flags.get("interactive"))
     piped = not given and sys.stdin is not None and not sys.stdin.isatty()
     if flags["encoding"] is not None and flags["file"] is None and not piped:
         raise click.UsageError("--encoding applies only to prompts from -f or a pipe. Leave it out.")
@@ -118,7 +121,16 @@ def piped_prompt(encoding: str | None) -> list[str]:
 def read_prompts(
     path: Path, *, encoding: str | None = None, field: str | None = None, header: bool | None = None
 ) -> Sequence[GivenPrompt]:
-    """In the file's order. Rows of token ids keep their padding, since only the model can tell what that is."""
+    return list(each_prompt(path, encoding=encoding, field=field, header=header))
+
+
+def each_prompt(
+    path: Path, *, encoding: str | None, field: str | None, header: bool | None, every_row: bool = False
+) -> Iterator[GivenPrompt]:
+    """In the file's order. Rows of token ids keep their padding, since only the model can tell what that is.
+
+    A fault may be found at any row, so read them all before acting on any.
+    """
     suffix = path.suffix.lower()
     if field is not None and suffix not in (*_TABLE_SUFFIXES, *_JSON_SUFFIXES):
         raise OptionError(f"--prompt_field applies to .csv, .tsv and JSON files, not to {path}. Leave it out.")
@@ -126,30 +138,56 @@ def read_prompts(
         raise OptionError(f"--header and --no_header apply to .csv and .tsv files, not to {path}. Leave it out.")
     if encoding is not None and suffix == ".npy":
         raise OptionError(f"--encoding applies to text files, not to {path}. Leave it out.")
-    prompts: Sequence[GivenPrompt]
+    prompts: Iterable[GivenPrompt]
     if suffix == ".npy":
         prompts = _array_prompts(path)
     elif suffix in _TABLE_SUFFIXES:
-        prompts = table_prompts(read_lines(path, encoding), str(path), field, header)
+        prompts = table_prompts(file_lines(path, encoding), str(path), field, header, every_row=every_row)
     elif suffix in _JSON_SUFFIXES:
-        prompts = json_prompts(read_lines(path, encoding), str(path), field)
+        prompts = json_prompts(file_lines(path, encoding), str(path), field, every_row=every_row)
     elif suffix in _TEXT_SUFFIXES:
         prompts = _one_prompt(read_lines(path, encoding))
     else:
         raise InputError(f"-f cannot read {suffix} files such as {path}. Save it as .txt, .jsonl, .csv or .npy.")
-    if not prompts:
+    prompt = None
+    for prompt in prompts:
+        yield prompt
+    if prompt is None:
         raise InputError(f"{path} is empty: it holds no prompt. Write one in it.")
-    return prompts
+
+
+class _LargeFile(Iterable[str]):
+    """Its lines, which are read anew each time."""
+
+    def __init__(self, path: Path, encoding: str | None) -> None:
+        self._path = path
+        with path.open("rb") as file:
+            first = file.read(_SAMPLE_BYTES)
+            # ASCII fits most encodings, so the first part with anything else decides.
+            parts = chain([first], iter(partial(file.read, _SAMPLE_BYTES), b""))
+            sample = next((part + file.read(_SAMPLE_BYTES) for part in parts if not part.isascii()), first)
+            sample = whole_characters(sample) if file.peek() else sample
+        self._encoding = encoding or detect_encoding(sample, str(path))
+
+    def __iter__(self) -> Iterator[str]:
+        with self._path.open("rb") as file:
+            yield from whole_lines(line_parts(file, self._encoding, str(self._path)))
+
+
+def file_lines(path: Path, encoding: str | None) -> Iterable[str]:
+    """Lines that can be gone through several times, and that take no memory if there are many."""
+    is_large = path.is_file() and path.stat().st_size > _SAMPLE_BYTES
+    return _LargeFile(path, encoding) if is_large else read_lines(path, encoding)
 
 
 def read_lines(path: Path, encoding: str | None = None) -> list[str]:
     return _lines(path.read_bytes(), encoding, str(path))
 
 
-def piped_lines(encoding: str | None = None) -> Iterator[str]:
+def piped_lines(encoding: str | None = None, origin: str = "The piped chat") -> Iterator[str]:
     """Each line of stdin as soon as it comes, so that a program can wait for a reply before it writes the next."""
     if sys.stdin is not None:
-        pipe, origin = sys.stdin.buffer, "The piped chat"
+        pipe = sys.stdin.buffer
         head = pipe.peek() if isinstance(pipe, io.BufferedReader) else b""
         yield from whole_lines(line_parts(pipe, encoding or detect_encoding(whole_characters(head), origin), origin))
 

@@ -91,7 +91,7 @@ def test_what_the_csv_module_writes_comes_back(prompts, delimiter, quoting, name
     writer = csv.DictWriter(file := io.StringIO(), names, "1", delimiter=delimiter, quoting=quoting)
     writer.writeheader()
     writer.writerows({"prompt": prompt} for prompt in prompts)
-    assert table_prompts(file.getvalue().splitlines(), "a.csv") == prompts
+    assert list(table_prompts(file.getvalue().splitlines(), "a.csv")) == prompts
 
 
 @pytest.mark.parametrize(
@@ -159,8 +159,8 @@ def test_no_cell_below_the_header_is_taken_for_it(rows, delimiter, first_name):
     csv.writer(file := io.StringIO(), delimiter=delimiter).writerows([(first_name, "body"), *rows])
     lines = file.getvalue().splitlines()
     with pytest.raises(InputError, match=r"'body'.*--prompt_field"):
-        table_prompts(lines, "a.csv")
-    assert table_prompts(lines, "a.csv", "body") == [body for _, body in rows]
+        list(table_prompts(lines, "a.csv"))
+    assert list(table_prompts(lines, "a.csv", "body")) == [body for _, body in rows]
 
 
 def test_a_long_cell_is_read():
