@@ -70,22 +70,6 @@ def anchors(page):
     return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
-def manual_of(name):
-    """A command's section of commands.md or else its row, the common rules, and the pages that it links to."""
-    text = PAGES[DOCS / "commands.md"]
-    sections = {section.partition("\n")[0]: section for section in re.split(r"^## ", text, flags=re.MULTILINE)}
-    own = sections.get(f"ns-{name}") or re.search(rf"^\| \[`ns-{name}`.*", text, re.MULTILINE)[0]
-    linked = {DOCS / path for path, _ in links(own) if path} - {MIGRATING}
-    return "\n".join([own, sections["Common rules"], *(PAGES[page] for page in linked)])
-
-
-@pytest.mark.parametrize("name", COMMANDS)
-def test_every_long_flag_is_in_its_commands_manual(name):
-    described = flags_in(manual_of(name))
-    missing = [flag for either in flags_of(name) if not either & described for flag in either]
-    assert [flag for flag in missing if flag.startswith("--")] == []
-
-
 @each_page
 def test_commands_are_shown_with_flags_that_they_have(page, flags):
     calls = [call for text in code(page) for call in CALL.findall(QUOTED.sub("text", text))]

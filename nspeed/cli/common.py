@@ -1,6 +1,7 @@
 """What every command shares: flag spellings, exit codes, notes on stderr, progress bars, tables and JSON.
 
 A command is a function named `command` under `@click.command(cls=Command)`. It raises the library's errors as they are.
+Its help shows its `examples`, and then its flags: first the common ones, and then those below each `heading`.
 """
 
 import copy
@@ -70,13 +71,48 @@ def unneeded_option(flag: str, reason: str, **attributes: Any) -> Callable[[Call
     return click.option(flag, expose_value=False, callback=explain, help=f"Not needed: {reason}.", **attributes)
 
 
+def is_in_every_command(flag: click.Option) -> bool:
+    return not {"--help", "--version"}.isdisjoint(flag.opts)
+
+
+def heading(title: str) -> Callable[[Any], Any]:
+    """A decorator among a command's flags. The help lists those below it, as far as the next, under this title."""
+
+    def decorate(function: Any) -> Any:
+        for flag in function.__click_params__:
+            vars(flag).setdefault("heading", title)
+        return function
+
+    return decorate
+
+
 class Command(click.Command):
     """A command that takes each long flag in either spelling, and fails with one message and no traceback."""
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
+    def __init__(self, *args: Any, examples: Sequence[str] = (), **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
+        self.examples = examples
         self.context_settings.update(CONTEXT_SETTINGS)
         version_option(self)
+
+    def flags_by_heading(self, ctx: click.Context) -> dict[str, list[click.Option]]:
+        flags = [flag for flag in self.get_params(ctx) if isinstance(flag, click.Option)]
+        has_headings = any(hasattr(flag, "heading") for flag in flags)
+        groups: dict[str, list[click.Option]] = {}
+        for flag in flags:
+            usual = "Options" if not has_headings else "Help" if is_in_every_command(flag) else "Common"
+            groups.setdefault(getattr(flag, "heading", usual), []).append(flag)
+        return groups
+
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        if self.examples:
+            with formatter.section("Examples"):
+                for line in self.examples:  # They are not wrapped, so that they can be pasted.
+                    formatter.write(f"{'':{formatter.current_indent}}{line}\n")
+        for title, flags in self.flags_by_heading(ctx).items():
+            if records := [record for flag in flags if (record := flag.get_help_record(ctx))]:
+                with formatter.section(title):
+                    formatter.write_dl(records)
 
     def get_params(self, ctx: click.Context) -> list[click.Parameter]:
         # click parses leniently only when it is completing, and then it looks flags up by their exact spelling.

@@ -20,6 +20,7 @@ count_option = partial(click.option, type=COUNT, metavar="N")
 file_option = partial(click.option, type=PATH, metavar="FILE")
 folder_option = partial(click.option, shell_complete=click.Path(file_okay=False).shell_complete, metavar="DIR")
 model_option = partial(click.option, "-m", "--model", type=PATH, metavar="MODEL")
+output_option = partial(file_option, "-o", "--output")
 switch = partial(click.option, is_flag=True)
 
 

@@ -11,7 +11,7 @@ from nspeed.cli.common import Command, note
 from nspeed.cli.flags import PATH, Flag, Words, count_option, file_option, switch, with_flags
 from nspeed.errors import Error
 from nspeed.runtime.cache.prompt_folder import DEFAULT_MB
-from nspeed.runtime.engine import CACHE_TYPES, NUMA_MODES
+from nspeed.runtime.engine import CACHE_TYPES, DEFAULT_PROMPT_CHUNK, NUMA_MODES
 from nspeed.runtime.parallel.job import run_parallel
 from nspeed.runtime.parallel.launch import launch
 from nspeed.utils.validation import choose
@@ -27,23 +27,42 @@ def _pairs(ctx: click.Context, flag: click.Parameter, values: tuple[str, ...]) -
 
 # By the parameter of `load`, which has the default.
 _LOAD_FLAGS: dict[str, partial[Flag]] = {
-    "context_length": partial(count_option, "-c", "--ctx_size", help="The context in tokens.  [default: the model's]"),
-    "prompt_chunk": partial(count_option, "-b", "--prompt_chunk", help="Prompt tokens per step."),
+    "context_length": partial(
+        count_option,
+        "-c",
+        "--ctx_size",
+        help="The context: the most tokens of a prompt and its reply.  [default: the model's]",
+    ),
+    "prompt_chunk": partial(
+        count_option,
+        "-b",
+        "--prompt_chunk",
+        help=f"Prompt tokens per step. It changes speed and memory, not the output.  [default: {DEFAULT_PROMPT_CHUNK}]",
+    ),
     "threads": partial(count_option, "-t", "--threads", help="Threads.  [default: the physical cores]"),
     "pin_threads": partial(switch, "--pin_threads", help="Keep each thread on one core."),
-    "numa": partial(option, "--numa", type=Words(*NUMA_MODES), help="Spread the weights over the memory nodes."),
+    "numa": partial(
+        option,
+        "--numa",
+        type=Words(*NUMA_MODES),
+        help="interleave spreads the weights over the memory nodes.  [default: off]",
+    ),
     "memory_dtype": partial(
         option,
         "--memory_dtype",
         type=Words(*MEMORY_DTYPES),
         metavar="TYPE",
-        help=f"The KV cache's type: {', '.join(MEMORY_DTYPES)}.",
+        help=f"The KV cache's type: {', '.join(MEMORY_DTYPES)}.  [default: auto]",
     ),
     "prompt_cache": partial(
         option, "--prompt_cache", type=PATH, metavar="DIR", help="Keep long prompts in this folder, for later runs."
     ),
     "prompt_cache_mb": partial(
-        option, "--prompt_cache_mb", type=float, metavar="MB", help=f"The most that it holds.  [default: {DEFAULT_MB}]"
+        option,
+        "--prompt_cache_mb",
+        type=float,
+        metavar="MB",
+        help=f"The most that --prompt_cache holds.  [default: {DEFAULT_MB}]",
     ),
     "tokenizer": partial(
         option,
@@ -69,7 +88,7 @@ _LOAD_FLAGS: dict[str, partial[Flag]] = {
         metavar="NAME=VALUE",
         multiple=True,
         callback=_pairs,
-        help="A setting of that provider.",
+        help="A setting of --provider. May be repeated.",
     ),
 }
 

@@ -13,7 +13,7 @@ import click
 from click import option
 
 from nspeed.api.load import load
-from nspeed.cli.common import note, progress_bar
+from nspeed.cli.common import heading, note, progress_bar
 from nspeed.cli.flags import declared_flags, model_option, with_flags
 from nspeed.cli.loading import ParallelCommand, load_flag, load_flags, take_load_options
 from nspeed.cli.run.prompts import read_lines
@@ -52,26 +52,38 @@ _settings = declared_flags(
 )
 
 
-@click.command("serve", cls=ParallelCommand)
-@model_option(required=True, multiple=True, help="A GGUF file, a hub id or a checkpoint folder. Repeatable.")
-@_settings.pop("host")
+@click.command(
+    "serve",
+    cls=ParallelCommand,
+    examples=["ns-serve -m model.gguf", "ns-serve -m chat.gguf -m embedder.gguf --host 0.0.0.0 --api_key KEY"],
+)
+@model_option(required=True, multiple=True, help="A GGUF file, a hub id or a checkpoint folder. May be repeated.")
 @option("--port", type=click.IntRange(0, 65535), default=8000, show_default=True, help="The port; 0 is any free one.")
+@_settings.pop("host")
 @option("--api_key", metavar="KEY", help=f"Demand this key of clients.  [default: ${KEY_VARIABLE}, or none]")
+@load_flags("context_length", "threads")
+@heading("Access")
 @_settings.pop("allow_origin")
 @_settings.pop("allow_host")
 @load_flag(
     "allow_special_tokens", help="Let the text of messages spell special tokens. Only for clients that you trust."
 )
+@heading("The model")
 @option(
     "--served_model_name",
     metavar="NAME",
     multiple=True,
     help="The model's name in the API; give one for each -m. Other names are then refused.",
 )
-@with_flags(*(_generation[name] for name in _CHAT_DEFAULTS), *_settings.values())
-@load_flag("context_length")
-@load_flag("prompt_chunk", default=_PROMPT_CHUNK, show_default=True, metavar=None)
-@load_flags("threads", "pin_threads", "numa", "memory_dtype", "tokenizer", "mmproj", "prompt_cache", "prompt_cache_mb")
+@with_flags(*(_generation[name] for name in _CHAT_DEFAULTS))
+@load_flags("tokenizer", "mmproj")
+@heading("Limits")
+@with_flags(*_settings.values())
+@heading("Speed and memory")
+@load_flag(
+    "prompt_chunk", default=_PROMPT_CHUNK, show_default=True, help="Prompt tokens per step. Streams pause for a step."
+)
+@load_flags("memory_dtype", "prompt_cache", "prompt_cache_mb", "pin_threads", "numa")
 def command(
     model: tuple[str, ...], host: str, port: int, api_key: str | None, served_model_name: tuple[str, ...], **flags: Any
 ) -> None:

@@ -22,7 +22,14 @@ from nspeed.paths import newest_first
 from nspeed.runtime.options import CHAT_OPTIONS, Options
 
 
-@click.command("run", cls=ParallelCommand)
+@click.command(
+    "run",
+    cls=ParallelCommand,
+    examples=[
+        "ns-run -m model.gguf -i",
+        'ns-run -m model.gguf --chat -p "Why is the sky blue?"',
+    ],
+)
 @run_flags
 def command(**flags: Any) -> None:
     """Generate text from prompts, or hold a conversation.

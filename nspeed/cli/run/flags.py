@@ -8,9 +8,10 @@ from typing import Any
 import click
 from click import option
 
-from nspeed.cli.common import encoding_option, json_option, note, unneeded_option
+from nspeed.cli.common import encoding_option, heading, json_option, note, unneeded_option
 from nspeed.cli.flags import (
     PATH,
+    Flag,
     at_most_one,
     count_option,
     declared_flags,
@@ -25,6 +26,7 @@ from nspeed.errors import InputError, OptionError
 from nspeed.runtime.options import CHAT_OPTIONS, DECLARATIONS, Options, checked_value, parse_options
 
 _OR_MINUS_ONE = click.IntRange(min=-1)
+_N_PREDICT_HELP = DECLARATIONS["max_new_tokens"].help.format(default=Options.max_new_tokens)
 
 
 def _id_lists(ctx: click.Context, flag: click.Parameter, values: tuple[str, ...]) -> list[list[int]]:
@@ -34,7 +36,6 @@ def _id_lists(ctx: click.Context, flag: click.Parameter, values: tuple[str, ...]
         raise click.BadParameter("Give token ids with commas between them, such as 198,198.") from None
 
 
-# Some of these stand beside related flags below, and the rest follow in the order of their declarations.
 _generation = declared_flags(
     Options,
     max_new_tokens={"type": _OR_MINUS_ONE, "help": "The same as -n."},
@@ -42,17 +43,57 @@ _generation = declared_flags(
     stop_token_ids={"callback": _id_lists},
     eos_token_id={"callback": _id_lists},
 )
-_logprobs = [_generation.pop("logprobs"), _generation.pop("prompt_logprobs")]
-_N_PREDICT_HELP = DECLARATIONS["max_new_tokens"].help.format(default=Options.max_new_tokens)
+
+
+def _declared(*names: str) -> Flag:
+    return with_flags(*(_generation.pop(name) for name in names if name in _generation))
+
 
 run_flags = with_flags(
-    model_option(help="A GGUF file, hub id, checkpoint folder or ONNX export."),
-    option("-p", "--prompt", metavar="TEXT", multiple=True, help="A prompt. Repeat it for several."),
-    file_option("-f", "--file", help="A prompt (.txt), many (.jsonl, .csv), token ids (.npy), or audio."),
+    model_option(help="A GGUF file, hub id, checkpoint folder or ONNX export.  [default: the newest .gguf here]"),
+    option(
+        "-p",
+        "--prompt",
+        metavar="TEXT",
+        multiple=True,
+        help="Text to continue, as it is typed. Repeat it for several.  [default: what is piped in]",
+    ),
+    switch("--chat", help="Send the prompt as a user's message, in the model's chat template."),
+    switch("-i", "--interactive", help="Hold a conversation."),
+    option("--system", metavar="TEXT", help="A system message. Implies --chat."),
+    file_option("-f", "--file", help="A prompt (.txt), many (.csv, .tsv, .jsonl, .json), token ids (.npy), or audio."),
+    count_option("-n", "--n_predict", type=_OR_MINUS_ONE, help=_N_PREDICT_HELP),
+    _declared("temperature"),
+    load_flags("context_length", "threads"),
+    heading("Files of prompts"),
     option("--prompt_field", metavar="NAME", help="The column or field of -f.  [default: prompt or text]"),
-    option("--header/--no_header", default=None, help="Say whether a .csv file's first row is a header."),
+    option("--header/--no_header", default=None, help="Whether a table's first row is a header.  [default: detected]"),
     encoding_option,
+    _declared("batch_size"),
+    count_option(
+        "--pad_token_id",
+        type=int,
+        help="The id that pads the rows of token ids in -f.  [default: the model's, EOS or a negative one]",
+    ),
     option("--inputs_embeds", type=PATH, help="Embeddings as prompts: a .npy or .pt file, or a folder of them."),
+    heading("Reasoning, tools and the template (these imply --chat)"),
+    option(
+        "--reasoning",
+        type=click.Choice(["on", "off"]),
+        help="Whether the model thinks before it answers. Thoughts go to stderr.  [default: the template's]",
+    ),
+    _declared("reasoning_effort", "thinking_budget", *CHAT_OPTIONS),
+    heading("Structured output"),
+    _declared("json_schema", "regex"),
+    heading("Sampling"),
+    _declared("do_sample", "top_k", "top_p", "min_p", "seed", "repetition_penalty", "no_repeat_ngram_size"),
+    _declared("ignore_generation_config"),
+    heading("Length and stopping"),
+    _declared("max_new_tokens", "max_length", "min_new_tokens", "min_length"),
+    _declared("stop_strings", "stop_token_ids", "eos_token_id", "keep"),
+    heading("Other searches"),
+    _declared("num_beams", "length_penalty", "early_stopping", "num_return_sequences", "penalty_alpha"),
+    heading("Images and speech"),
     option(
         "--image",
         "images",
@@ -62,39 +103,30 @@ run_flags = with_flags(
         help="An image for each prompt. May be repeated.",
     ),
     count_option("--image_size", help="The longest edge of an image before it is cut into tiles. Less is faster."),
+    load_flag("mmproj"),
     file_option("--audio", multiple=True, help="A recording, or - for one from a pipe. May be repeated."),
-    count_option(
-        "--pad_token_id",
-        type=int,
-        help="The id that pads the rows of -f.  [default: the model's, EOS or a negative one]",
-    ),
-    switch("--chat", help="Send the prompt as a user's message, in the model's chat template."),
-    switch("-i", "--interactive", help="Hold a conversation."),
-    option("--system", metavar="TEXT", help="A system message. Implies --chat."),
-    option("--reasoning", type=click.Choice(["on", "off"]), help="Whether the model thinks before it answers."),
-    *(_generation.pop(name) for name in CHAT_OPTIONS if name in _generation),
-    load_flag("allow_special_tokens"),
-    # For a speech model.
-    _generation.pop("language"),
-    _generation.pop("task"),
+    _declared("language", "task"),
     switch("--translate", help="The same as --task translate."),
-    _generation.pop("return_timestamps"),
+    _declared("return_timestamps"),
     option(
-        "--output_format", type=click.Choice(["txt", "srt", "vtt"], case_sensitive=False), help="Text or subtitles."
+        "--output_format",
+        type=click.Choice(["txt", "srt", "vtt"], case_sensitive=False),
+        help="A transcript as text or as subtitles.  [default: txt]",
     ),
-    # Generation and loading.
-    count_option("-n", "--n_predict", type=_OR_MINUS_ONE, help=_N_PREDICT_HELP),
-    *_generation.values(),
-    load_flags("prompt_cache", "prompt_cache_mb"),
-    load_flag("context_length"),
-    load_flag("prompt_chunk", "--batch_size_truncate"),
-    load_flags("threads", "pin_threads", "numa", "memory_dtype", "tokenizer", "mmproj", "provider", "provider_options"),
-    # Output.
+    heading("What is printed"),
     json_option,
-    *_logprobs,
+    _declared("logprobs", "prompt_logprobs", "skip_special_tokens"),
     switch("--color", help="Show the prompt in colour on a terminal."),
     switch("-v", "--verbose", help="Print the settings in use and the timings on stderr."),
-    # From neural-speed.
+    heading("Speed and memory"),
+    _declared("draft"),
+    load_flags("prompt_cache", "prompt_cache_mb", "memory_dtype"),
+    load_flag("prompt_chunk", "--batch_size_truncate"),
+    load_flags("pin_threads", "numa", "provider", "provider_options"),
+    heading("Other"),
+    load_flags("tokenizer", "allow_special_tokens"),
+    _declared(*_generation),
+    heading("From neural-speed"),
     *(switch(f"--memory-{kind}", help=f"The same as --memory_dtype {kind}.") for kind in ("f16", "f32", "auto")),
     switch("--shift-roped-k", help="The same as --keep 0, unless that is given."),
     unneeded_option("--model_name", "a model file describes its own architecture", metavar="NAME"),

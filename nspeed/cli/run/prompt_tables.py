@@ -273,10 +273,10 @@ def _starts_with_a_prompt(top: Sequence[Row]) -> bool:
     return first in sentences and 2 * len(sentences) > len(texts) and not heads_answers
 
 
-def _is_mostly_numbers(rows: Iterable[Row], *, or_empty: bool = False) -> bool:
+def _is_mostly_numbers(rows: Iterable[Row], *, or_half: bool = False) -> bool:
     words = (word for row in rows for word in re.findall(r"[^\s,;\[\]]+", " ".join(row.cells)))
     is_number = Counter(bool(_ID.fullmatch(word)) for word in words)
-    return is_number[True] > is_number[False] or (or_empty and not is_number)
+    return is_number[True] + or_half > is_number[False]
 
 
 def _rows_of_ids(table: Table, header: bool | None) -> list[list[int]] | None:
@@ -284,7 +284,7 @@ def _rows_of_ids(table: Table, header: bool | None) -> list[list[int]] | None:
     if all(len(row.cells) == 1 for row in table.first_rows()):
         table = table._replace(delimiter=" ")
     # Only a table that may hold ids is kept in memory.
-    if not _is_mostly_numbers(islice(table.rows(strict=False), 1, None), or_empty=True):
+    if not _is_mostly_numbers(islice(table.rows(strict=False), 1, None), or_half=True):
         return None
     rows = list(table.rows(strict=False))
     first = rows[0]
