@@ -15,6 +15,7 @@ from nspeed.convert.quantized.keep_codes import METHOD_KEY, origins
 from nspeed.convert.tensors import CheckpointTensor, Rearranged
 from nspeed.errors import CheckpointError, OptionError
 from nspeed.formats.gguf.metadata import get_str
+from nspeed.formats.retrieval import SETTINGS_KEY
 from nspeed.formats.save import QuantizedTensor, float_formats, matrix_roles, save_model
 from nspeed.formats.source import ModelSource, Progress, Tensor
 from nspeed.formats.weights.codes import Codes
@@ -51,6 +52,7 @@ def convert_model(
     compute_dtype: str = "auto",
     like: str | None = None,
     text_only: bool = False,
+    pooling: str | None = None,
     progress: Progress | None = None,
 ) -> Path:
     """Convert a checkpoint, named by hub id or folder, to a GGUF file of f32, f16 or bf16, and return its path.
@@ -64,6 +66,7 @@ def convert_model(
 
     `like` is a supported model type to try the checkpoint as. The file is written only if it then matches transformers.
     `text_only` leaves out the vision tower, for llama.cpp, which takes that from an mmproj file.
+    `pooling`, such as "mean", "cls" or "last", makes an embedder of a checkpoint that does not say how it pools.
     """
     from nspeed.convert import open_checkpoint
     from nspeed.convert.llama_cpp_differences import report_differences
@@ -76,7 +79,7 @@ def convert_model(
             )
         origin = {"revision": revision, "token": token, "config_file": config_file, "lora": lora, "like": like}
         path, verification = convert_and_verify(
-            model, outfile, outtype=outtype, text_only=text_only, progress=progress, **origin
+            model, outfile, outtype=outtype, text_only=text_only, pooling=pooling, progress=progress, **origin
         )
         if not verification.ok:
             raise CheckpointError(
@@ -94,6 +97,7 @@ def convert_model(
         low_precision_checkpoint=low_precision_checkpoint,
         allow_quantized=True,
         text_only=text_only,
+        pooling=pooling,
     )
     if METHOD_KEY in source.metadata:
         if outfile is None:
@@ -120,6 +124,7 @@ def convert_and_verify(
     outtype: str | None,
     progress: Progress | None,
     text_only: bool = False,
+    pooling: str | None = None,
     **origin: Any,
 ) -> tuple[Path, "Verification"]:
     """Like `convert_model`, but the file takes its place only if it agrees with transformers.
@@ -130,7 +135,9 @@ def convert_and_verify(
     from nspeed.convert.hub import checkpoint_folder
     from nspeed.convert.llama_cpp_differences import report_differences
     from nspeed.convert.nearest import check_family
+    from nspeed.convert.retrieval.pipeline import transformer_folder
     from nspeed.convert.verify import require_reference, verify
+    from nspeed.convert.verify_pooled import require_library, verify_pooled
 
     outtype = choose("outtype", "f32" if outtype is None else outtype, _FLOATS)
     config_file, lora, like = origin["config_file"], origin["lora"], origin["like"]
@@ -140,15 +147,19 @@ def convert_and_verify(
     checkpoint = checkpoint_folder(
         model, revision=origin["revision"], token=origin["token"], config_file=config_file, like=like
     )
-    require_reference(checkpoint, config_file, with_adapter=lora is not None, like=like)
-    source = open_checkpoint(model, text_only=text_only, **origin)
+    require_reference(transformer_folder(checkpoint), config_file, with_adapter=lora is not None, like=like)
+    source = open_checkpoint(model, text_only=text_only, pooling=pooling, **origin)
+    if is_pooled := SETTINGS_KEY in source.metadata:
+        require_library(config_file, lora)
     target = path if outfile is None else path.resolve()
     with scratch_folder(target.parent) as folder:
         candidate = folder / path.name
         # The rounding of a narrow type could hide a small difference between two families.
         checked = "f32" if like else outtype
         _save_floats(candidate, source, checked, progress)
-        verification = verify(candidate, model, **origin)
+        verification = (
+            verify_pooled(candidate, checkpoint, pooling) if is_pooled else verify(candidate, model, **origin)
+        )
         if verification.ok and checked != outtype:
             candidate.unlink()
             _save_floats(candidate, source, outtype, None)

@@ -7,9 +7,11 @@ from typing import TYPE_CHECKING, Any, Unpack
 
 from numpy.typing import NDArray
 
+from nspeed import ir
 from nspeed.api.load import missing_tokenizer_keys, open_model_file
 from nspeed.api.tokenizer_cache import FileTokenizer
 from nspeed.errors import ModelFileError, OptionError, WriteError
+from nspeed.formats.gguf.metadata import get_str
 from nspeed.formats.source import ModelSource, Progress
 from nspeed.paths import PathLike, checked_output, is_checkpoint, model_name, write_output
 from nspeed.quantize.options import DECLARED, QuantizeKeywords
@@ -32,21 +34,23 @@ def quantize_model(
     threads: int | None = None,
     revision: str | None = None,
     token: str | None = None,
+    pooling: str | None = None,
     progress: Progress | None = None,
     **options: Unpack[QuantizeKeywords],
 ) -> Path:
     """Quantize an unquantized model file, a hub id or a checkpoint folder, and return the new file's path.
 
-    Unless `precision` says otherwise, the defaults are int4 (fp16 for a speech model), sym and fp16 scales. `override`
-    maps patterns of tensor names to types. The default name is like `<model>-int4-g128.gguf`, in the current folder,
-    with a number if a different file has it. A checkpoint is read with no f32 copy.
+    Unless `precision` says otherwise, the defaults are int4 (fp16 for a speech model, int8 for an embedder or a
+    reranker), sym and fp16 scales. `override` maps patterns of tensor names to types. The default name is like
+    `<model>-int4-g128.gguf`, in the current folder, with a number if a different file has it. A checkpoint is read with
+    no f32 copy, and takes `pooling` as in `convert_model`.
 
     `method` is auto, rtn, gptq, smoothquant or best. Below 8 bits, auto calibrates, which takes minutes, and may mix
     types within the size of the named one. rtn rounds at once to exactly that type. Each flag of docs/quantization.md,
     docs/calibration.md and docs/smoothquant.md is an option of the same name.
     """
     path, _ = write_quantized(
-        model, out_file, options, threads=threads, revision=revision, token=token, progress=progress
+        model, out_file, options, threads=threads, revision=revision, token=token, pooling=pooling, progress=progress
     )
     return path
 
@@ -60,6 +64,7 @@ def write_quantized(
     threads: int | None = None,
     revision: str | None = None,
     token: str | None = None,
+    pooling: str | None = None,
     progress: Progress | None = None,
 ) -> tuple[Path, "Recipe"]:
     """As `quantize_model`, and also returns what was done to each matrix."""
@@ -68,7 +73,7 @@ def write_quantized(
     from nspeed.quantize.pipeline import QuantizeRequest, quantize
 
     if unknown := [name for name in options if name not in DECLARED]:
-        known = ", ".join(["model", "out_file", *DECLARED, "threads", "revision", "token", "progress"])
+        known = ", ".join(["model", "out_file", *DECLARED, "threads", "revision", "token", "pooling", "progress"])
         raise OptionError(f"quantize_model has no option {unknown[0]!r}. It takes {known}.")
     job, save_recipe = QuantizeRequest.of(options), options.get("save_recipe")
     scales_path = Path(job.options.act_scales).expanduser() if job.options.act_scales else None
@@ -90,9 +95,13 @@ def write_quantized(
     if job.options.calib:
         check_exists(job.options.calib)
     scales = _arrays(scales_path)
-    with _unquantized(model, revision, token) as source:
-        if SPEECH_KEY in source.metadata and not options.get("recipe"):  # It has another default weight type.
-            job = QuantizeRequest.of(options, is_speech=True)
+    with _unquantized(model, revision, token, pooling) as source:
+        is_speech, is_pooled = (
+            SPEECH_KEY in source.metadata,
+            bool(ir.from_json(get_str(source.metadata, ir.GRAPH_KEY)).pooled),
+        )
+        if (is_speech or is_pooled) and not options.get("recipe"):  # They have other default weight types.
+            job = QuantizeRequest.of(options, is_speech=is_speech, is_pooled=is_pooled)
             path = output()
         if _is_for_llama_cpp(job.formats):
             from nspeed.convert.mmproj.text_only import for_llama_cpp
@@ -141,12 +150,16 @@ def _arrays(path: Path | None) -> dict[str, NDArray[Any]] | None:
 
 
 @contextmanager
-def _unquantized(model: PathLike, revision: str | None, token: str | None) -> Iterator[ModelSource]:
+def _unquantized(
+    model: PathLike, revision: str | None, token: str | None, pooling: str | None
+) -> Iterator[ModelSource]:
     if is_checkpoint(model):
         from nspeed.convert import open_checkpoint
 
-        yield open_checkpoint(model, revision=revision, token=token)
+        yield open_checkpoint(model, revision=revision, token=token, pooling=pooling)
         return
+    if pooling is not None:
+        raise OptionError(f"pooling is for a checkpoint, and {model} is a file, whose graph is fixed.")
     with open_model_file(model) as file:
         if file.is_quantized:
             raise ModelFileError(

@@ -9,8 +9,17 @@ from nspeed.api.convert import convert_and_verify, convert_model
 from nspeed.cli.common import Command, progress_bar, unneeded_option
 from nspeed.cli.flags import PATH, Words, file_option, folder_option, switch
 from nspeed.convert import model_types
+from nspeed.convert.layers.pooling import MODES, POOLINGS
 from nspeed.errors import CheckpointError
 from nspeed.utils.files import size_text
+from nspeed.utils.validation import listed
+
+pooling_option = option(
+    "--pooling",
+    type=Words(*POOLINGS),
+    metavar="MODE",
+    help=f"For an embedder whose checkpoint does not say how it pools: {listed(MODES)}. rank is for Qwen3-Reranker.",
+)
 
 
 @click.command("convert", cls=Command)
@@ -43,6 +52,7 @@ from nspeed.utils.files import size_text
     help="The type that a quantized checkpoint's matmuls run in: int8, bf16, fp16 or fp32. auto is int8 for integers.",
 )
 @switch("--text_only", help="Leave out the vision tower, as llama.cpp needs.")
+@pooling_option
 @switch("--verify", help="Keep the file only if its ids and logits match transformers'.")
 @option(
     "--like", metavar="FAMILY", help="Try it as this model type, and keep the file only if it matches transformers."

@@ -11,6 +11,7 @@ from nspeed.api.convert import convert_model
 from nspeed.api.load import open_model_file
 from nspeed.api.quantize import write_quantized
 from nspeed.cli.common import Command, encoding_option, note, progress_bar, unneeded_option
+from nspeed.cli.convert import pooling_option
 from nspeed.cli.flags import PATH, count_option, declared_flags, file_option, with_flags
 from nspeed.errors import ModelFileError
 from nspeed.formats.gguf.reader import GgufParts
@@ -34,11 +35,17 @@ _FLAGS_FOR_IMPORTING = {"model", "model_file", "out_file", "compute_dtype", "low
 @file_option("--out_file", help="The file to write.  [default: like <model>-int4-g128.gguf]")
 @count_option("--nthread", help="Threads.  [default: the physical cores]")
 @with_flags(*(_FLAGS[name] for name, one in DECLARED.items() if one.mode == "format"))
+@pooling_option
 @file_option("--low_precision_checkpoint", help="A GPTQ state dict for MODEL, whose codes are kept as they are.")
 @unneeded_option("--model_name", "a model file describes its own architecture", metavar="NAME")
 @with_flags(*(_FLAGS[name] for name, one in DECLARED.items() if one.mode != "format"))
 def command(
-    model: str | None, model_file: str | None, out_file: str | None, nthread: int | None, **options: Any
+    model: str | None,
+    model_file: str | None,
+    out_file: str | None,
+    nthread: int | None,
+    pooling: str | None,
+    **options: Any,
 ) -> None:
     """Quantize a model's weights.
 
@@ -56,7 +63,7 @@ def command(
         note(f"Using {source}, the newest unquantized model in this folder.")
 
     with progress_bar("Quantizing") as progress:
-        path, recipe = write_quantized(source, out_file, options, threads=nthread, progress=progress)
+        path, recipe = write_quantized(source, out_file, options, threads=nthread, pooling=pooling, progress=progress)
 
     with ModelFile(path) as file:
         count = sum(math.prod(weight.shape) for weight in file.weights.values())

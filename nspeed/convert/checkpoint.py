@@ -19,6 +19,7 @@ from nspeed.convert.processors import media_metadata
 from nspeed.convert.quantized.keep_codes import keep_codes
 from nspeed.convert.quantized.methods import quantization_method, state_dict_method, unpacked_weights
 from nspeed.convert.readers.shards import explain_missing, read_weights, weight_files
+from nspeed.convert.retrieval.pipeline import transformer_folder
 from nspeed.convert.side_files import side_files
 from nspeed.errors import CheckpointError
 from nspeed.formats.source import ModelSource
@@ -38,19 +39,22 @@ def open_checkpoint(
     allow_quantized: bool = False,
     like: str | None = None,
     text_only: bool = False,
+    pooling: str | None = None,
 ) -> ModelSource:
     """Check a folder or hub model and describe it in GGUF's terms.
 
     `config_file` stands in for its config.json, and `lora` names an adapter to merge into it. A checkpoint that is
     quantized, or whose layers `low_precision_checkpoint` replaces, needs `allow_quantized` and keeps its codes.
     Without that, one in fp8 or MXFP4 is read as floats. `like` is the family to read it as, for the caller to verify.
-    `text_only` leaves a vision tower out.
+    `text_only` leaves a vision tower out. `pooling` is for an embedder or a reranker that does not say how it pools.
     """
     # Imported here because `build_graph` shares this package and must load quickly.
+    from nspeed.convert.retrieval.mapping import map_retrieval
     from nspeed.convert.tokenizer.to_gguf import tokenizer_metadata
 
     adapter = None if lora is None else read_adapter(adapter_folder(lora, token))
-    folder = checkpoint_folder(model, revision=revision, token=token, config_file=config_file, like=like)
+    root = checkpoint_folder(model, revision=revision, token=token, config_file=config_file, like=like)
+    folder = transformer_folder(root)
     config = read_config(folder, config_file)
     _check_adapter_beside(model, folder, config, adapter)
     require_family(as_family(config, like), partial(read_weights, folder, config))
@@ -58,6 +62,7 @@ def open_checkpoint(
     if adapter:
         config = with_adapter_vocabulary(config, map_for(as_family(config, like)), adapter)
     tensor_map = map_for(as_family(config, like))
+    retrieval = map_retrieval(tensor_map, as_family(config, like), root, pooling)
     if config.has("auto_map"):
         log.warning(
             "The checkpoint's own code is never run: it is read as a standard %s model.",
@@ -95,6 +100,8 @@ def open_checkpoint(
     with side_files(folder, config, adapter.folder if adapter else None) as beside:
         metadata.update(tokenizer_metadata(beside, rows))
         metadata.update(media_metadata(tensor_map, beside))
+        if retrieval:
+            metadata.update(retrieval.keys(beside, metadata))
         if tensor_map.speech:
             metadata.update(tensor_map.speech(beside, metadata))
     source = ModelSource(metadata, tensors)

@@ -9,7 +9,7 @@ from types import ModuleType
 from nspeed import ir
 from nspeed.convert.config import Config
 from nspeed.convert.hparams import TOWERS_KEY, HParams, Weights
-from nspeed.convert.layers import rope
+from nspeed.convert.layers import pooling, rope
 from nspeed.convert.quantized.methods import quantization_method
 from nspeed.convert.tensor_map import TensorMap
 from nspeed.errors import CheckpointError, ModelFileError
@@ -42,6 +42,15 @@ def has_text_only_causal_class(model_type: str) -> bool:
     return getattr(_families().get(model_type), "TEXT_ONLY_CAUSAL_CLASS", False)
 
 
+def pooling_types() -> list[str]:
+    """The model types that can be embedders and rerankers."""
+    return sorted(name for name, family in _families().items() if hasattr(family, "map_classifier"))
+
+
+def map_classifier(tensor_map: TensorMap, config: Config) -> None:
+    _families()[config.text("model_type")].map_classifier(tensor_map, config)
+
+
 def tensor_map_for(config: Config) -> TensorMap:
     model_type = config.text("model_type")
     if model_type not in _families():
@@ -63,7 +72,11 @@ def text_model_map(text: Config, module: str) -> TensorMap:
     text = text.with_defaults(model_type="llama")
     tensor_map = tensor_map_for(text)
     is_decoder = "token_embd.weight" in tensor_map.tensors and not tensor_map.embedding_copies
-    if not is_decoder or TOWERS_KEY in tensor_map.metadata:
+    if (
+        not is_decoder
+        or not HParams(tensor_map.metadata).flag("attention.causal", True)
+        or TOWERS_KEY in tensor_map.metadata
+    ):
         text.refuse("model_type", "the text model must be a plain decoder")
     inner = (f"{module}.", f"{module}.model.", f"model.{module}.", f"model.{module}.{tensor_map.base_prefix}")
     tensor_map.other_prefixes = (*inner, "model.")
@@ -71,9 +84,9 @@ def text_model_map(text: Config, module: str) -> TensorMap:
     return tensor_map
 
 
-def _decoder_family(hparams: HParams) -> ModuleType:
+def _building_family(hparams: HParams) -> ModuleType:
     name = hparams.architecture
-    builders = [one for one in _families().values() if hasattr(one, "build")]
+    builders = [one for one in _families().values() if hasattr(one, "build") or hasattr(one, "build_states")]
     builders = [one for one in builders if name in (one.ARCHITECTURE, *getattr(one, "OTHER_ARCHITECTURES", ()))]
     special = [one for one in builders if hasattr(one, "claims") and one.claims(hparams)]
     usual = [one for one in builders if not hasattr(one, "claims")]
@@ -110,7 +123,42 @@ def build_graph(source: ModelSource, hparams: HParams | None = None) -> ir.Graph
     A caller that wants to know which keys were read passes the source's `hparams`.
     """
     hparams, weights = hparams or HParams(source.metadata), Weights(source.tensors)
-    family = _decoder_family(hparams)
+    family = _building_family(hparams)
+    is_pooled = hasattr(family, "build_states") and (pooling.modes(hparams, weights) or _is_encoder(family, hparams))
+    graph = (_pooled_graph if is_pooled else _decoder_graph)(family, hparams, weights)
+    ir.check_graph(graph, {name: tensor.shape for name, tensor in source.tensors.items()})
+    require_all_used(graph, weights, f"{hparams.architecture} architecture")
+    return graph
+
+
+def _is_encoder(family: ModuleType, hparams: HParams) -> bool:
+    return not hasattr(family, "build") or hparams.architecture == getattr(family, "ENCODER_ARCHITECTURE", None)
+
+
+def _pooled_graph(family: ModuleType, hparams: HParams, weights: Weights) -> ir.Graph:
+    if not (modes := pooling.modes(hparams, weights)):
+        raise ModelFileError(
+            "The model's file does not say how its tokens' states become one vector. "
+            "Convert the checkpoint with ns-convert, which reads that from it or takes --pooling."
+        )
+    if hparams.flag("attention.causal", not (is_encoder := _is_encoder(family, hparams))) == is_encoder:
+        raise ModelFileError(f"The model's attention.causal is unusual for {hparams.architecture}, and not supported.")
+    g = ir.Builder()
+    states: ir.Value = family.build_states(g, hparams, weights)
+    weights.skip("output")
+    length = rope.context_length(hparams)
+    length = min(length, hparams.count(pooling.MAX_LENGTH_KEY, length))
+    hparams.skip("classifier.output_labels")  # llama.cpp's converter copies them from any config.
+    if modes == [pooling.RANK]:
+        score = family.build_score(g, states, hparams, weights)
+        if weights.tensors[weights["cls.output"].weight].shape[:-1] > (1 if is_encoder else 2,):
+            raise ModelFileError("The model is a classifier with several labels, and a reranker gives one score.")
+        return g.pooled(ir.SCORE, score, length)
+    output = ir.SCORE if hparams.flag(pooling.SCORES_KEY, False) else ir.EMBEDDING
+    return g.pooled(output, pooling.build_vector(g, states, hparams, weights), length)
+
+
+def _decoder_graph(family: ModuleType, hparams: HParams, weights: Weights) -> ir.Graph:
     if not hparams.flag("attention.causal", True):
         raise ModelFileError("The model's attention is not causal, so it cannot generate text.")
     g = ir.Builder()
@@ -120,6 +168,4 @@ def build_graph(source: ModelSource, hparams: HParams | None = None) -> ir.Graph
     if towers and hasattr(towers, "build_variants"):
         variants = towers.build_variants(graph.entries[ir.DECODER], hparams, weights)
         graph = ir.Graph({**graph.entries, **variants}, graph.context_length)
-    ir.check_graph(graph, {name: tensor.shape for name, tensor in source.tensors.items()})
-    require_all_used(graph, weights, f"{hparams.architecture} architecture")
     return graph

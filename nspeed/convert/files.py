@@ -37,13 +37,16 @@ def read_bytes(path: Path) -> bytes:
         return file.readall()
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def read_document(path: Path) -> object:
     content = read_bytes(path)
     try:
-        document = json.loads(content)  # Given bytes, it also takes a BOM and UTF-16.
+        return json.loads(content)  # Given bytes, it also takes a BOM and UTF-16.
     except (ValueError, RecursionError) as error:
         raise CheckpointError(f"{path} is not valid JSON: {error}. Repair it or download it again.") from None
-    if not isinstance(document, dict):
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    if not isinstance(document := read_document(path), dict):
         raise CheckpointError(f"{path} does not hold a JSON object. Repair it or download it again.")
     return document
 

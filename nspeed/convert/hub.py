@@ -20,6 +20,14 @@ from nspeed.convert.files import open_file
 from nspeed.convert.lora.adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from nspeed.convert.nearest import as_family, require_family
 from nspeed.convert.readers import shards
+from nspeed.convert.retrieval.pipeline import (
+    MODEL_SETTINGS,
+    MODULES_FILE,
+    TRANSFORMER_SETTINGS,
+    WEIGHT_FILES,
+    Module,
+    read_modules,
+)
 from nspeed.convert.side_files import PROCESSOR_FILES
 from nspeed.convert.tokenizer.hf_tokenizer import OWN_VOCABULARIES, TOKENIZER_PATTERNS, VOCABULARIES
 from nspeed.errors import CheckpointError, OptionError
@@ -82,6 +90,8 @@ def _from_hub(repo: object, revision: str | None, token: str | None, read: Calla
 def _fetch_checkpoint(repo: object, config_file: PathLike | None, snapshot: Snapshot, like: str | None = None) -> Path:
     files = snapshot.files
     _refuse_adapter(repo, files)
+    if (modules := _fetch_pipeline(snapshot)) and modules[0].path:
+        return snapshot.fetch(*_matching(files, [f"{modules[0].path}/*"]))
     snapshot.expect(config_file or CONFIG_NAME in files, CONFIG_NAME)
     if config_file is None and CONFIG_NAME not in files:
         raise CheckpointError(f"{repo} has no {CONFIG_NAME}, so it is no transformers checkpoint. Name one that is.")
@@ -112,6 +122,22 @@ def _fetch_checkpoint(repo: object, config_file: PathLike | None, snapshot: Snap
     if skipped := [name for name in others if Path(name).suffix != Path(names[0]).suffix]:
         log.info("%s also has weights in %s. As in transformers, those of %s are used.", repo, skipped[0], entry)
     return snapshot.fetch(*names, *(name for name in others if name not in skipped))
+
+
+def _fetch_pipeline(snapshot: Snapshot) -> list[Module]:
+    """The files of sentence-transformers. A module that we lack is refused before any weights are fetched."""
+    if MODULES_FILE not in snapshot.files:
+        return []
+    modules = read_modules(
+        snapshot.fetch(*_matching(snapshot.files, (MODULES_FILE, MODEL_SETTINGS, TRANSFORMER_SETTINGS)))
+    )
+    for module in modules[1:]:
+        config, *weights = (f"{module.path}/{name}" for name in (CONFIG_NAME, *WEIGHT_FILES))
+        weights = [name for name in weights if name in snapshot.files]
+        snapshot.expect(config in snapshot.files or not module.needs_config, config)
+        snapshot.expect(weights or not module.has_weights, f"the weights in {module.path}/")
+        snapshot.fetch(*snapshot.files & {config}, *weights[:1])
+    return modules
 
 
 def _listed_tensors(repo: object, config: Config, snapshot: Snapshot) -> Collection[str]:
@@ -204,6 +230,7 @@ def _folder_identity(folder: Path) -> str:
     try:
         found = {path for pattern in (ADAPTER_FILES, *TOKENIZER_PATTERNS) for path in folder.glob(pattern)}
         with suppress(CheckpointError):  # Conversion will say what is wrong.
+            found.update(path for module in read_modules(folder) for path in module.folder.glob("*"))
             found.update(shards.weight_files(folder, read_config(folder)))
         # A model file that is written beside the checkpoint is no change to it.
         paths = sorted(path for path in {*found, *folder.iterdir()} if path.is_file() and path.suffix != ".gguf")

@@ -9,13 +9,16 @@ import numpy as np
 from nspeed import ir
 from nspeed.convert.families import build_graph
 from nspeed.convert.hparams import ARCHITECTURE_KEY, TOWERS_KEY, HParams, full_key
+from nspeed.convert.layers import pooling
 from nspeed.errors import Error
 from nspeed.formats.source import ModelSource
 
 log = logging.getLogger("nspeed")
 
-_FOLLOW_A_WINDOW = ("gemma2", "gemma3", "gemma4", "gpt-oss", "lfm3", "olmo2")
+_FOLLOW_A_WINDOW = ("gemma2", "gemma3", "gemma4", "gemma-embedding", "gpt-oss", "lfm3", "modern-bert", "olmo2")
 _YARN_KEYS = ("rope.scaling.yarn_beta_fast", "rope.scaling.yarn_beta_slow", "rope.scaling.yarn_truncate")
+# llama.cpp's programs take these from their flags.
+_ITS_OPTIONS = (pooling.MAX_LENGTH_KEY,)
 # llama.cpp's own keys that it passes over in just these architectures.
 _PASSED_OVER = {
     "attention.scale": ("gemma2", "gemma3", "mpt"),
@@ -47,7 +50,7 @@ def _ignored_keys(hparams: HParams) -> list[str]:
     names = [name for name, architectures in _PASSED_OVER.items() if architecture in architectures]
     names += {"mistral3": _YARN_KEYS[2:], "gpt-oss": _YARN_KEYS[:2]}.get(architecture, _YARN_KEYS)
     names += [] if architecture in _FOLLOW_A_WINDOW else ["attention.sliding_window"]
-    ours = sorted(key for key in hparams.read if key.startswith("nspeed."))
+    ours = sorted(key for key in hparams.read if key.startswith("nspeed.") and key not in _ITS_OPTIONS)
     return [*ours, *(full_key(architecture, name) for name in names)]
 
 
@@ -62,6 +65,12 @@ def _graph(source: ModelSource, hparams: HParams | None = None, without: str = "
 
 
 def _other_arithmetic(source: ModelSource, hparams: HParams) -> Iterator[str]:
+    if (
+        "cls.output.weight" in source.tensors
+        and (types := source.tensors.get("token_types.weight"))
+        and types.shape[:-1] > (1,)
+    ):
+        yield "it gives a document the token type of the query"
     if "rope_factors_long.weight" in source.tensors:
         yield "it picks LongRoPE's factors by the size of its context, not by the length of the text"
     if hparams.architecture == "gemma3" and hparams.number("rope.scaling.attn_factor", 1.0) != 1:

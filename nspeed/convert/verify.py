@@ -37,7 +37,7 @@ from nspeed.runtime.whisper.settings import SpeechSettings
 log = logging.getLogger("nspeed")
 
 _PROMPT = "Once upon a time, in a town by the sea, there lived a clockmaker who had 12 clocks and no time at all. One"
-_TEXTS = (
+TEXTS = (
     _PROMPT,
     "  Leading spaces,\ttabs\r\nand blank lines.\n\n\n ",
     "It's 3.14159, they'd say; I'M paying $1,234,567.89!",
@@ -54,14 +54,14 @@ _IMAGE_QUESTION = "What is in this picture?"
 _NEW_TOKENS = 16
 _LAST_TOKENS = 64
 # As a fraction of the largest logit. Sums in another order stay well below it, and a wrong weight or RoPE is far above.
-_FLOAT_ROUNDING = 1e-4
+FLOAT_ROUNDING = 1e-4
 # A 16-bit file may differ by this many times what transformers itself does when its weights are rounded alike.
-_ROUNDING_MARGIN = 2
-_TORCH_TYPES = {"f16": "float16", "bf16": "bfloat16"}
+ROUNDING_MARGIN = 2
+TORCH_TYPES = {"f16": "float16", "bf16": "bfloat16"}
 
 
 @dataclass(frozen=True)
-class _Check:
+class Check:
     name: str
     ok: bool
     detail: str
@@ -69,7 +69,7 @@ class _Check:
 
 @dataclass(frozen=True)
 class Verification:
-    _checks: tuple[_Check, ...]
+    _checks: tuple[Check, ...]
 
     @property
     def ok(self) -> bool:
@@ -107,7 +107,7 @@ def verify(
         _open_reference(folder, config_file, adapter, like) as reference,
         Model.from_file(model_file, memory_dtype="f32") as model,
     ):
-        narrow_types = [torch_type for label, torch_type in _TORCH_TYPES.items() if label in labels]
+        narrow_types = [torch_type for label, torch_type in TORCH_TYPES.items() if label in labels]
         # These come first, since dynamic RoPE changes its frequencies as it runs, and narrow types round the reference.
         far = _check_long_range(model, graph, reference) if like else []
         # transformers makes crops only with torchvision, and its model then lacks their adapter.
@@ -225,7 +225,7 @@ class _Reference:
 
 
 @contextmanager
-def _quiet(logging: Any) -> Iterator[None]:
+def quiet(logging: Any) -> Iterator[None]:
     verbosity, had_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
     logging.set_verbosity_error()
     logging.disable_progress_bar()
@@ -269,7 +269,7 @@ def _open_reference(
     adapted = (
         with_adapter_vocabulary(ours, tensor_map_for(as_family(ours, like)), read_adapter(adapter)) if adapter else ours
     )
-    with _quiet(transformers.logging), side_files(folder, ours, adapter) as beside:
+    with quiet(transformers.logging), side_files(folder, ours, adapter) as beside:
         try:
             config = transformers.AutoConfig.from_pretrained(beside, trust_remote_code=False)
             options = {"config": config, "dtype": torch.float32, "trust_remote_code": False}
@@ -382,28 +382,28 @@ class _ImageCase:
         return list(self.processor.apply_chat_template(parts, add_generation_prompt=True, tokenize=True)[0])
 
 
-def _compare_ids(name: str, cases: dict[str, tuple[list[int], list[int]]]) -> _Check:
+def compare_ids(name: str, cases: dict[str, tuple[list[int], list[int]]]) -> Check:
     for label, (ours, theirs) in cases.items():
         if ours != theirs:
-            return _Check(name, False, f"{label} gives {ours}, and {theirs} with the checkpoint's tokenizer")
-    return _Check(name, True, f"{sum(len(ours) for ours, _ in cases.values())} ids are equal")
+            return Check(name, False, f"{label} gives {ours}, and {theirs} with the checkpoint's tokenizer")
+    return Check(name, True, f"{sum(len(ours) for ours, _ in cases.values())} ids are equal")
 
 
-def _check_tokenizer(tokenizer: Tokenizer, reference: _Reference, case: _ImageCase | None = None) -> list[_Check]:
-    texts = [*_TEXTS, *(f"one{token}two {token} three" for token in reference.tokenizer.all_special_tokens[:4])]
+def _check_tokenizer(tokenizer: Tokenizer, reference: _Reference, case: _ImageCase | None = None) -> list[Check]:
+    texts = [*TEXTS, *(f"one{token}two {token} three" for token in reference.tokenizer.all_special_tokens[:4])]
     cases = {repr(text): (tokenizer.encode(text), reference.tokenizer.encode(text)) for text in texts}
-    checks = [_compare_ids("Token ids", cases)]
+    checks = [compare_ids("Token ids", cases)]
     chat = [dict(message) for message in _CHAT]
     if (theirs := (case and case.chat_ids(chat)) or reference.encode_chat(chat)) is not None:
         ours = tokenizer.encode_chat(chat) if tokenizer.chat_template else []
-        checks.append(_compare_ids("Chat ids", {"a chat": (ours, theirs)}))
+        checks.append(compare_ids("Chat ids", {"a chat": (ours, theirs)}))
     return checks
 
 
-def _check_model(model: Model, reference: _Reference, narrow_types: Sequence[str]) -> list[_Check]:
+def _check_model(model: Model, reference: _Reference, narrow_types: Sequence[str]) -> list[Check]:
     vocab_size, context = model.vocab_size, model.context_length
     if vocab_size != (theirs := reference.model.config.get_text_config().vocab_size):
-        return [_Check("Logits", False, f"{vocab_size} per token, and {theirs} in transformers")]
+        return [Check("Logits", False, f"{vocab_size} per token, and {theirs} in transformers")]
     # A tokenizer may have more ids than the embedding has rows.
     prompt = [token % vocab_size for token in reference.tokenizer.encode(_PROMPT)][: max(1, context // 2)]
     if model.speech:
@@ -417,19 +417,19 @@ def _check_model(model: Model, reference: _Reference, narrow_types: Sequence[str
     return [_check_logits(found, expected[0], tolerance), _check_greedy(generated, expected[1], tolerance)]
 
 
-def _check_long_range(model: Model, graph: ir.Graph, reference: _Reference) -> list[_Check]:
+def _check_long_range(model: Model, graph: ir.Graph, reference: _Reference) -> list[Check]:
     if model.engine.encoder:
         raise CheckpointError("--like cannot check an encoder-decoder at long range, so it takes only decoders.")
     checks = []
     if (unmatched := unmatched_frequencies(graph, reference.model.get_decoder())) is not None:
-        checks.append(_Check("RoPE", not unmatched, "its frequencies differ" if unmatched else "its frequencies agree"))
+        checks.append(Check("RoPE", not unmatched, "its frequencies differ" if unmatched else "its frequencies agree"))
     config = reference.model.config.get_text_config()
     length = telling_length(graph, config.to_dict())
     log.info("Comparing with transformers on %d tokens.", length)
     # Tokens in no order make the logits depend on the whole prompt, and these are all ordinary ones.
     pool = [
         token % model.vocab_size
-        for text in _TEXTS
+        for text in TEXTS
         for token in reference.tokenizer.encode(text, add_special_tokens=False)
     ]
     start = [token % model.vocab_size for token in reference.tokenizer.encode(_PROMPT)[:1]]
@@ -444,9 +444,9 @@ def _check_long_range(model: Model, graph: ir.Graph, reference: _Reference) -> l
     with model.engine.new_sequence() as sequence:
         found = model.engine.extend(sequence, ids, logits=kept)
     distance = _distance(found, expected) if found.shape == expected.shape else math.inf
-    tolerance = _FLOAT_ROUNDING * float(np.abs(expected).max())
+    tolerance = FLOAT_ROUNDING * float(np.abs(expected).max())
     detail = f"the last {kept} of {length:,} tokens differ by at most {distance:.2g}; the tolerance is {tolerance:.2g}"
-    return [*checks, _Check("Long prompt", distance <= tolerance, detail)]
+    return [*checks, Check("Long prompt", distance <= tolerance, detail)]
 
 
 def _expected(
@@ -454,20 +454,20 @@ def _expected(
 ) -> tuple[Sequence[Floats], float]:
     """The logits that `run` gets from transformers, and their tolerance. This leaves the reference rounded."""
     expected = run()
-    tolerance = _FLOAT_ROUNDING * float(np.abs(expected[0]).max())
+    tolerance = FLOAT_ROUNDING * float(np.abs(expected[0]).max())
     for torch_type in narrow_types:
         reference.round_matrices(torch_type)
-        tolerance += _ROUNDING_MARGIN * max(map(_distance, run(), expected))
+        tolerance += ROUNDING_MARGIN * max(map(_distance, run(), expected))
     return expected, tolerance
 
 
-def _check_logits(found: Floats, expected: Floats, tolerance: float) -> _Check:
+def _check_logits(found: Floats, expected: Floats, tolerance: float) -> Check:
     distance = _distance(found, expected)
     detail = f"{len(expected)} tokens differ by at most {distance:.2g}; the tolerance is {tolerance:.2g}"
-    return _Check("Logits", distance <= tolerance, detail)
+    return Check("Logits", distance <= tolerance, detail)
 
 
-def _check_with_image(folder: Path, model: Model, reference: _Reference, narrow_types: Sequence[str]) -> list[_Check]:
+def _check_with_image(folder: Path, model: Model, reference: _Reference, narrow_types: Sequence[str]) -> list[Check]:
     try:
         case = _ImageCase(model, reference)
         expected = case.theirs()
@@ -479,27 +479,27 @@ def _check_with_image(folder: Path, model: Model, reference: _Reference, narrow_
             f"transformers cannot give {folder} an image, so nothing was verified: {cause}"
         ) from error
     checks = [*_check_tokenizer(model.tokenizer, reference, case), *_check_model(model, reference, narrow_types)]
-    tolerance = _FLOAT_ROUNDING * float(np.abs(expected).max())
+    tolerance = FLOAT_ROUNDING * float(np.abs(expected).max())
     if narrow_types:  # The reference's weights are rounded by now.
-        tolerance += _ROUNDING_MARGIN * _distance(case.theirs(), expected)
+        tolerance += ROUNDING_MARGIN * _distance(case.theirs(), expected)
     ids, logits = case.ours()
     distance = _distance(logits, expected)
     detail = f"they differ by at most {distance:.2g}; the tolerance is {tolerance:.2g}"
-    checks.append(_compare_ids("Image ids", {"a prompt with an image": (ids, case.ids)}))
-    return [*checks, _Check("Image logits", distance <= tolerance, detail)]
+    checks.append(compare_ids("Image ids", {"a prompt with an image": (ids, case.ids)}))
+    return [*checks, Check("Image logits", distance <= tolerance, detail)]
 
 
 def _distance(first: Floats, second: Floats) -> float:
     return float(np.abs(first - second).max())
 
 
-def _check_greedy(generated: Sequence[int], expected: Floats, tolerance: float) -> _Check:
+def _check_greedy(generated: Sequence[int], expected: Floats, tolerance: float) -> Check:
     """transformers is fed our tokens, so that one near tie does not make every later token differ."""
     ties = 0
     for step, (token, logits) in enumerate(zip(generated, expected, strict=True), start=1):
         best = int(logits.argmax())
         if not logits[best] - logits[token] <= 2 * tolerance:
-            return _Check("Greedy tokens", False, f"token {step} is {token}, and {best} in transformers")
+            return Check("Greedy tokens", False, f"token {step} is {token}, and {best} in transformers")
         ties += token != best
     others = f", and {ties} tie within the tolerance" if ties else ""
-    return _Check("Greedy tokens", True, f"{len(generated) - ties} are equal{others}")
+    return Check("Greedy tokens", True, f"{len(generated) - ties} are equal{others}")

@@ -6,11 +6,14 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 
 from nspeed.errors import OptionError
-from nspeed.formats.gguf.metadata import damaged_key, get_json
+from nspeed.formats.gguf.metadata import damaged_key, get_json, get_str
+from nspeed.formats.gguf.tokenizer_keys import CHAT_TEMPLATE
 from nspeed.formats.source import Metadata
 from nspeed.utils.validation import listed
 
 SETTINGS_KEY = "nspeed.retrieval"
+POOLING_TYPE = "pooling_type"  # llama.cpp's key, under the architecture's name.
+_LLAMA_CPP_TEMPLATE = f"{CHAT_TEMPLATE}.rerank"
 PROMPT, QUERY, DOCUMENT = "{prompt}", "{query}", "{document}"
 _FIELD = re.compile(f"({'|'.join(map(re.escape, (PROMPT, QUERY, DOCUMENT)))})")
 
@@ -30,6 +33,14 @@ class RetrievalSettings:
 
     @classmethod
     def read(cls, metadata: Metadata) -> "RetrievalSettings":
+        if SETTINGS_KEY not in metadata:  # llama.cpp's file has no prompts, and the graph for it normalises.
+            stated = get_str(metadata, _LLAMA_CPP_TEMPLATE, None)
+            if stated is not None and not is_template(stated):
+                raise damaged_key(_LLAMA_CPP_TEMPLATE)
+            return cls(
+                normalized=f"{get_str(metadata, 'general.architecture', '')}.{POOLING_TYPE}" in metadata,
+                template=stated,
+            )
         try:
             settings = cls(**get_json(metadata, SETTINGS_KEY, {}))
         except TypeError:

@@ -22,6 +22,7 @@ from nspeed.utils.validation import choose, listed
 # A mix says how to choose among matrices, so it is not a type for one of them.
 _OVERRIDE_DTYPES = (*weight_types.WEIGHT_TYPES, "f32", *(name for name in ALL_PRECISIONS if name != "q4_k_m"))
 _SCHEME_OPTIONS = ("weight_dtype", "group_size", "alg", "scale_dtype", "compute_dtype", "use_ggml")
+_POOLED_GROUP = 128
 
 _log = logging.getLogger("nspeed")
 
@@ -136,7 +137,9 @@ class Settings:
         return self.scheme.format
 
 
-def parse_method(given: Mapping[str, Any], *, is_speech: bool = False) -> tuple[Settings, QuantizeOptions]:
+def parse_method(
+    given: Mapping[str, Any], *, is_speech: bool = False, is_pooled: bool = False
+) -> tuple[Settings, QuantizeOptions]:
     """Fills in the default method and its default weight type. An option that the method would not use is an error."""
     method = checked("method", given.get("method", "best" if "target_size" in given else "auto"))
     formats = of_mode(given, "format")
@@ -149,6 +152,10 @@ def parse_method(given: Mapping[str, Any], *, is_speech: bool = False) -> tuple[
         needs_codes = settings.named.keys() & {"group_size", "alg", "scale_dtype", "act_quant_mode"}
         is_int8 = needs_codes or settings.named.get("compute_dtype") == "int8"
         settings = Settings(**formats, weight_dtype="int8" if is_int8 else "fp16")
+    if is_pooled and settings.named.keys().isdisjoint({"weight_dtype", "precision"}) and "target_size" not in given:
+        # An embedder reads whole texts, so fewer bits would not make it faster, and would move its vectors.
+        group = {} if settings.named.keys() & {"group_size", "use_ggml"} else {"group_size": _POOLED_GROUP}
+        settings = Settings(**{**formats, "weight_dtype": "int8", **group})
     _refuse_unused(method, settings, given)
     _refuse_formats(method, settings, "target_size" in given)
     return settings, QuantizeOptions().updated({**given, "method": method})

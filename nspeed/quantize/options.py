@@ -91,7 +91,10 @@ class QuantizeOptions:
     """Checked values, in the order of ns-quantize's help. `config.Settings` resolves those of the mode "format"."""
 
     weight_dtype: str | None = _format_of(
-        WEIGHT_TYPES, None, f"{', '.join(WEIGHT_TYPES)}.  [default: int4; for speech, fp16]", metavar="DTYPE"
+        WEIGHT_TYPES,
+        None,
+        f"{', '.join(WEIGHT_TYPES)}.  [default: int4; for speech, fp16; for an embedder or a reranker, int8]",
+        metavar="DTYPE",
     )
     group_size: int = _format(
         0,

@@ -48,10 +48,10 @@ class QuantizeRequest:
     suffix: str  # For the file's default name.
 
     @staticmethod
-    def of(keywords: Mapping[str, Any], *, is_speech: bool = False) -> "QuantizeRequest":
+    def of(keywords: Mapping[str, Any], *, is_speech: bool = False, is_pooled: bool = False) -> "QuantizeRequest":
         given = {name: value for name, value in keywords.items() if value is not None}
         if "recipe" not in given:
-            settings, options = parse_method(given, is_speech=is_speech)
+            settings, options = parse_method(given, is_speech=is_speech, is_pooled=is_pooled)
             return QuantizeRequest(settings, options, file_suffix(settings, options))
         path = Path(checked("recipe", given["recipe"]))
         others = of_mode(given, None, "smoothquant", "search").keys() - {"recipe", "save_recipe", "act_scales"}

@@ -31,11 +31,14 @@ def main(source, *checkpoints):
                 "set_vocab": family._set_vocab_gpt2,
                 "get_vocab_base_pre": lambda *_: "gpt-2",
             }
+            if stored["model_type"] in ("bert", "nomic_bert", "roberta", "xlm-roberta", "modernbert"):
+                del overrides["set_vocab"]  # Their tiny checkpoints have such a one.
             converter = type(family.__name__, (family,), overrides)
             # It keeps fp8 with a scale per tensor only if it may choose the file's type.
             is_per_tensor = config.get("quantization_config", {}).get("weight_block_size", True) is None
             file_type = gguf.LlamaFileType.GUESSED if is_per_tensor else gguf.LlamaFileType.ALL_F32
-            converter(folder, file_type, folder / "theirs.gguf", hparams=config).write()
+            dense = {"sentence_transformers_dense_modules": True} if (folder / "modules.json").exists() else {}
+            converter(folder, file_type, folder / "theirs.gguf", hparams=config, **dense).write()
             if any(folder.glob("*processor_config.json")):
                 projector = conversion.get_model_class(config["architectures"][0], mmproj=True)
                 projector(folder, gguf.LlamaFileType.ALL_F32, folder / "mmproj-theirs.gguf").write()

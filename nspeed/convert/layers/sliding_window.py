@@ -27,7 +27,7 @@ def set_keys(tensor_map: TensorMap, config: Config, usual: Sequence[bool] | None
         return
     hparams = HParams(tensor_map.metadata)
     implied = [slides(index, period) for index in range(hparams.block_count)]
-    sliding = _listed(config, hparams.block_count) or list(usual or implied)
+    sliding = listed_types(config, hparams.block_count) or list(usual or implied)
     # With a period, an absent key means a default window or another RoPE, so "off" is written as the whole context.
     tensor_map.set_keys({_SIZE: config.count("sliding_window", rope.context_length(hparams))})
     if sliding != implied:
@@ -36,12 +36,12 @@ def set_keys(tensor_map: TensorMap, config: Config, usual: Sequence[bool] | None
 
 def set_uniform_keys(tensor_map: TensorMap, config: Config) -> None:
     """Like `set_keys`, for a family whose attention mask is the same in all blocks."""
-    if config.has("sliding_window") and not all(_listed(config, HParams(tensor_map.metadata).block_count)):
+    if config.has("sliding_window") and not all(listed_types(config, HParams(tensor_map.metadata).block_count)):
         config.refuse("layer_types", "in this model sliding_window holds for every layer. Remove one of the two")
     set_keys(tensor_map, config)
 
 
-def _listed(config: Config, count: int) -> list[bool]:
+def listed_types(config: Config, count: int) -> list[bool]:
     """Whether each block slides by `layer_types`. It is empty if the config has none."""
     if not config.has("layer_types"):
         return []
@@ -64,6 +64,11 @@ def window_size(hparams: HParams, default: int | None = None) -> int | None:
     """None if the window holds the whole context."""
     size = hparams.count(_SIZE, default)
     return size if size < rope.context_length(hparams) else None
+
+
+def two_way(hparams: HParams) -> int:
+    """The window of bidirectional attention. A file states its whole width, of which half lies on each side."""
+    return hparams.count(_SIZE) // 2 + 1
 
 
 def blocks(hparams: HParams, weights: Weights) -> Iterator[tuple[Weights, int | None]]:

@@ -8,6 +8,10 @@ A module has these names, and docs/adding-a-model.md has an example.
 - `OTHER_ARCHITECTURES`, if any, are further names of llama.cpp's that `build` serves.
 - `build(g, hparams, weights)` writes the forward pass from GGUF keys and tensor names alone, and returns the logits.
   One module of each architecture has it. Another may too, if its `claims(hparams)` tells which files need it.
+- `build_states(g, hparams, weights)` returns the last hidden states, for an embedder or a reranker. An encoder has it
+  in place of `build`. `ENCODER_ARCHITECTURE` names the bidirectional form of a family that has both.
+- `map_classifier(tensor_map, config)` declares a reranker's head, and `build_score(g, states, hparams, weights)` runs
+  it. Only a family with that mapping is pooled.
 - `build_towers(g, hparams, weights)` writes the image and audio encoders, and ends each with `g.tower`. Files name it
   by `TOWERS`, which therefore never changes.
 - `PROJECTORS` maps the types of llama.cpp's mmproj files that have these towers to the architectures that they fit.

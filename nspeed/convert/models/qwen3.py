@@ -2,12 +2,15 @@
 
 from nspeed.convert.config import Config
 from nspeed.convert.hparams import HParams, Weights
-from nspeed.convert.layers import attention, decoder, embeddings, mlp, norms, rope, sliding_window
+from nspeed.convert.layers import attention, decoder, embeddings, mlp, norms, pooling, rope, sliding_window
 from nspeed.convert.models import qwen2
 from nspeed.convert.tensor_map import TensorMap
 from nspeed.ir import Builder, Value
 
 ARCHITECTURE = "qwen3"
+
+map_classifier = pooling.map_score
+build_score = pooling.last_token_score
 
 
 def mapping(config: Config) -> TensorMap:
@@ -44,9 +47,13 @@ def build_block(
     return x + feed_forward(g, norms.rms_norm(g, x, block["ffn_norm"], hparams), block, activation)
 
 
-def build(g: Builder, hparams: HParams, weights: Weights, feed_forward: mlp.FeedForward = mlp.gated) -> Value:
+def build_states(g: Builder, hparams: HParams, weights: Weights, feed_forward: mlp.FeedForward = mlp.gated) -> Value:
     angles = rope.rope_angles(g, hparams, weights)
     x = embeddings.embed_tokens(g, weights)
     for block, window in sliding_window.blocks(hparams, weights):
         x = build_block(g, x, angles, block, hparams, feed_forward, window)
-    return embeddings.lm_head(g, norms.rms_norm(g, x, weights["output_norm"], hparams), weights)
+    return norms.rms_norm(g, x, weights["output_norm"], hparams)
+
+
+def build(g: Builder, hparams: HParams, weights: Weights, feed_forward: mlp.FeedForward = mlp.gated) -> Value:
+    return embeddings.lm_head(g, build_states(g, hparams, weights, feed_forward), weights)

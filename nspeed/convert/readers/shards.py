@@ -42,7 +42,7 @@ def entry_file(names: Collection[str], config: Config, checkpoint: object) -> st
     """Choose among a checkpoint's file names the one that holds its weights, or lists the files that do."""
     if config.has(_NAMED_BY):
         name = config.text(_NAMED_BY)
-        if not _is_inside(name) or not name.endswith(_WEIGHT_SUFFIXES) or name not in names:
+        if not is_inside(name) or not name.endswith(_WEIGHT_SUFFIXES) or name not in names:
             config.refuse(_NAMED_BY, f"{checkpoint} has no weights or index of that name")
         return name
     # An index outlives its shards when the model is saved again, or when only the other format is downloaded.
@@ -71,7 +71,7 @@ def _lacks_shards(entry: str, names: Iterable[str]) -> bool:
     return entry.endswith(_INDEX_SUFFIX) and not any(name.endswith(suffix) for name in names)
 
 
-def _is_inside(name: object) -> bool:
+def is_inside(name: object) -> bool:
     return isinstance(name, str) and name != "" and not name.startswith("/") and ".." not in PurePosixPath(name).parts
 
 
@@ -80,7 +80,7 @@ def weight_map(entry: Path) -> dict[str, str]:
     if not entry.name.endswith(_INDEX_SUFFIX):
         return {}
     places = read_json(entry).get("weight_map")
-    if not isinstance(places, dict) or not places or not all(map(_is_inside, places.values())):
+    if not isinstance(places, dict) or not places or not all(map(is_inside, places.values())):
         raise CheckpointError(f"{entry} has no weight_map that names files in its own folder. Download it again.")
     return places
 

@@ -4,12 +4,14 @@ import base64
 import json
 import logging
 import re
+import string
 from collections.abc import Container, Sequence
 from operator import methodcaller
 from typing import Any, TypeAlias
 
 import numpy as np
 
+from nspeed.convert.tokenizer.encoder_steps import Piece, frame
 from nspeed.convert.tokenizer.ggml_vocabulary import (
     OFFER_TOKENIZER,
     SPACE_MARK,
@@ -21,7 +23,7 @@ from nspeed.convert.tokenizer.ggml_vocabulary import (
 from nspeed.convert.tokenizer.pre_tokenizers import BY_NAME, PreTokenizer
 from nspeed.errors import ModelFileError
 from nspeed.formats.gguf import tokenizer_keys as keys
-from nspeed.formats.gguf.metadata import get_bool, get_ints, get_str
+from nspeed.formats.gguf.metadata import get_bool, get_int, get_ints, get_str
 from nspeed.formats.source import Metadata, MetadataValue
 from nspeed.runtime.tokenizer.limits import check_limit
 
@@ -31,7 +33,8 @@ Document: TypeAlias = dict[str, Any]
 
 _LOWEST_SCORE = -1e9
 _MAX_SQUARED_LENGTHS = 1 << 28  # Trying every split of a piece costs the square of its length.
-_LOWERCASE = "tokenizer.ggml.normalizer.lowercase"
+_LONGEST_WORD = 100  # BERT takes a longer one for unknown.
+_ENCODERS = ("bert", "modern-bert")
 _TOOL_TEMPLATE = f"{keys.CHAT_TEMPLATE}.tool_use"
 CHATML = (
     "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}"
@@ -110,7 +113,7 @@ def _bpe_with_merges(vocabulary: StoredVocabulary) -> Document:
     if pre_tokenizer.prefix:
         normalizers.append({"type": "Prepend", "prepend": pre_tokenizer.prefix})
     normalizers += [replace_step(old, new, "Regex") for old, new in pre_tokenizer.replaced]
-    if pre_tokenizer.lowercase or (pre_tokenizer.name == "whitespace" and get_bool(metadata, _LOWERCASE, False)):
+    if pre_tokenizer.lowercase or (pre_tokenizer.name == "whitespace" and get_bool(metadata, keys.LOWERCASE, False)):
         normalizers.append({"type": "Lowercase"})
     steps = pre_tokenizer.steps
     decoder: Document = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False}
@@ -230,6 +233,29 @@ def _unigram(vocabulary: StoredVocabulary) -> Document:
     }
 
 
+def _word_piece(vocabulary: StoredVocabulary) -> Document:
+    metadata = vocabulary.metadata
+    if (unknown := vocabulary.special_tokens().get("unk_token")) not in vocabulary.ids:
+        raise damaged("it has no token for an unknown word", OFFER_TOKENIZER)
+    # Older files do not say, but only a vocabulary that keeps the case has capitals.
+    lowercase = get_bool(metadata, keys.LOWERCASE, vocabulary.ids.keys().isdisjoint(string.ascii_uppercase))
+    cases = {"lowercase": lowercase, "strip_accents": get_bool(metadata, keys.STRIP_ACCENTS, lowercase)}
+    return {
+        "added_tokens": [one | {"normalized": not one["special"]} for one in _added_tokens(vocabulary)],
+        "normalizer": {"type": "BertNormalizer", "clean_text": True, "handle_chinese_chars": True, **cases},
+        "pre_tokenizer": {"type": "BertPreTokenizer"},
+        "post_processor": post_processor(vocabulary),
+        "decoder": {"type": "WordPiece", "prefix": "##", "cleanup": True},
+        "model": {
+            "type": "WordPiece",
+            "unk_token": unknown,
+            "continuing_subword_prefix": "##",
+            "max_input_chars_per_word": _LONGEST_WORD,
+            "vocab": vocabulary.ids,
+        },
+    }
+
+
 def _character_map(table: object) -> str:
     """SentencePiece's normalisation rules: the size of a trie, the trie, and then the replacements."""
     data = table.tobytes() if isinstance(table, np.ndarray) and table.itemsize == 1 else b""
@@ -288,6 +314,15 @@ def post_processor(vocabulary: StoredVocabulary) -> Document:
             raise damaged(f"every text is to get the {role.upper()} token, and it names none", OFFER_TOKENIZER)
         return [(role, vocabulary.roles[role], vocabulary.tokens[vocabulary.roles[role]])]
 
+    architecture, kind = get_str(vocabulary.metadata, "general.architecture", ""), tokenizer_kind(vocabulary.metadata)
+    if kind == "bert" or architecture in _ENCODERS:
+        closing = "sep" if kind == "bert" or "eos" not in vocabulary.roles else "eos"
+        (_, first, _), (_, last, _) = *side("bos", True), *side(closing, True)
+        # RoBERTa doubles the separator, and BERT gives the second text a token type of its own.
+        between = [(last, 0)] if architecture == "bert" and kind != "bert" else []
+        second = int(kind == "bert" and get_int(vocabulary.metadata, keys.TYPE_COUNT, 1) > 1)
+        single: list[Piece] = [(first, 0), ("A", 0), (last, 0)]
+        return frame(single, [*single, *between, ("B", second), (last, second)], vocabulary.tokens)
     adds_eos = get_bool(vocabulary.metadata, keys.ADD_EOS, get_str(vocabulary.metadata, keys.MODEL, "") == "t5")
     return template_processor(side("bos", vocabulary.adds_bos()), side("eos", adds_eos))
 
@@ -305,4 +340,5 @@ def template_processor(before: Sequence[tuple[str, int, str]], after: Sequence[t
 BUILDERS = dict.fromkeys(("gpt2", "gemma4", "whitespace"), _bpe_with_merges) | {
     "llama": _sentencepiece_bpe,
     "t5": _unigram,
+    "bert": _word_piece,
 }

@@ -23,7 +23,13 @@ _FETCH_AGAIN = "Download it again, or convert the checkpoint with ns-convert."
 # A token's role as transformers and chat templates name it -> as GGUF spells it.
 ROLES = {"bos": "bos", "eos": "eos", "unk": "unknown", "sep": "seperator", "pad": "padding", "mask": "mask"}  # sic
 _ENDING_ROLES = ("eos", "eot", "eom")
-_DEFAULT_IDS = {"llama": {"unk": 0, "bos": 1, "eos": 2}, "t5": {"pad": 0, "eos": 1, "unk": 2}}
+_DEFAULT_IDS = {
+    "llama": {"unk": 0, "bos": 1, "eos": 2},
+    "t5": {"pad": 0, "eos": 1, "unk": 2},
+    "bert": {"pad": 0, "unk": 100, "bos": 101, "sep": 102},
+}
+_CLS_ID = "tokenizer.ggml.cls_token_id"  # Older files have it in place of BOS.
+_CONTINUES = "##"
 _LLAMA_3_EOT = 128009
 # Ollama's runtime knows how these split text, so its files may not say.
 _PRE_TOKENIZER_OF = {
@@ -101,6 +107,20 @@ def spare_text(token_id: int) -> str:
     return f"[PAD{token_id}]"
 
 
+def marked_piece(text: str, token_type: int) -> str:
+    """WordPiece marks the pieces that continue a word, and llama.cpp marks those that start one."""
+    if token_type == TokenType.CONTROL:
+        return text
+    return text.removeprefix(_CONTINUES) if text.startswith(_CONTINUES) else SPACE_MARK + text
+
+
+def _word_piece(marked: str, token_type: int) -> str:
+    if token_type == TokenType.CONTROL:
+        return marked
+    # The mark alone is that character as a continuation.
+    return marked[1:] if marked.startswith(SPACE_MARK) and marked[1:] else _CONTINUES + marked
+
+
 def damaged(cause: str, way_out: str = _FETCH_AGAIN) -> ModelFileError:
     return ModelFileError(f"The model file's vocabulary is damaged: {cause}. {way_out}")
 
@@ -118,6 +138,8 @@ class StoredVocabulary:
         self.metadata = metadata
         self.tokens = self.texts(keys.TOKENS)
         self.types = self._types()
+        if tokenizer_kind(metadata) == "bert":
+            self.tokens = list(map(_word_piece, self.tokens, self.types.tolist()))
         self.ids = self._ids()
         self.roles = self._roles()
         self.eos_ids = self._eos_ids()
@@ -210,6 +232,8 @@ class StoredVocabulary:
         )
         if model == "gpt2" and is_marker:
             roles = {"bos": _FALCON_EOS, "eos": _FALCON_EOS}
+        if model == "bert" and 0 <= (first := get_int(self.metadata, _CLS_ID, -1)) < len(self.tokens):
+            roles["bos"] = first
         for role, texts in _INFILL_ROLES.items():
             if found := [self.ids[text] for text in texts if text in self.ids]:
                 roles[role] = found[0]

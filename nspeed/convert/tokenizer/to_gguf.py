@@ -21,7 +21,15 @@ from nspeed.convert.tokenizer.chat_templates import (
     template_keys,
     tokenizer_templates,
 )
-from nspeed.convert.tokenizer.ggml_vocabulary import ENDINGS, ROLES, SPACE_MARK, TURN_ENDINGS, TokenType, spare_text
+from nspeed.convert.tokenizer.ggml_vocabulary import (
+    ENDINGS,
+    ROLES,
+    SPACE_MARK,
+    TURN_ENDINGS,
+    TokenType,
+    marked_piece,
+    spare_text,
+)
 from nspeed.convert.tokenizer.hf_tokenizer import SENTENCEPIECE_FILES, load_tokenizer
 from nspeed.convert.tokenizer.pre_tokenizers import recognise, steps
 from nspeed.convert.tokenizer.remote_code.to_gguf import read_remote_code_tokenizer
@@ -101,6 +109,9 @@ def _ggml_keys(folder: Path, tokenizer: Any, config: dict[str, Any], rows: int) 
         fields = _byte_pair_fields(document)
     elif model["type"] in ("BPE", "Unigram"):
         fields = _sentencepiece_fields(folder, tokenizer, model, tokens, types)
+    elif model["type"] == "WordPiece" and (document["normalizer"] or {}).get("type") == "BertNormalizer":
+        fields = _word_piece_fields(tokenizer, document["normalizer"])
+        tokens = list(map(marked_piece, tokens, types))
     else:
         log.info(f"llama.cpp will not be able to tokenize for this file, whose tokenizer is {model['type']}.")
         fields = {"model": "none"}
@@ -136,6 +147,13 @@ def _byte_pair_fields(document: dict[str, Any]) -> dict[str, MetadataValue]:
     # A space separates the two halves, so one inside a half takes its byte-level form.
     merges = [" ".join(half.replace(" ", "\u0120") for half in pair) for pair in document["model"]["merges"]]
     return {"model": "gpt2", "pre": pre_tokenizer.name if pre_tokenizer else "default", "merges": merges}
+
+
+def _word_piece_fields(tokenizer: Any, normalizer: dict[str, Any]) -> dict[str, MetadataValue]:
+    lowercase, strips = normalizer["lowercase"], normalizer["strip_accents"]
+    fields: dict[str, MetadataValue] = {"model": "bert", "pre": "default", "normalizer.lowercase": lowercase}
+    fields["normalizer.strip_accents"] = lowercase if strips is None else strips
+    return fields if tokenizer.cls_token_id is None else fields | {"bos_token_id": tokenizer.cls_token_id}
 
 
 def _sentencepiece_fields(

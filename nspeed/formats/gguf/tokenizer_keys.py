@@ -23,6 +23,9 @@ ADD_SPACE_PREFIX = "tokenizer.ggml.add_space_prefix"
 REMOVE_EXTRA_SPACES = "tokenizer.ggml.remove_extra_whitespaces"
 CHARACTER_MAP = "tokenizer.ggml.precompiled_charsmap"
 NFC = "tokenizer.ggml.normalizer.nfc"
+LOWERCASE = "tokenizer.ggml.normalizer.lowercase"
+STRIP_ACCENTS = "tokenizer.ggml.normalizer.strip_accents"
+TYPE_COUNT = "tokenizer.ggml.token_type_count"  # Of BERT's token types, which tell the texts of a pair apart.
 PREPEND_SCHEME = "tokenizer.ggml.metaspace.prepend_scheme"
 OLLAMA_EOS_IDS = "tokenizer.ggml.eos_token_ids"
 

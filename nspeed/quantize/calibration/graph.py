@@ -46,6 +46,8 @@ class CalibrationGraph:
     @staticmethod
     def of(graph: ir.Graph, shapes: ir.Shapes, entry_widths: Mapping[str, Sequence[int]]) -> "CalibrationGraph":
         decoder, encoder = graph.decoder, graph.encoder
+        if graph.pooled:
+            raise OptionError("nspeed does not calibrate embedders and rerankers. Use method rtn.")
         if not decoder or not reads_text(graph):
             raise OptionError("Calibration needs a model that reads text, and this one does not. Use method rtn.")
         widths = (*entry_widths.get(ir.ENCODER, ()), *entry_widths[ir.DECODER])

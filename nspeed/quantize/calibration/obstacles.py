@@ -10,6 +10,8 @@ from nspeed.runtime.attention_mask import attention_mask_of
 
 def find_obstacle(model: FloatModel) -> str | None:
     """Why text cannot be run through the model, as a clause."""
+    if model.graph.pooled:
+        return "nspeed does not calibrate embedders and rerankers"
     if not reads_text(model.graph):
         return "this model does not read text"
     nodes = model.graph.decoder.nodes if model.graph.decoder else ()

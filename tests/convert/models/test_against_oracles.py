@@ -7,6 +7,7 @@ import nspeed
 from nspeed import ir
 from nspeed.convert import build_graph, model_types
 from nspeed.formats.model_file import ModelFile
+from support.models.encoders import ENCODERS
 from support.models.family_cases import TOKENS, all_cases
 
 CASES = all_cases()
@@ -43,8 +44,8 @@ def test_a_family_agrees_with_its_oracle(tmp_path, case):
 
 
 def test_every_model_type_has_a_case():
-    # Whisper reads no prompt, so tests/runtime/whisper has its cases.
-    assert sorted({case.model_type for case in CASES} | {"whisper"}) == sorted(model_types())
+    # Whisper reads no prompt, so tests/runtime/whisper has its cases. Encoders give no logits: see test_encoders.py.
+    assert sorted({case.model_type for case in CASES} | {"whisper", *ENCODERS}) == sorted(model_types())
 
 
 def test_case_names_are_unique():

@@ -29,6 +29,7 @@ from nspeed.convert.families import tensor_map_for
 from support.conversion import TOKENS, assert_logits_match, convert, edit_config
 from support.models.checkpoints import SIZES, tiny_checkpoint
 from support.models.encoder_decoders import Seq2SeqOracle, write_t5
+from support.models.encoders import ENCODERS
 from support.models.gated_delta import EXPERTS, HYBRID
 
 LLAMA = SIZES["llama"] | {"pad_token_id": None}
@@ -170,4 +171,4 @@ def test_the_sweep_has_every_text_decoder_of_transformers():
     others = {"t5", "whisper", "gemma3", "mistral3", "git", "idefics3", "smolvlm", "llava", "mllama", "phi4_multimodal"}
     others |= {"gemma4", "gemma4_unified"}
     others |= {"qwen3_5", "qwen3_5_moe", "qwen3_vl", "qwen3_vl_moe"}
-    assert {name for name in model_types() if name in transformers.CONFIG_MAPPING} == {*FAMILIES, *others}
+    assert {name for name in model_types() if name in transformers.CONFIG_MAPPING} == {*FAMILIES, *others, *ENCODERS}

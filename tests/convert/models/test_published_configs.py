@@ -13,6 +13,7 @@ from nspeed.convert.config import Config
 from nspeed.convert.families import tensor_map_for
 from nspeed.convert.mmproj.text_only import has_optional_towers
 from nspeed.convert.mtp_binding import bind_mtp
+from nspeed.convert.retrieval.mapping import map_retrieval
 from nspeed.convert.tensor_map import AnyOf, Source
 from nspeed.convert.tensors import CheckpointTensor
 from nspeed.formats.source import ModelSource
@@ -121,6 +122,25 @@ def test_a_current_config_gives_a_valid_graph(shared_data, name, context_length)
     graph = graph_of(shared_data / "current" / "configs" / f"{name}.json")
     assert graph.context_length == context_length
     assert (ir.MTP in graph.entries) == (name in WITH_MTP)
+
+
+@pytest.mark.parametrize(
+    ("name", "pooling", "output", "width", "length"),
+    [
+        ("bge-large-en", "cls", ir.EMBEDDING, 1024, 512),
+        ("Qwen3-Embedding-8B", "last", ir.EMBEDDING, 4096, 40960),
+        ("bge-reranker-v2-m3", None, ir.SCORE, 1, 8192),
+    ],
+)
+def test_a_published_embedder_or_reranker_gives_a_valid_graph(
+    shared_data, tmp_path, name, pooling, output, width, length
+):
+    config = Config(json.loads((shared_data / "current" / "configs" / f"{name}.json").read_text()), name)
+    map_retrieval(tensor_map := tensor_map_for(config), config, tmp_path, pooling)
+    tensors = bind(tensor_map, empty_checkpoint(tensor_map))
+    graph = build_graph(ModelSource(tensor_map.metadata, tensors))
+    widths = ir.infer_widths(graph.pooled, {name: tensor.shape for name, tensor in tensors.items()})
+    assert (widths[graph.pooled.outputs[output]], graph.context_length) == (width, length)
 
 
 def test_no_full_size_config_is_left_out(shared_data):

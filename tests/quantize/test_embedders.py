@@ -1,0 +1,54 @@
+"""What ns-quantize makes of an embedder."""
+
+import numpy as np
+import pytest
+
+import nspeed
+from nspeed.errors import OptionError
+from nspeed.formats.model_file import ModelFile
+from support.models.encoders import TEXTS, converted, save_encoder
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return save_encoder(tmp_path_factory.mktemp("embedder"), dense=[{"in_features": 64, "out_features": 32}])
+
+
+def labels(path):
+    with ModelFile(path) as file:
+        return {name.removesuffix(".weight"): weight.format.label for name, weight in file.weights.items()}
+
+
+def test_the_default_is_int8_with_the_small_parts_in_floats(folder, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    path = nspeed.quantize_model(folder)
+    found = labels(path)
+    assert "-int8-" in path.name
+    assert all(found[name].startswith("int8") for name in ("token_embd", "blk.0.attn_q", "blk.1.ffn_down"))
+    assert {found[name] for name in ("position_embd", "token_types", "dense_2")} == {"f32"}
+    with nspeed.load(path, threads=1) as model, converted(folder) as exact:
+        assert np.sum(model.embed(TEXTS) * exact.embed(TEXTS), axis=1).min() > 0.995
+
+
+@pytest.mark.parametrize(
+    ("options", "label"),
+    [({"weight_dtype": "int4"}, "int4"), ({"use_ggml": True}, "q8_0"), ({"group_size": 64}, "int8 g64")],
+)
+def test_options_are_followed(folder, tmp_path, options, label):
+    assert (
+        labels(nspeed.quantize_model(folder, tmp_path / "a.gguf", **options))["blk.0.attn_q"].lower().startswith(label)
+    )
+
+
+@pytest.mark.parametrize("options", [{"method": "gptq"}, {"method": "smoothquant"}, {"target_size": 10**5}])
+def test_calibration_is_refused(folder, tmp_path, options):
+    with pytest.raises(OptionError, match="embedders and rerankers"):
+        nspeed.quantize_model(folder, tmp_path / "a.gguf", **options)
+
+
+def test_pooling_is_for_a_checkpoint(tmp_path):
+    bare = save_encoder(tmp_path / "bare", pooling=None)
+    with nspeed.load(nspeed.quantize_model(bare, tmp_path / "a.gguf", pooling="cls"), threads=1) as model:
+        assert model.embed(TEXTS).shape == (len(TEXTS), 64)
+    with pytest.raises(OptionError, match="for a checkpoint"):
+        nspeed.quantize_model(nspeed.convert_model(bare, tmp_path / "b.gguf", pooling="cls"), pooling="mean")
