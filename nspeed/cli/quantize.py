@@ -7,6 +7,7 @@ from typing import Any
 
 import click
 
+from nspeed import ir
 from nspeed.api.convert import convert_model
 from nspeed.api.load import open_model_file
 from nspeed.api.quantize import write_quantized
@@ -68,7 +69,7 @@ def command(
     with ModelFile(path) as file:
         count = sum(math.prod(weight.shape) for weight in file.weights.values())
         bits = 8 * sum(weight.nbytes for weight in file.weights.values()) / count
-        contents = f"{_type_shares(file, recipe)}, {_rounding(recipe)}"
+        contents = f"{_type_shares(file)}, {_rounding(recipe)}"
         quality = read_quality(file.metadata)
     before = f"{size_text(4 * count)} at f32"
     if Path(source).is_file():
@@ -102,10 +103,11 @@ def _import(model: str | None, state_dict: str, out_file: str | None, compute_dt
     print(f"Wrote {path} ({size_text(path.stat().st_size)})")
 
 
-def _type_shares(file: ModelFile, recipe: Recipe) -> str:
+def _type_shares(file: ModelFile) -> str:
     """Of the matrices' weights, as in "79% int4, 21% int8"."""
     counts = Counter[str]()
-    for name, form in recipe.formats.items():
+    for name in ir.matrix_roles(file.graph):
+        form = file.weights[name].format
         counts[form.name if isinstance(form, Tiled) else form.label] += math.prod(file.weights[name].shape)
     shares = ((count / counts.total(), name) for name, count in counts.most_common())
     return ", ".join(f"{share:.0%} {name}" if share >= 0.01 else f"<1% {name}" for share, name in shares)

@@ -45,7 +45,7 @@ def open_checkpoint(
 
     `config_file` stands in for its config.json, and `lora` names an adapter to merge into it. A checkpoint that is
     quantized, or whose layers `low_precision_checkpoint` replaces, needs `allow_quantized` and keeps its codes.
-    Without that, one in fp8 or MXFP4 is read as floats. `like` is the family to read it as, for the caller to verify.
+    Without that, fp8 is read as floats, and MXFP4 kept. `like` is the family to read it as, for the caller to verify.
     `text_only` leaves a vision tower out. `pooling` is for an embedder or a reranker that does not say how it pools.
     """
     # Imported here because `build_graph` shares this package and must load quickly.
@@ -83,8 +83,6 @@ def open_checkpoint(
             f"An adapter cannot be merged into {method.name} weights without rounding them again. "
             "Merge it into the unquantized checkpoint, then use ns-quantize."
         )
-    if method and method.name == "mxfp4" and not allow_quantized:
-        log.warning("The experts have 4 bits already, and are rounded again. `ns-convert --outtype int8` keeps them.")
     stored = as_own_model(tensor_map, unpacked_weights(folder, config, method))
     tensor_map = usable_map(
         tensor_map, as_family(config, like), [folder, *([adapter.folder] if adapter else [])], stored
@@ -105,7 +103,7 @@ def open_checkpoint(
         if tensor_map.speech:
             metadata.update(tensor_map.speech(beside, metadata))
     source = ModelSource(metadata, tensors)
-    return keep_codes(source, method.name) if method and allow_quantized else source
+    return keep_codes(source, method.name) if method and (allow_quantized or method.name == "mxfp4") else source
 
 
 def _check_adapter_beside(model: PathLike, folder: Path, config: Config, given: Adapter | None) -> None:

@@ -130,6 +130,7 @@ def _runner(
     """With `frames`, the checkpoint lacks its template, so the reference is given texts in ours."""
     if frames:
         reference[0].modality_config.pop("message", None)
+        reference[0].processing_kwargs = {"text": {"add_special_tokens": False}}
 
     def run(texts: list[str], name: str | None) -> Floats:
         options = {"prompt_name": name, "batch_size": 1, "show_progress_bar": False}

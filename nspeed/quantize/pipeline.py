@@ -23,6 +23,7 @@ from nspeed.quantize.calibration.obstacles import find_obstacle
 from nspeed.quantize.calibration.session import FloatModel, Session, TokenizerKeys, calibrating
 from nspeed.quantize.calibration.store import Store
 from nspeed.quantize.config import Settings, file_suffix, parse_method, resolve_method
+from nspeed.quantize.kept_codes import with_kept_codes
 from nspeed.quantize.layerwise import LayerwiseQuantizer, gptq_choices
 from nspeed.quantize.mix.allocation import BitAllocator, stored_bytes
 from nspeed.quantize.options import QuantizeOptions, checked, of_mode
@@ -78,6 +79,7 @@ def quantize(
     """
     # Temporary data goes beside the file, on the disk that a link leads to.
     path = Path(os.path.realpath(path) if os.path.islink(path) else path)  # noqa: PTH114 (Path's check can raise)
+    source = with_kept_codes(source, settings, options.target_size if options else None)
     model, threads, mix = FloatModel(source, tokenizer), thread_count(threads), None
     if isinstance(settings, Recipe):
         recipe, options = settings, settings.options
