@@ -22,7 +22,9 @@ from nspeed.utils.validation import choose, listed
 # A mix says how to choose among matrices, so it is not a type for one of them.
 _OVERRIDE_DTYPES = (*weight_types.WEIGHT_TYPES, "f32", *(name for name in ALL_PRECISIONS if name != "q4_k_m"))
 _SCHEME_OPTIONS = ("weight_dtype", "group_size", "alg", "scale_dtype", "compute_dtype", "use_ggml")
-_POOLED_GROUP = 128
+# Activations are rounded in the weights' groups, and an encoder's have outliers. In groups of 128, the vectors of very
+# short texts fall to a cosine of 0.993 with the exact ones.
+_POOLED_GROUP = 32
 
 _log = logging.getLogger("nspeed")
 
@@ -152,10 +154,11 @@ def parse_method(
         needs_codes = settings.named.keys() & {"group_size", "alg", "scale_dtype", "act_quant_mode"}
         is_int8 = needs_codes or settings.named.get("compute_dtype") == "int8"
         settings = Settings(**formats, weight_dtype="int8" if is_int8 else "fp16")
-    if is_pooled and settings.named.keys().isdisjoint({"weight_dtype", "precision"}) and "target_size" not in given:
+    keeps_type = "precision" in settings.named or "target_size" in given
+    if is_pooled and not keeps_type and settings.named.get("weight_dtype", "int8") == "int8":
         # An embedder reads whole texts, so fewer bits would not make it faster, and would move its vectors.
-        group = {} if settings.named.keys() & {"group_size", "use_ggml"} else {"group_size": _POOLED_GROUP}
-        settings = Settings(**{**formats, "weight_dtype": "int8", **group})
+        group = settings.named.get("group_size", _POOLED_GROUP)
+        settings = Settings(**{**formats, "weight_dtype": "int8", "group_size": group})
     _refuse_unused(method, settings, given)
     _refuse_formats(method, settings, "target_size" in given)
     return settings, QuantizeOptions().updated({**given, "method": method})

@@ -10,6 +10,7 @@ import transformers
 
 import nspeed
 from nspeed.errors import ModelFileError
+from nspeed.formats.model_file import ModelFile
 from support.models.encoders import (
     QUERY,
     TEXTS,
@@ -36,7 +37,7 @@ EMBEDDERS = {
     "cased": ("bert", {"cased": True, "pooling": "cls"}),
     "roberta": ("roberta", {}),
     "xlm-roberta": ("xlm-roberta", {"pooling": "cls"}),
-    "modernbert": ("modernbert", {"hidden_activation": "silu", "local_rope_theta": 20.0}),
+    "modernbert": ("modernbert", {"hidden_activation": "silu", "local_rope_theta": 20.0, "norm_eps": 0.1}),
     "nomic": ("nomic_bert", _NOMIC),
     "qwen3": ("qwen3", {"pooling": "lasttoken"}),
     "gemma": (
@@ -99,9 +100,10 @@ def test_a_file_that_lacks_a_part_is_refused(folders, name, message):
         theirs(folders[name])
 
 
-def test_a_quantized_file_with_single_rows_stored_as_vectors(folders, llama):
+def test_llama_quantize_stores_single_rows_as_vectors(folders, llama):
     folder = folders["xlm-roberta reranker"]
-    llama("quantize", folder / "theirs.gguf", folder / "q8_0.gguf", "q8_0", 1)
-    expected = reference_scores(folder)
-    with theirs(folder, "q8_0.gguf") as model:
-        assert abs(model.rerank(QUERY, TEXTS) - expected).max() < 0.05 * abs(expected).max()
+    llama("quantize", folder / "theirs.gguf", folder / "copy.gguf", "f32", 1)
+    with ModelFile(folder / "copy.gguf") as file:
+        assert file.weights["token_types.weight"].shape == file.weights["cls.output.weight"].shape == (64,)
+    with theirs(folder, "copy.gguf") as model:
+        assert_close(model.rerank(QUERY, TEXTS), reference_scores(folder))

@@ -23,7 +23,7 @@ def test_the_default_is_int8_with_the_small_parts_in_floats(folder, tmp_path, mo
     monkeypatch.chdir(tmp_path)
     path = nspeed.quantize_model(folder)
     found = labels(path)
-    assert "-int8-" in path.name
+    assert "-int8-g32" in path.name
     assert all(found[name].startswith("int8") for name in ("token_embd", "blk.0.attn_q", "blk.1.ffn_down"))
     assert {found[name] for name in ("position_embd", "token_types", "dense_2")} == {"f32"}
     with nspeed.load(path, threads=1) as model, converted(folder) as exact:
@@ -32,7 +32,12 @@ def test_the_default_is_int8_with_the_small_parts_in_floats(folder, tmp_path, mo
 
 @pytest.mark.parametrize(
     ("options", "label"),
-    [({"weight_dtype": "int4"}, "int4"), ({"use_ggml": True}, "q8_0"), ({"group_size": 64}, "int8 g64")],
+    [
+        ({"weight_dtype": "int4"}, "int4"),
+        ({"weight_dtype": "int8"}, "int8 g32"),
+        ({"use_ggml": True}, "q8_0"),
+        ({"group_size": 64}, "int8 g64"),
+    ],
 )
 def test_options_are_followed(folder, tmp_path, options, label):
     assert (

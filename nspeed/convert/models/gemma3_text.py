@@ -3,6 +3,8 @@
 EmbeddingGemma is the same with bidirectional attention.
 """
 
+from typing import Any
+
 from nspeed.convert.config import Config
 from nspeed.convert.hparams import HParams, Weights, full_key
 from nspeed.convert.layers import attention, decoder, embeddings, mlp, norms, pooling, rope, sliding_window
@@ -50,7 +52,7 @@ def _map_ropes(tensor_map: TensorMap, config: Config, sizes: decoder.Sizes) -> N
         del tensor_map.metadata[full_key(tensor_map.architecture, rope.ORIGINAL_LENGTH_KEY)]
 
 
-def _mask(hparams: HParams, sliding: bool) -> dict[str, int | None]:
+def _mask(hparams: HParams, sliding: bool) -> dict[str, Any]:
     if hparams.architecture == ENCODER_ARCHITECTURE:
         return {"causal": False, "window": sliding_window.two_way(hparams) if sliding else None}
     return {"spans": True, "window": sliding_window.window_size(hparams) if sliding else None}

@@ -10,13 +10,14 @@ from nspeed.ir import Builder, Value
 
 ARCHITECTURE = "modern-bert"
 _PERIOD = 3
+_EPS = 1e-5
 _PATTERN = "attention.sliding_window_pattern"
 _CLASSIFIER_POOLING, _CLASSIFIER_ACTIVATION = "classifier.pooling_type", "classifier.activation"
 
 
 def mapping(config: Config) -> TensorMap:
     sizes = encoder.read_sizes(config, vocab=50368, length=8192, inner=1152, layers=22)
-    eps, activation = config.number("norm_eps", 1e-5), config.activation("hidden_activation", "gelu")
+    eps, activation = config.number("norm_eps", _EPS), config.activation("hidden_activation", "gelu")
     table = "embeddings.tok_embeddings"
     tensor_map = encoder.encoder_map(ARCHITECTURE, sizes, "model.", table, eps=eps, activation=activation)
     full, local = (
@@ -64,7 +65,14 @@ def map_classifier(tensor_map: TensorMap, config: Config) -> None:
     tensor_map.set_keys({_CLASSIFIER_POOLING: pooling.type_number(mode), _CLASSIFIER_ACTIVATION: activation})
 
 
+def _with_eps(hparams: HParams) -> HParams:
+    """llama.cpp's converter puts `norm_eps` under the key of an RMSNorm."""
+    eps = np.float32(hparams.number("attention.layer_norm_rms_epsilon", _EPS))
+    return hparams.with_defaults({"attention.layer_norm_epsilon": eps})
+
+
 def build_states(g: Builder, hparams: HParams, weights: Weights) -> Value:
+    hparams = _with_eps(hparams)
     hparams.skip(_CLASSIFIER_POOLING, _CLASSIFIER_ACTIVATION)  # llama.cpp's files of embedders have them too.
     # Those files have transformers' name for the activation.
     named = Config({"hidden_activation": hparams.text("hidden_activation", "gelu")}, "The model's file")
@@ -87,5 +95,6 @@ def build_states(g: Builder, hparams: HParams, weights: Weights) -> Value:
 def build_score(g: Builder, states: Value, hparams: HParams, weights: Weights) -> Value:
     """Without the key for its pooling, llama.cpp takes the mean."""
     pooled = g.pool(states, pooling.stated_mode(hparams, _CLASSIFIER_POOLING) or "mean")
+    hparams = _with_eps(hparams)
     x = g.activation(g.linear(pooled, *weights["cls"]), hparams.text(_CLASSIFIER_ACTIVATION, "gelu"))
     return g.linear(norms.layer_norm(g, x, weights["cls.norm"], hparams), *weights["cls.output"])
