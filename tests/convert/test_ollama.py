@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+import transformers
 
 import nspeed
 from nspeed.convert.gguf_import import foreign_graph
@@ -131,3 +132,15 @@ def test_its_file_gives_transformers_logits_and_a_damaged_key_no_crash(tmp_path,
 def test_a_file_that_would_run_wrong_is_refused_by_name(tmp_path, name, changes, message):
     with pytest.raises(nspeed.ModelFileError, match=message):
         nspeed.load(write(tmp_path, **FILES[name] | changes)[0], threads=1)
+
+
+def test_a_file_without_a_template_chats_with_that_of_the_original(tmp_path):
+    spelling = FILES["gptoss"] | {"keys": FILES["gptoss"]["keys"] | {"tokenizer.chat_template": None}}
+    path, chat = write(tmp_path, **spelling)[0], [{"role": "user", "content": "Hello"}]
+    with nspeed.load(path, threads=1) as model, pytest.raises(nspeed.InputError, match="no chat template"):
+        model.tokenizer.encode_chat(chat)
+    expected = transformers.AutoTokenizer.from_pretrained(tmp_path).apply_chat_template(
+        chat, add_generation_prompt=True
+    )
+    with nspeed.load(path, threads=1, tokenizer=tmp_path) as model:
+        assert model.tokenizer.encode_chat(chat) == expected["input_ids"]

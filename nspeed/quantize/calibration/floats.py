@@ -4,12 +4,14 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
+from typing import Self
 
 import numpy as np
 
 from nspeed import ir
-from nspeed.formats.save import check_finite, encode_plain
+from nspeed.formats.save import QuantizedTensor, check_finite, encode_plain
 from nspeed.formats.source import Bytes, Floats, Tensor
+from nspeed.formats.weights.codes import pack
 from nspeed.formats.weights.stored import HeldWeight, Loadable
 from nspeed.formats.weights.weight_format import Plain, numpy_type
 from nspeed.quantize.calibration import work
@@ -28,8 +30,8 @@ class FloatWeight(HeldWeight):
     name: str
     tensor: Tensor
 
-    @staticmethod
-    def of(name: str, tensor: Tensor, form: Plain = _F32) -> "FloatWeight":
+    @classmethod
+    def of(cls, name: str, tensor: Tensor, form: Plain = _F32) -> Self:
         def read() -> Floats:
             values = np.ascontiguousarray(tensor.read())
             check_finite(name, values)
@@ -44,9 +46,9 @@ class FloatWeight(HeldWeight):
                 values[start:stop] = encode_plain(name, form, rows)
             return values.reshape(-1).view(np.uint8)
 
-        return FloatWeight(tensor.shape, form, data, read, name=name, tensor=tensor)
+        return cls(tensor.shape, form, data, read, name=name, tensor=tensor)
 
-    def part(self, start: int, stop: int) -> "FloatWeight":
+    def part(self, start: int, stop: int) -> HeldWeight:
         """This run of the first axis."""
         assert isinstance(self.format, Plain)
         matrix = self.tensor.matrix()
@@ -54,6 +56,19 @@ class FloatWeight(HeldWeight):
         shape = (stop - start, *self.shape[1:])
         tensor = Tensor.from_matrix(shape, lambda first, last: matrix.rows(skipped + first, skipped + last))
         return FloatWeight.of(self.name, tensor, self.format)
+
+
+class KeptWeight(FloatWeight):
+    """A stack that keeps its published codes. Its parts run on those, as they will in the file, and sooner."""
+
+    def part(self, start: int, stop: int) -> HeldWeight:
+        tensor, floats, each = self.tensor, super().part(start, stop), math.prod(self.shape[1:-1])
+        assert isinstance(tensor, QuantizedTensor)
+
+        def data() -> Bytes:
+            return pack(tensor.format, tensor.codes(start * each, stop * each)).reshape(-1)
+
+        return HeldWeight(floats.shape, tensor.format, data, floats.read)
 
 
 def look_up(node: ir.Node, windows: Sequence[Sequence[int]], weights: Mapping[str, Loadable]) -> Floats:

@@ -18,7 +18,7 @@ from nspeed.formats.weights.codes import PANEL_ROWS, Codes, pack, panel_layout, 
 from nspeed.formats.weights.stored import HeldWeight
 from nspeed.formats.weights.transforms import InputTransform
 from nspeed.formats.weights.weight_format import InputRange, Tiled
-from nspeed.quantize.calibration.floats import FloatWeight
+from nspeed.quantize.calibration.floats import FloatWeight, KeptWeight
 from nspeed.utils.files import write_errors
 
 
@@ -44,7 +44,10 @@ class Store(AbstractContextManager["Store"]):
         self.tensors, self._folder = tensors, folder
         with write_errors(folder):
             self._file = file or tempfile.TemporaryFile(dir=folder)  # noqa: SIM115  # Closed by __exit__.
-        self.weights: dict[str, HeldWeight] = {name: FloatWeight.of(name, one) for name, one in tensors.items()}
+        self.weights: dict[str, HeldWeight] = {
+            name: (KeptWeight if isinstance(one, QuantizedTensor) else FloatWeight).of(name, one)
+            for name, one in tensors.items()
+        }
         self.rounded: dict[str, QuantizedTensor] = {}
         self.placed: list[Placed] = []
         self.count: Callable[[int], None] = lambda _: None  # Hears how many weights each part of a matrix has.

@@ -2,6 +2,7 @@
 
 import shutil
 
+import gguf
 import numpy as np
 import pytest
 import torch
@@ -10,6 +11,8 @@ from convert.quantized.test_float_codes import NVFP4, PER_TENSOR, logits, nvfp4,
 from convert.quantized.test_mxfp4 import SETTINGS, random_stack
 
 import nspeed
+from nspeed.api.load import open_model_file
+from nspeed.quantize.options import USUAL_WINDOWS
 from support.conversion import TOKENS, edit_config, edited_tensors
 from support.models.family_cases import all_cases
 from support.weights.packing import file_weights
@@ -52,12 +55,68 @@ def test_gpt_oss_keeps_its_mxfp4_experts_and_runs_them_on_the_int8_kernels(folde
     assert 0 < np.median(np.linalg.norm(logits(path) - expected, axis=1) / np.linalg.norm(expected, axis=1)) < 0.03
 
 
-def test_gpt_oss_is_quantized_as_the_floats_that_it_stands_for(folder, gpt_oss_floats, caplog):
+def experts_of(path):
+    with open_model_file(path) as file:
+        stacks = {name: one for name, one in file.source().tensors.items() if name.endswith("_exps.weight")}
+        return {name: one.read() for name, one in stacks.items()}
+
+
+FEW_TOKENS = {"calib_iters": 2, "calib_len": 32}
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"method": "rtn"},
+        {"weight_dtype": "int8"},
+        {"precision": "q4_k_m", **FEW_TOKENS},
+        {"target_size": "1MB", **FEW_TOKENS},
+        *({"method": method, **FEW_TOKENS} for method in ("gptq", "smoothquant")),
+    ],
+    ids=lambda options: str(next(iter(options.values()), "default")),
+)
+def test_quantizing_gpt_oss_keeps_its_experts_and_rounds_the_rest(folder, gpt_oss_floats, options, monkeypatch, caplog):
+    monkeypatch.setitem(USUAL_WINDOWS, "auto", 2)
+    recipe = folder.with_name("recipe.json")
+    path = nspeed.quantize_model(folder, folder.with_name("small.gguf"), threads=1, save_recipe=recipe, **options)
+    published = experts_of(nspeed.convert_model(gpt_oss_floats, folder.with_name("f32.gguf")))
+    assert len(published) == 6
+    np.testing.assert_equal(experts_of(path), published)
+    types = {one.name: one.tensor_type.name for one in gguf.GGUFReader(path).tensors}
+    assert {types[name] for name in published} == {"MXFP4" if "precision" in options else "I8"}
+    assert types["blk.0.attn_q.weight"] not in ("F32", "F16")
+    assert "another format" not in caplog.text
+    again = nspeed.quantize_model(folder, folder.with_name("again.gguf"), threads=1, recipe=recipe)
+    np.testing.assert_array_equal(logits(again), logits(path))
+
+
+@pytest.mark.parametrize("options", [{"method": "rtn"}, {"method": "gptq", **FEW_TOKENS}], ids=["rtn", "gptq"])
+def test_the_rest_of_gpt_oss_is_rounded_as_beside_experts_of_floats(folder, gpt_oss_floats, options):
     ours, expected = (
-        logits(nspeed.quantize_model(one, one.with_suffix(".gguf"), method="rtn")) for one in (folder, gpt_oss_floats)
+        nspeed.quantize_model(one, one.with_suffix(".gguf"), threads=1, compute_dtype="fp32", override=rule, **options)
+        for one, rule in ((folder, None), (gpt_oss_floats, {"*_exps": "f32"}))
     )
-    np.testing.assert_array_equal(ours, expected)
-    assert caplog.text.count("are rounded again") == 1
+    np.testing.assert_allclose(logits(ours), logits(expected), rtol=0, atol=2e-4)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"method": "rtn", "weight_dtype": "int3"},
+        {"method": "rtn", "override": {"*_exps": "int5"}},
+        {"method": "auto", **FEW_TOKENS},
+    ],
+)
+def test_options_for_other_bits_quantize_gpt_oss_as_its_floats(folder, gpt_oss_floats, options, caplog):
+    if options["method"] == "auto":
+        usual = nspeed.quantize_model(folder, folder.with_name("usual.gguf"), method="rtn")
+        options = options | {"target_size": usual.stat().st_size - 30_000}
+    ours, expected = (
+        nspeed.quantize_model(one, one.with_suffix(".gguf"), threads=1, **options) for one in (folder, gpt_oss_floats)
+    )
+    np.testing.assert_equal(experts_of(ours), experts_of(expected))
+    assert caplog.text.count("6 matrices were published as MXFP4") == 1
 
 
 def test_gemma_4_has_its_experts_one_by_one_in_nvfp4(folder):
