@@ -57,7 +57,11 @@ _settings = declared_flags(
     cls=ParallelCommand,
     examples=["ns-serve -m model.gguf", "ns-serve -m chat.gguf -m embedder.gguf --host 0.0.0.0 --api_key KEY"],
 )
-@model_option(required=True, multiple=True, help="A GGUF file, a hub id or a checkpoint folder. May be repeated.")
+@model_option(
+    required=True,
+    multiple=True,
+    help="A file, a folder or a hub name, such as owner/name:int4 or owner/name-GGUF:Q4_K_M. May be repeated.",
+)
 @option("--port", type=click.IntRange(0, 65535), default=8000, show_default=True, help="The port; 0 is any free one.")
 @_settings.pop("host")
 @option("--api_key", metavar="KEY", help=f"Demand this key of clients.  [default: ${KEY_VARIABLE}, or none]")
@@ -160,4 +164,7 @@ def _default_name(model: str) -> str:
     path = Path(model)
     if not is_checkpoint(model):
         return path.stem
+    folder, _, tag = model.rpartition(":")
+    if not path.exists() and folder and Path(folder).is_dir():
+        return f"{Path(folder).resolve().name}:{tag}"
     return path.resolve().name if path.is_dir() else model

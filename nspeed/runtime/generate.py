@@ -5,11 +5,13 @@ A job first runs the prefill, and then one of the searches in `decoding/` choose
 
 import math
 import time
-from collections.abc import Callable, Collection, Generator, Iterator, Mapping, Sequence
+from collections import deque
+from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from itertools import islice
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, cast
 
 import numpy as np
 
@@ -43,10 +45,11 @@ from nspeed.runtime.options import (
     defaults_for,
     named_ids,
     parse_options,
+    with_sampling_mode,
 )
 from nspeed.runtime.results import Result, Stream, Timings
 from nspeed.runtime.runner import SequenceInput
-from nspeed.runtime.scheduler import Job, Scheduler, StepOutput, StepRequest, TokenSequence
+from nspeed.runtime.scheduler import Batch, Job, ScheduledJob, Scheduler, StepOutput, StepRequest, TokenSequence
 from nspeed.runtime.tokenizer.detokenizer import TextStream
 from nspeed.runtime.tokenizer.tokenizer import Tokenizer
 
@@ -60,6 +63,9 @@ LOGITS_NEED_AUDIO = "The logits of a speech model, and of no other, need audio a
 
 # A thought or a call is of no use if it is cut, and takes far more tokens than the usual limit.
 LONG_REPLY_TOKENS = 8192
+
+# While one prompt takes long, this many batches of later ones may finish and wait for it. A kill loses their work.
+_BATCHES_AHEAD = 16
 
 # Two tokenizers that give this the same ids are as good as equal. Their special tokens may differ at no cost.
 _PROBE = "The 12 naïve foxes didn't zigzag;\n\tdef quota(x): return x ** 0.5  # Привет, 世界"
@@ -125,6 +131,44 @@ class TextGenerator:
         results = yield from self.scheduler.together(jobs, context.options.batch_size)
         return results if batch else results[0]
 
+    def in_order(
+        self, prompts: Iterable[object], options: Mapping[str, Any]
+    ) -> Generator[list[Result | InputError], None, None]:
+        """Run any number of prompts in bounded memory, and give the results in order as they finish.
+
+        A prompt that cannot run gives its error, and so does an `InputError` in the place of a prompt.
+        """
+        options, (media,) = split_media(options, None)
+        context, prompts = self.prepare(options), iter(prompts)
+        size = context.options.batch_size
+
+        def job(prompt: object) -> Job[Result | InputError]:
+            try:
+                if isinstance(prompt, InputError):
+                    return prompt
+                return (yield from self._generation(context, prompt, None, media).job())
+            except (InputError, OptionError) as error:
+                return InputError(str(error))
+
+        batch = Batch(self.scheduler, size)
+        window: deque[tuple[Job[Any], ScheduledJob[Any]]] = deque()
+        try:
+            while True:
+                for one in map(job, islice(prompts, _BATCHES_AHEAD * size - len(window))):
+                    window.append((one, scheduled := ScheduledJob(one)))
+                    batch.waiting.append(scheduled)
+                if not window:
+                    return
+                self.scheduler.run(batch.step())
+                finished = []
+                while window and window[0][1].ended:
+                    finished.append(cast(Result | InputError, window.popleft()[1].result))
+                if finished:
+                    yield finished
+        finally:
+            for one, _ in window:
+                one.close()
+
     def stream(self, prompt: object, embeddings: object, options: Mapping[str, Any]) -> Stream:
         options, (media,) = split_media(options, None)
         generation = self._generation(self.prepare(options), prompt, embeddings, media)
@@ -148,7 +192,7 @@ class TextGenerator:
     def prepare(self, given: Mapping[str, Any], refused: Collection[str] = SPEECH_OPTIONS) -> GenerationContext:
         """Check the options of one call, and fill in the model's own defaults."""
         started, engine = time.perf_counter(), self._engine
-        values = checked_values(given)
+        values = with_sampling_mode(checked_values(given))
         from_model = defaults_for(values, self.settings)
         options = parse_options(values, self._tokenizer.eos_token_ids, from_model)
         for name in refused:

@@ -205,45 +205,61 @@ def _variables(name: str, value: Any) -> dict[str, Any]:
 
 @dataclass(frozen=True)
 class Options:
-    """Checked options, with the defaults filled in. ns-run's help lists their flags in this order."""
+    """Checked options, with the defaults filled in."""
 
     # When to stop. max_length takes the place of max_new_tokens.
     max_new_tokens: int = option(
         256,
         WholeNumber(UNTIL_THE_END),
-        "The most new tokens; -1 is until the end.  [default: the model's, or {default}]",
+        "The most new tokens; -1 is until the end.",
         from_model=True,
     )
     max_length: int | None = option(None, WholeNumber(1), "The most tokens, the prompt's included.", from_model=True)
     min_new_tokens: int = option(0, _COUNT, "The fewest new tokens before an EOS.", from_model=True)
-    min_length: int = option(0, _COUNT, "The same, with the prompt's tokens included.", from_model=True)
+    min_length: int = option(0, _COUNT, "The fewest tokens before an EOS, the prompt's included.", from_model=True)
     stop_strings: tuple[str, ...] = option(
         (), _texts, "Stop before this text. May be repeated.", flags=["--stop"], metavar="TEXT", from_model=True
     )
-    stop_token_ids: tuple[tuple[int, ...], ...] = option((), _id_sequences, "Stop at this run of ids.", metavar="N,...")
-    eos_token_id: tuple[int, ...] = option((), _ids, "In place of the model's own.", metavar="N,...")
+    stop_token_ids: tuple[tuple[int, ...], ...] = option(
+        (), _id_sequences, "Stop at this run of ids. May be repeated.", metavar="N,..."
+    )
+    eos_token_id: tuple[int, ...] = option(
+        (), _ids, "The ids that end the text, in place of the model's own.", metavar="N,..."
+    )
     stopping_criteria: tuple[StoppingCriterion, ...] = option((), _functions)
     keep: int | None = option(
         None, WholeNumber(WHOLE_PROMPT), "Go on past a full context, keeping its first N tokens; -1 keeps the prompt."
     )
 
     # Sampling, beam search and contrastive search.
-    do_sample: bool = option(False, _flag, "Sample. The model's generation config fills in the settings left out.")
-    temperature: float = option(
-        1.0, Number(0), "Divide the logits by this before sampling.", mode="sampling", from_model=True
+    do_sample: bool = option(
+        False, _flag, "Sample with the model's own settings. A temperature or a filter implies this."
     )
-    top_k: int = option(0, _COUNT, "Choose among the N likeliest tokens; 0 is all.", mode="sampling", from_model=True)
+    temperature: float = option(
+        1.0,
+        Number(0),
+        "Sample, the more freely the higher this is. 0 is greedy.  [default: greedy]",
+        mode="sampling",
+        from_model=True,
+    )
+    top_k: int = option(
+        0,
+        _COUNT,
+        f"Sample from the N likeliest tokens; 0 is all.  [default: the model's, or {_SAMPLING_TOP_K}]",
+        mode="sampling",
+        from_model=True,
+    )
     top_p: float = option(
         1.0,
         _FRACTION,
-        "Sample from the fewest tokens that hold this much probability.",
+        "Sample from the fewest tokens that hold this much probability.  [default: the model's, or 1]",
         mode="sampling",
         from_model=True,
     )
     min_p: float = option(
         0.0,
         _FRACTION,
-        "Sample from the tokens at least this likely, relative to the likeliest.",
+        "Sample from the tokens at least this likely, relative to the likeliest.  [default: the model's, or 0]",
         mode="sampling",
         from_model=True,
     )
@@ -252,19 +268,23 @@ class Options:
     )
     num_beams: int = option(1, _SEQUENCES, "Beam search with N beams.")
     length_penalty: float = option(
-        1.0, Number(-32, 32), "Divide a beam's score by its length to this power.", mode="beam", from_model=True
+        1.0,
+        Number(-32, 32),
+        "Divide a beam's score by its length to this power.  [default: the model's, or 1]",
+        mode="beam",
+        from_model=True,
     )
     early_stopping: bool | Literal["never"] = option(
         False, _flag_or_never, "End beam search as soon as N beams have ended.", mode="beam", from_model=True
     )
-    num_return_sequences: int = option(1, _SEQUENCES, "Outputs per prompt, with --num_beams or --do_sample.")
+    num_return_sequences: int = option(1, _SEQUENCES, "Outputs per prompt, with --num_beams or sampling.")
     penalty_alpha: float = option(0.0, _FRACTION, "Contrastive search among --top_k candidates, with this weight.")
 
     # Logits processors and constraints.
     repetition_penalty: float = option(
         1.0,
         _FACTOR,
-        "Above 1, discourage the tokens that have appeared.",
+        "Above 1, discourage the tokens that have appeared.  [default: the model's, or 1]",
         flags=["--repetition_penalty", "--repeat_penalty"],
         from_model=True,
     )
@@ -288,9 +308,13 @@ class Options:
     )
     logits_processor: tuple[LogitsProcessor, ...] = option((), _functions)
     json_schema: str | None = option(
-        None, _schema, "Write only JSON that fits the schema in this file.", metavar="FILE", is_path=True
+        None,
+        _schema,
+        "Write only JSON that fits this schema: a file, or the JSON itself.",
+        metavar="FILE",
+        is_path=True,
     )
-    regex: str | None = option(None, _text, "Write only text that matches this.", metavar="PATTERN")
+    regex: str | None = option(None, _text, "Write only text that matches this regular expression.", metavar="PATTERN")
     strict: bool = option(True, _flag)
     skip_special_tokens: bool = option(
         True,
@@ -337,8 +361,8 @@ class Options:
     )
     # Past this many, a step is bound by arithmetic, so more would add cache memory and no speed.
     batch_size: int = option(16, _SEQUENCES, "Prompts that run at a time.  [default: {default}]")
-    logprobs: bool = option(False, _flag, "With --json: the log-probability of each new token.")
-    prompt_logprobs: bool = option(False, _flag, "With --json: the log-probability of each token of the prompt.")
+    logprobs: bool = option(False, _flag, "With --json or -o: the log-probability of each new token.")
+    prompt_logprobs: bool = option(False, _flag, "With --json or -o: the log-probability of each token of the prompt.")
 
     language: str | None = option(
         None, _text, "What is spoken, such as de or german.  [default: detected]", metavar="NAME", mode="speech"
@@ -394,6 +418,16 @@ def checked_values(given: Mapping[str, Any]) -> dict[str, Any]:
     return {name: checked_value(name, value) for name, value in given.items() if value is not None}
 
 
+def with_sampling_mode(values: Mapping[str, Any]) -> dict[str, Any]:
+    """A temperature or a filter turns sampling on. A temperature of 0 is greedy, whatever the filters and the seed."""
+    is_contrastive = bool(values.get("penalty_alpha"))
+    if values.get("temperature") == 0:
+        unused = {"do_sample", *_of_mode("sampling")} - ({"top_k"} if is_contrastive else set())
+        return {name: value for name, value in values.items() if name not in unused}
+    filters = any(values[name] != getattr(Options, name) for name in values.keys() & {"top_k", "top_p", "min_p"})
+    return ({"do_sample": True} if ("temperature" in values or filters) and not is_contrastive else {}) | dict(values)
+
+
 def defaults_for(given: Mapping[str, Any], settings: Mapping[str, Any]) -> dict[str, Any]:
     """The model's settings that count beside a caller's checked options. None of them chooses the mode."""
     unused = {*given, *given.get("ignore_generation_config", ())}
@@ -426,7 +460,7 @@ def defaults_for(given: Mapping[str, Any], settings: Mapping[str, Any]) -> dict[
 
 def parse_options(given: Mapping[str, Any], eos_token_ids: tuple[int, ...], from_model: Mapping[str, Any]) -> Options:
     """Check a caller's options. The model's EOS ids and settings supply what is left out."""
-    values = checked_values(given)
+    values = with_sampling_mode(checked_values(given))
     defaults: dict[str, Any] = {
         "eos_token_id": eos_token_ids,
         "max_new_tokens": max(Options.max_new_tokens, values.get("min_new_tokens", 0), values.get("min_length", 0)),
@@ -465,14 +499,10 @@ def _check_mode(options: Options) -> None:
         if not 2 <= options.top_k <= _MOST_SEQUENCES:
             raise OptionError(f"With penalty_alpha, top_k counts the candidates. Use 2 to {_MOST_SEQUENCES}.")
     elif not options.do_sample:
-        refuse(["top_k"], "has no effect without do_sample or penalty_alpha. Add one, or leave it out")
+        refuse(["top_k"], "has no effect when do_sample is False. Leave one of them out")
     if not options.do_sample:
-        # A temperature of 0 is a common way to ask for what happens without sampling.
-        names = [name for name in _of_mode("sampling") if name not in ("top_k", "temperature")]
-        names += ["temperature"] * bool(options.temperature)
-        refuse(names, "has no effect without do_sample. Add that, or leave it out")
-    elif not options.temperature:
-        raise OptionError("With do_sample, temperature must be above 0. For the likeliest tokens, leave both out.")
+        names = [name for name in _of_mode("sampling") if name != "top_k"]
+        refuse(names, "has no effect without sampling. Set do_sample=True, or leave it out")
     if options.num_beams > 1:
         refuse(["draft"], "cannot be combined with num_beams. Leave one out")
         if options.num_return_sequences > options.num_beams:

@@ -65,7 +65,8 @@ def test_what_is_offered(line, expected):
 def test_each_flag_that_takes_a_path_or_a_type_completes(name):
     for param in main.get_command(None, name).params:
         if any(word in (param.metavar or "") for word in ("FILE", "PATH", "DIR", "MODEL", "TYPE", "MODE", "|")):
-            assert offered(f"ns-{name} {param.opts[0]} ") or param.metavar == "GLOB=DTYPE", param.name
+            flag = f"{param.opts[0]} " if param.param_type_name == "option" else ""
+            assert offered(f"ns-{name} {flag}") or param.metavar == "GLOB=DTYPE", param.name
 
 
 @pytest.mark.parametrize("option", ["weight_dtype", "scale_dtype", "compute_dtype", "alg", "precision"])

@@ -23,16 +23,16 @@ def test_a_bad_value_names_its_option(model, name, value):
 @pytest.mark.parametrize(
     "options",
     [
-        {"temperature": 0.7},
-        {"top_k": 5},
-        {"top_p": 0.9, "num_beams": 2},
+        {"temperature": 0.7, "do_sample": False},
+        {"top_k": 5, "do_sample": False},
+        {"top_p": 0.9, "num_beams": 2, "do_sample": False},
         {"min_p": 0.1, "penalty_alpha": 0.5},
         {"seed": 0},
         {"length_penalty": 2},
         {"early_stopping": True, "do_sample": True},
         {"num_return_sequences": 2},
         {"num_return_sequences": 3, "num_beams": 2},
-        {"temperature": 0, "do_sample": True},
+        {"num_return_sequences": 2, "temperature": 0, "do_sample": True},
         {"penalty_alpha": 0.5, "do_sample": True},
         {"penalty_alpha": 0.5, "num_beams": 2},
         {"penalty_alpha": 0.5, "top_k": 1},
@@ -56,8 +56,19 @@ def test_an_option_that_cannot_take_effect_is_an_error(model, options):
 
 
 def test_values_that_turn_an_option_off_fit_every_mode(model):
-    off = {"temperature": 1, "top_k": 0, "top_p": 1, "num_beams": 1, "length_penalty": 1, "early_stopping": False}
+    off = {"top_k": 0, "top_p": 1, "num_beams": 1, "length_penalty": 1, "early_stopping": False}
     assert model.generate("Hi", max_new_tokens=5, **off).text == model.generate("Hi", max_new_tokens=5).text
+
+
+@pytest.mark.parametrize(
+    "given", [{"temperature": 1}, {"temperature": 2}, {"top_p": 0.99}, {"min_p": 1e-4}, {"top_k": 9}]
+)
+def test_a_temperature_or_a_filter_turns_sampling_on_and_zero_turns_it_off(model, given):
+    def ids(**options):
+        return model.generate("Hi", max_new_tokens=20, eos_token_id=[], **options).token_ids
+
+    assert ids(seed=3, **given) == ids(seed=3, do_sample=True, **given) != ids()
+    assert ids(seed=3, do_sample=True, **given | {"temperature": 0}) == ids()
 
 
 def test_a_misspelt_option_gets_a_hint(model):

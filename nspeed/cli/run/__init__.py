@@ -3,6 +3,7 @@
 import os
 import sys
 import time
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -12,33 +13,39 @@ import click
 from nspeed.api.load import FALLBACK_MODEL, fallback_path, load
 from nspeed.cli.common import note, print_json, profile_lines, progress_bar
 from nspeed.cli.loading import ParallelCommand
-from nspeed.cli.run.flags import generation_options, load_options, run_flags
+from nspeed.cli.run.batch import read_batch
+from nspeed.cli.run.flags import generation_options, load_options, run_flags, take_arguments
 from nspeed.cli.run.interactive import converse
 from nspeed.cli.run.media_inputs import prompts_for_media, read_images, sounds_for_prompts, take_recordings
-from nspeed.cli.run.output import Report, generate, note_full_context, transcribe
+from nspeed.cli.run.output import Report, generate, note_limits, transcribe
 from nspeed.cli.run.prompts import is_chat, prepare_prompts, prompts_from_flags
 from nspeed.formats.source import Progress
 from nspeed.paths import newest_first
-from nspeed.runtime.options import CHAT_OPTIONS, Options
+from nspeed.runtime.model import Model
+from nspeed.runtime.options import CHAT_OPTIONS, UNTIL_THE_END, Options
 
 
 @click.command(
     "run",
     cls=ParallelCommand,
     examples=[
-        "ns-run -m model.gguf -i",
-        'ns-run -m model.gguf --chat -p "Why is the sky blue?"',
+        'nspeed run HuggingFaceTB/SmolLM2-360M-Instruct:int8 "Why is the sky blue?"',
+        "nspeed run model.gguf                        # a conversation",
+        'ns-run -m model.gguf -p "Once upon a time" --temperature 0.8',
+        "ns-run -m model.gguf --chat -f mail.csv --prompt_template 'Classify: {Body}' -o results.csv",
     ],
 )
 @run_flags
 def command(**flags: Any) -> None:
     """Generate text from prompts, or hold a conversation.
 
-    With no model named, this runs the newest .gguf in the current folder, or else fetches a small chat model.
+    MESSAGE gets one answer, and MODEL alone starts a conversation. -p continues raw text, and -f runs a file of
+    prompts. With no model named, this runs the newest .gguf in the current folder, or else fetches a small chat model.
     """
+    take_arguments(flags)
     loading, options = load_options(flags), generation_options(flags)
     take_recordings(flags)
-    images, prompts = read_images(flags), prompts_from_flags(flags)
+    images, prompts = read_images(flags), prompts_from_flags(flags) if flags["output"] is None else []
     if flags["image_size"] is not None:
         options["image_size"] = flags["image_size"]
     system_messages = [] if flags["system"] is None else [{"role": "system", "content": flags["system"]}]
@@ -46,6 +53,7 @@ def command(**flags: Any) -> None:
     verbose = flags["verbose"] or profiled
 
     with ExitStack() as stack:
+        batch = None if flags["output"] is None else stack.enter_context(read_batch(flags))
         started = time.perf_counter()
         with progress_bar("Preparing the model") as progress:
             name, is_fallback = _model_name(flags["model"], progress)
@@ -65,7 +73,14 @@ def command(**flags: Any) -> None:
             )
         if images:
             model.media.require("image")
-        if model.speech:
+        chat = flags["chat"] or is_fallback or bool(system_messages or options.keys() & CHAT_OPTIONS)
+        if batch:
+            if model.speech:
+                raise click.UsageError("This model transcribes speech, and -o writes rows of prompts. Use > FILE.")
+            if not chat:
+                _check_plain_prompts([batch.first_prompt], model, flags)
+            batch.run(model, system_messages if chat else None, options | ({"images": images} if images else {}))
+        elif model.speech:
             if flags["allow_special_tokens"] or (flags["encoding"] is not None and not prompts):
                 flag = "allow_special_tokens" if flags["allow_special_tokens"] else "encoding"
                 raise click.UsageError(f"--{flag} has no text to apply to in this transcription. Leave it out.")
@@ -73,21 +88,27 @@ def command(**flags: Any) -> None:
                 report.add(results)
         elif flags["interactive"]:
             out = sys.stderr if flags["as_json"] else sys.stdout
-            for result in converse(model, prompts, system_messages, options, out, images, flags["encoding"]):
+            for result in converse(
+                model, prompts, system_messages, _until_the_end(options), out, images, flags["encoding"]
+            ):
                 report.add([result])
         else:
             media = {"images": images, "audio": sounds_for_prompts(model, flags)}
             if flags["inputs_embeds"] is None:
-                chat = flags["chat"] or is_fallback or bool(system_messages or options.keys() & CHAT_OPTIONS)
                 prompts = prompts or prompts_for_media(model, flags)
-                prompts = prepare_prompts(prompts, model, system_messages if chat else None, flags["pad_token_id"])
-                if flags["allow_special_tokens"] and not (images or flags["audio"] or any(map(is_chat, prompts))):
-                    raise click.UsageError("--allow_special_tokens applies only to chats. Plain text always has them.")
+                if not chat:
+                    _check_plain_prompts(prompts, model, flags)
+                has_media, system = any(media.values()), system_messages if chat else None
+                prompts = prepare_prompts(prompts, model, system, flags["pad_token_id"], has_media)
+                asks_about_media = has_media and model.tokenizer.chat_template is not None
+                if len(prompts) == 1 and (is_chat(prompts[0]) or asks_about_media):
+                    options = _until_the_end(options)
             else:
                 report.prompt_tokens = sum(map(len, prompts))  # Embeddings have no ids for it to count.
             for results in generate(model, prompts, options, flags, media):
                 report.add(results)
-            note_full_context(report.finish_reasons, engine.context_length)
+            if options.get("max_new_tokens") != 0:
+                note_limits(report.finish_reasons, engine.context_length)
 
     if flags["as_json"]:
         print_json(report.document())
@@ -95,6 +116,20 @@ def command(**flags: Any) -> None:
         queued = len(prompts) > options.get("batch_size", Options.batch_size)
         note("\n".join(report.lines(queued) + profile_lines(seconds)))
     report.check_complete()
+
+
+def _until_the_end(options: dict[str, Any]) -> dict[str, Any]:
+    """A person can stop a reply that loops. In a batch nobody watches, so that keeps a limit."""
+    return options if options.keys() & {"max_new_tokens", "max_length"} else options | {"max_new_tokens": UNTIL_THE_END}
+
+
+def _check_plain_prompts(prompts: Sequence[Any], model: Model, flags: Mapping[str, Any]) -> None:
+    if flags["images"] or flags["audio"] or any(map(is_chat, prompts)):
+        return
+    if flags["allow_special_tokens"] and flags["prompt_template"] is None:
+        raise click.UsageError("--allow_special_tokens applies only to chats. Plain text always has them.")
+    if model.tokenizer.chat_template is not None and isinstance(prompts[0], str):
+        note("The model continues this text as it is. To have it answered as a message, add --chat.")
 
 
 def _model_name(name: str | None, progress: Progress | None) -> tuple[str, bool]:

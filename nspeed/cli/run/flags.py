@@ -17,16 +17,21 @@ from nspeed.cli.flags import (
     declared_flags,
     file_option,
     model_option,
+    output_option,
     switch,
     with_flags,
 )
 from nspeed.cli.loading import load_flag, load_flags, take_load_options
 from nspeed.cli.run.prompts import read_lines
 from nspeed.errors import InputError, OptionError
-from nspeed.runtime.options import CHAT_OPTIONS, DECLARATIONS, Options, checked_value, parse_options
+from nspeed.runtime.generate import LONG_REPLY_TOKENS
+from nspeed.runtime.options import CHAT_OPTIONS, DECLARATIONS, Options, checked_value, parse_options, with_sampling_mode
 
 _OR_MINUS_ONE = click.IntRange(min=-1)
-_N_PREDICT_HELP = DECLARATIONS["max_new_tokens"].help.format(default=Options.max_new_tokens)
+_N_PREDICT_HELP = (
+    "The most new tokens; -1 is until the end.  [default: until the end for a chat's reply. Plain text and batches "
+    f"have the model's limit, or {Options.max_new_tokens}, or {LONG_REPLY_TOKENS} with thoughts or tools]"
+)
 
 
 def _id_lists(ctx: click.Context, flag: click.Parameter, values: tuple[str, ...]) -> list[list[int]]:
@@ -50,7 +55,12 @@ def _declared(*names: str) -> Flag:
 
 
 run_flags = with_flags(
-    model_option(help="A GGUF file, hub id, checkpoint folder or ONNX export.  [default: the newest .gguf here]"),
+    click.argument("first", metavar="[MODEL]", type=PATH, required=False),
+    click.argument("second", metavar="[MESSAGE]", required=False),
+    model_option(
+        help="A file, a folder or a hub name, such as owner/name:int4 or owner/name-GGUF:Q4_K_M.  "
+        "[default: the newest .gguf here]"
+    ),
     option(
         "-p",
         "--prompt",
@@ -62,11 +72,20 @@ run_flags = with_flags(
     switch("-i", "--interactive", help="Hold a conversation."),
     option("--system", metavar="TEXT", help="A system message. Implies --chat."),
     file_option("-f", "--file", help="A prompt (.txt), many (.csv, .tsv, .jsonl, .json), token ids (.npy), or audio."),
+    output_option(
+        help="Write each row's result, with its input's fields, to this .jsonl or .csv file. "
+        "If the run is stopped, the same command goes on from there."
+    ),
     count_option("-n", "--n_predict", type=_OR_MINUS_ONE, help=_N_PREDICT_HELP),
     _declared("temperature"),
     load_flags("context_length", "threads"),
     heading("Files of prompts"),
     option("--prompt_field", metavar="NAME", help="The column or field of -f.  [default: prompt or text]"),
+    option(
+        "--prompt_template",
+        metavar="TEXT",
+        help="Make each prompt from the row's columns, as in 'Classify: {Body}'. Double a brace that is plain text.",
+    ),
     option("--header/--no_header", default=None, help="Whether a table's first row is a header.  [default: detected]"),
     encoding_option,
     _declared("batch_size"),
@@ -133,6 +152,24 @@ run_flags = with_flags(
 )
 
 
+def take_arguments(flags: dict[str, Any]) -> None:
+    """Turn MODEL and MESSAGE into the flags that they stand for. After -m, the only argument is the message."""
+    words = [word for word in (flags.pop("first"), flags.pop("second")) if word is not None]
+    if not words:
+        return
+    if flags["model"] is None:
+        flags["model"] = words.pop(0)
+    elif len(words) > 1:
+        raise click.UsageError("Give the model once: as MODEL or with -m. Put a message of several words in quotes.")
+    has_prompts = bool(flags["prompt"]) or flags["file"] is not None or flags["inputs_embeds"] is not None
+    if words and has_prompts:
+        raise click.UsageError("Give either MESSAGE, which is a chat, or -p or -f. Put several words in quotes.")
+    if words:
+        flags["prompt"], flags["chat"] = tuple(words), not flags["interactive"]
+    elif not (has_prompts or flags["audio"]):
+        flags["interactive"] = True
+
+
 def load_options(flags: Mapping[str, Any]) -> dict[str, Any]:
     at_most_one(flags, "memory_dtype", "memory_f16", "memory_f32", "memory_auto")
     shorthand = next((kind for kind in ("f16", "f32") if flags[f"memory_{kind}"]), "auto")
@@ -162,14 +199,16 @@ def generation_options(flags: Mapping[str, Any]) -> dict[str, Any]:
     at_most_one(flags, "interactive", "continue_final_message")
     if flags["reasoning"]:
         options["reasoning_effort"] = "auto" if flags["reasoning"] == "on" else "none"
+    if options.keys() & {"top_p", "min_p"} and not options.get("penalty_alpha"):
+        options["do_sample"] = True  # Also at the values that filter nothing, which would otherwise be ignored.
     if options.get("seed") == -1:
         del options["seed"]
-    elif "seed" in options and "do_sample" not in options:
+    elif "seed" in options and not with_sampling_mode(options).get("do_sample"):
         # Scripts give a seed to get the same text each time, and they do get that.
-        note("--seed is not needed: without --do_sample, the output is the same each time.")
+        note("--seed is not needed: without sampling, the output is the same each time.")
         del options["seed"]
-    if options.keys() & {"logprobs", "prompt_logprobs"} and not flags["as_json"]:
-        raise click.UsageError("Log-probabilities are printed only with --json. Add that.")
+    if options.keys() & {"logprobs", "prompt_logprobs"} and not (flags["as_json"] or flags["output"]):
+        raise click.UsageError("Log-probabilities are printed only with --json, or written with -o. Add one.")
     parse_options(options, (), {})
     return options
 

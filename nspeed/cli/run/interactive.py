@@ -3,16 +3,16 @@
 import os
 import sys
 from bisect import bisect_left
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TextIO
 
 from nspeed.cli.common import note
-from nspeed.cli.run.output import ReplyPrinter, note_full_context
+from nspeed.cli.run.output import ReplyPrinter, note_limits
 from nspeed.cli.run.prompts import Message, piped_lines
 from nspeed.errors import InputError
 from nspeed.media.images import read_image
 from nspeed.runtime.chat.events import Event, assistant_message, joined
-from nspeed.runtime.generate import LONG_REPLY_TOKENS
 from nspeed.runtime.model import Model
 from nspeed.runtime.multimodal.options import split_media
 from nspeed.runtime.results import Result
@@ -82,10 +82,8 @@ class Conversation:
         def length(turns: list[Message]) -> int:
             return len(generator.chat(call, [*self._system_messages, *turns, question], media=given).ids)
 
-        ids, _, reply = generator.chat(call, [*self._system_messages, *self._turns, question], media=given)
-        is_long = reply and reply.plan.may_be_long and not call.has_own_limit
-        limit = LONG_REPLY_TOKENS if is_long else call.options.max_new_tokens
-        if len(ids) <= context - (context // 4 if limit < 0 else min(limit, context // 4)):
+        limit = call.options.max_new_tokens
+        if length(self._turns) <= context - (context // 4 if limit < 0 else min(limit, context // 4)):
             return self._turns
         # A turn begins with the user's message, and the one that a result belongs to has to stay.
         starts = [index for index, one in enumerate([*self._turns, question]) if one["role"] == "user"]
@@ -111,7 +109,10 @@ def converse(
 ) -> Iterator[Result]:
     """Answer the `first` messages and then those on stdin, and give each reply that runs to its end."""
     if model.tokenizer.chat_template is None and "chat_template" not in options:
-        raise InputError("This model has no chat template, which -i needs. Use a chat or instruct model, or -p.")
+        raise InputError(
+            "This model has no chat template, which -i needs. If it is a chat model, as Ollama's files often are, "
+            "take the original's with --tokenizer HUB_ID. Otherwise use -p."
+        )
     typing = sys.stdin is not None and sys.stdin.isatty()
     conversation = Conversation(model, system_messages, options)
     conversation.images += images
@@ -131,9 +132,7 @@ def converse(
                 if result := conversation.reply(text, show := ReplyPrinter(out)):
                     show.end(result)
                     print(file=out, flush=True)
-                    if result.finish_reason == "length":
-                        note(f"Stopped after {len(result.token_ids)} tokens. -n sets that limit, and -n -1 lifts it.")
-                    note_full_context([result.finish_reason], model.context_length)
+                    note_limits(Counter([result.finish_reason]), model.context_length)
                     yield result
                     print(file=out, flush=True)
                 if waiting := conversation.unanswered_calls():

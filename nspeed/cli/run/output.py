@@ -2,6 +2,7 @@
 
 import json
 import sys
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from itertools import count
@@ -171,10 +172,16 @@ def _print_transcript(
     return result
 
 
-def note_full_context(reasons: Sequence[FinishReason], context_length: int) -> None:
-    if full := reasons.count("context"):
-        which = f" {full} of {len(reasons)} outputs" if len(reasons) > 1 else ""
-        note(f"Stopped{which} because the context of {context_length} tokens is full. --keep N goes on past that.")
+def note_limits(endings: Counter[Any], context_length: int) -> None:
+    """Say which limits cut outputs short. `endings` counts the outputs by their finish reasons."""
+    causes = {
+        "length": "at the length limit. -n sets it, and -n -1 lifts it",
+        "context": f"because the context of {context_length} tokens is full. --keep N goes on past that",
+    }
+    for reason, cause in causes.items():
+        if endings[reason]:
+            which = f" {endings[reason]:,} of {endings.total():,} outputs" if endings.total() > 1 else ""
+            note(f"Stopped{which} {cause}.")
 
 
 @dataclass
@@ -189,7 +196,7 @@ class Report:
     prompt_tokens: int = 0
     new_tokens: int = 0
     sequences: int = 0
-    finish_reasons: list[FinishReason] = field(default_factory=list)
+    finish_reasons: Counter[FinishReason] = field(default_factory=Counter)
     _timings: list[Timings | None] = field(default_factory=list)  # None for a recording that could not be read.
     _cut_short: list[FinishReason] = field(default_factory=list)
     _for_json: list[dict[str, object]] = field(default_factory=list)
@@ -209,11 +216,11 @@ class Report:
             self.prompt_tokens += len(result.prompt_token_ids)
             self.new_tokens += sum(len(one.token_ids) for one in result.sequences)
             self.sequences += len(result.sequences)
-            self.finish_reasons.append(result.finish_reason)
+            self.finish_reasons.update(one.finish_reason for one in result.sequences)
             self._timings.append(result.timings)
             self._cut_short += [one.finish_reason for one in result.sequences if one.cut_short]
         if self.as_json:
-            self._for_json += map(_fields, batch)
+            self._for_json += map(result_fields, batch)
 
     def check_complete(self) -> None:
         """A script must not take half a JSON document for a whole one. Call this once all is printed."""
@@ -258,7 +265,7 @@ class Report:
         return lines
 
 
-def _fields(result: Result) -> dict[str, object]:
+def result_fields(result: Result) -> dict[str, object]:
     fields = _sequence_fields(result) | {"prompt_token_ids": result.prompt_token_ids}
     if result.prompt_logprobs is not None:
         fields["prompt_logprobs"] = result.prompt_logprobs

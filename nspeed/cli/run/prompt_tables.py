@@ -1,4 +1,4 @@
-"""Prompts from a file of rows: CSV, JSON Lines or a JSON list. A prompt is text, token ids or a list of messages.
+"""The records of a CSV file, whose prompts are text or token ids.
 
 Whether a row is the header decides what runs, so a file that leaves it unclear is refused, and a flag settles it.
 `csv.Sniffer` cannot take this over: it fails on a lone column, and misses a header above cells of text.
@@ -6,23 +6,19 @@ The lines are read several times in place of being kept, so texts take the same 
 """
 
 import csv
-import json
 import logging
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
-from itertools import chain, islice, pairwise
-from typing import Any, NamedTuple
+from itertools import islice, pairwise, zip_longest
+from typing import NamedTuple
 
-from nspeed.datasets.files import json_values, parse_json
+from nspeed.cli.run.records import ID_FIELDS, TEXT_FIELDS, PromptTemplate, Record, field_name, unique_names, unmasked
 from nspeed.errors import InputError
 
 log = logging.getLogger("nspeed")
 
-_TEXT_FIELDS = ("prompt", "text")
-_ID_FIELDS = ("input_ids", "prompt_token_ids", "token_ids")
-_JSON_FIELDS = (*_TEXT_FIELDS, "messages", *_ID_FIELDS)
 # What else people call a file's only column.
 _LONE_HEADERS = ("prompts", "texts", "question", "questions", "input", "inputs", "instruction", "query", "sentence")
 _SPREADSHEET_DELIMITERS = ";\t,"
@@ -38,31 +34,14 @@ _NUMBER_OR_SENTENCE = re.compile(rf"[-+]?\d[\d.,:/ -]*|{_SENTENCE.pattern}", re.
 csv.field_size_limit(2**31 - 1)  # A long prompt is over the default of 128 kB.
 
 
-class UnpaddedIds(list[int]):
-    """Token ids whose attention mask has said what is padding, so that nothing more is taken for it."""
-
-
-def _field_name(name: str) -> str:
-    return re.sub(r"[\s-]+", "_", name.strip().casefold())
-
-
-def _unmasked(prompt: Any, mask: Any, place: str) -> Any:
-    if mask is None or not isinstance(prompt, list) or not all(type(item) is int for item in prompt):
-        return prompt
-    if not isinstance(mask, list) or len(mask) != len(prompt) or any(one not in (0, 1) for one in mask):
-        raise InputError(f"{place} has an attention_mask that is not a 0 or a 1 for each token id. Correct it.")
-    if not any(mask):
-        raise InputError(f"{place} has an attention_mask that leaves no token. Correct it, or remove that row.")
-    return UnpaddedIds(token for token, attended in zip(prompt, mask, strict=True) if attended)
-
-
 class Row(NamedTuple):
     line: int
     cells: list[str]
+    error: str | None = None  # Why the line could not be split into cells.
 
     @property
     def names(self) -> list[str]:
-        return [_field_name(cell) for cell in self.cells]
+        return [field_name(cell) for cell in self.cells]
 
     @property
     def filled(self) -> list[str]:
@@ -78,22 +57,30 @@ class Table(NamedTuple):
     def line(self, number: int) -> str:
         return next(islice(self.lines, number - 1, None), "")
 
-    def rows(self, start: int = 1, *, spaced: bool = True, strict: bool = True) -> Iterator[Row]:
+    def rows(
+        self, start: int = 1, *, spaced: bool = True, strict: bool = True, with_errors: bool = False
+    ) -> Iterator[Row]:
         """From the line `start` on, and not the blank ones. With `spaced`, spaces may follow each delimiter."""
         start = max(start, self.first_line)
         ended = (line + "\n" for line in islice(self.lines, start - 1, None))
         reader = csv.reader(ended, delimiter=self.delimiter, skipinitialspace=spaced, strict=strict)
         padding, line = _SPREADSHEET_DELIMITERS if self.delimiter == _UNSPLIT else "", start
-        try:
-            for cells in reader:
+        while True:
+            try:
+                if (cells := next(reader, None)) is None:
+                    return
                 if "".join(cells).strip().strip(padding):
                     yield Row(line, cells)
-                line = start + reader.line_num
-        except csv.Error:
-            raise InputError(
-                f"The row at line {line} of {self.origin} has a quote that is not closed at the end of its cell. "
-                'Put the whole cell in quotes, and write each quote inside it as "".'
-            ) from None
+            except csv.Error:
+                error = (
+                    f"The row at line {line} of {self.origin} has a quote that is not closed at the end of its cell. "
+                    'Put the whole cell in quotes, and write each quote inside it as "".'
+                )
+                # If the quote took in further lines, there is no telling where the next row begins.
+                if not with_errors or start + reader.line_num > line + 1:
+                    raise InputError(error) from None
+                yield Row(line, [], error)
+            line = start + reader.line_num
 
     def first_rows(self) -> list[Row]:
         """The rows among which a header may be. The delimiter may be the wrong one, so any quoting passes."""
@@ -103,13 +90,14 @@ class Table(NamedTuple):
         return f"Line {line} of {self.origin}"
 
 
-def table_prompts(
-    lines: Iterable[str], origin: str, field: str | None = None, header: bool | None = None, *, every_row: bool = False
-) -> Iterable[str | list[int]]:
-    """`field` names the column. `header` says whether the first row is one, and None leaves that to the file.
-
-    With `every_row`, a row that lacks its prompt is an error. Otherwise it is left out.
-    """
+def table_records(
+    lines: Iterable[str],
+    origin: str,
+    field: str | None = None,
+    header: bool | None = None,
+    template: PromptTemplate | None = None,
+) -> Iterable[Record]:
+    """`field` names the column. `header` says whether the first row is one, and None leaves that to the file."""
     delimiters, first_line, top = _DELIMITERS, 1, next(iter(lines), "")
     if top.startswith("```"):
         raise InputError(f"{origin} starts with a Markdown code fence. Remove the lines of ``` around the table.")
@@ -118,20 +106,26 @@ def table_prompts(
     tables = [Table(lines, delimiter, origin, first_line) for delimiter in delimiters]
     if not all(table.first_rows() for table in tables):
         return []
-    wanted = (*_TEXT_FIELDS, *_ID_FIELDS) if field is None else (_field_name(field),)
+    wanted = (*TEXT_FIELDS, *ID_FIELDS) if field is None else (field_name(field),)
+    wanted = tuple(template.names) if template else wanted
     found = [(row, table) for table in tables for row in table.first_rows() if set(row.names) & set(wanted)]
     if found and header is not False:
         row, table = min(found, key=lambda pair: (pair[0].line, -len(pair[0].cells)))
         name = next(name for name in wanted if name in row.names)
-        certain = field is not None or bool(header)
-        _check_header(table, row, name, certain=certain)
-        return _column(table, row, name, certain=certain, every_row=every_row)
+        certain = field is not None or bool(header or template)
+        if template and (error := template.missing(row.names, origin, _columns(table))):
+            raise InputError(error)
+        for one in wanted if template else [name]:
+            _check_header(table, row, one, certain=certain)
+        return _column(table, row, name, certain=certain, template=template)
 
     table = max(tables, key=lambda table: sum(len(row.cells) > 1 for row in table.first_rows()))
+    if template:
+        raise InputError(template.missing((), origin, _columns(table)))
     if field is not None:
         raise InputError(f"{origin} has no column {field!r}: {_columns(table)}. Name one with --prompt_field.")
     if (ids := _rows_of_ids(table, header)) is not None:
-        return ids
+        return map(Record.of, ids)
     return _only_column(table, header)
 
 
@@ -191,63 +185,65 @@ def _check_not_title(table: Table, header: Row) -> None:
 
 
 def _column(
-    table: Table, header: Row, name: str, *, certain: bool, every_row: bool = False
-) -> Iterator[str | list[int]]:
+    table: Table, header: Row, name: str, *, certain: bool, template: PromptTemplate | None = None
+) -> Iterator[Record]:
     names = header.names
-    column = names.index(name)
+    column, width = names.index(name), max(index for index, other in enumerate(names, 1) if other)
+    columns = {one: names.index(one) for one in template.names} if template else {name: column}
+    titles = unique_names(header.cells[:width])
     # A prompt may start with a space, unless the header shows that one follows each delimiter.
     spaced = len(names) > 1 and f"{table.delimiter} " in table.line(header.line)
     if len(names) == 1:
-        if not certain and name not in _ID_FIELDS:
+        if not certain and name not in ID_FIELDS:
             _check_not_title(table, header)
         table = table._replace(delimiter=_UNSPLIT)
-    rows = _data_rows(table, header, name, spaced=spaced, certain=certain, every_row=every_row)
-    if name in _ID_FIELDS:
-        mask_column = names.index("attention_mask") if "attention_mask" in names else None
-        yield from _column_of_ids(table, list(rows), column, mask_column)
+
+    def fields(row: Row) -> dict[str, str]:
+        return dict(zip_longest(titles, row.cells[:width], fillvalue=""))
+
+    def data_rows() -> Iterator[Row]:
+        for row in table.rows(header.line + 1, spaced=spaced, with_errors=True):
+            place = table.place(row.line)
+            if row.names == names and width > 1:
+                log.info("%s repeats the header, as in files that were joined, and is left out.", place)
+            elif row.names == names and not certain:
+                raise InputError(
+                    f"{place} repeats the header. Delete it, or if it is a prompt, add --prompt_field {name}."
+                )
+            elif row.cells and ("".join(row.cells[width:]).strip() or len(row.cells) <= max(columns.values())):
+                yield row._replace(
+                    error=f"{place} has {'more' if len(row.cells) > width else 'fewer'} cells than the header has "
+                    f"names. Put each cell that holds {table.delimiter!r} or a line break in quotes, and name every "
+                    "column."
+                )
+            else:
+                yield row
+
+    if name in ID_FIELDS and not template:
+        rows, mask_column = list(data_rows()), names.index("attention_mask") if "attention_mask" in names else None
+        prompts = _column_of_ids(table, rows, column, mask_column)
+        yield from map(Record, map(fields, rows), prompts) if len(prompts) == len(rows) else map(Record.of, prompts)
         return
     look_like_ids = set()
-    for row in rows:
-        look_like_ids.add(name not in _TEXT_FIELDS and bool(_LIST_OF_IDS.fullmatch(row.cells[column].strip())))
-        yield row.cells[column]
+    for row in data_rows():
+        if row.error:
+            yield Record(fields(row), error=row.error)
+        elif template:
+            cells = {one: row.cells[index] for one, index in columns.items()}
+            yield template.record(fields(row), cells, table.place(row.line))
+        elif text := row.cells[column].strip():
+            look_like_ids.add(name not in TEXT_FIELDS and bool(_LIST_OF_IDS.fullmatch(text)))
+            yield Record(fields(row), row.cells[column])
+        else:
+            yield Record.blank(fields(row), table.place(row.line), name)
     if look_like_ids == {True}:
         raise InputError(f"The column {name!r} of {table.origin} may hold token ids. Rename it input_ids or prompt.")
 
 
-def _leave_out(place: str, what: str, every_row: bool) -> None:
-    if every_row:
-        raise InputError(
-            f"{place} has no {what}, so later results would not match their rows. Fill it in or delete it."
-        )
-    log.warning("%s has no %s, and is left out.", place, what)
-
-
-def _data_rows(table: Table, header: Row, name: str, *, spaced: bool, certain: bool, every_row: bool) -> Iterator[Row]:
-    names = header.names
-    column, width = names.index(name), max(index for index, other in enumerate(names, 1) if other)
-    for row in table.rows(header.line + 1, spaced=spaced):
-        place = table.place(row.line)
-        if row.names == names and width > 1:
-            log.info("%s repeats the header, as in files that were joined, and is left out.", place)
-        elif row.names == names and not certain:
-            raise InputError(f"{place} repeats the header. Delete it, or if it is a prompt, add --prompt_field {name}.")
-        elif "".join(row.cells[width:]).strip() or len(row.cells) <= column:
-            raise InputError(
-                f"{place} has {'more' if len(row.cells) > width else 'fewer'} cells than the header has names. "
-                f"Put each cell that holds {table.delimiter!r} or a line break in quotes, and name every column."
-            )
-        elif row.cells[column].strip():
-            yield row
-        elif name in _ID_FIELDS:
-            raise InputError(f"{place} has an empty cell in place of token ids. Fill it in, or delete the row.")
-        else:
-            _leave_out(place, name, every_row)
-
-
-def _only_column(table: Table, header: bool | None) -> Iterable[str | list[int]]:
+def _only_column(table: Table, header: bool | None) -> Iterable[Record]:
     top = table.first_rows()
     if header is not False and len(top[0].filled) == 1:
-        named = _field_name(top[0].filled[0])
+        named = field_name(top[0].filled[0])
         if header or named in _LONE_HEADERS:
             return _column(table, top[0], named, certain=bool(header))
     several = 2 * sum(len(row.filled) > 1 for row in top) > len(top)
@@ -259,8 +255,9 @@ def _only_column(table: Table, header: bool | None) -> Iterable[str | list[int]]
         )
     rows = table.rows(spaced=False, strict=False)
     if all(len(row.cells) > 1 and len(row.filled) == 1 for row in rows):  # A spreadsheet saved empty columns too.
-        return (row.filled[0] for row in table.rows(spaced=False))
-    return (_UNSPLIT.join(row.cells) for row in table._replace(delimiter=_UNSPLIT).rows(spaced=False))
+        return (Record.of(row.filled[0]) for row in table.rows(spaced=False))
+    rows = table._replace(delimiter=_UNSPLIT).rows(spaced=False, with_errors=True)
+    return (Record({}, error=row.error) if row.error else Record.of(_UNSPLIT.join(row.cells)) for row in rows)
 
 
 def _starts_with_a_prompt(top: Sequence[Row]) -> bool:
@@ -325,12 +322,16 @@ def _column_of_ids(table: Table, rows: Sequence[Row], column: int, mask_column: 
     def read(index: int) -> list[list[int]]:
         return [_ids(_words("".join(row.cells[index : index + 1])), table.place(row.line)) for row in rows]
 
+    for row in rows:
+        if row.error or not row.cells[column].strip():
+            empty = f"{table.place(row.line)} has an empty cell in place of token ids. Fill it in, or delete the row."
+            raise InputError(row.error or empty)
     prompts = read(column)
     masks: Sequence[list[int] | None] = [None] * len(rows) if mask_column is None else read(mask_column)
     if _has_one_id_per_row(prompts):
         mask = None if mask_column is None else [attended for one in masks for attended in one or ()]
-        return [_unmasked(_as_one_prompt(table, rows, prompts), mask, table.origin)]
-    return [_unmasked(ids, mask, table.place(row.line)) for row, ids, mask in zip(rows, prompts, masks, strict=True)]
+        return [unmasked(_as_one_prompt(table, rows, prompts), mask, table.origin)]
+    return [unmasked(ids, mask, table.place(row.line)) for row, ids, mask in zip(rows, prompts, masks, strict=True)]
 
 
 def _words(text: str) -> list[str]:
@@ -367,59 +368,3 @@ def _as_one_prompt(table: Table, rows: Sequence[Row], prompts: Sequence[list[int
             )
     log.info("%s has one token id on each line, so they are taken as one prompt.", table.origin)
     return [token for (token,) in prompts]
-
-
-def json_prompts(
-    lines: Iterable[str], origin: str, named: str | None = None, *, every_row: bool = False
-) -> Iterator[Any]:
-    """`named` is the field that holds each row's prompt, if the user has named one."""
-    field = None if named is None else _field_name(named)
-    rows = _json_rows(lines, origin)
-    first = list(islice(rows, 1))
-    if named is None and first and _is_one_prompt([first[0][1]]):
-        first += rows
-        if _is_one_prompt(whole := [row for _, row in first]):
-            first = [(origin, whole)]
-    for place, row in chain(first, rows):
-        if row is None or (isinstance(row, dict) and all(value in (None, "") for value in row.values())):
-            if every_row:
-                _leave_out(place, "prompt", every_row)
-            continue
-        if isinstance(row, dict):
-            fields = {_field_name(name): value for name, value in row.items()}
-            # The first row settles the field, so that a row which lacks it is not read from another.
-            field = field or next((name for name in _JSON_FIELDS if name in fields), None)
-            if field is None and len(fields) == 1 and all(isinstance(value, str | list) for value in row.values()):
-                (field,) = fields
-            if field is None or field not in fields:
-                wanted = "prompt or text" if field is None else repr(field)
-                raise InputError(
-                    f"{place} has no field {wanted}; it has {', '.join(map(repr, row))}. "
-                    "Every row needs its prompt in the same field, which --prompt_field can name."
-                )
-            if sum(_field_name(name) == field for name in row) > 1:
-                raise InputError(f"{place} has several fields named {field!r}. Rename all but one.")
-            row = _unmasked(fields[field], fields.get("attention_mask"), place)
-        elif named is not None:
-            raise InputError(f"{place} is no object, so it has no field {named!r}. Leave --prompt_field out.")
-        if row is None or not (row.strip() if isinstance(row, str) else row != []):
-            _leave_out(place, "prompt", every_row)
-        elif isinstance(row, str) or _is_one_prompt(row):
-            yield row
-        else:
-            raise InputError(f"{place} has {json.dumps(row):.40} in place of text, token ids or messages. Correct it.")
-
-
-def _json_rows(lines: Iterable[str], origin: str) -> Iterator[tuple[str, Any]]:
-    filled = ((number, line.strip()) for number, line in enumerate(lines, 1) if line.strip())
-    top = list(islice(filled, 2))
-    if len(top) > 1 and top[0][1].startswith("[") and top[0][1].endswith("]"):
-        return ((f"Line {at} of {origin}", parse_json(line, at, origin)) for at, line in chain(top, filled))
-    return json_values(iter(lines), origin)
-
-
-def _is_one_prompt(items: object) -> bool:
-    return isinstance(items, list) and (
-        all(type(item) is int for item in items)
-        or all(isinstance(item, dict) and {"role", "content"} <= item.keys() for item in items)
-    )

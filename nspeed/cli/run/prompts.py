@@ -1,4 +1,4 @@
-"""Reads prompts from flags, files and pipes. prompt_tables.py parses CSV and JSON, and this file the arrays."""
+"""Reads prompts from flags, files and pipes. prompt_tables.py parses CSV, prompt_json.py JSON, and this file arrays."""
 
 import io
 import logging
@@ -16,7 +16,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nspeed.cli.flags import at_most_one
-from nspeed.cli.run.prompt_tables import UnpaddedIds, json_prompts, table_prompts
+from nspeed.cli.run.prompt_json import json_records
+from nspeed.cli.run.prompt_tables import table_records
+from nspeed.cli.run.records import FilledTemplate, PromptTemplate, Record, UnpaddedIds
 from nspeed.datasets.text import detect_encoding, line_parts, whole_characters, whole_lines
 from nspeed.errors import InputError, OptionError
 from nspeed.formats.source import Floats
@@ -37,36 +39,47 @@ _SAMPLE_BYTES = 2**18
 
 
 def prompts_from_flags(flags: Mapping[str, Any]) -> Sequence[Any]:
+    records = records_from_flags(flags)
+    if flags["inputs_embeds"] is not None:
+        return read_embeddings(Path(flags["inputs_embeds"]))
+    prompts = list(_prompts(records, flags["file"]))
+    if flags["interactive"] and not all(isinstance(prompt, str) for prompt in prompts):
+        raise click.UsageError(f"-i takes its first messages as plain text, which {flags['file']} does not hold.")
+    check_flags_for_ids(flags, any(map(is_ids, prompts)))
+    return prompts
+
+
+def records_from_flags(flags: Mapping[str, Any]) -> Iterable[Record]:
     at_most_one(flags, "prompt", "file", "inputs_embeds")
     for other in ("chat", "system", "interactive", "pad_token_id", "prompt_logprobs", "allow_special_tokens"):
         at_most_one(flags, "inputs_embeds", other)
     for other in ("num_return_sequences", "batch_size", "pad_token_id"):
         at_most_one(flags, "interactive", other)
     check_file_flags(flags)
-    if flags["inputs_embeds"] is not None:
-        return read_embeddings(Path(flags["inputs_embeds"]))
-    prompts: Sequence[GivenPrompt] = []
-    if flags["prompt"]:
-        prompts = flags["prompt"]
-    elif flags["file"] is not None:
-        path, field = Path(flags["file"]), flags["prompt_field"]
-        prompts = read_prompts(path, encoding=flags["encoding"], field=field, header=flags["header"])
-    elif not (flags["interactive"] or flags["audio"]):
+    template = None if flags["prompt_template"] is None else PromptTemplate(flags["prompt_template"])
+    if template and (flags["file"] is None or flags["prompt_field"] is not None or flags["header"] is False):
+        raise click.UsageError(
+            "--prompt_template names the columns of a file. Give it with -f, and without --prompt_field or --no_header."
+        )
+    if flags["file"] is not None:
+        return each_record(Path(flags["file"]), flags["encoding"], flags["prompt_field"], flags["header"], template)
+    prompts = flags["prompt"]
+    if not (prompts or flags["interactive"] or flags["audio"] or flags["inputs_embeds"] is not None):
         prompts = piped_prompt(flags["encoding"])
         if not (prompts or flags["images"]):
             raise click.UsageError(
                 'Give a prompt: -p "some text", -f prompt.txt, or through a pipe. For a chat, use -i.'
             )
-    has_ids = any(map(_is_ids, prompts))
-    if flags["interactive"] and not all(isinstance(prompt, str) for prompt in prompts):
-        raise click.UsageError(f"-i takes its first messages as plain text, which {flags['file']} does not hold.")
+    return map(Record.of, prompts)
+
+
+def check_flags_for_ids(flags: Mapping[str, Any], has_ids: bool) -> None:
     if has_ids and (flags["chat"] or flags["system"] is not None):
         raise click.UsageError(
             f"A chat template takes text, and {flags['file']} holds token ids. They run as they are."
         )
     if not has_ids and flags["pad_token_id"] is not None:
         raise click.UsageError("--pad_token_id applies only to a file of token ids. Leave it out.")
-    return prompts
 
 
 def check_file_flags(flags: Mapping[str, Any]) -> None:
@@ -82,7 +95,7 @@ def check_file_flags(flags: Mapping[str, Any]) -> None:
         raise click.UsageError("--encoding applies only to prompts from -f or a pipe. Leave it out.")
 
 
-def _is_ids(prompt: GivenPrompt) -> bool:
+def is_ids(prompt: GivenPrompt) -> bool:
     return isinstance(prompt, list) and isinstance(prompt[0], int)
 
 
@@ -91,19 +104,26 @@ def is_chat(prompt: GivenPrompt) -> bool:
 
 
 def prepare_prompts(
-    prompts: Sequence[Any], model: Model, system_messages: list[Message] | None, pad_id: int | None
+    prompts: Sequence[Any],
+    model: Model,
+    system_messages: list[Message] | None,
+    pad_id: int | None,
+    has_media: bool = False,
 ) -> list[Any]:
     """Token ids lose their padding. With `system_messages`, which may be empty, text becomes a chat."""
 
     def may_be_padded(prompt: Any) -> bool:
-        return _is_ids(prompt) and (pad_id is not None or not isinstance(prompt, UnpaddedIds))
+        return is_ids(prompt) and (pad_id is not None or not isinstance(prompt, UnpaddedIds))
 
     rows = iter(without_padding(list(filter(may_be_padded, prompts)), model, pad_id))
 
     def prepared(prompt: Any) -> Any:
         if may_be_padded(prompt):
             return next(rows)
-        if system_messages is None or _is_ids(prompt):
+        if isinstance(prompt, FilledTemplate):
+            is_message = system_messages is not None or (has_media and model.tokenizer.chat_template is not None)
+            prompt = str(prompt) if is_message else prompt.as_plain_prompt(model.tokenizer)
+        if system_messages is None or is_ids(prompt):
             return prompt
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
         return messages if messages[0]["role"] == "system" else [*system_messages, *messages]
@@ -118,42 +138,63 @@ def piped_prompt(encoding: str | None) -> list[str]:
     return _one_prompt(_lines(sys.stdin.buffer.read(), encoding, "The piped prompt"))
 
 
-def read_prompts(
-    path: Path, *, encoding: str | None = None, field: str | None = None, header: bool | None = None
-) -> Sequence[GivenPrompt]:
-    return list(each_prompt(path, encoding=encoding, field=field, header=header))
-
-
 def each_prompt(
-    path: Path, *, encoding: str | None, field: str | None, header: bool | None, every_row: bool = False
+    path: Path,
+    *,
+    encoding: str | None = None,
+    field: str | None = None,
+    header: bool | None = None,
+    every_row: bool = False,
 ) -> Iterator[GivenPrompt]:
-    """In the file's order. Rows of token ids keep their padding, since only the model can tell what that is.
+    """A fault may be found at any row, so read them all before acting on any.
 
-    A fault may be found at any row, so read them all before acting on any.
+    With `every_row`, a row that lacks its prompt is an error. Otherwise it is left out.
     """
+    return _prompts(each_record(path, encoding, field, header), path, every_row)
+
+
+def _prompts(records: Iterable[Record], path: Path | None, every_row: bool = False) -> Iterator[GivenPrompt]:
+    is_empty = True
+    for record in records:
+        if record.error is None:
+            is_empty = False
+            yield record.prompt
+        elif not record.is_blank:
+            raise InputError(record.error)
+        elif every_row:
+            raise InputError(f"{record.error} Later results would not match their rows, so fill it in or delete it.")
+        else:
+            log.warning("%s It is left out.", record.error)
+    if is_empty and path is not None:
+        raise empty_file(path)
+
+
+def empty_file(path: object) -> InputError:
+    return InputError(f"{path} is empty: it holds no prompt. Write one in it.")
+
+
+def each_record(
+    path: Path, encoding: str | None, field: str | None, header: bool | None, template: PromptTemplate | None = None
+) -> Iterator[Record]:
+    """In the file's order. Rows of token ids keep their padding, since only the model can tell what that is."""
     suffix = path.suffix.lower()
-    if field is not None and suffix not in (*_TABLE_SUFFIXES, *_JSON_SUFFIXES):
-        raise OptionError(f"--prompt_field applies to .csv, .tsv and JSON files, not to {path}. Leave it out.")
+    if (field is not None or template) and suffix not in (*_TABLE_SUFFIXES, *_JSON_SUFFIXES):
+        flag = "--prompt_template" if template else "--prompt_field"
+        raise OptionError(f"{flag} applies to .csv, .tsv and JSON files, not to {path}. Leave it out.")
     if header is not None and suffix not in _TABLE_SUFFIXES:
         raise OptionError(f"--header and --no_header apply to .csv and .tsv files, not to {path}. Leave it out.")
     if encoding is not None and suffix == ".npy":
         raise OptionError(f"--encoding applies to text files, not to {path}. Leave it out.")
-    prompts: Iterable[GivenPrompt]
     if suffix == ".npy":
-        prompts = _array_prompts(path)
+        yield from map(Record.of, _array_prompts(path))
     elif suffix in _TABLE_SUFFIXES:
-        prompts = table_prompts(file_lines(path, encoding), str(path), field, header, every_row=every_row)
+        yield from table_records(file_lines(path, encoding), str(path), field, header, template)
     elif suffix in _JSON_SUFFIXES:
-        prompts = json_prompts(file_lines(path, encoding), str(path), field, every_row=every_row)
+        yield from json_records(file_lines(path, encoding), str(path), field, template)
     elif suffix in _TEXT_SUFFIXES:
-        prompts = _one_prompt(read_lines(path, encoding))
+        yield from map(Record.of, _one_prompt(read_lines(path, encoding)))
     else:
         raise InputError(f"-f cannot read {suffix} files such as {path}. Save it as .txt, .jsonl, .csv or .npy.")
-    prompt = None
-    for prompt in prompts:
-        yield prompt
-    if prompt is None:
-        raise InputError(f"{path} is empty: it holds no prompt. Write one in it.")
 
 
 class _LargeFile(Iterable[str]):

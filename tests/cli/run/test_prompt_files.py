@@ -11,13 +11,21 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from nspeed import InputError
-from nspeed.cli.run.prompt_tables import table_prompts
-from nspeed.cli.run.prompts import read_embeddings, read_prompts
+from nspeed.cli.run.prompt_tables import table_records
+from nspeed.cli.run.prompts import each_prompt, read_embeddings
 
 TEXTS = ["Grüße, fox", 'Say "hi";\nthen go']
 IDS = [[5, 6, 7], [8, 9]]
 CHAT = [{"role": "user", "content": "Hi"}]
 QUOTED = '"Say ""hi"";\nthen go"'
+
+
+def read_prompts(path, **options):
+    return list(each_prompt(path, **options))
+
+
+def table_prompts(*args):
+    return [record.prompt for record in table_records(*args)]
 
 
 def read(name, text, saved_as="utf-8", **options):
@@ -91,7 +99,7 @@ def test_what_the_csv_module_writes_comes_back(prompts, delimiter, quoting, name
     writer = csv.DictWriter(file := io.StringIO(), names, "1", delimiter=delimiter, quoting=quoting)
     writer.writeheader()
     writer.writerows({"prompt": prompt} for prompt in prompts)
-    assert list(table_prompts(file.getvalue().splitlines(), "a.csv")) == prompts
+    assert table_prompts(file.getvalue().splitlines(), "a.csv") == prompts
 
 
 @pytest.mark.parametrize(
@@ -159,8 +167,8 @@ def test_no_cell_below_the_header_is_taken_for_it(rows, delimiter, first_name):
     csv.writer(file := io.StringIO(), delimiter=delimiter).writerows([(first_name, "body"), *rows])
     lines = file.getvalue().splitlines()
     with pytest.raises(InputError, match=r"'body'.*--prompt_field"):
-        list(table_prompts(lines, "a.csv"))
-    assert list(table_prompts(lines, "a.csv", "body")) == [body for _, body in rows]
+        table_prompts(lines, "a.csv")
+    assert table_prompts(lines, "a.csv", "body") == [body for _, body in rows]
 
 
 def test_a_long_cell_is_read():

@@ -50,7 +50,9 @@ def test_plain_output_is_only_the_generated_text(int4_file):
     args = ["run", "-m", int4_file, "-p", PROMPT, "-p", "The quick", "-n", 12]
     first, second = (result["text"] for result in ns_json(*args)["results"])
     result = ns_ok(*args)
-    assert (result.stdout_bytes.decode(), result.stderr) == (f"{first}\n\n{second}\n", "")
+    assert result.stdout_bytes.decode() == f"{first}\n\n{second}\n"
+    hint, limit = result.stderr.splitlines()
+    assert "add --chat" in hint and "2 of 2 outputs at the length limit" in limit
 
 
 def test_a_folder_runs_like_its_f32_file_and_points_to_quantizing(checkpoint, f32_file):
@@ -208,14 +210,14 @@ def test_running_imports_nothing_slow(checkpoint, int4_file):
 
 
 def test_text_streams_and_ctrl_c_ends_it_quietly(endless_file):
-    with start_ns("run", "-m", endless_file, "-p", PROMPT, "-n", -1, "-t", 1) as process:
+    with start_ns("run", "-m", endless_file, "--chat", "-p", PROMPT, "-t", 1) as process:
         assert process.stdout.read(1)
         process.send_signal(signal.SIGINT)
         assert (process.communicate(timeout=60)[1], process.returncode) == (b"", 130)
 
 
 def test_a_closed_pipe_ends_it_quietly(endless_file):
-    with start_ns("run", "-m", endless_file, "-p", PROMPT, "-n", -1, "-t", 1) as process:
+    with start_ns("run", "-m", endless_file, "--chat", "-p", PROMPT, "-t", 1) as process:
         assert process.stdout.read(1)
         process.stdout.close()
         assert (process.stderr.read(), process.wait(timeout=60)) == (b"", 141)
@@ -226,4 +228,4 @@ def test_characters_that_the_terminal_lacks_become_question_marks(f32_file):
     text = ns_ok(*args).stdout_bytes.decode()
     assert not text.isascii()
     process = start_ns(*args, env={"PYTHONIOENCODING": "ascii"})
-    assert process.communicate(timeout=60) == (text.encode("ascii", "replace"), b"")
+    assert (process.communicate(timeout=60)[0], process.returncode) == (text.encode("ascii", "replace"), 0)

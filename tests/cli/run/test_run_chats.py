@@ -93,3 +93,17 @@ def test_bad_flags_are_explained(script, tmp_path):
     assert_refused([*args, "--tools", "bad.json"], 1, "bad.json cannot be used as tools")
     assert_refused([*args, "--chat_template_kwargs", "[1]"], 2, "must be a JSON object")
     assert_refused([*args, "--reasoning", "on", "--reasoning_effort", "low"], 2, "not both")
+
+
+def test_one_reply_runs_to_its_end_and_plain_text_and_batches_have_a_limit(f32_file):
+    def lengths(*args, input=None):
+        found = ns("run", "-m", f32_file, "-t", 1, "-c", 320, "--eos_token_id", "", *args, "--json", input=input)
+        results = json.loads(found.stdout)["results"]
+        assert ("length limit" in found.stderr) == (results[0]["finish_reason"] == "length")
+        assert ("add --chat" in found.stderr) == (args[0] == "-p")
+        return [len(one["token_ids"]) if one["finish_reason"] == "length" else one["finish_reason"] for one in results]
+
+    assert lengths("--chat", "-p", "Hi") == lengths("-i", input="Hi\n") == ["context"]
+    assert lengths("--chat", "-p", "Hi", "-n", 5) == [5]
+    assert lengths("-p", "Hi") == [256]
+    assert lengths("--chat", "-p", "Hi", "-p", "Ho") == [256, 256]

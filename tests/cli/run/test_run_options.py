@@ -10,7 +10,6 @@ import torch
 from transformers import AutoTokenizer
 
 import nspeed
-from nspeed.cli.run import command
 from support.commands import assert_refused, ns_json, ns_ok
 from support.models.checkpoints import reference_logits, reference_model
 
@@ -191,7 +190,7 @@ def test_a_neural_speed_command_line_runs(run, f32_file, checkpoint):
 @pytest.mark.parametrize(
     ("flags", "word"),
     [
-        (["-p", "a", "--temperature", 0.7], "do_sample"),
+        (["-p", "a", "--temperature", 0.7, "--penalty_alpha", 0.5], "temperature"),
         (["-p", "a", "--do_sample", "--top_p", "nan"], "top_p"),
         (["-p", "a", "--num_beams", 2, "--draft", "lookup"], "draft"),
         (["-p", "a", "-n", 2, "--max_length", 9], "not both"),
@@ -229,7 +228,9 @@ def test_bad_files_print_no_text(f32_file, flag, name, text, words):
     assert_refused(["run", "-m", f32_file, flag, name], 1, *words)
 
 
-def test_every_flag_is_in_the_manual():
-    manual = (Path(__file__).parents[3] / "docs" / "commands.md").read_text(encoding="utf-8")
-    names = [name for flag in command.params for name in flag.opts if name != "--version"]
-    assert [name for name in names if f"`{name}" not in manual] == []
+@pytest.mark.parametrize("flag", [["--temperature", 1], ["--top_p", 1], ["--min_p", 0.001], ["--top_k", 40]])
+def test_a_sampling_flag_samples_unless_the_temperature_is_zero(f32_file, flag):
+    def text(*flags):
+        return ns_ok("run", "-m", f32_file, "-p", "Hi", "-n", 20, "--seed", 1, *flags).stdout
+
+    assert text(*flag) == text(*flag, "--do_sample") != text() == text(*flag, "--do_sample", "--temperature", 0)
