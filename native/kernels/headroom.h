@@ -1,4 +1,4 @@
-// Headroom in int8 activations, which lets trellis codes multiply as fast as integer codes.
+// Headroom in int8 activations, which lets the values of a trellis, or 7-bit codes, multiply as fast as narrower codes.
 //
 // AVX2 adds a run of products in 16 bits before it widens them: for 4-bit codes, a run of 32 inputs. A trellis's values
 // take 6 or 7 bits, and at worst would overflow a run four times as short. But few runs come near the worst, so a

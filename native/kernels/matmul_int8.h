@@ -117,6 +117,9 @@ void int8_matmul_as(const Weight& w, Panels panels, const Operand& x, int first,
 #ifdef NS_PAIRED_DOT
     if constexpr (Codes::kRange == 8) return int8_paired_tokens<Codes>(block, x, first, count, out);
 #endif
+    if constexpr (Codes::kRange == 7) {
+      if (x.headroom) return int8_many_tokens<Codes, bits_with_headroom(7)>(block, x, first, count, out);
+    }
     int8_many_tokens<Codes>(block, x, first, count, out);
   });
 }

@@ -73,29 +73,51 @@ inline void prepare_floats(const float* x, int width, const Operand& operand, in
   }
 }
 
+NS_INLINE float group_scale(const float* x, int count, int headroom) {
+  F32 largest = splat(0.f);
+  for (int i = 0; i < count; i += kLanes) largest = max(largest, abs(load_some(x + i, count - i)));
+  const float scale = reduce_max(largest) / 127, least = headroom ? scale_with_headroom(x, count, headroom) : 0;
+  return least > scale ? least : scale;
+}
+
+NS_INLINE GroupStats round_group(const float* x, int count, float scale, int8_t* codes, float* residual) {
+  const F32 inverse = splat(scale > 1e-37f ? 1 / scale : 0.f);
+  F32 sum = splat(0.f);
+  for (int i = 0; i < count; i += kLanes) {
+    const F32 values = load_some(x + i, count - i);
+    const I32 rounded = round_to_int(values * inverse);
+    store_i8(codes + i, rounded);
+    sum = sum + to_float(rounded);
+    if (residual) store_some(residual + i, values - to_float(rounded) * splat(scale), count - i);
+  }
+  return group_stats(scale, reduce_sum(sum));
+}
+
+// A scale ends a long chain of reductions and divisions. Those of several groups overlap if they are found together.
+constexpr int kGroupsTogether = 8;
+
 // Codes stay within +-127: the AVX2 dot product negates them.
-inline void prepare_int8(const float* x, int width, const Operand& operand, int row, float* residual) {
+inline void prepare_int8(const float* x, int width, const Operand& given, int row, float* residual) {
+  const Operand operand = given;  // A copy, which the stores cannot alias.
   GroupStats* stats = operand.stats + row;
-  for (int start = 0; start < width; start += operand.group, stats += operand.rows) {
-    const int stop = lesser(start + operand.group, width);
-    F32 largest = splat(0.f), sum = splat(0.f);
-    for (int i = start; i < stop; i += kLanes) largest = max(largest, abs(load_some(x + i, stop - i)));
-    float scale = reduce_max(largest) / 127;
-    if (operand.headroom) {
-      const float least = scale_with_headroom(x + start, stop - start, operand.headroom);
-      if (least > scale) scale = least;
+  for (int first = 0; first < width; first += kGroupsTogether * operand.group) {
+    const int stop = lesser(first + kGroupsTogether * operand.group, width);
+    float scales[kGroupsTogether], *scale = scales;
+    for (int start = first; start < stop; start += operand.group) {
+      const int count = lesser(operand.group, stop - start);
+      // With constants, the loops unroll. These are an embedder's.
+      *scale++ = count == kInt8Slab && operand.headroom == 7 ? group_scale(x + start, kInt8Slab, 7)
+                                                             : group_scale(x + start, count, operand.headroom);
     }
-    const F32 inverse = splat(scale > 1e-37f ? 1 / scale : 0.f);
-    const size_t slab_row = static_cast<size_t>(start / kInt8Slab) * operand.rows + row;
-    int8_t* codes = static_cast<int8_t*>(operand.values) + slab_row * kInt8Slab + start % kInt8Slab;
-    for (int i = start; i < stop; i += kLanes, codes += kLanes) {
-      const F32 values = load_some(x + i, stop - i);
-      const I32 rounded = round_to_int(values * inverse);
-      store_i8(codes, rounded);
-      sum = sum + to_float(rounded);
-      if (residual) store_some(residual + i, values - to_float(rounded) * splat(scale), stop - i);
+    scale = scales;
+    for (int start = first; start < stop; start += operand.group, stats += operand.rows, ++scale) {
+      const size_t slab_row = static_cast<size_t>(start / kInt8Slab) * operand.rows + row;
+      int8_t* const codes = static_cast<int8_t*>(operand.values) + slab_row * kInt8Slab + start % kInt8Slab;
+      const int count = lesser(operand.group, stop - start);
+      *stats = count == kInt8Slab && !residual
+                   ? round_group(x + start, kInt8Slab, *scale, codes, nullptr)
+                   : round_group(x + start, count, *scale, codes, residual ? residual + start : nullptr);
     }
-    *stats = group_stats(scale, reduce_sum(sum));
   }
 }
 

@@ -265,7 +265,7 @@ class Engine(BaseEngine):
             else:
                 check_weights(file, interleave=interleave)
                 file.retile(self.threads)
-                weights = NativeWeights(file.weights, interleave=interleave)
+                weights = NativeWeights(file.weights, interleave=interleave, headroom=is_pooled)
                 programs = Programs(file, weights, self.isa, self.threads, self.memory_dtype)
         except OptionError:
             raise

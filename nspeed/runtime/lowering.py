@@ -33,9 +33,10 @@ _INDEX_ROWS = {
 class NativeWeights:
     """A model's weights as the kernels take them. Each matrix is made once, however many nodes read it."""
 
-    def __init__(self, weights: Mapping[str, Loadable], *, interleave: bool = False) -> None:
+    def __init__(self, weights: Mapping[str, Loadable], *, interleave: bool = False, headroom: bool = False) -> None:
+        """With `headroom`, the inputs of 7-bit codes are rounded a little more coarsely, for a faster kernel."""
         self._weights = weights
-        self._interleave = interleave
+        self._interleave, self._headroom = interleave, headroom
         self._matrices: dict[str, _native.Weight] = {}
         self._transforms: dict[InputTransform, _native.InputTransform] = {}
 
@@ -44,6 +45,8 @@ class NativeWeights:
             weight = self._weights[name]
             is_spread = self._interleave and not isinstance(weight, LazyTable)  # A copy would miss its later rows.
             self._matrices[name] = _matrix(weight, _interleaved(weight.data()) if is_spread else weight.data())
+            if self._headroom and not isinstance(weight.format, Plain) and weight.format.bits == 7:
+                self._matrices[name].leave_headroom()
             if weight.transform:
                 self._matrices[name].set_transform(self._transform(weight.transform))
         return self._matrices[name]
