@@ -117,7 +117,7 @@ class Tokenizer:
         with failing_as(InputError, _CANNOT_ENCODE):
             sample = self._backend.encode("a", "a" if pair else None)
         frame: Frame = []
-        texts = {None}
+        texts: set[int | None] = {None}
         for token, token_type, text in zip(sample.ids, sample.type_ids, sample.sequence_ids, strict=True):
             if text is None or text not in texts:
                 frame.append((token if text is None else None, token_type))
@@ -200,7 +200,10 @@ class Tokenizer:
     def template_for(self, with_tools: bool) -> str:
         template = (self._tool_template if with_tools else None) or self.chat_template
         if template is None:
-            raise InputError("This model has no chat template. Give it plain text, or use a chat or instruct model.")
+            raise InputError(
+                "This model has no chat template. If it is a chat model, as Ollama's files often are, take the "
+                "original's with --tokenizer HUB_ID (tokenizer= in Python). Otherwise give it plain text."
+            )
         return template
 
     def rendered(
