@@ -6,7 +6,7 @@ import click
 
 from nspeed.cli.common import CONTEXT_SETTINGS, version_option
 
-COMMANDS = ("convert", "quantize", "run", "serve", "inspect", "bench", "perplexity", "eval", "export")
+COMMANDS = ("convert", "quantize", "run", "embed", "serve", "inspect", "bench", "perplexity", "eval", "export")
 _MODULES = {"eval": "evaluate"}
 
 

@@ -42,7 +42,12 @@ class ModelEntry:
     nbytes: int = 0
     mapped_bytes: int = 0  # The weights that run from the file's map. The system counts their memory as free.
     context_length: int | None = None
-    transcribes: bool = False
+    task: str = "text"
+
+
+def _task(output: str, transcribes: bool) -> str:
+    """What /v1/models says that a model is for."""
+    return {ir.EMBEDDING: "embedding", ir.SCORE: "rerank"}.get(output, "transcription" if transcribes else "text")
 
 
 def model_entry(name: str, model: str, options: dict[str, Any], progress: Progress | None = None) -> ModelEntry:
@@ -57,13 +62,13 @@ def model_entry(name: str, model: str, options: dict[str, Any], progress: Progre
         return ModelEntry(name, partial(load, model, **without_disk), nbytes)
     path = model_path(model, progress=progress)
     with open_model_file(path) as file:
-        longest, transcribes = file.graph.context_length, SPEECH_KEY in file.metadata
-        options = without_disk if ir.ENCODER in file.graph.entries else options
+        longest, task = file.graph.context_length, _task(file.graph.output, SPEECH_KEY in file.metadata)
+        options = without_disk if file.graph.encoder or file.graph.pooled else options
         if options.get("context_length", 0) >= longest:
             options = options | {"context_length": None}
         mapped = 0 if options.get("numa") == "interleave" else file.nbytes - retiled_bytes(file)
         context = options.get("context_length") or longest
-        return ModelEntry(name, partial(load, path, **options), file.nbytes, mapped, context, transcribes)
+        return ModelEntry(name, partial(load, path, **options), file.nbytes, mapped, context, task)
 
 
 class LoadedModel:
@@ -79,9 +84,12 @@ class LoadedModel:
         counts = range(1, min(pages, 2**31) + 1)
         fitting = bisect_right(counts, pages, key=lambda count: math.ceil(engine.pages_for(count * PAGE_TOKENS)))
         self.model, self.cache_limit_bytes = model, pages * page_bytes
-        self.preprocessor = Preprocessor(model, fitting * PAGE_TOKENS, settings.chat_defaults)
+        # An embedder keeps no pages between steps.
+        is_pooled = engine.output != ir.LOGITS
+        most_tokens = model.context_length if is_pooled else fitting * PAGE_TOKENS
+        self.preprocessor = Preprocessor(model, most_tokens, settings.chat_defaults)
         # A transcription has several sequences, so it cannot be preempted. Its context is short.
-        self.thread = SchedulerThread(model, report, settings.batch_size, None if model.speech else pages)
+        self.thread = SchedulerThread(model, report, settings.batch_size, None if model.speech or is_pooled else pages)
 
     @property
     def cache_bytes(self) -> int:
@@ -98,7 +106,7 @@ class Slot:
     def __init__(self, entry: ModelEntry) -> None:
         self.entry = entry
         self.loaded: LoadedModel | None = None
-        self.most_tokens, self.transcribes = entry.context_length, entry.transcribes
+        self.most_tokens, self.task = entry.context_length, entry.task
         self.users, self.last_used = 0, 0.0
         self.idle = asyncio.Event()
         self.idle.set()
@@ -197,7 +205,7 @@ class ModelPool:
         except BaseException:
             model.close()
             raise
-        slot.most_tokens, slot.transcribes = loaded.preprocessor.most_tokens, bool(model.speech)
+        slot.most_tokens, slot.task = loaded.preprocessor.most_tokens, _task(model.engine.output, bool(model.speech))
         slot.loaded = loaded
         if slot.most_tokens < model.context_length:
             log.info(

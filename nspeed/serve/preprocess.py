@@ -8,6 +8,7 @@ from typing import Any
 
 from llguidance import LLTokenizer
 
+from nspeed import ir
 from nspeed.errors import InputError, ModelFileError, OptionError
 from nspeed.runtime.chat.tools import ToolError
 from nspeed.runtime.generate import Generation, GenerationContext, PreparedChat, prompt_ids
@@ -63,6 +64,10 @@ class Preprocessor:
     def _context(self, request: TextRequest) -> GenerationContext:
         if self.model.speech:
             raise ApiError("This model transcribes speech. Use /v1/audio/transcriptions, or another model.", "model")
+        try:
+            self._engine.require(ir.LOGITS)
+        except InputError as error:
+            raise ApiError(str(error), "model") from None
         options = generation_options(request.sampling) | dict(request.options)
         options |= {"logits_processor": biases(request.sampling, self.model.vocab_size)}
         if options.get("json_schema") is not None:
@@ -79,7 +84,10 @@ class Preprocessor:
 
     def _chat(self, request: TextRequest, context: GenerationContext, most_tokens: int) -> PreparedChat:
         if self.model.tokenizer.chat_template is None and "chat_template" not in self._chat_defaults:
-            message = f"This model has no chat template, so it takes no {request.prompt_param}. Use /v1/completions."
+            message = (
+                f"This model has no chat template, so it takes no {request.prompt_param}. Use /v1/completions, or "
+                "for a chat model whose file lacks it, start the server with --tokenizer and the original's hub id."
+            )
             raise ApiError(message, request.prompt_param)
         check = partial(self._refuse_if_far_too_long, most_tokens=most_tokens, param=request.prompt_param)
         return self.model.generator.chat(context, list(request.messages), check)

@@ -13,6 +13,7 @@ from nspeed.serve.access import AccessMiddleware
 from nspeed.serve.apis.completions import ChatBody, CompletionBody
 from nspeed.serve.apis.messages import CountBody, MessagesBody
 from nspeed.serve.apis.responses import ResponsesBody
+from nspeed.serve.apis.retrieval import EmbeddingBody, RerankBody
 from nspeed.serve.apis.transcriptions import TranscriptionBody
 from nspeed.serve.errors import ApiError, Document
 from nspeed.serve.models import Slot
@@ -28,6 +29,8 @@ _MODEL_ROUTES: dict[str, type[Body]] = {
     "/v1/messages": MessagesBody,
     "/v1/messages/count_tokens": CountBody,
     "/v1/audio/transcriptions": TranscriptionBody,
+    "/v1/embeddings": EmbeddingBody,
+    "/v1/rerank": RerankBody,
 }
 
 
@@ -56,7 +59,7 @@ def create_app(service: Service) -> ASGIApp:
             "created": int(started.timestamp()),
             "owned_by": "nspeed",
             "max_model_len": slot.most_tokens,
-            "task": "transcription" if slot.transcribes else "text",
+            "task": slot.task,
             "loaded": slot.loaded is not None,
         }
 

@@ -65,7 +65,7 @@ class Retriever:
                 return self._encoder.question(prompt, query, document, truncate)
             return self._encoder.pair(words, document, truncate)
 
-        return _naming(encode, " with the query")
+        return _naming(encode, " and the query")
 
     def rows(self, texts: Iterable[Encoded], width: int) -> Iterator[Floats]:
         """The row of each text, in order. It reads only a step's texts ahead."""
@@ -92,15 +92,17 @@ class Retriever:
             for ids, token_types, pool_start in batch
         ]
         try:
-            rows = (yield StepRequest(inputs, sum(len(text.ids) for text in batch))).logits
+            output = yield StepRequest(inputs, sum(len(text.ids) for text in batch))
         finally:
             for one in inputs:
                 one.sequence.release()
+        rows: Floats = output.logits
         if not np.isfinite(rows).all():
             raise ModelFileError("The model gave numbers that are not finite. Convert the checkpoint again.")
         if width < self.width and self.settings.normalized:
             kept = rows[:, :width].astype(np.float64)
-            return (kept / np.maximum(np.linalg.norm(kept, axis=1, keepdims=True), 1e-12)).astype(np.float32)
+            kept /= np.maximum(np.linalg.norm(kept, axis=1, keepdims=True), 1e-12)
+            return kept.astype(np.float32)
         return rows[:, :width]
 
 
@@ -110,7 +112,7 @@ def _naming(encode: Callable[[object], Encoded], suffix: str = "") -> Encode:
             return encode(text)
         except InputError as error:
             start = f" ({text[:40]!r}{'...' * (len(text) > 40)})" if isinstance(text, str) else ""
-            raise type(error)(f"{name}{start} cannot run{suffix}. {error}") from None
+            raise type(error)(f"{name}{start}{suffix} cannot run. {error}") from None
 
     return named
 

@@ -23,7 +23,7 @@ from nspeed.errors import InputError, OptionError
 from nspeed.formats.model_file import ModelFile
 from nspeed.formats.source import Progress, progress_counter
 from nspeed.media.images import read_image
-from nspeed.runtime.engine import BaseEngine, Engine
+from nspeed.runtime.engine import BaseEngine, Engine, require_output
 from nspeed.runtime.model import Model
 from nspeed.runtime.multimodal.options import GivenMedia
 from nspeed.tools.bench.timing import MediaBatch, RandomBatch, joined_prompt, peak_rss_mb, reset_peak_rss, transcription
@@ -137,6 +137,7 @@ def _load(file: ModelFile, threads: int | None, sweep: Sweep, given: GivenMedia)
 
 def _check_fits(model: str, path: Path, sweep: Sweep) -> None:
     with open_model_file(path) as file:
+        require_output(file.graph.output, ir.LOGITS)
         context, encoder = file.graph.context_length, file.graph.encoder
     if encoder and ir.find(encoder.nodes, "features"):
         if not sweep.audio:

@@ -270,6 +270,8 @@ class Decoder:
     """Making one adds the whole decoder to the graph."""
 
     def __init__(self, graph: Builder, file: ModelFile, *, int8_inputs: bool) -> None:
+        if file.graph.pooled:
+            raise ModelFileError(f"{file.path} is an embedder or a reranker, and only a decoder can be exported.")
         if (entry := file.graph.decoder) is None:
             raise ModelFileError(f"{file.path} has no decoder that gives logits, so there is nothing to export.")
         shapes = {name: weight.shape for name, weight in file.weights.items()}
