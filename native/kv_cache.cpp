@@ -31,16 +31,29 @@ HeadCache KvCache::borrow(int heads, int key_dim, int value_dim) {
 }
 
 int KvCache::add_page(bool windowed) {
-  windowed_.resize(pages_.size() + 1);
-  windowed_.back() = windowed;
   const Layout& layout = kinds_[windowed].layout;
-  layout.fence(pages_.emplace_back(layout.bytes()));
-  return static_cast<int>(pages_.size()) - 1;
+  const size_t index = removed_.empty() ? pages_.size() : removed_.back();
+  Memory memory(layout.bytes());
+  layout.fence(memory);
+  windowed_.resize(std::max(pages_.size(), index + 1));
+  pages_.resize(windowed_.size());
+  pages_[index] = std::move(memory);
+  windowed_[index] = windowed;
+  if (!removed_.empty()) removed_.pop_back();
+  return static_cast<int>(index);
+}
+
+void KvCache::remove_page(int index) {
+  is_windowed(index);  // It checks the index.
+  removed_.push_back(index);
+  pages_[index] = Memory();
+  windowed_[index].reset();
 }
 
 bool KvCache::is_windowed(int index) const {
-  require(index >= 0 && static_cast<size_t>(index) < pages_.size(), "there is no such page");
-  return windowed_[index];
+  require(index >= 0 && static_cast<size_t>(index) < pages_.size() && windowed_[index].has_value(),
+          "there is no such page");
+  return *windowed_[index];
 }
 
 uint8_t* KvCache::page(int index, bool windowed) const {

@@ -6,6 +6,7 @@
 #include <array>
 #include <deque>
 #include <map>
+#include <optional>
 #include <vector>
 
 #include "kernels/api.h"
@@ -20,6 +21,8 @@ class KvCache {
   CacheType type() const { return type_; }
   // The bytes of kPageTokens tokens in all layers.
   size_t page_bytes() const { return kinds_[0].layout.bytes() + kinds_[1].layout.bytes(); }
+  // The part of that which is in the layers with a window.
+  size_t window_page_bytes() const { return kinds_[1].layout.bytes(); }
   // The widest window of any layer, or 0.
   int window() const { return window_; }
 
@@ -30,6 +33,8 @@ class KvCache {
   HeadCache borrow(int heads, int key_dim, int value_dim);
 
   int add_page(bool windowed);
+  // Gives its memory back to the system. A later page gets its number.
+  void remove_page(int index);
   uint8_t* page(int index, bool windowed) const;
 
   // Copies at least the first `tokens` tokens.
@@ -53,7 +58,8 @@ class KvCache {
   std::map<std::array<int, 3>, HeadCache> lent_;
   std::deque<bool> has_exponents_;  // Of each claim. A deque keeps their addresses.
   std::vector<Memory> pages_;
-  std::vector<bool> windowed_;
+  std::vector<std::optional<bool>> windowed_;  // Empty for a page that has been removed.
+  std::vector<int> removed_;
 };
 
 }  // namespace nspeed

@@ -3,7 +3,9 @@
 // Which sequence uses which slot is decided in nspeed/runtime/cache/recurrent_state.py.
 #pragma once
 
+#include <algorithm>
 #include <deque>
+#include <optional>
 
 #include "check.h"
 #include "memory_layout.h"
@@ -30,20 +32,29 @@ class States {
   }
 
   int add(bool log) {
-    layouts_[log].fence(slots_.emplace_back(Slot{Memory(bytes(log)), log}).memory);
-    return static_cast<int>(slots_.size()) - 1;
+    Slot slot = {Memory(bytes(log)), log};
+    layouts_[log].fence(slot.memory);
+    const size_t index = std::find(slots_.begin(), slots_.end(), std::nullopt) - slots_.begin();
+    (index < slots_.size() ? slots_[index] : slots_.emplace_back()) = std::move(slot);
+    return static_cast<int>(index);
+  }
+
+  // Gives its memory back to the system. A later slot gets its number.
+  void remove(int index) {
+    at(index);  // It checks the index.
+    slots_[index].reset();
   }
 
   const Slot& at(int index) const {
-    require(index >= 0 && static_cast<size_t>(index) < slots_.size(), "there is no such state");
-    return slots_[index];
+    require(index >= 0 && static_cast<size_t>(index) < slots_.size() && slots_[index], "there is no such state");
+    return *slots_[index];
   }
 
   void set_length(int index, int length) { const_cast<Slot&>(at(index)).length = length; }
 
  private:
   Layout layouts_[2];
-  std::deque<Slot> slots_;
+  std::deque<std::optional<Slot>> slots_;
 };
 
 }  // namespace nspeed

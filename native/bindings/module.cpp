@@ -15,10 +15,12 @@ void bind_cache(nb::class_<Program>& program) {
   using Bytes = nb::ndarray<nb::numpy, uint8_t, nb::ndim<1>>;
   const auto view = [](const Memory& memory) { return Bytes(memory.data(), {memory.size()}); };
   program.def_prop_ro("page_bytes", [](Program& self) { return self.executor.cache().page_bytes(); });
+  program.def_prop_ro("window_page_bytes", [](Program& self) { return self.executor.cache().window_page_bytes(); });
   program.def_prop_ro("window", [](Program& self) { return self.executor.cache().window(); });
   program.def(
       "add_page", [](Program& self, bool windowed) { return self.executor.cache().add_page(windowed); },
       nb::arg("windowed") = false);
+  program.def("remove_page", [](Program& self, int page) { self.executor.cache().remove_page(page); });
   program.def(
       "copy_page",
       [](Program& self, int from, int to, int tokens) { self.executor.cache().copy_page(from, to, tokens); },
@@ -31,6 +33,7 @@ void bind_cache(nb::class_<Program>& program) {
   program.def_prop_ro("state_bytes", [](Program& self) { return self.executor.states().bytes(false); });
   program.def_prop_ro("log_bytes", [](Program& self) { return self.executor.states().bytes(true); });
   program.def("add_state", [](Program& self, bool log) { return self.executor.states().add(log); });
+  program.def("remove_state", [](Program& self, int state) { self.executor.states().remove(state); });
   program.def("state_length", [](Program& self, int state) { return self.executor.states().at(state).length; });
   program.def(
       "state_memory", [view](Program& self, int state) { return view(self.executor.states().at(state).memory); },

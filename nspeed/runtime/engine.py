@@ -6,7 +6,7 @@ native core, and onnx/engine.py has the other implementation.
 
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from itertools import pairwise
@@ -21,7 +21,8 @@ from nspeed.formats.model_file import ModelFile
 from nspeed.formats.source import Floats
 from nspeed.formats.weights.weight_format import Plain, Tiled
 from nspeed.runtime.attention_mask import AttentionMask
-from nspeed.runtime.cache.kv_cache import CachedSequence, PagePool, RopeLengths, pages_for
+from nspeed.runtime.cache.demand import Demand
+from nspeed.runtime.cache.kv_cache import PAGE_TOKENS, CachedSequence, PagePool, RopeLengths, pages_for
 from nspeed.runtime.cache.recurrent_state import StatePool
 from nspeed.runtime.lowering import NativeWeights
 from nspeed.runtime.memory import MemoryGuard, check_weights
@@ -106,13 +107,22 @@ class BaseEngine(ABC):
         require_output(self.output, output)
 
     def pages_for(self, tokens: int) -> float:
-        """The cache that a sequence of this length needs, in pages. Recurrent states count by their size."""
-        return pages_for(tokens) + (self.states.pages_for(tokens) if self.states else 0)
+        """The most cache that a sequence of this length needs, in units of a page of all layers."""
+        # Beside its window, a sequence has a step's tokens, a page that it can take back, and one that is part used.
+        in_window = min(tokens, self.pages.window + self.prompt_chunk + 2 * PAGE_TOKENS)
+        nbytes = self.pages.bytes_of(pages_for(tokens), pages_for(in_window))
+        return (nbytes + (self.states.bytes_for(tokens) if self.states else 0)) / self.pages.page_bytes
 
     @property
     def pages_in_use(self) -> float:
         """By the same measure."""
-        return self.pages.whole_pages_in_use + (self.states.pages_in_use if self.states else 0)
+        return (self.pages.bytes_in_use + (self.states.bytes_in_use if self.states else 0)) / self.pages.page_bytes
+
+    def limit_spare(self, most_pages: float) -> None:
+        """Give back what is free if the cache takes more than this. Otherwise each kind could grow to the limit."""
+        nbytes = self.pages.bytes_made + (self.states.bytes_made if self.states else 0)
+        if (self.pages.window or self.states) and nbytes > most_pages * self.pages.page_bytes:
+            Demand(self.pages, self.states).remove_surplus()
 
     @property
     def against_disk_cache(self) -> str | None:
@@ -125,9 +135,9 @@ class BaseEngine(ABC):
             return "This model's attention is not simply causal"
         return "The tokens of this model's steps share activation scales" if self.shares_scales else None
 
-    def check_room(self, cache_bytes: Callable[[], int], context: int) -> None:
+    def check_room(self, demand: Demand, context: int) -> None:
         """Refuse pages and states that are filled without a step, if they would not fit."""
-        self.guard.check_step(cache_bytes, 0, context, 1)
+        self.guard.check_step(demand, 0, context, 1)
 
     def modality_decoder(self, name: str) -> Runner:
         """A decoder that takes the text decoder's place for prompts with images or sounds."""
@@ -306,7 +316,7 @@ class Engine(BaseEngine):
             isinstance(one.format, Tiled) and one.format.shares_scales for one in file.weights.values()
         )
         if context_length is not None:
-            guard.check_context(self.pages, self.context_length)
+            guard.check_context(self.context_length, int(self.pages_for(self.context_length) * self.pages.page_bytes))
 
     def new_sequence(self, source: CachedSequence | None = None) -> CachedSequence:
         self.require(ir.LOGITS)

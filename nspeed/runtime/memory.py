@@ -11,14 +11,14 @@ import time
 import weakref
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from nspeed.errors import OutOfMemoryError
 from nspeed.formats.model_file import ModelFile
 from nspeed.formats.weights.ggml_weights import GgmlWeight
 from nspeed.formats.weights.lookup_tables import lookup_tables
 from nspeed.formats.weights.stored import Weight
-from nspeed.runtime.cache.kv_cache import PagePool, pages_for
+from nspeed.runtime.cache.demand import Demand
 from nspeed.utils.files import size_text
 from nspeed.utils.system import cgroup_folders, system_text
 
@@ -125,9 +125,8 @@ class MemoryGuard:
         method = self._reclaim()
         return method is not None and method()
 
-    def check_context(self, pages: PagePool[Any], tokens: int) -> None:
+    def check_context(self, tokens: int, nbytes: int) -> None:
         """Only a warning: pages are made on demand, and the context may never fill."""
-        nbytes = 0 if pages.window else pages_for(tokens) * pages.program.page_bytes
         if (room := free_memory()) and nbytes > room.nbytes:
             _log.warning(
                 "A context of %s tokens is too large for memory: it takes %s when full, and %s. "
@@ -146,17 +145,14 @@ class MemoryGuard:
                 "Ask for fewer at a time."
             )
 
-    def check_step(self, cache_bytes: Callable[[], int], tokens: int, context: int, sequences: int) -> None:
-        """The step has `tokens` tokens, and its sequences grow to `context` in all. The pool's lock must be held.
-
-        `cache_bytes` gives the size of the pages and states that it must make, which falls as prefixes are given up.
-        """
+    def check_step(self, demand: Demand, tokens: int, context: int, sequences: int) -> None:
+        """The step has `tokens` tokens, and its sequences grow to `context` in all. The pool's lock must be held."""
         buffers = max(0, tokens - self.widest_step) * self._token_bytes
         while True:
-            cache = cache_bytes()
+            cache = demand.bytes_to_make
             if (room := self._shortage(cache + buffers, _CACHE_RESERVE if cache else RESERVE)) is None:
                 break
-            if not (cache and self.reclaim()):
+            if not (demand.remove_surplus() or self.reclaim()):
                 what = "A context of" if sequences == 1 else f"A batch of {sequences} texts with"
                 smaller = "a smaller prompt_chunk" if buffers > cache else f"fewer tokens{self._smaller_cache}"
                 raise OutOfMemoryError(
@@ -192,7 +188,10 @@ def retiled_bytes(file: ModelFile) -> int:
 def check_weights(file: ModelFile, *, interleave: bool) -> None:
     """Weights that run from the map only get slow when they do not fit. Those that are copied cannot run at all."""
     total = sum(weight.data_bytes for weight in _loaded(file))
-    copied = retiled_bytes(file) + interleave * sum(weight.data_bytes for weight in file.running_weights.values())
+    copied = retiled_bytes(file)
+    if interleave:  # It copies a table too, unless that is re-tiled on demand.
+        tables = (file.weights[name] for name in lookup_tables(file.graph, file.weights))
+        copied += total + sum(table.data_bytes for table in tables if not isinstance(table, GgmlWeight))
     if copied and (room := free_memory()) and copied > room.nbytes:
         other = "set numa to off" if interleave else "one in ns-quantize's own formats, which run from the disk"
         raise OutOfMemoryError(

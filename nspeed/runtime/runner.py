@@ -16,6 +16,7 @@ from nspeed.errors import OutOfMemoryError
 from nspeed.formats.source import Floats
 from nspeed.formats.weights.lookup_tables import LazyTable
 from nspeed.runtime.attention_mask import attention_mask_of
+from nspeed.runtime.cache.demand import Demand
 from nspeed.runtime.cache.kv_cache import CachedSequence, PagePool, pages_for
 from nspeed.runtime.cache.recurrent_state import StatePool
 from nspeed.runtime.cache.tracked_sequence import TrackedSequence
@@ -131,23 +132,19 @@ class Runner:
                 one.sequence.release()
 
     def _check_memory(self, guard: MemoryGuard, inputs: Sequence[SequenceInput]) -> None:
-        tokens = new_pages = new_states = new_logs = context = 0
+        tokens = context = pages = window_pages = states = logs = 0
         for one in inputs:
-            # A prompt that cannot fit fails at its first chunk. A sliding window frees pages on the way, so it may fit.
-            end = one.sequence.length + len(one.token_ids) + (0 if self.pages.window else one.remaining)
-            new_pages += max(0, pages_for(end) - len(one.sequence.block_table))
-            tokens, context = tokens + len(one.token_ids), context + end
+            # A prompt that cannot fit fails at its first chunk. A sliding window frees its pages on the way.
+            count = len(one.token_ids)
+            pages += one.sequence.pages_to_take(count + one.remaining)
+            window_pages += one.sequence.pages_to_take(count)
+            tokens, context = tokens + count, context + one.sequence.length + count + one.remaining
             if isinstance(one.sequence, TrackedSequence):
-                states, logs = one.sequence.free_states(len(one.token_ids), one.logits)
-                new_states, new_logs = new_states + states, new_logs + logs
-
-        def cache_bytes() -> int:
-            pages = max(0, new_pages - self.pages.spare_pages)
-            states = self.states.bytes_to_make(new_states, new_logs) if self.states else 0
-            return pages * self.pages.program.page_bytes + states
-
-        if cache_bytes() or tokens > guard.widest_step:
-            guard.check_step(cache_bytes, tokens, context, len(inputs))
+                own_states, own_logs = one.sequence.free_states(count, one.logits)
+                states, logs = states + own_states, logs + own_logs
+        if states or logs or self.pages.bytes_to_make(pages, window_pages) or tokens > guard.widest_step:
+            demand = Demand(self.pages, self.states, pages, window_pages, states, logs)
+            guard.check_step(demand, tokens, context, len(inputs))
 
     def _request(self, one: SequenceInput) -> _native.Request:
         sequence, ids = one.sequence, one.token_ids

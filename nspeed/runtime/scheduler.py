@@ -377,6 +377,7 @@ class Batch:
             )
             while engine.pages_in_use > self._most_pages - needed and self._prefixes.drop_oldest():
                 pass
+            engine.limit_spare(self._most_pages - needed)
 
 
 class TokenSequence:

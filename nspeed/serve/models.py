@@ -81,7 +81,7 @@ class LoadedModel:
             what = "one page and its recurrent states, which take" if engine.states else "one page, which takes"
             least = math.ceil(engine.pages_for(PAGE_TOKENS)) * page_bytes
             raise OptionError(f"--cache_mb must hold at least {what} {least / MB:.3g} MB.")
-        counts = range(1, min(pages, 2**31) + 1)
+        counts = range(1, 2**31)  # With sliding windows, more may fit than there are pages of all layers.
         fitting = bisect_right(counts, pages, key=lambda count: math.ceil(engine.pages_for(count * PAGE_TOKENS)))
         self.model, self.cache_limit_bytes = model, pages * page_bytes
         # An embedder keeps no pages between steps.

@@ -32,14 +32,34 @@ def _source(engine, ids):
     return source
 
 
+def _coordinates(rng, count, largest):
+    return np.array([[rng.randint(0, largest) for _ in range(count)] for _ in range(rng.randint(1, 3))])
+
+
+def _as_an_image(rng, engine, past, count):
+    """Some of what the tokens of an image bring. A span may begin before the step, or lie wholly outside it."""
+    stops = [node.attrs["stop"] for node in engine.decoder.plan.nodes if node.op == "extras"]
+    edges = sorted(rng.randint(0, past + count) for _ in range(4))
+    brought = {
+        "coordinates": _coordinates(rng, count, rng.choice([3, 2**31 - 1])),
+        "extras": _rows(count, min(max(stops, default=1), 1000)),
+        "spans": [edges[:2], edges[2:], (past + count, past + count + 9)],
+    }
+    return {name: value for name, value in brought.items() if rng.random() < 0.4}
+
+
 def _decode(rng, engine, ids):
-    """A prompt, and then a step of two sequences that share it."""
+    """A prompt, a step of two sequences that share it, and one after a cut, as speculative decoding makes."""
     sequence = engine.new_sequence(_source(engine, ids))
     given = _rows(len(ids), engine.embedding_size) if engine.embedding_size and rng.random() < 0.1 else None
-    wanted = rng.choice([1, len(ids)])
+    wanted = rng.choice([1, min(4, len(ids)), len(ids)])
     hidden = _rows(wanted, engine.hidden_size) if engine.hidden_size else None
-    engine.step([SequenceInput(sequence, ids, wanted, embeddings=given)], hidden=hidden)
+    image = _as_an_image(rng, engine, 0, len(ids))
+    engine.step([SequenceInput(sequence, ids, wanted, embeddings=given, **image)], hidden=hidden)
     engine.step([SequenceInput(one, ids[-1:]) for one in (sequence, sequence.fork())[: rng.randint(1, 2)]])
+    if rng.random() < 0.3 and not engine.decoder.attention_mask:
+        sequence.truncate(max(0, len(ids) - 2))
+        engine.step([SequenceInput(sequence, ids[:2], **_as_an_image(rng, engine, sequence.length, len(ids[:2])))])
 
 
 def _pool(rng, engine, ids):
@@ -53,10 +73,11 @@ def _width(entry, op):
     return next((node.attrs["width"] for node in entry.nodes if node.op == op), 0)
 
 
-def _other_entries(engine, graph, ids):
+def _other_entries(rng, engine, graph, ids):
     for name in engine.towers.keys() & graph.entries.keys():
         width = _width(graph.entries[name], "features")
-        engine.run_tower(name, _rows(len(ids), width) if width else np.array(ids))
+        places = _coordinates(rng, len(ids), rng.choice([3, 3, 1000])) if rng.random() < 0.5 else None
+        engine.run_tower(name, _rows(len(ids), width) if width else np.array(ids), places)
     for name, entry in graph.of_kind(ir.EntryKind.MODALITY_DECODER).items():
         decoder, context = engine.modality_decoder(name), None
         if runner := engine.cross_kv_runners.get(name):
@@ -88,7 +109,7 @@ def exercise(rng, path, reached):
         ids = _prompt(rng, engine)
         (_pool if graph.pooled else _decode)(rng, engine, ids)
         reached.update(["ran", *(node.op for entry in graph.entries.values() for node in entry.nodes)])
-        _other_entries(engine, graph, ids)
+        _other_entries(rng, engine, graph, ids)
     finally:
         engine.close()
     if rng.random() < 0.04:

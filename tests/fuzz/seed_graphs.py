@@ -11,8 +11,9 @@ OPENER, BLANK, BOUNDARY, LEADER = 3, 4, 5, 6
 
 class _Model:
     def __init__(self, rng):
-        self.rng, self.g, self.w = rng, ir.Builder(), Weights(rng)
-        self.width = rng.choice([1, 7, 16, 20, 32, 32, 48, 64, 72, 130, 256])
+        self.width = rng.choice([1, 7, 16, 20, 32, 32, 48, 64, 72, 130, 256, 256])
+        # Most of ggml's types need rows of 256.
+        self.rng, self.g, self.w = rng, ir.Builder(), Weights(rng, rng.random() < (0.8 if self.width == 256 else 0.3))
         self.is_pooled = False
         self.table = self.w.matrix(VOCABULARY, self.width)
 
@@ -186,6 +187,7 @@ def _encoded(m):
 
 def _multimodal(m):
     x = m.g.features(m.width)
+    x = x + m.embed(m.g.coordinates(1)) if m.maybe(True) else x
     m.g.tower("tower", m.layers(x, causal=False) if m.maybe(True) else m.recurrent(x))
     graph, m.g = m.finish(m.tokens()), ir.Builder()
     x = m.tokens()

@@ -49,9 +49,9 @@ def random_format(rng, *, alone):
 class Weights:
     """Each method adds a tensor, and gives its name."""
 
-    def __init__(self, rng):
+    def __init__(self, rng, takes_blocks):
         self.rng, self.draft, self._described = rng, Draft(), {}
-        self._takes_blocks, self._format = rng.random() < 0.3, None
+        self._takes_blocks, self._format = takes_blocks, None
 
     def add(self, stored):
         name = f"t{len(self.draft.tensors)}"

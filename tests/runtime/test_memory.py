@@ -13,9 +13,11 @@ from nspeed.errors import OutOfMemoryError
 from nspeed.runtime import memory
 from nspeed.runtime.cache.kv_cache import PagePool
 from nspeed.runtime.generate import Generation
+from nspeed.runtime.runner import SequenceInput
 from nspeed.runtime.scheduler_thread import SchedulerThread, ServedJob
 from support.generation import assert_no_page_is_held
-from support.models.checkpoints import tiny_checkpoint
+from support.models.checkpoints import SIZES, tiny_checkpoint
+from support.models.gated_delta import write_text
 from support.serving import wait_until
 
 V1, V2, MB = "sys/fs/cgroup/memory/", "sys/fs/cgroup/", 10**6
@@ -155,6 +157,51 @@ def test_a_text_that_outgrows_memory_fails_and_kept_prefixes_make_room_for_the_n
         with pytest.raises(OutOfMemoryError, match="context of 161 tokens"):
             small.generate([5], max_new_tokens=400, min_new_tokens=400)
         assert small.generate([7], **options).token_ids == expected
+
+
+def leave_for_the_cache(engine, nbytes, monkeypatch):
+    """A machine on which only the cache takes memory, and on which what it gives back is free again."""
+
+    def free_memory(_reserve):
+        made = engine.pages.bytes_made + (engine.states.bytes_made if engine.states else 0)
+        return memory.MemoryBudget(nbytes - made, "it")
+
+    monkeypatch.setattr(memory, "free_memory", free_memory)
+    monkeypatch.setattr(memory, "_MOST_UNCHECKED", 0)
+    engine.guard.widest_step = engine.context_length
+
+
+def test_pages_of_a_sliding_window_count_as_they_are_held(tmp_path, monkeypatch):
+    windows = {"use_sliding_window": True, "sliding_window": 8, "layer_types": ["sliding_attention", "full_attention"]}
+    path = nspeed.convert_model(tiny_checkpoint(tmp_path, "qwen2", **SIZES["llama"] | windows), tmp_path / "f32.gguf")
+    with nspeed.load(path, threads=1, prompt_chunk=32) as model:
+        room = 17 * model.engine.pages.page_bytes // 2
+        leave_for_the_cache(model.engine, room, monkeypatch)
+        with pytest.raises(OutOfMemoryError, match="batch of 9 texts"):
+            model.engine.step([SequenceInput(model.engine.new_sequence(), [5]) for _ in range(9)])
+        # A long text needs 13 pages of one kind and 3 of the other, and a batch needs as many of each as it has texts.
+        for prompts in ([[5] * 400], [[token] * 3 for token in range(8)], [[6] * 400]):
+            assert all(len(one.token_ids) == 4 for one in model.generate(prompts, **SHORT))
+            assert model.engine.pages.bytes_made <= room
+
+
+def test_the_copy_of_a_shared_page_counts(f32_file, monkeypatch):
+    with nspeed.load(f32_file, threads=1) as model:
+        leave_for_the_cache(model.engine, 3 * model.engine.pages.page_bytes, monkeypatch)
+        with pytest.raises(OutOfMemoryError, match="batch of 5 texts"):
+            model.generate([5] * 9, num_beams=5, **SHORT)
+
+
+def test_kept_states_make_room_for_pages(tmp_path, monkeypatch):
+    sizes = {"linear_key_head_dim": 128, "linear_value_head_dim": 128}
+    with nspeed.load(nspeed.convert_model(write_text(tmp_path, **sizes), tmp_path / "f32.gguf"), threads=1) as model:
+        states = model.engine.states
+        room = states.bytes_of(6, 3) + 6 * model.engine.pages.page_bytes
+        leave_for_the_cache(model.engine, room, monkeypatch)
+        for token in range(5):
+            model.generate([token] * 9, **SHORT)
+        assert states.states_in_use >= 5
+        assert len(model.generate([9] * 400, **SHORT).token_ids) == 4
 
 
 def test_an_allocation_that_fails_leaves_the_model_usable(model, monkeypatch):

@@ -38,7 +38,8 @@ def test_a_text_prompt_passes_at_most_ten_files(f32_file):
         def generate():
             model.generate("the quick brown fox", max_new_tokens=2)
 
-        generate()  # The first call also grows the KV cache, for which it checks the free memory.
+        for _ in range(2):  # These also grow the KV cache, for which they check the free memory.
+            generate()
         files = files_before_the_first_step(generate)
     assert {"runtime/model.py", "runtime/generate.py", "runtime/scheduler.py", "runtime/engine.py"} <= set(files)
     assert len(files) <= 10, files

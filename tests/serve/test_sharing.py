@@ -7,6 +7,7 @@ import openai
 import pytest
 
 import nspeed
+from support.models.checkpoints import SIZES, tiny_checkpoint
 from support.models.gated_delta import write_text
 from support.serving import ENDLESS, USES_COMPLETIONS, serving, wait_until, watched_steps
 
@@ -69,6 +70,15 @@ def test_recurrent_states_count_against_the_cache(tmp_path):
         assert states.states_in_use + states.spare_states <= 4
         with pytest.raises(openai.BadRequestError, match="cache limit is 96 tokens"):
             served.complete([5] * 96)
+
+
+def test_layers_with_a_sliding_window_count_only_that_against_the_cache(tmp_path):
+    windows = {"use_sliding_window": True, "sliding_window": 8, "layer_types": ["sliding_attention", "full_attention"]}
+    path = nspeed.convert_model(tiny_checkpoint(tmp_path, "qwen2", **SIZES["llama"] | windows), tmp_path / "f32.gguf")
+    layer_page = 32 * 2 * 32 * 4  # Tokens, keys and values, their width, f32.
+    with serving(path, cache_mb=16.5 * layer_page / 1e6, prompt_chunk=24) as served:
+        assert served.complete([5] * 300, max_tokens=200, **ENDLESS).usage.total_tokens == (16 - 3) * 32
+        assert served.model.engine.pages.bytes_made <= 16 * layer_page
 
 
 def test_a_long_prompt_stalls_neither_a_stream_nor_a_short_prompt(f32_file):

@@ -58,6 +58,17 @@ def observe(files, ids, decoded=None):
     )
 
 
+def logits_after_giving_memory_back(path, ids):
+    def run():
+        with ModelFile(path) as file, closing(Engine(file, threads=1, prompt_chunk=16)) as engine:
+            engine.all_logits(ids[::-1])
+            engine.limit_spare(0)
+            assert engine.pages.bytes_made == engine.states.bytes_made == 0
+            return engine.all_logits(ids)
+
+    return nspeed.run_parallel(run)
+
+
 def fed_logits(path, ids, fed):
     """The last logits for an input with the further fields `fed`, and the size of a page on rank 0."""
 

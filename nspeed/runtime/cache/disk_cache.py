@@ -27,6 +27,7 @@ from nspeed import __version__, _native
 from nspeed.errors import Error, ModelFileError, OptionError
 from nspeed.formats.gguf.reader import part_paths
 from nspeed.formats.source import Bytes
+from nspeed.runtime.cache.demand import Demand
 from nspeed.runtime.cache.kv_cache import PAGE_TOKENS, CachedSequence, PagePool, pages_for
 from nspeed.runtime.cache.prompt_folder import PromptFolder
 from nspeed.runtime.cache.recurrent_state import Snapshot, Snapshots, StatePool
@@ -52,7 +53,7 @@ class DiskOwner(Protocol):
 
     @property
     def against_disk_cache(self) -> str | None: ...
-    def check_room(self, cache_bytes: Callable[[], int], context: int) -> None: ...
+    def check_room(self, demand: Demand, context: int) -> None: ...
     def new_sequence(self) -> CachedSequence: ...
 
 
@@ -258,14 +259,11 @@ class DiskCache:
         self, sequence: CachedSequence, length: int, shared: list[int], first: int, make_room: Callable[[float], None]
     ) -> None:
         pool, states = self._engine.pages, self._engine.states
-        pages = pages_for(length) - len(shared)
-
-        def cache_bytes() -> int:
-            return max(0, pages - pool.spare_pages) * pool.page_bytes + (states.bytes_to_make(1, 0) if states else 0)
-
+        pages = pages_for(length)
+        demand = Demand(pool, states, pages - len(shared), pages - first // PAGE_TOKENS, states=1)
         with pool.lock:
-            make_room(pages + (states.in_pages(1, 0) if states else 0))
-            self._engine.check_room(cache_bytes, length)
+            make_room(demand.nbytes / pool.page_bytes)
+            self._engine.check_room(demand, length)
             sequence.allocate(length, shared, first // PAGE_TOKENS)
             if isinstance(sequence, TrackedSequence) and (empty := sequence.snapshots):
                 sequence.snapshots = replace(empty, by_length={length: Snapshot(empty.pool.take())}, marks=(length,))

@@ -30,6 +30,8 @@ class PageStorage(Protocol):
     @property
     def page_bytes(self) -> int: ...
     @property
+    def window_page_bytes(self) -> int: ...
+    @property
     def state_bytes(self) -> int: ...
     def add_page(self, windowed: bool, /) -> int: ...
     def copy_page(self, source: int, target: int, tokens: int, /) -> None: ...
@@ -50,11 +52,13 @@ class PagePool(Generic[Storage]):
         self.lock: RLock = beside.lock if beside else RLock()
         self._program: Storage | None = program
         self.window = program.window  # The widest of any layer, or 0.
-        self.page_bytes = max(1, program.page_bytes)  # Never 0, even without attention, since budgets divide by it.
-        self._whole = 0  # How many pages have been made for the layers without a window.
+        # Of both kinds together. It is never 0, even without attention, since it is the unit of budgets.
+        self.page_bytes = max(1, program.page_bytes)
+        self._bytes = {False: self.page_bytes - program.window_page_bytes, True: program.window_page_bytes}
+        self._made = {False: 0, True: 0}  # By whether they are for the layers with a window.
+        self._free: dict[bool, list[int]] = {False: [], True: []}
         self._users: dict[int, int] = {}
         self._windowed: dict[int, bool] = {}
-        self._free: dict[bool, list[int]] = {False: [], True: []}
         self._fork_cause: str | None = None
         after_fork(self._after_fork)
 
@@ -81,22 +85,41 @@ class PagePool(Generic[Storage]):
 
     @property
     def pages_in_use(self) -> int:
-        return len(self._users) - sum(map(len, self._free.values()))
+        return sum(self._made.values()) - sum(map(len, self._free.values()))
 
     @property
-    def whole_pages_in_use(self) -> int:
-        """Without the pages of sliding-window layers. Times `page_bytes`, it bounds the memory of both kinds."""
-        return self._whole - len(self._free[False])
+    def bytes_in_use(self) -> int:
+        return self.bytes_made - self.bytes_of(len(self._free[False]), len(self._free[True]))
+
+    @property
+    def bytes_made(self) -> int:
+        return self.bytes_of(self._made[False], self._made[True])
 
     @property
     def spare_pages(self) -> int:
         """How many pages can be taken without making a new one."""
         return len(self._free[False])
 
+    def bytes_of(self, pages: int, window_pages: int) -> int:
+        return pages * self._bytes[False] + window_pages * self._bytes[True]
+
+    def bytes_to_make(self, pages: int, window_pages: int) -> int:
+        """The new memory that taking these needs."""
+        return self.bytes_of(max(0, pages - self.spare_pages), max(0, window_pages - len(self._free[True])))
+
+    def remove_spare(self: PagePool[_native.Program], pages: int, window_pages: int) -> None:
+        """Give the free pages back to the system, but for so many. The caller holds the lock."""
+        for windowed, kept in ((False, pages), (True, window_pages)):
+            while len(self._free[windowed]) > kept:
+                self.program.remove_page(self._free[windowed].pop())
+                self._made[windowed] -= 1
+
     def take(self, windowed: bool = False) -> int:
         free = self._free[windowed]
-        page = free.pop() if free else self.program.add_page(windowed)
-        self._whole += not windowed and page not in self._users
+        if not free:
+            free.append(self.program.add_page(windowed))
+            self._made[windowed] += 1
+        page = free.pop()
         self._users[page], self._windowed[page] = 1, windowed
         return page
 
@@ -110,10 +133,13 @@ class PagePool(Generic[Storage]):
             if not self._users[page]:
                 self._free[self._windowed[page]].append(page)
 
+    def is_shared(self, page: int) -> bool:
+        return self._users[page] > 1
+
     def make_writable(self, pages: list[int], index: int, tokens: int) -> None:
         """If the page at `index` has other users, replace it with a copy of its first `tokens` tokens."""
         page = pages[index]
-        if self._users[page] > 1:
+        if self.is_shared(page):
             own = self.take(self._windowed[page])
             self.program.copy_page(page, own, tokens)
             pages[index] = own
@@ -130,7 +156,7 @@ class CachedSequence:
     def __init__(self, pool: PagePool[Any]) -> None:
         self.pool = pool
         self.block_table: list[int] = []
-        self._window_pages: list[int] = []  # The pages of the sliding-window layers, without the passed ones.
+        self.window_pages: list[int] = []  # The pages of the sliding-window layers, without the passed ones.
         self._passed = 0  # How many pages at the start the window has passed and given up.
         self.length = 0
 
@@ -141,7 +167,7 @@ class CachedSequence:
 
     @property
     def window_block_table(self) -> list[int]:
-        return [_GONE] * self._passed + self._window_pages
+        return [_GONE] * self._passed + self.window_pages
 
     @property
     def lasting_length(self) -> int:
@@ -166,9 +192,9 @@ class CachedSequence:
         """A copy that shares this sequence's pages, truncated to `length` if that is given."""
         with self.pool.lock:
             child = copy.copy(self)
-            child.block_table, child._window_pages = list(self.block_table), list(self._window_pages)
+            child.block_table, child.window_pages = list(self.block_table), list(self.window_pages)
             length = self.length if length is None else whole_number("length", length, 0, self.length)
-            self.pool.share(child.block_table + child._window_pages)
+            self.pool.share(child.block_table + child.window_pages)
             child.truncate(length)
             child.freeze()
         return child
@@ -179,8 +205,8 @@ class CachedSequence:
             self.length = self.reach(whole_number("length", length, 0, self.length))
             kept = pages_for(self.length)
             self._passed = min(self._passed, kept)
-            dropped = self.block_table[kept:] + self._window_pages[kept - self._passed :]
-            self.block_table, self._window_pages = self.block_table[:kept], self._window_pages[: kept - self._passed]
+            dropped = self.block_table[kept:] + self.window_pages[kept - self._passed :]
+            self.block_table, self.window_pages = self.block_table[:kept], self.window_pages[: kept - self._passed]
             self.pool.give_back(dropped)
 
     def release(self) -> None:
@@ -197,19 +223,25 @@ class CachedSequence:
         passed = self.first_needed(self.length - PAGE_TOKENS) - self._passed
         if passed > 0:
             with self.pool.lock:
-                dropped, kept = self._window_pages[:passed], self._window_pages[passed:]
-                self._window_pages, self._passed = kept, self._passed + passed
+                dropped, kept = self.window_pages[:passed], self.window_pages[passed:]
+                self.window_pages, self._passed = kept, self._passed + passed
                 self.pool.give_back(dropped)
 
     def first_needed(self, length: int) -> int:
         """The first page that the sliding window reaches from a sequence of this length."""
         return max(0, length + 1 - self.pool.window) // PAGE_TOKENS if self.pool.window else 0
 
+    def pages_to_take(self, tokens: int) -> int:
+        """How many pages of one kind `make_room` takes, with the copy of a last one that is shared."""
+        last, filled = divmod(self.length, PAGE_TOKENS)
+        is_copied = bool(filled) and self.pool.is_shared(self.block_table[last])
+        return max(0, pages_for(self.length + tokens) - len(self.block_table)) + is_copied
+
     def make_room(self, tokens: int) -> None:
         """Make sure that the next tokens have pages of their own. The caller holds the pool's lock."""
         self._extend(self.block_table, self.length, tokens, windowed=False)
         if self.pool.window:
-            self._extend(self._window_pages, self.length - self._passed * PAGE_TOKENS, tokens, windowed=True)
+            self._extend(self.window_pages, self.length - self._passed * PAGE_TOKENS, tokens, windowed=True)
 
     def allocate(self, length: int, shared: list[int], passed: int) -> None:
         """Give an empty sequence this length. The caller holds the pool's lock, and fills the pages after `shared`.
@@ -221,7 +253,7 @@ class CachedSequence:
         self._extend(self.block_table, 0, length, windowed=False)
         if self.pool.window:
             self._passed = passed
-            self._extend(self._window_pages, 0, length - passed * PAGE_TOKENS, windowed=True)
+            self._extend(self.window_pages, 0, length - passed * PAGE_TOKENS, windowed=True)
         self.length = length
 
     def _extend(self, pages: list[int], length: int, tokens: int, *, windowed: bool) -> None:

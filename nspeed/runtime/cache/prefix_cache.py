@@ -35,6 +35,7 @@ class CacheOwner(Protocol):
     def encoder(self) -> object: ...
     @property
     def pages_in_use(self) -> float: ...
+    def limit_spare(self, most_pages: float) -> None: ...
     def new_sequence(self) -> CachedSequence: ...
 
 
@@ -64,6 +65,17 @@ def _supersedes(longer: _Entry, shorter: _Entry, shared: int) -> bool:
     return longer.sequence.reach(shared) == len(shorter.tokens) and not longer.sequence.slid_past(shorter.sequence)
 
 
+def _window_of_prompt(new: _Entry, entries: list[_Entry]) -> list[_Entry]:
+    """The entry, if any, that serves the most of the new one's tokens where that has given up its sliding window.
+
+    A chat's next turn needs it if the template drops the reply's thought.
+    """
+    passed = (one for one in entries if one.group == new.group and new.sequence.slid_past(one.sequence))
+    matches = ((one.sequence.reach(shared_length(one.tokens, new.tokens)), one) for one in passed)
+    length, best = max(matches, key=lambda match: match[0], default=(0, new))
+    return [best] if length else []
+
+
 class _Store:
     """What the `salted` views of a cache share: the entries, and their budget."""
 
@@ -85,7 +97,7 @@ class PrefixCache:
     """
 
     def __init__(self, engine: CacheOwner, budget: bool | int, chats: ChatFormat | None = None) -> None:
-        self._states = engine.states if budget is True else None  # A budget of tokens does not count them.
+        self._counts_tokens = budget is not True
         if budget is True:
             # Where tokens share activation scales, reuse changes the output, so it needs an explicit budget.
             self._longest = 0 if engine.shares_scales else engine.context_length
@@ -133,6 +145,7 @@ class PrefixCache:
     def _make_room(self, pages: float) -> None:
         while self._engine.pages_in_use + pages > self._store.most_pages and self.drop_oldest():
             pass
+        self._engine.limit_spare(self._store.most_pages - pages)
 
     def marks(self, tokens: Sequence[int], found: int) -> tuple[list[int], int]:
         """Where later prompts may leave this one, whose first `found` tokens were kept.
@@ -176,22 +189,26 @@ class PrefixCache:
                 new = entry
             else:
                 (dropped if _supersedes(new, entry, shared) else entries).append(entry)
-        entries.append(new)
-        while len(entries) > _MOST_ENTRIES or (len(entries) > 1 and not self._fit(entries)):
+        latest = [new] if self._counts_tokens else [*_window_of_prompt(new, entries), new]
+        entries = [entry for entry in entries if entry is not latest[0]] + latest
+        while len(entries) > _MOST_ENTRIES or (len(entries) > len(latest) and not self._fit(entries)):
             dropped.append(entries.pop(0))
         self._store.entries = entries
         for entry in dropped:
             entry.sequence.release()
 
     def _fit(self, entries: list[_Entry]) -> bool:
-        pages = {(entry.sequence.pool, page) for entry in entries for page in entry.sequence.block_table}
-        tracked = (entry.sequence.snapshots for entry in entries if isinstance(entry.sequence, TrackedSequence))
+        sequences, most_pages = [entry.sequence for entry in entries], self._store.most_pages
+        pages = {(one.pool, page) for one in sequences for page in one.block_table}
+        window_pages = {(one.pool, page) for one in sequences for page in one.window_pages}
+        tracked = (one.snapshots for one in sequences if isinstance(one, TrackedSequence))
         snapshots = [one for own in tracked if own for one in own.by_length.values()]
         states, logs = {one.state for one in snapshots}, {one.log for one in snapshots if one.log}
-        return (
-            len(pages) + (self._states.in_pages(len(states), len(logs)) if self._states else 0)
-            <= self._store.most_pages
-        )
+        state_bytes = self._engine.states.bytes_of(len(states), len(logs)) if self._engine.states else 0
+        most_bytes = most_pages * self._pool.page_bytes
+        if self._counts_tokens:  # Short prompts have few tokens and large states, so those need a limit of their own.
+            return len(pages) <= most_pages and state_bytes <= max(most_bytes, _DEFAULT_BYTES)
+        return self._pool.bytes_of(len(pages), len(window_pages)) + state_bytes <= most_bytes
 
     def resize(self, most_pages: int) -> None:
         """Change the budget, from the next `keep` on."""

@@ -22,7 +22,7 @@ from nspeed.utils.validation import Number
 DEFAULT_MB = 8000
 # The folder that the user names may hold other things, and may be open to others.
 _SUBFOLDER = "nspeed-prompts"
-_OWN_NAME = re.compile(r"\d+-[0-9a-f]{32}\.[a-z]+")
+_OWN_NAME = re.compile(r"\d+-[0-9a-f]{32}\.(pages|window|state|partial)")
 _CHECKSUM_BYTES = 4
 
 
@@ -39,7 +39,7 @@ def _size(parts: Sequence[Bytes]) -> int:
 
 
 class PromptFolder:
-    """Names are a number, a dash, 32 hexadecimal digits and a suffix. No other file is counted or removed."""
+    """Names are a number, a dash, 32 hexadecimal digits and one of our suffixes. No other file is touched."""
 
     def __init__(self, parent: str | os.PathLike[str], most_bytes: int) -> None:
         self.path, self._most_bytes = Path(parent).expanduser().absolute() / _SUBFOLDER, most_bytes

@@ -66,25 +66,34 @@ class StatePool:
         return len(self._free[False])
 
     @property
-    def pages_in_use(self) -> float:
-        """The memory of the states and logs in use, in pages of the KV cache."""
-        return self.in_pages(self.states_in_use, self._made[True] - len(self._free[True]))
+    def bytes_in_use(self) -> int:
+        return self.bytes_made - self.bytes_of(self.spare_states, len(self._free[True]))
 
-    def in_pages(self, states: int, logs: int) -> float:
-        return (states * self._bytes[False] + logs * self._bytes[True]) / self._pages.page_bytes
+    @property
+    def bytes_made(self) -> int:
+        return self.bytes_of(self._made[False], self._made[True])
 
-    def pages_for(self, tokens: int) -> float:
-        """The most that the states and logs of a sequence of this length take, in pages."""
-        return self.in_pages(self._most_states(tokens), _WORKING_LOGS)
+    def bytes_of(self, states: int, logs: int) -> int:
+        return states * self._bytes[False] + logs * self._bytes[True]
+
+    def bytes_for(self, tokens: int) -> int:
+        """The most that the states and logs of a sequence of this length take."""
+        return self.bytes_of(self._most_states(tokens), _WORKING_LOGS)
 
     def pages_for_step(self, tokens: int) -> float:
-        """The most that a step of this many tokens adds to that."""
-        return self.in_pages(min(tokens, self._most_states(tokens)), tokens > 1)
+        """The most that a step of this many tokens adds to that, in pages of the KV cache."""
+        return self.bytes_of(min(tokens, self._most_states(tokens)), tokens > 1) / self._pages.page_bytes
 
     def bytes_to_make(self, states: int, logs: int) -> int:
         """The new memory that taking these needs."""
-        wanted = {False: states, True: logs}
-        return sum(max(0, count - len(self._free[log])) * self._bytes[log] for log, count in wanted.items())
+        return self.bytes_of(max(0, states - self.spare_states), max(0, logs - len(self._free[True])))
+
+    def remove_spare(self, states: int, logs: int) -> None:
+        """Give the free ones back to the system, but for so many. The caller holds the pages' lock."""
+        for log, kept in ((False, states), (True, logs)):
+            while len(self._free[log]) > kept:
+                self._pages.program.remove_state(self._free[log].pop())
+                self._made[log] -= 1
 
     def take(self, *, log: bool = False) -> Slot:
         """The caller holds the pages' lock."""

@@ -45,7 +45,7 @@ class PageStore:
     """The KV pages, in NumPy arrays."""
 
     window = 0  # The graph masks what a window has passed, and the pages stay.
-    state_bytes = 0
+    window_page_bytes = state_bytes = 0
 
     def __init__(self, shapes: Mapping[str, tuple[int, int]]) -> None:
         """`shapes` has the heads and the head size of each cached tensor."""

@@ -102,7 +102,7 @@ class _Model:
 
 
 class _LeadingProgram(_native.Program):
-    """Pages and states are numbered in the order of their making, so the same calls give all ranks the same numbers."""
+    """The numbers of pages and states follow from the calls so far, so the same calls give all ranks the same."""
 
     def __init__(self, model: _Model, index: int, *arguments: Any) -> None:
         super().__init__(*arguments)
@@ -118,11 +118,17 @@ class _LeadingProgram(_native.Program):
     def add_page(self, windowed: bool = False) -> int:
         return int(self._call("add_page", windowed))
 
+    def remove_page(self, page: int) -> None:
+        self._call("remove_page", page)
+
     def copy_page(self, source: int, target: int, tokens: int = _native.PAGE_TOKENS) -> None:
         self._call("copy_page", source, target, tokens)
 
     def add_state(self, log: bool) -> int:
         return int(self._call("add_state", log))
+
+    def remove_state(self, state: int) -> None:
+        self._call("remove_state", state)
 
     def run(
         self,

@@ -3,6 +3,7 @@
 import pytest
 
 import nspeed
+from nspeed.runtime.cache.prefix_cache import shared_length
 from support.models.gated_delta import write_text
 from support.serving import serving, watched_steps
 
@@ -69,6 +70,23 @@ def test_later_turns_run_only_the_last_reply_and_the_new_message(path, template,
 
         assert_turns_run_only_what_is_new(model, answer)
         assert results[-1].logprobs == fresh.generate(results[-1].prompt_token_ids, **FEW).logprobs
+
+
+def test_an_agent_runs_only_what_its_template_has_changed(path, template):
+    """Some templates keep the thoughts between calls, and drop them all at the user's next message."""
+    tools = [{"type": "function", "function": {"name": "weigh", "parameters": {"type": "object", "properties": {}}}}]
+    call = {"role": "assistant", "content": "", "reasoning_content": "Weigh it. " * 4}
+    call["tool_calls"] = [{"type": "function", "function": {"name": "weigh", "arguments": {}}}]
+    with nspeed.load(path, threads=1) as model:
+        model.tokenizer.chat_template, chat, before = template, [SYSTEM], []
+        for results in ([9, 400, 9, 150, 9], [200, 9, 9, 9], [9]):
+            turns = [[call, {"role": "tool", "content": "7" * length}] for length in results]
+            for turn in [[user("Which is the heaviest?")], *turns]:
+                chat += turn
+                prompt = model.tokenizer.encode(model.tokenizer.chat_text(chat, tools=tools), False)
+                assert model.generate(prompt, **FEW).timings.reused_tokens == shared_length(before, prompt)
+                before = prompt
+            chat.append({"role": "assistant", "content": "The first."})
 
 
 def test_so_do_those_through_the_server(path, template):

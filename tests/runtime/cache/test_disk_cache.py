@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 
 import nspeed
+from nspeed.runtime.cache import disk_cache
 from nspeed.runtime.cache.prompt_folder import PromptFolder
 from support.conversion import edited_tensors
 from support.generation import assert_no_page_is_held
@@ -129,9 +130,13 @@ def test_other_users_files_and_settings_find_nothing(path, folder, tmp_path, mon
     assert restarted(own, folder) == 0
 
 
-def test_only_the_owner_can_read_it(paths, folder):
+@pytest.mark.parametrize("exists", [False, True])
+def test_only_the_owner_can_read_it(paths, folder, exists):
     umask = os.umask(0)
     try:
+        if exists:
+            folder.mkdir(0o700)
+            (folder / "nspeed-prompts").mkdir(0o777)
         restarted(paths["hybrid"], folder)
     finally:
         os.umask(umask)
@@ -159,13 +164,15 @@ def test_a_damaged_entry_is_dropped_and_written_again(paths, folder, name, patte
 
 
 def test_the_least_recently_used_goes_first_and_from_its_end(path, folder):
-    folder.mkdir()
-    (folder / "notes.txt").write_text("Not ours.")
+    (folder / "nspeed-prompts").mkdir(parents=True)
+    others = [folder / "notes.txt", folder / "nspeed-prompts" / f"1-{'a' * 32}.jpg"]
+    for one in others:
+        one.write_text("Not ours.")
     prompts, limit = [[token, *PROMPT] for token in (5, 6, 7, 8)], {"prompt_cache_mb": 1.15}  # 17 blocks.
     assert [restarted(path, folder, prompts[index], **limit) for index in (0, 1, 2, 0, 3)] == [0, 0, 0, 640, 0]
     assert sum(one.stat().st_size for one in files(folder)) <= 1.15e6
     assert [restarted(path, folder, prompt) for prompt in prompts] == [640, 256, 640, 640]
-    assert (folder / "notes.txt").exists()
+    assert all(one.exists() for one in others)
 
 
 def test_a_prompt_that_is_larger_than_the_limit_keeps_its_start(paths, folder):
@@ -182,6 +189,26 @@ def test_two_processes_share_a_folder_and_write_as_they_exit(path, folder):
     assert [(run.communicate()[1], run.returncode) for run in runs] == [(b"", 0)] * 2
     assert len(files(folder)) == 11
     assert restarted(path, folder, TEXT) == 1408
+
+
+def test_a_kill_while_writing_loses_only_the_rest_and_leaves_nothing_for_good(path, folder):
+    script = (
+        "import nspeed, os, pathlib, sys; move = pathlib.Path.replace\n"
+        "pathlib.Path.replace = lambda one, to: os._exit(9) if to.name.startswith('512-') else move(one, to)\n"
+        f"nspeed.load(sys.argv[1], threads=1, prompt_cache=sys.argv[2]).generate({PROMPT}, max_new_tokens=1)"
+    )
+    assert subprocess.run([sys.executable, "-c", script, path, folder]).returncode == 9
+    assert len(files(folder, "*.partial")) == 1
+    assert [restarted(path, folder, prompt_cache_mb=limit) for limit in (None, 1)] == [384, 640]
+    restarted(path, folder, TEXT[1:], prompt_cache_mb=1)
+    assert not files(folder, "*.partial")
+
+
+@pytest.mark.parametrize(("module", "name"), [(disk_cache, "__version__"), (nspeed._native, "__file__")])
+def test_another_release_or_build_finds_nothing(path, folder, monkeypatch, module, name):
+    restarted(path, folder)
+    monkeypatch.setattr(module, name, __file__)
+    assert restarted(path, folder) == 0
 
 
 def test_a_disk_that_hangs_delays_no_reply(path, folder, monkeypatch):

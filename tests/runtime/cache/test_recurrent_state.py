@@ -8,6 +8,7 @@ from scipy.special import log_softmax
 
 import nspeed
 from nspeed.runtime import memory
+from nspeed.runtime.cache import prefix_cache
 from nspeed.runtime.runner import SequenceInput
 from nspeed.runtime.scheduler import StepRequest, _Ticket
 from support.models.gated_delta import write_text
@@ -218,9 +219,9 @@ def test_the_memory_guard_counts_new_states_and_logs(model, fresh, monkeypatch, 
 def test_a_long_prompt_stays_within_what_the_server_sets_aside_for_it(path):
     with nspeed.load(path, threads=1, prompt_chunk=20) as model:
         engine, step, used = model.engine, model.engine.step, []
-        engine.step = lambda inputs: (step(inputs), used.append(engine.states.pages_in_use))[0]
+        engine.step = lambda inputs: (step(inputs), used.append(engine.states.bytes_in_use))[0]
         model.generate(TEXT[:100] * 3, draft="lookup", **THIRTY)
-        assert 0 < max(used) <= engine.states.pages_for(330)
+        assert 0 < max(used) <= engine.states.bytes_for(330)
 
 
 def test_any_history_of_calls_leaves_the_next_reply_as_it_is(path, fresh):
@@ -236,3 +237,13 @@ def test_any_history_of_calls_leaves_the_next_reply_as_it_is(path, fresh):
             result = model.generate(prompt, draft=[None, "lookup", fresh][random.integers(3)], **options)
             assert result.logprobs == fresh.generate(prompt, **options).logprobs
             texts.append(prompt + result.token_ids)
+
+
+@pytest.mark.parametrize("budget", [True, 320])
+def test_the_states_of_many_short_prompts_are_bounded_in_bytes(path, fresh, monkeypatch, budget):
+    most = 10 * fresh.engine.pages.page_bytes
+    monkeypatch.setattr(prefix_cache, "_DEFAULT_BYTES", most)
+    with nspeed.load(path, threads=1, prefix_cache=budget) as model:
+        for start in range(12):
+            model.generate(TEXT[start : start + 12], max_new_tokens=3)
+        assert 0 < model.engine.states.bytes_in_use <= max(most, model.engine.states.bytes_for(15))

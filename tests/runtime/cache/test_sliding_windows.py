@@ -5,6 +5,7 @@ import pytest
 import torch
 
 import nspeed
+from nspeed.runtime.cache import prefix_cache
 from support.generation import assert_beams_match, assert_no_page_is_held, reference_tokens
 from support.models.checkpoints import SIZES, reference_model, tiny_checkpoint
 
@@ -84,3 +85,21 @@ def test_a_shift_runs_the_kept_tokens_again(windowed):
     with nspeed.load(path, threads=1, context_length=128) as model:
         assert model.generate(TOKENS[:125], keep=10, max_new_tokens=10, **ENDLESS).token_ids == expected
         assert_no_page_is_held(model)
+
+
+def test_the_next_turn_can_drop_the_reply_however_small_the_budget(windowed, monkeypatch):
+    monkeypatch.setattr(prefix_cache, "_DEFAULT_BYTES", 0)
+    with nspeed.load(windowed[0], threads=1, prompt_chunk=32) as model:
+        for length, reused in ((100, 0), (200, 96), (300, 192)):
+            assert model.generate(TOKENS[:length], max_new_tokens=100, **ENDLESS).timings.reused_tokens == reused
+        # The pages of the blocks without a window, and a window each for the prompt and the reply.
+        assert model.engine.pages.pages_in_use <= 13 + 2 * 3
+
+
+def test_a_long_text_counts_only_its_window(windowed):
+    with nspeed.load(windowed[0], threads=1, prompt_chunk=40, prefix_cache=False) as model:
+        engine, step, used = model.engine, model.engine.step, []
+        engine.step = lambda inputs: (step(inputs), used.append(engine.pages_in_use))[0]
+        model.generate(TOKENS, max_new_tokens=180, **ENDLESS)
+        assert max(used) <= engine.pages_for(480) < max(used) + 2.5
+        assert engine.pages_for(480) <= (15 + 4) / 2

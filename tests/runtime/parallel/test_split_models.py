@@ -151,6 +151,13 @@ def wide_model(path, form):
     return path
 
 
+def test_ranks_agree_on_pages_and_states_that_are_made_again(tmp_path):
+    path = converted(tmp_path, "qwen3_next")
+    logits = job_on_ranks(2, tmp_path, rank_jobs.logits_after_giving_memory_back, path, TOKENS)
+    with nspeed.load(path, threads=1) as model:
+        np.testing.assert_array_equal(logits, model.logits(TOKENS))
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the peak memory from /proc")
 def test_a_rank_holds_only_its_share(tmp_path):
     forms = {"int8": Tiled("int8", 8, 32, bias=128), "q8_0": BLOCK_FORMATS["Q8_0"]}
