@@ -151,6 +151,22 @@ def test_the_extremes_of_a_trellis_do_not_overflow(isa, dtype, mode):
         assert_product(matmul(isa, weight, x, 32, chunks=chunks), rounded, values)
 
 
+@pytest.mark.parametrize("isa", ISAS)
+@pytest.mark.parametrize("group", [16, 32, 128])
+def test_the_extremes_of_7_bit_codes_with_headroom_do_not_overflow(isa, group):
+    rng, form = np.random.default_rng(0), describe("int7", group, False, "f32", "int8")
+    codes = np.concatenate([np.full((16, 1280), 127), np.zeros((16, 1280)), rng.integers(128, size=(16, 1280))])
+    parts = Codes(codes.astype(np.uint8), np.ones((48, 1280 // group), np.float32))
+    patterns = [[127], [127, -127], [127, 127, 0, 0], [33.43, 31.51] * 2 + [31.51] * 12]
+    x = [sign * np.resize(one, 1280) for one in patterns for sign in (1, -1)]
+    x = np.array([*x, *rng.normal(size=(32, 1280))], np.float32)
+    weight = native_weight(form, codes.shape, tiles.pack(form, parts))
+    weight.leave_headroom()
+    rounded, values = as_computed(describe("tcq5", group, False, "f32", "int8"), x, decode(form, parts))
+    assert_product(together := matmul(isa, weight, x, 48), rounded, values)
+    np.testing.assert_array_equal(matmul(isa, weight, x, 48, chunks=[1, 2, 7, 10, 20]), together)
+
+
 @pytest.mark.parametrize(("dtype", "most"), [("tcq4", 1.1), ("tcq5", 1.4)])
 def test_headroom_adds_little_to_the_rounding_error_of_normal_activations(dtype, most):
     rng = np.random.default_rng(7)
