@@ -11,7 +11,9 @@ from nspeed.formats.weights import format_metadata
 from nspeed.formats.weights.ggml_blocks import is_ggml_block
 from nspeed.formats.weights.transforms import HADAMARD_SIZES
 from nspeed.formats.weights.weight_format import DEFAULT_ACTIVATIONS, Format, Plain, Tiled
+from nspeed.ir import Role, WeightUse
 from nspeed.quantize import weight_types
+from nspeed.quantize.calibration.input_groups import InputGroup
 from nspeed.quantize.calibration.session import FloatModel
 from nspeed.quantize.config import GgmlScheme, own_scheme
 from nspeed.quantize.options import DECLARED, QuantizeOptions, of_mode
@@ -66,6 +68,10 @@ class Recipe:
         return any(choice.is_calibrated for choice in self.choices.values())
 
     @property
+    def only_rotates(self) -> bool:
+        return not any(replace(choice, hadamard=0).is_calibrated for choice in self.choices.values())
+
+    @property
     def is_smoothed(self) -> bool:
         """Whether it needs the extremes of the inputs."""
         return any(choice.alpha is not None or choice.is_static for choice in self.choices.values())
@@ -116,7 +122,10 @@ class Recipe:
         if others := sorted(roles.keys() ^ self.choices.keys()):
             holder = "model" if others[0] in roles else "recipe"
             raise InputError(f"The recipe is for another model: only the {holder} has the matrix {others[0]}.")
-        groups = model.input_groups(roles) if self.is_calibrated else []
+        if model.graph.pooled and self.only_rotates:
+            groups = [InputGroup((name,), 0, WeightUse.MATRIX) for name, role in roles.items() if role is Role.LINEAR]
+        else:
+            groups = model.input_groups(roles) if self.is_calibrated else []
         by_name = {name: group for group in groups for name in group.names}
         for name, choice in self.choices.items():
             form, width, group = choice.format, model.tensors[name].shape[-1], by_name.get(name)
