@@ -2,6 +2,7 @@
 
 import pytest
 from convert.models.cases.experts import CASES
+from convert.quantized.test_mxfp4 import pack_experts
 
 import nspeed
 from support.llama_cpp import assert_same_predictions
@@ -21,3 +22,11 @@ def test_either_quantizer_s_file_runs_in_both(llama, tmp_path, name, kind):
     # Each program rounds activations in its own way, which sends a few tokens to another expert.
     for path in (theirs, nspeed.quantize_model(f32, tmp_path / "ours.gguf", precision="q4_0", method="rtn")):
         assert_same_predictions(llama, path, tmp_path, 0.15)
+
+
+def test_our_file_with_gpt_oss_s_published_experts_runs_in_both(llama, tmp_path):
+    (folder := tmp_path / "tiny").mkdir()
+    next(case for case in CASES if case.name == "gpt_oss-truncated").prepare(folder)
+    pack_experts(folder)
+    path = nspeed.quantize_model(folder, tmp_path / "ours.gguf", precision="q4_k_m", method="rtn")
+    assert_same_predictions(llama, path, tmp_path, 0.15)

@@ -1,5 +1,7 @@
 """Stacks of experts in MXFP4, against transformers' decoder."""
 
+import shutil
+
 import numpy as np
 import pytest
 import torch
@@ -11,6 +13,7 @@ from nspeed.convert.config import Config
 from nspeed.convert.quantized.methods import quantization_method
 from nspeed.convert.readers.safetensors_file import read_safetensors
 from nspeed.convert.tensors import rows_of_each
+from support.conversion import edit_config, edited_tensors
 
 SETTINGS = {"quant_method": "mxfp4", "modules_to_not_convert": ["model.layers.*.self_attn", "lm_head"]}
 
@@ -22,6 +25,17 @@ def random_stack(name, experts, inputs, outputs, exponents=(120, 124)):
     scales = torch.from_numpy(rng.integers(*exponents, blocks.shape[:3], np.uint8))
     values = convert_moe_packed_tensors(blocks, scales, dtype=torch.float32)
     return {f"{name}_blocks": blocks, f"{name}_scales": scales}, values
+
+
+def pack_experts(folder):
+    """Gives a gpt-oss checkpoint experts in MXFP4, and returns a copy that has their values as floats."""
+    floats = shutil.copytree(folder, folder.with_name("floats"))
+    with edited_tensors(folder) as tensors, edited_tensors(floats) as decoded:
+        for name in [name for name in tensors if name.endswith("_proj")]:
+            stored, decoded[name] = random_stack(name, *tensors.pop(name).shape)
+            tensors |= stored
+    edit_config(folder, quantization_config=SETTINGS)
+    return floats
 
 
 def unpacked(folder, stored):

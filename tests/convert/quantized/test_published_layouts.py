@@ -8,7 +8,7 @@ import pytest
 import torch
 from convert.models.cases import gemma4
 from convert.quantized.test_float_codes import NVFP4, PER_TENSOR, logits, nvfp4, per_tensor, quantized
-from convert.quantized.test_mxfp4 import SETTINGS, random_stack
+from convert.quantized.test_mxfp4 import pack_experts
 
 import nspeed
 from nspeed.api.load import open_model_file
@@ -38,13 +38,7 @@ def folder(tmp_path):
 def gpt_oss_floats(folder):
     """Leaves a checkpoint in MXFP4 in `folder`."""
     CASES["gpt_oss"].prepare(folder)
-    floats = shutil.copytree(folder, folder.with_name("floats"))
-    with edited_tensors(folder) as tensors, edited_tensors(floats) as decoded:
-        for name in [name for name in tensors if name.endswith("_proj")]:
-            stored, decoded[name] = random_stack(name, *tensors.pop(name).shape)
-            tensors |= stored
-    edit_config(folder, quantization_config=SETTINGS)
-    return floats
+    return pack_experts(folder)
 
 
 def test_gpt_oss_keeps_its_mxfp4_experts_and_runs_them_on_the_int8_kernels(folder, gpt_oss_floats):
