@@ -9,7 +9,9 @@ import numpy as np
 import pytest
 
 import nspeed
+from nspeed.api.load import open_model_file
 from nspeed.errors import OutOfMemoryError
+from nspeed.formats.weights import lookup_tables
 from nspeed.runtime import memory
 from nspeed.runtime.cache.kv_cache import PagePool
 from nspeed.runtime.generate import Generation
@@ -127,6 +129,20 @@ def test_weights_that_have_to_be_copied_are_refused(f32_file, leave, tmp_path):
         nspeed.load(f32_file, numa="interleave")
     with pytest.raises(OutOfMemoryError, match="own formats"):
         nspeed.load(blocks)
+
+
+@pytest.mark.parametrize("copies", [1, 2])
+def test_a_table_that_is_only_looked_up_takes_no_room(leave, tmp_path, monkeypatch, copies):
+    monkeypatch.setattr(lookup_tables, "LEAST_BYTES", 0)
+    checkpoint = tiny_checkpoint(tmp_path / "tiny", tie_word_embeddings=False)
+    with open_model_file(nspeed.quantize_model(checkpoint, tmp_path / "q8.gguf", precision="q8_0", threads=1)) as file:
+        table = file.weights["token_embd.weight"].data_bytes
+        others = sum(weight.data_bytes for weight in file.weights.values()) - table
+        leave(copies * others)
+        memory.check_weights(file, interleave=copies == 2)
+        leave(copies * others - table)
+        with pytest.raises(OutOfMemoryError):
+            memory.check_weights(file, interleave=copies == 2)
 
 
 def test_a_context_that_would_not_fit_when_full_still_serves_short_texts(f32_file, model, leave, caplog):
