@@ -1,4 +1,4 @@
-"""A data set as one long text, which is read and tokenized only as far as it is needed."""
+"""A data set as one long text or as chats, which is read and tokenized only as far as it is needed."""
 
 import os
 import re
@@ -8,6 +8,7 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Self, TypeAlias
 
+from nspeed.datasets.chats import Chat
 from nspeed.datasets.files import ROW_SEPARATOR, file_text
 from nspeed.datasets.hub import is_hub_name, split_files
 from nspeed.datasets.text import check_encoding
@@ -82,6 +83,19 @@ class Corpus:
         self.name = os.fspath(dataset.name)
         self._unread = _pieces(dataset, usual_splits)
         self._read: list[str] = []
+        self._chats: list[Chat] = []
+
+    def holds_chats(self) -> bool:
+        """Whether to ask for `chats` rather than for text. An empty data set is an error."""
+        if not (self._read or self._chats or self._read_on()):
+            raise self._empty()
+        return bool(self._chats)
+
+    def chats(self) -> Iterator[Chat]:
+        position = 0
+        while position < len(self._chats) or self._read_on():
+            yield self._chats[position]
+            position += 1
 
     def text(self, length: int | None = None) -> str:
         """The first `length` characters, or all."""
@@ -103,14 +117,22 @@ class Corpus:
 
     def _from_start(self) -> Iterator[str]:
         position = 0
-        while position < len(self._read) or self._read_on():
+        while not self.holds_chats() and (position < len(self._read) or self._read_on()):
             yield self._read[position]
             position += 1
         if not any(map(str.strip, self._read)):
-            raise InputError(f"{self.name} is empty: it holds no text. Name a data set that has some.")
+            raise self._empty()
+
+    def _empty(self) -> InputError:
+        return InputError(f"{self.name} is empty: it holds no text. Name a data set that has some.")
 
     def _read_on(self) -> bool:
-        piece = next(filter(None, self._unread), "")
+        piece = next((one for one in self._unread if one and not (self._chats and one == ROW_SEPARATOR)), "")
+        if piece and (self._read if isinstance(piece, Chat) else self._chats):
+            raise InputError(f"{self.name} has both chats and rows of text. Keep one kind.")
+        if isinstance(piece, Chat):
+            self._chats.append(piece)
+            return True
         self._read += [piece[start : start + PART] for start in range(0, len(piece), PART)]  # A row may be a book.
         return bool(piece)
 
@@ -121,7 +143,7 @@ class Corpus:
         self._unread.close()
 
 
-def _pieces(dataset: Dataset, usual_splits: tuple[str, ...]) -> Generator[str, None, None]:
+def _pieces(dataset: Dataset, usual_splits: tuple[str, ...]) -> Generator[str | Chat, None, None]:
     if is_hub_name(dataset.name):
         name = os.fspath(dataset.name)
         for index, path in enumerate(split_files(name, dataset.config, dataset.split, usual_splits)):

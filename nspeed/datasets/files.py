@@ -11,6 +11,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import IO, Any, cast
 
+from nspeed.datasets.chats import Chat, chat_field, read_chat
 from nspeed.datasets.text import detect_encoding, line_parts, whole_characters, whole_lines
 from nspeed.errors import InputError, OptionError
 
@@ -27,11 +28,14 @@ _JSON_SUFFIXES = {".json", ".jsonl", ".ndjson"}
 _KINDS = "plain text, JSON Lines or Parquet"
 
 
-def file_text(path: Path, field: str | None, encoding: str | None, origin: str) -> Iterator[str]:
-    """Pieces that join to the text, which has no final line end. `origin` is what messages call the file."""
+def file_text(path: Path, field: str | None, encoding: str | None, origin: str) -> Iterator[str | Chat]:
+    """Chats, or pieces that join to the text, which has no final line end. `origin` is what messages call the file."""
     with _opened(path, field, encoding, origin) as (items, has_rows):
         separator = ""
         for item in items:
+            if isinstance(item, Chat):
+                yield item
+                continue
             yield separator + (item if has_rows else item.removesuffix("\n"))
             separator = ROW_SEPARATOR if has_rows else "\n" * item.endswith("\n")
 
@@ -39,11 +43,20 @@ def file_text(path: Path, field: str | None, encoding: str | None, origin: str) 
 def file_rows(path: Path, encoding: str | None = None) -> Generator[str, None, None]:
     """The text of each row, or each line of plain text."""
     with _opened(path, None, encoding, str(path)) as (items, has_rows):
-        yield from items if has_rows else whole_lines(items)
+        texts = (_as_text(item) for item in items)
+        yield from texts if has_rows else whole_lines(texts)
+
+
+def _as_text(item: str | Chat) -> str:
+    if isinstance(item, Chat):
+        raise InputError(f"{item.place} is a chat. Name a file with a text in each row.")
+    return item
 
 
 @contextmanager
-def _opened(path: Path, field: str | None, encoding: str | None, origin: str) -> Iterator[tuple[Iterator[str], bool]]:
+def _opened(
+    path: Path, field: str | None, encoding: str | None, origin: str
+) -> Iterator[tuple[Iterator[str | Chat], bool]]:
     """The items, and whether they are rows. Otherwise they are the `line_parts` of plain text."""
     try:
         with ExitStack() as stack:
@@ -71,7 +84,7 @@ def _opened(path: Path, field: str | None, encoding: str | None, origin: str) ->
 
 def _text_or_json(
     parts: Iterator[str], suffixes: set[str], field: str | None, origin: str
-) -> tuple[Iterator[str], bool]:
+) -> tuple[Iterator[str | Chat], bool]:
     if suffixes & {".csv", ".tsv"}:
         raise InputError(f"{origin} is a table, whose other columns would count as text. Save its text as {_KINDS}.")
     parts, ahead = itertools.tee(parts)
@@ -97,12 +110,15 @@ def _is_json_object(line: str) -> bool:
         return False
 
 
-def _json_rows(lines: Iterator[str], field: str | None, origin: str) -> Iterator[str]:
+def _json_rows(lines: Iterator[str], field: str | None, origin: str) -> Iterator[str | Chat]:
     """From JSON Lines, or from one JSON list. A row is an object, or the text itself."""
-    for place, row in json_values(lines, origin):
+    filled = (pair for pair in json_values(lines, origin) if not _is_blank(pair[1]))
+    first = list(itertools.islice(filled, 1))
+    rows = itertools.chain(first, filled)
+    if first and isinstance(first[0][1], dict) and (turns := chat_field(first[0][1], field, first[0][0])):
+        yield from filter(None, (read_chat(row, turns, place) for place, row in rows))
+    for place, row in rows:
         if isinstance(row, dict):
-            if all(value is None for value in row.values()):
-                continue
             strings = [name for name, value in row.items() if isinstance(value, str)]
             # The first row settles the field, so that a row which lacks it is not read from another.
             field = _text_field(row, strings, field, place)
@@ -111,6 +127,10 @@ def _json_rows(lines: Iterator[str], field: str | None, origin: str) -> Iterator
             yield _encodable(row, place)
         elif row is not None:
             raise InputError(f"{place} has {json.dumps(row):.40} in place of text. Correct or remove that row.")
+
+
+def _is_blank(row: Any) -> bool:
+    return row is None or (isinstance(row, dict) and all(value is None for value in row.values()))
 
 
 def json_values(lines: Iterator[str], origin: str) -> Iterator[tuple[str, Any]]:
@@ -142,7 +162,7 @@ def _encodable(text: str, place: str) -> str:
     return text
 
 
-def _parquet_rows(file: IO[bytes], field: str | None, origin: str) -> Iterator[str]:
+def _parquet_rows(file: IO[bytes], field: str | None, origin: str) -> Iterator[str | Chat]:
     import pyarrow as pa
     import pyarrow.parquet as pq
 
@@ -153,6 +173,12 @@ def _parquet_rows(file: IO[bytes], field: str | None, origin: str) -> Iterator[s
     try:
         table = pq.ParquetFile(file, pre_buffer=False)
         schema = table.schema_arrow
+        # A chat is known by its columns, and by what a column of lists of objects would hold.
+        kinds = {one.name: [] if "list<" in str(one.type) and "struct<" in str(one.type) else "" for one in schema}
+        if turns := chat_field(kinds, field, origin):
+            rows = (row for batch in table.iter_batches(_BATCH_ROWS, use_threads=False) for row in batch.to_pylist())
+            yield from filter(None, (read_chat(row, turns, f"Row {n} of {origin}") for n, row in enumerate(rows, 1)))
+            return
         strings = [column.name for column in schema if is_text(column.type)]
         field = _text_field(schema.names, strings, field, origin)
         if field not in strings:

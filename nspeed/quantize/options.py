@@ -149,7 +149,7 @@ class QuantizeOptions:
     calib: str | None = _text(
         None,
         _dataset,
-        "Text, JSON Lines, Parquet or a hub data set to calibrate on.  [default: nspeed's own text]",
+        "Text or chats to calibrate on: a text file, JSON, Parquet or a hub data set.  [default: nspeed's own text]",
         metavar="DATASET",
         is_path=True,
     )

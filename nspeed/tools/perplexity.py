@@ -20,8 +20,10 @@ import numpy as np
 from nspeed.api.load import load, model_path
 from nspeed.datasets import Corpus, Dataset
 from nspeed.errors import InputError, OptionError
+from nspeed.formats.gguf.reader import PART_SUFFIX
 from nspeed.formats.source import Progress, progress_counter
 from nspeed.paths import PathLike, checked_output
+from nspeed.quantize.calibration.chat_rows import chat_encoder
 from nspeed.quantize.calibration.text import framing
 from nspeed.runtime.engine import BaseEngine
 from nspeed.runtime.model import Model
@@ -65,7 +67,10 @@ class TokenizedText:
 def tokenize(corpus: Corpus, tokenizer: Tokenizer, size: int, chunks: int | None) -> TokenizedText:
     """Enough of the text for `chunks` windows of up to `size` tokens, or all of it."""
     before, after = framing(tokenizer)
-    ids = chain(before, corpus.token_ids(lambda text: tokenizer.encode(text, False)), after)
+    if corpus.holds_chats():
+        ids = chain.from_iterable(map(chat_encoder(tokenizer), corpus.chats()))
+    else:
+        ids = chain(before, corpus.token_ids(lambda text: tokenizer.encode(text, False)), after)
     bos = tokenizer.bos_token_id if before[:1] == [tokenizer.bos_token_id] else None
     return TokenizedText(array("I", islice(ids, None if chunks is None else chunks * size)), bos, chunks)
 
@@ -94,9 +99,9 @@ def _checked_model(
         raise InputError(
             f"{os.fspath(name)} reads its prompt in both directions, so it has no perplexity. Name a causal model."
         )
-    return _CheckedModel(
-        os.fspath(name), path.resolve(), dtypes, engine.context_length, engine.vocab_size, model.tokenizer
-    )
+    # In the hub's cache, the parts of a split file are links, and only their own names lead to each other.
+    path = path.absolute() if PART_SUFFIX.search(path.name) else path.resolve()
+    return _CheckedModel(os.fspath(name), path, dtypes, engine.context_length, engine.vocab_size, model.tokenizer)
 
 
 def _checked_text(subject: _CheckedModel, corpus: Corpus, size: int, chunks: int | None) -> TokenizedText:
@@ -266,7 +271,8 @@ def perplexity(
 
     data = Dataset(dataset, field=text_field, config=dataset_config, split=split, encoding=encoding)
     with Corpus(data, _USUAL_SPLITS) as corpus:
-        corpus.text(1)  # A bad data set should not cost a model's download.
+        if not corpus.holds_chats():  # A bad data set should not cost a model's download.
+            corpus.text(1)
         subjects = [_checked_model(name, dtypes, open_model, progress) for name in names]
         base = None if reference is None else _checked_model(reference, ["auto"], open_model, progress)
         everyone = [base, *subjects] if base else subjects

@@ -4,16 +4,21 @@ import logging
 from collections import deque
 from collections.abc import Callable, Iterator
 from functools import cached_property
-from itertools import count, islice
+from itertools import chain, count, islice
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from nspeed.errors import InputError
+from nspeed.quantize.calibration.chat_rows import chat_encoder
 from nspeed.quantize.calibration.corpus import CHATS, Document, documents, held_out_documents
 from nspeed.quantize.calibration.corpus.chats import templated, transcript
 from nspeed.quantize.options import USUAL_WINDOWS, QuantizeOptions
 from nspeed.runtime.tokenizer.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from nspeed.datasets import Corpus
 
 # The share of the tokens that each kind of document in the corpus gets.
 SHARES = {"encyclopedia": 0.25, "prose": 0.17, CHATS: 0.20, "code": 0.15, "technical": 0.10, "languages": 0.13}
@@ -26,6 +31,7 @@ _MOST_UNKNOWN = 0.1
 _HELD_OUT_LENGTH = 256
 # A shuffle draws from this many times the text that it needs, so a huge data set is not read to its end.
 _POOL = 32
+_CHATS_PER_WINDOW = 4  # About as many as fit, if each is a question and a short answer.
 _FEW_TOKENS = 2048
 
 _log = logging.getLogger("nspeed")
@@ -84,16 +90,46 @@ def read_windows(options: QuantizeOptions, tokenizer: Tokenizer, length: int) ->
     dataset = Dataset(options.calib, encoding=options.encoding, **part)
     with Corpus(dataset, ("train", "validation")) as corpus:
         wanted, pool = size * options.window_count, _POOL if options.calib_shuffle else 1
+        if corpus.holds_chats():
+            return _chat_windows(corpus, options, tokenizer, length)
         ids = corpus.tokens(lambda text: tokenizer.encode(text, False), wanted * pool)
     if not ids:
         raise InputError(f"{options.calib} is empty: it holds no tokens. Name a data set that has some.")
     if len(ids) < wanted:
-        advice = " Expect little gain from so few." if len(ids) < _FEW_TOKENS else ""
-        _log.warning("%s has only %d of the %d tokens that were asked for.%s", options.calib, len(ids), wanted, advice)
+        _warn_of_few(options.calib, len(ids), wanted)
     starts = np.arange(0, len(ids) if len(ids) < wanted else len(ids) - size + 1, size)
     if options.calib_shuffle:
         starts = np.random.default_rng(options.calib_seed).permutation(starts)
     return [[*before, *ids[start : start + size], *after] for start in starts[: options.window_count]]
+
+
+def _warn_of_few(name: str, found: int, wanted: int) -> None:
+    advice = " Expect little gain from so few." if found < _FEW_TOKENS else ""
+    _log.warning("%s has only %d of the %d tokens that were asked for.%s", name, found, wanted, advice)
+
+
+def _chat_windows(corpus: "Corpus", options: QuantizeOptions, tokenizer: Tokenizer, length: int) -> list[list[int]]:
+    """A model meets a chat at the start of its context, so a chat that does not fit a window's rest starts the next.
+
+    One that is longer than a window goes on in further ones.
+    """
+    chats, wanted = corpus.chats(), length * options.window_count
+    if options.calib_shuffle:
+        pool = list(islice(chats, _POOL * _CHATS_PER_WINDOW * options.window_count))
+        order = np.random.default_rng(options.calib_seed).permutation(len(pool))
+        chats = chain((pool[index] for index in order), chats)
+    before, windows = framing(tokenizer)[0], list[list[int]]()
+    for ids in map(chat_encoder(tokenizer), chats):
+        if windows and len(windows[-1]) + len(ids) <= length:
+            windows[-1] += ids
+            continue
+        if len(windows) >= options.window_count:
+            break
+        step = max(1, length - len(before))
+        windows += [ids[:length], *([*before, *ids[at : at + step]] for at in range(length, len(ids), step))]
+    if len(windows) < options.window_count:
+        _warn_of_few(corpus.name, sum(map(len, windows)), wanted)
+    return windows[: options.window_count]
 
 
 class _Encoder:

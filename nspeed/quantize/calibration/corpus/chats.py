@@ -12,14 +12,14 @@ from nspeed.quantize.calibration.corpus import Chat
 from nspeed.runtime.tokenizer.tokenizer import Tokenizer
 
 # Some templates state the date, and the same command should give the same file on any day.
-_TODAY = date(2025, 3, 14)
+TODAY = date(2025, 3, 14)
 
 
 def templated(tokenizer: Tokenizer, chat: Chat) -> list[int] | None:
     """The ids of the least rewritten form that the template shows in full, if there is one."""
 
     def render(messages: Any, tools: Any) -> str:
-        return tokenizer.chat_text(messages, False, tools or None, _TODAY)
+        return tokenizer.chat_text(messages, False, tools or None, TODAY)
 
     rewrites = (_calls_as_text, _tools_as_text, _system_as_user)
     for form in accumulate(rewrites, lambda last, rewrite: rewrite(last), initial=chat):
