@@ -1,7 +1,8 @@
 """Model files that were made from checkpoints, kept between runs.
 
 Each checkpoint and set of settings has a folder, which holds the file for the checkpoint's latest state. A folder that
-is saved again and again during training therefore takes the room of one model.
+is saved again and again during training therefore takes the room of one model. A record in the folder says what it is.
+For a ready file, which stays in Hugging Face's cache, the folder has only that record.
 """
 
 import hashlib
@@ -9,19 +10,113 @@ import json
 import logging
 import os
 import re
+import shutil
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from nspeed.errors import CheckpointError, ModelFileError, WriteError
 from nspeed.formats.gguf.reader import GgufFile
 from nspeed.ir.serialize import VERSION as GRAPH_VERSION
+from nspeed.utils.files import atomic_file, write_errors
 
 # Raise this when the same checkpoint and settings come to give a different file, so that old files are made again.
 FORMAT_VERSION = 4
 
+_RECORD, _LOCK = "record.json", "lock"
+_FOLDER = re.compile(r"(.+)-[0-9a-f]{16}")
+# Models, with the work of a stopped calibration, and what a killed run was writing.
+_MADE = re.compile(r".+-[0-9a-f]{16}\.gguf(\.nspeed-resume)?|\.nspeed-[0-9a-f]+\.(partial|scratch)")
+
 log = logging.getLogger("nspeed")
+
+
+@dataclass(frozen=True)
+class Record:
+    """`source:tag` is the model's name. A ready one has `hub_files`, of which the first is the one to load."""
+
+    source: str
+    tag: str | None = None
+    revision: str | None = None
+    hub_files: list[str] = field(default_factory=list)
+    base: str | None = None  # Of an adapter.
+
+
+@dataclass(frozen=True)
+class Entry:
+    folder: Path
+    record: Record
+
+    @property
+    def file(self) -> Path | None:
+        """None if the work on it is not finished."""
+        if self.record.hub_files:
+            return first if (first := Path(self.record.hub_files[0])).is_file() else None
+        return next((path for path in self._made() if path.suffix == ".gguf"), None)
+
+    @property
+    def own_bytes(self) -> int:
+        return _bytes([*self._made(), *(inner for path in self._made() for inner in path.glob("**/*"))])
+
+    @property
+    def hub_bytes(self) -> int:
+        return _bytes(list(map(Path, self.record.hub_files)))
+
+    def _made(self) -> list[Path]:
+        return [path for path in self.folder.glob("*") if _MADE.fullmatch(path.name)]
+
+    def remove(self) -> None:
+        """Anything else that lies in the folder stays."""
+        with _locked(self.folder, self.record.source, wait=False), write_errors(self.folder):
+            for path in (*self._made(), self.folder / _RECORD, self.folder / _LOCK):
+                if path.is_dir() and not path.is_symlink():
+                    shutil.rmtree(path)
+                else:
+                    path.unlink(missing_ok=True)
+        with suppress(OSError):
+            self.folder.rmdir()
+
+
+def entries() -> list[Entry]:
+    """A folder that has no record goes by its own name."""
+    found = []
+    for folder in sorted(cache_folder().glob("*/")):
+        named = _FOLDER.fullmatch(folder.name)
+        if named and not folder.is_symlink() and any((folder / mark).exists() for mark in (_LOCK, _RECORD)):
+            found.append(Entry(folder, _read_record(folder) or Record(named[1])))
+    return found
+
+
+def entry_for(name: str, key: Sequence[str | None]) -> Entry:
+    return Entry(_path(name, key, "").parent, Record(name))
+
+
+def remember(name: str, key: Sequence[str | None], record: Record) -> None:
+    """Give a cached model its name in the list. It runs just as well if that cannot be written."""
+    with suppress(OSError, WriteError):
+        folder = entry_for(name, key).folder
+        folder.mkdir(parents=True, exist_ok=True)
+        if _read_record(folder) != record:
+            data = json.dumps(asdict(record)).encode()
+            with atomic_file(folder / _RECORD, len(data)) as write:
+                write(data)
+
+
+def _read_record(folder: Path) -> Record | None:
+    try:
+        return Record(**json.loads((folder / _RECORD).read_bytes()))
+    except (OSError, ValueError, TypeError):
+        return None
+
+
+def _bytes(paths: list[Path]) -> int:
+    total = 0
+    for path in paths:
+        with suppress(OSError):  # Another process may be at work here.
+            total += path.stat().st_size if path.is_file() else 0
+    return total
 
 
 def cache_folder() -> Path:
@@ -33,7 +128,13 @@ def cache_folder() -> Path:
 
 
 def cached_file(
-    name: str, key: Sequence[str | None], identity: str, build: Callable[[Path], object], *, or_older: bool = False
+    name: str,
+    key: Sequence[str | None],
+    identity: str,
+    build: Callable[[Path], object],
+    *,
+    or_older: bool = False,
+    record: Record | None = None,
 ) -> Path:
     """The file for `key` (the model, revision and settings) in the state `identity`, which `build` writes if need be.
 
@@ -44,6 +145,8 @@ def cached_file(
     if _is_whole(path):
         return path
     with _locked(path.parent, name):
+        if record:  # It comes first, so that the work of a stopped run can be listed and removed.
+            remember(name, key, record)
         try:
             if not _is_whole(path):
                 _fill(path, build)
@@ -80,15 +183,17 @@ def _is_whole(path: Path) -> bool:
 
 
 @contextmanager
-def _locked(folder: Path, name: str) -> Iterator[None]:
+def _locked(folder: Path, name: str, wait: bool = True) -> Iterator[None]:
     """The system frees the lock of a process that dies, so a killed run never blocks the next one."""
     from filelock import FileLock, Timeout
 
-    lock = FileLock(folder / "lock")
+    lock = FileLock(folder / _LOCK)
     try:
         folder.mkdir(parents=True, exist_ok=True)
         lock.acquire(blocking=False)
     except Timeout:
+        if not wait:
+            raise WriteError(f"Another process is preparing {name}. Stop that first, or let it finish.") from None
         log.info("Waiting for another process that is preparing %s.", name)
         lock.acquire()
     except OSError as error:

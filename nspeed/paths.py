@@ -8,7 +8,8 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TypeAlias, TypeVar
+from typing import NamedTuple, TypeAlias, TypeVar
+from urllib.parse import unquote
 
 from nspeed.errors import ModelFileError, OptionError
 from nspeed.formats.gguf.reader import PART_SUFFIX, part_path, part_paths
@@ -20,6 +21,11 @@ _T = TypeVar("_T")
 
 ADAPTER_FILES = "*-lora/adapter_*"  # A multimodal checkpoint's own adapters.
 _FILE_SUFFIXES = (".gguf", ".ggml", ".bin", ".safetensors")
+_HUB_HOST = re.compile(r"(https?://)?(www\.)?(hf|huggingface)\.co/", re.IGNORECASE)
+# What follows the host in a file's name, or in the link that its page gives.
+_HUB_FILE = re.compile(
+    r"(?P<repo>[^/]+/[^/]+)/((blob|resolve)/(?P<revision>[^/]+)/)?(?P<file>.+\.gguf)(\?download=true)?", re.IGNORECASE
+)
 
 log = logging.getLogger("nspeed")
 
@@ -39,15 +45,50 @@ def _path_errors(name: PathLike) -> Iterator[None]:
         raise ModelFileError(f"Cannot use {error.filename or name}: {error.strerror}. Check the path.") from None
 
 
+class ModelName(NamedTuple):
+    """The parts of `source:tag`, or of `hf.co/source/file`. The source is a path or a hub id."""
+
+    source: PathLike
+    tag: str | None = None
+    file: str | None = None
+    revision: str | None = None
+    is_on_hub: bool = False
+
+
+def split_name(model: PathLike, revision: str | None = None) -> ModelName:
+    """What exists on disk comes first, whatever its name holds. So does a name that fits no other form."""
+    # Unlike Path's, these checks take "" and over-long names for paths that do not exist.
+    if not isinstance(model, str) or os.path.lexists(model):
+        return ModelName(model, revision=revision)
+    host = _HUB_HOST.match(model)
+    name = model[host.end() :].rstrip("/") if host else model
+    if host and (link := _HUB_FILE.fullmatch(name)):
+        linked = link["revision"] and unquote(link["revision"])
+        if linked and revision is not None:
+            raise OptionError(f"{model} names its revision already. Leave the other out.")
+        linked = None if linked == "main" else linked
+        return ModelName(link["repo"], None, unquote(link["file"]), linked or revision, is_on_hub=True)
+    source, _, end = name.rpartition(":")
+    source, tag = (source, end) if source and end and "/" not in end else (name, None)
+    if tag and not host and os.path.isfile(source):  # noqa: PTH113
+        raise OptionError(f"A tag goes with a checkpoint or a hub id, and {source} is a file. Give it to ns-quantize.")
+    if not host and os.path.isdir(source):  # noqa: PTH112
+        return ModelName(source, tag, revision=revision)
+    if HUB_ID.fullmatch(source) and (host or not source.lower().endswith(_FILE_SUFFIXES)):
+        return ModelName(source, tag, revision=revision, is_on_hub=True)
+    return ModelName(model, revision=revision)
+
+
 def is_checkpoint(model: PathLike, revision: str | None = None) -> bool:
     """True for a folder or a hub id, and False for a file. A name that can only be a missing file is an error."""
+    name = split_name(model)
+    if name.is_on_hub:
+        return name.file is None
     with _path_errors(model):
-        if _as_path(model).exists():
-            if revision is not None and not Path(model).is_dir():
+        if (path := _as_path(name.source)).exists():
+            if revision is not None and not path.is_dir():
                 raise OptionError(f"A revision applies only to a hub id, and {model} is a file.")
-            return Path(model).is_dir()
-    if isinstance(model, str) and HUB_ID.fullmatch(model) and not model.lower().endswith(_FILE_SUFFIXES):
-        return True
+            return path.is_dir()
     raise ModelFileError(f"{model} does not exist. Name a model file, a checkpoint folder or a hub id (owner/name).")
 
 
@@ -60,6 +101,10 @@ def model_name(model: PathLike) -> str:
     name = PART_SUFFIX.sub("", path.name)
     ending = r"(?:[-_.](?:f|fp|bf)(?:16|32))?(~\d+)?(?:\.(?:gguf|bin))?$"
     return re.sub(ending, r"\1", name, count=1, flags=re.IGNORECASE) or "model"
+
+
+def merged_name(model: PathLike, lora: PathLike | None) -> str:
+    return model_name(model) if lora is None else f"{model_name(model)}-{model_name(lora)}"
 
 
 def checked_output(output: PathLike, *inputs: PathLike | None) -> Path:

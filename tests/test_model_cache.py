@@ -39,7 +39,7 @@ def folder(tmp_path, monkeypatch):
 
 
 def files_in(folder):
-    return [path for path in folder.rglob("*") if path.is_file() and path.name != "lock"]
+    return [path for path in folder.rglob("*") if path.is_file() and path.name not in ("lock", "record.json")]
 
 
 def assert_is_model_of(model, checkpoint):

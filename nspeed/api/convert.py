@@ -2,7 +2,6 @@
 
 import logging
 import math
-import os
 from collections import Counter
 from dataclasses import replace
 from functools import partial
@@ -11,6 +10,7 @@ from typing import TYPE_CHECKING, Any, get_args
 
 import numpy as np
 
+from nspeed.api.naming import Checkpoint, identify
 from nspeed.convert.quantized.keep_codes import METHOD_KEY, origins
 from nspeed.convert.tensors import CheckpointTensor, Rearranged
 from nspeed.errors import CheckpointError, OptionError
@@ -19,11 +19,13 @@ from nspeed.formats.retrieval import SETTINGS_KEY
 from nspeed.formats.save import QuantizedTensor, float_formats, matrix_roles, save_model
 from nspeed.formats.source import ModelSource, Progress, Tensor
 from nspeed.formats.weights.codes import Codes
-from nspeed.formats.weights.weight_format import PER_CHANNEL, Compute, Format, Plain
-from nspeed.paths import PathLike, checked_output, keep_under_default_name, model_name, write_output
+from nspeed.formats.weights.format_metadata import EXACT_KEY
+from nspeed.formats.weights.weight_format import PER_CHANNEL, Compute, Format, Plain, numpy_type
+from nspeed.paths import PathLike, checked_output, keep_under_default_name, merged_name, model_name, write_output
 from nspeed.quantize import weight_types
 from nspeed.quantize.rtn import save_rounded
 from nspeed.utils.files import scratch_folder
+from nspeed.utils.hub import one_lookup
 from nspeed.utils.system import default_threads
 from nspeed.utils.validation import choose, refuses_unknown_options, when_out_of_memory
 
@@ -39,6 +41,7 @@ _INT8_MAX = 127
 
 @refuses_unknown_options
 @when_out_of_memory("Converting ran out of memory. Close other programs. A safetensors checkpoint needs the least.")
+@one_lookup()
 def convert_model(
     model: PathLike,
     outfile: PathLike | None = None,
@@ -57,7 +60,8 @@ def convert_model(
 ) -> Path:
     """Convert a checkpoint, named by hub id or folder, to a GGUF file of f32, f16 or bf16, and return its path.
 
-    `lora` is a PEFT adapter to merge into it, also a hub id or a folder. The default name is
+    `lora` is a PEFT adapter to merge into it, also a hub id or a folder. `model` may be the adapter itself, if that
+    names its base. The default name is
     `<model>-<outtype>.gguf`, or `<model>-<adapter>-<outtype>.gguf`, in the current folder. If a different file has
     that name, this one gets a number.
 
@@ -87,6 +91,7 @@ def convert_model(
             )
         return path
     outtype = None if outtype is None else choose("outtype", outtype, (*_FLOATS, "int8"))
+    model, revision, lora, outtype = _to_convert(model, revision, token, lora, outtype)
     path = _output_path(model, outfile, outtype or "f32", lora, config_file, low_precision_checkpoint)
     source = open_checkpoint(
         model,
@@ -117,6 +122,7 @@ def convert_model(
     return path
 
 
+@one_lookup()
 def convert_and_verify(
     model: PathLike,
     outfile: PathLike | None,
@@ -139,10 +145,12 @@ def convert_and_verify(
     from nspeed.convert.verify import require_reference, verify
     from nspeed.convert.verify_pooled import require_library, verify_pooled
 
-    outtype = choose("outtype", "f32" if outtype is None else outtype, _FLOATS)
-    config_file, lora, like = origin["config_file"], origin["lora"], origin["like"]
+    outtype = None if outtype is None else choose("outtype", outtype, _FLOATS)
+    config_file, like = origin["config_file"], origin["like"]
     if like is not None:
         check_family(like)
+    model, revision, lora, outtype = _to_convert(model, origin["revision"], origin["token"], origin["lora"], outtype)
+    outtype, origin = outtype or "f32", origin | {"revision": revision, "lora": lora}
     path = _output_path(model, outfile, outtype, lora, config_file)
     checkpoint = checkpoint_folder(
         model, revision=origin["revision"], token=origin["token"], config_file=config_file, like=like
@@ -172,6 +180,41 @@ def convert_and_verify(
     return path, verification
 
 
+def _to_convert(
+    model: PathLike, revision: str | None, token: str | None, lora: PathLike | None, outtype: str | None
+) -> tuple[PathLike, str | None, PathLike | None, str | None]:
+    """The model, revision, adapter and type, with what the model's name says of them."""
+    found = identify(model, revision, token, lora)
+    if not isinstance(found, Checkpoint):
+        raise CheckpointError(f"{model} names a ready GGUF file, which needs no converting. `nspeed pull` fetches it.")
+    tag = "f16" if found.tag == "fp16" else found.tag
+    if tag not in (None, *_FLOATS):
+        raise OptionError(f"Converting writes f32, f16 or bf16. For {tag}, use ns-quantize {model}.")
+    if tag and outtype not in (None, tag):
+        raise OptionError(f"{model} names its type already. Leave outtype out.")
+    return found.model, found.revision, found.lora, tag or outtype
+
+
+def save_exact(path: Path, source: ModelSource, progress: Progress | None) -> None:
+    """Write each matrix in the narrowest type that changes none of its weights."""
+    if METHOD_KEY in source.metadata:
+        _save_imported(path, source, None, None, progress)
+        return
+    formats = {name: _exact_format(source.tensors[name].matrix()) for name in matrix_roles(source)}
+    marked = ModelSource({**source.metadata, EXACT_KEY: True}, source.tensors)
+    save_model(path, marked, formats, threads=default_threads(), progress=progress)
+
+
+def _exact_format(matrix: Tensor) -> Format:
+    """The values decide, not the checkpoint's type: an adapter or a family's mapping may have changed them."""
+    for form in (_FLOATS["bf16"], _FLOATS["f16"]):
+        blocks = (matrix.rows(*block) for block in matrix.blocks())
+        with np.errstate(over="ignore"):
+            if all(np.array_equal(rows.astype(numpy_type(form.number)).astype(np.float32), rows) for rows in blocks):
+                return form
+    return _FLOATS["f32"]
+
+
 def _save_floats(path: Path, source: ModelSource, outtype: str, progress: Progress | None) -> None:
     formats = float_formats(source, choose("outtype", outtype, ("f32", "f16", "bf16")))
     save_model(path, source, formats, threads=default_threads(), progress=progress)
@@ -180,10 +223,9 @@ def _save_floats(path: Path, source: ModelSource, outtype: str, progress: Progre
 def _output_path(
     model: PathLike, outfile: PathLike | None, outtype: str, lora: PathLike | None, *inputs: PathLike | None
 ) -> Path:
-    if lora is not None and (not isinstance(lora, str | os.PathLike) or lora == ""):
-        raise OptionError(f"lora must be a folder or a hub id, not {lora!r:.60}.")
-    names = [model_name(model)] if lora is None else [model_name(model), model_name(lora)]
-    return checked_output(f"{'-'.join(names)}-{outtype}.gguf" if outfile is None else outfile, model, lora, *inputs)
+    return checked_output(
+        f"{merged_name(model, lora)}-{outtype}.gguf" if outfile is None else outfile, model, lora, *inputs
+    )
 
 
 def _imported_name(source: ModelSource, model: str, outtype: str | None, compute: Compute | None) -> str:

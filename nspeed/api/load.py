@@ -16,8 +16,9 @@ from nspeed.errors import OptionError
 from nspeed.formats.gguf import tokenizer_keys
 from nspeed.formats.model_file import ModelFile
 from nspeed.formats.source import Metadata, ModelSource, Progress
-from nspeed.model_cache import cache_folder, cached_file
-from nspeed.paths import PathLike, is_checkpoint, model_name
+from nspeed.formats.weights.format_metadata import EXACT_KEY
+from nspeed.model_cache import Record, cache_folder, cached_file
+from nspeed.paths import PathLike, is_checkpoint, model_name, split_name
 from nspeed.runtime.cache.disk_cache import DiskCache
 from nspeed.runtime.cache.prompt_folder import open_prompt_folder
 from nspeed.runtime.engine import CACHE_TYPES
@@ -77,7 +78,10 @@ def load(
     provider_options: Mapping[str, object] | None = None,
     progress: Progress | None = None,
 ) -> Model:
-    """Load a model file. A hub id or checkpoint folder is first converted, once, into the cache.
+    """Load a model file. A checkpoint or an adapter, by its hub id or folder, is first converted, once, into the cache.
+
+    It stays exact, unless its name has a tag such as `owner/name:int4`. `owner/name-GGUF:Q4_K_M` and
+    `hf.co/owner/name/file.gguf` are ready files on the hub.
 
     `tokenizer` is a hub id, a folder or a tokenizer.json to use in place of the file's own. It must have the same ids.
     `mmproj` is llama.cpp's file with the model's vision tower. By default, the first image finds it beside the model.
@@ -110,9 +114,9 @@ def load(
         )
     if provider is not None or provider_options:
         raise OptionError(f"A provider runs an ONNX export, and {model} is not one. Make it with ns-export --onnx DIR.")
-    path = model_path(model, revision=revision, token=token, progress=progress)
-    if is_checkpoint(model) and not _is_quantized(path):
-        log.info("Running %s unquantized. For a smaller and faster file: ns-quantize %s", model_name(model), model)
+    path = model_path(model, revision=revision, token=token, threads=threads, progress=progress)
+    if is_checkpoint(model) and _is_exact(path):
+        log.info("Running %s unquantized. For a smaller and faster file, add :int8 or :int4 to its name.", model)
     own, second_file = FileTokenizer(path), MmprojLoader(path, mmproj)
 
     def complete(source: ModelSource) -> Metadata:
@@ -142,25 +146,25 @@ def load(
     return loaded
 
 
-def _is_quantized(path: Path) -> bool:
+def _is_exact(path: Path) -> bool:
     with ModelFile(path) as file:
-        return file.is_quantized
+        return EXACT_KEY in file.metadata
 
 
 def model_path(
-    model: PathLike, *, revision: str | None = None, token: str | None = None, progress: Progress | None = None
+    model: PathLike,
+    *,
+    revision: str | None = None,
+    token: str | None = None,
+    threads: int | None = None,
+    progress: Progress | None = None,
 ) -> Path:
-    """The model file that `model` stands for: itself, or the cached conversion of a hub id or folder."""
-    if not is_checkpoint(model, revision):
+    """The model file that `model` stands for: itself, one from the hub, or one that is made in the cache."""
+    if not (is_checkpoint(model, revision) or split_name(model).is_on_hub):
         return Path(model)
-    from nspeed.api.convert import convert_model
-    from nspeed.convert.hub import cached_conversion
+    from nspeed.api.prepare import prepared_file
 
-    def build(path: Path, commit: str | None) -> None:
-        log.info("Converting %s, once, into %s.", model, cache_folder())
-        convert_model(model, path, revision=commit, token=token, progress=progress)
-
-    return cached_conversion(model, "f32", "f32", build, revision=revision, token=token)
+    return prepared_file(model, revision, token, threads, progress)
 
 
 def fallback_path(progress: Progress | None = None) -> Path:
@@ -178,4 +182,5 @@ def fallback_path(progress: Progress | None = None) -> Path:
         quantize(open_checkpoint(FALLBACK_MODEL), path, settings, options=RTN, progress=progress)
 
     name = f"{model_name(FALLBACK_MODEL)}-{settings.suffix}"
-    return cached_file(name, [FALLBACK_MODEL, None, repr(settings)], "as first fetched", build, or_older=True)
+    key, record = [FALLBACK_MODEL, None, repr(settings)], Record(FALLBACK_MODEL, settings.suffix)
+    return cached_file(name, key, "as first fetched", build, or_older=True, record=record)

@@ -11,11 +11,12 @@ from nspeed.formats.gguf import tokenizer_keys
 from nspeed.formats.gguf.reader import GgufFile, part_path
 from nspeed.formats.gguf.writer import write_gguf
 from nspeed.formats.source import Metadata
-from nspeed.model_cache import cached_file
+from nspeed.model_cache import Entry, cached_file, entry_for
 from nspeed.paths import model_name
 
 # A smaller vocabulary is rebuilt too quickly to be worth a file.
 _LEAST_CACHED_TOKENS = 100_000
+TOKENIZER_SUFFIX = "-tokenizer"
 
 
 class FileTokenizer:
@@ -29,6 +30,13 @@ class FileTokenizer:
         except OSError:
             self._state = ""
 
+    @property
+    def entry(self) -> Entry:
+        return entry_for(*self._name_and_key())
+
+    def _name_and_key(self) -> tuple[str, list[str]]:
+        return model_name(self._path) + TOKENIZER_SUFFIX, [str(self._path.resolve()), "tokenizer"]
+
     def keys(self, metadata: Metadata) -> Metadata:
         @functools.cache
         def rebuilt() -> Metadata:
@@ -39,7 +47,7 @@ class FileTokenizer:
         kinds = metadata.get(tokenizer_keys.TOKEN_TYPES)  # Unlike the tokens, they need no unpacking.
         if not self._state or not isinstance(kinds, np.ndarray) or kinds.size < _LEAST_CACHED_TOKENS:
             return rebuilt()
-        name, key = f"{model_name(self._path)}-tokenizer", [str(self._path.resolve()), "tokenizer"]
+        name, key = self._name_and_key()
         try:
             with GgufFile(cached_file(name, key, self._state, lambda path: write_gguf(path, rebuilt(), []))) as file:
                 return file.metadata

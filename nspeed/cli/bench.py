@@ -7,7 +7,7 @@ from typing import Any
 import click
 from click import option
 
-from nspeed.cli.common import json_option, print_json, print_table, profile_lines, progress_bar
+from nspeed.cli.common import heading, json_option, print_json, print_table, profile_lines, progress_bar
 from nspeed.cli.flags import PATH, Flag, comma_list, count_option, file_option, model_option, switch
 from nspeed.cli.loading import ParallelCommand, load_flag
 from nspeed.runtime.engine import NUMA_MODES
@@ -66,15 +66,17 @@ def _counts(*names: str, least: int, default: str | None, help: str) -> Flag:
     )
 
 
-@click.command("bench", cls=ParallelCommand)
+@click.command("bench", cls=ParallelCommand, examples=["ns-bench -m model.gguf -p 512 -n 64 -t 4,8"])
 @click.argument("more_models", type=PATH, metavar="", nargs=-1)
-@model_option("models", metavar="MODEL...", multiple=True, help="GGUF files, hub ids or folders.")
+@model_option("models", metavar="MODEL...", multiple=True, help="Files, folders or hub names.")
 @_counts("-p", "prompt_tokens", least=0, default="512", help="Prompt tokens; 0 skips prefill.")
 @_counts("-n", "new_tokens", least=0, default="64", help="New tokens; 0 skips decode.")
+@_counts("-t", "--threads", "threads", least=1, default=None, help="Threads.  [default: the physical cores]")
+@json_option
+@heading("Runs")
 @_counts("--depth", "depths", least=0, default="0", help="Tokens in the cache when a run starts.")
 @_counts("--batch_size", "batch_sizes", least=1, default="1", help="Sequences at once.")
 @_counts("--num_beams", "beams", least=1, default="1", help="Beams for each sequence.")
-@_counts("-t", "--threads", "threads", least=1, default=None, help="Threads.  [default: the physical cores]")
 @count_option("--num_iter", "iterations", default=Sweep.iterations, show_default=True, help="Timed runs.")
 @count_option(
     "--num_warmup",
@@ -84,15 +86,16 @@ def _counts(*names: str, least: int, default: str | None, help: str) -> Flag:
     show_default=True,
     help="Untimed runs.",
 )
+@switch("--profile", help="Also give the time of each kind of fused op.")
+@heading("Images and sound")
 @option("--image", "images", type=PATH, metavar="PATH|URL", multiple=True, help="Begin each prompt with this image.")
 @count_option("--image_size", help="The edge that it is scaled to, or that of a square as large.")
 @load_flag("mmproj")
 @file_option("--audio", multiple=True, help="Transcribe this recording, or begin each prompt with it.")
+@heading("Memory and threads")
 @load_flag("memory_dtype", metavar=None, default="auto", help="The KV cache's type.")
 @load_flag("pin_threads")
 @option("--numa", type=click.Choice(NUMA_MODES), default="off", help="Spread the weights over the NUMA nodes.")
-@switch("--profile", help="Also give the time of each kind of fused op.")
-@json_option
 def command(models: tuple[str, ...], more_models: tuple[str, ...], as_json: bool, **sweep: Any) -> None:
     """Measure prefill and decode speed.
 

@@ -6,8 +6,9 @@ import click
 from click import option
 
 from nspeed.api.convert import convert_and_verify, convert_model
-from nspeed.cli.common import Command, progress_bar, unneeded_option
-from nspeed.cli.flags import PATH, Words, file_option, folder_option, switch
+from nspeed.cli.common import Command, heading, progress_bar, unneeded_option
+from nspeed.cli.flags import Words, file_option, folder_option, output_option, switch
+from nspeed.cli.model_argument import model_argument, one_model
 from nspeed.convert import model_types
 from nspeed.convert.layers.pooling import MODES, POOLINGS
 from nspeed.errors import CheckpointError
@@ -22,25 +23,35 @@ pooling_option = option(
 )
 
 
-@click.command("convert", cls=Command)
-@click.argument("model", type=PATH, required=False)
-@file_option("--outfile", help="The file to write.  [default: <model>-<outtype>.gguf]")
+@click.command(
+    "convert",
+    cls=Command,
+    examples=[
+        "ns-convert HuggingFaceTB/SmolLM2-360M-Instruct --outtype bf16 -o model.gguf",
+        "ns-convert my-adapter --verify",
+    ],
+)
+@model_argument()
+@output_option("--outfile", "outfile", help="The file to write.  [default: <model>-<outtype>.gguf]")
 @option(
     "--outtype",
     type=Words("f32", "f16", "bf16"),
     help="The weights' type. In a quantized checkpoint it is that of the matrices without codes, and may be int8.  "
     "[default: f32; in a quantized checkpoint, as they are]",
 )
-@option(
-    "--format",
-    type=click.Choice(["GGUF"], case_sensitive=False),
-    expose_value=False,
-    help="GGUF is the only format, whatever the file's suffix.",
-)
+@folder_option("--lora", help="Merge this PEFT adapter, a folder or a hub id, into the weights.")
+@switch("--verify", help="Keep the file only if its ids and logits match transformers'.")
+@switch("--list", "list_types", help="List the supported model types.")
+@heading("The checkpoint")
 @option("--revision", metavar="R", help="A branch, tag or commit on the hub.")
 @option("--token", metavar="T", help="A hub access token.  [default: HF_TOKEN or the saved login]")
 @file_option("--config-file", help="Use this in place of the checkpoint's config.json.")
-@folder_option("--lora", help="Merge this PEFT adapter, a folder or a hub id, into the weights.")
+@switch("--text_only", help="Leave out the vision tower, as llama.cpp needs.")
+@pooling_option
+@option(
+    "--like", metavar="FAMILY", help="Try it as this model type, and keep the file only if it matches transformers."
+)
+@heading("A quantized checkpoint")
 @file_option("--low_precision_checkpoint", help="A GPTQ state dict, whose layers replace MODEL's.")
 @option(
     "--compute_dtype",
@@ -51,25 +62,28 @@ pooling_option = option(
     show_default=True,
     help="The type that a quantized checkpoint's matmuls run in: int8, bf16, fp16 or fp32. auto is int8 for integers.",
 )
-@switch("--text_only", help="Leave out the vision tower, as llama.cpp needs.")
-@pooling_option
-@switch("--verify", help="Keep the file only if its ids and logits match transformers'.")
+@heading("From neural-speed")
 @option(
-    "--like", metavar="FAMILY", help="Try it as this model type, and keep the file only if it matches transformers."
+    "--format",
+    type=click.Choice(["GGUF"], case_sensitive=False),
+    expose_value=False,
+    help="GGUF is the only format, whatever the file's suffix.",
 )
-@switch("--list", "list_types", help="List the supported model types.")
 @unneeded_option("--use_quantized_model", "a quantized checkpoint is recognised by its config", is_flag=True)
-def command(model: str | None, verify: bool, list_types: bool, **options: Any) -> None:
+def command(model: str | None, model_flag: str | None, verify: bool, list_types: bool, **options: Any) -> None:
     """Convert a Hugging Face checkpoint to a GGUF file.
 
-    MODEL is a hub id or a folder. One in fp8 or NVFP4, or that GPTQ, AWQ, AutoRound, compressed-tensors or
-    bitsandbytes has quantized, keeps its codes.
+    MODEL is the hub id or folder of a checkpoint, or of an adapter that names its base. One in fp8 or NVFP4, or that
+    GPTQ, AWQ, AutoRound, compressed-tensors or bitsandbytes has quantized, keeps its codes.
     """
+    model = one_model(model, model_flag)
     if list_types:
         if model is not None:
             raise click.UsageError("--list converts nothing. Give either MODEL or --list.")
         print("\n".join(model_types()))
         return
+    if model is None and (model := options["lora"]):
+        options["lora"] = None
     if model is None:
         raise click.UsageError("Name a hub id or a folder, such as HuggingFaceTB/SmolLM2-360M-Instruct.")
 

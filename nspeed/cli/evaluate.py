@@ -11,16 +11,16 @@ import click
 from click import option
 
 from nspeed.api.load import load
-from nspeed.cli.common import encoding_option, json_option, print_json, print_table, progress_bar
+from nspeed.cli.common import encoding_option, heading, json_option, print_json, print_table, progress_bar
 from nspeed.cli.flags import comma_list, count_option, model_option, switch
-from nspeed.cli.loading import MEMORY_DTYPES, ParallelCommand, load_flag, load_flags, take_load_options
+from nspeed.cli.loading import MEMORY_DTYPES, ParallelCommand, load_flag, take_load_options
 from nspeed.tools.evaluate import evaluate, load_tasks
 
 _PATH = click.Path(path_type=Path)
 
 
-@click.command("eval", cls=ParallelCommand)
-@model_option(required=True, help="A GGUF file, hub id, folder or ONNX export.")
+@click.command("eval", cls=ParallelCommand, examples=["ns-eval -m model.gguf --tasks arc_easy,piqa --limit 200"])
+@model_option(required=True, help="A file, a folder, a hub name or an ONNX export.")
 @option(
     "--tasks",
     metavar="NAME,...",
@@ -28,20 +28,23 @@ _PATH = click.Path(path_type=Path)
     callback=comma_list(click.STRING),
     help="The harness's tasks, patterns or YAML files.",
 )
+@count_option("--limit", help="Only the first N examples of each task.")
+@switch("--chat", "--apply_chat_template", "chat", help="Apply the model's chat template.")
+@load_flag("threads")
+@json_option
+@heading("Tasks")
 @option("--lambada", metavar="FILE", type=_PATH, help="Run LAMBADA on this file's passages.")
 @encoding_option
 @option("--include_path", metavar="DIR", type=_PATH, multiple=True, help="A folder with tasks of your own.")
-@count_option("--limit", help="Only the first N examples of each task.")
 @count_option("--num_fewshot", type=click.IntRange(min=0), help="Solved examples before each question.")
-@switch("--chat", "--apply_chat_template", "chat", help="Apply the model's chat template.")
 @option("--system", "--system_instruction", "system", metavar="TEXT", help="An instruction before each prompt.")
 @switch("--confirm_run_unsafe_code", "unsafe_code", help="Allow tasks that run generated code.")
+@switch("--samples", help="With --json, add each example's prompts, answers and scores.")
+@heading("Running")
 @count_option("--batch_size", default=16, show_default=True, help="Examples in a step.")
 @load_flag("context_length", help="Longer prompts lose their start.  [default: all]")
 @load_flag("memory_dtype", help=f"The KV cache: {', '.join(MEMORY_DTYPES)}.")
-@load_flags("threads", "provider")
-@switch("--samples", help="With --json, add each example's prompts, answers and scores.")
-@json_option
+@load_flag("provider")
 def command(
     model: str,
     tasks: tuple[str, ...],
@@ -63,7 +66,7 @@ def command(
         raise click.UsageError("--include_path needs --tasks, to say which of its tasks to run.")
     # Otherwise the datasets library reports each load to a server, even that of a local file.
     os.environ.setdefault("HF_UPDATE_DOWNLOAD_COUNTS", "0")
-    with progress_bar("Converting") as progress:
+    with progress_bar("Preparing the model") as progress:
         loaded = load(model, progress=progress, **take_load_options(settings))
     with loaded:
         most = None if settings["num_fewshot"] else settings["limit"]  # Solved examples come from the whole file.

@@ -9,9 +9,9 @@ from nspeed.tools.onnx.export import data_files, export_onnx
 from nspeed.utils.files import size_text
 
 
-@click.command("export", cls=Command)
-@model_option(required=True, help="A GGUF file, a hub id or a checkpoint folder.")
-@folder_option("--onnx", "folder", required=True, help="The folder for model.onnx and its weights.")
+@click.command("export", cls=Command, examples=["ns-export -m model.gguf -o exported"])
+@model_option(required=True, help="A file, a folder or a hub name.")
+@folder_option("-o", "--output", "--onnx", "folder", required=True, help="The folder for model.onnx and its weights.")
 @option(
     "--compute_dtype",
     type=Words("auto", "fp32"),

@@ -10,7 +10,7 @@ import click
 from nspeed import ir
 from nspeed.api.load import model_path
 from nspeed.cli.common import Command, json_option, print_json, print_table, progress_bar
-from nspeed.cli.flags import PATH
+from nspeed.cli.model_argument import model_argument, one_model
 from nspeed.errors import ModelFileError
 from nspeed.tools.inspect import Report, graph_lines, inspect_model
 from nspeed.utils.files import size_text
@@ -18,16 +18,18 @@ from nspeed.utils.files import size_text
 _VALUE_WIDTH = 80
 
 
-@click.command("inspect", cls=Command)
-@click.argument("model", type=PATH)
+@click.command("inspect", cls=Command, examples=["ns-inspect model.gguf"])
+@model_argument()
 @click.option("--graph", "show_graph", is_flag=True, help="Also show the graph's nodes.")
 @json_option
-def command(model: str, show_graph: bool, as_json: bool) -> None:
+def command(model: str | None, model_flag: str | None, show_graph: bool, as_json: bool) -> None:
     """Show what a model file holds.
 
-    MODEL is any GGUF file. A hub id or a checkpoint folder is converted into the cache first.
+    MODEL is any GGUF file. Any other model is first fetched, or made in the cache.
     """
-    with progress_bar("Converting") as progress:
+    if (model := one_model(model, model_flag)) is None:
+        raise click.UsageError("Name the MODEL to show.")
+    with progress_bar("Preparing the model") as progress:
         path = model_path(model, progress=progress)
     report = inspect_model(path)
     graph = report.graph if show_graph else None

@@ -8,18 +8,22 @@ from nspeed.cli.common import CONTEXT_SETTINGS, version_option
 
 COMMANDS = ("convert", "quantize", "run", "embed", "serve", "inspect", "bench", "perplexity", "eval", "export")
 _MODULES = {"eval": "evaluate"}
+_CACHE_COMMANDS = ("pull", "list", "rm")  # These have no ns- name.
 
 
 class _LazyGroup(click.Group):
     """Imports only the command that is asked for."""
 
     def list_commands(self, ctx: click.Context) -> list[str]:
-        return list(COMMANDS)
+        return [*COMMANDS, *_CACHE_COMMANDS]
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        if cmd_name not in COMMANDS:
+        if cmd_name not in self.list_commands(ctx):
             return None
-        command: click.Command = import_module(f"nspeed.cli.{_MODULES.get(cmd_name, cmd_name)}").command
+        module, name = _MODULES.get(cmd_name, cmd_name), "command"
+        if cmd_name in _CACHE_COMMANDS:
+            module, name = "cache", f"{cmd_name}_command"
+        command: click.Command = getattr(import_module(f"nspeed.cli.{module}"), name)
         return command
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import click
 from click import option
 
-from nspeed.cli.common import encoding_option, json_option, note, print_json, print_table, progress_bar
+from nspeed.cli.common import encoding_option, heading, json_option, note, print_json, print_table, progress_bar
 from nspeed.cli.flags import PATH, Words, comma_list, count_option, file_option, model_option
 from nspeed.cli.loading import MEMORY_DTYPES, ParallelCommand, load_flag
 from nspeed.tools import perplexity as perplexity_report
@@ -48,17 +48,36 @@ class _ListsCommand(ParallelCommand):
         return super().parse_args(ctx, spelled)
 
 
-@click.command("perplexity", cls=_ListsCommand)
+@click.command(
+    "perplexity",
+    cls=_ListsCommand,
+    examples=["ns-perplexity -m small.gguf --reference owner/name --dataset test.jsonl"],
+)
 @model_option(
-    "--quantized_weight_path", "models", metavar="MODEL...", multiple=True, help="GGUF files, hub ids or folders."
+    "--quantized_weight_path", "models", metavar="MODEL...", multiple=True, help="Files, folders or hub names."
 )
 @file_option(
-    "--dataset", "--dataset_name", required=True, help="Text, JSON Lines or Parquet, or a hub data set's name."
+    "--dataset", "--dataset_name", required=True, help="Text or chats: a text file, JSON, Parquet or a hub data set."
 )
+@option("--reference", type=PATH, metavar="MODEL", help="Also give KL divergence from this model, and top-1 agreement.")
+@count_option("--chunks", help="Windows to score.  [default: all]")
+@option(
+    "-o",
+    "--output",
+    "--out",
+    "out",
+    metavar="DIR",
+    type=click.Path(path_type=Path),
+    help="Write ppl_data.json and ppl.png there.",
+)
+@load_flag("threads", "--n_threads")
+@json_option
+@heading("The data set")
 @option("--text_field", metavar="NAME", help="The rows' field.  [default: text, or the only one with strings]")
 @option("--dataset_config", metavar="NAME", help="A hub data set's config.")
 @option("--split", metavar="NAME", help="A hub data set's split.  [default: test, validation or the only one]")
 @encoding_option
+@heading("Scoring")
 @option(
     "-c",
     "--ctx_size",
@@ -67,7 +86,6 @@ class _ListsCommand(ParallelCommand):
     callback=comma_list(click.INT),
     help="Tokens in a window.  [default: 512]",
 )
-@count_option("--chunks", help="Windows to score.  [default: all]")
 @option(
     "--score",
     type=click.Choice(["all", "second_half"], case_sensitive=False),
@@ -75,7 +93,6 @@ class _ListsCommand(ParallelCommand):
     show_default=True,
     help="The tokens of a window that count. llama-perplexity counts the second half.",
 )
-@option("--reference", type=PATH, metavar="MODEL", help="Also give KL divergence from this model, and top-1 agreement.")
 @option(
     "--memory_dtype",
     type=Words(*MEMORY_DTYPES),
@@ -87,10 +104,7 @@ class _ListsCommand(ParallelCommand):
     help=f"The KV cache's types: {', '.join(MEMORY_DTYPES)}.",
 )
 @load_flag("tokenizer", metavar="SOURCE", help="A hub id, folder or tokenizer.json to replace the models' own.")
-@load_flag("threads", "--n_threads")
-@option("--out", metavar="DIR", type=click.Path(path_type=Path), help="Write ppl_data.json and ppl.png there.")
 @option("--model_name", hidden=True)
-@json_option
 def command(models: tuple[str, ...], out: Path | None, model_name: str | None, as_json: bool, **options: Any) -> None:
     """Measure perplexity, and the distance from a reference model.
 

@@ -11,15 +11,16 @@ from nspeed import ir
 from nspeed.api.convert import convert_model
 from nspeed.api.load import open_model_file
 from nspeed.api.quantize import write_quantized
-from nspeed.cli.common import Command, encoding_option, note, progress_bar, unneeded_option
+from nspeed.cli.common import Command, encoding_option, heading, note, progress_bar, unneeded_option
 from nspeed.cli.convert import pooling_option
-from nspeed.cli.flags import PATH, count_option, declared_flags, file_option, with_flags
+from nspeed.cli.flags import Flag, count_option, declared_flags, file_option, folder_option, output_option, with_flags
+from nspeed.cli.model_argument import model_argument, one_model
 from nspeed.errors import ModelFileError
 from nspeed.formats.gguf.reader import GgufParts
 from nspeed.formats.model_file import ModelFile
 from nspeed.formats.quality import read_quality
 from nspeed.formats.weights.weight_format import Tiled
-from nspeed.paths import newest_first
+from nspeed.paths import newest_first, split_name
 from nspeed.quantize.options import DECLARED, QuantizeOptions
 from nspeed.quantize.pipeline import QuantizeRequest
 from nspeed.quantize.recipe import Recipe
@@ -27,44 +28,70 @@ from nspeed.utils.files import size_text
 
 _FLAGS = declared_flags(QuantizeOptions, override={"multiple": True}, target_size={"type": str})
 _FLAGS["encoding"] = encoding_option
-_FLAGS_FOR_IMPORTING = {"model", "model_file", "out_file", "compute_dtype", "low_precision_checkpoint"}
+_FLAGS_FOR_IMPORTING = {"model", "model_flag", "out_file", "compute_dtype", "low_precision_checkpoint"}
+_COMMON = ("weight_dtype", "precision", "method", "target_size", "calib")
 
 
-@click.command("quantize", cls=Command)
-@click.argument("model", type=PATH, required=False)
-@click.option("--model_file", type=PATH, metavar="MODEL", help="Another way to give MODEL.")
-@file_option("--out_file", help="The file to write.  [default: like <model>-int4-g128.gguf]")
-@count_option("--nthread", help="Threads.  [default: the physical cores]")
-@with_flags(*(_FLAGS[name] for name, one in DECLARED.items() if one.mode == "format"))
+def _flags_of(*modes: str | None) -> Flag:
+    return with_flags(*(_FLAGS[name] for name, one in DECLARED.items() if one.mode in modes and name not in _COMMON))
+
+
+@click.command(
+    "quantize",
+    cls=Command,
+    examples=[
+        "ns-quantize HuggingFaceTB/SmolLM2-360M-Instruct -o model.gguf",
+        "ns-quantize my-adapter --calib train.jsonl --precision q4_k_m",
+    ],
+)
+@model_argument("--model_file")
+@output_option("--out_file", "out_file", help="The file to write.  [default: like <model>-int4-g128.gguf]")
+@with_flags(*(_FLAGS[name] for name in _COMMON))
+@folder_option("--lora", help="Merge this PEFT adapter, a folder or a hub id, into the checkpoint first.")
+@count_option("-t", "--threads", "--nthread", "threads", help="Threads.  [default: the physical cores]")
+@heading("Format")
+@_flags_of("format")
+@heading("Calibration")
+@_flags_of("text", "gptq")
+@heading("Recipes")
+@_flags_of(None)
+@heading("SmoothQuant")
+@_flags_of("smoothquant", "search")
+@heading("The checkpoint")
 @pooling_option
 @file_option("--low_precision_checkpoint", help="A GPTQ state dict for MODEL, whose codes are kept as they are.")
+@heading("From neural-speed")
 @unneeded_option("--model_name", "a model file describes its own architecture", metavar="NAME")
-@with_flags(*(_FLAGS[name] for name, one in DECLARED.items() if one.mode != "format"))
 def command(
     model: str | None,
-    model_file: str | None,
+    model_flag: str | None,
     out_file: str | None,
-    nthread: int | None,
+    threads: int | None,
+    lora: str | None,
     pooling: str | None,
     **options: Any,
 ) -> None:
     """Quantize a model's weights.
 
-    MODEL is an unquantized GGUF file, a hub id or a checkpoint folder. The default is the newest unquantized .gguf in
-    the current folder. Below 8 bits it calibrates, which takes minutes; --method rtn rounds at once.
+    MODEL is an unquantized GGUF file, or the hub id or folder of a checkpoint or an adapter. The default is the newest
+    unquantized .gguf in the current folder. Below 8 bits it calibrates, which takes minutes; --method rtn rounds at
+    once.
     """
-    if model is not None and model_file is not None:
-        raise click.UsageError("Give the model once: as MODEL or with --model_file. --out_file names the output.")
+    source = one_model(model, model_flag)
     if (state_dict := options.pop("low_precision_checkpoint")) is not None:
-        return _import(model or model_file, state_dict, out_file, options["compute_dtype"])
-    QuantizeRequest.of(options)  # A bad flag is reported before any model is looked at.
-    source = model if model is not None else model_file
+        return _import(source, state_dict, out_file, options["compute_dtype"])
+    if source is None or split_name(source).tag is None:
+        QuantizeRequest.of(options)  # A bad flag is reported before any model is looked at.
+    if source is None and lora is not None:
+        source, lora = lora, None
     if source is None:
         source = str(_newest_unquantized())
         note(f"Using {source}, the newest unquantized model in this folder.")
 
     with progress_bar("Quantizing") as progress:
-        path, recipe = write_quantized(source, out_file, options, threads=nthread, pooling=pooling, progress=progress)
+        path, recipe = write_quantized(
+            source, out_file, options, threads=threads, lora=lora, pooling=pooling, progress=progress
+        )
 
     with ModelFile(path) as file:
         count = sum(math.prod(weight.shape) for weight in file.weights.values())

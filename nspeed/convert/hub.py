@@ -54,7 +54,7 @@ def checkpoint_folder(
     return _from_hub(model, revision, token, partial(_fetch_checkpoint, model, config_file, like=like))
 
 
-def adapter_folder(adapter: PathLike, token: str | None = None) -> Path:
+def adapter_folder(adapter: PathLike, token: str | None = None, revision: str | None = None) -> Path:
     """A LoRA adapter's folder as it is, or that of one on the hub, with the files that were saved beside it."""
 
     def fetch(snapshot: Snapshot) -> Path:
@@ -64,11 +64,16 @@ def adapter_folder(adapter: PathLike, token: str | None = None) -> Path:
             raise CheckpointError(f"{adapter} has no {ADAPTER_CONFIG}, so it is no PEFT adapter. Give --lora one.")
         return snapshot.fetch(*_side_files(snapshot), *_adapter_files(snapshot, ""))
 
-    if os.path.isdir(adapter):  # noqa: PTH112
-        return Path(adapter)
+    if os.path.isdir(adapter) and (folder := local_folder(adapter, revision)):  # noqa: PTH112
+        return folder
     if os.path.isfile(adapter) or not isinstance(adapter, str) or not HUB_ID.fullmatch(adapter):  # noqa: PTH113
         raise CheckpointError(f"'{adapter}' is not a folder. Give --lora the one with {ADAPTER_CONFIG}, or a hub id.")
-    return _from_hub(adapter, None, token, fetch)
+    return _from_hub(adapter, revision, token, fetch)
+
+
+def adapter_identity(adapter: PathLike, token: str | None) -> str:
+    """A string that changes whenever the adapter does."""
+    return _folder_identity(adapter_folder(adapter, token))
 
 
 def tokenizer_folder(source: PathLike, token: str | None) -> Path | None:
@@ -197,16 +202,23 @@ def cached_conversion(
     *,
     revision: str | None = None,
     token: str | None = None,
+    record: model_cache.Record | None = None,
+    adapter_state: str = "",
 ) -> Path:
-    """The file in our cache that `build(path, revision)` makes of the checkpoint as it is at present."""
+    """The file in our cache that `build(path, revision)` makes of the checkpoint as it is at present.
+
+    With an adapter, `record` names that, and `adapter_state` is its identity.
+    """
     folder = local_folder(model, revision)
-    origin = folder.resolve() if folder else model
-    name, key = f"{model_name(origin)}-{suffix}", [str(origin), revision, settings]
+    record = record or model_cache.Record(str(folder.resolve() if folder else model), suffix, revision)
+    name, key = f"{model_name(record.source)}-{suffix}", [record.source, record.revision, settings]
     identity = checkpoint_identity(model, revision=revision, token=token)
-    if not folder and not model_cache.has_file(name, key, identity):
+    if not folder and not model_cache.has_file(name, key, identity + adapter_state):
         # The hub may move on or go away meanwhile, so the file is made from, and filed under, what was fetched.
         identity, revision = _from_hub(model, revision, token, partial(_fetched_state, model))
-    return model_cache.cached_file(name, key, identity, lambda path: build(path, revision))
+    return model_cache.cached_file(
+        name, key, identity + adapter_state, lambda path: build(path, revision), record=record
+    )
 
 
 def checkpoint_identity(model: PathLike, *, revision: str | None = None, token: str | None = None) -> str:

@@ -28,7 +28,7 @@ from nspeed.utils.files import size_text
 Completion: TypeAlias = Callable[[ModelSource], Metadata]
 
 # These describe how one file stores the model, and would be false in a file made from it.
-_STORAGE_KEYS = (format_metadata.WEIGHTS_KEY, *QUALITY_KEYS, *SPLIT_KEYS)
+_STORAGE_KEYS = (format_metadata.WEIGHTS_KEY, format_metadata.EXACT_KEY, *QUALITY_KEYS, *SPLIT_KEYS)
 
 
 class ModelFile(AbstractContextManager["ModelFile"]):

@@ -19,6 +19,7 @@ from nspeed import ir
 from nspeed.errors import Error, InputError, ModelFileError, OptionError
 from nspeed.formats.model_file import ModelFile
 from nspeed.formats.source import Floats
+from nspeed.formats.weights.format_metadata import EXACT_KEY
 from nspeed.formats.weights.weight_format import Plain, Tiled
 from nspeed.runtime.attention_mask import AttentionMask
 from nspeed.runtime.cache.demand import Demand
@@ -381,8 +382,8 @@ def _cache_type(memory_dtype: object, file: ModelFile) -> str:
     name = choose("memory_dtype", memory_dtype, ("auto", *CACHE_TYPES))
     if name == "auto":
         # A pooled entry holds one layer's keys and values at a time, and floats are the quickest to read.
-        is_exact = file.graph.pooled or all(weight.format == Plain("f32") for weight in file.weights.values())
-        return "f32" if is_exact else "f16"
+        is_exact = EXACT_KEY in file.metadata or all(one.format == Plain("f32") for one in file.weights.values())
+        return "f32" if is_exact or file.graph.pooled else "f16"
     return name
 
 

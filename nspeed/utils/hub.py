@@ -24,6 +24,7 @@ PARQUET_BRANCH = "refs/convert/parquet"  # Where the hub keeps a Parquet copy of
 _TIMEOUT_S = 10
 
 _shows_bars = ContextVar("shows_bars", default=False)
+_lookups: ContextVar[dict[object, Any] | None] = ContextVar("lookups", default=None)
 _T = TypeVar("_T")
 
 
@@ -74,15 +75,66 @@ class Snapshot:
             raise _IncompleteError(what)
 
 
+@contextmanager
+def one_lookup() -> Iterator[None]:
+    """In the block, each revision is looked up once: all see one commit, and a dead network is waited for once."""
+    previous = _lookups.set({} if (outer := _lookups.get()) is None else outer)
+    try:
+        yield
+    finally:
+        _lookups.reset(previous)
+
+
+def _look_up(kind: RepoKind, repo: str, revision: str | None, token: str | None) -> tuple[str, frozenset[str]]:
+    """The revision's commit, and its files."""
+    import huggingface_hub as hub
+
+    known, key = {} if (shared := _lookups.get()) is None else shared, (kind, repo, revision)
+    if key not in known:
+        try:
+            # The library's other ways to look up a revision wait for ever on a network that does not answer.
+            info = hub.repo_info(repo, repo_type=kind.repo_type, revision=revision, token=token, timeout=_TIMEOUT_S)
+            known[key] = str(info.sha), frozenset(file.rfilename for file in getattr(info, "siblings", None) or ())
+        except outages() as outage:
+            known[key] = outage
+    found: tuple[str, frozenset[str]] | Exception = known[key]
+    if isinstance(found, Exception):
+        raise found
+    return found
+
+
+def _storage(kind: RepoKind, repo: str) -> Path:
+    from huggingface_hub import constants
+
+    return Path(constants.HF_HUB_CACHE, f"{kind.repo_type}s--{repo.replace('/', '--')}")
+
+
+def snapshot_root(path: Path) -> Path | None:
+    """The folder of the commit that a file of the hub's cache belongs to."""
+    is_root = (one for one in path.parents if one.match("models--*/snapshots/*"))
+    return next(is_root, None)
+
+
+def known_files(repo: str, revision: str | None, token: str | None) -> frozenset[str]:
+    """A model's files, by the hub or else by its cache. If neither knows, `read_snapshot` will say why."""
+    with suppress(CheckpointError), hub_errors(MODEL, repo, revision):
+        try:
+            return _look_up(MODEL, repo, revision, token)[1]
+        except outages():
+            folders = _cached_folders(_storage(MODEL, repo), revision or "main")
+            return frozenset().union(*(_cached_snapshot(MODEL, repo, folder).files for folder in folders))
+    return frozenset()
+
+
 def read_snapshot(
     kind: RepoKind, repo: str, revision: str | None, token: str | None, read: Callable[[Snapshot], _T]
 ) -> _T:
     """`read` the revision's snapshot, or in an outage the newest cached one that has all that `read` fetches."""
     import huggingface_hub as hub
-    from huggingface_hub import constants, errors
+    from huggingface_hub import errors
 
     options: dict[str, Any] = {"repo_id": repo, "repo_type": kind.repo_type, "token": token}
-    storage, commit = Path(constants.HF_HUB_CACHE, f"{kind.repo_type}s--{repo.replace('/', '--')}"), ""
+    storage, commit = _storage(kind, repo), ""
     record_once = functools.cache(lambda: _record_listing(options, revision, commit))
 
     def download(name: str) -> None:
@@ -96,9 +148,7 @@ def read_snapshot(
                     leftover.unlink()
 
     try:
-        # The library's other ways to look up a revision wait for ever on a network that does not answer.
-        info: Any = hub.repo_info(revision=revision, timeout=_TIMEOUT_S, **options)
-        commit, files = str(info.sha), frozenset(file.rfilename for file in info.siblings or ())
+        commit, files = _look_up(kind, repo, revision, token)
         return read(Snapshot(storage / "snapshots" / commit, files, download=download))
     except (errors.RevisionNotFoundError, errors.RemoteEntryNotFoundError):
         raise
@@ -111,10 +161,19 @@ def read_snapshot(
                 gaps.append(gap)
             else:
                 level = logging.WARNING if gaps or commit not in ("", folder.name) else logging.INFO
-                log.log(level, "The hub is not available for %s, so its cached commit %.8s is used.", repo, folder.name)
+                if _is_news(folder):
+                    message = "The hub is not available for %s, so its cached commit %.8s is used."
+                    log.log(level, message, repo, folder.name)
                 return found
         is_refusal = isinstance(outage, errors.RepositoryNotFoundError)  # Its message tells how to log in.
         raise (gaps[0] if gaps and not is_refusal else outage) from None
+
+
+def _is_news(folder: Path) -> bool:
+    """False if a note has named this snapshot within `one_lookup`."""
+    known = {} if (shared := _lookups.get()) is None else shared
+    is_new, known[folder] = folder not in known, True
+    return is_new
 
 
 def _record_listing(options: dict[str, Any], revision: str | None, commit: str) -> None:
@@ -167,6 +226,12 @@ def cached_files(repo: str) -> Iterator[Path]:
 
         found = Path(constants.HF_HUB_CACHE).glob(f"*--{repo.replace('/', '--')}/snapshots/**/*")
         yield from (path for path in found if path.is_file())
+
+
+def cached_bytes(repo: str) -> int:
+    """The room that a model takes in the hub's cache. Its commits share their files."""
+    files = {path.resolve() for path in cached_files(repo) if snapshot_root(path)}
+    return sum(path.stat().st_size for path in files)
 
 
 @contextmanager

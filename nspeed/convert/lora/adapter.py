@@ -1,5 +1,6 @@
 """Reads a LoRA adapter as PEFT saves it, and turns down the kinds that cannot be merged into the base model."""
 
+import logging
 import math
 import re
 from dataclasses import dataclass, field
@@ -31,6 +32,10 @@ _UNMERGEABLE_VARIANTS = (
     *("alora_invocation_tokens", "arrow_config", "kasa_config", "layer_replication"),
     *("use_bdlora", "use_qalora"),
 )
+# Unsloth trains on a 4-bit copy, and merges into the model of floats that has the same name without this ending.
+_UNSLOTH_COPY = re.compile(r"(unsloth/.+?)(-unsloth)?-bnb-4bit", re.IGNORECASE)
+
+log = logging.getLogger("nspeed")
 
 
 class _AdapterConfig(Config):
@@ -113,6 +118,18 @@ def read_adapter(folder: Path) -> Adapter:
             role = leaf or "parameter"
         adapter.modules.setdefault(found["module"], {})[role] = tensor
     return adapter
+
+
+def adapter_base(folder: Path) -> tuple[str, str | None]:
+    """The model that the adapter says it was trained on, which may be empty, and its revision."""
+    settings = read_json(folder / ADAPTER_CONFIG)
+    base, revision = (settings.get(key) for key in ("base_model_name_or_path", "revision"))
+    if not isinstance(base, str):
+        return "", None
+    if copy := _UNSLOTH_COPY.fullmatch(base):
+        log.info("The adapter was trained on %s, and is merged into its original, %s.", base, copy[1])
+        return copy[1], None
+    return base, revision if isinstance(revision, str) and revision else None
 
 
 def _weight_files(folder: Path) -> list[Path]:

@@ -16,6 +16,7 @@ from nspeed.formats.gguf.metadata import get_str
 from nspeed.formats.gguf.reader import PART_SUFFIX, GgufFile
 from nspeed.formats.gguf.spec import BF16, F16, F32
 from nspeed.formats.source import Metadata
+from nspeed.utils.hub import snapshot_root
 
 log = logging.getLogger("nspeed")
 
@@ -41,9 +42,17 @@ class _Candidate(NamedTuple):
     cost: tuple[bool, int]  # The least is that of the smallest file of floats, or else of the largest quantized one.
 
 
+def bare_name(text: str) -> str:
+    """What a file's name says of its model, in a form to compare."""
+    return re.sub(r"[\W_]", "", _FILLER.sub("", PART_SUFFIX.sub("", text).lower()))
+
+
+def is_mmproj(name: str) -> bool:
+    return bool(re.fullmatch(r".*mmproj.*\.gguf", name.lower()))
+
+
 def _names(path: Path, metadata: Metadata) -> _Names:
-    texts = PART_SUFFIX.sub("", path.name), get_str(metadata, "general.name", "")[:200]
-    return _Names(*(re.sub(r"[\W_]", "", _FILLER.sub("", text.lower())) for text in texts))
+    return _Names(bare_name(path.name), bare_name(get_str(metadata, "general.name", "")[:200]))
 
 
 def _candidate(path: Path, text: Metadata) -> _Candidate | str:
@@ -71,15 +80,19 @@ def _best_named(candidates: list[_Candidate], own: _Names) -> list[_Candidate]:
 
 def find_mmproj(model: Path, text: Metadata) -> Path:
     """`text` has the keys of the model's file. The error says what was passed over, and why."""
-    paths = []
+    paths, repository = [], snapshot_root(model)
     with suppress(OSError):
-        paths = sorted(path for path in model.parent.iterdir() if re.fullmatch(r".*mmproj.*\.gguf", path.name.lower()))
+        # On the hub, a large model lies in a folder of its own, and the projector does not.
+        near = repository.rglob("*") if repository else model.parent.iterdir()
+        paths = sorted(path for path in near if is_mmproj(path.name))
     found = [_candidate(path, text) for path in paths if path != model]
     fitting = [one for one in found if isinstance(one, _Candidate)]
     named = _best_named(fitting, _names(model, text))
+    if repository and not named:  # Its publisher offers it for whatever the repository holds.
+        named = [one for one in fitting if not one.names.on_disk]
     if len({one.names for one in named}) == 1:
         best = min(named, key=lambda one: one.cost)
-        if any(best.names):
+        if any(best.names) or repository:
             log.info("Reading images with %s.", best.path)
         else:
             log.warning(

@@ -23,6 +23,7 @@ from nspeed.formats.weights.weight_format import (
 from nspeed.ir.untrusted import UPGRADE, UnknownError, checked_name, parse, require_at_most, require_known
 
 WEIGHTS_KEY = "nspeed.weights"
+EXACT_KEY = "nspeed.exact"  # No weight was rounded, so the file runs as its f32 twin does, with an f32 KV cache.
 # A reader from before input transforms skips what it does not know of a tensor, but refuses this field of a format.
 _TRANSFORMED = "transformed"
 _LARGEST = 1e30  # The width of a range must still be a float32.

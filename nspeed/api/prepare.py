@@ -1,0 +1,64 @@
+"""Gets the file for a model's name: fetches a ready one, or makes it once, in the cache."""
+
+import logging
+from pathlib import Path
+
+from nspeed.api.convert import convert_model, save_exact
+from nspeed.api.hub_gguf import fetch_gguf
+from nspeed.api.naming import Checkpoint, identify, own_tag, tag_options
+from nspeed.api.quantize import write_quantized
+from nspeed.convert import open_checkpoint
+from nspeed.convert.hub import adapter_identity, cached_conversion
+from nspeed.formats.source import Progress
+from nspeed.model_cache import Record, cache_folder, entries
+from nspeed.paths import ModelName, PathLike, split_name
+from nspeed.utils.hub import known_files, one_lookup
+
+log = logging.getLogger("nspeed")
+
+
+@one_lookup()
+def prepared_file(
+    model: PathLike, revision: str | None, token: str | None, threads: int | None, progress: Progress | None
+) -> Path:
+    name = split_name(model, revision)
+    if name.is_on_hub and not known_files(str(name.source), name.revision, token) and (kept := _made_earlier(name)):
+        log.info("Neither the hub nor its cache has %s at present, so the file made earlier is used.", name.source)
+        return kept
+    found = identify(model, revision, token)
+    if not isinstance(found, Checkpoint):
+        return fetch_gguf(found, token)
+    base, lora, tag = found.model, found.lora, found.tag
+
+    def build(path: Path, commit: str | None) -> None:
+        log.info("%s %s, once, into %s.", "Converting" if tag in (None, "f32") else "Quantizing", model, cache_folder())
+        if tag is None:
+            opened = open_checkpoint(base, revision=commit, token=token, lora=lora, allow_quantized=True)
+            save_exact(path, opened, progress)
+        elif tag == "f32":
+            convert_model(base, path, outtype="f32", revision=commit, token=token, lora=lora, progress=progress)
+        else:
+            options = tag_options(tag)
+            write_quantized(
+                base, path, options, threads=threads, revision=commit, token=token, lora=lora, progress=progress
+            )
+
+    source = str(name.source if name.is_on_hub else Path(name.source).resolve())
+    record = Record(source, tag, name.revision, base=None if lora is None else str(base))
+    return cached_conversion(
+        base,
+        tag or "exact",
+        tag or "exact",
+        build,
+        revision=found.revision,
+        token=token,
+        record=record,
+        adapter_state="" if lora is None else adapter_identity(lora, token),
+    )
+
+
+def _made_earlier(name: ModelName) -> Path | None:
+    """A checkpoint may be deleted once its small file is made."""
+    wanted = name.source, name.tag and own_tag(name.tag), name.revision
+    made = (one for one in entries() if not one.record.hub_files and name.file is None)
+    return next((one.file for one in made if (one.record.source, one.record.tag, one.record.revision) == wanted), None)
