@@ -1,4 +1,4 @@
-"""Loads a model from a file, a folder or the hub, and supplies what another tool's file lacks.
+"""Loads a model from a file, a folder or the hub.
 
 Conversion and quantization are imported only when they are used, so that running our files never pays for them.
 """
@@ -9,11 +9,11 @@ from collections.abc import Mapping
 from contextlib import ExitStack
 from pathlib import Path
 
-from nspeed import ir
+from nspeed.api.foreign_files import graph_keys, missing_tokenizer_keys
+from nspeed.api.foreign_files import open_model_file as open_model_file
 from nspeed.api.mmproj import MmprojLoader
 from nspeed.api.tokenizer_cache import FileTokenizer
 from nspeed.errors import OptionError
-from nspeed.formats.gguf import tokenizer_keys
 from nspeed.formats.model_file import ModelFile
 from nspeed.formats.source import Metadata, ModelSource, Progress
 from nspeed.formats.weights.format_metadata import EXACT_KEY
@@ -31,29 +31,6 @@ from nspeed.utils.validation import choose, refuses_unknown_options
 FALLBACK_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
 log = logging.getLogger("nspeed")
-
-
-def open_model_file(path: PathLike) -> ModelFile:
-    """A model file with its graph, whichever tool wrote it."""
-    return ModelFile(path, lambda source: graph_keys(source, path))
-
-
-def graph_keys(source: ModelSource, path: PathLike) -> Metadata:
-    if ir.GRAPH_KEY in source.metadata:
-        return {}
-    from nspeed.convert.gguf_import import foreign_graph
-
-    return {ir.GRAPH_KEY: ir.to_json(foreign_graph(source, str(path)))}
-
-
-def missing_tokenizer_keys(
-    source: ModelSource, own: FileTokenizer, given: PathLike | None, token: str | None
-) -> Metadata:
-    if given is None:
-        return {} if tokenizer_keys.TOKENIZER_JSON in source.metadata else own.keys(source.metadata)
-    from nspeed.convert.tokenizer_override import tokenizer_from_source
-
-    return tokenizer_from_source(given, source, token)
 
 
 @refuses_unknown_options

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Unpack
 from numpy.typing import NDArray
 
 from nspeed import ir
-from nspeed.api.load import missing_tokenizer_keys, open_model_file
+from nspeed.api.foreign_files import missing_tokenizer_keys, open_model_file
 from nspeed.api.tokenizer_cache import FileTokenizer
 from nspeed.errors import ModelFileError, OptionError, WriteError
 from nspeed.formats.gguf.metadata import get_str

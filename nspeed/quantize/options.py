@@ -136,7 +136,7 @@ class QuantizeOptions:
     method: str = _one_of(
         METHODS,
         "auto",
-        "auto calibrates below 8 bits, and mixes types within the size that the flags above give. rtn rounds at once, "
+        "auto calibrates below 8 bits, and mixes types within the size that the format gives. rtn rounds at once, "
         "and gptq calibrates, to exactly the named type. best takes longest and loses least.  [default: {default}]",
     )
     target_size: int | None = option(
