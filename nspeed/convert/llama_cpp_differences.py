@@ -17,8 +17,8 @@ log = logging.getLogger("nspeed")
 
 _FOLLOW_A_WINDOW = ("gemma2", "gemma3", "gemma4", "gemma-embedding", "gpt-oss", "lfm3", "modern-bert", "olmo2")
 _YARN_KEYS = ("rope.scaling.yarn_beta_fast", "rope.scaling.yarn_beta_slow", "rope.scaling.yarn_truncate")
-# llama.cpp's programs take these from their flags.
-_ITS_OPTIONS = (pooling.MAX_LENGTH_KEY,)
+# llama.cpp's programs take the length from a flag, and the count of modules stands for their kinds.
+_UNREPORTED = (pooling.MAX_LENGTH_KEY, ".kind")
 # llama.cpp's own keys that it passes over in just these architectures.
 _PASSED_OVER = {
     "attention.scale": ("gemma2", "gemma3", "mpt"),
@@ -50,7 +50,7 @@ def _ignored_keys(hparams: HParams) -> list[str]:
     names = [name for name, architectures in _PASSED_OVER.items() if architecture in architectures]
     names += {"mistral3": _YARN_KEYS[2:], "gpt-oss": _YARN_KEYS[:2]}.get(architecture, _YARN_KEYS)
     names += [] if architecture in _FOLLOW_A_WINDOW else ["attention.sliding_window"]
-    ours = sorted(key for key in hparams.read if key.startswith("nspeed.") and key not in _ITS_OPTIONS)
+    ours = sorted(key for key in hparams.read if key.startswith("nspeed.") and not key.endswith(_UNREPORTED))
     return [*ours, *(full_key(architecture, name) for name in names)]
 
 

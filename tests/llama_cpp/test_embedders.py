@@ -1,5 +1,6 @@
 """llama.cpp's files of embedders and rerankers give the checkpoint's ids, vectors and scores."""
 
+import json
 import subprocess
 import sys
 from pathlib import Path
@@ -98,6 +99,18 @@ def test_qwen3_reranker_brings_its_template(folders):
 def test_a_file_that_lacks_a_part_is_refused(folders, name, message):
     with pytest.raises(ModelFileError, match=message):
         theirs(folders[name])
+
+
+@pytest.mark.parametrize("cased", [False, True])
+def test_llama_cpp_runs_our_file(tmp_path, llama, cased):
+    folder, text = save_encoder(tmp_path, cased=cased), "The Quick fox, said the Assistant!"
+    path = nspeed.convert_model(folder, tmp_path / "ours.gguf")
+    # The program sometimes exits before its logging thread has printed the result.
+    runs = (llama("embedding", "-m", path, "-p", text, "--embd-output-format", "array", "-t", 1) for _ in range(10))
+    printed = next(one for one in runs if "]]" in one)
+    found = np.array(json.loads(printed[printed.index("[[") : printed.index("]]") + 2]))
+    # It has the tanh form of GELU, in f16.
+    assert (found * reference_vectors(folder, [text])).sum() > 0.9999
 
 
 def test_llama_quantize_stores_single_rows_as_vectors(folders, llama):

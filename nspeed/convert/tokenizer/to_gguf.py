@@ -110,7 +110,7 @@ def _ggml_keys(folder: Path, tokenizer: Any, config: dict[str, Any], rows: int) 
     elif model["type"] in ("BPE", "Unigram"):
         fields = _sentencepiece_fields(folder, tokenizer, model, tokens, types)
     elif model["type"] == "WordPiece" and (document["normalizer"] or {}).get("type") == "BertNormalizer":
-        fields = _word_piece_fields(tokenizer, document["normalizer"])
+        fields = _word_piece_fields(document["normalizer"])
         tokens = list(map(marked_piece, tokens, types))
     else:
         log.info(f"llama.cpp will not be able to tokenize for this file, whose tokenizer is {model['type']}.")
@@ -120,6 +120,10 @@ def _ggml_keys(folder: Path, tokenizer: Any, config: dict[str, Any], rows: int) 
         for token_id in (getattr(tokenizer, f"{role}_token_id", None), config.get(f"{role}_token_id")):
             if type(token_id) is int and 0 <= token_id < rows:
                 fields.setdefault(f"{name}_token_id", token_id)
+    if fields["model"] == "bert":  # llama.cpp needs both.
+        for role, token_id in (("bos", tokenizer.cls_token_id), ("eos", tokenizer.sep_token_id)):
+            if token_id is not None and token_id < rows:
+                fields.setdefault(f"{role}_token_id", token_id)
     # Which tokens get added is read off a sample, since there are several ways to configure it.
     added = tokenizer.backend_tokenizer.encode("a").special_tokens_mask
     fields |= {"add_bos_token": added[:1] == [1], "add_eos_token": len(added) > 1 and added[-1] == 1}
@@ -149,11 +153,11 @@ def _byte_pair_fields(document: dict[str, Any]) -> dict[str, MetadataValue]:
     return {"model": "gpt2", "pre": pre_tokenizer.name if pre_tokenizer else "default", "merges": merges}
 
 
-def _word_piece_fields(tokenizer: Any, normalizer: dict[str, Any]) -> dict[str, MetadataValue]:
+def _word_piece_fields(normalizer: dict[str, Any]) -> dict[str, MetadataValue]:
     lowercase, strips = normalizer["lowercase"], normalizer["strip_accents"]
     fields: dict[str, MetadataValue] = {"model": "bert", "pre": "default", "normalizer.lowercase": lowercase}
     fields["normalizer.strip_accents"] = lowercase if strips is None else strips
-    return fields if tokenizer.cls_token_id is None else fields | {"bos_token_id": tokenizer.cls_token_id}
+    return fields
 
 
 def _sentencepiece_fields(
