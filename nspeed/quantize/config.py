@@ -22,9 +22,6 @@ from nspeed.utils.validation import choose, listed
 # A mix says how to choose among matrices, so it is not a type for one of them.
 _OVERRIDE_DTYPES = (*weight_types.WEIGHT_TYPES, "f32", *(name for name in ALL_PRECISIONS if name != "q4_k_m"))
 _SCHEME_OPTIONS = ("weight_dtype", "group_size", "alg", "scale_dtype", "compute_dtype", "use_ggml")
-# Activations are rounded in the weights' groups, and an encoder's have outliers. In groups of 128, the vectors of very
-# short texts fall to a cosine of 0.993 with the exact ones.
-_POOLED_GROUP = 32
 
 _log = logging.getLogger("nspeed")
 
@@ -154,14 +151,22 @@ def parse_method(
         needs_codes = settings.named.keys() & {"group_size", "alg", "scale_dtype", "act_quant_mode"}
         is_int8 = needs_codes or settings.named.get("compute_dtype") == "int8"
         settings = Settings(**formats, weight_dtype="int8" if is_int8 else "fp16")
-    keeps_type = "precision" in settings.named or "target_size" in given
-    if is_pooled and not keeps_type and settings.named.get("weight_dtype", "int8") == "int8":
-        # An embedder reads whole texts, so fewer bits would not make it faster, and would move its vectors.
-        group = settings.named.get("group_size", _POOLED_GROUP)
-        settings = Settings(**{**formats, "weight_dtype": "int8", "group_size": group})
+    if is_pooled and "precision" not in settings.named and "target_size" not in given:
+        settings = Settings(**formats | _pooled_defaults(settings, method))
     _refuse_unused(method, settings, given)
     _refuse_formats(method, settings, "target_size" in given)
     return settings, QuantizeOptions().updated({**given, "method": method})
+
+
+def _pooled_defaults(settings: Settings, method: str) -> Flags:
+    """An embedder reads whole texts, so few bits gain it no speed. 7 keep its vectors, and have a faster kernel than 8.
+
+    Activations are rounded in the weights' groups. Unless auto rotates them, their outliers call for small groups.
+    """
+    rotates = method == "auto" and not settings.keeps_formats
+    dtype = settings.named.get("weight_dtype", "int7" if rotates else "int8")
+    group = {"group_size": settings.named.get("group_size", 128 if rotates else 32)} if dtype == "int8" else {}
+    return {"weight_dtype": dtype, **group}
 
 
 def resolve_method(settings: Settings, options: QuantizeOptions, obstacle: str | None = None) -> str:

@@ -29,6 +29,7 @@ from nspeed.quantize.mix.allocation import BitAllocator, stored_bytes
 from nspeed.quantize.options import QuantizeOptions, checked, of_mode
 from nspeed.quantize.policy import choose_formats, file_type
 from nspeed.quantize.recipe import Choice, Recipe
+from nspeed.quantize.rotation import rotated, rotating_choices
 from nspeed.quantize.rtn import save_rounded
 from nspeed.quantize.run import Run
 from nspeed.quantize.scales import formats_in_range
@@ -90,6 +91,9 @@ def quantize(
 
     if not recipe.is_calibrated:
         return _save(path, recipe, threads, source, progress)
+    if model.graph.pooled and recipe.only_rotates:
+        source = rotated(source, recipe.choices, widen=recipe.widens_scales, threads=threads)
+        return _save(path, recipe, threads, source, progress)
     start_session = partial(calibrating, model, options, path.parent, threads, progress)
     if not recipe.is_smoothed:
         _check_disk(model, path, recipe, mix)
@@ -123,13 +127,16 @@ def _first_recipe(
     unused = [name for name in ("group_size", "alg") if name in settings.named]
     if options.target_size and unused and settings.named.get("weight_dtype") not in TABLES:
         _log.warning("With target_size, %s applies only to matrices that cannot be rotated.", " or ".join(unused))
-    options = options.with_method(method)
+    rotates = model.graph.pooled and options.method == "auto" and not settings.keeps_formats
+    options = options if rotates else options.with_method(method)
     choices = mix.choices if mix else {name: Choice(form) for name, form in formats.items()}
     # Static activation scales are measured as SmoothQuant's are, but with no alpha.
     if method == "smoothquant" or any(choice.is_static for choice in choices.values()):
         choices = smoothing_choices(model, formats, options)
     elif method == "gptq":
         choices = gptq_choices(model, formats)
+    elif rotates:
+        choices = rotating_choices(model, formats)
     return Recipe(choices, options, file_type(settings, formats), settings.widens_scales), mix
 
 

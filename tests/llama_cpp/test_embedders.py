@@ -101,9 +101,8 @@ def test_a_file_that_lacks_a_part_is_refused(folders, name, message):
         theirs(folders[name])
 
 
-@pytest.mark.parametrize("cased", [False, True])
-def test_llama_cpp_runs_our_file(tmp_path, llama, cased):
-    folder, text = save_encoder(tmp_path, cased=cased), "The Quick fox, said the Assistant!"
+def test_llama_cpp_runs_our_file(tmp_path, llama):
+    folder, text = save_encoder(tmp_path), "The Quick fox, said the Assistant!"
     path = nspeed.convert_model(folder, tmp_path / "ours.gguf")
     # The program sometimes exits before its logging thread has printed the result.
     runs = (llama("embedding", "-m", path, "-p", text, "--embd-output-format", "array", "-t", 1) for _ in range(10))

@@ -19,12 +19,18 @@ def labels(path):
         return {name.removesuffix(".weight"): weight.format.label for name, weight in file.weights.items()}
 
 
-def test_the_default_is_int8_with_the_small_parts_in_floats(folder, tmp_path, monkeypatch):
+def rotations(path):
+    with ModelFile(path) as file:
+        return {weight.transform.hadamard for weight in file.weights.values() if weight.transform}
+
+
+def test_the_default_is_rotated_int7_with_the_small_parts_in_floats(folder, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     path = nspeed.quantize_model(folder)
     found = labels(path)
-    assert "-int8-g32" in path.name
-    assert all(found[name].startswith("int8") for name in ("token_embd", "blk.0.attn_q", "blk.1.ffn_down"))
+    assert "-int7-g128" in path.name
+    assert [found[name][:4] for name in ("token_embd", "blk.0.attn_q", "blk.1.ffn_down")] == ["int8", "int7", "int7"]
+    assert rotations(path) == {32, 64}
     assert {found[name] for name in ("position_embd", "token_types", "dense_2")} == {"f32"}
     with nspeed.load(path, threads=1) as model, converted(folder) as exact:
         assert np.sum(model.embed(TEXTS) * exact.embed(TEXTS), axis=1).min() > 0.995
@@ -34,14 +40,30 @@ def test_the_default_is_int8_with_the_small_parts_in_floats(folder, tmp_path, mo
     ("options", "label"),
     [
         ({"weight_dtype": "int4"}, "int4"),
-        ({"weight_dtype": "int8"}, "int8 g32"),
+        ({"weight_dtype": "int8"}, "int8 g128"),
+        ({"method": "rtn"}, "int8 g32"),
         ({"use_ggml": True}, "q8_0"),
-        ({"group_size": 64}, "int8 g64"),
+        ({"group_size": 64}, "int7 g64"),
     ],
 )
 def test_options_are_followed(folder, tmp_path, options, label):
     assert (
         labels(nspeed.quantize_model(folder, tmp_path / "a.gguf", **options))["blk.0.attn_q"].lower().startswith(label)
+    )
+
+
+@pytest.mark.parametrize(
+    "options", [{"method": "rtn"}, {"precision": "q8_0"}, {"use_ggml": True}, {"weight_dtype": "fp16"}]
+)
+def test_named_formats_are_not_rotated(folder, tmp_path, options):
+    assert not rotations(nspeed.quantize_model(folder, tmp_path / "a.gguf", **options))
+
+
+def test_a_recipe_gives_the_same_file(folder, tmp_path):
+    first = nspeed.quantize_model(folder, tmp_path / "a.gguf", save_recipe=tmp_path / "recipe.json")
+    assert (
+        nspeed.quantize_model(folder, tmp_path / "b.gguf", recipe=tmp_path / "recipe.json").read_bytes()
+        == first.read_bytes()
     )
 
 
