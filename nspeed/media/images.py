@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import math
 import os
 import re
 import warnings
@@ -45,9 +46,7 @@ def read_image(source: Any) -> Image:
     try:
         # Pillow warns of large images, for which we have our own limit, and of odd metadata.
         with warnings.catch_warnings(action="ignore"):
-            PIL.Image.init()
-            known = [kind for kind in _FORMATS if kind in PIL.Image.OPEN]
-            image = PIL.Image.open(source, formats=known) if isinstance(source, io.BytesIO) else source
+            image = _opened(source) if isinstance(source, io.BytesIO) else source
             _check_size(image.width * image.height, name)
             image.load()
             return _upright(_rgb(image), image)
@@ -65,6 +64,20 @@ def read_image(source: Any) -> Image:
         ) from None
     except Exception as error:  # Pillow's decoders have no common error.
         raise InputError(f"{name} is damaged or cut short: {str(error)[:100]!r}. Copy or save it again.") from None
+
+
+def stated_pixels(data: bytes) -> int:
+    """From the file's header. It is 0 if that cannot be read, which `read_image` explains."""
+    with suppress(Exception), warnings.catch_warnings(action="ignore"):
+        return math.prod(_opened(io.BytesIO(data)).size)
+    return 0
+
+
+def _opened(file: IO[bytes]) -> Image:
+    import PIL.Image
+
+    PIL.Image.init()
+    return PIL.Image.open(file, formats=[kind for kind in _FORMATS if kind in PIL.Image.OPEN])
 
 
 def _too_large(name: str) -> InputError:

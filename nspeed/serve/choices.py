@@ -106,20 +106,20 @@ class Blocks:
     """Groups events into blocks, for the APIs in which each part of a reply starts, grows and stops."""
 
     def __init__(self) -> None:
-        self._last: Block | None = None
+        self.last: Block | None = None
         self.ended = False  # Whether the block that stops is the reply's last.
 
     def changes(self, update: Update) -> Iterator[tuple[Literal["start", "delta", "stop"], Block]]:
         """At a delta, the block's last piece is the new one."""
         for kind, text in update.events:
-            if kind == "call" or self._last is None or kind not in (self._last.kind, "arguments"):
-                if self._last:
-                    yield "stop", self._last
-                self._last = Block(self._last.index + 1 if self._last else 0, kind, text if kind == "call" else "")
-                yield "start", self._last
+            if kind == "call" or self.last is None or kind not in (self.last.kind, "arguments"):
+                if self.last:
+                    yield "stop", self.last
+                self.last = Block(self.last.index + 1 if self.last else 0, kind, text if kind == "call" else "")
+                yield "start", self.last
             if kind != "call":
-                self._last.pieces.append(text)
-                yield "delta", self._last
+                self.last.pieces.append(text)
+                yield "delta", self.last
         self.ended = update.finish is not None
-        if self.ended and self._last:
-            yield "stop", self._last
+        if self.ended and self.last:
+            yield "stop", self.last

@@ -23,8 +23,10 @@ class Fields(BaseModel):
 
     model_config = ConfigDict(extra="ignore", strict=True)
 
-    # Fields that ask for a result which this server cannot give, and the way on. An empty one asks for nothing.
+    # Fields that ask for a result which this server cannot give, and the way on. A declared one is not refused.
     REFUSED: ClassVar[Mapping[str, str]] = {}
+    # The values with which those ask for nothing, as empty ones do.
+    USUAL: ClassVar[Mapping[str, Any]] = {}
     # Whether it is a part of the history. Clients send a reply back with whatever their library has added to it.
     ECHOED: ClassVar[bool] = False
 
@@ -37,7 +39,7 @@ class Fields(BaseModel):
             raise ValueError(f"it has more than {_MOST_FIELDS} fields")
         given = {name: value for name, value in given.items() if value is not None}
         for name, way_on in cls.REFUSED.items():
-            if given.pop(name, None):
+            if name not in _declared(cls) and (value := given.pop(name, None)) and value != cls.USUAL.get(name):
                 raise PydanticCustomError("refused", "{way_on}", {"name": name, "way_on": way_on})
         if not cls.ECHOED and info.context is not None:
             info.context.update(given.keys() - _declared(cls))
@@ -82,14 +84,14 @@ def _without_lone_surrogates(data: bytes, failure: ValueError) -> str:
 F = TypeVar("F", bound=Fields)
 
 
-def validated(kind: type[F], document: object, ignored: set[str], within: str = "") -> F:
-    """Adds the names of undeclared fields to `ignored`. `within` is the path of the document in its request."""
+def validated(kind: type[F], document: object, ignored: set[str]) -> F:
+    """Adds the names of undeclared fields to `ignored`."""
     try:
         return kind.model_validate(document, context=ignored)
     except ValidationError as failure:
         first = failure.errors(include_url=False, include_input=False)[0]
     path = [*first["loc"], first["ctx"]["name"]] if first["type"] == "refused" else first["loc"]
-    param = (within + "".join(f"[{part}]" if isinstance(part, int) else f".{part:.60}" for part in path)).lstrip(".")
+    param = "".join(f"[{part}]" if isinstance(part, int) else f".{part:.60}" for part in path).lstrip(".")
     if first["type"] == "refused":
         raise unsupported(param, first["msg"])
     if first["type"] == "missing":

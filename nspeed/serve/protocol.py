@@ -1,9 +1,12 @@
 """What a route gives the server: a `Body` that starts jobs, a `Reply` that reads them, and a `Dialect` of events."""
 
 import json
+import math
 import secrets
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any, ClassVar, Self
 
 from pydantic import PrivateAttr
@@ -21,7 +24,12 @@ def new_id(prefix: str) -> str:
 
 def _encoded(document: Mapping[str, Any]) -> bytes:
     """In ASCII, since some clients also split events at Unicode's line separators."""
-    return json.dumps(document, separators=(",", ":"), allow_nan=False).encode()
+    dump = partial(json.dumps, separators=(",", ":"), allow_nan=False)
+    try:
+        return dump(document).encode()
+    except ValueError:  # A number such as 1e999 is echoed, and JSON has no infinity.
+        largest = {"Infinity": sys.float_info.max, "-Infinity": -sys.float_info.max}
+        return dump(json.loads(json.dumps(document), parse_constant=lambda name: largest.get(name, math.nan))).encode()
 
 
 def json_response(document: Mapping[str, Any], status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
@@ -32,6 +40,7 @@ class Reply(ABC):
     """It keeps little of the body, which may be large and would wait in the queue."""
 
     jobs: Sequence[ThreadJob] = ()
+    audio_seconds = 0.0  # Of a recording, whose features wait in a temporary file.
     finished = False  # Whether `events` has given the last one.
 
     @abstractmethod
@@ -46,22 +55,19 @@ class Reply(ABC):
         """What to repeat while there is no news, beside the dialect's keep-alive."""
         return []
 
-    def failed(self, error: ApiError) -> list[Document]:
-        """What follows the dialect's event for an error."""
-        return []
-
 
 class Dialect:
     """The server-sent events of one stream. These are OpenAI's, for completions."""
 
     keep_alive = b": keep-alive\n\n"
     ending = b"data: [DONE]\n\n"
+    streamed_errors: tuple[str, ...] = ()  # The codes of refusals that are events of a stream, and have no status.
 
     def frame(self, event: Document) -> bytes:
         return b"data: %b\n\n" % _encoded(event)
 
-    def error_event(self, error: ApiError) -> Document:
-        return error.for_openai()
+    def error_events(self, error: ApiError) -> list[Document]:
+        return [error.for_openai()]
 
 
 class NamedEvents(Dialect):
@@ -82,6 +88,7 @@ class Body(Fields):
     model: str | None = None
     stream: bool = False
     _ignored: set[str] = PrivateAttr(default_factory=set)
+    _abandoned: bool = PrivateAttr(False)
 
     @classmethod
     def parse(cls, data: bytes, content_type: str) -> Self:
@@ -102,6 +109,15 @@ class Body(Fields):
     @property
     def sequences(self) -> int:
         return 1
+
+    @property
+    def has_media(self) -> bool:
+        """Whether `start` decodes images or sound."""
+        return False
+
+    def abandon(self) -> None:
+        """Nobody waits for `start` any longer, so it may give up."""
+        self._abandoned = True
 
     @abstractmethod
     def start(self, preprocessor: Preprocessor, model_name: str) -> Reply:

@@ -1,33 +1,60 @@
-"""The one request that every text API is translated to, and the pieces that the translations share."""
+"""The one request that every text API is translated to, and the fields that they all take."""
 
-import base64
 import hashlib
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Annotated, Any, Literal, TypeAlias
+from typing import Annotated, Any, ClassVar, Literal, TypeAlias
 
-from pydantic import AfterValidator, AliasChoices, BeforeValidator, Field
+from pydantic import AfterValidator, AliasChoices, BeforeValidator, Field, model_validator
 
-from nspeed.errors import InputError
-from nspeed.media.sources import is_data_url, read_bytes
 from nspeed.runtime.options import DECLARATIONS
-from nspeed.serve.errors import ApiError, Document
-from nspeed.serve.fields import Fields, unsupported
+from nspeed.serve.errors import Document
+from nspeed.serve.fields import Fields
 from nspeed.utils.validation import Number
 
-MOST_LOGPROBS = 20
-MOST_TOOLS = 1024
-MOST_IMAGES = 32  # Each is decoded and scaled before its tokens can be counted.
+STATELESS = "this server keeps no responses, so set store to false and send the whole history as input"
+NO_SOUND = "this server writes only text, and hears sound at /v1/audio/transcriptions"
+NO_LOGPROBS = "use logprobs in /v1/chat/completions"
+IMAGES_IN_MESSAGES = "make each image a part of a message's content, as a data URL"
 
-_THOUGHT_PREFIX = "nspeed:"
+# Fields of other servers and of other routes. One that was ignored would give a wrong result with no sign of it.
+_WAYS_ON = {
+    "give a JSON schema as the format of the reply, in this API's own field for it": (
+        "grammar json_schema regex ebnf format response_format output_format structured_outputs structural_tag "
+        "guided_json guided_regex guided_choice guided_grammar"
+    ),
+    "use n in /v1/chat/completions": "n n_cmpl num_return_sequences",
+    "use logit_bias": "allowed_token_ids bad_words",
+    "use echo in a completion": "echo prompt_logprobs",
+    "use tools in a chat": "tools functions",
+    "use tool_choice": "function_call",
+    "put its text in a message": "system instructions documents",
+    "start the server with --chat_template": "chat_template",
+    "this server only continues a prompt": "suffix",
+    "this server runs no code": "container",
+    "this server calls no other, so give their tools as functions": "mcp_servers",
+    "leave it out": (
+        "best_of num_beams use_beam_search stop_token_ids stop_regex include_stop_str_in_output no_stop_trim "
+        "lora lora_path moderation"
+    ),
+    IMAGES_IN_MESSAGES: "images image_data",
+    NO_LOGPROBS: "logprobs top_logprobs n_probs",
+    NO_SOUND: "audio modalities",
+    STATELESS: "previous_response_id conversation",
+}
 
 
-def _like(option: str) -> Any:
+def _named(*names: str, **bounds: Any) -> Any:
+    """A field that other APIs and servers have other names for."""
+    return Field(None, validation_alias=AliasChoices(*names), **bounds)
+
+
+def _like(option: str, *other_names: str) -> Any:
     """A field with the bounds of this generation option."""
     bounds = DECLARATIONS[option].check
     assert isinstance(bounds, Number)
-    return Field(None, ge=bounds.least, le=bounds.most)
+    return _named(option, *other_names, ge=bounds.least, le=bounds.most)
 
 
 # Each is searched for after each token, in the thread that all requests share.
@@ -40,34 +67,32 @@ StopStrings: TypeAlias = Annotated[
 # llama.cpp's clients send -1 for no limit.
 MaxTokens: TypeAlias = Annotated[int, Field(ge=-1), AfterValidator(lambda most: None if most < 0 else most)]
 Effort: TypeAlias = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max", "auto"]
-ToolName: TypeAlias = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.-]{1,128}$")]
 
 
 class Sampling(Fields):
     """The fields that mean the same in every text API, whether or not its own definition has them."""
 
-    REFUSED = (
-        dict.fromkeys(
-            ("grammar", "json_schema", "guided_json", "guided_regex", "guided_choice", "guided_grammar"),
-            "give a JSON schema as the format of the reply",
-        )
-        | dict.fromkeys(("images", "image_data"), "put each image in a message, as a data URL")
-        | dict.fromkeys(("allowed_token_ids", "bad_words"), "use logit_bias")
-        | dict.fromkeys(
-            ("structured_outputs", "use_beam_search", "stop_token_ids", "include_stop_str_in_output", "lora"),
-            "leave it out",
-        )
-        | {"chat_template": "start the server with --chat_template", "prompt_logprobs": "use echo in a completion"}
-    )
+    REFUSED: ClassVar[Mapping[str, str]] = {
+        name: way_on for way_on, names in _WAYS_ON.items() for name in names.split()
+    }
+    USUAL: ClassVar[Mapping[str, Any]] = {
+        **dict.fromkeys(("n", "n_cmpl", "num_return_sequences", "best_of", "num_beams"), 1),
+        "response_format": {"type": "text"},
+        "modalities": ["text"],
+    }
 
-    seed: int | None = None
+    max_tokens: MaxTokens | None = _named("max_tokens", "max_new_tokens", "n_predict", "num_predict")
+    max_completion_tokens: MaxTokens | None = _named("max_completion_tokens", "max_output_tokens")
+    stop: StopStrings | None = _named("stop_sequences", "stop")
+    # To the clients of llama.cpp and vLLM, -1 is a new seed each time.
+    seed: Annotated[int, AfterValidator(lambda seed: None if seed == -1 else seed)] | None = None
     temperature: float | None = Field(None, ge=0, le=2)  # OpenAI's range is narrower than that of `generate`.
     top_p: float | None = _like("top_p")
     top_k: int | None = Field(None, ge=-1)
     min_p: float | None = _like("min_p")
     presence_penalty: float = Field(0, ge=-2, le=2)
     frequency_penalty: float = Field(0, ge=-2, le=2)
-    repetition_penalty: float | None = _like("repetition_penalty")
+    repetition_penalty: float | None = _like("repetition_penalty", "repeat_penalty")
     logit_bias: dict[str, Annotated[float, Field(ge=-100, le=100)]] = Field({}, fail_fast=True)
     min_tokens: int = Field(0, ge=0)
     ignore_eos: bool = False
@@ -78,21 +103,55 @@ class Sampling(Fields):
     safety_identifier: str = ""
     cache_salt: str = ""
 
+    def token_limit(self, default: int | None = None) -> int | None:
+        if self.model_fields_set.isdisjoint(("max_tokens", "max_completion_tokens")):
+            return default
+        return min((one for one in (self.max_tokens, self.max_completion_tokens) if one is not None), default=None)
+
     def salt(self) -> bytes:
         """A digest, because the fields may be long or personal, and a kept prefix outlives its request."""
         return hashlib.sha256(json.dumps([self.user, self.safety_identifier, self.cache_salt]).encode()).digest()
 
 
+class Thinking(Fields):
+    """OpenAI's and OpenRouter's `reasoning`, or Anthropic's `thinking`. A bare switch or effort will do too."""
+
+    type: Literal["enabled", "adaptive", "between_tools", "auto", "disabled"] | None = None
+    enabled: bool | None = None
+    effort: Effort | None = None
+    budget_tokens: int | None = _named("budget_tokens", "max_tokens", ge=0)
+    display: str = ""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _spelled_out(cls, given: Any) -> Any:
+        return {"enabled": given} if isinstance(given, bool) else {"effort": given} if isinstance(given, str) else given
+
+    def switch(self) -> Effort | None:
+        if self.type == "disabled" or self.enabled is False:
+            return "none"
+        return "auto" if self.type or self.enabled else None
+
+
 class ChatSampling(Sampling):
     chat_template_kwargs: dict[str, Any] | None = None
     continue_final_message: bool | None = None
-    # The other names are vLLM's and llama.cpp's.
-    thinking_budget: int | None = Field(
-        None, ge=0, validation_alias=AliasChoices("thinking_budget", "thinking_token_budget", "thinking_budget_tokens")
-    )
+    reasoning_effort: Effort | None = None
+    reasoning: Thinking = Thinking()
+    thinking: Thinking = Field(Thinking(), validation_alias=AliasChoices("thinking", "enable_thinking", "think"))
+    thinking_budget: int | None = _named("thinking_budget", "thinking_token_budget", "thinking_budget_tokens", ge=0)
 
-    def chat_options(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in ChatSampling.model_fields.keys() - Sampling.model_fields.keys()}
+    def chat_options(self, effort: Effort | None = None) -> dict[str, Any]:
+        """`effort` is from a further field of the API. A switch that is off goes over every effort."""
+        switches = (self.thinking.switch(), self.reasoning.switch())
+        efforts = (effort, self.reasoning_effort, self.reasoning.effort, self.thinking.effort, *switches)
+        budgets = (self.thinking.budget_tokens, self.reasoning.budget_tokens, self.thinking_budget)
+        return {
+            "chat_template_kwargs": self.chat_template_kwargs,
+            "continue_final_message": self.continue_final_message,
+            "reasoning_effort": "none" if "none" in switches else next(filter(None, efforts), None),
+            "thinking_budget": next((one for one in budgets if one is not None), None),
+        }
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -109,91 +168,3 @@ class TextRequest:
     # What the API calls these, for errors.
     prompt_param: str = "messages"
     schema_param: str = "response_format"
-
-
-def content(parts: Iterable[str | bytes]) -> str | list[Document]:
-    """A message's content, from its texts and the files of its images."""
-    parts = list(parts)
-    if len(texts := [part for part in parts if isinstance(part, str)]) == len(parts):
-        return "\n".join(texts)
-    return [{"type": "text", "text": one} if isinstance(one, str) else {"type": "image", "image": one} for one in parts]
-
-
-def image_file(url: str, param: str) -> bytes:
-    """Only bytes go on to the runtime, which would take a string for a path or an address."""
-    if not is_data_url(url):
-        raise unsupported(param, "this server opens no URL or file, so send the image itself, in base64")
-    try:
-        return read_bytes(url, f"The image in {param}")
-    except InputError as error:
-        raise ApiError(str(error), param, code="invalid_value") from None
-
-
-def with_images_after_results(messages: Iterable[Document], param: str) -> list[Document]:
-    """Templates take only text from a tool, so its images follow the results as the user's."""
-    moved: list[Document] = []
-    waiting: list[Document] = []
-    count = 0
-    for message in messages:
-        if waiting and message["role"] != "tool":
-            moved.append({"role": "user", "content": waiting})
-            waiting = []
-        parts = message["content"] if isinstance(message["content"], list) else []
-        images = [part for part in parts if part["type"] == "image"]
-        count += len(images)
-        if images and message["role"] == "tool":
-            waiting += images
-            message = message | {"content": content(part["text"] for part in parts if part["type"] == "text")}
-        moved.append(message)
-    if count > MOST_IMAGES:
-        raise ApiError(f"There are {count} images in {param}, and the limit is {MOST_IMAGES}. Leave some out.", param)
-    return moved + [{"role": "user", "content": waiting}] * bool(waiting)
-
-
-def function_tool(name: str, description: str, parameters: Mapping[str, Any], strict: bool) -> Document:
-    function = {"name": name, "description": description, "parameters": parameters}
-    return {"type": "function", "function": function | ({"strict": True} if strict else {})}
-
-
-def tool_call(call_id: str, name: str, arguments: str | Mapping[str, Any]) -> Document:
-    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
-
-
-def tool_options(
-    tools: list[Document], mode: str, names: Sequence[str] | None, parallel: bool, forced: bool = False
-) -> dict[str, Any]:
-    """`names` are those that may be called, if not all. If `forced`, the reply is one call of the only name."""
-    if not tools and (mode == "required" or names):
-        raise ApiError("tool_choice asks for a call, and tools has no function.", "tool_choice")
-    if unknown := set(names or ()) - {tool["function"]["name"] for tool in tools}:
-        raise ApiError(f"tool_choice names {min(unknown)!r:.60}, and tools has no such function.", "tool_choice")
-    if names is not None and not names:
-        if mode == "required":
-            raise ApiError("tool_choice asks for a call, and allows no tool.", "tool_choice")
-        mode, names = "none", None
-    if not tools:
-        return {}
-    if forced and names:
-        return {"tools": tools, "tool_choice": {"type": "function", "function": {"name": names[0]}}}
-    return {"tools": tools, "tool_choice": mode, "allowed_tools": names, "parallel_tool_calls": parallel}
-
-
-def leave_out_tools(kinds: Iterable[str], others_are_left: bool, ignored: set[str]) -> None:
-    """Agents offer a provider's own tools, such as web search, beside theirs. Alone, such a tool is the request."""
-    for kind in kinds:
-        if not others_are_left:
-            raise unsupported("tools", f"this server runs no tool itself, so give functions in place of {kind!r:.60}")
-        ignored.add(f"tools of the type {kind}")
-
-
-def packed_thought(thought: str) -> str:
-    """For the opaque fields in which clients carry a thought to the next turn. The client's own text is no secret."""
-    return _THOUGHT_PREFIX + base64.b64encode(thought.encode()).decode()
-
-
-def unpacked_thought(packed: str) -> str:
-    """Nothing, if another provider made it."""
-    try:
-        return base64.b64decode(packed[len(_THOUGHT_PREFIX) :]).decode() if packed.startswith(_THOUGHT_PREFIX) else ""
-    except ValueError:
-        return ""

@@ -18,6 +18,7 @@ def generation_options(body: Sampling) -> dict[str, Any]:
     """At temperature 0 the filters and the seed cannot change a token, and clients send them all the same."""
     options: dict[str, Any] = {
         "skip_special_tokens": body.skip_special_tokens,
+        "stop_strings": body.stop or None,
         "repetition_penalty": body.repetition_penalty,
         "min_new_tokens": body.min_tokens if "min_tokens" in body.model_fields_set else None,
         "ignore_generation_config": _ignored_settings(body),

@@ -19,6 +19,7 @@ from nspeed.utils.forks import fork_error
 _PREPROCESSING_THREADS = 4  # So that a long prompt or a large schema does not hold up the next request.
 _LEAST_HELD_BYTES = 500 * MB  # What the bodies of all requests may take together, or else
 _LEAST_HELD_BODIES = 4  # this many of the largest.
+_MOST_AUDIO_HOURS = 12  # Of all requests together. An hour's features take 115 to 185 MB of temporary files.
 
 T = TypeVar("T")
 
@@ -27,7 +28,7 @@ class Run:
     """One request, from its first byte until its response and its jobs have ended. Only the event loop changes it."""
 
     def __init__(self) -> None:
-        self.held_bytes = 0
+        self.held_bytes, self.audio_seconds = 0, 0.0
         self.reserved = 0  # Places in the queue, until it has jobs.
         self.jobs: Sequence[ThreadJob] = ()
         self.stream = self.closed = False
@@ -53,6 +54,8 @@ class Service:
         self.settings = settings
         self.models = models = ModelPool(entries, settings, self._report)
         self._threads = ThreadPoolExecutor(_PREPROCESSING_THREADS, "nspeed-preprocess")
+        # A small file can take seconds and gigabytes to decode. So those take turns, and text does not wait for them.
+        self._media_thread = ThreadPoolExecutor(1, "nspeed-media")
         self._runs: set[Run] = set()
         self._owners: dict[ThreadJob, Run] = {}
         self._ignored = IgnoredLog()
@@ -124,7 +127,15 @@ class Service:
         self._reserve(run, body.sequences)
         loaded = await self.models.acquire(slot)
         run.slot = slot
-        reply = await self.in_thread(body.start, loaded.preprocessor, slot.entry.name)
+        threads = self._media_thread if body.has_media else self._threads
+        try:
+            reply = await asyncio.wrap_future(threads.submit(body.start, loaded.preprocessor, slot.entry.name))
+        except asyncio.CancelledError:
+            body.abandon()
+            raise
+        if sum(one.audio_seconds for one in self._runs) + reply.audio_seconds > _MOST_AUDIO_HOURS * 3600:
+            raise ApiError("The server holds too many long recordings. Try again soon.", status=429, code="queue_full")
+        run.audio_seconds = reply.audio_seconds
         self._ignored.note(body.ignored)
         loaded.thread.submit(reply.jobs)
         run.jobs, run.reserved, run.unreported = reply.jobs, 0, len(reply.jobs)
@@ -183,5 +194,6 @@ class Service:
         self.end_replies()
         # A child has none of the threads, and one may have held a pool's lock.
         if not (forked := os.getpid() != self._process):
-            self._threads.shutdown(cancel_futures=True)
+            for threads in (self._threads, self._media_thread):
+                threads.shutdown(cancel_futures=True)
         self.models.close(forked)

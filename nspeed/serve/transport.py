@@ -115,8 +115,10 @@ class ModelResponse(Response):
             # With logprobs, a long reply takes a while to write out.
             return await asyncio.to_thread(reply.whole)
         # A refusal gets its status, unless the wait for a model is so long that the stream has to begin.
-        if (await asyncio.wait([starting], timeout=KEEP_ALIVE_SECONDS))[0]:
-            starting.result()
+        await asyncio.wait([starting], timeout=KEEP_ALIVE_SECONDS)
+        error = starting.exception() if starting.done() else None
+        if error and not (isinstance(error, ApiError) and error.code in self._kind.DIALECT.streamed_errors):
+            raise error
         self._begun = True
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         await _Stream(self._kind.DIALECT(), send).run(run, starting)
@@ -135,7 +137,7 @@ class _Stream:
         self._due = self._loop.time()  # When the next keep-alive is.
 
     async def run(self, run: Run, starting: asyncio.Task[Reply]) -> None:
-        dialect, reply = self._dialect, None
+        dialect = self._dialect
         try:
             while not starting.done():
                 await self._write([], dialect.keep_alive)
@@ -152,8 +154,7 @@ class _Stream:
                         await run.wait()
                 events = list(reply.events())
         except Exception as cause:
-            error = api_error(cause)
-            events = [dialect.error_event(error), *(reply.failed(error) if reply else ())]
+            events = dialect.error_events(api_error(cause))
         await self._write(events, dialect.ending, is_last=True)
 
     async def _write(self, events: Iterable[Document], after: bytes = b"", is_last: bool = False) -> None:

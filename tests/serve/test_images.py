@@ -1,13 +1,16 @@
 import base64
 import io
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from PIL import Image
 
 import nspeed
-from nspeed.serve.request import MOST_IMAGES
+from nspeed.media import images
+from nspeed.serve.apis.history import MOST_IMAGES
 from support.models import vision
-from support.serving import serving
+from support.serving import HELLO, serving, wait_until
 
 GREEDY = {"temperature": 0, "max_tokens": 8, "max_output_tokens": 8, "min_tokens": 8}
 
@@ -80,8 +83,37 @@ def test_images_that_cannot_be_used(seeing, served):
         (seeing, [base64.b64encode(b"Not an image").decode()], "damaged"),
         (seeing, [""], "empty"),
         (seeing, [small] * (MOST_IMAGES + 1), "limit"),
+        (seeing, [file_of(Image.new("1", (5000, 5000)))] * 17, "million pixels together"),
         (served, [small], "image"),
     ]:
         error = ask(server, "chat/completions", messages=chat(*files))["error"]
         assert (error["type"], words in error["message"]) == ("invalid_request_error", True), error
         assert str(server.model.path.parent) not in error["message"]
+
+
+def test_images_are_decoded_in_turn_and_text_does_not_wait_for_them(seeing, monkeypatch):
+    may_go, threads, rgb = threading.Event(), [], images._rgb
+
+    def held(image):
+        threads.append(threading.get_ident())
+        assert may_go.wait(120)
+        return rgb(image)
+
+    monkeypatch.setattr(images, "_rgb", held)
+    file = file_of(vision.picture(1))
+    result = {"type": "tool_result", "tool_use_id": "a", "content": [block(file)]}
+    part = {"type": "input_image", "image_url": f"data:image/png;base64,{file}"}
+    bodies = {
+        "chat/completions": {"messages": chat(file)},
+        "messages": {"messages": [{"role": "user", "content": [result]}]},
+        "responses": {"input": [{"role": "user", "content": [part]}]},
+    }
+    with ThreadPoolExecutor(6) as pool:
+        try:
+            replies = [pool.submit(ask, seeing, path, **body) for path, body in [*bodies.items()] * 2]
+            wait_until(lambda: seeing.server._service.models.find(None).users == 6)
+            assert ask(seeing, "chat/completions", messages=HELLO)["choices"]
+        finally:
+            may_go.set()
+        assert all(reply.result()["usage"] for reply in replies)
+    assert len(set(threads)) == 1

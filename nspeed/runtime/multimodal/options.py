@@ -30,6 +30,7 @@ class GivenMedia:
     options: Mapping[str, Any] = field(default_factory=dict)
     # Shared by the prompts of a call, so that a file which several have is read once.
     prepared: dict[tuple[Any, ...], tuple[Sequence[Any], list[Prepared]]] = field(default_factory=dict)
+    salt: bytes = b""  # Only prompts with the same one share the encoder cache, since timing shows what it holds.
 
 
 def is_list(value: object) -> bool:

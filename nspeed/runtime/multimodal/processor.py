@@ -148,7 +148,8 @@ class MultimodalProcessor:
             prepare = functools.partial(kind.prepare, items, settings, options)
             waits = len(given.prepared) >= Options.batch_size and _can_be_read_again(items)
             found = [
-                replace(one, key=medium.encode() + one.key) for one in (_deferred(prepare) if waits else prepare())
+                replace(one, key=given.salt + medium.encode() + one.key)
+                for one in (_deferred(prepare) if waits else prepare())
             ]
             given.prepared[key] = items, found  # With the items, so that their ids stay theirs.
         return given.prepared[key][1]

@@ -1,7 +1,8 @@
 """A recording's log-mel spectrogram, the rows that the encoder takes for a window of it, and tests for silence."""
 
 import tempfile
-from collections.abc import Iterable, Iterator, Sequence
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing
 
 import numpy as np
@@ -27,9 +28,13 @@ _SYLLABLE_FRAMES = 10
 class Spectrogram:
     """The loudest moment sets the floor of every frame, so all of the sound is read before any window is given out."""
 
-    def __init__(self, audio: sound.Audio, settings: SpeechSettings) -> None:
-        self._settings = settings
+    def __init__(
+        self, audio: sound.Audio, settings: SpeechSettings, check: Callable[[float], None] | None = None
+    ) -> None:
+        """`check` sees the seconds that have been read so far, and may raise an error."""
+        self._settings, self._check = settings, check
         self._store = tempfile.SpooledTemporaryFile(_BYTES_IN_MEMORY)  # noqa: SIM115
+        weakref.finalize(self, self._store.close)  # A job that is dropped before its first step closes nothing.
         self._peak = -np.inf
         self.samples = 0
         try:
@@ -58,6 +63,8 @@ class Spectrogram:
     def _padded(self, blocks: Iterable[Floats]) -> Iterator[Floats]:
         for block in blocks:
             self.samples += len(block)
+            if self._check:
+                self._check(self.samples / self._settings.sampling_rate)
             yield block
         yield np.zeros(max(0, self._settings.window_frames * self._settings.hop_length - self.samples), np.float32)
 

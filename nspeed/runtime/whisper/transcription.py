@@ -98,9 +98,11 @@ class Transcriber:
                 transcripts.append(self._scheduler.run(transcription.job()))
         return transcripts
 
-    def transcription(self, prompt: object, options: Mapping[str, Any]) -> "Transcription":
-        """For a caller that drives the job itself."""
-        return Transcription(self, self._prepare(None, options), prompt, options.get("audio"))
+    def transcription(
+        self, prompt: object, options: Mapping[str, Any], check: Callable[[float], None]
+    ) -> "Transcription":
+        """For a caller that drives the job itself. `check` is as for `Spectrogram`."""
+        return Transcription(self, self._prepare(None, options), prompt, options.get("audio"), check=check)
 
     def stream(self, prompt: object, embeddings: object, options: Mapping[str, Any]) -> Stream:
         transcription = Transcription(self, self._prepare(embeddings, options), prompt, options.get("audio"))
@@ -132,6 +134,7 @@ class Transcription:
         prompt: object,
         audio: Any,
         each_segment: Callable[[Segment], None] | None = None,
+        check: Callable[[float], None] | None = None,
     ) -> None:
         """`prompt` is text that the model takes to come before each window."""
         engine, options, settings, generation = (
@@ -159,7 +162,8 @@ class Transcription:
             raise InputError(f"The prompt has {len(hint)} tokens, and beside audio the limit is {self._most_previous}.")
         if len(self._opening()) + 2 * len(self._task) + 1 >= engine.context_length:
             raise OptionError(f"A context of {engine.context_length} tokens leaves no room for a transcript.")
-        self._sound = Spectrogram(audio, settings)
+        self._sound = Spectrogram(audio, settings, check)
+        self.seconds = self._sound.seconds
         is_long = self._sound.frames > settings.window_frames
         by_default = is_long or generation.return_timestamps
         self._timestamps = by_default if options.return_timestamps is None else options.return_timestamps

@@ -9,34 +9,19 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field
 from starlette.responses import Response
 
+from nspeed.serve.apis.history import chat_messages, content, image_file, tool_call
+from nspeed.serve.apis.tools import MOST_TOOLS, ToolName, function_tool, leave_out_tools, tool_options
 from nspeed.serve.choices import Choice, usage
 from nspeed.serve.errors import ApiError, Document
 from nspeed.serve.fields import Echoed, Fields, missing, unsupported
 from nspeed.serve.logprobs import Spelling, characters, chat_logprobs, completion_logprobs, prompt_offsets
 from nspeed.serve.preprocess import Preprocessor
 from nspeed.serve.protocol import Body, Reply, json_response, new_id
-from nspeed.serve.request import (
-    MOST_LOGPROBS,
-    MOST_TOOLS,
-    ChatSampling,
-    Effort,
-    MaxTokens,
-    Sampling,
-    StopStrings,
-    TextRequest,
-    ToolName,
-    content,
-    function_tool,
-    image_file,
-    leave_out_tools,
-    tool_call,
-    tool_options,
-    with_images_after_results,
-)
+from nspeed.serve.request import IMAGES_IN_MESSAGES, NO_SOUND, ChatSampling, Sampling, TextRequest
 
-MOST_CHOICES = 128
+_MOST_CHOICES = 128
+_MOST_LOGPROBS = 20
 _COMPLETION_TOKENS = 16  # OpenAI's default.
-_NO_SOUND = "this server writes only text, and hears sound at /v1/audio/transcriptions"
 
 
 class StreamOptions(Fields):
@@ -67,17 +52,15 @@ class ResponseFormat(Fields):
 class _Body(Body, Sampling):
     """What the two kinds of completion share."""
 
-    max_tokens: MaxTokens | None = None
-    n: int = Field(1, ge=1, le=MOST_CHOICES)
+    n: int = Field(1, ge=1, le=_MOST_CHOICES)
     best_of: int | None = None
     stream_options: StreamOptions = StreamOptions()
-    stop: StopStrings = []
     response_format: ResponseFormat = ResponseFormat(type="text")
 
     def options(self) -> dict[str, Any]:
         if self.best_of not in (None, 1, self.n):
             raise unsupported("best_of", "leave it out, or let it equal n")
-        return {"stop_strings": self.stop or None} | self.response_format.options()
+        return self.response_format.options()
 
 
 class _Reply(Reply):
@@ -129,11 +112,9 @@ def _prompts(prompt: Any) -> list[str | list[int]]:
 
 
 class CompletionBody(_Body):
-    REFUSED = {**Sampling.REFUSED, "suffix": "this server only continues a prompt"}
-
     prompt: Annotated[list[Any], BeforeValidator(_prompts)]
     echo: bool = False
-    logprobs: int | None = Field(None, ge=0, le=MOST_LOGPROBS)
+    logprobs: int | None = Field(None, ge=0, le=_MOST_LOGPROBS)
 
     @property
     def sequences(self) -> int:
@@ -143,12 +124,11 @@ class CompletionBody(_Body):
         model, scores_prompt = preprocessor.model, self.echo and self.logprobs is not None
         if scores_prompt and not model.engine.scores_text:
             raise ApiError("This model reads a prompt in both directions, so echo has no logprobs.", "echo")
-        has_limit = "max_tokens" in self.model_fields_set
         request = TextRequest(
             sampling=self,
             prompts=self.prompt,
             options=self.options() | {"prompt_logprobs": scores_prompt},
-            max_tokens=self.max_tokens if has_limit else max(_COMPLETION_TOKENS, self.min_tokens),
+            max_tokens=self.token_limit(max(_COMPLETION_TOKENS, self.min_tokens)),
             n=self.n,
             top_logprobs=self.logprobs,
             prompt_param="prompt",
@@ -240,7 +220,7 @@ class Part(Echoed):
 
 
 class Message(Echoed):
-    REFUSED = {"audio": _NO_SOUND, "function_call": "use tool_calls"}
+    REFUSED = {"audio": NO_SOUND, "function_call": "use tool_calls", "images": IMAGES_IN_MESSAGES}
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Annotated[
@@ -268,30 +248,22 @@ class Message(Echoed):
 
 
 class ChatBody(_Body, ChatSampling):
-    REFUSED = {
-        **Sampling.REFUSED,
-        "audio": _NO_SOUND,
-        "echo": "use it in a completion",
-        "function_call": "use tool_choice",
-        "functions": "use tools",
-        "moderation": "leave it out",
-    }
-
     messages: list[Message] = Field(min_length=1, fail_fast=True)
-    max_completion_tokens: MaxTokens | None = None
     logprobs: bool = False
-    top_logprobs: int = Field(0, ge=0, le=MOST_LOGPROBS)
+    top_logprobs: int = Field(0, ge=0, le=_MOST_LOGPROBS)
     tools: list[Tool] = Field([], max_length=MOST_TOOLS, fail_fast=True)
     tool_choice: Annotated[ToolChoice, BeforeValidator(_tool_choice)] = ToolChoice(mode="auto")
     parallel_tool_calls: bool = True
-    reasoning_effort: Effort | None = None
     add_generation_prompt: bool = True  # vLLM's clients turn it off beside continue_final_message.
-    modalities: list[Literal["text"]] = Field([], fail_fast=True)
     web_search_options: dict[str, Any] | None = None  # Even an empty one asks for a search.
 
     @property
     def sequences(self) -> int:
         return self.n
+
+    @property
+    def has_media(self) -> bool:
+        return any(part.type == "image_url" for message in self.messages for part in message.content or ())
 
     def start(self, preprocessor: Preprocessor, model_name: str) -> Reply:
         if self.top_logprobs and not self.logprobs:
@@ -301,14 +273,11 @@ class ChatBody(_Body, ChatSampling):
         if self.web_search_options is not None:
             raise unsupported("web_search_options", "this server searches nothing, so give the model a function")
         messages = (message.plain(f"messages[{index}]") for index, message in enumerate(self.messages))
-        options = self.options() | self.chat_options() | self._tool_options()
         request = TextRequest(
             sampling=self,
-            messages=with_images_after_results(messages, "messages"),
-            options=options | {"reasoning_effort": self.reasoning_effort},
-            max_tokens=min(
-                (one for one in (self.max_tokens, self.max_completion_tokens) if one is not None), default=None
-            ),
+            messages=chat_messages(messages, "messages"),
+            options=self.options() | self.chat_options() | self._tool_options(),
+            max_tokens=self.token_limit(),
             n=self.n,
             top_logprobs=self.top_logprobs if self.logprobs else None,
         )

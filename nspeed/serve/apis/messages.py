@@ -8,33 +8,17 @@ from pydantic import BeforeValidator, Field
 from starlette.responses import Response
 
 from nspeed.serve import choices
+from nspeed.serve.apis.history import chat_messages, content, image_file, packed_thought, tool_call, unpacked_thought
+from nspeed.serve.apis.tools import MOST_TOOLS, ToolName, function_tool, leave_out_tools, tool_options
 from nspeed.serve.choices import Blocks, Choice, Finish
 from nspeed.serve.errors import ApiError, Document
 from nspeed.serve.fields import Echoed, Fields, missing, unsupported
 from nspeed.serve.preprocess import Preprocessor
 from nspeed.serve.protocol import Body, NamedEvents, Reply, json_response, new_id
-from nspeed.serve.request import (
-    MOST_TOOLS,
-    ChatSampling,
-    Effort,
-    MaxTokens,
-    Sampling,
-    StopStrings,
-    TextRequest,
-    ToolName,
-    content,
-    function_tool,
-    image_file,
-    leave_out_tools,
-    packed_thought,
-    tool_call,
-    tool_options,
-    unpacked_thought,
-    with_images_after_results,
-)
+from nspeed.serve.request import ChatSampling, Effort, Sampling, TextRequest
 
-# Claude Code starts its system prompt with this. It differs in every request, so no prefix could be reused.
-_BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:(?: ?\w+=[^;\s]*;)*\s*")
+# Claude Code's user_id names the device, the account and the session, in JSON or, in older versions, in one word.
+_SESSION = re.compile(r'\A(\{"device_id":"\w+",.*)"session_id":"[\w-]*"|\A(user_\w{64}_account_[\w-]{,36})_session_.*')
 _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
 
 Content: TypeAlias = Annotated[
@@ -66,6 +50,11 @@ class Block(Echoed):
     content: Content = []
     is_error: bool = False
     tool_name: str = ""
+
+    @property
+    def has_image(self) -> bool:
+        inner = [*self.content, *(self.source.content if self.source else ())]
+        return self.type == "image" or any(block.has_image for block in inner)
 
 
 def _parts(blocks: list[Block], param: str) -> Iterator[str | bytes]:
@@ -121,12 +110,6 @@ class ToolChoice(Fields):
     disable_parallel_tool_use: bool = False
 
 
-class Thinking(Fields):
-    type: Literal["enabled", "adaptive", "between_tools", "disabled"]
-    budget_tokens: int | None = Field(None, ge=0)
-    display: str = ""
-
-
 class OutputFormat(Fields):
     type: Literal["json_schema"]
     definition: dict[str, Any] = Field(alias="schema")
@@ -140,66 +123,58 @@ class OutputConfig(Fields):
 class Metadata(Fields):
     user_id: str = ""
 
+    def user(self) -> str:
+        """Without the session, or each new one would read the whole system prompt again."""
+        return _SESSION.sub(r"\1\2", self.user_id)
+
 
 class _Events(NamedEvents):
     keep_alive = NamedEvents().frame({"type": "ping"})
 
-    def error_event(self, error: ApiError) -> Document:
-        return error.for_anthropic()
+    def error_events(self, error: ApiError) -> list[Document]:
+        return [error.for_anthropic()]
 
 
 class MessagesBody(Body, ChatSampling):
     DIALECT = _Events
-    REFUSED = {
-        **Sampling.REFUSED,
-        "container": "this server runs no code",
-        "mcp_servers": "this server calls no other, so give their tools as functions",
-        "thread": "this server keeps no history, so send all messages",
-    }
+    REFUSED = {**Sampling.REFUSED, "thread": "this server keeps no history, so send all messages"}
 
     messages: list[Message] = Field(min_length=1, fail_fast=True)
     system: Content = []
-    max_tokens: MaxTokens | None = None
-    stop_sequences: StopStrings = []
     tools: list[Tool] = Field([], max_length=MOST_TOOLS, fail_fast=True)
     tool_choice: ToolChoice = ToolChoice(type="auto")
-    thinking: Thinking | None = None
     output_config: OutputConfig = OutputConfig()
     output_format: OutputFormat | None = None  # The earlier place of output_config.format.
     metadata: Metadata = Metadata()
 
+    @property
+    def has_media(self) -> bool:
+        return any(
+            block.has_image for blocks in (self.system, *(one.content for one in self.messages)) for block in blocks
+        )
+
     def start(self, preprocessor: Preprocessor, model_name: str) -> Reply:
         (choice,) = preprocessor.choices(self.request())
-        return _Reply(choice, model_name, shows_thoughts=not self.thinking or self.thinking.display != "omitted")
+        return _Reply(choice, model_name, self.token_limit(), shows_thoughts=self.thinking.display != "omitted")
 
     def request(self) -> TextRequest:
-        system = [_BILLING_LINE.sub("", one) if isinstance(one, str) else one for one in _parts(self.system, "system")]
-        messages = [{"role": "system", "content": content(filter(None, system))}] if any(system) else []
+        system = content(filter(None, _parts(self.system, "system")))
+        messages: list[Document] = [{"role": "system", "content": system}] if system else []
         for index, message in enumerate(self.messages):
             messages += message.plain(f"messages[{index}].content")
-        options = self.chat_options() | self._tool_options() | self._thinking_options()
-        options["stop_strings"] = self.stop_sequences or None
+        options = self.chat_options(self.output_config.effort) | self._tool_options()
         if form := self.output_config.format or self.output_format:
             options["json_schema"] = form.definition
         # In this API, the reply goes on from a last message that is the assistant's.
         if self.continue_final_message is None and messages[-1]["role"] == "assistant":
             options["continue_final_message"] = "tool_calls" not in messages[-1]
         return TextRequest(
-            sampling=self.model_copy(update={"user": self.metadata.user_id or self.user}),
-            messages=with_images_after_results(messages, "messages"),
+            sampling=self.model_copy(update={"user": self.metadata.user() or self.user}),
+            messages=chat_messages(messages, "messages"),
             options=options,
-            max_tokens=self.max_tokens,
+            max_tokens=self.token_limit(),
             schema_param="output_config.format",
         )
-
-    def _thinking_options(self) -> dict[str, Any]:
-        effort = self.output_config.effort
-        if self.thinking is None:
-            return {"reasoning_effort": effort}
-        if self.thinking.type == "disabled":
-            return {"reasoning_effort": "none"}
-        budget = self.thinking_budget if self.thinking.budget_tokens is None else self.thinking.budget_tokens
-        return {"reasoning_effort": effort or "auto", "thinking_budget": budget}
 
     def _tool_options(self) -> dict[str, Any]:
         tools, choice = [], self.tool_choice
@@ -230,10 +205,10 @@ class _Count(Reply):
 
 
 class _Reply(Reply):
-    def __init__(self, choice: Choice, model_name: str, shows_thoughts: bool) -> None:
+    def __init__(self, choice: Choice, model_name: str, max_tokens: int | None, shows_thoughts: bool) -> None:
         self.jobs, self._choice, self._shows_thoughts = [choice.job], choice, shows_thoughts
         self._head = {"id": new_id("msg_"), "type": "message", "role": "assistant", "model": model_name}
-        self._blocks = Blocks()
+        self._max_tokens, self._blocks = max_tokens, Blocks()
         self._begun = False
 
     def whole(self) -> Response:
@@ -278,6 +253,8 @@ class _Reply(Reply):
     def _stop(self, finish: Finish | None) -> Document:
         sequence = self._choice.job.output.stop_string if finish == "stop" else None
         reason = "stop_sequence" if sequence else finish and _STOP_REASONS[finish]
+        if finish == "length" and len(self._choice.job.output.tokens) != self._max_tokens:
+            reason = "model_context_window_exceeded"  # After max_tokens, a client would ask again with a higher one.
         return {"stop_reason": reason, "stop_sequence": sequence}
 
     def _usage(self) -> Document:

@@ -9,33 +9,15 @@ from typing import Annotated, Any, Literal, NamedTuple, TypeAlias
 from pydantic import BeforeValidator, Field
 from starlette.responses import Response
 
+from nspeed.serve.apis.history import chat_messages, content, image_file, packed_thought, tool_call, unpacked_thought
+from nspeed.serve.apis.tools import MOST_TOOLS, ToolName, function_tool, leave_out_tools, tool_options
 from nspeed.serve.choices import Block, Blocks, Choice, usage
-from nspeed.serve.errors import ApiError, Document
+from nspeed.serve.errors import TOO_LONG, ApiError, Document
 from nspeed.serve.fields import Echoed, Fields, missing, unsupported
 from nspeed.serve.preprocess import Preprocessor
 from nspeed.serve.protocol import Body, NamedEvents, Reply, json_response, new_id
-from nspeed.serve.request import (
-    MOST_TOOLS,
-    ChatSampling,
-    Effort,
-    MaxTokens,
-    Sampling,
-    StopStrings,
-    TextRequest,
-    ToolName,
-    content,
-    function_tool,
-    image_file,
-    leave_out_tools,
-    packed_thought,
-    tool_call,
-    tool_options,
-    unpacked_thought,
-    with_images_after_results,
-)
+from nspeed.serve.request import NO_LOGPROBS, STATELESS, ChatSampling, Sampling, TextRequest
 
-_STATELESS = "this server keeps no responses, so set store to false and send the whole history as input"
-_NO_LOGPROBS = "use logprobs in /v1/chat/completions"
 # A custom tool takes free text. Models know only functions, so it is one with a single argument.
 _FREE_TEXT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
 
@@ -109,10 +91,6 @@ class Text(Fields):
     format: Format = Format(type="text")
 
 
-class Reasoning(Fields):
-    effort: Effort | None = None
-
-
 class Callee(NamedTuple):
     """A tool as the client knows it."""
 
@@ -127,60 +105,71 @@ def _flat_name(namespace: str, name: str) -> str:
 
 
 class _Events(NamedEvents):
+    # Codex shortens its history only if it learns of this in the stream, which is where OpenAI tells it.
+    streamed_errors = (TOO_LONG,)
+
     def __init__(self) -> None:
         self._numbers = itertools.count()
+        self._response = _head() | {"model": "", "tools": [], "tool_choice": "auto", "parallel_tool_calls": True}
 
     def frame(self, event: Document) -> bytes:
+        self._response = event.get("response", self._response)
         return super().frame(event | {"sequence_number": next(self._numbers)})
 
-    def error_event(self, error: ApiError) -> Document:
-        # The API's definition has the fields at the top, and its clients raise only if they are under "error".
+    def error_events(self, error: ApiError) -> list[Document]:
         document = error.for_openai()
-        return {**document["error"], "type": "error", **document}
+        code = TOO_LONG if error.code == TOO_LONG else "server_error" if error.status >= 500 else "invalid_prompt"
+        failure = {"status": "failed", "error": {"code": code, "message": str(error)}, "output": []}
+        return [
+            # The API's definition has the fields at the top, and its clients raise only if they are under "error".
+            {**document["error"], "type": "error", **document},
+            {"type": "response.failed", "response": self._response | failure},
+        ]
+
+
+def _head() -> Document:
+    return {"id": new_id("resp_"), "object": "response", "created_at": int(time.time())}
 
 
 class ResponsesBody(Body, ChatSampling):
     DIALECT = _Events
-    REFUSED = {
-        **Sampling.REFUSED,
-        **dict.fromkeys(("previous_response_id", "conversation", "prompt"), _STATELESS),
-        "background": "use stream",
-        "moderation": "leave it out",
-        "top_logprobs": _NO_LOGPROBS,
-    }
+    REFUSED = {**Sampling.REFUSED, "prompt": STATELESS, "background": "use stream"}
 
     input: Annotated[
         list[Item], BeforeValidator(lambda one: [{"role": "user", "content": one}] if isinstance(one, str) else one)
     ] = Field(fail_fast=True)
     instructions: str | None = None
-    max_output_tokens: MaxTokens | None = None
-    stop: StopStrings = []
     tools: list[Tool] = Field([], max_length=MOST_TOOLS, fail_fast=True)
     tool_choice: Any = "auto"
     parallel_tool_calls: bool = True
-    reasoning: Reasoning = Reasoning()
     text: Text = Text()
     include: list[str] = Field([], fail_fast=True)
     metadata: dict[str, Any] = {}
 
+    @property
+    def has_media(self) -> bool:
+        return any(part.type == "input_image" for item in self.input for part in (*item.content, *item.output))
+
     def start(self, preprocessor: Preprocessor, model_name: str) -> Reply:
         if "message.output_text.logprobs" in self.include:
-            raise unsupported("include", _NO_LOGPROBS)
+            raise unsupported("include", NO_LOGPROBS)
         tools, callees = self._functions()
         options = self.chat_options() | self._tool_options(tools, callees) | self._format_options()
         request = TextRequest(
             sampling=self,
-            messages=with_images_after_results(self._messages(), "input"),
-            options=options | {"reasoning_effort": self.reasoning.effort, "stop_strings": self.stop or None},
-            max_tokens=self.max_output_tokens,
+            messages=chat_messages(self._messages(), "input"),
+            options=options,
+            max_tokens=self.token_limit(),
             prompt_param="input",
             schema_param="text.format",
         )
         (choice,) = preprocessor.choices(request)
-        echoed = ("instructions", "max_output_tokens", "metadata", "parallel_tool_calls", "temperature", "top_p")
+        echoed = ("instructions", "metadata", "parallel_tool_calls", "temperature", "tool_choice", "top_p")
         offered = [tool for tool in self.tools if tool.type in ("function", "custom", "namespace")]
-        head = self.model_dump(include={*echoed, "reasoning", "tool_choice"}) | {
+        head = self.model_dump(include=set(echoed)) | {
             "model": model_name,
+            "max_output_tokens": request.max_tokens,
+            "reasoning": {"effort": self.reasoning.effort},
             "tools": [tool.model_dump(exclude_unset=True) for tool in offered],
             "text": {"format": self.text.format.model_dump(by_alias=True, exclude_unset=True)},
         }
@@ -201,7 +190,7 @@ class ResponsesBody(Body, ChatSampling):
         for index, item in enumerate(self.input):
             param = f"input[{index}]"
             if item.type == "item_reference" or item.model_fields_set <= {"type"}:
-                raise unsupported(param, _STATELESS)
+                raise unsupported(param, STATELESS)
             if item.type == "message":
                 if item.role is None:
                     raise missing(f"{param}.role")
@@ -289,7 +278,7 @@ class ResponsesBody(Body, ChatSampling):
 class _Reply(Reply):
     def __init__(self, choice: Choice, head: Document, callees: dict[str, Callee], packs_thoughts: bool) -> None:
         self.jobs, self._choice, self._callees, self._packs_thoughts = [choice.job], choice, callees, packs_thoughts
-        self._head = {"id": new_id("resp_"), "object": "response", "created_at": int(time.time()), **head}
+        self._head = _head() | head
         self._blocks = Blocks()
         self._output: list[Document] = []
         self._begun = False
@@ -318,11 +307,10 @@ class _Reply(Reply):
 
     def waiting(self) -> list[Document]:
         """Some clients' clocks are reset only by an event, and not by a comment."""
-        return [] if self._output else [{"type": "response.in_progress", "response": self._response("in_progress")}]
-
-    def failed(self, error: ApiError) -> list[Document]:
-        problem = {"code": "server_error" if error.status >= 500 else "invalid_prompt", "message": str(error)}
-        return [{"type": "response.failed", "response": self._response("failed") | {"error": problem}}]
+        # Others take the event for all that has come so far. A custom tool's input comes only at its end.
+        if (block := self._blocks.last) and not self._is_custom(block):
+            self._output[-1] = self._output[-1] | self._filled(block)
+        return [{"type": "response.in_progress", "response": self._response("in_progress")}]
 
     def _response(self, status: str) -> Document:
         tokens = usage([self._choice])
@@ -363,18 +351,20 @@ class _Reply(Reply):
         if block.kind != "call":
             yield self._about(block, "content_part.added") | {"part": _part(block)}
 
-    def _stop(self, block: Block, status: str) -> Iterator[Document]:
-        filled: Document
+    def _filled(self, block: Block) -> Document:
         if self._is_custom(block):
             text = block.arguments().get("input", "")
-            filled = {"input": text if isinstance(text, str) else json.dumps(text)}
+            return {"input": text if isinstance(text, str) else json.dumps(text)}
+        return {"arguments": block.text} if block.kind == "call" else {"content": [_part(block)]}
+
+    def _stop(self, block: Block, status: str) -> Iterator[Document]:
+        filled = self._filled(block)
+        if self._is_custom(block):
             yield self._piece(block, "delta", {"delta": filled["input"]})
             yield self._piece(block, "done", filled)
         elif block.kind == "call":
-            filled = {"arguments": block.text}
             yield self._piece(block, "done", filled | {"name": self._output[-1]["name"]})
         else:
-            filled = {"content": [_part(block)]}
             yield self._piece(block, "done", {"text": block.text})
             yield self._about(block, "content_part.done") | {"part": _part(block)}
             if block.kind == "reasoning" and self._packs_thoughts:

@@ -1,8 +1,11 @@
 """OpenAI's transcriptions of audio."""
 
+import logging
 import statistics
+import time
 import zlib
 from collections.abc import Iterator
+from functools import partial
 from typing import Annotated, Any, Literal
 
 from pydantic import ConfigDict, Field
@@ -20,7 +23,12 @@ from nspeed.serve.preprocess import Preprocessor
 from nspeed.serve.protocol import Body, Dialect, Reply, json_response
 
 _MOST_PARTS = 200
+# Silence compresses to next to nothing, so a file's size limits neither its length nor the work of decoding it.
+_MOST_HOURS = 4
+_MOST_CPU_SECONDS = 120
 _TIMED_FORMATS = ("verbose_json", "srt", "vtt")
+
+logging.getLogger("python_multipart").setLevel(logging.CRITICAL)  # It would log parts of a malformed form.
 
 
 class _Events(Dialect):
@@ -32,7 +40,11 @@ class TranscriptionBody(Body):
 
     DIALECT = _Events
     IS_JSON = False
-    REFUSED = dict.fromkeys(("known_speaker_names", "known_speaker_references"), "no model here tells speakers apart")
+    REFUSED = {
+        **dict.fromkeys(("known_speaker_names", "known_speaker_references"), "no model here tells speakers apart"),
+        **dict.fromkeys(("task", "translate"), "this route writes the language that is spoken"),
+    }
+    USUAL = {"task": "transcribe", "translate": "false"}
 
     file: bytes
     language: str | None = None
@@ -46,6 +58,7 @@ class TranscriptionBody(Body):
     @classmethod
     def document(cls, data: bytes, content_type: str) -> Document:
         form: Document = {}
+        lists: dict[str, list[str]] = {}
         count = 0
 
         def add(part: FormField | FormFile) -> None:
@@ -57,7 +70,7 @@ class TranscriptionBody(Body):
                 part.file_object.seek(0)
                 form[name] = part.file_object.read()
             elif name.endswith("[]"):
-                form.setdefault(name, []).append((part.value or b"").decode())
+                lists.setdefault(name.removesuffix("[]"), []).append((part.value or b"").decode())
             else:
                 # Only an upload is a file: text in its place could only be a path or an address.
                 form[name] = None if name == "file" else (part.value or b"").decode() or None
@@ -71,7 +84,11 @@ class TranscriptionBody(Body):
             parser.finalize()
         except ValueError as error:
             raise ApiError(f"The body is not a valid form: {str(error)[:200]}.") from None
-        return {name.removesuffix("[]"): value for name, value in form.items()}
+        return form | lists
+
+    @property
+    def has_media(self) -> bool:
+        return True
 
     def start(self, preprocessor: Preprocessor, model_name: str) -> Reply:
         speech = preprocessor.model.speech
@@ -88,14 +105,21 @@ class TranscriptionBody(Body):
             options |= {"return_timestamps": True, "logprobs": self.response_format == "verbose_json"}
         if self.temperature:
             options |= {"do_sample": True, "temperature": self.temperature, "seed": self.seed}
-        return _Reply(speech.transcription(self.prompt, options), self.response_format, self.temperature)
+        check = partial(self._check, time.thread_time() + _MOST_CPU_SECONDS)
+        return _Reply(speech.transcription(self.prompt, options, check), self.response_format, self.temperature)
+
+    def _check(self, deadline: float, seconds: float) -> None:
+        if seconds > _MOST_HOURS * 3600:
+            raise ApiError(f"The recording in file lasts more than {_MOST_HOURS} hours. Cut it into parts.", "file")
+        if self._abandoned or time.thread_time() > deadline:
+            raise ApiError("The recording in file takes too long to decode. Save it as mono, at 16 kHz.", "file")
 
 
 class _Reply(Reply):
     def __init__(self, transcription: Transcription, response_format: str, temperature: float) -> None:
         self.jobs, self._output = [ThreadJob(transcription.job())], transcription.output
         self._format, self._temperature = response_format, temperature
-        self._sent = 0
+        self._sent, self.audio_seconds = 0, transcription.seconds
 
     def whole(self) -> Response:
         transcript = self.jobs[0].result

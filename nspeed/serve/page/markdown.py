@@ -18,7 +18,8 @@ class _Parser(MarkdownIt):
 
 
 # Showing an image would send its address, which the model chose, to another host. It becomes a link.
-_PARSER = _Parser("commonmark", {"html": False}).enable(["table", "strikethrough"]).disable("image")
+# A reference stays text, since each use of one would repeat an address of any length.
+_PARSER = _Parser("commonmark", {"html": False}).enable(["table", "strikethrough"]).disable(["image", "reference"])
 _MOST_DEPTH = 50  # The parser limits the nesting of blocks, but not that of emphasis.
 
 

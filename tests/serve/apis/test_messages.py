@@ -109,6 +109,30 @@ def test_tokens_are_counted_as_they_are_used(create, claude, chatting, script):
     assert claude.messages.count_tokens(model="claude", messages=long).input_tokens > 70_000
 
 
+@pytest.mark.parametrize(
+    ("form", "shares"),
+    [
+        ('{"device_id":"DEVICE","account_uuid":"","session_id":"SESSION"}', True),
+        ("user_DEVICE_account__session_SESSION", True),
+        ('{"app":"DEVICE","session_id":"SESSION"}', False),
+        ("user_1_account__session_DEVICE-SESSION", False),
+    ],
+)
+def test_claude_codes_sessions_share_prefixes_and_its_users_do_not(claude, script, form, shares):
+    def is_reused(device, session):
+        user = form.replace("DEVICE", device * 64).replace("SESSION", f"{session}-4e")
+        return claude.messages.create(**ASK, metadata={"user_id": user}).usage.cache_read_input_tokens > 0
+
+    assert [is_reused("a", 1), is_reused("a", 2), is_reused("b", 1)] == [False, shares, False]
+
+
+def test_a_full_context_is_told_from_max_tokens(create, script):
+    script("1 2 3 4 5 6 7 8 9 " * 9)
+    long = [{"role": "user", "content": "x" * 980}]
+    reasons = [create(messages=long, max_tokens=most).stop_reason for most in (3, 1000)]
+    assert reasons == ["max_tokens", "model_context_window_exceeded"]
+
+
 def test_what_a_coding_agent_sends(chatting, script):
     cached = {"cache_control": {"type": "ephemeral"}}
     stamp = "x-anthropic-billing-header: cc_version=2.1.9.e5; cc_entrypoint=cli; cch=a5145;"

@@ -129,7 +129,6 @@ def test_what_a_coding_agent_sends(create, script):
         ({"input": [{"type": "item_reference", "id": "msg_1"}]}, "input[0]"),
         ({"input": [{"id": "msg_1"}]}, "input[0]"),
         ({"input": []}, "input"),
-        ({"input": "x" * 2000}, "input"),
         ({"input": [{"role": "user", "content": [{"type": "input_file", "file_id": "a"}]}]}, "input[0].content"),
         ({"include": ["message.output_text.logprobs"]}, "include"),
         ({"tools": [{"type": "web_search"}]}, "tools"),
@@ -150,3 +149,23 @@ def test_a_failure_ends_a_stream_with_an_error_and_a_failed_response(chatting, m
     lines = chatting.http.post("/v1/responses", json=ASK | {"stream": True}).text.splitlines()
     events = [EVENT.validate_json(line.removeprefix("data: ")) for line in lines if line.startswith("data: ")]
     assert [event.type for event in events[-2:]] == ["error", "response.failed"]
+
+
+def test_a_stream_tells_of_a_full_context_in_its_failed_response(chatting):
+    long = ASK | {"input": "x" * 2000}
+    with pytest.raises(openai.BadRequestError, match="maximum context length"):
+        chatting.client.responses.create(**long)
+    with (
+        pytest.raises(openai.APIError, match="maximum context length"),
+        chatting.client.responses.stream(**long) as one,
+    ):
+        one.until_done()
+    response = chatting.http.post("/v1/responses", json=long | {"stream": True})
+    last = json.loads(response.text.rpartition("data: ")[2])
+    assert (response.status_code, last["type"]) == (200, "response.failed")
+    assert last["response"]["error"]["code"] == "context_length_exceeded"
+
+
+def test_a_number_too_large_for_a_float_is_echoed(chatting, script):
+    response = chatting.http.post("/v1/responses", content='{"input": "Hi", "metadata": {"a": -1e999}}')
+    assert response.json()["metadata"]["a"] < -1e308

@@ -1,4 +1,6 @@
 import io
+import itertools
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -8,6 +10,9 @@ import soundfile
 from openai.types.audio import TranscriptionVerbose
 
 import nspeed
+from nspeed.runtime.whisper import features
+from nspeed.serve import service, transport
+from nspeed.serve.apis import transcriptions
 from nspeed.serve.models import model_entry
 from support.models.speech import RATE, babble, tiny_whisper
 from support.serving import serving, serving_models, wait_until, watched_steps
@@ -84,6 +89,7 @@ def test_the_default_limit_admits_25_mb_and_silence_has_no_text(hearing):
         ({"response_format": "diarized_json"}, "response_format"),
         ({"timestamp_granularities": ["word"]}, "timestamp_granularities"),
         ({"known_speaker_names": ["a"]}, "known_speaker_names"),
+        ({"extra_body": {"task": "translate"}}, "task"),
         ({"temperature": "nan"}, "temperature"),
         ({"stream": True, "response_format": "srt"}, "stream"),
     ],
@@ -93,7 +99,44 @@ def test_what_cannot_be_honoured_is_named(hearing, options, words):
         transcribe(hearing, **options)
 
 
-def test_a_body_that_is_no_whole_form(hearing):
+@pytest.mark.parametrize(
+    ("limit", "value", "words"), [("_MOST_HOURS", 2 / 3600, "lasts more"), ("_MOST_CPU_SECONDS", -1, "to decode")]
+)
+def test_a_recording_has_limits_beside_its_size(hearing, monkeypatch, limit, value, words):
+    monkeypatch.setattr(transcriptions, limit, value)
+    with pytest.raises(openai.BadRequestError, match=words):
+        transcribe(hearing)
+
+
+def test_recordings_have_a_limit_together(hearing, monkeypatch):
+    monkeypatch.setattr(service, "_MOST_AUDIO_HOURS", 4 / 3600)
+    with ThreadPoolExecutor() as pool:
+        with watched_steps(hearing.model, held=True):
+            first = pool.submit(transcribe, hearing)
+            wait_until(hearing.sequences)
+            with pytest.raises(openai.RateLimitError, match="recordings"):
+                transcribe(hearing)
+        assert first.result().text == transcribe(hearing).text
+
+
+def test_decoding_ends_when_the_client_hangs_up(hearing, monkeypatch):
+    begun, ended = threading.Event(), threading.Event()
+
+    def endless(audio, rate):
+        begun.set()
+        try:
+            yield from itertools.repeat(np.zeros(0, np.float32))
+        finally:
+            ended.set()
+
+    monkeypatch.setattr(features.sound, "blocks", endless)
+    monkeypatch.setattr(transport, "KEEP_ALIVE_SECONDS", 0.01)
+    with hearing.http.stream("POST", PATH, files={"file": SHORT}, data={"stream": "true"}):
+        assert begun.wait(60)
+    assert ended.wait(60)
+
+
+def test_a_body_that_is_no_whole_form(hearing, caplog):
     request = hearing.http.build_request("POST", PATH, files={"file": SHORT}, data={"language": "de"})
     kind, form = request.headers["content-type"], request.read()
     for content_type, data in [
@@ -101,8 +144,11 @@ def test_a_body_that_is_no_whole_form(hearing):
         (kind, b"junk"),
         ("multipart/form-data", form),
         ("text/plain", form),
+        (kind, form.replace(b"Content-Type: application/octet-stream", b"Content-Transfer-Encoding: private")[:-500]),
     ]:
         assert hearing.http.post(PATH, content=data, headers={"content-type": content_type}).status_code == 400
+    assert hearing.http.post(PATH, files=[("a[]", ("a", b"1")), ("a[]", (None, "2"))]).status_code == 400
+    assert caplog.messages == []
 
 
 def test_a_speech_model_shares_a_server_and_its_options_with_a_text_model(hearing, f32_file, tmp_path):

@@ -37,3 +37,8 @@ def test_only_web_and_mail_addresses_become_links(target):
 def test_deep_nesting_and_long_texts(served):
     assert served.http.post("/page/markdown", content="*a **" * 1500 + "b" + "** a*" * 1500).status_code == 200
     assert served.http.post("/page/markdown", content="a" * 200_001).status_code == 413
+
+
+def test_the_tree_is_not_far_larger_than_the_text():
+    text = f"[a]: https://a.test/{'b' * 1000}\n\n" + "[a] " * 1000
+    assert len(repr(markdown_tree(text))) < 2 * len(text)
