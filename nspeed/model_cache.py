@@ -157,6 +157,10 @@ def cached_file(
                 "The file that another version made of %s is used, since it cannot be made again: %s", name, error
             )
             return older
+        finally:
+            if not entry_for(name, key).own_bytes:
+                with suppress(OSError):
+                    (path.parent / _RECORD).unlink()
     return path
 
 

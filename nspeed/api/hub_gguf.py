@@ -16,7 +16,6 @@ DEFAULT_TAG = "Q4_K_M"
 
 # UD- marks Unsloth's mixes.
 _TAG = re.compile(r"(?<![A-Z0-9])(UD-)?([IT]?Q\d(_[A-Z0-9]{1,3})*|B?FP?16|FP?32|(MX|NV)FP4(_MOE)?)(?![A-Z0-9])")
-_NO_MODEL = re.compile(r"^mtp-|imatrix(?!.*[-_.]i?q\d)", re.IGNORECASE)  # A draft's layer, and calibration data.
 # Among types of the same width, the first is the nearest to the default.
 _VARIANTS = ("_K_M", "_K", "_K_XL", "_K_L", "_K_S", "_XS", "_NL", "_0", "_1")
 _PROJECTOR_TAGS = ("F16", "BF16", "F32", "Q8_0")
@@ -27,8 +26,14 @@ log = logging.getLogger("nspeed")
 def model_files(files: Iterable[str]) -> list[str]:
     """The models among a repository's files, with a split one under its first part's name."""
     paths = (Path(name) for name in files if name.lower().endswith(".gguf"))
-    models = (path for path in paths if not is_mmproj(path.name) and not _NO_MODEL.search(path.name))
+    models = (path for path in paths if _is_model(path.name))
     return sorted({part_path(path, 0).as_posix() for path in models})
+
+
+def _is_model(name: str) -> bool:
+    """Beside the models lie projectors, MTP layers and calibration data. A model's name may mention the last."""
+    is_data = "imatrix" in name.lower() and not _TAG.search(name.upper())
+    return not (is_data or is_mmproj(name) or name.lower().startswith("mtp-"))
 
 
 def tag_of(file: str) -> str:

@@ -93,7 +93,9 @@ def load(
         raise OptionError(f"A provider runs an ONNX export, and {model} is not one. Make it with ns-export --onnx DIR.")
     path = model_path(model, revision=revision, token=token, threads=threads, progress=progress)
     if is_checkpoint(model) and _is_exact(path):
-        log.info("Running %s unquantized. For a smaller and faster file, add :int8 or :int4 to its name.", model)
+        log.info(
+            "Running %s unquantized. For a faster file, add :int8 or :int4 to its name, or use ns-quantize.", model
+        )
     own, second_file = FileTokenizer(path), MmprojLoader(path, mmproj)
 
     def complete(source: ModelSource) -> Metadata:

@@ -9,10 +9,11 @@ from nspeed.api.naming import Checkpoint, identify, own_tag, tag_options
 from nspeed.api.quantize import write_quantized
 from nspeed.convert import open_checkpoint
 from nspeed.convert.hub import adapter_identity, cached_conversion
+from nspeed.errors import CheckpointError
 from nspeed.formats.source import Progress
 from nspeed.model_cache import Record, cache_folder, entries
 from nspeed.paths import ModelName, PathLike, split_name
-from nspeed.utils.hub import known_files, one_lookup
+from nspeed.utils.hub import one_lookup
 
 log = logging.getLogger("nspeed")
 
@@ -22,10 +23,19 @@ def prepared_file(
     model: PathLike, revision: str | None, token: str | None, threads: int | None, progress: Progress | None
 ) -> Path:
     name = split_name(model, revision)
-    if name.is_on_hub and not known_files(str(name.source), name.revision, token) and (kept := _made_earlier(name)):
-        log.info("Neither the hub nor its cache has %s at present, so the file made earlier is used.", name.source)
+    try:
+        return _current_file(model, revision, token, threads, progress)
+    except CheckpointError as error:
+        if not (name.is_on_hub and (kept := _made_earlier(name))):
+            raise
+        log.warning("The file that was made of %s earlier is used, and may be out of date: %s", model, error)
         return kept
-    found = identify(model, revision, token)
+
+
+def _current_file(
+    model: PathLike, revision: str | None, token: str | None, threads: int | None, progress: Progress | None
+) -> Path:
+    name, found = split_name(model, revision), identify(model, revision, token)
     if not isinstance(found, Checkpoint):
         return fetch_gguf(found, token)
     base, lora, tag = found.model, found.lora, found.tag

@@ -19,7 +19,7 @@ REPO = "owner/tiny-GGUF"
 FILES = [
     *("config.json", "imatrix_unsloth.gguf", "mmproj-F32.gguf", "mmproj-F16.gguf", "mtp-tiny-Q8_0.gguf"),
     *("tiny-Q4_K_M.gguf", "tiny-Q4_0.gguf", "tiny-Q4_0_4_4.gguf", "tiny-UD-Q4_K_XL.gguf", "tiny.fp16.gguf"),
-    *("tiny-Q2_K.gguf", "tiny-UD-Q2_K.gguf", "Q6_K/model.gguf"),
+    *("tiny-Q2_K-imatrix.gguf", "tiny-UD-Q2_K.gguf", "Q6_K/model.gguf"),
     *("tiny-q8_0.gguf", "tiny-q8_0-00001-of-00002.gguf", "tiny-q8_0-00002-of-00002.gguf"),
 ]
 
@@ -42,7 +42,7 @@ def publish(hub, names, repo=REPO, **options):
         (f"https://huggingface.co/{REPO}:latest", "tiny-Q4_K_M.gguf"),
         (f"{REPO}:UD-Q4_K_XL", "tiny-UD-Q4_K_XL.gguf"),
         (f"{REPO}:Q4_K_XL", "tiny-UD-Q4_K_XL.gguf"),
-        (f"{REPO}:Q2_K", "tiny-Q2_K.gguf"),
+        (f"{REPO}:Q2_K", "tiny-Q2_K-imatrix.gguf"),
         (f"{REPO}:F16", "tiny.fp16.gguf"),
         (f"{REPO}:Q6_K", "Q6_K/model.gguf"),
         (f"{REPO}:Q8_0", "tiny-q8_0.gguf"),

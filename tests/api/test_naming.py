@@ -76,8 +76,25 @@ def test_a_tag_gives_the_file_of_ns_quantize_once(hub, monkeypatch, tag, flags):
     assert path.read_bytes() == Path("flags.gguf").read_bytes()
     for hub.online in (True, False):
         assert model_path(f"hf.co/owner/tiny:{tag.lower()}", progress=lambda *_: pytest.fail("made again")) == path
+    next(Path("hub-cache").rglob("model.safetensors")).unlink()
+    assert model_path(f"owner/tiny:{tag}") == path
     shutil.rmtree("hub-cache")
     assert model_path(f"owner/tiny:{tag}") == path
+
+
+def test_a_stopped_calibration_goes_on_in_the_cache(monkeypatch, caplog):
+    def stop(*_):
+        if any(len(path.read_bytes().splitlines()) > 3 for path in Path("cache").rglob("journal")):
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr("nspeed.quantize.calibration.session.USUAL_LENGTH", 16)
+    with pytest.raises(KeyboardInterrupt):
+        model_path("owner/tiny:int4", threads=1, progress=stop)
+    assert not list(Path("cache").rglob("*.gguf"))
+    with caplog.at_level("INFO", "nspeed"):
+        path = model_path("owner/tiny:int4", threads=1)
+    assert "Resuming a stopped run" in caplog.text
+    assert path.read_bytes() == nspeed.quantize_model("owner/tiny", threads=1).read_bytes()
 
 
 def test_a_tag_sets_the_type_that_a_command_writes(checkpoint):
