@@ -8,6 +8,7 @@ import time
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import fields
+from glob import escape
 from itertools import islice, tee
 from pathlib import Path
 from typing import IO, Any
@@ -26,7 +27,7 @@ from nspeed.cli.run.prompts import (
     records_from_flags,
 )
 from nspeed.cli.run.records import Record
-from nspeed.cli.run.result_file import journal_path, refuse_foreign_file, result_file
+from nspeed.cli.run.result_file import ResultFile, refuse_foreign_file, result_file
 from nspeed.cli.run.result_formats import JSON_SUFFIXES, Csv, JsonLines, ResultFormat
 from nspeed.errors import Error, InputError, OptionError
 from nspeed.formats.gguf.reader import part_paths
@@ -79,6 +80,7 @@ class Batch:
                 note(f"Going on after row {kept:,} of {self.size:,} in {self._path}.")
             rows, ahead = tee(islice(self._rows(unpadded), kept, None))
             prompts = (self._prompt(record, model, system_messages) for _, record in ahead)
+            stack.enter_context(_noting_a_stop(output, self.size))
             progress = stack.enter_context(progress_bar(f"Running {self.size - kept:,} rows"))
             began, tokens, errors = time.perf_counter(), 0, 0
             if progress:
@@ -152,9 +154,8 @@ class Batch:
         """A digest of each thing that decides the results, under the name that an error gives it."""
         flags, call = self._flags, model.generator.prepare(split_media(options, None)[0])
         chosen = {one.name: getattr(call.options, one.name) for one in fields(Options) if one.name not in _FOR_SPEED}
-        files = sorted(model.path.iterdir()) if model.path.is_dir() else part_paths(model.path)
-        ours = (self._path.resolve(), journal_path(self._path))
-        files = [file for file in files if file.is_file() and file.resolve() not in ours]
+        path = model.path  # An ONNX export has its weights beside it, under a name that begins like its own.
+        files = sorted(path.parent.glob(f"{escape(path.name)}*")) if path.suffix == ".onnx" else part_paths(path)
         settings = {
             "its rows or their prompts": self._digest,
             "the model": [_file_digest(file) for file in [*files, *filter(None, [flags["mmproj"]])]],
@@ -191,6 +192,15 @@ def read_batch(flags: Mapping[str, Any]) -> Iterator[Batch]:
         with write_errors(path):
             waiting = stack.enter_context(tempfile.TemporaryFile(dir=path.parent))
         yield Batch(flags, path, waiting)
+
+
+@contextmanager
+def _noting_a_stop(output: ResultFile, size: int) -> Iterator[None]:
+    try:
+        yield
+    except (KeyboardInterrupt, SystemExit):
+        note(f"Stopped after row {output.endings.total():,} of {size:,}. The same command goes on from there.")
+        raise
 
 
 def _is_json(path: Path) -> bool:

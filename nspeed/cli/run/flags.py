@@ -166,7 +166,7 @@ def take_arguments(flags: dict[str, Any]) -> None:
         raise click.UsageError("Give either MESSAGE, which is a chat, or -p or -f. Put several words in quotes.")
     if words:
         flags["prompt"], flags["chat"] = tuple(words), not flags["interactive"]
-    elif not (has_prompts or flags["audio"]):
+    elif not (has_prompts or flags["audio"] or flags["output"]):
         flags["interactive"] = True
 
 

@@ -10,6 +10,7 @@ from nspeed.datasets.files import json_values, parse_json
 from nspeed.errors import InputError
 
 _FIELDS = (*TEXT_FIELDS, "messages", *ID_FIELDS)
+_FIRST_ROWS = 100
 
 
 def json_records(
@@ -17,11 +18,13 @@ def json_records(
 ) -> Iterator[Record]:
     """`named` is the field that holds each row's prompt, if the user has named one."""
     field, rows = None if named is None else field_name(named), _rows(lines, origin)
-    first = list(islice(rows, 1))
+    first = list(islice(rows, _FIRST_ROWS))
     if named is None and template is None and first and _is_one_prompt([first[0][1]]):
         first += rows
         if _is_one_prompt(whole := [row for _, row in first]):
             first = [(origin, whole)]
+    # The first rows settle the field, so that a row which lacks it is not read from another.
+    field = field or _usual_field([row for _, row in first if isinstance(row, dict)])
     for place, row in chain(first, rows):
         fields = row if isinstance(row, dict) else {} if isinstance(row, InputError) else {"prompt": row}
         try:
@@ -37,8 +40,6 @@ def json_records(
             elif template:
                 record = _filled(template, row, place)
             else:
-                # The first row settles the field, so that a row which lacks it is not read from another.
-                field = field or _usual_field(row)
                 record = _checked(fields, _prompt(row, field, place), place)
         except InputError as error:
             record = Record(fields, error=str(error))
@@ -61,10 +62,12 @@ def _rows(lines: Iterable[str], origin: str) -> Iterator[tuple[str, Any]]:
         yield f"Line {number} of {origin}", value
 
 
-def _usual_field(row: dict[str, Any]) -> str | None:
-    names = set(map(field_name, row))
-    is_lone = len(names) == 1 and all(isinstance(value, str | list) for value in row.values())
-    return next((name for name in _FIELDS if name in names), next(iter(names)) if is_lone else None)
+def _usual_field(rows: list[dict[str, Any]]) -> str | None:
+    """One with a usual name, or else the only one."""
+    names = [set(map(field_name, row)) for row in rows]
+    lone = set().union(*names)
+    is_lone = len(lone) == 1 and any(isinstance(value, str | list) for row in rows for value in row.values())
+    return next((name for own in names for name in _FIELDS if name in own), lone.pop() if is_lone else None)
 
 
 def _value(row: dict[str, Any], field: str, place: str) -> Any:

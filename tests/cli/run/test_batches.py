@@ -122,6 +122,18 @@ def test_a_bad_row_has_an_error_and_the_others_run(f32_file, name, text, causes)
         assert list(line) == ["row", "input", "error"] and cause in line["error"]
 
 
+def test_a_first_row_without_a_prompt_does_not_choose_the_field(f32_file):
+    Path("in.jsonl").write_text('{"id": "a"}\n{"id": "b", "prompt": "Hi"}')
+    assert ns("run", "-m", f32_file, "-n", 1, "-f", "in.jsonl", "-o", "out.jsonl").exit_code == 1
+    assert ["error" in line for line in lines()] == [True, False]
+
+
+def test_rows_of_token_ids_lose_their_padding(f32_file):
+    Path("in.csv").write_text("5,6,7\n8,9,-1")
+    ns_ok("run", "-m", f32_file, "-n", 1, "-f", "in.csv", "--prompt_logprobs", "-o", "out.jsonl")
+    assert [line["prompt_token_ids"] for line in lines()] == [[5, 6, 7], [8, 9]]
+
+
 def test_an_answer_that_is_cut_before_its_pattern_ends_fails_the_run(command):
     for name in ("out.jsonl", "out.csv"):
         assert ns(*command, "--regex", "[0-9]{99}", "-o", name).exit_code == 1

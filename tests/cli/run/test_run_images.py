@@ -1,5 +1,7 @@
 """ns-run, ns-bench and ns-perplexity on models that take images."""
 
+import json
+
 import pytest
 
 import nspeed
@@ -39,6 +41,13 @@ def test_every_prompt_gets_all_of_the_images():
     for found, text in zip(results, ("fox", "dog"), strict=True):
         wanted = expected([{"role": "user", "content": text}], ["1.png", "2.png"], image_size=30)
         assert (found["prompt_token_ids"], found["token_ids"]) == (wanted.prompt_token_ids, wanted.token_ids)
+
+
+def test_a_file_of_results_belongs_to_its_image(tmp_path):
+    args = ["run", "-m", "idefics3.gguf", "-p", "fox", *SHORT, "-o", output := tmp_path / "out.jsonl", "--image"]
+    ns_ok(*args, "1.png")
+    assert json.loads(output.read_bytes())["text"] == expected("fox", ["1.png"]).text
+    assert_refused([*args, "2.png"], 1, "differs in --image")
 
 
 @pytest.mark.parametrize(("name", "prompt"), [("git", ""), ("idefics3", "Describe this image.")])
