@@ -8,7 +8,6 @@ import time
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import fields
-from glob import escape
 from itertools import islice, tee
 from pathlib import Path
 from typing import IO, Any
@@ -154,8 +153,9 @@ class Batch:
         """A digest of each thing that decides the results, under the name that an error gives it."""
         flags, call = self._flags, model.generator.prepare(split_media(options, None)[0])
         chosen = {one.name: getattr(call.options, one.name) for one in fields(Options) if one.name not in _FOR_SPEED}
-        path = model.path  # An ONNX export has its weights beside it, under a name that begins like its own.
-        files = sorted(path.parent.glob(f"{escape(path.name)}*")) if path.suffix == ".onnx" else part_paths(path)
+        files = part_paths(model.path)
+        if model.path.suffix == ".onnx":  # Its weights lie beside it.
+            files += sorted(model.path.parent.glob("*.data"))
         settings = {
             "its rows or their prompts": self._digest,
             "the model": [_file_digest(file) for file in [*files, *filter(None, [flags["mmproj"]])]],
