@@ -10,6 +10,7 @@ from typing import Any
 
 import click
 
+from nspeed import ir
 from nspeed.api.load import FALLBACK_MODEL, fallback_path, load
 from nspeed.cli.common import note, print_json, profile_lines, progress_bar
 from nspeed.cli.loading import ParallelCommand
@@ -58,6 +59,7 @@ def command(**flags: Any) -> None:
         with progress_bar("Preparing the model") as progress:
             name, is_fallback = _model_name(flags["model"], progress)
             model = stack.enter_context(load(name, progress=progress, **loading))
+            model.engine.require(ir.LOGITS)
             if options.get("draft", "lookup") != "lookup":
                 draft = load(
                     options["draft"], threads=flags["threads"], tokenizer=flags["tokenizer"], progress=progress

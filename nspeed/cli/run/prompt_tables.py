@@ -106,7 +106,7 @@ def table_records(
     tables = [Table(lines, delimiter, origin, first_line) for delimiter in delimiters]
     if not all(table.first_rows() for table in tables):
         return []
-    wanted = (*TEXT_FIELDS, *ID_FIELDS) if field is None else (field_name(field),)
+    wanted: Sequence[str] = (*TEXT_FIELDS, *ID_FIELDS) if field is None else (field_name(field),)
     wanted = tuple(template.names) if template else wanted
     found = [(row, table) for table in tables for row in table.first_rows() if set(row.names) & set(wanted)]
     if found and header is not False:

@@ -186,7 +186,9 @@ def each_record(
     if encoding is not None and suffix == ".npy":
         raise OptionError(f"--encoding applies to text files, not to {path}. Leave it out.")
     if suffix == ".npy":
-        yield from map(Record.of, _array_prompts(path))
+        for number, prompt in enumerate(_array_prompts(path), 1):
+            is_blank = isinstance(prompt, str) and not prompt.strip()
+            yield Record.blank({"prompt": prompt}, f"Row {number} of {path}", "text") if is_blank else Record.of(prompt)
     elif suffix in _TABLE_SUFFIXES:
         yield from table_records(file_lines(path, encoding), str(path), field, header, template)
     elif suffix in _JSON_SUFFIXES:
@@ -248,7 +250,7 @@ def _array_prompts(path: Path) -> list[str] | list[list[int]]:
     """One prompt from [tokens], or one from each row of [prompts, tokens]."""
     array = _read_npy(path)
     if array.dtype.kind == "U" and array.squeeze().ndim <= 1:
-        return [text for text in array.ravel().tolist() if text.strip()]
+        return list(map(str, array.ravel()))
     if array.dtype.kind == "f" and not (np.isfinite(array) & (array == np.round(array))).all():
         raise InputError(f"{path} holds fractions, not token ids. If they are embeddings, use --inputs_embeds.")
     if array.ndim == 3 and array.shape[1] == 1:  # What stacking a tokenizer's outputs gives.

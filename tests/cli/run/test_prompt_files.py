@@ -238,6 +238,13 @@ def test_other_arrays_are_refused(array, words):
         read_prompts(Path("a.npy"))
 
 
+def test_a_blank_text_in_an_array_never_shifts_the_rows_in_silence(caplog):
+    np.save("a.npy", np.array(["a", " ", "b"]))
+    assert read_prompts(Path("a.npy")) == ["a", "b"] and "Row 2" in caplog.text
+    with pytest.raises(InputError, match="Row 2"):
+        read_prompts(Path("a.npy"), every_row=True)
+
+
 def test_a_folder_of_embeddings_is_read_in_the_order_of_its_numbers():
     torch.save(torch.full((1, 3, 4), 10.0, requires_grad=True), "step10.pt")
     torch.save(torch.full((2, 4), 2.0, dtype=torch.bfloat16), "step2.pt")
