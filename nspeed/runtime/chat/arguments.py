@@ -8,17 +8,21 @@ from typing import Any
 
 from nspeed.runtime.chat.formats import CallFormat, Tags
 from nspeed.runtime.chat.markers import KEY, Reading, Scanner, at_once, marker
-from nspeed.runtime.chat.tools import Tool, json_type
+from nspeed.runtime.chat.schemas import alternatives, json_type, member_schema
+from nspeed.runtime.chat.tools import Tool
 
 _DEEPEST = 64
 _CONSTANTS = {"true": "true", "True": "true", "false": "false", "False": "false", "null": "null", "None": "null"}
 _ESCAPES = dict(zip("\"'\\/bfnrt", "\"'\\/\b\f\n\r\t", strict=True))
 _HEX_DIGITS = {"x": 2, "u": 4, "U": 8}
-_NUMBER = re.compile(r"-?(?:0|[1-9][0-9]{0,400})(?:\.[0-9]+)?(?:[eE][+-]?[0-9]+)?")
+_NUMBER = re.compile(r"-?(?:0|[1-9][0-9]{0,4000})(?:\.[0-9]+)?(?:[eE][+-]?[0-9]+)?")
 _WORD = re.compile(r"[\w.+-]*")
 _BARE_KEY = re.compile(r"[^:=,(){}\[\]\n]{0,128}")
 _PLAIN_TEXT = {quote: re.compile(rf"[^\\{quote}]*") for quote in "\"'"}
 _LITERAL = {q: re.compile(rf"""(?:[^\\\n{q}]|\\["'\\nrt]|\\u[0-9a-fA-F]{{4}})*+""") for q in "\"'"}
+
+# A Windows path, or a string in some code. A model that escapes would have doubled the backslashes in these.
+_VERBATIM = re.compile(r"""^[A-Za-z]:(?:\\[\w .-]+)+$|(?<!["\\])"(?:[^"\\]|\\[nrt])+"(?!")""")
 
 
 class MalformedError(Exception):
@@ -48,7 +52,7 @@ class ValueReader:
             yield from self.members("[", "]", lambda: self.value(depth + 1))
         elif (word := (yield from scanner.run(_WORD))) in _CONSTANTS:
             self._write(_CONSTANTS[word])
-        elif _NUMBER.fullmatch(word) and math.isfinite(float(word)):
+        elif _NUMBER.fullmatch(word) and (word.lstrip("-").isdigit() or math.isfinite(float(word))):
             self._write(word)
         elif word and depth and self._quotes:  # Where keys have no quotes, a model may leave them off a word too.
             self._write(f'"{word}"')
@@ -165,7 +169,12 @@ def typed(text: str, types: Collection[str]) -> Any:
     kind = json_type(value)
     if kind == "string":
         return text
-    return value if "string" not in types or kind in types or (kind == "integer" and "number" in types) else text
+    if "string" not in types:
+        return value
+    # A template would not have written a number so, and as one the version 1.10 would be 1.1.
+    if kind in ("integer", "number") and repr(value) != text.strip():
+        return text
+    return value if kind in types or (kind == "integer" and "number" in types) else text
 
 
 class ArgumentReader:
@@ -183,31 +192,46 @@ class ArgumentReader:
         self._scanner, self._write, self._form, self._tool, self._names = scanner, write, form, tool, names
         self._loose_quote = "" if exact or form.syntax != "python" else form.quote
         self._values = ValueReader(scanner, write, [[form.quote] * 2] if form.quote and form.syntax == "json" else ())
-        self._unused = dict.fromkeys(tool.properties)
+        self._unused, self._separator = dict.fromkeys(tool.properties), ""
 
     def are_next(self) -> Reading[bool]:
         """Whether what follows begins as arguments do. It stays unread."""
-        syntax, start = self._form.syntax, self._scanner.at
-        for text in (syntax.opening, syntax.end) if isinstance(syntax, Tags) else "(" if syntax == "python" else "{":
+        if isinstance(syntax := self._form.syntax, Tags):
+            return self._is_next((syntax.opening, syntax.end))
+        return self._is_next("(" if syntax == "python" else "{")
+
+    def _is_next(self, markers: Sequence[str]) -> Reading[bool]:
+        start = self._scanner.at
+        for text in markers:
             if (yield from self._scanner.read(text)):
                 self._scanner.at = start
                 return True
         return False
 
     def read(self) -> Reading[None]:
-        if isinstance(syntax := self._form.syntax, Tags):
+        syntax, scanner = self._form.syntax, self._scanner
+        if syntax == "json" and (yield from scanner.peek()) != "{":
+            self._write(json.dumps(as_arguments((yield from read_value(scanner))), ensure_ascii=False))
+            return
+        self._write("{")
+        if isinstance(syntax, Tags):
             yield from self._tagged(syntax)
-        elif syntax == "python":
-            yield from self._values.members("(", ")", self._keyword)
-        elif (yield from self._scanner.peek()) == "{":
-            yield from self._values.value()
         else:
-            self._write(json.dumps(as_arguments((yield from read_value(self._scanner))), ensure_ascii=False))
+            opening, closing = "()" if syntax == "python" else "{}"
+            yield from ValueReader(scanner, lambda text: None).members(opening, closing, self._argument)
+        self._write("}")
 
-    def _keyword(self) -> Reading[None]:
+    def _write_key(self, key: str) -> None:
+        self._write(f'{self._separator}"{_escaped(key)}": ')
+        self._separator = ", "
+
+    def _argument(self) -> Reading[None]:
         key = yield from self._values.key()
         self._unused.pop(key, None)
-        self._write(f'"{_escaped(key)}": ')
+        for word in ("null", "None") if self._tool.null_omits(key) else ():
+            if (yield from self._scanner.read(word)):
+                return
+        self._write_key(key)
         if not self._loose_quote or (yield from self._scanner.peek()) != self._loose_quote:
             yield from self._values.value()
             return
@@ -222,29 +246,62 @@ class ArgumentReader:
             raise MalformedError
         text, scanner.at = scanner.text[start:stop], stop + 1
         # A model may escape all the same. Then its string is a sound literal.
-        self._write(f'"{_escaped(whole_value(quote + text + quote) if _LITERAL[quote].fullmatch(text) else text)}"')
+        is_escaped = _LITERAL[quote].fullmatch(text) and "\\" in _VERBATIM.sub("", text)
+        self._write(f'"{_escaped(whole_value(quote + text + quote) if is_escaped else text)}"')
 
     def _tagged(self, tags: Tags) -> Reading[None]:
-        scanner, separator = self._scanner, ""
-        self._write("{")
+        scanner = self._scanner
         while not (yield from scanner.read(tags.end)):
             if not (found := (yield from scanner.read(tags.opening + KEY + tags.middle))):
+                if (yield from self._is_next(self._form.argument_endings())):
+                    return
                 raise MalformedError
             key = found["key"].strip()
-            self._write(f'{separator}"{_escaped(key)}": ')
+            self._unused.pop(key, None)
             types = self._tool.types(key)
             if tags.string_type:
                 types = {"string"} if found["type"] == tags.string_type else set()
             if types == {"string"}:
+                self._write_key(key)
                 self._write('"')
                 yield from self._bare_text(tags, lambda text: self._write(_escaped(text)))
                 self._write('"')
+                continue
+            if tags.nests:
+                value = yield from self._nested(tags, key, [member_schema(self._tool.parameters, key)])
             else:
                 pieces: list[str] = []
                 yield from self._bare_text(tags, pieces.append)
-                self._write(json.dumps(typed("".join(pieces), types), ensure_ascii=False))
-            separator = ", "
-        self._write("}")
+                value = typed("".join(pieces), types)
+            if value is not None or not self._tool.null_omits(key):
+                self._write_key(key)
+                self._write(json.dumps(value, ensure_ascii=False))
+
+    def _nested(self, tags: Tags, key: str, schemas: list[Any], depth: int = 0) -> Reading[Any]:
+        """The value after a key's tag. Only the schema tells an empty string, list and object apart."""
+        scanner, closing, members = self._scanner, tags.closing.replace(KEY, key), list[tuple[str, Any]]()
+        schemas, types = list(alternatives(self._tool.parameters, *schemas)), self._tool.types_of(*schemas)
+        while not (members and (yield from scanner.read(closing))):
+            start = scanner.at
+            found = yield from scanner.read(tags.opening + KEY + tags.middle)
+            if not found or found["key"].startswith("/"):
+                scanner.at = start
+                break
+            if depth > _DEEPEST:
+                raise MalformedError
+            name = found["key"]
+            inner = [one.get("items") or member_schema(one, name) for one in schemas]
+            members.append((name, (yield from self._nested(tags, name, inner, depth + 1))))
+        else:
+            is_list = {name for name, _ in members} == {"item"} and ("array" in types or "object" not in types)
+            return [value for _, value in members] if is_list else dict(members)
+        start = scanner.at
+        if members or not (end := (yield from scanner.until([marker(closing)], lambda *span: None))):
+            raise MalformedError
+        text, scanner.at = scanner.text[start : scanner.at], end.end()
+        if not text and "string" not in types and types & {"array", "object"}:
+            return [] if "array" in types else {}
+        return typed(text, types)
 
     def _bare_text(self, tags: Tags, write: Callable[[str], object]) -> Reading[None]:
         """A value loses only the blanks that the template puts around it. It may hold its own closing tag."""
@@ -262,10 +319,23 @@ class ArgumentReader:
             write(text[:certain])
             held = text[certain:]
 
-        if not (yield from scanner.until([marker(closing + tags.opening), marker(closing + tags.end)], give)):
-            raise MalformedError
-        write(held.removesuffix(after))
-        yield from scanner.read(closing)
+        closed = [marker(closing + text) for text in (tags.opening, *self._form.argument_endings())]
+        # Where a model forgets the closing tag, the line of another argument ends the value, or the reply's end.
+        further = [marker(tags.opening + key + tags.middle) for key in self._unused if after and not self._tool.strict]
+        last = [marker(tags.end + self._form.closing)] * (not self._tool.strict)
+        while found := (yield from scanner.until([*closed, *further, *last], give)):
+            start = scanner.at
+            is_over = any(one.match(scanner.text, start) for one in (*closed, *further * (held == after)))
+            if not is_over and last and last[0].match(scanner.text, start):
+                scanner.at = found.end()
+                is_over, scanner.at = not (yield from scanner.peek()) and not scanner.is_cut, start
+            if is_over:
+                write(held.removesuffix(after))
+                yield from scanner.read(closing)
+                return
+            scanner.at += 1
+            give(start, scanner.at)
+        raise MalformedError
 
 
 def padding(tags: Tags) -> tuple[str, str]:

@@ -27,7 +27,8 @@ class ReplyFormat:
         """Markers that are no part of the text."""
         framing = [self.restart, self.answer_opening, self.ending]
         if _HARMONY in self.answer_opening:
-            framing += [f"{_HARMONY}{channel}<|message|>" for channel in ("commentary", "final <|constrain|>0")]
+            channels = ("commentary", "final <|constrain|>0", "final json")
+            framing += [f"{_HARMONY}{channel}<|message|>" for channel in channels]
             framing.append("<|end|>")
         return [text for text in framing if any(map(is_tag, atoms(text)))]
 
@@ -41,6 +42,7 @@ class Tags(NamedTuple):
     end: str
     string_type: str = ""  # If `middle` gives the value's type, its word for a string.
     has_cdata: bool = False
+    nests: bool = False  # Whether the members of an object, and the items of a list, are in such tags too.
 
 
 @dataclass(frozen=True)
@@ -59,6 +61,11 @@ class CallFormat:
     quote: str = ""  # Around strings in which nothing is escaped, if the format has such.
     stop: str = ""  # A tag with which the model hands over to the tools, in place of its usual ending.
     is_usual: bool = False  # Of another spelling: whether the model prefers it to its template's.
+
+    def argument_endings(self) -> list[str]:
+        """Of arguments in tags. Models may leave out their own ending, and go straight to that of the call."""
+        outer = [atom for atom in atoms(self.closing.strip())[:1] if is_tag(atom)]
+        return [self.syntax.end.strip(), *outer] if isinstance(self.syntax, Tags) else []
 
     def lead(self, name: str) -> str:
         """All that comes before the first call's arguments."""
@@ -122,7 +129,8 @@ def other_spellings(form: CallFormat) -> Iterator[CallFormat]:
         yield replace(form, opening="<|python_tag|>", between=None)
         yield CallFormat(f"<function={NAME}>", None, "</function>")
         yield CallFormat(f"[{NAME}", f", {NAME}", "]", syntax="python")
-    if isinstance(form.syntax, Tags) and is_tag(first) and "".join(rest).lstrip().startswith("<"):
+    has_inner_tag = isinstance(form.syntax, Tags) and "".join(rest).lstrip().startswith("<")
+    if is_tag(first) and (has_inner_tag or rest[:2] == ["call", ":"]):
         yield replace(form, opening="".join(rest))  # The outer tag is forgotten.
     if first == "<tool_call>" and not form.head:
         yield HERMES
@@ -132,8 +140,10 @@ def other_spellings(form: CallFormat) -> Iterator[CallFormat]:
         yield CallFormat(first, None, "", _HEAD)
     if _HARMONY in form.opening:
         recipient = f" to=functions.{NAME}"
-        for channel in (f"{_HARMONY}commentary", f"{_HARMONY}analysis"):
-            for kind in (" <|constrain|>json", " json", " code", ""):
-                for header in (channel + recipient, recipient + channel):
-                    is_usual = header.startswith(f"{_HARMONY}commentary") and "constrain" in kind
-                    yield replace(form, opening=f"{header}{kind}<|message|>", is_usual=is_usual)
+        commentary, analysis = f"{_HARMONY}commentary", f"{_HARMONY}analysis"
+        yield replace(form, opening=f"{commentary}{recipient} <|constrain|>json<|message|>", is_usual=True)
+        headers = [commentary + recipient, analysis + recipient, recipient + commentary, recipient + analysis]
+        headers += [commentary + recipient + commentary, analysis + recipient + commentary, f"{commentary} to={NAME}"]
+        for header in headers:
+            for kind in (" <|constrain|>0", " 0", ""):
+                yield replace(form, opening=f"{header}{kind}<|message|>")

@@ -2,7 +2,9 @@
 
 import dataclasses
 import enum
+import functools
 import inspect
+import os
 import re
 import types
 import typing
@@ -11,33 +13,52 @@ from typing import Annotated, Any, Literal
 
 _PLAIN = {str: "string", int: "integer", float: "number", bool: "boolean", type(None): "null"}
 _NULL = {"type": "null"}
-_SECTION = re.compile(r"^(?:Args|Arguments|Parameters|Returns|Yields|Raises):\s*$|^:(?:param|returns?)\b", re.MULTILINE)
+# Of classes that JSON has as strings. They are known by name, so that their modules need not be imported.
+_FORMATS = {"datetime.datetime": "date-time", "datetime.date": "date", "datetime.time": "time", "uuid.UUID": "uuid"}
+_KEYWORDS = {"description": "description", "pattern": "pattern", "min_length": "minLength", "max_length": "maxLength"}
+_KEYWORDS |= {"ge": "minimum", "le": "maximum", "gt": "exclusiveMinimum", "lt": "exclusiveMaximum"}
+_HEADING = "(?:Args|Arguments|Parameters|Returns|Yields|Raises)"
+_SECTION = re.compile(rf"^{_HEADING}(?::\s*|\n-+)$|^:(?:param|returns?)\b", re.MULTILINE)
 
 
 def function_schema(function: Callable[..., Any]) -> dict[str, Any]:
     """Raises TypeError for a type hint that JSON has no counterpart of. A Pydantic class describes itself."""
-    documentation = inspect.getdoc(function) or ""
-    name, description = getattr(function, "__name__", None), _SECTION.split(documentation)[0].strip()
+    own, bound = (function.func, function.keywords) if isinstance(function, functools.partial) else (function, {})
+    documentation = inspect.getdoc(own) or ""
+    name, description = getattr(own, "__name__", type(own).__name__), _SECTION.split(documentation)[0].strip()
     if hasattr(function, "model_json_schema"):
         schema = function.model_json_schema()
         return {"name": name, "description": schema.pop("description", ""), "parameters": schema}
     definitions: dict[str, Any] = {}
     properties, required = {}, []
     for key, parameter in inspect.signature(function, eval_str=True).parameters.items():
-        if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
+        if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD) or key in bound:
             continue
-        properties[key] = _schema(parameter.annotation, definitions) | _described(key, documentation)
-        required += [key] * (parameter.default is parameter.empty)
+        hint, default = parameter.annotation, parameter.default
+        is_field = hasattr(default, "is_required")  # Pydantic's Field.
+        properties[key] = _schema(Annotated[hint, default] if is_field else hint, definitions)
+        properties[key] |= _described(key, documentation)
+        required += [key] * (default.is_required() if is_field else default is parameter.empty)
     parameters: dict[str, Any] = {"type": "object", "properties": properties}
     parameters |= {key: value for key, value in (("required", required), ("$defs", definitions)) if value}
     return {"name": name, "description": description, "parameters": parameters}
 
 
 def _described(key: str, documentation: str) -> dict[str, str]:
-    """In Google's style or Sphinx's. A description goes on over the lines that are indented further."""
-    entry = rf"^(?:(?P<indent> +){key}(?: \(.*?\))?|:param {key}):(?P<text>.*(?:\n(?(indent)(?P=indent)) +\S.*)*)"
+    """In Google's style, Sphinx's or NumPy's. A description goes on over the lines that are indented further."""
+    start = rf"(?P<indent> +){key}(?: \(.*?\))?:|:param (?:[^:\n]* )?{key}:|{key}(?: :.*)?$"
+    entry = rf"^(?:{start})(?P<text>.*(?:\n(?(indent)(?P=indent)) +\S.*)*)"
     found = re.search(entry, documentation, re.MULTILINE)
     return {"description": " ".join(found["text"].split())} if found else {}
+
+
+def _annotations(extras: Collection[Any]) -> dict[str, Any]:
+    """What some words, a Pydantic Field or the bounds of annotated-types say."""
+    schema: dict[str, Any] = {}
+    for extra in extras:
+        schema |= {"description": extra} if isinstance(extra, str) else _annotations(getattr(extra, "metadata", ()))
+        schema |= {word: value for name, word in _KEYWORDS.items() if (value := getattr(extra, name, None)) is not None}
+    return schema
 
 
 def _schema(hint: Any, definitions: dict[str, Any]) -> dict[str, Any]:
@@ -45,8 +66,13 @@ def _schema(hint: Any, definitions: dict[str, Any]) -> dict[str, Any]:
     if hint in (Any, inspect.Parameter.empty):
         return {}
     if origin is Annotated:
-        words = [one for one in arguments[1:] if isinstance(one, str)]
-        return _schema(arguments[0], definitions) | ({"description": words[0]} if words else {})
+        plain, extras = _schema(arguments[0], definitions), _annotations(arguments[1:])
+        is_list = plain.get("type") == "array"
+        return plain | {key.replace("Length", "Items") if is_list else key: value for key, value in extras.items()}
+    if origin in (typing.Required, typing.NotRequired):
+        return _schema(arguments[0], definitions)
+    if inner := getattr(hint, "__supertype__", None) or getattr(hint, "__value__", None):  # NewType, or an alias.
+        return _schema(inner, definitions)
     if origin in (typing.Union, types.UnionType):
         options = [_schema(one, definitions) for one in arguments]
         # Templates show a type, and few look into anyOf.
@@ -59,12 +85,17 @@ def _schema(hint: Any, definitions: dict[str, Any]) -> dict[str, Any]:
         return ({"type": kinds.pop()} if len(kinds) == 1 else {}) | {"enum": values}
     if origin in _PLAIN:
         return {"type": _PLAIN[origin]}
+    if isinstance(origin, type) and (text_format := _FORMATS.get(f"{origin.__module__}.{origin.__name__}")):
+        return {"type": "string", "format": text_format}
+    if isinstance(origin, type) and issubclass(origin, os.PathLike):
+        return {"type": "string"}
     if hasattr(origin, "model_json_schema"):
         schema: dict[str, Any] = origin.model_json_schema()
         definitions |= schema.pop("$defs", {})
         return schema
-    if typing.is_typeddict(origin):
-        fields = {key: _schema(one, definitions) for key, one in typing.get_type_hints(origin).items()}
+    if hasattr(origin, "__required_keys__"):  # A TypedDict, also from typing_extensions.
+        hints = typing.get_type_hints(origin, include_extras=True)
+        fields = {key: _schema(one, definitions) for key, one in hints.items()}
         return {
             "type": "object",
             "properties": fields,

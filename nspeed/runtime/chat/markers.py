@@ -85,6 +85,7 @@ class Scanner:
     def __init__(self, text: str = "", ended: bool = False) -> None:
         self.text, self.ended = text, ended
         self.at = 0
+        self.is_cut = False  # Whether something other than the model has ended it.
 
     def wait_for(self, count: int) -> Reading[str]:
         """The next characters, which stay unread. They are fewer only at the end."""
@@ -126,11 +127,15 @@ class Scanner:
         self.at = found.end() if found else start
         return found
 
-    def until(self, ends: Sequence[Pattern], give: Callable[[int, int], object]) -> Reading[Any]:
+    def until(
+        self, ends: Sequence[Pattern], give: Callable[[int, int], object], is_enough: Callable[[], bool] = bool
+    ) -> Reading[Any]:
         """Read up to the first of the `ends`, and give its match, or None. `give` gets each span on the way."""
         while True:
             stop = min((end.find(self.text, self.at) for end in ends), default=len(self.text))
             self._pass(stop, give)
+            if is_enough():
+                return None
             if stop == len(self.text):
                 if self.ended:
                     return None

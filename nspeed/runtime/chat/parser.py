@@ -15,6 +15,8 @@ from nspeed.runtime.chat.markers import Pattern, Reading, Scanner, atoms, is_tag
 from nspeed.runtime.chat.tools import Tool
 
 _ARGUMENT_KEYS = ("arguments", "parameters", "args")
+_GAP = "\n\n"
+_LEADING_BLANKS = re.compile(r"\A(?:\s*\n|\s+)")  # The first line keeps its indentation.
 _RUNS = re.compile(rb"\x00+|\x01+")
 
 
@@ -23,6 +25,7 @@ class Region(NamedTuple):
 
     opening: Pattern
     closing: Pattern | None
+    is_channel: bool = False  # Its opening is a header that no text would quote, so it counts after some text too.
 
 
 class DeclaredCalls(NamedTuple):
@@ -48,15 +51,12 @@ class ReplySyntax:
     tools: Mapping[str, Tool] = field(default_factory=dict)  # Those that it may call.
     one_call: bool = False
     must_call: bool = False
-    is_constrained: bool = (
-        False  # Its text is JSON or fits a regex, and so has no markers in it and no calls beside it.
-    )
+    is_constrained: bool = False  # Its text is JSON or fits a regex, and so has no markers in it or calls beside it.
     open_thought: Region | None = None
     is_begun: bool = False  # It goes on from some text.
 
     @cached_property
-    def watched(self) -> list[_Watched]:
-        """Of several that match at one place, the first counts."""
+    def call_openings(self) -> list[_Watched]:
         watched = []
         for form in self.calls if self.tools else ():
             if isinstance(form, DeclaredCalls):
@@ -67,7 +67,20 @@ class ReplySyntax:
             for text in [opening] if opening.strip() else "{[":
                 is_tagged = any(map(is_tag, atoms(opening)[:4])) or "<" in opening.lstrip()[:2] or "```" in opening
                 watched.append(_Watched(marker(text), is_tagged, partial(ReplyParser._calls, form=form)))
-        watched += [_Watched(one.opening, False, partial(ReplyParser._open, thought=one)) for one in self.thoughts]
+        return watched
+
+    @cached_property
+    def in_thoughts(self) -> "ReplySyntax":
+        """That of the calls which end a thought. No grammar holds there, so there are none where one is needed."""
+        needs_grammar = self.must_call or self.is_constrained or any(tool.strict for tool in self.tools.values())
+        return ReplySyntax((), self.framing, self.calls, {} if needs_grammar else self.tools)
+
+    @cached_property
+    def watched(self) -> list[_Watched]:
+        """Of several that match at one place, the first counts."""
+        watched = list(self.call_openings)
+        for thought in self.thoughts:
+            watched.append(_Watched(thought.opening, thought.is_channel, partial(ReplyParser._open, thought=thought)))
         for one in sorted(self.framing, key=lambda one: -len(one) if isinstance(one, str) else 0):
             anywhere = not isinstance(one, str) or is_tag(atoms(one.strip())[0])
             pattern = marker(one) if isinstance(one, str) else one
@@ -102,10 +115,11 @@ class ReplyParser:
         self._special = b""  # For each character of the scanner's text, whether it is part of a special token.
         self._pieces: list[tuple[str, str]] = []
         self._has_text = syntax.is_begun and not self.thought
-        self._has_reasoning = syntax.is_begun
+        self._has_reasoning = syntax.is_begun and bool(self.thought)
         self._is_fresh = not self._has_text  # Whether a part of the reply may begin here.
         self._is_framed = False  # Whether a marker has passed, so that blanks before the text are the format's.
         self._blanks = ""  # They wait, because those before a marker are dropped.
+        self._gap = ""  # It keeps the texts of two messages of the reply apart.
         self._resume: tuple[int, int] | None = None  # While a marker is being tried: its place, and `calls` there.
         self._reading: Reading[None] | None = None
 
@@ -120,8 +134,9 @@ class ReplyParser:
         pieces, self._pieces = self._pieces, []
         return pieces
 
-    def finish(self) -> list[tuple[str, str]]:
-        self._scanner.ended = True
+    def finish(self, is_cut: bool = False) -> list[tuple[str, str]]:
+        """The reply `is_cut` if a limit or a stop has ended it, and not the model."""
+        self._scanner.ended, self._scanner.is_cut = True, is_cut
         pieces = self.feed("")
         keeps_blanks = not (self.thought or self.calls or self.syntax.must_call) and (
             self._has_text or not self._is_framed
@@ -159,10 +174,9 @@ class ReplyParser:
         scanner = self._scanner
         while not self.is_done:
             if self.thought:
-                closings = [self.thought.closing] if self.thought.closing else []
-                if not (end := (yield from scanner.until(closings, self._give))):
+                yield from self._think([self.thought.closing] if self.thought.closing else [])
+                if self.thought or self.is_done:
                     return
-                scanner.at, self.thought, self._blanks, self._is_framed = end.end(), None, "", True
             stop = min(
                 (one.pattern.find(scanner.text, scanner.at) for one in self._watched()), default=len(scanner.text)
             )
@@ -175,6 +189,47 @@ class ReplyParser:
                 return
             else:
                 yield
+
+    def _think(self, closings: list[Pattern]) -> Reading[None]:
+        scanner = self._scanner
+        openings = [one.pattern for one in self.syntax.in_thoughts.call_openings if one.anywhere]
+        while end := (yield from scanner.until([*closings, *openings], self._give)):
+            start = scanner.at
+            if any(one.match(scanner.text, start) for one in closings):
+                scanner.at = end.end()
+            else:
+                self._resume = start, self.calls
+                self.is_done = yield from self._final_calls(closings)
+                self._resume = None
+                if not self.is_done:
+                    scanner.at = start + 1
+                    self._give(start, scanner.at)
+                    continue
+            self.thought, self._blanks, self._gap, self._is_framed = None, "", _GAP, True
+            return
+
+    def _final_calls(self, closings: list[Pattern]) -> Reading[bool]:
+        """Models call tools without closing their thought. Such calls count if the reply ends with them."""
+        scanner, trial, pieces = self._scanner, ReplyParser(self.syntax.in_thoughts), list[tuple[str, str]]()
+
+        def feed(start: int, stop: int) -> None:
+            pieces.extend(trial.feed(scanner.text[start:stop]))
+
+        def is_decided() -> bool:
+            return trial.is_done or trial._has_text
+
+        end = yield from scanner.until(closings, feed, is_decided)
+        if not is_decided():
+            scanner.at = end.end() if end else scanner.at
+            if (yield from scanner.peek()) or scanner.is_cut:
+                return False
+            pieces += trial.finish()
+        if trial._has_text or trial.is_broken or not trial.calls:
+            return False
+        starts = [index for index, (kind, _) in enumerate(pieces) if kind == "call"]
+        self._pieces += pieces[: starts[1]] if self.syntax.one_call and trial.calls > 1 else pieces
+        self.calls += trial.calls
+        return True
 
     def _watched(self) -> list[_Watched]:
         if self._is_fresh:
@@ -218,13 +273,18 @@ class ReplyParser:
         if not certain:
             return
         if self.thought:
-            self._pieces.append(("reasoning", certain if has_begun else certain.lstrip()))
-            self._has_reasoning = True
+            is_inside = has_begun and not self._gap
+            self._pieces.append(("reasoning", certain if is_inside else self._gap * has_begun + certain.lstrip()))
+            self._has_reasoning, self._gap = True, ""
         elif syntax.must_call or (self.calls and syntax.is_constrained):
             self.is_done |= bool(self.calls)
         else:
-            self._pieces.append(("text", certain.lstrip() if self._is_framed and not has_begun else certain))
-            self._has_text, self._is_fresh = True, False
+            if self._is_framed and not has_begun:
+                certain = certain.lstrip() if syntax.is_constrained else _LEADING_BLANKS.sub("", certain)
+            elif has_begun and not certain[0].isspace():
+                certain = self._gap + certain
+            self._pieces.append(("text", certain))
+            self._has_text, self._is_fresh, self._gap = True, False, ""
 
     def _open(self, thought: Region) -> Reading[bool]:
         yield from self._pass_over(thought.opening)
@@ -233,6 +293,7 @@ class ReplyParser:
 
     def _pass_over(self, pattern: Pattern) -> Reading[bool]:
         self._scanner.at = (yield from self._scanner.here(pattern)).end()
+        self._gap = _GAP
         return True
 
     def _calls(self, form: CallFormat) -> Reading[bool]:
@@ -324,7 +385,7 @@ class ReplyParser:
             self.calls, self.is_done = self.calls + 1, self.syntax.one_call
 
     def _declared_calls(self, form: DeclaredCalls) -> Reading[bool]:
-        scanner, (opening, closing) = self._scanner, form.region
+        scanner, (opening, closing, _) = self._scanner, form.region
         found = yield from scanner.here(opening)
         scanner.at = found.end()
         end = yield from scanner.until([closing] if closing else [], lambda *span: None)

@@ -72,6 +72,14 @@ class TemplateProbe:
         return _WORDS in text.partition(_OUTCOME)[2]
 
     @cached_property
+    def shows_definitions(self) -> bool:
+        """Whether the model gets to see what a $ref in a tool's schema names."""
+        parameters = {"type": "object", "properties": _PROPERTIES, "$defs": {"one": {"description": _WORDS}}}
+        with suppress(InputError, ModelFileError):
+            return _WORDS in self._render([_USER], True, [Tool(_NAMES[0], _PURPOSE, parameters).definition()], {})
+        return False
+
+    @cached_property
     def replies(self) -> ReplyFormat:
         mentioned = mentioned_thoughts(self._source, self._tokens)
         if not _MAY_THINK.search(self._source):
@@ -225,6 +233,9 @@ def _first_call(text: str) -> tuple[CallFormat, str] | None:
     end, rest = _through_first_tag(after[len(closing.replace(KEY, _KEYS[1])) :])
     if not (closing.strip() and opening and middle.strip() and end.strip() and before.endswith(opening)):
         return None
+    # What follows a closing tag that names its key is a prefix of the next tag, such as a namespace.
+    if (prefix := closing.partition(f"{KEY}>")[2]) and before.endswith(prefix + opening):
+        opening, closing, end = prefix + opening, closing.removesuffix(prefix), prefix + end
     tags = Tags(opening, middle, closing, end)
     return CallFormat(_with_holes(before.removesuffix(opening)), None, "", syntax=tags), rest
 
@@ -237,6 +248,7 @@ def _with_quoting(form: CallFormat, rendered: Callable[[Any], str]) -> CallForma
     if not isinstance(tags := form.syntax, Tags):
         return form
     tags = tags._replace(has_cdata="<![CDATA[" in rendered("<a\n&>"))
+    tags = tags._replace(nests=KEY in tags.closing and f"{tags.opening}inner" in rendered({"inner": 1}))
     for_string, for_number = atoms(tags.middle), atoms(rendered(12345).partition(_KEYS[0])[2].partition("12345")[0])
     differing = [(one, other) for one, other in zip(for_string, for_number, strict=False) if one != other]
     if len(for_string) == len(for_number) and len(differing) == 1:

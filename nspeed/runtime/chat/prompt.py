@@ -8,8 +8,8 @@ from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 from nspeed.errors import InputError, ModelFileError, OptionError
-from nspeed.runtime.chat.formats import THINK, CallFormat, ReplyFormat, other_spellings
-from nspeed.runtime.chat.markers import Pattern, marker
+from nspeed.runtime.chat.formats import THINK, CallFormat, ReplyFormat, Thought, other_spellings
+from nspeed.runtime.chat.markers import Pattern, atoms, is_tag, marker
 from nspeed.runtime.chat.messages import REPAIRS, standard_messages, uses_tools, with_system, with_tools
 from nspeed.runtime.chat.parser import DeclaredCalls, Region, ReplySyntax
 from nspeed.runtime.chat.probe import Message, TemplateProbe
@@ -144,7 +144,11 @@ class ChatPrompt:
             if self._check:
                 self._check(text)
 
-        definitions = [tool.definition() for tool in settings.tools if self._callable]
+        definitions = [
+            tool.definition(with_refs=not tool.parameters.keys() & {"$defs", "definitions"} or probe.shows_definitions)
+            for tool in settings.tools
+            if self._callable
+        ]
         ids = tokenizer.encode_rendered(
             lambda chat, others: with_media(chat, partial(render, others)),
             standard,
@@ -159,7 +163,7 @@ class ChatPrompt:
     def _plan(self, probe: TemplateProbe, tail: str, begun: Message | None) -> ReplyPlan:
         settings, replies, declared = self._settings, probe.replies, self._tokenizer.response_template
         # Fine-tunes think in these tags whatever their template says.
-        closings = {Region(marker(one.opening), marker(one.closing)): one.closing for one in (*replies.thoughts, THINK)}
+        closings = {_region(one): one.closing for one in (*replies.thoughts, THINK)}
         openings = [one.opening for one in replies.thoughts]
         framing: list[str | Pattern] = [*replies.framing()]
         formats = [probe.tool_use.form, *other_spellings(probe.tool_use.form)] if self._callable else []
@@ -196,6 +200,11 @@ class ChatPrompt:
         # Some models cannot be told not to think. Their thought is closed as soon as it opens.
         budget = 0 if settings.reasoning_effort == "none" else settings.thinking_budget
         return ReplyPlan(syntax, formats, at_start, after_thought, closings, budget, "" if open_thought else text)
+
+
+def _region(thought: Thought) -> Region:
+    first, *rest = atoms(thought.opening.strip()) or [""]
+    return Region(marker(thought.opening), marker(thought.closing), is_channel=is_tag(first) and bool(rest))
 
 
 def _open_last(messages: list[Message]) -> Message:

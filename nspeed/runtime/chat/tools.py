@@ -2,17 +2,17 @@
 
 import json
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
 from nspeed.errors import OptionError
 from nspeed.runtime.chat.function_schema import function_schema
+from nspeed.runtime.chat.schemas import alternatives, inlined, member_schema, objects_in, own_types, referred
 
 _NAME = re.compile(r"[\w.-]{1,128}")
 _EXAMPLE = '{"type": "function", "function": {"name": "look", "description": "...", "parameters": {...}}}'
-_TYPES = {bool: "boolean", int: "integer", float: "number", str: "string", list: "array", dict: "object"}
 
 
 class ToolError(OptionError):
@@ -26,9 +26,10 @@ class Tool:
     parameters: dict[str, Any]  # A JSON schema of the type "object".
     strict: bool = False  # Whether a part of that schema which cannot be enforced is an error.
 
-    def definition(self) -> dict[str, Any]:
+    def definition(self, with_refs: bool = True) -> dict[str, Any]:
         """As chat templates take it. Many fail without a description or properties."""
         parameters = self.parameters | {"properties": self.properties}
+        parameters = parameters if with_refs else inlined(parameters)
         return {
             "type": "function",
             "function": {"name": self.name, "description": self.description, "parameters": parameters},
@@ -42,42 +43,24 @@ class Tool:
         listed = self.parameters.get("properties")
         return listed if isinstance(listed, dict) else {}
 
+    @property
+    def is_flat(self) -> bool:
+        """Whether its arguments are listed, and none may be a list or an object."""
+        kinds = [self.types(key) for key in self.properties]
+        is_listed = "properties" in self.parameters and not self.parameters.get("additionalProperties")
+        return is_listed and all(types and not types & {"array", "object"} for types in kinds)
+
     def types(self, key: str) -> set[str]:
-        """The JSON types that an argument may have. None are known if its schema does not say."""
-        found: set[str] = set()
-        pending, seen = [self.properties.get(key, self.parameters.get("additionalProperties"))], set()
-        while pending:
-            if isinstance(schema := pending.pop(), dict) and id(schema) not in seen:
-                seen.add(id(schema))
-                found |= own_types(schema)
-                pending.append(self.referred(schema.get("$ref")))
-                pending += [one for name in ("anyOf", "oneOf", "allOf") for one in _listed(schema.get(name))]
-        return found
+        return self.types_of(member_schema(self.parameters, key))
 
-    def referred(self, target: object) -> Any:
-        """The schema that a $ref names, or None."""
-        if not isinstance(target, str):
-            return None
-        found: Any = self.parameters
-        for part in target.split("/")[1:]:
-            found = found.get(part.replace("~1", "/").replace("~0", "~")) if isinstance(found, dict) else None
-        return found
+    def types_of(self, *schemas: Any) -> set[str]:
+        """The JSON types that a value may have. None are known if its schema does not say."""
+        return {kind for schema in alternatives(self.parameters, *schemas) for kind in own_types(schema)}
 
-
-def json_type(value: object) -> str:
-    return _TYPES.get(type(value), "null")
-
-
-def own_types(schema: Mapping[str, Any]) -> set[str]:
-    """The types that a schema names itself, or that its listed values have. "nullable" is OpenAPI's word."""
-    named = {name for name in _listed(schema.get("type")) if isinstance(name, str)}
-    values = [schema["const"]] if "const" in schema else _listed(schema.get("enum"))
-    types = named or set(map(json_type, values))
-    return types | {"null"} if types and schema.get("nullable") is True else types
-
-
-def _listed(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [] if value is None else [value]
+    def null_omits(self, key: str) -> bool:
+        """Models write null for an optional argument that they do not use, also where the schema has no null."""
+        required, types = self.parameters.get("required"), self.types(key)
+        return bool(types) and "null" not in types and not (isinstance(required, list) and key in required)
 
 
 class ToolChoice(NamedTuple):
@@ -107,24 +90,17 @@ def _tool(given: Any, number: int) -> Tool:
     parameters = function.get("parameters") or function.get("input_schema") or {"properties": {}}
     if not isinstance(parameters, dict) or parameters.get("type", "object") != "object":
         raise ToolError(f'The parameters of {name}, in tools, must be a schema of the type "object".')
-    if any(not target.startswith("#") for target in _references(parameters)):
+    targets = (part.get("$ref") for part in objects_in(parameters))
+    if any(isinstance(target, str) and not target.startswith("#") for target in targets):
         raise ToolError(
             f"A $ref of {name}, in tools, points outside its schema, and no URL or file is opened for it. "
             "Put the definition under $defs."
         )
+    # Pydantic puts a class that refers to itself under $defs.
+    if "properties" not in parameters and isinstance(found := referred(parameters, parameters.get("$ref")), dict):
+        parameters = found | {key: value for key, value in parameters.items() if key != "$ref"}
     parameters = parameters if "type" in parameters else {"type": "object"} | parameters
     return Tool(name, str(function.get("description") or ""), parameters, function.get("strict") is True)
-
-
-def _references(schema: Any) -> Iterator[str]:
-    pending = [schema]
-    while pending:
-        if isinstance(value := pending.pop(), dict):
-            if isinstance(target := value.get("$ref"), str):
-                yield target
-            pending += value.values()
-        elif isinstance(value, list):
-            pending += value
 
 
 def checked_choice(name: str, value: Any) -> ToolChoice:

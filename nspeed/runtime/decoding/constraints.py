@@ -4,7 +4,7 @@ import copy
 import json
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from itertools import takewhile
 from typing import TYPE_CHECKING, Any, Self, cast
@@ -26,6 +26,8 @@ if TYPE_CHECKING:
 
 # Another spelling is checked token by token, so only the likeliest tokens get that check.
 _SECOND_CHANCES = 8
+
+_MOST_ITEMS = 20_000  # Of the parser, at one place. Any key of any object in an anyOf may come first.
 
 _END = "<|end of the grammar|>"
 
@@ -192,25 +194,35 @@ class Grammars:
             from llguidance import LLMatcher
         except ImportError:
             raise OptionError(f"json_schema and regex need llguidance. {how_to_install('constraints')}") from None
-        from nspeed.runtime.chat.grammar import JSON_LAYOUT, enforceable
+        if options.json_schema is not None:
+            return self._for_schema(json.loads(options.json_schema), options)
+        with failing_as(OptionError, "The regex cannot be used"):
+            grammar = LLMatcher.grammar_from_regex(options.regex or "")
+        return self.constraint(grammar, "regex", options.eos_token_id, None)
 
-        name = "json_schema" if options.regex is None else "regex"
-        with failing_as(OptionError, f"The {name} cannot be used"):
-            if options.regex is not None:
-                grammar = LLMatcher.grammar_from_regex(options.regex)
-            else:
-                schema = options.json_schema or ""
-                schema = schema if options.strict else json.dumps(enforceable(json.loads(schema)))
-                settings = JSON_LAYOUT | {"lenient": not options.strict, "coerce_one_of": not options.strict}
-                grammar = LLMatcher.grammar_from_json_schema(schema, defaults=cast(Any, settings))
-        is_json = options.json_schema is not None and not _limits_spelling(options.json_schema)
-        return self.constraint(grammar, name, options.eos_token_id, False if is_json else None)
+    def _for_schema(self, schema: dict[str, Any], options: Options) -> Constraint:
+        """llguidance's own grammar finds the schema's faults, and serves where ours cannot."""
+        from llguidance import LLMatcher
+
+        from nspeed.runtime.chat.json_grammar import JSON_LAYOUT, any_order_grammar, enforceable
+
+        with failing_as(OptionError, "The json_schema cannot be used"):
+            schema = schema if options.strict else enforceable(schema)
+            settings = JSON_LAYOUT | {"lenient": not options.strict, "coerce_one_of": not options.strict}
+            grammar = LLMatcher.grammar_from_json_schema(json.dumps(schema), defaults=cast(Any, settings))
+            in_string = None if _limits_spelling(schema) else False
+        in_order = self.constraint(grammar, "json_schema", options.eos_token_id, in_string)
+        with suppress(OptionError, ValueError, RecursionError):
+            if ours := any_order_grammar(schema, options.strict):
+                return self.constraint(ours, "json_schema", options.eos_token_id, in_string)
+        return in_order
 
     def constraint(self, grammar: str, name: str, eos_token_ids: tuple[int, ...], in_string: bool | None) -> Constraint:
         """For any grammar in llguidance's own forms. An error calls it by `name`."""
         from llguidance import LLMatcher, LLParserLimits
 
-        matcher = LLMatcher(self.indexed(), grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
+        limits = LLParserLimits(max_items_in_row=_MOST_ITEMS, verbose_errors=False)
+        matcher = LLMatcher(self.indexed(), grammar, log_level=0, limits=limits)
         if matcher.is_error():
             raise OptionError(f"The {name} cannot be used: {_reason(matcher)}.")
         return Constraint(matcher, self._indexed(), eos_token_ids, in_string)
@@ -261,7 +273,7 @@ class Grammars:
         return self._alphabet
 
 
-def _limits_spelling(schema: str) -> bool:
+def _limits_spelling(schema: dict[str, Any]) -> bool:
     """Whether the schema itself tells llguidance which escapes to allow."""
-    settings = json.loads(schema).get("x-guidance") or {}
+    settings = schema.get("x-guidance") or {}
     return "json_allowed_escapes" in settings or settings.get("json_allow_general_unicode_escapes") is False

@@ -13,7 +13,8 @@ from typing import NamedTuple, Protocol
 _HEX = rb"[0-9a-fA-F]"
 _HIGH, _LOW = rb"\\u[dD][89abAB]%b{2}" % _HEX, rb"\\u[dD][c-fC-F]%b{2}" % _HEX
 _IN_STRING = re.compile(
-    rb'(?P<text>[^"\\\x7f]+)|(?P<quote>")'
+    # A backslash that begins no escape is text, which the grammar may take or not.
+    rb'(?P<text>[^"\\\x7f]+|\\[^"\\/bfnrtu]|\\u(?=[0-9a-fA-F]{0,3}[^0-9a-fA-F]))|(?P<quote>")'
     rb'|(?P<escape>\x7f|\\["\\/bfnrt]|%b%b|\\u(?![dD][89a-fA-F])%b{4})' % (_HIGH, _LOW, _HEX) + rb"|(?P<rest>.+)",
     re.DOTALL,
 )

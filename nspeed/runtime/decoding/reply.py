@@ -36,8 +36,8 @@ class TokenReader:
             text += detokenizer.flush()
         return self.parser.feed(text)
 
-    def finish(self) -> list[tuple[str, str]]:
-        return self.parser.feed(self.detokenizer.flush()) + self.parser.finish()
+    def finish(self, is_cut: bool) -> list[tuple[str, str]]:
+        return self.parser.feed(self.detokenizer.flush()) + self.parser.finish(is_cut)
 
 
 class ReplyStream:
@@ -47,7 +47,7 @@ class ReplyStream:
         self.reasoning_tokens = 0
         self.stops = StopStrings(stop)
         self._reader = reader
-        self._ending = ""  # The spelling of its EOS.
+        self._ending: str | None = None  # The spelling of its EOS, once that has come.
 
     @property
     def stopped(self) -> bool:
@@ -84,8 +84,8 @@ class ReplyStream:
         return []
 
     def flush(self) -> list[Event]:
-        ending = [("special", self._ending)] * bool(self._ending)
-        return self._events([*self._reader.finish(), *ending, ("end", "")])
+        ending = [("special", self._ending)] if self._ending else []
+        return self._events([*self._reader.finish(is_cut=self._ending is None), *ending, ("end", "")])
 
     def _events(self, pieces: list[tuple[str, str]]) -> list[Event]:
         events, stops = [], self.stops

@@ -15,7 +15,7 @@ import numpy as np
 
 from nspeed.errors import ModelFileError, OptionError
 from nspeed.formats.source import Floats
-from nspeed.runtime.chat.formats import CallFormat
+from nspeed.runtime.chat.formats import CallFormat, Tags
 from nspeed.runtime.chat.grammar import arguments_grammar
 from nspeed.runtime.chat.prompt import Leads, ReplyPlan
 from nspeed.runtime.chat.tools import ToolError
@@ -73,6 +73,10 @@ class ReplyGrammars:
         # Where the template escapes no quotes, no grammar can tell the end of a string.
         if not is_needed and ((form.syntax == "python" and form.quote) or not find_spec("llguidance")):
             return None
+        if isinstance(form.syntax, Tags) and form.syntax.nests and not tool.is_flat:
+            if tool.strict:
+                raise ToolError(f"{name}, in tools, is strict. Lists and objects cannot be enforced in this format.")
+            return None
         in_string = False if form.syntax == "json" and not form.quote else None
         for candidate in (tool, tool.without_schema()):
             try:
@@ -98,6 +102,7 @@ class ReplyConstraint:
         self._shared, self._tokenizer = shared, tokenizer
         self._reader = TokenReader(tokenizer, prompt_ids, plan.syntax)
         self._is_demanding = plan.syntax.must_call or shared.answer is not None
+        self._has_strict_tools = any(tool.strict for tool in plan.syntax.tools.values())
         self._branches: list[_Branch] = []  # With none, any token may come.
         self._blanks = 0  # How many may yet come before the branches' texts.
         self._thought_tokens = 0
@@ -126,14 +131,15 @@ class ReplyConstraint:
         if self._closing:
             scores[:] = -np.inf
             scores[self._closing[0]] = 0
-        elif parser.thought and self._is_demanding:
+        elif parser.thought and (self._is_demanding or self._has_strict_tools):
             scores[[token for token in self._shared.eos_token_ids if token < len(scores)]] = -np.inf
         elif len(self._branches) == 1 and (only := self._branches[0].begun):
-            with self._unless_too_hard():
-                only.restrict(scores)
+            if not self._ends_whole_call(scores):
+                with self._unless_too_hard():
+                    only.restrict(scores)
         elif self._branches:
             np.putmask(scores, ~self._allowed(scores), -np.inf)
-        elif parser.is_undecided and any(tool.strict for tool in parser.syntax.tools.values()):
+        elif parser.is_undecided and self._has_strict_tools:
             # The token that comes to the arguments may also begin them, and is chosen before their grammar applies.
             for token in ranked(scores, _CANDIDATES).tolist():
                 trial = self._reader.fork()
@@ -165,6 +171,17 @@ class ReplyConstraint:
             return self._advance(token)
         return False
 
+    def _ends_whole_call(self, scores: Floats) -> bool:
+        """Whether the model ends a call from which it has left only a tag that the parser can do without."""
+        call = self._reader.parser.call
+        if not call or not isinstance(call.form.syntax, Tags) or scores.argmax() not in self._shared.eos_token_ids:
+            return False
+        trial = self._reader.fork()
+        trial.finish(is_cut=False)
+        if not trial.parser.is_broken:
+            scores[np.arange(len(scores)) != scores.argmax()] = -np.inf
+        return not trial.parser.is_broken
+
     @contextmanager
     def _unless_too_hard(self) -> Iterator[None]:
         """llguidance may give up on a grammar halfway. A call that is not strict then goes on without it."""
@@ -178,7 +195,7 @@ class ReplyConstraint:
     def _check_budget(self) -> None:
         plan, thought = self._shared.plan, self._reader.parser.thought
         is_spent = plan.thinking_budget is not None and self._thought_tokens >= plan.thinking_budget
-        if thought and is_spent and not self._closing:
+        if thought and is_spent and not self._closing and not self._reader.parser.is_undecided:
             closing = plan.closings[thought]
             # In the middle of a line, a model takes no notice of the tag, and thinks on in its answer.
             closing = f"\n{closing.lstrip()}" if closing and self._thought_tokens else closing

@@ -1,10 +1,13 @@
 import dataclasses
+import datetime
 import enum
-from typing import Annotated, Literal, TypedDict
+import functools
+from pathlib import Path
+from typing import Annotated, Literal, NewType, NotRequired, TypedDict
 
 import jsonschema
 import pytest
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 from transformers.utils import get_json_schema
 
 from nspeed.errors import OptionError
@@ -49,6 +52,7 @@ class Line(BaseModel):
 
 class Size(TypedDict):
     width: float
+    height: NotRequired[Annotated[int, Field(gt=0)]]
 
 
 @dataclasses.dataclass
@@ -67,6 +71,11 @@ class Pen:
         (dict[str, set[int]], {"a": [1]}, {"a": ["b"]}),
         (list[Line], [{"start": {"x": 1}}], [{"start": {"x": "a"}}]),
         (Size, {"width": 1}, {}),
+        (Size, {"width": 1, "height": 1}, {"width": 1, "height": 0}),
+        (Annotated[list[int], Field(max_length=1)], [1], [1, 2]),
+        (NewType("Id", int), 1, "a"),
+        (Path, "a/b", 1),
+        (datetime.date, "2020-01-02", 1),
         (Pen, {"name": "a"}, {"thick": True}),
     ],
 )
@@ -78,6 +87,50 @@ def test_type_hints_become_schemas(hint, good, bad):
     assert tool.properties["value"]["description"] == "What to draw"
     validator = jsonschema.Draft202012Validator(tool.parameters)
     assert [validator.is_valid(given) for given in ({"value": good}, {"value": bad}, {})] == [True, False, False]
+
+
+def in_numpys_style(city: str, days=1):
+    """Looks.
+
+    Parameters
+    ----------
+    city : str
+        Its name,
+        in full
+    """
+
+
+def in_sphinxs_style(city: str, days=1):
+    """Looks.
+
+    :param str city: Its name, in full
+    """
+
+
+def with_fields(city: str = Field(description="Its name, in full"), days=Field(1)):  # noqa: B008
+    """Looks."""
+
+
+def with_a_key(key: bytes, city: Annotated[str, Field(description="Its name, in full")], days=1, secret=""):
+    """Looks."""
+
+
+@pytest.mark.parametrize(
+    "function", [in_numpys_style, in_sphinxs_style, with_fields, functools.partial(with_a_key, b"", secret="x")]
+)
+def test_the_usual_ways_to_describe_a_parameter(function):
+    (tool,) = checked_tools("tools", [function])
+    assert (tool.description, tool.parameters["required"]) == ("Looks.", ["city"])
+    assert tool.properties == {"city": {"type": "string", "description": "Its name, in full"}, "days": {}}
+
+
+def test_a_class_that_refers_to_itself_lists_its_fields():
+    class Node(BaseModel):
+        label: str
+        children: list["Node"]
+
+    (tool,) = checked_tools("tools", [Node])
+    assert (tool.types("label"), tool.types("children")) == ({"string"}, {"array"})
 
 
 def test_a_pydantic_class_is_a_tool():

@@ -184,6 +184,7 @@ def test_a_reply_reads_the_same_wherever_it_is_cut(current):
         syntax = own.chat(own.prepare({"tools": TOOLS, "reasoning_effort": "auto"}), QUESTION).reply.plan.syntax
         whole = published.written([("look", AWKWARD | {"place": {"x": 1}})])
         texts = [whole, published.written(content=" So <tool {[ \n"), published.written(REPLIES[4]) or whole]
+        texts += [re.sub(r"</think>|<channel\|>|\[/THINK\]|</parameter>|</arg_value>", "", whole)]
         for text in list(texts):  # Damaged replies too.
             start, stop = sorted(generator.sample(range(len(text)), 2))
             texts += [text[:stop], text[:start] + text[stop:], text[:stop] + text[start:]]

@@ -53,6 +53,23 @@ def test_a_stream_gives_text_or_all_events(thinking, options):
     assert (len(events) > 2) == (not options)
 
 
+def test_an_answer_keeps_the_indentation_of_its_first_line(thinking):
+    model, reply = thinking
+    assert say(model, reply("Hm", "\n    return 1\n")).text == "    return 1\n"
+
+
+def test_the_messages_of_one_reply_are_kept_apart(scripted):
+    parts = [("analysis", "One"), ("commentary", "Looking."), ("analysis", "Two"), ("final", "Done")]
+    text = "<|end|><|start|>assistant".join(f"<|channel|>{channel}<|message|>{words}" for channel, words in parts)
+    result = say(scripted(CHANNELS), text)
+    assert (result.reasoning, result.text) == ("One\n\nTwo", "Looking.\n\nDone")
+
+
+def test_a_channel_opens_after_some_text_too(scripted):
+    result = say(scripted(chat_template() + "{# <|channel> <channel|> #}"), "Hi<|channel>thought\nHm<channel|>So")
+    assert (result.reasoning, result.text) == ("Hm", "Hi\n\nSo")
+
+
 def test_a_stop_string_ends_only_the_text(thinking):
     model, reply = thinking
     result = say(model, reply("One. Two.", "Three. Four."), stop_strings=".")

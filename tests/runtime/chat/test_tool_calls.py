@@ -183,6 +183,7 @@ HARMONY = (
     "{{ '<|start|>assistant' if add_generation_prompt }}{# <|constrain|> #}"
 )
 LISTS_ONLY = "{{ tools }}{% for m in messages %}<|turn|>{{ m.role }}:{{ m.content }}{% endfor %}"
+AFTER_A_WORD = "<|call|>call:" + NAME + "{{ q(c.function.arguments) }}<|over|>"
 OSLO = '{"city": "Oslo"}'
 ON_CHANNEL = "<|channel|>commentary to=functions.look <|constrain|>json<|message|>" + OSLO + "<|call|>"
 
@@ -201,6 +202,13 @@ ON_CHANNEL = "<|channel|>commentary to=functions.look <|constrain|>json<|message
         ("json after a name", f'[TOOL_CALLS][{{"name": "look", "arguments": {OSLO}}}]', ""),
         ("json after a name", f"Well[TOOL_CALLS]look[CALL_ID]a1b2c3d4e[ARGS]{OSLO}", "Well"),
         ("xml", "So.\n\n<function=look>\n<parameter=city>Oslo</parameter>\n</function>\n</tool_call>", "So."),
+        ("xml", "<tool_call>\n<function=look>\n<parameter=city>\nOslo\n</function>\n</tool_call>\n", ""),
+        ("xml", "<tool_call>\n<function=look>\n<parameter=city>\nOslo\n</parameter>\n</tool_call>", ""),
+        ("xml", "<function=look>\n<parameter=city>\nOslo\n<parameter=limit>\nnull\n</parameter>\n</function>", ""),
+        (QUOTED + chat_template(AFTER_A_WORD), "call:look{city:<|q|>Oslo<|q|>}<|over|>", ""),
+        (HARMONY, ON_CHANNEL.replace(" <|constrain|>", "<|channel|>commentary "), ""),
+        (HARMONY, ON_CHANNEL.replace("functions.", ""), ""),
+        (HARMONY, ON_CHANNEL.replace("commentary", "analysis").replace("<|constrain|>json", "code"), ""),
         ("xml", f'<tool_call>\n{{"name": "look", "arguments": {OSLO}}}\n</tool_call>', ""),
         ("python", '<|calls|>[ look(city = "Oslo") ]<|over|>Done', "Done"),
         (HARMONY, ON_CHANNEL + "And on", ""),
@@ -228,14 +236,99 @@ def test_a_vocabulary_with_byte_tokens_and_marked_spaces(scripted, tmp_path, tem
 
 def test_a_value_may_hold_the_tags_of_its_format(scripted):
     model = scripted(TEMPLATES["xml"])
-    calls = [("look", {"city": "a</parameter> <tool_call>\n</function>\n</tool_call><think>", "limit": 1})]
-    assert called(say(model, written(model, calls), tools=TOOLS)) == calls
+    for text in ("a</parameter> <tool_call>\n</function>\n</tool_call><think>", "a\n</parameter>\n\nb\n</parameter>c"):
+        calls = [("look", {"city": text, "limit": 1})]
+        assert called(say(model, written(model, calls), tools=TOOLS)) == calls
 
 
-def test_a_call_in_a_thought_is_only_a_thought(scripted):
+def test_a_files_contents_and_a_large_number_are_unchanged(model):
+    for text in ("\n\n  a\r\n\tb \r\n\n", " ", "null", "C:\\new\\table", "\x1b[0m"):
+        calls = [("look", {"city": text, "limit": -(10**320) - 1 if text == " " else 2**64 + 1})]
+        assert called(say(model, written(model, calls), tools=TOOLS)) == calls
+
+
+def test_null_for_an_optional_argument_leaves_it_out(model):
+    for given in ({"limit": None, "city": "Oslo"}, {"city": "Oslo", "limit": None}):
+        assert called(say(model, written(model, [("look", given)]), tools=TOOLS)) == [("look", {"city": "Oslo"})]
+
+
+def test_a_string_that_json_forbids_means_what_it_shows(scripted):
+    text = '<tool_call>{"name": "look", "arguments": {"city": "a\n\tb \\d \\\' C:\\users", "limit": 1}}</tool_call>'
+    result = say(scripted(TEMPLATES["json"]), text, tools=TOOLS)
+    assert called(result) == [("look", {"city": "a\n\tb \\d ' C:\\users", "limit": 1})]
+
+
+def test_bare_text_is_a_number_only_if_that_loses_nothing(scripted):
+    model, tools = scripted(TEMPLATES["xml"]), [tool(version={"type": ["string", "number"]})]
+    for value in ("1.10", "-0", "1e3", 1.5, 12):
+        calls = [("look", {"version": value})]
+        assert called(say(model, written(model, calls), tools=tools)) == calls
+
+
+def test_backslashes_where_the_template_escapes_nothing(scripted):
+    model = scripted(
+        chat_template(
+            "<|calls|>["
+            + NAME
+            + "("
+            + PAIRS
+            + "{{ key }}='{{ value }}'{{ ',' if not loop.last }}{% endfor %})]<|over|>"
+        )
+    )
+    same = ["C:\\new\\table", 'printf("a\\n");', "a\\n\nb", "\\d+\\n"]
+    escaped = {"a\\nb": "a\nb", 'f("a")\\ng("b")': 'f("a")\ng("b")', 'f("a\\\\n")': 'f("a\\n")'}
+    for text, value in (dict(zip(same, same, strict=True)) | escaped).items():
+        assert called(say(model, written(model, [("look", {"city": text})]), tools=TOOLS)) == [
+            ("look", {"city": value})
+        ]
+
+
+@pytest.mark.parametrize("options", [{}, {"tool_choice": "required"}])
+def test_values_in_nested_tags(scripted, options):
+    macro = (
+        "{% macro x(v) %}{% if v is mapping %}{% for k in v %}<|ns|><{{ k }}>{{ x(v[k]) }}<|ns|></{{ k }}>{% endfor %}"
+        "{% elif v is string or v is number %}{{ v }}{% else %}{% for i in v %}<|ns|><item>{{ x(i) }}<|ns|></item>"
+        "{% endfor %}{% endif %}{% endmacro %}"
+    )
+    model = scripted(
+        macro + chat_template(f'<|ns|><invoke name="{NAME}">{{{{ x(c.function.arguments) }}}}<|ns|></invoke>')
+    )
+    row = {"type": "object", "properties": {"item": STRING, "count": INTEGER}}
+    tools = [tool(rows={"type": "array", "items": row}, none={"type": "array"}, one=row, limit=INTEGER)]
+    calls = [("look", {"rows": [{"count": 1, "item": " <b>"}, {}], "none": [], "one": {"item": "12"}, "limit": 2})]
+    assert called(say(model, written(model, calls), tools=tools, **options)) == calls
+
+
+def test_a_template_that_shows_no_definitions_gets_them_in_place(scripted):
+    tools = [tool(start={"$ref": "#/$defs/Point"})]
+    tools[0]["function"]["parameters"]["$defs"] = {"Point": {"properties": {"latitude": {"$ref": "#/$defs/Point"}}}}
+    for shown in ("tools | tojson", "tools[0].function.description ~ tools[0].function.parameters.properties"):
+        model = scripted(chat_template().replace("tools | tojson", shown))
+        assert prompt_of(model, tools=tools).count("latitude") == 1
+
+
+@pytest.mark.parametrize("options", [{}, {"num_beams": 2}, {"draft": "lookup"}])
+@pytest.mark.parametrize("call", [JSON_CALL, XML_CALL])
+def test_calls_in_a_thought_count_only_if_the_reply_ends_with_them(scripted, call, options):
+    model = scripted(chat_template(call, start="<think>{# </think> #}"))
+    text = written(model, TWO)
+
+    def parts(reply, **more):
+        result = say(model, reply, tools=TOOLS, **options, **more)
+        return result.reasoning, result.text, called(result)
+
+    assert parts(f"Use <tool_call>.\n{text}") == ("Use <tool_call>.", "", TWO)
+    assert parts(f"So {text}\n</think>\n", parallel_tool_calls=False) == ("So", "", TWO[:1])
+    assert parts(f"{text}</think>No") == (text, "No", [])
+    assert parts(f"{text} or not") == (f"{text} or not", "", [])
+    assert parts(f"{text[:50]}</think>{text}") == (text[:50].strip(), "", TWO)
+    assert parts(text, max_new_tokens=len(model.tokenizer.encode(text, False))) == (text, "", [])
+
+
+def test_beside_a_strict_tool_a_thought_cannot_end_the_reply(scripted):
     model = scripted(chat_template(start="<think>{# </think> #}"))
-    result = say(model, f"{written(model, TWO)}</think>No", tools=TOOLS)
-    assert (result.reasoning, result.text, result.tool_calls) == (written(model, TWO), "No", [])
+    result = say(model, written(model, TWO[:1]), tools=[tool(strict=True, city=STRING)])
+    assert (result.tool_calls, result.finish_reason) == ([], "length")
 
 
 @pytest.mark.parametrize(
