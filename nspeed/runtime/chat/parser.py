@@ -245,8 +245,13 @@ class ReplyParser:
                 break
             scanner.at = start
         else:
-            scanner.at += 1
-            self._give(start, scanner.at)
+            # Where a limit has cut a header short, the words between its special tokens are no text.
+            is_header = scanner.is_cut and any(self._special[start:])
+            if is_header and any(one.pattern.is_undecided(scanner.text, start) for one in self._watched()):
+                scanner.at = len(scanner.text)
+            else:
+                scanner.at += 1
+                self._give(start, scanner.at)
         self._resume = None
 
     def _give(self, start: int, stop: int) -> None:
@@ -326,6 +331,8 @@ class ReplyParser:
             elif tool and (yield from self._reader(form, tool).are_next()):
                 yield from self._arguments(form, tool)
         except MalformedError:
+            if self.call and scanner.is_cut:
+                scanner.at = len(scanner.text)
             self.is_broken |= self.call is not None
             self.call = None
         if self.calls == before:

@@ -72,6 +72,10 @@ class TemplateProbe:
         return _WORDS in text.partition(_OUTCOME)[2]
 
     @cached_property
+    def shows_reasoning(self) -> bool:
+        return _THOUGHT in self._text([_USER, _reply(_WORDS, _THOUGHT)])
+
+    @cached_property
     def shows_definitions(self) -> bool:
         """Whether the model gets to see what a $ref in a tool's schema names."""
         parameters = {"type": "object", "properties": _PROPERTIES, "$defs": {"one": {"description": _WORDS}}}

@@ -109,7 +109,7 @@ class ChatPrompt:
         template = settings.chat_template or tokenizer.template_for(bool(self._callable))
         probe, standard = tokenizer.probe(template), standard_messages(messages)
         variables = effort_variables(settings.reasoning_effort, template) | dict(settings.chat_template_kwargs or {})
-        begun = _open_last(standard) if settings.continue_final_message else None
+        begun = _open_last(standard, probe) if settings.continue_final_message else None
         prompts: list[str] = []
 
         def rendered(chat: list[Message], tools: list[Any] | None, own_variables: Mapping[str, Any]) -> str:
@@ -207,17 +207,25 @@ def _region(thought: Thought) -> Region:
     return Region(marker(thought.opening), marker(thought.closing), is_channel=is_tag(first) and bool(rest))
 
 
-def _open_last(messages: list[Message]) -> Message:
+def _open_last(messages: list[Message], probe: TemplateProbe) -> Message:
     """Mark where the last message is cut, and give it as it was. One with only reasoning is cut in that."""
     last = messages[-1]
     if last["role"] != "assistant" or "tool_calls" in last or not isinstance(last["content"], str):
         raise InputError("continue_final_message needs a last message that is the assistant's, and has only text.")
-    reasoning = next(filter(None, map(last.get, REASONING_FIELDS)), None)
-    if isinstance(reasoning, str) and not last["content"]:
-        messages[-1] = last | dict.fromkeys(REASONING_FIELDS, reasoning + _CUT)
+    content, reasoning = last["content"], next(filter(None, map(last.get, REASONING_FIELDS)), None)
+    thoughts = probe.replies.thoughts
+    # An open thought goes where this template looks for one. Some would put a closed one before it in the text.
+    if thoughts and not reasoning and (left := _left_open([*map(_region, (*thoughts, THINK))], content)):
+        text = content.lstrip()
+        if thought := text[left.opening.match(text, 0).end() :].lstrip():
+            content, reasoning = "", thought
+    if content or not isinstance(reasoning, str):
+        messages[-1] = last | {"content": content + _CUT}
+    elif thoughts and not probe.shows_reasoning:
+        messages[-1] = last | {"content": thoughts[0].opening + reasoning + _CUT}
     else:
-        messages[-1] = last | {"content": last["content"] + _CUT}
-    return last | {"reasoning_content": reasoning}
+        messages[-1] = last | {"content": ""} | dict.fromkeys(REASONING_FIELDS, reasoning + _CUT)
+    return last | {"content": content, "reasoning_content": reasoning}
 
 
 def _repaired(messages: list[Message], render: Callable[[list[Message]], str]) -> str:

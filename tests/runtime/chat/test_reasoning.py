@@ -70,6 +70,24 @@ def test_a_channel_opens_after_some_text_too(scripted):
     assert (result.reasoning, result.text) == ("Hm", "Hi\n\nSo")
 
 
+def test_an_open_thought_is_continued_however_it_is_given(thinking):
+    model, reply = thinking
+    prompts = set()
+    for given in ({"reasoning_content": "Let me"}, {"content": "<think>\nLet me"}):
+        chat, rest = [*QUESTION, {"role": "assistant"} | given], " see" + reply("@", "Done").partition("@")[2]
+        result = say(model, rest, chat, continue_final_message=True)
+        assert (result.reasoning, result.text) == (" see", "Done")
+        prompts.add(model.tokenizer.decode(result.prompt_token_ids))
+    assert [prompt[-6:] for prompt in prompts] == ["Let me"]
+
+
+def test_a_header_that_a_limit_cuts_is_no_text(scripted):
+    model, (_, before, between) = scripted(CHANNELS), KINDS["channels"]
+    text = f"{before}Hm{between}"
+    limits = range(1, len(model.tokenizer.encode(text, False)))
+    assert {say(model, text, max_new_tokens=limit).text for limit in limits} == {""}
+
+
 def test_a_stop_string_ends_only_the_text(thinking):
     model, reply = thinking
     result = say(model, reply("One. Two.", "Three. Four."), stop_strings=".")

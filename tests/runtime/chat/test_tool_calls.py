@@ -147,6 +147,12 @@ def test_a_call_that_is_cut_short_is_not_given(model):
     assert (called(result), result.finish_reason, result.cut_short) == (TWO[:1], "length", True)
 
 
+def test_no_part_of_the_arguments_that_a_limit_cuts_is_text(model):
+    text = written(model, TWO[:1])
+    start, stop = (len(model.tokenizer.encode(text[: text.index(word)], False)) for word in ("20", "ln"))
+    assert {say(model, text, tools=TOOLS, max_new_tokens=limit).text for limit in range(start, stop)} == {""}
+
+
 def test_beside_a_schema_the_text_is_json(model):
     for text in ('{"name": "<tool_call>"}', '{"name": "look", "age": 3}'):
         result = say(model, text, tools=TOOLS, json_schema={"type": "object"})
