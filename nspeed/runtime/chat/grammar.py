@@ -34,6 +34,7 @@ class _Compiler(JsonCompiler):
     def __init__(self, tool: Tool, form: CallFormat, special_tokens: Mapping[str, int]) -> None:
         super().__init__(tool.parameters, tool.strict, is_spaced=True)
         self._tool, self._form, self._special_tokens = tool, form, special_tokens
+        self._enforces_all = tool.strict
         self._is_json = form.syntax == "json" and not form.quote
 
     def grammar(self, is_exact: bool) -> str:

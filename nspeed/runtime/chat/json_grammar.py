@@ -18,6 +18,7 @@ JSON_LAYOUT: dict[str, Any] = {
 }
 
 _ALL_TYPES = ("object", "array", "string", "number", "boolean", "null")
+_OF_THE_ROOT = ("$id", "$schema", "$defs", "definitions", "x-guidance")
 _TRACKED_KEYS = 64  # A rule's parameter has a bit for each key that has been written.
 STRING_RULES = {"minLength", "maxLength", "pattern", "format"}
 _NUMBER_RULES = {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"}
@@ -96,6 +97,7 @@ class JsonCompiler:
         """If it `is_spaced`, the grammar's BLANK may stand between the parts. Otherwise they are as in `json.dumps`."""
         self.lines: list[str] = []
         self._root, self._strict = root, strict
+        self._enforces_all = True  # Whether all that llguidance can enforce counts for more than a free order.
         self._blank, self._comma, self._colon = (
             ("BLANK?", '"," BLANK?', '":" BLANK?') if is_spaced else ("", '", "', '": "')
         )
@@ -132,6 +134,8 @@ class JsonCompiler:
             return self._recursive(f"{id(schema)}", lambda: " | ".join(map(self.value, options)))
         if rules & {"enum", "const"}:
             return self._one_of_listed(schema)
+        if self._enforces_all and self._is_left("object", schema):
+            return self._leaf(schema)
         kinds = sorted(own_types(schema) & {*_ALL_TYPES, "integer"}) or _ALL_TYPES
         return self._rule(" | ".join(self._of_type(kind, schema) for kind in kinds))
 
@@ -146,12 +150,12 @@ class JsonCompiler:
     def _options(self, schema: dict[str, Any]) -> list[Any] | None:
         """The schemas of which one must hold, if the schema says no more than that."""
         rules = schema.keys() & _RULES
-        if self._strict and (len(rules) > 1 or "type" in schema):
+        if self._enforces_all and (len(rules) > 1 or "type" in schema):
             return None
         # llguidance takes a oneOf only if no value fits two of its schemas.
         if self._strict and "oneOf" in rules and not compiles(f"start: {_json(self._standalone(schema), True)}"):
             return None
-        if "$ref" in rules and not (self._strict and referred(self._root, schema["$ref"]) is None):
+        if "$ref" in rules and not (self._enforces_all and referred(self._root, schema["$ref"]) is None):
             return [referred(self._root, schema["$ref"])]
         for name in ("anyOf", "oneOf", "allOf"):
             options = schema.get(name)
@@ -168,16 +172,24 @@ class JsonCompiler:
         return self._leaf(schema)
 
     def _standalone(self, schema: Mapping[str, Any]) -> dict[str, Any]:
-        """A part of the schema, with the whole under $defs if it refers to that."""
-        own = {key: value for key, value in schema.items() if key not in ("nullable", "$id", "$schema", "x-guidance")}
-        if not any("$ref" in part for part in objects_in(own)):
-            return own
-        whole = {key: value for key, value in self._root.items() if key not in ("$id", "$schema", "x-guidance")}
-        own = json.loads(json.dumps(own | {"$defs": {"whole": whole}}))
-        for part in objects_in(own):
-            if referred(self._root, part.get("$ref")) is not None:
-                part["$ref"] = "#/$defs/whole" + part["$ref"][1:]
-        return own
+        """A part of the schema, with only what it refers to under $defs."""
+
+        def copied(part: Any) -> Any:
+            own = {key: one for key, one in part.items() if key not in _OF_THE_ROOT} if isinstance(part, dict) else part
+            return json.loads(json.dumps(own))
+
+        own, names = copied({key: one for key, one in schema.items() if key != "nullable"}), dict[str, str]()
+        definitions, pending = {}, [own]
+        while pending:
+            for part in objects_in(pending.pop()):
+                if (found := referred(self._root, target := part.get("$ref", ""))) is None:
+                    continue
+                if target not in names:
+                    names[target] = f"part{len(names)}"
+                    definitions[names[target]] = copied(found)
+                    pending.append(definitions[names[target]])
+                part["$ref"] = f"#/$defs/{names[target]}"
+        return dict(own, **{"$defs": definitions} if definitions else {})
 
     def _leaf(self, schema: Mapping[str, Any]) -> str:
         """A value that llguidance sees to."""

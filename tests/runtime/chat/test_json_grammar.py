@@ -67,6 +67,11 @@ def model(scripted):
         ),
         ({"allOf": [PAIR, {"required": ["a"]}]}, [{"b": "x"}, {"a": 1}]),
         ({"properties": {"b": STRING}, "required": ["b"], "maxProperties": 1}, [{"b": "x"}, {"a": 1, "b": "x"}]),
+        ({"type": "object", "anyOf": [{"required": ["a"]}, {"required": ["b"]}]}, [{"b": 1}, {}, "a"]),
+        (
+            {"properties": {"a": {"allOf": [{"$ref": "#/properties/b"}, {"maximum": 5}]}, "b": INTEGER}},
+            [{"a": 1, "b": 7}, {"a": 7}, {"a": "x"}],
+        ),
         ({"anyOf": [False, CLOSED]}, [{"b": "x"}, 1]),
     ],
 )
@@ -100,7 +105,11 @@ def test_many_kinds_of_large_objects(model):
 
 @pytest.mark.parametrize("seed", range(3))
 def test_a_model_that_babbles_writes_each_key_once(model, seed):
-    schema = {"type": "object", "properties": {key: {"enum": [1]} for key in "abc"}, "additionalProperties": False}
+    schema = {
+        "type": "object",
+        "properties": {key: {"type": "boolean"} for key in "abc"},
+        "additionalProperties": False,
+    }
     text = model.generate(QUESTION, json_schema=schema | {"required": ["c"]}, logits_processor=babbling(seed)).text
     assert json.dumps(json.loads(text)) == text
     assert "c" in json.loads(text)
