@@ -152,7 +152,7 @@ def parse_method(
         is_int8 = needs_codes or settings.named.get("compute_dtype") == "int8"
         settings = Settings(**formats, weight_dtype="int8" if is_int8 else "fp16")
     if is_pooled and "precision" not in settings.named and "target_size" not in given:
-        settings = Settings(**formats | _pooled_defaults(settings, method))
+        settings = Settings(**{**formats, **_pooled_defaults(settings, method)})
     _refuse_unused(method, settings, given)
     _refuse_formats(method, settings, "target_size" in given)
     return settings, QuantizeOptions().updated({**given, "method": method})
