@@ -23,7 +23,7 @@ class Fields(BaseModel):
 
     model_config = ConfigDict(extra="ignore", strict=True)
 
-    # Fields that ask for a result which this server cannot give, and the way on. A declared one is not refused.
+    # Fields that ask for a result which this server cannot give, and the way on.
     REFUSED: ClassVar[Mapping[str, str]] = {}
     # The values with which those ask for nothing, as empty ones do.
     USUAL: ClassVar[Mapping[str, Any]] = {}
@@ -39,10 +39,10 @@ class Fields(BaseModel):
             raise ValueError(f"it has more than {_MOST_FIELDS} fields")
         given = {name: value for name, value in given.items() if value is not None}
         for name, way_on in cls.REFUSED.items():
-            if name not in _declared(cls) and (value := given.pop(name, None)) and value != cls.USUAL.get(name):
+            if (value := given.pop(name, None)) and value != cls.USUAL.get(name):
                 raise PydanticCustomError("refused", "{way_on}", {"name": name, "way_on": way_on})
         if not cls.ECHOED and info.context is not None:
-            info.context.update(given.keys() - _declared(cls))
+            info.context.update(given.keys() - declared(cls))
         return given
 
 
@@ -51,7 +51,7 @@ class Echoed(Fields):
 
 
 @cache
-def _declared(kind: type[Fields]) -> set[str]:
+def declared(kind: type[Fields]) -> set[str]:
     names = set()
     for name, field in kind.model_fields.items():
         alias = field.validation_alias

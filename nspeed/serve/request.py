@@ -10,7 +10,7 @@ from pydantic import AfterValidator, AliasChoices, BeforeValidator, Field, model
 
 from nspeed.runtime.options import DECLARATIONS
 from nspeed.serve.errors import Document
-from nspeed.serve.fields import Fields
+from nspeed.serve.fields import Fields, declared
 from nspeed.utils.validation import Number
 
 STATELESS = "this server keeps no responses, so set store to false and send the whole history as input"
@@ -102,6 +102,11 @@ class Sampling(Fields):
     user: str = ""
     safety_identifier: str = ""
     cache_salt: str = ""
+
+    @classmethod
+    def __pydantic_init_subclass__(cls, **options: Any) -> None:
+        """A route offers the fields that it declares."""
+        cls.REFUSED = {name: way_on for name, way_on in cls.REFUSED.items() if name not in declared(cls)}
 
     def token_limit(self, default: int | None = None) -> int | None:
         if self.model_fields_set.isdisjoint(("max_tokens", "max_completion_tokens")):
