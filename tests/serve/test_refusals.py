@@ -92,7 +92,7 @@ def test_bad_json(served, body):
 
 
 def test_unknown_paths_methods_and_models(served, f32_file):
-    for path in ("/v1/embeddings", "/docs", "/openapi.json"):
+    for path in ("/v1/images/generations", "/docs", "/openapi.json"):
         assert_error(served.http.get(path), 404)
     assert_error(response := served.http.get(CHAT), 405)
     assert response.headers["allow"] == "POST"
