@@ -10,7 +10,7 @@ from nspeed.datasets.files import json_values, parse_json
 from nspeed.errors import InputError
 
 _FIELDS = (*TEXT_FIELDS, "messages", *ID_FIELDS)
-_FIRST_ROWS = 100
+_FIRST_ROWS = 20
 
 
 def json_records(
