@@ -42,7 +42,7 @@ def quantize_model(
 ) -> Path:
     """Quantize an unquantized model file, a hub id or a checkpoint folder, and return the new file's path.
 
-    Unless `precision` says otherwise, the defaults are int4 (fp16 for a speech model, int8 for an embedder or a
+    Unless `precision` says otherwise, the defaults are int4 (fp16 for a speech model, int7 for an embedder or a
     reranker), sym and fp16 scales. `override` maps patterns of tensor names to types. The default name is like
     `<model>-int4-g128.gguf`, in the current folder, with a number if a different file has it. A checkpoint is read with
     no f32 copy, and takes `lora` and `pooling` as in `convert_model`.

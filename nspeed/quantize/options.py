@@ -93,7 +93,7 @@ class QuantizeOptions:
     weight_dtype: str | None = _format_of(
         WEIGHT_TYPES,
         None,
-        f"{', '.join(WEIGHT_TYPES)}.  [default: int4; for speech, fp16; for an embedder or a reranker, int8]",
+        f"{', '.join(WEIGHT_TYPES)}.  [default: int4; for speech, fp16; for an embedder or a reranker, int7]",
         metavar="DTYPE",
     )
     group_size: int = _format(
