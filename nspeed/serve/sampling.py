@@ -7,6 +7,7 @@ import numpy as np
 
 from nspeed.errors import OptionError
 from nspeed.formats.source import Floats
+from nspeed.runtime.chat.schemas import objects_in
 from nspeed.runtime.options import LogitsProcessor, checked_value
 from nspeed.serve.errors import ApiError
 from nspeed.serve.request import Sampling
@@ -69,16 +70,11 @@ def penalties(body: Sampling, prompt_length: int) -> list[LogitsProcessor]:
 
 def self_contained(schema: Mapping[str, Any], param: str) -> dict[str, Any]:
     """Refuse a remote $ref, in case llguidance ever follows one, and drop the key that would change its settings."""
-    pending: list[Any] = [dict(schema)]
-    while pending:
-        if isinstance(value := pending.pop(), dict):
-            if isinstance(target := value.get("$ref"), str) and not target.startswith("#"):
-                raise ApiError(
-                    f"A $ref in {param} points outside its schema, and this server opens no URL or file. "
-                    "Put the definition under $defs.",
-                    param,
-                )
-            pending += value.values()
-        elif isinstance(value, list):
-            pending += value
+    for one in objects_in(dict(schema)):
+        if isinstance(target := one.get("$ref"), str) and not target.startswith("#"):
+            raise ApiError(
+                f"A $ref in {param} points outside its schema, and this server opens no URL or file. "
+                "Put the definition under $defs.",
+                param,
+            )
     return {key: value for key, value in schema.items() if key != "x-guidance"}
