@@ -3,11 +3,12 @@
     python benchmarks/embeddings.py -m minilm-int8.gguf --checkpoint sentence-transformers/all-MiniLM-L6-v2 \\
         --text wiki.test.raw --onnx minilm-int8.onnx --openvino minilm-int8.xml --llama_cpp minilm-q8_0.gguf -t 2
 
-A run goes from the texts to their vectors. The passages are the lines of --text, less headings, and each runtime cuts
-them at the model's limit. --onnx and --openvino take the bare transformer, with or without a mask, and may be repeated.
-They pad, so they get the texts sorted by length, in batches of whichever size a first pass finds the quickest.
---llama_cpp needs the package llama-cpp-python. The cosine is the least of any passage, with sentence-transformers'
-vector at f32. The runtimes take turns, and a ratio is the median of the rounds' ratios.
+A run goes from the texts to their vectors. The passages are lines of --text, and each runtime cuts them at the model's
+limit. They come in runs of 8 of nearly one length, so that the runtimes that sort and pad waste as little as they would
+on a large corpus. Those get the batch size that a first pass finds the quickest. --onnx and --openvino take the bare
+transformer of a model that pools by the mean, and --llama_cpp needs the package llama-cpp-python. Each may be repeated.
+The cosine is the least of any passage, with sentence-transformers' vector. The runtimes take turns, and a ratio is the
+median of the rounds' ratios.
 """
 
 import argparse
@@ -26,13 +27,15 @@ import nspeed
 from nspeed.utils.system import cpu_name
 
 Embed = Callable[[list[str]], np.ndarray]
-BATCH_SIZES = (1, 4, 16)
-TRIAL_TEXTS = 32
+RUN = 8
 
 
-def passages(path: str, count: int) -> list[str]:
+def passages(path: str, count: int, tokens: Callable[[str], int]) -> list[str]:
+    """Runs at evenly spaced quantiles of the lines' lengths, in order of length. Headings are left out."""
     lines = (line.strip() for line in Path(path).read_text().splitlines())
-    return random.Random(0).sample([line for line in lines if line and not line.startswith("=")], count)
+    by_length = sorted((line for line in lines if line and not line.startswith("=")), key=tokens)
+    runs = -(-count // RUN)
+    return [text for run in range(runs) for text in by_length[len(by_length) * (2 * run + 1) // (2 * runs) :][:RUN]]
 
 
 def padded(reference, run: Callable[[dict[str, np.ndarray]], np.ndarray], batch: int, texts: list[str]) -> np.ndarray:
@@ -86,12 +89,9 @@ def timed(embed: Embed, texts: list[str], clock: Callable[[], float]) -> tuple[f
 
 
 def quickest(embed: Callable[[int, list[str]], np.ndarray], texts: list[str], clock: Callable[[], float]) -> int:
-    """A trial's texts are neighbours by length, as they would be in a large run."""
-    by_length = sorted(texts, key=len)
-    half = TRIAL_TEXTS // 2
-    trial = [text for third in (1, 2) for text in by_length[len(texts) * third // 3 - half // 2 :][:half]]
-    embed(1, trial[:2])
-    return min(BATCH_SIZES, key=lambda batch: timed(partial(embed, batch), trial, clock)[0])
+    trial = texts[len(texts) // RUN // 2 * RUN :][:RUN]
+    embed(1, trial[:1])
+    return min((1, RUN // 2, RUN), key=lambda batch: timed(partial(embed, batch), trial, clock)[0])
 
 
 def runtimes(args: argparse.Namespace, texts: list[str], clock: Callable[[], float]) -> dict[str, Embed]:
@@ -132,23 +132,26 @@ def main() -> None:
     parser.add_argument("--cpu_time", action="store_true", help="Count CPU seconds, for one thread on a busy machine.")
     args = parser.parse_args()
     os.environ["RAYON_NUM_THREADS"] = str(args.threads)  # The tokenizers library's.
-    clock, texts = time.process_time if args.cpu_time else time.perf_counter, passages(args.text, args.texts)
+    clock = time.process_time if args.cpu_time else time.perf_counter
+    with nspeed.load(args.model[0], threads=1) as model:
+        texts = passages(args.text, args.texts, lambda text: len(model.tokenizer.encode(text)))
+        tokens = [min(len(model.tokenizer.encode(text)), model.context_length) for text in texts]
     runs = runtimes(args, texts, clock)
+    random.Random(0).shuffle(texts)
 
     rates: dict[str, list[float]] = {name: [] for name in runs}
     vectors = {}
     for run in runs.values():
-        run(texts[:4])
+        run(texts[:2])
     for turn in range(args.rounds):
         for name in list(runs)[:: -1 if turn % 2 else 1]:
             seconds, found = timed(runs[name], texts, clock)
             rates[name].append(len(texts) / seconds)
             vectors[name] = found / np.linalg.norm(found, axis=1, keepdims=True)
             print(f"Round {turn + 1}, {name}: {rates[name][-1]:.1f} texts/s", file=sys.stderr)
-    words = sorted(len(text.split()) for text in texts)
     print(
         f"{args.checkpoint} on {cpu_name()}, {args.threads} threads. "
-        f"{len(texts)} passages of {words[0]} to {words[-1]} words, {statistics.mean(words):.0f} on average.\n"
+        f"{len(texts)} passages of {min(tokens)} to {max(tokens)} tokens, {statistics.mean(tokens):.0f} on average.\n"
     )
     print("| Runtime | Texts/s | nspeed is | Least cosine |\n|---|--:|--:|--:|")
     ours, exact = next(iter(rates.values())), list(vectors.values())[len(args.model)]

@@ -65,7 +65,7 @@ def command(**flags: Any) -> None:
     """Turn texts into vectors, with an embedder."""
     loading, output = take_load_options(flags), _output(flags)
     is_array = output is not None and output.suffix.lower() == ".npy"
-    texts = _texts(flags, every_row=is_array)
+    texts = _texts(flags)
     with ExitStack() as stack:
         with progress_bar("Preparing the model") as progress:
             model = stack.enter_context(load(flags["model"], progress=progress, **loading))
@@ -109,7 +109,7 @@ def _output(flags: Mapping[str, Any]) -> Path | None:
     return checked_output(flags["output"], flags["file"], flags["model"])
 
 
-def _texts(flags: Mapping[str, Any], every_row: bool) -> Iterable[GivenPrompt]:
+def _texts(flags: Mapping[str, Any]) -> Iterable[GivenPrompt]:
     for first, second in (("prompt", "file"), ("prompt", "lines"), ("lines", "prompt_field")):
         at_most_one(flags, first, second)
     if flags["lines"] and flags["header"] is not None:
@@ -124,7 +124,7 @@ def _texts(flags: Mapping[str, Any], every_row: bool) -> Iterable[GivenPrompt]:
         if flags["lines"]:
             return file_lines(path, encoding)
         field, header = flags["prompt_field"], flags["header"]
-        return each_prompt(path, encoding=encoding, field=field, header=header, every_row=every_row)
+        return each_prompt(path, encoding=encoding, field=field, header=header, every_row=True)
     if sys.stdin is None or sys.stdin.isatty():
         raise click.UsageError('Give texts: -p "some text", -f texts.jsonl, or through a pipe.')
     return piped_lines(encoding, "The piped text") if flags["lines"] else piped_prompt(encoding)

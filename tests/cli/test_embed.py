@@ -63,6 +63,7 @@ def test_token_ids_lose_their_padding(embedder):
     [
         ("id,text\n1,a\n2," + "b " * 300, ["-o", "old.npy"], 1, ["Text 2 of a.csv", "302 tokens", "--truncate"]),
         ("id,text\n1,a\n2,\n3,b", ["-o", "old.npy"], 1, ["Line 3 of a.csv has no text"]),
+        ("id,text\n1,a\n2,\n3,b", [], 1, ["Line 3 of a.csv has no text"]),
         ("id,text\n", [], 1, ["empty"]),
         ("text\na", ["-o", "v.txt"], 2, [".npy or a .jsonl"]),
         ("text\na", ["-p", "a"], 2, ["not both"]),
