@@ -13,6 +13,7 @@ from nspeed.errors import InputError, ModelFileError, OptionError
 from nspeed.runtime.chat.tools import ToolError
 from nspeed.runtime.generate import Generation, GenerationContext, PreparedChat, prompt_ids
 from nspeed.runtime.model import Model
+from nspeed.runtime.multimodal.options import GivenMedia
 from nspeed.runtime.options import UNTIL_THE_END
 from nspeed.runtime.scheduler_thread import ServedJob
 from nspeed.serve.choices import Choice
@@ -90,7 +91,8 @@ class Preprocessor:
             )
             raise ApiError(message, request.prompt_param)
         check = partial(self._refuse_if_far_too_long, most_tokens=most_tokens, param=request.prompt_param)
-        return self.model.generator.chat(context, list(request.messages), check)
+        media = GivenMedia(salt=request.sampling.salt())
+        return self.model.generator.chat(context, list(request.messages), check, media)
 
     def _ids(self, prompt: str | list[int]) -> list[int]:
         if isinstance(prompt, str):
@@ -121,11 +123,12 @@ class Preprocessor:
         length, needed = len(ids) - engine.leading(ids), max(least, int(asked != 0))
         room = total - (1 if engine.encoder else length)
         if length > total or needed > room:
-            holder = "model's maximum context length" if total == engine.context_length else "server's cache limit"
+            # Agents look for the words "maximum context length is" to know when to shorten their history.
+            cause = "" if total == engine.context_length else ", which is all that the server's cache holds"
             at_fault = request.prompt_param if length >= total else "min_tokens"
             raise ApiError(
-                f"This {holder} is {total} tokens. The prompt has {length}, and the reply needs room for {needed}. "
-                f"Reduce {at_fault}.",
+                f"This model's maximum context length is {total} tokens{cause}. The prompt has {length}, and the "
+                f"reply needs room for {needed}. Reduce {at_fault}.",
                 at_fault,
                 code=TOO_LONG,
             )

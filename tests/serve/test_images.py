@@ -8,6 +8,7 @@ from PIL import Image
 
 import nspeed
 from nspeed.media import images
+from nspeed.media.processors import Prepared
 from nspeed.serve.apis.history import MOST_IMAGES
 from support.models import vision
 from support.serving import HELLO, serving, wait_until
@@ -59,6 +60,16 @@ def test_every_api_gives_what_generate_gives(seeing):
         texts.append(expected.text)
     assert texts[0] != texts[1]
     seeing.assert_no_page_is_held()
+
+
+def test_timing_does_not_show_that_another_user_sent_an_image(seeing, monkeypatch):
+    runs, rows = [], Prepared.rows
+    monkeypatch.setattr(Prepared, "rows", lambda *given: runs.append(user) or rows(*given))
+    for number, user in enumerate("aabba"):
+        # No prefix is shared, so only the encoder cache can spare the tower.
+        messages = [{"role": "system", "content": str(number)}, *chat(file_of(vision.picture(7)))]
+        assert ask(seeing, "chat/completions", messages=messages, user=user)["choices"]
+    assert runs == ["a", "b"]
 
 
 def test_a_tools_image_is_seen(seeing):

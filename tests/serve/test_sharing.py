@@ -49,7 +49,7 @@ def test_replies_that_outgrow_the_cache_together_take_turns(f32_file, lone_repli
         assert served.metric("nspeed_pauses_total") > 0
         assert served.model.engine.pages.program.add_page(False) <= 8  # Pages are numbered as they are made.
         assert served.chat([{"role": "user", "content": "x" * 200}], **ENDLESS).usage.total_tokens == 256
-        with pytest.raises(openai.BadRequestError, match="cache limit is 256 tokens"):
+        with pytest.raises(openai.BadRequestError, match=r"context length is 256 tokens, .* cache"):
             served.complete([5] * 256)
         served.assert_no_page_is_held()
 
@@ -68,7 +68,7 @@ def test_recurrent_states_count_against_the_cache(tmp_path):
         assert [reply.usage.total_tokens for reply in replies] == [96] * 3
         states = served.model.engine.states
         assert states.states_in_use + states.spare_states <= 4
-        with pytest.raises(openai.BadRequestError, match="cache limit is 96 tokens"):
+        with pytest.raises(openai.BadRequestError, match=r"context length is 96 tokens, .* cache"):
             served.complete([5] * 96)
 
 
