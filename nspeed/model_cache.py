@@ -42,6 +42,8 @@ class Record:
     revision: str | None = None
     hub_files: list[str] = field(default_factory=list)
     base: str | None = None  # Of an adapter.
+    commit: str | None = None  # The checkpoint's, on the hub.
+    contents: str | None = None  # A digest of the files of that commit that bear on the model.
 
 
 @dataclass(frozen=True)
@@ -58,7 +60,8 @@ class Entry:
 
     @property
     def own_bytes(self) -> int:
-        return _bytes([*self._made(), *(inner for path in self._made() for inner in path.glob("**/*"))])
+        made = [path for path in self._made() if not path.is_symlink()]
+        return _bytes([*made, *(inner for path in made for inner in path.glob("**/*"))])
 
     @property
     def hub_bytes(self) -> int:
@@ -90,7 +93,8 @@ def entries() -> list[Entry]:
 
 
 def entry_for(name: str, key: Sequence[str | None]) -> Entry:
-    return Entry(_path(name, key, "").parent, Record(name))
+    folder = _path(name, key, "").parent
+    return Entry(folder, _read_record(folder) or Record(name))
 
 
 def remember(name: str, key: Sequence[str | None], record: Record) -> None:
@@ -151,7 +155,7 @@ def cached_file(
             if not _is_whole(path):
                 _fill(path, build)
         except CheckpointError as error:
-            if not or_older or not (older := next(filter(_is_whole, path.parent.glob("*.gguf")), None)):
+            if not or_older or not (older := next(filter(_is_whole, _models_beside(path)), None)):
                 raise
             log.warning(
                 "The file that another version made of %s is used, since it cannot be made again: %s", name, error
@@ -172,6 +176,11 @@ def _path(name: str, key: Sequence[str | None], identity: str) -> Path:
     readable = re.sub(r"[^\w.-]", "_", name, flags=re.ASCII)[-80:]
     folder = cache_folder() / f"{readable}-{_digest(key)}"
     return folder / f"{readable}-{_digest([identity, FORMAT_VERSION, GRAPH_VERSION])}.gguf"
+
+
+def _models_beside(path: Path) -> list[Path]:
+    """A file that a person has put there is none of ours."""
+    return [one for one in path.parent.glob("*.gguf") if _MADE.fullmatch(one.name)]
 
 
 def _digest(parts: Sequence[object]) -> str:
@@ -215,6 +224,6 @@ def _fill(path: Path, build: Callable[[Path], object]) -> None:
         build(path)
     except WriteError as error:
         raise WriteError(f"{error} NSPEED_CACHE sets the cache's folder.") from None
-    for outdated in set(path.parent.glob("*.gguf")) - {path}:
+    for outdated in set(_models_beside(path)) - {path}:
         with suppress(OSError):  # The new file is whole, so one that stays behind is no reason to fail.
             outdated.unlink()

@@ -8,10 +8,11 @@ import logging
 import os
 from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
+from dataclasses import replace
 from fnmatch import fnmatchcase
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from nspeed import model_cache
 from nspeed.convert.config import CONFIG_NAME, Config, read_config
@@ -32,11 +33,16 @@ from nspeed.convert.side_files import PROCESSOR_FILES
 from nspeed.convert.tokenizer.hf_tokenizer import OWN_VOCABULARIES, TOKENIZER_PATTERNS, VOCABULARIES
 from nspeed.errors import CheckpointError, OptionError
 from nspeed.paths import ADAPTER_FILES, PathLike, model_name
-from nspeed.utils.hub import HUB_ID, MODEL, Snapshot, hub_errors, read_snapshot
+from nspeed.utils.hub import HUB_ID, MODEL, Snapshot, hub_errors, read_snapshot, snapshot_root
 
 log = logging.getLogger("nspeed")
 
 _T = TypeVar("_T")
+# Model cards, results, and copies of the model for other programs. Any other file may bear on the conversion.
+_BESIDE_THE_MODEL = (
+    *(".*", "license*", "notice*", "onnx/*", "openvino/*", "runs/*", "*.gguf", "*.onnx", "*.onnx_data"),
+    *("*.md", "*.pdf", "*.png", "*.jpg", "*.jpeg", "*.gif", "*.svg", "*.webp", "*.ipynb", "*.csv", "*.jsonl", "*.log"),
+)
 
 
 def checkpoint_folder(
@@ -194,6 +200,12 @@ def local_folder(model: PathLike, revision: str | None) -> Path | None:
     return None
 
 
+class _State(NamedTuple):
+    identity: str
+    commit: str | None = None
+    contents: str | None = None  # As in a `Record`, if the hub tells the files' hashes.
+
+
 def cached_conversion(
     model: PathLike,
     suffix: str,
@@ -212,10 +224,19 @@ def cached_conversion(
     folder = local_folder(model, revision)
     record = record or model_cache.Record(str(folder.resolve() if folder else model), suffix, revision)
     name, key = f"{model_name(record.source)}-{suffix}", [record.source, record.revision, settings]
-    identity = checkpoint_identity(model, revision=revision, token=token)
-    if not folder and not model_cache.has_file(name, key, identity + adapter_state):
+    earlier = model_cache.entry_for(name, key).record
+
+    def filed_under(state: _State) -> str:
+        """A commit that changed nothing of the model counts as the one that the file was made from."""
+        return earlier.commit if earlier.commit and state.contents == earlier.contents else state.identity
+
+    state = _state(model, revision, token)
+    if not folder and not model_cache.has_file(name, key, filed_under(state) + adapter_state):
         # The hub may move on or go away meanwhile, so the file is made from, and filed under, what was fetched.
-        identity, revision = _from_hub(model, revision, token, partial(_fetched_state, model))
+        state = _from_hub(model, revision, token, partial(_fetched_state, model))
+        revision = state.commit
+    identity = filed_under(state)
+    record = replace(record, commit=identity, contents=state.contents) if state.contents else record
     return model_cache.cached_file(
         name, key, identity + adapter_state, lambda path: build(path, revision), record=record
     )
@@ -223,19 +244,32 @@ def cached_conversion(
 
 def checkpoint_identity(model: PathLike, *, revision: str | None = None, token: str | None = None) -> str:
     """A string that changes whenever the checkpoint does. It downloads nothing."""
+    return _state(model, revision, token).identity
 
-    def identity(snapshot: Snapshot) -> str:
-        return snapshot.folder.name if snapshot.download else _fetched_state(model, snapshot)[0]
+
+def _state(model: PathLike, revision: str | None, token: str | None) -> _State:
+    def read(snapshot: Snapshot) -> _State:
+        return _listed_state(snapshot) if snapshot.download else _fetched_state(model, snapshot)
 
     folder = local_folder(model, revision)
-    return _folder_identity(folder) if folder else _from_hub(model, revision, token, identity)
+    return _State(_folder_identity(folder)) if folder else _from_hub(model, revision, token, read)
 
 
-def _fetched_state(repo: object, snapshot: Snapshot) -> tuple[str, str]:
-    """The identity and the commit. The commit serves as the identity only once all its files are downloaded."""
+def _listed_state(snapshot: Snapshot) -> _State:
+    hashes = {name: snapshot.hashes.get(name) for name in sorted(snapshot.files) if _bears_on_model(name)}
+    contents = hashlib.sha256(ascii(hashes).encode()).hexdigest() if all(hashes.values()) else None
+    return _State(snapshot.folder.name, snapshot.folder.name, contents)
+
+
+def _bears_on_model(name: str) -> bool:
+    return not _matching([name.lower()], _BESIDE_THE_MODEL)
+
+
+def _fetched_state(repo: object, snapshot: Snapshot) -> _State:
+    """The commit serves as the identity only once all its files are downloaded."""
     folder = _fetch_checkpoint(repo, None, snapshot)
     is_whole = snapshot.is_listed and all((folder / n).is_file() for n in _matching(snapshot.files, TOKENIZER_PATTERNS))
-    return folder.name if is_whole else _folder_identity(folder), folder.name
+    return _listed_state(snapshot) if is_whole else _State(_folder_identity(folder), folder.name)
 
 
 def _folder_identity(folder: Path) -> str:
@@ -244,9 +278,10 @@ def _folder_identity(folder: Path) -> str:
         with suppress(CheckpointError):  # Conversion will say what is wrong.
             found.update(path for module in read_modules(folder) for path in module.folder.glob("*"))
             found.update(shards.weight_files(folder, read_config(folder)))
-        # A model file that is written beside the checkpoint is no change to it.
-        paths = sorted(path for path in {*found, *folder.iterdir()} if path.is_file() and path.suffix != ".gguf")
+        paths = sorted(path for path in {*found, *folder.iterdir()} if path.is_file() and _bears_on_model(path.name))
         files = [(str(path.relative_to(folder)), path.stat().st_size, path.stat().st_mtime_ns) for path in paths]
     except OSError as error:
         raise CheckpointError(f"{folder} cannot be read: {error.strerror}.") from None
-    return hashlib.sha256(ascii((str(folder.resolve()), files)).encode()).hexdigest()
+    # In the hub's cache, the commits that have a file in common link to one copy of it.
+    place = folder.parent if snapshot_root(folder / CONFIG_NAME) == folder else folder
+    return hashlib.sha256(ascii((str(place.resolve()), files)).encode()).hexdigest()

@@ -8,10 +8,10 @@ import functools
 import json
 import logging
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -59,6 +59,7 @@ class Snapshot:
     files: frozenset[str]
     is_listed: bool = True
     download: Callable[[str], None] | None = None
+    hashes: Mapping[str, str | None] = field(default_factory=dict)
 
     def fetch(self, *names: str) -> Path:
         """The folder, with these files in it."""
@@ -85,19 +86,22 @@ def one_lookup() -> Iterator[None]:
         _lookups.reset(previous)
 
 
-def _look_up(kind: RepoKind, repo: str, revision: str | None, token: str | None) -> tuple[str, frozenset[str]]:
-    """The revision's commit, and its files."""
+def _look_up(
+    kind: RepoKind, repo: str, revision: str | None, token: str | None
+) -> tuple[str, Mapping[str, str | None]]:
+    """The revision's commit, and its files. Those of a model come with their hashes, unless a mirror has none."""
     import huggingface_hub as hub
 
     known, key = {} if (shared := _lookups.get()) is None else shared, (kind, repo, revision)
     if key not in known:
         try:
             # The library's other ways to look up a revision wait for ever on a network that does not answer.
-            info = hub.repo_info(repo, repo_type=kind.repo_type, revision=revision, token=token, timeout=_TIMEOUT_S)
-            known[key] = str(info.sha), frozenset(file.rfilename for file in getattr(info, "siblings", None) or ())
+            options: dict[str, Any] = {"revision": revision, "token": token, "files_metadata": kind is MODEL}
+            info = hub.repo_info(repo, repo_type=kind.repo_type, timeout=_TIMEOUT_S, **options)
+            known[key] = str(info.sha), {file.rfilename: file.blob_id for file in getattr(info, "siblings", None) or ()}
         except outages() as outage:
             known[key] = outage
-    found: tuple[str, frozenset[str]] | Exception = known[key]
+    found: tuple[str, Mapping[str, str | None]] | Exception = known[key]
     if isinstance(found, Exception):
         raise found
     return found
@@ -119,7 +123,7 @@ def known_files(repo: str, revision: str | None, token: str | None) -> frozenset
     """A model's files, by the hub or else by its cache. If neither knows, `read_snapshot` will say why."""
     with suppress(CheckpointError), hub_errors(MODEL, repo, revision):
         try:
-            return _look_up(MODEL, repo, revision, token)[1]
+            return frozenset(_look_up(MODEL, repo, revision, token)[1])
         except outages():
             folders = _cached_folders(_storage(MODEL, repo), revision or "main")
             return frozenset().union(*(_cached_snapshot(MODEL, repo, folder).files for folder in folders))
@@ -148,15 +152,16 @@ def read_snapshot(
                     leftover.unlink()
 
     try:
-        commit, files = _look_up(kind, repo, revision, token)
-        return read(Snapshot(storage / "snapshots" / commit, files, download=download))
+        commit, hashes = _look_up(kind, repo, revision, token)
+        latest = Snapshot(storage / "snapshots" / commit, frozenset(hashes), hashes=hashes)
+        return read(replace(latest, download=download))
     except (errors.RevisionNotFoundError, errors.RemoteEntryNotFoundError):
         raise
     except outages() as outage:
         gaps = []
         for folder in _cached_folders(storage, revision or "main"):
             try:
-                found = read(Snapshot(folder, files) if folder.name == commit else _cached_snapshot(kind, repo, folder))
+                found = read(latest if folder.name == commit else _cached_snapshot(kind, repo, folder))
             except _IncompleteError as gap:
                 gaps.append(gap)
             else:
@@ -216,7 +221,8 @@ def _cached_snapshot(kind: RepoKind, repo: str, folder: Path) -> Snapshot:
     except errors.CachedRepoTreeNotFoundError:
         found = (path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
         return Snapshot(folder, frozenset(found), is_listed=False)
-    return Snapshot(folder, frozenset(file.path for file in listed))
+    hashes = {file.path: file.blob_id for file in listed}
+    return Snapshot(folder, frozenset(hashes), hashes=hashes)
 
 
 def cached_files(repo: str) -> Iterator[Path]:

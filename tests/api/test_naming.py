@@ -151,3 +151,27 @@ def test_every_way_to_quantize_an_adapter_gives_the_merged_models_file(checkpoin
 def test_an_adapter_without_its_base_says_how_to_name_one(checkpoint, base, words):
     train(checkpoint, base)
     assert_refused(["run", "-m", "tuned", "-p", "a"], 1, words, "ns-quantize BASE_MODEL --lora tuned")
+
+
+@pytest.mark.parametrize("name", ["owner/tiny:int8", "owner/tuned:int8", "tuned:int8"])
+def test_a_change_to_the_model_card_makes_nothing_again(hub, checkpoint, name):
+    train(checkpoint, "owner/tiny")
+    hub.publish("owner/tuned", Path("tuned"))
+    path = model_path(name)
+    for (repo, _), files in list(hub.commits.items()):
+        hub.publish(repo, files | {"README.md": b"Better words", "onnx/config.json": b"{}"})
+    Path("tuned/README.md").write_text("Better words")
+    assert model_path(name) == path
+    model_path("owner/tiny")  # The hub's cache then has the new commit.
+    hub.online = False
+    assert model_path(name) == path
+
+
+@pytest.mark.parametrize("serves_hashes", [True, False])
+def test_a_change_to_the_template_alone_makes_the_file_again(hub, serves_hashes):
+    hub.serves_hashes = serves_hashes
+    (files,) = hub.commits.values()
+    for template in ("{{ 1 }}", "{{ 2 }}", "{{ 1 }}"):
+        hub.publish("owner/tiny", files | {"chat_template.jinja": template.encode()})
+        with nspeed.load("owner/tiny", threads=1) as model:
+            assert model.tokenizer.chat_template == template

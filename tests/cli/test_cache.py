@@ -1,11 +1,13 @@
 """nspeed pull, list and rm."""
 
+import os
 import shutil
 from pathlib import Path
 
 import pytest
 from filelock import FileLock
 
+import nspeed
 from nspeed.api.load import model_path
 from support.commands import assert_refused, folder_contents, ns_json, ns_ok
 from support.hub import mock_hub
@@ -84,3 +86,32 @@ def test_stopped_work_and_files_without_a_record_can_be_seen_and_removed():
     assert listed().keys() == {"owner/tiny:int8", "tiny-f32"}
     ns_ok("rm", *listed())
     assert list(Path("cache").iterdir()) == []
+
+
+def test_making_a_model_again_leaves_a_persons_file_beside_it(checkpoint):
+    shutil.copytree(checkpoint, "local")
+    old = pull("local:int8")
+    (mine := old.with_name("mine.gguf")).touch()
+    os.utime("local/config.json", (1, 1))
+    assert {pull("local:int8"), mine} == set(old.parent.glob("*.gguf")) - {old}
+    assert not old.exists()
+
+
+def test_rm_follows_no_link_and_takes_no_path():
+    path = pull("owner/tiny:int8")
+    Path("mine").mkdir()
+    path.symlink_to(path.rename("mine/model.gguf").absolute())
+    Path(f"{path}.nspeed-resume").symlink_to(Path("mine").absolute())
+    before = folder_contents(Path("mine"))
+    for name in ("..", path, path.parent, f"{path.parent}/../../mine"):
+        assert_refused(["rm", name], 1, "only what is there is removed")
+    assert "Removed owner/tiny:int8 from the list" in ns_ok("rm", "owner/tiny:int8").stdout
+    assert folder_contents(Path("mine")) == before
+
+
+def test_a_model_that_is_in_use_runs_on_after_rm():
+    with nspeed.load("owner/tiny:int8", threads=1) as model:
+        ns_ok("rm", "owner/tiny:int8")
+        text = model.generate("Hi", max_new_tokens=4).text
+    with nspeed.load("owner/tiny:int8", threads=1) as model:
+        assert model.generate("Hi", max_new_tokens=4).text == text

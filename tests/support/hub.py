@@ -26,6 +26,7 @@ class MockHub:
         self.portal = False
         self.needed_token = None
         self.serves_trees = True
+        self.serves_hashes = True
         self.broken = set()  # Files whose download fails.
 
     def publish(self, repo, files, branch="main"):
@@ -48,11 +49,13 @@ class MockHub:
         commit = self.refs.get((repo, revision or "main"), revision)
         if (files := self.commits.get((repo, commit))) is None:
             return _refusal(404, "RevisionNotFound")
+        ids = {name: hashlib.sha1(files[name]).hexdigest() for name in files if action != "resolve"}
         if action == "tree":
-            tree = [{"type": "file", "path": name, "size": len(files[name]), "oid": "0" * 40} for name in files]
+            tree = [{"type": "file", "path": name, "size": len(files[name]), "oid": ids[name]} for name in files]
             return httpx.Response(200, json=tree) if self.serves_trees else httpx.Response(404)
         if action != "resolve":
-            siblings = [{"rfilename": name} for name in files]
+            with_ids = self.serves_hashes and "blobs" in request.url.params
+            siblings = [{"rfilename": name, "blobId": ids[name] if with_ids else None} for name in files]
             return httpx.Response(200, json={"id": repo, "sha": commit, "siblings": siblings})
         if self.needed_token and request.headers.get("authorization") != f"Bearer {self.needed_token}":
             return _refusal(403, "GatedRepo")
