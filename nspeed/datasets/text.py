@@ -32,6 +32,8 @@ def detect_encoding(sample: bytes, origin: str) -> str:
     # With no chunk to score, the first encoding that decodes wins. Scores take odd UTF-8 for Windows-1252, and
     # reject short texts with many accents.
     match = from_bytes(sample, steps=1, chunk_size=0, cp_isolation=_ENCODINGS, preemptive_behaviour=False).best()
+    if (match is None or match.encoding == "cp1252") and _is_damaged_utf8(sample):
+        return "utf_8"  # Reading then names the line at fault. As Windows-1252, every other accent would be garbled.
     if match is None:
         raise InputError(f"{origin} is not text in Unicode or Windows-1252. {_WAY_ON}.")
     if "\0" in str(match):
@@ -39,6 +41,13 @@ def detect_encoding(sample: bytes, origin: str) -> str:
     if match.encoding == "cp1252":
         log.warning("%s is not UTF-8, and is read as Windows-1252. --encoding names another encoding.", origin)
     return match.encoding
+
+
+def _is_damaged_utf8(sample: bytes) -> bool:
+    """Text in another encoding seldom has a sequence that is valid in UTF-8."""
+    text = sample.decode(errors="surrogateescape")
+    beyond_ascii = len(text) - len(text.encode("ascii", "ignore"))
+    return beyond_ascii > 2 * len(_UNDECODED.findall(text))
 
 
 def whole_characters(head: bytes) -> bytes:

@@ -18,7 +18,7 @@ from nspeed.cli.run.batch import read_batch
 from nspeed.cli.run.flags import generation_options, load_options, run_flags, take_arguments
 from nspeed.cli.run.interactive import converse
 from nspeed.cli.run.media_inputs import prompts_for_media, read_images, sounds_for_prompts, take_recordings
-from nspeed.cli.run.output import Report, generate, note_limits, transcribe
+from nspeed.cli.run.output import Report, generate, note_limits, note_repeats, transcribe
 from nspeed.cli.run.prompts import is_chat, prepare_prompts, prompts_from_flags
 from nspeed.formats.source import Progress
 from nspeed.paths import newest_first
@@ -102,6 +102,7 @@ def command(**flags: Any) -> None:
                     _check_plain_prompts(prompts, model, flags)
                 has_media, system = any(media.values()), system_messages if chat else None
                 prompts = prepare_prompts(prompts, model, system, flags["pad_token_id"], has_media)
+                note_repeats(prompts, options)
                 asks_about_media = has_media and model.tokenizer.chat_template is not None
                 if len(prompts) == 1 and (is_chat(prompts[0]) or asks_about_media):
                     options = _until_the_end(options)

@@ -16,7 +16,7 @@ import click
 
 from nspeed.cli.common import note, progress_bar
 from nspeed.cli.flags import at_most_one
-from nspeed.cli.run.output import note_limits, result_fields
+from nspeed.cli.run.output import note_limits, note_repeats, result_fields
 from nspeed.cli.run.prompts import (
     Message,
     check_flags_for_ids,
@@ -73,6 +73,7 @@ class Batch:
         settings, form = self._settings(model, system_messages, options), self._format(options)
         self._refuse_flags_that_fail_every_row(model, system_messages, options)
         unpadded = prepare_prompts(self._id_rows, model, None, self._flags["pad_token_id"])
+        note_repeats((record.prompt for _, record in self._rows(unpadded) if not record.error), options)
         starts = (form.start(row, record.fields) for row, record in self._rows(unpadded))
         with result_file(self._path, settings, starts, form.is_whole) as output, ExitStack() as stack:
             if 0 < (kept := output.endings.total()) < self.size:

@@ -3,9 +3,9 @@
 import json
 import sys
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
-from itertools import count
+from itertools import count, islice
 from typing import Any, TextIO
 
 import click
@@ -21,6 +21,7 @@ from nspeed.runtime.whisper.transcript import VTT_HEADER, Segment, Transcript
 
 # Results are printed after this many batches' worth of prompts. With fewer, a batch would often run half empty.
 _BATCHES_PER_CALL = 8
+_PROMPTS_COMPARED = 100
 # What ended an output before its schema or regex was complete, by its finish reason.
 _CUT_BY = {
     "length": "the length limit. Raise -n, or lift it with -n -1",
@@ -170,6 +171,14 @@ def _print_transcript(
         print(flush=True)
     assert result is not None
     return result
+
+
+def note_repeats(prompts: Iterable[object], options: Mapping[str, Any]) -> None:
+    """A seed gives a prompt the same text in any place, which surprises one who repeats it for several samples."""
+    if "seed" in options:
+        first = [repr(prompt) for prompt in islice(prompts, _PROMPTS_COMPARED)]
+        if len(set(first)) < len(first):
+            note("With --seed, equal prompts get equal texts. For different ones, leave it out.")
 
 
 def note_limits(endings: Counter[Any], context_length: int) -> None:

@@ -8,7 +8,7 @@ The lines are read several times in place of being kept, so texts take the same 
 import csv
 import logging
 import re
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from itertools import islice, pairwise, zip_longest
@@ -58,12 +58,19 @@ class Table(NamedTuple):
         return next(islice(self.lines, number - 1, None), "")
 
     def rows(
-        self, start: int = 1, *, spaced: bool = True, strict: bool = True, with_errors: bool = False
+        self, start: int = 1, *, spaced: bool = True, strict: bool = True, with_errors: bool = False, width: int = 1
     ) -> Iterator[Row]:
         """From the line `start` on, and not the blank ones. With `spaced`, spaces may follow each delimiter."""
         start = max(start, self.first_line)
-        ended = (line + "\n" for line in islice(self.lines, start - 1, None))
-        reader = csv.reader(ended, delimiter=self.delimiter, skipinitialspace=spaced, strict=strict)
+        unread, again, taken = islice(self.lines, start - 1, None), deque[str](), list[str]()
+
+        def ended() -> Iterator[str]:
+            while (text := again.popleft() if again else next(unread, None)) is not None:
+                taken.append(text)
+                yield text + "\n"
+
+        read = partial(csv.reader, delimiter=self.delimiter, skipinitialspace=spaced)
+        reader = read(ended(), strict=strict)
         padding, line = _SPREADSHEET_DELIMITERS if self.delimiter == _UNSPLIT else "", start
         while True:
             try:
@@ -76,11 +83,15 @@ class Table(NamedTuple):
                     f"The row at line {line} of {self.origin} has a quote that is not closed at the end of its cell. "
                     'Put the whole cell in quotes, and write each quote inside it as "".'
                 )
-                # If the quote took in further lines, there is no telling where the next row begins.
-                if not with_errors or start + reader.line_num > line + 1:
+                # Further lines that the quote took in may be rows or the rest of its cell, so each must show which.
+                if not with_errors or not all(_is_whole_row(next(read([one])), width) for one in taken[1:] if one):
                     raise InputError(error) from None
                 yield Row(line, [], error)
-            line = start + reader.line_num
+                again.extendleft(reversed(taken[1:]))
+                del taken[1:]
+                reader = read(ended(), strict=strict)
+            line += len(taken)
+            taken.clear()
 
     def first_rows(self) -> list[Row]:
         """The rows among which a header may be. The delimiter may be the wrong one, so any quoting passes."""
@@ -88,6 +99,10 @@ class Table(NamedTuple):
 
     def place(self, line: int) -> str:
         return f"Line {line} of {self.origin}"
+
+
+def _is_whole_row(cells: Sequence[str], width: int) -> bool:
+    return len(cells) == width > 1 and not any(cell.endswith('"') for cell in cells)
 
 
 def table_records(
@@ -202,7 +217,7 @@ def _column(
         return dict(zip_longest(titles, row.cells[:width], fillvalue=""))
 
     def data_rows() -> Iterator[Row]:
-        for row in table.rows(header.line + 1, spaced=spaced, with_errors=True):
+        for row in table.rows(header.line + 1, spaced=spaced, with_errors=True, width=len(names)):
             place = table.place(row.line)
             if row.names == names and width > 1:
                 log.info("%s repeats the header, as in files that were joined, and is left out.", place)

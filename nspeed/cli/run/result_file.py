@@ -29,7 +29,10 @@ def journal_path(path: Path) -> Path:
 
 def refuse_foreign_file(path: Path) -> None:
     if path.exists() and path.stat().st_size and not journal_path(path).exists():
-        raise InputError(f"{path} exists, and there is no record that this command began it. {_WAY_ON}")
+        raise InputError(
+            f"{path} exists, and there is no record that this command began it. {_WAY_ON} "
+            f"To go on with an output that was moved, move its hidden journal too, to {journal_path(path)}."
+        )
 
 
 class ResultFile:
@@ -37,7 +40,7 @@ class ResultFile:
 
     def __init__(self, path: Path, file: IO[bytes], journal: IO[bytes]) -> None:
         self._path, self._file, self._journal = path, file, journal
-        self.endings = Counter[str]()
+        self.endings, self._size = Counter[str](), 0
 
     def begin(self, settings: Mapping[str, str]) -> None:
         with write_errors(self._path):
@@ -69,6 +72,7 @@ class ResultFile:
             for file, end in zip((self._file, self._journal), ends, strict=True):
                 if file.seek(0, os.SEEK_END) > end:
                     file.truncate(end)
+        self._size = ends[0]
 
     def _check_settings(self, settings: Mapping[str, str]) -> None:
         try:
@@ -81,12 +85,23 @@ class ResultFile:
     def append(self, rows: Sequence[tuple[bytes, str]]) -> None:
         """Each row comes with how it ended."""
         with write_errors(self._path):
+            self._check_untouched()
             self._journal.writelines(_ENTRY.pack(len(row), zlib.crc32(row), ending.encode()) for row, ending in rows)
             self._journal.flush()
             os.fsync(self._journal.fileno())
             self._file.writelines(row for row, _ in rows)
             self._file.flush()
+        self._size += sum(len(row) for row, _ in rows)
         self.endings.update(ending for _, ending in rows)
+
+    def _check_untouched(self) -> None:
+        """A spreadsheet that saves the file replaces it or writes over it. Further rows would be lost or mixed in."""
+        ours = os.fstat(self._file.fileno())
+        if ours.st_size != self._size or not self._path.exists() or not os.path.samestat(ours, self._path.stat()):
+            raise InputError(
+                f"{self._path} was moved, or saved by another program, after row {self.endings.total():,}, so the run "
+                "has stopped. If the file is as it was, the same command goes on. To edit results early, use a copy."
+            )
 
 
 @contextmanager

@@ -274,3 +274,52 @@ def test_memory_does_not_grow_with_the_rows(f32_file, name):
 
     peak(1)  # For the imports.
     assert peak(150) < peak(50) + 500_000  # The further rows have 2 MB.
+
+
+@pytest.mark.parametrize("later", ["c", '"c, d"'])
+def test_a_quote_that_is_never_closed_spoils_only_its_row(f32_file, later):
+    Path("in.csv").write_text(f'id,prompt\n1,"two\nlines"\n2,"open\n3,b\n\n4,{later}\n5,"open\n6,e')
+    result = ns("run", "-m", f32_file, "-n", 1, "-f", "in.csv", "-o", "out.jsonl")
+    assert "2 of 6 rows" in result.stderr
+    assert [line["input"]["prompt"] for line in lines()] == ["two\nlines", "", "b", later.strip('"'), "", "e"]
+    assert ("line 4 " in lines()[1]["error"], "line 8 " in lines()[4]["error"]) == (True, True)
+
+
+@pytest.mark.parametrize("rest", ['say "hi" now\nbye"', 'well, say "hi" now"'])
+def test_the_lines_of_a_broken_cell_never_run_as_rows(f32_file, rest):
+    Path("in.csv").write_text(f'id,prompt\n1,"Dear all\n{rest}\n2,b')
+    assert_refused(["run", "-m", f32_file, "-f", "in.csv", "-o", "out.jsonl"], 1, "line 2")
+
+
+def test_a_stray_byte_does_not_garble_the_other_rows(f32_file):
+    Path("in.csv").write_bytes("id,prompt\n1,Grüße\n2,Café\n".encode() + b"3,Caf\xe9\n")
+    assert_refused(["run", "-m", f32_file, "-f", "in.csv", "-o", "out.jsonl"], 1, "line 4")
+
+
+@pytest.mark.parametrize("how", ["in place", "replaced", "moved"])
+def test_a_run_stops_when_its_output_is_saved_over(how):
+    path = Path("out.jsonl")
+    with result_file(path, {}, iter([]), JsonLines().is_whole) as output:
+        output.append([(b"{}\n", "stop")])
+        if how != "in place":
+            path.rename("moved.jsonl")
+        if how != "moved":
+            path.write_text("edited")
+        with pytest.raises(nspeed.InputError, match="after row 1"):
+            output.append([(b"{}\n", "stop")])
+    assert how == "moved" or path.read_text() == "edited"
+
+
+def test_a_renamed_output_goes_on_once_its_journal_follows(command):
+    ns_ok(*command, "-o", "out.csv")
+    moved = Path("out.csv").rename("new.csv")
+    assert_refused([*command, "-o", moved], 1, str(journal_path(moved)))
+    journal_path(Path("out.csv")).rename(journal_path(moved))
+    assert "already has" in ns_ok(*command, "-o", moved).stderr
+
+
+@pytest.mark.parametrize("output", [[], ["-o", "out.jsonl"]])
+@pytest.mark.parametrize(("second", "seed"), [("Hi", 5), ("Hi", -1), ("Ho", 5)])
+def test_a_note_says_that_a_seed_gives_equal_prompts_one_text(f32_file, output, second, seed):
+    result = ns_ok("run", "-m", f32_file, "-n", 1, "-p", "Hi", "-p", second, "--top_p", 0.9, "--seed", seed, *output)
+    assert ("equal prompts" in result.stderr) == ((second, seed) == ("Hi", 5))
