@@ -57,7 +57,10 @@ class _ListsCommand(ParallelCommand):
     "--quantized_weight_path", "models", metavar="MODEL...", multiple=True, help="Files, folders or hub names."
 )
 @file_option(
-    "--dataset", "--dataset_name", required=True, help="Text or chats: a text file, JSON, Parquet or a hub data set."
+    "--dataset",
+    "--dataset_name",
+    required=True,
+    help="Text or chats: a text, JSON, CSV or Parquet file, or a hub data set.",
 )
 @option("--reference", type=PATH, metavar="MODEL", help="Also give KL divergence from this model, and top-1 agreement.")
 @count_option("--chunks", help="Windows to score.  [default: all]")

@@ -33,7 +33,7 @@ def chat_field(row: Mapping[str, Any], wanted: str | None, place: str) -> str | 
     """The field with the turns or the question, by a data set's first row. None if the rows are text."""
     fields = _by_plain_name(row)
     if wanted is not None:
-        return _plain(wanted) if _are_turns(fields.get(_plain(wanted))) else None
+        return _plain(wanted) if _are_turns(_parsed(fields.get(_plain(wanted)))) else None
     listed = (name for name in _TURN_FIELDS if _are_turns(_parsed(fields.get(name))))
     asked = (name for name, answers in _PAIRS.items() if name in fields and fields.keys() & answers)
     found = next(listed, None) or next(asked, None)
@@ -50,7 +50,7 @@ def read_chat(row: Any, field: str, place: str) -> Chat | None:
     if field not in fields:
         raise InputError(f"{place} has no field {field!r}, which holds the first row's chat. {_MEND}")
     turns = _question_and_answer(fields, field, place) if field in _PAIRS else _parsed(fields[field])
-    if turns is None or turns == []:
+    if turns in (None, [], ""):
         return None
     if not isinstance(turns, list):
         raise InputError(f"{place} has {turns!r:.40} in place of a list of messages. {_MEND}")
@@ -88,6 +88,8 @@ def _question_and_answer(fields: Mapping[str, Any], field: str, place: str) -> l
     if name is None:
         raise InputError(f"{place} has no field {_PAIRS[field][0]!r} with the answer. {_MEND}")
     question, answer = fields[field], fields[name]
+    if all(turns and _are_turns(turns) and "role" in turns[0] for turns in map(_parsed, (question, answer))):
+        return [*_parsed(question), *_parsed(answer)]
     if isinstance(question, list) and isinstance(answer, list):
         return [*question, *answer]
     parts = (_text(one, place) for one in (question, fields.get("input") or fields.get("context")))

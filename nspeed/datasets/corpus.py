@@ -58,7 +58,7 @@ def _seam(text: str, encode: Encode) -> tuple[int, int] | None:
 
 @dataclass(frozen=True)
 class Dataset:
-    """A file, or a hub data set with its `config` and `split`. `field` names the text in JSON or Parquet rows."""
+    """A file, or a hub data set with its `config` and `split`. `field` names the text in a row."""
 
     name: str | os.PathLike[str]
     _: KW_ONLY

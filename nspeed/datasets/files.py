@@ -1,5 +1,6 @@
-"""Reads the text of a plain, JSON Lines or Parquet file piece by piece, and tells which of those a file is."""
+"""Reads the text of a plain, JSON Lines, CSV or Parquet file piece by piece, and tells which of those a file is."""
 
+import csv
 import gzip
 import io
 import itertools
@@ -25,7 +26,9 @@ _SAMPLE_BYTES = 2**18  # The encoding is that of this much, since a data set may
 _HEAD_LINES = 5
 _BATCH_ROWS = 256
 _JSON_SUFFIXES = {".json", ".jsonl", ".ndjson"}
-_KINDS = "plain text, JSON Lines or Parquet"
+_KINDS = "plain text, JSON Lines, CSV or Parquet"
+
+csv.field_size_limit(2**31 - 1)  # A long text is over the default of 128 kB.
 
 
 def file_text(path: Path, field: str | None, encoding: str | None, origin: str) -> Iterator[str | Chat]:
@@ -86,10 +89,10 @@ def _text_or_json(
     parts: Iterator[str], suffixes: set[str], field: str | None, origin: str
 ) -> tuple[Iterator[str | Chat], bool]:
     if suffixes & {".csv", ".tsv"}:
-        raise InputError(f"{origin} is a table, whose other columns would count as text. Save its text as {_KINDS}.")
+        return _row_items(_table_rows(whole_lines(parts), origin), field), True
     parts, ahead = itertools.tee(parts)
     if suffixes & _JSON_SUFFIXES or _starts_with_objects(ahead):
-        return _json_rows(whole_lines(parts), field, origin), True
+        return _row_items(json_values(whole_lines(parts), origin), field), True
     if field is not None:
         raise OptionError(f"{origin} is plain text, which has no field {field!r}. Leave --text_field out.")
     return parts, False
@@ -110,9 +113,26 @@ def _is_json_object(line: str) -> bool:
         return False
 
 
-def _json_rows(lines: Iterator[str], field: str | None, origin: str) -> Iterator[str | Chat]:
-    """From JSON Lines, or from one JSON list. A row is an object, or the text itself."""
-    filled = (pair for pair in json_values(lines, origin) if not _is_blank(pair[1]))
+def _table_rows(lines: Iterator[str], origin: str) -> Iterator[tuple[str, dict[str, str]]]:
+    """The first line names the columns. In a single column, people leave commas unquoted."""
+    top = next((line for line in lines if line.strip()), "")
+    delimiter = max("\x1f,;\t", key=lambda one: len(next(csv.reader([top], delimiter=one))))
+    reader = csv.reader((line + "\n" for line in itertools.chain([top], lines)), delimiter=delimiter, strict=True)
+    way_on, number = 'Put each cell in quotes, and write a quote inside it as "".', 0
+    try:
+        names = next(reader)
+        for number, cells in enumerate(reader, 1):
+            if "".join(cells[len(names) :]).strip():
+                raise InputError(f"Row {number} of {origin} has more cells than the header has names. {way_on}")
+            if "".join(cells).strip():
+                yield f"Row {number} of {origin}", dict(itertools.zip_longest(names, cells[: len(names)], fillvalue=""))
+    except csv.Error:
+        raise InputError(f"Row {number + 1} of {origin} has a quote that is not closed. {way_on}") from None
+
+
+def _row_items(placed: Iterator[tuple[str, Any]], field: str | None) -> Iterator[str | Chat]:
+    """A row is an object, or the text itself."""
+    filled = (pair for pair in placed if not _is_blank(pair[1]))
     first = list(itertools.islice(filled, 1))
     rows = itertools.chain(first, filled)
     if first and isinstance(first[0][1], dict) and (turns := chat_field(first[0][1], field, first[0][0])):

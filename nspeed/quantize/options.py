@@ -149,7 +149,8 @@ class QuantizeOptions:
     calib: str | None = _text(
         None,
         _dataset,
-        "Text or chats to calibrate on: a text file, JSON, Parquet or a hub data set.  [default: nspeed's own text]",
+        "Text or chats to calibrate on: a text, JSON, CSV or Parquet file, or a hub data set.  "
+        "[default: nspeed's own text]",
         metavar="DATASET",
         is_path=True,
     )

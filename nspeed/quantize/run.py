@@ -61,7 +61,8 @@ class Run:
         self._groups = [] if is_smoothed else model.input_groups(tiled)
         total = (checks_range + (not is_smoothed)) * self._reading + search + self._work_from(self._groups, 0)
         if (seconds := expected_seconds(total, session.threads)) > _LONG_SECONDS:
-            _log.info("Calibrating will take about %s. --method rtn is quick, but loses more.", duration_text(seconds))
+            quicker = "int8 needs none. `ns-quantize --method rtn` is quick too, but loses more."
+            _log.info("Calibrating will take about %s. %s", duration_text(seconds), quicker)
         self._meter.plan(total)
 
     def formats_in_range(self, *, widen: bool) -> dict[str, Format]:

@@ -1,5 +1,6 @@
 """Fine-tuning data in ns-perplexity and --calib."""
 
+import csv
 import json
 import math
 from pathlib import Path
@@ -36,6 +37,10 @@ ROWS = {
 def save(rows, name="rows.jsonl"):
     if name.endswith(".parquet"):
         pq.write_table(pa.Table.from_pylist(rows), name)
+    elif name.endswith(".csv"):
+        cells = [[one if isinstance(one, str) else json.dumps(one) for one in row.values()] for row in rows]
+        with Path(name).open("w", newline="", encoding="utf-8") as file:
+            csv.writer(file).writerows([list(rows[0]), *cells])
     else:
         Path(name).write_text(
             json.dumps(rows, indent=2) if name.endswith(".json") else "\n".join(map(json.dumps, rows))
@@ -54,7 +59,7 @@ def ids(checkpoint):
     return [tokenizer.apply_chat_template(chat, return_dict=False) for chat in CHATS]
 
 
-@pytest.mark.parametrize("name", ["rows.jsonl", "rows.json", "rows.parquet"])
+@pytest.mark.parametrize("name", ["rows.jsonl", "rows.json", "rows.parquet", "rows.csv"])
 @pytest.mark.parametrize("layout", ROWS)
 def test_each_layout_gives_the_same_chats(layout, name):
     assert chats_in(save(ROWS[layout], name)) == CHATS
