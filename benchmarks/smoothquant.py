@@ -1,4 +1,4 @@
-"""The KL divergence of int8 files with and without SmoothQuant, as docs/smoothquant.md reports it."""
+"""The KL divergence of int8 files with and without SmoothQuant, as docs/performance.md reports it."""
 
 import argparse
 import tempfile

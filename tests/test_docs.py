@@ -10,11 +10,11 @@ import pytest
 import nspeed
 from nspeed.cli.main import COMMANDS, main
 from nspeed.convert import model_types
-from nspeed.runtime.options import SPEECH_OPTIONS
+from nspeed.runtime.options import CHAT_OPTIONS, SPEECH_OPTIONS
 
 ROOT = Path(__file__).resolve().parents[1]
 DOCS = ROOT / "docs"
-PAGES = {path: path.read_text(encoding="utf-8") for path in sorted([*ROOT.glob("*.md"), *DOCS.glob("*.md")])}
+PAGES = {path: path.read_text(encoding="utf-8") for path in sorted([*ROOT.glob("*.md"), *DOCS.rglob("*.md")])}
 MIGRATING = DOCS / "migrating.md"
 
 FENCE = re.compile(r"^```(\w*)\n(.*?)^```", re.MULTILINE | re.DOTALL)
@@ -93,11 +93,12 @@ def test_other_tools_flags_are_accepted_where_the_manual_says_so(flags):
     ("page", "names"),
     [
         ("python.md", lambda: nspeed.__all__),
-        ("generation.md", lambda: nspeed.GenerationOptions.__annotations__.keys() - set(SPEECH_OPTIONS)),
-        ("speech.md", lambda: SPEECH_OPTIONS),
+        ("generation.md", lambda: nspeed.GenerationOptions.__annotations__.keys() - {*SPEECH_OPTIONS, *CHAT_OPTIONS}),
+        ("chat.md", lambda: CHAT_OPTIONS),
+        ("media.md", lambda: SPEECH_OPTIONS),
         ("models.md", model_types),
     ],
-    ids=["public names", "generation options", "speech options", "model types"],
+    ids=["public names", "generation options", "chat options", "speech options", "model types"],
 )
 def test_every_name_is_on_its_page(page, names):
     text = PAGES[DOCS / page]
@@ -117,7 +118,7 @@ def test_links_and_anchors_resolve(page):
 
 def test_every_page_is_linked_from_another():
     linked = {(page.parent / path).resolve() for page in PAGES for path, _ in links(PAGES[page]) if path}
-    assert set(DOCS.glob("*.md")) - linked == set()
+    assert set(DOCS.rglob("*.md")) - linked == set()
 
 
 @each_page
@@ -125,3 +126,8 @@ def test_the_source_files_that_a_page_names_exist(page):
     known = [path.as_posix() for path in ROOT.glob("[nbte]*/**/*.py")]
     named = {span for span in SPAN.findall(prose(page)) if re.fullmatch(r"[\w/]+/\w+\.py", span)}
     assert {name for name in named if not any(path.endswith(f"/{name}") for path in known)} == set()
+
+
+def test_the_written_pages_stay_short():
+    written = {*DOCS.rglob("*.md"), ROOT / "README.md"} - {DOCS / "file-format.md", DOCS / "reference" / "flags.md"}
+    assert sum(len(PAGES[page].split()) for page in written) <= 17_000

@@ -48,8 +48,8 @@ def quantize_model(
     no f32 copy, and takes `lora` and `pooling` as in `convert_model`.
 
     `method` is auto, rtn, gptq, smoothquant or best. Below 8 bits, auto calibrates, which takes minutes, and may mix
-    types within the size of the named one. rtn rounds at once to exactly that type. Each flag of docs/quantization.md,
-    docs/calibration.md and docs/smoothquant.md is an option of the same name.
+    types within the size of the named one. rtn rounds at once to exactly that type. Each flag of `ns-quantize` is
+    an option of the same name.
     """
     path, _ = write_quantized(
         model,

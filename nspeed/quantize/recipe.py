@@ -1,4 +1,4 @@
-"""Recipes: each matrix's choices as JSON, to keep, edit and apply again. docs/calibration.md describes the file."""
+"""Recipes: each matrix's choices as JSON, to keep, edit and apply again. docs/file-format.md describes the file."""
 
 import json
 from collections.abc import Mapping

@@ -94,7 +94,7 @@ class Traffic:
 
 
 def benchmark(models: Sequence[str], sweep: Sweep, progress: Progress | None = None) -> dict[str, Any]:
-    """The document that `ns-bench --json` prints. docs/commands.md explains its fields."""
+    """The document that `ns-bench --json` prints. docs/evaluation.md explains its fields."""
     thread_counts = sweep.threads or (None,)
     given = _media(sweep)
     paths = [model_path(model, progress=progress) for model in models]

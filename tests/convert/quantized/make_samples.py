@@ -3,7 +3,7 @@
     python tests/convert/quantized/make_samples.py [--keep FOLDER] LIBRARY...
 
 Each named library must be installed, and the other libraries' samples stay. `--keep` leaves the whole checkpoints in a
-folder, each with all its decoded matrices. docs/importing.md lists the releases that wrote the samples.
+folder, each with all its decoded matrices. docs/converting.md lists the releases that wrote the samples.
 """
 
 import argparse

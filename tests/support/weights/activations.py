@@ -1,4 +1,4 @@
-"""The rounding of activations to int8, simulated in NumPy from the rules in docs/smoothquant.md."""
+"""The rounding of activations to int8, simulated in NumPy from the rules in docs/quantization.md."""
 
 import numpy as np
 

@@ -110,7 +110,7 @@ def map_tower(tensor_map: TensorMap, config: Config, outputs: int) -> Config:
     vit.layer("post_ln", "layernorm_post", vit.width)
     _blocks(vit, "global", "global_transformer", gated, gated=True)
     layers = layer_numbers(config, "intermediate_layers_indices", [3, 7, 15, 23, 30], vit.depth)
-    # Each layer's output, as in transformers 5. Meta's code takes its input: see docs/multimodal.md.
+    # Each layer's output, as in transformers 5. Meta's code takes its input: see docs/media.md.
     tensor_map.set_keys({"nspeed.vision.feature_layers": " ".join(str(layer + 1) for layer in layers)})
     shape = (outputs, vit.width * (1 + len(layers)))
     tensor_map["mm.0.weight"] = Source("multi_modal_projector.weight", shape, _layer_by_layer(vit.width))
