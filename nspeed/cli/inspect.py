@@ -12,7 +12,7 @@ from nspeed.api.load import model_path
 from nspeed.cli.common import Command, json_option, print_json, print_table, progress_bar
 from nspeed.cli.model_argument import model_argument, one_model
 from nspeed.errors import ModelFileError
-from nspeed.tools.inspect import Report, graph_lines, inspect_model
+from nspeed.tools.inspect import Report, RetrievalReport, graph_lines, inspect_model
 from nspeed.utils.files import size_text
 
 _VALUE_WIDTH = 80
@@ -62,6 +62,7 @@ def _summary(report: Report) -> list[tuple[str, str]]:
         ("File", report.path),
         ("Name", report.name or "unknown"),
         ("Architecture", report.architecture or "unknown"),
+        *(_retrieval_rows(report.retrieval) if report.retrieval else []),
         ("Parameters", f"{report.parameters:,}"),
         ("Size", size_text(report.file_bytes)),
         ("Bits per weight", number(report.bits_per_weight, ".2f")),
@@ -74,6 +75,14 @@ def _summary(report: Report) -> list[tuple[str, str]]:
         ("Graph", "yes" if report.graph else "no"),
         *([("Problem", report.problem)] if report.problem else []),
     ]
+
+
+def _retrieval_rows(report: RetrievalReport) -> list[tuple[str, str]]:
+    kind = "reranker"
+    if report.dimensions:
+        kind = f"embedder, {report.dimensions:,} dimensions, {'' if report.normalized else 'not '}normalised"
+    prompts = [name + " (default)" * (name == report.default_prompt) for name in report.prompts]
+    return [("Kind", kind), ("Pooling", ", ".join(report.pooling)), ("Prompts", ", ".join(prompts) or "none")]
 
 
 def _tensor_rows(report: Report) -> Iterator[tuple[str, ...]]:

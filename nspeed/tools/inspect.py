@@ -19,6 +19,7 @@ from nspeed.formats.gguf.reader import GgufParts
 from nspeed.formats.gguf.spec import GGML_TYPES
 from nspeed.formats.model_file import ModelFile
 from nspeed.formats.quality import Quality, read_quality
+from nspeed.formats.retrieval import RetrievalSettings
 from nspeed.formats.source import Metadata, MetadataValue
 from nspeed.runtime.tokenizer.tokenizer import eos_token_ids
 
@@ -38,6 +39,15 @@ class TensorReport:
 
 
 @dataclass(frozen=True)
+class RetrievalReport:
+    dimensions: int | None  # Of an embedder's vectors. A reranker has none.
+    pooling: list[str]
+    normalized: bool
+    prompts: dict[str, str]
+    default_prompt: str | None
+
+
+@dataclass(frozen=True)
 class Report:
     """`metadata` is JSON data, in which a long list or text is `{"length": ..., "first": ...}`."""
 
@@ -48,6 +58,7 @@ class Report:
     file_bytes: int
     bits_per_weight: float | None
     quality: Quality | None  # What a calibrated run measured.
+    retrieval: RetrievalReport | None  # For an embedder or a reranker.
     context_length: int | None
     tokenizer: str | None
     vocab_size: int | None
@@ -85,6 +96,7 @@ def inspect_model(path: str | os.PathLike[str]) -> Report:
         file_bytes=file.nbytes,
         bits_per_weight=8 * sum(tensor.bytes for tensor in tensors) / parameters if parameters else None,
         quality=read_quality(metadata),
+        retrieval=_retrieval(graph.pooled, tensors, metadata) if graph and graph.pooled else None,
         context_length=graph.context_length if graph else get_int(metadata, f"{architecture}.context_length", None),
         tokenizer=_tokenizer_kind(metadata),
         vocab_size=len(tokens) if isinstance(tokens, list) else None,
@@ -116,6 +128,18 @@ def _attribute_text(value: object) -> str:
     if isinstance(value, list) and len(value) > _FIRST_ITEMS:
         return f"[{', '.join(map(_attribute_text, value[:_FIRST_ITEMS]))}, ... {len(value)} items]"
     return f"{value:.6g}" if isinstance(value, float) else json.dumps(value, ensure_ascii=False)
+
+
+def _retrieval(entry: ir.Entry, tensors: list[TensorReport], metadata: Metadata) -> RetrievalReport:
+    settings = RetrievalSettings.read(metadata)
+    widths = ir.infer_widths(entry, {tensor.name: tensor.shape for tensor in tensors})
+    return RetrievalReport(
+        dimensions=widths[entry.outputs[ir.EMBEDDING]] if ir.EMBEDDING in entry.outputs else None,
+        pooling=[node.attrs["kind"] for node in entry.nodes if node.op == "pool"],
+        normalized=settings.normalized and ir.EMBEDDING in entry.outputs,
+        prompts=dict(settings.prompts),
+        default_prompt=settings.default_prompt,
+    )
 
 
 def _weights(model: ModelFile) -> list[TensorReport]:

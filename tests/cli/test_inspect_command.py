@@ -8,6 +8,7 @@ from click.testing import CliRunner
 import nspeed
 from nspeed.cli.inspect import command
 from support.models.checkpoints import VOCAB_SIZE, reference_model, tiny_checkpoint
+from support.models.encoders import save_encoder, save_reranker
 from support.weights.foreign_files import foreign_file, stored_as
 from support.weights.gguf_files import package_file
 
@@ -68,6 +69,18 @@ def test_a_quantized_model_shows_its_true_shapes_and_formats(converted, tmp_path
     assert 4.5 < after["bits_per_weight"] < 9
     tensor = next(tensor for tensor in after["tensors"] if tensor["name"] == "blk.0.ffn_up.weight")
     assert (tensor["shape"], tensor["format"]) == ([96, 64], "int4 g32 sym")
+
+
+def test_an_embedder_and_a_reranker_say_what_they_give(tmp_path, converted):
+    settings = {"prompts": {"query": "Find: ", "document": ""}, "default_prompt_name": "query"}
+    dense = [{"in_features": 64, "out_features": 24}]
+    embedder = nspeed.convert_model(save_encoder(tmp_path / "a", dense=dense, settings=settings), tmp_path / "a.gguf")
+    text = " ".join(inspect(embedder).stdout.split())
+    assert "Kind: embedder, 24 dimensions, normalised Pooling: mean Prompts: query (default), document" in text
+    assert json.loads(inspect(embedder, "--json").stdout)["retrieval"]["prompts"] == settings["prompts"]
+    reranker = nspeed.convert_model(save_reranker(tmp_path / "b"), tmp_path / "b.gguf")
+    assert "Kind: reranker Pooling: cls Prompts: none" in " ".join(inspect(reranker).stdout.split())
+    assert json.loads(inspect(converted, "--json").stdout)["retrieval"] is None
 
 
 def test_a_checkpoint_folder_works_too(checkpoint):
