@@ -17,7 +17,7 @@ from nspeed.errors import OptionError
 from nspeed.formats.quality import QUALITY_BYTES
 from nspeed.formats.save import file_bytes
 from nspeed.formats.source import ModelSource, Progress
-from nspeed.formats.weights.weight_format import DEFAULT_ACTIVATIONS, Tiled
+from nspeed.formats.weights.weight_format import DEFAULT_ACTIVATIONS, Format, Plain, Tiled
 from nspeed.quantize.calibration import journal
 from nspeed.quantize.calibration.obstacles import find_obstacle
 from nspeed.quantize.calibration.session import FloatModel, Session, TokenizerKeys, calibrating
@@ -127,6 +127,11 @@ def _first_recipe(
     unused = [name for name in ("group_size", "alg") if name in settings.named]
     if options.target_size and unused and settings.named.get("weight_dtype") not in TABLES:
         _log.warning("With target_size, %s applies only to matrices that cannot be rotated.", " or ".join(unused))
+    if model.graph.pooled and any(map(_is_coarse, formats.values())):
+        _log.warning(
+            "An embedder or a reranker gains no speed from so few bits, and its results drift. "
+            "Unless the size matters most, use int7."
+        )
     rotates = model.graph.pooled and options.method == "auto" and not settings.keeps_formats
     options = options if rotates else options.with_method(method)
     choices = mix.choices if mix else {name: Choice(form) for name, form in formats.items()}
@@ -138,6 +143,11 @@ def _first_recipe(
     elif rotates:
         choices = rotating_choices(model, formats)
     return Recipe(choices, options, file_type(settings, formats), settings.widens_scales), mix
+
+
+def _is_coarse(form: Format) -> bool:
+    """Whether it is too coarse for an embedder. At 4 bits, a MiniLM's vector may keep a cosine of only 0.9."""
+    return not isinstance(form, Plain) and form.bits < 6
 
 
 def _round_layerwise(

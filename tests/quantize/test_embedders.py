@@ -59,6 +59,21 @@ def test_named_formats_are_not_rotated(folder, tmp_path, options):
     assert not rotations(nspeed.quantize_model(folder, tmp_path / "a.gguf", **options))
 
 
+@pytest.mark.parametrize(
+    ("options", "warns"),
+    [
+        ({}, False),
+        ({"weight_dtype": "fp16"}, False),
+        ({"precision": "q8_0"}, False),
+        ({"weight_dtype": "int4"}, True),
+        ({"precision": "q4_0"}, True),
+    ],
+)
+def test_few_bits_get_a_warning(folder, tmp_path, caplog, options, warns):
+    nspeed.quantize_model(folder, tmp_path / "a.gguf", **options)
+    assert ("results drift" in caplog.text) == warns
+
+
 def test_a_recipe_gives_the_same_file(folder, tmp_path):
     first = nspeed.quantize_model(folder, tmp_path / "a.gguf", save_recipe=tmp_path / "recipe.json")
     assert (
