@@ -6,12 +6,13 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 
 from nspeed.errors import OptionError
-from nspeed.formats.gguf.metadata import damaged_key, get_json, get_str
+from nspeed.formats.gguf.metadata import damaged_key, get_int, get_json, get_str
 from nspeed.formats.gguf.tokenizer_keys import CHAT_TEMPLATE
 from nspeed.formats.source import Metadata
 from nspeed.utils.validation import listed
 
 SETTINGS_KEY = "nspeed.retrieval"
+PADDING_TOKEN = "nspeed.padding_token"
 POOLING_TYPE = "pooling_type"  # llama.cpp's key, under the architecture's name.
 _LLAMA_CPP_TEMPLATE = f"{CHAT_TEMPLATE}.rerank"
 PROMPT, QUERY, DOCUMENT = "{prompt}", "{query}", "{document}"
@@ -21,6 +22,16 @@ _FIELD = re.compile(f"({'|'.join(map(re.escape, (PROMPT, QUERY, DOCUMENT)))})")
 def is_template(text: str) -> bool:
     """Whether it has one place for the query, one for the document, and at most one for the prompt."""
     return text.count(QUERY) == text.count(DOCUMENT) == 1 and text.count(PROMPT) <= 1
+
+
+def padding_of(metadata: Metadata) -> tuple[int, int] | None:
+    """The token that RoBERTa does not count when it numbers positions, and the position that this has instead."""
+    if PADDING_TOKEN not in metadata:
+        return None
+    key = f"{get_str(metadata, 'general.architecture', '')}.context_length"
+    if not 0 < (rows := get_int(metadata, key, 0)) < 2**31:
+        raise damaged_key(key)
+    return get_int(metadata, PADDING_TOKEN, 0), rows - 1
 
 
 @dataclass(frozen=True)

@@ -133,7 +133,8 @@ def _check_inputs(name: str, entry: Entry, widths: Sequence[int], shapes: Shapes
             if not node.attrs.get("ids_only"):
                 given.add(widths[index])
         elif source.op == "coordinates":
-            _require(ROWS in entry.outputs, f"node {index} looks coordinates up, which only a tower may")
+            may = ROWS in entry.outputs or bool(pooled)
+            _require(may, f"node {index} looks coordinates up, which only a tower or a pooled entry may")
         # A short table of plain positions only shortens the context, and the kernel checks each token's type.
         elif source.op not in ("positions", "token_types"):
             is_flag = source.op == "source_reached" or (source.op, source.attrs["axis"]) == ("prefix_positions", 1)

@@ -104,7 +104,7 @@ def test_a_file_that_lacks_a_part_is_refused(folders, name, message):
 def test_llama_cpp_runs_our_file(tmp_path, llama):
     folder, text = save_encoder(tmp_path), "The Quick fox, said the Assistant!"
     path = nspeed.convert_model(folder, tmp_path / "ours.gguf")
-    # The program sometimes exits before its logging thread has printed the result.
+    # The program prints through a logging thread that it never waits for, so it may exit first.
     runs = (llama("embedding", "-m", path, "-p", text, "--embd-output-format", "array", "-t", 1) for _ in range(10))
     printed = next(one for one in runs if "]]" in one)
     found = np.array(json.loads(printed[printed.index("[[") : printed.index("]]") + 2]))

@@ -3,12 +3,15 @@
 import math
 from typing import Any
 
+import numpy as np
+
 from nspeed.convert.config import Config
 from nspeed.convert.hparams import HParams, Weights
-from nspeed.convert.layers import attention, decoder, embeddings, mlp, norms
+from nspeed.convert.layers import attention, decoder, embeddings, mlp, norms, pooling
 from nspeed.convert.tensor_map import AnyOf, Layers, Source, TensorMap
 from nspeed.convert.tensors import pick_rows
 from nspeed.formats.gguf.tokenizer_keys import TYPE_COUNT
+from nspeed.formats.retrieval import PADDING_TOKEN
 from nspeed.ir import Builder, Value
 
 BASE_SIZES = {"width": 768, "inner": 3072, "layers": 12, "heads": 12}
@@ -39,13 +42,20 @@ def map_norm(layers: Layers, name: str, source: str, width: int) -> None:
         layers[f"{name}.{part}"] = AnyOf(tuple(layers.source(f"{source}.{one}", (width,)) for one in (part, old)))
 
 
-def map_positions(tensor_map: TensorMap, config: Config, sizes: decoder.Sizes, first: int) -> None:
-    """RoBERTa counts positions from `first`, so the rows before it are cut off, as in llama.cpp's files."""
-    if first >= sizes.length:
-        config.refuse("max_position_embeddings", f"its positions start at {first}")
+def map_positions(tensor_map: TensorMap, config: Config, sizes: decoder.Sizes, padding: int | None) -> None:
+    """RoBERTa gives the token `padding` the position of that number, and counts the other tokens from there.
+
+    As in llama.cpp's files, the table starts with the first that is counted. The padding's row comes last.
+    """
     table = Source("embeddings.position_embeddings.weight", (sizes.length, sizes.width))
-    tensor_map["position_embd.weight"] = Source(table.name, table.shape, pick_rows(lambda rows: rows[first:]))
-    tensor_map.set_keys({"context_length": sizes.length - first})
+    if padding is None:
+        tensor_map["position_embd.weight"] = table
+        return
+    if (counted := sizes.length - padding - 1) <= 0:
+        config.refuse("max_position_embeddings", f"its positions start at {padding + 1}")
+    moved = pick_rows(lambda rows: np.roll(rows[padding:], -1))
+    tensor_map["position_embd.weight"] = Source(table.name, table.shape, moved)
+    tensor_map.set_keys({"context_length": counted + 1, pooling.MAX_LENGTH_KEY: counted, PADDING_TOKEN: padding})
 
 
 def map_token_types(tensor_map: TensorMap, config: Config, sizes: decoder.Sizes) -> None:
@@ -68,7 +78,8 @@ def embed(g: Builder, hparams: HParams, weights: Weights, *, positions: bool) ->
     if TOKEN_TYPES in weights:
         x = x + g.embed(g.token_types(), weights[TOKEN_TYPES].weight)
     if positions:
-        x = x + embeddings.embed_positions(g, weights)
+        places = g.coordinates(0) if hparams.has(PADDING_TOKEN) else g.positions
+        x = x + g.embed(places, weights["position_embd"].weight)
     return norms.layer_norm(g, x, weights["token_embd_norm"], hparams)
 
 

@@ -11,13 +11,13 @@ ARCHITECTURE = "bert"
 
 
 def mapping(config: Config) -> TensorMap:
-    return map_model(config, encoder.read_sizes(config, vocab=30522, length=512), "bert.", first_position=0)
+    return map_model(config, encoder.read_sizes(config, vocab=30522, length=512), "bert.", padding=None)
 
 
-def map_model(config: Config, sizes: decoder.Sizes, base_prefix: str, first_position: int) -> TensorMap:
+def map_model(config: Config, sizes: decoder.Sizes, base_prefix: str, padding: int | None) -> TensorMap:
     config.require("position_embedding_type", "absolute")
     config.refuse_any(("is_decoder", "add_cross_attention"), "nspeed runs this model only as an encoder")
-    tensor_map = map_embeddings(ARCHITECTURE, config, sizes, base_prefix, first_position)
+    tensor_map = map_embeddings(ARCHITECTURE, config, sizes, base_prefix, padding)
     encoder.map_token_types(tensor_map, config, sizes)
     for block in tensor_map.blocks("encoder.layer", sizes.layers):
         for name, source in {"q": "query", "k": "key", "v": "value"}.items():
@@ -28,11 +28,13 @@ def map_model(config: Config, sizes: decoder.Sizes, base_prefix: str, first_posi
     return tensor_map
 
 
-def map_embeddings(architecture: str, config: Config, sizes: decoder.Sizes, prefix: str, first: int) -> TensorMap:
+def map_embeddings(
+    architecture: str, config: Config, sizes: decoder.Sizes, prefix: str, padding: int | None
+) -> TensorMap:
     eps, activation = config.number("layer_norm_eps", 1e-12), config.activation("hidden_act", "gelu")
     table = "embeddings.word_embeddings"
     tensor_map = encoder.encoder_map(architecture, sizes, prefix, table, eps=eps, activation=activation)
-    encoder.map_positions(tensor_map, config, sizes, first)
+    encoder.map_positions(tensor_map, config, sizes, padding)
     encoder.map_norm(tensor_map, "token_embd_norm", "embeddings.LayerNorm", sizes.width)
     return tensor_map
 

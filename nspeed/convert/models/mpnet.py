@@ -9,7 +9,7 @@ from nspeed.ir import Builder, Value
 
 ARCHITECTURE = "mpnet"  # llama.cpp has no name for it.
 # transformers has these whatever the config says.
-_BUCKETS, _REACH, _FIRST_POSITION = 32, 128, 2
+_BUCKETS, _REACH, _PADDING = 32, 128, 1
 
 map_classifier = roberta.map_classifier
 build_score = bert.build_score
@@ -17,7 +17,7 @@ build_score = bert.build_score
 
 def mapping(config: Config) -> TensorMap:
     sizes = encoder.read_sizes(config, vocab=30527, length=512)
-    tensor_map = bert.map_embeddings(ARCHITECTURE, config, sizes, "mpnet.", _FIRST_POSITION)
+    tensor_map = bert.map_embeddings(ARCHITECTURE, config, sizes, "mpnet.", _PADDING)
     rows = config.count("relative_attention_num_buckets", _BUCKETS)
     tensor_map.layer("attn_rel_b", "encoder.relative_attention_bias", (rows, sizes.heads))
     for block in tensor_map.blocks("encoder.layer", sizes.layers):

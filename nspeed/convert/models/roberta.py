@@ -1,4 +1,4 @@
-"""RoBERTa and XLM-RoBERTa: BERT with positions that start after the padding token's id. Files do not differ."""
+"""RoBERTa and XLM-RoBERTa: BERT with positions that start after the padding token's id."""
 
 from nspeed.convert.config import Config
 from nspeed.convert.layers import encoder
@@ -11,7 +11,7 @@ ARCHITECTURE = bert.ARCHITECTURE
 
 def mapping(config: Config) -> TensorMap:
     sizes = encoder.read_sizes(config, vocab=50265 if config.text("model_type") == "roberta" else 30522, length=512)
-    return bert.map_model(config, sizes, "roberta.", first_position=config.token_id("pad_token_id", 1) + 1)
+    return bert.map_model(config, sizes, "roberta.", padding=config.token_id("pad_token_id", 1))
 
 
 def map_classifier(tensor_map: TensorMap, config: Config) -> None:

@@ -123,7 +123,8 @@ def map_retrieval(tensor_map: TensorMap, config: Config, root: Path, given: str 
         else:
             settings = _map_modules(tensor_map, modules, stated, settings)
     if length := transformer.count("max_seq_length", 0) or _tokenizer_length(folder):
-        tensor_map.set_keys({pooling.MAX_LENGTH_KEY: length})
+        most = HParams(tensor_map.metadata).count(pooling.MAX_LENGTH_KEY, length)
+        tensor_map.set_keys({pooling.MAX_LENGTH_KEY: min(length, most)})
     types = tensor_map.tensors.get(f"{encoder.TOKEN_TYPES}.weight")
     is_reranker = task != _STATES or pooling.SCORES_KEY in tensor_map.metadata
     return Retrieval(settings, transformer, is_reranker, types.shape[0] if isinstance(types, Source) else 0)

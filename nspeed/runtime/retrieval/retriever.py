@@ -4,9 +4,10 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeAlias
 
 import numpy as np
+from numpy.typing import NDArray
 
 from nspeed.errors import InputError, ModelFileError
-from nspeed.formats.retrieval import RetrievalSettings
+from nspeed.formats.retrieval import RetrievalSettings, padding_of
 from nspeed.formats.source import Floats, Metadata
 from nspeed.runtime.engine import Engine
 from nspeed.runtime.retrieval.texts import Encoded, TextEncoder
@@ -26,6 +27,7 @@ class Retriever:
         self._engine, self._scheduler = engine, scheduler
         self.settings = RetrievalSettings.read(metadata)
         self.width = engine.decoder.width
+        self._padding = padding_of(metadata)
         self._encoder = TextEncoder(tokenizer, self.settings, engine.context_length, engine.known_tokens)
 
     def embed(self, texts: object, prompt_name: str | None, dimensions: int | None, truncate: bool) -> Floats:
@@ -88,7 +90,13 @@ class Retriever:
     def job(self, batch: list[Encoded], width: int) -> Job[Floats]:
         """One step, which gives the first `width` columns for each text."""
         inputs = [
-            SequenceInput(self._engine.decoder.new_sequence(), ids, token_types=token_types, pool_start=pool_start)
+            SequenceInput(
+                self._engine.decoder.new_sequence(),
+                ids,
+                coordinates=self._positions(ids),
+                token_types=token_types,
+                pool_start=pool_start,
+            )
             for ids, token_types, pool_start in batch
         ]
         try:
@@ -104,6 +112,14 @@ class Retriever:
             kept /= np.maximum(np.linalg.norm(kept, axis=1, keepdims=True), 1e-12)
             return kept.astype(np.float32)
         return rows[:, :width]
+
+    def _positions(self, ids: list[int]) -> NDArray[np.integer] | None:
+        """None if each token has its own, as in any text that does not spell the padding token."""
+        if self._padding is None or self._padding[0] not in ids:
+            return None
+        token, position = self._padding
+        is_counted = np.not_equal([ids], token)
+        return np.where(is_counted, is_counted.cumsum(axis=1) - 1, position)
 
 
 def _naming(encode: Callable[[object], Encoded], suffix: str = "") -> Encode:

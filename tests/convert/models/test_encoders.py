@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file, save_file
 
 import nspeed
@@ -51,6 +52,31 @@ def test_scores(tmp_path, model_type, config):
     folder = save_reranker(tmp_path, model_type, **config)
     with converted(folder) as model:
         assert_close(model.rerank(QUERY, TEXTS), reference_scores(folder))
+
+
+@pytest.mark.parametrize("model_type", [*ENCODERS, "qwen3"])
+def test_texts_that_spell_special_tokens_or_are_blank(tmp_path, model_type):
+    folder = save_encoder(tmp_path, model_type)
+    special = transformers.AutoTokenizer.from_pretrained(folder).all_special_tokens
+    texts = [*(f"the {one} fox{one}{one} a" for one in special), *special, "", " \n", " a ", "a\0b"]
+    with converted(folder) as model:
+        assert_close(model.embed(texts), reference_vectors(folder, texts, batch_size=1))
+
+
+def test_a_pair_that_spells_the_padding_token(tmp_path):
+    folder, documents = save_reranker(tmp_path, "xlm-roberta"), ["the <pad> fox", "a"]
+    with converted(folder) as model:
+        assert_close(model.rerank("<pad> dog", documents), reference_scores(folder, documents, "<pad> dog"))
+
+
+@pytest.mark.parametrize("model_type", ["bert", "roberta", "mpnet"])
+def test_the_longest_text_ends_with_the_table_of_positions(tmp_path, model_type):
+    folder = save_encoder(tmp_path, model_type, max_position_embeddings=22)
+    length = 22 if model_type == "bert" else 20
+    with converted(folder) as model:
+        assert model.context_length == length
+        edit_json(folder / "sentence_bert_config.json", max_seq_length=length)
+        assert_close(model.embed(TEXTS, truncate=True), reference_vectors(folder))
 
 
 def test_token_types_that_the_tokenizer_withholds_are_not_used(tmp_path):
