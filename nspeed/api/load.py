@@ -92,10 +92,8 @@ def load(
     if provider is not None or provider_options:
         raise OptionError(f"A provider runs an ONNX export, and {model} is not one. Make it with ns-export --onnx DIR.")
     path = model_path(model, revision=revision, token=token, threads=threads, progress=progress)
-    if is_checkpoint(model) and _is_exact(path):
-        log.info(
-            "Running %s unquantized. For a faster file, add :int8 or :int4 to its name, or use ns-quantize.", model
-        )
+    if is_checkpoint(model) and (tags := _faster_tags(path)):
+        log.info("Running %s unquantized. For a faster file, add %s to its name, or use ns-quantize.", model, tags)
     own, second_file = FileTokenizer(path), MmprojLoader(path, mmproj)
 
     def complete(source: ModelSource) -> Metadata:
@@ -125,9 +123,12 @@ def load(
     return loaded
 
 
-def _is_exact(path: Path) -> bool:
+def _faster_tags(path: Path) -> str:
+    """Empty if the file is quantized already. An embedder gains no speed from fewer bits than 7."""
     with ModelFile(path) as file:
-        return EXACT_KEY in file.metadata
+        if EXACT_KEY not in file.metadata:
+            return ""
+        return ":int7" if file.graph.pooled else ":int8 or :int4"
 
 
 def model_path(

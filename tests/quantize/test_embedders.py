@@ -74,6 +74,14 @@ def test_few_bits_get_a_warning(folder, tmp_path, caplog, options, warns):
     assert ("results drift" in caplog.text) == warns
 
 
+def test_the_tag_that_loading_suggests_gives_the_default_file(folder, tmp_path, caplog):
+    with caplog.at_level("INFO", "nspeed"), nspeed.load(folder, threads=1):
+        assert "add :int7 to its name" in caplog.text
+    default = nspeed.quantize_model(folder, tmp_path / "a.gguf")
+    with nspeed.load(f"{folder}:int7", threads=1) as tagged, nspeed.load(default, threads=1) as model:
+        np.testing.assert_array_equal(tagged.embed(TEXTS), model.embed(TEXTS))
+
+
 def test_a_recipe_gives_the_same_file(folder, tmp_path):
     first = nspeed.quantize_model(folder, tmp_path / "a.gguf", save_recipe=tmp_path / "recipe.json")
     assert (
