@@ -1,4 +1,4 @@
-"""The README's examples, as commands. As a program it runs them in the current folder, with the nspeed on PATH:
+"""A page's examples, as commands. As a program it runs the README's here, with the nspeed on PATH:
 
 python -I tests/support/readme.py [OLD NEW]    # NEW replaces OLD in each, such as one model's size with another's
 """
@@ -20,7 +20,7 @@ def examples(text):
         if language == "python":
             yield ["python", "-c", code]
             continue
-        for line in code.splitlines():
+        for line in code.replace("\\\n", "").splitlines():
             for _, words in groupby(shlex.split(line, comments=True), key=lambda word: word == "&&"):
                 if (command := list(words))[0] not in ("&&", "pip", "pytest"):
                     yield command
