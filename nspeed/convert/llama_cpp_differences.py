@@ -11,6 +11,7 @@ from nspeed.convert.families import build_graph
 from nspeed.convert.hparams import ARCHITECTURE_KEY, TOWERS_KEY, HParams, full_key
 from nspeed.convert.layers import pooling
 from nspeed.errors import Error
+from nspeed.formats.retrieval import PADDING_TOKEN
 from nspeed.formats.source import ModelSource
 
 log = logging.getLogger("nspeed")
@@ -18,7 +19,8 @@ log = logging.getLogger("nspeed")
 _FOLLOW_A_WINDOW = ("gemma2", "gemma3", "gemma4", "gemma-embedding", "gpt-oss", "lfm3", "modern-bert", "olmo2")
 _YARN_KEYS = ("rope.scaling.yarn_beta_fast", "rope.scaling.yarn_beta_slow", "rope.scaling.yarn_truncate")
 # llama.cpp's programs take the length from a flag, and the count of modules stands for their kinds.
-_UNREPORTED = (pooling.MAX_LENGTH_KEY, ".kind")
+# A text seldom spells the padding token.
+_UNREPORTED = (pooling.MAX_LENGTH_KEY, ".kind", PADDING_TOKEN)
 # llama.cpp's own keys that it passes over in just these architectures.
 _PASSED_OVER = {
     "attention.scale": ("gemma2", "gemma3", "mpt"),
