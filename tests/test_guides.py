@@ -55,9 +55,12 @@ def follow(guide):
     return printed, variables
 
 
-def answer(name, question):
+def start_of_answer(name, question):
     with nspeed.load(name, threads=1) as model:
-        return model.generate([{"role": "user", "content": question}], max_new_tokens=8).text.strip("\ufffd \n")
+        text = model.generate([{"role": "user", "content": question}], max_new_tokens=8).text
+    start = text.strip("\ufffd \n")  # The limit may cut a character in two.
+    assert start
+    return start
 
 
 def test_each_guide_has_a_test():
@@ -67,7 +70,7 @@ def test_each_guide_has_a_test():
 def test_chat_and_serve():
     tiny_checkpoint(CHAT_MODEL, eos_token_id=None)
     (reply, listed, served), variables = follow("chat-and-serve")
-    assert 0 < len(start := answer(f"{CHAT_MODEL}:int4", "Why is the sky blue?")) and start in reply
+    assert start_of_answer(f"{CHAT_MODEL}:int4", "Why is the sky blue?") in reply
     assert "SmolLM2-360M-Instruct:int4" in listed
     assert variables["reply"].usage.completion_tokens == 50
     assert served == f"{variables['reply'].choices[0].message.content}\n" != "\n"
@@ -86,7 +89,7 @@ def test_fine_tune():
 
     (_, reply, measured, _), _ = follow("fine-tune")
 
-    assert 0 < len(start := answer("small.gguf", "Hello")) and start in reply
+    assert start_of_answer("small.gguf", "Hello") in reply
     assert "KL" in measured and "small.gguf" in measured
     ids = AutoTokenizer.from_pretrained(base).encode(TRAINING_TEXT)
     with torch.no_grad():
