@@ -16,7 +16,7 @@ def open_model_file(path: PathLike) -> ModelFile:
 def graph_keys(source: ModelSource, path: PathLike) -> Metadata:
     if ir.GRAPH_KEY in source.metadata:
         return {}
-    from nspeed.convert.gguf_import import foreign_graph
+    from nspeed.convert.llama_cpp.gguf_import import foreign_graph
 
     return {ir.GRAPH_KEY: ir.to_json(foreign_graph(source, str(path)))}
 

@@ -3,17 +3,20 @@
 import logging
 from pathlib import Path
 
-from nspeed.api.convert import convert_model, save_exact
+from nspeed.api.convert import convert_model
 from nspeed.api.hub_gguf import fetch_gguf
 from nspeed.api.naming import Checkpoint, identify, own_tag, tag_options
 from nspeed.api.quantize import write_quantized
+from nspeed.api.saving import save_exact
 from nspeed.convert import open_checkpoint
-from nspeed.convert.hub import adapter_identity, cached_conversion
+from nspeed.convert.cached import adapter_identity, cached_conversion
+from nspeed.convert.llama_cpp_notes import without_notes
 from nspeed.errors import CheckpointError
 from nspeed.formats.source import Progress
 from nspeed.model_cache import Record, cache_folder, entries
 from nspeed.paths import ModelName, PathLike, split_name
 from nspeed.utils.hub import one_lookup
+from nspeed.utils.system import thread_count
 
 log = logging.getLogger("nspeed")
 
@@ -40,13 +43,16 @@ def _current_file(
         return fetch_gguf(found, token)
     base, lora, tag = found.model, found.lora, found.tag
 
+    @without_notes()
     def build(path: Path, commit: str | None) -> None:
         log.info("%s %s, once, into %s.", "Converting" if tag in (None, "f32") else "Quantizing", model, cache_folder())
         if tag is None:
             opened = open_checkpoint(base, revision=commit, token=token, lora=lora, allow_quantized=True)
-            save_exact(path, opened, progress)
+            save_exact(path, opened, thread_count(threads), progress)
         elif tag == "f32":
-            convert_model(base, path, outtype="f32", revision=commit, token=token, lora=lora, progress=progress)
+            convert_model(
+                base, path, outtype="f32", threads=threads, revision=commit, token=token, lora=lora, progress=progress
+            )
         else:
             options = tag_options(tag)
             write_quantized(

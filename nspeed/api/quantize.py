@@ -139,7 +139,7 @@ def write_quantized(
             is_default=out_file is None,
         )
         if used.file_type is not None and not used.is_smoothed:
-            from nspeed.convert.llama_cpp_differences import report_differences
+            from nspeed.convert.llama_cpp.differences import report_differences
 
             report_differences(source)
     if recipe_path:
@@ -208,6 +208,6 @@ def _unquantized(
                 f"{model} is already quantized, and rounding it again would add to its error. "
                 "Quantize the unquantized file or the checkpoint."
             )
-        from nspeed.convert.ollama import without_other_parts
+        from nspeed.convert.llama_cpp.ollama import without_other_parts
 
         yield without_other_parts(file.source())

@@ -7,7 +7,7 @@ from click import option
 
 from nspeed.api.convert import convert_and_verify, convert_model
 from nspeed.cli.common import Command, heading, progress_bar, unneeded_option
-from nspeed.cli.flags import Words, file_option, folder_option, output_option, switch
+from nspeed.cli.flags import Words, count_option, file_option, folder_option, output_option, switch
 from nspeed.cli.model_argument import model_argument, one_model
 from nspeed.convert import model_types
 from nspeed.convert.layers.pooling import MODES, POOLINGS
@@ -41,6 +41,7 @@ pooling_option = option(
 )
 @folder_option("--lora", help="Merge this PEFT adapter, a folder or a hub id, into the weights.")
 @switch("--verify", help="Keep the file only if its ids and logits match transformers'.")
+@count_option("-t", "--threads", help="nspeed's threads.  [default: the physical cores]")
 @switch("--list", "list_types", help="List the supported model types.")
 @heading("The checkpoint")
 @option("--revision", metavar="R", help="A branch, tag or commit on the hub.")

@@ -34,8 +34,9 @@ def limit_context(model: Model, longest: int, context: int, is_given: bool) -> N
 
 
 def imported_file(checkpoint: PathLike, compute_dtype: str) -> Path:
+    from nspeed.convert.cached import cached_conversion
     from nspeed.convert.config import read_config
-    from nspeed.convert.hub import cached_conversion, checkpoint_folder
+    from nspeed.convert.hub import checkpoint_folder
     from nspeed.convert.quantized.methods import quantization_method
 
     def build(path: Path, revision: str | None) -> None:
@@ -49,7 +50,7 @@ def imported_file(checkpoint: PathLike, compute_dtype: str) -> Path:
 
 
 def quantized_file(checkpoint: PathLike, options: Mapping[str, Any]) -> Path:
-    from nspeed.convert.hub import cached_conversion
+    from nspeed.convert.cached import cached_conversion
 
     def build(path: Path, revision: str | None) -> None:
         quantize_model(checkpoint, path, revision=revision, method="rtn", **options)

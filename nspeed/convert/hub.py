@@ -1,20 +1,13 @@
-"""Turns a folder or a hub id into a folder on this machine that has every file that conversion reads.
+"""Turns a folder or a hub id into a folder on this machine that has every file that conversion reads."""
 
-It also tells when a checkpoint has changed, so that a cached conversion of it is made again.
-"""
-
-import hashlib
 import logging
 import os
 from collections.abc import Callable, Collection, Iterable
-from contextlib import suppress
-from dataclasses import replace
 from fnmatch import fnmatchcase
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
-from nspeed import model_cache
 from nspeed.convert.config import CONFIG_NAME, Config, read_config
 from nspeed.convert.families import tensor_map_for
 from nspeed.convert.files import open_file
@@ -32,17 +25,12 @@ from nspeed.convert.retrieval.pipeline import (
 from nspeed.convert.side_files import PROCESSOR_FILES
 from nspeed.convert.tokenizer.hf_tokenizer import OWN_VOCABULARIES, TOKENIZER_PATTERNS, VOCABULARIES
 from nspeed.errors import CheckpointError, OptionError
-from nspeed.paths import ADAPTER_FILES, PathLike, model_name
-from nspeed.utils.hub import HUB_ID, MODEL, Snapshot, hub_errors, read_snapshot, snapshot_root
+from nspeed.paths import PathLike
+from nspeed.utils.hub import HUB_ID, MODEL, Snapshot, hub_errors, read_snapshot
 
 log = logging.getLogger("nspeed")
 
 _T = TypeVar("_T")
-# Model cards, results, and copies of the model for other programs. Any other file may bear on the conversion.
-_BESIDE_THE_MODEL = (
-    *(".*", "license*", "notice*", "onnx/*", "openvino/*", "runs/*", "*.gguf", "*.onnx", "*.onnx_data"),
-    *("*.md", "*.pdf", "*.png", "*.jpg", "*.jpeg", "*.gif", "*.svg", "*.webp", "*.ipynb", "*.csv", "*.jsonl", "*.log"),
-)
 
 
 def checkpoint_folder(
@@ -57,7 +45,7 @@ def checkpoint_folder(
     if folder := local_folder(model, revision):
         _refuse_adapter(model, [name for name in (CONFIG_NAME, ADAPTER_CONFIG) if (folder / name).exists()])
         return folder
-    return _from_hub(model, revision, token, partial(_fetch_checkpoint, model, config_file, like=like))
+    return from_hub(model, revision, token, partial(fetch_checkpoint, model, config_file, like=like))
 
 
 def adapter_folder(adapter: PathLike, token: str | None = None, revision: str | None = None) -> Path:
@@ -74,35 +62,30 @@ def adapter_folder(adapter: PathLike, token: str | None = None, revision: str | 
         return folder
     if os.path.isfile(adapter) or not isinstance(adapter, str) or not HUB_ID.fullmatch(adapter):  # noqa: PTH113
         raise CheckpointError(f"'{adapter}' is not a folder. Give --lora the one with {ADAPTER_CONFIG}, or a hub id.")
-    return _from_hub(adapter, revision, token, fetch)
-
-
-def adapter_identity(adapter: PathLike, token: str | None) -> str:
-    """A string that changes whenever the adapter does."""
-    return _folder_identity(adapter_folder(adapter, token))
+    return from_hub(adapter, revision, token, fetch)
 
 
 def tokenizer_folder(source: PathLike, token: str | None) -> Path | None:
     """A folder as it is, or a hub model's with its config.json and its tokenizer's files. None if it has no such."""
 
     def fetch(snapshot: Snapshot) -> Path | None:
-        snapshot.expect(_matching(snapshot.files, VOCABULARIES), "the tokenizer")
+        snapshot.expect(matching(snapshot.files, VOCABULARIES), "the tokenizer")
         names = _side_files(snapshot, PROCESSOR_FILES)
         return snapshot.fetch(*snapshot.files & {CONFIG_NAME}, *names) if names else None
 
-    return local_folder(source, None) or _from_hub(source, None, token, fetch)
+    return local_folder(source, None) or from_hub(source, None, token, fetch)
 
 
-def _from_hub(repo: object, revision: str | None, token: str | None, read: Callable[[Snapshot], _T]) -> _T:
+def from_hub(repo: object, revision: str | None, token: str | None, read: Callable[[Snapshot], _T]) -> _T:
     with hub_errors(MODEL, str(repo), revision):
         return read_snapshot(MODEL, str(repo), revision, token, read)
 
 
-def _fetch_checkpoint(repo: object, config_file: PathLike | None, snapshot: Snapshot, like: str | None = None) -> Path:
+def fetch_checkpoint(repo: object, config_file: PathLike | None, snapshot: Snapshot, like: str | None = None) -> Path:
     files = snapshot.files
     _refuse_adapter(repo, files)
     if (modules := _fetch_pipeline(snapshot)) and modules[0].path:
-        return snapshot.fetch(*_matching(files, [f"{modules[0].path}/*"]))
+        return snapshot.fetch(*matching(files, [f"{modules[0].path}/*"]))
     snapshot.expect(config_file or CONFIG_NAME in files, CONFIG_NAME)
     if config_file is None and CONFIG_NAME not in files:
         raise CheckpointError(f"{repo} has no {CONFIG_NAME}, so it is no transformers checkpoint. Name one that is.")
@@ -110,14 +93,14 @@ def _fetch_checkpoint(repo: object, config_file: PathLike | None, snapshot: Snap
     # Refuse what is not supported before fetching gigabytes.
     require_family(as_family(config, like), partial(_listed_tensors, repo, config, snapshot))
     tensor_map = tensor_map_for(as_family(config, like))
-    snapshot.expect(_matching(files, VOCABULARIES), "the tokenizer")
+    snapshot.expect(matching(files, VOCABULARIES), "the tokenizer")
     takes_media = tensor_map.media or tensor_map.speech
-    snapshot.expect(not takes_media or _matching(files, ["*processor_config.json"]), "the processor's config")
+    snapshot.expect(not takes_media or matching(files, ["*processor_config.json"]), "the processor's config")
     snapshot.fetch(*_side_files(snapshot, () if takes_media else PROCESSOR_FILES))
     snapshot.fetch(*files.intersection(shards.SETTINGS_FILES))
     snapshot.fetch(*_adapter_files(snapshot, ""))
     for name in tensor_map.adapter_folders.values():
-        snapshot.expect(_matching(files, [f"{name}/adapter_model.*"]), f"the adapter in {name}/")
+        snapshot.expect(matching(files, [f"{name}/adapter_model.*"]), f"the adapter in {name}/")
         snapshot.fetch(*_adapter_files(snapshot, f"{name}/"))
     try:
         entry = shards.entry_file(files, config, repo)
@@ -140,7 +123,7 @@ def _fetch_pipeline(snapshot: Snapshot) -> list[Module]:
     if MODULES_FILE not in snapshot.files:
         return []
     modules = read_modules(
-        snapshot.fetch(*_matching(snapshot.files, (MODULES_FILE, MODEL_SETTINGS, TRANSFORMER_SETTINGS)))
+        snapshot.fetch(*matching(snapshot.files, (MODULES_FILE, MODEL_SETTINGS, TRANSFORMER_SETTINGS)))
     )
     for module in modules[1:]:
         config, *weights = (f"{module.path}/{name}" for name in (CONFIG_NAME, *WEIGHT_FILES))
@@ -162,9 +145,9 @@ def _side_files(snapshot: Snapshot, unread: Iterable[str] = ()) -> list[str]:
     and that transformers does not download.
     """
     if snapshot.download:
-        return _matching(snapshot.files, TOKENIZER_PATTERNS)
+        return matching(snapshot.files, TOKENIZER_PATTERNS)
     spare = {*unread, *(VOCABULARIES if "tokenizer.json" in snapshot.files else ())}
-    return _matching(
+    return matching(
         snapshot.files, {*TOKENIZER_PATTERNS} - spare | {"tokenizer.json", "tokenizer.*.json", *OWN_VOCABULARIES}
     )
 
@@ -174,7 +157,7 @@ def _adapter_files(snapshot: Snapshot, start: str) -> list[str]:
     return [start + ADAPTER_CONFIG, *weights[:1]] if start + ADAPTER_CONFIG in snapshot.files else []
 
 
-def _matching(names: Iterable[str], patterns: Collection[str]) -> list[str]:
+def matching(names: Iterable[str], patterns: Collection[str]) -> list[str]:
     return sorted(name for name in names if any(fnmatchcase(name, pattern) for pattern in patterns))
 
 
@@ -198,90 +181,3 @@ def local_folder(model: PathLike, revision: str | None) -> Path | None:
     if not isinstance(model, str) or not HUB_ID.fullmatch(model) or model.endswith((".gguf", ".safetensors", ".bin")):
         raise CheckpointError(f"'{model}' does not exist. Name a checkpoint's folder, or a hub id such as owner/name.")
     return None
-
-
-class _State(NamedTuple):
-    identity: str
-    commit: str | None = None
-    contents: str | None = None  # As in a `Record`, if the hub tells the files' hashes.
-
-
-def cached_conversion(
-    model: PathLike,
-    suffix: str,
-    settings: str,
-    build: Callable[[Path, str | None], object],
-    *,
-    revision: str | None = None,
-    token: str | None = None,
-    record: model_cache.Record | None = None,
-    adapter_state: str = "",
-) -> Path:
-    """The file in our cache that `build(path, revision)` makes of the checkpoint as it is at present.
-
-    With an adapter, `record` names that, and `adapter_state` is its identity.
-    """
-    folder = local_folder(model, revision)
-    record = record or model_cache.Record(str(folder.resolve() if folder else model), suffix, revision)
-    name, key = f"{model_name(record.source)}-{suffix}", [record.source, record.revision, settings]
-    earlier = model_cache.entry_for(name, key).record
-
-    def filed_under(state: _State) -> str:
-        """A commit that changed nothing of the model counts as the one that the file was made from."""
-        return earlier.commit if earlier.commit and state.contents == earlier.contents else state.identity
-
-    state = _state(model, revision, token)
-    if not folder and not model_cache.has_file(name, key, filed_under(state) + adapter_state):
-        # The hub may move on or go away meanwhile, so the file is made from, and filed under, what was fetched.
-        state = _from_hub(model, revision, token, partial(_fetched_state, model))
-        revision = state.commit
-    identity = filed_under(state)
-    record = replace(record, commit=identity, contents=state.contents) if state.contents else record
-    return model_cache.cached_file(
-        name, key, identity + adapter_state, lambda path: build(path, revision), record=record
-    )
-
-
-def checkpoint_identity(model: PathLike, *, revision: str | None = None, token: str | None = None) -> str:
-    """A string that changes whenever the checkpoint does. It downloads nothing."""
-    return _state(model, revision, token).identity
-
-
-def _state(model: PathLike, revision: str | None, token: str | None) -> _State:
-    def read(snapshot: Snapshot) -> _State:
-        return _listed_state(snapshot) if snapshot.download else _fetched_state(model, snapshot)
-
-    folder = local_folder(model, revision)
-    return _State(_folder_identity(folder)) if folder else _from_hub(model, revision, token, read)
-
-
-def _listed_state(snapshot: Snapshot) -> _State:
-    hashes = {name: snapshot.hashes.get(name) for name in sorted(snapshot.files) if _bears_on_model(name)}
-    contents = hashlib.sha256(ascii(hashes).encode()).hexdigest() if all(hashes.values()) else None
-    return _State(snapshot.folder.name, snapshot.folder.name, contents)
-
-
-def _bears_on_model(name: str) -> bool:
-    return not _matching([name.lower()], _BESIDE_THE_MODEL)
-
-
-def _fetched_state(repo: object, snapshot: Snapshot) -> _State:
-    """The commit serves as the identity only once all its files are downloaded."""
-    folder = _fetch_checkpoint(repo, None, snapshot)
-    is_whole = snapshot.is_listed and all((folder / n).is_file() for n in _matching(snapshot.files, TOKENIZER_PATTERNS))
-    return _listed_state(snapshot) if is_whole else _State(_folder_identity(folder), folder.name)
-
-
-def _folder_identity(folder: Path) -> str:
-    try:
-        found = {path for pattern in (ADAPTER_FILES, *TOKENIZER_PATTERNS) for path in folder.glob(pattern)}
-        with suppress(CheckpointError):  # Conversion will say what is wrong.
-            found.update(path for module in read_modules(folder) for path in module.folder.glob("*"))
-            found.update(shards.weight_files(folder, read_config(folder)))
-        paths = sorted(path for path in {*found, *folder.iterdir()} if path.is_file() and _bears_on_model(path.name))
-        files = [(str(path.relative_to(folder)), path.stat().st_size, path.stat().st_mtime_ns) for path in paths]
-    except OSError as error:
-        raise CheckpointError(f"{folder} cannot be read: {error.strerror}.") from None
-    # In the hub's cache, the commits that have a file in common link to one copy of it.
-    place = folder.parent if snapshot_root(folder / CONFIG_NAME) == folder else folder
-    return hashlib.sha256(ascii((str(place.resolve()), files)).encode()).hexdigest()

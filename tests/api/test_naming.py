@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import nspeed
+from nspeed.api import saving
 from nspeed.api.load import model_path
 from nspeed.formats.model_file import ModelFile
 from support.commands import assert_refused, ns_ok
@@ -175,3 +176,29 @@ def test_a_change_to_the_template_alone_makes_the_file_again(hub, serves_hashes)
         hub.publish("owner/tiny", files | {"chat_template.jinja": template.encode()})
         with nspeed.load("owner/tiny", threads=1) as model:
             assert model.tokenizer.chat_template == template
+
+
+@pytest.mark.parametrize(
+    "args",
+    [
+        ["convert", "owner/tiny"],
+        ["pull", "owner/tiny"],
+        ["pull", "owner/tiny:f32"],
+        ["export", "-m", "owner/tiny", "-o", "onnx"],
+    ],
+)
+def test_a_conversion_takes_the_threads_that_it_is_given(monkeypatch, args):
+    used, save = [], saving.save_model
+    monkeypatch.setattr(
+        saving, "save_model", lambda *given, **named: used.append(named["threads"]) or save(*given, **named)
+    )
+    ns_ok(*args, "-t", 1)
+    assert used == [1]
+
+
+@pytest.mark.parametrize("tag", ["", ":f32", ":int8"])
+def test_only_a_file_that_was_asked_for_gets_notes_on_llama_cpp(checkpoint, tag):
+    shutil.copytree(checkpoint, "local")
+    Path("local/generation_config.json").write_text(json.dumps({"eos_token_id": [5, 6, 7, 8]}))
+    assert "llama.cpp" not in ns_ok("pull", f"local{tag}").stderr
+    assert "llama.cpp" in ns_ok("convert", "local").stderr

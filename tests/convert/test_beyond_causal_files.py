@@ -3,7 +3,7 @@
 import pytest
 
 from nspeed import ir
-from nspeed.convert.gguf_import import foreign_graph
+from nspeed.convert.llama_cpp.gguf_import import foreign_graph
 from nspeed.convert.tensors import constant
 from nspeed.formats.model_file import ModelFile
 from nspeed.formats.source import ModelSource

@@ -14,7 +14,8 @@ import transformers
 
 import nspeed
 from nspeed.convert import open_checkpoint
-from nspeed.convert.hub import cached_conversion, checkpoint_folder, checkpoint_identity, tokenizer_folder
+from nspeed.convert.cached import cached_conversion, checkpoint_state
+from nspeed.convert.hub import checkpoint_folder, tokenizer_folder
 from nspeed.errors import CheckpointError, OptionError
 from nspeed.utils.hub import download_bars
 from support.commands import assert_refused
@@ -139,7 +140,7 @@ def test_without_a_network_the_cache_answers(hub, revision):
     folder = checkpoint_folder("owner/tiny", revision=revision)
     hub.online = False
     assert checkpoint_folder("owner/tiny", revision=revision) == folder
-    assert checkpoint_identity("owner/tiny", revision=revision) == hub.commit
+    assert checkpoint_state("owner/tiny", revision=revision).identity == hub.commit
 
 
 def test_no_file_may_be_missing_in_an_outage(hub, files):
@@ -166,7 +167,7 @@ def test_an_update_that_was_cut_short_leaves_the_newest_whole_snapshot_in_use(hu
     assert checkpoint_folder(REPO) == newest
     hub.online = False
     assert checkpoint_folder(REPO) == newest
-    assert checkpoint_identity(REPO) == newest.name
+    assert checkpoint_state(REPO).identity == newest.name
     with pytest.raises(CheckpointError, match="the hub"):
         checkpoint_folder(REPO, revision=update)
 
@@ -268,23 +269,23 @@ def test_a_hub_models_cached_files_are_never_overwritten():
 
 
 def test_a_hub_models_identity_is_its_commit_and_downloads_nothing(hub):
-    assert checkpoint_identity("owner/tiny") == hub.commit
+    assert checkpoint_state("owner/tiny").identity == hub.commit
     update = hub.publish(REPO, hub.files)
-    assert checkpoint_identity("owner/tiny") == update
+    assert checkpoint_state("owner/tiny").identity == update
     assert not hub.fetched
 
 
 def test_a_folders_identity_follows_its_checkpoint(tmp_path):
     folder = tiny_checkpoint(tmp_path / "one")
-    identity = checkpoint_identity(folder)
+    identity = checkpoint_state(folder).identity
     (folder / "converted.gguf").touch()
-    assert checkpoint_identity("one") == identity != checkpoint_identity(tiny_checkpoint(tmp_path / "two"))
+    assert checkpoint_state("one").identity == identity != checkpoint_state(tiny_checkpoint(tmp_path / "two")).identity
     os.utime(folder / "model.safetensors", ns=(0, 0))
-    assert checkpoint_identity(folder) != identity
-    identity = checkpoint_identity(folder)
+    assert checkpoint_state(folder).identity != identity
+    identity = checkpoint_state(folder).identity
     (folder / TOOL_TEMPLATE).parent.mkdir()
     (folder / TOOL_TEMPLATE).write_text("{{ tools }}")
-    assert checkpoint_identity(folder) != identity
+    assert checkpoint_state(folder).identity != identity
 
 
 @pytest.mark.parametrize("model", ["./missing", "/no/such/folder", "a/b/c", "missing.gguf", "two words", ""])

@@ -12,7 +12,7 @@ from nspeed.convert import build_graph, open_checkpoint
 from nspeed.convert.binding import bind
 from nspeed.convert.config import Config
 from nspeed.convert.families import tensor_map_for
-from nspeed.convert.verify import verify
+from nspeed.convert.verification.verify import verify
 from nspeed.errors import CheckpointError
 from nspeed.formats.source import ModelSource
 from support.conversion import convert, edit_config, edited_tensors, rename_tensors

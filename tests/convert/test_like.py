@@ -8,7 +8,7 @@ import pytest
 
 import nspeed
 from nspeed.convert import open_checkpoint
-from nspeed.convert.verify import verify
+from nspeed.convert.verification.verify import verify
 from nspeed.formats.model_file import ModelFile
 from support.commands import assert_refused, folder_contents, ns
 from support.conversion import TOKENS, convert, edit_config

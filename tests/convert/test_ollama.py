@@ -8,7 +8,7 @@ import pytest
 import transformers
 
 import nspeed
-from nspeed.convert.gguf_import import foreign_graph
+from nspeed.convert.llama_cpp.gguf_import import foreign_graph
 from nspeed.formats.model_file import ModelFile
 from nspeed.formats.source import ModelSource
 from support.models.checkpoints import SIZES

@@ -6,7 +6,7 @@ from safetensors.numpy import load_file, save_file
 from tokenizers import Tokenizer, pre_tokenizers
 
 from nspeed.convert import open_checkpoint
-from nspeed.convert.verify import verify
+from nspeed.convert.verification.verify import verify
 from nspeed.errors import CheckpointError, OptionError
 from nspeed.formats.gguf.reader import GgufFile
 from nspeed.quantize.config import Settings

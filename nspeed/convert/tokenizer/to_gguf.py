@@ -12,6 +12,7 @@ from typing import Any, cast
 
 import numpy as np
 
+from nspeed.convert import llama_cpp_notes
 from nspeed.convert.config import CONFIG_NAME, optional_config
 from nspeed.convert.generation_config import decoder_config, listed_eos_ids, read_generation_config
 from nspeed.convert.tokenizer.chat_templates import (
@@ -113,7 +114,9 @@ def _ggml_keys(folder: Path, tokenizer: Any, config: dict[str, Any], rows: int) 
         fields = _word_piece_fields(document["normalizer"])
         tokens = list(map(marked_piece, tokens, types))
     else:
-        log.info(f"llama.cpp will not be able to tokenize for this file, whose tokenizer is {model['type']}.")
+        llama_cpp_notes.note(
+            f"llama.cpp will not be able to tokenize for this file, whose tokenizer is {model['type']}."
+        )
         fields = {"model": "none"}
     fields |= {"tokens": tokens, "token_type": np.array(types, np.int32)}
     for role, name in ROLES.items():
@@ -147,7 +150,7 @@ def _tokens(tokenizer: Any, document: dict[str, Any], rows: int) -> tuple[list[s
 def _byte_pair_fields(document: dict[str, Any]) -> dict[str, MetadataValue]:
     pre_tokenizer = recognise(document)
     if pre_tokenizer is None or pre_tokenizer.ignore_merges != bool(document["model"].get("ignore_merges")):
-        log.info(_SPLITS_DIFFERENTLY)
+        llama_cpp_notes.note(_SPLITS_DIFFERENTLY)
     # A space separates the two halves, so one inside a half takes its byte-level form.
     merges = [" ".join(half.replace(" ", "\u0120") for half in pair) for pair in document["model"]["merges"]]
     return {"model": "gpt2", "pre": pre_tokenizer.name if pre_tokenizer else "default", "merges": merges}
@@ -165,7 +168,7 @@ def _sentencepiece_fields(
 ) -> dict[str, MetadataValue]:
     """Also marks the byte tokens and the unknown token in `types`."""
     if model["type"] == "Unigram":
-        log.info(_SPLITS_DIFFERENTLY)
+        llama_cpp_notes.note(_SPLITS_DIFFERENTLY)
         by_text = dict(model["vocab"])
     else:
         by_text = _published_scores(folder) or _merge_scores(model["merges"])
@@ -209,7 +212,7 @@ def _llama_cpp_eos_keys(eos_ids: Sequence[int], first: int | None, tokens: Seque
     ranked = sorted(eos_ids, key=lambda token_id: (token_id != first, tokens[token_id] in ENDINGS))
     names = (keys.EOS_ID, keys.EOT_ID, keys.EOM_ID)
     if missed := [tokens[token_id] for token_id in ranked[len(names) :] if tokens[token_id] not in ENDINGS]:
-        log.info(f"GGUF has no room for all of the EOS ids, so llama.cpp will not stop at {missed!r:.200}.")
+        llama_cpp_notes.note(f"GGUF has no room for all of the EOS ids, so llama.cpp will not stop at {missed!r:.200}.")
     return dict(zip(names, ranked, strict=False))
 
 

@@ -32,12 +32,17 @@ _DATA_FILE = re.compile(r"nspeed-[0-9a-f]{8}\.data")
 
 @refuses_unknown_options
 def export_onnx(
-    model: PathLike, folder: PathLike, *, compute_dtype: str = "auto", progress: Progress | None = None
+    model: PathLike,
+    folder: PathLike,
+    *,
+    compute_dtype: str = "auto",
+    threads: int | None = None,
+    progress: Progress | None = None,
 ) -> Path:
     """Export a model file, hub id or checkpoint folder, and return the path of `model.onnx`.
 
     A provider may round the inputs of the matrices that compute in int8 here, unless `compute_dtype` is fp32.
-    An earlier export in the folder stays whole until this one is.
+    An earlier export in the folder stays whole until this one is. `threads` make a checkpoint's file first.
     """
     int8_inputs = choose("compute_dtype", compute_dtype, COMPUTE_TYPES) == "auto"
     target = _checked_target(folder)
@@ -46,7 +51,7 @@ def export_onnx(
 
     # A new name each time, so that renaming model.onnx switches to the new graph and its weights at once.
     data_file = target.with_name(f"nspeed-{secrets.token_hex(4)}.data")
-    with open_model_file(model_path(model, progress=progress)) as file:
+    with open_model_file(model_path(model, threads=threads, progress=progress)) as file:
         graph = Builder(data_file.name)
         _write(target, _lowered(graph, file, int8_inputs), data_file, graph, progress)
     return target

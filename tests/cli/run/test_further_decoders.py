@@ -9,7 +9,7 @@ from click.testing import CliRunner
 
 import nspeed
 from nspeed.cli import bench, run
-from nspeed.convert.verify import verify
+from nspeed.convert.verification.verify import verify
 from nspeed.tools.bench import run as benchmarks
 from support.models import multimodal
 from support.models.checkpoints import TRAINING_TEXT

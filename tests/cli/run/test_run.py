@@ -172,7 +172,7 @@ def test_bad_requests_print_no_text(f32_file, flags, exit_code, word):
 
 @pytest.mark.parametrize("name", ["absent.gguf", "models/absent.GGUF", "ne-q4.bin", "./absent"])
 def test_a_mistyped_file_is_never_looked_up_on_the_hub(name, monkeypatch):
-    monkeypatch.setattr("nspeed.convert.hub.checkpoint_identity", lambda *_, **__: pytest.fail("asked the hub"))
+    monkeypatch.setattr("nspeed.convert.cached.checkpoint_state", lambda *_, **__: pytest.fail("asked the hub"))
     assert_refused(["run", "-m", name, "-p", "a"], 1, name, "does not exist")
 
 

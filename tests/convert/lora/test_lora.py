@@ -14,7 +14,7 @@ from tokenizers import Tokenizer, normalizers
 
 import nspeed
 from nspeed.convert import open_checkpoint
-from nspeed.convert.verify import verify
+from nspeed.convert.verification.verify import verify
 from nspeed.errors import CheckpointError, OptionError
 from support.commands import ns, ns_ok
 from support.conversion import TOKENS, edited_tensors, read_all

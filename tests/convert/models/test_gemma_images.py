@@ -17,7 +17,7 @@ from nspeed.convert.binding import bind
 from nspeed.convert.config import Config
 from nspeed.convert.families import tensor_map_for
 from nspeed.convert.tensors import CheckpointTensor
-from nspeed.convert.verify import verify
+from nspeed.convert.verification.verify import verify
 from nspeed.formats.source import ModelSource
 from nspeed.media.processors import processor_for
 from nspeed.media.settings import MediaSettings

@@ -10,9 +10,9 @@ from nspeed import ir
 from nspeed.convert import open_checkpoint
 from nspeed.convert.config import Config
 from nspeed.convert.families import tensor_map_for
-from nspeed.convert.gguf_import import foreign_graph
 from nspeed.convert.hparams import HParams
 from nspeed.convert.layers.rope import context_length
+from nspeed.convert.llama_cpp.gguf_import import foreign_graph
 from nspeed.convert.tensors import as_stored
 from nspeed.errors import CheckpointError
 from nspeed.formats.source import ModelSource

@@ -7,7 +7,7 @@ import pytest
 
 import nspeed
 from nspeed.convert import open_checkpoint
-from nspeed.convert.verify import verify
+from nspeed.convert.verification.verify import verify
 from support.conversion import convert, edit_config, edited_tensors
 from support.models import qwen_vl
 from support.models.qwen_vl import IMAGE, ROPE

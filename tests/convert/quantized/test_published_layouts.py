@@ -13,6 +13,7 @@ from convert.quantized.test_mxfp4 import pack_experts
 import nspeed
 from nspeed.api.load import open_model_file
 from nspeed.quantize.options import USUAL_WINDOWS
+from support.commands import ns_ok
 from support.conversion import TOKENS, edit_config, edited_tensors
 from support.models.family_cases import all_cases
 from support.weights.packing import file_weights
@@ -47,6 +48,12 @@ def test_gpt_oss_keeps_its_mxfp4_experts_and_runs_them_on_the_int8_kernels(folde
     assert {form.compute for form in file_weights(path)[1].values()} == {"int8"}
     # Rounded activations send a few tokens to another expert.
     assert 0 < np.median(np.linalg.norm(logits(path) - expected, axis=1) / np.linalg.norm(expected, axis=1)) < 0.03
+
+
+def test_running_gpt_oss_by_name_advises_no_flag_of_another_program(folder, gpt_oss_floats, monkeypatch):
+    monkeypatch.setenv("NSPEED_CACHE", str(folder.with_name("cache")))
+    notes = ns_ok("pull", folder).stderr
+    assert ("llama.cpp" in notes, " --" in notes) == (False, False)
 
 
 def experts_of(path):

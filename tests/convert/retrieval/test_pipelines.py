@@ -13,7 +13,7 @@ from sentence_transformers.sentence_transformer.modules import Dropout, LayerNor
 
 import nspeed
 from nspeed.api.convert import convert_and_verify
-from nspeed.convert.hub import checkpoint_identity
+from nspeed.convert.cached import checkpoint_state
 from nspeed.convert.layers import pooling as pooling_layers
 from nspeed.errors import CheckpointError, InputError, OptionError
 from support.hub import mock_hub
@@ -157,9 +157,9 @@ def test_a_pipeline_that_we_would_get_wrong_is_refused(tmp_path, name, change, m
 
 
 def test_a_changed_module_is_a_changed_checkpoint(tmp_path):
-    before = checkpoint_identity(save_encoder(tmp_path))
+    before = checkpoint_state(save_encoder(tmp_path))
     os.utime(tmp_path / "1_Pooling" / "config.json", (1, 1))
-    assert checkpoint_identity(tmp_path) != before
+    assert checkpoint_state(tmp_path) != before
 
 
 def test_pooling_is_never_guessed(tmp_path, bare):

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import nspeed
-from nspeed.convert.verify import verify
+from nspeed.convert.verification.verify import verify
 from nspeed.runtime.generate import Generation
 from nspeed.runtime.scheduler_thread import SchedulerThread, ServedJob
 from support import rank_jobs

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import nspeed
-from nspeed.convert.verify import verify
+from nspeed.convert.verification.verify import verify
 from nspeed.runtime.whisper.features import Spectrogram
 from support.models.speech import IDS, WhisperOracle, babble, tiny_whisper, without_end
 

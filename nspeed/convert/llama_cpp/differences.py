@@ -1,7 +1,6 @@
 """Tells the user what llama.cpp would compute differently in a file that it can load. docs/gguf.md lists the cases."""
 
 import json
-import logging
 from collections.abc import Iterator
 
 import numpy as np
@@ -10,11 +9,10 @@ from nspeed import ir
 from nspeed.convert.families import build_graph
 from nspeed.convert.hparams import ARCHITECTURE_KEY, TOWERS_KEY, HParams, full_key
 from nspeed.convert.layers import pooling
+from nspeed.convert.llama_cpp_notes import note
 from nspeed.errors import Error
 from nspeed.formats.retrieval import PADDING_TOKEN
 from nspeed.formats.source import ModelSource
-
-log = logging.getLogger("nspeed")
 
 _FOLLOW_A_WINDOW = ("gemma2", "gemma3", "gemma4", "gemma-embedding", "gpt-oss", "lfm3", "modern-bert", "olmo2")
 _YARN_KEYS = ("rope.scaling.yarn_beta_fast", "rope.scaling.yarn_beta_slow", "rope.scaling.yarn_truncate")
@@ -43,7 +41,7 @@ def report_differences(source: ModelSource) -> None:
     ignored = [key for key in _ignored_keys(hparams) if key in source.metadata and _graph(source, without=key) != graph]
     found = [f"it ignores {key} ({source.metadata[key]!s:.40})" for key in ignored]
     if found := [*found, *_other_arithmetic(source, hparams)]:
-        log.info("llama.cpp will compute this model differently: %s. nspeed follows the model.", "; ".join(found))
+        note(f"llama.cpp will compute this model differently: {'; '.join(found)}. nspeed follows the model.")
 
 
 def _ignored_keys(hparams: HParams) -> list[str]:

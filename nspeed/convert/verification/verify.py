@@ -17,7 +17,6 @@ from nspeed import ir
 from nspeed.convert.config import Config, read_config
 from nspeed.convert.families import has_text_only_causal_class, model_types, tensor_map_for
 from nspeed.convert.hub import adapter_folder, checkpoint_folder
-from nspeed.convert.long_range import telling_length, unmatched_frequencies
 from nspeed.convert.lora.adapter import read_adapter
 from nspeed.convert.lora.merge import with_adapter_vocabulary
 from nspeed.convert.nearest import as_family
@@ -25,6 +24,7 @@ from nspeed.convert.quantized.methods import quantization_method
 from nspeed.convert.readers.torch_file import import_torch
 from nspeed.convert.side_files import side_files
 from nspeed.convert.tokenizer.hf_tokenizer import load_tokenizer
+from nspeed.convert.verification.long_range import telling_length, unmatched_frequencies
 from nspeed.errors import CheckpointError, Error, OptionError
 from nspeed.formats.model_file import ModelFile
 from nspeed.formats.source import Floats
@@ -91,6 +91,7 @@ def verify(
     config_file: PathLike | None = None,
     lora: PathLike | None = None,
     like: str | None = None,
+    threads: int | None = None,
 ) -> Verification:
     """Compare token ids, logits and greedy tokens. transformers holds the whole model in memory, at f32.
 
@@ -105,7 +106,7 @@ def verify(
     adapter = None if lora is None else adapter_folder(lora, token)
     with (
         _open_reference(folder, config_file, adapter, like) as reference,
-        Model.from_file(model_file, memory_dtype="f32") as model,
+        Model.from_file(model_file, threads=threads, memory_dtype="f32") as model,
     ):
         narrow_types = [torch_type for label, torch_type in TORCH_TYPES.items() if label in labels]
         # These come first, since dynamic RoPE changes its frequencies as it runs, and narrow types round the reference.

@@ -5,8 +5,8 @@ import numpy as np
 from nspeed import ir
 from nspeed.convert.families import build_graph
 from nspeed.convert.hparams import ARCHITECTURE_KEY, HParams
+from nspeed.convert.llama_cpp.ollama import in_llama_cpps_terms, with_stored_names
 from nspeed.convert.mmproj.reader import is_mmproj
-from nspeed.convert.ollama import in_llama_cpps_terms, with_stored_names
 from nspeed.errors import Error, ModelFileError
 from nspeed.formats.gguf.metadata import get_str
 from nspeed.formats.source import MetadataValue, ModelSource

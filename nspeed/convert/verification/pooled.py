@@ -12,7 +12,7 @@ import numpy as np
 from nspeed import ir
 from nspeed.convert.readers.torch_file import import_torch
 from nspeed.convert.retrieval.mapping import MODES
-from nspeed.convert.verify import (
+from nspeed.convert.verification.verify import (
     FLOAT_ROUNDING,
     ROUNDING_MARGIN,
     TEXTS,
@@ -47,7 +47,7 @@ def require_library(config_file: PathLike | None, lora: PathLike | None) -> None
         )
 
 
-def verify_pooled(model_file: PathLike, folder: Path, pooling: str | None) -> Verification:
+def verify_pooled(model_file: PathLike, folder: Path, pooling: str | None, threads: int | None) -> Verification:
     """`pooling` is the option that the file was made with."""
     with ModelFile(model_file) as file:
         labels, settings = (
@@ -59,7 +59,7 @@ def verify_pooled(model_file: PathLike, folder: Path, pooling: str | None) -> Ve
     with (
         quiet(transformers.logging),
         warnings.catch_warnings(action="ignore"),
-        Model.from_file(model_file, memory_dtype="f32") as model,
+        Model.from_file(model_file, threads=threads, memory_dtype="f32") as model,
     ):
         # A text of all the others shows a wrong window or a wrong length limit.
         whole = " ".join(TEXTS)
