@@ -26,6 +26,7 @@ _SAMPLE_BYTES = 2**18  # The encoding is that of this much, since a data set may
 _HEAD_LINES = 5
 _BATCH_ROWS = 256
 _JSON_SUFFIXES = {".json", ".jsonl", ".ndjson"}
+_FIELD_FLAG = "--text_field (in calibration, --calib_field)"
 _KINDS = "plain text, JSON Lines, CSV or Parquet"
 
 csv.field_size_limit(2**31 - 1)  # A long text is over the default of 128 kB.
@@ -94,7 +95,7 @@ def _text_or_json(
     if suffixes & _JSON_SUFFIXES or _starts_with_objects(ahead):
         return _row_items(json_values(whole_lines(parts), origin), field), True
     if field is not None:
-        raise OptionError(f"{origin} is plain text, which has no field {field!r}. Leave --text_field out.")
+        raise OptionError(f"{origin} is plain text, which has no field {field!r}. Leave {_FIELD_FLAG} out.")
     return parts, False
 
 
@@ -203,7 +204,9 @@ def _parquet_rows(file: IO[bytes], field: str | None, origin: str) -> Iterator[s
         field = _text_field(schema.names, strings, field, origin)
         if field not in strings:
             kind = schema.types[schema.names.index(field)]
-            raise InputError(f"The field {field!r} of {origin} holds {kind}, not text. Name another with --text_field.")
+            raise InputError(
+                f"The field {field!r} of {origin} holds {kind}, not text. Name another with {_FIELD_FLAG}."
+            )
         for batch in table.iter_batches(_BATCH_ROWS, columns=[field], use_threads=False):
             yield from (text for text in batch.column(0).to_pylist() if text is not None)
     except InputError:  # It is a ValueError, as most of Arrow's errors are.
@@ -226,5 +229,5 @@ def _text_field(names: Collection[str], strings: list[str], wanted: str | None, 
         return strings[0]
     raise InputError(
         f"{place} has no field {target!r}; it has {', '.join(map(repr, names)) or 'none'}. "
-        "Every row needs its text in the same field, which --text_field can name."
+        f"Every row needs its text in the same field, which {_FIELD_FLAG} can name."
     )

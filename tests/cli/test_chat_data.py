@@ -118,3 +118,9 @@ def test_tools_reach_a_template_without_them_and_text_spells_no_control_token(f3
 def test_a_bad_row_is_named(f32_file, row, words):
     name = save([*ROWS["messages"], row])
     assert_refused(["perplexity", "-m", f32_file, "--dataset", name, "-c", 8], 1, "Line 4 of rows.jsonl", words)
+
+
+def test_a_table_with_no_clear_text_names_the_flag_that_ns_quantize_has(f32_file):
+    args = ["quantize", f32_file, "--calib", save([{"Subject": "Hi", "Body": "The fox runs. " * 20}], "mail.csv")]
+    assert_refused(args, 1, "--calib_field")
+    ns_ok(*args, "--calib_field", "body", "--calib_len", 16, "--calib_iters", 2, "-t", 1)
