@@ -17,7 +17,7 @@ from transformers import AutoTokenizer
 import nspeed
 from support.commands import ns_ok, start_ns
 from support.models.checkpoints import TRAINING_TEXT, reference_model, tiny_checkpoint
-from support.models.encoders import reference_scores, reference_vectors, save_encoder, save_reranker
+from support.models.encoders import edit_json, reference_scores, reference_vectors, save_encoder, save_reranker
 from support.readme import README, examples
 
 GUIDES = README.parent / "docs" / "guides"
@@ -114,7 +114,7 @@ def test_spreadsheet():
         header, *rows = csv.reader(file)
     assert header == ["row", "Subject", "Body", "text", "finish_reason", "error"]
     assert [row[:3] for row in rows] == [["1", *mails[0]], ["2", "Thanks", "'=1+1"]]
-    assert all(text in ("yes", "no") and not error for *_, text, _, error in rows)
+    assert all(text in ("positive", "negative") and not error for *_, text, _, error in rows)
     assert Path(".results.csv.nspeed").exists()
 
 
@@ -133,7 +133,11 @@ def test_search():
 
 
 def test_app():
-    tiny_checkpoint(CHAT_MODEL, eos_token_id=None, max_position_embeddings=2048)
+    folder = tiny_checkpoint(CHAT_MODEL, max_position_embeddings=2048)
+    # A random model would never close the arguments.
+    quote, brace = map(AutoTokenizer.from_pretrained(folder).encode, '"}')
+    edit_json(folder / "generation_config.json", sequence_bias=[[quote, 100.0], [brace, 50.0]])
     (_, streamed), variables = follow("app")
+    assert any(message["role"] == "tool" and message["content"].startswith("Rain in") for message in variables["chat"])
     with nspeed.load("model.gguf", threads=1) as model:
         assert streamed == model.generate(variables["chat"], max_new_tokens=50).text != ""

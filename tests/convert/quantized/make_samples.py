@@ -3,7 +3,15 @@
     python tests/convert/quantized/make_samples.py [--keep FOLDER] LIBRARY...
 
 Each named library must be installed, and the other libraries' samples stay. `--keep` leaves the whole checkpoints in a
-folder, each with all its decoded matrices. docs/converting.md lists the releases that wrote the samples.
+folder, each with all its decoded matrices.
+
+These releases wrote the samples: AutoGPTQ 0.7.1, GPTQModel 7.7.0, AutoAWQ 0.2.9, IPEX 2.3.100, AutoRound 0.16.1, Model
+Optimizer 0.49.0, bitsandbytes 0.50.2 and compressed-tensors 0.21.0. Its 0.12.2 wrote `actorder` by group, and 5 bits in
+the older packing.
+
+No library wrote these cases, so they are checked only against the layout, with the tests' own packer: families other
+than Llama, `fp8`, `fbgemm_fp8`, GPTQModel's `dynamic`, AWQ's scales after an activation, and act-order in a legacy
+state dict.
 """
 
 import argparse

@@ -1,4 +1,7 @@
-"""The rounding of activations to int8, simulated in NumPy from the rules in docs/quantization.md."""
+"""The rounding of activations to int8, simulated in NumPy.
+
+docs/quantization.md says which inputs share a scale in each mode, and docs/file-format.md gives the arithmetic.
+"""
 
 import numpy as np
 

@@ -1,4 +1,12 @@
-"""Quantization simulated in floats, written from the rules in docs/quantization.md and with none of nspeed's code."""
+"""Quantization simulated in floats, written from these rules and with none of nspeed's code.
+
+- With `sym`, a group's extreme value takes the lowest code. The scale's sign takes it to -8 in int4, so all 16 codes
+  are of use, and a step is 1/8 of the extreme, not 1/7.
+- With `asym`, the codes span the group's range, widened to take in zero.
+- nf4, fp4 and fp8 put the group's largest magnitude at their largest value. int8 compute rounds nf4's values to
+  multiples of 1/127.
+- fp8 scales have no sign and round up, so they cut off nothing. The embedding and the head get fp16 in their place.
+"""
 
 import ml_dtypes
 import numpy as np
