@@ -11,6 +11,7 @@ from convert.models.cases.experts import (
     DEEPSEEK,
     GLM,
     GLM_FLASH,
+    GPT_OSS,
     GRANITE,
     GROUPS,
     LFM2_MOE,
@@ -31,6 +32,8 @@ from support.models.checkpoints import SIZES, tiny_checkpoint
 from support.models.encoder_decoders import Seq2SeqOracle, write_t5
 from support.models.encoders import ENCODERS
 from support.models.gated_delta import EXPERTS, HYBRID
+from support.models.mamba2 import GRANITE as GRANITE_4
+from support.models.mamba2 import NEMOTRON
 
 LLAMA = SIZES["llama"] | {"pad_token_id": None}
 GPT = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
@@ -50,6 +53,7 @@ FAMILIES = {
     "gemma4_text": GEMMA4 | PER_LAYER,
     "gemma4_unified_text": GEMMA4,
     "olmoe": LLAMA | OLMOE,
+    "gpt_oss": LLAMA | GPT_OSS,
     "glm4_moe": LLAMA | GLM,
     "glm4_moe_lite": LLAMA | GLM_FLASH,
     "lfm2": LFM2,
@@ -57,6 +61,8 @@ FAMILIES = {
     "lfm3": LFM3,
     "qwen3_5_text": HYBRID,
     **dict.fromkeys(("qwen3_next", "qwen3_5_moe_text"), HYBRID | EXPERTS),
+    "nemotron_h": NEMOTRON | {"hybrid_override_pattern": "ME*-"},
+    "granitemoehybrid": GRANITE_4,
     "jamba": LLAMA | {"num_experts": 2, "attn_layer_period": 2, "attn_layer_offset": 1, "use_mamba_kernels": False},
 }
 NOT_ARITHMETIC = (
@@ -77,12 +83,22 @@ FAILING = {
     "gemma2": ("sliding_window",),
     "gemma3_text": ("sliding_window", "use_bidirectional_attention"),
     "olmo3": ("sliding_window",),
+    "gpt_oss": ("sliding_window",),
     "lfm3": ("sliding_window",),
     "glm": ("num_key_value_heads", "head_dim"),
     "falcon": ("layer_norm_epsilon", "activation"),
     "deepseek_v2": ("topk_method",),
     "deepseek_v3": ("v_head_dim", "n_group", "topk_group", "num_experts_per_tok", "first_k_dense_replace"),
     "granitemoe": ("embedding_multiplier", "logits_scaling", "residual_multiplier", *MIXTRAL),
+    "granitemoehybrid": (
+        "embedding_multiplier",
+        "logits_scaling",
+        "residual_multiplier",
+        *MIXTRAL,
+        "mamba_n_groups",
+        "mamba_d_",
+        "time_step_limit",
+    ),
     "qwen2_moe": ("num_key_value_heads", "sliding_window"),
 }
 REFUSED = {("deepseek_v3", "rope_interleave")}
