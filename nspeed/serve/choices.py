@@ -51,7 +51,8 @@ class Choice:
         scored = None if self._scored is None else self._scored[self._scored_read :]
         self._scored_read += len(scored or ())
         finish: Finish = "tool_calls" if self._called else "stop"
-        if result and result.finish_reason in ("length", "context"):
+        # A client would run a call that could not be read to its end, unless it is told that the reply is incomplete.
+        if result and (result.finish_reason in ("length", "context") or (self._called and result.cut_short)):
             finish = "length"
         return Update(_joined(events), scored, finish if result else None)
 

@@ -253,7 +253,9 @@ class _Reply(Reply):
     def _stop(self, finish: Finish | None) -> Document:
         sequence = self._choice.job.output.stop_string if finish == "stop" else None
         reason = "stop_sequence" if sequence else finish and _STOP_REASONS[finish]
-        if finish == "length" and len(self._choice.job.output.tokens) != self._max_tokens:
+        result = self._choice.job.result
+        is_at_limit = result and result.finish_reason in ("length", "context")
+        if finish == "length" and is_at_limit and len(self._choice.job.output.tokens) != self._max_tokens:
             reason = "model_context_window_exceeded"  # After max_tokens, a client would ask again with a higher one.
         return {"stop_reason": reason, "stop_sequence": sequence}
 

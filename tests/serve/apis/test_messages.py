@@ -133,6 +133,14 @@ def test_a_full_context_is_told_from_max_tokens(create, script):
     assert reasons == ["max_tokens", "model_context_window_exceeded"]
 
 
+def test_a_call_that_cannot_be_read_to_its_end_is_not_given_as_whole(chatting, create, script):
+    script(CALLS.replace('"Oslo"', "1e999"))
+    schema = {"type": "object", "properties": {"city": {"type": "number"}}}
+    assert create(tools=[{"name": "weather", "input_schema": schema}], max_tokens=300).stop_reason == "max_tokens"
+    tool = {"type": "function", "function": {"name": "weather", "parameters": schema}}
+    assert chatting.chat(tools=[tool], max_tokens=300).choices[0].finish_reason == "length"
+
+
 def test_what_a_coding_agent_sends(chatting, script):
     cached = {"cache_control": {"type": "ephemeral"}}
     stamp = "x-anthropic-billing-header: cc_version=2.1.9.e5; cc_entrypoint=cli; cch=a5145;"
