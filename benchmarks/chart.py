@@ -1,4 +1,4 @@
-"""Draw the ratios in the first table of docs/performance.md, so that its figures are written down only once.
+"""Draw speed against quality from the first table of docs/performance.md, so that its figures are written only once.
 
 python benchmarks/chart.py docs/performance.md docs/performance.png
 """
@@ -9,11 +9,13 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
+COLOURS = {"nspeed": "#2a6fb0", "llama.cpp": "#e08a2e"}
+
 
 def first_table(text: str) -> list[dict[str, str]]:
     lines = itertools.dropwhile(lambda line: not line.startswith("|"), text.splitlines())
     table = itertools.takewhile(lambda line: line.startswith("|"), lines)
-    header, _, *rows = ([cell.strip(" *") for cell in line.strip("|").split("|")] for line in table)
+    header, _, *rows = ([cell.strip(" *`") for cell in line.strip("|").split("|")] for line in table)
     return [dict(zip(header, row, strict=True)) for row in rows]
 
 
@@ -22,16 +24,18 @@ def main() -> None:
     parser.add_argument("page", type=Path)
     parser.add_argument("image", type=Path)
     args = parser.parse_args()
-    rows = first_table(args.page.read_text(encoding="utf-8"))[::-1]
-    figure = Figure(figsize=(8, 1 + 0.3 * len(rows)), layout="constrained")
-    axes = figure.subplots()
-    colours = ["#2a6fb0" if row["Work"].startswith("Prefill") else "#e08a2e" for row in rows]
-    labels = [f"{row['Work']} ({row['File']})" for row in rows]
-    axes.bar_label(axes.barh(labels, [float(row["Ratio"]) for row in rows], color=colours), fmt="%.2f", padding=3)
-    axes.axvline(1, color="black", linewidth=1)
-    axes.set_xlabel("nspeed's tokens per second over the best peer's")
-    axes.margins(x=0.1, y=0.01)
-    axes.spines[["top", "right"]].set_visible(False)
+    rows = first_table(args.page.read_text(encoding="utf-8"))
+    figure = Figure(figsize=(9, 3), layout="constrained")
+    for axes, work in zip(figure.subplots(1, 2), ("Prefill", "Decode"), strict=True):
+        for row in rows:
+            point, colour = (float(row["KL"]), float(row[work].split()[0])), COLOURS[row["Program"]]
+            axes.scatter(*point, color=colour)
+            label = f"{row['Program']} {row['File']}, {row['MB']} MB"
+            offset = (6, -12) if row["File"].endswith("_M") else (6, 3)
+            axes.annotate(label, point, xytext=offset, textcoords="offset points", color=colour, fontsize=8)
+        axes.set(title=f"{work}, tokens per second", xlabel="KL divergence from the original (less is better)")
+        axes.set(xlim=(0, 1.6 * axes.get_xlim()[1]), ylim=(0, 1.15 * axes.get_ylim()[1]))
+        axes.spines[["top", "right"]].set_visible(False)
     figure.savefig(args.image, dpi=100)
 
 

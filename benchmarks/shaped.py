@@ -77,9 +77,11 @@ def main() -> None:
     parser.add_argument("config", type=Path, help="a checkpoint's config.json")
     parser.add_argument("out_file", type=Path)
     parser.add_argument("--precision", help="as in ns-quantize (default: its default formats)")
+    parser.add_argument("--head", help="the weight type of an untied head")
     parser.add_argument("--layers", type=int, help="keep only the first blocks")
     args = parser.parse_args()
-    request = QuantizeRequest.of({"method": "rtn", "precision": args.precision})
+    override = args.head and {"output": args.head}
+    request = QuantizeRequest.of({"method": "rtn", "precision": args.precision, "override": override})
     quantize(shaped_model(args.config, args.layers), args.out_file, request.formats, options=request.options)
 
 
