@@ -15,7 +15,7 @@ from nspeed.cli.main import COMMANDS, main
 
 ROOT = Path(__file__).parents[1]
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-MODULES = {"pillow": "PIL", "pyyaml": "yaml"}
+MODULES = {"markdown-it-py": "markdown_it", "pillow": "PIL", "pyyaml": "yaml"}
 NEVER_IMPORTED = {"mpich", "protobuf", "tiktoken"}  # mpi4py, sentencepiece and transformers load these.
 
 

@@ -36,7 +36,7 @@ def test_each_program_completes_in_each_shell(program):
 @pytest.mark.parametrize(
     ("line", "expected"),
     [
-        ("nspeed ", list(COMMANDS)),
+        ("nspeed ", [*COMMANDS, "pull", "list", "rm"]),
         ("nspeed qu", ["quantize"]),
         ("ns-quantize --gro", ["--group_size"]),
         ("ns-quantize --group-", ["--group-size"]),

@@ -34,7 +34,7 @@ def test_jobs_that_take_turns_in_a_small_cache_give_their_lone_tokens(tmp_path, 
         model.reset_cache()
         # Five pages, and the recurrent states of the longest job and of one that has just begun.
         held, states = [], model.engine.states
-        most = 5 + (int(states.pages_for(120) + states.pages_for(0)) if states else 0)
+        most = 5 + ((states.bytes_for(120) + states.bytes_for(0)) // model.engine.pages.page_bytes if states else 0)
         thread = SchedulerThread(model, lambda jobs: held.append(model.engine.pages_in_use), 4, most_pages=most)
         jobs = [ServedJob(Generation(model.generator.prepare(options), prompt)) for prompt in prompts]
         thread.submit(jobs)
