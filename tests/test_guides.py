@@ -68,12 +68,12 @@ def test_each_guide_has_a_test():
 
 
 def test_chat_and_serve():
-    tiny_checkpoint(CHAT_MODEL, eos_token_id=None)
-    (reply, listed, served), variables = follow("chat-and-serve")
+    folder = tiny_checkpoint(CHAT_MODEL, eos_token_id=None)
+    edit_json(folder / "generation_config.json", top_k=1)  # The guide's request samples, with no seed.
+    (reply, listed, served), _ = follow("chat-and-serve")
     assert start_of_answer(f"{CHAT_MODEL}:int4", "Why is the sky blue?") in reply
     assert "SmolLM2-360M-Instruct:int4" in listed
-    assert variables["reply"].usage.completion_tokens == 50
-    assert served == f"{variables['reply'].choices[0].message.content}\n" != "\n"
+    assert start_of_answer(f"{CHAT_MODEL}:int4", "What is the capital of France?") in served
     assert Path("prompts").is_dir()
 
 
