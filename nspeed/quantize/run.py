@@ -126,7 +126,7 @@ class Run:
                 if self._journal:
                     self._journal.add_step(store.placed[before:])
             if len(groups) > 2 * _PROGRESS_NOTES and (number + 1) % -(-len(groups) // _PROGRESS_NOTES) == 0:
-                _log.info("Rounded up to %s.", _place(group.names[-1]))
+                _log.info("Quantized as far as %s.", _place(group.names[-1]))
         runner.values = {}
 
     def finish(self, store: Store, formats: Mapping[str, Format], save: Callable[[ModelSource, Progress], _T]) -> _T:
