@@ -19,7 +19,7 @@ from nspeed.runtime.generate import Generation
 from nspeed.runtime.scheduler_thread import SchedulerThread, ServedJob
 
 THREADS = 4
-RECURRENT_SEEDS = (56, 69)  # Few seeds give a recurrent model, and many of those overflow.
+WANTED = {"attention", "conv", "cross_attention", "delta_rule", "experts", "head_linear", "scan", "ssd"}
 LENGTHS = [1, 3, 40, 270]  # The last has two spans of attention.
 MODES = [{}, {"do_sample": True, "seed": 1, "num_return_sequences": 2}, {"num_beams": 3}]
 ALWAYS = {"max_new_tokens": 4, "eos_token_id": [], "logprobs": True}
@@ -81,10 +81,11 @@ def stress(rng, path):
 
 
 def write_model(rng, path):
-    """One of the fuzzer's, made fit for long generations. It returns the decoder's ops."""
+    """One of the fuzzer's, made fit for long generations. It returns the decoder's ops, if it has one."""
     draft = own_model(rng)
     draft.metadata[TOKENS] = [str(token) for token in range(VOCABULARY)]
-    nodes = ir.from_json(draft.metadata[ir.GRAPH_KEY]).entries[ir.DECODER].nodes
+    decoder = ir.from_json(draft.metadata[ir.GRAPH_KEY]).decoder
+    nodes = decoder.nodes if decoder else ()
     for name in (node.weights["rates"] for node in nodes if "rates" in node.weights):
         draft.tensors[name] = Stored.of(np.full(draft.tensors[name].shape, -1, np.float32))  # A state must decay.
     draft.write(path)
@@ -95,13 +96,15 @@ def main(count=24):
     sys.setswitchinterval(1e-4)
     ops, models = set(), 0
     with tempfile.TemporaryDirectory() as folder:
-        for number in (*range(count), *RECURRENT_SEEDS):
+        # Few seeds give a recurrent model, and many of those overflow. So later seeds run if they have a missing op.
+        for number in range(count + 1000):
+            if number >= count and ops >= WANTED:
+                break
             rng, path = Random(number), Path(folder, f"{number}.gguf")
             used = write_model(rng, path)
-            if stress(rng, path):
+            if used and (number < count or used & WANTED - ops) and stress(rng, path):
                 ops, models = ops | used, models + 1
-    wanted = {"attention", "conv", "cross_attention", "delta_rule", "experts", "head_linear", "scan", "ssd"}
-    assert ops >= wanted, "too few models ran"
+    assert ops >= WANTED, "too few models ran"
     print(f"No race in {models} models, with the ops {', '.join(sorted(ops))}.")
 
 

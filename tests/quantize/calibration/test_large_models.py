@@ -39,7 +39,7 @@ def test_a_long_run_says_so_before_any_work(wide_f32, out, caplog, monkeypatch, 
     monkeypatch.setattr(meter, "_rate", lambda: rate)
     with caplog.at_level(logging.INFO, "nspeed"), pytest.raises(KeyboardInterrupt):
         nspeed.quantize_model(wide_f32, out, progress=stop, **SHORT)
-    assert ("hours. --method rtn" in caplog.text) == is_long
+    assert ("hours. int8 needs none" in caplog.text) == is_long
 
 
 def test_the_estimate_follows_the_work_and_threads():
