@@ -25,16 +25,17 @@ def main() -> None:
     parser.add_argument("image", type=Path)
     args = parser.parse_args()
     rows = first_table(args.page.read_text(encoding="utf-8"))
-    figure = Figure(figsize=(9, 3), layout="constrained")
+    figure = Figure(figsize=(9, 3.4), layout="constrained")
     for axes, work in zip(figure.subplots(1, 2), ("Prefill", "Decode"), strict=True):
         for row in rows:
             point, colour = (float(row["KL"]), float(row[work].split()[0])), COLOURS[row["Program"]]
             axes.scatter(*point, color=colour)
-            label = f"{row['Program']} {row['File']}, {row['MB']} MB"
-            offset = (6, -12) if row["File"].endswith("_M") else (6, 3)
-            axes.annotate(label, point, xytext=offset, textcoords="offset points", color=colour, fontsize=8)
+            label = f"{row['Program']}\n{row['File']}\n{row['MB']} MB"
+            axes.annotate(
+                label, point, (0, -7), textcoords="offset points", ha="center", va="top", color=colour, size=8
+            )
         axes.set(title=f"{work}, tokens per second", xlabel="KL divergence from the original (less is better)")
-        axes.set(xlim=(0, 1.6 * axes.get_xlim()[1]), ylim=(0, 1.15 * axes.get_ylim()[1]))
+        axes.set(xlim=(0, 1.2 * axes.get_xlim()[1]), ylim=(0, 1.15 * axes.get_ylim()[1]))
         axes.spines[["top", "right"]].set_visible(False)
     figure.savefig(args.image, dpi=100)
 
