@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from nspeed.convert.config import Config
 from nspeed.convert.hparams import HParams, Weights
-from nspeed.convert.layers.mlp import FeedForward
+from nspeed.convert.layers.mlp import FeedForward, gated
 from nspeed.convert.tensor_map import AnyOf, Layers, Source, Stack, TensorMap
 from nspeed.convert.tensors import rows_of_each
 from nspeed.errors import CheckpointError, ModelFileError
@@ -112,7 +112,18 @@ def routed_by_keys(hparams: HParams, *, normalize: bool) -> FeedForward:
     return feed_forward
 
 
-def gated_shared_expert(g: Builder, x: Value, block: Weights, activation: str) -> Value:
-    """A shared expert behind a sigmoid gate. It is a mixture of one, whose score is that gate."""
+def or_dense(experts: FeedForward) -> FeedForward:
+    """A block without a router has a gated MLP in their place."""
+    return lambda g, x, block, activation: (experts if "ffn_gate_inp" in block else gated)(g, x, block, activation)
+
+
+def add_with_gated_shared(
+    g: Builder, x: Value, normed: Value, block: Weights, activation: str, experts: FeedForward
+) -> Value:
+    """Add Qwen's shared and routed experts to the residual stream, or a dense block's MLP."""
+    if "ffn_gate_inp" not in block:
+        return x + gated(g, normed, block, activation)
+    # The shared expert is behind a sigmoid gate, so it is a mixture of one, whose score is that gate.
     shared = expert_weights(block, "shexp", router="ffn_gate_inp_shexp")
-    return g.experts(x, shared, activation=activation, used=1, scoring="sigmoid", normalize=False)
+    x = x + g.experts(normed, shared, activation=activation, used=1, scoring="sigmoid", normalize=False)
+    return x + experts(g, normed, block, activation)

@@ -39,9 +39,4 @@ def mapping(config: Config) -> TensorMap:
 
 def build(g: Builder, hparams: HParams, weights: Weights) -> Value:
     hparams.skip("leading_dense_block_count")
-    routed = moe.routed_by_keys(hparams, normalize=True)
-
-    def feed_forward(g: Builder, x: Value, block: Weights, activation: str) -> Value:
-        return (routed if "ffn_gate_inp" in block else mlp.gated)(g, x, block, activation)
-
-    return lfm2.build(g, hparams, weights, feed_forward)
+    return lfm2.build(g, hparams, weights, moe.or_dense(moe.routed_by_keys(hparams, normalize=True)))

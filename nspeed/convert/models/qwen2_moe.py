@@ -61,9 +61,5 @@ def build(g: Builder, hparams: HParams, weights: Weights) -> Value:
         qkv = rope.apply(g, qkv, angles, hparams, interleaved=False)
         x = x + attention.attend(g, qkv, block, hparams, window=window)
         normed = norms.rms_norm(g, x, block["ffn_norm"], hparams)
-        if "ffn_gate_inp" not in block:
-            x = x + mlp.gated(g, normed, block, activation)
-            continue
-        x = x + moe.gated_shared_expert(g, normed, block, activation)
-        x = x + routed(g, normed, block, activation)
+        x = moe.add_with_gated_shared(g, x, normed, block, activation, routed)
     return embeddings.lm_head(g, norms.rms_norm(g, x, weights["output_norm"], hparams), weights)

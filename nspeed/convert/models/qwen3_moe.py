@@ -33,12 +33,7 @@ def map_blocks(tensor_map: TensorMap, config: Config, sizes: decoder.Sizes) -> l
 
 
 def experts_or_mlp(hparams: HParams) -> mlp.FeedForward:
-    routed = moe.routed(hparams, normalize=hparams.flag("expert_weights_norm", True))
-
-    def feed_forward(g: Builder, x: Value, block: Weights, activation: str) -> Value:
-        return (routed if "ffn_gate_inp" in block else mlp.gated)(g, x, block, activation)
-
-    return feed_forward
+    return moe.or_dense(moe.routed(hparams, normalize=hparams.flag("expert_weights_norm", True)))
 
 
 def build(g: Builder, hparams: HParams, weights: Weights) -> Value:

@@ -117,11 +117,7 @@ def build(
             else:
                 x = x + _gated_attention(g, normed, angles, block, hparams)
             normed = norms.rms_norm(g, x, block["post_attention_norm"], hparams)
-            if "ffn_gate_inp" not in block:
-                x = x + mlp.gated(g, normed, block, activation)
-                continue
-            x = x + moe.gated_shared_expert(g, normed, block, activation)
-            x = x + routed(g, normed, block, activation)
+            x = moe.add_with_gated_shared(g, x, normed, block, activation, routed)
         return x
 
     return mtp.decoder_logits(g, hparams, weights, through)
