@@ -114,7 +114,7 @@ def _first_recipe(
     model: FloatModel, settings: Settings, options: QuantizeOptions
 ) -> tuple[Recipe, BitAllocator | None]:
     """What the method chooses before it reads any text, and what will choose the bits of a mix."""
-    formats, obstacle, mix = choose_formats(model.graph, model.tensors, settings), None, None
+    formats, obstacle, mix = choose_formats(model.graph, model.roles, model.tensors, settings), None, None
     if options.method == "auto" and resolve_method(settings, options) != "rtn":
         has_codes = any(isinstance(form, Tiled) for form in formats.values())
         obstacle = find_obstacle(model) if has_codes else "every matrix is stored as floats"

@@ -9,7 +9,6 @@ from typing import TypeGuard
 
 from nspeed import ir
 from nspeed.errors import OptionError
-from nspeed.formats.save import QuantizedTensor
 from nspeed.formats.source import Tensor
 from nspeed.formats.weights.ggml_blocks import BLOCK_FORMATS, is_ggml_block
 from nspeed.formats.weights.weight_format import DEFAULT_ACTIVATIONS, Activations, Format, Plain, Tiled
@@ -49,14 +48,9 @@ _PER_TOKEN: dict[Activations, Activations] = {
 _log = logging.getLogger("nspeed")
 
 
-def roles_to_quantize(graph: ir.Graph, tensors: Mapping[str, Tensor]) -> dict[str, Role]:
-    """A matrix that has its codes already is left out."""
-    roles = ir.matrix_roles(graph)
-    return {name: role for name, role in roles.items() if not isinstance(tensors[name], QuantizedTensor)}
-
-
-def choose_formats(graph: ir.Graph, tensors: Mapping[str, Tensor], settings: Settings) -> dict[str, Format]:
-    roles = roles_to_quantize(graph, tensors)
+def choose_formats(
+    graph: ir.Graph, roles: Mapping[str, Role], tensors: Mapping[str, Tensor], settings: Settings
+) -> dict[str, Format]:
     if isinstance(settings.scheme, GgmlScheme):
         formats = _ggml_formats(settings.scheme, roles)
     else:

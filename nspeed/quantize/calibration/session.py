@@ -10,6 +10,7 @@ from typing import TypeAlias
 from nspeed import ir
 from nspeed.errors import OptionError
 from nspeed.formats.gguf.metadata import get_str
+from nspeed.formats.save import QuantizedTensor
 from nspeed.formats.source import Metadata, ModelSource, Progress
 from nspeed.quantize.calibration import work
 from nspeed.quantize.calibration.graph import CalibrationGraph, LayerwiseRunner
@@ -19,7 +20,6 @@ from nspeed.quantize.calibration.meter import Meter
 from nspeed.quantize.calibration.store import Store
 from nspeed.quantize.calibration.text import calibration_windows, held_out_windows
 from nspeed.quantize.options import USUAL_LENGTH, QuantizeOptions
-from nspeed.quantize.policy import roles_to_quantize
 from nspeed.runtime.tokenizer.tokenizer import Tokenizer
 from nspeed.utils.validation import token_list
 
@@ -35,7 +35,11 @@ class FloatModel:
         self.graph = ir.from_json(get_str(source.metadata, ir.GRAPH_KEY))
         self._shapes = {name: tensor.shape for name, tensor in source.tensors.items()}
         self._widths = ir.check_graph(self.graph, self._shapes)
-        self.roles = roles_to_quantize(self.graph, source.tensors)
+        self.roles = {
+            name: role
+            for name, role in ir.matrix_roles(self.graph).items()
+            if not isinstance(source.tensors[name], QuantizedTensor)  # It has its codes already.
+        }
 
     @cached_property
     def calibration_graph(self) -> CalibrationGraph:
