@@ -14,7 +14,7 @@ import fcntl
 import hashlib
 import json
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -140,11 +140,15 @@ class Reference:
         return np.load(path, mmap_mode="r").view(np.ndarray)
 
     def score(self, file: Path) -> Score:
-        path = self._folder / f"{file.stem}-{identity(file)}.json"
+        return self.score_logits(file, lambda windows: second_halves(file, windows, self._threads, "auto"))
+
+    def score_logits(self, file: Path, run: Callable[[Windows], Iterator[np.ndarray]], *settings: str) -> Score:
+        """`run` may be another program. It gives what `second_halves` does, from `file` and under these settings."""
+        path = self._folder / f"{file.stem}-{identity(file, *settings)}.json"
         if not path.exists():
             distances, means = self.distances(), []
             print(f"Scoring {file} on {self._text.stem}", file=sys.stderr)
-            for kept, logits in zip(distances, second_halves(file, self._windows, self._threads, "auto"), strict=True):
+            for kept, logits in zip(distances, run(self._windows), strict=True):
                 if kept.shape != logits.shape:
                     sys.exit(f"Error: {file} and {self._model} have different vocabularies. Name its own reference.")
                 means.append(np.mean(list(map(compared, kept, logits)), axis=0))
