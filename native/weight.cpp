@@ -135,6 +135,16 @@ Weight tiled_weight(const uint8_t* data, size_t bytes, int rows, int columns, Nu
   return weight;
 }
 
+Weight weight_rows(const Weight& weight, int first, int count) {
+  require(first >= 0 && first % kLanes == 0 && count > 0 && count <= weight.rows - first, "a weight has no such rows");
+  const size_t row = first, plain_row_bytes = static_cast<size_t>(weight.columns) * number_bytes(weight.number);
+  Weight part = weight;
+  part.rows = count;
+  part.data += weight.bits ? row / kLanes * weight.panel_bytes : row * plain_row_bytes;
+  if (part.rounding.sums) part.rounding.sums += row * divide_up(weight.columns, activation_block(weight));
+  return part;
+}
+
 void set_transform(Weight& weight, const InputTransform& transform) {
   const auto& [order, scales, size] = transform;
   const size_t width = weight.columns;

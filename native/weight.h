@@ -36,6 +36,9 @@ Weight tiled_layout(int rows, int columns, Number scales, Compute compute, const
 Weight tiled_weight(const uint8_t* data, size_t bytes, int rows, int columns, Number scales, Compute compute,
                     const Coding& coding);
 
+// Some rows of a weight, from the start of a panel on. It points into the same data.
+Weight weight_rows(const Weight& weight, int first, int count);
+
 // The arrays that a `Transform` points into. Each may be empty.
 struct InputTransform {
   std::vector<int32_t> order;

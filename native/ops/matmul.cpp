@@ -24,8 +24,9 @@ enum Stage { kMeasure, kMerge, kPrepare, kMultiply };
 
 class Matmul : public Op {
  public:
-  Matmul(View x, std::optional<NormWeights> norm, std::vector<Product> products, bool two_terms)
-      : x_(x), norm_(std::move(norm)), products_(std::move(products)) {
+  Matmul(View x, std::optional<NormWeights> norm, std::vector<Product> products, bool two_terms, RowSteps prologue)
+      : x_(x), norm_(std::move(norm)), products_(std::move(products)), prologue_(std::move(prologue)) {
+    source_ = prologue_.input(x);
     require(!products_.empty(), "a matmul needs a weight");
     terms_ = two_terms && first_weight().compute == Compute::kInt8 && has_plain_rounding(first_weight()) ? 2 : 1;
     if (norm_) norm_->check(x.width);
@@ -37,7 +38,7 @@ class Matmul : public Op {
   }
 
   std::vector<View> views() const override {
-    std::vector<View> all = {x_};
+    std::vector<View> all = prologue_.views();
     for (const Product& product : products_) {
       all.push_back(product.out);
       if (product.addend) all.push_back(*product.addend);
@@ -54,6 +55,7 @@ class Matmul : public Op {
     input_ = OperandSpace(is_private() ? worker : shared, worker, first_weight(), rows * terms_);
     if (is_pooled_) ranges_.plan(step, shared, rows, input_.blocks());
     row_at_ = worker.add<float>(x_.width);
+    prologue_at_ = worker.add<float>(prologue_.floats());
     main_at_ = worker.add<float>(task_rows_ * terms_ * kBlockRows);
     factor_at_ = worker.add<float>(task_rows_ * terms_ * kBlockRows);
     const int runs = is_private() ? 0 : divide_up(rows, kPrepareRows);
@@ -72,7 +74,9 @@ class Matmul : public Op {
       const int first = begin * kPrepareRows, stop = std::min(end * kPrepareRows, rows_);
       return stage == kMeasure ? measure(step, first, stop, worker) : prepare(step, memory, first, stop, worker);
     }
-    if (is_private() && worker.fresh) prepare(step, memory, 0, rows_, worker);
+    // Of the threads that each run the prologue, the one with the first task stores its results.
+    const bool stores = begin == 0 && !prologue_.empty();
+    if (is_private() && (worker.fresh || stores)) prepare(step, memory, 0, rows_, worker, stores);
     const Operand x = input_.in(memory);
     for (int task = begin; task < end; ++task) {
       int block = task % blocks_;
@@ -111,8 +115,10 @@ class Matmul : public Op {
     require(take_same_input(weight, first_weight()), "the weights need different inputs");
   }
 
-  const float* transformed(const Step& step, int row, const Worker& worker) const {
-    const float* values = step.at(x_, row).data;
+  const float* transformed(const Step& step, int row, const Worker& worker, bool stores = true) const {
+    const RowSteps::Row own = {step, row, part<float>(worker.scratch, prologue_at_), stores};
+    prologue_.run(own);
+    const float* values = own[source_];
     if (norm_) {
       norm_->apply(step.kernels, values, part<float>(worker.scratch, row_at_));
       values = part<float>(worker.scratch, row_at_);
@@ -127,10 +133,10 @@ class Matmul : public Op {
     }
   }
 
-  void prepare(const Step& step, uint8_t* memory, int begin, int end, const Worker& worker) const {
+  void prepare(const Step& step, uint8_t* memory, int begin, int end, const Worker& worker, bool stores = true) const {
     float* const lost = terms_ == 2 ? part<float>(worker.scratch, row_at_) : nullptr;
     for (int row = begin; row < end; ++row) {
-      const float* const values = transformed(step, row, worker);
+      const float* const values = transformed(step, row, worker, stores);
       if (is_pooled_) {
         step.kernels.round_within(values, x_.width, ranges_.merged(step, row), input_.in(memory), row);
         continue;
@@ -174,6 +180,8 @@ class Matmul : public Op {
   View x_;
   std::optional<NormWeights> norm_;
   std::vector<Product> products_;
+  RowSteps prologue_;
+  RowSteps::Place source_;
   int terms_;
 
   // Set by `plan` for the current step.
@@ -181,14 +189,14 @@ class Matmul : public Op {
   bool is_pooled_ = false;  // Whether any tokens share their scales.
   OperandSpace input_;
   SharedRanges ranges_;
-  size_t row_at_ = 0, main_at_ = 0, factor_at_ = 0;
+  size_t row_at_ = 0, prologue_at_ = 0, main_at_ = 0, factor_at_ = 0;
 };
 
 }  // namespace
 
-std::unique_ptr<Op> make_matmul(View x, std::optional<NormWeights> norm, std::vector<Product> products,
-                                bool two_terms) {
-  return std::make_unique<Matmul>(x, std::move(norm), std::move(products), two_terms);
+std::unique_ptr<Op> make_matmul(View x, std::optional<NormWeights> norm, std::vector<Product> products, bool two_terms,
+                                RowSteps prologue) {
+  return std::make_unique<Matmul>(x, std::move(norm), std::move(products), two_terms, std::move(prologue));
 }
 
 }  // namespace nspeed

@@ -4,6 +4,7 @@
 #include <memory>
 
 #include "ops/op.h"
+#include "ops/row_steps.h"
 
 namespace nspeed {
 
@@ -22,6 +23,8 @@ struct Product {
 };
 
 // With `two_terms`, int8 activations are followed by a second int8 term that holds their rounding error.
-std::unique_ptr<Op> make_matmul(View x, std::optional<NormWeights> norm, std::vector<Product> products, bool two_terms);
+// The prologue runs before the norm, and x may be one of its results. No addend may be.
+std::unique_ptr<Op> make_matmul(View x, std::optional<NormWeights> norm, std::vector<Product> products, bool two_terms,
+                                RowSteps prologue = {});
 
 }  // namespace nspeed
