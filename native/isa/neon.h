@@ -178,6 +178,40 @@ struct Dot {
   I32 sum;
 };
 
+constexpr int kWordAccumulators = 3;
+
+// sdot takes bytes, so a word is two signed ones, and a half is the low or the high bytes of the words.
+struct WordDot {
+  static constexpr uint8_t kBias = 0;
+  static NS_INLINE void store_words(void* to, I32 a) {
+    int8_t bytes[2][16];
+    store_i8(bytes[0], a);
+    store_i8(bytes[1], (a + splat_int(128)) >> 8);
+    const uint32x4_t low = vreinterpretq_u32_s8(vld1q_s8(bytes[0])), high = vreinterpretq_u32_s8(vld1q_s8(bytes[1]));
+    vst1q_u8(static_cast<uint8_t*>(to), vreinterpretq_u8_u32(vzip1q_u32(low, high)));
+    vst1q_u8(static_cast<uint8_t*>(to) + 16, vreinterpretq_u8_u32(vzip2q_u32(low, high)));
+  }
+  template <int Half>
+  static NS_INLINE I32 operand(I32 codes) {
+    return codes;
+  }
+
+  NS_INLINE void start(uint32_t value) {
+    sums[0] = splat_int(value);
+    sums[1] = splat_int(0);
+  }
+  template <int Half>
+  NS_INLINE void add(I32 codes, const uint8_t* words) {
+    const int8x8_t bytes = vreinterpret_s8_u8(vld1_u8(words));
+    NS_UNROLL for (int i = 0; i < 4; ++i) {
+      const int32x4_t sum = vreinterpretq_s32_u32(sums[Half].part[i]);
+      sums[Half].part[i] = vreinterpretq_u32_s32(vdotq_lane_s32(sum, vreinterpretq_s8_u32(codes.part[i]), bytes, Half));
+    }
+  }
+  NS_INLINE I32 total() const { return sums[0] + (sums[1] << 8); }
+  I32 sums[2];
+};
+
 #undef NS_EACH_PART
 
 }  // namespace nspeed::NS_ISA
