@@ -142,6 +142,8 @@ void bind_operands(nb::module_& m) {
              set_transform(self.weight, *transform);
              self.data.transform = std::move(transform);
            })
+      .def("rows", [](const HeldWeight& self, int first,
+                      int count) { return HeldWeight{weight_rows(self.weight, first, count), self.data}; })
       .def("leave_headroom", [](HeldWeight& self) { leave_headroom(self.weight); })
       .def("set_rounding",
            [](HeldWeight& self, Scope scope, bool asymmetric, float low, float high) {

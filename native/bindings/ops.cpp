@@ -9,6 +9,25 @@
 namespace nspeed::bindings {
 namespace {
 
+void bind_row_steps(nb::module_& m, nb::class_<Program>& program) {
+  nb::class_<RowSteps>(m, "RowSteps")
+      .def(nb::init<>())
+      .def("clip", &add_clip)
+      .def("concat", &add_concat)
+      .def("norm", &add_norm)
+      .def("rope", &add_rope)
+      .def(
+          "elementwise",
+          [](RowSteps& self, View x, View out, Activation activation, float limit, float scale,
+             std::optional<View> factor,
+             std::optional<View> addend) { add_elementwise(self, x, {activation, limit, scale}, factor, addend, out); },
+          nb::arg("x"), nb::arg("out"), nb::arg("activation") = Activation::kNone, nb::arg("limit") = 0.f,
+          nb::arg("scale") = 1.f, nb::arg("factor") = nb::none(), nb::arg("addend") = nb::none());
+  program.def("row_steps", [](Program& self, const RowSteps& steps, bool selected) {
+    self.executor.add(make_row_steps(steps), selected);
+  });
+}
+
 void bind_basic_ops(nb::class_<Program>& program) {
   program.def(
       "embed",
@@ -19,9 +38,6 @@ void bind_basic_ops(nb::class_<Program>& program) {
       nb::arg("table"), nb::arg("index"), nb::arg("out"), nb::arg("factor") = 1.f, nb::arg("ids_only") = false);
   program.def("features", [](Program& self, View out) { self.executor.add(make_features(out), false); });
   program.def("extras", [](Program& self, int start, View out) { self.executor.add(make_extras(start, out), false); });
-  program.def("clip", [](Program& self, View x, float low, float high, View out, bool selected) {
-    self.executor.add(make_clip(x, low, high, out), selected);
-  });
   program.def("rope_angles", [](Program& self, Frequencies frequencies, std::vector<int> indices, View out) {
     self.executor.add(make_rope_angles(std::move(frequencies), std::move(indices), out), false);
   });
@@ -35,38 +51,20 @@ void bind_basic_ops(nb::class_<Program>& program) {
       },
       nb::arg("x"), nb::arg("norm").none());
   program.def(
-      "norm",
-      [](Program& self, View x, NormWeights norm, View out, bool selected, std::optional<View> addend) {
-        self.executor.add(make_norm(x, std::move(norm), addend, out), selected);
-      },
-      nb::arg("x"), nb::arg("norm"), nb::arg("out"), nb::arg("selected"), nb::arg("addend") = nb::none());
-  program.def(
-      "rope",
-      [](Program& self, View x, View angles, int head_dim, bool interleaved, View out, bool selected, int sections) {
-        self.executor.add(make_rope(x, angles, head_dim, interleaved, sections, out), selected);
-      },
-      nb::arg("x"), nb::arg("angles"), nb::arg("head_dim"), nb::arg("interleaved"), nb::arg("out"), nb::arg("selected"),
-      nb::arg("sections") = 1);
-  program.def(
-      "elementwise",
-      [](Program& self, View x, Activation activation, std::optional<View> factor, std::optional<View> addend, View out,
-         bool selected, float limit, float scale) {
-        self.executor.add(make_elementwise(x, {activation, limit, scale}, factor, addend, out), selected);
-      },
-      nb::arg("x"), nb::arg("activation"), nb::arg("factor").none(), nb::arg("addend").none(), nb::arg("out"),
-      nb::arg("selected"), nb::arg("limit") = 0.f, nb::arg("scale") = 1.f);
-  program.def(
       "matmul",
       [](Program& self, View x, std::optional<NormWeights> norm, const std::vector<HeldProduct>& held, bool two_terms,
-         bool selected) {
+         bool selected, const RowSteps* prologue) {
         std::vector<Product> products;
         for (const HeldProduct& one : held) {
           products.push_back(one.product);
           self.data.insert(self.data.end(), one.data.begin(), one.data.end());
         }
-        self.executor.add(make_matmul(x, std::move(norm), std::move(products), two_terms), selected);
+        self.executor.add(
+            make_matmul(x, std::move(norm), std::move(products), two_terms, prologue ? *prologue : RowSteps()),
+            selected);
       },
-      nb::arg("x"), nb::arg("norm").none(), nb::arg("products"), nb::arg("two_terms"), nb::arg("selected"));
+      nb::arg("x"), nb::arg("norm").none(), nb::arg("products"), nb::arg("two_terms"), nb::arg("selected"),
+      nb::arg("prologue") = nb::none());
 }
 
 void bind_attention(nb::class_<Program>& program) {
@@ -185,14 +183,12 @@ void bind_stacked_ops(nb::module_& m, nb::class_<Program>& program) {
     self.executor.add(make_head_linear(x, weight.weight, heads, out), selected);
     self.data.push_back(weight.data);
   });
-  program.def("concat", [](Program& self, std::vector<View> parts, View out, bool selected) {
-    self.executor.add(make_concat(std::move(parts), out), selected);
-  });
 }
 
 }  // namespace
 
 void bind_ops(nb::module_& m, nb::class_<Program>& program) {
+  bind_row_steps(m, program);
   bind_basic_ops(program);
   bind_attention(program);
   bind_stacked_ops(m, program);

@@ -9,25 +9,39 @@
 namespace nspeed {
 namespace {
 
-template <class Body>
+using Row = RowSteps::Row;
+
 class Rowwise : public Op {
  public:
-  Rowwise(std::vector<View> views, Body body) : views_(std::move(views)), body_(std::move(body)) {}
-  std::vector<View> views() const override { return views_; }
-  Work plan(const Step&, int rows) override { return {{rows}}; }
-  void run(const Step& step, int, int begin, int end, const Worker&) const override {
-    for (int row = begin; row < end; ++row) body_(step, row);
+  explicit Rowwise(RowSteps steps) : steps_(std::move(steps)) {}
+  std::vector<View> views() const override { return steps_.views(); }
+  Work plan(const Step&, int rows) override {
+    Layout worker;
+    worker.add<float>(steps_.floats());
+    return {{rows}, {}, worker};
+  }
+  void run(const Step& step, int, int begin, int end, const Worker& worker) const override {
+    for (int row = begin; row < end; ++row) steps_.run({step, row, part<float>(worker.scratch, 0), true});
   }
 
  private:
-  std::vector<View> views_;
-  Body body_;
+  RowSteps steps_;
 };
 
-template <class Body>
-std::unique_ptr<Op> rowwise(std::vector<View> views, Body body) {
-  return std::make_unique<Rowwise<Body>>(std::move(views), std::move(body));
-}
+class Select : public Op {
+ public:
+  Select(View x, View out) : x_(x), out_(out) {}
+  std::vector<View> views() const override { return {x_, out_}; }
+  Work plan(const Step&, int rows) override { return {{rows}}; }
+  void run(const Step& step, int, int begin, int end, const Worker&) const override {
+    for (int row = begin; row < end; ++row) {
+      std::copy_n(step.at(x_, step.selected[row]).data, x_.width, step.at(out_, row).data);
+    }
+  }
+
+ private:
+  View x_, out_;
+};
 
 void require_same_width(const std::vector<View>& views) {
   for (const View& view : views) require(view.width == views[0].width, "an op's operands differ in width");
@@ -220,76 +234,76 @@ std::unique_ptr<Op> make_embed(const Weight& table, int index, View out, float f
 
 std::unique_ptr<Op> make_extras(int start, View out) { return std::make_unique<Extras>(start, out); }
 
-std::unique_ptr<Op> make_clip(View x, float low, float high, View out) {
-  require_same_width({x, out});
-  return rowwise({x, out}, [=](const Step& step, int row) {
-    const float* const values = step.at(x, row).data;
-    std::transform(values, values + x.width, step.at(out, row).data,
-                   [=](float value) { return std::min(std::max(value, low), high); });
-  });
-}
-
-std::unique_ptr<Op> make_norm(View x, NormWeights norm, std::optional<View> addend, View out) {
-  const std::vector<View> views = {x, addend.value_or(x), out};
-  require_same_width(views);
-  norm.check(x.width);
-  return rowwise(views, [x, norm = std::move(norm), addend, out](const Step& step, int row) {
-    const Rows result = step.at(out, row);
-    norm.apply(step.kernels, step.at(x, row).data, result.data);
-    if (addend) step.kernels.combine({result, {}, Activation::kNone, {}, step.at(addend, row), result}, 1, x.width);
-  });
-}
-
-std::unique_ptr<Op> make_elementwise(View x, ScaledActivation activation, std::optional<View> factor,
-                                     std::optional<View> addend, View out) {
-  const std::vector<View> views = {x, factor.value_or(x), addend.value_or(x), out};
-  require_same_width(views);
-  return rowwise(views, [=](const Step& step, int row) {
-    Combine operands = {step.at(x, row), {}, {}, step.at(factor, row), step.at(addend, row), step.at(out, row)};
-    activation.set(operands);
-    step.kernels.combine(operands, 1, x.width);
-  });
-}
-
 std::unique_ptr<Op> make_hidden(View x, std::optional<NormWeights> norm) {
   return std::make_unique<Hidden>(x, std::move(norm));
 }
 
-std::unique_ptr<Op> make_concat(std::vector<View> parts, View out) {
-  int64_t width = 0;
-  for (const View& one : parts) width += one.width;
-  require(width == out.width, "the parts do not fill their output");
-  std::vector<View> views = parts;
-  views.push_back(out);
-  return rowwise(views, [parts = std::move(parts), out](const Step& step, int row) {
-    float* to = step.at(out, row).data;
-    for (const View& one : parts) to = std::copy_n(step.at(one, row).data, one.width, to);
-  });
-}
-
 std::unique_ptr<Op> make_select(View x, View out) {
   require_same_width({x, out});
-  return rowwise({x, out}, [=](const Step& step, int row) {
-    std::copy_n(step.at(x, step.selected[row]).data, x.width, step.at(out, row).data);
-  });
+  return std::make_unique<Select>(x, out);
 }
 
 std::unique_ptr<Op> make_rope_angles(Frequencies frequencies, std::vector<int> indices, View out) {
   return std::make_unique<RopeAngles>(std::move(frequencies), std::move(indices), out);
 }
 
-std::unique_ptr<Op> make_rope(View x, View angles, int head_dim, bool interleaved, int sections, View out) {
+std::unique_ptr<Op> make_row_steps(RowSteps steps) { return std::make_unique<Rowwise>(std::move(steps)); }
+
+void add_clip(RowSteps& steps, View x, float low, float high, View out) {
+  require_same_width({x, out});
+  const auto from = steps.input(x), to = steps.output(out);
+  steps.add([=](const Row& row) {
+    std::transform(row[from], row[from] + x.width, row[to],
+                   [=](float value) { return std::min(std::max(value, low), high); });
+  });
+}
+
+void add_norm(RowSteps& steps, View x, NormWeights norm, View out) {
+  require_same_width({x, out});
+  norm.check(x.width);
+  const auto from = steps.input(x), to = steps.output(out);
+  steps.add([from, to, norm = std::move(norm)](const Row& row) { norm.apply(row.step.kernels, row[from], row[to]); });
+}
+
+void add_elementwise(RowSteps& steps, View x, ScaledActivation activation, std::optional<View> factor,
+                     std::optional<View> addend, View out) {
+  require_same_width({x, factor.value_or(x), addend.value_or(x), out});
+  const auto times = steps.input(factor), plus = steps.input(addend);
+  const auto from = steps.input(x), to = steps.output(out);
+  steps.add([=](const Row& row) {
+    Combine operands = {{row[from], 0}, {}, {}, row[times], row[plus], {row[to], 0}};
+    activation.set(operands);
+    row.step.kernels.combine(operands, 1, x.width);
+  });
+}
+
+void add_concat(RowSteps& steps, const std::vector<View>& parts, View out) {
+  int64_t width = 0;
+  std::vector<RowSteps::Place> places;
+  for (const View& one : parts) {
+    width += one.width;
+    places.push_back(steps.input(one));
+  }
+  require(width == out.width, "the parts do not fill their output");
+  steps.add([places = std::move(places), to = steps.output(out)](const Row& row) {
+    float* next = row[to];
+    for (const RowSteps::Place& one : places) next = std::copy_n(row[one], one.view.width, next);
+  });
+}
+
+void add_rope(RowSteps& steps, View x, View angles, int head_dim, bool interleaved, int sections, View out) {
   require_same_width({x, out});
   require(head_dim > 0 && x.width % head_dim == 0 && angles.width <= head_dim, "rope does not fit its heads");
   require(sections > 0 && sections <= angles.width && angles.width / 2 % sections == 0,
           "rope does not fit its sections");
   const int pairs = angles.width / 2 / sections;
-  return rowwise({x, angles, out}, [=](const Step& step, int row) {
-    float* const heads = step.at(out, row).data;
-    std::copy_n(step.at(x, row).data, x.width, heads);
+  const auto from = steps.input(x), turns = steps.input(angles), to = steps.output(out);
+  steps.add([=](const Row& row) {
+    float* const heads = row[to];
+    std::copy_n(row[from], x.width, heads);
     for (int at = 0; at < x.width; at += head_dim) {
       for (int start = 0; start < 2 * pairs * sections; start += 2 * pairs) {
-        step.kernels.rotate({pairs, interleaved}, step.at(angles, row, start).data, heads + at + start);
+        row.step.kernels.rotate({pairs, interleaved}, row[turns] + start, heads + at + start);
       }
     }
   });

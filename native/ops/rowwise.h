@@ -4,6 +4,7 @@
 #include <memory>
 
 #include "ops/op.h"
+#include "ops/row_steps.h"
 
 namespace nspeed {
 
@@ -17,21 +18,8 @@ std::unique_ptr<Op> make_features(View out);
 // Copies the columns from `start` on of a request's extras, or zeros if it brings none.
 std::unique_ptr<Op> make_extras(int start, View out);
 
-// Cuts x off below and above.
-std::unique_ptr<Op> make_clip(View x, float low, float high, View out);
-
-// out = norm(x) + addend
-std::unique_ptr<Op> make_norm(View x, NormWeights norm, std::optional<View> addend, View out);
-
-// out = activation(x) * factor + addend
-std::unique_ptr<Op> make_elementwise(View x, ScaledActivation activation, std::optional<View> factor,
-                                     std::optional<View> addend, View out);
-
 // Copies x, after the norm if there is one, to the step's hidden states when those are wanted.
 std::unique_ptr<Op> make_hidden(View x, std::optional<NormWeights> norm);
-
-// Copies the parts side by side.
-std::unique_ptr<Op> make_concat(std::vector<View> parts, View out);
 
 // Copies the selected rows of x to the top of `out`.
 std::unique_ptr<Op> make_select(View x, View out);
@@ -48,7 +36,21 @@ struct Frequencies {
 // Each frequency has its entry of `indices`, such as kPositionIndex.
 std::unique_ptr<Op> make_rope_angles(Frequencies frequencies, std::vector<int> indices, View out);
 
+std::unique_ptr<Op> make_row_steps(RowSteps steps);
+
+// Cuts x off below and above.
+void add_clip(RowSteps& steps, View x, float low, float high, View out);
+
+void add_norm(RowSteps& steps, View x, NormWeights norm, View out);
+
+// out = activation(x) * factor + addend
+void add_elementwise(RowSteps& steps, View x, ScaledActivation activation, std::optional<View> factor,
+                     std::optional<View> addend, View out);
+
+// Copies the parts side by side.
+void add_concat(RowSteps& steps, const std::vector<View>& parts, View out);
+
 // `angles` has those of each of the `sections` in turn, and each section turns the next run of a head.
-std::unique_ptr<Op> make_rope(View x, View angles, int head_dim, bool interleaved, int sections, View out);
+void add_rope(RowSteps& steps, View x, View angles, int head_dim, bool interleaved, int sections, View out);
 
 }  // namespace nspeed

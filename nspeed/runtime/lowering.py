@@ -16,7 +16,8 @@ from nspeed.formats.weights.transforms import InputTransform
 from nspeed.formats.weights.trellis import TrellisIntegers
 from nspeed.formats.weights.weight_format import DEFAULT_ACTIVATIONS, Grid, LoadedFormat, Plain
 from nspeed.ir import Node
-from nspeed.runtime.graph import Attention, Experts, Matmul, Plan, Product, Single
+from nspeed.runtime.fusion import Attention, Experts, Matmul, Product, RowSteps, Single
+from nspeed.runtime.graph import Plan
 
 # The row of a request's indices that each op reads, as native/ops/op.h numbers them. An axis counts on from there.
 _INDEX_ROWS = {
@@ -141,14 +142,20 @@ class _Lowering:
         bias = None if bias is None else np.resize(bias, width)
         return _native.Norm(weight, bias, node.attrs["eps"], node.attrs["center"], node.attrs.get("head_dim", 0))
 
+    def affine(self, linear: Node) -> tuple[_native.Weight, Floats | None]:
+        matrix, bias = self.weights.matrix(linear.weights["weight"]), self.weights.bias(linear)
+        if (rows := linear.attrs.get("rows")) is None:
+            return matrix, bias
+        return matrix.rows(rows.start, len(rows)), None if bias is None else bias[rows.start : rows.stop]
+
     def product(self, product: Product) -> _native.Product:
         activation, limit = _activation(product.activation)
+        factor, factor_bias = self.affine(product.factor) if product.factor else (None, None)
         return _native.Product(
-            self.weights.matrix(product.linear.weights["weight"]),
-            self.weights.bias(product.linear),
+            *self.affine(product.linear),
             activation,
-            self.weights.matrix(product.factor.weights["weight"]) if product.factor else None,
-            self.weights.bias(product.factor),
+            factor,
+            factor_bias,
             None if product.addend is None else self.view(product.addend),
             self.view(product.out),
             limit,
@@ -181,7 +188,33 @@ class _Lowering:
         norm = self.norm(op.norm) if op.norm else None
         # The head's input has the largest outliers, and nothing after it to smooth out their rounding.
         two_terms = op.is_head
-        self.program.matmul(self.view(op.x), norm, [self.product(one) for one in op.products], two_terms, selected)
+        products = [self.product(one) for one in op.products]
+        self.program.matmul(self.view(op.x), norm, products, two_terms, selected, self.row_steps(op.prologue))
+
+    def row_steps(self, op: RowSteps) -> _native.RowSteps:
+        steps = _native.RowSteps()
+        for step in op.steps:
+            node, attrs, out = step.node, step.node.attrs, self.view(step.out)
+            match node.op, [*map(self.view, node.inputs)]:
+                case "norm", [x]:
+                    steps.norm(x, self.norm(node), out)
+                case "rope", [x, angles]:
+                    steps.rope(x, angles, attrs["head_dim"], attrs["interleaved"], attrs.get("sections", 1), out)
+                case "concat", parts:
+                    steps.concat(parts, out)
+                case "clip", [x]:
+                    steps.clip(x, attrs["low"], attrs["high"], out)
+                case "activation" | "softcap" | "clamp", [x]:
+                    steps.elementwise(x, out, *_activation(node))
+                case "scale", [x]:
+                    steps.elementwise(x, out, scale=attrs["factor"])
+                case "mul", [x, factor]:
+                    steps.elementwise(x, out, factor=factor)
+                case "add", [x, addend]:
+                    steps.elementwise(x, out, addend=addend)
+                case _:
+                    raise _no_kernel(node)
+        return steps
 
     def routing(self, op: Experts) -> _native.Routing:
         attrs, vectors = op.node.attrs, (self.vector(op.node, role) for role in ("bias", "router_bias", "scales"))
@@ -228,7 +261,6 @@ class _Lowering:
     def single(self, op: Single, selected: bool) -> None:
         node, attrs, out, program = op.node, op.node.attrs, self.view(op.out), self.program
         views = [] if node.definition.reads_indices else [*map(self.view, node.inputs)]
-        identity = _native.Activation.none
 
         def matrix() -> _native.Weight:
             return self.weights.matrix(node.weights["weight"])
@@ -254,12 +286,6 @@ class _Lowering:
                 program.rope_angles(
                     frequencies, rows or [self.index_row(node.inputs[0])] * len(attrs["frequencies"]), out
                 )
-            case "rope", [x, angles]:
-                program.rope(
-                    x, angles, attrs["head_dim"], attrs["interleaved"], out, selected, attrs.get("sections", 1)
-                )
-            case "norm", [x, *addend]:
-                program.norm(x, self.norm(node), out, selected, *addend)
             case "head_linear", [x]:
                 program.head_linear(x, matrix(), self.weights.stacked(node.weights["weight"]), out, selected)
             case "cross_attention", [q]:
@@ -276,19 +302,6 @@ class _Lowering:
             case "delta_rule", [q, k, v, delta, beta]:
                 heads = attrs["key_heads"], attrs["tiled"], attrs["eps"]
                 program.delta_rule(q, k, v, delta, beta, vector("rates"), vector("bias"), *heads, out)
-            case "concat", parts:
-                program.concat(parts, out, selected)
-            case "activation" | "softcap" | "clamp", [x]:
-                activation, limit = _activation(node)
-                program.elementwise(x, activation, None, None, out, selected, limit)
-            case "clip", [x]:
-                program.clip(x, attrs["low"], attrs["high"], out, selected)
-            case "scale", [x]:
-                program.elementwise(x, identity, None, None, out, selected, scale=attrs["factor"])
-            case "mul", [x, factor]:
-                program.elementwise(x, identity, factor, None, out, selected)
-            case "add", [x, y]:
-                program.elementwise(x, identity, None, y, out, selected)
             case "select", [x]:
                 program.select(x, out)
             case "pool", [x]:
@@ -310,6 +323,8 @@ def lower(
         selected = op.writes[0] in plan.selected
         if isinstance(op, Matmul):
             lowering.matmul(op, selected)
+        elif isinstance(op, RowSteps):
+            program.row_steps(lowering.row_steps(op), selected)
         elif isinstance(op, Experts):
             lowering.experts(op, selected)
         elif isinstance(op, Attention):

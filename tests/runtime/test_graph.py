@@ -31,6 +31,17 @@ def random_graph(rng):
         up = linear(x)
         return g.activation(linear(x), "silu") * up
 
+    def joint_gated(x):
+        inner = int(rng.choice([32, 32, 20]))
+        gate, up = g.split(joint := linear(x, 2 * inner), [inner, inner])[:: rng.choice([1, -1])]
+        mixed = g.linear(g.activation(gate, "silu") * up, tensor(WIDTH, inner))
+        return mixed if rng.random() < 0.8 else mixed + g.linear(joint, tensor(WIDTH, 2 * inner))
+
+    def many_row_steps(x):
+        for _ in range(10):
+            x = g.scale(x + pick(), 0.5)
+        return x
+
     def head_norm(x):
         size = int(rng.choice([12, 12, 6]))
         return g.layer_norm(x, tensor(size), tensor(WIDTH), eps=0.1, head_dim=size)
@@ -56,6 +67,8 @@ def random_graph(rng):
         lambda: linear(pick()),
         lambda: linear(pick()) + linear(pick()),
         lambda: gated(pick()),
+        lambda: joint_gated(pick()),
+        lambda: many_row_steps(pick()),
         lambda: g.split(linear(pick(), WIDTH + 5), [3, WIDTH, 2])[1],
         lambda: g.rms_norm(pick(), tensor(WIDTH), eps=0.1),
         lambda: g.layer_norm(pick(), tensor(WIDTH), tensor(WIDTH), eps=0.1),
@@ -113,5 +126,6 @@ def test_a_layer_takes_five_fused_ops_and_the_last_runs_on_the_wanted_rows(plan)
 
 
 def test_layers_share_their_buffers(plan):
-    assert plan.buffer_widths.count(200) == 1
-    assert plan.buffer_widths.count(72) == 3
+    # Those that live during attention, and one for the MLP.
+    assert sum(plan.buffer_widths[1:]) <= 3 * 72 + 2 * 36 + 18 + 200
+    assert max(plan.buffer_widths[1:]) == 200

@@ -30,7 +30,7 @@ FAMILIES = (
     *("gpt2", "stablelm-12b", "bloom-6-heads", "mixtral-joint-window"),
     *("qwen3_next", "qwen3_5_text-odd"),
     *("falcon-7b", "gemma3_text", "deepseek_v3", "jamba", "t5-flan"),
-    *("olmo3", "ministral3", "lfm3"),
+    *("olmo3", "ministral3", "lfm3", "glm4"),
     *("nemotron_h-latent", "granitemoehybrid-odd"),
     *("gemma4_text-e2b", "gemma4_text-unusual", "gemma4_text-a4b", "gpt_oss"),
 )
@@ -69,6 +69,7 @@ def files(tmp_path_factory):
         "tcq5": ("bloom-6-heads", {"weight_dtype": "tcq5"}),
         "tcq4 experts": ("mixtral-joint-window", {"weight_dtype": "tcq4"}),
         "tcq3 latent": ("deepseek_v3", {"weight_dtype": "tcq3"}),
+        "int4 joint gate": ("glm4", {}),
         "q4_0": ("gpt2", {"precision": "q4_0"}),
         "q8_0 experts": ("mixtral-joint-window", {"precision": "q8_0"}),
     }
