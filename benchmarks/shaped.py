@@ -11,7 +11,6 @@ import argparse
 import json
 import math
 import zlib
-from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -20,7 +19,6 @@ from nspeed import ir
 from nspeed.convert.binding import bind
 from nspeed.convert.config import Config
 from nspeed.convert.families import build_graph, tensor_map_for
-from nspeed.convert.tensor_map import AnyOf, Computed, Join, Source, Stack
 from nspeed.convert.tensors import CheckpointTensor
 from nspeed.formats.source import Floats, ModelSource
 from nspeed.quantize.pipeline import QuantizeRequest, quantize
@@ -28,10 +26,10 @@ from nspeed.quantize.pipeline import QuantizeRequest, quantize
 NOISE = np.random.default_rng(0).normal(0, 0.02, 1 << 22).astype(np.float32)
 
 
-def random_tensor(source: Source) -> CheckpointTensor:
+def random_tensor(name: str, shape: tuple[int, ...]) -> CheckpointTensor:
     """Each tensor starts at another place in the noise, so that the routers differ and use all of their experts."""
-    shape, first = source.shape, zlib.crc32(source.name.encode())
-    mean = 1 if len(shape) == 1 and source.name.endswith(("weight", "scalar")) else 0
+    first = zlib.crc32(name.encode())
+    mean = 1 if len(shape) == 1 and name.endswith(("weight", "scalar")) else 0
 
     def rows(start: int, stop: int) -> Floats:
         size = math.prod(shape[1:])
@@ -40,16 +38,6 @@ def random_tensor(source: Source) -> CheckpointTensor:
         return noise[at : at + count].reshape(stop - start, *shape[1:]) + mean
 
     return CheckpointTensor(shape, rows, lambda start, stop: rows(0, shape[0])[:, start:stop].T, "F32")
-
-
-def sources(declared: object) -> Iterator[Source]:
-    if isinstance(declared, Source):
-        yield declared
-    elif isinstance(declared, AnyOf):
-        yield from sources(declared.options[0])
-    elif isinstance(declared, Stack | Join | Computed):
-        for part in declared.parts:
-            yield from sources(part)
 
 
 def shaped_model(config_file: Path, layers: int | None) -> ModelSource:
@@ -61,12 +49,9 @@ def shaped_model(config_file: Path, layers: int | None) -> ModelSource:
         if "layer_types" in text:
             text["layer_types"] = text["layer_types"][:layers]
     tensor_map = tensor_map_for(Config(text, str(config_file)))
-    stored = {one.name: random_tensor(one) for declared in tensor_map.tensors.values() for one in sources(declared)}
-    embedding = next(sources(tensor_map.tensors["token_embd.weight"]))
-    if not tensor_map.tied:
-        stored[tensor_map.head_names[0]] = random_tensor(Source(tensor_map.head_names[0], embedding.shape))
+    stored = {name: random_tensor(name, shape) for name, shape in tensor_map.published_shapes().items()}
     tensors = bind(tensor_map, stored)
-    tensor_map.set_keys({"vocab_size": embedding.shape[0]})
+    tensor_map.set_keys({"vocab_size": tensors["token_embd.weight"].shape[0]})
     metadata = {**tensor_map.metadata, "tokenizer.ggml.model": "none"}
     metadata[ir.GRAPH_KEY] = ir.to_json(build_graph(ModelSource(metadata, tensors)))
     return ModelSource(metadata, tensors)

@@ -63,6 +63,16 @@ class Computed:
 _Declared: TypeAlias = Source | Stack | AnyOf | Join | Computed | Tensor
 
 
+def _sources(declared: _Declared) -> Iterator[Source]:
+    if isinstance(declared, Source):
+        yield declared
+    elif isinstance(declared, AnyOf):
+        yield from _sources(declared.options[0])
+    elif isinstance(declared, Stack | Join | Computed):
+        for part in declared.parts:
+            yield from _sources(part)
+
+
 @dataclass
 class Layers:
     """Declares tensors by GGUF name and checkpoint name, each under a prefix, such as that of one block.
@@ -139,6 +149,13 @@ class TensorMap(Layers):
         self.layer("token_embd", embedding, (size, width))
         self.head_names = tuple(f"{head}.weight" for head in heads)
         self.tied = tied
+
+    def published_shapes(self) -> dict[str, tuple[int, ...]]:
+        """By name, the tensors of a checkpoint in its publisher's layout."""
+        shapes = {source.name: source.shape for declared in self.tensors.values() for source in _sources(declared)}
+        if self.head_names and not self.tied:
+            shapes[self.head_names[0]] = next(_sources(self.tensors["token_embd.weight"])).shape
+        return shapes
 
     def blocks(self, source: str, count: int, first: int = 0) -> Iterator[Layers]:
         """Declare `count` blocks, whose checkpoint names start with `source` and a number from `first` on."""

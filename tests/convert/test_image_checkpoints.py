@@ -17,6 +17,7 @@ from nspeed.errors import CheckpointError
 from nspeed.formats.source import ModelSource
 from support.conversion import convert, edit_config, edited_tensors, rename_tensors
 from support.models import vision
+from support.models.empty_checkpoints import empty_checkpoint
 from support.models.vision import picture
 
 
@@ -105,8 +106,6 @@ def test_what_would_compute_something_else_is_refused(tmp_path, edit, changes, w
 
 
 def test_maira2s_config_gives_a_valid_graph(shared_data):
-    from convert.models.test_published_configs import empty_checkpoint
-
     config = Config(json.loads((shared_data / "configs" / "reduced" / "maira2.json").read_text()), "maira2")
     tensor_map = tensor_map_for(config)
     graph = build_graph(ModelSource(tensor_map.metadata, bind(tensor_map, empty_checkpoint(tensor_map))))

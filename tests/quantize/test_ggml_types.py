@@ -10,11 +10,11 @@ import nspeed
 from nspeed.formats.model_file import ModelFile
 from nspeed.formats.save import save_model
 from nspeed.formats.source import ModelSource, Tensor
-from nspeed.formats.weights.ggml_blocks import BLOCK_FORMATS, from_codes, to_codes
+from nspeed.formats.weights.ggml_blocks import BLOCK_FORMATS, from_codes
 from support.conversion import TOKENS
 from support.models.checkpoints import tiny_checkpoint
 from support.models.encoder_decoders import write_t5
-from support.weights.ggml_data import random_blocks
+from support.weights.ggml_data import random_blocks, to_codes
 from support.weights.quantizing import (
     GGML_TYPES,
     decoded,

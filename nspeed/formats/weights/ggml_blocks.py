@@ -183,12 +183,6 @@ BLOCK_LAYOUTS: Mapping[str, BlockLayout] = {layout.format.name: layout for layou
 BLOCK_FORMATS: Mapping[str, Tiled] = {name: layout.format for name, layout in BLOCK_LAYOUTS.items()}
 
 
-def to_codes(name: str, data: Bytes, columns: int) -> Codes:
-    """Takes apart whole rows of blocks of the ggml type `name`."""
-    layout = BLOCK_LAYOUTS[name]
-    return layout.read(data.reshape(-1, columns // layout.kind.block_values, layout.kind.block_bytes))
-
-
 def is_ggml_block(form: Format) -> TypeGuard[Tiled]:
     return isinstance(form, Tiled) and BLOCK_FORMATS.get(form.name) == form
 

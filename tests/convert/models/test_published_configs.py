@@ -14,9 +14,8 @@ from nspeed.convert.families import tensor_map_for
 from nspeed.convert.mmproj.text_only import has_optional_towers
 from nspeed.convert.mtp_binding import bind_mtp
 from nspeed.convert.retrieval.mapping import map_retrieval
-from nspeed.convert.tensor_map import AnyOf, Source
-from nspeed.convert.tensors import CheckpointTensor
 from nspeed.formats.source import ModelSource
+from support.models.empty_checkpoints import empty_checkpoint
 
 # The context length of each.
 CONFIGS = {
@@ -71,37 +70,6 @@ CURRENT_CONFIGS = {
     "Qwen3-VL-2B-Instruct": 262144,
 }
 EMBEDDERS = {"bge-large-en", "bge-reranker-v2-m3", "Qwen3-Embedding-8B"}
-
-
-def sources(declared):
-    if isinstance(declared, AnyOf):
-        return sources(declared.options[0])
-    return (
-        [declared]
-        if isinstance(declared, Source)
-        else [one for part in getattr(declared, "parts", []) for one in sources(part)]
-    )
-
-
-def one(start, stop):
-    return np.ones(1, np.float32)
-
-
-def scalar():
-    return np.ones((), np.float32)
-
-
-def empty_checkpoint(tensor_map):
-    """The tensors that the tensor map asks for, with shapes but no values, except for single numbers."""
-    shapes = {source.name: source.shape for declared in tensor_map.tensors.values() for source in sources(declared)}
-    if tensor_map.head_names and not tensor_map.tied:
-        shapes[tensor_map.head_names[0]] = tensor_map.tensors["token_embd.weight"].shape
-    return {
-        name: CheckpointTensor(
-            shape, one if shape == (1,) else None, None, "F32", read_stored=None if shape else scalar
-        )
-        for name, shape in shapes.items()
-    }
 
 
 def graph_of(path):

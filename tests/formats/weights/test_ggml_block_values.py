@@ -3,8 +3,8 @@ import pytest
 
 from nspeed.formats.weights import codes
 from nspeed.formats.weights.codes import decode
-from nspeed.formats.weights.ggml_blocks import BLOCK_FORMATS, to_codes
-from support.weights.ggml_data import dequantized, random_blocks
+from nspeed.formats.weights.ggml_blocks import BLOCK_FORMATS
+from support.weights.ggml_data import dequantized, random_blocks, to_codes
 
 
 @pytest.mark.parametrize("name", BLOCK_FORMATS)

@@ -10,10 +10,17 @@ from nspeed.errors import ModelFileError
 from nspeed.formats.gguf.writer import write_gguf
 from nspeed.formats.model_file import ModelFile
 from nspeed.formats.weights import codes
-from nspeed.formats.weights.ggml_blocks import to_codes
 from nspeed.runtime.lowering import NativeWeights
 from support.kernels import ISAS, matmul, run_op
-from support.weights.ggml_data import LOW_BIT, NEWEST, dequantized, random_blocks, stored_blocks, stored_floats
+from support.weights.ggml_data import (
+    LOW_BIT,
+    NEWEST,
+    dequantized,
+    random_blocks,
+    stored_blocks,
+    stored_floats,
+    to_codes,
+)
 from support.weights.gguf_files import package_file
 
 SMALL_BLOCKS = ["Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "IQ4_NL", "MXFP4"]

@@ -12,10 +12,17 @@ import numpy as np
 from nspeed.formats.gguf.reader import GgufFile
 from nspeed.formats.gguf.spec import GGML_TYPES
 from nspeed.formats.gguf.writer import StoredTensor, write_gguf
+from nspeed.formats.weights.ggml_blocks import BLOCK_LAYOUTS
 
 KINDS = {kind.name: kind for kind in GGML_TYPES.values()}
 LOW_BIT = ["IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S", "TQ1_0", "TQ2_0"]
 NEWEST = ["NVFP4", "Q1_0", "Q2_0", "F8_E4M3"]
+
+
+def to_codes(name, data, columns):
+    """Takes apart whole rows of blocks of the ggml type `name`."""
+    kind = KINDS[name]
+    return BLOCK_LAYOUTS[name].read(data.reshape(-1, columns // kind.block_values, kind.block_bytes))
 
 
 def dequantized(name, data):
