@@ -29,7 +29,8 @@ from nspeed.runtime.engine import Engine
 from nspeed.runtime.parallel.job import current_leader
 from nspeed.runtime.parallel.launch import launch
 from nspeed.runtime.parallel.process_group import ProcessGroup, world
-from nspeed.tools.bench.timing import RandomBatch, peak_rss_mb, reset_peak_rss
+from nspeed.tools.bench.timing import RandomBatch
+from nspeed.utils.platform.memory import peak_rss_mb, reset_peak_rss
 from nspeed.utils.system import chosen_isa, cpu_name
 
 # The widths of a layer's residual and of its MLP.

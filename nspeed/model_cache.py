@@ -11,7 +11,6 @@ import logging
 import os
 import re
 import shutil
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field
@@ -21,11 +20,13 @@ from nspeed.errors import CheckpointError, ModelFileError, WriteError
 from nspeed.formats.gguf.reader import GgufFile
 from nspeed.ir.serialize import VERSION as GRAPH_VERSION
 from nspeed.utils.files import atomic_file, write_errors
+from nspeed.utils.platform import filesystem
 
 # Raise this when the same checkpoint and settings come to give a different file, so that old files are made again.
 FORMAT_VERSION = 4
 
 _RECORD, _LOCK = "record.json", "lock"
+_LONGEST_NAME = 40 if filesystem.HAS_SHORT_PATHS else 80  # A path holds it twice.
 _FOLDER = re.compile(r"(.+)-[0-9a-f]{16}")
 # Models, with the work of a stopped calibration, and what a killed run was writing.
 _MADE = re.compile(r".+-[0-9a-f]{16}\.gguf(\.nspeed-resume)?|\.nspeed-[0-9a-f]+\.(partial|scratch)")
@@ -73,13 +74,26 @@ class Entry:
     def remove(self) -> None:
         """Anything else that lies in the folder stays."""
         with _locked(self.folder, self.record.source, wait=False), write_errors(self.folder):
-            for path in (*self._made(), self.folder / _RECORD, self.folder / _LOCK):
-                if path.is_dir() and not path.is_symlink():
-                    shutil.rmtree(path)
-                else:
-                    path.unlink(missing_ok=True)
+            for path in (*self._made(), self.folder / _RECORD):
+                self._remove(path)
+            try:
+                (self.folder / _LOCK).unlink(missing_ok=True)
+                is_lock_left = False
+            except PermissionError:  # Windows removes it only once no process has it open.
+                is_lock_left = True
         with suppress(OSError):
+            if is_lock_left:
+                (self.folder / _LOCK).unlink(missing_ok=True)
             self.folder.rmdir()
+
+    def _remove(self, path: Path) -> None:
+        try:
+            if path.is_dir() and not path.is_symlink():
+                shutil.rmtree(path)
+            else:
+                filesystem.remove(path)
+        except filesystem.InUseError as error:
+            raise WriteError(f"Cannot remove {path}: {error.strerror}. Close what has the model loaded.") from None
 
 
 def entries() -> list[Entry]:
@@ -126,9 +140,7 @@ def _bytes(paths: list[Path]) -> int:
 def cache_folder() -> Path:
     if chosen := os.environ.get("NSPEED_CACHE"):
         return Path(chosen).expanduser()
-    if sys.platform == "darwin":
-        return Path.home() / "Library" / "Caches" / "nspeed"
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "nspeed"
+    return filesystem.user_cache_folder("nspeed")
 
 
 def cached_file(
@@ -173,7 +185,7 @@ def has_file(name: str, key: Sequence[str | None], identity: str) -> bool:
 
 
 def _path(name: str, key: Sequence[str | None], identity: str) -> Path:
-    readable = re.sub(r"[^\w.-]", "_", name, flags=re.ASCII)[-80:]
+    readable = re.sub(r"[^\w.-]", "_", name, flags=re.ASCII)[-_LONGEST_NAME:]
     folder = cache_folder() / f"{readable}-{_digest(key)}"
     return folder / f"{readable}-{_digest([identity, FORMAT_VERSION, GRAPH_VERSION])}.gguf"
 
@@ -226,4 +238,4 @@ def _fill(path: Path, build: Callable[[Path], object]) -> None:
         raise WriteError(f"{error} NSPEED_CACHE sets the cache's folder.") from None
     for outdated in set(_models_beside(path)) - {path}:
         with suppress(OSError):  # The new file is whole, so one that stays behind is no reason to fail.
-            outdated.unlink()
+            filesystem.remove(outdated)

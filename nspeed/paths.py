@@ -13,7 +13,7 @@ from urllib.parse import unquote
 
 from nspeed.errors import ModelFileError, OptionError
 from nspeed.formats.gguf.reader import PART_SUFFIX, part_path, part_paths
-from nspeed.utils.files import move_if_free, scratch_folder
+from nspeed.utils.files import check_name, move_if_free, scratch_folder
 from nspeed.utils.hub import HUB_ID, cached_files
 
 PathLike: TypeAlias = str | os.PathLike[str]
@@ -68,8 +68,7 @@ def split_name(model: PathLike, revision: str | None = None) -> ModelName:
             raise OptionError(f"{model} names its revision already. Leave the other out.")
         linked = None if linked == "main" else linked
         return ModelName(link["repo"], None, unquote(link["file"]), linked or revision, is_on_hub=True)
-    source, _, end = name.rpartition(":")
-    source, tag = (source, end) if source and end and "/" not in end else (name, None)
+    source, tag = split_tag(name)
     if tag and not host and os.path.isfile(source):  # noqa: PTH113
         raise OptionError(f"A tag goes with a checkpoint or a hub id, and {source} is a file. Give it to ns-quantize.")
     if not host and os.path.isdir(source):  # noqa: PTH112
@@ -77,6 +76,13 @@ def split_name(model: PathLike, revision: str | None = None) -> ModelName:
     if HUB_ID.fullmatch(source) and (host or not source.lower().endswith(_FILE_SUFFIXES)):
         return ModelName(source, tag, revision=revision, is_on_hub=True)
     return ModelName(model, revision=revision)
+
+
+def split_tag(name: str) -> tuple[str, str | None]:
+    """The colon of a drive starts no tag, and neither does one in a folder's name."""
+    source, _, end = name.rpartition(":")
+    is_tag = source and end and not {"/", "\\"} & set(end) and f"{source}:" != os.path.splitdrive(name)[0]
+    return (source, end) if is_tag else (name, None)
 
 
 def is_checkpoint(model: PathLike, revision: str | None = None) -> bool:
@@ -118,6 +124,7 @@ def checked_output(output: PathLike, *inputs: PathLike | None) -> Path:
 def _writable(path: Path, output: PathLike, inputs: list[Path]) -> Path:
     if path.is_dir() or os.fspath(output).endswith(("/", os.sep)):
         raise ModelFileError(f"{output} is a folder. Name the file to write, such as {path / 'model.gguf'}.")
+    check_name(path)
     if not path.parent.is_dir():
         raise ModelFileError(f"Cannot write {path}: the folder {path.parent} does not exist. Create it first.")
     if not path.exists():

@@ -10,7 +10,7 @@ from nspeed.api.tokenizer_cache import TOKENIZER_SUFFIX, FileTokenizer
 from nspeed.errors import ModelFileError
 from nspeed.formats.gguf.reader import part_path
 from nspeed.model_cache import Entry, entries
-from nspeed.paths import split_name
+from nspeed.paths import split_name, split_tag
 
 
 def name_of(entry: Entry) -> str:
@@ -27,26 +27,31 @@ def find_cached(model: str, among: Sequence[Entry]) -> list[Entry]:
     """A name's entries, one for each revision. The hub is not asked, and a checkpoint's folder may be gone."""
     if listed := [one for one in among if name_of(one) == model]:
         return listed
-    name, (head, _, end) = split_name(model), model.rpartition(":")
+    name, (head, tag) = split_name(model), split_tag(model)
     sources = {str(name.source), os.path.realpath(name.source)}
-    if head and not os.path.lexists(model) and not name.is_on_hub:
-        name, sources = name._replace(tag=end), {os.path.realpath(head)}
+    if tag and not os.path.lexists(model) and not name.is_on_hub:
+        name, sources = name._replace(tag=tag), {os.path.realpath(head)}
     related = [one for one in among if one.record.source in sources]
     ready = [one for one in related if one.record.hub_files]
-    files = [one.record.hub_files[0] for one in ready]
+    files = list(map(_first_file, ready))
     if name.file is not None:
         files = [file for file in files if file.endswith(f"/{part_path(Path(name.file), 0).as_posix()}")]
     elif name.tag is not None:
         files = with_tag(files, name.tag)
     made = [one for one in related if not one.record.hub_files and name.file is None]
     found = [one for one in made if one.record.tag == (name.tag and own_tag(name.tag))]
-    found = found or [one for one in ready if one.record.hub_files[0] in files]
+    found = found or [one for one in ready if _first_file(one) in files]
     if len(set(map(name_of, found))) == 1:
         return found
     if related:
         raise ModelFileError(f"Name {model} as the cache has it: {', '.join(map(name_of, related))}.")
     whose = "is not in nspeed's cache, and only what is there is removed" if os.path.lexists(model) else "is not cached"
     raise ModelFileError(f"{model} {whose}. `nspeed list` names the cached models.")
+
+
+def _first_file(entry: Entry) -> str:
+    """With slashes, as on the hub."""
+    return Path(entry.record.hub_files[0]).as_posix()
 
 
 def remove(entry: Entry) -> int:

@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, get_args
@@ -16,8 +17,10 @@ from nspeed.formats.save import QuantizedTensor
 from nspeed.formats.source import ModelSource, Progress
 from nspeed.formats.weights.weight_format import PER_CHANNEL, Compute
 from nspeed.paths import PathLike, checked_output, keep_under_default_name, merged_name, model_name, write_output
-from nspeed.utils.files import scratch_folder
+from nspeed.utils.files import scratch_folder, write_errors
 from nspeed.utils.hub import one_lookup
+from nspeed.utils.platform import filesystem
+from nspeed.utils.platform.shell import quoted
 from nspeed.utils.system import thread_count
 from nspeed.utils.validation import choose, refuses_unknown_options, when_out_of_memory
 
@@ -172,12 +175,14 @@ def convert_and_verify(
             else verify(candidate, model, threads=threads, **origin)
         )
         if verification.ok and checked != outtype:
-            candidate.unlink()
+            with suppress(filesystem.InUseError):  # It is replaced anyway, and this only frees its room sooner.
+                filesystem.remove(candidate)
             save_floats(candidate, source, outtype, threads, None)
         if verification.ok and outfile is None:
             path = keep_under_default_name(candidate, path)
         elif verification.ok:
-            candidate.replace(target)
+            with write_errors(path):
+                filesystem.replace(candidate, target)
     if verification.ok:
         report_differences(source)
     return path, verification
@@ -192,7 +197,7 @@ def _to_convert(
         raise CheckpointError(f"{model} names a ready GGUF file, which needs no converting. `nspeed pull` fetches it.")
     tag = "f16" if found.tag == "fp16" else found.tag
     if tag not in (None, *FLOATS):
-        raise OptionError(f"Converting writes f32, f16 or bf16. For {tag}, use ns-quantize {model}.")
+        raise OptionError(f"Converting writes f32, f16 or bf16. For {tag}, use ns-quantize {quoted(model)}.")
     if tag and outtype not in (None, tag):
         raise OptionError(f"{model} names its type already. Leave outtype out.")
     return found.model, found.revision, found.lora, tag or outtype

@@ -12,6 +12,7 @@ from nspeed.errors import CheckpointError, OptionError
 from nspeed.paths import ModelName, PathLike, split_name
 from nspeed.quantize.weight_types import ALL_PRECISIONS, WEIGHT_TYPES
 from nspeed.utils.hub import HUB_ID, known_files
+from nspeed.utils.platform.shell import quoted
 
 TAGS = tuple(dict.fromkeys([*WEIGHT_TYPES, "f32", *ALL_PRECISIONS]))
 _SPELLINGS = {"fp32": "f32", "f16": "fp16"}
@@ -85,5 +86,6 @@ def _with_base(name: ModelName, tag: str | None, token: str | None) -> Checkpoin
     is_folder = not name.is_on_hub and os.path.isdir(base)  # noqa: PTH112
     if not (is_folder or HUB_ID.fullmatch(base)):
         problem = f"was trained on {base!r:.200}, which is not here" if base else "does not name its base model"
-        raise CheckpointError(f"The adapter {name.source} {problem}. Use ns-quantize BASE_MODEL --lora {name.source}.")
+        command = f"ns-quantize BASE_MODEL --lora {quoted(name.source)}"
+        raise CheckpointError(f"The adapter {name.source} {problem}. Use {command}.")
     return Checkpoint(base, None if is_folder else revision, name.source if name.revision is None else folder, tag)

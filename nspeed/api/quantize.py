@@ -18,6 +18,7 @@ from nspeed.quantize.options import DECLARED, QuantizeKeywords, checked
 from nspeed.runtime.whisper.settings import SPEECH_KEY
 from nspeed.utils.files import check_room
 from nspeed.utils.hub import one_lookup
+from nspeed.utils.platform.shell import quoted
 from nspeed.utils.system import thread_count
 from nspeed.utils.validation import when_out_of_memory
 
@@ -169,7 +170,7 @@ def _to_quantize(
             raise OptionError(f"An adapter is merged into a checkpoint, and {model} is a GGUF file. Name the former.")
         return fetch_gguf(found, token, only_floats=True), None, None, options
     if found.tag == "f32":
-        raise OptionError(f"f32 is not quantized. Leave the tag out, or use ns-convert {model}.")
+        raise OptionError(f"f32 is not quantized. Leave the tag out, or use ns-convert {quoted(model)}.")
     if found.tag and (given := [name for name in ("weight_dtype", "precision", "recipe") if options.get(name)]):
         raise OptionError(f"{model} names its type already. Leave {given[0]} out, or the tag.")
     return found.model, found.revision, found.lora, {**options, **(tag_options(found.tag) if found.tag else {})}

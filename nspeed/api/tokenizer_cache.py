@@ -13,6 +13,7 @@ from nspeed.formats.gguf.writer import write_gguf
 from nspeed.formats.source import Metadata
 from nspeed.model_cache import Entry, cached_file, entry_for
 from nspeed.paths import model_name
+from nspeed.utils.platform.filesystem import file_state
 
 # A smaller vocabulary is rebuilt too quickly to be worth a file.
 _LEAST_CACHED_TOKENS = 100_000
@@ -25,8 +26,7 @@ class FileTokenizer:
     def __init__(self, path: Path) -> None:
         self._path = part_path(path, 0)
         try:
-            status = self._path.stat()
-            self._state = repr((__version__, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
+            self._state = repr((__version__, *file_state(self._path)))
         except OSError:
             self._state = ""
 

@@ -6,7 +6,6 @@ Its help shows its `examples`, and then its flags: first the common ones, and th
 
 import copy
 import functools
-import io
 import json
 import logging
 import os
@@ -26,11 +25,11 @@ from nspeed import __version__
 from nspeed.errors import Error, OptionError
 from nspeed.formats.source import Progress
 from nspeed.utils.hub import download_bars
+from nspeed.utils.platform.shell import ending_signals, is_closed_pipe, prepare_streams
 
 # A shell reports a death by signal as 128 plus the signal's number.
 EXIT_INTERRUPTED = 130
 EXIT_CLOSED_PIPE = 141
-EXIT_TERMINATED = 143
 
 CONTEXT_SETTINGS = {
     "help_option_names": ["-h", "--help"],
@@ -86,7 +85,16 @@ def heading(title: str) -> Callable[[Any], Any]:
     return decorate
 
 
-class Command(click.Command):
+class Program(click.Command):
+    """What a shell starts: a command, or the group of all."""
+
+    def main(self, *args: Any, **kwargs: Any) -> Any:
+        prepare_streams()
+        # On Windows, click would expand *, ~, $NAME and %NAME% in every argument, even in a quoted prompt.
+        return super().main(*args, **kwargs | {"windows_expand_args": False})
+
+
+class Command(Program):
     """A command that takes each long flag in either spelling, and fails with one message and no traceback."""
 
     def __init__(self, *args: Any, examples: Sequence[str] = (), **kwargs: Any) -> None:
@@ -129,9 +137,6 @@ class Command(click.Command):
     def invoke(self, ctx: click.Context) -> Any:
         if sys.stdout is None:
             raise click.ClickException("stdout is closed. To drop the output, send it to a null device.")
-        if isinstance(sys.stdout, io.TextIOWrapper):
-            # A model can write any character, whatever the terminal's encoding holds.
-            sys.stdout.reconfigure(errors="replace")
         try:
             with _process_settings(), download_bars():
                 result = super().invoke(ctx)
@@ -141,10 +146,10 @@ class Command(click.Command):
             if sys.stderr.isatty():
                 note("")
             ctx.exit(EXIT_INTERRUPTED)
-        except BrokenPipeError:
-            _discard_output()
-            ctx.exit(EXIT_CLOSED_PIPE)
         except (Error, MemoryError, OSError) as error:
+            if isinstance(error, OSError) and is_closed_pipe(error):
+                _discard_output()
+                ctx.exit(EXIT_CLOSED_PIPE)
             note(f"Error: {_describe(error)}")
             try:
                 sys.stdout.flush()
@@ -182,7 +187,7 @@ class _NoteHandler(logging.Handler):
 
 @contextmanager
 def _process_settings() -> Iterator[None]:
-    """Print the library's log on stderr, and turn SIGTERM into an exception, so that a half-written file is removed."""
+    """Print the library's log on stderr, and turn signals into exceptions, so that a half-written file is removed."""
     logger, handler = logging.getLogger("nspeed"), _NoteHandler()
     with ExitStack() as undo:
         undo.callback(logger.setLevel, logger.level)
@@ -190,8 +195,8 @@ def _process_settings() -> Iterator[None]:
         logger.addHandler(handler)
         logger.setLevel(logging.INFO)
         if threading.current_thread() is threading.main_thread():
-            previous = signal.signal(signal.SIGTERM, lambda *_: sys.exit(EXIT_TERMINATED))
-            undo.callback(signal.signal, signal.SIGTERM, previous)
+            for number in ending_signals():
+                undo.callback(signal.signal, number, signal.signal(number, lambda caught, _: sys.exit(128 + caught)))
         yield
 
 

@@ -4,14 +4,14 @@ from importlib import import_module
 
 import click
 
-from nspeed.cli.common import CONTEXT_SETTINGS, version_option
+from nspeed.cli.common import CONTEXT_SETTINGS, Program, version_option
 
 COMMANDS = ("convert", "quantize", "run", "embed", "serve", "inspect", "bench", "perplexity", "eval", "export")
 _MODULES = {"eval": "evaluate"}
 _CACHE_COMMANDS = ("pull", "list", "rm")  # These have no ns- name.
 
 
-class _LazyGroup(click.Group):
+class _LazyGroup(Program, click.Group):
     """Imports only the command that is asked for."""
 
     def list_commands(self, ctx: click.Context) -> list[str]:

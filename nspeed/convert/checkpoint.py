@@ -24,6 +24,7 @@ from nspeed.convert.side_files import side_files
 from nspeed.errors import CheckpointError
 from nspeed.formats.source import ModelSource
 from nspeed.paths import PathLike
+from nspeed.utils.platform.shell import quoted
 
 log = logging.getLogger("nspeed")
 
@@ -115,7 +116,8 @@ def _check_adapter_beside(model: PathLike, folder: Path, config: Config, given: 
             if Path(model).is_dir()
             else f'convert the folder from `hf download {model} --exclude "adapter_*" --local-dir FOLDER`'
         )
+        word = quoted(model)
         raise CheckpointError(
             f"{model} holds both a model's weights and an adapter ({ADAPTER_CONFIG}), which they may contain already. "
-            f"To merge it into them: ns-convert {model} --lora {model}. To take the weights as they are, {alone}."
+            f"To merge it into them: ns-convert {word} --lora {word}. To take the weights as they are, {alone}."
         )

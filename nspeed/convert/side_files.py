@@ -52,7 +52,7 @@ def side_files(folder: Path, config: Config, adapter: Path | None = None) -> Ite
             (copy / name).parent.mkdir(exist_ok=True)
             (copy / name).write_bytes(read_bytes(path))
         for name, settings in edited.items():
-            (copy / name).write_text(json.dumps(settings))
+            (copy / name).write_bytes(json.dumps(settings).encode())
         try:
             yield copy
         except CheckpointError as error:

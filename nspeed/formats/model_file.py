@@ -1,6 +1,5 @@
 """A GGUF file read as a model: its graph, and its weights with their formats."""
 
-import mmap
 import os
 from collections import ChainMap
 from collections.abc import Callable, Mapping
@@ -13,7 +12,7 @@ import numpy as np
 from nspeed import ir, limits
 from nspeed.errors import ModelFileError, OutOfMemoryError
 from nspeed.formats.gguf.metadata import get_str
-from nspeed.formats.gguf.reader import SPLIT_KEYS, GgufFile, GgufParts, without_huge_pages
+from nspeed.formats.gguf.reader import SPLIT_KEYS, GgufFile, GgufParts
 from nspeed.formats.quality import QUALITY_KEYS
 from nspeed.formats.source import Metadata, ModelSource, Tensor, matrix_shape
 from nspeed.formats.weights import format_metadata
@@ -23,6 +22,7 @@ from nspeed.formats.weights.stored import PLAIN_FORMATS, Weight, stored_as
 from nspeed.formats.weights.transforms import read_transforms
 from nspeed.formats.weights.weight_format import Plain
 from nspeed.utils.files import size_text
+from nspeed.utils.platform.mapping import map_memory, without_huge_pages
 
 # Gives the keys that a file lacks, such as the graph of one that another tool wrote. They override the file's own.
 Completion: TypeAlias = Callable[[ModelSource], Metadata]
@@ -111,7 +111,7 @@ def read_on_demand(table: Weight) -> Weight:
     if table.panels is not None:
         return table
     try:
-        memory = mmap.mmap(-1, table.data_bytes, access=mmap.ACCESS_COPY)
+        memory = map_memory(table.data_bytes)
     except OSError:
         raise OutOfMemoryError(
             f"The system refused to reserve {size_text(table.data_bytes)} for {table.name}. Use a smaller file."

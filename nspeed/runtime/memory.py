@@ -1,16 +1,14 @@
 """How much memory the process can still take, and the refusal of what does not fit.
 
 Linux grants almost any request, and kills the process once the pages are used. So only a check beforehand can turn
-a lack of memory into an error. Other systems offer no such figures here, and nothing is refused on them.
+a lack of memory into an error.
 """
 
 import logging
 import os
-import re
 import time
 import weakref
-from collections.abc import Callable, Iterator
-from pathlib import Path
+from collections.abc import Callable
 from typing import NamedTuple
 
 from nspeed.errors import OutOfMemoryError
@@ -20,9 +18,9 @@ from nspeed.formats.weights.lookup_tables import lookup_tables
 from nspeed.formats.weights.stored import Weight
 from nspeed.runtime.cache.demand import Demand
 from nspeed.utils.files import size_text
-from nspeed.utils.system import cgroup_folders, system_text
+from nspeed.utils.platform.linux import ROOT
+from nspeed.utils.platform.memory import address_budgets, physical_budgets
 
-ROOT = Path("/")
 # Left for Python and the tokenizer, whose Rust code ends the process if an allocation fails.
 RESERVE = 8 * 10**6
 # Pages are kept for reuse. So the cache stops early, or it would leave the next call nothing for its logits.
@@ -30,9 +28,6 @@ _CACHE_RESERVE = 4 * RESERVE
 # A check reads several files of /proc, so the next comes only after this much, or a quarter of what was free.
 _MOST_UNCHECKED = 256 * 10**6
 _STALE_S = 1.0  # Other programs take memory too.
-_NO_LIMIT = 1 << 60  # cgroups v1 spells it as nearly 2**63.
-_ZFS_FIGURES = "proc/spl/kstat/zfs/arcstats"
-_RLIMITS = (("Max address space", "VmSize", "`ulimit -v`"), ("Max data size", "VmData", "`ulimit -d`"))
 
 _log = logging.getLogger("nspeed")
 
@@ -47,61 +42,15 @@ class MemoryBudget(NamedTuple):
         return f"{self.limit} leaves {size_text(self.nbytes)}"
 
 
-def _numbers(path: Path) -> dict[str, int]:
-    """Lines such as `MemAvailable: 12 kB` and `active_file 4096`, in bytes."""
-    found = re.findall(r"^(\w+):?\s+(\d+)( kB)?$", system_text(path), re.MULTILINE)
-    return {name: int(number) * (1024 if unit else 1) for name, number, unit in found}
-
-
-def _number(folder: Path, *names: str) -> int | None:
-    return next((int(text) for name in names if (text := system_text(folder / name)).isdigit()), None)
-
-
-def _zfs_cache() -> int:
-    """ZFS caches files by itself. It gives that memory back, but Linux does not count it as available."""
-    sizes = dict(re.findall(r"^(size|c_min)\s+\d+\s+(\d+)$", system_text(ROOT / _ZFS_FIGURES), re.MULTILINE))
-    return max(0, int(sizes.get("size", 0)) - int(sizes.get("c_min", 0)))
-
-
-def _held(folder: Path) -> int:
-    """What a cgroup uses and the system cannot take back. It errs low, so as to refuse nothing that fits."""
-    stat = _numbers(folder / "memory.stat")
-    if not stat:  # Some sandboxes give only the total, which may be all cache.
-        return 0
-    cached = sum(stat.get(f"total_{name}", stat.get(name, 0)) for name in ("active_file", "inactive_file"))
-    # v1 has only the sum of the kernel's memory, which is large only with cached names of files.
-    cached += stat.get("slab_reclaimable", _number(folder, "memory.kmem.usage_in_bytes") or 0)
-    return max(0, (_number(folder, "memory.current", "memory.usage_in_bytes") or 0) - cached)
-
-
-def _physical_budgets() -> Iterator[tuple[int, str]]:
-    machine = _numbers(ROOT / "proc/meminfo")
-    swap = machine.get("SwapFree", 0)
-    if "MemAvailable" in machine:
-        yield machine["MemAvailable"] + _zfs_cache() + swap, "this machine"
-    for folder in cgroup_folders(ROOT, "memory"):
-        limit = _number(folder, "memory.max", "memory.limit_in_bytes")
-        if limit is None or limit > _NO_LIMIT:
-            continue
-        may_swap = _number(folder, "memory.swap.max")
-        if (with_swap := _number(folder, "memory.memsw.limit_in_bytes")) is not None:
-            may_swap = with_swap - limit
-        free = limit - _held(folder)
-        yield free + (swap if may_swap is None else min(swap, may_swap)), f"the container's limit of {size_text(limit)}"
-
-
-def _address_budgets() -> Iterator[tuple[int, str]]:
-    limits = system_text(ROOT / "proc/self/limits")
-    for title, usage, command in _RLIMITS:
-        if limit := re.search(rf"^{title}\s+(\d+)", limits, re.MULTILINE):
-            yield int(limit[1]) - _numbers(ROOT / "proc/self/status").get(usage, 0), command
-
-
 def free_memory(reserve: int = RESERVE, *, physical: bool = False) -> MemoryBudget | None:
     """The tightest limit, if any is known. `physical` leaves out those on addresses, which a mapped file has met."""
     if os.environ.get("NSPEED_MEMORY_CHECK", "").lower() in ("0", "off"):
         return None
-    budgets = [*_physical_budgets(), *(() if physical else _address_budgets())]
+    budgets = [
+        (nbytes, "this machine" if container is None else f"the container's limit of {size_text(container)}")
+        for nbytes, container in physical_budgets(ROOT)
+    ]
+    budgets += () if physical else address_budgets(ROOT)
     return min((MemoryBudget(max(0, nbytes - reserve), limit) for nbytes, limit in budgets), default=None)
 
 

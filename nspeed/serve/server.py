@@ -2,7 +2,6 @@
 
 import asyncio
 import errno
-import os
 import socket
 import time
 from types import FrameType
@@ -12,6 +11,7 @@ import uvicorn
 from nspeed.errors import Error
 from nspeed.serve.routes import create_app
 from nspeed.serve.service import Service
+from nspeed.utils.platform.processes import allow_rebinding
 
 _DRAIN_S = 2.0  # For clients to read their 503, before their connections are cut.
 # Longer than clients keep an idle connection, or they would now and then send on one that is being closed.
@@ -27,8 +27,7 @@ def listen(host: str, port: int) -> socket.socket:
     except (OSError, UnicodeError) as error:
         raise Error(f"Cannot listen on {host!r}: {error}. Give --host an address of this machine.") from None
     try:
-        if os.name == "posix":
-            listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        allow_rebinding(listener)
         listener.bind(address)
         listener.listen()
     except OSError as error:

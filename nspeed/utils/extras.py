@@ -1,10 +1,10 @@
 """Libraries that only some features need."""
 
 import re
-import shlex
 from importlib.util import find_spec
 
 from nspeed.errors import MissingExtraError
+from nspeed.utils.platform.shell import quoted
 
 
 def require(extra: str, *modules: str) -> None:
@@ -15,9 +15,9 @@ def require(extra: str, *modules: str) -> None:
 
 def how_to_install(extra: str) -> str:
     """nspeed is in no index, so pip is given a path, or the libraries themselves, which also spares a new build."""
-    in_clone = f"pip install '.[{extra}]' in a clone"
-    libraries = _libraries(extra)
-    commands = f"{in_clone}, or anywhere: pip install {shlex.join(libraries)}" if libraries else f"{in_clone}."
+    in_clone = f"pip install {quoted(f'.[{extra}]')} in a clone"
+    libraries = " ".join(map(quoted, _libraries(extra)))
+    commands = f"{in_clone}, or anywhere: pip install {libraries}" if libraries else f"{in_clone}."
     return f"To add the extra nspeed[{extra}], run {commands}"
 
 

@@ -1,9 +1,7 @@
 """Writes a file so that it appears whole or not at all, whatever stops the process, and words files' sizes."""
 
 import errno
-import fcntl
 import os
-import secrets
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -11,8 +9,9 @@ from io import BufferedWriter
 from pathlib import Path
 
 from nspeed.errors import WriteError
+from nspeed.utils.platform import filesystem
+from nspeed.utils.platform.filesystem import TEMPORARY_FILES, InUseError, shared, sync_folder
 
-_TEMPORARY = ".nspeed-{}.partial"
 _SCRATCH = ".scratch"  # The suffix of a folder that lasts as long as the temporary file of its name.
 _FREE_SPACE = "Free some space, or write to another disk."
 _WAYS_OUT = {
@@ -30,8 +29,8 @@ def atomic_file(path: Path, size: int) -> Iterator[Callable[[bytes | memoryview]
         yield write_errors(path)(file.write)
         with write_errors(path):
             file.flush()
-            os.fsync(file.fileno())
-            temporary.replace(target)  # Closing it first would drop the lock too soon.
+            filesystem.sync_file(file.fileno())
+            filesystem.replace(temporary, target)  # Closing it first would drop the lock too soon.
         sync_folder(target.parent)
 
 
@@ -58,7 +57,7 @@ def scratch_folder(parent: Path) -> Iterator[Path]:
 
 def lasting_folder(path: Path) -> Path:
     """The folder in which a file ends up, also if it is first written in a scratch folder."""
-    is_scratch = path.parent.match(str(Path(_TEMPORARY.format("*")).with_suffix(_SCRATCH)))
+    is_scratch = path.parent.match(str(Path(TEMPORARY_FILES).with_suffix(_SCRATCH)))
     return path.parent.parent if is_scratch else path.parent
 
 
@@ -66,15 +65,9 @@ def move_if_free(file: Path, path: Path) -> bool:
     """Give a finished file the name `path` on its disk, unless that is taken, even by a run at the same moment."""
     with write_errors(path):
         try:
-            os.link(file, path)
+            filesystem.rename_new(file, path)
         except FileExistsError:
             return False
-        except OSError:  # FAT and some network file systems have no hard links.
-            if os.path.lexists(path):
-                return False
-            file.rename(path)
-        else:
-            file.unlink()
     sync_folder(path.parent)
     return True
 
@@ -85,11 +78,19 @@ def write_errors(path: Path) -> Iterator[None]:
         yield
     except OSError as error:
         way_out = _WAYS_OUT.get(error.errno or 0, "Choose another place or name.")
+        if isinstance(error, InUseError):
+            way_out = "Close that program, or choose another name."
         raise WriteError(f"Cannot write {path}: {error.strerror or error}. {way_out}") from None
+
+
+def check_name(path: Path) -> None:
+    if problem := filesystem.name_problem(path.name):
+        raise WriteError(f"Cannot write {path}: {problem}. Choose another name.")
 
 
 def _cleared_target(path: Path, size: int, temporary: int = 0) -> Path:
     """The real path, once the leftovers of killed runs are removed and the disk is known to have room."""
+    check_name(path)
     with write_errors(path):
         target = Path(os.path.realpath(path))  # Write through a link, as open() would.
         _check_target(path, target)
@@ -116,11 +117,11 @@ def _check_space(path: Path, folder: Path, size: int, temporary: int) -> None:
 
 
 def _remove_leftovers(folder: Path) -> None:
-    for leftover in folder.glob(_TEMPORARY.format("*")):
+    for leftover in folder.glob(TEMPORARY_FILES):
         with suppress(OSError):
             if leftover.is_symlink() or not leftover.is_file():
                 continue
-            with leftover.open("r+b") as file:
+            with open(leftover, "r+b", opener=shared) as file:
                 if lock(file.fileno(), wait=False):
                     # The folder goes first: nothing would lead to it if this run were stopped in between.
                     shutil.rmtree(leftover.with_suffix(_SCRATCH), ignore_errors=True)
@@ -132,8 +133,8 @@ def _temporary_file(folder: Path, destination: Path) -> Iterator[tuple[Path, Buf
     """A new, locked file that is removed when the block ends. Errors name `destination`."""
     with write_errors(destination):
         while True:
-            temporary = folder / _TEMPORARY.format(secrets.token_hex(8))
-            file = temporary.open("xb")
+            temporary = filesystem.temporary_name(folder)
+            file = open(temporary, "xb", opener=shared)  # noqa: SIM115
             lock(file.fileno(), wait=True)
             if temporary.exists():  # Until it was locked, another run could take it for a leftover.
                 break
@@ -150,20 +151,10 @@ def _temporary_file(folder: Path, destination: Path) -> Iterator[tuple[Path, Buf
 def lock(descriptor: int, *, wait: bool) -> bool:
     """The system unlocks a dead writer's file. Unlike a process id, that stays true across containers and reboots."""
     try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+        filesystem.lock(descriptor, wait=wait)
     except OSError:  # Locked by a live writer, or on a file system without locks, where leftovers have to stay.
         return False
     return True
-
-
-def sync_folder(folder: Path) -> None:
-    """Make the rename survive a power cut, where the system can."""
-    with suppress(OSError):
-        descriptor = os.open(folder, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
 
 
 def size_text(nbytes: int) -> str:

@@ -6,7 +6,6 @@ another thread left half changed.
 
 import functools
 import importlib._bootstrap
-import os
 import sys
 import threading
 from collections.abc import Callable
@@ -15,6 +14,7 @@ from typing import Any, NoReturn, cast
 from weakref import WeakKeyDictionary
 
 from nspeed.errors import Error
+from nspeed.utils.platform.processes import in_forked_children
 
 _handlers: WeakKeyDictionary[object, Callable[[Any], object]] = WeakKeyDictionary()
 
@@ -65,4 +65,4 @@ def _in_child() -> None:
     _refuse_orphaned_imports()
 
 
-os.register_at_fork(after_in_child=_in_child)
+in_forked_children(_in_child)

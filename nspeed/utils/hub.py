@@ -204,7 +204,7 @@ def _record_listing(options: dict[str, Any], revision: str | None, commit: str) 
 def _cached_folders(storage: Path, revision: str) -> list[Path]:
     """The revision's snapshot. For a default branch, its earlier snapshots (with no ref) follow, newest first."""
     paths = (path for path in storage.glob("refs/**/*") if path.is_file())
-    refs = {path.relative_to(storage / "refs").as_posix(): path.read_text().strip() for path in paths}
+    refs = {path.relative_to(storage / "refs").as_posix(): path.read_text("utf-8").strip() for path in paths}
     folders = sorted(storage.glob("snapshots/*/"), key=lambda folder: folder.stat().st_mtime, reverse=True)
     own = [folder for folder in folders if folder.name == refs.get(revision, revision)]
     if revision in refs and revision in ("main", PARQUET_BRANCH):

@@ -3,68 +3,34 @@
 import itertools
 import math
 import os
-import platform
-from collections import defaultdict
-from collections.abc import Iterator
 from pathlib import Path
 
 from nspeed import _native
 from nspeed.errors import OptionError
+from nspeed.utils.platform import cpus
+from nspeed.utils.platform.cpus import cpu_name as cpu_name
+from nspeed.utils.platform.linux import ROOT
 from nspeed.utils.validation import whole_number
 
 MAX_THREADS = 1024
 
 
-def system_text(path: Path) -> str:
-    """A file of /proc or /sys, which is empty if this system lacks it."""
-    try:
-        return path.read_text().strip()
-    except (OSError, UnicodeError):
-        return ""
+def pinning_order(root: Path = ROOT) -> list[int]:
+    """One CPU of every core, with the performance cores first, before the second of any."""
+    cores = [core.cpus for core in sorted(cpus.usable_cores(root), key=lambda core: core.is_efficiency)]
+    return [cpu for rank in itertools.zip_longest(*cores) for cpu in rank if cpu is not None]
 
 
-def _cores(root: Path) -> list[list[int]]:
-    """The CPUs that this process may use, by core. A second thread on one core adds nothing to a busy vector unit."""
-    cpus = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
-    cores = defaultdict(list)
-    for cpu in sorted(cpus):
-        siblings = system_text(root / f"sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")
-        cores[siblings or f"cpu{cpu}"].append(cpu)
-    return list(cores.values())
+def default_threads(root: Path = ROOT, *, sharing: int = 1, on_host: int = 1) -> int:
+    """Physical performance cores, capped by the affinity mask and the container's quota.
 
-
-def pinning_order(root: Path = Path("/")) -> list[int]:
-    """One CPU of every core, before the second of any."""
-    return [cpu for rank in itertools.zip_longest(*_cores(root)) for cpu in rank if cpu is not None]
-
-
-def cgroup_folders(root: Path, controller: str) -> Iterator[Path]:
-    """The folders of this process's cgroup and of each above it, in cgroups v2 and v1."""
-    for line in system_text(root / "proc/self/cgroup").splitlines():
-        _, controllers, group = line.split(":", 2)
-        if not controllers or controller in controllers.split(","):
-            mount, own = root / "sys/fs/cgroup" / (controller if controllers else ""), Path(group.lstrip("/"))
-            yield from (mount / level for level in (own, *own.parents))
-
-
-def _cpu_quotas(root: Path) -> Iterator[float]:
-    """The quota, in cores, of each cgroup that has one."""
-    for folder in cgroup_folders(root, "cpu"):
-        words = system_text(folder / "cpu.max").split() or [
-            system_text(folder / "cpu.cfs_quota_us"),
-            system_text(folder / "cpu.cfs_period_us"),
-        ]
-        if len(words) == 2 and all(word.isdigit() and int(word) > 0 for word in words):
-            yield int(words[0]) / int(words[1])
-
-
-def default_threads(root: Path = Path("/"), *, sharing: int = 1, on_host: int = 1) -> int:
-    """Physical cores, capped by the affinity mask and the container's quota.
-
+    A second thread on one core adds nothing to a busy vector unit, and each op would wait for a slow core's last task.
     Of a split model's ranks, `sharing` may use these cores, and `on_host` count against the quota.
     """
-    quotas = (math.floor(quota / on_host) for quota in _cpu_quotas(root))
-    return max(1, min(len(_cores(root)) // sharing, MAX_THREADS, *quotas))
+    cores = cpus.usable_cores(root)
+    count = sum(not core.is_efficiency for core in cores) or len(cores)
+    quotas = (math.floor(quota / on_host) for quota in cpus.quotas(root))
+    return max(1, min(count // sharing, MAX_THREADS, *quotas))
 
 
 def thread_count(threads: int | None) -> int:
@@ -80,13 +46,6 @@ def chosen_isa() -> str:
     if name not in available:
         raise OptionError(f"NSPEED_ISA is {given!r}, but this CPU offers {', '.join(available)}.")
     return name
-
-
-def cpu_name() -> str:
-    for line in system_text(Path("/proc/cpuinfo")).splitlines():
-        if line.startswith("model name"):
-            return line.partition(":")[2].strip()
-    return platform.processor() or platform.machine()
 
 
 def measure_limits(threads: int) -> dict[str, float]:

@@ -1,15 +1,17 @@
 """transformers' `generate` as an oracle, and a check that calls leave no page behind."""
 
-import torch
+import pytest
 
 
 def reference_tokens(reference, ids, **options):
+    torch = pytest.importorskip("torch")
     inputs = torch.tensor([ids])
     output = reference.generate(inputs, attention_mask=torch.ones_like(inputs), do_sample=False, **options)
     return output[0, len(ids) :].tolist()
 
 
 def assert_beams_match(reference, result, tolerance=1e-4, **options):
+    torch = pytest.importorskip("torch")
     inputs = torch.tensor([result.prompt_token_ids])
     output = reference.generate(
         inputs,

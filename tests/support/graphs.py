@@ -1,7 +1,7 @@
 """Model files with hand-made graphs, and a direct float64 reading of any graph."""
 
 import numpy as np
-import torch
+from scipy.special import expit, softmax
 
 from nspeed import ir
 from nspeed.formats.model_file import ModelFile
@@ -53,7 +53,7 @@ def attention(
     scores[:, ahead | (distance >= (window or len(q)))] = -np.inf
     if sinks is not None:
         scores = np.concatenate([scores, np.broadcast_to(sinks[:, None, None], (heads, len(q), 1))], axis=2)
-    weights = torch.tensor(scores).softmax(-1).numpy()[..., : len(q)]
+    weights = softmax(scores, axis=-1)[..., : len(q)]
     return (weights @ v.transpose(1, 0, 2)).transpose(1, 0, 2).reshape(len(q), -1)
 
 
@@ -72,8 +72,8 @@ def experts(x, router_input=None, *, router, down, kind, used, scoring, normaliz
     def product(rows, stack, role):
         return rows @ stack.transpose(0, 2, 1) + options.get(f"{role}_bias", np.zeros((1, 1)))[:, None]
 
-    logits = torch.tensor((x if router_input is None else router_input) @ router.T + options.get("router_bias", 0))
-    scores = (logits.sigmoid() if scoring == "sigmoid" else logits.softmax(1)).numpy()
+    logits = (x if router_input is None else router_input) @ router.T + options.get("router_bias", 0)
+    scores = expit(logits) if scoring == "sigmoid" else softmax(logits, axis=1)
     merits = (scores + bias).reshape(len(x), groups, -1)
     group_ranks = (-np.sort(merits)[..., -group_top:].sum(2)).argsort(kind="stable").argsort()
     merits = np.where(group_ranks[..., None] < groups_used, merits, -np.inf).reshape(len(x), -1)

@@ -19,7 +19,7 @@ from nspeed.runtime.parallel.job import current_leader
 from nspeed.runtime.parallel.launch import launch
 from nspeed.runtime.parallel.process_group import world
 from nspeed.runtime.runner import SequenceInput
-from nspeed.tools.bench.timing import peak_rss_mb, reset_peak_rss
+from nspeed.utils.platform.memory import peak_rss_mb, reset_peak_rss
 
 PROMPT = list(range(10, 47))
 

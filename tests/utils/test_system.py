@@ -4,6 +4,7 @@ import pytest
 
 import nspeed
 from nspeed.utils import system
+from support.systems import linux_only
 
 V1, V2 = "sys/fs/cgroup/cpu/", "sys/fs/cgroup/"
 
@@ -13,6 +14,9 @@ V1, V2 = "sys/fs/cgroup/cpu/", "sys/fs/cgroup/"
     [
         ({}, 8),
         ({f"sys/devices/system/cpu/cpu{i}/topology/thread_siblings_list": f"{i % 4},{i % 4 + 4}" for i in range(8)}, 4),
+        ({"sys/devices/cpu_atom/cpus": "3-6,7"}, 3),
+        ({"sys/devices/cpu_atom/cpus": "0-15"}, 8),
+        ({f"sys/devices/system/cpu/cpu{i}/cpu_capacity": str([446, 871, 1024][i // 3]) for i in range(8)}, 5),
         ({"proc/self/cgroup": "0::/", V2 + "cpu.max": "max 100000"}, 8),
         ({"proc/self/cgroup": "0::/", V2 + "cpu.max": "250000 100000"}, 2),
         ({"proc/self/cgroup": "0::/", V2 + "cpu.max": "50000 100000"}, 1),
@@ -24,6 +28,7 @@ V1, V2 = "sys/fs/cgroup/cpu/", "sys/fs/cgroup/"
         ({"proc/self/cgroup": "4:cpu:/", V1 + "cpu.cfs_quota_us": "-1", V1 + "cpu.cfs_period_us": "1000"}, 8),
     ],
 )
+@linux_only
 def test_default_threads_are_physical_cores_within_the_quota(tmp_path, monkeypatch, files, expected):
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(8)), raising=False)
     for name, text in files.items():

@@ -33,7 +33,7 @@ from nspeed.runtime.options import CHAT_OPTIONS, UNTIL_THE_END, Options
         'nspeed run HuggingFaceTB/SmolLM2-360M-Instruct:int8 "Why is the sky blue?"',
         "nspeed run model.gguf                        # a conversation",
         'ns-run -m model.gguf -p "Once upon a time" --temperature 0.8',
-        "ns-run -m model.gguf --chat -f mail.csv --prompt_template 'Classify: {Body}' -o results.csv",
+        'ns-run -m model.gguf --chat -f mail.csv --prompt_template "Classify: {Body}" -o results.csv',
     ],
 )
 @run_flags

@@ -16,6 +16,7 @@ from nspeed.runtime.chat.events import Event, assistant_message, joined
 from nspeed.runtime.model import Model
 from nspeed.runtime.multimodal.options import split_media
 from nspeed.runtime.results import Result
+from nspeed.utils.platform.shell import is_terminal
 
 HELP = "Ctrl-C stops a reply. Alt-Enter adds a line. /clear forgets the conversation, and /exit or Ctrl-D ends it."
 _IMAGE_HELP = " /image PATH_OR_URL adds an image to the next message."
@@ -113,7 +114,7 @@ def converse(
             "This model has no chat template, which -i needs. If it is a chat model, as Ollama's files often are, "
             "take the original's with --tokenizer HUB_ID. Otherwise use -p."
         )
-    typing = sys.stdin is not None and sys.stdin.isatty()
+    typing = is_terminal(sys.stdin)
     conversation = Conversation(model, system_messages, options)
     conversation.images += images
     hints = HELP + _IMAGE_HELP * ("image" in model.media.settings)

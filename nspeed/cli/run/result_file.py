@@ -4,7 +4,6 @@ A hidden journal beside it has digests of the run's settings on its first line, 
 entry reaches the disk before its row does, so the journal vouches for every byte that a killed run can leave.
 """
 
-import fcntl
 import json
 import os
 import struct
@@ -16,7 +15,8 @@ from pathlib import Path
 from typing import IO
 
 from nspeed.errors import InputError
-from nspeed.utils.files import sync_folder, write_errors
+from nspeed.utils.files import write_errors
+from nspeed.utils.platform.filesystem import lock, sync_file, sync_folder
 
 _ENTRY = struct.Struct("<QI12s")  # A row's size, its checksum, and how it ended.
 _WAY_ON = "Name another output, or delete this one to start again."
@@ -88,7 +88,7 @@ class ResultFile:
             self._check_untouched()
             self._journal.writelines(_ENTRY.pack(len(row), zlib.crc32(row), ending.encode()) for row, ending in rows)
             self._journal.flush()
-            os.fsync(self._journal.fileno())
+            sync_file(self._journal.fileno())
             self._file.writelines(row for row, _ in rows)
             self._file.flush()
         self._size += sum(len(row) for row, _ in rows)
@@ -120,7 +120,7 @@ def result_file(
         file = opened(path)
         with suppress(OSError):  # Some network file systems have no locks.
             try:
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                lock(file.fileno(), wait=False)
             except BlockingIOError:
                 raise InputError(f"Another run is writing {path}. Wait for it, or name another output.") from None
         refuse_foreign_file(path)
@@ -131,7 +131,7 @@ def result_file(
             results.begin(settings)
         yield results
         with write_errors(path):
-            os.fsync(file.fileno())
+            sync_file(file.fileno())
 
 
 def _close(file: IO[bytes]) -> None:

@@ -194,7 +194,7 @@ def _published_scores(folder: Path) -> dict[str, float]:
         from sentencepiece import SentencePieceProcessor
 
         try:
-            pieces = SentencePieceProcessor(model_file=str(path))
+            pieces = SentencePieceProcessor(model_proto=path.read_bytes())
         except (OSError, RuntimeError):
             continue
         return {pieces.id_to_piece(index): pieces.get_score(index) for index in range(len(pieces))}

@@ -4,7 +4,6 @@ import struct
 from collections import UserDict
 from collections.abc import Mapping
 from dataclasses import dataclass
-from mmap import mmap
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -17,6 +16,7 @@ from nspeed.formats.gguf.spec import GGML_TYPES, TensorInfo
 from nspeed.formats.source import Metadata, MetadataValue
 from nspeed.utils.file_magic import HEAD_BYTES, describe_non_gguf
 from nspeed.utils.files import distinct_size_texts, size_text
+from nspeed.utils.platform.mapping import Map
 
 _DEFAULT_ALIGNMENT = 32
 _AGAIN = "Copy, convert or quantize it again."
@@ -55,7 +55,7 @@ class _LazyMetadata(UserDict[str, Any]):
 class _Cursor:
     """Reads GGUF's values in order, and never past the end of the file."""
 
-    def __init__(self, data: mmap, file_name: str) -> None:
+    def __init__(self, data: Map, file_name: str) -> None:
         self.data = data
         self.file_name = file_name
         self.position = 0
@@ -191,7 +191,7 @@ def _check_placement(cursor: _Cursor, tensors: Mapping[str, TensorInfo], alignme
         raise cursor.error(f"is cut short: it has {has} of the {listed} that its header lists. {_AGAIN}")
 
 
-def read_header(data: mmap, file_name: str) -> tuple[Metadata, Mapping[str, TensorInfo]]:
+def read_header(data: Map, file_name: str) -> tuple[Metadata, Mapping[str, TensorInfo]]:
     """The metadata and the tensors, in file order. Neither keeps a reference to `data`."""
     cursor = _Cursor(data, file_name)
     _check_format(cursor)

@@ -2,13 +2,12 @@
 
 import copy
 import errno
-import mmap
 import os
 import re
 import stat
 import threading
 import weakref
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager
 from io import BufferedReader
 from pathlib import Path
 
@@ -20,6 +19,8 @@ from nspeed.formats.gguf.header import read_header
 from nspeed.formats.gguf.metadata import get_int
 from nspeed.formats.source import Bytes
 from nspeed.utils.files import size_text
+from nspeed.utils.platform.filesystem import shared
+from nspeed.utils.platform.mapping import Map, map_file, read_at, with_huge_pages, without_huge_pages
 
 SPLIT_KEYS = _INDEX, _COUNT, _TENSORS = "split.no", "split.count", "split.tensors.count"
 PART_SUFFIX = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)", re.ASCII | re.IGNORECASE)
@@ -67,16 +68,12 @@ class GgufFile(AbstractContextManager["GgufFile"]):
         tensor = self.tensors[name]
         if not 0 <= start <= stop <= tensor.nbytes:
             raise IndexError(f"bytes {start} to {stop} are outside {name}, which has {tensor.nbytes}")
-        result, count = np.empty(stop - start, np.uint8), 0
+        result = np.empty(stop - start, np.uint8)
         with self._lock:
             if self._file.closed:
                 raise ModelFileError(f"{self.path} has been closed. Open it again.")
             try:
-                # Not by the file's position, which duplicates and forked children share.
-                while count < result.size and (
-                    more := os.preadv(self._file.fileno(), [result[count:].data], tensor.offset + start + count)
-                ):
-                    count += more
+                count = read_at(self._file.fileno(), result.data, tensor.offset + start)
             except OSError as error:
                 raise _unreadable(self.path, error) from None
         if count != result.size:
@@ -106,18 +103,18 @@ def _open(path: Path) -> BufferedReader:
             )
         if not stat.S_ISREG(mode):
             raise ModelFileError(f"{path} is a pipe or a device. Save the model to a file first.")
-        return path.open("rb")
+        return open(path, "rb", opener=shared)
     except (FileNotFoundError, NotADirectoryError):
         raise ModelFileError(f"{path} does not exist. Check the path, or make the file with ns-convert.") from None
     except OSError as error:
         raise _unreadable(path, error) from None
 
 
-def _map(file: BufferedReader, path: Path) -> mmap.mmap:
+def _map(file: BufferedReader, path: Path) -> Map:
     if (size := os.fstat(file.fileno()).st_size) == 0:
         raise ModelFileError(f"{path} is empty. Copy, convert or quantize it again.")
     try:
-        data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        data = map_file(file.fileno())
     except OSError as error:
         if error.errno == errno.ENOMEM:
             raise OutOfMemoryError(
@@ -126,20 +123,6 @@ def _map(file: BufferedReader, path: Path) -> mmap.mmap:
             ) from None
         raise _unreadable(path, error) from None
     return with_huge_pages(data)
-
-
-def with_huge_pages(memory: mmap.mmap) -> mmap.mmap:
-    """Every token reads all the weights, and huge pages save most of those TLB misses. Not every kernel has them."""
-    if hasattr(mmap, "MADV_HUGEPAGE"):
-        with suppress(OSError):
-            memory.madvise(mmap.MADV_HUGEPAGE)
-    return memory
-
-
-def without_huge_pages(memory: mmap.mmap, start: int, size: int) -> None:
-    if hasattr(mmap, "MADV_NOHUGEPAGE"):
-        with suppress(OSError):
-            memory.madvise(mmap.MADV_NOHUGEPAGE, start - start % mmap.PAGESIZE, size + start % mmap.PAGESIZE)
 
 
 def part_path(path: Path, index: int) -> Path:

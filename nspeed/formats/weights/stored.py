@@ -1,7 +1,6 @@
 """The tensors of a model file, each with its format: as bytes for the kernels, or decoded to floats."""
 
 import math
-import mmap
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
@@ -12,7 +11,7 @@ from typing import TypeAlias, TypeVar
 import numpy as np
 
 from nspeed.errors import ModelFileError
-from nspeed.formats.gguf.reader import GgufFile, with_huge_pages
+from nspeed.formats.gguf.reader import GgufFile
 from nspeed.formats.gguf.spec import BF16, F16, F32, I8, aligned
 from nspeed.formats.source import BLOCK_VALUES, Bytes, Floats, Tensor, matrix_shape
 from nspeed.formats.weights.codes import PANEL_ROWS, Codes, decode, tiled_shape, unpack_rows
@@ -27,6 +26,7 @@ from nspeed.formats.weights.weight_format import (
     numpy_type,
 )
 from nspeed.utils.files import size_text
+from nspeed.utils.platform.mapping import map_memory, with_huge_pages
 
 PLAIN_FORMATS = {F32: Plain("f32"), F16: Plain("f16"), BF16: Plain("bf16")}
 _PLAIN_TYPES = {form.number: type_id for type_id, form in PLAIN_FORMATS.items()}
@@ -137,8 +137,7 @@ def load_copies(weights: Sequence[Copy], threads: int) -> list[Copy]:
     # All share one allocation, so that small ones get huge pages too.
     *starts, total = accumulate((aligned(weight.data_bytes, _CACHE_LINE) for weight in weights), initial=0)
     try:
-        # Private, since shared anonymous memory rarely gets huge pages.
-        memory = np.frombuffer(with_huge_pages(mmap.mmap(-1, max(total, 1), access=mmap.ACCESS_COPY)), np.uint8)
+        memory = np.frombuffer(with_huge_pages(map_memory(max(total, 1))), np.uint8)
     except OSError:
         raise ModelFileError(
             f"The model's weights need {size_text(total)} of memory, which the system refused. Use a smaller file."

@@ -7,8 +7,6 @@ of all that decides the result. A step's matrices reach the disk before its line
 import json
 import logging
 import os
-import stat
-import tempfile
 import time
 import zlib
 from base64 import b64decode, b64encode
@@ -25,7 +23,8 @@ from nspeed.formats.weights.ggml_blocks import BLOCK_FORMATS, is_ggml_block
 from nspeed.formats.weights.transforms import InputTransform
 from nspeed.formats.weights.weight_format import Format, Plain, Tiled
 from nspeed.quantize.calibration.store import Placed
-from nspeed.utils.files import lasting_folder, lock, sync_folder, write_errors
+from nspeed.utils.files import lasting_folder, lock, write_errors
+from nspeed.utils.platform.filesystem import is_own_folder, private, shared, sync_folder
 
 _SUFFIX, _LINES, _MATRICES = ".nspeed-resume", "journal", "matrices"
 _LONGEST_NAME = 255
@@ -121,6 +120,8 @@ def open_journal(output: Path, fingerprint: str) -> Iterator[Journal | None]:
     folder = folder_for(output)
     _remove_abandoned(folder)
     with ExitStack() as stack:
+        # On some disks, Windows keeps the names of removed files, and so their folder, until they are closed.
+        once_closed = stack.enter_context(ExitStack())
         try:
             folder.mkdir(0o700, exist_ok=True)
             lines = stack.enter_context(_locked(folder))
@@ -131,6 +132,7 @@ def open_journal(output: Path, fingerprint: str) -> Iterator[Journal | None]:
         if journal is None:
             yield None
             return
+        once_closed.callback(_remove_if_empty, folder)
         try:
             sync_folder(folder)
             sync_folder(folder.parent)
@@ -148,7 +150,7 @@ def open_journal(output: Path, fingerprint: str) -> Iterator[Journal | None]:
 
 @contextmanager
 def _private_file(path: Path) -> Iterator[IO[bytes]]:
-    file = os.fdopen(os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600), "r+b")
+    file = open(path, "r+b", opener=private)  # noqa: SIM115
     try:
         yield file
     finally:
@@ -159,8 +161,7 @@ def _private_file(path: Path) -> Iterator[IO[bytes]]:
 @contextmanager
 def _locked(folder: Path) -> Iterator[IO[bytes]]:
     """The journal's file, for this process alone."""
-    status = folder.lstat()
-    if not stat.S_ISDIR(status.st_mode) or status.st_uid not in (os.geteuid(), _owner_of_new_files(folder.parent)):
+    if not is_own_folder(folder, or_disks_owner=True):
         raise OSError(0, "it is not a folder of this user's")
     with _private_file(folder / _LINES) as file:
         number = file.fileno()
@@ -170,14 +171,8 @@ def _locked(folder: Path) -> Iterator[IO[bytes]]:
         yield file
 
 
-def _owner_of_new_files(folder: Path) -> int:
-    """A network or FAT disk may give all files one owner."""
-    with tempfile.TemporaryFile(dir=folder) as file:
-        return os.fstat(file.fileno()).st_uid
-
-
 def _has_steps(folder: Path) -> bool:
-    with suppress(OSError), (folder / _LINES).open("rb") as file:
+    with suppress(OSError), open(folder / _LINES, "rb", opener=shared) as file:
         return bool(file.readline() and file.read(1))
     return False
 
@@ -190,6 +185,7 @@ def _remove_abandoned(own: Path) -> None:
             if folder != own and (is_old or not _has_steps(folder)):
                 with _locked(folder):
                     _remove(folder)
+                _remove_if_empty(folder)
 
 
 def _remove(folder: Path) -> None:
@@ -197,6 +193,10 @@ def _remove(folder: Path) -> None:
         # The journal goes last, since it marks the folder as ours.
         for name in (_MATRICES, _LINES):
             (folder / name).unlink(missing_ok=True)
+
+
+def _remove_if_empty(folder: Path) -> None:
+    with suppress(OSError):
         folder.rmdir()
 
 

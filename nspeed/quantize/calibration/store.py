@@ -1,6 +1,5 @@
 """Weights for the kernels while a model is being quantized. Rounded matrices wait in a temporary file."""
 
-import mmap
 import tempfile
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -20,6 +19,7 @@ from nspeed.formats.weights.transforms import InputTransform
 from nspeed.formats.weights.weight_format import InputRange, Tiled
 from nspeed.quantize.calibration.floats import FloatWeight, KeptWeight
 from nspeed.utils.files import write_errors
+from nspeed.utils.platform.mapping import MAP_ALIGNMENT, map_file
 
 
 @dataclass(frozen=True)
@@ -75,12 +75,12 @@ class Store(AbstractContextManager["Store"]):
     def adopt(self, placed: Placed, input_range: InputRange | None = None) -> None:
         """Takes a matrix that the file holds already."""
         name, form, shape = placed.name, placed.format, self.tensors[placed.name].shape
-        lead, panel_bytes = placed.offset % mmap.ALLOCATIONGRANULARITY, panel_layout(form, shape[-1]).nbytes
+        lead, panel_bytes = placed.offset % MAP_ALIGNMENT, panel_layout(form, shape[-1]).nbytes
 
         def data() -> Bytes:
             # Mapped anew for each use, so that its pages leave this process's memory afterwards.
             start = placed.offset - lead
-            mapped = mmap.mmap(self._file.fileno(), placed.end - start, access=mmap.ACCESS_READ, offset=start)
+            mapped = map_file(self._file.fileno(), start, placed.end - start)
             return np.frombuffer(mapped, np.uint8, offset=lead)
 
         def panels(start: int, stop: int) -> Bytes:

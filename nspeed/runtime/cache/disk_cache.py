@@ -33,6 +33,7 @@ from nspeed.runtime.cache.prompt_folder import PromptFolder
 from nspeed.runtime.cache.recurrent_state import Snapshot, Snapshots, StatePool
 from nspeed.runtime.cache.tracked_sequence import TrackedSequence
 from nspeed.utils.forks import after_fork
+from nspeed.utils.platform.filesystem import file_state
 
 _BLOCK_PAGES = 4
 _BLOCK_TOKENS = _BLOCK_PAGES * PAGE_TOKENS
@@ -101,9 +102,8 @@ def _memory(program: _native.Program, sequence: CachedSequence, part: _Part) -> 
 
 
 def _stamp(model: Path) -> list[tuple[int, ...]]:
-    """Any write to a file moves its ctime, which no program can set. A hash would have to read gigabytes."""
-    found = [path.stat() for path in part_paths(model) if path.exists()]
-    return [(one.st_ino, one.st_size, one.st_mtime_ns, one.st_ctime_ns) for one in found]
+    """A hash would have to read gigabytes."""
+    return [file_state(path) for path in part_paths(model) if path.exists()]
 
 
 def _work(tasks: "SimpleQueue[Callable[[], object] | None]") -> None:

@@ -8,7 +8,6 @@ import os
 import re
 import secrets
 import shutil
-import stat
 import time
 import zlib
 from collections.abc import Mapping, Sequence
@@ -17,6 +16,7 @@ from pathlib import Path
 
 from nspeed.errors import OptionError, WriteError
 from nspeed.formats.source import Bytes
+from nspeed.utils.platform import filesystem
 from nspeed.utils.validation import Number
 
 DEFAULT_MB = 8000
@@ -55,14 +55,12 @@ class PromptFolder:
     def _make(self) -> None:
         self.path.parent.mkdir(0o700, parents=True, exist_ok=True)
         self.path.mkdir(0o700, exist_ok=True)
-        found = self.path.lstat()
-        if not stat.S_ISDIR(found.st_mode) or found.st_uid != os.geteuid():
+        if not filesystem.is_own_folder(self.path):
             raise OptionError(
                 f"{self.path} is a link or belongs to another user, who could read the prompts. "
                 "Give prompt_cache a folder of your own."
             )
-        if found.st_mode & 0o077:
-            self.path.chmod(0o700)
+        filesystem.make_private(self.path)
 
     def names(self) -> set[str]:
         try:
@@ -73,7 +71,7 @@ class PromptFolder:
     def read(self, name: str, parts: Sequence[Bytes]) -> bool:
         """Fill the arrays from a file, and tell whether it was there and whole."""
         try:
-            with (self.path / name).open("rb") as file:
+            with open(self.path / name, "rb", opener=filesystem.shared) as file:
                 filled = all(file.readinto(part.data) == part.nbytes for part in parts)
                 return filled and file.read(_CHECKSUM_BYTES + 1) == _checksum(name, parts)
         except OSError:
@@ -100,7 +98,7 @@ class PromptFolder:
                     break
                 self._write(name, missing[name])
             # Later files seem older, so that a prefix is given up from its end.
-            with suppress(FileNotFoundError):
+            with suppress(FileNotFoundError, PermissionError):
                 os.utime(self.path / name, ns=(now - 1000 * index,) * 2)
         if missing:
             self._make_room(0, {})  # Another process may have written meanwhile.
@@ -109,9 +107,10 @@ class PromptFolder:
         """There is no fsync: what a power cut damages fails its checksum. What a kill leaves ages like any file."""
         temporary = self.path / f"0-{secrets.token_hex(16)}.partial"
         try:
-            with open(temporary, "xb", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
+            with open(temporary, "xb", opener=filesystem.private) as file:
                 file.writelines([*(part.data for part in parts), _checksum(name, parts)])
-            with suppress(FileNotFoundError):  # Another process needed the room.
+            # Another process needed the room, or on Windows is reading the same file, which it wrote first.
+            with suppress(FileNotFoundError, PermissionError):
                 temporary.replace(self.path / name)
         finally:
             self.remove(temporary.name)
@@ -120,7 +119,7 @@ class PromptFolder:
         """Remove the least recently used files until `nbytes` more fit, and return the room that there is."""
         files = []
         for name in self.names():
-            with suppress(FileNotFoundError):
+            with suppress(FileNotFoundError, PermissionError):
                 found = os.lstat(f"{self.path}/{name}")
                 files.append((found.st_mtime_ns, found.st_size, name))
         used, disk = sum(size for _, size, _ in files), shutil.disk_usage(self.path)

@@ -4,12 +4,10 @@ The sandbox keeps a template away from Python's internals, but not from looping 
 imports nothing of nspeed, so that the worker starts quickly. Requests and replies are lines of JSON.
 """
 
-# ruff: noqa: PTH123, PTH208 (Importing pathlib would slow the start.)
 import json
-import os
-import resource
-import signal
-from contextlib import suppress
+import re
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from datetime import datetime
 from functools import lru_cache
 from typing import Any, NoReturn
@@ -28,35 +26,15 @@ class _RefusalError(Exception):
     """The template called `raise_exception`."""
 
 
-def serve() -> None:
+def serve(limited: Callable[[float, int], AbstractContextManager[None]]) -> None:
     """Answer requests on standard input until it closes, which it does when the host ends in any way."""
-    with suppress(OSError):  # The host's files and sockets must close when the host closes them.
-        os.closerange(3, max(map(int, os.listdir("/dev/fd"))) + 1)
-    # The timer's signal ends the process even inside a call into C, where no Python handler would run.
-    signal.signal(signal.SIGPROF, signal.SIG_DFL)
-    signal.pthread_sigmask(signal.SIG_SETMASK, ())
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    at_start, inherited = _address_space(), resource.getrlimit(resource.RLIMIT_AS)
     with open(0, "rb") as requests, open(1, "wb") as replies:
         for line in requests:
             source, variables, (seconds, memory, characters) = json.loads(line)
-            with suppress(ValueError):  # The system's own limit is lower.
-                resource.setrlimit(resource.RLIMIT_AS, (at_start + memory, inherited[1]))
-            signal.setitimer(signal.ITIMER_PROF, seconds)  # It counts CPU time, so a busy machine fails no chat.
-            reply = _render(source, variables, characters)
-            signal.setitimer(signal.ITIMER_PROF, 0)
-            resource.setrlimit(resource.RLIMIT_AS, inherited)
+            with limited(seconds, memory):
+                reply = _render(source, variables, characters)
             replies.write(json.dumps(reply, ensure_ascii=False).encode(errors="surrogatepass") + b"\n")
             replies.flush()
-
-
-def _address_space() -> int:
-    """The bytes that this process has mapped. A forked worker begins with all of the host's."""
-    try:
-        with open("/proc/self/statm", "rb") as sizes:
-            return int(sizes.read().split()[0]) * resource.getpagesize()
-    except OSError:
-        return 0
 
 
 def _render(source: str, variables: dict[str, Any] | None, most_characters: int) -> tuple[str, str]:
@@ -112,7 +90,13 @@ def _to_json(
 @pass_context
 def _strftime_now(context: Context, pattern: str) -> str:
     fixed = context.get("fixed_date")
-    return (datetime.fromisoformat(fixed) if fixed else datetime.now()).strftime(pattern)
+    now = datetime.fromisoformat(fixed) if fixed else datetime.now()
+
+    def unpadded(field: re.Match[str]) -> str:
+        """Windows refuses fields such as %-d."""
+        return str(int(now.strftime(f"%{field[1]}"))) if field[1] else field[0]
+
+    return now.strftime(re.sub(r"%%|%-([dmHIMSjy])", unpadded, pattern) if "%-" in pattern else pattern)
 
 
 def _refuse(reason: object) -> NoReturn:

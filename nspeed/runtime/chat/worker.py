@@ -4,22 +4,16 @@ A template is a program from the model file. The worker runs `sandbox.py`, and i
 All models share the workers.
 """
 
-import gc
 import json
-import os
-import re
-import select
-import signal
-import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
-from pathlib import Path
 from queue import Empty, LifoQueue
 from typing import Any, NamedTuple
 
 from nspeed.errors import Error, InputError, ModelFileError
 from nspeed.utils.forks import after_fork
-from nspeed.utils.system import system_text
+from nspeed.utils.platform.child import NEEDS_WATCHING, Child, Launcher, launchers, spawn
+from nspeed.utils.platform.cpus import has_one_cpu
 
 MOST_TEMPLATE_CHARACTERS = 1 << 20
 # The limits of one rendering grow with the chat. Compiling takes time by the template's length.
@@ -30,13 +24,12 @@ MEMORY, MEMORY_PER_CHARACTER = 256 * 10**6, 256
 OUTPUT, OUTPUT_PER_CHARACTER = 1 << 21, 16
 
 _MOST_WORKERS = 4  # All but the first start only if chats overlap, so that a slow chat holds up no other.
-_LONGEST_PRECOMPILED = 1 << 15  # A longer template could fill the pipe, and the load would wait for the worker.
-_LARGEST_FORKED = 256 * 10**6  # A fork takes time by the process's memory, and may come to hold a copy of it all.
+# A longer template could fill the pipe, and the load would wait. Nobody watches the worker during a load.
+_LONGEST_PRECOMPILED = 0 if NEEDS_WATCHING else 1 << 15
 # In a longer chat, even a sound template may pass a limit, so the error blames the chat and not the file.
 _LONG_CHAT_CHARACTERS, _LONG_CHAT_MESSAGES = 100_000, 500
 WAY_OUT = "Give it plain text."
-# Unlike multiprocessing, this neither imports the app's __main__ again nor opens a socket.
-_PROGRAM = "import os, sys; sys.path[:] = sys.argv[1:]; import sandbox; sandbox.serve(); os._exit(0)"
+_SANDBOX = "nspeed.runtime.chat.sandbox"
 
 
 class _Limits(NamedTuple):
@@ -47,7 +40,7 @@ class _Limits(NamedTuple):
 
 def precompile(source: str) -> None:
     """Start the first worker without waiting for it. It imports Jinja and compiles `source` while the model loads."""
-    if not _has_one_cpu():  # There it would only hold up the load, even for a caller who never chats.
+    if not has_one_cpu():  # There it would only hold up the load, even for a caller who never chats.
         _pool.warm_up(source if len(source) <= _LONGEST_PRECOMPILED else "")
 
 
@@ -64,7 +57,7 @@ def render_template(source: str, variables: Mapping[str, Any]) -> str:
     except (TypeError, ValueError) as error:
         raise InputError(f"The chat's tools must hold only JSON data: {error}.") from None
     limits = _limits(source, len(chat), messages)
-    outcome, text = _pool.run(_request(source, chat, limits))
+    outcome, text = _pool.run(_request(source, chat, limits), limits)
     # The words of a reason come from the file, so repr makes their control characters harmless.
     match outcome:
         case "text":
@@ -100,76 +93,30 @@ def _request(source: str, chat: str, limits: _Limits) -> bytes:
     return f"[{json.dumps(source)}, {chat}, {json.dumps(limits)}]\n".encode(errors="surrogatepass")
 
 
-def _has_one_cpu() -> bool:
-    return hasattr(os, "sched_getaffinity") and len(os.sched_getaffinity(0)) == 1
-
-
-def _prefers_fork() -> bool:
-    """On one CPU, the first token would wait for a new Python to start. A fork is safe if no other thread runs."""
-    status = dict(re.findall(r"(\w+):\s+(\d+)", system_text(Path("/proc/self/status"))))
-    is_small = 0 < 1024 * int(status.get("RssAnon", 0)) < _LARGEST_FORKED
-    return _has_one_cpu() and status.get("Threads") == "1" and is_small
-
-
-def _spawn(stdin: int, stdout: int) -> int:
-    """Start a new Python, in a process group of its own so that Ctrl-C reaches only the host."""
-    if getattr(sys, "frozen", False) or not Path(sys.executable or "").name.lower().startswith("python"):
-        raise FileNotFoundError  # The executable is the app itself.
-    flags = "-ISB" if sys.dont_write_bytecode else "-IS"
-    arguments = [sys.executable, flags, "-c", _PROGRAM, str(Path(__file__).parent), *map(str, sys.path)]
-    pipes = [(os.POSIX_SPAWN_DUP2, stdin, 0), (os.POSIX_SPAWN_DUP2, stdout, 1)]
-    no_stderr = (os.POSIX_SPAWN_OPEN, 2, os.devnull, os.O_WRONLY, 0)
-    return os.posix_spawn(sys.executable, arguments, os.environ, file_actions=[*pipes, no_stderr], setpgroup=0)
-
-
-def _fork(stdin: int, stdout: int) -> int:
-    """Make the worker a copy of this process. That also serves a frozen Python, which has no interpreter to start."""
-    from nspeed.runtime.chat import sandbox
-
-    if pid := os.fork():
-        return pid
-    try:
-        os.setpgid(0, 0)
-        gc.freeze()  # The finalizers of the host's garbage are for the host to run.
-        for number in signal.valid_signals():
-            if callable(signal.getsignal(number)):  # So are its signal handlers.
-                signal.signal(number, signal.SIG_DFL)
-        for descriptor, standard in ((stdin, 0), (stdout, 1), (os.open(os.devnull, os.O_WRONLY), 2)):
-            os.dup2(descriptor, standard)
-        sandbox.serve()
-    finally:
-        os._exit(0)
-
-
 class _Worker:
-    """A process that starts when it is needed. Its pipes have no buffers, whose locks a fork could leave held."""
+    """A process that starts when it is needed."""
 
     def __init__(self) -> None:
-        self.pid = 0
-        self._pipes: list[int] = []  # This side's ends, for requests and for replies.
+        self.child: Child | None = None
         self._is_idle = False  # Whether it has answered every request.
         self._is_starting = False  # Whether the reply to the request in `start` has yet to be read.
-        self._was_timed_out = False
 
-    def start(self, launch: Callable[[int, int], int], source: str = "") -> None:
+    def start(self, launch: Launcher, source: str = "") -> Child:
         """The reply to compiling `source` will show that the process works."""
         self.stop()
-        (stdin, requests), (replies, stdout) = os.pipe(), os.pipe()
-        self._pipes, self._is_idle, self._is_starting = [requests, replies], False, False
-        try:
-            self.pid = launch(stdin, stdout)
-        finally:
-            os.close(stdin)
-            os.close(stdout)
-        self._send(_request(source, "null", _limits(source)))
+        self._is_idle = self._is_starting = False
+        self.child = Child(launch, _SANDBOX)
+        self.child.send(_request(source, "null", _limits(source)))
         self._is_starting = True
+        return self.child
 
-    def run(self, request: bytes) -> tuple[str, str]:
-        """The outcome and the text, as `sandbox.py` gives them, or "time" or "died" if the process ended."""
+    def run(self, request: bytes, limits: _Limits) -> tuple[str, str]:
+        """The outcome and the text, as `sandbox.py` gives them, or the cause of the process's end."""
         try:
-            self._make_ready()
-            self._send(request)
-            outcome, text = self._receive() or ("time" if self._was_timed_out else "died", "")
+            child, self._is_idle = self._ready_child(), False
+            child.watch(limits.seconds, limits.memory)
+            child.send(request)
+            outcome, text = self._receive(child) or (child.cause_of_end, "")
         except BaseException:  # After Ctrl-C, nobody waits for the reply.
             self.stop()
             raise
@@ -178,59 +125,36 @@ class _Worker:
         return outcome, text
 
     def stop(self) -> None:
-        if self._is_alive():
-            os.kill(self.pid, signal.SIGKILL)
-            self._is_alive(wait=True)
-        self.disown()
+        if self.child:
+            self.child.stop()
+        self.child = None
 
     def disown(self) -> None:
-        """Forget the process, without ending it."""
-        self.pid = 0
-        while self._pipes:
-            os.close(self._pipes.pop())
+        if self.child:
+            self.child.disown()
+        self.child = None
 
-    def _make_ready(self) -> None:
-        if self._is_alive() and (self._is_idle or (self._is_starting and self._receive())):
-            return
+    def _ready_child(self) -> Child:
+        if (
+            self.child
+            and self.child.is_alive()
+            and (self._is_idle or (self._is_starting and self._receive(self.child)))
+        ):
+            return self.child
         cause = "it ended at once"
-        for launch in (_fork, _spawn) if _prefers_fork() else (_spawn, _fork):
+        for launch in launchers():
             try:
-                self.start(launch)
-                if self._receive():
-                    return
+                if self._receive(child := self.start(launch)):
+                    return child
             except OSError as error:
                 cause = error.strerror or cause
         raise Error(f"Cannot start the process that runs chat templates: {cause}. Allow one, or give plain text.")
 
-    def _send(self, request: bytes) -> None:
-        self._is_idle, unsent = False, memoryview(request)
-        with suppress(BrokenPipeError):  # Reading the reply tells how the process ended.
-            while unsent:
-                unsent = unsent[os.write(self._pipes[0], unsent) :]
-
-    def _receive(self) -> list[str] | None:
-        line, poll = bytearray(), select.poll()
-        poll.register(self._pipes[1], select.POLLIN)
-        while not line.endswith(b"\n"):
-            # If another thread forked while the worker started, the pipe stays open after the worker's end.
-            if not poll.poll(1000) and self._is_alive():
-                continue
-            if not self.pid or not (part := os.read(self._pipes[1], 1 << 16)):
-                self._is_alive(wait=True)
-                return None
-            line += part
+    def _receive(self, child: Child) -> list[str] | None:
+        if (line := child.receive()) is None:
+            return None
         self._is_idle, self._is_starting = True, False
         return list(json.loads(line))
-
-    def _is_alive(self, wait: bool = False) -> bool:
-        if self.pid:
-            try:
-                ended, status = os.waitpid(self.pid, 0 if wait else os.WNOHANG)
-            except ChildProcessError:  # The app collects its children itself, or ignores SIGCHLD.
-                ended, status = self.pid, 0
-            if ended:
-                self.pid, self._was_timed_out = 0, os.waitstatus_to_exitcode(status) == -signal.SIGPROF
-        return bool(self.pid)
 
 
 class _Pool:
@@ -250,15 +174,18 @@ class _Pool:
         with suppress(Empty, OSError):  # The first chat tries again, and reports what fails.
             worker = self._idle.get_nowait()
             try:
-                if not any(one.pid for one in self._workers):
-                    worker.start(_spawn, source)
+                if not any(one.child for one in self._workers):
+                    worker.start(spawn, source)
             finally:
                 self._idle.put(worker)
 
-    def run(self, request: bytes) -> tuple[str, str]:
-        worker = self._idle.get()
+    def run(self, request: bytes, limits: _Limits) -> tuple[str, str]:
+        worker = None
+        while worker is None:
+            with suppress(Empty):  # On Windows, Ctrl-C interrupts no wait for a lock.
+                worker = self._idle.get(timeout=0.1)
         try:
-            return worker.run(request)
+            return worker.run(request, limits)
         finally:
             self._idle.put(worker)
 

@@ -12,6 +12,7 @@ from nspeed.errors import Error, MissingExtraError
 from nspeed.runtime.parallel.launch import launch
 from nspeed.utils import system
 from nspeed.utils.extras import require
+from nspeed.utils.platform.processes import CAN_CALL_MPI
 
 if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm
@@ -21,7 +22,13 @@ _SPIN_S = 0.02
 _SLEEP_S = 0.001
 
 
+def _check_system() -> None:
+    if not CAN_CALL_MPI:
+        raise Error("A model cannot be split over MPI ranks on Windows. Run it without mpiexec, or on Linux.")
+
+
 def world() -> "Intracomm":
+    _check_system()
     require("mpi", "mpi4py")
     import mpi4py
 
@@ -53,6 +60,7 @@ class ProcessGroup:
     """Creating one is a collective call, which all ranks must make. It is not for two threads at once."""
 
     def __init__(self, comm: "Intracomm") -> None:
+        _check_system()
         from mpi4py import MPI
 
         if MPI.Query_thread() < MPI.THREAD_SERIALIZED:

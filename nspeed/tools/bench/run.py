@@ -26,7 +26,8 @@ from nspeed.media.images import read_image
 from nspeed.runtime.engine import BaseEngine, Engine, require_output
 from nspeed.runtime.model import Model
 from nspeed.runtime.multimodal.options import GivenMedia
-from nspeed.tools.bench.timing import MediaBatch, RandomBatch, joined_prompt, peak_rss_mb, reset_peak_rss, transcription
+from nspeed.tools.bench.timing import MediaBatch, RandomBatch, joined_prompt, transcription
+from nspeed.utils.platform.memory import peak_rss_mb, reset_peak_rss
 from nspeed.utils.system import cpu_name, measure_limits
 
 T = TypeVar("T")

@@ -4,8 +4,7 @@ import itertools
 import sys
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
-from pathlib import Path
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
@@ -194,22 +193,3 @@ def transcription(model: Model, audio: Sequence[Any], beams: int) -> tuple[dict[
         "first_token_ms": 1000 * (clock.window_starts[0] - started) if rows else None,
         "decode_tokens_s": len(clock.laps) / decoding if decoding else None,
     }, clock.laps
-
-
-def reset_peak_rss() -> None:
-    """Linux can forget the peak so far, so that a large model does not count against the ones after it."""
-    if sys.platform == "linux":
-        with suppress(OSError):
-            Path("/proc/self/clear_refs").write_text("5")
-
-
-def peak_rss_mb() -> float | None:
-    if sys.platform == "linux":
-        # Unlike getrusage, this leaves out the peak of the program that started us.
-        fields = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
-        return int(fields["VmHWM"].split()[0]) * 1024 / 1e6 if "VmHWM" in fields else None
-    if sys.platform == "darwin":
-        import resource
-
-        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
-    return None

@@ -1,7 +1,6 @@
 """ns-run -o: a file of rows into a file of results."""
 
 import csv
-import fcntl
 import io
 import json
 import signal
@@ -17,6 +16,7 @@ from nspeed.cli import run
 from nspeed.cli.run import batch
 from nspeed.cli.run.result_file import journal_path, result_file
 from nspeed.cli.run.result_formats import Csv, JsonLines
+from nspeed.utils.platform.filesystem import lock
 from support.commands import assert_refused, ns, ns_json, ns_ok, start_ns
 from support.scripted import blank_file, with_template
 
@@ -213,7 +213,7 @@ def test_an_output_of_another_run_is_refused_and_left_alone(command, int4_file):
 
 def test_two_runs_never_write_one_file(command):
     with Path("out.jsonl").open("wb") as file:
-        fcntl.flock(file, fcntl.LOCK_EX)
+        lock(file.fileno(), wait=True)
         assert_refused([*command, "-o", "out.jsonl"], 1, "Another run")
 
 

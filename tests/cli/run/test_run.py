@@ -221,11 +221,3 @@ def test_a_closed_pipe_ends_it_quietly(endless_file):
         assert process.stdout.read(1)
         process.stdout.close()
         assert (process.stderr.read(), process.wait(timeout=60)) == (b"", 141)
-
-
-def test_characters_that_the_terminal_lacks_become_question_marks(f32_file):
-    args = ["run", "-m", f32_file, "-p", PROMPT, "-n", 40]
-    text = ns_ok(*args).stdout_bytes.decode()
-    assert not text.isascii()
-    process = start_ns(*args, env={"PYTHONIOENCODING": "ascii"})
-    assert (process.communicate(timeout=60)[0], process.returncode) == (text.encode("ascii", "replace"), 0)

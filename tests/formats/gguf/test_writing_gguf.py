@@ -1,6 +1,5 @@
 import errno
 import os
-import resource
 import subprocess
 import sys
 import tracemalloc
@@ -14,6 +13,7 @@ from nspeed.errors import ModelFileError
 from nspeed.formats.gguf.reader import GgufFile
 from nspeed.formats.gguf.spec import BF16, F32, I8
 from nspeed.formats.gguf.writer import StoredTensor, write_gguf
+from support.systems import posix_only
 from support.weights.gguf_files import package_file
 
 VALUES = np.arange(30, dtype=np.float32).reshape(6, 5)
@@ -117,6 +117,7 @@ def test_a_failure_in_the_source_passes_through_and_loses_nothing(existing, fail
 
 @pytest.mark.parametrize("size", [100, 100_000])
 def test_a_disk_that_takes_no_more_loses_nothing(existing, size):
+    resource = pytest.importorskip("resource")
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (150, limits[1]))
     try:
@@ -169,7 +170,7 @@ write_gguf(sys.argv[1], {}, [StoredTensor("w", (100_000,), 0, chunks)])
 def test_a_killed_writer_loses_nothing_and_the_next_run_cleans_up(existing):
     command = [sys.executable, "-c", STALLED_WRITER, existing]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as writer:
-        assert writer.stdout.readline() == b"midway\n"
+        assert writer.stdout.readline() == b"midway" + os.linesep.encode()
         (leftover,) = set(existing.parent.iterdir()) - {existing}
         write_gguf(existing.with_name("other.gguf"), {}, [stored()])
         writer.kill()
@@ -182,6 +183,7 @@ def test_a_killed_writer_loses_nothing_and_the_next_run_cleans_up(existing):
     assert np.array_equal(gguf.GGUFReader(existing).tensors[0].data, VALUES)
 
 
+@posix_only
 def test_a_bad_target_is_refused_before_any_work(tmp_path):
     os.mkfifo(tmp_path / "fifo")
     targets = {".": "it is a folder", "missing/m.gguf": "no folder", "fifo": "pipe or a device", "n" * 300: "too long"}
@@ -196,11 +198,12 @@ def test_a_folder_without_write_permission_is_named(existing, monkeypatch):
         raise PermissionError(errno.EACCES, os.strerror(errno.EACCES))
 
     with monkeypatch.context() as patch, pytest.raises(ModelFileError, match=r"model\.gguf: Permission denied"):
-        patch.setattr("pathlib.Path.open", denied)
+        patch.setattr("nspeed.utils.files.shared", denied)
         write_gguf(existing, {}, [stored()])
     assert_untouched(existing)
 
 
+@posix_only
 def test_the_file_follows_the_umask_and_a_link(existing):
     link = existing.with_name("link.gguf")
     link.symlink_to(existing)

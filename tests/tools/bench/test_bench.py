@@ -11,6 +11,7 @@ import nspeed
 from nspeed.runtime.engine import Engine
 from nspeed.tools.bench import run, timing
 from nspeed.tools.bench.run import Sweep, benchmark
+from nspeed.utils.platform.memory import peak_rss_mb
 from support.models.checkpoints import SIZES, tiny_checkpoint
 from support.models.hybrids import write_jamba
 
@@ -128,7 +129,7 @@ def test_progress_counts_every_run(model, steps):
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux can reset the peak")
 def test_peak_memory_leaves_out_earlier_peaks_and_the_limits_buffer(model):
     np.ones(600_000_000, np.uint8)
-    earlier_peak = timing.peak_rss_mb()
+    earlier_peak = peak_rss_mb()
     report = benchmark([model], Sweep(prompt_tokens=[4], new_tokens=[2]))
     assert 10 < report["results"][0]["peak_rss_mb"] < earlier_peak - 400
     assert min(report["limits"].values()) > 0
