@@ -21,7 +21,10 @@ from nspeed.utils.platform.linux import ROOT, named_numbers
 from nspeed.utils.platform.shell import wait_for_pipe
 
 if sys.platform == "win32":
+    import _winapi
+    import msvcrt
     import subprocess
+    import weakref
 
     from nspeed.utils.platform import windows
 
@@ -46,31 +49,36 @@ def _interpreter_command(module: str) -> list[str]:
     return [python, "-ISB" if sys.dont_write_bytecode else "-IS", "-c", _PROGRAM.format(name), *map(str, folders)]
 
 
-def _usage(pid: int) -> tuple[float, int]:
-    """The CPU seconds and bytes of a process, as far as the host has to watch them."""
-    if sys.platform == "win32":
-        return windows.usage(pid)
-    else:
-        return 0.0, macos.footprint(pid)
-
-
 if sys.platform == "win32":
 
     class _Process:
+        """`subprocess` would drop the handle of the main thread, whose CPU time even Wine can tell."""
+
         was_timed_out = False
 
         def __init__(self, module: str, stdin: int, stdout: int) -> None:
-            flags = subprocess.CREATE_NEW_PROCESS_GROUP | subprocess.DETACHED_PROCESS  # Ctrl-C is for the host alone.
-            self._process = subprocess.Popen(
-                _interpreter_command(module), stdin=stdin, stdout=stdout, stderr=subprocess.DEVNULL, creationflags=flags
-            )
-            self.pid = self._process.pid
+            command, startup = _interpreter_command(module), subprocess.STARTUPINFO()
+            handles = [msvcrt.get_osfhandle(pipe) for pipe in (stdin, stdout)]
+            for handle in handles:
+                os.set_handle_inheritable(handle, True)
+            startup.dwFlags, startup.lpAttributeList = subprocess.STARTF_USESTDHANDLES, {"handle_list": handles}
+            startup.hStdInput, startup.hStdOutput = handles
+            flags = subprocess.DETACHED_PROCESS  # With no console, it opens no window and gets no Ctrl-C.
+            line = subprocess.list2cmdline(command)
+            started = _winapi.CreateProcess(command[0], line, None, None, True, flags, dict(os.environ), None, startup)
+            self._process, self._thread, self.pid, _ = started
+            for handle in (self._process, self._thread):
+                weakref.finalize(self, _winapi.CloseHandle, handle).atexit = False
 
         def is_alive(self, wait: bool = False) -> bool:
-            return (self._process.wait() if wait else self._process.poll()) is None
+            return _winapi.WaitForSingleObject(self._process, _winapi.INFINITE if wait else 0) == _winapi.WAIT_TIMEOUT
 
         def kill(self) -> None:
-            self._process.kill()
+            with suppress(PermissionError):  # It is ending already.
+                _winapi.TerminateProcess(self._process, 1)
+
+        def usage(self) -> tuple[float, int]:
+            return windows.usage(self._process, self._thread)
 
     spawn = _Process
 
@@ -95,6 +103,10 @@ else:
 
         def kill(self) -> None:
             os.kill(self.pid, signal.SIGKILL)
+
+        def usage(self) -> tuple[float, int]:
+            """CPU seconds and bytes. The child's own timer is exact, so the host need not count time."""
+            return 0.0, macos.footprint(self.pid)
 
     def spawn(module: str, stdin: int, stdout: int) -> _Process:
         """Start a new Python, in a process group of its own so that Ctrl-C reaches only the host."""
@@ -163,7 +175,7 @@ class Child:
         """Hold the next request to these limits. Call it while the child is idle."""
         if NEEDS_WATCHING:
             with suppress(OSError):  # It has ended, as `receive` will find.
-                used, nbytes = _usage(self.pid)
+                used, nbytes = self._process.usage()
                 self._idle_bytes = self._idle_bytes or nbytes
                 self._most = used + seconds, self._idle_bytes + memory
 
@@ -192,7 +204,7 @@ class Child:
     def _enforce_limits(self) -> None:
         if self._most:
             with suppress(OSError):  # It has just ended.
-                used, nbytes = _usage(self.pid)
+                used, nbytes = self._process.usage()
                 self._excess = "memory" if nbytes > self._most[1] else "time" if used > self._most[0] else None
             if self._excess:
                 self._kill()

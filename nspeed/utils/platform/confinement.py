@@ -4,7 +4,6 @@ It imports as little as it can, so that the child starts quickly. `child.py` has
 """
 
 # ruff: noqa: PTH123, PTH208 (Importing pathlib would slow the start.)
-import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -14,14 +13,14 @@ if sys.platform == "win32":
 
     class Confinement:
         def __init__(self) -> None:
-            self._job, self._at_start = None, windows.usage(os.getpid())[1]
+            self._job, self._at_start = None, windows.usage()[1]
             with suppress(OSError):  # The host's own job may allow no other. The host watches this process anyway.
                 self._job = windows.join_new_job()
 
         @contextmanager
         def limited(self, seconds: float, memory: int) -> Iterator[None]:
             # The host's watch comes first, since it can tell why it stopped the process.
-            self._limit((windows.usage(os.getpid())[0] + seconds + 1, self._at_start + memory))
+            self._limit((windows.usage()[0] + seconds + 1, self._at_start + memory))
             yield
             self._limit(None)
 
@@ -30,6 +29,7 @@ if sys.platform == "win32":
                 windows.limit_job(self._job, limits)
 
 else:
+    import os
     import resource
     import signal
 

@@ -17,7 +17,8 @@ _kernel, _security = (ctypes.WinDLL(name, use_last_error=True) for name in ("ker
 _READ, _WRITE, _READ_ATTRIBUTES = 0x80000000, 0x40000000, 0x80
 _SHARE_ALL = 7  # Others may read, write, and rename or delete.
 _CREATE_NEW, _OPEN_EXISTING, _OPEN_ALWAYS = 1, 3, 4
-_INVALID_HANDLE, _THIS_PROCESS = c_void_p(-1).value, -1
+_INVALID_HANDLE = c_void_p(-1).value
+_THIS_PROCESS, _THIS_THREAD, _THIS_TOKEN = -1, -2, -4
 _ERROR_LOCK_VIOLATION, _ERROR_HANDLE_EOF = 33, 38
 # A lock keeps others from reading the bytes that it covers, so it covers one that no file reaches.
 _LOCKED_BYTE = 1 << 62
@@ -49,8 +50,7 @@ _console_mode = _bind("GetConsoleMode", _P, _P)
 _processor_information = _bind("GetLogicalProcessorInformationEx", _N, _P, _P)
 _affinity = _bind("GetProcessAffinityMask", _P, _P, _P)
 _memory_status = _bind("GlobalMemoryStatusEx", _P)
-_open_process = _bind("OpenProcess", _N, _N, _N, result=_P)
-_process_times = _bind("GetProcessTimes", _P, _P, _P, _P, _P)
+_thread_times = _bind("GetThreadTimes", _P, _P, _P, _P, _P)
 _process_memory = _bind("K32GetProcessMemoryInfo", _P, _P, _N)
 _create_job = _bind("CreateJobObjectW", _P, _P, result=_P)
 _join_job = _bind("AssignProcessToJobObject", _P, _P)
@@ -58,6 +58,7 @@ _set_job = _bind("SetInformationJobObject", _P, _N, _P, _N)
 _get_security = _bind("GetFileSecurityW", c_wchar_p, _N, _P, _N, _P, library=_security)
 _set_security = _bind("SetFileSecurityW", c_wchar_p, _N, _P, library=_security)
 _owner_in = _bind("GetSecurityDescriptorOwner", _P, _P, _P, library=_security)
+_token_information = _bind("GetTokenInformation", _P, _N, _P, _N, _P, library=_security)
 _is_member = _bind("CheckTokenMembership", _P, _P, _P, library=_security)
 _parse_security = _bind(
     "ConvertStringSecurityDescriptorToSecurityDescriptorW", c_wchar_p, _N, _P, _P, library=_security
@@ -135,8 +136,11 @@ def is_owner(path: str) -> bool:
     _owner_in(descriptor, byref(owner), byref(c_uint32()))
     if not owner:  # The file system has no owners.
         return True
-    _is_member(None, owner, byref(is_member))
-    return bool(is_member.value or _security.IsWellKnownSid(owner, administrators))
+    user = (c_void_p * 32)()  # A pointer to the user's SID, and room for that.
+    _token_information(_THIS_TOKEN, 1, user, ctypes.sizeof(user), byref(c_uint32()))
+    _is_member(None, owner, byref(is_member))  # On FAT, the group of all users owns everything.
+    is_user = _security.EqualSid(owner, c_void_p(user[0]))
+    return bool(is_user or is_member.value or _security.IsWellKnownSid(owner, administrators))
 
 
 def make_private(path: str) -> None:
@@ -188,15 +192,11 @@ def peak_resident_bytes() -> int:
     return int(_memory_counters(_THIS_PROCESS).peak_resident)
 
 
-def usage(pid: int) -> tuple[float, int]:
-    """A process's CPU seconds and committed bytes."""
-    query_and_read = 0x410
-    process, times = _open_process(query_and_read, False, pid), [c_uint64() for _ in range(4)]
-    try:
-        _process_times(process, *map(byref, times))
-        return (times[2].value + times[3].value) / _TICKS_PER_SECOND, _memory_counters(process).committed
-    finally:
-        _close_handle(process)
+def usage(process: int = _THIS_PROCESS, thread: int = _THIS_THREAD) -> tuple[float, int]:
+    """By their handles, a thread's CPU seconds and its process's committed bytes."""
+    created, ended, in_kernel, in_user = (c_uint64() for _ in range(4))
+    _thread_times(thread, *map(byref, (created, ended, in_kernel, in_user)))
+    return (in_kernel.value + in_user.value) / _TICKS_PER_SECOND, _memory_counters(process).committed
 
 
 def _memory_counters(process: int) -> _MemoryCounters:
