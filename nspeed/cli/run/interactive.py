@@ -16,7 +16,7 @@ from nspeed.runtime.chat.events import Event, assistant_message, joined
 from nspeed.runtime.model import Model
 from nspeed.runtime.multimodal.options import split_media
 from nspeed.runtime.results import Result
-from nspeed.utils.platform.shell import is_terminal
+from nspeed.utils.platform.shell import can_edit_lines, is_terminal
 
 HELP = "Ctrl-C stops a reply. Alt-Enter adds a line. /clear forgets the conversation, and /exit or Ctrl-D ends it."
 _IMAGE_HELP = " /image PATH_OR_URL adds an image to the next message."
@@ -150,10 +150,25 @@ def converse(
 
 def _messages(first: Sequence[str], hints: str | None, encoding: str | None) -> Iterator[str]:
     yield from first
-    yield from _typed(hints) if hints else piped_lines(encoding)
+    if not hints:
+        yield from piped_lines(encoding)
+    else:
+        note(hints)
+        yield from _typed() if can_edit_lines() else _typed_plainly()
 
 
-def _typed(hints: str) -> Iterator[str]:
+def _typed_plainly() -> Iterator[str]:
+    while True:
+        print("> ", end="", file=sys.stderr, flush=True)
+        try:
+            yield input()
+        except KeyboardInterrupt:
+            note("\n/exit ends the conversation.")
+        except EOFError:
+            return
+
+
+def _typed() -> Iterator[str]:
     from prompt_toolkit import PromptSession
     from prompt_toolkit.key_binding import KeyBindings
     from prompt_toolkit.output import create_output
@@ -162,7 +177,6 @@ def _typed(hints: str) -> Iterator[str]:
     keys.add("escape", "enter")(lambda event: event.current_buffer.insert_text("\n"))
     # The prompt is drawn on stderr, so that stdout holds only the replies.
     session: PromptSession[str] = PromptSession("> ", key_bindings=keys, output=create_output(sys.stderr))
-    note(hints)
     while True:
         try:
             yield session.prompt()

@@ -38,6 +38,11 @@ def is_terminal(stream: TextIO | None) -> bool:
         return True
 
 
+def can_edit_lines() -> bool:
+    """On Windows, prompt_toolkit draws only on the console that stdout leads to."""
+    return sys.platform != "win32" or is_terminal(sys.stdout)
+
+
 def _is_pipe(stream: TextIO | None) -> bool:
     try:
         return stream is not None and stat.S_ISFIFO(os.fstat(stream.fileno()).st_mode)

@@ -123,6 +123,17 @@ def test_a_command_under_nohup_outlives_its_terminal():
         signal.signal(signal.SIGHUP, before)
 
 
+def test_a_conversation_can_be_typed_without_the_line_editor(tmp_path, monkeypatch):
+    """As on Windows, when the replies are redirected."""
+    (template := tmp_path / "chat.jinja").write_bytes(CHAT_TEMPLATE.encode())
+    run = ["run", "-m", MODEL, "-i", "-n", 4, "-t", 1, "--chat_template", template]
+    piped = ns_ok(*run, input="Hello\nfox\n")
+    monkeypatch.setattr("nspeed.cli.run.interactive.is_terminal", lambda _: True)
+    monkeypatch.setattr("nspeed.cli.run.interactive.can_edit_lines", lambda: False)
+    typed = ns_ok(*run, input="Hello\nfox\n")
+    assert (typed.stdout, typed.stderr.count("> ")) == (piped.stdout, 3)
+
+
 def test_the_null_device_is_no_terminal():
     with Path(os.devnull).open(encoding="utf-8") as null:
         assert not shell.is_terminal(null)
