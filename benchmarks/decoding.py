@@ -18,7 +18,7 @@ import numpy as np
 from scipy.special import log_softmax
 
 import nspeed
-from nspeed.runtime.engine import CACHE_TYPES
+from nspeed.runtime.cache.cache_type import CACHE_TYPES
 from nspeed.utils.system import cpu_name
 
 FREE_TEXT = "Write a long story about a lighthouse keeper who finds something strange on the beach."

@@ -7,19 +7,31 @@
 namespace nspeed {
 namespace {
 
-size_t scale_bytes(CacheType type) { return 2 * kPageTokens * cached_scale_bytes(type); }
+size_t key_bytes(const HeadCache& head) { return head.key_dim * cached_bytes(head.type); }
+size_t value_bytes(const HeadCache& head) {
+  return head.values_in_keys ? 0 : head.padded_dim * cached_bytes(head.type);
+}
+size_t scale_bytes(const HeadCache& head) {
+  return (head.values_in_keys ? 1 : 2) * kPageTokens * cached_scale_bytes(head.type);
+}
 
 }  // namespace
 
-HeadCache KvCache::claim(int heads, int key_dim, int value_dim, int window) {
+HeadCache KvCache::claim(int heads, int key_dim, int value_dim, int window, bool values_in_keys) {
   require(pages_.empty(), "the cache is already in use");
   window_ = std::max(window_, window);
   Kind& kind = kinds_[window > 0];
-  const int padded_dim = round_up(value_dim, kLanes);
-  const size_t bytes = size_t{kPageTokens} * (key_dim + padded_dim) * cached_bytes(type_) + scale_bytes(type_);
-  const size_t offset = kind.layout.add<uint8_t>(heads * bytes);
-  bool* const has_exponents = &has_exponents_.emplace_back(false);
-  const HeadCache first = {nullptr, offset, bytes, key_dim, value_dim, padded_dim, type_, has_exponents};
+  const bool stays_plain =
+      type_ == CacheType::kRotatedInt8 && (key_dim % kLanes || value_dim % kLanes || values_in_keys);
+  HeadCache first = {};
+  first.key_dim = key_dim;
+  first.value_dim = value_dim;
+  first.padded_dim = round_up(value_dim, kLanes);
+  first.type = stays_plain ? CacheType::kInt8 : type_;
+  first.values_in_keys = values_in_keys;
+  first.head_bytes = kPageTokens * (key_bytes(first) + value_bytes(first)) + scale_bytes(first);
+  first.offset = kind.layout.add<uint8_t>(heads * first.head_bytes);
+  first.has_exponents = &has_exponents_.emplace_back(false);
   kind.claims.emplace_back(first, heads);
   return first;
 }
@@ -68,12 +80,12 @@ void KvCache::copy_page(int from, int to, int tokens) {
   const auto copy = [source = page(from, windowed), target = page(to, windowed)](size_t at, size_t bytes) {
     std::copy_n(source + at, bytes, target + at);
   };
-  const size_t size = cached_bytes(type_);
+  const size_t tiled = round_up(tokens, kLanes);
   for (auto [head, count] : kinds_[windowed].claims) {
     for (; count > 0; --count, head.offset += head.head_bytes) {
-      copy(head.offset, round_up(tokens, kLanes) * head.key_dim * size);
-      copy(head.offset + kPageTokens * head.key_dim * size, tokens * head.padded_dim * size);
-      copy(head.offset + head.head_bytes - scale_bytes(type_), scale_bytes(type_));
+      copy(head.offset, tiled * key_bytes(head));
+      copy(head.offset + kPageTokens * key_bytes(head), tiled * value_bytes(head));
+      copy(head.offset + head.head_bytes - scale_bytes(head), scale_bytes(head));
     }
   }
 }
@@ -90,8 +102,10 @@ void KvCache::adopt(int index, int tokens) {
   constexpr uint8_t kOne = 127;
   for (auto [head, count] : kinds_[is_windowed(index)].claims) {
     for (; count > 0; --count, head.offset += head.head_bytes) {
-      const uint8_t* const scales = data + head.offset + head.head_bytes - scale_bytes(type_);
-      for (int i = 0; i < tokens; ++i) *head.has_exponents |= scales[i] != kOne || scales[kPageTokens + i] != kOne;
+      const uint8_t* const scales = data + head.offset + head.head_bytes - scale_bytes(head);
+      for (size_t i = 0; i < scale_bytes(head); ++i) {
+        *head.has_exponents |= static_cast<int>(i % kPageTokens) < tokens && scales[i] != kOne;
+      }
     }
   }
 }

@@ -27,7 +27,8 @@ class KvCache {
   int window() const { return window_; }
 
   // Sets room aside in every page for consecutive heads, and describes the first. A window of 0 is none.
-  HeadCache claim(int heads, int key_dim, int value_dim, int window);
+  // Heads that are not whole vectors, or have their values in their keys, take kInt8 in place of kRotatedInt8.
+  HeadCache claim(int heads, int key_dim, int value_dim, int window, bool values_in_keys = false);
 
   // Like `claim`, for keys and values that are not needed after their op. Ops of one shape all get the same room.
   HeadCache borrow(int heads, int key_dim, int value_dim);

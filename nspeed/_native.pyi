@@ -23,6 +23,7 @@ class CacheType(Enum):
     bf16 = 2
     int8 = 3
     fp8_e5m2 = 4
+    int8_rotated = 5
 
 class Compute(Enum):
     int8 = 0

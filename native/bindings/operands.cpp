@@ -17,6 +17,7 @@ void bind_enums(nb::module_& m) {
       .value("f16", CacheType::kF16)
       .value("bf16", CacheType::kBF16)
       .value("int8", CacheType::kInt8)
+      .value("int8_rotated", CacheType::kRotatedInt8)
       .value("fp8_e5m2", CacheType::kE5M2);
   nb::enum_<Pooling>(m, "Pooling")
       .value("cls", Pooling::kFirst)

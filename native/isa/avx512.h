@@ -147,4 +147,32 @@ struct Dot {
   I32 sum;
 };
 
+constexpr int kWordAccumulators = 16;  // Each query also holds two broadcasts.
+
+// A half is the even bytes or the odd ones.
+struct WordDot {
+  static constexpr uint8_t kBias = 128;
+  static NS_INLINE void store_words(void* to, I32 a) {
+    const __m256i words = _mm512_cvtepi32_epi16(a.v);
+    _mm256_storeu_si256(static_cast<__m256i*>(to), _mm256_shufflehi_epi16(_mm256_shufflelo_epi16(words, 0xd8), 0xd8));
+  }
+  template <int Half>
+  static NS_INLINE I32 operand(I32 codes) {
+    if constexpr (Half == 0) return codes & splat_int(0x00ff00ff);
+    return {_mm512_srli_epi16(codes.v, 8)};
+  }
+
+  NS_INLINE void start(uint32_t value) { sum = splat_int(value); }
+  template <int Half>
+  NS_INLINE void add(I32 codes, const uint8_t* words) {
+    __m512i next = sum.v;
+    asm("vpdpwssd %2, %1, %0"
+        : "+v"(next)
+        : "v"(codes.v), "v"(_mm512_broadcastd_epi32(_mm_loadu_si32(words + 4 * Half))));
+    sum.v = next;
+  }
+  NS_INLINE I32 total() const { return sum; }
+  I32 sum;
+};
+
 }  // namespace nspeed::NS_ISA

@@ -211,6 +211,35 @@ struct Dot {
   I32 sum;
 };
 
+constexpr int kWordAccumulators = 2;
+
+// Sums the products of a tile of signed codes, stored with kBias added, and four 16-bit words, for each of 16 rows.
+// It takes two calls of `add`, between which each layer divides the work as it likes. `total` counts the bias too.
+struct WordDot {
+  static constexpr uint8_t kBias = 128;
+  // 16 words of up to 127 * 257, each four in 8 bytes that only `add` reads.
+  static NS_OUT_OF_LINE void store_words(void* to, I32 a) {
+    int16_t words[16];
+    for (int i = 0; i < 16; ++i) words[i] = static_cast<int16_t>(a[i]);
+    memcpy(to, words, sizeof words);
+  }
+  template <int Half>
+  static I32 operand(I32 codes) {
+    return codes >> 16 * Half;
+  }
+
+  void start(uint32_t value) { sum = splat_int(value); }
+  template <int Half>
+  NS_OUT_OF_LINE void add(const I32& codes, const uint8_t* words) {
+    for (int j = 0; j < 2; ++j) {
+      const uint32_t word = from_bytes<int16_t>(words, 2 * Half + j);
+      for (int i = 0; i < 4; ++i) sum.part[i] += (codes.part[i] >> 8 * j & 255) * word;
+    }
+  }
+  I32 total() const { return sum; }
+  I32 sum;
+};
+
 #undef NS_EACH_LANE
 #undef NS_EACH_PART
 #undef NS_OUT_OF_LINE

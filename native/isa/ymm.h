@@ -170,4 +170,39 @@ NS_INLINE I32 load_rows_before(const void* from) {
   return {_mm256_blend_epi32(load_256(plus(from, -4)), _mm256_set1_epi32(last), 1), middle};
 }
 
+// 5 register pairs of sums, one of codes, a broadcast, a mask and the products.
+constexpr int kWordAccumulators = 5;
+
+// A half is the even bytes or the odd ones.
+struct WordDot {
+  static constexpr uint8_t kBias = 128;
+  static NS_INLINE void store_words(void* to, I32 a) {
+    const __m128i order = _mm_setr_epi8(0, 1, 4, 5, 2, 3, 6, 7, 8, 9, 12, 13, 10, 11, 14, 15);
+    const __m256i words = _mm256_permute4x64_epi64(_mm256_packs_epi32(a.lo, a.hi), 0xd8);
+    _mm256_storeu_si256(static_cast<__m256i*>(to), _mm256_shuffle_epi8(words, _mm256_broadcastsi128_si256(order)));
+  }
+  template <int Half>
+  static NS_INLINE I32 operand(I32 codes) {
+    if constexpr (Half == 0) return codes & splat_int(0x00ff00ff);
+    return {_mm256_srli_epi16(codes.lo, 8), _mm256_srli_epi16(codes.hi, 8)};
+  }
+
+  NS_INLINE void start(uint32_t value) { sum = splat_int(value); }
+  template <int Half>
+  NS_INLINE void add(I32 codes, const uint8_t* words) {
+    const __m256i pair = _mm256_broadcastd_epi32(_mm_loadu_si32(words + 4 * Half));
+    I32 next = sum;
+#ifdef __AVXVNNI__
+    asm("%{vex%} vpdpwssd %2, %1, %0" : "+x"(next.lo) : "x"(codes.lo), "x"(pair));
+    asm("%{vex%} vpdpwssd %2, %1, %0" : "+x"(next.hi) : "x"(codes.hi), "x"(pair));
+#else
+    next = next + I32{_mm256_madd_epi16(codes.lo, pair), _mm256_madd_epi16(codes.hi, pair)};
+    asm("" : "+x"(next.lo), "+x"(next.hi));  // Or the compiler adds the products first, and spills them.
+#endif
+    sum = next;
+  }
+  NS_INLINE I32 total() const { return sum; }
+  I32 sum;
+};
+
 }  // namespace nspeed::NS_ISA

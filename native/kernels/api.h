@@ -14,9 +14,10 @@ constexpr int kInt8Slab = 128;    // The widest group of int8 activations that s
 constexpr int kFloatSlab = 64;    // 64 rows x 64 inputs of decoded weights take 16 kB, half of an L1 cache.
 constexpr int kPageTokens = 32;   // Tokens in a page of the KV cache.
 constexpr int kSpanTokens = 256;  // Attention is computed per span of positions, and the spans are merged in order.
+constexpr int kMaxHeadDim = 1024;
 
 enum class Number { kF32, kF16, kBF16, kE8M0 };
-enum class CacheType { kF32, kF16, kBF16, kInt8, kE5M2 };
+enum class CacheType { kF32, kF16, kBF16, kInt8, kE5M2, kRotatedInt8 };
 enum class Compute { kInt8, kF32, kF16, kBF16 };
 enum class CodeMap { kLinear, kTable, kE4M3, kE5M2, kTrellis, kGrid };
 enum class Factors {
@@ -39,7 +40,8 @@ __attribute__((always_inline)) constexpr int cached_bytes(CacheType type) {
 }
 // The size of a key's or a value's scale: a float for int8, and a power of two (E8M0) for f16 and fp8.
 __attribute__((always_inline)) constexpr int cached_scale_bytes(CacheType type) {
-  return type == CacheType::kInt8 ? 4 : type == CacheType::kF16 || type == CacheType::kE5M2 ? 1 : 0;
+  if (type == CacheType::kInt8 || type == CacheType::kRotatedInt8) return 4;
+  return type == CacheType::kF16 || type == CacheType::kE5M2 ? 1 : 0;
 }
 
 // The width of the integers that trellis codes stand for.
@@ -162,7 +164,8 @@ struct Rope {
 };
 
 // One KV head of one sequence. In a page, a head holds keys as [tile][dim][16 tokens], then values as [token][dim].
-// In the types that have scales, one for each key and then one for each value follow.
+// In the types that have scales, one for each key and then one for each value follow. kRotatedInt8 orders the bytes of
+// each part otherwise (kernels/attention_int8.h).
 struct HeadCache {
   uint8_t* const* block_table;
   size_t offset, head_bytes;
@@ -172,6 +175,7 @@ struct HeadCache {
   // Set for good once the layer stores a power of two other than 1. Until then attention skips them, which changes
   // no bit. Threads share it, so it is read and written atomically.
   bool* has_exponents;
+  bool values_in_keys;  // Each value is the end of its key, as a latent is, and takes no room.
 };
 
 // One query's row of the attention mask: it attends to the positions [first, stop). `slope` is its ALiBi slope.
@@ -226,6 +230,13 @@ struct Arithmetic {
   void (*matmul)(const Weight& weight, Panels panels, const Operand& x, int first, int count, float* out);
 };
 
+// Attention in one kind of arithmetic, whose parts agree on the layout of the cache and of the queries.
+struct AttentionKernels {
+  void (*cache_store)(const HeadCache& cache, int position, const float* key, const float* value);
+  void (*round_query)(float* query, int dim);  // In place. Null if queries stay as they are.
+  void (*attend_span)(const HeadCache& cache, int span, const Queries& queries, float* states);
+};
+
 struct Quantizer;
 
 struct Kernels {
@@ -250,9 +261,11 @@ struct Kernels {
   // Always inlined, so that the linker has no copy to share between instruction sets.
   __attribute__((always_inline)) Arithmetic& in(Compute compute) { return arithmetic[static_cast<int>(compute)]; }
 
-  void (*cache_store)(const HeadCache& cache, int position, const float* key, const float* value);
-  void (*attend_span)(const HeadCache& cache, int span, const Queries& queries, float* states);
-  void (*merge_state)(float* state, const float* next, int padded_dim);
+  AttentionKernels attention_in_floats, attention_in_integers;
+  __attribute__((always_inline)) const AttentionKernels& attention(CacheType type) const {
+    return type == CacheType::kRotatedInt8 ? attention_in_integers : attention_in_floats;
+  }
+  void (*merge_states)(float* states, const float* next, int count, int padded_dim);
 
   // out = activation(the sum of rows[i] * (row i of weights), plus row `taps` of weights)
   void (*convolve)(const float* const* rows, int taps, Rows weights, Activation activation, int width, float* out);

@@ -1,180 +1,216 @@
-// Paged attention with an online softmax, as in FlashAttention.
+// Paged attention in floats.
 //
 // Keys are stored transposed, so scores and outputs are both chains of FMAs in a
 // fixed order, whichever queries share a tile.
 #pragma once
 
 #include "kernels/cache.h"
+#include "kernels/softmax.h"
 
 namespace nspeed::NS_ISA {
 
 constexpr int kTileQueries = lesser(6, kFloatAccumulators);
-// A head's share of a page is too short for the hardware to notice as a stream, so it is fetched this far ahead.
-constexpr int kAheadTokens = 2 * kPageTokens;
 
-// `count` positions of a span, from a whole vector on, of which a tile of queries reads the keys and then the values.
-template <CacheType Type>
-struct Span : Head<Type> {
-  int start, count;
-  int length;  // Of the sequence.
+// An inner loop reads this many vectors at a time, and prefetches for them.
+template <class Head, int Vectors>
+NS_INLINE void fetch_for(NextSpan& next) {
+  repeat<ceil_div(Vectors * kLanes * Head::kBytes, kCacheLine)>([&](auto) NS_LAMBDA { next.fetch(); });
+}
 
-  // The address to prefetch: kAheadTokens past the keys or values of the tile that is `at` positions into the span.
-  const uint8_t* after_keys(int at) const {
-    const int next = at + kAheadTokens, tiled = ceil_div(count, kLanes) * kLanes;
-    return next < tiled ? this->keys(start + next) : this->values(start + (next - tiled) % tiled);
-  }
-  const uint8_t* after_values(int at) const {
-    const int next = start + at + kAheadTokens, tiled = ceil_div(length, kLanes) * kLanes;
-    if (next < start + count) return this->values(next);
-    return next < tiled ? this->keys(next) : this->keys((next - tiled) % tiled) + this->cache.head_bytes;
-  }
-};
+// The `step` of a span that these queries read.
+template <class Head>
+constexpr int fetch_step(int queries) {
+  const int vectors = tile_vectors(kFloatAccumulators, tile_height(queries, kTileQueries));
+  return ceil_div(lesser(kCacheLine, vectors * kLanes * Head::kBytes), ceil_div(queries, kTileQueries));
+}
 
-// scores[Q][kSpanTokens], rounded up to whole tiles.
-template <int Q, CacheType Type>
-inline void score_keys(const Span<Type>& span, const float* queries, float* scores) {
-  constexpr int V = tile_vectors(kFloatAccumulators, Q), kTileStep = kLanes * Head<Type>::kBytes;
-  const int dim = span.cache.key_dim, last = (span.count - 1) / kLanes * kLanes;
-  const bool is_scaled = span.is_scaled();
-  for (int at = 0; at < span.count; at += V * kLanes) {
-    const uint8_t *keys[V], *ahead[V];
+// scores[Q][kSpanTokens], in whole tiles.
+template <class Head, int Q>
+__attribute__((noinline)) void score_keys(Span& span, const float* queries, float* scores) {
+  constexpr int V = tile_vectors(kFloatAccumulators, Q), kTileStep = kLanes * Head::kBytes;
+  const int dim = span.cache.key_dim, last = (span.seen.stop - 1) / kLanes * kLanes;
+  const bool is_scaled = Head::is_scaled(span.cache);
+  NextSpan next = span.next;
+  for (int at = span.seen.first; at <= last; at += V * kLanes) {
+    const uint8_t* keys[V];
     F32 sums[Q][V];
     NS_UNROLL for (int v = 0; v < V; ++v) {
-      keys[v] = span.keys(span.start + lesser(at + v * kLanes, last));
-      ahead[v] = span.after_keys(at + v * kLanes);
+      keys[v] = span.keys<Head>(lesser(at + v * kLanes, last));
       NS_UNROLL for (int q = 0; q < Q; ++q) sums[q][v] = splat(0.f);
     }
     for (int d = 0; d < dim; ++d) {
-      F32 key[V];
+      fetch_for<Head, V>(next);
       NS_UNROLL for (int v = 0; v < V; ++v) {
-        key[v] = span.read(keys[v] + d * kTileStep);
-        if constexpr (Q < kTileQueries) prefetch(ahead[v], d * kTileStep);  // Full tiles are bound by arithmetic.
-      }
-      NS_UNROLL for (int q = 0; q < Q; ++q) {
-        const F32 query = splat(queries[q * dim + d]);
-        NS_UNROLL for (int v = 0; v < V; ++v) sums[q][v] = fma(key[v], query, sums[q][v]);
+        const F32 key = Head::read(keys[v] + d * kTileStep);
+        NS_UNROLL for (int q = 0; q < Q; ++q) sums[q][v] = fma(key, splat(queries[q * dim + d]), sums[q][v]);
       }
     }
     NS_UNROLL for (int v = 0; v < V; ++v) {
+      const int tile = lesser(at + v * kLanes, last);
       if (is_scaled) {
-        const F32 scales = span.read_scales(span.key_scales(span.start + lesser(at + v * kLanes, last)));
+        const F32 scales = span.key_scales<Head>(tile);
         NS_UNROLL for (int q = 0; q < Q; ++q) sums[q][v] = sums[q][v] * scales;
       }
-      NS_UNROLL for (int q = 0; q < Q; ++q) store(scores + q * kSpanTokens + at + v * kLanes, sums[q][v]);
+      NS_UNROLL for (int q = 0; q < Q; ++q) store(scores + q * kSpanTokens + tile, sums[q][v]);
     }
   }
+  span.next = next;
 }
 
-// Applies the soft cap, ALiBi, the relative position bias and the attention mask to a query's first `seen` scores,
-// which are those of the positions from `start` on.
-inline void adjust_scores(float* scores, int start, int seen, KeyRange key_range, float cap, int reach) {
-  for (int i = 0; cap != 0 && i < seen; i += kLanes) store(scores + i, softcap(load(scores + i), cap));
-  for (int i = 0; key_range.slope != 0 && i < seen; i += kLanes) {
-    const F32 distance = lane_numbers() + splat(static_cast<float>(start + i - (key_range.stop - 1)));
-    store(scores + i, fma(distance, splat(key_range.slope), load(scores + i)));
-  }
-  for (int i = 0; key_range.bias && i < seen; i += kLanes) {
-    const int offset = lesser(start + i - key_range.position, reach), lowest = -reach - kLanes;
-    store(scores + i, load(scores + i) + load(key_range.bias + (offset < lowest ? lowest : offset)));
-  }
-  for (int i = 0; i < key_range.first - start; ++i) scores[i] = -INFINITY;
-}
-
-// The softmax's numerators: exponentiates the first `visible` scores, zeroes them up to `count`, and writes their
-// maximum and sum.
-inline void weigh_scores(float* scores, int visible, int count, float* totals) {
-  F32 largest = splat(-INFINITY), sum = splat(0.f);
-  for (int i = 0; i < visible; i += kLanes)
-    largest = max(largest, keep_first(load(scores + i), visible - i, -INFINITY));
-  totals[0] = reduce_max(largest);
-  largest = splat(totals[0]);
-  int i = 0;
-  for (; i < visible; i += kLanes) {
-    const F32 weights = keep_first(exp(load(scores + i) - largest), visible - i, 0.f);
+// Turns the scores of query q into the softmax's numerators, and writes the largest score and the numerators' sum.
+inline __attribute__((noinline)) void weigh_scores(const Span& span, const Queries& queries, int q, float* scores,
+                                                   float* totals) {
+  totals[0] = adjust_scores(span, queries, q, scores);
+  const F32 largest = splat(totals[0]);
+  F32 sum = splat(0.f);
+  int i = span.seen.first;
+  for (const int stop = span.stop_of(queries.key_ranges[q]); i < stop; i += kLanes) {
+    const F32 weights = exp(load(scores + i) - largest);
     store(scores + i, weights);
     sum = sum + weights;
   }
-  for (; i < count; i += kLanes) store(scores + i, splat(0.f));
+  for (; i < span.seen.stop; i += kLanes) store(scores + i, splat(0.f));
   totals[1] = reduce_sum(sum);
 }
 
-// V vectors of each query's output, from dimension d on.
-template <int Q, int V, CacheType Type>
-inline void sum_values(const Span<Type>& span, const float* weights, int d, float* states) {
-  constexpr int kBytes = Head<Type>::kBytes;
+// weights[count][kSpanTokens] of the queries from `first` on: the numerators, times their values' scales.
+template <class Head>
+__attribute__((noinline)) void weigh_keys(Span& span, const Queries& queries, int first, int count, float* weights,
+                                          float* states) {
   const int dim = span.cache.padded_dim;
+  with_constant<1, kTileQueries>(count, [&](auto height) NS_LAMBDA {
+    score_keys<Head, decltype(height)::value>(span, queries.values + first * span.cache.key_dim, weights);
+  });
+  for (int q = first; q < first + count; ++q, weights += kSpanTokens) {
+    weigh_scores(span, queries, q, weights, states + q * (dim + kStateExtra) + dim);
+    if (!Head::is_scaled(span.cache)) continue;
+    for (int i = span.seen.first, stop = span.stop_of(queries.key_ranges[q]); i < stop; i += kLanes) {
+      store(weights + i, load(weights + i) * keep_first(span.value_scales<Head>(i), stop - i, 0.f));
+    }
+  }
+}
+
+// Where a tile reads values: rows of `stride` bytes, for each page of the span.
+struct ValueRows {
+  const uint8_t* pages[kSpanPages];
+  size_t stride;
+};
+
+// V vectors of each query's output, from `column` of the rows on.
+template <class Head, int Q, int V>
+__attribute__((noinline)) void sum_values(Span& span, const ValueRows& rows, int column, const float* weights,
+                                          float* out) {
+  const size_t stop = span.seen.stop, stride = rows.stride;
   F32 sums[Q][V];
   NS_UNROLL for (int q = 0; q < Q; ++q) { NS_UNROLL for (int v = 0; v < V; ++v) sums[q][v] = splat(0.f); }
-  for (int tile = 0; tile < span.count; tile += kLanes) {
-    const uint8_t* const rows = span.values(span.start + tile);
-    const uint8_t* const ahead = Q < kTileQueries ? span.after_values(tile) : rows;
-    const int stop = lesser(tile + kLanes, span.count);
-    for (int i = tile, at = d * kBytes; i < stop; ++i, at += dim * kBytes) {
-      if constexpr (Q < kTileQueries) prefetch_range(ahead, at, V * kLanes * kBytes);
-      F32 value[V];
-      NS_UNROLL for (int v = 0; v < V; ++v) value[v] = span.read(rows + at + v * kLanes * kBytes);
-      NS_UNROLL for (int q = 0; q < Q; ++q) {
-        const F32 weight = splat(weights[q * kSpanTokens + i]);
-        NS_UNROLL for (int v = 0; v < V; ++v) sums[q][v] = fma(value[v], weight, sums[q][v]);
+  NextSpan next = span.next;
+  for (size_t at = span.seen.first; at < stop;) {
+    const uint8_t* row = rows.pages[at / kPageTokens] + column * Head::kBytes;
+    const size_t end = at + kPageTokens < stop ? at + kPageTokens : stop;
+    do {
+      fetch_for<Head, V>(next);
+      NS_UNROLL for (int v = 0; v < V; ++v) {
+        const F32 value = Head::read(row + v * kLanes * Head::kBytes);
+        NS_UNROLL for (int q = 0; q < Q; ++q) sums[q][v] = fma(value, splat(weights[q * kSpanTokens + at]), sums[q][v]);
       }
-    }
+      row += stride;
+    } while (++at < end);
   }
+  span.next = next;
   NS_UNROLL for (int q = 0; q < Q; ++q) {
-    NS_UNROLL for (int v = 0; v < V; ++v) store(states + q * (dim + kStateExtra) + d + v * kLanes, sums[q][v]);
+    NS_UNROLL for (int v = 0; v < V; ++v)
+        store(out + q * (span.cache.padded_dim + kStateExtra) + v * kLanes, sums[q][v]);
   }
 }
 
-template <int Q, CacheType Type>
-inline void attend_tile(const Span<Type>& span, const Queries& queries, float* states) {
-  constexpr int V = tile_vectors(kFloatAccumulators, Q);
+// `width` floats of the outputs of `count` queries.
+template <class Head>
+__attribute__((noinline)) void sum_rows(Span& span, const ValueRows& rows, int width, int count, const float* weights,
+                                        float* out) {
+  with_constant<1, kTileQueries>(count, [&](auto height) NS_LAMBDA {
+    constexpr int Q = decltype(height)::value, V = tile_vectors(kFloatAccumulators, Q);
+    int d = 0;
+    for (; d + V * kLanes <= width; d += V * kLanes) sum_values<Head, Q, V>(span, rows, d, weights, out + d);
+    for (; d < width; d += kLanes) sum_values<Head, Q, 1>(span, rows, d, weights, out + d);
+  });
+}
+
+// Calls body(the first query, their number) for tiles of the queries [first, stop), with the span set to each.
+template <class Body>
+NS_INLINE void for_each_tile(Span& span, const Queries& queries, int first, int stop, Body&& body) {
+  for (int count; first < stop; first += count) {
+    count = tile_height(stop - first, kTileQueries);
+    span.seen = Positions(span.start, queries.key_ranges + first, count);
+    body(first, count);
+  }
+}
+
+template <class Head>
+void attend_span_as(Span& span, const Queries& queries, float* states) {
   const int dim = span.cache.padded_dim;
-  alignas(kCacheLine) float scores[Q * kSpanTokens];
-  score_keys<Q>(span, queries.values, scores);
-  for (int q = 0; q < Q; ++q) {
-    float* const weights = scores + q * kSpanTokens;
-    const int seen = lesser(span.count, queries.key_ranges[q].stop - span.start);
-    adjust_scores(weights, span.start, seen, queries.key_ranges[q], queries.softcap, queries.reach);
-    weigh_scores(weights, seen, span.count, states + q * (dim + kStateExtra) + dim);
-    for (int i = 0; span.is_scaled() && i < seen; i += kLanes) {
-      const F32 scales = span.read_scales(span.value_scales(span.start + i));
-      store(weights + i, load(weights + i) * keep_first(scales, seen - i, 0.f));
+  ValueRows rows;
+  rows.stride = dim * Head::kBytes;
+  for (int at = span.seen.first; at < span.seen.stop; at += kPageTokens)
+    rows.pages[at / kPageTokens] = span.values<Head>(at);
+  alignas(kCacheLine) float weights[kTileQueries * kSpanTokens];
+  for_each_tile(span, queries, 0, queries.count, [&](int first, int count) NS_LAMBDA {
+    weigh_keys<Head>(span, queries, first, count, weights, states);
+    sum_rows<Head>(span, rows, dim, count, weights, states + first * (dim + kStateExtra));
+  });
+}
+
+// Values that are the ends of the keys are turned back into rows, this many floats at a time, for this many queries.
+constexpr int kLatentWidth = tile_vectors(kFloatAccumulators, kTileQueries) * kLanes, kLatentQueries = 36;
+
+template <class Head>
+inline void read_latents(const Span& span, int d, float (&latents)[kSpanTokens][kLatentWidth]) {
+  const int dim = span.cache.key_dim, from = dim - span.cache.value_dim + d;
+  for (int at = span.seen.first; at < span.seen.stop; at += kLanes) {
+    const uint8_t* const keys = span.keys<Head>(at);
+    for (int column = 0; column < kLatentWidth; column += kLanes) {
+      F32 tile[kLanes];
+      NS_UNROLL for (int i = 0; i < kLanes; ++i) {
+        tile[i] = Head::read(keys + lesser(from + column + i, dim - 1) * kLanes * Head::kBytes);
+      }
+      transpose(tile);
+      NS_UNROLL for (int i = 0; i < kLanes; ++i) store(latents[at + i] + column, tile[i]);
     }
   }
-  int d = 0;
-  for (; d + V * kLanes <= dim; d += V * kLanes) sum_values<Q, V>(span, scores, d, states);
-  for (; d < dim; d += kLanes) sum_values<Q, 1>(span, scores, d, states);
 }
 
-template <CacheType Type>
-void attend_span_as(Head<Type> head, int start, const Queries& queries, float* states) {
-  const int length = queries.key_ranges[queries.count - 1].stop;
-  for (int q = 0; q < queries.count; q += kTileQueries) {
-    with_constant<1, kTileQueries>(queries.count - q, [&](auto tile) NS_LAMBDA {
-      constexpr int Q = decltype(tile)::value;
-      const KeyRange* const key_ranges = queries.key_ranges + q;
-      // A position keeps its lane, and a masked one adds an exact zero, so sums do not depend on where a tile begins.
-      const int first = key_ranges->first > start ? key_ranges->first / kLanes * kLanes : start;
-      const Span<Type> span = {head, first, lesser(start + kSpanTokens, key_ranges[Q - 1].stop) - first, length};
-      attend_tile<Q>(span, {queries.values + q * head.cache.key_dim, key_ranges, Q, queries.softcap, queries.reach},
-                     states + q * (head.cache.padded_dim + kStateExtra));
+template <class Stored>
+void attend_latents(Span& span, const Queries& queries, float* states) {
+  const int dim = span.cache.padded_dim;
+  alignas(kCacheLine) float weights[kLatentQueries][kSpanTokens], latents[kSpanTokens][kLatentWidth];
+  ValueRows rows;
+  rows.stride = sizeof latents[0];
+  for (int i = 0; i < kSpanPages; ++i) rows.pages[i] = reinterpret_cast<const uint8_t*>(latents[i * kPageTokens]);
+  for (int done = 0, stop; done < queries.count; done = stop) {
+    stop = done + tile_height(queries.count - done, kLatentQueries);
+    for_each_tile(span, queries, done, stop, [&](int first, int count) NS_LAMBDA {
+      weigh_keys<Stored>(span, queries, first, count, weights[first - done], states);
     });
+    const size_t step = span.next.step;
+    span.next.step = 0;  // The pass over the keys has fetched everything.
+    for (int d = 0; d < dim; d += kLatentWidth) {
+      span.seen = Positions(span.start, queries.key_ranges + done, stop - done);
+      read_latents<Stored>(span, d, latents);
+      for_each_tile(span, queries, done, stop, [&](int first, int count) NS_LAMBDA {
+        sum_rows<Head<CacheType::kF32>>(span, rows, lesser(kLatentWidth, dim - d), count, weights[first - done],
+                                        states + first * (dim + kStateExtra) + d);
+      });
+    }
+    span.next.step = step;
   }
 }
 
-inline void attend_span(const HeadCache& cache, int span, const Queries& queries, float* states) {
-  with_head(cache, [&](auto head) NS_LAMBDA { attend_span_as(head, span * kSpanTokens, queries, states); });
-}
-
-inline void merge_state(float* state, const float* next, int dim) {
-  const float largest = state[dim] > next[dim] ? state[dim] : next[dim];
-  const F32 old_share = exp(splat(state[dim] - largest)), new_share = exp(splat(next[dim] - largest));
-  // The last vector holds the sum of the weights, which merges as the outputs do.
-  for (int d = 0; d < dim + kStateExtra; d += kLanes) {
-    const int used = d < dim ? kLanes : 2;
-    store(state + d,
-          fma(keep_first(load(next + d), used, 0.f), new_share, keep_first(load(state + d), used, 0.f) * old_share));
-  }
-  state[dim] = largest;
+inline void attend_span(const HeadCache& cache, int number, const Queries& queries, float* states) {
+  with_head(cache, [&](auto head) NS_LAMBDA {
+    using Stored = decltype(head);
+    Span span(cache, number, queries, fetch_step<Stored>(queries.count));
+    if (cache.values_in_keys) return attend_latents<Stored>(span, queries, states);
+    attend_span_as<Stored>(span, queries, states);
+  });
 }
 
 }  // namespace nspeed::NS_ISA

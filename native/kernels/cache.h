@@ -20,19 +20,20 @@ struct Head {
     return page(position) + (kPageTokens * cache.key_dim + position % kPageTokens * cache.padded_dim) * kBytes;
   }
   uint8_t* key_scales(unsigned position) const {
-    uint8_t* const scales = page(position) + kPageTokens * (cache.key_dim + cache.padded_dim) * kBytes;
-    return scales + position % kPageTokens * kScaleBytes;
+    return value_scales(position) - (cache.values_in_keys ? 0 : kPageTokens * kScaleBytes);
   }
-  uint8_t* value_scales(unsigned position) const { return key_scales(position) + kPageTokens * kScaleBytes; }
+  uint8_t* value_scales(unsigned position) const {
+    return page(position) + cache.head_bytes - (kPageTokens - position % kPageTokens) * kScaleBytes;
+  }
 
   // Whether a scale may differ from 1.
-  NS_INLINE bool is_scaled() const {
+  static NS_INLINE bool is_scaled(const HeadCache& cache) {
     if constexpr (kScaleBytes == 1) return __atomic_load_n(cache.has_exponents, __ATOMIC_RELAXED);
     return kScaleBytes != 0;
   }
 
   static NS_INLINE F32 read_scales(const uint8_t* from) {
-    return load_numbers(Type == CacheType::kInt8 ? Number::kF32 : Number::kE8M0, from);
+    return load_numbers(kScaleBytes == 4 ? Number::kF32 : Number::kE8M0, from);
   }
 
   static NS_INLINE F32 read(const uint8_t* from) {
@@ -69,15 +70,20 @@ NS_INLINE void with_head(const HeadCache& cache, Body&& body) {
   });
 }
 
-// Writes the scale that maps the row's extreme to 127, and returns its inverse. A NaN or infinity stays in the scale.
-inline F32 choose_scale(const float* row, int dim, float* scale) {
+// The largest magnitude, or NaN if a number is not finite.
+inline float extreme(const float* row, int dim) {
   F32 largest = splat(0.f), zero_if_finite = splat(0.f);
   for (int d = 0; d < dim; d += kLanes) {
     const F32 values = load_some(row + d, dim - d);
     largest = max(largest, abs(values));
     zero_if_finite = zero_if_finite + (values - values);
   }
-  *scale = reduce_max(largest) / 127 + reduce_sum(zero_if_finite);
+  return reduce_sum(zero_if_finite) == 0 ? reduce_max(largest) : NAN;
+}
+
+// Writes the scale that maps the row's extreme to 127, and returns its inverse.
+inline F32 choose_scale(const float* row, int dim, float* scale) {
+  *scale = extreme(row, dim) / 127;
   return splat(*scale > 1e-37f ? 1 / *scale : 0.f);
 }
 
@@ -115,18 +121,19 @@ inline void cache_store_as(Head<Type> head, int position, const float* key, cons
   constexpr int kBytes = Head<Type>::kBytes;
   const int dim = head.cache.key_dim, value_dim = head.cache.value_dim;
   uint8_t* const keys = head.keys(position) + position % kLanes * kBytes;
-  uint8_t* const values = head.values(position);
   const F32 key_factor = scale_row(head, key, dim, head.key_scales(position));
-  const F32 value_factor = scale_row(head, value, value_dim, head.value_scales(position));
-  for (int d = 0; d < value_dim; d += kLanes) {
-    head.write(values + d * kBytes, load_some(value + d, value_dim - d) * value_factor);
-  }
   for (int d = 0; d < dim; d += kLanes) {
     alignas(kCacheLine) uint8_t converted[kLanes * kBytes];
     head.write(converted, load_some(key + d, dim - d) * key_factor);
     for (int i = 0; i < lesser(kLanes, dim - d); ++i) {
       memcpy(keys + (d + i) * kLanes * kBytes, converted + i * kBytes, kBytes);
     }
+  }
+  if (head.cache.values_in_keys) return;
+  uint8_t* const values = head.values(position);
+  const F32 value_factor = scale_row(head, value, value_dim, head.value_scales(position));
+  for (int d = 0; d < value_dim; d += kLanes) {
+    head.write(values + d * kBytes, load_some(value + d, value_dim - d) * value_factor);
   }
 }
 

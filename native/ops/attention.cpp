@@ -3,11 +3,11 @@
 #include <algorithm>
 #include <cfloat>
 #include <cmath>
+#include <utility>
 
 namespace nspeed {
 namespace {
 
-constexpr int kMaxHeadDim = 1024;
 // With fewer tasks per thread than this, each span of a long context becomes a task (flash decoding).
 constexpr int kTasksPerThread = 4;
 // But only while the spans' states, which wait to be merged, take no more than this.
@@ -27,6 +27,21 @@ int head_size(View x, int heads) {
 
 // Whether its keys and values are in the pages that a window gives up. A whole sequence keeps none for a later step.
 bool slides(const AttentionShape& shape) { return shape.window && !shape.whole_sequences; }
+
+// For kRotatedInt8, a Hadamard transform spreads a head's outliers over its dimensions. It is its own inverse, and
+// keeps dot products. Returns x, or `room` with the result.
+const float* rotated(const Kernels& kernels, const HeadCache& cache, const float* x, int dim, float* room) {
+  if (cache.type != CacheType::kRotatedInt8) return x;
+  kernels.transform({nullptr, nullptr, dim & -dim}, x, dim, room);
+  return room;
+}
+
+void store_token(const Kernels& kernels, const HeadCache& cache, int position, const float* key, const float* value) {
+  float key_room[kMaxHeadDim], value_room[kMaxHeadDim];
+  kernels.attention(cache.type)
+      .cache_store(cache, position, rotated(kernels, cache, key, cache.key_dim, key_room),
+                   rotated(kernels, cache, value, cache.value_dim, value_room));
+}
 
 // A task is one chunk of tokens with a group of query heads: those of one KV head (GQA), or a part of them if they
 // are very many. Its queries are ordered by token, then head.
@@ -49,8 +64,9 @@ class Attention : public Op {
     require(shape.window >= 0 && shape.softcap >= 0, "a window or a soft cap is negative");
     require(shape.slopes.empty() || shape.slopes.size() == static_cast<size_t>(shape.heads), "each head needs a slope");
     require(shape.sinks.empty() || shape.sinks.size() == static_cast<size_t>(shape.heads), "each head needs a sink");
-    check_norm(shape.q_norm, q.width);
-    check_norm(shape.k_norm, dim_ * shape.kv_heads);
+    check_norm(shape.q_norm, shape.heads, dim_);
+    check_norm(shape.k_norm, shape.kv_heads, dim_);
+    check_norm(shape.v_norm, shape.kv_heads, value_dim_);
     if (!shape.bias.empty()) pad_bias();
     padded_dim_ = first_head_.padded_dim;
     state_floats_ = padded_dim_ + kStateExtra;
@@ -82,17 +98,23 @@ class Attention : public Op {
     worker.add<float>(queries * dim_);
     key_ranges_at_ = worker.add<KeyRange>(queries);
     states_at_ = worker.add<float>(task_floats_);
+    prepared_at_ = worker.add<int>(1);  // The task whose queries the thread holds.
     span_states_at_ = worker.add<float>(task_floats_);
     return {{store_first_ ? tasks : 0, tasks * splits_, splits_ > 1 ? tasks : 0}, shared, worker};
   }
 
   void run(const Step& step, int stage, int begin, int end, const Worker& worker) const override {
     const int count = static_cast<int>(chunks(step).size());
+    const int groups = shape_.heads / group_;
+    const bool by_sequence = chunks(step).size() == step.sequences.size();
+    int& prepared = *part<int>(worker.scratch, prepared_at_);
+    if (worker.fresh) prepared = -1;
     for (int number = begin; number < end; ++number) {
       const int index = stage == kAttend ? number / splits_ : number;
-      // Late chunks cost most, so they go first.
-      const Chunk& chunk = chunks(step)[count - 1 - index % count];
-      const int head = index / count;
+      // A head's chunks share its keys, and late ones cost most, so they go first. Where no chunks share any, a
+      // sequence's heads follow each other, as the kernels' prefetches expect.
+      const Chunk& chunk = chunks(step)[by_sequence ? index / groups : count - 1 - index % count];
+      const int head = by_sequence ? index % groups : index / count;
       HeadCache cache = first_head_;
       cache.block_table = (mode_ == Mode::kCross ? chunk.sequence->source_block_table
                            : slides(shape_)      ? chunk.sequence->window_block_table
@@ -107,6 +129,7 @@ class Attention : public Op {
       } else if (stage == kMerge) {
         reduce(task, [&](int span) { return partials + task_floats_ * (span - first_span(step, chunk)); });
       } else if (splits_ > 1) {
+        if (std::exchange(prepared, index) != index) read_queries(task);
         attend_one_span(task, first_span(step, chunk) + number % splits_, partials + task_floats_ * (number % splits_));
       } else {
         attend_all_spans(task);
@@ -137,10 +160,10 @@ class Attention : public Op {
     }
   }
 
-  void check_norm(const std::optional<NormWeights>& norm, int width) const {
+  static void check_norm(const std::optional<NormWeights>& norm, int heads, int dim) {
     if (!norm) return;
-    norm->check(width);
-    require(norm->head_dim == dim_, "a norm does not fit attention's heads");
+    norm->check(heads * dim);
+    require(norm->head_dim == dim, "a norm does not fit attention's heads");
   }
 
   void read_head(const Step& step, View from, const std::optional<NormWeights>& norm, int row, int head,
@@ -165,15 +188,18 @@ class Attention : public Op {
 
   // Stores the chunk's tokens whose positions lie in [start, stop).
   void store(const Task& task, int start, int stop) const {
-    if (!k_) return;
+    if (!k_ || stop <= task.chunk.position) return;
     const Chunk& chunk = task.chunk;
-    float key[kMaxHeadDim];
+    float key[kMaxHeadDim], normed[kMaxHeadDim];
     fetch_rows(task.step, *k_, chunk, task.head * dim_, dim_);
     fetch_rows(task.step, *v_, chunk, task.head * value_dim_, value_dim_);
     for (int at = std::max(start, chunk.position); at < std::min(stop, chunk.position + chunk.tokens); ++at) {
       const int row = chunk.first_row + at - chunk.position;
       read_head(task.step, *k_, shape_.k_norm, row, task.head, key);
-      task.step.kernels.cache_store(task.cache, at, key, task.step.at(v_, row, task.head * value_dim_).data);
+      const float* const value = task.step.at(v_, row, task.head * value_dim_).data;
+      const std::optional<NormWeights>& norm = shape_.v_norm;
+      if (norm) task.step.kernels.normalize(norm->operands(task.head * value_dim_), value, value_dim_, normed);
+      store_token(task.step.kernels, task.cache, at, key, norm ? normed : value);
     }
   }
 
@@ -185,6 +211,8 @@ class Attention : public Op {
       float* const query = part<float>(task.worker.scratch, 0) + static_cast<size_t>(i) * dim_;
       read_head(task.step, q_, shape_.q_norm, task.chunk.first_row + i / group_, head, query);
       std::transform(query, query + dim_, query, [scale = shape_.scale](float value) { return value * scale; });
+      rotated(task.step.kernels, task.cache, query, dim_, query);
+      if (const auto round = task.step.kernels.attention(task.cache.type).round_query) round(query, dim_);
       KeyRange& seen = part<KeyRange>(task.worker.scratch, key_ranges_at_)[i] =
           key_range(task.step, task.chunk, i / group_);
       if (!shape_.slopes.empty()) seen.slope = shape_.slopes[head];
@@ -223,13 +251,12 @@ class Attention : public Op {
     }
     const Queries queries = {part<float>(task.worker.scratch, 0) + first * dim_, key_ranges + first,
                              static_cast<int>(end - first), shape_.softcap, reach_};
-    task.step.kernels.attend_span(task.cache, span, queries, states + first * state_floats_);
+    task.step.kernels.attention(task.cache.type).attend_span(task.cache, span, queries, states + first * state_floats_);
   }
 
   void attend_one_span(const Task& task, int span, float* states) const {
     if (span >= end_span(task.step, task.chunk)) return;
     if (!store_first_) store(task, span * kSpanTokens, (span + 1) * kSpanTokens);
-    read_queries(task);
     attend(task, span, states);
   }
 
@@ -251,9 +278,9 @@ class Attention : public Op {
     float* const states = span_states(first_span(task.step, task.chunk));
     for (int span = first_span(task.step, task.chunk) + 1; span < end_span(task.step, task.chunk); ++span) {
       const float* const next = span_states(span);
-      for (size_t i = first_query(task, span); i < queries; ++i) {
-        task.step.kernels.merge_state(states + i * state_floats_, next + i * state_floats_, padded_dim_);
-      }
+      const size_t first = first_query(task, span);
+      task.step.kernels.merge_states(states + first * state_floats_, next + first * state_floats_,
+                                     static_cast<int>(queries - first), padded_dim_);
     }
     for (int i = 0; i < static_cast<int>(queries); ++i) {
       const float* const state = states + static_cast<size_t>(i) * state_floats_;
@@ -262,6 +289,7 @@ class Attention : public Op {
       const float sink = shape_.sinks.empty() ? 0 : std::exp(shape_.sinks[head] - state[padded_dim_]);
       const float inverse = 1 / (state[padded_dim_ + 1] + sink);
       for (int d = 0; d < value_dim_; ++d) out[d] = state[d] * inverse;
+      rotated(task.step.kernels, task.cache, out, value_dim_, out);
     }
   }
 
@@ -277,7 +305,7 @@ class Attention : public Op {
   // Set by `plan` for the current step.
   bool store_first_ = false;
   int splits_ = 1;
-  size_t task_floats_ = 0, key_ranges_at_ = 0, states_at_ = 0, span_states_at_ = 0;
+  size_t task_floats_ = 0, key_ranges_at_ = 0, states_at_ = 0, span_states_at_ = 0, prepared_at_ = 0;
 };
 
 class Store : public Op {
@@ -292,8 +320,8 @@ class Store : public Op {
       cache.block_table = chunk.sequence->block_table.data();
       for (int head = 0; head < heads_.count; ++head, cache.offset += cache.head_bytes) {
         for (int i = 0, row = chunk.first_row; i < chunk.tokens; ++i, ++row) {
-          step.kernels.cache_store(cache, chunk.position + i, step.at(k_, row, head * cache.key_dim).data,
-                                   step.at(v_, row, head * cache.value_dim).data);
+          store_token(step.kernels, cache, chunk.position + i, step.at(k_, row, head * cache.key_dim).data,
+                      step.at(v_, row, head * cache.value_dim).data);
         }
       }
     }
@@ -309,8 +337,10 @@ class Store : public Op {
 std::unique_ptr<Op> make_attention(View q, View k, View v, const AttentionShape& shape, KvCache& cache,
                                    StoredHeads& stored, View out) {
   const int heads = shape.kv_heads, dim = head_size(k, heads), value_dim = head_size(v, heads);
-  const HeadCache first =
-      shape.whole_sequences ? cache.borrow(heads, dim, value_dim) : cache.claim(heads, dim, value_dim, shape.window);
+  require(!shape.values_in_keys || (value_dim <= dim && !shape.v_norm), "the values are not part of the keys");
+  const HeadCache first = shape.whole_sequences
+                              ? cache.borrow(heads, dim, value_dim)
+                              : cache.claim(heads, dim, value_dim, shape.window, shape.values_in_keys);
   stored = {first, heads, slides(shape) ? shape.window : 0};
   return std::make_unique<Attention>(q, k, v, shape, first, Mode::kAll, out);
 }

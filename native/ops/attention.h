@@ -24,6 +24,8 @@ struct AttentionShape {
   bool whole_sequences = false;   // No later step needs the keys and values, as in an encoder.
   std::vector<float> sinks = {};  // One per head, or none: a score that joins the softmax and has no value.
   bool spans = false;             // The tokens of a span also see its later ones.
+  bool values_in_keys = false;    // Each value is the end of its key as that is stored, so only keys are cached.
+  std::optional<NormWeights> v_norm = {};  // Of each head.
 };
 
 // Where the pages hold the keys and values of one layer.

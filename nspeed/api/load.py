@@ -19,9 +19,9 @@ from nspeed.formats.source import Metadata, ModelSource, Progress
 from nspeed.formats.weights.format_metadata import EXACT_KEY
 from nspeed.model_cache import Record, cache_folder, cached_file
 from nspeed.paths import PathLike, is_checkpoint, model_name, split_name
+from nspeed.runtime.cache.cache_type import CACHE_TYPES
 from nspeed.runtime.cache.disk_cache import DiskCache
 from nspeed.runtime.cache.prompt_folder import open_prompt_folder
-from nspeed.runtime.engine import CACHE_TYPES
 from nspeed.runtime.model import Model
 from nspeed.runtime.onnx.layout import find_export
 from nspeed.runtime.tokenizer.tokenizer import Tokenizer

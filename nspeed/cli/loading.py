@@ -10,8 +10,9 @@ from click import option
 from nspeed.cli.common import Command, note
 from nspeed.cli.flags import PATH, Flag, Words, count_option, file_option, switch, with_flags
 from nspeed.errors import Error
+from nspeed.runtime.cache.cache_type import CACHE_TYPES
 from nspeed.runtime.cache.prompt_folder import DEFAULT_MB
-from nspeed.runtime.engine import CACHE_TYPES, DEFAULT_PROMPT_CHUNK, NUMA_MODES
+from nspeed.runtime.engine import DEFAULT_PROMPT_CHUNK, NUMA_MODES
 from nspeed.runtime.parallel.job import run_parallel
 from nspeed.runtime.parallel.launch import launch
 from nspeed.utils.validation import choose

@@ -19,9 +19,9 @@ from nspeed import ir
 from nspeed.errors import Error, InputError, ModelFileError, OptionError
 from nspeed.formats.model_file import ModelFile
 from nspeed.formats.source import Floats
-from nspeed.formats.weights.format_metadata import EXACT_KEY
-from nspeed.formats.weights.weight_format import Plain, Tiled
+from nspeed.formats.weights.weight_format import Tiled
 from nspeed.runtime.attention_mask import AttentionMask
+from nspeed.runtime.cache.cache_type import choose_cache_type
 from nspeed.runtime.cache.demand import Demand
 from nspeed.runtime.cache.kv_cache import PAGE_TOKENS, CachedSequence, PagePool, RopeLengths, pages_for
 from nspeed.runtime.cache.recurrent_state import StatePool
@@ -31,9 +31,8 @@ from nspeed.runtime.parallel.job import current_leader
 from nspeed.runtime.programs import Encoder, Programs
 from nspeed.runtime.runner import MAX_STEP_TOKENS, CrossAttentionContext, Runner, SequenceInput
 from nspeed.utils import system
-from nspeed.utils.validation import choose, token_list, when_out_of_memory, whole_number
+from nspeed.utils.validation import token_list, when_out_of_memory, whole_number
 
-CACHE_TYPES = ("f32", "f16", "bf16", "int8", "fp8_e5m2")
 NUMA_MODES = ("off", "interleave")
 DEFAULT_PROMPT_CHUNK = 512
 
@@ -267,7 +266,7 @@ class Engine(BaseEngine):
         self.ranks = leader.group.ranks if leader else 1
         self.threads = leader.group.thread_count(threads) if leader else system.thread_count(threads)
         self.isa = system.chosen_isa()
-        self.memory_dtype = _cache_type(memory_dtype, file)
+        self.memory_dtype = choose_cache_type(memory_dtype, file)
 
         interleave = numa == "interleave"
         try:
@@ -376,15 +375,6 @@ class Engine(BaseEngine):
                 one.sequence.release()
             self._run(encoder, [replace(one, logits=0, remaining=0) for one in sources])
         return [one for one in inputs if one.sequence.pool is not encoder.pages]
-
-
-def _cache_type(memory_dtype: object, file: ModelFile) -> str:
-    name = choose("memory_dtype", memory_dtype, ("auto", *CACHE_TYPES))
-    if name == "auto":
-        # A pooled entry holds one layer's keys and values at a time, and floats are the quickest to read.
-        is_exact = EXACT_KEY in file.metadata or all(one.format == Plain("f32") for one in file.weights.values())
-        return "f32" if is_exact or file.graph.pooled else "f16"
-    return name
 
 
 def _lacking(name: str) -> ModelFileError:

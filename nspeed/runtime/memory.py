@@ -61,7 +61,7 @@ class MemoryGuard:
         """`token_bytes` is what the buffers of a step take for each of its tokens."""
         self.widest_step = 0  # The buffers already hold this many tokens.
         self._token_bytes = token_bytes
-        self._smaller_cache = "" if memory_dtype in ("int8", "fp8_e5m2") else ", or memory_dtype int8"
+        self._smaller_cache = "" if memory_dtype in ("int8", "int8_rotated", "fp8_e5m2") else ", or memory_dtype int8"
         self._unchecked, self._stale_at = 0, 0.0
         self._reclaim: Callable[[], Callable[[], bool] | None] = lambda: None
 

@@ -48,7 +48,7 @@ def test_each_program_completes_in_each_shell(program):
         ("ns-quantize --alpha ", ["auto"]),
         ("ns-run -m missing.gguf -n x --memory_dtype b", ["bf16"]),
         ("ns-run --output-format s", ["srt"]),
-        ("ns-perplexity --memory_dtype i", ["int8"]),
+        ("ns-perplexity --memory_dtype i", ["int8", "int8_rotated"]),
         ("ns-run --draft lo", ["lookup"]),
         ("ns-run -p ", []),
         ("ns-convert --token ", []),

@@ -7,7 +7,7 @@ import matplotlib.image
 import pytest
 
 import nspeed
-from nspeed.runtime.engine import CACHE_TYPES
+from nspeed.runtime.cache.cache_type import CACHE_TYPES
 from nspeed.tools.perplexity_plot import draw
 from support.commands import assert_refused, ns_json, ns_ok
 from support.models.checkpoints import TRAINING_TEXT

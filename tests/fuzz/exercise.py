@@ -6,7 +6,8 @@ from fuzz.seed_graphs import BLANK, BOUNDARY, LEADER, OPENER
 import nspeed
 from nspeed import ir
 from nspeed.api.load import open_model_file
-from nspeed.runtime.engine import CACHE_TYPES, Engine
+from nspeed.runtime.cache.cache_type import CACHE_TYPES
+from nspeed.runtime.engine import Engine
 from nspeed.runtime.runner import CrossAttentionContext, SequenceInput
 from nspeed.tools.inspect import graph_lines, inspect_model
 

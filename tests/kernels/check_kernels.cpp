@@ -133,17 +133,19 @@ void add_matmuls(std::vector<Case>& cases) {
 }
 
 // Queries that end in the second span, in tiles of every height.
-Floats attend(const Kernels& kernels, CacheType type, int dim, bool plain) {
+Floats attend(const Kernels& kernels, CacheType type, int dim, bool plain, bool latent) {
   constexpr int kTokens = kSpanTokens + 41, kQueries = 11;
   KvCache cache(type);
-  HeadCache head = cache.claim(1, dim, plain ? dim : dim / 2, 0);
+  HeadCache head = cache.claim(1, dim, plain ? dim : dim / 2, 0, latent);
+  const AttentionKernels& attention = kernels.attention(head.type);
   std::vector<uint8_t*> pages;
   while (pages.size() * kPageTokens < kTokens) pages.push_back(cache.page(cache.add_page(false), false));
   head.block_table = pages.data();
   Floats rows = random_floats((kTokens + 1) * dim, 2);
-  const Floats queries = random_floats(kQueries * dim, 3, 0.3f);
+  Floats queries = random_floats(kQueries * dim, 3, 0.3f);
+  for (int q = 0; q < kQueries && attention.round_query; ++q) attention.round_query(&queries[q * dim], dim);
   if (!plain) rows[(kTokens - 10) * dim] = 1e6f;  // Too large for f16, so its key and its value get a scale.
-  for (int t = 0; t < kTokens; ++t) kernels.cache_store(head, t, &rows[t * dim], &rows[(t + 1) * dim]);
+  for (int t = 0; t < kTokens; ++t) attention.cache_store(head, t, &rows[t * dim], &rows[(t + 1) * dim]);
   constexpr int kReach = 20;
   const Floats bias = random_floats(2 * (kReach + kLanes) + 1, 4);
   KeyRange key_ranges[kQueries];
@@ -158,9 +160,9 @@ Floats attend(const Kernels& kernels, CacheType type, int dim, bool plain) {
   for (const int count : {1, 2, 3, 4, kQueries}) {
     Floats first(count * width), second(count * width);
     const Queries tile = {queries.data(), key_ranges, count, plain ? 0.f : 3.f, kReach};
-    kernels.attend_span(head, 0, tile, first.data());
-    kernels.attend_span(head, 1, tile, second.data());
-    for (int q = 0; q < count; ++q) kernels.merge_state(&first[q * width], &second[q * width], head.padded_dim);
+    attention.attend_span(head, 0, tile, first.data());
+    attention.attend_span(head, 1, tile, second.data());
+    kernels.merge_states(first.data(), second.data(), count, head.padded_dim);
     results.insert(results.end(), first.begin(), first.end());
   }
   return results;
@@ -315,11 +317,12 @@ std::vector<Case> all_cases() {
   add_quantizer(cases);
   add_matmuls(cases);
   add_inputs(cases);
-  for (int type = 0; type <= static_cast<int>(CacheType::kE5M2); ++type) {
-    for (const int dim : {7, 80}) {
-      for (const bool plain : {true, false}) {
-        cases.push_back(
-            {"attention", [=](const Kernels& k) { return attend(k, static_cast<CacheType>(type), dim, plain); }});
+  for (int type = 0; type <= static_cast<int>(CacheType::kRotatedInt8); ++type) {
+    for (const int dim : {7, 80, 160}) {
+      for (const int kind : {0, 1, 2}) {
+        cases.push_back({"attention", [=](const Kernels& k) {
+                           return attend(k, static_cast<CacheType>(type), dim, kind == 0, kind == 2);
+                         }});
       }
     }
   }

@@ -1,11 +1,13 @@
 import ml_dtypes
 import numpy as np
 import pytest
-import torch
 
-from nspeed.runtime.engine import CACHE_TYPES
+from nspeed.runtime.cache import cache_type
 from support import graphs
 from support.kernels import ISAS, run_op
+
+# Those whose arithmetic is f32. test_attention_int8.py has the other.
+CACHE_TYPES = [name for name in cache_type.CACHE_TYPES if name != "int8_rotated"]
 
 pytestmark = pytest.mark.parametrize("isa", ISAS)
 
@@ -18,6 +20,7 @@ def attend(isa, q, k, v, heads, kv_heads, **options):
 
 
 def oracle(q, k, v, heads):
+    torch = pytest.importorskip("torch")
     dim = q.shape[1] // heads
     q, k, v = (torch.tensor(x.astype(np.float64)).reshape(1, len(x), -1, dim).transpose(1, 2) for x in (q, k, v))
     out = torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True, scale=0.3, enable_gqa=True)

@@ -11,7 +11,8 @@ import pytest
 
 import nspeed
 from nspeed.formats.model_file import ModelFile
-from nspeed.runtime.engine import CACHE_TYPES, Engine
+from nspeed.runtime.cache.cache_type import CACHE_TYPES
+from nspeed.runtime.engine import Engine
 from nspeed.runtime.runner import SequenceInput
 from nspeed.utils.system import pinning_order
 from support.kernels import ISAS

@@ -33,7 +33,7 @@ from nspeed.utils.system import cpu_name, measure_limits
 T = TypeVar("T")
 _Tick: TypeAlias = Callable[[int], None]  # Counts finished runs.
 
-_CACHE_BYTES = {"f32": 4, "f16": 2, "bf16": 2, "int8": 1, "fp8_e5m2": 1}
+_CACHE_BYTES = {"f32": 4, "f16": 2, "bf16": 2, "int8": 1, "int8_rotated": 1, "fp8_e5m2": 1}
 
 
 @dataclass(frozen=True)
