@@ -91,7 +91,8 @@ class Program(click.Command):
     def main(self, *args: Any, **kwargs: Any) -> Any:
         prepare_streams()
         # On Windows, click would expand *, ~, $NAME and %NAME% in every argument, even in a quoted prompt.
-        return super().main(*args, **kwargs | {"windows_expand_args": False})
+        kwargs["windows_expand_args"] = False
+        return super().main(*args, **kwargs)
 
 
 class Command(Program):
