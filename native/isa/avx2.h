@@ -10,6 +10,13 @@ constexpr int kIntAccumulators = 4;  // The products need registers too.
 // Stops the compiler from regrouping a chain of integer sums into a tree, which would spill every product.
 NS_INLINE void keep_in_order(I32& a) { asm("" : "+x"(a.lo), "+x"(a.hi)); }
 
+// Values that pass through here are computed in the order of the source.
+#define NS_HAND_SCHEDULES
+NS_INLINE I32 in_turn(I32 a) {
+  asm volatile("" : "+x"(a.lo), "+x"(a.hi));
+  return a;
+}
+
 NS_INLINE I32 widen_pairs(I32 words) {
   const __m256i ones = _mm256_set1_epi16(1);
   return {_mm256_madd_epi16(words.lo, ones), _mm256_madd_epi16(words.hi, ones)};

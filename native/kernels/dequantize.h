@@ -1,10 +1,9 @@
 // Decodes a run of a panel's inputs to floats, as out[input][16 rows].
 #pragma once
 
-#include "kernels/grid.h"
+#include "kernels/codes.h"
 #include "kernels/math.h"
 #include "kernels/prefetch.h"
-#include "kernels/trellis.h"
 
 namespace nspeed::NS_ISA {
 
@@ -44,56 +43,59 @@ inline void transpose_rows(PlainPanel panel, int columns, int start, int stop, f
   }
 }
 
-template <int Bits, CodeMap Map, int Tile>
-NS_INLINE I32 code_tile(const uint8_t* unit, const Weight& w) {
-  if constexpr (Map == CodeMap::kTrellis) {
-    return trellis_tile<Bits, Tile>(unit, w.byte_table);
-  } else {
-    return unpack_tile<Bits, Tile>(unit);
-  }
+// Some of a panel's inputs as codes of `Bits`: `codes` itself, or else `room`, with a byte for each.
+template <int Bits>
+NS_INLINE const uint8_t* codes_of_width(const Weight& w, const uint8_t* codes, int inputs, uint8_t* room) {
+  if (Bits == 4 || w.bits == 8) return codes;
+  unpack_bytes(w, codes, inputs, room);
+  return room;
 }
 
 // What the codes of input `Index` of a tile stand for.
 template <CodeMap Map, int Index>
 NS_INLINE F32 code_values(I32 tile, F32 bias, const float* table) {
   if constexpr (Map == CodeMap::kTable) return lookup(table, tile >> (8 * Index));
-  if constexpr (Map == CodeMap::kLinear || Map == CodeMap::kTrellis) return to_float(tile_column<Index>(tile)) - bias;
+  if constexpr (Map == CodeMap::kLinear) {
+    if constexpr (Index == 0 || Index == 3) return to_float(Index ? tile >> 24 : tile & splat_int(255)) - bias;
+    // The FMA is exact, and saves a shift.
+    return fma(to_float(tile & splat_int(255u << 8 * Index)), splat(1.f / (1 << 8 * Index)), splat(0.f) - bias);
+  }
   // An fp8 number whose exponent is padded with leading zeros is a float, subnormals included, but with another bias.
   constexpr int kPadding = Map == CodeMap::kE4M3 ? 4 : 3;
   const I32 bits = shift_signed(tile << (24 - 8 * Index), kPadding) & splat_int(0x80000000 | 0x7f000000 >> kPadding);
   return as_float(bits) * splat(Map == CodeMap::kE4M3 ? 0x1p120f : 0x1p112f);
 }
 
-// Calls body(Constant<bits>, Constant<map>) for a tiled weight.
+// Calls body(Constant<bits>, Constant<map>) for a tiled weight. The rarer codes are read as linear ones of 8 bits.
 template <class Body>
 NS_INLINE void with_map(const Weight& w, Body&& body) {
   if (w.map == CodeMap::kTable) return body(Constant<4>{}, Constant<static_cast<int>(CodeMap::kTable)>{});
   if (w.map == CodeMap::kE4M3) return body(Constant<8>{}, Constant<static_cast<int>(CodeMap::kE4M3)>{});
   if (w.map == CodeMap::kE5M2) return body(Constant<8>{}, Constant<static_cast<int>(CodeMap::kE5M2)>{});
-  if (w.map == CodeMap::kTrellis) {
-    return with_constant<2, 5>(
-        w.bits, [&](auto bits) NS_LAMBDA { body(bits, Constant<static_cast<int>(CodeMap::kTrellis)>{}); });
-  }
-  with_constant<2, 8>(w.bits, [&](auto bits) NS_LAMBDA { body(bits, Constant<static_cast<int>(CodeMap::kLinear)>{}); });
+  constexpr Constant<static_cast<int>(CodeMap::kLinear)> kLinear;
+  w.map == CodeMap::kLinear&& w.bits == 4 ? body(Constant<4>{}, kLinear) : body(Constant<8>{}, kLinear);
 }
 
 template <int Bits, CodeMap Map>
 inline void decode_codes(const Weight& w, int panel, int start, int stop, float* out) {
   const uint8_t* data = panel_data(w, panel);
   const int run_shift = lesser(w.group_shift, __builtin_ctz(kFloatSlab));
+  const int stored_bytes = Bits == 4 ? unit_bytes(Bits) : w.unit_bytes;
   const Lookahead lookahead(w, kBlockPanels, kAheadInputs / 2);
   lookahead.fetch_scales(data, start, stop);
   PanelScales groups;
   expand_scales(w, data, start, stop, 1 << run_shift, groups);
   const bool has_offset = w.offset != Offset::kNone;
   const F32 bias = splat(static_cast<float>(w.bias));
-  const uint8_t* unit = data + w.codes_at + start / kLanes * unit_bytes(Bits);
-  for (int k = 0; k < stop - start; k += kLanes, unit += unit_bytes(Bits), out += kLanes * kLanes) {
-    prefetch_range(unit, lookahead.codes(start), unit_bytes(Bits));
+  const uint8_t* unit = data + w.codes_at + start / kLanes * stored_bytes;
+  alignas(kCacheLine) uint8_t room[kFloatSlab * kLanes];
+  const uint8_t* const tiles = codes_of_width<Bits>(w, unit, stop - start, room);
+  for (int k = 0; k < stop - start; k += kLanes, unit += stored_bytes, out += kLanes * kLanes) {
+    prefetch_range(unit, lookahead.codes(start), stored_bytes);
     const F32 scale = load(groups.scales[k >> run_shift]);
     const F32 offset = has_offset ? load(groups.offsets[k >> run_shift]) : splat(0.f);
     repeat<kUnitTiles>([&](auto tile) NS_LAMBDA {
-      const I32 codes = code_tile<Bits, Map, decltype(tile)::value>(unit, w);
+      const I32 codes = unpack_tile<Bits, decltype(tile)::value>(tiles + k * (unit_bytes(Bits) / kLanes));
       repeat<4>([&](auto input) NS_LAMBDA {
         const F32 values = code_values<Map, decltype(input)::value>(codes, bias, w.table);
         store(out + (4 * tile.value + input.value) * kLanes, fma(values, scale, offset));
@@ -102,31 +104,14 @@ inline void decode_codes(const Weight& w, int panel, int start, int stop, float*
   }
 }
 
-inline void decode_grid(const Weight& w, int panel, int start, int stop, float* out) {
-  const uint8_t* data = panel_data(w, panel);
-  PanelScales groups;
-  expand_scales(w, data, start, stop, kLanes, groups);
-  alignas(kCacheLine) uint8_t bytes[kFloatSlab * kLanes];
-  unpack_grid(w, data + w.codes_at + start / kLanes * w.unit_bytes, stop - start, bytes);
-  const F32 bias = splat(static_cast<float>(w.bias));
-  for (int k = 0; k < stop - start; k += 4) {
-    const I32 tile = load_int(bytes + k * kLanes);
-    repeat<4>([&](auto input) NS_LAMBDA {
-      const F32 values = code_values<CodeMap::kLinear, decltype(input)::value>(tile, bias, nullptr);
-      store(out + (k + input.value) * kLanes, values * load(groups.scales[k / kLanes]));
-    });
-  }
-}
-
 // [start, stop) lies within one slab, and both are multiples of 16.
-inline void decode_slab(const Weight& w, int panel, int start, int stop, float* out) {
+__attribute__((noinline)) inline void decode_slab(const Weight& w, int panel, int start, int stop, float* out) {
   if (w.bits == 0) {
     const PlainPanel rows = plain_panel(w, panel);
     if (w.number == Number::kF32) return transpose_rows<Number::kF32>(rows, w.columns, start, stop, out);
     if (w.number == Number::kF16) return transpose_rows<Number::kF16>(rows, w.columns, start, stop, out);
     return transpose_rows<Number::kBF16>(rows, w.columns, start, stop, out);
   }
-  if (w.map == CodeMap::kGrid) return decode_grid(w, panel, start, stop, out);
   with_map(w, [&](auto bits, auto map) NS_LAMBDA {
     decode_codes<decltype(bits)::value, static_cast<CodeMap>(decltype(map)::value)>(w, panel, start, stop, out);
   });

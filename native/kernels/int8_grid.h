@@ -1,10 +1,35 @@
-// The int8 matmul of one or two tokens and a grid's codes. It sums as int8_stream.h does, 32 inputs at a time.
+// The int8 matmul of one or two tokens and a grid's codes. It reads one panel after another, 32 inputs at a time.
 #pragma once
 
 #include "kernels/grid.h"
 #include "kernels/int8_stream.h"
 
 namespace nspeed::NS_ISA {
+
+constexpr int kGridTokens = 2;
+
+// Fetches a panel's worth of bytes into the L2 cache while a panel is read, at a steady rate and in order.
+class Stream {
+ public:
+  Stream(const Weight& w, int step) : codes_at_(w.codes_at) {
+    const size_t steps = ceil_div(w.columns, step);
+    scale_share_ = (w.codes_at + steps - 1) / steps;
+  }
+
+  NS_INLINE void start_panel(const uint8_t* panel) {
+    next_ = reinterpret_cast<uintptr_t>(panel) + codes_at_ + kFarBytes;
+  }
+  // Once per `step` inputs, for the bytes that lie before the codes.
+  NS_INLINE void advance_scales() { advance(scale_share_); }
+  NS_INLINE void advance(size_t bytes) {
+    prefetch_codes<true>(nullptr, next_, static_cast<int>(bytes));
+    next_ += bytes;
+  }
+
+ private:
+  size_t codes_at_, scale_share_;
+  uintptr_t next_;
+};
 
 // Codes with points have groups of `Group` inputs. The others have any larger ones, and add up runs of that many.
 template <class Codes, int Group, int T>
@@ -57,7 +82,7 @@ __attribute__((noinline)) void grid_stream(const Weight& w, Panels panels, const
 
 inline void grid_few_tokens(const Weight& w, Panels panels, const Operand& x, int first, int count, float* out) {
   with_grid(w, [&](auto codes) NS_LAMBDA {
-    with_constant<1, kStreamTokens>(count, [&](auto tokens) NS_LAMBDA {
+    with_constant<1, kGridTokens>(count, [&](auto tokens) NS_LAMBDA {
       using Codes = decltype(codes);
       constexpr int T = decltype(tokens)::value;
       if constexpr (Codes::kHasPoints) {

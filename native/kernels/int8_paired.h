@@ -2,7 +2,7 @@
 // integer sums as int8_tile.
 #pragma once
 
-#include "kernels/int8_tile.h"
+#include "kernels/int8_blocks.h"
 
 #ifdef NS_PAIRED_DOT
 namespace nspeed::NS_ISA {
@@ -15,18 +15,13 @@ struct PairedPanel {
   alignas(kCacheLine) PairedDot::Words tiles[kBlockTiles];
   I32 own_products[kSuperGroup / kLanes];  // Summed over each group.
 
-  template <class Codes>
-  void fill(const Int8Block& block, int p, int group) {
-    const int width = block.stop - block.start;
+  void fill(const uint8_t* bytes, int width, int group) {
     for (int start = 0, run = 0; start < width; start += group, ++run) {
       I32 own = splat_int(0);
-      for (int unit = start / kLanes; unit < lesser(start + group, width) / kLanes; ++unit) {
-        repeat<kUnitTiles>([&](auto tile) NS_LAMBDA {
-          const uint8_t* const codes = block.codes[p] + unit * Codes::kUnitBytes;
-          const auto words = PairedDot::of_unsigned(Codes::template tile<decltype(tile)::value>(codes, block.table));
-          tiles[unit * kUnitTiles + tile.value] = words;
-          own = own + words.own_products();
-        });
+      for (int tile = start / kTileInputs; tile < lesser(start + group, width) / kTileInputs; ++tile) {
+        const auto words = PairedDot::of_unsigned(load_int(bytes + tile * kCacheLine));
+        tiles[tile] = words;
+        own = own + words.own_products();
       }
       own_products[run] = own;
     }
@@ -58,6 +53,16 @@ struct PairedToken {
   }
 };
 
+template <bool HasOffset, int T>
+NS_INLINE void add_groups(const PairedDot (&dots)[T], const GroupStats* stats, const PanelScales& groups, int run,
+                          float* out) {
+  const F32 scale = load(groups.scales[run]), offset = load(groups.offsets[run]);
+  NS_UNROLL for (int t = 0; t < T; ++t) {
+    float* const y = out + t * kBlockRows;
+    store(y, add_group<HasOffset>(load(y), dots[t].sum, splat(stats[t].scale), splat(stats[t].total), scale, offset));
+  }
+}
+
 // Adds T tokens x one panel to out[T][kBlockRows].
 template <int T>
 __attribute__((noinline)) void paired_tile(const Int8Block& block, int p, const PairedPanel& panel,
@@ -65,39 +70,35 @@ __attribute__((noinline)) void paired_tile(const Int8Block& block, int p, const 
   const int tiles = (block.stop - block.start) / kTileInputs, group = x.group / kTileInputs;
   const GroupStats* stats = x.stats + static_cast<size_t>(block.start >> __builtin_ctz(x.group)) * x.rows + token;
   for (int tile = 0, run = 0; tile < tiles; tile += group, ++run, stats += x.rows) {
-    PairedDot dots[T][1];
-    NS_UNROLL for (int t = 0; t < T; ++t) dots[t][0].sum = splat_int(tokens[t].starts[run]) - panel.own_products[run];
+    PairedDot dots[T];
+    NS_UNROLL for (int t = 0; t < T; ++t) dots[t].sum = splat_int(tokens[t].starts[run]) - panel.own_products[run];
     for (ptrdiff_t at = tile, end = lesser(tile + group, tiles); at < end; at += kUnitTiles) {
       NS_UNROLL for (int i = 0; i < kUnitTiles; ++i) {
         PairedDot::Words codes = panel.tiles[at + i];
         PairedDot::hold(codes);
-        NS_UNROLL for (int t = 0; t < T; ++t) dots[t][0].add(codes, &tokens[t].even[at + i], &tokens[t].odd[at + i]);
+        NS_UNROLL for (int t = 0; t < T; ++t) dots[t].add(codes, &tokens[t].even[at + i], &tokens[t].odd[at + i]);
       }
     }
     if (block.has_offset) {
-      add_groups<true>(dots, stats, block.groups + p, run, opaque(out + p * kLanes));
+      add_groups<true>(dots, stats, block.groups[p], run, opaque(out + p * kLanes));
     } else {
-      add_groups<false>(dots, stats, block.groups + p, run, opaque(out + p * kLanes));
+      add_groups<false>(dots, stats, block.groups[p], run, opaque(out + p * kLanes));
     }
   }
 }
 
-template <class Codes>
-inline void int8_paired_tokens(const Int8Block& block, const Operand& x, int first, int count, float* out) {
+inline void int8_paired_tokens(const Weight& w, const Int8Block& block, const ByteCodes& bytes, const Operand& x,
+                               int first, int count, float* out) {
   PairedPanel panels[kBlockPanels];
   PairedToken tokens[kPairedTokens];
-  for (int p = 0; p < block.panels; ++p) panels[p].fill<Codes>(block, p, x.group);
-  // The next inputs' codes arrive in slices between the tiles, so that their latency hides behind them.
-  constexpr int kNextBytes = kSuperGroup / kLanes * Codes::kUnitBytes;
-  const size_t next = block.lookahead.after(block.start, block.stop);
-  const int slice = ceil_div(kNextBytes, ceil_div(count, kIntAccumulators) * kCacheLine) * kCacheLine;
+  for (int p = 0; p < block.panels; ++p) panels[p].fill(bytes.panels[p], block.stop - block.start, x.group);
+  NextCodes next(w, block, ceil_div(count, kIntAccumulators) * block.panels);
   for (int at = 0; at < count; at += kPairedTokens) {
     const int some = lesser(kPairedTokens, count - at);
     for (int t = 0; t < some; ++t) tokens[t].fill(block, x, first + at + t);
     for (int p = 0; p < block.panels; ++p) {
       for (int t = 0; t < some; t += kIntAccumulators) {
-        const int fetched = (at + t) / kIntAccumulators * slice;
-        if (fetched < kNextBytes) prefetch_range(block.codes[p], next + fetched, slice);
+        next.fetch_slice();
         with_constant<1, kIntAccumulators>(some - t, [&](auto tile) NS_LAMBDA {
           paired_tile<decltype(tile)::value>(block, p, panels[p], tokens + t, x, first + at + t,
                                              out + (at + t) * kBlockRows);

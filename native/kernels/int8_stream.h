@@ -1,143 +1,104 @@
-// The int8 matmul for one or two tokens, where only the memory's speed counts.
+// The int8 matmul of a few tokens, which multiplies the codes as they stream in from memory.
 //
-// It reads a weight's bytes strictly in order, one panel after another. On a busy machine, that is 10 to 25% faster
-// than several panels at once, whose short runs the hardware's prefetchers do not follow.
+// It reads a weight's bytes in order, one panel after another, or as two such streams. On a busy machine, that is 10 to
+// 25% faster than four panels at once, whose short runs the hardware's prefetchers do not follow.
 #pragma once
 
 #include "kernels/int8_tile.h"
 
 namespace nspeed::NS_ISA {
 
-constexpr int kStreamTokens = 2;  // From three on, tiles of several panels save more than the order gains.
+// How many panels a tile reads at once.
+template <class Codes>
+constexpr int streams(int tokens) {
+  if (kHasFusedDot) return !kKeepsBytes && tokens > 2 ? 2 : 1;
+  // On Zen 3 a core reads two streams a fifth faster than one, if the arithmetic keeps up.
+  return tokens == 1 && Codes::kIsQuick ? 2 : 1;
+}
 
-// Fetches a panel's worth of bytes into the L2 cache while a panel is read, at a steady rate and in order.
-class Stream {
- public:
-  Stream(const Weight& w, int step) : codes_at_(w.codes_at) {
-    const size_t steps = ceil_div(w.columns, step);
-    scale_share_ = (w.codes_at + steps - 1) / steps;
-  }
+template <class Codes>
+NS_INLINE Int8Tile stream_tile(int tokens) {
+  Int8Tile tile;
+  with_constant<1, kStreamTokens>(tokens, [&](auto count) NS_LAMBDA {
+    constexpr int T = decltype(count)::value, P = streams<Codes>(T);
+    tile = {int8_tile<Codes, T, P>, P};
+  });
+  return tile;
+}
 
-  NS_INLINE void start_panel(const uint8_t* panel) {
-    next_ = reinterpret_cast<uintptr_t>(panel) + codes_at_ + kAheadBytes;
-  }
-  // Once per `step` inputs, for the bytes that lie before the codes.
-  NS_INLINE void advance_scales() { advance(scale_share_); }
-  NS_INLINE void advance(size_t bytes) {
-    for (size_t at = 0; at < bytes; at += kCacheLine) __builtin_prefetch(reinterpret_cast<void*>(next_ + at), 0, 2);
-    next_ += bytes;
-  }
-
- private:
-  static constexpr size_t kAheadBytes = 8192;  // Half as far was a tenth slower, and twice as far no faster.
-  size_t codes_at_, scale_share_;
-  uintptr_t next_;
+// The kernels for the first tokens, for any further whole tiles, and for the rest.
+struct StreamTiles {
+  Int8Tile first, whole, rest;
 };
 
-// The integer sums of one group, for each token.
-template <class Codes, int T>
-NS_INLINE void stream_group(const uint8_t*& codes, const uint8_t* table, const int8_t* inputs, int count,
-                            Stream& stream, I32 (&sums)[T]) {
-  using Sum = Dot<Codes::kRange>;
-  // A fused dot product is slow to give its result, so alternate tiles go to separate sums.
-  constexpr int kChains = Sum::kBestRun == 1 ? 2 : 1;
-  Sum dots[T][kChains];
-  NS_UNROLL for (int t = 0; t < T; ++t) {
-    NS_UNROLL for (int c = 0; c < kChains; ++c) dots[t][c].sum = c ? splat_int(0) : sums[t];
-  }
-  const auto add_units = [&](auto units) NS_LAMBDA {
-    constexpr int kTiles = decltype(units)::value * kUnitTiles;
-    repeat<kTiles>([&](auto tile) NS_LAMBDA {
-      constexpr int kTile = decltype(tile)::value, kStep = kTile / kChains;
-      const uint8_t* const unit = codes + kTile / kUnitTiles * Codes::kUnitBytes;
-      if constexpr (kTile % kUnitTiles == 0) stream.advance(Codes::kUnitBytes);
-      const auto weights = Sum::operand(Codes::template tile<kTile % kUnitTiles>(unit, table));
-      NS_UNROLL for (int t = 0; t < T; ++t) {
-        dots[t][kTile % kChains].template add<kStep, kStep + 1 == kTiles / kChains>(
-            weights, splat_four(inputs + t * kInt8Slab + 4 * kTile));
-      }
-    });
-    codes += units.value * Codes::kUnitBytes;
-    inputs += units.value * kLanes;
-  };
-  const int8_t* const end = inputs + count;
-  if constexpr (Sum::kBestRun > kUnitTiles) {
-    while (end - inputs > kLanes) add_units(Constant<2>{});
-    if (inputs < end) add_units(Constant<1>{});
-  } else {
-    do add_units(Constant<1>{});
-    while (inputs < end);
-  }
-  NS_UNROLL for (int t = 0; t < T; ++t) sums[t] =
-      kChains == 1 ? dots[t][0].sum : dots[t][0].sum + dots[t][kChains - 1].sum;
-}
+constexpr int kFarBytes = 8192;    // Half as far was a tenth slower, and twice as far no faster.
+constexpr int kNearBytes = 2048;   // For AVX2's streams together. Twice as far was a tenth slower.
+constexpr int kKeptInputs = 1024;  // Their bytes take 16 kB, half of an L1 cache.
 
-// Arithmetic bounds a trellis. For groups of a slab or more, this shorter loop makes it 3% faster. Integers gain
-// nothing.
+// One or two tokens times codes that arithmetic bounds, in whole slabs with f16 scales. With no calls and no choices in
+// its loops, it is 7% faster than the tiles.
 template <class Codes, int T>
 __attribute__((noinline)) void stream_slabs(const Weight& w, Panels panels, const Operand& x, int token, float* out) {
-  const int columns = ceil_div(w.columns, kLanes) * kLanes, centre = Dot<Codes::kRange>::kBias - code_bias(w);
-  const size_t rows = x.rows, scale_bytes = kLanes * number_bytes(w.number);
-  Stream stream(w, kInt8Slab);
+  constexpr int kUnits = kRunUnits<Codes>, kAhead = is_far(T) ? kFarBytes : 3 * kNearBytes / 2;
+  const int bias = code_bias(w);
+  const size_t rows = x.rows;
   for (int p = 0; p < panels.count; ++p) {
     const uint8_t* const panel = panel_data(w, panels.first + p);
-    const uint8_t* codes = panel + w.codes_at;
+    const uint8_t* codes[1] = {panel + w.codes_at};
     const int8_t* inputs = static_cast<const int8_t*>(x.values) + token * kInt8Slab;
     const GroupStats* stats = x.stats + token;
+    prefetch_codes<is_far(T)>(panel, kAhead, static_cast<int>(w.codes_at));
     F32 y[T];
     NS_UNROLL for (int t = 0; t < T; ++t) y[t] = splat(0.f);
-    stream.start_panel(panel);
-    for (int k = 0; k < columns; k += kInt8Slab, inputs += rows * kInt8Slab, stats += rows) {
-      stream.advance_scales();
-      I32 sums[T];
-      NS_UNROLL for (int t = 0; t < T; ++t) sums[t] = splat_int(stats[t].sum * centre);
-      stream_group<Codes>(codes, w.byte_table, inputs, lesser(kInt8Slab, columns - k), stream, sums);
-      const F32 scale = load_numbers(w.number, panel + (k >> w.group_shift) * scale_bytes);
-      NS_UNROLL for (int t = 0; t < T; ++t) y[t] =
-          add_group<false>(y[t], sums[t], splat(stats[t].scale), scale, scale, scale);
+    for (int k = 0; k < w.columns; k += kInt8Slab, inputs += rows * kInt8Slab, stats += rows) {
+      GroupSums<Codes, T, 1> sums(stats, bias);
+      NS_ROLLED for (int i = 0; i < kInt8Slab; i += kUnits * kLanes, codes[0] += kUnits * Codes::kUnitBytes) {
+        sums.template add<kUnits>(codes, w.byte_table, kAhead, inputs + i, nullptr);
+      }
+      const F32 scale = load_f16(panel + (k >> w.group_shift) * kLanes * number_bytes(Number::kF16));
+      NS_UNROLL for (int t = 0; t < T; ++t) {
+        y[t] = add_group<false>(y[t], sums.total(t, 0), splat(stats[t].scale), scale, scale, scale);
+      }
     }
     NS_UNROLL for (int t = 0; t < T; ++t) store(out + t * kBlockRows + p * kLanes, y[t]);
   }
 }
 
-template <class Codes, int T>
-__attribute__((noinline)) void int8_stream(const Weight& w, Panels panels, const Operand& x, int token, float* out) {
-  if constexpr (Codes::kIsTrellis) {
-    if (x.group == kInt8Slab) return stream_slabs<Codes, T>(w, panels, x, token, out);
-  }
-  const unsigned columns = ceil_div(w.columns, kLanes) * kLanes, group = x.group;
-  const int centre = Dot<Codes::kRange>::kBias - code_bias(w);
-  const bool has_offset = w.offset != Offset::kNone;
-  const size_t rows = x.rows;
-  const int8_t* const values = static_cast<const int8_t*>(x.values) + token * kInt8Slab;
-  Stream stream(w, kSuperGroup);
-  for (int p = 0; p < panels.count; ++p) {
-    const uint8_t* const panel = panel_data(w, panels.first + p);
-    const uint8_t* codes = panel + w.codes_at;
-    const GroupStats* stats = x.stats + token;
-    F32 y[T];
-    NS_UNROLL for (int t = 0; t < T; ++t) y[t] = splat(0.f);
-    stream.start_panel(panel);
-    for (unsigned start = 0; start < columns; start += kSuperGroup) {
-      const unsigned stop = lesser(start + kSuperGroup, columns);
-      PanelScales groups;
-      stream.advance_scales();
-      expand_scales(w, panel, start, stop, group, groups);
-      for (unsigned k = start, run = 0; k < stop; k += group, ++run, stats += rows) {
-        I32 sums[T];
-        NS_UNROLL for (int t = 0; t < T; ++t) sums[t] = splat_int(stats[t].sum * centre);
-        const int8_t* const inputs = values + k / kInt8Slab * rows * kInt8Slab + k % kInt8Slab;
-        stream_group<Codes>(codes, w.byte_table, inputs, lesser(group, stop - k), stream, sums);
-        const F32 scale = load(groups.scales[run]);
-        NS_UNROLL for (int t = 0; t < T; ++t) {
-          const F32 token_scale = splat(stats[t].scale);
-          y[t] = has_offset ? add_group<true>(y[t], sums[t], token_scale, splat(stats[t].total), scale,
-                                              load(groups.offsets[run]))
-                            : add_group<false>(y[t], sums[t], token_scale, scale, scale, scale);
-        }
+__attribute__((noinline)) inline void int8_stream(const Weight& w, Panels panels, const Operand& x, int first,
+                                                  int count, float* out, const StreamTiles& tiles) {
+  const int columns = ceil_div(w.columns, kLanes) * kLanes, input_bytes = w.unit_bytes / kLanes;
+  const int streams = tiles.first.panels, length = ceil_div(panels.count, streams);
+  const int distance = is_far(count) ? kFarBytes : kHasFusedDot ? kNearBytes : kNearBytes / streams;
+  const int piece = lesser(PanelScales::kRuns * x.group, kKeepsBytes && count >= kStreamTokens ? kKeptInputs : columns);
+  // The bytes before a panel's codes are fetched in equal shares, one for each piece.
+  const int share = ceil_div(static_cast<int>(w.codes_at), ceil_div(columns, piece));
+  const size_t jump = (panels.count - length) * w.panel_bytes;
+  alignas(kCacheLine) uint8_t kept[kKeptInputs * kLanes];
+  Int8Block block(w, streams);
+  block.spacing = length * kLanes;
+  block.kept = kept;
+  clear_sums(out, count);
+  for (int at = 0; at < length; ++at, out += kLanes) {
+    int ahead = distance;
+    for (block.start = 0; block.start < columns; block.start = block.stop, ahead += share) {
+      block.stop = lesser(block.start + piece, columns);
+      // Near a stream's end, the prefetches carry on into the same stream of the next call.
+      const int turn = at + 1 < length ? columns : columns - (ahead + share) / input_bytes;
+      block.lookahead.aim(ahead + share, turn, jump);
+      for (int p = 0; p < streams; ++p) {
+        // If the panels are odd, the last is read twice.
+        const uint8_t* const panel = panel_data(w, panels.first + lesser(at + p * length, panels.count - 1));
+        block.codes[p] = panel + w.codes_at + block.start * input_bytes;
+        prefetch_codes<kHasFusedDot>(block.codes[p], block.lookahead.codes(block.start) - share, share);
+        expand_scales(w, panel, block.start, block.stop, x.group, block.groups[p]);
+      }
+      tiles.first.add(block, 0, x, first, out);
+      if (kKeepsBytes) block.codes[0] = kept;
+      for (int t = kStreamTokens; t < count; t += kStreamTokens) {
+        const Int8Tile& tile = t + kStreamTokens <= count ? tiles.whole : tiles.rest;
+        for (int p = 0; p < streams; p += tile.panels) tile.add(block, p, x, first + t, out + t * kBlockRows);
       }
     }
-    NS_UNROLL for (int t = 0; t < T; ++t) store(out + t * kBlockRows + p * kLanes, y[t]);
   }
 }
 

@@ -2,7 +2,7 @@
 // of 16 tokens at once. Integer sums are exact and the float step is shared, so the bits equal the vector kernel's.
 #pragma once
 
-#include "kernels/matmul_int8.h"
+#include "kernels/int8_blocks.h"
 
 namespace nspeed::NS_ISA {
 
@@ -68,13 +68,7 @@ inline void amx_matmul(const Weight& w, Panels panels, const Operand& x, int fir
   if (count < kLeastAmxTokens) return few_token_matmul(w, panels, x, first, count, out);
   clear_sums(out, count);
   tiles_configure(tile_config(lesser(x.group, kAmxInputs)));
-  for_each_block(w, panels, x.group, [&](const Int8Block& block) {
-    ByteCodes codes;
-    if (w.map == CodeMap::kGrid) {
-      unpack_grid_block(w, block, codes);
-    } else {
-      with_codes(w, [&](auto packed) NS_LAMBDA { unpack_block<decltype(packed)>(block, codes); });
-    }
+  for_each_block(w, panels, x.group, [&](const Int8Block& block, ByteCodes& codes) {
     const int inputs = block.stop - block.start;
     for (int p = 0; p < block.panels; ++p) {
       // A tile may reach past the last input. Zero codes cancel whatever the activations hold there.

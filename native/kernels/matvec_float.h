@@ -14,6 +14,7 @@ void one_token_panels(const Weight& w, Panels panels, const Operand& x, int toke
   constexpr int P = kOneTokenPanels;
   const int columns = ceil_div(w.columns, kLanes) * kLanes;
   const int run_shift = lesser(w.group_shift, __builtin_ctz(kSuperGroup));
+  const int stored_bytes = Bits == 4 ? unit_bytes(Bits) : w.unit_bytes;
   const Lookahead lookahead(w, panels.count, kAheadInputs / 2);
   const bool has_offset = w.offset != Offset::kNone;
   const F32 bias = splat(static_cast<float>(w.bias));
@@ -21,13 +22,15 @@ void one_token_panels(const Weight& w, Panels panels, const Operand& x, int toke
     const int stop = lesser(start + kSuperGroup, columns);
     for (int first = 0; first < panels.count; first += P) {
       PanelScales groups[P];
-      const uint8_t* units[P];
+      alignas(kCacheLine) uint8_t room[P][kSuperGroup * kLanes];
+      const uint8_t *units[P], *tiles[P];
       F32 sums[P];
       NS_UNROLL for (int p = 0; p < P; ++p) {
         const uint8_t* const data = panel_data(w, panels.first + lesser(first + p, panels.count - 1));
         lookahead.fetch_scales(data, start, stop);
         expand_scales(w, data, start, stop, 1 << run_shift, groups[p]);
-        units[p] = data + w.codes_at + start / kLanes * unit_bytes(Bits);
+        units[p] = data + w.codes_at + start / kLanes * stored_bytes;
+        tiles[p] = codes_of_width<Bits>(w, units[p], stop - start, room[p]);
       }
       NS_UNROLL for (int p = 0; p < P; ++p) sums[p] = load(out + (first + p) * kLanes);
       for (int k = start; k < stop; k += kLanes) {
@@ -36,13 +39,14 @@ void one_token_panels(const Weight& w, Panels panels, const Operand& x, int toke
                                     k % Slabs::kInputs * kFloatSlab / Slabs::kInputs;
         F32 scales[P], offsets[P];
         NS_UNROLL for (int p = 0; p < P; ++p) {
-          prefetch_range(units[p], lookahead.codes(k), unit_bytes(Bits));
+          prefetch_range(units[p], lookahead.codes(k), stored_bytes);
           scales[p] = load(groups[p].scales[(k - start) >> run_shift]);
           offsets[p] = has_offset ? load(groups[p].offsets[(k - start) >> run_shift]) : splat(0.f);
         }
         repeat<kUnitTiles>([&](auto tile) NS_LAMBDA {
           I32 codes[P];
-          NS_UNROLL for (int p = 0; p < P; ++p) codes[p] = code_tile<Bits, Map, decltype(tile)::value>(units[p], w);
+          NS_UNROLL for (int p = 0; p < P; ++p) codes[p] =
+              unpack_tile<Bits, decltype(tile)::value>(tiles[p] + (k - start) * (unit_bytes(Bits) / kLanes));
           repeat<2>([&](auto pair) NS_LAMBDA {
             constexpr int kFirst = 2 * decltype(pair)::value;
             NS_UNROLL for (int p = 0; p < P; ++p) {
@@ -52,7 +56,7 @@ void one_token_panels(const Weight& w, Panels panels, const Operand& x, int toke
             }
           });
         });
-        NS_UNROLL for (int p = 0; p < P; ++p) units[p] += unit_bytes(Bits);
+        NS_UNROLL for (int p = 0; p < P; ++p) units[p] += stored_bytes;
       }
       NS_UNROLL for (int p = 0; p < P; ++p) store(out + (first + p) * kLanes, sums[p]);
     }

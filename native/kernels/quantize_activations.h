@@ -3,8 +3,8 @@
 // An input is scale * code + offset. The matmul kernels see only the first term, and `add_offsets` adds the second.
 #pragma once
 
+#include "kernels/int8_blocks.h"
 #include "kernels/math.h"
-#include "kernels/matmul_int8.h"
 
 namespace nspeed::NS_ISA {
 
@@ -48,33 +48,23 @@ inline void round_within(const float* x, int width, const Range* ranges, const O
 }
 
 // The product with inputs of 1, block by block. It has no FMAs, so every instruction set gives the same bits.
-template <class Codes>
-void sum_blocks_as(const Weight& w, int panel, int group, int block, float* sums) {
-  using Sum = Dot<Codes::kRange>;
-  const uint8_t* const data = panel_data(w, panel);
-  const uint8_t* codes[1] = {data + w.codes_at};
-  static constexpr int8_t kOnes[2 * kLanes] = {1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1};
-  for (int start = 0; start < w.columns; start += kSuperGroup) {
-    const int stop = lesser(start + kSuperGroup, w.columns);
-    PanelScales groups;
-    expand_scales(w, data, start, stop, group, groups);
-    for (int k = start, run = 0; k < stop; k += group, ++run) {
-      const int count = lesser(group, stop - k);
-      Sum dots[1][1];
-      dots[0][0].sum = splat_int(count * (Sum::kBias - code_bias(w)));
-      for (int left = count; left > 0; left -= kLanes) {
-        dot_units<Codes, 1>(dots, codes, w.byte_table, 0, kOnes + kLanes - lesser(left, kLanes));
+inline void sum_blocks(const Weight& w, int panel, int group, int block, float* sums) {
+  static constexpr int8_t kOnes[8] = {1, 1, 1, 1};
+  for_each_block(w, {panel, 1}, group, [&](const Int8Block& codes, const ByteCodes& bytes) NS_LAMBDA {
+    for (int k = codes.start, run = 0; k < codes.stop; k += group, ++run) {
+      const int count = lesser(group, w.columns - k);
+      const uint8_t* const tiles = bytes.panels[0] + (k - codes.start) * kLanes;
+      Dot<8> dot;
+      dot.sum = splat_int(count * (Dot<8>::kBias - codes.bias));
+      for (int i = 0; i < count; i += 4) {
+        dot.add<0, true>(Dot<8>::operand(load_int(tiles + i * kLanes)), splat_four(kOnes + 4 - lesser(count - i, 4)));
       }
-      F32 sum = to_float(dots[0][0].sum) * load(groups.scales[run]);
-      if (w.offset != Offset::kNone) sum = sum + splat(static_cast<float>(count)) * load(groups.offsets[run]);
+      F32 sum = to_float(dot.sum) * load(codes.groups[0].scales[run]);
+      if (codes.has_offset) sum = sum + splat(static_cast<float>(count)) * load(codes.groups[0].offsets[run]);
       float* const out = sums + k / block * kLanes;
       store(out, k % block ? load(out) + sum : sum);
     }
-  }
-}
-
-inline void sum_blocks(const Weight& w, int panel, int group, int block, float* sums) {
-  with_codes(w, [&](auto codes) NS_LAMBDA { sum_blocks_as<decltype(codes)>(w, panel, group, block, sums); });
+  });
 }
 
 inline void add_offsets(const Weight& w, Panels panels, const Operand& x, int first, int count, float* out) {
