@@ -2,6 +2,12 @@
 option(NSPEED_WERROR "Treat compiler warnings as errors" OFF)
 set(NSPEED_ISAS "" CACHE STRING "The instruction sets to compile, such as avx2;scalar. Empty means all.")
 
+# MinGW's GCC does not align AVX values on the stack, and the kernels use GNU's extensions and flags.
+if(WIN32 AND (MSVC OR NOT CMAKE_CXX_COMPILER_ID STREQUAL "Clang"))
+  message(FATAL_ERROR "On Windows, nspeed compiles only with clang++, and this is ${CMAKE_CXX_COMPILER}. "
+                      "Unset CXX and CMAKE_GENERATOR, and pip's build brings its own clang.")
+endif()
+
 set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
@@ -14,13 +20,20 @@ target_include_directories(settings INTERFACE ${native} ${CMAKE_CURRENT_BINARY_D
 # The compiler may not fuse a multiply and an add on its own: it would do so in one tile shape and not in another.
 target_compile_options(settings INTERFACE -ffp-contract=off -fno-math-errno -Wall -Wextra
                                           $<$<BOOL:${NSPEED_WERROR}>:-Werror>)
+if(APPLE OR WIN32)  # Their threads have as little as 512 kB of stack, and a kernel's calls nest a few frames deep.
+  target_compile_options(settings INTERFACE -Wframe-larger-than=200000)
+endif()
 
 set(sources collectives dispatch executor kv_cache ops/all_gather ops/attention ops/experts ops/head_linear
             ops/matmul ops/pooling ops/recurrent ops/routing ops/rowwise pool probe quantizer/byte_matrix
-            quantizer/rounding retile system weight)
+            quantizer/rounding retile weight)
 list(TRANSFORM sources REPLACE ".+" "${native}/\\0.cpp")
 add_library(core STATIC ${sources})
 target_link_libraries(core PUBLIC settings Threads::Threads)
+
+add_library(system OBJECT ${native}/system/cpu.cpp ${native}/system/$<IF:$<BOOL:${WIN32}>,windows,posix>.cpp)
+target_link_libraries(system PRIVATE settings)
+target_sources(core PRIVATE $<TARGET_OBJECTS:system>)
 
 # Compiles files of kernel_sets/ over the vector layer isa/<LAYER>.h: all the usual ones, or the TABLES that replace
 # those of BASE. The first instruction set added that a CPU can run is its default.
@@ -52,12 +65,21 @@ set(avx512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_kernels(avx512_bf16 TABLES bf16 LAYER avx512_bf16 BASE avx512_vnni FLAGS ${avx512} -mavx512bf16)
   add_kernels(avx512_vnni LAYER avx512 FLAGS ${avx512})
-  add_kernels(avx_vnni TABLES int8 quantizer LAYER avx_vnni BASE avx2 FLAGS ${avx2} -mavxvnni)
+  add_kernels(avx_vnni TABLES attention int8 quantizer LAYER avx_vnni BASE avx2 FLAGS ${avx2} -mavxvnni)
   add_kernels(avx2 LAYER avx2 FLAGS ${avx2})
   # No real hardware has run this one, so it is behind sets that every such CPU has: only NSPEED_ISA selects it.
   add_kernels(amx TABLES amx LAYER amx BASE avx512_bf16 FLAGS ${avx512} -mamx-tile -mamx-int8)
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
-  add_kernels(neon LAYER neon FLAGS -march=armv8.2-a+dotprod)
+  if(APPLE)  # Every Mac's processor has the dot product, and its compilers spell -march in different ways.
+    set(i8mm "SHELL:-Xclang -target-feature -Xclang +i8mm")
+  else()
+    set(neon -march=armv8.2-a+dotprod)
+    set(i8mm ${neon}+i8mm)
+  endif()
+  if(EXISTS ${native}/isa/neon_i8mm.h)
+    add_kernels(neon_i8mm TABLES i8mm LAYER neon_i8mm BASE neon FLAGS ${i8mm})
+  endif()
+  add_kernels(neon LAYER neon FLAGS ${neon})
 endif()
 add_kernels(scalar LAYER scalar FLAGS -O2)
 foreach(isa IN LISTS NSPEED_ISAS)

@@ -38,6 +38,7 @@ struct Pool::Shared {
   }
 
   void work(int thread) {
+    prefer_performance_cores();
     for (uint64_t seen = 0;;) {
       await(seen);
       seen = epoch;

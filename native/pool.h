@@ -40,7 +40,7 @@ class Pool {
   struct Shared;
   void stop();
   const int threads_;
-  const long owner_ = process_id();
+  const int64_t owner_ = process_id();
   int caller_cpu_ = -1;
   std::unique_ptr<Shared> shared_;
 };

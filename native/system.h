@@ -1,10 +1,11 @@
-// Everything that asks the operating system or the CPU directly.
+// Everything that asks the operating system or the CPU directly. It is implemented in system/.
 #pragma once
 
 #include <cstddef>
 #include <cstdint>
 #include <string_view>
 #include <thread>
+#include <utility>
 
 namespace nspeed {
 
@@ -24,6 +25,11 @@ class Memory {
   void reserve(size_t bytes) {
     if (bytes > bytes_) *this = Memory(bytes);
   }
+  // Gives up the first `bytes`, which must be whole cache lines.
+  void skip(size_t bytes) {
+    data_ += bytes;
+    bytes_ -= bytes;
+  }
   // Spreads the pages that are not yet used evenly over the NUMA nodes. Throws std::system_error.
   void interleave();
 
@@ -34,7 +40,15 @@ class Memory {
   }
 
  private:
-  void swap(Memory& other) noexcept;
+  // Under a limit, this must fail before the heap does: the bindings cannot recover from a refused small allocation.
+  static constexpr size_t kHeadroom = 3 << 19;
+
+  void swap(Memory& other) noexcept {
+    std::swap(mapping_, other.mapping_);
+    std::swap(mapped_bytes_, other.mapped_bytes_);
+    std::swap(bytes_, other.bytes_);
+    std::swap(data_, other.data_);
+  }
   void* mapping_ = nullptr;
   size_t mapped_bytes_ = 0, bytes_ = 0;
   uint8_t* data_ = nullptr;
@@ -51,9 +65,12 @@ class PinnedCaller {
   ~PinnedCaller();
 
  private:
-  uint64_t before_[16];
-  bool pinned_ = false;
+  [[maybe_unused]] uint64_t before_[16];
+  [[maybe_unused]] bool pinned_ = false;
 };
+
+// Asks that the calling thread run on the fast cores of a hybrid CPU. The system may ignore it.
+void prefer_performance_cores();
 
 // Whether the CPU and the system can run the kernels of that name.
 bool cpu_supports(std::string_view isa);
@@ -64,6 +81,6 @@ bool enable(std::string_view isa);
 // One turn of a busy wait.
 void cpu_relax();
 
-long process_id();
+int64_t process_id();
 
 }  // namespace nspeed

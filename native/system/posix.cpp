@@ -1,5 +1,5 @@
-#include "system.h"
-
+// The system calls of Linux and macOS.
+#include <pthread.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -8,17 +8,13 @@
 #include <cstring>
 #include <new>
 #include <system_error>
-#include <utility>
+
+#include "system.h"
 
 #ifdef __linux__
 #include <linux/mempolicy.h>
-#include <pthread.h>
 #include <sched.h>
-#include <sys/auxv.h>
 #include <sys/syscall.h>
-#endif
-#ifdef __x86_64__
-#include <cpuid.h>
 #endif
 
 namespace nspeed {
@@ -34,8 +30,6 @@ Memory::Memory(size_t bytes) : bytes_(bytes) {
   mapped_bytes_ = bytes + slack;
   mapping_ = mmap(nullptr, mapped_bytes_, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   if (mapping_ == MAP_FAILED) throw std::bad_alloc();
-  // Under a limit, this must fail before the heap does: the bindings cannot recover from a refused small allocation.
-  constexpr size_t kHeadroom = 3 << 19;
   void* const headroom = mmap(nullptr, kHeadroom, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   if (headroom == MAP_FAILED) {
     munmap(mapping_, mapped_bytes_);
@@ -57,13 +51,6 @@ Memory::~Memory() {
 #else
   if (mapping_) munmap(mapping_, mapped_bytes_);
 #endif
-}
-
-void Memory::swap(Memory& other) noexcept {
-  std::swap(mapping_, other.mapping_);
-  std::swap(mapped_bytes_, other.mapped_bytes_);
-  std::swap(bytes_, other.bytes_);
-  std::swap(data_, other.data_);
 }
 
 #ifdef __linux__
@@ -103,34 +90,19 @@ PinnedCaller::~PinnedCaller() {
 
 #else
 
-void Memory::interleave() { throw std::system_error(ENOTSUP, std::generic_category()); }
+// A Mac has one memory node, and does not let a thread choose its CPU.
+void Memory::interleave() {}
 void pin_thread(std::thread&, int) { throw std::system_error(ENOTSUP, std::generic_category()); }
 PinnedCaller::PinnedCaller(int) {}
-PinnedCaller::~PinnedCaller() {}
+PinnedCaller::~PinnedCaller() = default;
 
 #endif
 
-bool cpu_supports(std::string_view isa) {
-#if defined(__x86_64__)
-  unsigned eax, ebx, ecx, edx;
-  const bool f16c = __get_cpuid(1, &eax, &ebx, &ecx, &edx) && (ecx & bit_F16C);
-  const bool avx2 = f16c && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
-  const bool avx512 = avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
-                      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl") &&
-                      __builtin_cpu_supports("avx512vnni");
-  const bool bf16 = avx512 && __builtin_cpu_supports("avx512bf16");
-  constexpr unsigned kAvxVnni = 1 << 4, kAmxTileAndInt8 = 3 << 24;
-  if (isa == "avx2") return avx2;
-  if (isa == "avx_vnni") return avx2 && __get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx) && (eax & kAvxVnni);
-  if (isa == "avx512_vnni") return avx512;
-  if (isa == "avx512_bf16") return bf16;
-  if (isa == "amx") return bf16 && __get_cpuid_count(7, 0, &eax, &ebx, &ecx, &edx) && (~edx & kAmxTileAndInt8) == 0;
-#elif defined(__aarch64__) && defined(__linux__)
-  if (isa == "neon") return getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
-#elif defined(__aarch64__) && defined(__APPLE__)
-  if (isa == "neon") return true;  // Every Mac with an Arm processor has the dot product.
+// Linux moves busy threads there unasked.
+void prefer_performance_cores() {
+#ifdef __APPLE__
+  pthread_set_qos_class_self_np(QOS_CLASS_USER_INITIATED, 0);
 #endif
-  return isa == "scalar";
 }
 
 bool enable(std::string_view isa) {
@@ -141,14 +113,6 @@ bool enable(std::string_view isa) {
   return isa != "amx";
 }
 
-void cpu_relax() {
-#if defined(__x86_64__)
-  __builtin_ia32_pause();
-#elif defined(__aarch64__)
-  asm volatile("yield");
-#endif
-}
-
-long process_id() { return getpid(); }
+int64_t process_id() { return getpid(); }
 
 }  // namespace nspeed
