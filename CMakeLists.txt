@@ -1,13 +1,21 @@
-cmake_minimum_required(VERSION 3.22)
+cmake_minimum_required(VERSION 3.26)
+# Windows has no compiler of its own, and Visual Studio's cannot compile the kernels.
+if(CMAKE_HOST_WIN32 AND NOT DEFINED ENV{CXX} AND NOT CMAKE_CXX_COMPILER AND NOT CMAKE_TOOLCHAIN_FILE)
+  set(CMAKE_TOOLCHAIN_FILE ${CMAKE_CURRENT_LIST_DIR}/native/zig.cmake)
+endif()
 project(nspeed LANGUAGES CXX)
-
-find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
-find_package(nanobind CONFIG REQUIRED)
 
 include(native/core.cmake)
 
-nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS native/bindings/module.cpp
-                    native/bindings/operands.cpp native/bindings/ops.cpp native/bindings/quantizer.cpp
-                    native/bindings/ranks.cpp)
+# scikit-build-core names the stable ABI's component where it will tag the wheel for that ABI.
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module ${SKBUILD_SABI_COMPONENT})
+find_package(nanobind CONFIG REQUIRED)
+
+nanobind_add_module(_native STABLE_ABI NB_SUPPRESS_WARNINGS native/bindings/module.cpp native/bindings/operands.cpp
+                    native/bindings/ops.cpp native/bindings/quantizer.cpp native/bindings/ranks.cpp)
+# None of this code is hot, and most of its time would go to reading the same headers for each file.
+get_target_property(nanobind_library _native LINK_LIBRARIES)
+set_target_properties(_native ${nanobind_library} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+target_compile_options(${nanobind_library} PRIVATE $<$<CONFIG:Release>:-Os>)
 target_link_libraries(_native PRIVATE core)
 install(TARGETS _native LIBRARY DESTINATION nspeed)
