@@ -1,6 +1,7 @@
 // Everything that asks the operating system or the CPU directly. It is implemented in system/.
 #pragma once
 
+#include <cfenv>
 #include <cstddef>
 #include <cstdint>
 #include <string_view>
@@ -67,6 +68,22 @@ class PinnedCaller {
  private:
   [[maybe_unused]] uint64_t before_[16];
   [[maybe_unused]] bool pinned_ = false;
+};
+
+// Gives the calling thread the default rounding and subnormal numbers while it lives. A host program may have changed
+// them, and results must not depend on that.
+class DefaultFloatMode {
+ public:
+  DefaultFloatMode();
+  DefaultFloatMode(const DefaultFloatMode&) = delete;
+  ~DefaultFloatMode();
+
+ private:
+#ifdef __x86_64__
+  unsigned before_;
+#else
+  std::fenv_t before_;
+#endif
 };
 
 // Asks that the calling thread run on the fast cores of a hybrid CPU. The system may ignore it.

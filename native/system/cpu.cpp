@@ -3,6 +3,7 @@
 
 #if defined(__x86_64__)
 #include <cpuid.h>
+#include <xmmintrin.h>
 #elif defined(__aarch64__) && defined(__linux__)
 #include <sys/auxv.h>
 #elif defined(__aarch64__) && defined(__APPLE__)
@@ -82,6 +83,18 @@ bool cpu_supports(std::string_view isa) {
 #endif
   return isa == "scalar";
 }
+
+#if defined(__x86_64__)
+// MinGW's fesetenv resets only the x87 unit.
+DefaultFloatMode::DefaultFloatMode() : before_(_mm_getcsr()) { _mm_setcsr(_MM_MASK_MASK); }
+DefaultFloatMode::~DefaultFloatMode() { _mm_setcsr(before_); }
+#else
+DefaultFloatMode::DefaultFloatMode() {
+  std::fegetenv(&before_);
+  std::fesetenv(FE_DFL_ENV);
+}
+DefaultFloatMode::~DefaultFloatMode() { std::fesetenv(&before_); }
+#endif
 
 void cpu_relax() {
 #if defined(__x86_64__)
