@@ -288,6 +288,8 @@ class Program:
         spans: bool = False,
         shares: int | None = None,
         selected: bool = False,
+        values_in_keys: bool = False,
+        v_norm: Norm | None = None,
     ) -> int:
         """Returns the number of its cache. A later call may give that as `shares`, in place of K and V."""
     def store(self, k: View, v: View, kv_heads: int, /) -> None: ...

@@ -74,9 +74,11 @@ void bind_attention(nb::class_<Program>& program) {
          std::optional<View> angles, bool interleaved, View out, int window, float softcap,
          const std::vector<float>& alibi, const std::optional<NormWeights>& q_norm,
          const std::optional<NormWeights>& k_norm, const std::optional<FloatVector>& bias, bool whole_sequences,
-         const std::optional<FloatVector>& sinks, bool spans, std::optional<size_t> shares, bool selected) {
-        const AttentionShape shape = {heads, kv_heads, scale,  angles,     interleaved,     window,      softcap,
-                                      alibi, q_norm,   k_norm, copy(bias), whole_sequences, copy(sinks), spans};
+         const std::optional<FloatVector>& sinks, bool spans, std::optional<size_t> shares, bool selected,
+         bool values_in_keys, const std::optional<NormWeights>& v_norm) {
+        const AttentionShape shape = {heads,       kv_heads, scale,          angles, interleaved, window,
+                                      softcap,     alibi,    q_norm,         k_norm, copy(bias),  whole_sequences,
+                                      copy(sinks), spans,    values_in_keys, v_norm};
         if (shares) {
           require(!k && !v && *shares < self.cached.size(), "no earlier layer has such a cache");
           self.executor.add(make_shared_attention(q, self.cached[*shares], shape, selected, out), selected);
@@ -92,7 +94,8 @@ void bind_attention(nb::class_<Program>& program) {
       nb::arg("angles").none(), nb::arg("interleaved"), nb::arg("out"), nb::arg("window") = 0, nb::arg("softcap") = 0.f,
       nb::arg("alibi") = std::vector<float>(), nb::arg("q_norm") = nb::none(), nb::arg("k_norm") = nb::none(),
       nb::arg("bias") = nb::none(), nb::arg("whole_sequences") = false, nb::arg("sinks") = nb::none(),
-      nb::arg("spans") = false, nb::arg("shares") = nb::none(), nb::arg("selected") = false);
+      nb::arg("spans") = false, nb::arg("shares") = nb::none(), nb::arg("selected") = false,
+      nb::arg("values_in_keys") = false, nb::arg("v_norm") = nb::none());
 }
 
 void bind_cross_attention(nb::class_<Program>& program) {

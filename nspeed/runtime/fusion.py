@@ -64,7 +64,7 @@ class RowSteps:
 
 @dataclass(frozen=True)
 class Attention(Single):
-    """Attention with the QK norm and RoPE inside. With RoPE, its node has the angles as a last input.
+    """Attention with the norms of its heads and RoPE inside. With RoPE, its node has the angles as a last input.
 
     If it shares another's cache, its node lacks the inputs K and V.
     """
@@ -72,6 +72,8 @@ class Attention(Single):
     interleaved: bool | None  # None without RoPE.
     q_norm: Node | None
     k_norm: Node | None = None
+    v_norm: Node | None = None
+    values_in_keys: bool = False  # Each value is the end of its key, so the cache holds only the keys.
 
 
 @dataclass(frozen=True)
@@ -168,8 +170,8 @@ def split_joint_gates(nodes: Sequence[Node], output: int) -> list[Node]:
 
 
 class _Fuser:
-    def __init__(self, nodes: Sequence[Node], operand: Operand) -> None:
-        self.nodes = nodes
+    def __init__(self, nodes: Sequence[Node], widths: Sequence[int], operand: Operand) -> None:
+        self.nodes, self.widths = nodes, widths
         self.operand = operand
         self.absorbed: set[int] = set()
         self.readers = _readers(nodes)
@@ -268,17 +270,28 @@ class _Fuser:
         return self.nodes[x].inputs[0], self.nodes[x]
 
     def attention(self, index: int) -> FusedOp:
-        """Attention with RoPE inside, if Q and K have the same RoPE, and with the QK norm before that."""
+        """Attention with RoPE inside, if Q and K have the same RoPE, and with the norms of the heads before that."""
         node = self.nodes[index]
-        qk, rest, head_dim, interleaved = node.inputs[:2], node.inputs[2:], node.attrs["head_dim"], None
+        qk, v, head_dim = node.inputs[:2], node.inputs[2:], node.attrs["head_dim"]
+        angles, interleaved = [], None
         self.absorbed.add(index)
         if self.have_same_rope(qk, head_dim):
             self.absorbed.update(qk)
             rope = self.nodes[qk[0]]
-            interleaved, rest = rope.attrs["interleaved"], (*rest, rope.inputs[1])
+            angles, interleaved = [rope.inputs[1]], rope.attrs["interleaved"]
             qk = tuple(self.nodes[value].inputs[0] for value in qk)
-        qk, norms = zip(*(self.head_norm(value, head_dim) for value in qk), strict=True)
-        return Attention(replace(node, inputs=(*qk, *rest)), index, interleaved, *norms)
+        if v and node.attrs["kv_heads"] == 1 and self.ends_with(qk[1], v[0], after=sum(self.widths[x] for x in angles)):
+            q, q_norm = self.head_norm(qk[0], head_dim)
+            node = replace(node, inputs=(q, qk[1], *v, *angles))
+            return Attention(node, index, interleaved, q_norm, values_in_keys=True)
+        sizes = head_dim, head_dim, self.widths[index] // node.attrs["heads"]
+        qkv, (q_norm, *kv_norms) = zip(*map(self.head_norm, (*qk, *v), sizes), strict=True)
+        return Attention(replace(node, inputs=(*qkv, *angles)), index, interleaved, q_norm, *kv_norms)
+
+    def ends_with(self, k: int, v: int, *, after: int) -> bool:
+        """Whether V is the last part of K, as MLA's latent is, and starts after the columns that RoPE turns."""
+        key = self.nodes[k]
+        return key.op == "concat" and key.inputs[-1] == v and self.widths[k] - self.widths[v] >= after
 
     def activated_conv(self, index: int) -> FusedOp | None:
         """A convolution whose node gains the `kind` of the activation after it."""
@@ -320,9 +333,9 @@ def _group_row_steps(nodes: Sequence[Node], fused_ops: Sequence[FusedOp]) -> lis
     return grouped
 
 
-def fuse(nodes: Sequence[Node], operand: Operand, has_head: bool) -> list[FusedOp]:
+def fuse(nodes: Sequence[Node], widths: Sequence[int], operand: Operand, has_head: bool) -> list[FusedOp]:
     """The fused ops in running order. A node that fits no pattern runs by itself."""
-    fuser = _Fuser(nodes, operand)
+    fuser = _Fuser(nodes, widths, operand)
     fused = fuser.matmuls(has_head)
     fused += (fuser.experts(index) for index, node in enumerate(nodes) if node.op == "experts")
     fused += (fuser.attention(index) for index, node in enumerate(nodes) if node.op in ATTENTION_OPS)

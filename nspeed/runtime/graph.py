@@ -166,6 +166,6 @@ def plan_nodes(
 ) -> Plan:
     """Without `has_head`, as for a part of a model, the last products are not taken for the output head."""
     graph = _select_rows(split_joint_gates(nodes, output), widths, output)
-    fused_ops = fuse(graph.nodes, operand, has_head)
+    fused_ops = fuse(graph.nodes, graph.widths, operand, has_head)
     views, buffer_widths = _assign_buffers(graph.nodes, graph.widths, graph.selected, fused_ops)
     return Plan(tuple(graph.nodes), tuple(fused_ops), frozenset(graph.selected), views, tuple(buffer_widths))

@@ -182,6 +182,8 @@ class _Lowering:
             spans=attrs.get("spans", False),
             shares=shares,
             selected=selected,
+            values_in_keys=op.values_in_keys,
+            v_norm=self.norm(op.v_norm) if op.v_norm else None,
         )
 
     def matmul(self, op: Matmul, selected: bool) -> None:

@@ -1,19 +1,22 @@
 """The ops of each family's block, and the buffers of a step. test_graph.py checks that plans compute their graphs."""
 
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
 
-from nspeed import ir
+from nspeed import _native, ir
 from nspeed.convert import build_graph
 from nspeed.convert.binding import bind
 from nspeed.convert.config import Config
 from nspeed.convert.families import tensor_map_for
+from nspeed.formats.model_file import ModelFile
 from nspeed.formats.source import ModelSource
 from nspeed.formats.weights.ggml_blocks import BLOCK_FORMATS
 from nspeed.formats.weights.weight_format import Plain, Tiled
 from nspeed.quantize.weight_types import describe
+from nspeed.runtime.engine import Engine
 from nspeed.runtime.graph import plan_nodes
 from nspeed.runtime.parallel.sharding import ShardedGraph
 from support.kernels import ISAS, matmul, random_weight
@@ -50,6 +53,7 @@ def second_block(plan):
     [
         *((name, {}) for name in ("llama", "granite", "gemma", "gemma2", "gemma3_text", "phi3", "glm", "glm4")),
         ("phi3", {"intermediate_size": 1000}),
+        ("gemma4_text", GEMMA4_DENSE),
     ],
 )
 def test_a_block_takes_five_ops(model_type, config, ranks):
@@ -60,6 +64,8 @@ def test_a_block_takes_five_ops(model_type, config, ranks):
     ("model_type", "config", "expected"),
     [
         ("olmo2", {}, [*FIVE, "norm"]),  # Its QK norms span all heads.
+        ("gemma4_text", {}, [*FIVE, "matmul", "matmul"]),  # Two more matrices bring in its per-layer embeddings.
+        ("gemma4_text", GEMMA4_DENSE | GEMMA4_EXPERTS, [*FIVE, "norm+scale", "experts"]),
         ("qwen3_5_text", {}, ["conv", "delta_rule", *FIVE[1:]]),
         ("granitemoehybrid", {}, ["conv", "ssd", "matmul", "matmul", "matmul", "experts", "matmul"]),
     ],
@@ -97,6 +103,19 @@ def test_some_rows_of_a_weight_give_those_columns_of_its_product(isa, form):
     for start, count in ((8, 16), (96, 5), (-16, 16), (16, 0)):
         with pytest.raises(ValueError, match="no such rows"):
             weight.rows(start, count)
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_every_layer_of_mla_has_its_values_in_its_keys(ranks):
+    plan = plan_of("deepseek_v3", ranks, num_hidden_layers=2)
+    assert [op.values_in_keys for op in plan.fused_ops if op.label == "attention"] == [True, True]
+
+
+def test_a_released_mla_file_caches_its_latent_once():
+    with ModelFile(Path(__file__).parents[1] / "released" / "v1" / "deepseek_v3.gguf") as file:
+        keys = file.metadata["deepseek2.block_count"] * file.metadata["deepseek2.attention.key_length"]
+        engine = Engine(file, memory_dtype="f32", threads=1)
+    assert engine.decoder.pages.page_bytes == 4 * _native.PAGE_TOKENS * keys
 
 
 def test_narrow_values_use_wide_buffers():

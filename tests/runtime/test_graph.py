@@ -56,6 +56,18 @@ def random_graph(rng):
         second = g.attention(rope(head_norm(linear(first))), k, v, heads=2, kv_heads=2, scale=0.3, window=window)
         return second if rng.random() < 0.8 else g.attention(pick(), k, v, heads=2, kv_heads=2, scale=0.2)
 
+    def attend_to_latent():
+        """As in MLA, unless RoPE reaches the latent, a norm changes it, or it lies elsewhere in the key."""
+        turned = int(rng.choice([4, 4, 4, 2]))
+        latent, shared = linear(pick(), 12 - turned), linear(pick(), turned)
+        k = g.concat([shared, latent][:: rng.choice([1, 1, 1, -1])])
+        k = k if rng.random() < 0.8 else g.rms_norm(k, tensor(12), eps=0.1, head_dim=12)
+        q, k = (g.rope(x, angles, head_dim=12, interleaved=True) for x in (head_norm(pick()), k))
+        mixed = g.attention(q, k, latent, heads=2, kv_heads=1, scale=0.2)
+        if rng.random() < 0.3:
+            mixed = mixed + g.attention(pick(), k, latent, heads=2, kv_heads=1, scale=0.3)
+        return g.linear(mixed, tensor(WIDTH, 2 * (12 - turned)))
+
     def experts(x, router_input=None):
         shapes = {"router": (3, WIDTH), "gate": (3, 10, WIDTH), "up": (3, 10, WIDTH), "down": (3, WIDTH, 10)}
         weights = {role: tensor(*shape) for role, shape in shapes.items()}
@@ -92,6 +104,8 @@ def random_graph(rng):
         lambda: g.clip(pick(), -0.2, 0.9),
         lambda: g.rope(pick(), g.concat([angles, g.rope_angles([0.3, 2])]), head_dim=12, interleaved=False, sections=2),
         attend_twice,
+        attend_to_latent,
+        lambda: g.attention(pick(), pick(), head_norm(pick()), heads=2, kv_heads=2, scale=0.2),
         lambda: g.head_linear(pick(), tensor(2, 7, 7)),
         lambda: g.concat([g.split(pick(), [5, WIDTH - 5])[1], linear(pick(), 5)]),
     ]
