@@ -82,7 +82,7 @@ def test_a_truncated_fork_forgets_its_tail_and_spares_its_parent(model):
     np.testing.assert_array_equal(engine.extend(parent, [8]), model.logits([*TOKENS[:100], 8])[-1:])
 
 
-def test_the_cache_is_f32_for_f32_models_and_f16_for_others(f32_file, int4_file):
+def test_the_cache_is_f32_for_f32_models_and_f16_for_small_heads(f32_file, int4_file):
     full, half = nspeed.load(f32_file), nspeed.load(f32_file, memory_dtype="F16")
     exponents = 32 * 2 * 2 * 2  # A byte for each token, layer, KV head, and key or value.
     assert (half.engine.pages.program.page_bytes - exponents) * 2 == full.engine.pages.program.page_bytes

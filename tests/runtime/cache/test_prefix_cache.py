@@ -12,7 +12,7 @@ def reused(model, prompt):
     return model.generate(prompt, max_new_tokens=1).timings.reused_tokens
 
 
-@pytest.mark.parametrize("memory_dtype", ["f32", "f16", "bf16", "int8", "fp8_e5m2"])
+@pytest.mark.parametrize("memory_dtype", ["f32", "f16", "bf16", "int8", "int8_rotated", "fp8_e5m2"])
 def test_a_kept_prefix_changes_no_bit(int4_file, memory_dtype):
     warm, cold = (nspeed.load(int4_file, memory_dtype=memory_dtype, prefix_cache=keeps) for keeps in (True, False))
     random, history, total = np.random.default_rng(1), [TOKENS[:100]], 0
