@@ -15,6 +15,13 @@ size_t scale_bytes(const HeadCache& head) {
   return (head.values_in_keys ? 1 : 2) * kPageTokens * cached_scale_bytes(head.type);
 }
 
+// A head is at the same offset in every page. Were the pages aligned alike, those that attention reads together would
+// all compete for the same sets of the CPU's caches. So each starts a little later, by up to 3% of its size.
+size_t gap_before(size_t index, size_t bytes) {
+  constexpr size_t kLine = 64, kColours = 16, kMostLines = 69;  // Just over a 16th of a way of Zen's L2 cache.
+  return index % kColours * std::min(kMostLines, bytes / (32 * kColours * kLine)) * kLine;
+}
+
 }  // namespace
 
 HeadCache KvCache::claim(int heads, int key_dim, int value_dim, int window, bool values_in_keys) {
@@ -45,7 +52,9 @@ HeadCache KvCache::borrow(int heads, int key_dim, int value_dim) {
 int KvCache::add_page(bool windowed) {
   const Layout& layout = kinds_[windowed].layout;
   const size_t index = removed_.empty() ? pages_.size() : removed_.back();
-  Memory memory(layout.bytes());
+  const size_t gap = gap_before(index, layout.bytes());
+  Memory memory(gap + layout.bytes());
+  memory.skip(gap);
   layout.fence(memory);
   windowed_.resize(std::max(pages_.size(), index + 1));
   pages_.resize(windowed_.size());
