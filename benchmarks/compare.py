@@ -10,13 +10,16 @@ Every comma list in a peer's command is swept, and each of its files counts with
 work. A shared machine's speed drifts, so the programs take turns over several rounds. Settings that are far behind in
 the first rounds sit out the rest, but for each program's best in the short works. Nothing is built here.
 
---long times a prompt and the decode after it in one pass, once a round. It runs the llama-batched-bench beside
-a llama-bench. --kl scores as divergence.py does, and shares its saved scores: nspeed runs every GGUF file, and OpenVINO
-its own folder, with the first of its settings.
+--long times a prompt and the decode after it in one pass, in rounds of their own. It runs the llama-batched-bench
+beside a llama-bench. If a further round would end after --minutes, only the best peers run it, or none do.
+
+--kl scores as divergence.py does, and shares its saved scores. nspeed runs every GGUF file for that, and OpenVINO its
+own folder, with the first of its settings.
 """
 
 import argparse
 import itertools
+import math
 import platform
 import random
 import statistics
@@ -78,6 +81,7 @@ def parse_arguments() -> argparse.Namespace:
         default=[],
         help="takes the place of that name's --peer in the long pass; may be repeated",
     )
+    parser.add_argument("--minutes", type=float, help="the time of the whole run, which limits further long rounds")
     parser.add_argument("--kl", nargs=2, type=Path, metavar=("REFERENCE", "TEXT"), help="an unquantized file, a .jsonl")
     parser.add_argument("-c", "--ctx_size", type=positive, default=WINDOW, help="tokens in a window of --kl")
     parser.add_argument("-p", type=counts, default=[512], help="prompt tokens, 0 for none (default: 512)")
@@ -97,8 +101,10 @@ def parse_arguments() -> argparse.Namespace:
         args.p = [0]
     if not 0 <= args.keep <= 1:
         parser.error("--keep is a share, from 0 to 1")
-    if args.long_peer and not args.long:
-        parser.error("--long_peer needs --long")
+    if (args.long_peer or args.minutes is not None) and not args.long:
+        parser.error("--long_peer and --minutes need --long")
+    if args.minutes is not None and not args.minutes > 0:
+        parser.error("--minutes must be above 0")
     if args.long and (args.api or args.sequences > 1 or len(args.n) > 1 or not args.n[0]):
         parser.error("--long takes one sequence and one -n above 0, and no --api")
     if args.long in (*args.p, *args.depth):
@@ -112,10 +118,6 @@ def short_works(args: argparse.Namespace) -> list[Work]:
     phases = [("Prefill", tokens) for tokens in args.p] + [("Decode", tokens) for tokens in args.n]
     works = [Work(*phase, depth, args.sequences) for depth, phase in itertools.product(args.depth, phases)]
     return [work for work in works if work.tokens]
-
-
-def long_works(args: argparse.Namespace) -> list[Work]:
-    return [Work("Prefill", args.long, 0), Work("Decode", args.n[0], args.long)] if args.long else []
 
 
 def checked_contenders(args: argparse.Namespace) -> tuple[Contender, list[Contender], list[Contender]]:
@@ -205,28 +207,44 @@ def is_close(peer: Contender, peers: list[Contender], work: Work, share: float) 
     return work in peer.rates and peer.median(work) >= share * best_of_each_file(peers, work)[0].median(work)
 
 
-def run_round(
-    number: int, ours: Contender, short: list[Contender], long: list[Contender], args: argparse.Namespace
-) -> dict[str, Any]:
-    """Those that sit out keep the figures that they have. Gives ns-bench's report."""
-    everyone = number <= args.full_rounds
-    rates, report = run_ours(args)
-    record(ours, rates, number)
-    for peer in short:
-        own = [other for other in short if other.name == peer.name]
-        works = [
-            work
-            for work in short_works(args)
-            if everyone or is_close(peer, short, work, args.keep) or is_close(peer, own, work, 1)
-        ]
-        if works:
-            record(peer, run_peer(peer, works, args), number)
-    if works := long_works(args):
+def run_short_rounds(ours: Contender, peers: list[Contender], args: argparse.Namespace) -> list[dict[str, Any]]:
+    """Gives ns-bench's reports. Those that sit out keep the figures that they have."""
+    reports = []
+    for number in range(1, args.rounds + 1):
+        rates, report = run_ours(args)
+        record(ours, rates, number)
+        reports.append(report)
+        for peer in peers:
+            own = [other for other in peers if other.name == peer.name]
+            works = [
+                work
+                for work in short_works(args)
+                if number <= args.full_rounds or is_close(peer, peers, work, args.keep) or is_close(peer, own, work, 1)
+            ]
+            if works:
+                record(peer, run_peer(peer, works, args), number)
+    return reports
+
+
+def run_long_rounds(ours: Contender, peers: list[Contender], deadline: float, args: argparse.Namespace) -> None:
+    works = [Work("Prefill", args.long, 0), Work("Decode", args.n[0], args.long)]
+
+    def within(share: float) -> list[Contender]:
+        return [peer for peer in peers if any(is_close(peer, peers, work, share) for work in works)]
+
+    def fit(some: list[Contender]) -> bool:
+        seconds = sum(work.tokens / one.median(work) for one in (ours, *some) for work in works)
+        return time.monotonic() + seconds < deadline
+
+    for number in range(1, args.rounds + 1):
+        running = peers if number <= args.full_rounds else within(args.keep)
+        if number > 1 and not fit(running):
+            running = within(1)
+            if not fit(running):
+                return
         record(ours, run_our_long_pass(*works, args), number)
-        for peer in long:
-            if everyone or any(is_close(peer, long, work, args.keep) for work in works):
-                record(peer, run_long_pass(peer, *works, args.threads), number)
-    return report
+        for peer in running:
+            record(peer, run_long_pass(peer, *works, args.threads), number)
 
 
 def best_of_each_file(peers: list[Contender], work: Work) -> list[Contender]:
@@ -310,10 +328,13 @@ def print_summary(ours: Contender, peers: list[Contender], kls: dict[Path, float
 
 def main() -> None:
     args = parse_arguments()
+    deadline = time.monotonic() + 60 * (args.minutes or math.inf)
     ours, short, long = checked_contenders(args)
     peers = [*short, *long]
     kls = divergences([ours, *peers], args) if args.kl else {}
-    reports = [run_round(number, ours, short, long, args) for number in range(1, args.rounds + 1)]
+    reports = run_short_rounds(ours, short, args)
+    if args.long:
+        run_long_rounds(ours, long, deadline, args)
     read = statistics.median(report["limits"]["read_gb_s"] for report in reports)
     gops = statistics.median(report["limits"]["int8_gops"] for report in reports)
     print(f"{reports[0]['cpu']} ({platform.machine()}, {platform.system()}), {reports[0]['isa']} kernels.")

@@ -2,11 +2,12 @@
 
 Run it with the Python of an environment that has openvino-genai. With optimum-intel[nncf], this makes a model:
 
-    CI=true optimum-cli export openvino -m CHECKPOINT --weight-format int4 --group-size 128 --ratio 1 FOLDER
+    CI=true optimum-cli export openvino -m CHECKPOINT --weight-format int4 --group-size 128 --ratio 1 --sym FOLDER
     python benchmarks/openvino_bench.py -m FOLDER -t 2 --passes 512,0 1,64
 
 A pass is one call of `generate` on fresh random tokens. Its prefill ends with the first token, and its decode is the
 steps after that. The rates are printed as JSON. The default settings are the fastest that we found, not OpenVINO's own.
+With AVX2, it decodes faster from symmetric weights.
 """
 
 import argparse

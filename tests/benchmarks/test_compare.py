@@ -57,7 +57,7 @@ with open("passes.log", "a") as log:
 print("|  B | S_PP t/s | S_TG t/s |\\n|---|---|---|")
 for count in sys.argv[sys.argv.index("-npl") + 1].split(","):
     decode = int(count) * (1 + 10 * ("-rtr" in sys.argv) + 10 * ("off" in sys.argv))
-    print(f"| {count} | {499 if 'q8_0' in sys.argv else 999} | {decode} |")
+    print(f"| {count} |", "499 | 0.1 |" if "-ctk" in sys.argv else f"999 | {decode} |")
 """
 
 # Its logits are the same for every token.
@@ -191,7 +191,16 @@ def test_a_peer_that_is_far_behind_in_the_long_pass_runs_it_once(model):
     sizes = ["-p", 0, "-n", 4, "--long", 30, "-t", 1, "--rounds", 2, "--full_rounds", 1]
     peers = ["--peer", "main", "./llama-bench -m fast -fa 0", "--long_peer", "other", "./ik-bench -m slow -ctk q8_0"]
     (_, _, *rows), _ = tables(compare("-m", model, *sizes, *peers))
-    assert rows[1] == ["other", "slow", "1", "", "499 (1 round)", "1.0 (1 round)"]
+    assert rows[1] == ["other", "slow", "1", "", "499 (1 round)", "0.1 (1 round)"]
+
+
+@pytest.mark.parametrize(("minutes", "passes"), [(1, ["fast", "slow"]), (10, ["fast", "slow", "fast"])])
+def test_long_rounds_that_would_not_fit_are_cut_down(model, minutes, passes):
+    # By the stand-in's rates, the fast pass takes 90 seconds and the slow one 900.
+    sizes = ["-p", 0, "-n", 90, "--long", 8, "-t", 1, "-r", 1, "--rounds", 2, "--minutes", minutes]
+    peers = ["--peer", "main", "./llama-bench -m fast -fa 0", "--long_peer", "main", "./llama-bench -m fast -fa 1"]
+    tables(compare("-m", model, *sizes, *peers, "--long_peer", "main", "./llama-bench -m slow -ctk q4_0"))
+    assert [line.split()[1] for line in Path("passes.log").read_text().splitlines()] == passes
 
 
 def test_openvino_is_scored_by_its_own_logits(model, openvino):
@@ -251,7 +260,7 @@ def test_a_bad_peer_is_reported_before_anything_runs(command, word):
 @pytest.mark.parametrize(
     ("flags", "word"),
     [
-        (["--long_peer", "main", "./llama-bench -m fast"], "needs --long"),
+        (["--long_peer", "main", "./llama-bench -m fast"], "need --long"),
         (["--long", 30, "-n", "4,8"], "one -n"),
         (["--long", 30, "-d", "0,30"], "already"),
         (["--long", 30], "llama-batched-bench"),
