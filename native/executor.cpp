@@ -1,7 +1,6 @@
 #include "executor.h"
 
 #include <algorithm>
-#include <cfenv>
 #include <chrono>
 #include <utility>
 
@@ -125,19 +124,6 @@ std::vector<uint8_t*> window_block_table(const KvCache& cache, const Request& re
   return pages;
 }
 
-// A host program may have switched subnormal numbers off on its thread. Results must not depend on that.
-class DefaultFloats {
- public:
-  DefaultFloats() {
-    std::fegetenv(&before_);
-    std::fesetenv(FE_DFL_ENV);
-  }
-  ~DefaultFloats() { std::fesetenv(&before_); }
-
- private:
-  std::fenv_t before_;
-};
-
 }  // namespace
 
 Executor::Executor(const std::string& isa, int threads, CacheType cache_type, std::vector<int> buffer_widths)
@@ -255,7 +241,7 @@ std::vector<double> Executor::run(const std::vector<Request>& requests, Rows out
     for (const auto& [tokens, index] : request.snapshots) states_.set_length(index, request.past + tokens);
   }
   pool_->run([&](int thread) {
-    const DefaultFloats floats;
+    const DefaultFloatMode floats;
     const bool times = timed && thread == 0;
     for (size_t i = 0, phase = 0; i < ops_.size(); ++i) {
       const Entry& entry = ops_[i];
