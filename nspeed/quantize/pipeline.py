@@ -26,6 +26,7 @@ from nspeed.quantize.config import Settings, file_suffix, parse_method, resolve_
 from nspeed.quantize.kept_codes import with_kept_codes
 from nspeed.quantize.layerwise import LayerwiseQuantizer, gptq_choices
 from nspeed.quantize.mix.allocation import BitAllocator, stored_bytes
+from nspeed.quantize.ngrams import learned_metadata
 from nspeed.quantize.options import QuantizeOptions, checked, of_mode
 from nspeed.quantize.policy import choose_formats, file_type
 from nspeed.quantize.recipe import Choice, Recipe
@@ -82,6 +83,8 @@ def quantize(
     path = Path(os.path.realpath(path) if os.path.islink(path) else path)  # noqa: PTH114 (Path's check can raise)
     source = with_kept_codes(source, settings, options.target_size if options else None)
     model, threads, mix = FloatModel(source, tokenizer), thread_count(threads), None
+    # Before any size is worked out, so that each counts it.
+    model.source = source = ModelSource({**source.metadata, **learned_metadata(model)}, source.tensors)
     if isinstance(settings, Recipe):
         recipe, options = settings, settings.options
         recipe.check(model)

@@ -65,6 +65,8 @@ def test_progress_rises_to_the_total(odd_f32, out):
 
 
 def test_peak_memory_follows_neither_the_layers_nor_the_size_of_a_matrix(tmp_path, out, monkeypatch):
+    monkeypatch.setattr("nspeed.quantize.pipeline.learned_metadata", lambda model: {})  # A few MB, for any model.
+
     def peak_mb(layers, inner):
         folder = tiny_checkpoint(tmp_path / f"{layers}-{inner}", num_hidden_layers=layers, intermediate_size=inner)
         f32 = nspeed.convert_model(folder, folder / "f32.gguf")
