@@ -197,7 +197,7 @@ def rate_of_generate(work: Work, args: argparse.Namespace) -> float:
         for _ in range(1 + args.repetitions):
             ids = random.choices(range(model.engine.vocab_size), k=prompt)
             start = time.perf_counter()
-            model.generate(ids, min_new_tokens=new, max_new_tokens=new, draft=None, ignore_generation_config=True)
+            model.generate(ids, min_new_tokens=new, max_new_tokens=new, draft="off", ignore_generation_config=True)
             seconds.append(time.perf_counter() - start)
     return work.tokens / statistics.median(seconds[1:])
 

@@ -31,3 +31,9 @@ def shared_data():
 @pytest.fixture(autouse=True)
 def private_model_cache(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("NSPEED_CACHE", str(tmp_path_factory.getbasetemp() / "model-cache"))
+
+
+@pytest.fixture(autouse=True)
+def untimed_steps(monkeypatch):
+    """Speculation then keeps to the costs that it first expects, so a test has the same steps on every run."""
+    monkeypatch.setattr("nspeed.runtime.step_costs.StepCosts.clock", staticmethod(lambda: 0.0))

@@ -4,7 +4,8 @@ import ipaddress
 import math
 import os
 import sys
-from contextlib import closing
+from contextlib import ExitStack, closing
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -18,7 +19,7 @@ from nspeed.cli.flags import declared_flags, model_option, with_flags
 from nspeed.cli.loading import ParallelCommand, load_flag, load_flags, take_load_options
 from nspeed.cli.run.prompts import read_lines
 from nspeed.paths import is_checkpoint
-from nspeed.runtime.options import Options, checked_value
+from nspeed.runtime.options import DRAFT_MODES, Options, checked_value
 from nspeed.runtime.parallel.launch import launch
 from nspeed.serve.settings import MB, ServerSettings
 from nspeed.utils.extras import require
@@ -84,6 +85,7 @@ _settings = declared_flags(
 @heading("Limits")
 @with_flags(*_settings.values())
 @heading("Speed and memory")
+@_generation["draft"]
 @load_flag(
     "prompt_chunk", default=_PROMPT_CHUNK, show_default=True, help="Prompt tokens per step. Streams pause for a step."
 )
@@ -99,6 +101,9 @@ def command(
     flags = {name: value for name, value in flags.items() if value is not None}
     if len(model) > 1:
         _check_several(loading.keys() | flags.keys())
+    draft = flags.pop("draft", "auto")
+    if len(model) > 1 and draft not in DRAFT_MODES:
+        raise click.UsageError("A draft model belongs to one model, so it needs a server with one -m.")
     if "chat_template" in flags:
         flags["chat_template"] = "\n".join(read_lines(Path(flags["chat_template"])))
     flags["chat_defaults"] = {name: checked_value(name, flags.pop(name)) for name in _CHAT_DEFAULTS if name in flags}
@@ -111,7 +116,7 @@ def command(
     names = _names(model, served_model_name)
     flags["allow_origin"] = tuple(map(checked_origin, flags["allow_origin"]))
     flags["allow_host"] = tuple(map(checked_host, flags["allow_host"]))
-    with listen(host, port) as listener:
+    with listen(host, port) as listener, ExitStack() as stack:
         on_loopback = ipaddress.ip_address(listener.getsockname()[0]).is_loopback
         settings = ServerSettings(
             any_name=not served_model_name, api_key=key, host=host, on_loopback=on_loopback, **flags
@@ -119,11 +124,14 @@ def command(
         if key is None and not on_loopback:
             note(f"Warning: Anyone who can reach {host} can use the model. Set --api_key or {KEY_VARIABLE}.")
         with progress_bar("Preparing the model") as progress:
+            if draft not in DRAFT_MODES:
+                shared = {name: loading[name] for name in ("threads", "tokenizer") if name in loading}
+                draft = stack.enter_context(load(draft, progress=progress, **shared))
             if len(model) == 1:  # It is loaded once, and stays.
                 entries = [ModelEntry(names[0], partial(load, model[0], progress=progress, **loading))]
             else:
                 entries = [model_entry(*pair, loading, progress) for pair in zip(names, model, strict=True)]
-            service = Service(entries, settings)
+            service = Service(entries, replace(settings, draft=draft))
         with closing(service):
             server = Server(service)
             note(f"Serving {', '.join(names)} at {url(listener)}/v1")

@@ -73,10 +73,10 @@ class ModelFile(AbstractContextManager["ModelFile"]):
 
     @property
     def running_weights(self) -> dict[str, Weight]:
-        """Those that loading needs: not an MTP layer's, nor those of a part that the graph leaves out."""
+        """Those that loading needs: not those of a part that the graph leaves out."""
         if self._graph is None:
             return self.weights
-        entries = (entry for name, entry in self.graph.entries.items() if name != ir.MTP)
+        entries = self.graph.entries.values()
         names = {name for entry in entries for node in entry.nodes for name in node.weights.values()}
         return {name: weight for name, weight in self.weights.items() if name in names}
 

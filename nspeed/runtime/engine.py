@@ -15,17 +15,19 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from nspeed import ir
+from nspeed import _native, ir
 from nspeed.errors import Error, InputError, ModelFileError, OptionError
 from nspeed.formats.model_file import ModelFile
 from nspeed.formats.source import Floats
+from nspeed.formats.weights.lookup_tables import LazyTable
 from nspeed.formats.weights.weight_format import Tiled
 from nspeed.runtime.attention_mask import AttentionMask
 from nspeed.runtime.cache.cache_type import choose_cache_type
 from nspeed.runtime.cache.demand import Demand
 from nspeed.runtime.cache.kv_cache import PAGE_TOKENS, CachedSequence, PagePool, RopeLengths, pages_for
 from nspeed.runtime.cache.recurrent_state import StatePool
-from nspeed.runtime.lowering import NativeWeights
+from nspeed.runtime.graph import compile_plan
+from nspeed.runtime.lowering import NativeWeights, lower
 from nspeed.runtime.memory import MemoryGuard, check_weights
 from nspeed.runtime.parallel.job import current_leader
 from nspeed.runtime.programs import Encoder, Programs
@@ -73,6 +75,9 @@ class BaseEngine(ABC):
     encoder: Encoder | None = None
     states: StatePool | None = None
     shares_scales = False  # Whether the tokens of a step share activation scales, so that batching changes the logits.
+    is_reproducible = False  # Whether a token's logits are the same, bit for bit, whatever else its step has.
+    has_experts = False
+    mtp: Runner | None = None  # The layer for multi-token prediction.
     scores_text = True  # Whether the logits at each token of a prompt come from the tokens up to it alone.
     _mask: AttentionMask | None = None
 
@@ -238,7 +243,7 @@ class BaseEngine(ABC):
         """Ends the threads, and frees the cache and the weights."""
         self.pages.close()
         others = (self.towers, self._modality_decoders, self.cross_kv_runners)
-        for runner in filter(None, (self.encoder, *(one for named in others for one in named.values()))):
+        for runner in filter(None, (self.encoder, self.mtp, *(one for named in others for one in named.values()))):
             runner.pages.close()
 
 
@@ -277,6 +282,7 @@ class Engine(BaseEngine):
                 file.retile(self.threads)
                 weights = NativeWeights(file.weights, interleave=interleave, headroom=is_pooled)
                 programs = Programs(file, weights, self.isa, self.threads, self.memory_dtype)
+                self.mtp = _mtp_runner(file, weights, programs.decoder)
         except OptionError:
             raise
         except ValueError as error:
@@ -299,6 +305,8 @@ class Engine(BaseEngine):
             one.guard = guard
             if one.states and leader:  # A step that one rank refuses would still spoil the states of the others.
                 one.states.in_place = False
+        if self.mtp:
+            self.mtp.guard = guard
         if pin_threads:
             try:
                 self.pages.program.pin_threads(system.pinning_order())
@@ -315,6 +323,9 @@ class Engine(BaseEngine):
         self.shares_scales = any(
             isinstance(one.format, Tiled) and one.format.shares_scales for one in file.weights.values()
         )
+        # Under a mask of its own, a token may attend to the guesses after it.
+        self.is_reproducible = not self.shares_scales and self._mask is None
+        self.has_experts = ir.find(plan.nodes, "experts") is not None
         if context_length is not None:
             guard.check_context(self.context_length, int(self.pages_for(self.context_length) * self.pages.page_bytes))
 
@@ -375,6 +386,18 @@ class Engine(BaseEngine):
                 one.sequence.release()
             self._run(encoder, [replace(one, logits=0, remaining=0) for one in sources])
         return [one for one in inputs if one.sequence.pool is not encoder.pages]
+
+
+def _mtp_runner(file: ModelFile, weights: NativeWeights, decoder: Runner) -> Runner | None:
+    """None unless the file has an MTP layer that can be cut back to any token."""
+    if ir.MTP not in file.graph.of_kind(ir.EntryKind.MTP):
+        return None
+    shapes = {name: weight.shape for name, weight in file.weights.items()}
+    plan = compile_plan(file.graph.entries[ir.MTP], ir.DRAFT_LOGITS, shapes, lambda name: weights.matrix(name).operand)
+    runner = Runner(plan, lower(plan, weights, _native.Program(decoder.pages.program, plan.buffer_widths)), decoder)
+    tables = (file.weights.get(node.weights["weight"]) for node in ir.lookups(plan.nodes, "tokens"))
+    runner.lazy_tables = [table for table in tables if isinstance(table, LazyTable)]
+    return None if runner.states or runner.attention_mask or not (plan.head and decoder.plan.head) else runner
 
 
 def _lacking(name: str) -> ModelFileError:

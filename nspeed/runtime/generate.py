@@ -15,7 +15,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, cast
 
 import numpy as np
 
+from nspeed import ir
 from nspeed.errors import InputError, OptionError
+from nspeed.formats.draft_table import read_draft_table
 from nspeed.formats.source import Floats, Metadata
 from nspeed.runtime.cache.chat_marks import ChatMarks
 from nspeed.runtime.cache.kv_cache import CachedSequence
@@ -26,9 +28,10 @@ from nspeed.runtime.decoding.constraints import Constraint, Grammars
 from nspeed.runtime.decoding.continuation import Continuation
 from nspeed.runtime.decoding.contrastive_search import contrastive_search
 from nspeed.runtime.decoding.decode_loop import decode_loop
+from nspeed.runtime.decoding.drafters import DraftModel, MtpDrafter
 from nspeed.runtime.decoding.logits_processors import Limits
 from nspeed.runtime.decoding.sampling import log_total
-from nspeed.runtime.decoding.speculative import Drafter, DraftModel, PromptLookup
+from nspeed.runtime.decoding.speculative import Speculation
 from nspeed.runtime.engine import BaseEngine
 from nspeed.runtime.generation_config import read_generation_config
 from nspeed.runtime.multimodal.inputs import MultimodalInputs
@@ -37,6 +40,7 @@ from nspeed.runtime.multimodal.placeholders import chat_media, is_chat
 from nspeed.runtime.multimodal.processor import MultimodalProcessor
 from nspeed.runtime.options import (
     CHAT_OPTIONS,
+    DRAFT_MODES,
     SPEECH_OPTIONS,
     UNTIL_THE_END,
     WHOLE_PROMPT,
@@ -80,10 +84,11 @@ class GenerationContext:
     tokenizer: Tokenizer
     options: Options
     constraint: Constraint | None
-    new_drafter: Callable[[], Drafter] | None
+    speculate: Callable[[bytes], Speculation] | None  # Takes the salt of the prefix cache.
     started: float
     from_model: frozenset[str]  # The options whose values are the model's, not the caller's.
     has_own_limit: bool = True  # Whether the caller or the model has set the length.
+    is_streamed: bool = False
 
 
 class PreparedChat(NamedTuple):
@@ -103,6 +108,7 @@ class TextGenerator:
         self.scheduler = Scheduler(engine)
         self.prefixes = PrefixCache(engine, prefix_cache, ChatMarks(tokenizer.encode_chat))
         self.grammars = Grammars(tokenizer)
+        self._draft_table = read_draft_table(metadata, engine.known_tokens)
         engine.guard.reclaim_with(self.prefixes.drop_oldest)
 
     def generate(self, prompt: object, embeddings: object, options: Mapping[str, Any]) -> Result | list[Result]:
@@ -171,7 +177,7 @@ class TextGenerator:
 
     def stream(self, prompt: object, embeddings: object, options: Mapping[str, Any]) -> Stream:
         options, (media,) = split_media(options, None)
-        generation = self._generation(self.prepare(options), prompt, embeddings, media)
+        generation = self._generation(replace(self.prepare(options), is_streamed=True), prompt, embeddings, media)
         return Stream(self.scheduler.steps(generation.job()), generation.output.events)
 
     def logits(self, token_ids: Sequence[int], decoder_input_ids: Sequence[int] | None, audio: object) -> Floats:
@@ -204,10 +210,10 @@ class TextGenerator:
         if options.prompt_logprobs and not engine.scores_text:
             raise OptionError("This model reads its prompt in both directions, so it has no prompt_logprobs.")
         constraint = self.grammars.compile(options) if values.keys() & {"json_schema", "regex"} else None
-        drafter = None if options.draft is None else self._drafter_factory(options.draft)
+        speculate = self.speculation(options.draft)
         shared = self.scheduler, self.prefixes, self._tokenizer
         has_own_limit = any(name in {*values, *from_model} for name in ("max_new_tokens", "max_length"))
-        return GenerationContext(*shared, options, constraint, drafter, started, frozenset(from_model), has_own_limit)
+        return GenerationContext(*shared, options, constraint, speculate, started, frozenset(from_model), has_own_limit)
 
     def chat(
         self,
@@ -233,16 +239,24 @@ class TextGenerator:
         reply = ReplyGrammars(prompt.reply, context.constraint, self.grammars, options.eos_token_id)
         return PreparedChat(ids, multimodal, reply)
 
-    def _drafter_factory(self, draft: Any) -> Callable[[], Drafter]:
-        if isinstance(draft, str) and draft == "lookup":
-            return PromptLookup
+    def speculation(self, draft: Any) -> Callable[[bytes], Speculation] | None:
+        """Check the option `draft`, and give what makes each sequence's speculation."""
+        engine, scheduler, table = self._engine, self.scheduler, self._draft_table
+        if isinstance(draft, str) and draft in DRAFT_MODES:
+            if draft == "off" or (draft == "auto" and not engine.is_reproducible):
+                return None
+            mtp = engine.mtp if draft == "auto" else None
+            return lambda _: Speculation(scheduler, table, MtpDrafter(mtp) if mtp else None)
         if not isinstance(other := getattr(draft, "generator", None), TextGenerator):
-            raise OptionError(f'draft cannot be {draft!r:.60}. Use "lookup", or a model from nspeed.load.')
-        if self._engine.encoder or other._engine.encoder:
+            raise OptionError(
+                f'draft cannot be {draft!r:.60}. Use "auto", "off", "lookup", or a model from nspeed.load.'
+            )
+        other._engine.require(ir.LOGITS)
+        if engine.encoder or other._engine.encoder:
             raise OptionError('An encoder-decoder can neither have nor be a draft model. Use draft="lookup".')
         if other._tokenizer.encode(_PROBE, False) != self._tokenizer.encode(_PROBE, False):
             raise OptionError(f"The draft model {draft.path} has another tokenizer. Use one of the same family.")
-        return partial(DraftModel, other.scheduler, other.prefixes, self._engine.vocab_size)
+        return lambda salt: Speculation(scheduler, table, DraftModel(other.scheduler, other.prefixes.salted(salt)))
 
     def _generation(
         self, context: GenerationContext, prompt: object, embeddings: object, media: GivenMedia
@@ -266,7 +280,7 @@ class TextGenerator:
             raise OptionError(
                 "Images and sounds need a prompt's tokens to take their places in, which inputs_embeds lacks."
             )
-        if context.options.prompt_logprobs or context.options.draft not in (None, "lookup"):
+        if context.options.prompt_logprobs or context.options.draft not in DRAFT_MODES:
             raise OptionError("prompt_logprobs and a draft model need the prompt's tokens, which inputs_embeds lacks.")
         if not self._engine.embedding_size:
             raise OptionError("This model needs the prompt's tokens for a second table, which inputs_embeds lacks.")
@@ -364,10 +378,11 @@ class Generation:
     def _search(self, sequence: TokenSequence, logits: Floats) -> Job[list[Continuation]]:
         options = self._context.options
         count = options.num_return_sequences
+        speculate = self._context.speculate and partial(self._context.speculate, self._context.prefixes.salt)
         if options.num_beams > 1:
             return (yield from beam_search(sequence, self.output, logits, self._keep))[:count]
         if count > 1:
-            jobs = [self._sample(sequence, logits, number) for number in range(count)]
+            jobs = [self._sample(sequence, logits, speculate, number) for number in range(count)]
             samples = yield from self._context.scheduler.together(jobs, Options.batch_size)
             return sorted(samples, key=lambda sample: -(sample.score or 0))
         if options.penalty_alpha:
@@ -375,14 +390,16 @@ class Generation:
             yield from contrastive_search(sequence, self.output, logits, hidden)
         else:
             self._drafted, self._accepted = yield from decode_loop(
-                sequence, self.output, logits, self._keep, self._context.new_drafter
+                sequence, self.output, logits, self._keep, speculate, pauses=self._context.is_streamed
             )
         return [self.output]
 
-    def _sample(self, prompt: TokenSequence, logits: Floats, number: int) -> Job[Continuation]:
+    def _sample(
+        self, prompt: TokenSequence, logits: Floats, speculate: Callable[[], Speculation] | None, number: int
+    ) -> Job[Continuation]:
         output, sequence = self.output.fork(), prompt.fork()
         try:
-            counts = yield from decode_loop(sequence, output, logits, self._keep, self._context.new_drafter, number)
+            counts = yield from decode_loop(sequence, output, logits, self._keep, speculate, number)
         finally:
             sequence.release()
         self._drafted, self._accepted = self._drafted + counts[0], self._accepted + counts[1]

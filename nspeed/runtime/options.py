@@ -23,6 +23,7 @@ from nspeed.utils.validation import Number, WholeNumber, choose, declarations, o
 
 UNTIL_THE_END = -1
 WHOLE_PROMPT = -1
+DRAFT_MODES = ("auto", "off", "lookup")
 TASKS = ("transcribe", "translate")
 # A model's generation config may turn these on, and nspeed lacks them.
 UNSUPPORTED_SETTINGS = ("guidance_scale", "watermarking_config", "token_healing")
@@ -44,6 +45,7 @@ _FACTOR = Number(1e-6, 1e6)
 # Each takes the ids so far, the prompt's included, and the row of logits for the next token or the one just chosen.
 LogitsProcessor: TypeAlias = Callable[[list[int], Floats], ArrayLike | None]
 StoppingCriterion: TypeAlias = Callable[[list[int], Floats], object]
+DraftMode: TypeAlias = Literal["auto", "off", "lookup"]
 
 
 class LoadedModel(Protocol):
@@ -107,7 +109,7 @@ class GenerationOptions(TypedDict, total=False):
     logprobs: bool | None
     prompt_logprobs: bool | None
     keep: int | None
-    draft: Literal["lookup"] | LoadedModel | None
+    draft: DraftMode | LoadedModel | None
     batch_size: int | None
     language: str | None
     task: Literal["transcribe", "translate"] | None
@@ -352,11 +354,11 @@ class Options:
     )
 
     # Speculative decoding. The model checks a draft model against itself.
-    draft: Literal["lookup"] | LoadedModel | None = option(  # noqa: RUF009
-        None,
-        help="Speculative decoding, with a draft model or by prompt lookup.",
-        metavar="MODEL|lookup",
-        choices=["lookup"],
+    draft: DraftMode | LoadedModel = option(  # noqa: RUF009
+        "auto",
+        help="What guesses ahead: the best at hand, nothing, n-grams, or a small model.  [default: auto]",
+        metavar="auto|off|lookup|MODEL",
+        choices=DRAFT_MODES,
         is_path=True,
     )
     # Past this many, a step is bound by arithmetic, so more would add cache memory and no speed.
@@ -494,8 +496,9 @@ def _check_mode(options: Options) -> None:
             if getattr(options, name) != getattr(Options, name):
                 raise OptionError(f"{name} {reason}.")
 
+    draft = [] if options.draft == "off" else ["draft"]
     if options.penalty_alpha:
-        refuse(["do_sample", "num_beams", "draft", "keep"], "cannot be combined with penalty_alpha. Leave one out")
+        refuse(["do_sample", "num_beams", *draft, "keep"], "cannot be combined with penalty_alpha. Leave one out")
         if not 2 <= options.top_k <= _MOST_SEQUENCES:
             raise OptionError(f"With penalty_alpha, top_k counts the candidates. Use 2 to {_MOST_SEQUENCES}.")
     elif not options.do_sample:
@@ -504,7 +507,7 @@ def _check_mode(options: Options) -> None:
         names = [name for name in _of_mode("sampling") if name != "top_k"]
         refuse(names, "has no effect without sampling. Set do_sample=True, or leave it out")
     if options.num_beams > 1:
-        refuse(["draft"], "cannot be combined with num_beams. Leave one out")
+        refuse(draft, "cannot be combined with num_beams. Leave one out")
         if options.num_return_sequences > options.num_beams:
             raise OptionError(f"num_return_sequences cannot be more than num_beams, which is {options.num_beams}.")
     else:

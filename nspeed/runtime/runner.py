@@ -5,7 +5,7 @@ since its keys and values are of no use to another.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -52,6 +52,15 @@ class SequenceInput:
     spans: Sequence[tuple[int, int]] = ()  # Runs of positions that may attend both ways. No step can end inside one.
     token_types: Sequence[int] | None = None  # For a model that has them. Otherwise each is 0.
     pool_start: int = 0  # The first token that is pooled.
+    guesses: int = 0  # How many of the last tokens are a draft, which the step may leave out. Each has an output row.
+
+    def without_last(self, count: int) -> "SequenceInput":
+        """With so many fewer of its guesses."""
+        if not count:
+            return self
+        places = None if self.coordinates is None else self.coordinates[:, :-count]
+        fewer = replace(self, logits=self.logits - count, guesses=self.guesses - count)
+        return replace(fewer, token_ids=self.token_ids[:-count], coordinates=places)
 
 
 class Runner:

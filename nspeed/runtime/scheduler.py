@@ -15,7 +15,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Generic, NamedTuple, Self, TypeAlias, TypeVar, cast
 
 import numpy as np
@@ -29,6 +29,7 @@ from nspeed.runtime.cache.recurrent_state import LOG_TOKENS
 from nspeed.runtime.engine import BaseEngine
 from nspeed.runtime.multimodal.inputs import MultimodalInputs
 from nspeed.runtime.runner import MAX_STEP_TOKENS, SequenceInput
+from nspeed.runtime.step_costs import StepCosts
 from nspeed.utils.forks import after_fork
 
 T = TypeVar("T")
@@ -54,6 +55,13 @@ class StepOutput(NamedTuple):
 
 
 Job: TypeAlias = Generator[StepRequest, StepOutput, T]
+
+PAUSE = StepRequest([])  # Runs nothing, and hands control to the caller. Not for a job in a `Batch`.
+_NO_OUTPUT = StepOutput(np.empty((0, 0), np.float32), np.empty((0, 0), np.float32))
+
+
+def _without_guesses(request: StepRequest) -> StepRequest:
+    return request._replace(inputs=[one.without_last(one.guesses) for one in request.inputs])
 
 
 def _merge(requests: Sequence[StepRequest]) -> StepRequest:
@@ -94,6 +102,7 @@ class Scheduler:
         self.engine = engine
         # A step may hold nearly two chunks from each of two callers.
         self.prompt_chunk = min(engine.prompt_chunk, MAX_STEP_TOKENS // 8)
+        self.costs = StepCosts(engine.has_experts)
         self._forget_callers()
         after_fork(self._forget_callers)
 
@@ -125,7 +134,7 @@ class Scheduler:
             try:
                 request = next(job)
                 while True:
-                    request = job.send(self._step(request))
+                    request = job.send(_NO_OUTPUT if request is PAUSE else self._step(request))
                     yield
             except StopIteration as end:
                 result: T = end.value
@@ -182,15 +191,28 @@ class Scheduler:
             self._run_step(tickets)
             return
         except OutOfMemoryError as error:
-            if len(tickets) == 1:
+            if len(tickets) == 1 and not any(one.guesses for one in tickets[0].request.inputs):
                 tickets[0].output = error
                 return
+        if len(tickets) == 1:
+            return self._serve_without_guesses(tickets[0])
         for ticket in tickets:
             self._serve([ticket])
 
+    def _serve_without_guesses(self, ticket: _Ticket) -> None:
+        """The output keeps its shape, since a `Batch` splits it. A job tells by its sequence's length what has run."""
+        inputs, plain = ticket.request.inputs, _Ticket(_without_guesses(ticket.request))
+        self._serve([plain])
+        ticket.output = plain.output
+        if isinstance(plain.output, StepOutput):
+            copies = [
+                n for one in inputs for n in [*[1] * (one.logits - one.guesses - 1), one.guesses + 1][: one.logits]
+            ]
+            ticket.output = StepOutput(*(rows.repeat(copies, axis=0) for rows in plain.output))
+
     def _run_step(self, tickets: list[_Ticket]) -> None:
         requests = [ticket.request for ticket in tickets]
-        inputs, _, wants_hidden, _ = _merge(requests)
+        inputs, prompt_tokens, wants_hidden, _ = _merge(requests)
         for one in inputs:
             one.sequence.slide()
             if len(tickets) > 1:
@@ -198,6 +220,7 @@ class Scheduler:
         lengths = [one.sequence.length for one in inputs]
         width = self.engine.hidden_size if wants_hidden else 0
         hidden = np.empty((sum(one.logits for one in inputs), width), np.float32)
+        started = self.costs.clock()
         try:
             logits = self.engine.step(inputs, hidden=hidden) if wants_hidden else self.engine.step(inputs)
         except BaseException:
@@ -205,6 +228,8 @@ class Scheduler:
             for one, length in zip(inputs, lengths, strict=True):
                 one.sequence.truncate(length)
             raise
+        seconds = 0 if prompt_tokens else self.costs.clock() - started
+        self.costs.record(len(inputs), sum(len(one.token_ids) for one in inputs), seconds)
         for ticket, output in zip(tickets, _split(StepOutput(logits, hidden), requests), strict=True):
             ticket.output = output
 
@@ -246,7 +271,12 @@ class ScheduledJob(Generic[T]):
             return self._request
         sequence = self._request.inputs[0].sequence
         if sequence.length in self._history:
-            return self._history[sequence.length]
+            request = self._history[sequence.length]
+            one = request.inputs[0]
+            # Of its guesses, those stayed that come before the next request's tokens.
+            ends = range(sequence.length + len(one.token_ids) - one.guesses, sequence.length + len(one.token_ids) + 1)
+            end = next((end for end in ends if end in self._history or end == self._preempted_at), ends[-1])
+            return request._replace(inputs=[replace(one.without_last(ends[-1] - end), guesses=0)])
         # RoPE may depend on the final length, so these tokens get that of the request which followed them.
         end, following = next(iter(self._history.items()), (self._preempted_at, self._request))
         final_length = end + len(following.inputs[0].token_ids) + following.inputs[0].remaining
@@ -319,6 +349,9 @@ class Batch:
         if not self.scheduled:
             return
         self.steps += 1
+        guesses = {job: one.guesses for job, request in self.scheduled.items() for one in request.inputs if one.guesses}
+        if guesses and not self._fit(self.running, guesses):
+            self.scheduled = {job: _without_guesses(request) for job, request in self.scheduled.items()}
         chosen = list(self.scheduled.values())
         self._evict_prefixes(chosen)
         for job, output in zip(self.scheduled, _split((yield _merge(chosen)), chosen), strict=True):
@@ -335,11 +368,12 @@ class Batch:
     def _request(self, job: ScheduledJob[Any]) -> StepRequest:
         return job.request(self._scheduler, self._keep_history)
 
-    def _fit(self, jobs: list[ScheduledJob[Any]]) -> bool:
+    def _fit(self, jobs: list[ScheduledJob[Any]], guesses: dict[ScheduledJob[Any], int] | None = None) -> bool:
         """Whether there are pages for their tokens so far, even if they share none."""
         if self._most_pages is None or len(jobs) == 1:
             return True
-        return sum(self._scheduler.engine.pages_for(len(job.token_ids())) for job in jobs) <= self._most_pages
+        lengths = (len(job.token_ids()) + (guesses or {}).get(job, 0) for job in jobs)
+        return sum(map(self._scheduler.engine.pages_for, lengths)) <= self._most_pages
 
     def _preempt_or_resume(self) -> None:
         while not self._fit(self.running):
@@ -434,11 +468,11 @@ class TokenSequence:
         child.tokens, child.cached = list(self.tokens), self.cached.fork()
         return child
 
-    def next_input(self, logits: int = 1) -> SequenceInput:
-        """The tokens that are still to be run."""
+    def next_input(self, guesses: int = 0) -> SequenceInput:
+        """The tokens that are still to be run, of which the last `guesses` are a draft."""
         self._note_final_length(len(self.tokens))
         ids = self.tokens[self.cached.length :]
-        return self._with_media(SequenceInput(self.cached, ids, logits))
+        return self._with_media(SequenceInput(self.cached, ids, 1 + guesses, guesses=guesses))
 
     def _changes_rope(self, final_length: int) -> bool:
         return self._rope.valid_until(final_length) != self._rope.valid_until(self._final_length)

@@ -87,7 +87,7 @@ class LoadedModel:
         # An embedder keeps no pages between steps.
         is_pooled = engine.output != ir.LOGITS
         most_tokens = model.context_length if is_pooled else fitting * PAGE_TOKENS
-        self.preprocessor = Preprocessor(model, most_tokens, settings.chat_defaults)
+        self.preprocessor = Preprocessor(model, most_tokens, settings.chat_defaults, settings.draft)
         # A transcription has several sequences, so it cannot be preempted. Its context is short.
         self.thread = SchedulerThread(model, report, settings.batch_size, None if model.speech or is_pooled else pages)
 

@@ -31,9 +31,12 @@ _MOST_COUNTED = 1 << 19  # A client counts tokens to learn whether they fit, so 
 class Preprocessor:
     """Safe to call from several threads."""
 
-    def __init__(self, model: Model, cache_tokens: int, chat_defaults: Mapping[str, Any]) -> None:
+    def __init__(self, model: Model, cache_tokens: int, chat_defaults: Mapping[str, Any], draft: Any = "auto") -> None:
         """`chat_defaults` are options of `generate` for the chats that do not set them."""
         self.model, self._engine, self._chat_defaults = model, model.engine, chat_defaults
+        self._draft = draft
+        if self._engine.output == ir.LOGITS and not model.speech:
+            model.generator.speculation(draft)  # One that cannot work is refused now, and not with each request.
         self.most_tokens = min(model.context_length, cache_tokens)
 
     @cached_property
@@ -80,7 +83,7 @@ class Preprocessor:
             for name, default in self._chat_defaults.items():
                 own = options.get(name)
                 options[name] = default if own is None else default | own if isinstance(own, dict) else own
-        context = self.model.generator.prepare(options | {"max_new_tokens": UNTIL_THE_END})
+        context = self.model.generator.prepare(options | {"max_new_tokens": UNTIL_THE_END, "draft": self._draft})
         return replace(context, prefixes=context.prefixes.salted(request.sampling.salt()))
 
     def _chat(self, request: TextRequest, context: GenerationContext, most_tokens: int) -> PreparedChat:

@@ -14,6 +14,7 @@ class ServerSettings:
     any_name: bool = True  # Whether a request for another model gets the only one.
     # Options of `generate`, for the chats that do not set them.
     chat_defaults: Mapping[str, Any] = field(default_factory=dict)
+    draft: Any = "auto"  # As in `generate`, for every request.
     api_key: str | None = field(default=None, repr=False)
     host: str = option("127.0.0.1", help="The address to listen on.  [default: {default}]")
     on_loopback: bool = True

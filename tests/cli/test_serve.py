@@ -65,6 +65,18 @@ def test_it_serves_several_models_by_their_files_names(f32_file):
         assert reply["model"] == TINY_FILE.stem
 
 
+def test_a_draft_model_changes_no_reply(f32_file):
+    def reply_and_steps(draft):
+        with ns_serve("-m", f32_file, "--draft", draft) as (_, port):
+            body = {"prompt": "Hi", "max_tokens": 40, "temperature": 0, "logprobs": 2, "ignore_eos": True}
+            reply = json.loads(ask(port, "/v1/completions", body)[1])
+            steps = re.search(r"^nspeed_steps_total (\S+)", ask(port, "/metrics")[1], re.MULTILINE)
+        return (reply["choices"], reply["usage"]), float(steps[1])
+
+    (plain, every_step), (drafted, _) = reply_and_steps("off"), reply_and_steps(f32_file)
+    assert (drafted, every_step) == (plain, 40)
+
+
 def test_a_long_prompt_outlasts_a_restart_for_its_user_alone(f32_file, tmp_path):
     def replies(*users):
         with ns_serve("-m", long_file, "-m", f32_file, "--prompt_cache", tmp_path / "kept") as (process, port):

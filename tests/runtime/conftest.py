@@ -1,6 +1,7 @@
 import pytest
 
 import nspeed
+from nspeed.runtime.decoding import speculative
 from support.models.checkpoints import reference_model, tiny_checkpoint
 
 
@@ -29,3 +30,11 @@ def model(f32_file):
 @pytest.fixture(scope="session")
 def reference(checkpoint):
     return reference_model(checkpoint)
+
+
+@pytest.fixture
+def eager_guesses(monkeypatch):
+    """Speculation never backs off, so that a tiny model's sequences are often cut back."""
+    monkeypatch.setattr(speculative._Calibration, "chance", lambda self, claimed: 0.8 * bool(claimed))
+    for name, value in (("_FIRST_HIT_RATE", 2), ("_FIRST_TRIES", 10**6), ("_MEMORY", 0)):
+        monkeypatch.setattr(speculative, name, value)

@@ -25,12 +25,25 @@ def write_long_rope(folder):
     return tiny_checkpoint(folder, rope_scaling=scaling, original_max_position_embeddings=36)
 
 
-@pytest.mark.parametrize("write", [write_windowed, write_jamba, write_t5, write_long_rope])
-def test_jobs_that_take_turns_in_a_small_cache_give_their_lone_tokens(tmp_path, write):
+def write_dynamic_rope(folder):
+    return tiny_checkpoint(folder, rope_scaling={"type": "dynamic", "factor": 4.0}, max_position_embeddings=90)
+
+
+@pytest.mark.parametrize("repeats", [False, True])  # Then tokens are guessed, some rightly and some not.
+@pytest.mark.parametrize("write", [write_windowed, write_jamba, write_t5, write_long_rope, write_dynamic_rope])
+def test_jobs_that_take_turns_in_a_small_cache_give_their_lone_tokens(tmp_path, write, repeats):
     prompts = [np.random.default_rng(count).integers(8, 256, count).tolist() for count in (3, 30, 17, 40)]
-    options = {"max_new_tokens": 80, "eos_token_id": [], "do_sample": True, "seed": 0}
+    options = {"max_new_tokens": 80, "eos_token_id": [], "do_sample": True, "seed": 0, "logprobs": True}
+    if repeats:
+        options["sequence_bias"] = [
+            [[20], 20.0],
+            [[20, 21], 40.0],
+            [[21, 22], 40.0],
+            [[22, 20], 20.0],
+            [[22, 23], 40.0],
+        ]
     with nspeed.load(nspeed.convert_model(write(tmp_path), tmp_path / "f32.gguf"), threads=1, prompt_chunk=20) as model:
-        expected = [model.generate(prompt, **options).token_ids for prompt in prompts]
+        expected = [model.generate(prompt, draft="off", **options) for prompt in prompts]
         model.reset_cache()
         # Five pages, and the recurrent states of the longest job and of one that has just begun.
         held, states = [], model.engine.states
@@ -40,7 +53,10 @@ def test_jobs_that_take_turns_in_a_small_cache_give_their_lone_tokens(tmp_path, 
         thread.submit(jobs)
         wait_until(lambda: not thread.load)
         thread.close()
-        assert [job.result.token_ids for job in jobs] == expected
+        assert [job.error for job in jobs] == [None] * len(jobs)
+        outcomes = [(job.result.token_ids, job.result.logprobs) for job in jobs]
+        assert outcomes == [(one.token_ids, one.logprobs) for one in expected]
+        assert not repeats or all(job.result.timings.accepted_tokens for job in jobs)
         assert thread.batch.preemptions > 1
         assert max(held) <= most
         assert_no_page_is_held(model)

@@ -41,6 +41,21 @@ def test_sixteen_replies_at_once_equal_the_lone_ones(served, lone_replies):
     assert len(steps) < 50
 
 
+def test_guesses_save_steps_and_change_no_reply(f32_file, alone):
+    looping = {"logprobs": 3, "max_tokens": 60, "extra_body": {"ignore_eos": True, "repetition_penalty": 0.2}}
+    requests, found = [request(number) | looping for number in (0, 1)], {}
+    for draft in ("off", "auto", alone):
+        with serving(f32_file, draft=draft) as served:
+            found[draft] = all_at_once(served, requests)
+            served.assert_no_page_is_held()
+    plain, every_step = found.pop("off")
+    for replies, steps in found.values():
+        assert replies == plain
+        assert len(steps) < len(every_step) - 10
+    with pytest.raises(nspeed.OptionError, match="draft cannot be"), serving(f32_file, draft="on"):
+        pass
+
+
 def test_replies_that_outgrow_the_cache_together_take_turns(f32_file, lone_replies):
     page_bytes = 32 * 2 * 2 * 32 * 4  # Tokens, layers, keys and values, their width, f32.
     with serving(f32_file, cache_mb=8.5 * page_bytes / 1e6, prompt_chunk=24) as served:
@@ -83,7 +98,7 @@ def test_layers_with_a_sliding_window_count_only_that_against_the_cache(tmp_path
 
 def test_a_long_prompt_stalls_neither_a_stream_nor_a_short_prompt(f32_file):
     with (
-        serving(f32_file, prompt_chunk=16) as served,
+        serving(f32_file, prompt_chunk=16, draft="off") as served,
         ThreadPoolExecutor() as pool,
         watched_steps(served.model, held=True) as (steps, permits),
     ):

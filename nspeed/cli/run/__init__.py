@@ -23,7 +23,7 @@ from nspeed.cli.run.prompts import is_chat, prepare_prompts, prompts_from_flags
 from nspeed.formats.source import Progress
 from nspeed.paths import newest_first
 from nspeed.runtime.model import Model
-from nspeed.runtime.options import CHAT_OPTIONS, UNTIL_THE_END, Options
+from nspeed.runtime.options import CHAT_OPTIONS, DRAFT_MODES, UNTIL_THE_END, Options
 
 
 @click.command(
@@ -60,7 +60,7 @@ def command(**flags: Any) -> None:
             name, is_fallback = _model_name(flags["model"], progress)
             model = stack.enter_context(load(name, progress=progress, **loading))
             model.engine.require(ir.LOGITS)
-            if options.get("draft", "lookup") != "lookup":
+            if options.get("draft", "auto") not in DRAFT_MODES:
                 draft = load(
                     options["draft"], threads=flags["threads"], tokenizer=flags["tokenizer"], progress=progress
                 )

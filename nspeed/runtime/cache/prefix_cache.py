@@ -120,6 +120,10 @@ class PrefixCache:
             raise OptionError("prompt_cache writes what prefix_cache keeps, and that is off. Leave one of them out.")
         self._store.disk = disk
 
+    @property
+    def salt(self) -> bytes:
+        return self._salt
+
     def salted(self, salt: bytes) -> Self:
         """The same cache, in which only what was kept under this salt can be found."""
         view = copy.copy(self)

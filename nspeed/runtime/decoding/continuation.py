@@ -99,7 +99,12 @@ class Continuation:
         return scores
 
     def choices(self, logits: Floats) -> Floats:
-        """Like `scores`, for a sequence that has to go on."""
+        """Like `scores`, for a sequence that has to go on. It makes no copy if nothing could change the logits."""
+        options = self.options
+        is_watched = options.logits_processor or options.stopping_criteria or self._constraint
+        if not (is_watched or options.renormalize_logits) and self._processors[0].is_idle(self.ids):
+            finite_peak(logits)
+            return logits
         scores = self.scores(logits)
         if scores.max() == -np.inf:
             raise OptionError(NO_TOKEN_LEFT)
@@ -113,7 +118,7 @@ class Continuation:
             self.score = math.fsum(self.logprobs) / len(self.logprobs)
 
     def append(self, token: int, scores: Floats, logprob: float | None) -> None:
-        self.ids = np.append(self.ids, token)
+        self.ids = np.concatenate((self.ids, (token,)))
         self.tokens.append(token)
         if logprob is not None:
             self.logprobs.append(logprob)

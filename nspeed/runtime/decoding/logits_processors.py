@@ -1,6 +1,6 @@
 """transformers' built-in logits processors, in its order: biases, penalties, and tokens that are banned or forced.
 
-A new one goes into `LogitsProcessors.apply`.
+A new one goes into `LogitsProcessors.apply`, and its option into `_OPTIONS`.
 """
 
 import math
@@ -15,6 +15,11 @@ from nspeed.runtime.decoding.sampling import Ids
 from nspeed.runtime.options import Options
 
 _HIGHEST_SCORE = 1e20  # It outweighs any logit, and stays finite in float32 under the strongest penalties.
+_OPTIONS = (
+    *("sequence_bias", "encoder_repetition_penalty", "repetition_penalty", "no_repeat_ngram_size"),
+    *("encoder_no_repeat_ngram_size", "bad_words_ids", "forced_bos_token_id", "forced_eos_token_id"),
+    *("exponential_decay_length_penalty", "suppress_tokens", "begin_suppress_tokens"),
+)
 
 
 @dataclass(frozen=True)
@@ -58,6 +63,11 @@ class LogitsProcessors:
         self._suppressed = np.array(options.suppress_tokens, np.int64)
         # A forced BOS is not the beginning of the text.
         self._beginning = int(prompt_length <= 1 and bool(options.forced_bos_token_id))
+        self._is_unused = all(getattr(options, name) == getattr(Options, name) for name in _OPTIONS)
+
+    def is_idle(self, ids: Ids) -> bool:
+        """Whether `apply` is sure to change nothing."""
+        return self._is_unused and len(ids) - self._prompt_length >= self._limits.least
 
     def apply(self, scores: Floats, ids: Ids) -> None:
         options, count = self._options, len(ids) - self._prompt_length

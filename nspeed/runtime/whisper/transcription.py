@@ -65,6 +65,8 @@ class Transcriber:
         for medium in media.items:
             self._generator.media.require(medium)
         chosen = {name: value for name, value in given.items() if value is not None}
+        if chosen.get("draft") in ("auto", "off"):  # Neither asks for more than a speech model does.
+            del chosen["draft"]
         for field in fields(Options):
             if field.name in chosen and field.name not in _OPTIONS:
                 raise OptionError(f"{field.name} does not apply to a speech model. Leave it out.")

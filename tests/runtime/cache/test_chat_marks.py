@@ -16,7 +16,7 @@ OUR_TEMPLATE = (
 )
 SYSTEM = {"role": "system", "content": "Sort the parcels by weight, and then by street. " * 14}
 OPENING = "<|im_start|>assistant\n"
-FEW = {"max_new_tokens": 12, "min_new_tokens": 12, "logprobs": True}
+FEW = {"max_new_tokens": 12, "min_new_tokens": 12, "logprobs": True, "draft": "off"}  # Guesses would be counted.
 
 
 def user(text):
@@ -84,13 +84,15 @@ def test_an_agent_runs_only_what_its_template_has_changed(path, template):
             for turn in [[user("Which is the heaviest?")], *turns]:
                 chat += turn
                 prompt = model.tokenizer.encode(model.tokenizer.chat_text(chat, tools=tools), False)
-                assert model.generate(prompt, **FEW).timings.reused_tokens == shared_length(before, prompt)
+                assert model.generate(prompt, **FEW | {"draft": "auto"}).timings.reused_tokens == shared_length(
+                    before, prompt
+                )
                 before = prompt
             chat.append({"role": "assistant", "content": "The first."})
 
 
 def test_so_do_those_through_the_server(path, template):
-    with serving(path, template, prompt_chunk=128) as served:
+    with serving(path, template, prompt_chunk=128, draft="off") as served:
         options = {"max_tokens": 12, "extra_body": {"min_tokens": 12}}
         assert_turns_run_only_what_is_new(served.model, lambda chat: served.chat(chat, **options).usage.prompt_tokens)
 

@@ -58,11 +58,11 @@ def bits(result):
 
 def assert_as_fresh(fresh, calls):
     for prompt, options, result in calls:
-        assert bits(result) == bits(fresh.generate(prompt, **options | {"draft": None})), (len(prompt), options)
+        assert bits(result) == bits(fresh.generate(prompt, **options | {"draft": "off"})), (len(prompt), options)
 
 
 @pytest.mark.parametrize("seed", range(2))
-def test_threads_batches_beams_drafts_and_dropped_streams(path, fresh, seed, tmp_path, monkeypatch):
+def test_threads_batches_beams_drafts_and_dropped_streams(path, fresh, seed, tmp_path, monkeypatch, eager_guesses):
     monkeypatch.setattr(prefix_cache, "_DEFAULT_BYTES", 40 * fresh.engine.pages.page_bytes)
     settings = {"threads": 1, "context_length": CONTEXT, "prompt_chunk": 48}
 

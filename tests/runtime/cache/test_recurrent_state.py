@@ -141,8 +141,8 @@ def test_sequences_that_share_a_state_leave_it_as_it_is(model, fresh, options):
         np.testing.assert_allclose(one.logprobs, log_softmax(logits, axis=1)[range(30), one.token_ids], atol=1e-5)
 
 
-def test_speculation_is_lossless(model, fresh, tmp_path):
-    expected = fresh.generate(PROMPT * 2, **THIRTY)
+def test_speculation_is_lossless(model, fresh, tmp_path, eager_guesses):
+    expected = fresh.generate(PROMPT * 2, draft="off", **THIRTY)
     with nspeed.load(nspeed.convert_model(write_jamba(tmp_path, seed=1), tmp_path / "other.gguf"), threads=1) as other:
         results = [model.generate(PROMPT * 2, draft=draft, **THIRTY) for draft in ("lookup", fresh, other)]
     assert all((one.token_ids, one.logprobs) == (expected.token_ids, expected.logprobs) for one in results)

@@ -94,14 +94,16 @@ def test_a_prefix_serves_only_prompts_with_its_frequencies(case, dynamic):
 
 
 @pytest.mark.parametrize("length", [64, 67, 70, 71])
-def test_guesses_change_no_bit(case, length):
+def test_guesses_change_no_bit(case, length, eager_guesses):
     with case.load() as model, case.load() as draft:
-        plain, drafted = (greedy(model, TOKENS[:length], draft=one) for one in (None, draft))
+        plain, drafted = (greedy(model, TOKENS[:length], draft=one) for one in ("off", draft))
         assert drafted.logprobs == plain.logprobs
         assert drafted.timings.accepted_tokens or length > THRESHOLD - 2
         assert greedy(draft, TOKENS[:length]).logprobs == plain.logprobs
         repeating = {"logits_processor": [lambda ids, scores: scores.put(ids[-4], 1e4)]}
-        plain, drafted = (greedy(model, (TOKENS[:4] * 20)[:length], draft=one, **repeating) for one in (None, "lookup"))
+        plain, drafted = (
+            greedy(model, (TOKENS[:4] * 20)[:length], draft=one, **repeating) for one in ("off", "lookup")
+        )
         assert drafted.logprobs == plain.logprobs
         assert_no_page_is_held(draft)
 

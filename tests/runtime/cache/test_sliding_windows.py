@@ -61,7 +61,7 @@ def test_a_prefix_is_reused_only_where_its_window_is_kept(windowed):
         assert_no_page_is_held(model)
 
 
-def test_speculation_takes_tokens_back_across_pages(windowed, f32_file):
+def test_speculation_takes_tokens_back_across_pages(windowed, f32_file, eager_guesses):
     with nspeed.load(windowed[0], threads=1) as model, nspeed.load(f32_file, threads=1) as stranger:
         options = {"max_new_tokens": 130, **ENDLESS}
         expected = model.generate(TOKENS[:5], **options).token_ids

@@ -51,7 +51,7 @@ def test_a_later_turn_reuses_the_first_and_is_as_in_transformers(made):
     assert result.timings.reused_tokens > 24
 
 
-def test_chunks_caches_batches_and_guesses_change_no_bit(made):
+def test_chunks_caches_batches_and_guesses_change_no_bit(made, eager_guesses):
     nearly = A.copy()
     nearly.paste((0, 0, 0), (44, 28, 48, 32))
     each, text = [[A], [nearly], [B], [A, B], [B, A], None, [A], [A, B]], "the fox the fox the fox the"
