@@ -1,6 +1,6 @@
 """Measure what each way of decoding costs against greedy search, and what each cache type costs. Prints Markdown.
 
-    python benchmarks/decoding.py modes -m model-int4-g128.gguf [--draft small.gguf]
+    python benchmarks/decoding.py modes -m model-int4-g128.gguf
     python benchmarks/decoding.py cache -m model-int4-g128.gguf --text wiki.test.raw
 
 A shared machine's speed drifts, so the contenders take turns, and a ratio is the median of the rounds' ratios.
@@ -22,21 +22,6 @@ from nspeed.runtime.cache.cache_type import CACHE_TYPES
 from nspeed.utils.system import cpu_name
 
 FREE_TEXT = "Write a long story about a lighthouse keeper who finds something strange on the beach."
-COPY_AND_EDIT = '''Rename the variable `total` to `amount` in this code. Reply with the whole code, and nothing else.
-
-```python
-def invoice(items, tax_rate, discount=0.0):
-    """Return the price of an order, with tax."""
-    total = 0.0
-    for name, price, quantity in items:
-        if quantity <= 0:
-            raise ValueError(f"The quantity of {name} must be positive")
-        total += price * quantity
-    if discount:
-        total -= total * discount
-    shipping = 0.0 if total > 100 else 4.95
-    return round(total * (1 + tax_rate) + shipping, 2)
-```'''
 
 SAMPLE = {"do_sample": True, "seed": 0, "temperature": 0.8, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
 SEARCHES = {
@@ -82,34 +67,15 @@ def ratio(above: Sequence[nspeed.Result], below: Sequence[nspeed.Result]) -> str
 
 
 def modes(args: argparse.Namespace) -> None:
-    with ExitStack() as stack:
-        model = stack.enter_context(nspeed.load(args.model, threads=args.threads, prefix_cache=False))
-        drafts: dict[str, dict[str, Any]] = {"Lookup": {"draft": "lookup"}}
-        if args.draft:
-            small = stack.enter_context(nspeed.load(args.draft, threads=args.threads, prefix_cache=False))
-            drafts["Draft model"] = {"draft": small}
+    with nspeed.load(args.model, threads=args.threads, prefix_cache=False) as model:
         describe(model)
         model.generate(FREE_TEXT, num_beams=4, max_new_tokens=40)  # Touches the weights, and makes the pages.
 
         # A whole page of tokens, because what a beam's fork copies depends on where in the page it is.
         contenders = {"Greedy": {}, **SEARCHES}
-        runs = take_turns(model, FREE_TEXT, contenders, args.rounds, max_new_tokens=33, eos_token_id=[])
+        runs = take_turns(model, FREE_TEXT, contenders, args.rounds, max_new_tokens=33, eos_token_id=[], draft="off")
         rows = [[name, milliseconds(results), ratio(results, runs["Greedy"])] for name, results in runs.items()]
         table(["Search", "ms per step", "Greedy steps"], rows)
-
-        rows = []
-        for task, text in (("Copy and edit", COPY_AND_EDIT), ("Free text", FREE_TEXT)):
-            runs = take_turns(model, text, {"None": {}, **drafts}, -(-args.rounds // 2), max_new_tokens=128)
-            for name, results in runs.items():
-                first = results[0]
-                if first.token_ids != runs["None"][0].token_ids:
-                    raise SystemExit(f"{name} changed the output of the task {task!r}.")
-                counts = [
-                    str(len(first.token_ids)),
-                    f"{first.timings.accepted_tokens} of {first.timings.drafted_tokens}",
-                ]
-                rows.append([task, name, *counts, milliseconds(results), ratio(runs["None"], results)])
-        table(["Task", "Draft", "Tokens", "Guesses accepted", "ms per token", "Speed-up"], rows)
 
 
 def cache(args: argparse.Namespace) -> None:
@@ -157,8 +123,7 @@ def main() -> None:
     common.add_argument("-r", "--rounds", type=int, default=5)
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parts = parser.add_subparsers(required=True)
-    part = parts.add_parser("modes", parents=[common], help="beams, sampling and speculation against greedy search")
-    part.add_argument("--draft", type=Path, help="also speculate with this model")
+    part = parts.add_parser("modes", parents=[common], help="beams and sampling against greedy search")
     part.set_defaults(run=modes)
     part = parts.add_parser("cache", parents=[common], help="each cache type's KL and decode speed")
     part.add_argument("--text", type=Path, required=True, help="a UTF-8 file of prose")

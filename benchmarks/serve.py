@@ -4,6 +4,7 @@
 
 A rate is the tokens of all replies over the time from the first request to the last reply's end, prompts included.
 A shared machine's speed drifts, so the two take turns, and the ratio is the median of the rounds' ratios.
+Each --draft has a server of its own: by default one without speculation, and one with the default's.
 """
 
 import argparse
@@ -17,7 +18,7 @@ import sys
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from http.client import HTTPConnection
 from pathlib import Path
 
@@ -90,18 +91,34 @@ def main() -> None:
     parser.add_argument("-n", "--tokens", type=int, default=64, help="new tokens in each reply")
     parser.add_argument("--clients", type=int, default=8)
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--draft", action="append", help="as for ns-serve; may be repeated (default: off and auto)")
     args = parser.parse_args()
 
     flags = ["-m", args.model, "--batch_size", str(args.clients), *(["-t", args.threads] if args.threads else [])]
-    with server(flags) as port:
-        measure(port, args.clients, 2)
-        rounds = [[measure(port, clients, args.tokens) for clients in (1, args.clients)] for _ in range(args.rounds)]
+    drafts = args.draft or ["off", "auto"]
+    runs: dict[tuple[str, int], list[tuple[float, float]]] = {
+        (draft, clients): [] for draft in drafts for clients in (1, args.clients)
+    }
+    with ExitStack() as stack:
+        ports = {draft: stack.enter_context(server([*flags, "--draft", draft])) for draft in drafts}
+        for port in ports.values():
+            measure(port, args.clients, 2)
+        for _ in range(args.rounds):
+            for (draft, clients), measured in runs.items():
+                measured.append(measure(ports[draft], clients, args.tokens))
     print(f"{Path(args.model).name} on {cpu_name()}, {args.tokens} tokens a reply, {args.rounds} rounds\n")
-    print("| Clients | Tokens/s | Tokens a step | Ratio |\n|--:|--:|--:|--:|")
-    for column, clients in enumerate((1, args.clients)):
-        rates, sharing = zip(*(one[column] for one in rounds), strict=True)
-        ratios = [one[column][0] / one[0][0] for one in rounds]
-        print(f"| {clients} | {spread(list(rates), 1)} | {statistics.median(sharing):.1f} | {spread(ratios, 2)} |")
+    print("| Draft | Clients | Tokens/s | Tokens a step | Against one client |\n|---|--:|--:|--:|--:|")
+    for (draft, clients), measured in runs.items():
+        rates, sharing = zip(*measured, strict=True)
+        ratios = [rate / alone for rate, (alone, _) in zip(rates, runs[draft, 1], strict=True)]
+        cells = (
+            Path(draft).name,
+            clients,
+            spread(list(rates), 1),
+            f"{statistics.median(sharing):.2f}",
+            spread(ratios, 2),
+        )
+        print(f"| {' | '.join(map(str, cells))} |")
 
 
 if __name__ == "__main__":

@@ -1,0 +1,120 @@
+"""Measure what speculative decoding gains on chats, against `draft="off"`. Prints Markdown.
+
+    python benchmarks/speculation.py -m model-int4-g128.gguf [--draft small.gguf] [-t 2]
+
+A rate is a task's new tokens over the time from each reply's first token to its last, with a draft model's prefill.
+A shared machine's speed drifts, so the contenders take turns on each chat, and a speed-up is that within a round.
+"""
+
+import argparse
+import statistics
+from collections import defaultdict
+from collections.abc import Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import nspeed
+from nspeed.utils.system import cpu_name
+
+CHATS = [
+    "Why is the sky blue during the day and red at sunset?",
+    "I have three days in Lisbon. What should I see?",
+    "Write a long story about a lighthouse keeper who finds something strange on the beach.",
+    "Write a Python function that checks whether a number is prime, and explain how it works.",
+    "Draft a polite message to a colleague who keeps missing deadlines.",
+    "What are the advantages and drawbacks of nuclear power?",
+]
+COPY_AND_EDIT = '''Rename the variable `total` to `amount` in this code. Reply with the whole code, and nothing else.
+
+```python
+def invoice(items, tax_rate, discount=0.0):
+    """Return the price of an order, with tax."""
+    total = 0.0
+    for name, price, quantity in items:
+        if quantity <= 0:
+            raise ValueError(f"The quantity of {name} must be positive")
+        total += price * quantity
+    if discount:
+        total -= total * discount
+    shipping = 0.0 if total > 100 else 4.95
+    return round(total * (1 + tax_rate) + shipping, 2)
+```'''
+
+
+UNFILTERED = {"do_sample": True, "seed": 0, "top_k": 0, "top_p": 1.0, "min_p": 0.0}
+TASKS: dict[str, tuple[list[str], dict[str, Any]]] = {
+    "Ordinary chats": (CHATS, {}),
+    "Copy and edit": ([COPY_AND_EDIT], {}),
+    "A story at temperature 1": (CHATS[2:3], UNFILTERED | {"temperature": 1.0}),
+    "Noise, at temperature 5": (CHATS[2:3], UNFILTERED | {"temperature": 5.0, "eos_token_id": []}),
+}
+
+
+def rate(results: Sequence[nspeed.Result]) -> float:
+    """A reply's first token comes from the prompt's step."""
+    return sum(len(one.token_ids) - 1 for one in results) / sum(one.timings.decode_s for one in results)
+
+
+def spread(values: Sequence[float], digits: int) -> str:
+    return f"{statistics.median(values):.{digits}f} ({min(values):.{digits}f} to {max(values):.{digits}f})"
+
+
+def one_round(
+    model: nspeed.Model, drafts: dict[str, Any], texts: list[str], turn: int, **options: Any
+) -> dict[str, list[nspeed.Result]]:
+    results: dict[str, list[nspeed.Result]] = defaultdict(list)
+    for number, text in enumerate(texts, turn):
+        prompt: Any = [{"role": "user", "content": text}] if model.tokenizer.chat_template else text
+        for name in list(drafts)[:: -1 if number % 2 else 1]:
+            results[name].append(model.generate(prompt, draft=drafts[name], ignore_generation_config=True, **options))
+        for name in drafts:
+            if results[name][-1].token_ids != results["off"][-1].token_ids:
+                raise SystemExit(f"The draft {name} changed the reply to {text!r:.60}.")
+    return results
+
+
+def measure(args: argparse.Namespace) -> None:
+    with ExitStack() as stack:
+
+        def load(path: Path) -> nspeed.Model:
+            return stack.enter_context(nspeed.load(path, threads=args.threads, prefix_cache=False))
+
+        model = load(args.model)
+        drafts: dict[str, Any] = {"off": "off", "auto": "auto"}
+        if args.draft:
+            drafts[args.draft.name] = load(args.draft)
+        one_round(model, drafts, CHATS[:1], 0, max_new_tokens=8)  # Touches the weights.
+        print(f"{model.path.name} on {cpu_name()}, {model.engine.isa}, {model.engine.threads} threads, ", end="")
+        print(f"up to {args.tokens} tokens a reply, {args.rounds} rounds\n")
+        print("| Task | Draft | Guesses accepted | Tokens/s | Speed-up |\n|---|---|--:|--:|--:|")
+        for task, (texts, options) in TASKS.items():
+            rounds = [
+                one_round(model, drafts, texts, turn, max_new_tokens=args.tokens, **options)
+                for turn in range(args.rounds)
+            ]
+            for name in drafts:
+                timings = [result.timings for one in rounds for result in one[name]]
+                guesses = (
+                    f"{sum(one.accepted_tokens for one in timings)} of {sum(one.drafted_tokens for one in timings)}"
+                )
+                rates = spread([rate(one[name]) for one in rounds], 1)
+                gains = spread([rate(one[name]) / rate(one["off"]) for one in rounds], 2)
+                print(f"| {task} | {name} | {guesses} | {rates} | {gains} |", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("-m", "--model", type=Path, required=True)
+    parser.add_argument("--draft", type=Path, help="also speculate with this model")
+    parser.add_argument("-t", "--threads", type=int)
+    parser.add_argument("-n", "--tokens", type=int, default=100, help="the most new tokens in a reply")
+    parser.add_argument("-r", "--rounds", type=int, default=3)
+    try:
+        measure(parser.parse_args())
+    except nspeed.Error as error:
+        raise SystemExit(f"Error: {error}") from None
+
+
+if __name__ == "__main__":
+    main()
