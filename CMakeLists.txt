@@ -18,4 +18,8 @@ get_target_property(nanobind_library _native LINK_LIBRARIES)
 set_target_properties(_native ${nanobind_library} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 target_compile_options(${nanobind_library} PRIVATE $<$<CONFIG:Release>:-Os>)
 target_link_libraries(_native PRIVATE core)
+if(ZIG AND APPLE)  # That linker makes no bundles, and cannot read nanobind's list of the symbols that Python supplies.
+  set(CMAKE_SHARED_MODULE_CREATE_CXX_FLAGS -shared)
+  set_target_properties(_native PROPERTIES LINK_OPTIONS "LINKER:-undefined,dynamic_lookup,-dead_strip")
+endif()
 install(TARGETS _native LIBRARY DESTINATION nspeed)

@@ -23,9 +23,8 @@ elseif(NOT CMAKE_HOST_WIN32)
 endif()
 
 set(CMAKE_CXX_COMPILER "${ZIG}" c++ -target ${ZIG_TARGET})
-set(CMAKE_CXX_ARCHIVE_CREATE "\"${ZIG}\" ar qcs <TARGET> <OBJECTS>")
-set(CMAKE_CXX_ARCHIVE_APPEND "${CMAKE_CXX_ARCHIVE_CREATE}")
-set(CMAKE_CXX_ARCHIVE_FINISH "")
+set(CMAKE_CXX_CREATE_STATIC_LIBRARY "<CMAKE_COMMAND> -E rm -f <TARGET>" "\"${ZIG}\" ar qcs <TARGET> <OBJECTS>")
+set(CMAKE_STRIP "" CACHE FILEPATH "The linker strips")
 # zig compiles its C and C++ libraries on first use, which takes minutes, and again for each other choice of optimising
 # and stripping. So CMake's own trials get the same ones as the module.
 set(CMAKE_CXX_FLAGS_INIT "-O2 -s -fomit-frame-pointer")
