@@ -11,13 +11,15 @@ from contextlib import suppress
 from nspeed.errors import InputError, ModelFileError, OptionError
 from nspeed.formats.draft_table import ANY_TOKEN, ROW_BYTES, DraftTable, draft_table_metadata
 from nspeed.formats.source import Metadata
-from nspeed.quantize.calibration.corpus import documents
+from nspeed.quantize.calibration.corpus import REPLIES, documents
 from nspeed.quantize.calibration.corpus.chats import transcript
 from nspeed.quantize.calibration.graph import reads_text
 from nspeed.quantize.calibration.session import FloatModel
 from nspeed.quantize.calibration.text import SHARES
 
-_MOST_ROWS = 4096  # Ten times as many guess hardly better.
+# The kinds of document. What is guessed is mostly an assistant's reply, so those count twice.
+_KINDS = (*SHARES, REPLIES, REPLIES)
+_MOST_ROWS = 8192
 _LEAST_ROWS = 256
 _WEIGHTS_PER_BYTE = 2000  # So the table is at most a thousandth of a 4-bit file.
 # What follows a context counts as much as what a shorter one says, once the context has come up this often.
@@ -38,7 +40,7 @@ def learned_metadata(model: FloatModel) -> Metadata:
 
 def _texts(model: FloatModel) -> Iterator[list[int]]:
     known = model.calibration_graph.vocab_size  # A tokenizer may have added tokens that the embedding lacks.
-    for document in (one for kind in SHARES for one in documents(kind)):
+    for document in (one for kind in _KINDS for one in documents(kind)):
         with suppress(InputError):
             ids = model.tokenizer.encode(document if isinstance(document, str) else transcript(document), False)
             yield [token for token in ids if token < known]

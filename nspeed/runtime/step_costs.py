@@ -8,7 +8,7 @@ import math
 import time
 
 # The shares of a one-token step that the second token and each later one are taken to add, until they are measured.
-_DENSE = 0.07, 0.22
+_DENSE = 0.1, 0.25
 _EXPERTS = 0.5, 0.4  # A further token reads other experts.
 _LEARNING_RATE = 0.1
 _LARGEST_ERROR = 0.25  # Of a logarithm. More than that is likelier the work of another program.

@@ -11,10 +11,10 @@ _OCCURRENCES = 8
 _LONGEST_MATCH = 16
 
 # A candidate's log-odds are a weighted sum, which a logistic regression fitted to a small chat model's replies.
-_BASE = -1.25
+_BASE = -1.4
 _PER_LOG_MATCH = 1.4  # The logarithm of the length of the longest ending that it has followed.
-_PER_SHARE = 2.35  # Its share of what followed the last token's latest occurrences.
-_PER_PERCENT = 0.0435  # Its chance by the table.
+_PER_SHARE = 2.7  # Its share of what followed the last token's latest occurrences.
+_PER_PERCENT = 0.058  # Its chance by the table.
 # Its logit where the last token was chosen, less that token's. A word that nearly came then often comes next.
 _PER_LOGIT = 0.1
 _USUAL_LOGIT, _LOWEST_LOGIT = -14.0, -30.0

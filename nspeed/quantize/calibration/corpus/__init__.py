@@ -11,6 +11,7 @@ Chat: TypeAlias = dict[str, Any]  # "messages", and perhaps "tools", as transfor
 Document: TypeAlias = str | Chat
 
 CHATS = "chats"
+REPLIES = "replies"  # In an assistant's usual phrases. Only the n-gram table is learned from these.
 
 
 def documents(kind: str) -> list[Document]:
