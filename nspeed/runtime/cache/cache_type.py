@@ -58,7 +58,8 @@ def _gain(file: ModelFile, nodes: Sequence[ir.Node], widths: Sequence[int], atte
     dim = widths[query] // int(attention.attrs["heads"])
     if attention.op != "attention" or dim < _LEAST_HEAD_DIM:
         return math.inf
-    return _size(file, nodes, query, dim) * _size(file, nodes, key, dim) * abs(attention.attrs["scale"]) * dim**0.5
+    scale = abs(float(attention.attrs["scale"]))
+    return _size(file, nodes, query, dim) * _size(file, nodes, key, dim) * scale * math.sqrt(dim)
 
 
 def _size(file: ModelFile, nodes: Sequence[ir.Node], index: int, dim: int) -> float:
