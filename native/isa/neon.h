@@ -169,10 +169,11 @@ struct Dot {
 
   template <int Step, bool Last>
   NS_INLINE void add(const Operand& codes, I32 activations) {
+    // By lane, a plain load of the four activations serves, with no step to copy them across a register.
+    const int8x8_t four = vcreate_s8(vgetq_lane_u32(activations.part[0], 0));
     NS_UNROLL for (int i = 0; i < 4; ++i) {
-      sum.part[i] =
-          vreinterpretq_u32_s32(vdotq_s32(vreinterpretq_s32_u32(sum.part[i]), vreinterpretq_s8_u32(codes.part[i]),
-                                          vreinterpretq_s8_u32(activations.part[0])));
+      const int32x4_t before = vreinterpretq_s32_u32(sum.part[i]);
+      sum.part[i] = vreinterpretq_u32_s32(vdotq_lane_s32(before, vreinterpretq_s8_u32(codes.part[i]), four, 0));
     }
   }
   I32 sum;

@@ -7,7 +7,6 @@ void add_inputs(Kernels& kernels) {
   kernels.transform = transform_row;
   kernels.find_ranges = find_ranges;
   kernels.round_within = round_within;
-  kernels.sum_blocks = sum_blocks;
   kernels.add_offsets = add_offsets;
 }
 

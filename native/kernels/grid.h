@@ -13,8 +13,8 @@ constexpr int kGridPoints = kGridInputs / 8;
 template <int IndexBits, bool Signed>
 struct GridCodes {
   static constexpr int kBytes = grid_bytes(IndexBits, Signed), kUnitBytes = kBytes * kLanes / kGridInputs;
-  static constexpr int kRange = grid_value_bits(IndexBits, Signed);
-  static constexpr bool kHasPoints = IndexBits > 0;
+  static constexpr int kIndexBits = IndexBits, kRange = grid_value_bits(IndexBits, Signed);
+  static constexpr bool kHasPoints = IndexBits > 0, kIsSigned = Signed;
 
   // Calls body(Constant<tile>, its values + bias) for the tiles of kGridInputs inputs, in order.
   template <class Body>

@@ -80,17 +80,23 @@ __attribute__((noinline)) void grid_stream(const Weight& w, Panels panels, const
   }
 }
 
-inline void grid_few_tokens(const Weight& w, Panels panels, const Operand& x, int first, int count, float* out) {
+// Only the groups that ggml's types have with each grid get a kernel. Returns whether the weight has one.
+inline bool grid_few_tokens(const Weight& w, Panels panels, const Operand& x, int first, int count, float* out) {
+  void (*kernel)(const Weight&, Panels, const Operand&, int, float*) = nullptr;
   with_grid(w, [&](auto codes) NS_LAMBDA {
     with_constant<1, kGridTokens>(count, [&](auto tokens) NS_LAMBDA {
       using Codes = decltype(codes);
       constexpr int T = decltype(tokens)::value;
-      if constexpr (Codes::kHasPoints) {
-        if (x.group == kLanes) return grid_stream<Codes, kLanes, T>(w, panels, x, first, out);
+      if constexpr (Codes::kIndexBits == 12) {
+        if (x.group == kLanes) kernel = grid_stream<Codes, kLanes, T>;
       }
-      grid_stream<Codes, kGridInputs, T>(w, panels, x, first, out);
+      if constexpr (Codes::kIndexBits != 12 || !Codes::kIsSigned) {
+        if (x.group >= kGridInputs) kernel = grid_stream<Codes, kGridInputs, T>;
+      }
     });
   });
+  if (kernel) kernel(w, panels, x, first, out);
+  return kernel;
 }
 
 }  // namespace nspeed::NS_ISA

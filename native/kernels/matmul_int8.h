@@ -79,7 +79,7 @@ inline void int8_matmul(const Weight& w, Panels panels, const Operand& x, int fi
   if constexpr (kFewTokens > 0) {
     // Looking up a grid's points costs more than a pass through the cache, so it is done once for all tokens.
     if (w.map == CodeMap::kGrid) {
-      if (count <= kGridTokens) return grid_few_tokens(w, panels, x, first, count, out);
+      if (count <= kGridTokens && grid_few_tokens(w, panels, x, first, count, out)) return;
     } else if (count <= kFewTokens && (w.map != CodeMap::kTrellis || x.headroom)) {
       // Some activation modes leave a trellis no headroom. They are rare, and get no kernels of their own.
       return with_codes(

@@ -33,12 +33,15 @@ inline double multiply_bytes(int repeats) {
   Dot<4> dots[kIntAccumulators];
   NS_UNROLL for (auto& dot : dots) dot.sum = splat_int(seed);
   const auto codes = Dot<4>::operand(splat_int(seed));
+  uint32_t inputs[kSteps * kIntAccumulators];
+  for (uint32_t& input : inputs) input = seed;
   for (int i = 0; i < repeats; ++i) {
+    // Not volatile, since each would then pass through an integer register, which is slower than the products.
+    const uint32_t* const from = opaque(inputs);
     repeat<kSteps>([&](auto step) NS_LAMBDA {
-      I32 activations = splat_int(seed);
       repeat<kIntAccumulators>([&](auto sum) NS_LAMBDA {
         // Without a fused dot product, equal operands would be multiplied only once.
-        if constexpr (kIntAccumulators < 8) activations = splat_int(seed);
+        const I32 activations = splat_int(from[step.value * kIntAccumulators + (kIntAccumulators < 8 ? sum.value : 0)]);
         dots[sum.value].template add<decltype(step)::value, decltype(step)::value + 1 == kSteps>(codes, activations);
       });
     });

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Checks the kernels that this machine cannot run: NEON under emulation, and AMX against a model of its instructions.
+# Checks the kernels that this machine cannot run: NEON and i8mm under emulation, and AMX against a model of its instructions.
 # It needs CMake and Debian's g++-aarch64-linux-gnu and qemu-user. The optional argument is a build folder to keep.
 set -euo pipefail
 
@@ -10,5 +10,7 @@ cmake -S "$(dirname "$0")" -B "$build" -DCMAKE_BUILD_TYPE=Release -DNSPEED_WERRO
 cmake --build "$build" --parallel "$(nproc)" >/dev/null
 
 qemu-aarch64 -cpu neoverse-n1 "$build/check_kernels" neon amx_model
-# A core without the dot product must get the scalar kernels.
+qemu-aarch64 -cpu max "$build/check_kernels" neon_i8mm
+# A core must get only the kernels whose instructions it has.
+[[ $(qemu-aarch64 -cpu neoverse-n1 "$build/check_kernels") == "This CPU runs: neon scalar" ]]
 [[ $(qemu-aarch64 -cpu cortex-a72 "$build/check_kernels") == "This CPU runs: scalar" ]]

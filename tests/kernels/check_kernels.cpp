@@ -56,7 +56,7 @@ Floats multiply(const Kernels& kernels, const Weight& weight, bool extreme) {
   operand.headroom = weight.rounding.headroom;
   const Arithmetic& arithmetic = kernels.arithmetic[static_cast<int>(weight.compute)];
   for (int t = 0; t < tokens; ++t) arithmetic.prepare(&x[t * columns], columns, operand, t, nullptr);
-  for (const int count : {1, 2, 3, 4, 5, 6, 16, tokens}) {
+  for (const int count : {1, 2, 3, 4, 5, 6, 7, 8, 9, 13, 16, tokens}) {
     for (int first = 0; first < panels; first += kBlockPanels) {
       const Panels block = {first, std::min(kBlockPanels, panels - first)};
       Floats out(count * kBlockRows, NAN);
@@ -98,7 +98,8 @@ void add_matmuls(std::vector<Case>& cases) {
       for (int code = 0; code < 1 << bits; ++code)
         levels.push_back(static_cast<float>((code * 37 % 64 - 32) * (bits / 5 + 1)));
       for (const int group : {32, 0}) {
-        add_tiled(cases, {bits, CodeMap::kTrellis, 0, levels, group, Offset::kNone, 0, 0}, Number::kF16, compute, 300);
+        add_tiled(cases, {bits, CodeMap::kTrellis, 0, levels, group, Offset::kNone, 0, 0}, Number::kF16, compute,
+                  group ? 300 : 256);
       }
     }
     add_tiled(cases, {4, CodeMap::kLinear, 8, {}, 0, Offset::kNone, 0, 0}, Number::kF32, compute, 200);
