@@ -32,7 +32,7 @@ struct StreamTiles {
 };
 
 constexpr int kFarBytes = 8192;    // Half as far was a tenth slower, and twice as far no faster.
-constexpr int kNearBytes = 2048;   // For AVX2's streams together. Twice as far was a tenth slower.
+constexpr int kNearBytes = 2048;   // Into the L1 cache. With AVX2, two streams share it.
 constexpr int kKeptInputs = 1024;  // Their bytes take 16 kB, half of an L1 cache.
 
 // One or two tokens times codes that arithmetic bounds, in whole slabs with f16 scales. With no calls and no choices in

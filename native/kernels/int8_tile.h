@@ -32,8 +32,8 @@ struct Int8Block {
   PanelScales groups[kBlockPanels];
 
   // Only for tiles that read the file's codes.
-  int spacing;    // Between the panels' columns in `out`.
-  uint8_t* kept;  // Room for one panel's codes as bytes.
+  int spacing = 0;          // Between the panels' columns in `out`.
+  uint8_t* kept = nullptr;  // Room for one panel's codes as bytes.
 
   NS_INLINE Int8Block(const Weight& w, int count)
       : table(w.byte_table), panels(count), bias(code_bias(w)), has_offset(w.offset != Offset::kNone) {}
@@ -55,6 +55,8 @@ constexpr int kRunUnits = Dot<Codes::kRange>::kBestRun > kUnitTiles ? 2 : 1;
 template <class Codes, int T, int P>
 class GroupSums {
  public:
+  static constexpr bool kKeeps = Codes::kFromMemory && kKeepsBytes && T == kStreamTokens;
+
   NS_INLINE GroupSums(const GroupStats* stats, int bias) {
     NS_UNROLL for (int t = 0; t < T; ++t) {
       const I32 correction = splat_int(stats[t].sum * (Sum::kBias - bias));
@@ -84,8 +86,7 @@ class GroupSums {
         NS_UNROLL for (int p = 0; p < P; ++p) {
           const uint8_t* unit = codes[p] + kStep / kUnitTiles * Codes::kUnitBytes;
           const I32 bytes = Codes::template tile<kStep % kUnitTiles>(unit, table);
-          if constexpr (Codes::kFromMemory && kKeepsBytes && T == kStreamTokens)
-            store(kept + kStep * kCacheLine, bytes);
+          if constexpr (kKeeps) store(kept + kStep * kCacheLine, bytes);
           weights[p] = Sum::operand(bytes);
         }
         multiply<kStep, kSteps>(weights, x + 4 * kStep);
@@ -157,7 +158,7 @@ __attribute__((noinline)) void int8_tile(const Int8Block& block, int panel, cons
       sums.template add<decltype(units)::value>(codes, table, ahead, inputs, kept);
       NS_UNROLL for (int p = 0; p < P; ++p) codes[p] += units.value * Codes::kUnitBytes;
       inputs += units.value * kLanes;
-      kept += units.value * kUnitTiles * kCacheLine;
+      if constexpr (GroupSums<Codes, T, P>::kKeeps) kept += units.value * kUnitTiles * kCacheLine;
     };
     if constexpr (WholeSlabs) {
       NS_ROLLED for (int i = 0; i < kInt8Slab; i += kRunUnits<Codes> * kLanes) add_units(Constant<kRunUnits<Codes>>{});

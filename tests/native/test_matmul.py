@@ -111,6 +111,20 @@ def test_every_edge_of_a_tile(isa, form):
 
 
 @pytest.mark.parametrize("isa", ISAS)
+@pytest.mark.parametrize("dtype", [*TRELLISES, "int2", "int3", "int4", "int5", "int6", "int8"])
+def test_long_rows_of_whole_groups(isa, dtype):
+    """They have kernels of their own, and a few tokens take them in several pieces."""
+    rng = np.random.default_rng(4)
+    form = describe(dtype, 256, False, "f16", "int8")
+    chunks = [1, 2, 3, 4, 9, 37]
+    weight, values = random_weight(form, 112, 2304, rng)
+    x = rng.normal(size=(sum(chunks), 2304)).astype(np.float32)
+    together = matmul(isa, weight, x, 112)
+    assert_product(together, *as_computed(form, x, values))
+    np.testing.assert_array_equal(matmul(isa, weight, x, 112, chunks=chunks), together)
+
+
+@pytest.mark.parametrize("isa", ISAS)
 def test_more_tokens_than_one_task_takes(isa):
     rng = np.random.default_rng(3)
     weight, values = random_weight(INT4, 70, 140, rng)
