@@ -3,20 +3,22 @@
     python benchmarks/speculation.py -m model-int4-g128.gguf [--draft small.gguf] [-t 2]
 
 A rate is a task's new tokens over the time from each reply's first token to its last, with a draft model's prefill.
-A shared machine's speed drifts, so the contenders take turns on each chat, and a speed-up is that within a round.
+A shared machine's speed drifts, so the contenders take turns within each reply. A speed-up is that of one round.
 """
 
 import argparse
 import statistics
-from collections import defaultdict
+import time
 from collections.abc import Sequence
 from contextlib import ExitStack
+from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import nspeed
 from nspeed.utils.system import cpu_name
 
+PIECES_PER_TURN = 10
 CHATS = [
     "Why is the sky blue during the day and red at sunset?",
     "I have three days in Lisbon. What should I see?",
@@ -51,27 +53,39 @@ TASKS: dict[str, tuple[list[str], dict[str, Any]]] = {
 }
 
 
-def rate(results: Sequence[nspeed.Result]) -> float:
+class Reply(NamedTuple):
+    result: nspeed.Result
+    seconds: float
+
+
+def rate(replies: Sequence[Reply]) -> float:
     """A reply's first token comes from the prompt's step."""
-    return sum(len(one.token_ids) - 1 for one in results) / sum(one.timings.decode_s for one in results)
+    return sum(len(one.result.token_ids) - 1 for one in replies) / sum(one.seconds for one in replies)
 
 
 def spread(values: Sequence[float], digits: int) -> str:
     return f"{statistics.median(values):.{digits}f} ({min(values):.{digits}f} to {max(values):.{digits}f})"
 
 
-def one_round(
-    model: nspeed.Model, drafts: dict[str, Any], texts: list[str], turn: int, **options: Any
-) -> dict[str, list[nspeed.Result]]:
-    results: dict[str, list[nspeed.Result]] = defaultdict(list)
-    for number, text in enumerate(texts, turn):
-        prompt: Any = [{"role": "user", "content": text}] if model.tokenizer.chat_template else text
-        for name in list(drafts)[:: -1 if number % 2 else 1]:
-            results[name].append(model.generate(prompt, draft=drafts[name], ignore_generation_config=True, **options))
-        for name in drafts:
-            if results[name][-1].token_ids != results["off"][-1].token_ids:
-                raise SystemExit(f"The draft {name} changed the reply to {text!r:.60}.")
-    return results
+def take_turns(model: nspeed.Model, drafts: dict[str, Any], text: str, **options: Any) -> dict[str, Reply]:
+    """A stream runs only while it is read, and all give the same pieces."""
+    prompt: Any = [{"role": "user", "content": text}] if model.tokenizer.chat_template else text
+    options |= {"ignore_generation_config": True}
+    streams = {name: model.stream(prompt, draft=draft, **options) for name, draft in drafts.items()}
+    for stream in streams.values():
+        next(stream.steps, None)  # The prefill.
+    seconds, order = dict.fromkeys(drafts, 0.0), list(drafts)
+    while any(stream.result is None for stream in streams.values()):
+        for name in order:
+            started = time.perf_counter()
+            list(islice(streams[name], PIECES_PER_TURN))
+            seconds[name] += time.perf_counter() - started
+        order.reverse()
+    replies = {name: Reply(stream.result, seconds[name]) for name, stream in streams.items() if stream.result}
+    for name, reply in replies.items():
+        if reply.result.token_ids != replies["off"].result.token_ids:
+            raise SystemExit(f"The draft {name} changed the reply to {text!r:.60}.")
+    return replies
 
 
 def measure(args: argparse.Namespace) -> None:
@@ -84,17 +98,17 @@ def measure(args: argparse.Namespace) -> None:
         drafts: dict[str, Any] = {"off": "off", "auto": "auto"}
         if args.draft:
             drafts[args.draft.name] = load(args.draft)
-        one_round(model, drafts, CHATS[:1], 0, max_new_tokens=8)  # Touches the weights.
+        take_turns(model, drafts, CHATS[0], max_new_tokens=8)  # Touches the weights.
         print(f"{model.path.name} on {cpu_name()}, {model.engine.isa}, {model.engine.threads} threads, ", end="")
         print(f"up to {args.tokens} tokens a reply, {args.rounds} rounds\n")
         print("| Task | Draft | Guesses accepted | Tokens/s | Speed-up |\n|---|---|--:|--:|--:|")
         for task, (texts, options) in TASKS.items():
-            rounds = [
-                one_round(model, drafts, texts, turn, max_new_tokens=args.tokens, **options)
-                for turn in range(args.rounds)
-            ]
+            rounds = []
+            for _ in range(args.rounds):
+                chats = [take_turns(model, drafts, text, max_new_tokens=args.tokens, **options) for text in texts]
+                rounds.append({name: [chat[name] for chat in chats] for name in drafts})
             for name in drafts:
-                timings = [result.timings for one in rounds for result in one[name]]
+                timings = [reply.result.timings for one in rounds for reply in one[name]]
                 guesses = (
                     f"{sum(one.accepted_tokens for one in timings)} of {sum(one.drafted_tokens for one in timings)}"
                 )

@@ -37,6 +37,8 @@ class Preprocessor:
         self._draft = draft
         if self._engine.output == ir.LOGITS and not model.speech:
             model.generator.speculation(draft)  # One that cannot work is refused now, and not with each request.
+        elif not isinstance(draft, str):
+            raise OptionError("A draft model serves only a model that continues text. Leave --draft out.")
         self.most_tokens = min(model.context_length, cache_tokens)
 
     @cached_property
