@@ -51,13 +51,14 @@ NS_INLINE const uint8_t* codes_of_width(const Weight& w, const uint8_t* codes, i
   return room;
 }
 
-// What the codes of input `Index` of a tile stand for.
-template <CodeMap Map, int Index>
+// What the codes of input `Index` of a tile stand for. `ByFma` trades a shift and a subtraction for an exact FMA, which
+// is faster unless the values are stored.
+template <CodeMap Map, int Index, bool ByFma = false>
 NS_INLINE F32 code_values(I32 tile, F32 bias, const float* table) {
   if constexpr (Map == CodeMap::kTable) return lookup(table, tile >> (8 * Index));
   if constexpr (Map == CodeMap::kLinear) {
-    if constexpr (Index == 0 || Index == 3) return to_float(Index ? tile >> 24 : tile & splat_int(255)) - bias;
-    // The FMA is exact, and saves a shift.
+    if constexpr (Index == 3) return to_float(tile >> 24) - bias;
+    if constexpr (Index == 0 || !ByFma) return to_float((tile >> 8 * Index) & splat_int(255)) - bias;
     return fma(to_float(tile & splat_int(255u << 8 * Index)), splat(1.f / (1 << 8 * Index)), splat(0.f) - bias);
   }
   // An fp8 number whose exponent is padded with leading zeros is a float, subnormals included, but with another bias.

@@ -50,8 +50,8 @@ void one_token_panels(const Weight& w, Panels panels, const Operand& x, int toke
           repeat<2>([&](auto pair) NS_LAMBDA {
             constexpr int kFirst = 2 * decltype(pair)::value;
             NS_UNROLL for (int p = 0; p < P; ++p) {
-              const F32 even = fma(code_values<Map, kFirst>(codes[p], bias, w.table), scales[p], offsets[p]);
-              const F32 odd = fma(code_values<Map, kFirst + 1>(codes[p], bias, w.table), scales[p], offsets[p]);
+              const F32 even = fma(code_values<Map, kFirst, true>(codes[p], bias, w.table), scales[p], offsets[p]);
+              const F32 odd = fma(code_values<Map, kFirst + 1, true>(codes[p], bias, w.table), scales[p], offsets[p]);
               sums[p] = Slabs::add_pair(even, odd, inputs, 2 * tile.value + pair.value, sums[p]);
             }
           });
