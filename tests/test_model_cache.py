@@ -1,6 +1,5 @@
 import os
 import shutil
-import signal
 import subprocess
 import sys
 
@@ -13,6 +12,7 @@ from nspeed.api.load import model_path
 from nspeed.formats.gguf.writer import write_gguf
 from support.commands import offline_hub
 from support.models.checkpoints import reference_logits, tiny_checkpoint
+from support.systems import symlink
 
 IDS = [5, 80, 300]
 
@@ -54,7 +54,7 @@ def python(script, *args, **popen):
 
 def test_a_folder_is_converted_once_however_it_is_named(tmp_path, monkeypatch):
     first = model_path(tiny_checkpoint(tmp_path / "a"))
-    (tmp_path / "link").symlink_to("a")
+    symlink(tmp_path / "link", "a")
     monkeypatch.chdir(tmp_path)
     for name in ("a", "./a/", "link"):
         assert model_path(name, progress=lambda *_: pytest.fail("converted again")) == first
@@ -142,7 +142,7 @@ def test_a_waiting_process_takes_over_from_a_killed_one(folder, monkeypatch):
         assert first.stdout.readline() == "midway\n"
         monkeypatch.setattr(model_cache.log, "info", lambda *_: first.kill())  # The note that it is waiting.
         path = model_cache.cached_file("a", ["a"], "", lambda path: write_gguf(path, {"by": "second"}, []))
-    assert first.returncode == -signal.SIGKILL
+    assert first.returncode != 0
     assert files_in(folder) == [path]
     assert b"second" in path.read_bytes()
 

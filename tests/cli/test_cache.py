@@ -11,6 +11,7 @@ import nspeed
 from nspeed.api.load import model_path
 from support.commands import assert_refused, folder_contents, ns_json, ns_ok
 from support.hub import mock_hub
+from support.systems import symlink
 
 READY = "owner/tiny-GGUF:UD-Q4_K_XL"
 
@@ -100,7 +101,7 @@ def test_making_a_model_again_leaves_a_persons_file_beside_it(checkpoint):
 def test_rm_follows_no_link_and_takes_no_path():
     path = pull("owner/tiny:int8")
     Path("mine").mkdir()
-    path.symlink_to(path.rename("mine/model.gguf").absolute())
+    symlink(path, path.rename("mine/model.gguf").absolute())
     Path(f"{path}.nspeed-resume").symlink_to(Path("mine").absolute())
     before = folder_contents(Path("mine"))
     for name in ("..", path, path.parent, f"{path.parent}/../../mine"):

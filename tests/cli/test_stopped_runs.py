@@ -15,6 +15,7 @@ from nspeed.quantize.calibration.store import Store
 from nspeed.utils import files as atomic
 from support.commands import assert_refused, folder_contents, ns, ns_ok
 from support.models.checkpoints import TRAINING_TEXT
+from support.systems import linux_only, symlink
 
 OUTPUTS = "--nthread 1 --out_file out.gguf --save_recipe out.json"
 SHORT = "--calib_iters 1 --calib_len 16"
@@ -108,6 +109,7 @@ def test_a_disk_without_room_is_found_before_any_work(run, monkeypatch):
     ],
     ids=lambda options: "-".join(map(str, options.values())),
 )
+@linux_only
 def test_calibration_asks_for_about_the_room_that_it_uses(f32_file, options, monkeypatch):
     asked, sizes, check, sync, close = [], [], atomic._check_space, os.fsync, Store.__exit__
 
@@ -135,7 +137,7 @@ def test_a_recipe_that_cannot_be_written_says_that_the_model_is(f32_file, monkey
 
 
 @pytest.mark.parametrize("flag", ["--out_file", "--save_recipe"])
-@pytest.mark.parametrize("link", [None, Path.symlink_to, Path.hardlink_to])
+@pytest.mark.parametrize("link", [None, symlink, Path.hardlink_to])
 def test_no_input_of_quantize_is_an_output(checkpoint, f32_file, flag, link):
     shutil.copytree(checkpoint, "copy")
     Path("copy/vision-lora").mkdir()

@@ -5,7 +5,7 @@ import os
 import re
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
-from pathlib import Path, PurePosixPath
+from pathlib import Path, PureWindowsPath
 
 from nspeed.convert.config import Config
 from nspeed.convert.files import read_json
@@ -72,7 +72,11 @@ def _lacks_shards(entry: str, names: Iterable[str]) -> bool:
 
 
 def is_inside(name: object) -> bool:
-    return isinstance(name, str) and name != "" and not name.startswith("/") and ".." not in PurePosixPath(name).parts
+    """On any system: a Windows path has both kinds of slash, and may start with a drive or a host."""
+    if not isinstance(name, str) or not name:
+        return False
+    path = PureWindowsPath(name)
+    return not path.anchor and ".." not in path.parts
 
 
 def weight_map(entry: Path) -> dict[str, str]:

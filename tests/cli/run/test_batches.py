@@ -3,7 +3,6 @@
 import csv
 import io
 import json
-import signal
 import time
 import tracemalloc
 from contextlib import contextmanager
@@ -19,6 +18,7 @@ from nspeed.cli.run.result_formats import Csv, JsonLines
 from nspeed.utils.platform.filesystem import lock
 from support.commands import assert_refused, ns, ns_json, ns_ok, start_ns
 from support.scripted import blank_file, with_template
+from support.systems import posix_only, symlink
 
 BODIES = ["Grüße, fox", 'Say "hi";\nthen go', "{Id} and {0}", "The sea", "A long way", "Once", "Why?"]
 ROWS = [{"Id": str(number), "Body": body} for number, body in enumerate(BODIES)]
@@ -182,7 +182,7 @@ def test_a_killed_run_ends_with_the_same_file(command):
     with start_ns(*args, output) as process:
         while process.poll() is None and not (output.exists() and output.stat().st_size):
             time.sleep(0.005)
-        process.send_signal(signal.SIGKILL)
+        process.kill()
     ns_ok(*args, output)
     ns_ok(*args, "whole.jsonl")
     assert output.read_bytes() == Path("whole.jsonl").read_bytes()
@@ -204,11 +204,11 @@ def test_an_output_of_another_run_is_refused_and_left_alone(command, int4_file):
     assert_refused(args, 1, "its rows")
     Path("mine.csv").write_text("My own")
     assert_refused([*command, "-o", "mine.csv"], 1, "exists")
-    Path("link.csv").symlink_to("in.csv")
-    assert_refused([*command, "-o", "link.csv"], 1, "overwrite the input")
     Path("out.jsonl").unlink()
     ns_ok(*args)
     assert len(lines()) == len(ROWS) - 1
+    symlink(Path("link.csv"), "in.csv")
+    assert_refused([*command, "-o", "link.csv"], 1, "overwrite the input")
 
 
 def test_two_runs_never_write_one_file(command):
@@ -296,8 +296,9 @@ def test_a_stray_byte_does_not_garble_the_other_rows(f32_file):
     assert_refused(["run", "-m", f32_file, "-f", "in.csv", "-o", "out.jsonl"], 1, "line 4")
 
 
-@pytest.mark.parametrize("how", ["in place", "replaced", "moved"])
+@pytest.mark.parametrize("how", ["in place", *(pytest.param(how, marks=posix_only) for how in ("replaced", "moved"))])
 def test_a_run_stops_when_its_output_is_saved_over(how):
+    """Windows lets nobody move it."""
     path = Path("out.jsonl")
     with result_file(path, {}, iter([]), JsonLines().is_whole) as output:
         output.append([(b"{}\n", "stop")])

@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from nspeed.errors import ModelFileError
 from nspeed.formats.gguf.reader import GgufFile
 from nspeed.formats.gguf.spec import GGML_TYPES
+from support.systems import posix_only
 from support.weights.gguf_files import key, package_file, packed_file, string, tensor
 
 WEIGHTS = np.random.default_rng(0).standard_normal((3, 64), dtype=np.float32)
@@ -171,12 +172,18 @@ def test_a_bad_file_is_named_for_what_it_is(tmp_path, message):
         GgufFile(tmp_path / "m.gguf")
 
 
-def test_other_things_at_the_path_are_named(tmp_path):
+@posix_only
+def test_a_pipe_is_not_waited_for(tmp_path):
     os.mkfifo(tmp_path / "a")
+    with pytest.raises(ModelFileError, match="pipe"):
+        GgufFile(tmp_path / "a")
+
+
+def test_other_things_at_the_path_are_named(tmp_path):
     with zipfile.ZipFile(tmp_path / "b", "w") as archive:
         archive.writestr("data.pkl", "")
     package_file(tmp_path / "c", fill, endianess=gguf.GGUFEndian.BIG)
-    for name, message in {"a": "pipe", "b": "zip", "c": "big-endian", "d": "does not exist", ".": "folder"}.items():
+    for name, message in {"b": "zip", "c": "big-endian", "d": "does not exist", ".": "folder"}.items():
         with pytest.raises(ModelFileError, match=message):
             GgufFile(tmp_path / name)
 

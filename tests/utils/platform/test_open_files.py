@@ -12,10 +12,12 @@ import pytest
 
 import nspeed
 from nspeed import model_cache
+from nspeed.convert.readers.shards import is_inside
 from nspeed.errors import ModelFileError, WriteError
 from nspeed.paths import checked_output, split_name, split_tag
 from nspeed.utils.files import atomic_file
 from nspeed.utils.platform import filesystem, mapping
+from support.models.checkpoints import numpy_llama
 from support.systems import windows_only
 
 RELEASED = Path(__file__).parents[2] / "released"
@@ -128,6 +130,15 @@ def test_a_files_state_changes_with_a_write(tmp_path):
     assert filesystem.file_state(path) != before
 
 
+def test_a_prompt_comes_back_from_the_disk(tmp_path):
+    path, results = nspeed.convert_model(numpy_llama(tmp_path / "llama"), tmp_path / "model.gguf", threads=1), []
+    for _ in range(2):
+        with nspeed.load(path, threads=1, prompt_cache=tmp_path / "подсказки") as model:
+            results.append(model.generate(list(range(8, 308)), max_new_tokens=4, logprobs=True))
+    assert results[0].timings.reused_tokens == 0 < results[1].timings.reused_tokens
+    assert results[0].logprobs == results[1].logprobs
+
+
 def test_a_private_folder_stays_its_owners(tmp_path):
     filesystem.make_private(tmp_path)
     with open(tmp_path / "file", "r+b", opener=filesystem.private) as file:
@@ -149,6 +160,11 @@ def test_a_name_that_windows_would_misread_is_refused(tmp_path, name):
 def test_a_drive_is_no_hub_id_with_a_tag(name):
     assert split_name(name) == (name, None, None, None, False)
     assert split_tag(f"{name}:int4") == (name, "int4")
+
+
+def test_a_checkpoint_names_no_file_outside_its_folder_on_any_system():
+    assert is_inside("sub/model.safetensors")
+    assert not any(map(is_inside, ["../a", r"..\a", "/a", r"\a", "C:a", "C:/a", r"\\host\share\a", ""]))
 
 
 @pytest.mark.parametrize(
