@@ -1,5 +1,6 @@
 """Files that earlier releases wrote, with the logits that those gave. Add files here, and never remake one."""
 
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -22,6 +23,8 @@ def test_a_file_of_format_version_1_gives_its_logits_and_tokens(kind, tolerance)
 
 @pytest.mark.parametrize("path", sorted([*FOLDER.glob("v1/*.gguf"), FOLDER / "v1/onnx"]), ids=lambda path: path.stem)
 def test_each_kind_of_model_tower_and_weight_format_gives_its_answers(path):
+    if path.name == "onnx" and sys.platform == "win32":
+        pytest.importorskip("onnxruntime")  # The wheel is tested without extras.
     with np.load(FOLDER / "v1/answers.npz") as stored, nspeed.load(path, threads=1, memory_dtype="f32") as model:
         expected = {name.partition("/")[2]: stored[name] for name in stored if name.startswith(f"{path.stem}/")}
         found = answers(path.stem, model)

@@ -22,12 +22,12 @@ KEPT = Path("out.gguf.nspeed-resume")
 GROUPS = 9  # Four in each of two layers, and the head, which is the embedding too.
 
 KILLED = """
-import os, sys, nspeed
+import os, signal, sys, nspeed
 from nspeed.quantize.calibration.journal import Journal
 
 def add_step(journal, step, original=Journal.add_step):
     if len(journal.steps) == 5:
-        os._exit(9)  # Like a kill, it runs no cleanup.
+        os.kill(os.getpid(), signal.SIGKILL)
     original(journal, step)
 
 Journal.add_step = add_step
@@ -91,7 +91,7 @@ def names():
 
 
 def test_a_killed_process_goes_on_without_probing_again(f32, tmp_path_factory, rounded, notes):
-    assert subprocess.run([sys.executable, "-c", KILLED, f32], check=False).returncode == 9
+    assert subprocess.run([sys.executable, "-c", KILLED, f32], check=False).returncode == -signal.SIGKILL
     path = nspeed.quantize_model(f32, method="best", **SHORT)
     assert len(rounded) == GROUPS - 5
     assert "Resuming a stopped run after blk.1.attn_v" in notes.text
@@ -104,7 +104,7 @@ def test_ctrl_c_keeps_the_finished_steps_in_a_private_folder(f32, unbroken, roun
     interrupt(f32, steps)
     assert f"The same command goes on from here. To give the work up, delete {KEPT}." in notes.text
     assert names() == [KEPT.name]
-    assert sys.platform == "win32" or not any(path.stat().st_mode & 0o077 for path in (KEPT, *KEPT.iterdir()))
+    assert not any(path.stat().st_mode & 0o077 for path in (KEPT, *KEPT.iterdir()))
     assert run(f32) == unbroken
     assert (len(rounded), names()) == (GROUPS, ["out.gguf"])
 
