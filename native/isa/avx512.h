@@ -166,9 +166,7 @@ struct WordDot {
   template <int Half>
   NS_INLINE void add(I32 codes, const uint8_t* words) {
     __m512i next = sum.v;
-    asm("vpdpwssd %2, %1, %0"
-        : "+v"(next)
-        : "v"(codes.v), "v"(_mm512_broadcastd_epi32(_mm_loadu_si32(words + 4 * Half))));
+    asm("vpdpwssd %2, %1, %0" : "+v"(next) : "v"(codes.v), "v"(_mm512_broadcastd_epi32(load_32(words + 4 * Half))));
     sum.v = next;
   }
   NS_INLINE I32 total() const { return sum; }

@@ -14,6 +14,12 @@
 
 namespace nspeed::NS_ISA {
 
+// Not _mm_loadu_si32, which fills the wrong lane before GCC 11.3.
+NS_INLINE __m128i load_32(const void* from) {
+  int32_t word;
+  memcpy(&word, from, sizeof word);
+  return _mm_cvtsi32_si128(word);
+}
 NS_INLINE __m128i load_128(const void* from) { return _mm_loadu_si128(static_cast<const __m128i*>(from)); }
 NS_INLINE __m256i load_256(const void* from) { return _mm256_loadu_si256(static_cast<const __m256i*>(from)); }
 

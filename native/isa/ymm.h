@@ -190,7 +190,7 @@ struct WordDot {
   NS_INLINE void start(uint32_t value) { sum = splat_int(value); }
   template <int Half>
   NS_INLINE void add(I32 codes, const uint8_t* words) {
-    const __m256i pair = _mm256_broadcastd_epi32(_mm_loadu_si32(words + 4 * Half));
+    const __m256i pair = _mm256_broadcastd_epi32(load_32(words + 4 * Half));
     I32 next = sum;
 #ifdef __AVXVNNI__
     asm("%{vex%} vpdpwssd %2, %1, %0" : "+x"(next.lo) : "x"(codes.lo), "x"(pair));
