@@ -25,6 +25,7 @@ from nspeed.ir.graph import (
     ancestors,
     cache_owners,
     find,
+    is_built_for_images,
     is_causal,
     lookups,
     matrix_roles,

@@ -139,6 +139,11 @@ def is_causal(nodes: Iterable[Node]) -> bool:
     return all(node.attrs.get("causal", True) for node in nodes)
 
 
+def is_built_for_images(nodes: Iterable[Node]) -> bool:
+    """Such a decoder may get its towers after it is loaded, from an mmproj file."""
+    return any("spans" in node.attrs or "axes" in node.attrs for node in nodes)
+
+
 def cache_owners(nodes: Sequence[Node], running: Iterable[int]) -> dict[int, int]:
     """For each running attention node that can read an earlier one's KV cache, that one.
 

@@ -16,6 +16,7 @@ from nspeed.formats.model_file import ModelFile
 from nspeed.formats.weights.ggml_weights import GgmlWeight
 from nspeed.formats.weights.lookup_tables import lookup_tables
 from nspeed.formats.weights.stored import Weight
+from nspeed.runtime.cache.cache_type import CACHE_BYTES
 from nspeed.runtime.cache.demand import Demand
 from nspeed.utils.files import size_text
 from nspeed.utils.platform.linux import ROOT
@@ -61,7 +62,7 @@ class MemoryGuard:
         """`token_bytes` is what the buffers of a step take for each of its tokens."""
         self.widest_step = 0  # The buffers already hold this many tokens.
         self._token_bytes = token_bytes
-        self._smaller_cache = "" if memory_dtype in ("int8", "int8_rotated", "fp8_e5m2") else ", or memory_dtype int8"
+        self._smaller_cache = ", or memory_dtype int8_rotated" if CACHE_BYTES[memory_dtype] > 1 else ""
         self._unchecked, self._stale_at = 0, 0.0
         self._reclaim: Callable[[], Callable[[], bool] | None] = lambda: None
 

@@ -121,8 +121,7 @@ class Programs:
             runner.lazy_tables = [table for table in tables if isinstance(table, LazyTable)]
         nodes = graph.decoder.nodes if graph.decoder else ()
         lookups = [node for node in ir.lookups(nodes, "tokens") if not node.attrs.get("ids_only")]
-        # A decoder that is built for images may get its towers later, from an mmproj file.
-        if lookups and (self.towers or any("spans" in node.attrs or "axes" in node.attrs for node in nodes)):
+        if lookups and (self.towers or ir.is_built_for_images(nodes)):
             self.towers[TOKEN_TABLE] = _token_table(file, lookups[0], self.decoder)
 
     def table_sizes(self, index_op: str, axis: int = 0) -> list[int]:

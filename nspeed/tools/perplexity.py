@@ -104,6 +104,12 @@ def _checked_model(
     return _CheckedModel(os.fspath(name), path, dtypes, engine.context_length, engine.vocab_size, model.tokenizer)
 
 
+def _checked_reference(name: PathLike, open_model: _Opener, progress: Progress | None) -> _CheckedModel:
+    """With an 8-bit cache of its own, it would show that cache as exact, and the finer ones as lossy."""
+    model = _checked_model(name, ["auto"], open_model, progress)
+    return model if model.memory_dtypes == ("f32",) else dataclasses.replace(model, memory_dtypes=("f16",))
+
+
 def _checked_text(subject: _CheckedModel, corpus: Corpus, size: int, chunks: int | None) -> TokenizedText:
     if size > subject.context_length:
         raise InputError(
@@ -274,7 +280,7 @@ def perplexity(
         if not corpus.holds_chats():  # A bad data set should not cost a model's download.
             corpus.text(1)
         subjects = [_checked_model(name, dtypes, open_model, progress) for name in names]
-        base = None if reference is None else _checked_model(reference, ["auto"], open_model, progress)
+        base = None if reference is None else _checked_reference(reference, open_model, progress)
         everyone = [base, *subjects] if base else subjects
         sizes = sizes or [min(DEFAULT_CTX_SIZE, *(subject.context_length for subject in everyone))]
         texts = {subject.path: _checked_text(subject, corpus, max(sizes), chunks) for subject in everyone}

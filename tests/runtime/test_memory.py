@@ -157,7 +157,7 @@ def test_a_context_that_would_not_fit_when_full_still_serves_short_texts(f32_fil
 def test_a_prompt_that_cannot_fit_fails_before_its_first_chunk(f32_file, model, leave):
     with nspeed.load(f32_file, prompt_chunk=8) as small:
         leave(8 * small.engine.pages.program.page_bytes)
-        with pytest.raises(OutOfMemoryError, match=r"context of 400 tokens.*memory_dtype int8"):
+        with pytest.raises(OutOfMemoryError, match=r"context of 400 tokens.*memory_dtype int8_rotated"):
             small.generate([5] * 400)
         assert small.engine.pages.spare_pages == small.engine.pages.pages_in_use == 0
         with pytest.raises(OutOfMemoryError, match="logits of 400 tokens"):

@@ -11,12 +11,13 @@ from nspeed.formats.weights.format_metadata import EXACT_KEY
 from nspeed.formats.weights.weight_format import Plain, Tiled
 from nspeed.utils.validation import choose
 
-CACHE_TYPES = ("f32", "f16", "bf16", "int8", "int8_rotated", "fp8_e5m2")
+CACHE_BYTES = {"f32": 4, "f16": 2, "bf16": 2, "int8": 1, "int8_rotated": 1, "fp8_e5m2": 1}  # Of a number.
+CACHE_TYPES = tuple(CACHE_BYTES)
 
 # Beside wider weights, the 8-bit cache's error would be more than a few percent of the file's.
 _WIDEST_BITS = 4
-# The smallest heads on which that was measured. In smaller ones, the rotation spreads an outlier less.
-_LEAST_HEAD_DIM = 64
+# The narrowest rotation with which that was measured. A head is rotated in blocks of a power of two that divides it.
+_LEAST_ROTATION = 64
 # A key's rounding error is in proportion to its length, and a score's to that times the query's. Up to this product
 # of their root mean squares and of the scale's ratio to the usual one, scores are off by under 0.05.
 _LARGEST_GAIN = 8.0
@@ -42,6 +43,8 @@ def _has_narrow_weights(file: ModelFile) -> bool:
 
 def _has_modest_keys(file: ModelFile) -> bool:
     """Whether no layer is of a kind whose keys are known to grow so long that 8 bits blur their scores."""
+    if file.graph.decoder and ir.is_built_for_images(file.graph.decoder.nodes):
+        return False  # Its towers get the same type, and may be in a file that is not open yet.
     shapes = {name: weight.shape for name, weight in file.weights.items()}
     widths = ir.check_graph(file.graph, shapes)
     gains = [
@@ -56,7 +59,10 @@ def _has_modest_keys(file: ModelFile) -> bool:
 def _gain(file: ModelFile, nodes: Sequence[ir.Node], widths: Sequence[int], attention: ir.Node) -> float:
     query, key = attention.inputs[:2]
     dim = widths[query] // int(attention.attrs["heads"])
-    if attention.op != "attention" or dim < _LEAST_HEAD_DIM:
+    if attention.op != "attention":
+        return math.inf
+    value_dim = widths[attention.inputs[2]] // int(attention.attrs["kv_heads"])
+    if dim % _LEAST_ROTATION or value_dim % _LEAST_ROTATION:
         return math.inf
     scale = abs(float(attention.attrs["scale"]))
     return _size(file, nodes, query, dim) * _size(file, nodes, key, dim) * scale * math.sqrt(dim)

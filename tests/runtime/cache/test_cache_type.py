@@ -6,7 +6,8 @@ from safetensors.numpy import load_file, save_file
 
 import nspeed
 from nspeed.runtime.runner import SequenceInput
-from support.models.checkpoints import SIZES, tiny_checkpoint
+from support.models.checkpoints import SIZES, TRAINING_TEXT, tiny_checkpoint
+from support.models.gated_delta import write_next, write_text
 
 WIDE_HEADS = SIZES["llama"] | {"hidden_size": 128, "num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 64}
 TOKENS = np.random.default_rng(0).integers(0, 320, 300).tolist()
@@ -37,11 +38,13 @@ def test_it_goes_with_narrow_weights(llama, weight_dtype, expected):
     ("model_type", "config"),
     [
         ("llama", WIDE_HEADS | {"head_dim": 32}),
+        ("llama", WIDE_HEADS | {"head_dim": 80}),
+        ("llama", WIDE_HEADS | {"head_dim": 100}),
         ("llama", WIDE_HEADS | {"attention_bias": True}),
         ("gptj", {"n_embd": 128, "n_layer": 2, "n_head": 2, "rotary_dim": 16}),
         ("granite", WIDE_HEADS | {"attention_multiplier": 1.0}),
     ],
-    ids=["small heads", "biased keys", "LayerNorm", "unscaled scores"],
+    ids=["small heads", "small rotation", "no rotation", "biased keys", "LayerNorm", "unscaled scores"],
 )
 def test_layers_whose_scores_may_blur_keep_f16(tmp_path, model_type, config):
     assert default_type(quantized(tiny_checkpoint(tmp_path, model_type, **config))) == "f16"
@@ -54,6 +57,21 @@ def test_one_large_weight_in_a_qk_norm_decides(tmp_path, outlier, expected):
     tensors["model.layers.1.self_attn.k_norm.weight"][7] = outlier
     save_file(tensors, weights)
     assert default_type(quantized(tmp_path)) == expected
+
+
+@pytest.mark.parametrize(("write", "expected"), [(write_next, "int8_rotated"), (write_text, "f16")])
+def test_a_decoder_that_may_get_a_tower_from_another_file_keeps_f16(tmp_path, write, expected):
+    """Both have the same layers, and only Qwen3.5's has RoPE for images."""
+    assert default_type(quantized(write(tmp_path, head_dim=64))) == expected
+
+
+def test_a_reference_never_has_it(llama, tmp_path):
+    path, text = quantized(llama), tmp_path / "text.txt"
+    text.write_text(TRAINING_TEXT)
+    options = {"memory_dtype": ["f16", "auto"], "ctx_size": 32, "chunks": 1, "threads": 1}
+    fine, coarse = nspeed.perplexity(path, text, reference=path, **options)
+    assert coarse.memory_dtype == "int8_rotated"
+    assert fine.kl == 0 < coarse.kl
 
 
 def test_under_it_no_bit_depends_on_steps_threads_or_neighbours(llama):
