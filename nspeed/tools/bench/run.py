@@ -23,7 +23,10 @@ from nspeed.errors import InputError, OptionError
 from nspeed.formats.model_file import ModelFile
 from nspeed.formats.source import Progress, progress_counter
 from nspeed.media.images import read_image
+from nspeed.runtime.cache.cache_type import CACHE_BYTES
 from nspeed.runtime.engine import BaseEngine, Engine, require_output
+from nspeed.runtime.fusion import Attention
+from nspeed.runtime.graph import Plan, plan_nodes
 from nspeed.runtime.model import Model
 from nspeed.runtime.multimodal.options import GivenMedia
 from nspeed.tools.bench.timing import MediaBatch, RandomBatch, joined_prompt, transcription
@@ -32,8 +35,6 @@ from nspeed.utils.system import cpu_name, measure_limits
 
 T = TypeVar("T")
 _Tick: TypeAlias = Callable[[int], None]  # Counts finished runs.
-
-_CACHE_BYTES = {"f32": 4, "f16": 2, "bf16": 2, "int8": 1, "int8_rotated": 1, "fp8_e5m2": 1}
 
 
 @dataclass(frozen=True)
@@ -252,6 +253,17 @@ def _share(file: ModelFile, node: ir.Node, role: str) -> float:
     return int(node.attrs["used"]) / math.prod(file.weights[node.weights[role]].shape[:-2])
 
 
+def _caches(plan: Plan, memory_dtype: str, context: int) -> Iterator[tuple[int, int]]:
+    layers = {op.out: op for op in plan.fused_ops if isinstance(op, Attention)}
+    scale_bytes = 4 if memory_dtype.startswith("int8") else 0  # Other types' scales are hardly ever read.
+    for index, layer in layers.items():
+        attrs = layer.node.attrs
+        owner = layers[attrs.get("owner", index)]
+        stored = [plan.views[value].width for value in owner.node.inputs[1 : 2 if owner.values_in_keys else 3]]
+        size = CACHE_BYTES[memory_dtype] * sum(stored) + scale_bytes * attrs["kv_heads"] * len(stored)
+        yield size, attrs.get("window", context)
+
+
 def traffic(file: ModelFile, memory_dtype: str) -> Traffic:
     decoder = file.graph.entries[ir.DECODER]
     nodes = decoder.nodes
@@ -263,12 +275,7 @@ def traffic(file: ModelFile, memory_dtype: str) -> Traffic:
         for role, name in node.weights.items()
         if node.definition.weights[role] is not ir.WeightUse.TABLE
     }
-    context, value_bytes = file.graph.context_length, _CACHE_BYTES[memory_dtype]
-    caches = tuple(
-        (value_bytes * sum(widths[source] for source in node.inputs[1:]), int(node.attrs.get("window", context)))
-        for node in nodes
-        if node.definition.state is ir.State.KV_CACHE
-    )
+    plan = plan_nodes(nodes, widths, decoder.outputs[ir.LOGITS], lambda _name: None)
     # What follows the last layer with a state runs only for a prompt's last token.
     stateful = [at for at, node in enumerate(nodes) if node.definition.state in (ir.State.KV_CACHE, ir.State.RECURRENT)]
     storing = set(stateful) - ir.cache_owners(nodes, stateful).keys()
@@ -276,7 +283,7 @@ def traffic(file: ModelFile, memory_dtype: str) -> Traffic:
     matrices = [name for name, use in uses if use.is_linear or use is ir.WeightUse.ROUTER]
     return Traffic(
         round(sum(file.weights[name].data_bytes * share for name, share in read.items())),
-        caches,
+        tuple(_caches(plan, memory_dtype, file.graph.context_length)),
         round(sum(2 * math.prod(file.weights[name].shape) * read[name] for name in matrices)),
     )
 

@@ -1,6 +1,7 @@
 """The engine is real, but the clock is not: it moves 1 ms per step and 1 ms per token, so every figure is known."""
 
 import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import gguf
@@ -8,6 +9,8 @@ import numpy as np
 import pytest
 
 import nspeed
+from nspeed.formats.model_file import ModelFile
+from nspeed.runtime.cache.kv_cache import PAGE_TOKENS
 from nspeed.runtime.engine import Engine
 from nspeed.tools.bench import run, timing
 from nspeed.tools.bench.run import Sweep, benchmark
@@ -68,6 +71,15 @@ def test_a_layer_with_a_window_reads_no_more_than_its_window(tmp_path, steps):
     seen = np.array([np.mean([21, 22, 22, 22]) + 22.5, 22 + 102.5])
     rates = [row["decode_gb_s"] for row in benchmark([str(path)], sweep)["results"]]
     assert rates == pytest.approx((weights + seen * 2 * 32 * 4) / 0.002 / 1e9)
+
+
+@pytest.mark.parametrize("memory_dtype", ["f32", "bf16", "int8", "int8_rotated"])
+def test_a_token_is_charged_for_what_the_pages_hold_of_it(model, memory_dtype):
+    for path in (Path(model), Path(__file__).parents[2] / "released" / "v1" / "deepseek_v3.gguf"):
+        with ModelFile(path) as file:
+            held = Engine(file, memory_dtype=memory_dtype, threads=1).pages.page_bytes / PAGE_TOKENS
+            charged = run.traffic(file, memory_dtype).cache_bytes(0, 1)
+        assert charged == held
 
 
 @pytest.fixture(scope="module")
