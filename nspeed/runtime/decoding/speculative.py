@@ -23,7 +23,8 @@ _LARGEST_BIAS = 4.0
 # What is expected of a drafter at first: the share of its guesses that are right, and a call's cost in steps.
 _FIRST_HIT_RATE, _FIRST_COST = 0.65, 0.1
 _FIRST_TRIES = 3  # That share counts as much as this many guesses.
-_RECOVERY = 0.002  # While it is left out, those creep back, so that it is tried again now and then.
+# While it is left out, those creep back with each hit of the lookup. So it is tried again if the text can be guessed.
+_RECOVERY = 0.01
 _LEAST_CHANCE = 0.08  # Two models often agree on a token that neither is sure of.
 _LOWEST_PRICE = 0.08  # Below this, a hit hardly repays the work in Python on all the misses.
 
@@ -109,9 +110,6 @@ class Speculation:
         self._lookup.extend(new)
         if self._drafter:
             self._drafter.extend(new, hidden)
-            if not (self._offers and self._offers[0][1]):
-                self._hit_rate += _RECOVERY * (_FIRST_HIT_RATE - self._hit_rate)
-                self._drafter_cost += _RECOVERY * (_FIRST_COST - self._drafter_cost)
         for token, (cheap, drafted) in zip(new, self._offers, strict=False):
             if cheap.chance:
                 self._lookup_odds.learn(cheap.chance, cheap.token == token)
@@ -119,6 +117,9 @@ class Speculation:
                 self._drafter_odds.learn(drafted.chance, drafted.token == token)
                 self._tries += 1
                 self._hit_rate += max(_MEMORY, 1 / self._tries) * ((drafted.token == token) - self._hit_rate)
+            elif cheap.token == token:
+                self._hit_rate += _RECOVERY * max(0, _FIRST_HIT_RATE - self._hit_rate)
+                self._drafter_cost -= _RECOVERY * max(0, self._drafter_cost - _FIRST_COST)
         self._offers = []
 
     def _draft(self, drafter: Drafter, guesses: list[int]) -> _Guess | None:
