@@ -71,17 +71,20 @@ def take_turns(model: nspeed.Model, drafts: dict[str, Any], text: str, **options
     """A stream runs only while it is read, and all give the same pieces."""
     prompt: Any = [{"role": "user", "content": text}] if model.tokenizer.chat_template else text
     options |= {"ignore_generation_config": True}
-    streams = {name: model.stream(prompt, draft=draft, **options) for name, draft in drafts.items()}
-    for stream in streams.values():
-        next(stream.steps, None)  # The prefill.
-    seconds, order = dict.fromkeys(drafts, 0.0), list(drafts)
+    streams, seconds, order = {}, {}, list(drafts)
+    for name in order:
+        started = time.perf_counter()
+        streams[name] = model.stream(prompt, draft=drafts[name], **options)
+        next(streams[name].steps, None)  # The prefill, and the first guesses.
+        seconds[name] = time.perf_counter() - started
     while any(stream.result is None for stream in streams.values()):
         for name in order:
             started = time.perf_counter()
             list(islice(streams[name], PIECES_PER_TURN))
             seconds[name] += time.perf_counter() - started
         order.reverse()
-    replies = {name: Reply(stream.result, seconds[name]) for name, stream in streams.items() if stream.result}
+    results = {name: stream.result for name, stream in streams.items() if stream.result}
+    replies = {name: Reply(result, seconds[name] - result.timings.prefill_s) for name, result in results.items()}
     for name, reply in replies.items():
         if reply.result.token_ids != replies["off"].result.token_ids:
             raise SystemExit(f"The draft {name} changed the reply to {text!r:.60}.")
@@ -122,7 +125,7 @@ def main() -> None:
     parser.add_argument("-m", "--model", type=Path, required=True)
     parser.add_argument("--draft", type=Path, help="also speculate with this model")
     parser.add_argument("-t", "--threads", type=int)
-    parser.add_argument("-n", "--tokens", type=int, default=100, help="the most new tokens in a reply")
+    parser.add_argument("-n", "--tokens", type=int, default=80, help="the most new tokens in a reply")
     parser.add_argument("-r", "--rounds", type=int, default=3)
     try:
         measure(parser.parse_args())
