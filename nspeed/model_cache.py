@@ -101,8 +101,11 @@ def entries() -> list[Entry]:
     found = []
     for folder in sorted(cache_folder().glob("*/")):
         named = _FOLDER.fullmatch(folder.name)
-        if named and not folder.is_symlink() and any((folder / mark).exists() for mark in (_LOCK, _RECORD)):
-            found.append(Entry(folder, _read_record(folder) or Record(named[1])))
+        if named and not folder.is_symlink():
+            entry = Entry(folder, _read_record(folder) or Record(named[1]))
+            # On Windows, the lock's file goes when it is released.
+            if any((folder / mark).exists() for mark in (_LOCK, _RECORD)) or entry._made():
+                found.append(entry)
     return found
 
 

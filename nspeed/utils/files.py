@@ -49,7 +49,7 @@ def scratch_folder(parent: Path) -> Iterator[Path]:
         folder = holder.with_suffix(_SCRATCH)
         try:
             with write_errors(parent):
-                folder.mkdir(0o700)
+                folder.mkdir(filesystem.SCRATCH_MODE)
             yield folder
         finally:
             shutil.rmtree(folder, ignore_errors=True)
@@ -125,7 +125,7 @@ def _remove_leftovers(folder: Path) -> None:
                 if lock(file.fileno(), wait=False):
                     # The folder goes first: nothing would lead to it if this run were stopped in between.
                     shutil.rmtree(leftover.with_suffix(_SCRATCH), ignore_errors=True)
-                    leftover.unlink()
+                    _remove_temporary(leftover)
 
 
 @contextmanager
@@ -145,7 +145,13 @@ def _temporary_file(folder: Path, destination: Path) -> Iterator[tuple[Path, Buf
         with suppress(OSError):
             file.close()
         with suppress(OSError):
-            temporary.unlink()
+            _remove_temporary(temporary)
+
+
+def _remove_temporary(file: Path) -> None:
+    """It stays while its folder does, as one with a mapped file may, since nothing else leads a later write there."""
+    if not file.with_suffix(_SCRATCH).exists():
+        file.unlink()
 
 
 def lock(descriptor: int, *, wait: bool) -> bool:

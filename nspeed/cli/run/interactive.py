@@ -18,7 +18,7 @@ from nspeed.runtime.multimodal.options import split_media
 from nspeed.runtime.results import Result
 from nspeed.utils.platform.shell import can_edit_lines, is_terminal
 
-HELP = "Ctrl-C stops a reply. Alt-Enter adds a line. /clear forgets the conversation, and /exit or Ctrl-D ends it."
+HELP = "Ctrl-C stops a reply. Esc then Enter adds a line. /clear forgets the conversation, and /exit or Ctrl-D ends it."
 _IMAGE_HELP = " /image PATH_OR_URL adds an image to the next message."
 
 

@@ -23,6 +23,7 @@ from nspeed.runtime.parallel.process_group import ProcessGroup
 from nspeed.runtime.parallel.rank import Drop, Load, Rank, Run, fingerprint
 from nspeed.runtime.programs import Programs
 from nspeed.utils.forks import after_fork, fork_error
+from nspeed.utils.platform.shell import ending_signals
 
 
 class Leader:
@@ -154,7 +155,7 @@ class _LeadingProgram(_native.Program):
 @contextmanager
 def _signals_deferred() -> Iterator[None]:
     """Ctrl-C must not raise between a message and rank 0's part in it, for which the others would wait for ever."""
-    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    numbers = (signal.SIGINT, *ending_signals()) if threading.current_thread() is threading.main_thread() else ()
     handlers = {number: handler for number in numbers if callable(handler := signal.getsignal(number))}
     caught: list[int] = []
     for number in handlers:

@@ -18,6 +18,8 @@ else:
 
 # Unless an administrator lifts the limit, Windows takes 260 characters.
 HAS_SHORT_PATHS = sys.platform == "win32"
+# On Windows, a file that is moved out of a private folder stays private, even from its user if it was made elevated.
+SCRATCH_MODE = 0o777 if sys.platform == "win32" else 0o700
 _TEMPORARY = ".nspeed-{}.partial"
 TEMPORARY_FILES = _TEMPORARY.format("*")
 _DEVICE = re.compile(r"(con|prn|aux|nul|conin\$|conout\$|(com|lpt)[1-9¹²³]) *(\..*)?", re.IGNORECASE | re.DOTALL)

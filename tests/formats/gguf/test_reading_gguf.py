@@ -101,6 +101,7 @@ def test_a_read_stays_inside_its_tensor(sample):
         file.read("vector", 0, 11)
 
 
+@posix_only  # Windows lets no mapped file shrink.
 def test_a_file_that_shrinks_while_open_is_an_error(tmp_path):
     path = package_file(tmp_path / "m.gguf", fill)
     with GgufFile(path) as file:

@@ -15,7 +15,7 @@ from nspeed import model_cache
 from nspeed.convert.readers.shards import is_inside
 from nspeed.errors import ModelFileError, WriteError
 from nspeed.paths import checked_output, split_name, split_tag
-from nspeed.utils.files import atomic_file
+from nspeed.utils.files import atomic_file, scratch_folder
 from nspeed.utils.platform import filesystem, mapping
 from support.models.checkpoints import numpy_llama
 from support.systems import windows_only
@@ -88,6 +88,16 @@ def test_a_stop_between_the_two_renames_puts_the_old_file_back(tmp_path, monkeyp
     with open(path, "rb", opener=filesystem.shared), pytest.raises((KeyboardInterrupt, WriteError)):
         write(path, b"new")
     assert [(one, one.read_bytes()) for one in tmp_path.iterdir()] == [(path, b"precious")]
+
+
+def test_a_scratch_folder_that_cannot_go_yet_goes_with_a_later_write(tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(shutil, "rmtree", lambda *_, **__: None)
+        with scratch_folder(tmp_path) as folder:
+            (folder / "draft.gguf").write_bytes(b"a")
+        write(tmp_path / "other", b"")
+    write(tmp_path / "other", b"")
+    assert [one.name for one in tmp_path.iterdir()] == ["other"]
 
 
 def test_a_lock_keeps_out_other_writers_and_no_reader(tmp_path):
