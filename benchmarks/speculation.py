@@ -1,12 +1,16 @@
 """Measure what speculative decoding gains on chats, against `draft="off"`. Prints Markdown.
 
-    python benchmarks/speculation.py -m model-int4-g128.gguf [--draft small.gguf] [-t 2]
+    python benchmarks/speculation.py -m model-int4-g128.gguf --questions question.jsonl [--draft small.gguf] [-t 2]
+
+The questions are MT-Bench's, from lm-sys/FastChat, and the chats are the first of each category. The text from which
+the n-gram table is learned was written without them.
 
 A rate is a task's new tokens over the time from each reply's first token to its last, with a draft model's prefill.
 A shared machine's speed drifts, so the contenders take turns within each reply. A speed-up is that of one round.
 """
 
 import argparse
+import json
 import statistics
 import time
 from collections.abc import Sequence
@@ -19,14 +23,7 @@ import nspeed
 from nspeed.utils.system import cpu_name
 
 PIECES_PER_TURN = 10
-CHATS = [
-    "Why is the sky blue during the day and red at sunset?",
-    "I have three days in Lisbon. What should I see?",
-    "Write a long story about a lighthouse keeper who finds something strange on the beach.",
-    "Write a Python function that checks whether a number is prime, and explain how it works.",
-    "Draft a polite message to a colleague who keeps missing deadlines.",
-    "What are the advantages and drawbacks of nuclear power?",
-]
+STORY = "Write a long story about a lighthouse keeper who finds something strange on the beach."
 COPY_AND_EDIT = '''Rename the variable `total` to `amount` in this code. Reply with the whole code, and nothing else.
 
 ```python
@@ -46,10 +43,9 @@ def invoice(items, tax_rate, discount=0.0):
 
 UNFILTERED = {"do_sample": True, "seed": 0, "top_k": 0, "top_p": 1.0, "min_p": 0.0}
 TASKS: dict[str, tuple[list[str], dict[str, Any]]] = {
-    "Ordinary chats": (CHATS, {}),
     "Copy and edit": ([COPY_AND_EDIT], {}),
-    "A story at temperature 1": (CHATS[2:3], UNFILTERED | {"temperature": 1.0}),
-    "Noise, at temperature 5": (CHATS[2:3], UNFILTERED | {"temperature": 5.0, "eos_token_id": []}),
+    "A story at temperature 1": ([STORY], UNFILTERED | {"temperature": 1.0}),
+    "Noise, at temperature 5": ([STORY], UNFILTERED | {"temperature": 5.0, "eos_token_id": []}),
 }
 
 
@@ -91,7 +87,15 @@ def take_turns(model: nspeed.Model, drafts: dict[str, Any], text: str, **options
     return replies
 
 
+def first_questions(path: Path) -> list[str]:
+    firsts: dict[str, str] = {}
+    for row in map(json.loads, path.read_bytes().splitlines()):
+        firsts.setdefault(row["category"], row["turns"][0])
+    return list(firsts.values())
+
+
 def measure(args: argparse.Namespace) -> None:
+    tasks = {"Ordinary chats": (first_questions(args.questions), {})} | TASKS
     with ExitStack() as stack:
 
         def load(path: Path) -> nspeed.Model:
@@ -101,11 +105,11 @@ def measure(args: argparse.Namespace) -> None:
         drafts: dict[str, Any] = {"off": "off", "auto": "auto"}
         if args.draft:
             drafts[args.draft.name] = load(args.draft)
-        take_turns(model, drafts, CHATS[0], max_new_tokens=8)  # Touches the weights.
+        take_turns(model, drafts, STORY, max_new_tokens=8)  # Touches the weights.
         print(f"{model.path.name} on {cpu_name()}, {model.engine.isa}, {model.engine.threads} threads, ", end="")
         print(f"up to {args.tokens} tokens a reply, {args.rounds} rounds\n")
         print("| Task | Draft | Guesses accepted | Tokens/s | Speed-up |\n|---|---|--:|--:|--:|")
-        for task, (texts, options) in TASKS.items():
+        for task, (texts, options) in tasks.items():
             rounds = []
             for _ in range(args.rounds):
                 chats = [take_turns(model, drafts, text, max_new_tokens=args.tokens, **options) for text in texts]
@@ -123,6 +127,7 @@ def measure(args: argparse.Namespace) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("-m", "--model", type=Path, required=True)
+    parser.add_argument("--questions", type=Path, required=True, help="MT-Bench's question.jsonl")
     parser.add_argument("--draft", type=Path, help="also speculate with this model")
     parser.add_argument("-t", "--threads", type=int)
     parser.add_argument("-n", "--tokens", type=int, default=80, help="the most new tokens in a reply")
