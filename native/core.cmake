@@ -24,12 +24,19 @@ if(APPLE OR WIN32)  # Their threads have as little as 512 kB of stack, and a ker
   target_compile_options(settings INTERFACE -Wframe-larger-than=200000)
 endif()
 
-set(sources collectives dispatch executor kv_cache ops/all_gather ops/attention ops/experts ops/head_linear
-            ops/matmul ops/pooling ops/recurrent ops/routing ops/rowwise pool probe quantizer/byte_matrix
-            quantizer/rounding retile weight)
-list(TRANSFORM sources REPLACE ".+" "${native}/\\0.cpp")
-add_library(core STATIC ${sources})
+# A full build joins files, which then share their headers and helpers. Whoever picks instruction sets is at work on the
+# code, and wants a change to recompile little.
+string(COMPARE EQUAL "${NSPEED_ISAS}" "" unity)
+
+set(joined collectives dispatch executor kv_cache ops/all_gather ops/head_linear ops/pooling ops/rowwise pool probe
+           quantizer/byte_matrix quantizer/rounding retile weight)
+set(apart ops/attention ops/experts ops/matmul ops/recurrent ops/routing)  # Their private names would clash.
+list(TRANSFORM joined REPLACE ".+" "${native}/\\0.cpp")
+list(TRANSFORM apart REPLACE ".+" "${native}/\\0.cpp")
+add_library(core STATIC ${joined} ${apart})
 target_link_libraries(core PUBLIC settings Threads::Threads)
+set_target_properties(core PROPERTIES UNITY_BUILD ${unity} UNITY_BUILD_BATCH_SIZE 0)
+set_source_files_properties(${apart} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 
 add_library(system OBJECT ${native}/system/cpu.cpp ${native}/system/$<IF:$<BOOL:${WIN32}>,windows,posix>.cpp)
 target_link_libraries(system PRIVATE settings)
@@ -56,11 +63,7 @@ function(add_kernels isa)
                                                     $<$<BOOL:${arg_BASE}>:NS_BASE=${arg_BASE}>)
   target_compile_options(kernels_${isa} PRIVATE ${arg_FLAGS})
   target_link_libraries(kernels_${isa} PRIVATE settings)
-  # As one file, the tables share their headers and helpers. Whoever picks sets is at work on them, and wants a change
-  # to recompile little.
-  if(NOT NSPEED_ISAS)
-    set_target_properties(kernels_${isa} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
-  endif()
+  set_target_properties(kernels_${isa} PROPERTIES UNITY_BUILD ${unity} UNITY_BUILD_BATCH_SIZE 0)
   target_sources(core PRIVATE $<TARGET_OBJECTS:kernels_${isa}>)
   set(isas "${isas} X(${isa})" PARENT_SCOPE)
 endfunction()
