@@ -5,6 +5,7 @@ import pytest
 
 import nspeed
 from nspeed.runtime.decoding.drafters import DraftModel
+from nspeed.runtime.decoding.ngram_lookup import NgramLookup
 from nspeed.runtime.step_costs import StepCosts
 from support.generation import assert_no_page_is_held, set_on
 from support.models.checkpoints import tiny_checkpoint
@@ -70,7 +71,9 @@ def test_lookup_guesses_little_in_text_that_does_not_repeat(model):
     assert result.timings.drafted_tokens < len(result.token_ids) / 10
 
 
-def test_a_draft_model_that_agrees_is_always_accepted(model, f32_file):
+def test_a_draft_model_that_agrees_is_always_accepted(model, f32_file, monkeypatch):
+    # Where the lookup is sure enough, its guess saves running the model, and may be wrong.
+    monkeypatch.setattr(NgramLookup, "guess", lambda self, logits: (0, 0.0))
     timings = model.generate(PROMPT, draft=nspeed.load(f32_file), max_new_tokens=41, eos_token_id=[]).timings
     assert timings.accepted_tokens == timings.drafted_tokens >= 20
 
