@@ -184,7 +184,11 @@ __attribute__((noinline)) void int8_tile(const Int8Block& block, int panel, cons
         }
       }
     };
-    !WholeSlabs&& block.has_offset ? finish(Constant<true>{}) : finish(Constant<false>{});
+    if (!WholeSlabs && block.has_offset) {
+      finish(Constant<true>{});
+    } else {
+      finish(Constant<false>{});
+    }
   }
   if constexpr (kSmall) {
     NS_UNROLL for (int i = 0; i < T * P; ++i) store(out + i / P * kBlockRows + i % P * spacing, held[i / P][i % P]);
