@@ -157,7 +157,7 @@ def test_no_input_of_quantize_is_an_output(checkpoint, f32_file, flag, link):
     for number, (name, arguments) in enumerate(inputs.items()):
         if link:
             link(Path(str(number)), name)
-        assert_refused(["quantize", *arguments, flag, number if link else name], 1, "overwrite", name)
+        assert_refused(["quantize", *arguments, flag, number if link else name], 1, "overwrite", str(Path(name)))
 
 
 def test_a_recipe_can_be_updated_in_place(f32_file):
