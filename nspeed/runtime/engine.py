@@ -15,19 +15,17 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from nspeed import _native, ir
+from nspeed import ir
 from nspeed.errors import Error, InputError, ModelFileError, OptionError
 from nspeed.formats.model_file import ModelFile
 from nspeed.formats.source import Floats
-from nspeed.formats.weights.lookup_tables import LazyTable
 from nspeed.formats.weights.weight_format import Tiled
 from nspeed.runtime.attention_mask import AttentionMask
 from nspeed.runtime.cache.cache_type import choose_cache_type
 from nspeed.runtime.cache.demand import Demand
 from nspeed.runtime.cache.kv_cache import PAGE_TOKENS, CachedSequence, PagePool, RopeLengths, pages_for
 from nspeed.runtime.cache.recurrent_state import StatePool
-from nspeed.runtime.graph import compile_plan
-from nspeed.runtime.lowering import NativeWeights, lower
+from nspeed.runtime.lowering import NativeWeights
 from nspeed.runtime.memory import MemoryGuard, check_weights
 from nspeed.runtime.parallel.job import current_leader
 from nspeed.runtime.programs import Encoder, Programs
@@ -282,7 +280,7 @@ class Engine(BaseEngine):
                 file.retile(self.threads)
                 weights = NativeWeights(file.weights, interleave=interleave, headroom=is_pooled)
                 programs = Programs(file, weights, self.isa, self.threads, self.memory_dtype)
-                self.mtp = _mtp_runner(file, weights, programs.decoder)
+                self.mtp = programs.compile_mtp()
         except OptionError:
             raise
         except ValueError as error:
@@ -386,18 +384,6 @@ class Engine(BaseEngine):
                 one.sequence.release()
             self._run(encoder, [replace(one, logits=0, remaining=0) for one in sources])
         return [one for one in inputs if one.sequence.pool is not encoder.pages]
-
-
-def _mtp_runner(file: ModelFile, weights: NativeWeights, decoder: Runner) -> Runner | None:
-    """None unless the file has an MTP layer that can be cut back to any token."""
-    if ir.MTP not in file.graph.of_kind(ir.EntryKind.MTP):
-        return None
-    shapes = {name: weight.shape for name, weight in file.weights.items()}
-    plan = compile_plan(file.graph.entries[ir.MTP], ir.DRAFT_LOGITS, shapes, lambda name: weights.matrix(name).operand)
-    runner = Runner(plan, lower(plan, weights, _native.Program(decoder.pages.program, plan.buffer_widths)), decoder)
-    tables = (file.weights.get(node.weights["weight"]) for node in ir.lookups(plan.nodes, "tokens"))
-    runner.lazy_tables = [table for table in tables if isinstance(table, LazyTable)]
-    return None if runner.states or runner.attention_mask or not (plan.head and decoder.plan.head) else runner
 
 
 def _lacking(name: str) -> ModelFileError:

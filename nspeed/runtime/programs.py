@@ -117,8 +117,7 @@ class Programs:
                 self._add_modality_decoder(name, entry)
         runners = (self.encoder, self.decoder, *self.towers.values(), *self.modality_decoders.values())
         for runner in filter(None, runners):
-            tables = (file.weights.get(node.weights["weight"]) for node in ir.lookups(runner.plan.nodes, "tokens"))
-            runner.lazy_tables = [table for table in tables if isinstance(table, LazyTable)]
+            self._find_lazy_tables(runner)
         nodes = graph.decoder.nodes if graph.decoder else ()
         lookups = [node for node in ir.lookups(nodes, "tokens") if not node.attrs.get("ids_only")]
         if lookups and (self.towers or ir.is_built_for_images(nodes)):
@@ -130,6 +129,19 @@ class Programs:
         if self.encoder and not self.encoder.feature_width:
             runners.append(self.encoder)
         return [size for one in runners for size in ir.table_sizes(one.plan.nodes, self._shapes, index_op, axis)]
+
+    def compile_mtp(self) -> Runner | None:
+        """None unless the file has an MTP layer that can be cut back to any token."""
+        if (entry := self._file.graph.of_kind(ir.EntryKind.MTP).get(ir.MTP)) is None:
+            return None
+        plan = compile_plan(entry, ir.DRAFT_LOGITS, self._shapes, self._operand)
+        runner = self._unsharded(plan, self.decoder)
+        self._find_lazy_tables(runner)
+        return None if runner.states or runner.attention_mask or not (plan.head and self.decoder.plan.head) else runner
+
+    def _find_lazy_tables(self, runner: Runner) -> None:
+        tables = (self._file.weights.get(node.weights["weight"]) for node in ir.lookups(runner.plan.nodes, "tokens"))
+        runner.lazy_tables = [table for table in tables if isinstance(table, LazyTable)]
 
     def _add_modality_decoder(self, name: str, entry: ir.Entry) -> None:
         beside = self.decoder
